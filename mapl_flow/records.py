@@ -1,0 +1,159 @@
+"""The records that pass between running, storing and training."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, Literal
+
+# A chat message in OpenAI's form: `role`, `content`, and perhaps `tool_calls` or `tool_call_id`.
+Message = dict[str, Any]
+
+Origin = Literal["live", "rollout", "eval", "counterfactual", "imported"]
+Status = Literal["ok", "failed", "cancelled"]
+Source = Literal["person", "judge", "function"]
+
+BASE = "base"
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def digest(value: Any) -> str:
+    """A hash of JSON content that is the same in every process and release."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def derive_seed(*parts: Any) -> int:
+    """A seed of 63 bits, which fits a database integer."""
+    return int(digest(parts)[:16], 16) >> 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a team is asked: the text, the other columns, and any earlier turns."""
+
+    input: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    messages: tuple[Message, ...] = ()
+
+    @cached_property
+    def id(self) -> str:
+        return digest([self.input, dict(self.fields), self.messages])
+
+
+@dataclass(frozen=True)
+class Score:
+    """What a reward returns when it has named metrics beside its value."""
+
+    value: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """One reward given to a run. A `value` of None is missing, and `error` may say why."""
+
+    value: float | None
+    source: Source = "person"
+    name: str | None = None
+    agent: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Preference:
+    """One run was judged better than another run of the same task."""
+
+    winner: str
+    loser: str
+    source: Source = "person"
+    name: str | None = None
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a model or a tool within a run."""
+
+    id: str
+    agent: str
+    address: str
+    kind: Literal["model", "tool", "choice"] = "model"
+    parents: tuple[str, ...] = ()
+    status: Status = "ok"
+    error: str | None = None
+
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    version: str | None = None
+
+    output: str = ""
+    reasoning: str | None = None
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    finish_reason: str | None = None
+
+    prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
+    completion_ids: tuple[int, ...] | None = field(default=None, repr=False)
+    logprobs: tuple[float, ...] | None = field(default=None, repr=False)
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    started_at: datetime = field(default_factory=now)
+    latency: float = 0.0
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pass of a team over a task."""
+
+    id: str
+    team: str
+    task: Task
+    version: str = BASE
+    origin: Origin = "live"
+    status: Status = "ok"
+    error: str | None = None
+    output: str = ""
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    calls: tuple[Call, ...] = ()
+    feedback: tuple[Feedback, ...] = ()
+    seed: int | None = None
+    thread: str | None = None
+    training: str | None = None
+    started_at: datetime = field(default_factory=now)
+    latency: float = 0.0
+
+    @property
+    def input(self) -> str:
+        return self.task.input
+
+    @property
+    def reward(self) -> float | None:
+        """The latest reward for the whole team, a person's first."""
+        latest = self._latest_feedback()
+        return latest.value if latest else None
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The named metrics that came with `reward`."""
+        latest = self._latest_feedback()
+        return latest.metrics if latest else {}
+
+    def _latest_feedback(self) -> Feedback | None:
+        given = [f for f in self.feedback if f.agent is None and f.value is not None]
+        return max(reversed(given), key=lambda f: f.source == "person", default=None)
