@@ -1,0 +1,122 @@
+"""Tasks from a file, or from Python values."""
+
+import re
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+from mapl_flow.errors import InputError
+from mapl_flow.records import Message, Task
+from mapl_flow.row_files import TABLES, Row, file_type, read_rows
+
+# What the Python API takes wherever it wants tasks.
+Tasks = str | PathLike[str] | Iterable[Task | str | Mapping[str, Any]]
+
+
+def read_tasks(
+    path: str | PathLike[str], *, input_field: str | None = None, skip: int = 0, limit: int | None = None
+) -> list[Task]:
+    """Read a task file. All of it is checked, whatever `skip` and `limit` keep."""
+    if skip < 0:
+        raise InputError(f"--skip must be 0 or more, not {skip}.")
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be 1 or more, not {limit}.")
+    rows = read_rows(path)
+    if not rows:
+        raise InputError(f"{path} has no tasks. Add one on each line, below the header if it is a table.")
+    field = _input_field(path, rows, input_field)
+    tasks = [_task(row, field) for row in rows]
+    if skip >= len(tasks):
+        raise InputError(f"--skip {skip} leaves no tasks, as {path} has {len(tasks)}. Skip fewer.")
+    return tasks[skip:][:limit]
+
+
+def as_tasks(tasks: Tasks) -> list[Task]:
+    """Tasks from a file's path, or from Task objects, strings and mappings with the key "input"."""
+    if isinstance(tasks, str | PathLike):
+        return read_tasks(tasks)
+    if isinstance(tasks, Mapping | bytes) or not isinstance(tasks, Iterable):
+        raise InputError(f"tasks must be a path or a list of tasks, not {type(tasks).__name__}.")
+    result = [
+        item if isinstance(item, Task) else _task(Row(f"tasks[{index}]", item), "input")
+        for index, item in enumerate(tasks)
+    ]
+    if not result:
+        raise InputError("tasks is empty. Give at least one task.")
+    return result
+
+
+def _input_field(path: str | PathLike[str], rows: list[Row], chosen: str | None) -> str:
+    """The field that holds the input. A file that has it nowhere gets one message, and not one for a row."""
+    wanted = chosen or "input"
+    records = [row.value for row in rows if isinstance(row.value, Mapping)]
+    names = list(dict.fromkeys(name for record in records for name in record))
+    if not records and wanted != "input":
+        raise InputError(f'{path} has no fields, so none is "{wanted}". Leave out --input-field.')
+    if not records or _find(wanted, names) is not None:
+        return wanted
+    is_table = file_type(path) in TABLES
+    fix = "Choose one with --input-field."
+    if chosen is None and len(names) == 1:
+        # With no header, the first task would be lost. With a title, the real header would be a task.
+        doubtful = is_table and (
+            not re.fullmatch(r"[\w-]+( [\w-]+){0,2}", names[0]) or re.search(r"[;\t|]", records[0][names[0]])
+        )
+        if not doubtful:
+            return str(names[0])
+        fix = 'Make the first line a header, such as "input", or choose this column with --input-field.'
+    noun = "column" if is_table else "field"
+    raise InputError(f'{path} has no {noun} "{wanted}". Its {noun}s are: {", ".join(names)}. {fix}')
+
+
+def _find(wanted: str, names: Iterable[Any]) -> Any:
+    """The name as it is spelled among `names`, or None."""
+    alike = [name for name in names if str(name).strip().lower() == wanted.strip().lower()]
+    return wanted if wanted in alike else next(iter(alike), None)
+
+
+def _task(row: Row, field: str) -> Task:
+    fields = {field: row.value} if isinstance(row.value, str) else row.value
+    if not isinstance(fields, Mapping):
+        raise InputError(
+            f'{row.place} is not a task: {row.value!r:.60}. Write it as text, or as {{"{field}": "..."}}.'
+        )
+    key = _find(field, fields)
+    if key is None:
+        raise InputError(
+            f'{row.place} has no field "{field}". Its fields are: {", ".join(map(str, fields)) or "none"}. '
+            "Add it, or remove this task."
+        )
+    value = fields[key]
+    earlier: tuple[Message, ...] = ()
+    if isinstance(value, list | tuple) and value:
+        value, earlier = _split_chat(value, f'{row.place}: "{field}"')
+    # A data frame's missing value is NaN, the one number that differs from itself.
+    if type(value) in (int, float):
+        value = str(value) if value == value else ""
+    if value and not isinstance(value, str):
+        raise InputError(f'{row.place}: "{field}" is {value!r:.60}. Make it text or a list of chat messages.')
+    if not value or not value.strip():
+        raise InputError(f'{row.place} has an empty "{field}". Fill it in, or remove this task.')
+    return Task(value, {name: item for name, item in fields.items() if name != key}, earlier)
+
+
+def _split_chat(items: Iterable[Any], place: str) -> tuple[Any, tuple[Message, ...]]:
+    """The last user message's content, and the messages before it."""
+    # BFCL groups its messages into turns.
+    messages = [message for item in items for message in (item if isinstance(item, list) else [item])]
+    if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        raise InputError(
+            f'{place} is a list, but not of chat messages. Make it text, or give each item a "role" and a '
+            '"content". A list of tasks belongs at the top level.'
+        )
+    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not asked:
+        raise InputError(f'{place} has no message with the role "user". Add one, or remove this task.')
+    content = messages[asked[-1]].get("content")
+    if isinstance(content, list):
+        parts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        if not all(isinstance(part, str) for part in parts):
+            raise InputError(f"{place} has a user message with a part that is not text. Remove that part.")
+        content = "\n".join(parts)
+    return content, tuple(dict(message) for message in messages[: asked[-1]])
