@@ -1,0 +1,60 @@
+"""Teams of LLM agents that learn from their own runs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mapl_flow.agent import Agent
+    from mapl_flow.errors import InputError, MaplFlowError
+    from mapl_flow.evaluation import Evaluation, evaluate
+    from mapl_flow.hooks import Hooks
+    from mapl_flow.recording import record
+    from mapl_flow.records import Call, Run, Score, Task
+    from mapl_flow.store import Store
+    from mapl_flow.tasks import read_tasks
+    from mapl_flow.team import Team
+    from mapl_flow.team_file import load_team
+    from mapl_flow.training import Trainer, Training, train
+    from mapl_flow.versions import Artifact, Version
+
+__all__ = [
+    "Agent",
+    "Artifact",
+    "Call",
+    "Evaluation",
+    "Hooks",
+    "InputError",
+    "MaplFlowError",
+    "Run",
+    "Score",
+    "Store",
+    "Task",
+    "Team",
+    "Trainer",
+    "Training",
+    "Version",
+    "evaluate",
+    "load_team",
+    "read_tasks",
+    "record",
+    "train",
+]
+
+# Names are imported on first use, cheapest module first, so that a command that only reads
+# the store does not wait for LangGraph.
+_MODULES = (
+    *("errors", "records", "versions", "hooks", "tasks", "store"),
+    *("agent", "recording", "team", "team_file", "evaluation", "training"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in _MODULES:
+            if value := getattr(import_module(f"mapl_flow.{module}"), name, None):
+                return value
+    raise AttributeError(f"module 'mapl_flow' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class MaplFlowError(Exception):
@@ -29,3 +33,23 @@ def describe(error: BaseException) -> str:
     if isinstance(error, MaplFlowError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def explain_invalid(error: "ValidationError", known: Iterable[str]) -> tuple[str, str]:
+    """The first field that pydantic refused, and the rest of a sentence about it."""
+    first = error.errors()[0]
+    field = str(first["loc"][0]) if first["loc"] else "a setting"
+    if first["type"] == "extra_forbidden":
+        return field, f"is unknown. {suggest(field, known)}"
+    if first["type"] == "missing":
+        return field, "is missing. Add it."
+    rule = first["msg"].removeprefix("Value error, ").replace("Input should", "It should", 1)
+    return field, f"cannot be {first['input']!r:.60}. {rule.rstrip('.')}."
+
+
+class SettingError(InputError):
+    """One setting is wrong. A team file finds its line from `key`."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key

@@ -27,15 +27,30 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-def digest(value: Any) -> str:
+def digest(value: Any, *, sort_keys: bool = True) -> str:
     """A hash of JSON content that is the same in every process and release."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
+    text = json.dumps(value, sort_keys=sort_keys, separators=(",", ":"), default=str)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def derive_seed(*parts: Any) -> int:
     """A seed of 63 bits, which fits a database integer."""
     return int(digest(parts)[:16], 16) >> 1
+
+
+class _Fields(dict[str, Any]):
+    """A table's headers are read in lower case, and can still be looked up as the file spells them."""
+
+    def __missing__(self, key: str) -> Any:
+        if key in self:
+            return self[key.lower()]
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or super().__contains__(str(key).lower())
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,9 @@ class Task:
     input: str
     fields: Mapping[str, Any] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", _Fields(self.fields))
 
     @cached_property
     def id(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
-from mapl_flow.errors import describe
+from mapl_flow.errors import InputError, describe
 from mapl_flow.records import Feedback, Run, Score, Task
 
 Reward = Callable[[Task, Run], float | Score | None]
@@ -39,15 +39,15 @@ def score(reward: Reward, run: Run) -> Feedback:
             return Feedback(None, "function", name)
         if not isinstance(result, Score):
             result = Score(result)
-        metrics = {str(key): _finite(value, f'metric "{key}"') for key, value in result.metrics.items()}
-        return Feedback(_finite(result.value, "a reward"), "function", name, metrics=metrics)
+        metrics = {str(key): finite(value, f'The metric "{key}"') for key, value in result.metrics.items()}
+        return Feedback(finite(result.value, "A reward"), "function", name, metrics=metrics)
     except Exception as error:
         return Feedback(None, "function", name, error=describe(error))
 
 
-def _finite(value: Any, what: str) -> float:
+def finite(value: Any, what: str) -> float:
     # NumPy's booleans and one-element tensors are not `Real`, but have `item`.
     number = value.item() if hasattr(value, "item") else value
     if not isinstance(number, Real) or not math.isfinite(number):
-        raise ValueError(f"{what} must be a finite number, not {value!r}")
+        raise InputError(f"{what} must be a finite number, not {value!r:.60}.")
     return float(number)

@@ -1,0 +1,3 @@
+from mapl_flow.cli import main
+
+main()

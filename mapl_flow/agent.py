@@ -1,0 +1,220 @@
+"""An agent: a named model with its settings, as a LangChain chat model."""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.outputs import ChatResult
+from langchain_core.prompt_values import ChatPromptValue, PromptValue
+from langchain_core.runnables import Runnable
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator
+
+from mapl_flow import providers
+from mapl_flow.engine import LOCAL, chat_format
+from mapl_flow.engine.calls import LOCAL_SETTINGS, LocalCall
+from mapl_flow.errors import SettingError, explain_invalid, suggest
+from mapl_flow.replies import Reply, sampling_settings, to_generation, to_openai
+from mapl_flow.scopes import AGENT_KEY, RolloutScope, VersionScope, Weights
+
+_RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
+
+# A name is also a graph node and a folder.
+_NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
+_OWN_SETTINGS = (
+    *("model", "system", "prompt", "tools", "temperature", "max_tokens", "top_p", "chat_template_kwargs"),
+    *("frozen", "api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
+)
+
+
+class Agent(BaseChatModel):
+    """`invoke` is exactly one model call. The `prompt` template belongs to the node that a structure makes.
+
+    `model` is a litellm name, or `local/<hub id or folder>`. Other keyword arguments go to litellm.
+    """
+
+    name: str
+    model: str = Field(min_length=1)
+    system: str | None = None
+    prompt: str = "{input}"
+    tools: Sequence[Any] = ()
+    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    max_tokens: int | None = Field(default=None, ge=1)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    frozen: bool = False
+
+    api_base: str | None = None
+    api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    timeout: float = Field(default=120, gt=0)
+    max_retries: int = Field(default=4, ge=0)
+    max_concurrency: int = Field(default=8, ge=1)
+
+    # Private, as LangChain hands an agent's fields to tracers, and these may hold credentials.
+    _others: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _weights: Weights = PrivateAttr(default_factory=Weights)
+
+    def __init__(self, name: str, model: str | None = None, **settings: Any) -> None:
+        if model is not None:
+            settings["model"] = model
+        # litellm's own name for it would start a second layer of retries.
+        if "num_retries" in settings:
+            settings["max_retries"] = settings.pop("num_retries")
+        others = {key: settings.pop(key) for key in list(settings) if key not in type(self).model_fields}
+        if "model" in settings or not others:
+            try:
+                super().__init__(name=name, **settings)
+            except ValidationError as error:
+                key, problem = explain_invalid(error, _OWN_SETTINGS)
+                raise SettingError(key, f'Agent "{name}": "{key}" {problem}') from None
+        self._refuse_unknown(name, str(settings.get("model", LOCAL)), others)
+        self._others = others
+        self.metadata = {**(self.metadata or {}), AGENT_KEY: name}
+
+    @staticmethod
+    def _refuse_unknown(name: str, model: str, others: dict[str, Any]) -> None:
+        if not others:
+            return
+        local = model.startswith(LOCAL)
+        for key in others.keys() - {*LOCAL_SETTINGS, *(() if local else providers.litellm_arguments())}:
+            choices = suggest(key, [*_OWN_SETTINGS, *LOCAL_SETTINGS])
+            more = "" if local else " So are litellm's arguments, and a provider's own go under extra_body."
+            raise SettingError(key, f'Agent "{name}" has no setting "{key}". {choices}{more}')
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not _NAME.fullmatch(name):
+            raise ValueError(
+                "Use up to 64 letters, digits, spaces and . _ -, and start with a letter or digit"
+            )
+        return name
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tools(cls, tools: Sequence[Any]) -> Sequence[Any]:
+        for tool in tools:
+            if isinstance(tool, str):
+                raise ValueError("Give each tool as a function, a LangChain tool or an OpenAI tool schema")
+            convert_to_openai_tool(tool)
+        return tools
+
+    @property
+    def is_local(self) -> bool:
+        return self.model.startswith(LOCAL)
+
+    @property
+    def trainable(self) -> bool:
+        return self.is_local and not self.frozen
+
+    @property
+    def _template_kwargs(self) -> dict[str, Any]:
+        """Its `chat_template_kwargs`, over those that its version was trained with."""
+        return {**self._weights.chat_template_kwargs, **self.chat_template_kwargs}
+
+    def check(self) -> None:
+        """Raise InputError for an unknown model, or a missing API key or extra. No call is made."""
+        if self.is_local:
+            chat_format(self.model)
+        else:
+            providers.check_endpoint(self._endpoint(), self._others)
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        if tool_choice in [schema["function"]["name"] for schema in schemas if "function" in schema]:
+            tool_choice = {"type": "function", "function": {"name": tool_choice}}
+        if tool_choice:
+            kwargs["tool_choice"] = "required" if tool_choice in ("any", True) else tool_choice
+        return self.bind(tools=schemas, **kwargs)
+
+    def _with_weights(self, weights: Weights) -> Self:
+        copy = self.model_copy()
+        copy._weights = weights
+        return copy
+
+    @property
+    def _llm_type(self) -> str:
+        return "mapl-flow"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        settings = self._settings(None, {})
+        return {"model": self.model, "tools": settings.get("tools"), **sampling_settings(settings)}
+
+    def _convert_input(self, model_input: LanguageModelInput) -> PromptValue:
+        # Done here, before callbacks start, so that they see the messages that the model sees.
+        messages = super()._convert_input(model_input).to_messages()
+        if self.system and not any(isinstance(message, SystemMessage) for message in messages):
+            messages = [SystemMessage(self.system), *messages]
+        return ChatPromptValue(messages=messages)
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        settings = self._settings(stop, kwargs)
+        if self.is_local:
+            return self._result(self._local_call(messages, settings, run_manager)().result())
+        future = providers.complete(self._endpoint(), to_openai(messages), settings)
+        try:
+            return self._result(future.result())
+        finally:
+            future.cancel()
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        settings = self._settings(stop, kwargs)
+        if self.is_local:
+            call = await asyncio.to_thread(self._local_call(messages, settings, run_manager))
+            return self._result(await call.aresult())
+        future = providers.complete(self._endpoint(), to_openai(messages), settings)
+        return self._result(await asyncio.wrap_future(future))
+
+    def _settings(self, stop: list[str] | None, overrides: dict[str, Any]) -> dict[str, Any]:
+        own = {
+            "temperature": self.temperature,
+            "max_tokens": self.max_tokens,
+            "top_p": self.top_p,
+            "chat_template_kwargs": self.chat_template_kwargs or None,
+            "tools": [convert_to_openai_tool(tool) for tool in self.tools] or None,
+        }
+        merged = {**own, **self._others, **overrides, **({"stop": stop} if stop else {})}
+        return {key: value for key, value in merged.items() if value is not None}
+
+    def _endpoint(self) -> providers.Endpoint:
+        key = self.api_key.get_secret_value() if self.api_key else None
+        return providers.Endpoint(
+            self.model, self.api_base, key, self.timeout, self.max_retries, self.max_concurrency
+        )
+
+    def _local_call(
+        self, messages: list[BaseMessage], settings: dict[str, Any], run_manager: _RunManager
+    ) -> Callable[[], LocalCall]:
+        weights, rollout = self._weights, None
+        for scope in run_manager.handlers if run_manager else ():
+            if isinstance(scope, VersionScope):
+                weights = scope.weights.get((self.name, self.model), weights)
+            elif isinstance(scope, RolloutScope):
+                rollout = scope
+        call_id = run_manager.run_id if run_manager else None
+        return partial(
+            LocalCall, self.name, self.model, to_openai(messages), settings, weights, rollout, call_id
+        )
+
+    def _result(self, reply: Reply) -> ChatResult:
+        return ChatResult(generations=[to_generation(reply, self.model)])

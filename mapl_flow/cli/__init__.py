@@ -1,0 +1,61 @@
+"""The `mapl-flow` program. Commands import what they need when they run, so that it starts quickly."""
+
+import io
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from mapl_flow.cli import browse, demo, evaluate, examples, run, train
+from mapl_flow.cli.printing import StderrHandler, note
+from mapl_flow.errors import InputError, MaplFlowError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(demo.demo)
+app.command()(examples.init)
+app.command()(run.run)
+app.add_typer(browse.runs, name="runs")
+app.command()(run.feedback)
+app.add_typer(train.app, name="train")
+app.command("eval")(evaluate.evaluate)
+app.command()(browse.plugins)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mapl-flow {version('mapl-flow')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Teams of LLM agents that learn from their own runs. Start with: mapl-flow demo"""
+
+
+def main() -> None:
+    """Exits with 1 for a failed job, 2 for bad input and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    handler = StderrHandler()
+    loggers = [logging.getLogger(package) for package in ("mapl_flow", "mapl_trainers")]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    try:
+        app(prog_name="mapl-flow")
+    except (MaplFlowError, OSError) as error:
+        note(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except SystemExit as end:
+        if end.code == 130:
+            note("Stopped. Every finished run is in the store.")
+        raise
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)

@@ -1,0 +1,145 @@
+"""`runs list`, `runs show` and `plugins`."""
+
+import inspect
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import (
+    clip,
+    command,
+    labelled,
+    note,
+    number,
+    run_summary,
+    say,
+    say_json,
+    table,
+    terminal_width,
+)
+from mapl_flow.errors import InputError
+from mapl_flow.plugins import NOUNS, Group, load_plugin, plugin_names
+from mapl_flow.records import Call
+
+runs = Typer(help="Browse the stored runs.", no_args_is_help=True)
+
+_SHOWN = 20
+
+
+@runs.command("list")
+def list_runs(
+    team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
+    version: Annotated[str | None, Option(metavar="V", help="Only this version's.")] = None,
+    origin: Annotated[str | None, Option(metavar="KIND", help="live, rollout or eval.")] = None,
+    status: Annotated[str | None, Option(metavar="KIND", help="ok, failed or cancelled.")] = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", min=1, help=f"By default {_SHOWN}, and all with --json.")
+    ] = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """List runs, newest first."""
+    from mapl_flow.store import Store
+
+    filters: dict[str, Any] = {"team": team, "version": version, "origin": origin, "status": status}
+    found = Store(store).runs(
+        **filters, limit=limit or (None if json else _SHOWN), newest_first=True, calls=False
+    )
+    if json:
+        for run in found:
+            say_json(run_summary(run))
+        return
+    rows = [("run", "started", "team", "version", "origin", "status", "reward", "input")]
+    for run in found:
+        started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}"
+        rows.append(
+            (
+                run.id[:8],
+                started,
+                clip(run.team, 24),
+                run.version,
+                run.origin,
+                run.status,
+                number(run.reward),
+                run.input,
+            )
+        )
+    if len(rows) == 1:
+        first = (
+            f"There are no runs yet. Make one with: {command('run', 'TEAM', '--input', 'TEXT', store=store)}"
+        )
+        note("No run matches." if any(filters.values()) else first)
+        return
+    taken = sum(max(map(len, column)) + 2 for column in list(zip(*rows, strict=True))[:-1])
+    table([(*row[:-1], clip(row[-1], max(terminal_width() - taken, 16))) for row in rows])
+    if not limit and len(rows) > _SHOWN:
+        note(f"These are the newest {_SHOWN}. See more with --limit.")
+
+
+@runs.command()
+def show(
+    run_id: Annotated[str, Argument(metavar="ID", help="A run's id, or its first characters.")],
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Show one run with its calls and feedback."""
+    from mapl_flow.store import Store
+
+    run = Store(store).run(run_id)
+    if json:
+        say_json({**vars(run), **run_summary(run)})
+        return
+    say(f"Run {run.id}  {run.status}  reward {number(run.reward)}")
+    say(
+        f"  {run.team} {run.version}, {run.origin}, {run.started_at.astimezone():%Y-%m-%d %H:%M:%S}, {run.latency:.1f} s"
+    )
+    labelled("input", run.input)
+    for name, value in run.task.fields.items():
+        labelled(name, clip(str(value), 200))
+    labelled(*(("error", run.error) if run.error else ("output", run.output)))
+    for call in run.calls:
+        _show_call(call)
+    for given in run.feedback:
+        value = "missing" if given.value is None else number(given.value)
+        say(
+            f"\nReward {value}{f' for {given.agent}' if given.agent else ''}, from {given.name or 'a'} {given.source}"
+        )
+        if details := given.error or ", ".join(
+            f"{name} {value:.3g}" for name, value in given.metrics.items()
+        ):
+            say(f"  {details}")
+
+
+def _show_call(call: Call) -> None:
+    facts = [call.model or call.kind, f"{call.latency:.1f} s"]
+    if call.output_tokens is not None:
+        facts.append(f"{call.input_tokens} + {call.output_tokens} tokens")
+    if call.cost is not None:
+        facts.append(f"${call.cost:.4f}")
+    if call.finish_reason == "length":
+        facts.append("cut off at max_tokens")
+    say(f"\nCall by {call.agent}: {', '.join(facts)}")
+    for message in call.messages:
+        labelled(message["role"], str(message.get("content") or ""))
+    if call.reasoning:
+        labelled("reasoning", call.reasoning)
+    for made in call.tool_calls:
+        labelled("tool call", f"{made['function']['name']} {made['function']['arguments']}")
+    labelled(*(("answer", call.output) if call.status == "ok" else (call.status, call.error or "")))
+
+
+def plugins(json: options.Json = False) -> None:
+    """List the structures, rewards and trainers that are installed."""
+    names = {group: plugin_names(group) for group in NOUNS}
+    if json:
+        say_json(names)
+    else:
+        table([(NOUNS[group], name, _summary(group, name)) for group in NOUNS for name in names[group]])
+
+
+def _summary(group: Group, name: str) -> str:
+    try:
+        return (inspect.getdoc(load_plugin(group, name)) or "").partition("\n")[0]
+    except InputError as error:
+        return str(error)

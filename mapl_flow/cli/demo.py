@@ -1,0 +1,82 @@
+"""`demo`: the whole loop, on the `tools` example."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.evaluate import as_json, show
+from mapl_flow.cli.examples import copy_example
+from mapl_flow.cli.printing import clip, command, note, say, say_json, table
+from mapl_flow.extras import require_extra
+
+if TYPE_CHECKING:
+    from mapl_flow.evaluation import Evaluation
+
+_SHOWN = 3
+
+
+def demo(
+    steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 18,
+    seed: Annotated[int, Option(metavar="N", help="Fixes every sample.")] = 0,
+    folder: Annotated[
+        Path, Option("--dir", metavar="FOLDER", help="Where to write the team and its tasks.")
+    ] = Path("mapl-flow-demo"),
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Watch two small agents learn to work together. It needs no key, GPU or server."""
+    require_extra("train", "The demo")
+    from mapl_flow import Store, evaluate, load_team, train
+    from mapl_flow.evaluation import paired_difference
+
+    copy_example("tools", folder)
+    team_file, tasks, unseen = folder / "team.yaml", folder / "tasks.jsonl", folder / "unseen.jsonl"
+    team, opened = load_team(team_file), Store(store)
+    note("A request needs two tool calls. Two SmolLM2-135M-Instruct agents get the same prompt, and each has")
+    note("room for one call. From one reward for the team, they have to learn who takes which.")
+
+    note(
+        "\n1. The untrained team, on cities that training will not see. A first run downloads the model (270 MB)."
+    )
+    before = evaluate(team, unseen, store=opened, seed=seed)
+    note(f"\n2. Training with MAGRPO: {steps} steps of 8 tasks x 8 samples.")
+    version = train(
+        "magrpo", team, tasks=tasks, store=opened, steps=steps, batch_size=8, samples=8, seed=seed
+    )
+    note("\n3. The trained team, on the same unseen tasks.")
+    after = evaluate(team, unseen, version=version, store=opened, seed=seed)
+    gain = paired_difference(after.runs, before.runs)
+    if json:
+        say_json(
+            {"version": version.name, "before": as_json(before), "after": as_json(after), "difference": gain}
+        )
+        return
+
+    _show_answers(before, after)
+    say()
+    show(replace(after, against=before, difference=gain), ("exact", "idle", "overlap"))
+    say(f"Exact match went from {before.metrics['exact']:.0%} to {after.metrics['exact']:.0%}.")
+    say("\nTry next:")
+    for words in (
+        ("runs", "show", after.runs[0].id[:8]),
+        ("run", team_file, "--version", version, "--tasks", unseen, "--limit", 8),
+        ("train", "magrpo", team_file, "--tasks", tasks, "--from", version, "--steps", 5),
+        ("eval", team_file, "--tasks", unseen, "--against", version),
+    ):
+        say(f"  {command(*words, store=store)}")
+    say(f"  {command('init', 'tldr', '--dir', 'my-team')}")
+
+
+def _show_answers(before: "Evaluation", after: "Evaluation") -> None:
+    for pair in zip(before.runs[:_SHOWN], after.runs, strict=False):
+        say(f"\n{pair[0].input}")
+        table(
+            [
+                (f"  {when}" if i == 0 else "", f"{agent}:", clip(answer, 70))
+                for when, run in zip(("before", "after"), pair, strict=True)
+                for i, (agent, answer) in enumerate(run.outputs.items())
+            ]
+        )

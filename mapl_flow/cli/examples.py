@@ -1,0 +1,46 @@
+"""`init`, and the example files that ship in the wheel."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import command, note, say, say_json
+from mapl_flow.errors import InputError, suggest
+
+
+def example_files(name: str) -> list[Path]:
+    package = Path(__file__).parents[1]
+    # They are inside the package in a wheel, and beside it in a checkout.
+    home = package / "examples" if (package / "examples").is_dir() else package.parent / "examples"
+    known = sorted(file.parent.name for file in home.glob("*/team.yaml"))
+    if name not in known:
+        raise InputError(f'There is no example "{name}". {suggest(name, known)}')
+    return sorted(file for file in (home / name).iterdir() if file.is_file())
+
+
+def copy_example(name: str, folder: Path) -> list[Path]:
+    """Nothing is written if that would replace a file of the user's."""
+    copies = {folder / file.name: file for file in example_files(name)}
+    for copy, file in copies.items():
+        if copy.exists() and (not copy.is_file() or copy.read_bytes() != file.read_bytes()):
+            raise InputError(f"{copy} already exists. Move it, or choose another folder with --dir.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return [shutil.copyfile(file, copy) for copy, file in copies.items()]
+
+
+def init(
+    example: Annotated[str, Argument(metavar="EXAMPLE", help="tldr, tools or notes.")] = "tldr",
+    folder: Annotated[Path, Option("--dir", metavar="FOLDER", help="Where to write the files.")] = Path(),
+    json: options.Json = False,
+) -> None:
+    """Write a working team file and sample tasks."""
+    written = copy_example(example, folder)
+    if json:
+        say_json({"files": written})
+        return
+    say(f"Wrote {', '.join(map(str, written))}.")
+    tasks = next(file for file in written if file.stem == "tasks")
+    note(f"Try: {command('run', folder / 'team.yaml', '--tasks', tasks, '--limit', 4)}")

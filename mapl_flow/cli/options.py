@@ -1,0 +1,31 @@
+"""The arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+TeamFile = Annotated[Path, Argument(metavar="TEAM", help="A team file.")]
+TaskFile = Annotated[
+    Path | None, Option("--tasks", metavar="FILE", help="Tasks as JSON Lines, JSON, CSV, TSV or plain lines.")
+]
+InputField = Annotated[
+    str | None, Option(metavar="NAME", help="The column that holds the input, if not 'input'.")
+]
+Skip = Annotated[int, Option(metavar="N", help="Pass over the first N tasks.")]
+Limit = Annotated[int | None, Option(metavar="N", help="Take at most N tasks.")]
+Samples = Annotated[int, Option(metavar="G", min=1, help="Runs of each task.")]
+Concurrency = Annotated[int, Option(metavar="N", min=1, help="Runs in progress at once.")]
+RewardName = Annotated[
+    str | None,
+    Option("--reward", metavar="NAME", help="Score with this reward or file.py:function, not the team's."),
+]
+StoreUrl = Annotated[
+    str | None,
+    Option(
+        "--store",
+        metavar="URL",
+        help="A database URL or SQLite file. By default $MAPL_FLOW_STORE or .mapl-flow/store.db.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

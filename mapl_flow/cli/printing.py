@@ -1,0 +1,104 @@
+"""Writing to the terminal. Results go to stdout, and all else to stderr."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from mapl_flow.records import Run
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _inert(text: str) -> str:
+    """A model's text must not be able to send the terminal a command."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str = "") -> None:
+    print(_inert(text))
+
+
+def note(text: str = "") -> None:
+    print(_inert(text), file=sys.stderr)
+
+
+class StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def say_json(value: Any) -> None:
+    def plain(item: Any) -> Any:
+        if is_dataclass(item):
+            return {field.name: getattr(item, field.name) for field in fields(item)}
+        return item.isoformat() if isinstance(item, datetime) else str(item)
+
+    print(json.dumps(value, default=plain))
+
+
+def run_summary(run: Run) -> dict[str, Any]:
+    names = (
+        "id",
+        "team",
+        "version",
+        "origin",
+        "status",
+        "input",
+        "output",
+        "outputs",
+        "reward",
+        "metrics",
+        "error",
+    )
+    return {name: getattr(run, name) for name in (*names, "started_at")}
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def labelled(label: str, text: str, indent: int = 2) -> None:
+    margin = " " * indent
+    say(
+        f"{margin}{label}:\n{textwrap.indent(text, margin + '  ')}"
+        if "\n" in text
+        else f"{margin}{label}: {text}"
+    )
+
+
+def clip(text: str, width: int) -> str:
+    line = _inert(" ".join(text.split()))
+    return line if cell_len(line) <= width else set_cell_size(line, max(width - 3, 1)) + "..."
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((120, 24)).columns
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def command(*words: object, store: str | None = None) -> str:
+    """A command that works if pasted, whether or not the program is on the PATH."""
+    program = "mapl-flow"
+    if not shutil.which(program) and Path(sys.argv[0]).stem == program:
+        program = min(os.path.relpath(sys.argv[0]), sys.argv[0], key=len)
+        program = program if os.sep in program else f".{os.sep}{program}"
+    # A URL can hold a password.
+    where = ["--store", "URL" if "@" in store else store] if store else []
+    return shlex.join([program, *map(str, words), *where])

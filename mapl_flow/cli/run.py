@@ -1,0 +1,133 @@
+"""`run` and `feedback`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import (
+    clip,
+    command,
+    labelled,
+    note,
+    number,
+    run_summary,
+    say,
+    say_json,
+    terminal_width,
+)
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.records import BASE, Run, Task
+
+
+def run(
+    team_file: options.TeamFile,
+    text: Annotated[str | None, Option("--input", metavar="TEXT", help="One task's text.")] = None,
+    field: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="A column for --input. Can be repeated.")
+    ] = None,
+    tasks: options.TaskFile = None,
+    input_field: options.InputField = None,
+    skip: options.Skip = 0,
+    limit: options.Limit = None,
+    samples: options.Samples = 1,
+    version: Annotated[str, Option(metavar="V", help="A version such as v1, or latest.")] = BASE,
+    reward: options.RewardName = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
+    concurrency: options.Concurrency = 64,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Run a team, score its runs and record them."""
+    from mapl_flow import Store, load_team, read_tasks
+    from mapl_flow.plugins import load_reward
+    from mapl_flow.progress import ProgressBar
+    from mapl_flow.rollouts import Rollouts
+    from mapl_flow.tally import Tally
+
+    if (text is None) == (tasks is None) or (tasks and field):
+        raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
+    opened = Store(store)
+    team = load_team(team_file, version=version, store=opened)
+    team.reward = load_reward(reward) if reward else team.reward
+    if tasks:
+        chosen = read_tasks(tasks, input_field=input_field, skip=skip, limit=limit)
+    else:
+        chosen = [_typed_task(text or "", field or [])]
+    # A task typed by hand has no expected answer. Its reward may be missing, and it is still worth running.
+    team.check(chosen, with_reward=tasks is not None)
+
+    tally, total = Tally(), len(chosen) * samples
+    with ProgressBar("Running", total, show=total > 1) as bar:
+        for one in Rollouts(team, chosen, opened, "live", samples, seed, None, concurrency, bar.add_run):
+            tally.add(one)
+            if json:
+                say_json(run_summary(one))
+            else:
+                _show(one, whole=tasks is None)
+    if tally.failed == total:
+        raise MaplFlowError(tally.problems()[0])
+    tally.warn()
+    if not json:
+        note(
+            f"Stored {total} run{'s' * (total > 1)}. See one with: {command('runs', 'show', one.id[:8], store=store)}"
+        )
+
+
+def _typed_task(text: str, fields: list[str]) -> Task:
+    if not text.strip():
+        raise InputError("--input is empty. Give it the task's text.")
+    for field in fields:
+        if "=" not in field:
+            raise InputError(f'--field "{field}" has no value. Write it as NAME=VALUE.')
+    return Task(text, dict(field.split("=", 1) for field in fields))
+
+
+def _show(run: Run, *, whole: bool) -> None:
+    head = f"{run.id[:8]}  {run.status}  reward {number(run.reward)}"
+    if not whole:
+        say(
+            f"{head}  {clip(run.error or ' | '.join(run.outputs.values()), terminal_width() - len(head) - 2)}"
+        )
+        return
+    say(head)
+    for agent, answer in run.outputs.items():
+        labelled(agent, answer)
+
+
+def feedback(
+    run_id: Annotated[str, Argument(metavar="RUN", help="A run's id, or its first characters.")],
+    reward: Annotated[
+        float | None, Option(metavar="X", help="How good the run was. Higher is better.")
+    ] = None,
+    better_than: Annotated[str | None, Option(metavar="RUN", help="A worse run of the same task.")] = None,
+    agent: Annotated[str | None, Option(metavar="NAME", help="Give the reward to this agent alone.")] = None,
+    by: Annotated[str | None, Option(metavar="NAME", help="Who gives the feedback.")] = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Attach a person's reward or preference to a run."""
+    from mapl_flow.rewards import finite
+    from mapl_flow.store import Store
+
+    if reward is None and better_than is None:
+        raise InputError("Give --reward X or --better-than RUN.")
+    if agent is not None and (better_than is not None or reward is None):
+        raise InputError("--agent goes with --reward alone: a preference is between whole runs.")
+    opened = Store(store)
+    whole_id = opened.run(run_id).id
+    if reward is not None:
+        finite(reward, "A reward")
+    if better_than is not None:
+        better_than = opened.run(better_than).id
+        opened.add_preference(whole_id, better_than, name=by)
+    if reward is not None:
+        opened.add_reward(whole_id, reward, name=by, agent=agent)
+
+    if json:
+        say_json({"id": whole_id, "reward": reward, "agent": agent, "better_than": better_than})
+        return
+    if reward is not None:
+        say(f"Gave {f'{agent} in ' if agent else ''}run {whole_id[:8]} the reward {reward:g}.")
+    if better_than is not None:
+        say(f"Marked run {whole_id[:8]} as better than {better_than[:8]}.")

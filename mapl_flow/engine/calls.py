@@ -1,0 +1,151 @@
+"""One call of an agent to a local model: from messages to a request, and from a completion to a reply."""
+
+import asyncio
+import json
+import logging
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from mapl_flow.engine import chat_format, engine_for
+from mapl_flow.engine.work import Completion, Request
+from mapl_flow.errors import CallError
+from mapl_flow.records import Message, derive_seed, digest
+from mapl_flow.replies import Reply, sampling_settings, split_reasoning, tool_call
+from mapl_flow.scopes import RolloutScope, Weights
+
+logger = logging.getLogger(__name__)
+
+LOCAL_SETTINGS = ("top_k", "stop", "seed", "tool_choice")
+_DEFAULTS = {"temperature": 1.0, "max_tokens": 256}
+_TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+
+class LocalCall:
+    """Making one may load the model, so a coroutine does that in a thread."""
+
+    def __init__(
+        self,
+        agent: str,
+        model: str,
+        messages: Sequence[Message],
+        settings: Mapping[str, Any],
+        weights: Weights,
+        rollout: RolloutScope | None,
+        call_id: UUID | None,
+    ) -> None:
+        self._agent, self._version, self._rollout = agent, weights.version, rollout
+        self._address = rollout.address_of(call_id) if rollout and call_id else ""
+        self._tools = settings.get("tools") or ()
+        template_kwargs = {**weights.chat_template_kwargs, **settings.get("chat_template_kwargs", {})}
+        self._settings = {
+            **_DEFAULTS,
+            **sampling_settings({**settings, "chat_template_kwargs": template_kwargs}),
+        }
+        if rollout and rollout.for_training:
+            self._settings = {k: v for k, v in self._settings.items() if k not in ("top_p", "top_k")}
+        stop = settings.get("stop") or []
+        self._stops: list[str] = [stop] if isinstance(stop, str) else list(stop)
+
+        self._chat = chat_format(model)
+        prompt = self._chat.encode_prompt(messages, self._tools, template_kwargs)
+        if len(prompt) >= self._chat.context:
+            raise CallError(
+                f'The prompt of agent "{agent}" has {len(prompt)} tokens, and "{model}" reads '
+                f"{self._chat.context}. Shorten the task, or choose a model with a longer context."
+            )
+        self._engine = engine_for(model)
+        adapter = weights.adapter
+        self._request = Request(
+            prompt,
+            max_tokens=min(self._settings["max_tokens"], self._chat.context - len(prompt)),
+            temperature=self._settings["temperature"],
+            seed=derive_seed(rollout.seed, self._address)
+            if rollout
+            else settings.get("seed", secrets.randbits(63)),
+            adapter=self._engine.adapter_at(adapter) if isinstance(adapter, Path) else adapter,
+            top_p=self._settings.get("top_p"),
+            top_k=self._settings.get("top_k"),
+            stop_when=self._has_stop_text if self._stops else None,
+        )
+
+    def result(self) -> Reply:
+        rollout = self._rollout
+        # A blocking call on the gate's own thread would wait for itself.
+        if rollout and _running_loop() is not rollout.gate:
+            return self._reply(
+                rollout.gate.sample_from_thread(rollout.index, self._address, self._engine, self._request)
+            )
+        (future,) = self._engine.submit([self._request])
+        try:
+            return self._reply(future.result())
+        finally:
+            future.cancel()
+
+    async def aresult(self) -> Reply:
+        rollout = self._rollout
+        if rollout and _running_loop() is rollout.gate:
+            return self._reply(
+                await rollout.gate.sample(rollout.index, self._address, self._engine, self._request)
+            )
+        return self._reply(await asyncio.wrap_future(self._engine.submit([self._request])[0]))
+
+    def _has_stop_text(self, ids: Sequence[int]) -> bool:
+        tail = self._chat.decode(ids[-max(len(stop.encode()) for stop in self._stops) - 1 :])
+        return any(stop in tail for stop in self._stops)
+
+    def _reply(self, completion: Completion) -> Reply:
+        text = self._chat.decode(completion.ids)
+        for stop in self._stops:
+            text = text.partition(stop)[0]
+        opened = self._chat.decode(self._request.prompt[-8:]).rstrip().endswith("<think>")
+        reasoning, output = split_reasoning("<think>" * opened + text)
+        if reasoning is not None and not output and completion.finish_reason == "length":
+            _warn_of_thinking(self._agent)
+        output, calls = self._take_tool_calls(output) if self._tools else (output, ())
+        return Reply(
+            output,
+            "tool_calls" if calls and completion.finish_reason == "stop" else completion.finish_reason,
+            self._settings,
+            self._version,
+            reasoning or None,
+            calls,
+            self._request.prompt,
+            completion.ids,
+            completion.logprobs,
+            input_tokens=len(self._request.prompt),
+            output_tokens=len(completion.ids),
+        )
+
+    def _take_tool_calls(self, text: str) -> tuple[str, tuple[dict[str, Any], ...]]:
+        calls: list[dict[str, Any]] = []
+
+        def take(match: re.Match[str]) -> str:
+            with suppress(ValueError, KeyError, TypeError):
+                call = json.loads(match[1])
+                call_id = f"call_{digest([self._request.seed, len(calls)])[:12]}"
+                calls.append(tool_call(call_id, str(call["name"]), call.get("arguments", {})))
+                return ""
+            return match[0]
+
+        return _TOOL_CALL.sub(take, text), tuple(calls)
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None
+
+
+@cache
+def _warn_of_thinking(agent: str) -> None:
+    logger.warning(
+        'Agent "%s" was still reasoning when it reached max_tokens, so its answer is empty. Raise max_tokens, '
+        "or turn reasoning off with chat_template_kwargs: {enable_thinking: false}.",
+        agent,
+    )

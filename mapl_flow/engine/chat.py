@@ -1,0 +1,122 @@
+"""A local model's chat template: messages to tokens, and tokens to an answer."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateError
+
+from mapl_flow.engine.loading import from_pretrained
+from mapl_flow.errors import CallError, InputError
+from mapl_flow.records import Message
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class ChatFormat:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.config = from_pretrained("AutoConfig", name)
+        self.context: int = getattr(self.config.get_text_config(), "max_position_embeddings", 2**31)
+        self._tokenizer = from_pretrained("AutoTokenizer", name)
+        # A fast tokenizer changes its own settings while it encodes.
+        self._lock = threading.Lock()
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f'The model "local/{name}" has no chat template. Choose its instruction-tuned form, '
+                "whose name usually ends in -Instruct or -it."
+            )
+        declared = [self._tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
+        with suppress(InputError):
+            declared.append(from_pretrained("GenerationConfig", name).eos_token_id)
+        self.stop_ids = frozenset(
+            token
+            for entry in declared
+            for token in (entry if isinstance(entry, list) else [entry])
+            if token is not None
+        )
+
+    def encode_prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> tuple[int, ...]:
+        return self._render(messages, tools, template_kwargs, add_generation_prompt=True)
+
+    def encode_turn(
+        self,
+        messages: Sequence[Message],
+        answer: Message,
+        tools: Sequence[Mapping[str, Any]] = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        finished: bool,
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Prompt and completion tokens for an answer that was logged as text alone."""
+        prompt = self.encode_prompt(messages, tools, template_kwargs)
+        whole = self._render([*messages, answer], tools, template_kwargs, add_generation_prompt=False)
+        if whole[: len(prompt)] == prompt:
+            completion = whole[len(prompt) :]
+        else:
+            # The template writes a past turn differently from the way that it opens a new one.
+            with self._lock:
+                text = self._tokenizer.encode(_encodable(answer["content"]), add_special_tokens=False)
+            completion = (*text, *[token for token in whole if token in self.stop_ids][-1:])
+        end = next((i for i, token in enumerate(completion) if token in self.stop_ids), len(completion))
+        return prompt, completion[: end + finished]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        with self._lock:
+            return str(self._tokenizer.decode([token for token in ids if token not in self.stop_ids]))
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]],
+        template_kwargs: Mapping[str, Any] | None,
+        *,
+        add_generation_prompt: bool,
+    ) -> tuple[int, ...]:
+        try:
+            with self._lock:
+                ids = self._tokenizer.apply_chat_template(
+                    [_for_template(message) for message in messages],
+                    tools=list(tools) or None,
+                    add_generation_prompt=add_generation_prompt,
+                    # A task that spells out "<|im_end|>" must not be able to end the turn.
+                    sanitize_control_tokens=True,
+                    return_dict=False,
+                    **(template_kwargs or {}),
+                )
+        except TemplateError as error:
+            raise CallError(
+                f'The chat template of "local/{self.name}" refused the messages: {error}'
+            ) from error
+        return tuple(ids)
+
+
+def _encodable(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _for_template(message: Message) -> Message:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        if other := [part.get("type") for part in content if part.get("type") != "text"]:
+            raise CallError(f'Local models read text only, and a message has a part of type "{other[0]}".')
+        content = "".join(part["text"] for part in content)
+    ready = {**message, "content": _encodable(content)}
+    if calls := message.get("tool_calls"):
+        ready["tool_calls"] = [{**call, "function": _with_object(call["function"])} for call in calls]
+    return ready
+
+
+def _with_object(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Templates encode arguments as JSON themselves, so a JSON string would be encoded twice."""
+    with suppress(TypeError, ValueError):
+        return {**function, "arguments": json.loads(function["arguments"])}
+    return function

@@ -1,0 +1,107 @@
+"""An event loop that holds requests until every run is waiting, and then sends them as one wave.
+
+A wave is as large as it can be, and is sorted. Which rows share a batch changes floating-point
+sums, so this is also what lets a seed fix a training's result.
+"""
+
+import asyncio
+import selectors
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from mapl_flow.engine.work import Completion, Request
+
+if TYPE_CHECKING:
+    from mapl_flow.engine.worker import Engine
+
+# A run may wait for something other than the engine: a slow API, or a lock that a held run owns.
+_PATIENCE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class _Held:
+    run: int
+    address: str
+    engine: "Engine"
+    request: Request
+    future: asyncio.Future[Completion]
+
+
+class Gate(asyncio.SelectorEventLoop):
+    """Its state is only touched on its own thread."""
+
+    def __init__(self) -> None:
+        super().__init__(_IdleSelector(self._on_idle))
+        self.live_runs = 0
+        self._busy_threads = 0
+        self._held: list[_Held] = []
+        self._last_held = 0.0
+        self._wave: asyncio.Task[None] | None = None
+
+    async def sample(self, run: int, address: str, engine: "Engine", request: Request) -> Completion:
+        future: asyncio.Future[Completion] = self.create_future()
+        self._held.append(_Held(run, address, engine, request, future))
+        self._last_held = time.monotonic()
+        return await future
+
+    def sample_from_thread(self, run: int, address: str, engine: "Engine", request: Request) -> Completion:
+        async def while_blocked() -> Completion:
+            self._busy_threads -= 1
+            try:
+                return await self.sample(run, address, engine, request)
+            finally:
+                self._busy_threads += 1
+
+        return asyncio.run_coroutine_threadsafe(while_blocked(), self).result()
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+        def finished(_: Any) -> None:
+            self._busy_threads -= 1
+
+        future = super().run_in_executor(executor, func, *args)
+        self._busy_threads += 1
+        future.add_done_callback(finished)
+        return future
+
+    def _on_idle(self) -> float | None:
+        """Send the wave if it is complete. Returns how long the loop may sleep."""
+        if not self._held or (self._wave and not self._wave.done()):
+            return None
+        complete = self._busy_threads <= 0 and len({held.run for held in self._held}) >= self.live_runs
+        left = self._last_held + _PATIENCE_SECONDS - time.monotonic()
+        if not complete and left > 0:
+            return left
+        wave, self._held = [held for held in self._held if not held.future.done()], []
+        self._wave = self.create_task(self._send(sorted(wave, key=lambda held: (held.run, held.address))))
+        return 0
+
+    async def _send(self, wave: list[_Held]) -> None:
+        by_engine: dict[Engine, list[_Held]] = defaultdict(list)
+        for held in wave:
+            by_engine[held.engine].append(held)
+        for engine, own in by_engine.items():
+            futures = map(asyncio.wrap_future, engine.submit([held.request for held in own]))
+            for held, result in zip(own, await asyncio.gather(*futures, return_exceptions=True), strict=True):
+                if held.future.done():
+                    continue
+                if isinstance(result, BaseException):
+                    held.future.set_exception(result)
+                else:
+                    held.future.set_result(result)
+        self._last_held = time.monotonic()
+
+
+class _IdleSelector(selectors.DefaultSelector):
+    """An event loop asks its selector to sleep exactly when it has nothing left to run."""
+
+    def __init__(self, on_idle: Callable[[], float | None]) -> None:
+        super().__init__()
+        self._on_idle = on_idle
+
+    def select(self, timeout: float | None = None) -> Any:
+        if timeout != 0 and (longest := self._on_idle()) is not None:
+            timeout = longest if timeout is None else min(timeout, longest)
+        return super().select(timeout)

@@ -1,0 +1,79 @@
+"""Drawing the next token for each row of a batch. Both paths use it, so a seed means the same in both."""
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from mapl_flow.engine.work import Completion, Request
+
+
+class Row:
+    """A request in progress."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.future: Future[Completion] = Future()
+        self.ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._generator = torch.Generator().manual_seed(request.seed)
+
+    @property
+    def done(self) -> bool:
+        """Finished, failed, or cancelled by whoever asked."""
+        return self.future.done()
+
+    def uniform(self) -> float:
+        return torch.rand((), generator=self._generator).item()
+
+    def append(self, token: int, logprob: float, stop_ids: Collection[int]) -> None:
+        self.ids.append(token)
+        self._logprobs.append(logprob)
+        stop_when = self.request.stop_when
+        stopped = token in stop_ids or (stop_when is not None and stop_when(self.ids))
+        if stopped or len(self.ids) >= self.request.max_tokens:
+            completion = Completion(tuple(self.ids), tuple(self._logprobs), "stop" if stopped else "length")
+            with suppress(InvalidStateError):
+                self.future.set_result(completion)
+
+    def fail(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+
+def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tensor:
+    """Give each row its next token, from `logits` of shape (rows, vocabulary).
+
+    The log-probability that is kept is at the row's temperature (1 if greedy), before top-p and top-k.
+    """
+    requests = [row.request for row in rows]
+    temperatures = logits.new_tensor([r.temperature or 1.0 for r in requests], dtype=torch.float32)
+    logprobs = (logits / temperatures[:, None]).log_softmax(dim=-1)
+    probabilities = logprobs.exp()
+    for i, request in enumerate(requests):
+        if request.temperature == 0:
+            probabilities[i].zero_()[logits[i].argmax()] = 1
+        elif request.top_k or request.top_p is not None:
+            _truncate(probabilities[i], request.top_k, request.top_p)
+
+    cumulative = probabilities.cumsum_(dim=-1)
+    # The draw lies in (0, total], so the first token that reaches it has a probability above 0.
+    targets = (1 - temperatures.new_tensor([row.uniform() for row in rows]))[:, None] * cumulative[:, -1:]
+    if not targets.isfinite().all():
+        raise FloatingPointError("the model's probabilities are not finite")
+    tokens = torch.searchsorted(cumulative, targets)
+    chosen = logprobs.gather(1, tokens)[:, 0].tolist()
+    for row, token, logprob in zip(rows, tokens[:, 0].tolist(), chosen, strict=True):
+        row.append(token, logprob, stop_ids)
+    return tokens[:, 0]
+
+
+def _truncate(probabilities: Tensor, top_k: int | None, top_p: float | None) -> None:
+    ranked, order = probabilities.sort(descending=True)
+    if top_k:
+        ranked[top_k:] = 0
+    if top_p is not None:
+        ranked[1:][ranked.cumsum(dim=0)[:-1] >= top_p * ranked.sum()] = 0
+    probabilities[order] = ranked

@@ -1,0 +1,170 @@
+"""The engine: one model, and one thread that batches every caller's requests."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import lru_cache
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from mapl_flow.engine.chat import ChatFormat
+from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
+from mapl_flow.engine.lora import AdaptedModel, Adapter
+from mapl_flow.engine.plain import PlainPath
+from mapl_flow.engine.sampling import Row
+from mapl_flow.engine.tuned import TunedPath, fits
+from mapl_flow.engine.work import Completion, Example, Request
+from mapl_flow.errors import CallError, InputError, describe, suggest
+
+# How long the first request waits for others, such as its teammates'.
+_GATHER_SECONDS = 0.005
+
+
+T = TypeVar("T")
+
+
+class Engine:
+    """All work on the model happens on its thread.
+
+    The active adapter is state that all layers share. And on a CPU each thread that uses torch gets
+    its own OpenMP pool, and two pools on the same cores slow each other down.
+    """
+
+    def __init__(self, chat: ChatFormat) -> None:
+        wanted = os.environ.get("MAPL_FLOW_ENGINE") or "tuned"
+        if wanted not in ("tuned", "plain"):
+            raise InputError(f'MAPL_FLOW_ENGINE is "{wanted}". {suggest(wanted, ["tuned", "plain"])}')
+        self.chat = chat
+        self.device = pick_device()
+        self.dtype = pick_dtype(self.device, chat.config.dtype)
+        self.tuned = wanted == "tuned" and fits(chat.config)
+
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._waiting: SimpleQueue[list[Row]] = SimpleQueue()
+        self._sampling: list[Row] = []
+        self._abandoned = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="mapl-flow-engine", daemon=True)
+        self._thread.start()
+        # Python aborts if it exits while a thread is inside torch.
+        atexit.register(self._stop)
+
+        model = from_pretrained("AutoModelForCausalLM", chat.name, dtype=self.dtype, use_safetensors=True)
+        model.to(self.device).eval().requires_grad_(False)
+        self.adapters = AdaptedModel(model, chat.name)
+        self._plain_path = PlainPath(model, self.adapters, chat.stop_ids)
+        self._tuned_path = TunedPath(model, self.adapters, chat.stop_ids)
+        self._load = lru_cache(maxsize=32)(lambda folder, _stamp: self.adapters.load(folder))
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Do `work` on the engine's thread. If the caller is interrupted, it has ended when this raises."""
+        future: Future[T] = Future()
+        abandoned = threading.Event()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                self._abandoned = abandoned
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._jobs.put(job)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            abandoned.set()
+            if not future.cancel():
+                wait([future])
+            raise
+
+    def adapter_at(self, folder: Path) -> Adapter:
+        """A saved adapter, shared by all callers. Copy it before changing it."""
+        return self._load(folder, max((file.stat().st_mtime_ns for file in folder.glob("*")), default=0))
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        """Queue requests, to be sampled together. Cancelling a future drops its row."""
+        rows = [Row(request) for request in requests]
+        self._waiting.put(rows)
+        self._jobs.put(self._sample_waiting)
+        return [row.future for row in rows]
+
+    def logprobs(
+        self, adapter: Adapter | None, examples: Sequence[Example], budget: int | None = None
+    ) -> list[Tensor]:
+        """Each example's completion log-probabilities, one per token, with no gradient."""
+
+        @torch.no_grad()
+        def work() -> dict[int, Tensor]:
+            return {
+                i: lp for batch in self._micro_batches(adapter, examples, budget) for i, lp in batch.items()
+            }
+
+        scores = self.call(work)
+        return [scores[i] for i in range(len(examples))]
+
+    def backward(
+        self,
+        adapter: Adapter,
+        examples: Sequence[Example],
+        loss: Callable[[int, Tensor], Tensor],
+        budget: int | None = None,
+    ) -> float:
+        """Add the gradient of the sum of `loss(index, token log-probabilities)`, and return that sum."""
+
+        def add_gradient(batch: dict[int, Tensor]) -> float:
+            part = torch.stack([loss(i, logprobs) for i, logprobs in batch.items()]).sum()
+            part.backward()
+            return part.item()
+
+        return self.call(lambda: sum(map(add_gradient, self._micro_batches(adapter, examples, budget))))
+
+    def _micro_batches(
+        self, adapter: Adapter | None, examples: Sequence[Example], budget: int | None
+    ) -> Iterator[dict[int, Tensor]]:
+        path = self._tuned_path if self.tuned else self._plain_path
+        for batch in path.logprobs(
+            adapter, examples, budget or (1024 if self.device.type == "cpu" else 4096)
+        ):
+            if self._abandoned.is_set():
+                raise KeyboardInterrupt
+            yield batch
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+
+    def _sample_waiting(self) -> None:
+        if self._waiting.empty():
+            return
+        time.sleep(_GATHER_SECONDS)
+        rows: list[Row] = []
+        while not self._waiting.empty():
+            rows += [row for row in self._waiting.get() if not row.done]
+        # Greedy requests that have an adapter each share nothing. On the plain path their text is
+        # what transformers and PEFT give, even in bfloat16, where another order of sums can flip a tie.
+        alone = len({row.request.adapter for row in rows}) == len(rows)
+        greedy = all(row.request.temperature == 0 for row in rows)
+        path = self._tuned_path if self.tuned and not (alone and greedy) else self._plain_path
+        self._sampling = rows
+        try:
+            with torch.no_grad():
+                path.sample(rows)
+        except Exception as error:
+            for row in rows:
+                row.fail(CallError(f'Sampling from "local/{self.chat.name}" failed: {describe(error)}'))
+        self._sampling = []
+
+    def _stop(self) -> None:
+        while not self._waiting.empty():
+            self._waiting.get()
+        for row in self._sampling:
+            row.future.cancel()
+        self._jobs.put(None)
+        self._thread.join()

@@ -1,0 +1,18 @@
+"""Optional dependencies, and the line that says how to get them."""
+
+from importlib.util import find_spec
+
+from mapl_flow.errors import InputError
+
+EXTRAS = {"train": ("torch", "transformers", "peft", "safetensors"), "postgres": ("psycopg",)}
+
+
+def missing_extra(extra: str, needed_by: str) -> InputError:
+    return InputError(
+        f'{needed_by} needs the "{extra}" extra. Install it with: pip install "mapl-flow[{extra}]"'
+    )
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    if any(find_spec(module) is None for module in EXTRAS[extra]):
+        raise missing_extra(extra, needed_by)

@@ -1,0 +1,43 @@
+"""Hooks: a user's code that a training calls as it goes."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mapl_flow.errors import describe
+from mapl_flow.records import Feedback, Run
+from mapl_flow.versions import Version
+
+logger = logging.getLogger(__name__)
+
+
+class Hooks:
+    """Override any of these. They are called one at a time, on the thread that called `train`."""
+
+    def on_run_end(self, run: Run) -> None:
+        """A rollout has ended and is in the store."""
+
+    def on_feedback(self, run: Run, feedback: Feedback) -> None:
+        """The team's reward has scored a run."""
+
+    def on_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        """A step has ended. The first is 1."""
+
+    def on_iteration(self, iteration: int) -> None:
+        """A pass over all the training data has ended. The first is 1."""
+
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        """A checkpoint is on disk. The next one replaces it."""
+
+    def on_train_end(self, version: Version) -> None:
+        """The new version is in the store."""
+
+
+def call_hooks(hooks: Iterable[Hooks], event: str, *arguments: Any) -> None:
+    """A hook that raises is named, and does not cost the user the training."""
+    for hook in hooks:
+        try:
+            getattr(hook, event)(*arguments)
+        except Exception as error:
+            logger.warning("The hook %s.%s failed: %s", type(hook).__name__, event, describe(error))

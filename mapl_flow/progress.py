@@ -1,0 +1,68 @@
+"""Progress of long work, on stderr: a bar on a terminal, and otherwise a line now and then."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from mapl_flow.records import Run
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class ProgressBar:
+    def __init__(self, label: str, total: int, *, done: int = 0, show: bool = True) -> None:
+        self._label, self._total, self._first, self._done = label, total, done, done
+        self._started = self._printed = time.monotonic()
+        self._rewards: list[float] = []
+        self._failed = 0
+        console = Console(stderr=True)
+        self._lines = show and not console.is_interactive
+        self._bar = Progress(
+            SpinnerColumn("line"),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            # Results that go to a file or a pipe must stay there.
+            redirect_stdout=sys.stdout.isatty(),
+            disable=not (show and console.is_interactive),
+        )
+        self._task = self._bar.add_task(label, total=total, completed=done, note="")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, note: str = "") -> None:
+        self._done += 1
+        moment = time.monotonic()
+        elapsed, finished = moment - self._started, self._done >= self._total
+        left = elapsed / (self._done - self._first) * (self._total - self._done)
+        timing = f"took {_clock(elapsed)}" if finished else f"{_clock(left)} left"
+        note = f"{note}  {timing}".strip()
+        self._bar.update(self._task, completed=self._done, note=note)
+        if self._lines and (finished or moment - self._printed >= _SECONDS_BETWEEN_LINES):
+            self._printed = moment
+            print(f"{self._label} {self._done}/{self._total}  {note}", file=sys.stderr, flush=True)
+
+    def add_run(self, run: Run) -> None:
+        """Advance by a run, and show the mean reward so far."""
+        self._failed += run.status != "ok"
+        if run.reward is not None:
+            self._rewards.append(run.reward)
+        notes = [f"reward {sum(self._rewards) / len(self._rewards):.3f}"] if self._rewards else []
+        self.advance("  ".join([*notes, f"{self._failed} failed"] if self._failed else notes))
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

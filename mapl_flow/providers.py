@@ -1,0 +1,198 @@
+"""Calls to API models through litellm, with a limit on concurrency, a time-out and back-off.
+
+Every call runs on one background event loop. So one limit covers callers in any thread or loop,
+and a call can be cancelled in flight.
+"""
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from tenacity import (
+    AsyncRetrying,
+    RetryCallState,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_random_exponential,
+)
+
+from mapl_flow.errors import CallError, InputError, MaplFlowError
+from mapl_flow.records import Message
+from mapl_flow.replies import Reply, sampling_settings, split_reasoning, tool_call
+
+_LONGEST_WAIT = 60.0
+_back_off = wait_random_exponential(multiplier=1, min=0.25, max=_LONGEST_WAIT / 2)
+_start_lock = threading.Lock()
+_limits: dict[tuple[str, str | None, int], asyncio.Semaphore] = {}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    model: str
+    api_base: str | None
+    api_key: str | None = field(repr=False)
+    timeout: float
+    max_retries: int
+    max_concurrency: int
+
+
+@cache
+def _litellm() -> Any:
+    # Left alone, importing litellm fetches a price list and reads any .env file.
+    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    os.environ.setdefault("LITELLM_OFFLINE_MODE", "true")
+    os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
+    import litellm
+
+    litellm.suppress_debug_info = True
+    return litellm
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="mapl-flow-providers", daemon=True).start()
+    return loop
+
+
+def _forget_loop() -> None:
+    _loop.cache_clear()
+    _limits.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_loop)
+
+
+def litellm_arguments() -> set[str]:
+    litellm = _litellm()
+    named = inspect.signature(litellm.completion).parameters
+    return {*named, *litellm.types.utils.all_litellm_params, "extra_body"} - {"kwargs", "messages"}
+
+
+def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse an unknown provider or a missing key, and return the arguments that reach the server."""
+    litellm = _litellm()
+    arguments = {"model": endpoint.model, "api_base": endpoint.api_base, "api_key": endpoint.api_key}
+    try:
+        _, provider, _, _ = litellm.get_llm_provider(
+            **arguments, custom_llm_provider=settings.get("custom_llm_provider")
+        )
+    except litellm.BadRequestError as error:
+        raise InputError(
+            f'The model "{endpoint.model}" is unknown. Write it as provider/name, such as openai/gpt-4o-mini, '
+            f"or as local/{endpoint.model} to run it here."
+        ) from error
+    # Clouds also take credentials from files and roles, which cannot be checked from here.
+    unset = litellm.validate_environment(**arguments)["missing_keys"]
+    keys = [name for name in unset if name.endswith("_API_KEY") and not name.startswith("AZURE")]
+    if not keys or endpoint.api_key or litellm.api_key:
+        return arguments
+    if endpoint.api_base or (
+        provider == "openai" and os.getenv("OPENAI_BASE_URL", os.getenv("OPENAI_API_BASE"))
+    ):
+        # A server of the user's own may need no key, but the client will not start without one.
+        return {**arguments, "api_key": "none"}
+    raise InputError(
+        f'The model "{endpoint.model}" needs an API key. Set the environment variable {" or ".join(keys)}.'
+    )
+
+
+def complete(endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any]) -> Future[Reply]:
+    with _start_lock:
+        loop = _loop()
+    return asyncio.run_coroutine_threadsafe(_complete(endpoint, messages, settings), loop)
+
+
+async def _complete(endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any]) -> Reply:
+    arguments = {**settings, **check_endpoint(endpoint, settings), "messages": messages}
+    if template_kwargs := arguments.pop("chat_template_kwargs", None):
+        arguments["extra_body"] = {**arguments.get("extra_body", {}), "chat_template_kwargs": template_kwargs}
+    key = (endpoint.model, endpoint.api_base, endpoint.max_concurrency)
+    limit = _limits.setdefault(key, asyncio.Semaphore(endpoint.max_concurrency))
+
+    async def attempt() -> Reply:
+        # The client's own retries are off, or they would multiply with ours.
+        async with limit, asyncio.timeout(endpoint.timeout):
+            response = await _litellm().acompletion(**arguments, timeout=endpoint.timeout, max_retries=0)
+        return _to_reply(response, settings)
+
+    retrying = AsyncRetrying(
+        stop=stop_after_attempt(endpoint.max_retries + 1),
+        wait=_wait,
+        retry=retry_if_exception(_is_transient),
+        reraise=True,
+    )
+    try:
+        return await retrying(attempt)
+    except Exception as error:
+        # The provider's own error can quote the key, so it is not chained.
+        raise _explain(error, endpoint, retrying.statistics["attempt_number"]) from None
+
+
+def _is_transient(error: BaseException) -> bool:
+    status = getattr(error, "status_code", None) or 0
+    return isinstance(error, TimeoutError) or status in (408, 409, 429) or status >= 500
+
+
+def _wait(state: RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    sources = (
+        getattr(error, "litellm_response_headers", None),
+        getattr(getattr(error, "response", None), "headers", None),
+    )
+    for headers in filter(None, sources):
+        with suppress(TypeError, ValueError):
+            return min(max(float(headers.get("retry-after")), 0.0), _LONGEST_WAIT)
+    return _back_off(state)
+
+
+def _explain(error: Exception, endpoint: Endpoint, attempts: int) -> MaplFlowError:
+    status = getattr(error, "status_code", None)
+    said = str(error).strip().partition("\n")[0].removeprefix("litellm.")
+    for secret in (
+        endpoint.api_key,
+        *(value for name, value in os.environ.items() if name.endswith("_API_KEY")),
+    ):
+        if secret and len(secret) >= 8:
+            said = said.replace(secret, "[key]")
+    model = f'The model "{endpoint.model}"'
+    if status == 401:
+        return InputError(f"{model} refused the API key. Check the key. The provider said: {said}")
+    if status == 404:
+        return InputError(
+            f"{model} was not found. Check its name and any api_base. The provider said: {said}"
+        )
+    tries = f" after {attempts} attempts" if attempts > 1 else ""
+    if isinstance(error, TimeoutError) or status == 408:
+        return CallError(
+            f"{model} gave no answer within {endpoint.timeout:g} s{tries}. Raise the agent's timeout."
+        )
+    return CallError(f"{model} failed{tries}: {said}")
+
+
+def _to_reply(response: Any, settings: Mapping[str, Any]) -> Reply:
+    if not response.choices:
+        raise CallError("its reply has no choices")
+    choice, usage = response.choices[0], getattr(response, "usage", None)
+    reasoning, output = split_reasoning(choice.message.content or "")
+    return Reply(
+        output,
+        choice.finish_reason,
+        sampling_settings(settings),
+        reasoning=getattr(choice.message, "reasoning_content", None) or reasoning,
+        tool_calls=tuple(
+            tool_call(call.id, call.function.name, call.function.arguments)
+            for call in choice.message.tool_calls or ()
+        ),
+        input_tokens=getattr(usage, "prompt_tokens", None),
+        output_tokens=getattr(usage, "completion_tokens", None),
+        cost=response._hidden_params.get("response_cost"),
+    )

@@ -1,0 +1,109 @@
+"""A model's reply, whether it came from a provider or from the engine, and messages in OpenAI's form."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
+from langchain_core.messages.ai import UsageMetadata
+from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
+from langchain_core.outputs import ChatGeneration
+from pydantic import Field, InstanceOf
+
+from mapl_flow.records import Message
+
+_REASONING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The fields of a `Call` that are known when it ends."""
+
+    output: str
+    finish_reason: str | None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    version: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    prompt_ids: tuple[int, ...] | None = None
+    completion_ids: tuple[int, ...] | None = None
+    logprobs: tuple[float, ...] | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+
+
+class ReplyGeneration(ChatGeneration):
+    """Carries the reply to the recorder. Token ids on the message would fill the user's checkpoints."""
+
+    reply: InstanceOf[Reply] = Field(exclude=True, repr=False)
+
+
+def split_reasoning(text: str) -> tuple[str | None, str]:
+    """The reasoning and the answer. Reasoning that was cut off leaves an empty answer."""
+    match = _REASONING.fullmatch(text)
+    return (match[1].strip(), match[2].lstrip()) if match else (None, text)
+
+
+def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
+    return list(convert_to_openai_messages(messages))
+
+
+def tool_call(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def to_generation(reply: Reply, model: str) -> ReplyGeneration:
+    valid, invalid = [], []
+    for call in reply.tool_calls:
+        try:
+            valid.append(parse_tool_call(call, return_id=True))
+        except ValueError as error:
+            invalid.append(make_invalid_tool_call(call, str(error)))
+    usage = None
+    if reply.input_tokens is not None and reply.output_tokens is not None:
+        total = reply.input_tokens + reply.output_tokens
+        usage = UsageMetadata(
+            input_tokens=reply.input_tokens, output_tokens=reply.output_tokens, total_tokens=total
+        )
+    message = AIMessage(
+        reply.output,
+        tool_calls=valid,
+        invalid_tool_calls=invalid,
+        usage_metadata=usage,
+        additional_kwargs={"reasoning_content": reply.reasoning} if reply.reasoning else {},
+        response_metadata={"finish_reason": reply.finish_reason, "model_name": model},
+    )
+    return ReplyGeneration(message=message, reply=reply)
+
+
+def from_generation(generation: ChatGeneration) -> Reply:
+    """The reply of any LangChain chat model. Only an `Agent`'s has token ids."""
+    if isinstance(generation, ReplyGeneration):
+        return generation.reply
+    message = generation.message
+    usage = getattr(message, "usage_metadata", None) or {}
+    calls = [*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ())]
+    reasoning, output = split_reasoning(str(message.text))
+    return Reply(
+        output,
+        message.response_metadata.get("finish_reason"),
+        reasoning=message.additional_kwargs.get("reasoning_content") or reasoning,
+        tool_calls=tuple(tool_call(call["id"], call["name"], call["args"]) for call in calls),
+        input_tokens=usage.get("input_tokens"),
+        output_tokens=usage.get("output_tokens"),
+    )
+
+
+# The settings that are stored. Others may hold secrets, so this is a list of what to keep.
+_SAMPLING = (
+    *("temperature", "max_tokens", "max_completion_tokens", "top_p", "top_k", "stop", "seed"),
+    *("frequency_penalty", "presence_penalty", "reasoning_effort", "tool_choice", "chat_template_kwargs"),
+)
+
+
+def sampling_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: settings[key] for key in _SAMPLING if settings.get(key) not in (None, {})}

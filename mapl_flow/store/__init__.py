@@ -1,0 +1,182 @@
+"""The store: every run, its feedback, and the versions trained from it."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self, get_args
+
+from sqlalchemy import Connection, RowMapping, select
+
+from mapl_flow.errors import InputError, suggest
+from mapl_flow.records import BASE, Feedback, Origin, Preference, Run, Source, Status
+from mapl_flow.rewards import finite
+from mapl_flow.store import tables
+from mapl_flow.store.database import Database, insert_all, parse_url
+from mapl_flow.store.run_rows import from_row, read_runs, to_row
+from mapl_flow.store.trainings import TrainingLog
+from mapl_flow.store.writer import Writer
+from mapl_flow.versions import LATEST, Version
+
+_HOME = Path(".mapl-flow")
+_PAGE = 200
+
+
+class Store:
+    """`url` is a database URL or a SQLite file: by default $MAPL_FLOW_STORE, or .mapl-flow/store.db.
+
+    Weights are kept in a folder `weights` beside a SQLite file, and otherwise in .mapl-flow/weights.
+    Wherever a run's id is asked for, its first few characters will do.
+    """
+
+    def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+        location = url or os.environ.get("MAPL_FLOW_STORE") or _HOME / "store.db"
+        self._database = Database(parse_url(os.fspath(location)))
+        home = self._database.file.parent if self._database.file else _HOME.resolve()
+        self._writer = Writer(self._database)
+        self._trainings = TrainingLog(self._database, home / "weights")
+
+    def __repr__(self) -> str:
+        return f"Store({self._database.name!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Write what is waiting, and close the connections. The store opens again if it is used."""
+        self._writer.flush()
+        self._database.engine.dispose()
+
+    def run(self, run_id: str) -> Run:
+        self._writer.flush()
+        with self._database.transaction() as connection:
+            return read_runs(connection, [self._find(connection, run_id)], with_calls=True)[0]
+
+    def runs(
+        self,
+        *,
+        team: str | None = None,
+        version: str | None = None,
+        origin: Origin | Sequence[Origin] | None = None,
+        status: Status | None = None,
+        task: str | None = None,
+        training: str | None = None,
+        limit: int | None = None,
+        newest_first: bool = False,
+        calls: bool = True,
+    ) -> Iterator[Run]:
+        """Runs in the order that they were stored, a page at a time. `calls=False` leaves out their calls."""
+        table = tables.runs
+        given = {"team": team, "version": version, "status": status, "task": task, "training": training}
+        query = select(table).filter_by(**{key: value for key, value in given.items() if value is not None})
+        if status is not None:
+            _check_choice("status", status, get_args(Status))
+        if origin is not None:
+            origins = [origin] if isinstance(origin, str) else origin
+            query = query.where(
+                table.c.origin.in_([_check_choice("origin", o, get_args(Origin)) for o in origins])
+            )
+        page = query = query.order_by(table.c.serial.desc() if newest_first else table.c.serial)
+        self._writer.flush()
+        while limit is None or limit > 0:
+            with self._database.transaction() as connection:
+                rows = connection.execute(page.limit(min(limit or _PAGE, _PAGE))).mappings().all()
+                runs = read_runs(connection, rows, with_calls=calls)
+            yield from runs
+            if len(rows) < _PAGE:
+                return
+            last = rows[-1]["serial"]
+            page = query.where(table.c.serial < last if newest_first else table.c.serial > last)
+            limit = limit and limit - len(rows)
+
+    def add_reward(
+        self,
+        run_id: str,
+        value: float,
+        *,
+        source: Source = "person",
+        name: str | None = None,
+        agent: str | None = None,
+        metrics: Mapping[str, float] | None = None,
+    ) -> None:
+        """Reward a run, or one agent in it. `name` says which person, judge or function gave it."""
+        _check_choice("source", source, get_args(Source))
+        numbers = {key: finite(number, f'The metric "{key}"') for key, number in (metrics or {}).items()}
+        feedback = Feedback(finite(value, "A reward"), source, name, agent, numbers)
+        run = self.run(run_id)
+        if agent is not None:
+            _check_choice("agent", agent, list(dict.fromkeys([*run.outputs, *(c.agent for c in run.calls)])))
+        self._add_feedback({run.id: feedback})
+
+    def _add_feedback(self, by_run: Mapping[str, Feedback]) -> None:
+        with self._database.transaction(write=True) as connection:
+            insert_all(
+                connection, tables.rewards, [to_row(tables.rewards, f, run=run) for run, f in by_run.items()]
+            )
+
+    def add_preference(
+        self, winner: str, loser: str, *, source: Source = "person", name: str | None = None
+    ) -> None:
+        """Say that one run is better than another run of the same task."""
+        _check_choice("source", source, get_args(Source))
+        self._writer.flush()
+        with self._database.transaction(write=True) as connection:
+            won, lost = self._find(connection, winner), self._find(connection, loser)
+            if won["id"] == lost["id"]:
+                raise InputError(f"Run {winner} cannot be better than itself. Name two different runs.")
+            if won["task"] != lost["task"]:
+                raise InputError(
+                    f"Runs {winner} and {loser} answer different tasks, so they cannot be compared. "
+                    "Get several answers to one task with: mapl-flow run TEAM --samples 2"
+                )
+            preference = Preference(won["id"], lost["id"], source, name)
+            insert_all(connection, tables.preferences, [to_row(tables.preferences, preference)])
+
+    def preferences(self, *, team: str | None = None) -> list[Preference]:
+        """Oldest first. With `team`, those whose winner is that team's."""
+        table = tables.preferences
+        query = select(table).order_by(table.c.serial)
+        if team is not None:
+            query = query.join(tables.runs, tables.runs.c.id == table.c.winner).where(
+                tables.runs.c.team == team
+            )
+        with self._database.transaction() as connection:
+            return [from_row(Preference, row) for row in connection.execute(query).mappings()]
+
+    def versions(self, team: str) -> list[Version]:
+        """A team's versions, oldest first."""
+        return self._trainings.versions(team)
+
+    def version(self, team: str, name: str) -> Version | None:
+        """A version by its name, or `latest`. None is the untrained team, `base`."""
+        named: dict[str, Version | None] = {BASE: None, **{v.name: v for v in self.versions(team)}}
+        named[LATEST] = list(named.values())[-1]
+        if name not in named:
+            raise InputError(
+                f'Team "{team}" has no version "{name}" in {self._database.name}. {suggest(name, named)}'
+            )
+        return named[name]
+
+    def _find(self, connection: Connection, run_id: str) -> RowMapping:
+        start = str(run_id).lower()
+        rows: Sequence[RowMapping] = []
+        if start.isascii() and start.isalnum():
+            query = select(tables.runs).where(
+                tables.runs.c.id.between(start.ljust(32, "0"), start.ljust(32, "f"))
+            )
+            rows = connection.execute(query.limit(2)).mappings().all()
+        if not rows:
+            raise InputError(
+                f'There is no run "{run_id}" in {self._database.name}. List them with: mapl-flow runs list'
+            )
+        if len(rows) > 1:
+            raise InputError(f'Several runs start with "{run_id}". Give more of the id.')
+        return rows[0]
+
+
+def _check_choice(what: str, value: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise InputError(f'There is no {what} "{value}". {suggest(value, choices)}')
+    return value

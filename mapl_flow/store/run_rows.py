@@ -1,0 +1,97 @@
+"""Runs, with their tasks, calls and rewards, to and from rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import fields
+from itertools import chain
+from typing import Any
+
+from sqlalchemy import Connection, RowMapping, Table, select
+
+from mapl_flow.records import Call, Feedback, Run, Task
+from mapl_flow.store import tables
+from mapl_flow.store.database import insert_all, insert_new
+from mapl_flow.store.lists import ListReader, ListWriter
+
+_TOKENS_PER_ITEM = 128
+
+
+def to_row(table: Table, record: Any, **changes: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(record).items() if key in table.c} | changes
+
+
+def from_row(kind: Any, row: RowMapping, **changes: Any) -> Any:
+    return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row} | changes)
+
+
+def write_runs(connection: Connection, runs: Sequence[Run]) -> None:
+    lists = ListWriter()
+    tasks = {
+        run.task.id: to_row(tables.tasks, run.task, id=run.task.id, messages=lists.add(run.task.messages))
+        for run in runs
+    }
+    calls = [_call_row(run, call, lists) for run in runs for call in run.calls]
+    lists.write(connection)
+    insert_new(connection, tables.tasks, tasks)
+    insert_all(connection, tables.runs, [to_row(tables.runs, run, task=run.task.id) for run in runs])
+    insert_all(connection, tables.calls, calls)
+    insert_all(
+        connection,
+        tables.rewards,
+        [to_row(tables.rewards, f, run=run.id) for run in runs for f in run.feedback],
+    )
+
+
+def _call_row(run: Run, call: Call, lists: ListWriter) -> dict[str, Any]:
+    ids = call.prompt_ids or ()
+    return to_row(
+        tables.calls,
+        call,
+        run=run.id,
+        messages=lists.add(call.messages),
+        tools=lists.add(call.tools),
+        prompt_ids=lists.add(ids[i : i + _TOKENS_PER_ITEM] for i in range(0, len(ids), _TOKENS_PER_ITEM)),
+    )
+
+
+def read_runs(connection: Connection, rows: Sequence[RowMapping], *, with_calls: bool) -> list[Run]:
+    """Whole runs, for a page of rows of the `runs` table."""
+    ids = [row["id"] for row in rows]
+    rewards = _by_run(connection, tables.rewards, ids)
+    calls = _by_run(connection, tables.calls, ids if with_calls else [])
+    query = select(tables.tasks).where(tables.tasks.c.id.in_({row["task"] for row in rows}))
+    task_rows = connection.execute(query).mappings().all()
+    heads = [call[key] for call in chain(*calls.values()) for key in ("messages", "tools", "prompt_ids")]
+    lists = ListReader(connection, [*heads, *(row["messages"] for row in task_rows)])
+    tasks = {row["id"]: from_row(Task, row, messages=lists.get(row["messages"])) for row in task_rows}
+    return [
+        from_row(
+            Run,
+            row,
+            task=tasks[row["task"]],
+            calls=tuple(_call(call, lists) for call in calls[row["id"]]),
+            feedback=tuple(from_row(Feedback, reward) for reward in rewards[row["id"]]),
+        )
+        for row in rows
+    ]
+
+
+def _call(row: RowMapping, lists: ListReader) -> Any:
+    return from_row(
+        Call,
+        row,
+        parents=tuple(row["parents"]),
+        tool_calls=tuple(row["tool_calls"]),
+        messages=lists.get(row["messages"]),
+        tools=lists.get(row["tools"]),
+        prompt_ids=tuple(chain(*lists.get(row["prompt_ids"]))) or None,
+    )
+
+
+def _by_run(connection: Connection, table: Table, ids: Sequence[str]) -> dict[str, list[RowMapping]]:
+    found: dict[str, list[RowMapping]] = defaultdict(list)
+    for row in connection.execute(
+        select(table).where(table.c.run.in_(ids)).order_by(table.c.serial)
+    ).mappings():
+        found[row["run"]].append(row)
+    return found

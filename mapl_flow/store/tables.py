@@ -1,0 +1,240 @@
+"""The store's tables. A change here needs a migration."""
+
+import json
+import re
+import struct
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_ESCAPED = "\x01json:"
+
+
+class AnyText(TypeDecorator[str]):
+    """Text as it is, unless it holds NUL or a lone surrogate. Databases refuse those, so it is then escaped."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
+        if value is not None and (_UNSTORABLE.search(value) or value.startswith(_ESCAPED)):
+            return _ESCAPED + json.dumps(value)
+        return value
+
+    def process_result_value(self, value: str | None, dialect: Any) -> str | None:
+        return json.loads(value.removeprefix(_ESCAPED)) if value and value.startswith(_ESCAPED) else value
+
+
+class Json(TypeDecorator[Any]):
+    """JSON as text, which keeps the order of keys and, unlike PostgreSQL's own type, takes any string."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Any) -> str:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+        return text.encode(errors="backslashreplace").decode()
+
+    def process_result_value(self, value: str | None, dialect: Any) -> Any:
+        return None if value is None else json.loads(value)
+
+
+class Numbers(TypeDecorator[tuple[Any, ...]]):
+    """A tuple as little-endian bytes: `I` for token ids and `f` for float32."""
+
+    impl = LargeBinary
+    cache_ok = True
+
+    def __init__(self, code: str) -> None:
+        super().__init__()
+        self.code = code
+
+    def process_bind_param(self, value: tuple[Any, ...] | None, dialect: Any) -> bytes | None:
+        return None if value is None else struct.pack(f"<{len(value)}{self.code}", *value)
+
+    def process_result_value(self, value: bytes | None, dialect: Any) -> tuple[Any, ...] | None:
+        return None if value is None else struct.unpack(f"<{len(value) // 4}{self.code}", value)
+
+
+class Moment(TypeDecorator[datetime]):
+    """A time in UTC. SQLite keeps no zone."""
+
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Any) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Any) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+def _serial() -> Column[int]:
+    # SQLite numbers rows only for a key that is declared INTEGER.
+    return Column("serial", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+
+
+def _required(name: str, *kind: Any, **options: Any) -> Column[Any]:
+    return Column(name, *kind, nullable=False, **options)
+
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+# A message, a tool's schema or a stretch of prompt tokens, under the hash of its value.
+contents = Table(
+    "contents",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    _required("value", Json),
+)
+
+# A list is the id of its last link, so lists that start alike share their links.
+links = Table(
+    "links",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("previous", String(32)),
+    _required("content", String(32)),
+)
+
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    _required("input", AnyText),
+    _required("fields", Json),
+    Column("messages", String(32)),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    _serial(),
+    _required("id", String(32), unique=True),
+    _required("team", AnyText),
+    _required("task", String(32), ForeignKey("tasks.id"), index=True),
+    _required("version", Text),
+    _required("origin", Text),
+    _required("status", Text),
+    Column("error", AnyText),
+    _required("output", AnyText),
+    _required("outputs", Json),
+    Column("seed", BigInteger),
+    Column("thread", AnyText),
+    Column("training", String(32), index=True),
+    _required("started_at", Moment),
+    _required("latency", Double),
+    Index("ix_runs_team", "team", "serial"),
+)
+
+calls = Table(
+    "calls",
+    metadata,
+    _serial(),
+    _required("id", String(32), unique=True),
+    _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("agent", AnyText),
+    _required("address", AnyText),
+    _required("kind", Text),
+    _required("parents", Json),
+    _required("status", Text),
+    Column("error", AnyText),
+    Column("messages", String(32)),
+    Column("tools", String(32)),
+    _required("settings", Json),
+    Column("model", AnyText),
+    Column("version", Text),
+    _required("output", AnyText),
+    Column("reasoning", AnyText),
+    _required("tool_calls", Json),
+    Column("finish_reason", AnyText),
+    Column("prompt_ids", String(32)),
+    Column("completion_ids", Numbers("I")),
+    Column("logprobs", Numbers("f")),
+    Column("input_tokens", Integer),
+    Column("output_tokens", Integer),
+    Column("cost", Double),
+    _required("started_at", Moment),
+    _required("latency", Double),
+)
+
+rewards = Table(
+    "rewards",
+    metadata,
+    _serial(),
+    _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    Column("value", Double),
+    _required("source", Text),
+    Column("name", AnyText),
+    Column("agent", AnyText),
+    _required("metrics", Json),
+    Column("error", AnyText),
+    _required("created_at", Moment),
+)
+
+preferences = Table(
+    "preferences",
+    metadata,
+    _serial(),
+    _required("winner", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("loser", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("source", Text),
+    Column("name", AnyText),
+    _required("created_at", Moment),
+)
+
+trainings = Table(
+    "trainings",
+    metadata,
+    _serial(),
+    _required("id", String(32), unique=True),
+    _required("team", AnyText),
+    _required("algorithm", Text),
+    _required("parent", Text),
+    _required("config", Json),
+    Column("tasks", String(32)),
+    _required("status", Text),
+    Column("error", AnyText),
+    _required("started_at", Moment),
+)
+
+training_steps = Table(
+    "training_steps",
+    metadata,
+    Column("training", String(32), ForeignKey("trainings.id", ondelete="CASCADE"), primary_key=True),
+    Column("step", Integer, primary_key=True),
+    _required("metrics", Json),
+    _required("created_at", Moment),
+)
+
+versions = Table(
+    "versions",
+    metadata,
+    Column("team", AnyText, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    _required("training", String(32), ForeignKey("trainings.id")),
+    _required("manifest", Json),
+)

@@ -1,0 +1,124 @@
+"""Trainings, their metrics, and the versions that they make."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from sqlalchemy import func, select
+
+from mapl_flow.records import now
+from mapl_flow.store import tables
+from mapl_flow.store.database import Database, lock
+from mapl_flow.store.run_rows import from_row, to_row
+from mapl_flow.versions import Artifact, Version
+
+TrainingStatus = Literal["running", "finished", "failed", "interrupted"]
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    id: str
+    team: str
+    algorithm: str
+    parent: str
+    config: Mapping[str, Any]
+    tasks: str | None  # a hash of their ids, or None for a training from logged runs
+    status: TrainingStatus = "running"
+    error: str | None = None
+    started_at: datetime = field(default_factory=now)
+
+
+class TrainingLog:
+    def __init__(self, database: Database, weights: Path) -> None:
+        self._database = database
+        self._weights = weights
+
+    def folder(self, record: TrainingRecord) -> Path:
+        """Where a training keeps its checkpoint and then its version."""
+        team = re.sub(r"[^\w-]+", "_", record.team)[:64]
+        return self._weights / team / f"{record.algorithm}-{record.id[:8]}"
+
+    def begin(self, record: TrainingRecord) -> None:
+        """Add a training, or mark one as running again."""
+        with self._database.transaction(write=True) as connection:
+            row = to_row(tables.trainings, record)
+            if not connection.execute(tables.trainings.update().filter_by(id=record.id), row).rowcount:
+                connection.execute(tables.trainings.insert(), row)
+
+    def stop(self, training: str, status: TrainingStatus, error: str | None) -> None:
+        with self._database.transaction(write=True) as connection:
+            connection.execute(
+                tables.trainings.update().filter_by(id=training).values(status=status, error=error)
+            )
+
+    def unfinished(self, team: str, algorithm: str) -> list[TrainingRecord]:
+        """Newest first."""
+        table = tables.trainings
+        query = select(table).filter_by(team=team, algorithm=algorithm).where(table.c.status != "finished")
+        with self._database.transaction() as connection:
+            rows = connection.execute(query.order_by(table.c.serial.desc())).mappings()
+            return [from_row(TrainingRecord, row) for row in rows]
+
+    def add_step(self, training: str, step: int, metrics: Mapping[str, float]) -> None:
+        table = tables.training_steps
+        with self._database.transaction(write=True) as connection:
+            # A resumed training repeats the steps after its checkpoint.
+            connection.execute(table.delete().where(table.c.training == training, table.c.step >= step))
+            connection.execute(
+                table.insert().values(training=training, step=step, metrics=dict(metrics), created_at=now())
+            )
+
+    def finish(self, record: TrainingRecord, unnamed: Version) -> Version:
+        """Give the version its name and list it. Its files are already in place, so it is never half there."""
+        table = tables.versions
+        with self._database.transaction(write=True) as connection:
+            lock(connection, "versions")
+            number = 1 + (
+                connection.scalar(select(func.max(table.c.number)).filter_by(team=record.team)) or 0
+            )
+            version = replace(unnamed, name=f"v{number}")
+            manifest = self._to_manifest(version)
+            (self.folder(record) / "version.json").write_text(
+                json.dumps(manifest, indent=1), encoding="utf-8"
+            )
+            connection.execute(
+                table.insert().values(team=record.team, number=number, training=record.id, manifest=manifest)
+            )
+            connection.execute(tables.trainings.update().filter_by(id=record.id).values(status="finished"))
+        return version
+
+    def versions(self, team: str) -> list[Version]:
+        query = select(tables.versions.c.manifest).filter_by(team=team).order_by(tables.versions.c.number)
+        with self._database.transaction() as connection:
+            return [self._from_manifest(manifest) for manifest in connection.scalars(query)]
+
+    def _to_manifest(self, version: Version) -> dict[str, Any]:
+        # Paths are relative, so that a store can be moved together with its weights.
+        artifacts = {
+            name: {"kind": artifact.kind, "path": artifact.path.relative_to(self._weights).as_posix()}
+            for name, artifact in version.artifacts.items()
+        }
+        return {
+            "format": 1,
+            **vars(version),
+            "artifacts": artifacts,
+            "created_at": version.created_at.isoformat(),
+        }
+
+    def _from_manifest(self, manifest: Any) -> Version:
+        version: Version = from_row(
+            Version,
+            manifest,
+            artifacts={
+                name: Artifact(a["kind"], self._weights / a["path"])
+                for name, a in manifest["artifacts"].items()
+            },
+            runs=tuple(manifest["runs"]),
+            inputs=tuple(manifest["inputs"]),
+            created_at=datetime.fromisoformat(manifest["created_at"]),
+        )
+        return version

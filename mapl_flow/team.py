@@ -1,0 +1,152 @@
+"""A team: a compiled LangGraph graph with a name, its agents, a reward and a version."""
+
+import copy
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import merge_configs
+
+from mapl_flow.agent import Agent
+from mapl_flow.errors import InputError
+from mapl_flow.hooks import Hooks
+from mapl_flow.plugins import load_reward
+from mapl_flow.records import BASE, Task
+from mapl_flow.rewards import Reward
+from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, VersionScope, Weights
+from mapl_flow.store import Store
+from mapl_flow.versions import Version
+
+if TYPE_CHECKING:
+    from langgraph.pregel import Pregel
+
+    from mapl_flow.engine.lora import Adapter
+
+
+class Team(Runnable[Any, Any]):
+    """Runs like its graph. Each agent in it answers with the weights of the team's version.
+
+    The graph takes `input`, with optional `fields` and `messages`, and returns `output` and `outputs`.
+    `check_task` raises InputError for a task that the graph could not run, before a job starts.
+    """
+
+    name: str
+
+    def __init__(
+        self,
+        graph: "Pregel[Any, Any, Any, Any]",
+        *,
+        name: str,
+        agents: Sequence[Agent] = (),
+        reward: Reward | str | None = None,
+        hooks: Sequence[Hooks] = (),
+        check_task: Callable[[Task], None] | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"A team's name must be some text, not {name!r}.")
+        self.graph = graph
+        self.name = name
+        self.agents: Mapping[str, Agent] = by_name(agents)
+        self.reward = None if reward is None else load_reward(reward)
+        self.hooks = tuple(hooks)
+        self.version: Version | None = None
+        self._version_name = BASE
+        self._check_task = check_task
+
+    def __repr__(self) -> str:
+        return f"Team({self.name!r}, agents={list(self.agents)}, version={self._version_name!r})"
+
+    def with_version(self, version: Version | str, store: Store | None = None) -> Self:
+        """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`."""
+        if isinstance(version, str):
+            found = None if version == BASE else (store or Store()).version(self.name, version)
+        else:
+            found = version
+        team = self._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
+        team.version = found
+        return team
+
+    def _with_adapters(self, name: str, adapters: Mapping[str, "Adapter"]) -> Self:
+        """This team in the middle of a training."""
+        return self._with_weights(
+            name,
+            lambda a: (
+                replace(a._weights, version=name, adapter=adapters[a.name])
+                if a.name in adapters
+                else a._weights
+            ),
+        )
+
+    def _with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self:
+        team = copy.copy(self)
+        team.agents = {key: agent._with_weights(weights(agent)) for key, agent in self.agents.items()}
+        team._version_name = name
+        return team
+
+    def check(self, tasks: Sequence[Task] = (), *, with_reward: bool = True) -> None:
+        """Raise InputError for whatever would stop a job on these tasks, without loading any weights."""
+        if self._check_task:
+            for task in tasks:
+                self._check_task(task)
+        if with_reward and (check_reward := getattr(self.reward, "check", None)):
+            check_reward(list(self.agents), tasks)
+        for agent in self.agents.values():
+            agent.check()
+
+    def _config(self, config: RunnableConfig | None) -> RunnableConfig:
+        scope = VersionScope({(agent.name, agent.model): agent._weights for agent in self.agents.values()})
+        own = config.copy() if config else RunnableConfig()
+        given = RunnableConfig(callbacks=own.get("callbacks"))
+        own["callbacks"] = merge_configs(given, {"callbacks": [scope]})["callbacks"]
+        own["metadata"] = {**own.get("metadata", {}), TEAM_KEY: self.name, VERSION_KEY: self._version_name}
+        return own
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return self.graph.invoke(_as_state(input), self._config(config), **kwargs)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return await self.graph.ainvoke(_as_state(input), self._config(config), **kwargs)
+
+    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
+        return self.graph.stream(_as_state(input), self._config(config), **kwargs)
+
+    def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
+        return self.graph.astream(_as_state(input), self._config(config), **kwargs)
+
+
+def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
+    named: dict[str, Agent] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise InputError(f"agents must be a list of Agent objects, and holds {agent!r:.60}.")
+        # Each adapter gets a folder, and some file systems ignore letter case.
+        if agent.name.casefold() in map(str.casefold, named):
+            raise InputError(f'Two agents are named "{agent.name}". Give each its own name.')
+        named[agent.name] = agent
+    return named
+
+
+def _as_state(input: Any) -> Any:
+    if isinstance(input, str):
+        return {"input": input}
+    if isinstance(input, Task):
+        return {"input": input.input, "fields": dict(input.fields), "messages": list(input.messages)}
+    return input
+
+
+def _weights_in(version: Version | None, agent: Agent) -> Weights:
+    artifact = version.artifacts.get(agent.name) if version else None
+    if not version or not artifact or artifact.kind != "adapter":
+        return Weights()
+    trained = version.agents[agent.name]
+    if trained["model"] != agent.model:
+        raise InputError(
+            f'Version {version} trained agent "{agent.name}" on "{trained["model"]}", and its model is now '
+            f'"{agent.model}". Change the model back, or use the version base.'
+        )
+    if not artifact.path.is_dir():
+        raise InputError(
+            f'The weights of version {version} are not at {artifact.path}. Keep the "weights" folder beside the store.'
+        )
+    return Weights(version.name, artifact.path, trained.get("chat_template_kwargs", {}))

@@ -1,0 +1,172 @@
+"""The one training loop. It owns batching, optimizers, checkpoints, resume, metrics, progress and hooks."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from pydantic import Field
+
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.records import Run, derive_seed
+from mapl_flow.training import Trainer, Training
+from mapl_flow.versions import Artifact
+from mapl_trainers.checkpoints import Position, load_checkpoint, save_checkpoint
+from mapl_trainers.examples import trainable_agents
+from mapl_trainers.learner import Learner
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Metrics = Mapping[str, float]
+Learners = Mapping[str, Learner]
+
+STEPS = 20
+
+
+class LoopSettings(Trainer):
+    """The settings of every trainer that runs on the loop."""
+
+    steps: int | None = Field(default=None, ge=1)
+    """How many batches to train on. By default 20, or two passes over logged runs if that is fewer."""
+    batch_size: int = Field(default=4, ge=1)
+    """Tasks in a step."""
+    samples: int = Field(default=6, ge=2)
+    """Runs of each task, when --tasks is given."""
+    learning_rate: float = Field(default=5e-4, gt=0)
+    """AdamW's learning rate."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """Each agent's gradient is clipped to this norm."""
+    lora_rank: int = Field(default=16, ge=1)
+    """The rank of a new adapter."""
+    lora_alpha: float = Field(default=32, gt=0)
+    """A new adapter is scaled by alpha / rank."""
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    """Tokens in one forward pass: by default 1,024 on a CPU and 4,096 on a GPU. It changes memory, not the gradient."""
+    checkpoint_every: int = Field(default=5, ge=1)
+    """Steps between checkpoints. One is also written when a training is stopped."""
+    patience: int = Field(default=5, ge=1)
+    """Give up if this many steps at the start all have nothing to learn from."""
+    reward_source: str | None = None
+    """Whose logged rewards to use: person, or a reward's name. By default, whichever makes the most runs usable."""
+
+    def steps_for_logs(self, tasks: int) -> int:
+        return self.steps or min(STEPS, 2 * math.ceil(tasks / self.batch_size))
+
+    def note_unused(self, steps: int, tasks: int) -> None:
+        if (used := steps * self.batch_size) < tasks:
+            needed = math.ceil(tasks / self.batch_size)
+            logger.info(
+                "%d steps use %d of the %d tasks. --steps %d would use all.", steps, used, tasks, needed
+            )
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a trainer makes of one batch.
+
+    Each of `updates` adds gradients and returns metrics with a "loss", and the optimizers step after
+    each. With none, `idle` says why.
+    """
+
+    updates: Sequence[Callable[[], Metrics]]
+    runs: Sequence[Run]
+    metrics: Metrics = field(default_factory=dict)
+    idle: str = ""
+
+
+def run_loop(
+    training: Training,
+    settings: LoopSettings,
+    items: Sequence[Item],
+    steps: int,
+    make_step: Callable[[Learners, Sequence[Item], int], Step],
+) -> dict[str, Artifact]:
+    """Give `make_step` the learners, a batch of `items` and the step's number, and return the adapters."""
+    learners = _learners(training, settings)
+    position = saved = load_checkpoint(training, learners.values())
+    per_pass = math.ceil(len(items) / settings.batch_size)
+    settings.note_unused(steps, len(items))
+    # Within a step, weights that have changed belong to no checkpoint.
+    changed = False
+    try:
+        with training.progress("Training", steps, position.step) as bar:
+            for number in range(position.step + 1, steps + 1):
+                started = time.monotonic()
+                step = make_step(learners, _batch(items, number, settings), number)
+                metrics = dict(step.metrics)
+                for update in step.updates:
+                    metrics |= update()
+                    metrics |= _clip_gradients(learners, settings, metrics["loss"], number)
+                    changed = True
+                    for learner in learners.values():
+                        learner.step()
+                training.use(step.runs)
+                position, changed = Position(number, position.updated + bool(step.updates)), False
+                if not position.updated and number >= min(settings.patience, steps):
+                    raise InputError(
+                        f"There was nothing to learn from in {number} steps. In the last: {step.idle}"
+                    )
+
+                training.report(number, metrics | {"seconds": time.monotonic() - started})
+                bar.advance(_headline(metrics))
+                if number % per_pass == 0:
+                    training.notify("on_iteration", number // per_pass)
+                if number % settings.checkpoint_every == 0 and position.updated:
+                    save_checkpoint(training, learners.values(), position)
+                    saved = position
+    except BaseException:
+        if position.updated and position != saved and not changed:
+            save_checkpoint(training, learners.values(), position)
+        raise
+    if idle := position.step - position.updated:
+        logger.warning("%d of %d steps had nothing to learn from, and changed nothing.", idle, position.step)
+    for name, learner in learners.items():
+        learner.save_adapter(training.folder / name)
+    return {name: Artifact("adapter", training.folder / name) for name in learners}
+
+
+def _learners(training: Training, settings: LoopSettings) -> Learners:
+    return {
+        agent.name: Learner(
+            agent,
+            rank=settings.lora_rank,
+            alpha=settings.lora_alpha,
+            learning_rate=settings.learning_rate,
+            seed=settings.seed,
+            micro_batch_tokens=settings.micro_batch_tokens,
+        )
+        for agent in trainable_agents(training.team)
+    }
+
+
+def shuffled(items: Sequence[Item], *seed: object) -> list[Item]:
+    return random.Random(derive_seed(*seed)).sample(items, len(items))
+
+
+def _batch(items: Sequence[Item], step: int, settings: LoopSettings) -> Sequence[Item]:
+    """A function of the step's number, so that a resumed training needs no saved order."""
+    passes, within = divmod(step - 1, math.ceil(len(items) / settings.batch_size))
+    start = within * settings.batch_size
+    return shuffled(items, settings.seed, "pass", passes)[start : start + settings.batch_size]
+
+
+def _clip_gradients(learners: Learners, settings: LoopSettings, loss: float, step: int) -> Metrics:
+    norms = {
+        f"grad_norm/{name}": learner.clip_gradient(settings.max_grad_norm)
+        for name, learner in learners.items()
+    }
+    if not all(map(math.isfinite, [loss, *norms.values()])):
+        raise MaplFlowError(
+            f"The loss or its gradient is not finite at step {step}, so the training stopped before using it. "
+            "Lower the learning rate, and check the size of the rewards."
+        )
+    return norms
+
+
+def _headline(metrics: Metrics) -> str:
+    shown = ("reward",) if "reward" in metrics else ("loss", "accuracy")
+    return "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)
