@@ -17,7 +17,7 @@ from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_valid
 
 from mapl_flow import providers
 from mapl_flow.engine import LOCAL, chat_format
-from mapl_flow.engine.calls import LOCAL_SETTINGS, LocalCall
+from mapl_flow.engine.calls import LocalCall
 from mapl_flow.errors import SettingError, explain_invalid, suggest
 from mapl_flow.replies import Reply, sampling_settings, to_generation, to_openai
 from mapl_flow.scopes import AGENT_KEY, RolloutScope, VersionScope, Weights
@@ -26,9 +26,10 @@ _RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
 
 # A name is also a graph node and a folder.
 _NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
+_SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed")
 _OWN_SETTINGS = (
-    *("model", "system", "prompt", "tools", "temperature", "max_tokens", "top_p", "chat_template_kwargs"),
-    *("frozen", "api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
+    *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", *_SAMPLING_SETTINGS),
+    *("api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
 )
 
 
@@ -46,6 +47,9 @@ class Agent(BaseChatModel):
     temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     max_tokens: int | None = Field(default=None, ge=1)
     top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=1)
+    stop: list[str] | str | None = None
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     frozen: bool = False
 
@@ -81,8 +85,8 @@ class Agent(BaseChatModel):
         if not others:
             return
         local = model.startswith(LOCAL)
-        for key in others.keys() - {*LOCAL_SETTINGS, *(() if local else providers.litellm_arguments())}:
-            choices = suggest(key, [*_OWN_SETTINGS, *LOCAL_SETTINGS])
+        for key in others.keys() - ({"tool_choice"} if local else providers.litellm_arguments()):
+            choices = suggest(key, _OWN_SETTINGS)
             more = "" if local else " So are litellm's arguments, and a provider's own go under extra_body."
             raise SettingError(key, f'Agent "{name}" has no setting "{key}". {choices}{more}')
 
@@ -187,9 +191,7 @@ class Agent(BaseChatModel):
 
     def _settings(self, stop: list[str] | None, overrides: dict[str, Any]) -> dict[str, Any]:
         own = {
-            "temperature": self.temperature,
-            "max_tokens": self.max_tokens,
-            "top_p": self.top_p,
+            **{name: getattr(self, name) for name in _SAMPLING_SETTINGS},
             "chat_template_kwargs": self.chat_template_kwargs or None,
             "tools": [convert_to_openai_tool(tool) for tool in self.tools] or None,
         }

@@ -108,8 +108,10 @@ def _summarize(team: Team, tasks: Sequence[Task], runs: tuple[Run, ...]) -> Eval
     seen = len({digest(task.input) for task in tasks} & set(team.version.inputs if team.version else ()))
     if seen:
         logger.warning(
-            "%s was trained on %d of these tasks, which flatters its score. Use others: --skip N passes over the first N.",
-            *(team.version, seen),
+            "%s was trained on %d of these tasks, which flatters its score. "
+            "Use others: --skip N passes over the first N.",
+            team.version,
+            seen,
         )
     rewards = list(values[None].values())
     metrics = {name: fmean(own.values()) for name, own in values.items() if name is not None}

@@ -1,6 +1,7 @@
 """Progress of long work, on stderr: a bar on a terminal, and otherwise a line now and then."""
 
 import sys
+import threading
 import time
 from datetime import timedelta
 from typing import Self
@@ -19,6 +20,8 @@ class ProgressBar:
         self._started = self._printed = time.monotonic()
         self._rewards: list[float] = []
         self._failed = 0
+        self._line = ""
+        self._timer = threading.Timer(1.0, self._print_line)
         console = Console(stderr=True)
         self._lines = show and not console.is_interactive
         self._bar = Progress(
@@ -40,6 +43,7 @@ class ProgressBar:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
         if not self._bar.disable:
             self._bar.stop()
 
@@ -51,9 +55,17 @@ class ProgressBar:
         timing = f"took {_clock(elapsed)}" if finished else f"{_clock(left)} left"
         note = f"{note}  {timing}".strip()
         self._bar.update(self._task, completed=self._done, note=note)
-        if self._lines and (finished or moment - self._printed >= _SECONDS_BETWEEN_LINES):
-            self._printed = moment
-            print(f"{self._label} {self._done}/{self._total}  {note}", file=sys.stderr, flush=True)
+        self._line = f"{self._label} {self._done}/{self._total}  {note}"
+        if self._lines and finished:
+            self._timer.cancel()
+            self._print_line()
+        elif self._lines and moment - self._printed >= _SECONDS_BETWEEN_LINES:
+            # Runs end in waves, and the first of a wave gives a poor estimate.
+            self._printed, self._timer = moment, threading.Timer(1.0, self._print_line)
+            self._timer.start()
+
+    def _print_line(self) -> None:
+        print(self._line, file=sys.stderr, flush=True)
 
     def add_run(self, run: Run) -> None:
         """Advance by a run, and show the mean reward so far."""

@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -52,6 +53,8 @@ def _litellm() -> Any:
     import litellm
 
     litellm.suppress_debug_info = True
+    # litellm leaves this behind when a call is cancelled while it is being prepared.
+    warnings.filterwarnings("ignore", r"coroutine '[\w.]*completion\w*' was never awaited", RuntimeWarning)
     return litellm
 
 
@@ -87,8 +90,8 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
         )
     except litellm.BadRequestError as error:
         raise InputError(
-            f'The model "{endpoint.model}" is unknown. Write it as provider/name, such as openai/gpt-4o-mini, '
-            f"or as local/{endpoint.model} to run it here."
+            f'The model "{endpoint.model}" is unknown. Write it as provider/name, such as '
+            f"openai/gpt-4o-mini, or as local/{endpoint.model} to run it here."
         ) from error
     # Clouds also take credentials from files and roles, which cannot be checked from here.
     unset = litellm.validate_environment(**arguments)["missing_keys"]

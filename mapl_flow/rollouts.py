@@ -65,7 +65,7 @@ class Rollouts:
 
 
 class _Job:
-    """The runs share an event loop on a thread of its own, so the caller may be a notebook, and gets Ctrl-C."""
+    """The runs' event loop has its own thread, so the caller may be a notebook, and gets Ctrl-C."""
 
     def __init__(self, plan: Rollouts) -> None:
         self.ended: SimpleQueue[tuple[int, Run] | BaseException] = SimpleQueue()

@@ -147,6 +147,7 @@ def _weights_in(version: Version | None, agent: Agent) -> Weights:
         )
     if not artifact.path.is_dir():
         raise InputError(
-            f'The weights of version {version} are not at {artifact.path}. Keep the "weights" folder beside the store.'
+            f"The weights of version {version} are not at {artifact.path}. "
+            'Keep the "weights" folder beside the store.'
         )
     return Weights(version.name, artifact.path, trained.get("chat_template_kwargs", {}))

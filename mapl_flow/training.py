@@ -18,7 +18,7 @@ from mapl_flow.records import Run, Task, digest, new_id
 from mapl_flow.rewards import Reward, score
 from mapl_flow.rollouts import CONCURRENCY, Rollouts
 from mapl_flow.store import Store
-from mapl_flow.store.trainings import TrainingRecord
+from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
 from mapl_flow.tally import Tally
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team
@@ -78,7 +78,8 @@ class Training:
     def require_reward(self) -> None:
         if not self.team.reward:
             raise InputError(
-                f'Team "{self.team.name}" has no reward to score new runs by. Add "reward:" to its file, or give one.'
+                f'Team "{self.team.name}" has no reward to score new runs by. '
+                'Add "reward:" to its file, or give one.'
             )
 
     def roll_out(
@@ -229,7 +230,7 @@ def _stopped_training(store: Store, team: Team, algorithm: str, tasks_hash: str 
 def _leave(training: Training, error: BaseException) -> None:
     # The store may be what failed, and the first error is the one to show.
     with suppress(MaplFlowError):
-        status = "failed" if isinstance(error, Exception) else "interrupted"
+        status: TrainingStatus = "failed" if isinstance(error, Exception) else "interrupted"
         training.store._trainings.stop(training.id, status, describe(error))
     if training.checkpoint.exists():
         logger.warning("The last checkpoint is kept. To go on from it, repeat the command with --resume.")

@@ -7,12 +7,12 @@ from pathlib import Path
 CITIES = {
     "tasks.jsonl": (
         "London, Berlin, Madrid, Rome, Vienna, Dublin, Athens, Moscow, Cairo, Tokyo, Delhi, Sydney, Toronto, "
-        "Chicago, Boston, Denver, Lima, Seoul, Beijing, Dubai, Prague, Warsaw, Miami, Houston, Mumbai, Bangkok, "
-        "Nairobi, Santiago, Montreal, Hamburg, Naples, Glasgow"
+        "Chicago, Boston, Denver, Lima, Seoul, Beijing, Dubai, Prague, Warsaw, Miami, Houston, Mumbai, "
+        "Bangkok, Nairobi, Santiago, Montreal, Hamburg, Naples, Glasgow"
     ),
     "unseen.jsonl": (
-        "Oslo, Lisbon, Helsinki, Brussels, Geneva, Munich, Milan, Istanbul, Lagos, Manila, Jakarta, Melbourne, "
-        "Seattle, Dallas, Atlanta, Vancouver, Havana, Shanghai, Budapest, Edinburgh"
+        "Oslo, Lisbon, Helsinki, Brussels, Geneva, Munich, Milan, Istanbul, Lagos, Manila, Jakarta, "
+        "Melbourne, Seattle, Dallas, Atlanta, Vancouver, Havana, Shanghai, Budapest, Edinburgh"
     ),
 }
 COUNTS = {"tasks.jsonl": 160, "unseen.jsonl": 64}

@@ -76,7 +76,7 @@ class TeamBuilder:
         reward: Reward | str | None,
         checkpointer: Any,
     ) -> Team:
-        """End the graph once the nodes in `after` have run. `output` makes the team's answer of the agents'."""
+        """End the graph after the nodes in `after`. `output` makes the team's answer of the agents'."""
 
         def conclude(state: TeamState) -> TeamOutput:
             outputs = {agent: state["outputs"][agent] for agent in self._agents if agent in state["outputs"]}

@@ -91,9 +91,8 @@ def show(
         say_json({**vars(run), **run_summary(run)})
         return
     say(f"Run {run.id}  {run.status}  reward {number(run.reward)}")
-    say(
-        f"  {run.team} {run.version}, {run.origin}, {run.started_at.astimezone():%Y-%m-%d %H:%M:%S}, {run.latency:.1f} s"
-    )
+    started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}"
+    say(f"  {run.team} {run.version}, {run.origin}, {started}, {run.latency:.1f} s")
     labelled("input", run.input)
     for name, value in run.task.fields.items():
         labelled(name, clip(str(value), 200))
@@ -102,9 +101,8 @@ def show(
         _show_call(call)
     for given in run.feedback:
         value = "missing" if given.value is None else number(given.value)
-        say(
-            f"\nReward {value}{f' for {given.agent}' if given.agent else ''}, from {given.name or 'a'} {given.source}"
-        )
+        giver = f"the {given.source} {given.name}" if given.name else f"a {given.source}"
+        say(f"\nReward {value}{f' for {given.agent}' if given.agent else ''}, from {giver}")
         if details := given.error or ", ".join(
             f"{name} {value:.3g}" for name, value in given.metrics.items()
         ):

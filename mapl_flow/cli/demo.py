@@ -38,9 +38,7 @@ def demo(
     note("A request needs two tool calls. Two SmolLM2-135M-Instruct agents get the same prompt, and each has")
     note("room for one call. From one reward for the team, they have to learn who takes which.")
 
-    note(
-        "\n1. The untrained team, on cities that training will not see. A first run downloads the model (270 MB)."
-    )
+    note("\n1. The untrained team, on cities that training will not see. (The model is a 270 MB download.)")
     before = evaluate(team, unseen, store=opened, seed=seed)
     note(f"\n2. Training with MAGRPO: {steps} steps of 8 tasks x 8 samples.")
     version = train(

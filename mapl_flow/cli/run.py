@@ -69,9 +69,8 @@ def run(
         raise MaplFlowError(tally.problems()[0])
     tally.warn()
     if not json:
-        note(
-            f"Stored {total} run{'s' * (total > 1)}. See one with: {command('runs', 'show', one.id[:8], store=store)}"
-        )
+        show = command("runs", "show", one.id[:8], store=store)
+        note(f"Stored {total} runs. See one with: {show}" if total > 1 else f"See its calls with: {show}")
 
 
 def _typed_task(text: str, fields: list[str]) -> Task:

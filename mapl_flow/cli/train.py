@@ -74,9 +74,8 @@ def _command_for(algorithm: str) -> Callable[..., None]:
 def _flag(name: str, field: "FieldInfo") -> inspect.Parameter:
     """Values stay text, for pydantic to convert, so that the command line and Python refuse the same ones."""
     default = None if field.is_required() or field.default_factory else field.default
-    shown = " ".join(
-        filter(None, [field.description, default is not None and f"Default: {str(default).lower()}."])
-    )
+    shown = " ".join((field.description or "").split())
+    shown += "" if default is None else f" Default: {default}."
     kind: Any = field.annotation
     if kind is bool:
         annotation: Any = Annotated[bool | None, Option(help=shown)]
@@ -144,9 +143,8 @@ def _train(
             }
         )
         return
-    say(
-        f"Trained {version.team} {version} from {version.parent}: {version.steps} steps on {len(version.runs)} runs."
-    )
+    work = f"{version.steps} step{'s' * (version.steps != 1)} on {len(version.runs)} runs"
+    say(f"Trained {version.team} {version} from {version.parent}: {work}.")
     table([(f"  {name}", folder) for name, folder in folders.items()])
     compare = command("eval", team_file, "--tasks", "FILE", "--against", version.parent, store=store)
     note(f"Check it on tasks that it has not seen: {compare}")

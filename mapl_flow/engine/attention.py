@@ -170,7 +170,7 @@ class GroupCache:
             mask = _additive(self._visible(window), query.dtype)
             self._masks[window] = mask.repeat_interleave(query.shape[1] // key_heads, dim=1)[:, None]
         output = sdpa(self._by_group(query, key_heads), keys, values, self._masks[window], scale=scale)
-        by_place = output.unflatten(2, (self._width, -1)).transpose(1, 2)
+        by_place: Tensor = output.unflatten(2, (self._width, -1)).transpose(1, 2)
         return by_place.reshape(groups * self._width, -1, 1, size).index_select(0, self._places)
 
     def _by_group(self, rows: Tensor, key_heads: int) -> Tensor:

@@ -21,7 +21,6 @@ from mapl_flow.scopes import RolloutScope, Weights
 
 logger = logging.getLogger(__name__)
 
-LOCAL_SETTINGS = ("top_k", "stop", "seed", "tool_choice")
 _DEFAULTS = {"temperature": 1.0, "max_tokens": 256}
 _TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -50,7 +49,7 @@ class LocalCall:
         if rollout and rollout.for_training:
             self._settings = {k: v for k, v in self._settings.items() if k not in ("top_p", "top_k")}
         stop = settings.get("stop") or []
-        self._stops: list[str] = [stop] if isinstance(stop, str) else list(stop)
+        self._stops: list[str] = list(filter(None, [stop] if isinstance(stop, str) else stop))
 
         self._chat = chat_format(model)
         prompt = self._chat.encode_prompt(messages, self._tools, template_kwargs)
@@ -145,7 +144,7 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 @cache
 def _warn_of_thinking(agent: str) -> None:
     logger.warning(
-        'Agent "%s" was still reasoning when it reached max_tokens, so its answer is empty. Raise max_tokens, '
-        "or turn reasoning off with chat_template_kwargs: {enable_thinking: false}.",
+        'Agent "%s" was still reasoning when it reached max_tokens, so its answer is empty. '
+        "Raise max_tokens, or turn reasoning off with chat_template_kwargs: {enable_thinking: false}.",
         agent,
     )

@@ -57,7 +57,7 @@ class Gate(asyncio.SelectorEventLoop):
 
         return asyncio.run_coroutine_threadsafe(while_blocked(), self).result()
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         def finished(_: Any) -> None:
             self._busy_threads -= 1
 

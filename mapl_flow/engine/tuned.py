@@ -126,7 +126,9 @@ class TunedPath:
         for packed in pack(sequences, budget, [len(example.prompt) for example in examples]):
             with self._adapted.using(adapter):
                 hidden = self._forward_pack(packed, TreeLayout(packed, self._device))
-            slots, targets, temperatures = [], [], []
+            slots: list[int] = []
+            targets: list[int] = []
+            temperatures: list[float] = []
             for i, path in packed.paths.items():
                 example = examples[i]
                 slots += path[len(example.prompt) - 1 :]
@@ -154,7 +156,7 @@ class TunedPath:
                 return logprobs
             # The head is frozen, so the derivative by `hidden` is (one-hot - softmax) W / temperature.
             error = scaled.div_(-total).scatter_add_(1, targets, torch.ones_like(total))
-            slope = (error.to(hidden.dtype) @ self._head.weight) / temperatures
+            slope: Tensor = (error.to(hidden.dtype) @ self._head.weight) / temperatures
         return logprobs + ((hidden - hidden.detach()) * slope).sum(dim=1)
 
     def _forward_pack(self, packed: Pack, layout: TreeLayout) -> Tensor:

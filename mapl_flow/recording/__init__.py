@@ -17,7 +17,8 @@ register_configure_hook(active_recorder, inheritable=True)
 class Recording:
     """`run_ids` lists the runs in the order that they started.
 
-    A thread of your own does not inherit the block. Give its calls `config={"callbacks": [recording.handler]}`.
+    A thread of your own does not inherit the block. Give its calls
+    `config={"callbacks": [recording.handler]}`.
     """
 
     def __init__(self, store: Store) -> None:

@@ -44,18 +44,18 @@ class Place:
         self._last = (call_id,)
 
     def parents(self) -> tuple[str, ...]:
-        """The calls just before this place: its own last, or those of the latest earlier step that had any."""
+        """The calls just before this place: its own last, or those of the last earlier step with any."""
         place: Place | None = self
         before = None
         while place:
             if found := place._tips(before):
                 return found
-            place, before = place.outer, place.step
+            before, place = place.step, place.outer
         return ()
 
     def _tips(self, before: int | None = None) -> tuple[str, ...]:
         for step in sorted(self._inner, reverse=True):
-            if before is None or step < before:
-                if found := tuple(call for place in self._inner[step] for call in place._tips()):
-                    return found
+            places = self._inner[step] if before is None or step < before else []
+            if found := tuple(call for place in places for call in place._tips()):
+                return found
         return self._last

@@ -27,7 +27,7 @@ _ESCAPED = "\x01json:"
 
 
 class AnyText(TypeDecorator[str]):
-    """Text as it is, unless it holds NUL or a lone surrogate. Databases refuse those, so it is then escaped."""
+    """Text as it is, or escaped if it holds NUL or a lone surrogate, which databases refuse."""
 
     impl = Text
     cache_ok = True

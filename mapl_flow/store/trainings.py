@@ -73,7 +73,7 @@ class TrainingLog:
             )
 
     def finish(self, record: TrainingRecord, unnamed: Version) -> Version:
-        """Give the version its name and list it. Its files are already in place, so it is never half there."""
+        """Name the version and list it. Its files are already in place, so it is never half there."""
         table = tables.versions
         with self._database.transaction(write=True) as connection:
             lock(connection, "versions")

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
 
 from mapl_flow.errors import MaplFlowError, describe
 from mapl_flow.records import Run
@@ -18,51 +19,52 @@ _MOST_WAITING = 10_000
 _BATCH = 200
 
 
+@dataclass(frozen=True)
+class _Waiting:
+    run: Run
+    # Whether anyone will look at `future`. If not, a loss has to be logged.
+    watched: bool
+    future: Future[None] = field(default_factory=Future)
+
+
 class Writer:
-    """Its thread lives only while runs are waiting."""
+    """Its thread lives only while runs are waiting. Handing it a run never blocks."""
 
     def __init__(self, database: Database) -> None:
-        self.lost = 0
         self._database = database
         self._lock = threading.RLock()
-        self._waiting: deque[tuple[Run, Future[None]]] = deque()
+        self._waiting: deque[_Waiting] = deque()
         self._newest: Future[None] | None = None
         self._thread: threading.Thread | None = None
+        self._lost = 0
 
     def submit(self, run: Run) -> Future[None]:
-        """Never blocks. The future ends when the run is committed, or with the reason that it is not."""
-        future: Future[None] = Future()
+        """The future ends when the run is committed, or with the reason that it is not."""
+        return self._enqueue(_Waiting(run, watched=True))
+
+    def offer(self, run: Run) -> None:
+        """For an app that must go on whatever happens to the store. A loss is logged and counted."""
+        self._enqueue(_Waiting(run, watched=False))
+
+    def flush(self) -> None:
+        """Wait for every run that was handed over before now."""
+        if self._newest:
+            wait([self._newest])
+
+    def _enqueue(self, item: _Waiting) -> Future[None]:
         # A caller that gives up waiting must not cancel the write.
-        future.set_running_or_notify_cancel()
+        item.future.set_running_or_notify_cancel()
         with self._lock:
             if len(self._waiting) >= _MOST_WAITING:
-                future.set_exception(
-                    MaplFlowError(f"{_MOST_WAITING} runs are already waiting for the store.")
-                )
-                return future
-            self._waiting.append((run, future))
-            self._newest = future
+                self._fail(item, MaplFlowError(f"{_MOST_WAITING} runs are already waiting for the store."))
+                return item.future
+            self._waiting.append(item)
+            self._newest = item.future
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._drain, name="mapl-flow-store", daemon=True)
                 self._thread.start()
                 atexit.register(self.flush)
-        return future
-
-    def offer(self, run: Run) -> None:
-        """Submit for an app that must go on whatever happens to the store. A loss is logged and counted."""
-
-        def report(future: Future[None]) -> None:
-            if error := future.exception():
-                with self._lock:
-                    self.lost += 1
-                logger.error("Run %s was not stored (%d lost so far). %s", run.id, self.lost, describe(error))
-
-        self.submit(run).add_done_callback(report)
-
-    def flush(self) -> None:
-        """Wait for every run that was submitted before now."""
-        if self._newest:
-            wait([self._newest])
+        return item.future
 
     def _drain(self) -> None:
         while True:
@@ -74,18 +76,26 @@ class Writer:
                     return
             self._write(batch)
 
-    def _write(self, batch: Sequence[tuple[Run, Future[None]]]) -> None:
+    def _write(self, batch: Sequence[_Waiting]) -> None:
         try:
             with self._database.transaction(write=True) as connection:
-                write_runs(connection, [run for run, _ in batch])
+                write_runs(connection, [item.run for item in batch])
         except Exception as error:
-            # A run that cannot be turned into rows must not take the others with it.
-            if len(batch) > 1 and not isinstance(error, MaplFlowError):
-                for item in batch:
+            for item in batch:
+                # A run that cannot be turned into rows must not take the others with it.
+                if len(batch) > 1 and not isinstance(error, MaplFlowError):
                     self._write([item])
-                return
-            for _, future in batch:
-                future.set_exception(error)
+                else:
+                    self._fail(item, error)
         else:
-            for _, future in batch:
-                future.set_result(None)
+            for item in batch:
+                item.future.set_result(None)
+
+    def _fail(self, item: _Waiting, error: Exception) -> None:
+        if not item.watched:
+            with self._lock:
+                self._lost += 1
+            logger.error(
+                "Run %s was not stored (%d lost so far). %s", item.run.id, self._lost, describe(error)
+            )
+        item.future.set_exception(error)

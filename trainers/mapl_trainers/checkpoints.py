@@ -42,7 +42,7 @@ def load_checkpoint(training: Training, learners: Iterable[Learner]) -> Position
     tensors = load_file(training.checkpoint)
     for learner in learners:
         learner.restore(tensors)
-    with safe_open(training.checkpoint, "pt") as file:  # type: ignore[no-untyped-call]
+    with safe_open(training.checkpoint, "pt") as file:
         notes = file.metadata()
     position = Position(**json.loads(notes["position"]))
     training.used |= json.loads(notes["used"])

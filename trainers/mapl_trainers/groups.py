@@ -21,7 +21,7 @@ class Group:
 
 @dataclass
 class Counts:
-    """What became of the runs. All but `usable` give no signal."""
+    """What became of the runs. Only the usable ones give a signal."""
 
     runs: int = 0
     failed: int = 0
@@ -40,17 +40,17 @@ class Counts:
             return "Record some runs with: mapl-flow run TEAM --tasks FILE --samples 4, or give --tasks here."
         fixes = {
             "Mend what made the runs fail.": self.failed,
-            "Give the team a reward that returns a value, or rate runs with: mapl-flow feedback": self.unrewarded,
-            "Runs are compared within a task, so sample each task several times with --samples 4.": self.alone,
+            "Give the team a working reward, or rate runs with: mapl-flow feedback": self.unrewarded,
+            "Runs are compared within a task, so run each several times: --samples 4.": self.alone,
             "Raise the agents' temperature, or use a reward that tells these answers apart.": self.tied,
         }
         error = (
             f" The commonest error: {self.errors.most_common(1)[0][0].rstrip('.')}." if self.errors else ""
         )
         return (
-            f"Of {self.runs} runs, {self.failed} failed, {self.unrewarded} have no reward, {self.alone} are the only "
-            f"rewarded run of their task, and {self.tied} tie with all others of their task.{error} "
-            + max(fixes, key=fixes.__getitem__)
+            f"Of {self.runs} runs, {self.failed} failed, {self.unrewarded} have no reward, "
+            f"{self.alone} are the only rewarded run of their task, "
+            f"and {self.tied} tie with all others of their task.{error} " + max(fixes, key=fixes.__getitem__)
         )
 
 

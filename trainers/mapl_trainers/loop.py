@@ -45,13 +45,17 @@ class LoopSettings(Trainer):
     lora_alpha: float = Field(default=32, gt=0)
     """A new adapter is scaled by alpha / rank."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass: by default 1,024 on a CPU and 4,096 on a GPU. It changes memory, not the gradient."""
+    """Tokens in one forward pass: by default 1,024 on a CPU and 4,096 on a GPU.
+    It changes the memory that is needed, and not the gradient.
+    """
     checkpoint_every: int = Field(default=5, ge=1)
     """Steps between checkpoints. One is also written when a training is stopped."""
     patience: int = Field(default=5, ge=1)
     """Give up if this many steps at the start all have nothing to learn from."""
     reward_source: str | None = None
-    """Whose logged rewards to use: person, or a reward's name. By default, whichever makes the most runs usable."""
+    """Whose logged rewards to use: person, or a reward's name.
+    By default, whichever makes the most runs usable.
+    """
 
     def steps_for_logs(self, tasks: int) -> int:
         return self.steps or min(STEPS, 2 * math.ceil(tasks / self.batch_size))
@@ -161,8 +165,8 @@ def _clip_gradients(learners: Learners, settings: LoopSettings, loss: float, ste
     }
     if not all(map(math.isfinite, [loss, *norms.values()])):
         raise MaplFlowError(
-            f"The loss or its gradient is not finite at step {step}, so the training stopped before using it. "
-            "Lower the learning rate, and check the size of the rewards."
+            f"The loss or its gradient is not finite at step {step}, so the training stopped "
+            "before using it. Lower the learning rate, and check the size of the rewards."
         )
     return norms
 

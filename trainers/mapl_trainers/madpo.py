@@ -33,7 +33,7 @@ class _TaskPairs:
 
 
 class MADPO(LoopSettings):
-    """Joint preference optimization, from logged rewards and preferences. With --tasks it collects them first."""
+    """Joint DPO, from logged rewards and preferences. With --tasks it collects them first."""
 
     learning_rate: float = Field(default=2e-4, gt=0)
     """AdamW's learning rate."""

@@ -95,8 +95,9 @@ class MAGRPO(LoopSettings):
         runs = [run for run in logged if run.status != "ok" or (run.version == start and on_policy(run))]
         groups, counts = group_runs(runs, self.reward_source)
         others = (
-            f"{len(logged) - len(runs)} of {len(logged)} runs were not sampled by the version {start} at a temperature "
-            "above 0 with no top-p or top-k, so a policy gradient cannot use them. madpo can."
+            f"{len(logged) - len(runs)} of {len(logged)} runs were not sampled by the version {start} "
+            "at a temperature above 0 with no top-p or top-k, so a policy gradient cannot use them. "
+            "madpo can."
         ) * (len(runs) < len(logged))
         if not groups:
             reasons = " ".join(filter(None, [others, counts.explain()]))

@@ -38,7 +38,7 @@ def top_pairs(group: Group, k: int, by: Ranking) -> list[Pair]:
 def pairs_by_task(
     runs: Sequence[Run], groups: Sequence[Group], preferences: Sequence[Preference], k: int, by: Ranking
 ) -> dict[str, list[Pair]]:
-    """Every stored preference is kept. It overrules the rewards, and its giver's earlier word, on its two runs."""
+    """A stored preference is always kept. On its two runs it overrules rewards, and its giver's last."""
     usable = {run.id: run for run in runs if run.status == "ok"}
     latest = {(frozenset((p.winner, p.loser)), p.source, p.name): p for p in preferences}
     stated = [

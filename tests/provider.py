@@ -1,0 +1,72 @@
+"""An OpenAI-compatible server on loopback, whose behaviour a test decides."""
+
+import json
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Provider(ThreadingHTTPServer):
+    """`answer(request)` returns text, a message, or (status, headers, body)."""
+
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.answer = lambda request: f"echo: {request['messages'][-1]['content']}"
+        self.requests, self.times = [], []
+        self.in_flight = self.most_in_flight = 0
+        self.lock = threading.Lock()
+
+    def agent(self, name, **settings):
+        from mapl_flow import Agent
+
+        return Agent(name, **{"model": "openai/test-model", "api_base": self.url, **settings})
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server = self.server
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.requests.append(request)
+            server.times.append(time.monotonic())
+            server.in_flight += 1
+            server.most_in_flight = max(server.most_in_flight, server.in_flight)
+        try:
+            answer = server.answer(request)
+        finally:
+            with server.lock:
+                server.in_flight -= 1
+        status, headers, body = (
+            answer if isinstance(answer, tuple) else (200, {}, _completion(request, answer))
+        )
+        with suppress(ConnectionError):
+            self.send_response(status)
+            for name, value in {"Content-Type": "application/json", **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _completion(request, answer):
+    message = {"role": "assistant", **({"content": answer} if isinstance(answer, str) else answer)}
+    finish_reason = message.pop("finish_reason", "tool_calls" if "tool_calls" in message else "stop")
+    return {
+        "id": "chatcmpl-1",
+        "object": "chat.completion",
+        "created": 0,
+        "model": request["model"],
+        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
+        "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10},
+    }
+
+
+def error(status, message="no", **headers):
+    return status, headers, {"error": {"message": message}}

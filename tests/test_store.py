@@ -1,0 +1,210 @@
+"""The store's conformance suite. It also runs on the PostgreSQL server at $TEST_POSTGRES_URL, if any."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from sqlalchemy import create_engine, func, make_url, select, text
+
+from mapl_flow import Call, InputError, Run, Store, Task
+from mapl_flow.records import Feedback, new_id
+from mapl_flow.store import tables
+from mapl_flow.store.database import REVISION, VERSION_TABLE, alembic_config, parse_url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path}/runs.db"
+        return
+    if not (server := os.environ.get("TEST_POSTGRES_URL")):
+        assert "CI" not in os.environ, "CI must start a PostgreSQL server."
+        pytest.skip("TEST_POSTGRES_URL is not set.")
+    name, admin = f"test_{new_id()}", create_engine(parse_url(server), isolation_level="AUTOCOMMIT")
+    with admin.connect() as connection:
+        connection.execute(text(f"CREATE DATABASE {name}"))
+        yield make_url(server).set(database=name).render_as_string(hide_password=False)
+        connection.execute(text(f"DROP DATABASE {name} WITH (FORCE)"))
+    admin.dispose()
+
+
+@pytest.fixture
+def store(url):
+    with Store(url) as opened:
+        yield opened
+
+
+def add(store, task="x", **fields):
+    run = Run(
+        **{"id": new_id(), "team": "team", "task": Task(task) if isinstance(task, str) else task, **fields}
+    )
+    store._writer.submit(run).result()
+    return run
+
+
+def test_a_run_comes_back_whole(store):
+    messages = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"})
+    first = Call(
+        new_id(), "z", "z#0:0", messages=messages, tools=({"type": "function", "function": {"name": "f"}},)
+    )
+    second = Call(
+        *(new_id(), "a", "a#0:0", "model", (first.id,)),
+        settings={"temperature": 0.7},
+        reasoning="Hm.",
+        tool_calls=({"id": "1", "function": {"name": "f", "arguments": "{}"}},),
+        prompt_ids=tuple(range(150_000, 150_300)),
+        completion_ids=(1, 2),
+        logprobs=(-0.5, -1.25),
+        cost=0.001,
+    )
+    feedback = (Feedback(0.1, "function", "mine", metrics={"exact": 1.0}),)
+    task = Task("x", {"n": [1, None]}, messages)
+    run = add(
+        store, task, outputs={"z": "1", "a": "2"}, calls=(first, second), feedback=feedback, seed=2**63 - 1
+    )
+    assert store.run(run.id) == run
+    assert list(store.run(run.id).outputs) == ["z", "a"]
+
+
+@settings(
+    derandomize=True, database=None, max_examples=30, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(
+    st.lists(st.sampled_from(["\0", "\ud83d", "\x01json:", '"', "\\", "'; --", "é", "😀", "\r\n"])).map(
+        "".join
+    )
+)
+def test_any_text_is_stored_as_it_is(store, text):
+    call = Call(new_id(), text, "", messages=({"role": "user", "content": text},), output=text)
+    run = add(store, Task(text, {text: text}), team=text, output=text, outputs={text: text}, calls=(call,))
+    assert store.run(run.id) == run
+
+
+def test_runs_are_filtered_and_paged(store):
+    runs = [Run(new_id(), "ab"[i % 2], Task(str(i % 3)), origin="live" if i else "eval") for i in range(450)]
+    for run in runs:
+        store._writer.submit(run)
+    assert list(store.runs()) == runs
+    assert list(store.runs(newest_first=True, limit=201)) == runs[::-1][:201]
+    assert list(store.runs(limit=200)) == runs[:200]
+    assert list(store.runs(team="b", task=Task("0").id)) == runs[3::6]
+    assert list(store.runs(origin="eval")) == runs[:1]
+    with pytest.raises(InputError, match='Did you mean "eval"'):
+        list(store.runs(origin="evals"))
+
+
+def test_the_reward_is_the_latest_for_the_team_and_a_persons_first(store):
+    run = add(store, outputs={"a": ""})
+    for arguments, expected in [
+        ({"value": 0.1, "source": "function"}, 0.1),
+        ({"value": 0.2, "source": "judge"}, 0.2),
+        ({"value": 0.3}, 0.3),
+        ({"value": 0.4, "source": "function"}, 0.3),
+        ({"value": 0.5, "agent": "a"}, 0.3),
+        ({"value": 0.0}, 0.0),
+    ]:
+        store.add_reward(run.id, **arguments)
+        assert store.run(run.id).reward == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"value": float("nan")}, "finite number"),
+        ({"value": "1"}, "finite number"),
+        ({"value": 1, "agent": "b"}, 'no agent "b"'),
+        ({"value": 1, "source": "me"}, 'no source "me"'),
+    ],
+)
+def test_a_bad_reward_is_refused(store, arguments, message):
+    run = add(store, outputs={"a": ""})
+    with pytest.raises(InputError, match=message):
+        store.add_reward(run.id, **arguments)
+    assert store.run(run.id).feedback == ()
+
+
+def test_a_preference_is_between_two_runs_of_one_task(store):
+    good, bad, other = add(store), add(store), add(store, "y")
+    store.add_preference(winner=good.id[:12], loser=bad.id)
+    with pytest.raises(InputError, match="different tasks"):
+        store.add_preference(good.id, other.id)
+    with pytest.raises(InputError, match="better than itself"):
+        store.add_preference(good.id, good.id)
+    assert [(p.winner, p.loser, p.source) for p in store.preferences(team="team")] == [
+        (good.id, bad.id, "person")
+    ]
+    assert store.preferences(team="another") == []
+
+
+def test_the_start_of_an_id_must_name_one_run(store):
+    run = add(store, id="ab" + "1" * 30)
+    add(store, id="ab" + "f" * 30)
+    assert store.run("AB1") == run
+    with pytest.raises(InputError, match="Several runs"):
+        store.run("ab")
+    for unknown in ("c", "%", "", "ab1" + "1" * 30):
+        with pytest.raises(InputError, match="There is no run"):
+            store.run(unknown)
+
+
+def test_a_conversation_costs_its_length_and_not_its_square(store):
+    messages = tuple({"role": "user", "content": str(i)} for i in range(50))
+    for turn in range(1, 51):
+        add(store, calls=(Call(new_id(), "a", "", messages=messages[:turn]),))
+    with store._database.transaction() as connection:
+        assert [
+            connection.scalar(select(func.count()).select_from(t)) for t in (tables.contents, tables.links)
+        ] == [50, 50]
+
+
+def test_a_run_that_cannot_be_written_does_not_lose_its_batch(store):
+    good = Run(new_id(), "team", Task("x"))
+    bad = replace(good, id=new_id(), calls=(Call(new_id(), "a", "", completion_ids=(-1,)),))
+    with store._writer._lock:
+        futures = [store._writer.submit(run) for run in (bad, good)]
+    assert [future.exception() is None for future in futures] == [False, True]
+    assert list(store.runs()) == [good]
+
+
+def test_processes_that_start_on_an_empty_store_together_lose_nothing(url):
+    code = (
+        "import sys; from mapl_flow import Run, Store, Task; from mapl_flow.records import new_id\n"
+        "store = Store(sys.argv[1])\n"
+        "for i in range(40): store._writer.submit(Run(new_id(), 't', Task(str(i)))).result()\n"
+        "store._writer.offer(Run(new_id(), 't', Task('still waiting at exit')))"
+    )
+    processes = [subprocess.Popen([sys.executable, "-c", code, url]) for _ in range(4)]
+    assert [process.wait() for process in processes] == [0] * 4
+    with Store(url) as store:
+        assert len(list(store.runs())) == 4 * 41
+
+
+def test_the_migrations_make_exactly_the_tables_that_the_code_uses(store):
+    assert ScriptDirectory.from_config(alembic_config(None)).get_current_head() == REVISION
+    with store._database.transaction() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
+
+
+def test_a_store_from_a_newer_release_is_refused(store, url):
+    with store._database.transaction(write=True) as connection:
+        connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
+    with Store(url) as newer, pytest.raises(InputError, match="newer mapl-flow"):
+        list(newer.runs())
+
+
+@pytest.mark.parametrize("url", ["mysql://host/db", "sqlite://", "://"])
+def test_an_unusable_url_is_refused(url):
+    with pytest.raises(InputError, match="sqlite:///"):
+        Store(url)
+
+
+def test_a_password_is_not_shown():
+    assert "hunter2" not in repr(Store("postgresql://me:hunter2@127.0.0.1/db?password=hunter2"))
