@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mapl_flow.evaluation import Evaluation, evaluate
     from mapl_flow.hooks import Hooks
     from mapl_flow.recording import record
-    from mapl_flow.records import Call, Run, Score, Task
+    from mapl_flow.records import Call, Feedback, Preference, Run, Score, Task
     from mapl_flow.store import Store
     from mapl_flow.tasks import read_tasks
     from mapl_flow.team import Team
@@ -22,9 +22,11 @@ __all__ = [
     "Artifact",
     "Call",
     "Evaluation",
+    "Feedback",
     "Hooks",
     "InputError",
     "MaplFlowError",
+    "Preference",
     "Run",
     "Score",
     "Store",

@@ -2,10 +2,11 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from langchain_core.caches import BaseCache
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
@@ -18,10 +19,12 @@ from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_valid
 from mapl_flow import providers
 from mapl_flow.engine import LOCAL, chat_format
 from mapl_flow.engine.calls import LocalCall
+from mapl_flow.engine.gate import wait_for
 from mapl_flow.errors import SettingError, explain_invalid, suggest
 from mapl_flow.replies import Reply, sampling_settings, to_generation, to_openai
 from mapl_flow.scopes import AGENT_KEY, RolloutScope, VersionScope, Weights
 
+_Scope = TypeVar("_Scope")
 _RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
 
 # A name is also a graph node and a folder.
@@ -52,6 +55,8 @@ class Agent(BaseChatModel):
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     frozen: bool = False
+    # LangChain's global cache knows nothing of versions, and would give every sample the same answer.
+    cache: BaseCache | bool | None = Field(default=False, exclude=True)
 
     api_base: str | None = None
     api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
@@ -168,12 +173,10 @@ class Agent(BaseChatModel):
     ) -> ChatResult:
         settings = self._settings(stop, kwargs)
         if self.is_local:
-            return self._result(self._local_call(messages, settings, run_manager)().result())
-        future = providers.complete(self._endpoint(), to_openai(messages), settings)
-        try:
-            return self._result(future.result())
-        finally:
-            future.cancel()
+            return self._result(self._local_call(messages, settings, run_manager).result())
+        start = partial(providers.complete, self._endpoint(), to_openai(messages), settings)
+        rollouts = _scopes(run_manager, RolloutScope)
+        return self._result(wait_for(start, rollouts[0].gate if rollouts else None))
 
     async def _agenerate(
         self,
@@ -184,7 +187,7 @@ class Agent(BaseChatModel):
     ) -> ChatResult:
         settings = self._settings(stop, kwargs)
         if self.is_local:
-            call = await asyncio.to_thread(self._local_call(messages, settings, run_manager))
+            call = await asyncio.to_thread(self._local_call, messages, settings, run_manager)
             return self._result(await call.aresult())
         future = providers.complete(self._endpoint(), to_openai(messages), settings)
         return self._result(await asyncio.wrap_future(future))
@@ -206,17 +209,17 @@ class Agent(BaseChatModel):
 
     def _local_call(
         self, messages: list[BaseMessage], settings: dict[str, Any], run_manager: _RunManager
-    ) -> Callable[[], LocalCall]:
-        weights, rollout = self._weights, None
-        for scope in run_manager.handlers if run_manager else ():
-            if isinstance(scope, VersionScope):
-                weights = scope.weights.get((self.name, self.model), weights)
-            elif isinstance(scope, RolloutScope):
-                rollout = scope
+    ) -> LocalCall:
+        key = (self.name, self.model)
+        teams = [scope for scope in _scopes(run_manager, VersionScope) if key in scope.weights]
+        weights = min(teams, key=lambda scope: scope.order).weights[key] if teams else self._weights
+        rollout = next(iter(_scopes(run_manager, RolloutScope)), None)
         call_id = run_manager.run_id if run_manager else None
-        return partial(
-            LocalCall, self.name, self.model, to_openai(messages), settings, weights, rollout, call_id
-        )
+        return LocalCall(self.name, self.model, to_openai(messages), settings, weights, rollout, call_id)
 
     def _result(self, reply: Reply) -> ChatResult:
         return ChatResult(generations=[to_generation(reply, self.model)])
+
+
+def _scopes(run_manager: _RunManager, kind: type[_Scope]) -> list[_Scope]:
+    return [scope for scope in (run_manager.handlers if run_manager else ()) if isinstance(scope, kind)]

@@ -23,6 +23,7 @@ from mapl_flow.store import Store
 from mapl_flow.team import Team
 
 CONCURRENCY = 64
+_REWARDS_AT_ONCE = 8
 # LangGraph's own limit is 10,007 steps, which lets a loop spend a great deal.
 _MOST_GRAPH_STEPS = 200
 
@@ -73,6 +74,7 @@ class _Job:
         self._seed = secrets.randbits(63) if plan.seed is None else plan.seed
         self._any_succeeded = False
         self._gate = Gate()
+        self._scoring = asyncio.Semaphore(_REWARDS_AT_ONCE)
         # Python's default has 6 threads on 2 cores, which would cap the batch of a graph with sync nodes.
         threads = plan.concurrency * (len(plan.team.agents) + 2)
         self._gate.set_default_executor(ThreadPoolExecutor(threads, thread_name_prefix="mapl-flow-node"))
@@ -95,6 +97,7 @@ class _Job:
         except BaseException as error:
             self.ended.put(error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error)
         finally:
+            gate.release_threads()
             while left := asyncio.all_tasks(gate):
                 for task in left:
                     task.cancel()
@@ -154,7 +157,9 @@ class _Job:
             if run.status == "ok":
                 self._any_succeeded = True
                 if plan.team.reward:
-                    run = replace(run, feedback=(await asyncio.to_thread(score, plan.team.reward, run),))
+                    async with self._scoring:
+                        feedback = await asyncio.to_thread(score, plan.team.reward, run)
+                    run = replace(run, feedback=(feedback,))
         except asyncio.CancelledError:
             # Answers that were already paid for are kept.
             if recorded and any(call.status == "ok" for call in recorded[0].calls):

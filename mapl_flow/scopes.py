@@ -6,6 +6,7 @@ through subgraphs, threads and coroutines. They handle no event.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -43,6 +44,8 @@ class VersionScope(_Scope):
     """Set by a team when a run starts, so that the whole run uses one version."""
 
     weights: Mapping[tuple[str, str], Weights]  # by agent name and model
+    # Where teams are nested, the outermost that lists an agent decides. Handlers come in no fixed order.
+    order: int = field(default_factory=count().__next__)
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ class Team(Runnable[Any, Any]):
     """Runs like its graph. Each agent in it answers with the weights of the team's version.
 
     The graph takes `input`, with optional `fields` and `messages`, and returns `output` and `outputs`.
+    Or its state has `messages` and no `input`, and the last message is its answer.
     `check_task` raises InputError for a task that the graph could not run, before a job starts.
     """
 
@@ -86,13 +87,28 @@ class Team(Runnable[Any, Any]):
 
     def check(self, tasks: Sequence[Task] = (), *, with_reward: bool = True) -> None:
         """Raise InputError for whatever would stop a job on these tasks, without loading any weights."""
-        if self._check_task:
-            for task in tasks:
+        for task in tasks:
+            self._as_state(task)
+            if self._check_task:
                 self._check_task(task)
         if with_reward and (check_reward := getattr(self.reward, "check", None)):
             check_reward(list(self.agents), tasks)
         for agent in self.agents.values():
             agent.check()
+
+    def _as_state(self, input: Any) -> Any:
+        """Text or a task, in the form that the graph takes. LangGraph drops keys that it does not know."""
+        task = Task(input) if isinstance(input, str) else input
+        if not isinstance(task, Task):
+            return input
+        keys = self.graph.channels
+        if "input" in keys or "__root__" in keys or not hasattr(self.graph, "builder"):
+            return {"input": task.input, "fields": dict(task.fields), "messages": list(task.messages)}
+        if "messages" in keys:
+            return {"messages": [*task.messages, {"role": "user", "content": task.input}]}
+        raise InputError(
+            f'The graph of team "{self.name}" cannot be given a task. Add "input" or "messages" to its state.'
+        )
 
     def _config(self, config: RunnableConfig | None) -> RunnableConfig:
         scope = VersionScope({(agent.name, agent.model): agent._weights for agent in self.agents.values()})
@@ -103,16 +119,16 @@ class Team(Runnable[Any, Any]):
         return own
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return self.graph.invoke(_as_state(input), self._config(config), **kwargs)
+        return self.graph.invoke(self._as_state(input), self._config(config), **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await self.graph.ainvoke(_as_state(input), self._config(config), **kwargs)
+        return await self.graph.ainvoke(self._as_state(input), self._config(config), **kwargs)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        return self.graph.stream(_as_state(input), self._config(config), **kwargs)
+        return self.graph.stream(self._as_state(input), self._config(config), **kwargs)
 
     def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
-        return self.graph.astream(_as_state(input), self._config(config), **kwargs)
+        return self.graph.astream(self._as_state(input), self._config(config), **kwargs)
 
 
 def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
@@ -125,14 +141,6 @@ def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
             raise InputError(f'Two agents are named "{agent.name}". Give each its own name.')
         named[agent.name] = agent
     return named
-
-
-def _as_state(input: Any) -> Any:
-    if isinstance(input, str):
-        return {"input": input}
-    if isinstance(input, Task):
-        return {"input": input.input, "fields": dict(input.fields), "messages": list(input.messages)}
-    return input
 
 
 def _weights_in(version: Version | None, agent: Agent) -> Weights:

@@ -13,7 +13,6 @@ from mapl_flow.agent import Agent
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, SettingError, suggest
 from mapl_flow.plugins import load_hook, load_plugin, load_reward, plugin_names
-from mapl_flow.records import BASE
 from mapl_flow.store import Store
 from mapl_flow.team import Team
 from mapl_flow.text_files import read_text
@@ -23,10 +22,11 @@ _TEAM_KEYS = ("name", "structure", "agents", "reward", "options", "hooks")
 
 
 def load_team(
-    path: str | PathLike[str], *, version: Version | str = BASE, store: Store | None = None
+    path: str | PathLike[str], *, version: Version | str | None = None, store: Store | None = None
 ) -> Team:
     """The team that a file describes, at a version. Paths in the file are relative to it."""
-    return _TeamFile(Path(path)).team().with_version(version, store)
+    team = _TeamFile(Path(path)).team()
+    return team if version is None else team.with_version(version, store)
 
 
 class _Section(dict[str, Any]):

@@ -14,8 +14,8 @@ from mapl_flow.errors import InputError, MaplFlowError, describe, explain_invali
 from mapl_flow.hooks import Hooks, call_hooks
 from mapl_flow.plugins import load_plugin, load_reward
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import Run, Task, digest, new_id
-from mapl_flow.rewards import Reward, score
+from mapl_flow.records import Feedback, Run, Task, digest, new_id
+from mapl_flow.rewards import Reward, is_scored, reward_name, score
 from mapl_flow.rollouts import CONCURRENCY, Rollouts
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
@@ -59,7 +59,9 @@ class Training:
         store: Store,
         tasks: Sequence[Task] | None,
         hooks: Sequence[Hooks],
+        *,
         progress: bool,
+        only_reward: bool,
     ) -> None:
         self.id = record.id
         self.team, self.store, self.tasks = team, store, tasks
@@ -68,7 +70,7 @@ class Training:
         # The id of each run that the weights learned from, with the hash of its input.
         self.used: dict[str, str] = {}
         self._hooks, self._progress = hooks, progress
-        self._started_at = record.started_at
+        self._record, self._only_reward = record, only_reward
         self._steps = 0
         self._tally = Tally()
 
@@ -105,27 +107,41 @@ class Training:
         team = self.team._with_adapters(f"{self.id[:8]}@{self._steps}", adapters) if adapters else self.team
         # A step's runs all go at once, up to a number of threads that any system allows.
         at_once = min(len(tasks) * samples, 8 * CONCURRENCY if adapters else CONCURRENCY)
-        return list(Rollouts(team, tasks, self.store, "rollout", samples, seed, self.id, at_once, ended))
+        runs = list(Rollouts(team, tasks, self.store, "rollout", samples, seed, self.id, at_once, ended))
+        for call in (call for run in runs for call in run.calls if call.agent in (adapters or ())):
+            if call.kind == "model" and call.status == "ok" and call.version != team._version_name:
+                raise InputError(
+                    f'The call {call.address} is named "{call.agent}", but that agent did not make it. '
+                    "Give every other model in the graph a node or a name of its own."
+                )
+        return runs
 
     def logged_runs(self) -> list[Run]:
         """The team's live, rollout and imported runs, without their calls.
 
-        Those that have no feedback at all are first scored by the team's reward, if it has one.
+        If the team has a reward, it takes the place of any that it had before, and scores the runs that
+        have no other feedback. A reward that was given to this training takes the place of all others.
         """
         logged = self.store.runs(team=self.team.name, origin=("live", "rollout", "imported"), calls=False)
         # A resumed training must find the same runs as before.
-        runs = [run for run in logged if run.started_at <= self._started_at]
-        compared = {run for p in self.store.preferences(team=self.team.name) for run in (p.winner, p.loser)}
-        bare = [
-            i
-            for i, run in enumerate(runs)
-            if run.status == "ok" and not run.feedback and run.id not in compared
-        ]
-        if self.team.reward and bare:
+        runs = [run for run in logged if run.started_at <= self._record.started_at]
+        if not (reward := self.team.reward):
+            return runs
+
+        def counts(feedback: Feedback) -> bool:
+            if feedback.name == self._record.reward:
+                return not feedback.error
+            return not (self._only_reward or is_scored(feedback))
+
+        runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
+        preferences = [] if self._only_reward else self.store.preferences(team=self.team.name)
+        compared = {run for preference in preferences for run in (preference.winner, preference.loser)}
+        bare = [i for i, r in enumerate(runs) if r.status == "ok" and not r.feedback and r.id not in compared]
+        if bare:
             with self.progress("Scoring logged runs", len(bare)) as bar:
                 for i in bare:
                     whole = self.store.run(runs[i].id)
-                    feedback = score(self.team.reward, whole)
+                    feedback = score(reward, whole)
                     self.store._add_feedback({whole.id: feedback})
                     runs[i] = replace(runs[i], feedback=(feedback,))
                     self.notify("on_feedback", replace(whole, feedback=(feedback,)), feedback)
@@ -186,10 +202,14 @@ def train(
     if chosen:
         team.check(chosen)
     config = trainer.model_dump(mode="json")
-    record = TrainingRecord(new_id(), team.name, algorithm, team._version_name, config, tasks_hash)
+    scored_by = reward_name(team.reward) if team.reward else None
+    record = TrainingRecord(new_id(), team.name, algorithm, team._version_name, config, tasks_hash, scored_by)
     if stopped:
+        _check_same_reward(stopped.reward, scored_by)
         record = replace(record, id=stopped.id, started_at=stopped.started_at)
-    training = Training(record, team, store, chosen, [*team.hooks, *hooks], progress)
+    training = Training(
+        record, team, store, chosen, [*team.hooks, *hooks], progress=progress, only_reward=bool(reward)
+    )
     store._trainings.begin(record)
     training.folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -227,6 +247,15 @@ def _stopped_training(store: Store, team: Team, algorithm: str, tasks_hash: str 
     )
 
 
+def _check_same_reward(before: str | None, after: str | None) -> None:
+    """A reward may be mended between the two parts of a training, but not forgotten or swapped."""
+    old, new = ((name or "none").partition("@")[0] for name in (before, after))
+    if old != new:
+        raise InputError(f'The training to resume had the reward "{old}", not "{new}". Give it the same one.')
+    if before != after:
+        logger.warning('The reward "%s" has changed since the training stopped.', old)
+
+
 def _leave(training: Training, error: BaseException) -> None:
     # The store may be what failed, and the first error is the one to show.
     with suppress(MaplFlowError):
@@ -262,6 +291,7 @@ def _version_of(training: Training, record: TrainingRecord, artifacts: Mapping[s
         artifacts={**(parent.artifacts if parent else {}), **artifacts},
         agents={**(parent.agents if parent else {}), **agents},
         config=record.config,
+        reward=record.reward,
         training=record.id,
         parent=record.parent,
         runs=tuple(training.used),

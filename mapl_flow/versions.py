@@ -34,6 +34,7 @@ class Version:
     config: Mapping[str, Any] = field(repr=False)
     training: str = field(repr=False)
     parent: str = BASE
+    reward: str | None = field(default=None, repr=False)
     runs: tuple[str, ...] = field(default=(), repr=False)
     # Hashes of the inputs that it or an ancestor trained on, so that an evaluation can notice them.
     inputs: tuple[str, ...] = field(default=(), repr=False)

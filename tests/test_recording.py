@@ -7,10 +7,11 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Send
 
-from mapl_flow import Store, Task, record
+from mapl_flow import Store, Task, Team, evaluate, record
 from mapl_flow.errors import CallError
 from mapl_graphs import parallel, sequential, single
 from provider import error
@@ -118,3 +119,39 @@ def test_the_recorder_holds_nothing_once_runs_have_ended(store, provider):
     with record(store) as recording:
         parallel([provider.agent("a"), provider.agent("b")]).batch(["x", "y"])
     assert (len(recording.run_ids), recording.handler._traces) == (2, {})
+
+
+def chat_graph(agent, checkpointer=None):
+    def chat(state):
+        return {"messages": [agent.invoke(state["messages"])]}
+
+    return StateGraph(MessagesState).add_node(chat).add_edge(START, "chat").compile(checkpointer)
+
+
+def test_equal_turns_of_different_conversations_are_different_tasks(store, provider):
+    graph = chat_graph(provider.agent("a"), InMemorySaver())
+    with record(store):
+        for opening in ("Delete my account?", "Want a joke?"):
+            for text in (opening, "yes"):
+                graph.invoke({"messages": [("user", text)]}, {"configurable": {"thread_id": opening}})
+    runs = list(store.runs())
+    assert [(run.input, len(run.task.messages)) for run in runs[:2]] == [
+        ("Delete my account?", 0),
+        ("yes", 2),
+    ]
+    assert len({run.task.id for run in runs}) == 4
+
+
+def test_a_team_whose_graph_takes_messages_is_given_its_task(provider):
+    agent = provider.agent("a")
+    team = Team(chat_graph(agent, InMemorySaver()), name="chat", agents=[agent], reward=lambda task, run: 1)
+    assert [run.output for run in evaluate(team, ["x", "y"]).runs] == ["echo: x", "echo: y"]
+
+
+@pytest.mark.parametrize("wrap", [lambda team: team.with_retry(), lambda team: str.strip | team | len])
+def test_a_wrapped_team_is_recorded_as_itself(store, provider, wrap):
+    with record(store) as recording:
+        wrap(single([provider.agent("a")], name="mine")).invoke("x")
+    assert [(run.id, run.team, run.output) for run in store.runs()] == [
+        (*recording.run_ids, "mine", "echo: x")
+    ]

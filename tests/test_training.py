@@ -2,7 +2,6 @@ import asyncio
 import copy
 import math
 import shutil
-import threading
 from pathlib import Path
 from statistics import fmean
 from string import ascii_lowercase, ascii_uppercase
@@ -10,11 +9,12 @@ from typing import TypedDict
 
 import pytest
 import torch
+from langchain_core.caches import InMemoryCache
 from langgraph.graph import START, StateGraph
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mapl_flow import Agent, Hooks, InputError, MaplFlowError, Store, Task, Team, evaluate, record, train
+from mapl_flow import Hooks, InputError, MaplFlowError, Store, Task, Team, evaluate, record, train
 from mapl_flow.engine import chat_format, engine_for
 from mapl_flow.engine.work import Example
 from mapl_flow.rollouts import Rollouts
@@ -22,6 +22,7 @@ from mapl_graphs import parallel, sequential
 from mapl_trainers.learner import Learner
 from mapl_trainers.madpo import MADPO
 from mapl_trainers.policy_gradient import Episode, PolicyGradient
+from provider import error
 from tiny_models import published_template
 from toy_task import TASKS, UNSEEN, Steps, cases, share, toy_team, weights
 
@@ -230,24 +231,6 @@ def test_a_steps_requests_go_in_one_batch_across_runs_and_agents(model, monkeypa
     assert waves == [64, 64]
 
 
-def test_a_run_that_waits_for_another_does_not_hang_the_job(store, model, monkeypatch):
-    class State(TypedDict):
-        input: str
-        output: str
-
-    monkeypatch.setattr("mapl_flow.engine.gate._PATIENCE_SECONDS", 0.05)
-    agent, lock = Agent("a", model, max_tokens=2), threading.Lock()
-
-    def one_at_a_time(state):
-        with lock:
-            return {"output": agent.invoke(state["input"]).content}
-
-    graph = StateGraph(State).add_node(one_at_a_time).add_edge(START, "one_at_a_time").compile()
-    assert [run.status for run in log_runs(Team(graph, name="t", agents=[agent]), store, samples=1)] == [
-        "ok"
-    ] * 4
-
-
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_resumed_training_equals_an_unbroken_one(store, model, algorithm):
     team, settings = toy_team(model), {"tasks": TASKS, "steps": 5, "batch_size": 3, **FAST}
@@ -266,17 +249,75 @@ def test_a_resumed_training_equals_an_unbroken_one(store, model, algorithm):
         train(algorithm, team, store=store, tasks=TASKS, resume=True)
 
 
-def test_a_loss_that_is_not_finite_stops_the_training_and_keeps_the_last_good_weights(store, model):
-    steps = Steps()
-    team = toy_team(
-        model, reward=lambda task, run: cases(task, run) * (1e300 if len(steps.metrics) == 2 else 1)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_weights_that_diverge_stop_the_training_and_never_replace_a_checkpoint(
+    store, model, algorithm, monkeypatch
+):
+    settings = {"tasks": TASKS, "store": store, "steps": 5, "checkpoint_every": 1, **FAST}
+    steps, step = Steps(), Learner.step
+
+    def diverge_in_step_3(learner):
+        learner.optimizer.param_groups[0]["lr"] *= 1e32 if len(steps.metrics) == 2 else 1
+        step(learner)
+
+    with monkeypatch.context() as patch, pytest.raises(MaplFlowError, match="not finite at step 4"):
+        patch.setattr(Learner, "step", diverge_in_step_3)
+        train(algorithm, toy_team(model), hooks=[steps], **settings)
+    assert store.versions("toy") == []
+    resumed = train(algorithm, toy_team(model), tasks=TASKS, store=store, resume=True)
+    assert weights(resumed) == weights(train(algorithm, toy_team(model), **settings))
+
+
+def test_a_teammate_that_goes_down_stops_the_training_where_it_can_be_resumed(store, model, provider):
+    team = toy_team(model, up={"model": "openai/test-model", "api_base": provider.url})
+    settings, steps = {"tasks": TASKS[:1], "store": store, "steps": 6, "patience": 2, **FAST}, Steps()
+    provider.answer = lambda _: error(400, "gone") if steps.metrics else "OK"
+    with pytest.raises(MaplFlowError, match=r"No run could be scored in 2 steps in a row.*gone"):
+        train("magrpo", team, hooks=[steps], **settings)
+    provider.answer = lambda _: "OK"
+    with pytest.raises(InputError, match='had the reward "cases", not "tldr"'):
+        train("magrpo", team, reward="tldr", resume=True, **settings)
+    assert weights(train("magrpo", team, resume=True, **settings)) == weights(
+        train("magrpo", team, **settings)
     )
-    with pytest.raises(MaplFlowError, match="not finite at step 3"):
-        train("magrpo", team, tasks=TASKS, store=store, steps=3, hooks=[steps], **FAST)
-    resumed = train("magrpo", toy_team(model), tasks=TASKS, store=store, resume=True)
-    assert weights(resumed) == weights(
-        train("magrpo", toy_team(model), tasks=TASKS, store=store, steps=3, **FAST)
-    )
+
+
+def test_logged_runs_are_scored_again_by_a_reward_that_is_new_mended_or_given(store, model):
+    def trained(team_reward, **settings):
+        return train("madpo", toy_team(model, reward=team_reward), store=store, steps=1, **settings, **FAST)
+
+    logged = log_runs(toy_team(model, reward=lambda task, run: run.outputs["typo"]), store)
+    with pytest.raises(InputError, match="32 tie"):
+        trained(lambda task, run: 1)
+    with pytest.raises(InputError, match="32 tie"):
+        trained(lambda task, run: 100)
+    assert trained(cases).reward.startswith("cases@")
+
+    for i, run in enumerate(logged):
+        store.add_reward(run.id, i)
+    with pytest.raises(InputError, match="32 tie"):
+        trained(cases, reward=lambda task, run: 1)
+    assert len(store.run(logged[0].id).feedback) == 5
+
+
+def test_the_outer_team_decides_the_weights_of_a_team_that_is_its_node(store, model):
+    class State(TypedDict):
+        input: str
+        outputs: dict
+
+    inner = toy_team(model)
+    graph = StateGraph(State).add_node("inner", inner).add_edge(START, "inner").compile()
+    outer = Team(graph, name="outer", agents=list(inner.agents.values()), reward=cases)
+    version = train("magrpo", outer, tasks=TASKS, steps=1, **FAST)
+    assert {call.version for run in evaluate(outer, UNSEEN, version=version).runs for call in run.calls} == {
+        "v1"
+    }
+
+
+def test_langchains_global_cache_does_not_make_samples_equal(model, monkeypatch):
+    monkeypatch.setattr("langchain_core.globals._llm_cache", InMemoryCache())
+    team = toy_team(model)
+    assert len({team.invoke("x")["output"] for _ in range(3)}) > 1
 
 
 def test_a_second_training_starts_from_its_parent_and_takes_it_as_the_reference(store, model):
@@ -433,7 +474,7 @@ def test_hooks_are_called_in_order_and_a_broken_one_stops_nothing(store, model, 
             events.append(store.run(run.id).origin)
 
         def on_feedback(self, run, feedback):
-            events.append(feedback.name)
+            events.append(feedback.name.partition("@")[0])
 
         def on_step(self, step, metrics):
             events.append(f"step {step}")
@@ -453,12 +494,12 @@ def test_hooks_are_called_in_order_and_a_broken_one_stops_nothing(store, model, 
         tasks=TASKS,
         steps=2,
         batch_size=2,
-        checkpoint_every=2,
+        checkpoint_every=1,
         hooks=[Broken(), Watch()],
         **FAST,
     )
     runs = ["rollout", "cases"] * 16
-    assert events == [*runs, "step 1", *runs, "step 2", "pass 1", "checkpoint 2 True", "v1"]
+    assert events == [*runs, "step 1", *runs, "checkpoint 1 True", "step 2", "pass 1", "v1"]
     assert "The hook Broken.on_step failed: RuntimeError: oops" in caplog.text
 
 

@@ -17,7 +17,7 @@ from mapl_flow.cli.printing import (
     terminal_width,
 )
 from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import BASE, Run, Task
+from mapl_flow.records import Run, Task
 
 
 def run(
@@ -31,7 +31,7 @@ def run(
     skip: options.Skip = 0,
     limit: options.Limit = None,
     samples: options.Samples = 1,
-    version: Annotated[str, Option(metavar="V", help="A version such as v1, or latest.")] = BASE,
+    version: Annotated[str | None, Option(metavar="V", help="v1, latest, ... By default base.")] = None,
     reward: options.RewardName = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
     concurrency: options.Concurrency = 64,

@@ -13,6 +13,7 @@ from typing import Any
 from uuid import UUID
 
 from mapl_flow.engine import chat_format, engine_for
+from mapl_flow.engine.gate import wait_for
 from mapl_flow.engine.work import Completion, Request
 from mapl_flow.errors import CallError
 from mapl_flow.records import Message, derive_seed, digest
@@ -80,11 +81,7 @@ class LocalCall:
             return self._reply(
                 rollout.gate.sample_from_thread(rollout.index, self._address, self._engine, self._request)
             )
-        (future,) = self._engine.submit([self._request])
-        try:
-            return self._reply(future.result())
-        finally:
-            future.cancel()
+        return self._reply(wait_for(lambda: self._engine.submit([self._request])[0], None))
 
     async def aresult(self) -> Reply:
         rollout = self._rollout

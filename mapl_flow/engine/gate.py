@@ -6,16 +6,21 @@ sums, so this is also what lets a seed fix a training's result.
 
 import asyncio
 import selectors
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
 from mapl_flow.engine.work import Completion, Request
 
 if TYPE_CHECKING:
     from mapl_flow.engine.worker import Engine
+
+T = TypeVar("T")
 
 # A run may wait for something other than the engine: a slow API, or a lock that a held run owns.
 _PATIENCE_SECONDS = 5.0
@@ -31,7 +36,7 @@ class _Held:
 
 
 class Gate(asyncio.SelectorEventLoop):
-    """Its state is only touched on its own thread."""
+    """Apart from `watch`, its state is only touched on its own thread."""
 
     def __init__(self) -> None:
         super().__init__(_IdleSelector(self._on_idle))
@@ -39,6 +44,9 @@ class Gate(asyncio.SelectorEventLoop):
         self._busy_threads = 0
         self._held: list[_Held] = []
         self._last_held = 0.0
+        self._watching = threading.Lock()
+        self._watched: WeakSet[Future[Any]] = WeakSet()
+        self._released = False
         self._wave: asyncio.Task[None] | None = None
 
     async def sample(self, run: int, address: str, engine: "Engine", request: Request) -> Completion:
@@ -55,7 +63,23 @@ class Gate(asyncio.SelectorEventLoop):
             finally:
                 self._busy_threads += 1
 
-        return asyncio.run_coroutine_threadsafe(while_blocked(), self).result()
+        return wait_for(lambda: asyncio.run_coroutine_threadsafe(while_blocked(), self), self)
+
+    def watch(self, start: Callable[[], Future[T]]) -> Future[T]:
+        """Start work that a node's thread will wait for, unless the job has stopped."""
+        with self._watching:
+            if self._released:
+                raise CancelledError
+            future = start()
+            self._watched.add(future)
+        return future
+
+    def release_threads(self) -> None:
+        """A thread cannot be cancelled. So cancel what it waits for, and refuse what it asks next."""
+        with self._watching:
+            self._released = True
+        for future in list(self._watched):
+            future.cancel()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         def finished(_: Any) -> None:
@@ -92,6 +116,15 @@ class Gate(asyncio.SelectorEventLoop):
                 else:
                     held.future.set_result(result)
         self._last_held = time.monotonic()
+
+
+def wait_for(start: Callable[[], Future[T]], gate: Gate | None) -> T:
+    """Block on some work. It is cancelled if the caller is interrupted, or if the gate's job stops."""
+    future = gate.watch(start) if gate else start()
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 class _IdleSelector(selectors.DefaultSelector):

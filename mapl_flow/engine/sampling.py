@@ -9,6 +9,8 @@ from torch import Tensor
 
 from mapl_flow.engine.work import Completion, Request
 
+NOT_FINITE = "the model's probabilities are not finite"
+
 
 class Row:
     """A request in progress."""
@@ -62,7 +64,7 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
     # The draw lies in (0, total], so the first token that reaches it has a probability above 0.
     targets = (1 - temperatures.new_tensor([row.uniform() for row in rows]))[:, None] * cumulative[:, -1:]
     if not targets.isfinite().all():
-        raise FloatingPointError("the model's probabilities are not finite")
+        raise FloatingPointError(NOT_FINITE)
     tokens = torch.searchsorted(cumulative, targets)
     chosen = logprobs.gather(1, tokens)[:, 0].tolist()
     for row, token, logprob in zip(rows, tokens[:, 0].tolist(), chosen, strict=True):

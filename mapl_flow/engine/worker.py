@@ -60,6 +60,7 @@ class Engine:
         self.adapters = AdaptedModel(model, chat.name)
         self._plain_path = PlainPath(model, self.adapters, chat.stop_ids)
         self._tuned_path = TunedPath(model, self.adapters, chat.stop_ids)
+        self._loading = threading.Lock()
         self._load = lru_cache(maxsize=32)(lambda folder, _stamp: self.adapters.load(folder))
 
     def call(self, work: Callable[[], T]) -> T:
@@ -86,7 +87,10 @@ class Engine:
 
     def adapter_at(self, folder: Path) -> Adapter:
         """A saved adapter, shared by all callers. Copy it before changing it."""
-        return self._load(folder, max((file.stat().st_mtime_ns for file in folder.glob("*")), default=0))
+        changed = max((file.stat().st_mtime_ns for file in folder.glob("*")), default=0)
+        # Adapters are told apart by identity, so two callers must not each load one.
+        with self._loading:
+            return self._load(folder, changed)
 
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
         """Queue requests, to be sampled together. Cancelling a future drops its row."""

@@ -22,8 +22,9 @@ class Recording:
     """
 
     def __init__(self, store: Store) -> None:
-        self.run_ids: list[str] = []
-        self.handler: BaseCallbackHandler = Recorder(store._writer.offer, on_start=self.run_ids.append)
+        recorder = Recorder(store._writer.offer)
+        self.run_ids = recorder.run_ids
+        self.handler: BaseCallbackHandler = recorder
         self._store = store
 
     def __enter__(self) -> Self:

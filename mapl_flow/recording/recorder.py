@@ -12,7 +12,7 @@ from langchain_core.outputs import ChatGeneration, LLMResult
 
 from mapl_flow.errors import describe
 from mapl_flow.recording.places import Place
-from mapl_flow.recording.states import as_text, output_of, task_of
+from mapl_flow.recording.states import as_text, output_of, task_of, with_history
 from mapl_flow.records import BASE, Call, Run, Status, new_id, now
 from mapl_flow.replies import from_generation, sampling_settings, to_openai, tool_call
 from mapl_flow.scopes import AGENT_KEY, TEAM_KEY, VERSION_KEY
@@ -24,6 +24,10 @@ class _Trace:
 
     root: UUID
     run: Run
+    is_team: bool
+    # On a thread, the input is only the new turn. The first node is given the earlier ones too.
+    needs_history: bool
+    wraps_team: bool = False
     places: dict[UUID, Place] = field(default_factory=dict)
     calls: dict[UUID, Call] = field(default_factory=dict)
 
@@ -33,8 +37,9 @@ class Recorder(BaseCallbackHandler):
 
     run_inline = True
 
-    def __init__(self, on_end: Callable[[Run], None], on_start: Callable[[str], None] | None = None) -> None:
-        self._on_start, self._on_end = on_start, on_end
+    def __init__(self, on_end: Callable[[Run], None]) -> None:
+        self.run_ids: list[str] = []
+        self._on_end = on_end
         self._lock = threading.Lock()
         self._traces: dict[UUID, _Trace] = {}
 
@@ -96,9 +101,18 @@ class Recorder(BaseCallbackHandler):
 
     def _start(self, event: Mapping[str, Any], inputs: Any) -> tuple[_Trace, Place]:
         own, parent, metadata = event["run_id"], event.get("parent_run_id"), event.get("metadata") or {}
-        if parent in self._traces:
-            trace = self._traces[parent]
+        trace = self._traces.get(parent) if parent else None
+        if trace and parent and TEAM_KEY in metadata and not (trace.is_team or trace.places[parent].node):
+            # As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's.
+            if not trace.wraps_team:
+                trace.wraps_team = True
+                self.run_ids.remove(trace.run.id)
+            trace = None
+        if trace and parent:
             place = trace.places[parent].enter(metadata)
+            if trace.needs_history and place.node not in (None, "__start__"):
+                trace.needs_history = False
+                trace.run = replace(trace.run, task=with_history(trace.run.task, inputs))
         else:
             thread = metadata.get("thread_id")
             run = Run(
@@ -108,9 +122,9 @@ class Recorder(BaseCallbackHandler):
                 metadata.get(VERSION_KEY, BASE),
                 thread=None if thread is None else str(thread),
             )
-            trace, place = _Trace(own, run), Place(namespace=metadata.get("langgraph_checkpoint_ns"))
-            if self._on_start:
-                self._on_start(run.id)
+            trace = _Trace(own, run, is_team=TEAM_KEY in metadata, needs_history=thread is not None)
+            place = Place(namespace=metadata.get("langgraph_checkpoint_ns"))
+            self.run_ids.append(run.id)
         self._traces[own] = trace
         trace.places[own] = place
         return trace, place
@@ -139,6 +153,10 @@ class Recorder(BaseCallbackHandler):
                 return
             for runnable in trace.places:
                 del self._traces[runnable]
+            if trace.wraps_team:
+                if not trace.calls:
+                    return
+                self.run_ids.append(trace.run.id)
         self._on_end(_finished(trace, result, status, error))
 
 

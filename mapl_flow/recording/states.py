@@ -25,6 +25,18 @@ def task_of(state: Any) -> Task:
     return Task(as_text(state))
 
 
+def with_history(task: Task, state: Any) -> Task:
+    """The task of a turn, given the state that its graph restored from a checkpoint."""
+    keys = ("input", "fields", "messages")
+    if isinstance(state, Mapping):
+        restored = task_of({key: state[key] for key in keys if key in state})
+    else:
+        restored = task_of({key: getattr(state, key) for key in keys if hasattr(state, key)})
+    if restored.input != task.input:
+        return task
+    return Task(task.input, {**restored.fields, **task.fields}, restored.messages or task.messages)
+
+
 def output_of(state: Any) -> str:
     if isinstance(state, Mapping):
         if "output" in state:

@@ -1,12 +1,15 @@
 """Rewards: functions that score a run. Each built-in one is a file here."""
 
+import inspect
 import math
+import re
 from collections.abc import Callable, Sequence
 from numbers import Real
+from types import CodeType
 from typing import Any
 
 from mapl_flow.errors import InputError, describe
-from mapl_flow.records import Feedback, Run, Score, Task
+from mapl_flow.records import Feedback, Run, Score, Task, digest
 
 Reward = Callable[[Task, Run], float | Score | None]
 
@@ -25,9 +28,30 @@ def checked_by(check: RewardCheck) -> Callable[[Reward], Reward]:
 
 
 def reward_name(reward: Reward) -> str:
-    """The name that a reward's values are stored under."""
+    """The name that a reward's values are stored under, such as `tldr@3fa9c2`.
+
+    It ends in a hash of the function's own code and its simple arguments. Two lambdas, or a function
+    before and after an edit, are different rewards, whose values must not be compared.
+    """
     inner = getattr(reward, "func", reward)
-    return str(getattr(inner, "__name__", type(inner).__name__))
+    function = inner if hasattr(inner, "__code__") else type(inner).__call__
+    settings = [*getattr(reward, "args", ()), *getattr(reward, "keywords", {}).values()]
+    settings += getattr(function, "__defaults__", None) or ()
+    simple = [value for value in settings if isinstance(value, str | int | float)]
+    code = _content(getattr(inspect.unwrap(function), "__code__", None))
+    return f"{getattr(inner, '__name__', type(inner).__name__)}@{digest([code, simple])[:6]}"
+
+
+def is_scored(feedback: Feedback) -> bool:
+    """Whether `score` made it, and not a caller of `add_reward`."""
+    return feedback.source == "function" and bool(re.search(r"@[0-9a-f]{6}$", feedback.name or ""))
+
+
+def _content(value: Any) -> Any:
+    """Compiled code without its file, lines or addresses."""
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, [_content(constant) for constant in value.co_consts]]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
 def score(reward: Reward, run: Run) -> Feedback:

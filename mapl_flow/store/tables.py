@@ -216,6 +216,7 @@ trainings = Table(
     _required("parent", Text),
     _required("config", Json),
     Column("tasks", String(32)),
+    Column("reward", AnyText),
     _required("status", Text),
     Column("error", AnyText),
     _required("started_at", Moment),

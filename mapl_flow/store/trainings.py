@@ -27,6 +27,7 @@ class TrainingRecord:
     parent: str
     config: Mapping[str, Any]
     tasks: str | None  # a hash of their ids, or None for a training from logged runs
+    reward: str | None
     status: TrainingStatus = "running"
     error: str | None = None
     started_at: datetime = field(default_factory=now)

@@ -62,10 +62,11 @@ def group_runs(runs: Sequence[Run], source: str | None = None) -> tuple[list[Gro
     """
     given = (feedback for run in runs for feedback in run.feedback if _counts(feedback))
     sources = sorted({_source(feedback) for feedback in given}, key=lambda name: (name != "person", name))
-    if source is not None and source not in sources:
+    wanted = [name for name in sources if source in (None, name, name.partition("@")[0])]
+    if source is not None and not wanted:
         choices = suggest(source, sources) if sources else "No run has a reward."
         raise InputError(f'No run has a reward from "{source}". {choices}')
-    options = {name: _group(runs, name) for name in ([source] if source else sources or [""])}
+    options = {name: _group(runs, name) for name in wanted or [""]}
     chosen = max(options, key=lambda name: options[name][1].usable)
     if len(options) > 1:
         logger.warning(

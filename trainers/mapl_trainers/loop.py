@@ -51,7 +51,7 @@ class LoopSettings(Trainer):
     checkpoint_every: int = Field(default=5, ge=1)
     """Steps between checkpoints. One is also written when a training is stopped."""
     patience: int = Field(default=5, ge=1)
-    """Give up if this many steps at the start all have nothing to learn from."""
+    """Give up if this many steps at the start have nothing to learn from, or this many in a row fail."""
     reward_source: str | None = None
     """Whose logged rewards to use: person, or a reward's name.
     By default, whichever makes the most runs usable.
@@ -73,13 +73,24 @@ class Step:
     """What a trainer makes of one batch.
 
     Each of `updates` adds gradients and returns metrics with a "loss", and the optimizers step after
-    each. With none, `idle` says why.
+    each. With none, `idle` says why. `broken` is for a batch in which no run could be scored.
     """
 
     updates: Sequence[Callable[[], Metrics]]
     runs: Sequence[Run]
     metrics: Metrics = field(default_factory=dict)
     idle: str = ""
+    broken: bool = False
+
+
+class NotFinite(MaplFlowError):
+    """The weights may have diverged, so they must not replace the last checkpoint."""
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"{what} is not finite at step {step}, so the training stopped. "
+            "Lower the learning rate, and check the size of the rewards."
+        )
 
 
 def run_loop(
@@ -91,11 +102,19 @@ def run_loop(
 ) -> dict[str, Artifact]:
     """Give `make_step` the learners, a batch of `items` and the step's number, and return the adapters."""
     learners = _learners(training, settings)
-    position = saved = load_checkpoint(training, learners.values())
+    position = load_checkpoint(training, learners.values())
     per_pass = math.ceil(len(items) / settings.batch_size)
     settings.note_unused(steps, len(items))
-    # Within a step, weights that have changed belong to no checkpoint.
-    changed = False
+    saved = position
+    # Where a stopped training should go on from. None while the weights are in the middle of a step.
+    restart: Position | None = position
+
+    def save() -> None:
+        nonlocal saved
+        if restart and restart.updated and restart != saved:
+            save_checkpoint(training, learners.values(), restart)
+            saved = restart
+
     try:
         with training.progress("Training", steps, position.step) as bar:
             for number in range(position.step + 1, steps + 1):
@@ -105,32 +124,40 @@ def run_loop(
                 for update in step.updates:
                     metrics |= update()
                     metrics |= _clip_gradients(learners, settings, metrics["loss"], number)
-                    changed = True
+                    # Only now are the last step's weights known to give a finite loss.
+                    if position.step - saved.step >= settings.checkpoint_every:
+                        save()
+                    restart = None
                     for learner in learners.values():
                         learner.step()
                 training.use(step.runs)
-                position, changed = Position(number, position.updated + bool(step.updates)), False
-                if not position.updated and number >= min(settings.patience, steps):
-                    raise InputError(
-                        f"There was nothing to learn from in {number} steps. In the last: {step.idle}"
-                    )
+                position = Position(number, position.updated + bool(step.updates))
+                restart = restart if step.broken else position
+                _check_progress(step, position, restart, min(settings.patience, steps))
 
                 training.report(number, metrics | {"seconds": time.monotonic() - started})
                 bar.advance(_headline(metrics))
                 if number % per_pass == 0:
                     training.notify("on_iteration", number // per_pass)
-                if number % settings.checkpoint_every == 0 and position.updated:
-                    save_checkpoint(training, learners.values(), position)
-                    saved = position
+    except NotFinite:
+        raise
     except BaseException:
-        if position.updated and position != saved and not changed:
-            save_checkpoint(training, learners.values(), position)
+        save()
         raise
     if idle := position.step - position.updated:
         logger.warning("%d of %d steps had nothing to learn from, and changed nothing.", idle, position.step)
     for name, learner in learners.items():
         learner.save_adapter(training.folder / name)
     return {name: Artifact("adapter", training.folder / name) for name in learners}
+
+
+def _check_progress(step: Step, position: Position, restart: Position | None, patience: int) -> None:
+    if restart and position.step - restart.step >= patience:
+        raise MaplFlowError(f"No run could be scored in {patience} steps in a row. In the last: {step.idle}")
+    if not position.updated and position.step >= patience:
+        raise InputError(
+            f"There was nothing to learn from in {position.step} steps. In the last: {step.idle}"
+        )
 
 
 def _learners(training: Training, settings: LoopSettings) -> Learners:
@@ -164,10 +191,7 @@ def _clip_gradients(learners: Learners, settings: LoopSettings, loss: float, ste
         for name, learner in learners.items()
     }
     if not all(map(math.isfinite, [loss, *norms.values()])):
-        raise MaplFlowError(
-            f"The loss or its gradient is not finite at step {step}, so the training stopped "
-            "before using it. Lower the learning rate, and check the size of the rewards."
-        )
+        raise NotFinite("The loss or its gradient", step)
     return norms
 
 

@@ -9,13 +9,14 @@ import torch
 from pydantic import Field
 
 from mapl_flow.agent import Agent
+from mapl_flow.engine.sampling import NOT_FINITE
 from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Task, derive_seed
 from mapl_flow.training import Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.examples import own_calls, sampled_by, trainable_agents
 from mapl_trainers.groups import Group, group_runs
-from mapl_trainers.loop import STEPS, Learners, LoopSettings, Step, run_loop
+from mapl_trainers.loop import STEPS, Learners, LoopSettings, NotFinite, Step, run_loop
 from mapl_trainers.losses import group_advantages
 from mapl_trainers.policy_gradient import Episode, PolicyGradient
 
@@ -70,6 +71,8 @@ class MAGRPO(LoopSettings):
             runs = training.roll_out(
                 tasks, samples=self.samples, seed=derive_seed(self.seed, number), adapters=adapters
             )
+            if any(NOT_FINITE in (run.error or "") for run in runs):
+                raise NotFinite("A token's probability", number)
             groups, counts = group_runs(runs)
             metrics = {
                 **_mean_scores(runs),
@@ -77,7 +80,8 @@ class MAGRPO(LoopSettings):
                 "unrewarded": counts.unrewarded,
                 "tied": counts.tied,
             }
-            return replace(self._step(learners, groups, fresh=True), metrics=metrics, idle=counts.explain())
+            step = self._step(learners, groups, fresh=True)
+            return replace(step, metrics=metrics, idle=counts.explain(), broken="reward" not in metrics)
 
         return run_loop(training, self, training.tasks or (), self.steps or STEPS, make_step)
 
