@@ -104,6 +104,13 @@ class Agent(BaseChatModel):
             )
         return name
 
+    @field_validator("api_base")
+    @classmethod
+    def _check_api_base(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise ValueError("Start it with http:// or https://")
+        return url
+
     @field_validator("tools")
     @classmethod
     def _check_tools(cls, tools: Sequence[Any]) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """The errors whose message is written for the user, and needs no traceback."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
@@ -16,8 +17,20 @@ class InputError(MaplFlowError, ValueError):
     """Something that the user gave is wrong. The command line exits with 2."""
 
 
+class SettingError(InputError):
+    """One setting is wrong. A team file finds its line from `key`."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class CallError(MaplFlowError):
     """One model call failed. Its run fails, and other runs go on."""
+
+
+class UnreachableError(CallError):
+    """No connection could be made. A job in which no run has succeeded starts no more."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -35,6 +48,17 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
+def accepts(function: Callable[..., object], arguments: int) -> bool:
+    """Whether a user's function can be called with this many arguments, as far as can be told."""
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
+
+
 def explain_invalid(error: "ValidationError", known: Iterable[str]) -> tuple[str, str]:
     """The first field that pydantic refused, and the rest of a sentence about it."""
     first = error.errors()[0]
@@ -43,13 +67,7 @@ def explain_invalid(error: "ValidationError", known: Iterable[str]) -> tuple[str
         return field, f"is unknown. {suggest(field, known)}"
     if first["type"] == "missing":
         return field, "is missing. Add it."
+    if first["type"] == "string_type" and isinstance(first["input"], dict):
+        return field, "cannot be a mapping. In YAML, put quotes around text that starts with a brace."
     rule = first["msg"].removeprefix("Value error, ").replace("Input should", "It should", 1)
     return field, f"cannot be {first['input']!r:.60}. {rule.rstrip('.')}."
-
-
-class SettingError(InputError):
-    """One setting is wrong. A team file finds its line from `key`."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key

@@ -1,6 +1,5 @@
 """Scoring a version on tasks, alone or against another, with intervals."""
 
-import copy
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,15 +7,14 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
 from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.plugins import load_reward
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Run, Task, digest
 from mapl_flow.rewards import Reward
 from mapl_flow.rollouts import CONCURRENCY, Rollouts
-from mapl_flow.store import Store
+from mapl_flow.store import StoreLike, as_store
 from mapl_flow.tally import Tally
 from mapl_flow.tasks import Tasks, as_tasks
-from mapl_flow.team import Team
+from mapl_flow.team import Team, with_reward
 from mapl_flow.versions import Version
 
 logger = logging.getLogger(__name__)
@@ -62,7 +60,7 @@ def evaluate(
     reward: Reward | str | None = None,
     version: Version | str | None = None,
     against: Version | str | None = None,
-    store: Store | None = None,
+    store: StoreLike = None,
     samples: int = 1,
     seed: int = 0,
     concurrency: int = CONCURRENCY,
@@ -74,9 +72,8 @@ def evaluate(
     """
     if samples < 1 or concurrency < 1:
         raise InputError("samples and concurrency must be 1 or more.")
-    store, chosen = store or Store(), as_tasks(tasks)
-    team = copy.copy(team)
-    team.reward = load_reward(reward) if reward else team.reward
+    store, chosen = as_store(store), as_tasks(tasks)
+    team = with_reward(team, reward)
     if not team.reward:
         raise InputError(
             f'Team "{team.name}" has no reward to be scored by. Add "reward:" to its file, or give a reward.'
@@ -84,7 +81,8 @@ def evaluate(
     ours = team if version is None else team.with_version(version, store)
     theirs = None if against is None else team.with_version(against, store)
     if theirs and theirs._version_name == ours._version_name:
-        fix = "Choose another." if ours.version else "Train one first, with: mapl-flow train"
+        trained = store.versions(team.name)
+        fix = f'Choose another version: the newest is "{trained[-1]}".' if trained else "Train one first."
         raise InputError(f'The version "{ours._version_name}" cannot be set against itself. {fix}')
     team.check(chosen)
 

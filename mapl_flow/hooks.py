@@ -1,11 +1,12 @@
 """Hooks: a user's code that a training calls as it goes."""
 
+import inspect
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mapl_flow.errors import describe
+from mapl_flow.errors import InputError, accepts, describe, suggest
 from mapl_flow.records import Feedback, Run
 from mapl_flow.versions import Version
 
@@ -32,6 +33,24 @@ class Hooks:
 
     def on_train_end(self, version: Version) -> None:
         """The new version is in the store."""
+
+
+def check_hooks(hooks: Iterable[Hooks]) -> list[Hooks]:
+    """Refuse a hook that would never be called, or would fail every time."""
+    checked = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+    events = {
+        name: inspect.signature(method) for name, method in vars(Hooks).items() if name.startswith("on_")
+    }
+    for hook in checked:
+        if not isinstance(hook, Hooks):
+            raise InputError(f"A hook is an instance of a subclass of mapl_flow.Hooks, not {hook!r:.60}.")
+        for name in [name for name in dir(type(hook)) if name.startswith("on_")]:
+            label = f"The hook {type(hook).__name__}.{name}"
+            if name not in events:
+                raise InputError(f"{label} would never be called. {suggest(name, events)}")
+            if not accepts(getattr(hook, name), len(events[name].parameters) - 1):
+                raise InputError(f"{label} must take ({', '.join(events[name].parameters)}).")
+    return checked
 
 
 def call_hooks(hooks: Iterable[Hooks], event: str, *arguments: Any) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from mapl_flow.errors import InputError, describe, suggest
+from mapl_flow.errors import InputError, accepts, describe, suggest
 from mapl_flow.extras import EXTRAS, missing_extra
 from mapl_flow.hooks import Hooks
 from mapl_flow.records import digest
-from mapl_flow.rewards import Reward
+from mapl_flow.rewards import Reward, reward_name
 
 Group = Literal["graphs", "rewards", "trainers"]
 NOUNS: dict[Group, str] = {"graphs": "structure", "rewards": "reward", "trainers": "trainer"}
@@ -43,6 +43,9 @@ def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
         reward = load_target(reward, folder) if ".py" in reward else load_plugin("rewards", reward)
     if not callable(reward):
         raise InputError(f"A reward is a function of (task, run), and {reward!r:.60} is not a function.")
+    if not accepts(reward, 2):
+        name = reward_name(reward).partition("@")[0]
+        raise InputError(f'The reward "{name}" must take two arguments. Write it as: def {name}(task, run)')
     return reward
 
 

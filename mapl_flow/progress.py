@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from mapl_flow.records import Run
+from mapl_flow.tally import Tally
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -18,8 +19,7 @@ class ProgressBar:
     def __init__(self, label: str, total: int, *, done: int = 0, show: bool = True) -> None:
         self._label, self._total, self._first, self._done = label, total, done, done
         self._started = self._printed = time.monotonic()
-        self._rewards: list[float] = []
-        self._failed = 0
+        self._tally = Tally()
         self._line = ""
         self._timer = threading.Timer(1.0, self._print_line)
         console = Console(stderr=True)
@@ -69,11 +69,10 @@ class ProgressBar:
 
     def add_run(self, run: Run) -> None:
         """Advance by a run, and show the mean reward so far."""
-        self._failed += run.status != "ok"
-        if run.reward is not None:
-            self._rewards.append(run.reward)
-        notes = [f"reward {sum(self._rewards) / len(self._rewards):.3f}"] if self._rewards else []
-        self.advance("  ".join([*notes, f"{self._failed} failed"] if self._failed else notes))
+        tally = self._tally
+        tally.add(run)
+        notes = [f"reward {tally.mean_reward:.3f}"] if tally.mean_reward is not None else []
+        self.advance("  ".join([*notes, f"{tally.failed} failed"] if tally.failed else notes))
 
 
 def _clock(seconds: float) -> str:

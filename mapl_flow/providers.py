@@ -7,14 +7,14 @@ and a call can be cancelled in flight.
 import asyncio
 import inspect
 import os
-import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+from urllib.parse import urlsplit
 
 from tenacity import (
     AsyncRetrying,
@@ -24,14 +24,14 @@ from tenacity import (
     wait_random_exponential,
 )
 
-from mapl_flow.errors import CallError, InputError, MaplFlowError
+from mapl_flow.background import run_on_loop
+from mapl_flow.errors import CallError, InputError, MaplFlowError, UnreachableError
 from mapl_flow.records import Message
 from mapl_flow.replies import Reply, sampling_settings, split_reasoning, tool_call
 
 _LONGEST_WAIT = 60.0
 _back_off = wait_random_exponential(multiplier=1, min=0.25, max=_LONGEST_WAIT / 2)
-_start_lock = threading.Lock()
-_limits: dict[tuple[str, str | None, int], asyncio.Semaphore] = {}
+_limits: dict[Hashable, asyncio.Semaphore] = {}
 
 
 @dataclass(frozen=True)
@@ -58,26 +58,15 @@ def _litellm() -> Any:
     return litellm
 
 
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="mapl-flow-providers", daemon=True).start()
-    return loop
-
-
-def _forget_loop() -> None:
-    _loop.cache_clear()
-    _limits.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_loop)
-
-
 def litellm_arguments() -> set[str]:
     litellm = _litellm()
     named = inspect.signature(litellm.completion).parameters
-    return {*named, *litellm.types.utils.all_litellm_params, "extra_body"} - {"kwargs", "messages"}
+    return {*named, *litellm.types.utils.all_litellm_params, "extra_body"} - {
+        "kwargs",
+        "messages",
+        "stream",
+        "n",
+    }
 
 
 def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,16 +98,14 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
 
 
 def complete(endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any]) -> Future[Reply]:
-    with _start_lock:
-        loop = _loop()
-    return asyncio.run_coroutine_threadsafe(_complete(endpoint, messages, settings), loop)
+    return run_on_loop("providers", _complete(endpoint, messages, settings))
 
 
 async def _complete(endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any]) -> Reply:
     arguments = {**settings, **check_endpoint(endpoint, settings), "messages": messages}
     if template_kwargs := arguments.pop("chat_template_kwargs", None):
         arguments["extra_body"] = {**arguments.get("extra_body", {}), "chat_template_kwargs": template_kwargs}
-    key = (endpoint.model, endpoint.api_base, endpoint.max_concurrency)
+    key = (asyncio.get_running_loop(), endpoint.model, endpoint.api_base, endpoint.max_concurrency)
     limit = _limits.setdefault(key, asyncio.Semaphore(endpoint.max_concurrency))
 
     async def attempt() -> Reply:
@@ -174,11 +161,24 @@ def _explain(error: Exception, endpoint: Endpoint, attempts: int) -> MaplFlowErr
             f"{model} was not found. Check its name and any api_base. The provider said: {said}"
         )
     tries = f" after {attempts} attempts" if attempts > 1 else ""
+    if _never_connected(error):
+        # Without any user name and password in it.
+        host = urlsplit(endpoint.api_base).netloc.rpartition("@")[2] if endpoint.api_base else "its provider"
+        return UnreachableError(f"{model} could not connect to {host}{tries}. Check the server and api_base.")
     if isinstance(error, TimeoutError) or status == 408:
         return CallError(
             f"{model} gave no answer within {endpoint.timeout:g} s{tries}. Raise the agent's timeout."
         )
     return CallError(f"{model} failed{tries}: {said}")
+
+
+def _never_connected(error: BaseException | None) -> bool:
+    """litellm reports this as a status of 500, like a server that answered."""
+    for _ in range(20):
+        if type(error).__name__ in ("ConnectError", "ClientConnectorError", "ClientConnectorDNSError"):
+            return True
+        error = error and (error.__cause__ or error.__context__)
+    return False
 
 
 def _to_reply(response: Any, settings: Mapping[str, Any]) -> Reply:

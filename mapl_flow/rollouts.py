@@ -6,17 +6,19 @@ import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
+from langchain_core.runnables import RunnableConfig
+
+from mapl_flow.background import DaemonThreads
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.gate import Gate
-from mapl_flow.errors import InputError
+from mapl_flow.errors import InputError, UnreachableError
 from mapl_flow.recording import active_recorder
 from mapl_flow.recording.recorder import Recorder
-from mapl_flow.records import Origin, Run, Task, derive_seed
+from mapl_flow.records import Origin, Run, Task, derive_seed, new_id
 from mapl_flow.rewards import score
 from mapl_flow.scopes import RolloutScope
 from mapl_flow.store import Store
@@ -73,11 +75,10 @@ class _Job:
         self._plan = plan
         self._seed = secrets.randbits(63) if plan.seed is None else plan.seed
         self._any_succeeded = False
+        self._unreachable: UnreachableError | None = None
         self._gate = Gate()
         self._scoring = asyncio.Semaphore(_REWARDS_AT_ONCE)
-        # Python's default has 6 threads on 2 cores, which would cap the batch of a graph with sync nodes.
-        threads = plan.concurrency * (len(plan.team.agents) + 2)
-        self._gate.set_default_executor(ThreadPoolExecutor(threads, thread_name_prefix="mapl-flow-node"))
+        self._gate.set_default_executor(DaemonThreads())
         context = contextvars.copy_context()
         context.run(active_recorder.set, None)
         self._main = self._gate.create_task(self._run_all(), context=context)
@@ -119,12 +120,16 @@ class _Job:
         async def work() -> None:
             for index, (task, seed) in remaining:
                 await self._run_one(index, task, seed)
+                if self._unreachable and not self._any_succeeded:
+                    break
             self._gate.live_runs -= 1
 
         self._gate.live_runs = self._plan.concurrency
         async with asyncio.TaskGroup() as group:
             for _ in range(self._plan.concurrency):
                 group.create_task(work())
+        if self._unreachable and next(remaining, None):
+            raise self._unreachable
 
     async def _run_one(self, index: int, task: Task, seed: int) -> None:
         plan = self._plan
@@ -132,27 +137,22 @@ class _Job:
         recorder = Recorder(recorded.append)
         scope = RolloutScope(index, seed, self._gate, recorder.address_of, plan.origin == "rollout")
 
+        config = RunnableConfig(callbacks=[recorder, scope], recursion_limit=_MOST_GRAPH_STEPS)
+        if plan.team.graph.checkpointer:
+            config["configurable"] = {"thread_id": new_id()}
+
         def labelled() -> Run:
             return replace(recorded[0], task=task, origin=plan.origin, seed=seed, training=plan.training)
 
         try:
             try:
-                await plan.team.ainvoke(
-                    task,
-                    {
-                        "callbacks": [recorder, scope],
-                        "recursion_limit": _MOST_GRAPH_STEPS,
-                        **(
-                            {"configurable": {"thread_id": secrets.token_hex(16)}}
-                            if plan.team.graph.checkpointer
-                            else {}
-                        ),
-                    },
-                )
+                await plan.team.ainvoke(task, config)
             except Exception as error:
                 # A wrong key or model name would fail every run alike, so it stops the job with one message.
                 if not recorded or (isinstance(error, InputError) and not self._any_succeeded):
                     raise
+                if isinstance(error, UnreachableError):
+                    self._unreachable = error
             run = labelled()
             if run.status == "ok":
                 self._any_succeeded = True

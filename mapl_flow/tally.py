@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 class Tally:
     def __init__(self, runs: Iterable[Run] = ()) -> None:
         self.runs = self.failed = self.unscored = 0
+        self._scored, self._total = 0, 0.0
         self._first_error = self._first_reward_error = ""
         self._answers: Counter[str] = Counter()
         self._cut: Counter[str] = Counter()
@@ -26,12 +27,17 @@ class Tally:
         elif run.feedback and run.reward is None:
             self.unscored += 1
             if error := run.feedback[-1].error:
-                self._first_reward_error = (
-                    self._first_reward_error or f" On run {run.id[:8]} it raised {error}"
-                )
+                self._first_reward_error = self._first_reward_error or f" The first, {run.id[:8]}: {error}"
+        if run.reward is not None:
+            self._scored += 1
+            self._total += run.reward
         for call in run.calls:
             self._answers[call.agent] += call.kind == "model"
             self._cut[call.agent] += call.finish_reason == "length"
+
+    @property
+    def mean_reward(self) -> float | None:
+        return self._total / self._scored if self._scored else None
 
     def problems(self) -> list[str]:
         found = []

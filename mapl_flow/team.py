@@ -1,6 +1,7 @@
 """A team: a compiled LangGraph graph with a name, its agents, a reward and a version."""
 
 import copy
+import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -15,13 +16,16 @@ from mapl_flow.plugins import load_reward
 from mapl_flow.records import BASE, Task
 from mapl_flow.rewards import Reward
 from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, VersionScope, Weights
-from mapl_flow.store import Store
+from mapl_flow.store import StoreLike, as_store
+from mapl_flow.templates import placeholders
 from mapl_flow.versions import Version
 
 if TYPE_CHECKING:
     from langgraph.pregel import Pregel
 
     from mapl_flow.engine.lora import Adapter
+
+logger = logging.getLogger(__name__)
 
 
 class Team(Runnable[Any, Any]):
@@ -58,12 +62,14 @@ class Team(Runnable[Any, Any]):
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self._version_name!r})"
 
-    def with_version(self, version: Version | str, store: Store | None = None) -> Self:
+    def with_version(self, version: Version | str, store: StoreLike = None) -> Self:
         """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`."""
         if isinstance(version, str):
-            found = None if version == BASE else (store or Store()).version(self.name, version)
+            found = None if version == BASE else as_store(store).version(self.name, version)
         else:
             found = version
+        if found:
+            _check_adapters_have_agents(found, self.agents)
         team = self._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
         team.version = found
         return team
@@ -85,16 +91,20 @@ class Team(Runnable[Any, Any]):
         team._version_name = name
         return team
 
-    def check(self, tasks: Sequence[Task] = (), *, with_reward: bool = True) -> None:
+    def check(self, tasks: Sequence[Task] = (), *, reward: bool = True) -> None:
         """Raise InputError for whatever would stop a job on these tasks, without loading any weights."""
         for task in tasks:
             self._as_state(task)
             if self._check_task:
                 self._check_task(task)
-        if with_reward and (check_reward := getattr(self.reward, "check", None)):
+        if reward and (check_reward := getattr(self.reward, "check", None)):
             check_reward(list(self.agents), tasks)
         for agent in self.agents.values():
             agent.check()
+            if tasks and {"input", *tasks[0].fields} & set(placeholders(agent.system or "")):
+                logger.warning(
+                    'Agent "%s" names a column in "system", which is sent as it is. Use "prompt".', agent.name
+                )
 
     def _as_state(self, input: Any) -> Any:
         """Text or a task, in the form that the graph takes. LangGraph drops keys that it does not know."""
@@ -131,6 +141,17 @@ class Team(Runnable[Any, Any]):
         return self.graph.astream(self._as_state(input), self._config(config), **kwargs)
 
 
+def with_reward(team: Team, reward: Reward | str | None) -> Team:
+    """The team for one job, with the job's own reward if it has one."""
+    if not isinstance(team, Team):
+        raise InputError(
+            f"Give a Team, such as load_team(path) or Team(graph, ...), not a {type(team).__name__}."
+        )
+    team = copy.copy(team)
+    team.reward = load_reward(reward) if reward else team.reward
+    return team
+
+
 def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
     named: dict[str, Agent] = {}
     for agent in agents:
@@ -141,6 +162,19 @@ def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
             raise InputError(f'Two agents are named "{agent.name}". Give each its own name.')
         named[agent.name] = agent
     return named
+
+
+def _check_adapters_have_agents(version: Version, agents: Mapping[str, Agent]) -> None:
+    """A renamed agent would otherwise run untrained under the version's name."""
+    trained = [name for name, artifact in version.artifacts.items() if artifact.kind == "adapter"]
+    if gone := [name for name in trained if name not in agents]:
+        problem = (
+            f"Version {version} has adapters for {', '.join(gone)}, "
+            f"and the team's agents are {', '.join(agents)}."
+        )
+        if gone == trained:
+            raise InputError(f"{problem} Give them their old names, or use the version base.")
+        logger.warning("%s Those adapters are not used.", problem)
 
 
 def _weights_in(version: Version | None, agent: Agent) -> Weights:

@@ -13,7 +13,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, SettingError, suggest
 from mapl_flow.plugins import load_hook, load_plugin, load_reward, plugin_names
-from mapl_flow.store import Store
+from mapl_flow.store import StoreLike
 from mapl_flow.team import Team
 from mapl_flow.text_files import read_text
 from mapl_flow.versions import Version
@@ -22,7 +22,7 @@ _TEAM_KEYS = ("name", "structure", "agents", "reward", "options", "hooks")
 
 
 def load_team(
-    path: str | PathLike[str], *, version: Version | str | None = None, store: Store | None = None
+    path: str | PathLike[str], *, version: Version | str | None = None, store: StoreLike = None
 ) -> Team:
     """The team that a file describes, at a version. Paths in the file are relative to it."""
     team = _TeamFile(Path(path)).team()
@@ -44,7 +44,7 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
             if key.value in written:
                 raise yaml.MarkedYAMLError(
-                    problem=f'"{key.value}" is given twice', problem_mark=key.start_mark
+                    problem=f'"{key.value}" is given twice', problem_mark=key.start_mark, note="Keep one."
                 )
             written.add(key.value)
         self.flatten_mapping(node)
@@ -68,9 +68,11 @@ class _TeamFile:
         except (yaml.YAMLError, ValueError) as error:
             mark = getattr(error, "problem_mark", None)
             place = f"{path}, line {mark.line + 1}" if mark else path
+            fix = getattr(error, "note", None) or (
+                "Indent with spaces, and put quotes around text that has a colon or starts with a brace."
+            )
             raise InputError(
-                f"{place} is not valid YAML: {getattr(error, 'problem', error)}. Check the indentation, "
-                "and put quotes around text that has a colon or starts with a brace."
+                f"{place} is not valid YAML: {getattr(error, 'problem', error)}. {fix}"
             ) from error
         if not isinstance(self._top, _Section):
             raise InputError(f"{path} is not a team file. Write a working one with: mapl-flow init")
@@ -118,6 +120,8 @@ class _TeamFile:
         for name, own in sections.items():
             line = sections.lines[name]
             if not isinstance(own, _Section | None) or "name" in (own or {}):
+                if name in _TEAM_KEYS:
+                    raise self._error(line, f'"{name}" is read as an agent here. Remove its indentation.')
                 raise self._error(
                     line, f'Under "{name}", give that agent\'s settings, such as prompt or model.'
                 )
@@ -128,7 +132,10 @@ class _TeamFile:
                 agents.append(Agent(name, **settings))
             except SettingError as error:
                 lines = {**self._top.lines, "name": line, **(own.lines if own else {})}
-                raise self._error(lines.get(error.key, line), str(error)) from error
+                message = str(error)
+                if error.key in defaults.keys() - Agent.model_fields.keys() - set(own or ()):
+                    message = f"{message} The team's own keys are: {', '.join(_TEAM_KEYS)}."
+                raise self._error(lines.get(error.key, line), message) from error
         return agents
 
     def _resolve(self, model: str) -> str:

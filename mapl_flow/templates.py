@@ -23,8 +23,9 @@ def fill(template: str, values: Mapping[str, Any], agent: str) -> str:
         key = name if name in values else name.lower()
         if key not in values:
             raise InputError(
-                f'The prompt of agent "{agent}" uses {{{name}}}, and the task has no such column. '
-                f"It can use: {', '.join(values)}. For literal braces, write {{{{{name}}}}}."
+                f'The prompt of agent "{agent}" uses {{{name}}}, which is no column of the task and '
+                f"no earlier teammate. It can use: {', '.join(values)}. "
+                f"For literal braces, write {{{{{name}}}}}."
             )
         value = values[key]
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

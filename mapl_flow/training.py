@@ -1,6 +1,5 @@
 """`train`, and what a trainer plugin is: a config with a `fit`, which is given a `Training`."""
 
-import copy
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mapl_flow.errors import InputError, MaplFlowError, describe, explain_invalid
-from mapl_flow.hooks import Hooks, call_hooks
-from mapl_flow.plugins import load_plugin, load_reward
+from mapl_flow.hooks import Hooks, call_hooks, check_hooks
+from mapl_flow.plugins import load_plugin
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Feedback, Run, Task, digest, new_id
 from mapl_flow.rewards import Reward, is_scored, reward_name, score
 from mapl_flow.rollouts import CONCURRENCY, Rollouts
-from mapl_flow.store import Store
+from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
 from mapl_flow.tally import Tally
 from mapl_flow.tasks import Tasks, as_tasks
-from mapl_flow.team import Team
+from mapl_flow.team import Team, with_reward
 from mapl_flow.versions import Artifact, Version
 
 if TYPE_CHECKING:
@@ -171,7 +170,7 @@ def train(
     team: Team,
     *,
     tasks: Tasks | None = None,
-    store: Store | None = None,
+    store: StoreLike = None,
     reward: Reward | str | None = None,
     start: Version | str | None = None,
     hooks: Sequence[Hooks] = (),
@@ -185,7 +184,8 @@ def train(
     stopped early, with its settings. Other keyword arguments are the trainer's settings.
     """
     kind = load_trainer(algorithm)
-    store = store or Store()
+    store, team = as_store(store), with_reward(team, reward)
+    hooks = [*check_hooks(team.hooks), *check_hooks(hooks)]
     chosen = None if tasks is None else as_tasks(tasks)
     tasks_hash = None if chosen is None else digest([task.id for task in chosen])
     stopped = _stopped_training(store, team, algorithm, tasks_hash) if resume else None
@@ -197,8 +197,7 @@ def train(
         key, problem = explain_invalid(error, kind.model_fields)
         raise InputError(f'The {algorithm} setting "{key}" {problem}') from None
 
-    team = copy.copy(team) if start is None else team.with_version(start, store)
-    team.reward = load_reward(reward) if reward else team.reward
+    team = team if start is None else team.with_version(start, store)
     if chosen:
         team.check(chosen)
     config = trainer.model_dump(mode="json")
@@ -207,9 +206,7 @@ def train(
     if stopped:
         _check_same_reward(stopped.reward, scored_by)
         record = replace(record, id=stopped.id, started_at=stopped.started_at)
-    training = Training(
-        record, team, store, chosen, [*team.hooks, *hooks], progress=progress, only_reward=bool(reward)
-    )
+    training = Training(record, team, store, chosen, hooks, progress=progress, only_reward=bool(reward))
     store._trainings.begin(record)
     training.folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -1,4 +1,5 @@
 import asyncio
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -107,6 +108,16 @@ def test_a_wrong_key_or_model_stops_a_job_with_one_message(store, provider, stat
     assert len(provider.requests) < 100
 
 
+def test_a_server_that_is_down_stops_a_job_early_and_is_named(store):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        host = f"127.0.0.1:{unheard.getsockname()[1]}"
+        team = single([Agent("a", "openai/x", api_base=f"http://{host}/v1", max_retries=0)])
+        with pytest.raises(CallError, match=f"could not connect to {host}"):
+            list(Rollouts(team, [Task(str(i)) for i in range(50)], store, "live", concurrency=4))
+    assert [run.status for run in store.runs()] == ["failed"] * 4
+
+
 def test_a_key_reaches_neither_the_store_nor_an_error(store, provider):
     key = "sk-not-a-real-key-0123456789"
     agent = provider.agent("a", api_key=key, extra_headers={"X-Token": key})
@@ -151,6 +162,8 @@ def test_tool_arguments_that_are_not_json_are_an_invalid_call(provider):
         ({"modle": "openai/x"}, 'Did you mean "model"'),
         ({"model": "openai/x", "max_tokens": 0}, '"max_tokens" cannot be 0'),
         ({"model": "local/x", "top_k": "many"}, '"top_k" cannot be'),
+        ({"model": "openai/x", "api_base": "127.0.0.1:8000"}, "Start it with http://"),
+        ({"model": "openai/x", "stream": True}, 'no setting "stream"'),
         ({}, '"model" is missing'),
     ],
 )

@@ -99,8 +99,12 @@ def test_the_whole_loop_works_from_the_command_line(cli, files):
         ("  up:", "  low:", 'line 8 is not valid YAML: "low" is given twice'),
         ("  up:", "  ../up:", 'line 8: Agent "../up": "name" cannot be \'../up\''),
         ('"Say {input}"', "Say: {input}", "line 7 is not valid YAML"),
-        ('"Say {input}"', "{input}", 'line 7: Agent "low": "prompt" cannot be'),
-        ("{input}", "{subject}", "uses {subject}, and the task has no such column. It can use: topic, input"),
+        (
+            '"Say {input}"',
+            "{input}",
+            'line 7: Agent "low": "prompt" cannot be a mapping. In YAML, put quotes',
+        ),
+        ("{input}", "{subject}", "no earlier teammate. It can use: topic, input"),
         ("toy_task.py:cases", "tdlr", 'line 9: There is no reward "tdlr". Did you mean "tldr"?'),
         ("toy_task.py:cases", "gone.py:cases", "line 9: There is no file gone.py"),
         (":cases", ":case", 'line 9: toy_task.py has no "case". Did you mean "cases"?'),
@@ -140,6 +144,8 @@ def test_a_mistake_in_a_team_file_gets_one_message_before_any_run(cli, files, st
         ("run team.yaml --tasks broken.jsonl", "broken.jsonl, line 2"),
         ("run team.yaml --input x --reward broken.py:f", "broken.py, line 2 could not be run: NameError"),
         ("run team.yaml --input x --version v1", 'no version "v1"'),
+        ("run team.yaml --input x --limit 1", "choose among --tasks"),
+        ("runs list --store tasks.csv", "cannot hold a store: file is not a database"),
         ("runs show abc", 'There is no run "abc"'),
         ("feedback abc", "Give --reward X or --better-than RUN"),
         ("train madop team.yaml --steps 1", 'There is no trainer "madop". Did you mean "madpo"?'),
@@ -211,6 +217,34 @@ def test_some_failed_runs_are_a_warning_and_all_are_a_failed_job(cli, api_team, 
     assert cli("run", "api.yaml", "--input", "b").code == 1
 
 
+@pytest.mark.parametrize(
+    ("reward", "value", "warning"),
+    [
+        ("def f(task, run):\n    print('debug')\n    return 1", 1, "debug"),
+        ("async def f(task, run):\n    return 2", 2, ""),
+        ("def f(task, run):\n    return task.fields['answr']", None, "KeyError: 'answr' (mine.py, line 2)"),
+        ("def f(task, run):\n    raise SystemExit", None, "SystemExit"),
+    ],
+)
+def test_whatever_a_reward_does_stdout_is_json(cli, api_team, reward, value, warning):
+    Path("mine.py").write_text(reward)
+    result = cli("run", "api.yaml", "--input", "x", "--reward", "mine.py:f", "--json")
+    assert result.json["reward"] == value
+    assert warning in result.err
+
+
+@pytest.mark.parametrize(
+    ("setting", "warning"),
+    [
+        ("prompt: Summarize.", "is never shown the task"),
+        ("system: About {input}", 'names a column in "system"'),
+    ],
+)
+def test_a_template_that_cannot_be_meant_gets_a_warning(cli, api_team, setting, warning):
+    edit("agents:", f"{setting}\nagents:", "api.yaml")
+    assert warning in cli("run", "api.yaml", "--input", "x").err
+
+
 def test_a_models_text_cannot_send_commands_to_the_terminal(cli, api_team, provider):
     provider.answer = lambda _: "\x1b[2J[bold]hi\r"
     printed = cli("run", "api.yaml", "--input", "\x1b]0;title\x07").out
@@ -265,12 +299,14 @@ def test_a_third_partys_trainer_is_listed_gets_flags_and_makes_a_version(cli, fi
 def test_ctrl_c_keeps_every_finished_run(api_team, provider, store):
     provider.answer = lambda request: time.sleep(60 * (request["messages"][0]["content"] == "slow")) or "ok"
     Path("tasks.txt").write_text("a\nslow\nb\nc\n")
-    arguments = [*PROGRAM, "run", "api.yaml", "--tasks", "tasks.txt", "--json"]
+    Path("judge.py").write_text("import time\ndef f(task, run): time.sleep(60 * (task.input == 'c'))")
+    arguments = [*PROGRAM, "run", "api.yaml", "--tasks", "tasks.txt", "--reward", "judge.py:f", "--json"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         printed = json.loads(process.stdout.readline())
         assert store.run(printed["id"]).input == "a"
-        while len(list(store.runs())) < 3:
+        while len(list(store.runs())) < 2:
             time.sleep(0.05)
+        time.sleep(1)
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=30)[1].endswith("Stopped. Every finished run is in the store.\n")
     assert process.returncode == 130

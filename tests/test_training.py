@@ -14,7 +14,7 @@ from langgraph.graph import START, StateGraph
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mapl_flow import Hooks, InputError, MaplFlowError, Store, Task, Team, evaluate, record, train
+from mapl_flow import Agent, Hooks, InputError, MaplFlowError, Store, Task, Team, evaluate, record, train
 from mapl_flow.engine import chat_format, engine_for
 from mapl_flow.engine.work import Example
 from mapl_flow.rollouts import Rollouts
@@ -409,10 +409,18 @@ def test_a_version_is_refused_for_an_agent_whose_model_has_changed(store, model,
         toy_team(make_model("qwen3")).with_version(version)
 
 
+def test_a_version_notices_agents_that_were_renamed(model, caplog):
+    version = train("magrpo", toy_team(model), tasks=TASKS, store="runs.db", steps=1, **FAST)
+    with pytest.raises(InputError, match="has adapters for low, up, and the team's agents are a, b"):
+        parallel([Agent("a", model), Agent("b", model)]).with_version(version)
+    parallel([Agent("low", model), Agent("b", model)], name="toy").with_version("v1", "runs.db")
+    assert "has adapters for up, and the team's agents are low, b" in caplog.text
+
+
 def test_rollouts_ignore_top_p_and_logged_runs_with_it_are_pointed_to_madpo(store, model):
     team = toy_team(model, top_p=0.5)
     log_runs(team, store)
-    with pytest.raises(InputError, match=r"32 of 32 runs were not sampled by the version base.*madpo can"):
+    with pytest.raises(InputError, match=r"32 of 32 runs: 0 are not of the version base, and 32 .*madpo can"):
         train("magrpo", team, store=store)
     version = train("magrpo", team, tasks=TASKS, store=store, steps=1, **FAST)
     assert all("top_p" not in call.settings for call in store.run(version.runs[0]).calls)
@@ -454,6 +462,14 @@ def test_rollouts_that_all_tie_end_the_training_early_with_the_counts(store, mod
         ({}, {"learning_rat": 1}, 'Did you mean "learning_rate"'),
         ({}, {"samples": 1}, '"samples" cannot be 1'),
         ({}, {"start": "v7"}, 'has no version "v7"'),
+        ({}, {"reward": lambda run: 1}, "must take two arguments"),
+        ({}, {"hooks": [Hooks]}, "A hook is an instance"),
+        ({}, {"hooks": [type("Mine", (Hooks,), {"on_steps": print})()]}, 'Did you mean "on_step"'),
+        (
+            {},
+            {"hooks": [type("Mine", (Hooks,), {"on_step": lambda self: 0})()]},
+            r"take \(self, step, metrics",
+        ),
     ],
 )
 def test_a_training_that_cannot_work_is_refused_before_any_run(store, model, team, settings, message):

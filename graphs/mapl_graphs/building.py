@@ -1,5 +1,6 @@
 """What the structures share: their state, the node that an agent becomes, and the team around the graph."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -13,6 +14,8 @@ from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team, by_name
 from mapl_flow.templates import fill, placeholders
+
+logger = logging.getLogger(__name__)
 
 # No agent can have this name.
 _ANSWER = "(answer)"
@@ -51,6 +54,8 @@ class TeamBuilder:
     def add_agent(self, agent: Agent, *, sees: Sequence[str] = ()) -> None:
         """Add a node with the agent's name. It is shown the answers of the teammates in `sees`."""
         self._sees[agent.name] = sees
+        if not sees and not placeholders(agent.prompt):
+            logger.warning('Agent "%s" is never shown the task. Put {input} in its prompt.', agent.name)
 
         def messages(state: TeamState) -> list[BaseMessage]:
             if "input" not in state:

@@ -43,7 +43,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     handler = StderrHandler()
-    loggers = [logging.getLogger(package) for package in ("mapl_flow", "mapl_trainers")]
+    loggers = [logging.getLogger(package) for package in ("mapl_flow", "mapl_graphs", "mapl_trainers")]
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

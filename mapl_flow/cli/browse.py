@@ -43,9 +43,8 @@ def list_runs(
     from mapl_flow.store import Store
 
     filters: dict[str, Any] = {"team": team, "version": version, "origin": origin, "status": status}
-    found = Store(store).runs(
-        **filters, limit=limit or (None if json else _SHOWN), newest_first=True, calls=False
-    )
+    opened = Store(store)
+    found = opened.runs(**filters, limit=limit or (None if json else _SHOWN), newest_first=True, calls=False)
     if json:
         for run in found:
             say_json(run_summary(run))
@@ -66,10 +65,9 @@ def list_runs(
             )
         )
     if len(rows) == 1:
-        first = (
-            f"There are no runs yet. Make one with: {command('run', 'TEAM', '--input', 'TEXT', store=store)}"
-        )
-        note("No run matches." if any(filters.values()) else first)
+        first = command("run", "TEAM", "--input", "TEXT", store=store)
+        place = opened._database.name
+        note(f"No run in {place} matches." if any(filters.values()) else f"{place} has no runs. Try: {first}")
         return
     taken = sum(max(map(len, column)) + 2 for column in list(zip(*rows, strict=True))[:-1])
     table([(*row[:-1], clip(row[-1], max(terminal_width() - taken, 16))) for row in rows])

@@ -5,6 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from mapl_flow.cli.printing import keep_stdout_for_json
+from mapl_flow.errors import InputError
+from mapl_flow.records import Task
+from mapl_flow.tasks import read_tasks
+
 TeamFile = Annotated[Path, Argument(metavar="TEAM", help="A team file.")]
 TaskFile = Annotated[
     Path | None, Option("--tasks", metavar="FILE", help="Tasks as JSON Lines, JSON, CSV, TSV or plain lines.")
@@ -28,4 +33,16 @@ StoreUrl = Annotated[
         help="A database URL or SQLite file. By default $MAPL_FLOW_STORE or .mapl-flow/store.db.",
     ),
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Json = Annotated[bool, Option("--json", callback=keep_stdout_for_json, help="Print JSON.")]
+
+
+def chosen_tasks(
+    file: Path | None, input_field: str | None, skip: int, limit: int | None
+) -> list[Task] | None:
+    if file:
+        return read_tasks(file, input_field=input_field, skip=skip, limit=limit)
+    if input_field or skip or limit is not None:
+        raise InputError(
+            "--input-field, --skip and --limit choose among --tasks. Give it, or leave them out."
+        )
+    return None

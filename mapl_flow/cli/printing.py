@@ -9,16 +9,21 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.cells import cell_len, set_cell_size
+from typer import Context
 
 from mapl_flow.records import Run
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 
 
 def _inert(text: str) -> str:
@@ -39,13 +44,21 @@ class StderrHandler(logging.Handler):
         note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
+def keep_stdout_for_json(context: Context, asked: bool) -> bool:
+    """Until the command ends, what a user's reward or hook prints goes to stderr."""
+    if asked:
+        context.call_on_close(partial(_json_stream.reset, _json_stream.set(sys.stdout)))
+        context.with_resource(redirect_stdout(sys.stderr))
+    return asked
+
+
 def say_json(value: Any) -> None:
     def plain(item: Any) -> Any:
         if is_dataclass(item):
             return {field.name: getattr(item, field.name) for field in fields(item)}
         return item.isoformat() if isinstance(item, datetime) else str(item)
 
-    print(json.dumps(value, default=plain))
+    print(json.dumps(value, default=plain), file=_json_stream.get())
 
 
 def run_summary(run: Run) -> dict[str, Any]:

@@ -39,23 +39,19 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Run a team, score its runs and record them."""
-    from mapl_flow import Store, load_team, read_tasks
-    from mapl_flow.plugins import load_reward
+    from mapl_flow import Store, load_team
     from mapl_flow.progress import ProgressBar
     from mapl_flow.rollouts import Rollouts
     from mapl_flow.tally import Tally
+    from mapl_flow.team import with_reward
 
     if (text is None) == (tasks is None) or (tasks and field):
         raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
     opened = Store(store)
-    team = load_team(team_file, version=version, store=opened)
-    team.reward = load_reward(reward) if reward else team.reward
-    if tasks:
-        chosen = read_tasks(tasks, input_field=input_field, skip=skip, limit=limit)
-    else:
-        chosen = [_typed_task(text or "", field or [])]
+    team = with_reward(load_team(team_file, version=version, store=opened), reward)
+    chosen = options.chosen_tasks(tasks, input_field, skip, limit) or [_typed_task(text or "", field or [])]
     # A task typed by hand has no expected answer. Its reward may be missing, and it is still worth running.
-    team.check(chosen, with_reward=tasks is not None)
+    team.check(chosen, reward=tasks is not None)
 
     tally, total = Tally(), len(chosen) * samples
     with ProgressBar("Running", total, show=total > 1) as bar:
@@ -70,12 +66,15 @@ def run(
     tally.warn()
     if not json:
         show = command("runs", "show", one.id[:8], store=store)
-        note(f"Stored {total} runs. See one with: {show}" if total > 1 else f"See its calls with: {show}")
+        mean = "" if tally.mean_reward is None else f", with a mean reward of {tally.mean_reward:.3f}"
+        note(f"Stored {total} runs{mean}. See one with: {show}" if total > 1 else f"See its calls: {show}")
 
 
 def _typed_task(text: str, fields: list[str]) -> Task:
     if not text.strip():
         raise InputError("--input is empty. Give it the task's text.")
+    # In an ASCII locale, Python reads other bytes of an argument as lone surrogates.
+    text, *fields = (one.encode(errors="surrogateescape").decode(errors="replace") for one in (text, *fields))
     for field in fields:
         if "=" not in field:
             raise InputError(f'--field "{field}" has no value. Write it as NAME=VALUE.')

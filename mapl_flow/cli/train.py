@@ -114,16 +114,12 @@ def _train(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    from mapl_flow import Store, load_team, read_tasks, train
+    from mapl_flow import Store, load_team, train
 
-    if not tasks and (input_field or skip or limit is not None):
-        raise InputError(
-            "--input-field, --skip and --limit choose among --tasks. Give --tasks, or leave them out."
-        )
     version = train(
         algorithm,
         load_team(team_file),
-        tasks=read_tasks(tasks, input_field=input_field, skip=skip, limit=limit) if tasks else None,
+        tasks=options.chosen_tasks(tasks, input_field, skip, limit),
         store=Store(store),
         reward=reward,
         start=start,

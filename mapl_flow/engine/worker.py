@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from mapl_flow.background import settle
 from mapl_flow.engine.chat import ChatFormat
 from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
 from mapl_flow.engine.lora import AdaptedModel, Adapter
@@ -69,12 +70,8 @@ class Engine:
         abandoned = threading.Event()
 
         def job() -> None:
-            if future.set_running_or_notify_cancel():
-                self._abandoned = abandoned
-                try:
-                    future.set_result(work())
-                except BaseException as error:
-                    future.set_exception(error)
+            self._abandoned = abandoned
+            settle(future, work)
 
         self._jobs.put(job)
         try:

@@ -8,7 +8,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers.context import register_configure_hook
 
 from mapl_flow.recording.recorder import Recorder
-from mapl_flow.store import Store
+from mapl_flow.store import Store, StoreLike, as_store
 
 active_recorder: ContextVar[BaseCallbackHandler | None] = ContextVar("mapl_flow_recorder", default=None)
 register_configure_hook(active_recorder, inheritable=True)
@@ -43,6 +43,6 @@ class Recording:
         await asyncio.to_thread(self._store._writer.flush)
 
 
-def record(store: Store | None = None) -> Recording:
+def record(store: StoreLike = None) -> Recording:
     """Use with `with` or `async with`. The runs are durable once the block has exited."""
-    return Recording(store or Store())
+    return Recording(as_store(store))

@@ -3,15 +3,18 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
 from numbers import Real
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from mapl_flow.background import run_on_loop
 from mapl_flow.errors import InputError, describe
 from mapl_flow.records import Feedback, Run, Score, Task, digest
 
-Reward = Callable[[Task, Run], float | Score | None]
+Reward = Callable[[Task, Run], float | Score | Awaitable[float | Score | None] | None]
 
 # Given the agents' names and the tasks, raises InputError if the reward could not score them.
 RewardCheck = Callable[[Sequence[str], Sequence[Task]], None]
@@ -34,12 +37,18 @@ def reward_name(reward: Reward) -> str:
     before and after an edit, are different rewards, whose values must not be compared.
     """
     inner = getattr(reward, "func", reward)
-    function = inner if hasattr(inner, "__code__") else type(inner).__call__
+    function = _function_of(reward)
     settings = [*getattr(reward, "args", ()), *getattr(reward, "keywords", {}).values()]
     settings += getattr(function, "__defaults__", None) or ()
     simple = [value for value in settings if isinstance(value, str | int | float)]
-    code = _content(getattr(inspect.unwrap(function), "__code__", None))
+    code = _content(getattr(function, "__code__", None))
     return f"{getattr(inner, '__name__', type(inner).__name__)}@{digest([code, simple])[:6]}"
+
+
+def _function_of(reward: Reward) -> Any:
+    """The function behind a partial, a decorator or a callable object."""
+    inner = inspect.unwrap(getattr(reward, "func", reward))
+    return inner if hasattr(inner, "__code__") else type(inner).__call__
 
 
 def is_scored(feedback: Feedback) -> bool:
@@ -58,15 +67,24 @@ def score(reward: Reward, run: Run) -> Feedback:
     """Apply a reward. Whatever goes wrong, the value is missing and never 0."""
     name = reward_name(reward)
     try:
-        result = reward(run.task, run)
+        result: Any = reward(run.task, run)
+        if inspect.iscoroutine(result):
+            result = run_on_loop("rewards", result).result()
         if result is None:
             return Feedback(None, "function", name)
         if not isinstance(result, Score):
             result = Score(result)
         metrics = {str(key): finite(value, f'The metric "{key}"') for key, value in result.metrics.items()}
         return Feedback(finite(result.value, "A reward"), "function", name, metrics=metrics)
-    except Exception as error:
-        return Feedback(None, "function", name, error=describe(error))
+    except (Exception, SystemExit) as error:
+        return Feedback(None, "function", name, error=describe(error) + _place(error, reward))
+
+
+def _place(error: BaseException, reward: Reward) -> str:
+    """The last line of the reward's own file that the error passed through."""
+    file = getattr(getattr(_function_of(reward), "__code__", None), "co_filename", "")
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f" ({Path(file).name}, line {lines[-1]})" if lines and not isinstance(error, InputError) else ""
 
 
 def finite(value: Any, what: str) -> float:

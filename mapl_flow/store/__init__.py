@@ -70,6 +70,9 @@ class Store:
         """Runs in the order that they were stored, a page at a time. `calls=False` leaves out their calls."""
         table = tables.runs
         given = {"team": team, "version": version, "status": status, "task": task, "training": training}
+        for key, value in given.items():
+            if not isinstance(value, str | None):
+                raise InputError(f"{key} must be a name or an id, and not a {type(value).__name__}.")
         query = select(table).filter_by(**{key: value for key, value in given.items() if value is not None})
         if status is not None:
             _check_choice("status", status, get_args(Status))
@@ -160,7 +163,9 @@ class Store:
         return named[name]
 
     def _find(self, connection: Connection, run_id: str) -> RowMapping:
-        start = str(run_id).lower()
+        if not isinstance(run_id, str):
+            raise InputError(f"Give a run's id, such as run.id, and not a {type(run_id).__name__}.")
+        start = run_id.lower()
         rows: Sequence[RowMapping] = []
         if start.isascii() and start.isalnum():
             query = select(tables.runs).where(
@@ -174,6 +179,13 @@ class Store:
         if len(rows) > 1:
             raise InputError(f'Several runs start with "{run_id}". Give more of the id.')
         return rows[0]
+
+
+StoreLike = Store | str | os.PathLike[str] | None
+
+
+def as_store(store: StoreLike) -> Store:
+    return store if isinstance(store, Store) else Store(store)
 
 
 def _check_choice(what: str, value: str, choices: Sequence[str]) -> str:

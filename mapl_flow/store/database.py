@@ -1,5 +1,6 @@
 """Connecting to a database, and bringing its schema up to date."""
 
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ REVISION = "0001"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60
+_WRONG_PLACE = re.compile("unable to open|is not a database|already exists")
 
 
 def parse_url(location: str) -> URL:
@@ -67,6 +69,9 @@ class Database:
         except (DBAPIError, OSError) as error:
             # SQLAlchemy's own message quotes the statement, with the user's text in it.
             reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            if not self._ready and (isinstance(error, OSError) or _WRONG_PLACE.search(reason)):
+                fix = "Choose a file or database of its own with --store."
+                raise InputError(f"{self.name} cannot hold a store: {reason}. {fix}") from None
             raise MaplFlowError(f"The store {self.name} could not be used: {reason}") from None
 
     @contextmanager

@@ -24,6 +24,7 @@ class Counts:
     """What became of the runs. Only the usable ones give a signal."""
 
     runs: int = 0
+    source: str = ""
     failed: int = 0
     unrewarded: int = 0
     alone: int = 0
@@ -47,8 +48,9 @@ class Counts:
         error = (
             f" The commonest error: {self.errors.most_common(1)[0][0].rstrip('.')}." if self.errors else ""
         )
+        source = f' from "{self.source}"' if self.source else ""
         return (
-            f"Of {self.runs} runs, {self.failed} failed, {self.unrewarded} have no reward, "
+            f"Of {self.runs} runs, {self.failed} failed, {self.unrewarded} have no reward{source}, "
             f"{self.alone} are the only rewarded run of their task, "
             f"and {self.tied} tie with all others of their task.{error} " + max(fixes, key=fixes.__getitem__)
         )
@@ -86,7 +88,7 @@ def _source(feedback: Feedback) -> str:
 
 
 def _group(runs: Sequence[Run], source: str) -> tuple[list[Group], Counts]:
-    counts = Counts(len(runs))
+    counts = Counts(len(runs), source)
     by_task: dict[str, list[tuple[Run, float]]] = defaultdict(list)
     for run in sorted(runs, key=content_order):
         values = [f.value for f in run.feedback if _counts(f) and _source(f) == source]

@@ -98,11 +98,13 @@ class MAGRPO(LoopSettings):
         start = training.team._version_name
         runs = [run for run in logged if run.status != "ok" or (run.version == start and on_policy(run))]
         groups, counts = group_runs(runs, self.reward_source)
-        others = (
-            f"{len(logged) - len(runs)} of {len(logged)} runs were not sampled by the version {start} "
-            "at a temperature above 0 with no top-p or top-k, so a policy gradient cannot use them. "
-            "madpo can."
-        ) * (len(runs) < len(logged))
+        stale = sum(run.status == "ok" and run.version != start for run in logged)
+        unusable = len(logged) - len(runs)
+        others = bool(unusable) * (
+            f"A policy gradient cannot use {unusable} of {len(logged)} runs: {stale} are not of the "
+            f"version {start}, and {unusable - stale} were sampled by another model, at temperature 0, "
+            "or with top-p or top-k. madpo can."
+        )
         if not groups:
             reasons = " ".join(filter(None, [others, counts.explain()]))
             raise InputError(

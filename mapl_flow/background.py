@@ -1,0 +1,46 @@
+"""Threads and event loops that never keep the process from exiting."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_lock = threading.Lock()
+_loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
+
+
+def run_on_loop(name: str, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    """Run on the long-lived loop of this name. An async client stays tied to the loop that first used it."""
+    # A forked process has none of its parent's threads.
+    key = (os.getpid(), name)
+    with _lock:
+        if key not in _loops:
+            _loops[key] = asyncio.new_event_loop()
+            threading.Thread(target=_loops[key].run_forever, name=f"mapl-flow-{name}", daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(coroutine, _loops[key])
+
+
+def settle(future: Future[T], work: Callable[[], T]) -> None:
+    """Give a future the result or error of some work, unless it was cancelled first."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class DaemonThreads(ThreadPoolExecutor):
+    """A new thread for each job.
+
+    Python's own pool has 6 threads on 2 cores, which would cap the batch of a graph with sync nodes.
+    And it waits for them at exit, so a slow node or reward would outlast Ctrl-C.
+    """
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        threading.Thread(target=settle, args=(future, lambda: fn(*args, **kwargs)), daemon=True).start()
+        return future
