@@ -6,6 +6,7 @@ and not counted.
 """
 
 import argparse
+import logging
 import os
 import platform
 import tempfile
@@ -52,6 +53,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=4)
     options = parser.parse_args()
 
+    logging.getLogger("mapl_flow").setLevel(logging.ERROR)
     team = load_team(EXAMPLE / "team.yaml")
     tasks = read_tasks(options.tasks, input_field=options.input_field)
     size = options.batch_size

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from mapl_flow.tasks import read_tasks
     from mapl_flow.team import Team
     from mapl_flow.team_file import load_team
-    from mapl_flow.training import Trainer, Training, train
+    from mapl_flow.trainer import Trainer, Training
+    from mapl_flow.training import train
     from mapl_flow.versions import Artifact, Version
 
 __all__ = [
@@ -46,7 +47,7 @@ __all__ = [
 # the store does not wait for LangGraph.
 _MODULES = (
     *("errors", "records", "versions", "hooks", "tasks", "store"),
-    *("agent", "recording", "team", "team_file", "evaluation", "training"),
+    *("agent", "recording", "team", "team_file", "evaluation", "trainer", "training"),
 )
 
 

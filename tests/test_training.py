@@ -447,9 +447,10 @@ def test_logs_with_no_signal_get_the_counts_and_a_fix(
     assert store.versions("toy") == []
 
 
-def test_rollouts_that_all_tie_end_the_training_early_with_the_counts(store, model):
-    with pytest.raises(InputError, match=r"nothing to learn from in 2 steps.*32 tie"):
-        train("magrpo", toy_team(model, reward=lambda task, run: 0.1), tasks=TASKS, patience=2, **FAST)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_rollouts_that_all_tie_end_the_training_early_with_the_counts(store, model, algorithm):
+    with pytest.raises(InputError, match=r"tie with all others.*Raise the agents' temperature"):
+        train(algorithm, toy_team(model, reward=lambda task, run: 0.1), tasks=UNSEEN, patience=2, **FAST)
     assert (store.versions("toy"), len(list(store.runs()))) == ([], 64)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from mapl_flow.training import Training
+from mapl_flow.trainer import Training
 from mapl_trainers.learner import Learner
 
 

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import Run, derive_seed
-from mapl_flow.training import Trainer, Training
+from mapl_flow.trainer import Trainer, Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.checkpoints import Position, load_checkpoint, save_checkpoint
 from mapl_trainers.examples import trainable_agents

@@ -14,7 +14,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.records import Run
-from mapl_flow.training import Training
+from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.examples import trainable_agents
 from mapl_trainers.groups import group_runs
@@ -101,7 +101,11 @@ class MADPO(LoopSettings):
         tasks = shuffled(training.tasks, self.seed, "collect")[: self._most_tasks]
         self.note_unused(self.steps or STEPS, len(training.tasks))
         with training.progress("Collecting runs", len(tasks) * self.samples) as bar:
-            return training.roll_out(tasks, samples=self.samples, seed=self.seed, bar=bar)
+            collect = partial(training.roll_out, samples=self.samples, seed=self.seed, bar=bar)
+            trial = self.patience * self.batch_size
+            runs = collect(tasks[:trial])
+            # If those give no pair, the rest would only make the user wait for the same message.
+            return runs + collect(tasks[trial:]) if tasks[trial:] and group_runs(runs)[0] else runs
 
     def _usable_pairs(self, training: Training, agents: Sequence[Agent]) -> list[_TaskPairs]:
         runs = self._runs(training)

@@ -12,7 +12,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.engine.sampling import NOT_FINITE
 from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Task, derive_seed
-from mapl_flow.training import Training
+from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.examples import own_calls, sampled_by, trainable_agents
 from mapl_trainers.groups import Group, group_runs

@@ -1,0 +1,158 @@
+"""What a trainer plugin is: a config with a `fit`, which is given a `Training`."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict
+
+from mapl_flow.errors import InputError
+from mapl_flow.hooks import Hooks, call_hooks
+from mapl_flow.progress import ProgressBar
+from mapl_flow.records import Feedback, Run, Task, digest
+from mapl_flow.rewards import is_scored, score
+from mapl_flow.rollouts import CONCURRENCY, Rollouts
+from mapl_flow.store import Store
+from mapl_flow.store.trainings import TrainingRecord
+from mapl_flow.tally import Tally
+from mapl_flow.team import Team
+from mapl_flow.versions import Artifact
+
+if TYPE_CHECKING:
+    from mapl_flow.engine.lora import Adapter
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+class Trainer(BaseModel):
+    """An algorithm. Its fields are its settings, and the flags of `mapl-flow train NAME`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    seed: int = 0
+    """Fixes the order of the data, the first weights and every sample."""
+
+    @abstractmethod
+    def fit(self, training: "Training") -> Mapping[str, Artifact]:
+        """Train, write each artifact under `training.folder`, and return them by name."""
+
+
+class Training:
+    """One training in progress: what its trainer may read, and how it reports.
+
+    `team` is at the version that the training starts from. `tasks` is None for a training from logged runs.
+    """
+
+    def __init__(
+        self,
+        record: TrainingRecord,
+        team: Team,
+        store: Store,
+        tasks: Sequence[Task] | None,
+        hooks: Sequence[Hooks],
+        *,
+        progress: bool,
+        only_reward: bool,
+    ) -> None:
+        self.id = record.id
+        self.team, self.store, self.tasks = team, store, tasks
+        self.folder = store._trainings.folder(record)
+        self.checkpoint = self.folder / CHECKPOINT
+        # The id of each run that the weights learned from, with the hash of its input.
+        self.used: dict[str, str] = {}
+        self._hooks, self._progress = hooks, progress
+        self._record, self._only_reward = record, only_reward
+        self._steps = 0
+        self._tally = Tally()
+
+    def progress(self, label: str, total: int, done: int = 0) -> ProgressBar:
+        return ProgressBar(label, total, done=done, show=self._progress)
+
+    def require_reward(self) -> None:
+        if not self.team.reward:
+            raise InputError(
+                f'Team "{self.team.name}" has no reward to score new runs by. '
+                'Add "reward:" to its file, or give one.'
+            )
+
+    def roll_out(
+        self,
+        tasks: Sequence[Task],
+        *,
+        samples: int,
+        seed: int,
+        adapters: Mapping[str, "Adapter"] | None = None,
+        bar: ProgressBar | None = None,
+    ) -> list[Run]:
+        """Scored and stored runs of the starting version, or of `adapters`, by agent, as they are now."""
+        self.require_reward()
+
+        def ended(run: Run) -> None:
+            self._tally.add(run)
+            if bar:
+                bar.add_run(run)
+            self.notify("on_run_end", run)
+            for feedback in run.feedback:
+                self.notify("on_feedback", run, feedback)
+
+        team = self.team._with_adapters(f"{self.id[:8]}@{self._steps}", adapters) if adapters else self.team
+        # A step's runs all go at once, up to a number of threads that any system allows.
+        at_once = min(len(tasks) * samples, 8 * CONCURRENCY if adapters else CONCURRENCY)
+        runs = list(Rollouts(team, tasks, self.store, "rollout", samples, seed, self.id, at_once, ended))
+        for call in (call for run in runs for call in run.calls if call.agent in (adapters or ())):
+            if call.kind == "model" and call.status == "ok" and call.version != team._version_name:
+                raise InputError(
+                    f'The call {call.address} is named "{call.agent}", but that agent did not make it. '
+                    "Give every other model in the graph a node or a name of its own."
+                )
+        return runs
+
+    def logged_runs(self) -> list[Run]:
+        """The team's live, rollout and imported runs, without their calls.
+
+        If the team has a reward, it takes the place of any that it had before, and scores the runs that
+        have no other feedback. A reward that was given to this training takes the place of all others.
+        """
+        logged = self.store.runs(team=self.team.name, origin=("live", "rollout", "imported"), calls=False)
+        # A resumed training must find the same runs as before.
+        runs = [run for run in logged if run.started_at <= self._record.started_at]
+        if not (reward := self.team.reward):
+            return runs
+
+        def counts(feedback: Feedback) -> bool:
+            if feedback.name == self._record.reward:
+                return not feedback.error
+            return not (self._only_reward or is_scored(feedback))
+
+        runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
+        preferences = [] if self._only_reward else self.store.preferences(team=self.team.name)
+        compared = {run for preference in preferences for run in (preference.winner, preference.loser)}
+        bare = [i for i, r in enumerate(runs) if r.status == "ok" and not r.feedback and r.id not in compared]
+        if bare:
+            with self.progress("Scoring logged runs", len(bare)) as bar:
+                for i in bare:
+                    whole = self.store.run(runs[i].id)
+                    feedback = score(reward, whole)
+                    self.store._add_feedback({whole.id: feedback})
+                    runs[i] = replace(runs[i], feedback=(feedback,))
+                    self.notify("on_feedback", replace(whole, feedback=(feedback,)), feedback)
+                    bar.add_run(runs[i])
+        return runs
+
+    def use(self, runs: Iterable[Run]) -> None:
+        """Note runs that the version learns from."""
+        self.used |= {run.id: digest(run.input) for run in runs}
+
+    def resumed_at(self, step: int) -> None:
+        self._steps = step
+
+    def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Store a finished step's metrics, and call `on_step`."""
+        self._steps = step
+        self.store._trainings.add_step(self.id, step, metrics)
+        self.notify("on_step", step, metrics)
+
+    def notify(self, event: str, *arguments: Any) -> None:
+        """Call a method of every hook, such as `on_iteration`."""
+        call_hooks(self._hooks, event, *arguments)
