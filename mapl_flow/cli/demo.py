@@ -1,5 +1,6 @@
 """`demo`: the whole loop, on the `tools` example."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,7 +20,7 @@ _SHOWN = 3
 
 
 def demo(
-    steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 18,
+    steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 20,
     seed: Annotated[int, Option(metavar="N", help="Fixes every sample.")] = 0,
     folder: Annotated[
         Path, Option("--dir", metavar="FOLDER", help="Where to write the team and its tasks.")
@@ -38,14 +39,21 @@ def demo(
     note("A request needs two tool calls. Two SmolLM2-135M-Instruct agents get the same prompt, and each has")
     note("room for one call. From one reward for the team, they have to learn who takes which.")
 
-    note("\n1. The untrained team, on cities that training will not see. (The model is a 270 MB download.)")
-    before = evaluate(team, unseen, store=opened, seed=seed)
-    note(f"\n2. Training with MAGRPO: {steps} steps of 8 tasks x 8 samples.")
-    version = train(
-        "magrpo", team, tasks=tasks, store=opened, steps=steps, batch_size=8, samples=8, seed=seed
-    )
-    note("\n3. The trained team, on the same unseen tasks.")
-    after = evaluate(team, unseen, version=version, store=opened, seed=seed)
+    # Cut-off answers and steps in which every run is right are expected here. Failures show in the table.
+    logging.disable(logging.WARNING)
+    try:
+        note(
+            "\n1. The untrained team, on cities that training will not see. (The model is a 270 MB download.)"
+        )
+        before = evaluate(team, unseen, store=opened, seed=seed)
+        note(f"\n2. Training with MAGRPO: {steps} steps of 8 tasks x 8 samples.")
+        version = train(
+            "magrpo", team, tasks=tasks, store=opened, steps=steps, batch_size=8, samples=8, seed=seed
+        )
+        note("\n3. The trained team, on the same unseen tasks.")
+        after = evaluate(team, unseen, version=version, store=opened, seed=seed)
+    finally:
+        logging.disable(logging.NOTSET)
     gain = paired_difference(after.runs, before.runs)
     if json:
         say_json(
