@@ -1,6 +1,7 @@
 """The errors whose message is written for the user, and needs no traceback."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
@@ -46,6 +47,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, MaplFlowError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def last_line(error: BaseException, file: str) -> int | None:
+    """The last line of a user's file that an error passed through."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame.lineno for frame in frames if frame.filename == file), None)
 
 
 def accepts(function: Callable[..., object], arguments: int) -> bool:

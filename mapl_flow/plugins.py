@@ -1,14 +1,13 @@
 """Finding structures, rewards and trainers by name, and a user's code by `file.py:name`."""
 
 import sys
-import traceback
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from mapl_flow.errors import InputError, accepts, describe, suggest
+from mapl_flow.errors import InputError, accepts, describe, last_line, suggest
 from mapl_flow.extras import EXTRAS, missing_extra
 from mapl_flow.hooks import Hooks
 from mapl_flow.records import digest
@@ -92,9 +91,7 @@ def _import_file(path: Path) -> ModuleType:
         spec.loader.exec_module(module)
     except Exception as error:
         del sys.modules[name]
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
-        place = f"{path}, line {lines[-1]}" if lines else path
+        line = last_line(error, str(file))
+        place = f"{path}, line {line}" if line else path
         raise InputError(f"{place} could not be run: {describe(error)}") from error
     return module

@@ -3,7 +3,6 @@
 import inspect
 import math
 import re
-import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from numbers import Real
 from pathlib import Path
@@ -11,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from mapl_flow.background import run_on_loop
-from mapl_flow.errors import InputError, describe
+from mapl_flow.errors import InputError, describe, last_line
 from mapl_flow.records import Feedback, Run, Score, Task, digest
 
 Reward = Callable[[Task, Run], float | Score | Awaitable[float | Score | None] | None]
@@ -83,8 +82,8 @@ def score(reward: Reward, run: Run) -> Feedback:
 def _place(error: BaseException, reward: Reward) -> str:
     """The last line of the reward's own file that the error passed through."""
     file = getattr(getattr(_function_of(reward), "__code__", None), "co_filename", "")
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f" ({Path(file).name}, line {lines[-1]})" if lines and not isinstance(error, InputError) else ""
+    line = last_line(error, file)
+    return f" ({Path(file).name}, line {line})" if line and not isinstance(error, InputError) else ""
 
 
 def finite(value: Any, what: str) -> float:
