@@ -5,11 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mapl_flow.agent import Agent
+    from mapl_flow.choices import choose
+    from mapl_flow.counterfactual.crediting import Credit, credit
+    from mapl_flow.counterfactual.replaying import replay
+    from mapl_flow.counterfactual.rules import CallGraph
     from mapl_flow.errors import InputError, MaplFlowError
     from mapl_flow.evaluation import Evaluation, evaluate
     from mapl_flow.hooks import Hooks
     from mapl_flow.recording import record
     from mapl_flow.records import Call, Feedback, Preference, Run, Score, Task
+    from mapl_flow.sandbox import is_live
     from mapl_flow.store import Store
     from mapl_flow.tasks import read_tasks
     from mapl_flow.team import Team
@@ -22,6 +27,8 @@ __all__ = [
     "Agent",
     "Artifact",
     "Call",
+    "CallGraph",
+    "Credit",
     "Evaluation",
     "Feedback",
     "Hooks",
@@ -36,10 +43,14 @@ __all__ = [
     "Trainer",
     "Training",
     "Version",
+    "choose",
+    "credit",
     "evaluate",
+    "is_live",
     "load_team",
     "read_tasks",
     "record",
+    "replay",
     "train",
 ]
 
@@ -47,7 +58,8 @@ __all__ = [
 # the store does not wait for LangGraph.
 _MODULES = (
     *("errors", "records", "versions", "hooks", "tasks", "store"),
-    *("agent", "recording", "team", "team_file", "evaluation", "trainer", "training"),
+    *("agent", "recording", "sandbox", "choices", "team", "team_file", "evaluation", "trainer", "training"),
+    *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting"),
 )
 
 

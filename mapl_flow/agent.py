@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from langchain_core.caches import BaseCache
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
@@ -22,9 +22,8 @@ from mapl_flow.engine.calls import LocalCall
 from mapl_flow.engine.gate import wait_for
 from mapl_flow.errors import SettingError, explain_invalid, suggest
 from mapl_flow.replies import Reply, sampling_settings, to_generation, to_openai
-from mapl_flow.scopes import AGENT_KEY, RolloutScope, VersionScope, Weights
+from mapl_flow.scopes import AGENT_KEY, Weights, job_of, teams_of
 
-_Scope = TypeVar("_Scope")
 _RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
 
 # A name is also a graph node and a folder.
@@ -116,7 +115,10 @@ class Agent(BaseChatModel):
     def _check_tools(cls, tools: Sequence[Any]) -> Sequence[Any]:
         for tool in tools:
             if isinstance(tool, str):
-                raise ValueError("Give each tool as a function, a LangChain tool or an OpenAI tool schema")
+                raise ValueError(
+                    "Give each tool as a function, a LangChain tool or an OpenAI tool schema, "
+                    "and in a team file as file.py:function"
+                )
             convert_to_openai_tool(tool)
         return tools
 
@@ -182,8 +184,8 @@ class Agent(BaseChatModel):
         if self.is_local:
             return self._result(self._local_call(messages, settings, run_manager).result())
         start = partial(providers.complete, self._endpoint(), to_openai(messages), settings)
-        rollouts = _scopes(run_manager, RolloutScope)
-        return self._result(wait_for(start, rollouts[0].gate if rollouts else None))
+        job = job_of(run_manager)
+        return self._result(wait_for(start, job.gate if job else None))
 
     async def _agenerate(
         self,
@@ -217,16 +219,12 @@ class Agent(BaseChatModel):
     def _local_call(
         self, messages: list[BaseMessage], settings: dict[str, Any], run_manager: _RunManager
     ) -> LocalCall:
-        key = (self.name, self.model)
-        teams = [scope for scope in _scopes(run_manager, VersionScope) if key in scope.weights]
-        weights = min(teams, key=lambda scope: scope.order).weights[key] if teams else self._weights
-        rollout = next(iter(_scopes(run_manager, RolloutScope)), None)
-        call_id = run_manager.run_id if run_manager else None
-        return LocalCall(self.name, self.model, to_openai(messages), settings, weights, rollout, call_id)
+        listed = (team.agents.get(self.name) for team in teams_of(run_manager))
+        weights = next((agent for agent in listed if agent and agent.model == self.model), self)._weights
+        job = job_of(run_manager)
+        call = job.recorder.call(run_manager.run_id) if job and run_manager else None
+        address = call.address if call else ""
+        return LocalCall(self.name, self.model, to_openai(messages), settings, weights, job, address)
 
     def _result(self, reply: Reply) -> ChatResult:
         return ChatResult(generations=[to_generation(reply, self.model)])
-
-
-def _scopes(run_manager: _RunManager, kind: type[_Scope]) -> list[_Scope]:
-    return [scope for scope in (run_manager.handlers if run_manager else ()) if isinstance(scope, kind)]

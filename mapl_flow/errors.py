@@ -34,6 +34,10 @@ class UnreachableError(CallError):
     """No connection could be made. A job in which no run has succeeded starts no more."""
 
 
+class BlockedError(MaplFlowError, RuntimeError):
+    """A run that is not live would have had a side effect. LangGraph does not retry a RuntimeError."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest match, and every choice."""
     choices = list(known)

@@ -8,9 +8,9 @@ from statistics import fmean, stdev
 
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import Run, Task, digest
+from mapl_flow.records import CONCURRENCY, Run, Task, digest
 from mapl_flow.rewards import Reward
-from mapl_flow.rollouts import CONCURRENCY, Rollouts
+from mapl_flow.rollouts import Rollouts
 from mapl_flow.store import StoreLike, as_store
 from mapl_flow.tally import Tally
 from mapl_flow.tasks import Tasks, as_tasks

@@ -1,5 +1,6 @@
-"""Finding structures, rewards and trainers by name, and a user's code by `file.py:name`."""
+"""Finding structures, rewards, trainers and credit rules by name, and a user's code by `file.py:name`."""
 
+import re
 import sys
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
@@ -13,8 +14,13 @@ from mapl_flow.hooks import Hooks
 from mapl_flow.records import digest
 from mapl_flow.rewards import Reward, reward_name
 
-Group = Literal["graphs", "rewards", "trainers"]
-NOUNS: dict[Group, str] = {"graphs": "structure", "rewards": "reward", "trainers": "trainer"}
+Group = Literal["graphs", "rewards", "trainers", "credit"]
+NOUNS: dict[Group, str] = {
+    "graphs": "structure",
+    "rewards": "reward",
+    "trainers": "trainer",
+    "credit": "credit rule",
+}
 
 
 def plugin_names(group: Group) -> list[str]:
@@ -48,6 +54,10 @@ def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
     return reward
 
 
+def is_target(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"[^\n]+\.py:\w+", value))
+
+
 def load_hook(target: str, folder: Path = Path()) -> Hooks:
     hook = load_target(target, folder)
     if not (isinstance(hook, type) and issubclass(hook, Hooks)):
@@ -60,7 +70,7 @@ def load_hook(target: str, folder: Path = Path()) -> Hooks:
         ) from error
 
 
-def load_target(target: str, folder: Path) -> Any:
+def load_target(target: str, folder: Path = Path()) -> Any:
     file, _, name = target.rpartition(":")
     if not file.endswith(".py") or not name:
         raise InputError(f'"{target}" does not name a function or class. Write it as file.py:name.')

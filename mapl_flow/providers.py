@@ -69,6 +69,16 @@ def litellm_arguments() -> set[str]:
     }
 
 
+def list_price(model: str, input_tokens: int, output_tokens: int) -> float | None:
+    """From the price list that ships with litellm. None for a model that is not on it."""
+    prices = _litellm().model_cost.get(model) or {}
+    if "input_cost_per_token" not in prices:
+        return None
+    return float(
+        input_tokens * prices["input_cost_per_token"] + output_tokens * prices.get("output_cost_per_token", 0)
+    )
+
+
 def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Refuse an unknown provider or a missing key, and return the arguments that reach the server."""
     litellm = _litellm()

@@ -13,10 +13,14 @@ from typing import Any, Literal
 Message = dict[str, Any]
 
 Origin = Literal["live", "rollout", "eval", "counterfactual", "imported"]
-Status = Literal["ok", "failed", "cancelled"]
+Status = Literal["ok", "failed", "cancelled", "interrupted", "blocked"]
+# A call is abandoned when its node starts again, after an interrupt or a failure.
+CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
 Source = Literal["person", "judge", "function"]
 
 BASE = "base"
+# How many runs a job has in progress at once, unless it is told.
+CONCURRENCY = 64
 
 
 def new_id() -> str:
@@ -102,27 +106,44 @@ class Preference:
 
 
 @dataclass(frozen=True)
+class Contribution:
+    """One agent's credit for one run: by which rule, against which baseline, and under which reward."""
+
+    agent: str
+    value: float
+    rule: str
+    baseline: str
+    reward: str
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
 class Call:
-    """One use of a model or a tool within a run."""
+    """One use of a model or a tool within a run, or one draw by `choose`."""
 
     id: str
     agent: str
     address: str
     kind: Literal["model", "tool", "choice"] = "model"
     parents: tuple[str, ...] = ()
-    status: Status = "ok"
+    status: CallStatus = "ok"
     error: str | None = None
+    # What answered, if the model or the tool did not.
+    answered_by: Literal["log", "replacement", "stand-in"] | None = None
 
     messages: tuple[Message, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     model: str | None = None
     version: str | None = None
+    seed: int | None = None
 
     output: str = ""
     reasoning: str | None = None
     tool_calls: tuple[dict[str, Any], ...] = ()
     finish_reason: str | None = None
+    # Exactly what the graph was handed, for a replay: its "result", "error" or "interrupt".
+    _raw: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
     completion_ids: tuple[int, ...] | None = field(default=None, repr=False)
@@ -134,10 +155,15 @@ class Call:
     started_at: datetime = field(default_factory=now)
     latency: float = 0.0
 
+    @property
+    def tool(self) -> str | None:
+        """The name of the tool, for a call of that kind."""
+        return str(self.tool_calls[0]["function"]["name"]) if self.kind == "tool" else None
+
 
 @dataclass(frozen=True)
 class Run:
-    """One pass of a team over a task."""
+    """One pass of a team over a task: one turn of a conversation, with any interrupts within it."""
 
     id: str
     team: str
@@ -153,8 +179,16 @@ class Run:
     seed: int | None = None
     thread: str | None = None
     training: str | None = None
+    tags: tuple[str, ...] = ()
+    # For a replay: the run that it replays, and where it differed from that run before any change.
+    source: str | None = None
+    drift: tuple[str, ...] = ()
+    credits: tuple[Contribution, ...] = ()
     started_at: datetime = field(default_factory=now)
     latency: float = 0.0
+    # What a replay starts from. recording/starts.py has its form.
+    _start: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    _store: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def input(self) -> str:

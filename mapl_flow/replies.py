@@ -6,7 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    convert_to_openai_messages,
+)
 from langchain_core.messages.ai import UsageMetadata
 from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
 from langchain_core.outputs import ChatGeneration
@@ -15,6 +21,7 @@ from pydantic import Field, InstanceOf
 from mapl_flow.records import Message
 
 _REASONING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)", re.DOTALL)
+_PLAIN_ROLES: dict[type, str] = {SystemMessage: "system", HumanMessage: "user", AIMessage: "assistant"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Reply:
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost: float | None = None
+    seed: int | None = None
 
 
 class ReplyGeneration(ChatGeneration):
@@ -48,7 +56,36 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
 
 
 def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
-    return list(convert_to_openai_messages(messages))
+    converted: list[Message] = []
+    for message in messages:
+        role = _PLAIN_ROLES.get(type(message))
+        # LangChain's converter takes ten times as long, for each message of each prompt.
+        extras = message.name or any(message.additional_kwargs.values()) or vars(message).get("tool_calls")
+        if role and isinstance(message.content, str) and not extras:
+            converted.append({"role": role, "content": message.content})
+        else:
+            converted += convert_to_openai_messages([message])
+    return converted
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """The object that a text is, perhaps inside a code fence."""
+    try:
+        value = json.loads(text.strip().removeprefix("```json").strip("`"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def forced_tool(tools: Sequence[Mapping[str, Any]], choice: Any) -> str | None:
+    """The one tool that a model was told to call, which is how structured output is often asked for."""
+    if isinstance(choice, Mapping):
+        if name := choice.get("function", choice).get("name"):
+            return str(name)
+        choice = choice.get("type")
+    if len(tools) == 1 and choice not in (None, "auto", "none"):
+        return str(tools[0].get("function", tools[0]).get("name"))
+    return None
 
 
 def tool_call(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
@@ -60,7 +97,10 @@ def to_generation(reply: Reply, model: str) -> ReplyGeneration:
     valid, invalid = [], []
     for call in reply.tool_calls:
         try:
-            valid.append(parse_tool_call(call, return_id=True))
+            parsed = parse_tool_call(call, return_id=True)
+            if not parsed or not isinstance(parsed["args"], dict):
+                raise ValueError("The arguments must be a JSON object.")
+            valid.append(parsed)
         except ValueError as error:
             invalid.append(make_invalid_tool_call(call, str(error)))
     usage = None
@@ -90,12 +130,17 @@ def from_generation(generation: ChatGeneration) -> Reply:
     reasoning, output = split_reasoning(str(message.text))
     return Reply(
         output,
-        message.response_metadata.get("finish_reason"),
+        _finish_reason(message.response_metadata),
         reasoning=message.additional_kwargs.get("reasoning_content") or reasoning,
         tool_calls=tuple(tool_call(call["id"], call["name"], call["args"]) for call in calls),
         input_tokens=usage.get("input_tokens"),
         output_tokens=usage.get("output_tokens"),
     )
+
+
+def _finish_reason(metadata: Mapping[str, Any]) -> str | None:
+    reason = next(filter(None, map(metadata.get, ("finish_reason", "stop_reason", "done_reason"))), None)
+    return reason and ("length" if str(reason).lower() == "max_tokens" else str(reason))
 
 
 # The settings that are stored. Others may hold secrets, so this is a list of what to keep.

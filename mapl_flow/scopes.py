@@ -4,20 +4,26 @@ Scopes ride along as callback handlers, which LangChain hands to every model cal
 through subgraphs, threads and coroutines. They handle no event.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from uuid import UUID
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.runnables.config import var_child_runnable_config
 
-from mapl_flow.records import BASE
+from mapl_flow.records import BASE, derive_seed
 
 if TYPE_CHECKING:
     from mapl_flow.engine.gate import Gate
     from mapl_flow.engine.lora import Adapter
+    from mapl_flow.recording.recorder import Recorder
+    from mapl_flow.sandbox import Sandbox
+    from mapl_flow.team import Team
+
+_Handler = TypeVar("_Handler")
 
 # Keys of LangChain's run metadata, for the recorder.
 TEAM_KEY = "mapl_flow_team"
@@ -40,21 +46,54 @@ class _Scope(BaseCallbackHandler):
 
 
 @dataclass(eq=False)
-class VersionScope(_Scope):
+class TeamScope(_Scope):
     """Set by a team when a run starts, so that the whole run uses one version."""
 
-    weights: Mapping[tuple[str, str], Weights]  # by agent name and model
-    # Where teams are nested, the outermost that lists an agent decides. Handlers come in no fixed order.
+    team: "Team"
+    # Where teams are nested, the outermost decides. Handlers come in no fixed order.
     order: int = field(default_factory=count().__next__)
 
 
 @dataclass(eq=False)
-class RolloutScope(_Scope):
-    """Set on each run of a job over many tasks."""
+class JobScope(_Scope):
+    """Set on each run of a job: a command's run, an evaluation, a rollout or a replay."""
 
     index: int
-    seed: int
     gate: "Gate"
-    address_of: Callable[[UUID], str]
+    recorder: "Recorder"
+    seed: int
+    # A replay gives a call the random numbers that the logged call at its address had.
+    seeds: Mapping[str, int]
     # Runs for training are sampled without top-p and top-k, so that what is sampled is what is scored.
     for_training: bool
+    # None in a live run.
+    sandbox: "Sandbox | None"
+
+    def seed_at(self, address: str) -> int:
+        return self.seeds.get(address, derive_seed(self.seed, address))
+
+
+# A call that is given callbacks of its own loses the handlers, and keeps this.
+active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
+
+
+def enclosing() -> BaseCallbackManager | None:
+    """The callbacks of the node or tool whose code is running."""
+    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    return callbacks if isinstance(callbacks, BaseCallbackManager) else None
+
+
+def handlers_of(kind: type[_Handler], callbacks: Any = None) -> list[_Handler]:
+    """The handlers of a kind: in a list or a manager, or around the code that is running."""
+    given = getattr(callbacks, "handlers", callbacks) or ()
+    around = getattr(enclosing(), "handlers", ())
+    return list({id(h): h for h in (*given, *around) if isinstance(h, kind)}.values())
+
+
+def teams_of(callbacks: Any = None) -> list["Team"]:
+    """The teams that a call is made within, outermost first."""
+    return [scope.team for scope in sorted(handlers_of(TeamScope, callbacks), key=lambda scope: scope.order)]
+
+
+def job_of(callbacks: Any = None) -> JobScope | None:
+    return active_job.get() or next(iter(handlers_of(JobScope, callbacks)), None)

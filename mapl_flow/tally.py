@@ -9,6 +9,15 @@ from mapl_flow.records import Run
 logger = logging.getLogger(__name__)
 
 
+def why_unfinished(run: Run) -> str:
+    return run.error or "The graph was interrupted, and there is nobody to answer it."
+
+
+def blocking_tool(run: Run) -> str | None:
+    """The tool that stopped a run. Any tool that it was called within is blocked too, and starts earlier."""
+    return next((call.tool for call in reversed(run.calls) if call.status == "blocked" and call.tool), None)
+
+
 class Tally:
     def __init__(self, runs: Iterable[Run] = ()) -> None:
         self.runs = self.failed = self.unscored = 0
@@ -16,6 +25,7 @@ class Tally:
         self._first_error = self._first_reward_error = ""
         self._answers: Counter[str] = Counter()
         self._cut: Counter[str] = Counter()
+        self.blocked: Counter[str] = Counter()
         for run in runs:
             self.add(run)
 
@@ -23,7 +33,9 @@ class Tally:
         self.runs += 1
         if run.status != "ok":
             self.failed += 1
-            self._first_error = self._first_error or f"The first, {run.id[:8]}: {run.error}"
+            self._first_error = self._first_error or f"The first, {run.id[:8]}: {why_unfinished(run)}"
+            if tool := blocking_tool(run):
+                self.blocked[tool] += 1
         elif run.feedback and run.reward is None:
             self.unscored += 1
             if error := run.feedback[-1].error:
@@ -43,6 +55,9 @@ class Tally:
         found = []
         if self.failed:
             found.append(f"{self.failed} of {self.runs} runs failed. {self._first_error}")
+        if self.blocked:
+            counts = ", ".join(f"{tool} {count}" for tool, count in self.blocked.most_common())
+            found.append(f"Runs that stopped at a tool that is not declared safe: {counts}.")
         if self.unscored:
             found.append(
                 f"The reward gave no value for {self.unscored} of {self.runs} runs.{self._first_reward_error}"

@@ -2,27 +2,29 @@
 
 import copy
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import merge_configs
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
+from mapl_flow.graph_ends import checked_end, state_for
 from mapl_flow.hooks import Hooks
 from mapl_flow.plugins import load_reward
 from mapl_flow.records import BASE, Task
 from mapl_flow.rewards import Reward
-from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, VersionScope, Weights
+from mapl_flow.sandbox import checked_stand_ins, tool_names
+from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, TeamScope, Weights
 from mapl_flow.store import StoreLike, as_store
 from mapl_flow.templates import placeholders
 from mapl_flow.versions import Version
 
 if TYPE_CHECKING:
-    from langgraph.pregel import Pregel
-
     from mapl_flow.engine.lora import Adapter
 
 logger = logging.getLogger(__name__)
@@ -32,7 +34,10 @@ class Team(Runnable[Any, Any]):
     """Runs like its graph. Each agent in it answers with the weights of the team's version.
 
     The graph takes `input`, with optional `fields` and `messages`, and returns `output` and `outputs`.
-    Or its state has `messages` and no `input`, and the last message is its answer.
+    Or its state has `messages`, and the last is its answer. For any other, `input` is the key that takes a
+    task's text, or a function from a task to the state, and `output` a key or a function of the last state.
+
+    A run that is not live runs only `safe_tools`. `stand_ins` gives others a function or a text, by name.
     `check_task` raises InputError for a task that the graph could not run, before a job starts.
     """
 
@@ -40,17 +45,21 @@ class Team(Runnable[Any, Any]):
 
     def __init__(
         self,
-        graph: "Pregel[Any, Any, Any, Any]",
+        graph: Pregel[Any, Any, Any, Any],
         *,
         name: str,
         agents: Sequence[Agent] = (),
         reward: Reward | str | None = None,
         hooks: Sequence[Hooks] = (),
+        input: str | Callable[[Task], Any] | None = None,
+        output: str | Callable[[Any], Any] | None = None,
+        safe_tools: Iterable[Any] = (),
+        stand_ins: Mapping[str, Any] | None = None,
         check_task: Callable[[Task], None] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"A team's name must be some text, not {name!r}.")
-        self.graph = graph
+        self.graph = _compiled(graph)
         self.name = name
         self.agents: Mapping[str, Agent] = by_name(agents)
         self.reward = None if reward is None else load_reward(reward)
@@ -58,6 +67,10 @@ class Team(Runnable[Any, Any]):
         self.version: Version | None = None
         self._version_name = BASE
         self._check_task = check_task
+        self._input = checked_end("input", input, graph)
+        self._output = checked_end("output", output, graph)
+        self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
+        self._needs_sync = False
 
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self._version_name!r})"
@@ -107,24 +120,13 @@ class Team(Runnable[Any, Any]):
                 )
 
     def _as_state(self, input: Any) -> Any:
-        """Text or a task, in the form that the graph takes. LangGraph drops keys that it does not know."""
         task = Task(input) if isinstance(input, str) else input
-        if not isinstance(task, Task):
-            return input
-        keys = self.graph.channels
-        if "input" in keys or "__root__" in keys or not hasattr(self.graph, "builder"):
-            return {"input": task.input, "fields": dict(task.fields), "messages": list(task.messages)}
-        if "messages" in keys:
-            return {"messages": [*task.messages, {"role": "user", "content": task.input}]}
-        raise InputError(
-            f'The graph of team "{self.name}" cannot be given a task. Add "input" or "messages" to its state.'
-        )
+        return state_for(task, self.graph, self._input, self.name) if isinstance(task, Task) else input
 
     def _config(self, config: RunnableConfig | None) -> RunnableConfig:
-        scope = VersionScope({(agent.name, agent.model): agent._weights for agent in self.agents.values()})
         own = config.copy() if config else RunnableConfig()
         given = RunnableConfig(callbacks=own.get("callbacks"))
-        own["callbacks"] = merge_configs(given, {"callbacks": [scope]})["callbacks"]
+        own["callbacks"] = merge_configs(given, {"callbacks": [TeamScope(self)]})["callbacks"]
         own["metadata"] = {**own.get("metadata", {}), TEAM_KEY: self.name, VERSION_KEY: self._version_name}
         return own
 
@@ -150,6 +152,14 @@ def with_reward(team: Team, reward: Reward | str | None) -> Team:
     team = copy.copy(team)
     team.reward = load_reward(reward) if reward else team.reward
     return team
+
+
+def _compiled(graph: Any) -> Pregel[Any, Any, Any, Any]:
+    if isinstance(graph, StateGraph):
+        raise InputError("The graph is not compiled. Give graph.compile().")
+    if not isinstance(graph, Pregel):
+        raise InputError(f"A team needs a compiled LangGraph graph, and not {graph!r:.60}.")
+    return graph
 
 
 def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:

@@ -11,14 +11,19 @@ import yaml
 
 from mapl_flow.agent import Agent
 from mapl_flow.engine import LOCAL
-from mapl_flow.errors import InputError, SettingError, suggest
-from mapl_flow.plugins import load_hook, load_plugin, load_reward, plugin_names
+from mapl_flow.errors import InputError, SettingError, describe, last_line, suggest
+from mapl_flow.plugins import is_target, load_hook, load_plugin, load_reward, load_target, plugin_names
+from mapl_flow.rewards import Reward
+from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.store import StoreLike
 from mapl_flow.team import Team
 from mapl_flow.text_files import read_text
 from mapl_flow.versions import Version
 
-_TEAM_KEYS = ("name", "structure", "agents", "reward", "options", "hooks")
+_TEAM_KEYS = (
+    *("name", "structure", "graph", "agents", "reward", "options", "hooks"),
+    *("input", "output", "safe_tools", "stand_ins"),
+)
 
 
 def load_team(
@@ -78,14 +83,8 @@ class _TeamFile:
             raise InputError(f"{path} is not a team file. Write a working one with: mapl-flow init")
 
     def team(self) -> Team:
-        top = self._top
         self._refuse_misspelt_team_keys()
         agents = self._agents()
-        with self._at("structure"):
-            if "structure" not in top and len(agents) > 1:
-                raise InputError(f'"structure" is missing. Add one of: {", ".join(plugin_names("graphs"))}.')
-            name = self._typed("structure", str, "a name") or "single"
-            structure = load_plugin("graphs", name)
         with self._at("reward"):
             target = self._typed("reward", str, "a name, or file.py:function")
             reward = load_reward(target, self._path.parent) if target else None
@@ -93,16 +92,59 @@ class _TeamFile:
             targets = self._typed("hooks", list, "a list of file.py:Class") or []
             hooks = tuple(load_hook(str(target), self._path.parent) for target in targets)
         with self._at("options"):
-            options = self._typed("options", dict, "a mapping") or {}
-            _refuse_unknown_options(name, structure, options)
+            written = self._typed("options", dict, "a mapping") or {}
+            options = {key: self._loaded(value) for key, value in written.items()}
         with self._at("name"):
-            team_name = (
-                self._typed("name", str, "text, in quotes if it looks like a number") or self._path.stem
+            name = self._typed("name", str, "text, in quotes if it looks like a number") or self._path.stem
+        make = self._of_graph if "graph" in self._top else self._of_structure
+        team = make(name, agents, reward, options)
+        team.hooks = hooks
+        with self._at("safe_tools"):
+            listed = self._typed("safe_tools", list, "a list of tools' names, such as [look_up]") or []
+            team.safe_tools |= tool_names([self._loaded(tool) for tool in listed])
+        with self._at("stand_ins"):
+            given = self._typed("stand_ins", dict, "a mapping from a tool's name to text or file.py:function")
+            team.stand_ins |= checked_stand_ins({key: self._loaded(v) for key, v in (given or {}).items()})
+        return team
+
+    def _of_structure(
+        self, name: str, agents: list[Agent], reward: Reward | None, options: dict[str, Any]
+    ) -> Team:
+        for key in self._top.keys() & {"input", "output"}:
+            with self._at(key):
+                raise InputError(f'"{key}" goes with "graph". A structure has its own.')
+        with self._at("structure"):
+            if "structure" not in self._top and len(agents) > 1:
+                raise InputError(f'"structure" is missing. Add one of: {", ".join(plugin_names("graphs"))}.')
+            kind = self._typed("structure", str, "a name") or "single"
+            structure = load_plugin("graphs", kind)
+        with self._at("options"):
+            _refuse_unknown_options(
+                f'The structure "{kind}"', structure, options, "name", "agents", "reward", "checkpointer"
             )
         with self._at("agents"):
-            team: Team = structure(name=team_name, agents=agents, reward=reward, **options)
-        team.hooks = hooks
+            team: Team = structure(name=name, agents=agents, reward=reward, **options)
         return team
+
+    def _of_graph(
+        self, name: str, agents: list[Agent], reward: Reward | None, options: dict[str, Any]
+    ) -> Team:
+        with self._at("graph"):
+            if "structure" in self._top:
+                raise InputError('Give "structure" or "graph", and not both.')
+            target = self._typed("graph", str, "file.py:function") or ""
+            graph = load_target(target, self._path.parent)
+        if callable(graph):
+            with self._at("options"):
+                _refuse_unknown_options(target, graph, options, "agents")
+            with self._at("graph"):
+                graph = _build(target, graph, agents, options)
+        ends = {}
+        for end in ("input", "output"):
+            with self._at(end):
+                ends[end] = self._loaded(self._typed(end, str, "a key of the state, or file.py:function"))
+        with self._at("graph"):
+            return Team(graph, name=name, agents=agents, reward=reward, **ends)
 
     def _refuse_misspelt_team_keys(self) -> None:
         for key in self._top.keys() - {*_TEAM_KEYS, *Agent.model_fields}:
@@ -113,6 +155,8 @@ class _TeamFile:
     def _agents(self) -> list[Agent]:
         with self._at("agents"):
             sections = self._typed("agents", dict, "a mapping from each agent's name to its settings")
+            if not sections and "graph" in self._top:
+                return []
             if not sections:
                 raise InputError('There are no agents. Add "agents:", with a name and its settings under it.')
         defaults = {key: value for key, value in self._top.items() if key not in _TEAM_KEYS}
@@ -128,6 +172,9 @@ class _TeamFile:
             settings = {**defaults, **(own or {})}
             if isinstance(settings.get("model"), str):
                 settings["model"] = self._resolve(settings["model"])
+            if isinstance(settings.get("tools"), list):
+                with self._at("tools", own if own and "tools" in own else None):
+                    settings["tools"] = [self._loaded(tool) for tool in settings["tools"]]
             try:
                 agents.append(Agent(name, **settings))
             except SettingError as error:
@@ -137,6 +184,10 @@ class _TeamFile:
                     message = f"{message} The team's own keys are: {', '.join(_TEAM_KEYS)}."
                 raise self._error(lines.get(error.key, line), message) from error
         return agents
+
+    def _loaded(self, value: Any) -> Any:
+        """What `file.py:name` names. Any other value is left as it is."""
+        return load_target(value, self._path.parent) if is_target(value) else value
 
     def _resolve(self, model: str) -> str:
         folder = self._path.parent / Path(model.removeprefix(LOCAL)).expanduser()
@@ -149,21 +200,38 @@ class _TeamFile:
         return value
 
     @contextmanager
-    def _at(self, key: str) -> Iterator[None]:
+    def _at(self, key: str, section: _Section | None = None) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            raise self._error(self._top.lines.get(key), str(error)) from error
+            lines = (section or self._top).lines
+            raise self._error(lines.get(getattr(error, "key", key), lines.get(key)), str(error)) from error
 
     def _error(self, line: int | None, message: str) -> InputError:
         return InputError(f"{self._path}, line {line}: {message}" if line else f"{self._path}: {message}")
 
 
-def _refuse_unknown_options(name: str, structure: Any, options: dict[str, Any]) -> None:
-    parameters = inspect.signature(structure).parameters
+def _build(target: str, build: Any, agents: list[Agent], options: dict[str, Any]) -> Any:
+    named = {agent.name: agent for agent in agents}
+    try:
+        inspect.signature(build).bind(named, **options)
+    except TypeError as error:
+        raise InputError(f"{target} is called as build(agents, **options), and cannot be: {error}.") from None
+    try:
+        return build(named, **options)
+    except Exception as error:
+        line = last_line(error, getattr(getattr(build, "__code__", None), "co_filename", ""))
+        known = f" The file's agents are: {', '.join(named) or 'none'}." * isinstance(error, KeyError)
+        raise InputError(
+            f"{target} failed{f' at its line {line}' * bool(line)}: {describe(error)}.{known}"
+        ) from error
+
+
+def _refuse_unknown_options(label: str, function: Any, options: dict[str, Any], *given: str) -> None:
+    parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
-    known = [key for key in parameters if key not in ("name", "agents", "reward", "checkpointer")]
+    known = [key for key in parameters if key not in given]
     for key in options.keys() - set(known):
         fix = suggest(key, known) if known else "It takes none."
-        raise InputError(f'The structure "{name}" has no option "{key}". {fix}')
+        raise InputError(f'{label} has no option "{key}". {fix}')

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
@@ -10,9 +11,9 @@ from pydantic import BaseModel, ConfigDict
 from mapl_flow.errors import InputError
 from mapl_flow.hooks import Hooks, call_hooks
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import Feedback, Run, Task, digest
+from mapl_flow.records import CONCURRENCY, Feedback, Run, Task, digest
 from mapl_flow.rewards import is_scored, score
-from mapl_flow.rollouts import CONCURRENCY, Rollouts
+from mapl_flow.rollouts import Rollouts
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.tally import Tally
@@ -109,14 +110,20 @@ class Training:
         return runs
 
     def logged_runs(self) -> list[Run]:
-        """The team's live, rollout and imported runs, without their calls.
+        """The team's live, rollout and imported runs, and replays in a preference, without their calls.
 
         If the team has a reward, it takes the place of any that it had before, and scores the runs that
         have no other feedback. A reward that was given to this training takes the place of all others.
         """
         logged = self.store.runs(team=self.team.name, origin=("live", "rollout", "imported"), calls=False)
+        preferences = self.store.preferences(team=self.team.name)
+        compared = {run for preference in preferences for run in (preference.winner, preference.loser)}
+        replays = (
+            self.store.runs(team=self.team.name, origin="counterfactual", calls=False) if compared else ()
+        )
+        asked_for = (replace(run, feedback=()) for run in replays if run.id in compared)
         # A resumed training must find the same runs as before.
-        runs = [run for run in logged if run.started_at <= self._record.started_at]
+        runs = [run for run in chain(logged, asked_for) if run.started_at <= self._record.started_at]
         if not (reward := self.team.reward):
             return runs
 
@@ -126,9 +133,8 @@ class Training:
             return not (self._only_reward or is_scored(feedback))
 
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
-        preferences = [] if self._only_reward else self.store.preferences(team=self.team.name)
-        compared = {run for preference in preferences for run in (preference.winner, preference.loser)}
-        bare = [i for i, r in enumerate(runs) if r.status == "ok" and not r.feedback and r.id not in compared]
+        rated = {run.id for run in runs if run.source} if self._only_reward else compared
+        bare = [i for i, r in enumerate(runs) if r.status == "ok" and not r.feedback and r.id not in rated]
         if bare:
             with self.progress("Scoring logged runs", len(bare)) as bar:
                 for i in bare:

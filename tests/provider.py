@@ -1,10 +1,12 @@
 """An OpenAI-compatible server on loopback, whose behaviour a test decides."""
 
 import json
+import re
 import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from uuid import uuid4
 
 
 class Provider(ThreadingHTTPServer):
@@ -17,6 +19,7 @@ class Provider(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.answer = lambda request: f"echo: {request['messages'][-1]['content']}"
+        self.after_chunk = lambda choice: None
         self.requests, self.times = [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
@@ -44,12 +47,38 @@ class _Handler(BaseHTTPRequestHandler):
         status, headers, body = (
             answer if isinstance(answer, tuple) else (200, {}, _completion(request, answer))
         )
+        if status == 200 and request.get("stream"):
+            self._stream(body)
+            return
         with suppress(ConnectionError):
             self.send_response(status)
             for name, value in {"Content-Type": "application/json", **headers}.items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
+
+    def _stream(self, completion):
+        """A word at a time."""
+        (choice,) = completion["choices"]
+        message = choice["message"]
+        deltas = [
+            {"role": "assistant", "content": w} for w in re.findall(r"\s*\S+", message.get("content") or "")
+        ]
+        if calls := message.get("tool_calls"):
+            deltas.append(
+                {"role": "assistant", "tool_calls": [{**c, "index": i} for i, c in enumerate(calls)]}
+            )
+        choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+        choices.append({"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]})
+        with suppress(ConnectionError):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            for one in choices:
+                chunk = {**completion, "object": "chat.completion.chunk", "choices": [one], "usage": None}
+                self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+                self.server.after_chunk(one)
+            self.wfile.write(b"data: [DONE]\n\n")
 
     def log_message(self, *_):
         pass
@@ -65,6 +94,21 @@ def _completion(request, answer):
         "model": request["model"],
         "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
         "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10},
+    }
+
+
+def calls_to(*calls):
+    """A message that calls tools, each given as (name, arguments)."""
+    return {
+        "content": None,
+        "tool_calls": [
+            {
+                "id": f"call_{uuid4().hex}",
+                "type": "function",
+                "function": {"name": name, "arguments": json.dumps(a)},
+            }
+            for name, a in calls
+        ],
     }
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mapl_flow.cli import browse, demo, evaluate, examples, run, train
+from mapl_flow.cli import browse, counterfactual, demo, evaluate, examples, run, train
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.errors import InputError, MaplFlowError
 
@@ -18,6 +18,8 @@ app.command()(examples.init)
 app.command()(run.run)
 app.add_typer(browse.runs, name="runs")
 app.command()(run.feedback)
+app.command()(counterfactual.replay)
+app.command()(counterfactual.credit)
 app.add_typer(train.app, name="train")
 app.command("eval")(evaluate.evaluate)
 app.command()(browse.plugins)

@@ -1,6 +1,8 @@
 """`runs list`, `runs show` and `plugins`."""
 
 import inspect
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
@@ -17,6 +19,7 @@ from mapl_flow.cli.printing import (
     say_json,
     table,
     terminal_width,
+    whole_run,
 )
 from mapl_flow.errors import InputError
 from mapl_flow.plugins import NOUNS, Group, load_plugin, plugin_names
@@ -31,8 +34,14 @@ _SHOWN = 20
 def list_runs(
     team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
     version: Annotated[str | None, Option(metavar="V", help="Only this version's.")] = None,
-    origin: Annotated[str | None, Option(metavar="KIND", help="live, rollout or eval.")] = None,
-    status: Annotated[str | None, Option(metavar="KIND", help="ok, failed or cancelled.")] = None,
+    origin: Annotated[
+        str | None, Option(metavar="KIND", help="live, rollout, eval or counterfactual.")
+    ] = None,
+    status: Annotated[
+        str | None, Option(metavar="KIND", help="ok, failed, cancelled, interrupted or blocked.")
+    ] = None,
+    thread: Annotated[str | None, Option(metavar="ID", help="Only this conversation's.")] = None,
+    tag: Annotated[str | None, Option(metavar="TEXT", help="Only those with this tag.")] = None,
     limit: Annotated[
         int | None, Option(metavar="N", min=1, help=f"By default {_SHOWN}, and all with --json.")
     ] = None,
@@ -43,6 +52,7 @@ def list_runs(
     from mapl_flow.store import Store
 
     filters: dict[str, Any] = {"team": team, "version": version, "origin": origin, "status": status}
+    filters |= {"thread": thread, "tag": tag}
     opened = Store(store)
     found = opened.runs(**filters, limit=limit or (None if json else _SHOWN), newest_first=True, calls=False)
     if json:
@@ -86,17 +96,25 @@ def show(
 
     run = Store(store).run(run_id)
     if json:
-        say_json({**vars(run), **run_summary(run)})
+        say_json(whole_run(run))
         return
     say(f"Run {run.id}  {run.status}  reward {number(run.reward)}")
     started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}"
     say(f"  {run.team} {run.version}, {run.origin}, {started}, {run.latency:.1f} s")
+    for label, text in (("replay of", run.source), ("thread", run.thread), ("tags", ", ".join(run.tags))):
+        if text:
+            labelled(label, text)
     labelled("input", run.input)
     for name, value in run.task.fields.items():
         labelled(name, clip(str(value), 200))
     labelled(*(("error", run.error) if run.error else ("output", run.output)))
+    for difference in run.drift:
+        labelled("drift", difference)
     for call in run.calls:
-        _show_call(call)
+        _show_call(call, run.calls)
+    for (rule, baseline), own in groupby(run.credits, key=lambda credit: (credit.rule, credit.baseline)):
+        say(f'\nCredit by {rule}, against "{clip(baseline, 40)}"')
+        say(f"  {', '.join(f'{credit.agent} {credit.value:+.3f}' for credit in own)}")
     for given in run.feedback:
         value = "missing" if given.value is None else number(given.value)
         giver = f"the {given.source} {given.name}" if given.name else f"a {given.source}"
@@ -107,8 +125,11 @@ def show(
             say(f"  {details}")
 
 
-def _show_call(call: Call) -> None:
-    facts = [call.model or call.kind, f"{call.latency:.1f} s"]
+def _show_call(call: Call, calls: Sequence[Call]) -> None:
+    facts = [
+        call.model or call.kind,
+        f"from the {call.answered_by}" if call.answered_by else f"{call.latency:.1f} s",
+    ]
     if call.output_tokens is not None:
         facts.append(f"{call.input_tokens} + {call.output_tokens} tokens")
     if call.cost is not None:
@@ -116,17 +137,26 @@ def _show_call(call: Call) -> None:
     if call.finish_reason == "length":
         facts.append("cut off at max_tokens")
     say(f"\nCall by {call.agent}: {', '.join(facts)}")
+    after = ", ".join(other.id[:8] for other in calls if other.id in call.parents)
+    say(f"  {call.id[:8]} at {call.address}{f', after {after}' if after else ''}")
     for message in call.messages:
-        labelled(message["role"], str(message.get("content") or ""))
+        asked = [f"[calls {made['function']['name']}]" for made in message.get("tool_calls", ())]
+        labelled(message["role"], " ".join(filter(None, [str(message.get("content") or ""), *asked])))
+    if call.kind == "choice":
+        odds = zip(call.settings["options"], call.settings["probabilities"], strict=True)
+        labelled("options", ", ".join(f"{option} {p:.2f}" for option, p in odds))
     if call.reasoning:
         labelled("reasoning", call.reasoning)
     for made in call.tool_calls:
         labelled("tool call", f"{made['function']['name']} {made['function']['arguments']}")
-    labelled(*(("answer", call.output) if call.status == "ok" else (call.status, call.error or "")))
+    if call.output != call.error and (call.output or (call.status == "ok" and not call.tool_calls)):
+        labelled("result" if call.kind == "tool" else "answer", call.output)
+    if call.status != "ok":
+        labelled(call.status, call.error or "it did not count towards the run's answer")
 
 
 def plugins(json: options.Json = False) -> None:
-    """List the structures, rewards and trainers that are installed."""
+    """List the structures, rewards, trainers and credit rules that are installed."""
     names = {group: plugin_names(group) for group in NOUNS}
     if json:
         say_json(names)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import number, say, say_json, table
+from mapl_flow.cli.printing import interval, number, say, say_json, table
+from mapl_flow.records import CONCURRENCY
 from mapl_flow.versions import LATEST
 
 if TYPE_CHECKING:
-    from mapl_flow.evaluation import Evaluation, Interval
+    from mapl_flow.evaluation import Evaluation
 
 
 def evaluate(
@@ -26,7 +27,7 @@ def evaluate(
     samples: options.Samples = 1,
     reward: options.RewardName = None,
     seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
-    concurrency: options.Concurrency = 64,
+    concurrency: options.Concurrency = CONCURRENCY,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -64,11 +65,11 @@ def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
     table(
         [("version", "tasks", "failed", "reward", "95% interval")]
         + [
-            (e.version, str(e.n), str(e.failed), number(e.mean), _interval(e.ci95))
+            (e.version, str(e.n), str(e.failed), number(e.mean), interval(e.ci95))
             for e in (other, result)
             if e
         ]
-        + ([("difference", str(gain.n), "", f"{gain.mean:+.3f}", _interval(gain.ci95, "+"))] if gain else [])
+        + ([("difference", str(gain.n), "", f"{gain.mean:+.3f}", interval(gain.ci95, "+"))] if gain else [])
     )
     if names := [name for name in result.metrics if metrics is None or name in metrics]:
         say()
@@ -76,7 +77,7 @@ def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
             rows = [("metric", other.version, result.version, "difference", "95% interval")]
             for name in names:
                 gap = gain.metrics.get(name)
-                change = (f"{gap.mean:+.3f}", _interval(gap.ci95, "+")) if gap else ("-", "-")
+                change = (f"{gap.mean:+.3f}", interval(gap.ci95, "+")) if gap else ("-", "-")
                 rows.append((name, number(other.metrics.get(name)), number(result.metrics[name]), *change))
             table(rows)
         else:
@@ -91,7 +92,3 @@ def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
             else "cannot be told apart from"
         )
         say(f"\nOn these tasks, {result.version} {verdict} {other.version}.")
-
-
-def _interval(interval: "Interval | None", sign: str = "") -> str:
-    return f"{interval[0]:{sign}.3f} to {interval[1]:{sign}.3f}" if interval else "-"

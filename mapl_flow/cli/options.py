@@ -36,6 +36,18 @@ StoreUrl = Annotated[
 Json = Annotated[bool, Option("--json", callback=keep_stdout_for_json, help="Print JSON.")]
 
 
+def typed(text: str) -> str:
+    """In an ASCII locale, Python reads other bytes of an argument as lone surrogates."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def pairs(flag: str, given: list[str], form: str) -> dict[str, str]:
+    for pair in given:
+        if "=" not in pair:
+            raise InputError(f'{flag} "{pair}" has no value. Write it as {form}.')
+    return dict(typed(pair).split("=", 1) for pair in given)
+
+
 def chosen_tasks(
     file: Path | None, input_field: str | None, skip: int, limit: int | None
 ) -> list[Task] | None:

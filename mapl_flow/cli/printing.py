@@ -55,7 +55,7 @@ def keep_stdout_for_json(context: Context, asked: bool) -> bool:
 def say_json(value: Any) -> None:
     def plain(item: Any) -> Any:
         if is_dataclass(item):
-            return {field.name: getattr(item, field.name) for field in fields(item)}
+            return {field.name: getattr(item, field.name) for field in fields(item) if field.name[0] != "_"}
         return item.isoformat() if isinstance(item, datetime) else str(item)
 
     print(json.dumps(value, default=plain), file=_json_stream.get())
@@ -75,11 +75,19 @@ def run_summary(run: Run) -> dict[str, Any]:
         "metrics",
         "error",
     )
-    return {name: getattr(run, name) for name in (*names, "started_at")}
+    return {name: getattr(run, name) for name in (*names, "thread", "tags", "started_at")}
+
+
+def whole_run(run: Run) -> dict[str, Any]:
+    return {name: value for name, value in vars(run).items() if name[0] != "_"} | run_summary(run)
 
 
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
+
+
+def interval(ends: tuple[float, float] | None, sign: str = "") -> str:
+    return f"{ends[0]:{sign}.3f} to {ends[1]:{sign}.3f}" if ends else "-"
 
 
 def labelled(label: str, text: str, indent: int = 2) -> None:

@@ -17,7 +17,7 @@ from mapl_flow.cli.printing import (
     terminal_width,
 )
 from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import Run, Task
+from mapl_flow.records import CONCURRENCY, Run, Task
 
 
 def run(
@@ -34,7 +34,7 @@ def run(
     version: Annotated[str | None, Option(metavar="V", help="v1, latest, ... By default base.")] = None,
     reward: options.RewardName = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
-    concurrency: options.Concurrency = 64,
+    concurrency: options.Concurrency = CONCURRENCY,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -73,12 +73,7 @@ def run(
 def _typed_task(text: str, fields: list[str]) -> Task:
     if not text.strip():
         raise InputError("--input is empty. Give it the task's text.")
-    # In an ASCII locale, Python reads other bytes of an argument as lone surrogates.
-    text, *fields = (one.encode(errors="surrogateescape").decode(errors="replace") for one in (text, *fields))
-    for field in fields:
-        if "=" not in field:
-            raise InputError(f'--field "{field}" has no value. Write it as NAME=VALUE.')
-    return Task(text, dict(field.split("=", 1) for field in fields))
+    return Task(options.typed(text), options.pairs("--field", fields, "NAME=VALUE"))
 
 
 def _show(run: Run, *, whole: bool) -> None:
@@ -91,6 +86,8 @@ def _show(run: Run, *, whole: bool) -> None:
     say(head)
     for agent, answer in run.outputs.items():
         labelled(agent, answer)
+    if run.output not in (*run.outputs.values(), "\n\n".join(run.outputs.values()), ""):
+        labelled("output", run.output)
 
 
 def feedback(

@@ -10,15 +10,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
-from uuid import UUID
 
 from mapl_flow.engine import chat_format, engine_for
 from mapl_flow.engine.gate import wait_for
 from mapl_flow.engine.work import Completion, Request
 from mapl_flow.errors import CallError
-from mapl_flow.records import Message, derive_seed, digest
-from mapl_flow.replies import Reply, sampling_settings, split_reasoning, tool_call
-from mapl_flow.scopes import RolloutScope, Weights
+from mapl_flow.records import Message, digest
+from mapl_flow.replies import Reply, forced_tool, json_object, sampling_settings, split_reasoning, tool_call
+from mapl_flow.scopes import JobScope, Weights
 
 logger = logging.getLogger(__name__)
 
@@ -36,18 +35,19 @@ class LocalCall:
         messages: Sequence[Message],
         settings: Mapping[str, Any],
         weights: Weights,
-        rollout: RolloutScope | None,
-        call_id: UUID | None,
+        job: JobScope | None,
+        address: str,
     ) -> None:
-        self._agent, self._version, self._rollout = agent, weights.version, rollout
-        self._address = rollout.address_of(call_id) if rollout and call_id else ""
+        self._agent, self._version, self._job = agent, weights.version, job
+        self._address = address
         self._tools = settings.get("tools") or ()
+        self._forced_tool = forced_tool(self._tools, settings.get("tool_choice"))
         template_kwargs = {**weights.chat_template_kwargs, **settings.get("chat_template_kwargs", {})}
         self._settings = {
             **_DEFAULTS,
             **sampling_settings({**settings, "chat_template_kwargs": template_kwargs}),
         }
-        if rollout and rollout.for_training:
+        if job and job.for_training:
             self._settings = {k: v for k, v in self._settings.items() if k not in ("top_p", "top_k")}
         stop = settings.get("stop") or []
         self._stops: list[str] = list(filter(None, [stop] if isinstance(stop, str) else stop))
@@ -65,9 +65,7 @@ class LocalCall:
             prompt,
             max_tokens=min(self._settings["max_tokens"], self._chat.context - len(prompt)),
             temperature=self._settings["temperature"],
-            seed=derive_seed(rollout.seed, self._address)
-            if rollout
-            else settings.get("seed", secrets.randbits(63)),
+            seed=job.seed_at(address) if job else settings.get("seed", secrets.randbits(63)),
             adapter=self._engine.adapter_at(adapter) if isinstance(adapter, Path) else adapter,
             top_p=self._settings.get("top_p"),
             top_k=self._settings.get("top_k"),
@@ -75,20 +73,18 @@ class LocalCall:
         )
 
     def result(self) -> Reply:
-        rollout = self._rollout
+        job = self._job
         # A blocking call on the gate's own thread would wait for itself.
-        if rollout and _running_loop() is not rollout.gate:
+        if job and _running_loop() is not job.gate:
             return self._reply(
-                rollout.gate.sample_from_thread(rollout.index, self._address, self._engine, self._request)
+                job.gate.sample_from_thread(job.index, self._address, self._engine, self._request)
             )
         return self._reply(wait_for(lambda: self._engine.submit([self._request])[0], None))
 
     async def aresult(self) -> Reply:
-        rollout = self._rollout
-        if rollout and _running_loop() is rollout.gate:
-            return self._reply(
-                await rollout.gate.sample(rollout.index, self._address, self._engine, self._request)
-            )
+        job = self._job
+        if job and _running_loop() is job.gate:
+            return self._reply(await job.gate.sample(job.index, self._address, self._engine, self._request))
         return self._reply(await asyncio.wrap_future(self._engine.submit([self._request])[0]))
 
     def _has_stop_text(self, ids: Sequence[int]) -> bool:
@@ -116,20 +112,29 @@ class LocalCall:
             completion.logprobs,
             input_tokens=len(self._request.prompt),
             output_tokens=len(completion.ids),
+            seed=self._request.seed,
         )
 
     def _take_tool_calls(self, text: str) -> tuple[str, tuple[dict[str, Any], ...]]:
         calls: list[dict[str, Any]] = []
 
+        def add(name: str, arguments: Any) -> None:
+            calls.append(tool_call(f"call_{digest([self._request.seed, len(calls)])[:12]}", name, arguments))
+
         def take(match: re.Match[str]) -> str:
             with suppress(ValueError, KeyError, TypeError):
                 call = json.loads(match[1])
-                call_id = f"call_{digest([self._request.seed, len(calls)])[:12]}"
-                calls.append(tool_call(call_id, str(call["name"]), call.get("arguments", {})))
+                add(str(call["name"]), call.get("arguments", {}))
                 return ""
             return match[0]
 
-        return _TOOL_CALL.sub(take, text), tuple(calls)
+        rest = _TOOL_CALL.sub(take, text)
+        if not calls and self._forced_tool and (arguments := json_object(text)) is not None:
+            # Asked for structured output, a model often writes the object alone.
+            named = arguments.get("name") == self._forced_tool and "arguments" in arguments
+            add(self._forced_tool, arguments["arguments"] if named else arguments)
+            rest = ""
+        return rest, tuple(calls)
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -1,48 +1,176 @@
-"""`record`: every graph that is invoked inside the block becomes a run in the store."""
+"""`record`: every graph that is invoked inside the block, or after `start`, becomes a run in the store."""
 
 import asyncio
+import atexit
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self, cast
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers.context import register_configure_hook
 
+from mapl_flow.errors import InputError, MaplFlowError, accepts
 from mapl_flow.recording.recorder import Recorder
+from mapl_flow.records import Run, derive_seed
+from mapl_flow.redaction import Redact
+from mapl_flow.scopes import job_of
 from mapl_flow.store import Store, StoreLike, as_store
 
-active_recorder: ContextVar[BaseCallbackHandler | None] = ContextVar("mapl_flow_recorder", default=None)
-register_configure_hook(active_recorder, inheritable=True)
+logger = logging.getLogger(__name__)
+
+# A recording that lasts as long as its process keeps this many ids, so that memory stays flat.
+_NEWEST_IDS = 1000
+
+# Set to None, it also turns off a recording that was started for the whole process.
+active_recorder: ContextVar[Recorder | None] = ContextVar("mapl_flow_recorder")
+_started: list[Recorder] = []
+_tracked: ContextVar[tuple[tuple[list[str], Sequence[str]], ...]] = ContextVar(
+    "mapl_flow_tracked", default=()
+)
+
+
+class _ActiveOrStarted:
+    """LangChain asks this for a handler. A context variable set at start-up would not reach requests."""
+
+    def get(self) -> Recorder | None:
+        return active_recorder.get(_started[-1] if _started else None)
+
+
+register_configure_hook(cast(Any, _ActiveOrStarted()), inheritable=True)
+
+
+class _LiveRecorder(Recorder):
+    def __init__(
+        self, store: Store, team: str | None, tags: Sequence[str], sample: float, redact: Redact | None
+    ) -> None:
+        super().__init__(lambda run: store._writer.offer(run, redact), self._unfinished_run, team)
+        self.run_ids: list[str] = []
+        self._store, self._tags, self._sample = store, tags, sample
+
+    def admit(self, run: Run) -> Run | None:
+        if job_of() or not self._is_sampled(run.thread):
+            return None
+        tags = [*self._tags, *run.tags]
+        for ids, own in ((self.run_ids, ()), *_tracked.get()):
+            tags += own
+            if not (run._start and run.id in ids):
+                ids.append(run.id)
+        if self in _started:
+            del self.run_ids[:-_NEWEST_IDS]
+        return replace(run, tags=tuple(dict.fromkeys(tags)))
+
+    def withdraw(self, run: Run) -> None:
+        for ids, _ in ((self.run_ids, ()), *_tracked.get()):
+            with suppress(ValueError):
+                ids.remove(run.id)
+
+    def _is_sampled(self, thread: str | None) -> bool:
+        """Every process decides alike for a thread, so a conversation is kept whole or not at all."""
+        if self._sample == 1:
+            return True
+        draw = random.SystemRandom().random() if thread is None else derive_seed("sample", thread) / 2**63
+        return draw < self._sample
+
+    def _unfinished_run(self, team: str, thread: str) -> Run | None:
+        try:
+            return self._store._unfinished_run(team, thread) if self._is_sampled(thread) else None
+        except MaplFlowError as error:
+            logger.error("A resumed graph is recorded as a new run. %s", error)
+            return None
 
 
 class Recording:
     """`run_ids` lists the runs in the order that they started.
 
-    A thread of your own does not inherit the block. Give its calls
-    `config={"callbacks": [recording.handler]}`.
+    A thread of your own does not inherit a block. Give its calls `config={"callbacks": [recording.handler]}`.
     """
 
-    def __init__(self, store: Store) -> None:
-        recorder = Recorder(store._writer.offer)
+    def __init__(self, store: Store, recorder: _LiveRecorder) -> None:
         self.run_ids = recorder.run_ids
         self.handler: BaseCallbackHandler = recorder
-        self._store = store
+        self._store, self._recorder = store, recorder
 
     def __enter__(self) -> Self:
-        self._token = active_recorder.set(self.handler)
+        self._token = active_recorder.set(self._recorder)
         return self
 
     def __exit__(self, *_: object) -> None:
         active_recorder.reset(self._token)
-        self._store._writer.flush()
+        self._make_durable()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
         active_recorder.reset(self._token)
-        await asyncio.to_thread(self._store._writer.flush)
+        await asyncio.to_thread(self._make_durable)
+
+    def start(self) -> Self:
+        """Record in every thread and task of this process, until `stop` or exit."""
+        if self._recorder not in _started:
+            _started.append(self._recorder)
+            atexit.register(self.stop)
+        return self
+
+    def stop(self) -> None:
+        """End what `start` began, and wait until its runs are durable."""
+        with suppress(ValueError):
+            _started.remove(self._recorder)
+        atexit.unregister(self.stop)
+        self._make_durable()
+
+    @contextmanager
+    def track(self, *tags: str) -> Iterator[list[str]]:
+        """Gives the ids of the runs that start in this block, such as one request's, and tags them.
+
+        It waits for no commit. A run that is left out by sampling has no id.
+        """
+        ids: list[str] = []
+        token = _tracked.set((*_tracked.get(), (ids, _checked_tags(tags))))
+        try:
+            yield ids
+        finally:
+            _tracked.reset(token)
+
+    def _make_durable(self) -> None:
+        # Such as a stream that its reader dropped. If it ends after all, it is stored again.
+        self._recorder.end_in_progress()
+        self._store._writer.flush()
 
 
-def record(store: StoreLike = None) -> Recording:
-    """Use with `with` or `async with`. The runs are durable once the block has exited."""
-    return Recording(as_store(store))
+def record(
+    store: StoreLike = None,
+    *,
+    team: str | None = None,
+    tags: Sequence[str] = (),
+    sample: float = 1.0,
+    redact: Redact | None = None,
+) -> Recording:
+    """Use with `with` or `async with`, after which the runs are durable, or call `start` on it.
+
+    `team` names the runs of graphs that are no `Team`. `sample` is the share of threads to keep.
+    `redact` is given each text, off the caller's thread, and returns what may be stored.
+    """
+    if not isinstance(sample, int | float) or not 0 <= sample <= 1:
+        raise InputError(f"sample is the share of threads to record, from 0 to 1, and cannot be {sample!r}.")
+    if team is not None and not (isinstance(team, str) and team.strip()):
+        raise InputError(f"team must be a name, and not {team!r:.60}.")
+    check_text_function("redact", redact)
+    opened = as_store(store)
+    return Recording(opened, _LiveRecorder(opened, team, _checked_tags(tags), sample, redact))
+
+
+def check_text_function(name: str, function: Any) -> None:
+    if function is not None and not (callable(function) and accepts(function, 1)):
+        raise InputError(f"{name} must be a function from text to text. Write it as: def {name}(text)")
+
+
+def _checked_tags(tags: Sequence[str]) -> Sequence[str]:
+    listed = [tags] if isinstance(tags, str) else list(tags)
+    if isinstance(tags, dict) or not all(isinstance(tag, str) for tag in listed):
+        raise InputError(f'Tags are a list of text, such as ["prod", "plan:free"], and not {tags!r:.60}.')
+    return listed

@@ -1,73 +1,121 @@
 """The callback handler that turns LangChain's events into runs and calls."""
 
-import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
+from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.types import Command
 
-from mapl_flow.errors import describe
-from mapl_flow.recording.places import Place
-from mapl_flow.recording.states import as_text, output_of, task_of, with_history
-from mapl_flow.records import BASE, Call, Run, Status, new_id, now
+from mapl_flow.errors import BlockedError, describe
+from mapl_flow.recording.starts import GraphObserver, observe_graphs
+from mapl_flow.recording.states import task_of, tool_text
+from mapl_flow.recording.trace import Trace
+from mapl_flow.records import BASE, Call, Run, Status, new_id
+from mapl_flow.redaction import without_keys_of
 from mapl_flow.replies import from_generation, sampling_settings, to_openai, tool_call
-from mapl_flow.scopes import AGENT_KEY, TEAM_KEY, VERSION_KEY
+from mapl_flow.scopes import AGENT_KEY, TEAM_KEY, VERSION_KEY, enclosing
+from mapl_flow.values import encode, encode_error
 
 
-@dataclass
-class _Trace:
-    """A run in progress. Runnables are known by the ids that LangChain gives them."""
+class Recorder(GraphObserver):
+    """Each runnable that starts with no known parent is a run. `on_end` gets it, whole, when it ends.
 
-    root: UUID
-    run: Run
-    is_team: bool
-    # On a thread, the input is only the new turn. The first node is given the earlier ones too.
-    needs_history: bool
-    wraps_team: bool = False
-    places: dict[UUID, Place] = field(default_factory=dict)
-    calls: dict[UUID, Call] = field(default_factory=dict)
-
-
-class Recorder(BaseCallbackHandler):
-    """Each runnable that starts with no known parent is a run. `on_end` gets it, whole, when it ends."""
+    `unfinished` is given a team and a thread whose graph is being resumed, and returns the run to carry on.
+    """
 
     run_inline = True
 
-    def __init__(self, on_end: Callable[[Run], None]) -> None:
-        self.run_ids: list[str] = []
-        self._on_end = on_end
-        self._lock = threading.Lock()
-        self._traces: dict[UUID, _Trace] = {}
+    def __init__(
+        self,
+        on_end: Callable[[Run], None],
+        unfinished: Callable[[str, str], Run | None],
+        team: str | None = None,
+    ) -> None:
+        observe_graphs()
+        self._on_end, self._unfinished, self._team = on_end, unfinished, team
+        # None for the runnables of a run that is not recorded.
+        self._traces: dict[UUID, Trace | None] = {}
 
-    def address_of(self, call: UUID) -> str:
-        return self._traces[call].calls[call].address
+    def admit(self, run: Run) -> Run | None:
+        """A run is starting. Return it, or None to leave it unrecorded."""
+        return run
+
+    def withdraw(self, run: Run) -> None:
+        """What was admitted as a run turned out to be a wrapper around one."""
+
+    def call(self, own: UUID) -> Call | None:
+        trace = self._traces.get(own)
+        return trace.call(own) if trace else None
+
+    def address(self, runnable: UUID | None) -> str:
+        trace = self._traces.get(runnable) if runnable else None
+        return trace.address(runnable) if trace and runnable else ""
+
+    def note(self, own: UUID, fields: Mapping[str, Any]) -> None:
+        """Give a call in progress fields that its end does not overwrite."""
+        if trace := self._traces.get(own):
+            trace.notes[own] = fields
+
+    def end_in_progress(self) -> None:
+        """Hand over the runs that have not ended, as they stand."""
+        for trace in dict.fromkeys(filter(None, self._traces.copy().values())):
+            with trace.lock:
+                if trace.root in self._traces and not trace.wraps_team:
+                    self._on_end(trace.finished("", "cancelled", "It had not ended when recording stopped."))
+
+    def start_choice(self, agent: str | None, settings: Mapping[str, Any]) -> UUID | None:
+        """A draw is a call of the node that makes it. Outside any run, it is not recorded."""
+        around = enclosing()
+        if not around or not around.parent_run_id or not self._traces.get(around.parent_run_id):
+            return None
+        event = {
+            "run_id": (own := uuid4()),
+            "parent_run_id": around.parent_run_id,
+            "metadata": around.metadata,
+        }
+        self._start_call(event, None, kind="choice", agent=agent, settings=settings)
+        return own
+
+    def end_choice(self, own: UUID, **fields: Any) -> None:
+        self._end(own, None, **fields)
 
     def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
-        with self._lock:
-            self._start(event, inputs)
+        self._start(event, inputs)
 
     def on_retriever_start(self, serialized: Any, query: str, **event: Any) -> None:
-        self.on_chain_start(serialized, query, **event)
+        self._start(event, query)
+
+    def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
+        if trace := self._traces.get(run_id):
+            with trace.lock:
+                trace.enter_graph(run_id, loop)
 
     def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **event: Any) -> None:
-        parameters = event.get("invocation_params") or {}
-        self._start_call(
-            event,
-            messages[0],
-            messages=tuple(to_openai(messages[0])),
-            tools=tuple(parameters.get("tools") or ()),
-            settings=sampling_settings(parameters),
-            model=parameters.get("model") or (event.get("metadata") or {}).get("ls_model_name"),
-        )
+        if not (trace := self._start(event, messages[0])):
+            return
+        parameters, metadata = event.get("invocation_params") or {}, event.get("metadata") or {}
+        fields = {
+            "messages": tuple(to_openai(messages[0])),
+            "tools": tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
+            "settings": sampling_settings(parameters),
+            "model": parameters.get("model") or metadata.get("ls_model_name"),
+        }
+        with trace.lock:
+            trace.start_call(event["run_id"], metadata, **fields)
 
     def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
-        arguments = event.get("inputs") or input_str
+        arguments = input_str if event.get("inputs") is None else event["inputs"]
         made = tool_call(event.get("tool_call_id"), serialized["name"], arguments)
         self._start_call(event, arguments, kind="tool", tool_calls=(made,))
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
+        if trace := self._traces.get(run_id):
+            with trace.lock:
+                trace.pieces[run_id].append(token if isinstance(token, str) else getattr(chunk, "text", ""))
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
         self._end(run_id, outputs)
@@ -76,101 +124,126 @@ class Recorder(BaseCallbackHandler):
         self._end(run_id, documents)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        generation = response.generations[0][0]
-        if isinstance(generation, ChatGeneration):
-            reply = from_generation(generation)
-            self._end(
-                run_id, reply.output, **{key: value for key, value in vars(reply).items() if value != {}}
-            )
+        fields = _answer(response) if self.call(run_id) else {}
+        self._end(run_id, fields.get("output", ""), **fields)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
-        text = as_text(output)
-        self._end(run_id, text, output=text)
+        if not (call := self.call(run_id)):
+            self._end(run_id, "")
+            return
+        text = tool_text(output, call.tool_calls[0]["id"])
+        fields: dict[str, Any] = {"output": text, "_raw": {"result": encode(output)}}
+        if isinstance(output, ToolMessage) and output.status == "error":
+            fields |= {"status": "failed", "error": text}
+        self._end(run_id, text, **fields)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self._end(run_id, "", "failed" if isinstance(error, Exception) else "cancelled", describe(error))
+        if isinstance(error, ParentCommand):
+            self._end(run_id, "", _raw={"hand-off": None})
+        elif isinstance(error, GraphInterrupt):
+            asked = error.args[0] if error.args else ()
+            raw = {"interrupt": encode(asked[0].value if asked else None)}
+            self._end(run_id, "", ending="interrupted", interrupts=asked, status="abandoned", _raw=raw)
+        else:
+            self._fail(run_id, error)
 
-    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self.on_chain_error(error, run_id=run_id)
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, response: Any = None, **_: Any) -> None:
+        # A reader that stopped early was handed part of an answer, and no error.
+        stopped = isinstance(error, GeneratorExit) and response and self.call(run_id)
+        self._fail(run_id, error, **(_answer(response) if stopped else {}))
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self.on_chain_error(error, run_id=run_id)
 
     def on_retriever_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self.on_chain_error(error, run_id=run_id)
+        self._fail(run_id, error)
 
-    def _start(self, event: Mapping[str, Any], inputs: Any) -> tuple[_Trace, Place]:
-        own, parent, metadata = event["run_id"], event.get("parent_run_id"), event.get("metadata") or {}
+    def _fail(self, own: UUID, error: BaseException, **fields: Any) -> None:
+        status: Status = "cancelled"
+        if isinstance(error, BlockedError):
+            status = "blocked"
+        elif isinstance(error, Exception):
+            status, fields["_raw"] = "failed", {"error": encode_error(error)}
+            said = fields["_raw"]["error"]["fields"]
+            said |= {key: without_keys_of(error, said[key]) for key in ("text", "repr")}
+            said["attributes"] = {
+                key: without_keys_of(error, value) if isinstance(value, str) else value
+                for key, value in said["attributes"].items()
+            }
+        text = without_keys_of(error, describe(error))
+        self._end(own, "", ending=status, status=status, error=text, **fields)
+
+    def _start(self, event: Mapping[str, Any], inputs: Any) -> Trace | None:
+        own, parent = event["run_id"], event.get("parent_run_id")
+        if parent not in self._traces:
+            # A call that is given callbacks of its own still belongs to the node that makes it.
+            parent = getattr(enclosing(), "parent_run_id", None)
         trace = self._traces.get(parent) if parent else None
-        if trace and parent and TEAM_KEY in metadata and not (trace.is_team or trace.places[parent].node):
-            # As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's.
+        if trace and parent and self._is_wrapped_team(trace, parent, event):
             if not trace.wraps_team:
                 trace.wraps_team = True
-                self.run_ids.remove(trace.run.id)
-            trace = None
-        if trace and parent:
-            place = trace.places[parent].enter(metadata)
-            if trace.needs_history and place.node not in (None, "__start__"):
-                trace.needs_history = False
-                trace.run = replace(trace.run, task=with_history(trace.run.task, inputs))
-        else:
-            thread = metadata.get("thread_id")
-            run = Run(
-                new_id(),
-                metadata.get(TEAM_KEY) or metadata.get(AGENT_KEY) or event.get("name") or "unnamed",
-                task_of(inputs),
-                metadata.get(VERSION_KEY, BASE),
-                thread=None if thread is None else str(thread),
-            )
-            trace = _Trace(own, run, is_team=TEAM_KEY in metadata, needs_history=thread is not None)
-            place = Place(namespace=metadata.get("langgraph_checkpoint_ns"))
-            self.run_ids.append(run.id)
+                self.withdraw(trace.run)
+            trace = self._new_trace(event, inputs)
+        elif trace and parent:
+            with trace.lock:
+                trace.enter(own, parent, event, inputs)
+        elif parent not in self._traces:
+            trace = self._new_trace(event, inputs)
         self._traces[own] = trace
-        trace.places[own] = place
-        return trace, place
+        return trace
+
+    @staticmethod
+    def _is_wrapped_team(trace: Trace, parent: UUID, event: Mapping[str, Any]) -> bool:
+        """As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's."""
+        return not trace.is_team and TEAM_KEY in (event.get("metadata") or ()) and not trace.address(parent)
+
+    def _new_trace(self, event: Mapping[str, Any], inputs: Any) -> Trace | None:
+        metadata = event.get("metadata") or {}
+        team = (
+            metadata.get(TEAM_KEY) or self._team or metadata.get(AGENT_KEY) or event.get("name") or "unnamed"
+        )
+        thread = None if metadata.get("thread_id") is None else str(metadata["thread_id"])
+        tags = [str(tag) for tag in event.get("tags") or () if not str(tag).startswith(_LANGCHAIN_TAGS)]
+        run = None
+        if thread is not None and (inputs is None or isinstance(inputs, Command)):
+            run = self._unfinished(team, thread)
+        if not (run and run._start and "pause" in run._start):
+            run = Run(new_id(), team, task_of(inputs), metadata.get(VERSION_KEY, BASE), thread=thread)
+        run = self.admit(replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags]))))
+        namespace = metadata.get("langgraph_checkpoint_ns")
+        return Trace(event["run_id"], run, namespace, is_team=TEAM_KEY in metadata) if run else None
 
     def _start_call(self, event: Mapping[str, Any], inputs: Any, **fields: Any) -> None:
-        metadata = event.get("metadata") or {}
-        with self._lock:
-            trace, place = self._start(event, inputs)
-            agent = metadata.get(AGENT_KEY) or metadata.get("lc_agent_name") or place.node or trace.run.team
-            # A call that never reports its end was cancelled with its run.
-            trace.calls[event["run_id"]] = Call(
-                new_id(), agent, place.next_address(), parents=place.parents(), status="cancelled", **fields
-            )
+        if trace := self._start(event, inputs):
+            with trace.lock:
+                trace.start_call(event["run_id"], event.get("metadata") or {}, **fields)
 
-    def _end(
-        self, own: UUID, result: Any, status: Status = "ok", error: str | None = None, **fields: Any
-    ) -> None:
-        with self._lock:
-            if not (trace := self._traces.get(own)):
-                return
-            if call := trace.calls.get(own):
-                latency = (now() - call.started_at).total_seconds()
-                trace.calls[own] = replace(call, status=status, error=error, latency=latency, **fields)
-                trace.places[own].ended(call.id)
+    def _end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
+        if not (trace := self._traces.get(own)):
+            self._traces.pop(own, None)
+            return
+        with trace.lock:
+            trace.end(own, finished=ending == "ok", **{"status": "ok", **fields})
             if own != trace.root:
                 return
-            for runnable in trace.places:
-                del self._traces[runnable]
-            if trace.wraps_team:
-                if not trace.calls:
-                    return
-                self.run_ids.append(trace.run.id)
-        self._on_end(_finished(trace, result, status, error))
+            for runnable in trace.runnables:
+                self._traces.pop(runnable, None)
+            if trace.wraps_team and not (trace.has_calls and self.admit(trace.run)):
+                return
+            run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
+        self._on_end(run)
 
 
-def _finished(trace: _Trace, result: Any, status: Status, error: str | None) -> Run:
-    calls = tuple(trace.calls.values())
-    outputs = result.get("outputs") if isinstance(result, Mapping) else None
-    if not isinstance(outputs, Mapping):
-        outputs = {call.agent: call.output for call in calls if call.kind == "model" and call.status == "ok"}
-    return replace(
-        trace.run,
-        status=status,
-        error=error,
-        output=output_of(result),
-        outputs={str(agent): as_text(text) for agent, text in outputs.items()},
-        calls=calls,
-        latency=(now() - trace.run.started_at).total_seconds(),
-    )
+_LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
+
+
+def _answer(response: LLMResult) -> dict[str, Any]:
+    generations = [one for one in (response.generations or [[]])[0] if isinstance(one, ChatGeneration)]
+    if not generations:
+        return {}
+    reply = from_generation(generations[0])
+    messages = [encode(generation.message) for generation in generations]
+    # The text is the call's output, and is stored once.
+    if messages[0].get("content") == reply.output:
+        del messages[0]["content"]
+    return {key: value for key, value in vars(reply).items() if value != {}} | {"_raw": {"result": messages}}

@@ -8,7 +8,7 @@ from typing import Self, get_args
 from sqlalchemy import Connection, RowMapping, select
 
 from mapl_flow.errors import InputError, suggest
-from mapl_flow.records import BASE, Feedback, Origin, Preference, Run, Source, Status
+from mapl_flow.records import BASE, Contribution, Feedback, Origin, Preference, Run, Source, Status
 from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
@@ -19,6 +19,8 @@ from mapl_flow.versions import LATEST, Version
 
 _HOME = Path(".mapl-flow")
 _PAGE = 200
+# A run knows its store by name, as a URL may hold a password.
+_opened: dict[str, "Store"] = {}
 
 
 class Store:
@@ -34,6 +36,7 @@ class Store:
         home = self._database.file.parent if self._database.file else _HOME.resolve()
         self._writer = Writer(self._database)
         self._trainings = TrainingLog(self._database, home / "weights")
+        _opened[self._database.name] = self
 
     def __repr__(self) -> str:
         return f"Store({self._database.name!r})"
@@ -52,7 +55,7 @@ class Store:
     def run(self, run_id: str) -> Run:
         self._writer.flush()
         with self._database.transaction() as connection:
-            return read_runs(connection, [self._find(connection, run_id)], with_calls=True)[0]
+            return read_runs(connection, [self._find(connection, run_id)], self._database.name, whole=True)[0]
 
     def runs(
         self,
@@ -63,6 +66,9 @@ class Store:
         status: Status | None = None,
         task: str | None = None,
         training: str | None = None,
+        thread: str | None = None,
+        tag: str | None = None,
+        source: str | None = None,
         limit: int | None = None,
         newest_first: bool = False,
         calls: bool = True,
@@ -70,10 +76,13 @@ class Store:
         """Runs in the order that they were stored, a page at a time. `calls=False` leaves out their calls."""
         table = tables.runs
         given = {"team": team, "version": version, "status": status, "task": task, "training": training}
-        for key, value in given.items():
+        given |= {"thread": thread, "source": source}
+        for key, value in {**given, "tag": tag}.items():
             if not isinstance(value, str | None):
                 raise InputError(f"{key} must be a name or an id, and not a {type(value).__name__}.")
         query = select(table).filter_by(**{key: value for key, value in given.items() if value is not None})
+        if tag is not None:
+            query = query.where(table.c.id.in_(select(tables.tags.c.run).filter_by(tag=tag)))
         if status is not None:
             _check_choice("status", status, get_args(Status))
         if origin is not None:
@@ -86,13 +95,39 @@ class Store:
         while limit is None or limit > 0:
             with self._database.transaction() as connection:
                 rows = connection.execute(page.limit(min(limit or _PAGE, _PAGE))).mappings().all()
-                runs = read_runs(connection, rows, with_calls=calls)
+                runs = read_runs(connection, rows, self._database.name, whole=calls)
             yield from runs
             if len(rows) < _PAGE:
                 return
             last = rows[-1]["serial"]
             page = query.where(table.c.serial < last if newest_first else table.c.serial > last)
             limit = limit and limit - len(rows)
+
+    def _unfinished_run(self, team: str, thread: str) -> Run | None:
+        """A thread's last live run, if it has not ended well. It waits for no commit."""
+        for run in reversed(self._writer.unwritten()):
+            if (run.team, run.thread, run.origin) == (team, thread, "live"):
+                return None if run.status == "ok" else run
+        query = select(tables.runs).filter_by(team=team, thread=thread, origin="live")
+        with self._database.transaction() as connection:
+            rows = connection.execute(query.order_by(tables.runs.c.serial.desc()).limit(1)).mappings().all()
+            if not rows or rows[0]["status"] == "ok":
+                return None
+            return read_runs(connection, rows, self._database.name, whole=True)[0]
+
+    def _teams(self) -> list[str]:
+        with self._database.transaction() as connection:
+            return sorted(connection.scalars(select(tables.runs.c.team).distinct()))
+
+    def _set_credits(self, by_run: Mapping[str, Sequence[Contribution]]) -> None:
+        """A credit takes the place of an earlier one by the same rule, baseline and reward."""
+        table = tables.credits
+        with self._database.transaction(write=True) as connection:
+            for run, credits in by_run.items():
+                for rule, baseline, reward in {(c.rule, c.baseline, c.reward) for c in credits}:
+                    same = {"run": run, "rule": rule, "baseline": baseline, "reward": reward}
+                    connection.execute(table.delete().filter_by(**same))
+                insert_all(connection, table, [to_row(table, credit, run=run) for credit in credits])
 
     def add_reward(
         self,
@@ -186,6 +221,12 @@ StoreLike = Store | str | os.PathLike[str] | None
 
 def as_store(store: StoreLike) -> Store:
     return store if isinstance(store, Store) else Store(store)
+
+
+def store_of(run: Run | str, given: StoreLike) -> Store:
+    """The store that was given, or else the one that the run was read from."""
+    known = _opened.get(run._store or "") if isinstance(run, Run) else None
+    return known if known and given is None else as_store(given)
 
 
 def _check_choice(what: str, value: str, choices: Sequence[str]) -> str:

@@ -17,10 +17,11 @@ from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.extras import require_extra
 
 # The newest migration. A store that is already there opens without importing Alembic.
-REVISION = "0001"
+REVISION = "0002"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60
+_CONNECT_SECONDS = 10
 _WRONG_PLACE = re.compile("unable to open|is not a database|already exists")
 
 
@@ -50,7 +51,8 @@ class Database:
     def __init__(self, url: URL) -> None:
         self.file = Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
         self.name = str(self.file or url.set(query={}).render_as_string(hide_password=True))
-        arguments = {"timeout": _BUSY_SECONDS} if self.file else {}
+        patience = {"connect_timeout": url.query.get("connect_timeout", _CONNECT_SECONDS)}
+        arguments = {"timeout": _BUSY_SECONDS} if self.file else patience
         self.engine = create_engine(url, connect_args=arguments, pool_pre_ping=not self.file, max_overflow=-1)
         self._lock = threading.Lock()
         self._ready = False

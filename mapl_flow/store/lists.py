@@ -1,6 +1,6 @@
 """Lists stored by content, so that a long conversation costs its length and not its square."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sqlalchemy import Connection, select
@@ -11,6 +11,7 @@ from mapl_flow.store.tables import contents, links
 
 # Under SQLite's limit on a statement's parameters.
 _HEADS_PER_QUERY = 5000
+_LEAST_SHARED = 4
 
 
 class ListWriter:
@@ -28,6 +29,16 @@ class ListWriter:
             self._contents[content] = {"id": content, "value": item}
             self._links[head] = {"id": head, "previous": previous, "content": content}
         return head
+
+    def add_within(self, value: Any) -> Any:
+        """An encoded value, with each of its lists of messages and the like put aside under an id."""
+        if isinstance(value, Mapping) and value.get("$") != "message":
+            return {key: self.add_within(item) for key, item in value.items()}
+        if isinstance(value, list):
+            if len(value) >= _LEAST_SHARED and isinstance(value[0], Mapping | str):
+                return {"$": "list", "id": self.add(value)}
+            return [self.add_within(item) for item in value]
+        return value
 
     def write(self, connection: Connection) -> None:
         insert_new(connection, contents, self._contents)
@@ -56,3 +67,22 @@ class ListReader:
             head, item = self._links[head]
             items.append(item)
         return tuple(reversed(items))
+
+    def get_within(self, value: Any) -> Any:
+        """The value that `add_within` was given."""
+        if isinstance(value, Mapping) and value.get("$") != "message":
+            if value.get("$") == "list":
+                return list(self.get(value["id"]))
+            return {key: self.get_within(item) for key, item in value.items()}
+        return [self.get_within(item) for item in value] if isinstance(value, list) else value
+
+
+def heads_within(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        if value.get("$") == "list":
+            yield value["id"]
+        elif value.get("$") != "message":
+            yield from heads_within(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from heads_within(item)

@@ -8,10 +8,10 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, Table, select
 
-from mapl_flow.records import Call, Feedback, Run, Task
+from mapl_flow.records import Call, Contribution, Feedback, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new
-from mapl_flow.store.lists import ListReader, ListWriter
+from mapl_flow.store.lists import ListReader, ListWriter, heads_within
 
 _TOKENS_PER_ITEM = 128
 
@@ -24,17 +24,27 @@ def from_row(kind: Any, row: RowMapping, **changes: Any) -> Any:
     return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row} | changes)
 
 
-def write_runs(connection: Connection, runs: Sequence[Run]) -> None:
+def write_runs(connection: Connection, given: Sequence[Run]) -> None:
+    """A run that is already there, as one that was interrupted is, is replaced and keeps its feedback."""
+    runs = {run.id: run for run in given}.values()
     lists = ListWriter()
     tasks = {
         run.task.id: to_row(tables.tasks, run.task, id=run.task.id, messages=lists.add(run.task.messages))
         for run in runs
     }
+    rows = {
+        run.id: to_row(tables.runs, run, task=run.task.id, start=lists.add_within(run._start)) for run in runs
+    }
     calls = [_call_row(run, call, lists) for run in runs for call in run.calls]
     lists.write(connection)
     insert_new(connection, tables.tasks, tasks)
-    insert_all(connection, tables.runs, [to_row(tables.runs, run, task=run.task.id) for run in runs])
+    for old in connection.scalars(select(tables.runs.c.id).where(tables.runs.c.id.in_(rows))).all():
+        connection.execute(tables.runs.update().filter_by(id=old), rows.pop(old))
+        for table in (tables.calls, tables.tags):
+            connection.execute(table.delete().filter_by(run=old))
+    insert_all(connection, tables.runs, list(rows.values()))
     insert_all(connection, tables.calls, calls)
+    insert_all(connection, tables.tags, [{"run": run.id, "tag": tag} for run in runs for tag in run.tags])
     insert_all(
         connection,
         tables.rewards,
@@ -50,18 +60,23 @@ def _call_row(run: Run, call: Call, lists: ListWriter) -> dict[str, Any]:
         run=run.id,
         messages=lists.add(call.messages),
         tools=lists.add(call.tools),
+        raw=lists.add_within(call._raw),
         prompt_ids=lists.add(ids[i : i + _TOKENS_PER_ITEM] for i in range(0, len(ids), _TOKENS_PER_ITEM)),
     )
 
 
-def read_runs(connection: Connection, rows: Sequence[RowMapping], *, with_calls: bool) -> list[Run]:
-    """Whole runs, for a page of rows of the `runs` table."""
+def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *, whole: bool) -> list[Run]:
+    """Runs, for a page of rows of the `runs` table. Only a whole run has its calls and its start."""
     ids = [row["id"] for row in rows]
-    rewards = _by_run(connection, tables.rewards, ids)
-    calls = _by_run(connection, tables.calls, ids if with_calls else [])
+    rewards, tags, credits = (
+        _by_run(connection, t, ids) for t in (tables.rewards, tables.tags, tables.credits)
+    )
+    calls = _by_run(connection, tables.calls, ids if whole else [])
+    starts = {row["id"]: row["start"] if whole else None for row in rows}
     query = select(tables.tasks).where(tables.tasks.c.id.in_({row["task"] for row in rows}))
     task_rows = connection.execute(query).mappings().all()
     heads = [call[key] for call in chain(*calls.values()) for key in ("messages", "tools", "prompt_ids")]
+    heads += heads_within([*starts.values(), *(call["raw"] for call in chain(*calls.values()))])
     lists = ListReader(connection, [*heads, *(row["messages"] for row in task_rows)])
     tasks = {row["id"]: from_row(Task, row, messages=lists.get(row["messages"])) for row in task_rows}
     return [
@@ -71,6 +86,11 @@ def read_runs(connection: Connection, rows: Sequence[RowMapping], *, with_calls:
             task=tasks[row["task"]],
             calls=tuple(_call(call, lists) for call in calls[row["id"]]),
             feedback=tuple(from_row(Feedback, reward) for reward in rewards[row["id"]]),
+            tags=tuple(tag["tag"] for tag in tags[row["id"]]),
+            drift=tuple(row["drift"] or ()),
+            credits=tuple(from_row(Contribution, credit) for credit in credits[row["id"]]),
+            _start=lists.get_within(starts[row["id"]]),
+            _store=store,
         )
         for row in rows
     ]
@@ -84,6 +104,7 @@ def _call(row: RowMapping, lists: ListReader) -> Any:
         tool_calls=tuple(row["tool_calls"]),
         messages=lists.get(row["messages"]),
         tools=lists.get(row["tools"]),
+        _raw=lists.get_within(row["raw"]),
         prompt_ids=tuple(chain(*lists.get(row["prompt_ids"]))) or None,
     )
 

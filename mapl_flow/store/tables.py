@@ -147,7 +147,19 @@ runs = Table(
     Column("training", String(32), index=True),
     _required("started_at", Moment),
     _required("latency", Double),
+    Column("source", String(32), index=True),
+    Column("drift", Json),
+    Column("start", Json),
     Index("ix_runs_team", "team", "serial"),
+    Index("ix_runs_thread", "thread", "serial"),
+)
+
+tags = Table(
+    "tags",
+    metadata,
+    _serial(),
+    _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("tag", AnyText, index=True),
 )
 
 calls = Table(
@@ -179,6 +191,9 @@ calls = Table(
     Column("cost", Double),
     _required("started_at", Moment),
     _required("latency", Double),
+    Column("answered_by", Text),
+    Column("seed", BigInteger),
+    Column("raw", Json),
 )
 
 rewards = Table(
@@ -192,6 +207,19 @@ rewards = Table(
     Column("agent", AnyText),
     _required("metrics", Json),
     Column("error", AnyText),
+    _required("created_at", Moment),
+)
+
+credits = Table(
+    "credits",
+    metadata,
+    _serial(),
+    _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("agent", AnyText),
+    _required("value", Double),
+    _required("rule", AnyText),
+    _required("baseline", AnyText),
+    _required("reward", AnyText),
     _required("created_at", Moment),
 )
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from mapl_flow.errors import MaplFlowError, describe
 from mapl_flow.records import Run
+from mapl_flow.redaction import Cleaner, Redact
 from mapl_flow.store.database import Database
 from mapl_flow.store.run_rows import write_runs
 
@@ -24,6 +25,7 @@ class _Waiting:
     run: Run
     # Whether anyone will look at `future`. If not, a loss has to be logged.
     watched: bool
+    redact: Redact | None
     future: Future[None] = field(default_factory=Future)
 
 
@@ -34,22 +36,28 @@ class Writer:
         self._database = database
         self._lock = threading.RLock()
         self._waiting: deque[_Waiting] = deque()
+        self._batch: list[_Waiting] = []
         self._newest: Future[None] | None = None
         self._thread: threading.Thread | None = None
         self._lost = 0
 
-    def submit(self, run: Run) -> Future[None]:
+    def submit(self, run: Run, redact: Redact | None = None) -> Future[None]:
         """The future ends when the run is committed, or with the reason that it is not."""
-        return self._enqueue(_Waiting(run, watched=True))
+        return self._enqueue(_Waiting(run, watched=True, redact=redact))
 
-    def offer(self, run: Run) -> None:
+    def offer(self, run: Run, redact: Redact | None = None) -> None:
         """For an app that must go on whatever happens to the store. A loss is logged and counted."""
-        self._enqueue(_Waiting(run, watched=False))
+        self._enqueue(_Waiting(run, watched=False, redact=redact))
 
     def flush(self) -> None:
         """Wait for every run that was handed over before now."""
         if self._newest:
             wait([self._newest])
+
+    def unwritten(self) -> list[Run]:
+        """The runs that are not committed yet, oldest first."""
+        with self._lock:
+            return [item.run for item in (*self._batch, *self._waiting)]
 
     def _enqueue(self, item: _Waiting) -> Future[None]:
         # A caller that gives up waiting must not cancel the write.
@@ -70,6 +78,7 @@ class Writer:
         while True:
             with self._lock:
                 batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
+                self._batch = batch
                 if not batch:
                     self._thread = None
                     atexit.unregister(self.flush)
@@ -78,12 +87,14 @@ class Writer:
 
     def _write(self, batch: Sequence[_Waiting]) -> None:
         try:
+            cleaners = {redact: Cleaner(redact) for redact in {item.redact for item in batch}}
+            runs = [cleaners[item.redact].run(item.run) for item in batch]
             with self._database.transaction(write=True) as connection:
-                write_runs(connection, [item.run for item in batch])
+                write_runs(connection, runs)
         except Exception as error:
             for item in batch:
-                # A run that cannot be turned into rows must not take the others with it.
-                if len(batch) > 1 and not isinstance(error, MaplFlowError):
+                # A run that cannot be redacted or turned into rows must not take the others with it.
+                if len(batch) > 1 and type(error) is not MaplFlowError:
                     self._write([item])
                 else:
                     self._fail(item, error)

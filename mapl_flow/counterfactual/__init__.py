@@ -1,0 +1,1 @@
+"""Replay, and the credit that it gives each agent."""

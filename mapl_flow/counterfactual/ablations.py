@@ -1,0 +1,185 @@
+"""The replays that a credit rule asks for: checked, counted, agreed to, and then run together."""
+
+import logging
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+
+from mapl_flow.counterfactual.replaying import Replayer, explain_drift
+from mapl_flow.counterfactual.rules import CallGraph, CreditRule
+from mapl_flow.counterfactual.script import Changes
+from mapl_flow.counterfactual.summary import cost_of, dollars
+from mapl_flow.engine import LOCAL
+from mapl_flow.errors import InputError, MaplFlowError, describe
+from mapl_flow.jobs import run_job
+from mapl_flow.progress import ProgressBar
+from mapl_flow.records import Run
+from mapl_flow.tally import Tally, why_unfinished
+
+logger = logging.getLogger(__name__)
+
+EMPTY, RESAMPLE = "empty", "resample"
+
+# A run's id, and the agents that are left out of it.
+_Ablation = tuple[str, frozenset[str]]
+
+
+def speakers(run: Run) -> list[str]:
+    return list(dict.fromkeys(call.agent for call in run.calls if call.kind == "model"))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is about to be spent. Calls and cost are counted from the logged runs, and a replay may differ."""
+
+    runs: int
+    replays: int
+    calls: int
+    api_calls: int
+    cost: float | None
+
+    def __str__(self) -> str:
+        price = "" if self.cost is None else f", at about {dollars(self.cost)}"
+        paid = f" ({self.api_calls} to an API{price})" if self.calls else ""
+        return (
+            f"{_count(self.replays, 'replay')} of {_count(self.runs, 'run')} will make about "
+            f"{_count(self.calls, 'model call')}{paid}, and the reward will score each."
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+@dataclass
+class Ablations:
+    replayer: Replayer
+    rule: CreditRule
+    baseline: str
+    samples: int
+    seed: int | None
+    concurrency: int
+    progress: bool
+    confirm: Callable[[Plan], bool] | None
+
+    skipped: dict[str, str] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+    calls: int = 0
+    _rewards: dict[_Ablation, float] = field(default_factory=dict)
+    _wanted: dict[_Ablation, None] = field(default_factory=dict)
+
+    @property
+    def scale(self) -> float:
+        return max((abs(value) for value in self._rewards.values() if not math.isnan(value)), default=0.0)
+
+    def credits(self, runs: Sequence[Run], agents: Sequence[str]) -> dict[str, dict[str, float | None]]:
+        graphs = {
+            run.id: CallGraph(run, own, partial(self._reward, run.id))
+            for run in self._reproducible(runs)
+            if (own := tuple(agent for agent in speakers(run) if agent in agents))
+        }
+        reason = next(iter(self.skipped.values()), "No model was called.")
+        if not graphs:
+            raise MaplFlowError(f"No credit can be given. {reason}")
+        if self.skipped:
+            logger.warning("%d of %d runs are left out. %s", len(self.skipped), len(runs), reason)
+        while True:
+            self._wanted = {}
+            found = {run: self._apply_rule(graph) for run, graph in graphs.items()}
+            if not self._wanted:
+                break
+            self._announce(graphs)
+            self._replay_wanted(graphs)
+        for problem in self.tally.problems():
+            logger.warning("Replays without a reward give no credit. %s", problem)
+        return found
+
+    def _reward(self, run: str, without: frozenset[str]) -> float:
+        if (run, without) not in self._rewards:
+            self._wanted[run, without] = None
+        return self._rewards.get((run, without), math.nan)
+
+    def _apply_rule(self, graph: CallGraph) -> dict[str, float | None]:
+        try:
+            values = {agent: None if v is None else float(v) for agent, v in self.rule(graph).items()}
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The credit rule must return a number for each agent: {describe(error)}"
+            ) from error
+        return {
+            agent: v if (v := values.get(agent)) is not None and math.isfinite(v) else None
+            for agent in graph.agents
+        }
+
+    def _reproducible(self, runs: Sequence[Run]) -> list[Run]:
+        """A run that does not repeat, at no cost, would blame its agents for whatever else has changed."""
+        ended = [run for run in runs if run.status == "ok"]
+        self.skipped = {
+            r.id: f"Run {r.id[:8]} did not end well. {why_unfinished(r)}" for r in runs if r.status != "ok"
+        }
+        for run in ended:
+            self.replayer.team_for(run)
+        attempts = (self.replayer.attempt(run, Changes(), free=True, scored=False) for run in ended)
+        for run, again in zip(ended, run_job(attempts, None, concurrency=self.concurrency), strict=True):
+            if again.drift and (
+                again.status == "ok" or any(call.status == "blocked" for call in again.calls)
+            ):
+                self.skipped[run.id] = explain_drift(run, again)
+            elif again.status != "ok":
+                self.skipped[run.id] = f"Run {run.id[:8]} cannot be replayed. {why_unfinished(again)}"
+        return [run for run in ended if run.id not in self.skipped]
+
+    def _announce(self, graphs: Mapping[str, CallGraph]) -> None:
+        calls = []
+        for run, without in self._wanted:
+            own = [
+                call for call in graphs[run].run.calls if call.agent in without and self.baseline == RESAMPLE
+            ]
+            calls += [call for call in (*own, *graphs[run].dependents(without)) if call.kind == "model"]
+        paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
+        costs = [cost for call in paid if (cost := cost_of(call)) is not None]
+        plan = Plan(
+            len({run for run, _ in self._wanted}),
+            sum(bool(without) for _, without in self._wanted) * self.samples,
+            len(calls) * self.samples,
+            len(paid) * self.samples,
+            sum(costs) * self.samples if costs else None,
+        )
+        if self.progress:
+            print(plan, file=sys.stderr)
+        if self.confirm and not self.confirm(plan):
+            raise MaplFlowError("The plan was refused, and nothing was spent on it.")
+
+    def _replay_wanted(self, graphs: Mapping[str, CallGraph]) -> None:
+        """The run as it was is scored from its free replay, so that both sides have come the same way."""
+        whole = [(run, without, 0) for run, without in self._wanted if not without]
+        changed = [(run, out, draw) for run, out in self._wanted if out for draw in range(self.samples)]
+        values: dict[_Ablation, list[float]] = defaultdict(list)
+        with ProgressBar("Replaying", len(whole) + len(changed), show=self.progress) as bar:
+            for wanted, store in ((whole, None), (changed, self.replayer.store)):
+                attempts = (
+                    self.replayer.attempt(
+                        graphs[run].run, self._changes(without), seed=self.seed, draw=draw, free=not without
+                    )
+                    for run, without, draw in wanted
+                )
+                replays = run_job(attempts, store, concurrency=self.concurrency, redact=self.replayer.redact)
+                for (run, without, _), again in zip(wanted, replays, strict=True):
+                    bar.advance()
+                    self.tally.add(again)
+                    self.calls += sum(c.kind == "model" and not c.answered_by for c in again.calls)
+                    values[run, without] += [] if again.reward is None else [again.reward]
+                if whole and not any(values.values()):
+                    raise MaplFlowError(" ".join(["No credit can be given.", *self.tally.problems()]))
+        self._rewards |= {key: fmean(own) if own else math.nan for key, own in values.items()}
+
+    def _changes(self, without: frozenset[str]) -> Changes:
+        if self.baseline == RESAMPLE:
+            return Changes(resample=without)
+        return Changes(dict.fromkeys(without, "" if self.baseline == EMPTY else self.baseline))

@@ -1,0 +1,248 @@
+"""A replay's script: which logged call answers each new one, and which calls are changed."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from langchain_core.messages import AIMessage
+
+from mapl_flow.counterfactual import answers
+from mapl_flow.counterfactual.prompts import Comparer
+from mapl_flow.errors import BlockedError
+from mapl_flow.lineage import descendants, text_of
+from mapl_flow.recording.places import site_of
+from mapl_flow.records import Call, Run, new_id
+from mapl_flow.replies import tool_call
+from mapl_flow.sandbox import Answer, Script, ToolUse
+from mapl_flow.sandbox.delegation import only_delegates
+from mapl_flow.values import Decoder
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Keys are agents' names, or whole ids of logged calls."""
+
+    replace: Mapping[str, str | AIMessage] = field(default_factory=dict)
+    resample: Collection[str] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.replace or self.resample)
+
+    def touch(self, call: Call) -> bool:
+        keys = (call.id,) if call.kind == "tool" else (call.id, call.agent)
+        return any(key in self.replace or key in self.resample for key in keys)
+
+
+class LogScript(Script):
+    """With `free`, a call that the log cannot answer is refused, so that nothing is spent."""
+
+    def __init__(
+        self, run: Run, changes: Changes, comparer: Comparer, decode: Decoder, *, free: bool
+    ) -> None:
+        self._run, self._changes, self._comparer, self._decode, self._free = (
+            run,
+            changes,
+            comparer,
+            decode,
+            free,
+        )
+        self._lock = threading.RLock()
+        self._by_site: dict[str, list[Call]] = defaultdict(list)
+        for call in run.calls:
+            self._by_site[call.tool or site_of(call.address)].append(call)
+        self._used: set[str] = set()
+        # By the id of each new call that was drawn afresh: whether that was asked for.
+        self._fresh: dict[str, bool] = {}
+        # Tools that were answered from the log, whose inner calls did not happen again.
+        self._skipped: list[Call] = []
+        self._refusals: dict[str, str] = {}
+
+    def model(self, call: Call) -> Answer | None:
+        with self._lock:
+            if call.id in self._fresh:
+                return None
+            logged, matches = self._take(call)
+            if (text := self._replacement(call, logged)) is not None:
+                return answers.replaced_answer(text, call)
+            if logged and matches and self._can_answer(logged) and not self._is_resampled(call, logged):
+                return answers.logged_answer(logged, self._decode)
+            return self._draw(call, logged)
+
+    def choice(self, call: Call) -> Answer | None:
+        with self._lock:
+            logged, matches = self._take(call)
+            options, forced = call.settings["options"], self._replacement(call, logged)
+            if forced in options:
+                return Answer(lambda: options.index(forced), {"answered_by": "replacement"})
+            if logged and matches and logged._raw and not self._is_resampled(call, logged):
+                index = logged._raw["result"]
+                return Answer(lambda: index, {"answered_by": "log", "seed": logged.seed})
+            return self._draw(call, logged)
+
+    def tool(self, use: ToolUse, *, may_enter: bool) -> Answer | None:
+        with self._lock:
+            if not (logged := self._take_tool(use)):
+                return _refusal() if self._free and may_enter and not only_delegates(use.tool) else None
+            if (text := self._changes.replace.get(logged.id)) is not None:
+                return Answer(
+                    lambda *_, **__: str(getattr(text, "text", text)), {"answered_by": "replacement"}
+                )
+            inner = self._inside(logged)
+            passes_on = bool(inner) or answers.steers(logged) or only_delegates(use.tool)
+            if (may_enter and passes_on) or logged.id in self._changes.resample:
+                return None
+            if any(map(self._changes.touch, inner)):
+                self._refusals[use.tool.name] = (
+                    " A changed call is made within it, and it does more than that."
+                )
+            elif answers.carries_conversation(logged):
+                self._refusals[use.tool.name] = " It hands on the conversation, and it does more than that."
+            elif answer := answers.logged_result(
+                logged, use.call_id, self._waits_before(logged), self._decode
+            ):
+                self._used.update(call.id for call in inner)
+                self._skipped.append(logged)
+                return answer
+            else:
+                self._refusals[use.tool.name] = " Its logged result is an object that cannot be restored."
+            return None
+
+    def why_not_logged(self, use: ToolUse) -> str:
+        return self._refusals.get(use.tool.name, " The log has no result for these arguments.")
+
+    def _take(self, call: Call) -> tuple[Call | None, bool]:
+        """The logged call that a new one stands for, and whether it was asked the same."""
+        unused = [
+            c for c in self._by_site[site_of(call.address)] if c.kind == call.kind and c.id not in self._used
+        ]
+        unused.sort(key=lambda logged: logged.address != call.address)
+        forms = list(self._comparer.forms(call)) if unused else []
+        for logged in unused:
+            if self._comparer.logged(logged) in forms:
+                self._used.add(logged.id)
+                return logged, True
+        return self._at(call.address), False
+
+    def _take_tool(self, use: ToolUse) -> Call | None:
+        """Equal arguments can give different results, so the nearest unused call is taken."""
+        asked = Call("", "", "", "tool", tool_calls=(tool_call(None, use.tool.name, use.arguments),))
+        forms = list(self._comparer.forms(asked))
+        same = [
+            c for c in self._by_site[use.tool.name] if c.kind == "tool" and self._comparer.logged(c) in forms
+        ]
+        same = [call for call in same if self._can_answer(call) and (call._raw or call.status == "ok")]
+        if not (unused := [call for call in same if call.id not in self._used]):
+            return next((call for call in reversed(same) if call.status == "ok"), None)
+        site = site_of(use.site)
+        logged = max(
+            unused,
+            key=lambda c: (
+                site_of(c.address.rpartition("/")[0]) == site,
+                c.tool_calls[0]["id"] == use.call_id,
+            ),
+        )
+        self._used.add(logged.id)
+        return logged
+
+    def _at(self, address: str) -> Call | None:
+        return next((call for call in self._run.calls if call.address == address), None)
+
+    def _inside(self, tool: Call) -> list[Call]:
+        inner = tuple(tool.address + mark for mark in "/:~")
+        return [call for call in self._run.calls if call.address.startswith(inner)]
+
+    def _waits_before(self, tool: Call) -> int:
+        earlier = self._run.calls[: self._run.calls.index(tool)]
+        return sum(c.tool_calls == tool.tool_calls and "interrupt" in (c._raw or ()) for c in earlier)
+
+    def _can_answer(self, logged: Call) -> bool:
+        """Part of an answer will do only if the node took no more of it, and went on."""
+        if logged.status == "cancelled":
+            return bool(logged._raw) and self._run.status != "cancelled"
+        return logged.status != "blocked"
+
+    def _replacement(self, call: Call, logged: Call | None) -> str | AIMessage | None:
+        given = self._changes.replace
+        return given[logged.id] if logged and logged.id in given else given.get(call.agent)
+
+    def _is_resampled(self, call: Call, logged: Call | None) -> bool:
+        return call.agent in self._changes.resample or bool(logged and logged.id in self._changes.resample)
+
+    def _draw(self, call: Call, logged: Call | None) -> Answer | None:
+        self._fresh[call.id] = self._is_resampled(call, logged)
+        return _refusal() if self._free and call.kind == "model" else None
+
+    def finished(self, run: Run) -> Run:
+        """The replay, with where it drifted, and with the calls within each tool that the log answered."""
+        drift = self._drift(run)
+        calls: list[Call] = []
+        skipped = list(self._skipped)
+        for call in run.calls:
+            calls.append(call)
+            same = (
+                c
+                for c in skipped
+                if call.answered_by == "log" and (c.tool, c.output) == (call.tool, call.output)
+            )
+            if logged := next(same, None):
+                skipped.remove(logged)
+                calls += self._moved(logged, call)
+        inner = {c.agent: c.output for c in calls if c.kind == "model" and c.status == "ok"}
+        carried = {agent: text for agent, text in inner.items() if agent in self._run.outputs}
+        outputs = {**carried, **run.outputs} if len(calls) > len(run.calls) else run.outputs
+        return replace(run, calls=tuple(calls), outputs=outputs, drift=drift)
+
+    def _moved(self, logged: Call, new: Call) -> list[Call]:
+        inner = self._inside(logged)
+        ids = {logged.id: new.id, **{call.id: new_id() for call in inner}}
+        return [
+            replace(
+                call,
+                id=ids[call.id],
+                address=new.address + call.address.removeprefix(logged.address),
+                parents=tuple(ids[parent] for parent in call.parents if parent in ids),
+                answered_by="log",
+            )
+            for call in inner
+        ]
+
+    def _drift(self, run: Run) -> tuple[str, ...]:
+        """The calls that differ from the log although no change leads to them."""
+        replaced = {call.id for call in run.calls if call.answered_by == "replacement"}
+        asked_for = replaced | {call for call, resampled in self._fresh.items() if resampled}
+        unlogged = {c.id for c in run.calls if c.kind == "tool" and not c.answered_by and self._is_new(c)}
+        differing = (self._fresh.keys() | unlogged) - asked_for
+        explained = descendants(run.calls, asked_for | differing)
+        old_answers = [call.output for call in self._run.calls if call.output and self._changes.touch(call)]
+        found = []
+        for call in run.calls:
+            if call.id not in differing or call.id in explained:
+                continue
+            logged = self._at(call.address)
+            place = f"{call.address} ({call.agent})"
+            if not logged or logged.kind != call.kind:
+                found.append(f"{place} is not in the logged run.")
+            elif not self._can_answer(logged):
+                found.append(f"{place} had not ended in the logged run.")
+            elif not any(answer in text_of(logged.messages) for answer in old_answers):
+                found.append(f"{place}: {self._comparer.difference(logged, call)}.")
+        if not found and not self._changes:
+            unmade = [
+                call for call in self._run.calls if call.id not in self._used and self._can_answer(call)
+            ]
+            found = [f"{call.address} ({call.agent}) was not called again." for call in unmade[:1]]
+        return tuple(found)
+
+    def _is_new(self, tool: Call) -> bool:
+        forms = list(self._comparer.forms(tool))
+        return not any(
+            c.kind == "tool" and self._comparer.logged(c) in forms for c in self._by_site[str(tool.tool)]
+        )
+
+
+def _refusal() -> Answer:
+    def refuse(*_: object, **__: object) -> None:
+        raise BlockedError("The log has no answer for this call.")
+
+    return Answer(refuse)

@@ -1,0 +1,105 @@
+"""Credit over many runs: each agent's mean with an interval, beside what it costs and how often it fails."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from mapl_flow.evaluation import Interval, interval
+from mapl_flow.providers import list_price
+from mapl_flow.records import Call, Run
+
+Verdict = Literal["helps", "harms", "adds nothing", "unclear"]
+
+# Two equal values give an interval of no width, and are no evidence.
+_LEAST_FOR_A_VERDICT = 3
+# "Nothing" is less than this share of the largest reward or credit.
+_NEGLIGIBLE = 0.01
+_WORST_SHOWN = 3
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class AgentCredit:
+    """`n` counts the runs with a credit, and `missing` those in which its replays gave no reward.
+
+    `failure_rate`, `tokens` and `cost` are per run that the agent took part in, failed runs included.
+    `worst` has the id and the credit of the runs in which it did most harm.
+    """
+
+    n: int
+    missing: int
+    mean: float | None
+    ci95: Interval | None
+    verdict: Verdict | None
+    failure_rate: float
+    tokens: float | None
+    cost: float | None
+    worst: tuple[tuple[str, float], ...]
+
+
+def summarize(
+    agent: str, runs: Sequence[Run], by_run: Mapping[str, Mapping[str, float | None]], scale: float | None
+) -> AgentCredit:
+    """With no `scale`, the size of a reward, there is no verdict."""
+    taken = [[call for call in run.calls if call.agent == agent] for run in runs]
+    taken = [calls for calls in taken if calls]
+    given = {run: credits[agent] for run, credits in by_run.items() if agent in credits}
+    values = {run: value for run, value in given.items() if value is not None}
+    # The turns of a conversation, and the runs of one task, are not independent.
+    clusters: dict[str, list[float]] = defaultdict(list)
+    for run in runs:
+        if run.id in values:
+            clusters[run.thread or run.task.id].append(values[run.id])
+    mean = fmean(values.values()) if values else None
+    # Each cluster's residual, scaled so that their interval is that of the mean over runs.
+    share = len(clusters) / max(len(values), 1)
+    spread = (
+        [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()] if mean is not None else []
+    )
+    ci95 = interval(spread)
+    harmed = sorted((item for item in values.items() if item[1] < -_ROUNDING), key=lambda item: item[1])
+    return AgentCredit(
+        n=len(values),
+        missing=len(given) - len(values),
+        mean=mean,
+        ci95=ci95,
+        verdict=_verdict(ci95, scale)
+        if ci95 and scale is not None and len(spread) >= _LEAST_FOR_A_VERDICT
+        else None,
+        failure_rate=fmean(any(call.status == "failed" for call in calls) for calls in taken)
+        if taken
+        else 0.0,
+        tokens=_mean_total([[_tokens(call) for call in calls] for calls in taken]),
+        cost=_mean_total([[cost_of(call) for call in calls] for calls in taken]),
+        worst=tuple(harmed[:_WORST_SHOWN]),
+    )
+
+
+def _verdict(ci95: Interval, scale: float) -> Verdict:
+    low, high = ci95
+    if max(-low, high) <= _NEGLIGIBLE * scale + _ROUNDING:
+        return "adds nothing"
+    return "helps" if low > 0 else "harms" if high < 0 else "unclear"
+
+
+def cost_of(call: Call) -> float | None:
+    """Other libraries' chat models report tokens and no cost."""
+    if call.cost is None and call.model and call.input_tokens is not None and not call.completion_ids:
+        return list_price(call.model, call.input_tokens, call.output_tokens or 0)
+    return call.cost
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 0.1 or not cost else f"${cost:.{1 - math.floor(math.log10(cost))}f}"
+
+
+def _tokens(call: Call) -> float | None:
+    return None if call.input_tokens is None else call.input_tokens + (call.output_tokens or 0)
+
+
+def _mean_total(per_run: Sequence[Sequence[float | None]]) -> float | None:
+    totals = [sum(known) for values in per_run if (known := [value for value in values if value is not None])]
+    return fmean(totals) if totals else None

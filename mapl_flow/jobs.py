@@ -1,0 +1,216 @@
+"""A job: many runs at once, each through its team's graph, scored by its reward, and into the store."""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+
+from mapl_flow.background import DaemonThreads
+from mapl_flow.engine import engine_for
+from mapl_flow.engine.gate import Gate
+from mapl_flow.errors import InputError, UnreachableError
+from mapl_flow.recording import active_recorder
+from mapl_flow.recording.recorder import Recorder
+from mapl_flow.records import CONCURRENCY, Origin, Run
+from mapl_flow.redaction import Redact
+from mapl_flow.rewards import score
+from mapl_flow.sandbox import Sandbox
+from mapl_flow.sandbox.interception import intercept
+from mapl_flow.scopes import JobScope, active_job
+from mapl_flow.store import Store
+from mapl_flow.team import Team
+
+# LangGraph's own limit is 10,007 steps, which lets a loop spend a great deal.
+MOST_GRAPH_STEPS = 200
+_REWARDS_AT_ONCE = 8
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One run that a job is to make. A subclass says how the graph is invoked."""
+
+    team: Team
+    origin: Origin
+    seed: int
+    sandbox: Sandbox | None
+    seeds: Mapping[str, int] = field(default_factory=dict)
+    # The team's run so far: it is recorded each time that the graph stops.
+    run: Run | None = None
+
+    async def play(self, config: RunnableConfig) -> None:
+        raise NotImplementedError
+
+    def labelled(self, run: Run) -> Run:
+        return run
+
+    async def invoke(self, input: Any, config: RunnableConfig, *, sync: bool, **options: Any) -> None:
+        if sync:
+            await asyncio.to_thread(self.team.invoke, input, config, **options)
+        else:
+            await self.team.ainvoke(input, config, **options)
+
+
+def run_job(
+    attempts: Iterable[Attempt],
+    store: Store | None,
+    *,
+    concurrency: int = CONCURRENCY,
+    on_run: Callable[[Run], None] | None = None,
+    redact: Redact | None = None,
+) -> Iterator[Run]:
+    """The runs in the order of their attempts, each once it is durable. With no store they are not kept.
+
+    A run that fails is recorded as failed, and the others go on. `on_run` is told of each as it ends.
+    """
+    job = _Job(attempts, store, concurrency, redact)
+    early: dict[int, Run] = {}
+    index = 0
+    try:
+        while ended := job.ended.get():
+            if isinstance(ended, BaseException):
+                raise ended
+            early[ended[0]] = ended[1]
+            if on_run:
+                on_run(ended[1])
+            while index in early:
+                yield early.pop(index)
+                index += 1
+    finally:
+        job.stop()
+
+
+def load_models(team: Team) -> None:
+    """Before a job starts, so that a model that cannot be loaded is one error."""
+    for agent in team.agents.values():
+        if agent.is_local:
+            engine_for(agent.model)
+
+
+class _Job:
+    """The runs' event loop has its own thread, so the caller may be a notebook, and gets Ctrl-C."""
+
+    def __init__(
+        self, attempts: Iterable[Attempt], store: Store | None, concurrency: int, redact: Redact | None
+    ) -> None:
+        # None follows the last run.
+        self.ended: SimpleQueue[tuple[int, Run] | BaseException | None] = SimpleQueue()
+        self._store, self._redact = store, redact
+        self._any_succeeded = False
+        self._unreachable: UnreachableError | None = None
+        self._gate = Gate()
+        self._scoring = asyncio.Semaphore(_REWARDS_AT_ONCE)
+        self._gate.set_default_executor(DaemonThreads())
+        # A model that a reward calls makes no run, and belongs to no graph that started the job.
+        context = contextvars.copy_context()
+        for variable in (active_recorder, active_job, var_child_runnable_config):
+            context.run(variable.set, None)
+        self._main = self._gate.create_task(self._run_all(attempts, concurrency), context=context)
+        self._thread = threading.Thread(target=self._serve, name="mapl-flow-job", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        with suppress(RuntimeError):
+            self._gate.call_soon_threadsafe(self._main.cancel)
+        self._thread.join()
+        if self._store:
+            self._store._writer.flush()
+
+    def _serve(self) -> None:
+        gate = self._gate
+        try:
+            gate.run_until_complete(self._main)
+            self.ended.put(None)
+        except BaseException as error:
+            self.ended.put(error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error)
+        finally:
+            gate.release_threads()
+            while left := asyncio.all_tasks(gate):
+                for task in left:
+                    task.cancel()
+                gate.run_until_complete(asyncio.wait(left))
+            gate.run_until_complete(gate.shutdown_asyncgens())
+            gate.close()
+
+    async def _run_all(self, attempts: Iterable[Attempt], concurrency: int) -> None:
+        remaining = enumerate(attempts)
+
+        async def work() -> None:
+            for index, attempt in remaining:
+                await self._run_one(index, attempt)
+                if self._unreachable and not self._any_succeeded:
+                    break
+            self._gate.live_runs -= 1
+
+        self._gate.live_runs = concurrency
+        async with asyncio.TaskGroup() as group:
+            for _ in range(concurrency):
+                group.create_task(work())
+        if self._unreachable and next(remaining, None):
+            raise self._unreachable
+
+    async def _run_one(self, index: int, attempt: Attempt) -> None:
+        try:
+            await self._play(index, attempt)
+            run = self._labelled(attempt)
+            if run.status == "ok":
+                self._any_succeeded = True
+                if attempt.team.reward:
+                    async with self._scoring:
+                        feedback = await asyncio.to_thread(score, attempt.team.reward, run)
+                    run = replace(run, feedback=(feedback,))
+        except asyncio.CancelledError:
+            # Answers that were already paid for are kept.
+            if self._store and attempt.run and any(call.status == "ok" for call in attempt.run.calls):
+                self._store._writer.offer(self._labelled(attempt), self._redact)
+            raise
+        if self._store:
+            await asyncio.wrap_future(self._store._writer.submit(run, self._redact))
+        self.ended.put((index, run))
+
+    async def _play(self, index: int, attempt: Attempt) -> None:
+        if attempt.sandbox:
+            intercept()
+        recorder = _recorder_of(attempt)
+        training = attempt.origin == "rollout"
+        scope = JobScope(index, self._gate, recorder, attempt.seed, attempt.seeds, training, attempt.sandbox)
+        job, recording = active_job.set(scope), active_recorder.set(recorder)
+        try:
+            await attempt.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=MOST_GRAPH_STEPS))
+        except Exception as error:
+            # A wrong key or model name would fail every run alike, so it stops the job with one message.
+            if not attempt.run or (_is_new(error, InputError) and not self._any_succeeded):
+                raise
+            if isinstance(error, UnreachableError) and _is_new(error, UnreachableError):
+                self._unreachable = error
+        finally:
+            active_job.reset(job)
+            active_recorder.reset(recording)
+
+    def _labelled(self, attempt: Attempt) -> Run:
+        assert attempt.run
+        store = self._store._database.name if self._store else None
+        run = replace(attempt.run, origin=attempt.origin, seed=attempt.seed, _store=store)
+        if attempt.sandbox and attempt.sandbox.blocked:
+            run = replace(run, status="blocked", error=attempt.sandbox.blocked, output="")
+        return attempt.labelled(run)
+
+
+def _is_new(error: Exception, kind: type[Exception]) -> bool:
+    """Not a logged error that a replay raised again."""
+    return isinstance(error, kind) and not hasattr(error, "replayed")
+
+
+def _recorder_of(attempt: Attempt) -> Recorder:
+    def ended(run: Run) -> None:
+        # A thread that outlives the graph may go on to call a model, and that is no run of the team's.
+        if run._start or not attempt.run:
+            attempt.run = run
+
+    return Recorder(ended, unfinished=lambda *_: attempt.run)

@@ -1,0 +1,182 @@
+"""What is taken out of a run before it is stored: API keys always, and whatever a user's function removes."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from mapl_flow.errors import InputError
+from mapl_flow.records import Call, Message, Run, Task
+
+Redact = Callable[[str], str]
+
+HIDDEN = "[key]"
+_KEY_NAME = re.compile(
+    r"api.?key|(secret|access|private).?key|(access|auth|api|bearer|refresh|hf).?token$|client.?secret"
+    r"|^authorization$",
+    re.IGNORECASE,
+)
+_KEY_VARIABLE = ("_API_KEY", "_TOKEN", "_SECRET", "_SECRET_KEY", "_ACCESS_KEY")
+# The forms of common providers' keys. Each pattern starts with a literal, which makes the search fast.
+_KEY_FORMS = {
+    "sk-": re.compile(r"sk-(?<![\w-]sk-)(?=[\w-]*\d)[\w-]{20,}"),
+    "hf_": re.compile(r"hf_(?<!\whf_)[A-Za-z0-9]{30,}"),
+    "AIza": re.compile(r"AIza[\w-]{35}"),
+}
+# Keys of a message whose values give it its form, or tie it to another message.
+_FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status", "finish_reason"))
+_DATA = frozenset(("args", "input", "artifact", "parsed"))
+# A smaller number is a count or a price, and not a phone or a card.
+_LEAST_PERSONAL_NUMBER = 1_000_000
+
+
+@lru_cache(maxsize=4096)
+def names_a_key(name: str) -> bool:
+    return bool(_KEY_NAME.search(name))
+
+
+class Cleaner:
+    """Make one for a run or a batch. It remembers each text, as a conversation repeats in every prompt."""
+
+    def __init__(self, redact: Redact | None = None) -> None:
+        self._redact = redact
+        self._texts: dict[str, str] = {}
+        # A placeholder such as "not-needed" is ordinary text.
+        self._keys = [
+            key
+            for name in os.environ
+            if name.endswith(_KEY_VARIABLE)
+            and len(key := os.environ[name]) >= 12
+            and (key.startswith("sk-") or any(map(str.isdigit, key)))
+        ]
+
+    def run(self, run: Run) -> Run:
+        task = run.task
+        return replace(
+            run,
+            task=Task(self.text(task.input), self.named(task.fields), self.messages(task.messages)),
+            error=run.error and self.text(run.error),
+            output=self.text(run.output),
+            outputs={agent: self.text(text) for agent, text in run.outputs.items()},
+            calls=tuple(map(self.call, run.calls)),
+            feedback=tuple(replace(f, error=f.error and self.text(f.error)) for f in run.feedback),
+            drift=tuple(map(self.text, run.drift)),
+            _start=self._start(run._start),
+        )
+
+    def call(self, call: Call) -> Call:
+        clean = replace(
+            call,
+            error=call.error and self.text(call.error),
+            messages=self.messages(call.messages),
+            tools=self.tools(call.tools),
+            output=self.text(call.output),
+            reasoning=call.reasoning and self.text(call.reasoning),
+            tool_calls=self.messages(call.tool_calls),
+            settings=self.named(call.settings) if call.kind == "choice" else call.settings,
+            _raw=call._raw and self.named(call._raw),
+        )
+        # Token ids spell out the text that was taken away.
+        return clean if clean == call else replace(clean, prompt_ids=None, completion_ids=None, logprobs=None)
+
+    def text(self, text: str) -> str:
+        if (clean := self._texts.get(text)) is not None:
+            return clean
+        clean = text
+        for key in self._keys:
+            clean = clean.replace(key, HIDDEN)
+        for start, form in _KEY_FORMS.items():
+            if start in clean:
+                clean = form.sub(HIDDEN, clean)
+        if self._redact and clean:
+            try:
+                clean = self._redact(clean)
+            except Exception as error:
+                # Its message may quote the text.
+                raise InputError(f"The redact function raised {type(error).__name__}.") from None
+            if not isinstance(clean, str):
+                raise InputError(f"The redact function must return text, not a {type(clean).__name__}.")
+        self._texts[text] = clean
+        return clean
+
+    def messages(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        return tuple(map(self._message, messages))
+
+    def tools(self, schemas: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
+        """A function's schema is code. A provider's own tool, such as an MCP server, may carry a key."""
+        return tuple(schema if "function" in schema else Cleaner().data(schema) for schema in schemas)
+
+    def named(self, value: Any) -> Any:
+        """Data whose own keys are names in a program, such as a state or a tool's arguments."""
+        if not isinstance(value, Mapping) or "$" in value:
+            return self.data(value)
+        return {key: self._entry(key, item) for key, item in value.items()}
+
+    def data(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list | tuple):
+            return [self.data(item) for item in value]
+        if isinstance(value, Mapping):
+            if value.get("$") == "message" or {"role", "content"} <= value.keys():
+                return self._message(value)
+            if "$" in value and value.keys() <= {"$", "class", "name", "of", "fields"}:
+                return {k: self.named(v) if k in ("of", "fields") else v for k, v in value.items()}
+            return {self.data(key): self._entry(key, item) for key, item in value.items()}
+        if self._redact and type(value) is int and abs(value) >= _LEAST_PERSONAL_NUMBER:
+            return value if (clean := self.text(str(value))) == str(value) else clean
+        return value
+
+    def _entry(self, key: Any, value: Any) -> Any:
+        return HIDDEN if isinstance(value, str) and names_a_key(str(key)) else self.data(value)
+
+    def _message(self, part: Any) -> Any:
+        if isinstance(part, str):
+            return self.text(part)
+        if isinstance(part, list | tuple):
+            return [self._message(item) for item in part]
+        if not isinstance(part, Mapping):
+            return part
+        # A name is an agent's or a tool's, unless a person wrote the message.
+        by_person = part.get("role", part.get("type")) in ("user", "human")
+        clean = {}
+        for key, value in part.items():
+            if key in _FORM or (key == "name" and not by_person):
+                clean[key] = value
+            elif key == "arguments" and isinstance(value, str):
+                clean[key] = self._arguments(value)
+            else:
+                clean[key] = self.named(value) if key in _DATA else self._message(value)
+        return clean
+
+    def _arguments(self, text: str) -> str:
+        """JSON is redacted value by value, so that it stays JSON and escapes hide nothing."""
+        try:
+            arguments = json.loads(text)
+        except (ValueError, RecursionError):
+            return self.text(text)
+        clean = self.named(arguments)
+        return text if clean == arguments else json.dumps(clean, ensure_ascii=False)
+
+    def _start(self, part: Any) -> Any:
+        if isinstance(part, list):
+            return [self._start(item) for item in part]
+        if not isinstance(part, Mapping):
+            return part
+        data = ("input", "values", "config", "context")
+        return {key: self.named(item) if key in data else self._start(item) for key, item in part.items()}
+
+
+def without_keys_of(error: BaseException, text: str) -> str:
+    """A provider's error may quote the key of the request that it refused."""
+    try:
+        headers = dict(error.request.headers)  # type: ignore[attr-defined]
+    except Exception:
+        return text
+    for name, value in headers.items():
+        if names_a_key(name) and len(key := str(value).removeprefix("Bearer ")) >= 6:
+            text = text.replace(key, HIDDEN)
+    return text
