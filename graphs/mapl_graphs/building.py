@@ -1,112 +1,190 @@
-"""What the structures share: their state, the node that an agent becomes, and the team around the graph."""
+"""What the structures share: the node that an agent becomes, and the team around the graph."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NotRequired, TypedDict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, RunnableLambda
-from langgraph.graph import END, StateGraph
+from langgraph.constants import TAG_HIDDEN
+from langgraph.graph import END, START, StateGraph
+from langgraph.pregel import Pregel
+from langgraph.types import Overwrite
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
 from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
+from mapl_flow.scopes import AGENT_KEY
 from mapl_flow.team import Team, by_name
 from mapl_flow.templates import fill, placeholders
+from mapl_graphs.inline import inline
+from mapl_graphs.prompts import Briefing
+from mapl_graphs.state import TeamInput, TeamOutput, TeamState, task_in
+from mapl_graphs.tool_loop import with_tool_loop
 
 logger = logging.getLogger(__name__)
 
-# No agent can have this name.
-_ANSWER = "(answer)"
+# An agent's name has no parentheses, so every other node's name has some.
+BEGIN = "(begin)"
+ANSWER = "(answer)"
 
+# Python's default of 6 threads on 2 cores would make the agents of a larger team take turns.
+_THREADS = 64
 
-def _merge(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
-    """Keys take the order of their latest write, which lets the last node put them in the agents' order."""
-    return {name: text for name, text in old.items() if name not in new} | new
-
-
-class TeamInput(TypedDict):
-    input: str
-    fields: NotRequired[dict[str, Any]]
-    messages: NotRequired[list[Any]]
-
-
-class TeamOutput(TypedDict):
-    output: str
-    outputs: Annotated[dict[str, str], _merge]
-
-
-class TeamState(TeamInput, TeamOutput):
-    pass
+Update = dict[str, Any]
+Prompt = Callable[[Task, Mapping[str, str]], str]
 
 
 class TeamBuilder:
-    """A structure adds each agent, draws the edges on `graph`, and calls `finish`."""
+    """A structure adds its nodes and calls `finish`. A node runs once all of its `after` have run."""
 
     def __init__(self, agents: Sequence[Agent]) -> None:
         self._agents = by_name(agents)
         if not self._agents:
             raise InputError("A team needs at least one agent.")
         self.graph = StateGraph(TeamState, input_schema=TeamInput, output_schema=TeamOutput)
-        self._sees: dict[str, Sequence[str]] = {}
+        self._prompts: list[Prompt] = []
+        self.add_node(BEGIN, self._begin, after=[START])
 
-    def add_agent(self, agent: Agent, *, sees: Sequence[str] = ()) -> None:
-        """Add a node with the agent's name. It is shown the answers of the teammates in `sees`."""
-        self._sees[agent.name] = sees
-        if not sees and not placeholders(agent.prompt):
-            logger.warning('Agent "%s" is never shown the task. Put {input} in its prompt.', agent.name)
+    def add_node(
+        self,
+        node: str,
+        run: Callable[[TeamState], Update],
+        arun: Callable[[TeamState], Awaitable[Update]] | None = None,
+        *,
+        after: Sequence[str],
+    ) -> None:
+        """Add a node that is no agent. Without `arun`, `run` must not block."""
+        self.graph.add_node(node, RunnableLambda(run, arun) if arun else inline(run))
+        self._wait_for(after, node)
+
+    def add_agent(
+        self,
+        agent: Agent,
+        briefing: Briefing | None = None,
+        *,
+        after: Sequence[str] = (BEGIN,),
+        visit: str | None = None,
+        also: Callable[[TeamState], Update] = lambda _: {},
+    ) -> str:
+        """Add a node where the agent answers, and return its name. `visit` tells its later nodes apart."""
+        briefing = briefing or Briefing()
+        if not briefing.sees:
+            warn_if_blind(agent)
+        return self.add_model(
+            f"{agent.name} ({visit})" if visit else agent.name,
+            agent,
+            partial(briefing.prompt, agent),
+            lambda state, text: {"outputs": {agent.name: text}, **also(state)},
+            after=after,
+        )
+
+    def add_model(
+        self,
+        node: str,
+        agent: Agent,
+        prompt: Prompt,
+        read: Callable[[TeamState, str], Update],
+        *,
+        after: Sequence[str] = (BEGIN,),
+    ) -> str:
+        """Add a node that asks `prompt(task, answers)`, and writes what `read` makes of the reply."""
+        self._prompts.append(prompt)
+        model = with_tool_loop(agent)
 
         def messages(state: TeamState) -> list[BaseMessage]:
-            if "input" not in state:
-                raise InputError('The team was given no "input". Call it as team.invoke({"input": "..."}).')
-            earlier = {name: state["outputs"][name] for name in sees}
-            text = _prompt(agent, state["input"], state.get("fields") or {}, earlier)
+            text = prompt(task_in(state), state["outputs"])
             return [*convert_to_messages(state.get("messages") or []), HumanMessage(text)]
 
-        def answer(state: TeamState, config: RunnableConfig) -> dict[str, Any]:
-            return {"outputs": {agent.name: str(agent.invoke(messages(state), config).text)}}
+        def answer(state: TeamState, config: RunnableConfig) -> Update:
+            return read(state, str(model.invoke(messages(state), config).text))
 
-        async def aanswer(state: TeamState, config: RunnableConfig) -> dict[str, Any]:
-            return {"outputs": {agent.name: str((await agent.ainvoke(messages(state), config)).text)}}
+        async def aanswer(state: TeamState, config: RunnableConfig) -> Update:
+            return read(state, str((await model.ainvoke(messages(state), config)).text))
 
-        self.graph.add_node(agent.name, RunnableLambda(answer, aanswer, name=agent.name))
+        self.graph.add_node(
+            node, RunnableLambda(answer, aanswer, name=node), metadata={AGENT_KEY: agent.name}
+        )
+        self._wait_for(after, node)
+        return node
+
+    def add_rounds(
+        self, agents: Sequence[Agent], count: int, word: str, instruction: str, reply_format: str = ""
+    ) -> list[str]:
+        """All answer at once, `count` times, each time seeing the answers before. Returns the last nodes."""
+        names = [agent.name for agent in agents]
+        opening = Briefing(may_name=names, reply_format=reply_format)
+        nodes = [self.add_agent(agent, opening) for agent in agents]
+        later = Briefing(names, instruction, reply_format)
+        for number in range(2, count + 1):
+            nodes = [self.add_agent(agent, later, after=nodes, visit=f"{word} {number}") for agent in agents]
+        return nodes
+
+    def compile(
+        self,
+        after: Sequence[str],
+        output: Callable[[TeamState], str],
+        order: Sequence[str],
+        name: str,
+        checkpointer: Any,
+    ) -> Pregel[Any, Any, Any, Any]:
+        """End the graph at the node `ANSWER`, which puts `outputs` in `order` and adds `output`."""
+
+        def conclude(state: TeamState) -> Update:
+            task, text = task_in(state), output(state)
+            # An input that is not text enters the conversation as it enters a prompt.
+            asked = fill("{input}", {"input": task.input}, name)
+            turn = [{"role": "user", "content": asked}, {"role": "assistant", "content": text}]
+            return {
+                "output": text,
+                "outputs": {key: state["outputs"][key] for key in order if key in state["outputs"]},
+                # What the next turn of a thread starts from.
+                "messages": [*task.messages, *turn],
+                "fields": {},
+            }
+
+        self.add_node(ANSWER, conclude, after=after)
+        self.graph.add_edge(ANSWER, END)
+        graph = self.graph.compile(checkpointer, name=name)
+        # Keeps it out of streams and drawings. `add_node` takes no tags.
+        graph.nodes[BEGIN].tags = [TAG_HIDDEN]
+        return graph.with_config(max_concurrency=max(_THREADS, len(self._agents)))
 
     def finish(
         self,
         after: Sequence[str],
-        output: Callable[[dict[str, str]], str],
+        output: Callable[[TeamState], str],
         *,
         name: str,
         reward: Reward | str | None,
         checkpointer: Any,
     ) -> Team:
-        """End the graph after the nodes in `after`. `output` makes the team's answer of the agents'."""
-
-        def conclude(state: TeamState) -> TeamOutput:
-            outputs = {agent: state["outputs"][agent] for agent in self._agents if agent in state["outputs"]}
-            return {"output": output(outputs), "outputs": outputs}
-
-        async def aconclude(state: TeamState) -> TeamOutput:
-            return conclude(state)
-
-        self.graph.add_node(_ANSWER, RunnableLambda(conclude, aconclude, name=_ANSWER))
-        self.graph.add_edge(list(after), _ANSWER)
-        self.graph.add_edge(_ANSWER, END)
-        graph = self.graph.compile(checkpointer, name=name)
+        graph = self.compile(after, output, list(self._agents), name, checkpointer)
         return Team(
-            graph, name=name, agents=list(self._agents.values()), reward=reward, check_task=self._check
+            graph, name=name, agents=list(self._agents.values()), reward=reward, check_task=self.check
         )
 
-    def _check(self, task: Task) -> None:
-        for name, sees in self._sees.items():
-            _prompt(self._agents[name], task.input, task.fields, dict.fromkeys(sees, ""))
+    def check(self, task: Task) -> None:
+        for prompt in self._prompts:
+            prompt(task, {})
+
+    def _begin(self, state: TeamState) -> Update:
+        """On a thread, the state still holds the turn before, which may also have failed half way."""
+        self.check(task_in(state))
+        return {"output": "", "outputs": Overwrite({}), "revisions": 0, "chosen": ""}
+
+    def _wait_for(self, after: Sequence[str], node: str) -> None:
+        if after:
+            self.graph.add_edge(after[0] if len(after) == 1 else list(after), node)
 
 
-def _prompt(agent: Agent, text: str, fields: Mapping[str, Any], earlier: Mapping[str, str]) -> str:
-    """Teammates' answers go where the template names them, and otherwise after it."""
-    previous = "\n\n".join(f"Answer from {name}:\n{answer}" for name, answer in earlier.items())
-    shown = {**earlier, "previous": previous} if earlier else {}
-    prompt = fill(agent.prompt, {**fields, **shown, "input": text}, agent.name)
-    placed = (shown.keys() - {"input"}) & set(placeholders(agent.prompt))
-    return f"{prompt}\n\n{previous}" if earlier and not placed else prompt
+def answers_of(agents: Sequence[Agent]) -> Callable[[TeamState], str]:
+    """A team's answer that is these agents' answers, with a blank line between."""
+    return lambda state: "\n\n".join(state["outputs"][agent.name] for agent in agents)
+
+
+def warn_if_blind(agent: Agent) -> None:
+    if not placeholders(agent.prompt):
+        logger.warning('Agent "%s" is never shown the task. Put {input} in its prompt.', agent.name)

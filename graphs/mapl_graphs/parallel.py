@@ -1,12 +1,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from langgraph.graph import START
-
 from mapl_flow.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
-from mapl_graphs.building import TeamBuilder
+from mapl_graphs.building import TeamBuilder, answers_of
+from mapl_graphs.options import cast_role, check_enough
+from mapl_graphs.prompts import COMBINE, Briefing
 
 
 def parallel(
@@ -15,16 +15,14 @@ def parallel(
     name: str = "parallel",
     reward: Reward | str | None = None,
     checkpointer: Any = None,
+    aggregator: Agent | str | None = None,
 ) -> Team:
-    """Each agent answers from its own prompt, and the answers together are the team's."""
-    builder = TeamBuilder(agents)
-    for agent in agents:
-        builder.add_agent(agent)
-        builder.graph.add_edge(START, agent.name)
-    return builder.finish(
-        after=[agent.name for agent in agents],
-        output=lambda outputs: "\n\n".join(outputs.values()),
-        name=name,
-        reward=reward,
-        checkpointer=checkpointer,
-    )
+    """Each agent answers from its own prompt. The answers together are the team's, or an aggregator's is."""
+    everyone, writers, aggregator = cast_role("aggregator", aggregator, agents)
+    check_enough("parallel", writers, 1, besides="aggregator" if aggregator else None)
+    builder = TeamBuilder(everyone)
+    last = [builder.add_agent(agent) for agent in writers]
+    if aggregator:
+        last = [builder.add_agent(aggregator, Briefing(last, COMBINE), after=last)]
+    output = answers_of([aggregator] if aggregator else writers)
+    return builder.finish(last, output, name=name, reward=reward, checkpointer=checkpointer)

@@ -1,12 +1,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from langgraph.graph import START
-
 from mapl_flow.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
-from mapl_graphs.building import TeamBuilder
+from mapl_graphs.building import BEGIN, TeamBuilder, answers_of
+from mapl_graphs.prompts import Briefing
 
 
 def sequential(
@@ -20,12 +19,6 @@ def sequential(
     builder = TeamBuilder(agents)
     names = [agent.name for agent in agents]
     for i, agent in enumerate(agents):
-        builder.add_agent(agent, sees=names[:i])
-        builder.graph.add_edge(names[i - 1] if i else START, agent.name)
-    return builder.finish(
-        after=names[-1:],
-        output=lambda outputs: outputs[names[-1]],
-        name=name,
-        reward=reward,
-        checkpointer=checkpointer,
-    )
+        builder.add_agent(agent, Briefing(names[:i], adds_the_rest=False), after=names[:i] or [BEGIN])
+    output = answers_of(agents[-1:])
+    return builder.finish(names[-1:], output, name=name, reward=reward, checkpointer=checkpointer)

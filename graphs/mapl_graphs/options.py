@@ -1,0 +1,46 @@
+"""Checks of a structure's options, which may come from a team file and be of any type."""
+
+from collections.abc import Sequence
+
+from mapl_flow.agent import Agent
+from mapl_flow.errors import InputError, SettingError, suggest
+from mapl_flow.team import by_name
+
+
+def bad_option(option: str, value: object, fix: str) -> SettingError:
+    return SettingError(option, f'The option "{option}" cannot be {value!r:.60}. {fix}')
+
+
+def check_count(option: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise bad_option(option, value, f"Give a whole number, {least} or more.")
+
+
+def check_flag(option: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise bad_option(option, value, "Give true or false.")
+
+
+def cast_role(
+    option: str, value: Agent | str | None, agents: Sequence[Agent]
+) -> tuple[list[Agent], list[Agent], Agent | None]:
+    """The whole team, those in it who do not have the special role, and the one who does."""
+    named = by_name(agents)
+    if isinstance(value, str):
+        if value not in named:
+            raise bad_option(option, value, f"No agent has that name. {suggest(value, named)}")
+        value = named[value]
+    if not isinstance(value, Agent | None):
+        raise bad_option(option, value, f"Give the name of one of the agents: {', '.join(named)}.")
+    others = [agent for agent in agents if agent is not value]
+    joins = [value] if value and len(others) == len(agents) else []
+    return [*agents, *joins], others, value
+
+
+def check_enough(structure: str, agents: Sequence[Agent], least: int, besides: str | None = None) -> None:
+    if len(agents) < least:
+        count = "one agent" if least == 1 else f"{least} agents"
+        wanted = f"{count} besides its {besides}" if besides else count
+        raise InputError(
+            f'The structure "{structure}" needs at least {wanted}, and has {len(agents)}. Add an agent.'
+        )

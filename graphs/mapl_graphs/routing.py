@@ -1,0 +1,100 @@
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from mapl_flow.agent import Agent
+from mapl_flow.background import run_on_loop
+from mapl_flow.choices import choose
+from mapl_flow.errors import accepts
+from mapl_flow.records import Task
+from mapl_flow.rewards import Reward
+from mapl_flow.team import Team
+from mapl_graphs.building import ANSWER, BEGIN, TeamBuilder, Update
+from mapl_graphs.inline import inline
+from mapl_graphs.options import bad_option, cast_role, check_enough, check_flag
+from mapl_graphs.probabilities import Probabilities, checked
+from mapl_graphs.prompts import Briefing
+from mapl_graphs.state import TeamState, task_in
+from mapl_graphs.verdicts import pick
+
+# Given the task, and each agent's proposal or None.
+Router = Callable[[Task, Mapping[str, str | None]], Probabilities | Awaitable[Probabilities]]
+
+_DRAW = "(router)"
+
+
+def routing(
+    agents: Sequence[Agent],
+    *,
+    name: str = "routing",
+    reward: Reward | str | None = None,
+    checkpointer: Any = None,
+    router: Router | Agent | str | None = None,
+    propose: bool = True,
+    explore: float = 0.0,
+) -> Team:
+    """A router chooses whose answer is the team's, after all have proposed or before any is called.
+
+    `router` is a function, or an agent that is asked to pick. With none, the choice is uniform.
+    `explore` is the share of the probability that is spread evenly, whatever the router says.
+    """
+    check_flag("propose", propose)
+    if isinstance(explore, bool) or not isinstance(explore, int | float) or not 0 <= explore <= 1:
+        raise bad_option("explore", explore, "Give a number from 0 to 1, such as 0.05.")
+    function, role = (None, router) if isinstance(router, Agent) or not callable(router) else (router, None)
+    if function and not accepts(function, 2):
+        raise bad_option("router", function, "It must take two arguments: def router(task, options)")
+    everyone, candidates, picker = cast_role("router", role, agents)
+    check_enough("routing", candidates, 2, besides="router" if picker else None)
+    names = [agent.name for agent in candidates]
+
+    builder = TeamBuilder(everyone)
+    before = [builder.add_agent(agent) for agent in candidates] if propose else [BEGIN]
+    if picker:
+        before = [builder.add_agent(picker, _question(candidates, propose), after=before)]
+
+    def ask(state: TeamState) -> Any:
+        if function:
+            return function(task_in(state), {key: state["outputs"].get(key) for key in names})
+        picked = pick(state["outputs"][picker.name], names) if picker else None
+        return {picked: 1.0} if picked else [1 / len(names)] * len(names)
+
+    def draw(given: Any) -> Update:
+        mixed = [(1 - explore) * p + explore / len(names) for p in checked(given, names)]
+        return {"chosen": choose(names, mixed, name="router")}
+
+    def route(state: TeamState) -> Update:
+        given = ask(state)
+        return draw(run_on_loop("routers", given).result() if inspect.iscoroutine(given) else given)
+
+    async def aroute(state: TeamState) -> Update:
+        may_block = function and not inspect.iscoroutinefunction(function)
+        given = await asyncio.to_thread(ask, state) if may_block else ask(state)
+        return draw(await given if inspect.isawaitable(given) else given)
+
+    builder.add_node(_DRAW, route, aroute, after=before)
+    if not propose:
+        for agent in candidates:
+            builder.graph.add_edge(builder.add_agent(agent, after=[]), ANSWER)
+        builder.graph.add_conditional_edges(_DRAW, inline(_chosen), names)
+    return builder.finish(
+        [_DRAW] if propose else [],
+        lambda state: state["outputs"][state["chosen"]],
+        name=name,
+        reward=reward,
+        checkpointer=checkpointer,
+    )
+
+
+def _chosen(state: TeamState) -> str:
+    return state["chosen"]
+
+
+def _question(candidates: Sequence[Agent], propose: bool) -> Briefing:
+    names = [agent.name for agent in candidates]
+    reply = f"Reply with one of these names and nothing else: {', '.join(names)}"
+    if propose:
+        return Briefing(names, "Whose answer is best?", reply)
+    listed = "\n".join(f"- {a.name}: {a.system}" if a.system else f"- {a.name}" for a in candidates)
+    return Briefing(reply_format=f"Who should answer this?\n{listed}\n\n{reply}")
