@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mapl_flow.cli import browse, counterfactual, demo, evaluate, examples, run, train
+from mapl_flow.cli import browse, counterfactual, demo, evaluate, examples, graph, run, train
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.errors import InputError, MaplFlowError
 
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(demo.demo)
 app.command()(examples.init)
 app.command()(run.run)
+app.command()(graph.graph)
 app.add_typer(browse.runs, name="runs")
 app.command()(run.feedback)
 app.command()(counterfactual.replay)
