@@ -1,31 +1,35 @@
 """`choose`: a draw for routers and gates, which is logged, seeded and replayed as a call."""
 
-import math
 import random
 import secrets
-from collections.abc import Sequence
-from numbers import Real
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from mapl_flow.errors import InputError
+from mapl_flow.errors import InputError, suggest
 from mapl_flow.recording.recorder import Recorder
 from mapl_flow.recording.states import as_text
+from mapl_flow.rewards import finite
 from mapl_flow.scopes import handlers_of, job_of
 
 T = TypeVar("T")
+# In the options' order, or by name, where a name that is left out has none.
+Probabilities = Sequence[float] | Mapping[str, float]
+
+# Room for rounding, as in (0.33, 0.33, 0.33) or a softmax in bfloat16.
+_TOLERANCE = 0.02
 
 
-def choose(
-    options: Sequence[T], probabilities: Sequence[float] | None = None, *, name: str | None = None
-) -> T:
+def choose(options: Sequence[T], probabilities: Probabilities | None = None, *, name: str | None = None) -> T:
     """Draw one of `options`, by default uniformly. Within a run, the draw is a call by the agent `name`.
 
     The call's `settings` keep the options, as text, and their probabilities.
     """
     if isinstance(options, str) or not (listed := list(options)):
         raise InputError(f"choose needs a list of one or more options, and was given {options!r:.60}.")
-    weights = _checked(probabilities, len(listed))
-    settings = {"options": [as_text(option) for option in listed], "probabilities": weights}
+    texts = [as_text(option) for option in listed]
+    given = [1 / len(texts)] * len(texts) if probabilities is None else probabilities
+    weights = as_probabilities(given, texts, "choose was given")
+    settings = {"options": texts, "probabilities": weights}
     started = [(recorder, recorder.start_choice(name, settings)) for recorder in handlers_of(Recorder)]
 
     seed, index, notes = secrets.randbits(63), None, {}
@@ -39,24 +43,31 @@ def choose(
         index = random.Random(seed).choices(range(len(listed)), weights)[0]
     for recorder, own in started:
         if own:
-            fields = {"output": as_text(listed[index]), "seed": seed, "_raw": {"result": index}}
+            fields = {"output": texts[index], "seed": seed, "_raw": {"result": index}}
             recorder.end_choice(own, **fields | notes)
     return listed[index]
 
 
-def _checked(probabilities: Any, count: int) -> list[float]:
-    if probabilities is None:
-        return [1 / count] * count
-    # Arrays and tensors have `tolist`.
-    listed = probabilities.tolist() if hasattr(probabilities, "tolist") else list(probabilities)
-    if len(listed) != count:
+def as_probabilities(given: Any, names: Sequence[str], source: str) -> list[float]:
+    """A probability for each name, in order, that add up to 1. `source` begins an error's sentence."""
+    if isinstance(given, Mapping):
+        for key in given.keys() - set(names):
+            fix = suggest(str(key), names)
+            raise InputError(f"{source} a probability for {key!r}, which cannot be chosen. {fix}")
+        values = [given.get(name, 0.0) for name in names]
+    else:
+        # An array or a tensor is not a Sequence.
+        values = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(values, list | tuple) or len(values) != len(names):
         raise InputError(
-            f"choose was given {count} options and {len(listed)} probabilities. Give one for each."
+            f"{source} {given!r:.60}. Give a probability for each of {', '.join(names):.200}, "
+            "in that order or by name."
         )
-    if not all(isinstance(p, Real) and math.isfinite(p) and float(p) >= 0 for p in listed):
-        raise InputError(f"Probabilities must be finite numbers of 0 or more, and are {listed!r:.100}.")
-    total = math.fsum(listed)
-    # Wide enough for a softmax in half precision, or for thirds written to two places.
-    if abs(total - 1) > 0.02:
-        raise InputError(f"Probabilities must add up to 1, and these add up to {total:g}. Divide by that.")
-    return [float(p) / total for p in listed]
+    numbers = [finite(value, "A probability") for value in values]
+    total = sum(numbers)
+    if min(numbers) < 0 or abs(total - 1) > _TOLERANCE:
+        raise InputError(
+            f"{source} {given!r:.80}. Probabilities must be 0 or more and add up to 1. "
+            "Turn scores into probabilities first, as with a softmax."
+        )
+    return numbers if abs(total - 1) < 1e-9 else [number / total for number in numbers]

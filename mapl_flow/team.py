@@ -71,6 +71,8 @@ class Team(Runnable[Any, Any]):
         self._output = checked_end("output", output, graph)
         self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
         self._needs_sync = False
+        # The keys of `outputs`, which a reward scores.
+        self._roles = list(self.agents)
 
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self._version_name!r})"
@@ -111,7 +113,7 @@ class Team(Runnable[Any, Any]):
             if self._check_task:
                 self._check_task(task)
         if reward and (check_reward := getattr(self.reward, "check", None)):
-            check_reward(list(self.agents), tasks)
+            check_reward(self._roles, tasks)
         for agent in self.agents.values():
             agent.check()
             if tasks and {"input", *tasks[0].fields} & set(placeholders(agent.system or "")):

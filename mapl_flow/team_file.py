@@ -205,6 +205,9 @@ class _TeamFile:
             yield
         except InputError as error:
             lines = (section or self._top).lines
+            if key == "agents":
+                # A structure refuses its options as it refuses its agents.
+                lines = {**lines, **getattr(self._top.get("options"), "lines", {})}
             raise self._error(lines.get(getattr(error, "key", key), lines.get(key)), str(error)) from error
 
     def _error(self, line: int | None, message: str) -> InputError:

@@ -100,10 +100,10 @@ def test_an_agent_chosen_in_an_earlier_turn_is_not_in_this_turns_outputs(agents)
 @pytest.mark.parametrize(
     ("returned", "message"),
     [
-        ("left", "Return a probability for each of left, right"),
-        (None, "Return a probability for each"),
-        ([1.0], "Return a probability for each"),
-        ({"lef": 1}, 'cannot choose. Did you mean "left"'),
+        ("left", "Give a probability for each of left, right"),
+        (None, "Give a probability for each"),
+        ([1.0], "Give a probability for each"),
+        ({"lef": 1}, 'cannot be chosen. Did you mean "left"'),
         ([2, 3], "add up to 1"),
         ([-1, 2], "0 or more"),
         ([float("nan"), 1], "finite number"),

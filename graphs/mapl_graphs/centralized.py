@@ -21,17 +21,6 @@ _WRITER = "all-roles"
 _LOCAL_MAX_TOKENS = 256
 
 
-class _Centralized(Team):
-    """Its reward scores the roles, and its one agent writes them all."""
-
-    roles: Sequence[str]
-
-    def check(self, tasks: Sequence[Task] = (), *, reward: bool = True) -> None:
-        super().check(tasks, reward=False)
-        if reward and (check_reward := getattr(self.reward, "check", None)):
-            check_reward(list(self.roles), tasks)
-
-
 def centralized(
     agents: Sequence[Agent],
     *,
@@ -65,8 +54,8 @@ def centralized(
     builder = TeamBuilder([writer])
     builder.add_model(_WRITER, writer, prompt, read)
     graph = builder.compile([_WRITER], answers_of(agents), roles, name, checkpointer)
-    team = _Centralized(graph, name=name, agents=[writer], reward=reward, check_task=builder.check)
-    team.roles = roles
+    team = Team(graph, name=name, agents=[writer], reward=reward, check_task=builder.check)
+    team._roles = roles
     return team
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from mapl_flow.agent import Agent
 from mapl_flow.background import run_on_loop
-from mapl_flow.choices import choose
+from mapl_flow.choices import Probabilities, as_probabilities, choose
 from mapl_flow.errors import accepts
 from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
@@ -13,7 +13,6 @@ from mapl_flow.team import Team
 from mapl_graphs.building import ANSWER, BEGIN, TeamBuilder, Update
 from mapl_graphs.inline import inline
 from mapl_graphs.options import bad_option, cast_role, check_enough, check_flag
-from mapl_graphs.probabilities import Probabilities, checked
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState, task_in
 from mapl_graphs.verdicts import pick
@@ -61,7 +60,8 @@ def routing(
         return {picked: 1.0} if picked else [1 / len(names)] * len(names)
 
     def draw(given: Any) -> Update:
-        mixed = [(1 - explore) * p + explore / len(names) for p in checked(given, names)]
+        own = as_probabilities(given, names, "The router returned")
+        mixed = [(1 - explore) * p + explore / len(names) for p in own]
         return {"chosen": choose(names, mixed, name="router")}
 
     def route(state: TeamState) -> Update:

@@ -32,7 +32,9 @@ def copy_example(name: str, folder: Path) -> list[Path]:
 
 
 def init(
-    example: Annotated[str, Argument(metavar="EXAMPLE", help="tldr, tools or notes.")] = "tldr",
+    example: Annotated[
+        str, Argument(metavar="EXAMPLE", help="tldr, tools, support, a structure's name, and more.")
+    ] = "tldr",
     folder: Annotated[Path, Option("--dir", metavar="FOLDER", help="Where to write the files.")] = Path(),
     json: options.Json = False,
 ) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -26,6 +26,8 @@ EMPTY, RESAMPLE = "empty", "resample"
 
 # A run's id, and the agents that are left out of it.
 _Ablation = tuple[str, frozenset[str]]
+# And which of its samples it is.
+_Draw = tuple[str, frozenset[str], int]
 
 
 def speakers(run: Run) -> list[str]:
@@ -82,18 +84,17 @@ class Ablations:
             for run in self._reproducible(runs)
             if (own := tuple(agent for agent in speakers(run) if agent in agents))
         }
-        reason = next(iter(self.skipped.values()), "No model was called.")
-        if not graphs:
-            raise MaplFlowError(f"No credit can be given. {reason}")
-        if self.skipped:
-            logger.warning("%d of %d runs are left out. %s", len(self.skipped), len(runs), reason)
+        self._refuse_if_all_skipped(graphs)
         while True:
             self._wanted = {}
-            found = {run: self._apply_rule(graph) for run, graph in graphs.items()}
+            found = {run: self._apply_rule(graph) for run, graph in graphs.items() if run not in self.skipped}
             if not self._wanted:
                 break
             self._announce(graphs)
             self._replay_wanted(graphs)
+        if self.skipped:
+            reason = next(reversed(self.skipped.values()))
+            logger.warning("%d of %d runs are left out. %s", len(self.skipped), len(runs), reason)
         for problem in self.tally.problems():
             logger.warning("Replays without a reward give no credit. %s", problem)
         return found
@@ -159,25 +160,44 @@ class Ablations:
     def _replay_wanted(self, graphs: Mapping[str, CallGraph]) -> None:
         """The run as it was is scored from its free replay, so that both sides have come the same way."""
         whole = [(run, without, 0) for run, without in self._wanted if not without]
-        changed = [(run, out, draw) for run, out in self._wanted if out for draw in range(self.samples)]
+        for (run, _, _), again in self._replay(whole, graphs, "Scoring"):
+            if again.reward is None:
+                why = again.feedback[0].error if again.feedback else why_unfinished(again)
+                self.skipped[run] = f"The reward gave no value for run {run[:8]}. {why or ''}".strip()
+        self._refuse_if_all_skipped(graphs)
+        left_out = [(run, without) for run, without in self._wanted if without and run not in self.skipped]
+        changed = [(run, without, draw) for run, without in left_out for draw in range(self.samples)]
+        for _, again in self._replay(changed, graphs, "Replaying"):
+            self.tally.add(again)
+            self.calls += sum(call.kind == "model" and not call.answered_by for call in again.calls)
+
+    def _replay(
+        self, wanted: Sequence[_Draw], graphs: Mapping[str, CallGraph], label: str
+    ) -> Iterator[tuple[_Draw, Run]]:
+        if not wanted:
+            return
+        free = not wanted[0][1]
+        attempts = (
+            self.replayer.attempt(
+                graphs[run].run, self._changes(without), seed=self.seed, draw=draw, free=free
+            )
+            for run, without, draw in wanted
+        )
         values: dict[_Ablation, list[float]] = defaultdict(list)
-        with ProgressBar("Replaying", len(whole) + len(changed), show=self.progress) as bar:
-            for wanted, store in ((whole, None), (changed, self.replayer.store)):
-                attempts = (
-                    self.replayer.attempt(
-                        graphs[run].run, self._changes(without), seed=self.seed, draw=draw, free=not without
-                    )
-                    for run, without, draw in wanted
-                )
-                replays = run_job(attempts, store, concurrency=self.concurrency, redact=self.replayer.redact)
-                for (run, without, _), again in zip(wanted, replays, strict=True):
-                    bar.advance()
-                    self.tally.add(again)
-                    self.calls += sum(c.kind == "model" and not c.answered_by for c in again.calls)
-                    values[run, without] += [] if again.reward is None else [again.reward]
-                if whole and not any(values.values()):
-                    raise MaplFlowError(" ".join(["No credit can be given.", *self.tally.problems()]))
+        with ProgressBar(label, len(wanted), show=self.progress and len(wanted) > 1) as bar:
+            store, redact = None if free else self.replayer.store, self.replayer.redact
+            replays = run_job(
+                attempts, store, concurrency=self.concurrency, on_run=lambda _: bar.advance(), redact=redact
+            )
+            for one, again in zip(wanted, replays, strict=True):
+                values[one[:2]] += [] if again.reward is None else [again.reward]
+                yield one, again
         self._rewards |= {key: fmean(own) if own else math.nan for key, own in values.items()}
+
+    def _refuse_if_all_skipped(self, graphs: Mapping[str, CallGraph]) -> None:
+        if not graphs.keys() - self.skipped.keys():
+            reason = next(reversed(self.skipped.values()), "No model was called.")
+            raise MaplFlowError(f"No credit can be given. {reason}")
 
     def _changes(self, without: frozenset[str]) -> Changes:
         if self.baseline == RESAMPLE:

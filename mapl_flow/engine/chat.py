@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mapl_flow.engine.loading import from_pretrained
+from mapl_flow.engine.tool_text import with_tools_as_text
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.records import Message
 
@@ -29,6 +30,7 @@ class ChatFormat:
                 f'The model "local/{name}" has no chat template. Choose its instruction-tuned form, '
                 "whose name usually ends in -Instruct or -it."
             )
+        self._knows_tools = "tool" in str(self._tokenizer.chat_template)
         declared = [self._tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
         with suppress(InputError):
             declared.append(from_pretrained("GenerationConfig", name).eos_token_id)
@@ -82,9 +84,12 @@ class ChatFormat:
         add_generation_prompt: bool,
     ) -> tuple[int, ...]:
         try:
+            ready = [_for_template(message) for message in messages]
+            if not self._knows_tools:
+                ready = with_tools_as_text(ready, tools)
             with self._lock:
                 ids = self._tokenizer.apply_chat_template(
-                    [_for_template(message) for message in messages],
+                    ready,
                     tools=list(tools) or None,
                     add_generation_prompt=add_generation_prompt,
                     # A task that spells out "<|im_end|>" must not be able to end the turn.
