@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from mapl_flow.errors import InputError
+from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Call, Message, Run, Task
 
 Redact = Callable[[str], str]
@@ -39,10 +40,10 @@ def names_a_key(name: str) -> bool:
 
 
 class Cleaner:
-    """Make one for a run or a batch. It remembers each text, as a conversation repeats in every prompt."""
+    """Make one for a run or a batch, as it remembers each text. `seen` may outlive it."""
 
-    def __init__(self, redact: Redact | None = None) -> None:
-        self._redact = redact
+    def __init__(self, redact: Redact | None = None, seen: Prefixes[Any] | None = None) -> None:
+        self._redact, self._seen = redact, seen
         self._texts: dict[str, str] = {}
         # A placeholder such as "not-needed" is ordinary text.
         self._keys = [
@@ -103,7 +104,7 @@ class Cleaner:
         return clean
 
     def messages(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        return tuple(map(self._message, messages))
+        return tuple(self._each(messages, self._message))
 
     def tools(self, schemas: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
         """A function's schema is code. A provider's own tool, such as an MCP server, may carry a key."""
@@ -119,7 +120,7 @@ class Cleaner:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, list | tuple):
-            return [self.data(item) for item in value]
+            return self._each(value, self.data)
         if isinstance(value, Mapping):
             if value.get("$") == "message" or {"role", "content"} <= value.keys():
                 return self._message(value)
@@ -129,6 +130,11 @@ class Cleaner:
         if self._redact and type(value) is int and abs(value) >= _LEAST_PERSONAL_NUMBER:
             return value if (clean := self.text(str(value))) == str(value) else clean
         return value
+
+    def _each(self, items: Sequence[Any], clean: Callable[[Any], Any]) -> list[Any]:
+        if not self._seen:
+            return [clean(item) for item in items]
+        return self._seen.fold(items, lambda _, item: clean(item), (clean.__name__, self._redact))[0]
 
     def _entry(self, key: Any, value: Any) -> Any:
         return HIDDEN if isinstance(value, str) and names_a_key(str(key)) else self.data(value)
@@ -144,6 +150,8 @@ class Cleaner:
         by_person = part.get("role", part.get("type")) in ("user", "human")
         clean = {}
         for key, value in part.items():
+            if value in (None, "", [], {}) and key != "artifact" and part.get("$") == "message":
+                continue
             if key in _FORM or (key == "name" and not by_person):
                 clean[key] = value
             elif key == "arguments" and isinstance(value, str):

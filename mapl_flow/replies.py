@@ -58,14 +58,18 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
 def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
     converted: list[Message] = []
     for message in messages:
-        role = _PLAIN_ROLES.get(type(message))
+        role, own = _PLAIN_ROLES.get(type(message)), message.__dict__
+        extras = own["name"] or own.get("tool_calls") or (own["additional_kwargs"] and _has_extras(message))
         # LangChain's converter takes ten times as long, for each message of each prompt.
-        extras = message.name or any(message.additional_kwargs.values()) or vars(message).get("tool_calls")
-        if role and isinstance(message.content, str) and not extras:
-            converted.append({"role": role, "content": message.content})
+        if role and not extras and type(own["content"]) is str:
+            converted.append({"role": role, "content": own["content"]})
         else:
             converted += convert_to_openai_messages([message])
     return converted
+
+
+def _has_extras(message: BaseMessage) -> bool:
+    return any(message.additional_kwargs.values())
 
 
 def json_object(text: str) -> dict[str, Any] | None:

@@ -12,10 +12,11 @@ import yaml
 from mapl_flow.agent import Agent
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, SettingError, describe, last_line, suggest
-from mapl_flow.plugins import is_target, load_hook, load_plugin, load_reward, load_target, plugin_names
+from mapl_flow.plugins import load_hook, load_plugin, load_reward, plugin_names
 from mapl_flow.rewards import Reward
 from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.store import StoreLike
+from mapl_flow.targets import is_target, load_target
 from mapl_flow.team import Team
 from mapl_flow.text_files import read_text
 from mapl_flow.versions import Version

@@ -17,8 +17,11 @@ from typing import Any, get_args, get_type_hints
 from uuid import UUID
 
 from langchain_core.messages import (
+    AIMessage,
     BaseMessage,
-    BaseMessageChunk,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
     message_chunk_to_message,
     messages_from_dict,
 )
@@ -38,6 +41,7 @@ _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "bytes": (bytes, lambda data: data.decode("latin-1"), lambda text: text.encode("latin-1")),
 }
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_PLAIN_MESSAGES = frozenset((AIMessage, HumanMessage, SystemMessage, ToolMessage))
 _SCALARS = (str, int, float, bool, type(None))
 
 
@@ -45,7 +49,7 @@ def encode(value: Any, _within: tuple[int, ...] = ()) -> Any:
     """A copy in JSON's types. Of anything that is not data, such as a client, only the class is kept."""
     if type(value) in _SCALARS:
         return value
-    if isinstance(value, BaseMessage):
+    if type(value) in _PLAIN_MESSAGES or isinstance(value, BaseMessage):
         return _encode_message(value)
     if id(value) in _within:
         return {"$": "opaque", "class": _class_name(type(value))}
@@ -75,16 +79,17 @@ def encode(value: Any, _within: tuple[int, ...] = ()) -> Any:
 
 def _encode_message(message: BaseMessage) -> dict[str, Any]:
     """A shallow copy, as a long conversation is encoded on the caller's thread at every turn."""
-    if isinstance(message, BaseMessageChunk):
+    if type(message) not in _PLAIN_MESSAGES:
         message = message_chunk_to_message(message)
-    own = {key: value for key, value in vars(message).items() if value}
+    own = vars(message).copy()
     own["$"] = "message"
-    if getattr(message, "artifact", None) is not None:
-        own["artifact"] = encode(message.artifact)  # type: ignore[attr-defined]
-    if isinstance(parsed := message.additional_kwargs.get("parsed"), BaseModel):
-        plain = parsed.model_dump(mode="json", by_alias=True)
-        own["additional_kwargs"] = {**message.additional_kwargs, "parsed": plain}
-    if "headers" in message.response_metadata:
+    if own.get("artifact") is not None:
+        own["artifact"] = encode(own["artifact"])
+    if extra := own["additional_kwargs"]:
+        extra = own["additional_kwargs"] = dict(extra)
+        if isinstance(extra.get("parsed"), BaseModel):
+            extra["parsed"] = extra["parsed"].model_dump(mode="json", by_alias=True)
+    if "headers" in own["response_metadata"]:
         own["response_metadata"] = {k: v for k, v in message.response_metadata.items() if k != "headers"}
     return own
 
@@ -154,7 +159,7 @@ class Decoder:
 
     def _message(self, value: dict[str, Any]) -> BaseMessage:
         data = deepcopy({"content": "", **{k: v for k, v in value.items() if k not in ("$", "artifact")}})
-        if "artifact" in value:
+        if value.get("artifact") is not None:
             data["artifact"] = self(value["artifact"])
         if data["type"] == "tool":
             data.setdefault("tool_call_id", "")

@@ -288,7 +288,7 @@ def functional(model):
 
 @dataclass
 class App:
-    """`calls` has each call's address, agent and parents. Replacing `agent` calls the models in `dependents`."""
+    """`calls` has each call's address, agent and parents. Replacing `agent` calls `dependents`."""
 
     build: Callable
     calls: dict

@@ -40,14 +40,14 @@ def test_overlapping_coroutines_and_threads_mix_no_calls(store, provider):
 
     async def many():
         async with record(store) as recording:
-            await asyncio.gather(*(team.ainvoke(str(i)) for i in range(20)))
+            await asyncio.gather(*(team.ainvoke(str(i)) for i in range(200)))
         return recording
 
     config = {"callbacks": [asyncio.run(many()).handler]}
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda i: team.invoke(str(i), config), range(20, 40)))
+    with ThreadPoolExecutor(100) as pool:
+        list(pool.map(lambda i: team.invoke(str(i), config), range(200, 400)))
     runs = list(store.runs())
-    assert sorted(int(run.input) for run in runs) == list(range(40))
+    assert sorted(int(run.input) for run in runs) == list(range(400))
     assert all([call.output for call in run.calls] == [f"echo: {run.input}"] * 2 for run in runs)
 
 

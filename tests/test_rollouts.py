@@ -74,5 +74,5 @@ def test_a_graph_that_cannot_be_given_a_task_is_refused():
     class Other(TypedDict):
         question: str
 
-    with pytest.raises(InputError, match='has no "input" or "messages".*one of question'):
+    with pytest.raises(InputError, match=r'has no "input" or "messages".*one of question'):
         team_of(lambda state: state, state=Other).check(TASKS)

@@ -8,7 +8,7 @@ from mapl_flow import Score
 def resolved(task, run):
     """A third each: the right worker took the request, its tool did the right thing, and the reply says so.
 
-    It reads only the request, so it can score live runs too. A real desk would ask its order system or a judge.
+    It needs no label, so it can score live runs too. A real desk would ask its order system or a judge.
     """
     order = int(re.search(r"\d+", task.input)[0])
     wants_money = re.search(r"money|pay|refund|charged", task.input, re.IGNORECASE)

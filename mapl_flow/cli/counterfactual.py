@@ -20,8 +20,8 @@ from mapl_flow.cli.printing import (
     whole_run,
 )
 from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.plugins import load_target
 from mapl_flow.records import CONCURRENCY, Call, Run
+from mapl_flow.targets import load_target
 
 if TYPE_CHECKING:
     from mapl_flow import Credit, Store
@@ -234,7 +234,7 @@ def _show_credit(result: "Credit", rule: str, baseline: str) -> None:
     for name, own in result.agents.items():
         if own.missing:
             remarks.append(
-                f"{name} has no credit in {own.missing} of {own.n + own.missing} runs: a replay got no reward."
+                f"{name} has no credit in {own.missing} of {own.n + own.missing} runs: replays got no reward."
                 + " If the graph cannot do with an empty answer, give --baseline TEXT."
                 * (baseline == "empty" and not result.blocked)
             )

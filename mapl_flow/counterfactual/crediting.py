@@ -9,11 +9,12 @@ from mapl_flow.counterfactual.replaying import Replayer, TeamOrGraph, whole_run
 from mapl_flow.counterfactual.rules import CreditRule
 from mapl_flow.counterfactual.summary import AgentCredit, summarize
 from mapl_flow.errors import InputError, accepts, suggest
-from mapl_flow.plugins import load_plugin, load_target
+from mapl_flow.plugins import load_plugin
 from mapl_flow.records import CONCURRENCY, Contribution, Run
 from mapl_flow.redaction import Cleaner, Redact
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.store import StoreLike, store_of
+from mapl_flow.targets import load_target
 
 
 class Credit(dict[str, float]):

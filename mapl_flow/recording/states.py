@@ -102,7 +102,9 @@ def _messages(value: Any) -> tuple[Message, ...]:
     if not value:
         return ()
     try:
-        return tuple(to_openai(convert_to_messages(value if isinstance(value, list | tuple) else [value])))
+        listed = value if isinstance(value, list | tuple) else [value]
+        ready = all(issubclass(kind, BaseMessage) for kind in set(map(type, listed)))
+        return tuple(to_openai(listed if ready else convert_to_messages(listed)))
     except (ValueError, NotImplementedError):
         return ()
 

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -102,6 +103,9 @@ class Trace:
         self._team = next(iter(teams_of(loop.manager)), None) if self.is_team else None
         if self._start is None or self._pause is None:
             self._start = start_of(loop)
+            # LangGraph leaves a thread's id out of the metadata if it is 0.
+            if memory := memory_of(loop):
+                self.run = replace(self.run, thread=memory[0])
             if self._team and isinstance(self._team._input, str):
                 self.run = replace(self.run, task=task_of(loop.input, self._team._input))
             return
@@ -111,7 +115,7 @@ class Trace:
             resume["checkpoint"] = checkpoint_of(loop)
         self._start["resumes"] = [*self._start["resumes"], resume]
 
-    def start_call(self, own: UUID, metadata: Mapping[str, Any], **fields: Any) -> Call:
+    def start_call(self, own: UUID, metadata: Mapping[str, Any], **fields: Any) -> None:
         place, call_id = self._places[own], new_id()
         agent, parents = place.agent_for(metadata) or place.agent or self.run.team, place.tips
         if fields.get("kind") == "tool":
@@ -128,10 +132,10 @@ class Trace:
         else:
             address = place.next_address()
         # A call that never reports its end was cancelled with its run.
-        call = Call(call_id, fields.pop("agent", None) or agent, address, parents=parents, **fields)
-        self._calls[call_id], self._ids[own] = replace(call, status="cancelled"), call_id
+        agent = fields.pop("agent", None) or agent
+        self._calls[call_id] = Call(call_id, agent, address, parents=parents, status="cancelled", **fields)
+        self._ids[own] = call_id
         place.calls.append(call_id)
-        return call
 
     def end(self, own: UUID, *, finished: bool = True, interrupts: Any = (), **fields: Any) -> None:
         """`fields` are the call's, if the runnable is one."""
@@ -139,7 +143,9 @@ class Trace:
         if call := self.call(own):
             latency = (now() - call.started_at).total_seconds()
             fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
-            call = self._calls[call.id] = replace(call, latency=latency, **fields)
+            call = self._calls[call.id] = copy(call)
+            # A tenth of the time that `replace` takes.
+            vars(call).update(fields, latency=latency)
             self._note_requests(call)
             if call.kind == "tool":
                 place.advance((), (call.id,))

@@ -119,10 +119,7 @@ class _Reading:
         changes = bool(attributes & _CHANGES or operations & {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_ATTR"})
         used = [function.__globals__[name] for name in loaded if name in function.__globals__]
         used += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):
-                used.append(cell.cell_contents)
-        for value in used:
+        for value in (*used, *_closure(function)):
             self.value(value, attributes, changes)
         if owner is not None:
             self._attributes(owner, attributes, changes)
@@ -152,8 +149,13 @@ class _Reading:
         elif isinstance(value, ModuleType):
             if value.__name__.partition(".")[0] not in _HARMLESS:
                 self._module(value, attributes, changes)
-        elif isinstance(value, FunctionType) and not _is_harmless(value.__globals__.get("__name__", "")):
-            self.function(value)
+        elif isinstance(value, FunctionType):
+            if not _is_harmless(value.__globals__.get("__name__", "")):
+                self.function(value)
+            else:
+                # A library's wrapper does whatever it wraps.
+                self.value([item for item in _closure(value) if item is not value])
+                self.delegates |= value.__name__ in ("create_agent", "init_chat_model")
         elif isinstance(value, type):
             is_data = (
                 is_dataclass(value) or is_typeddict(value) or issubclass(value, BaseModel | Exception | Enum)
@@ -161,7 +163,7 @@ class _Reading:
             if not _is_harmless(value.__module__) and not (is_data and not _methods(value, attributes)):
                 raise _Unknown
         elif callable(value) and _is_harmless(getattr(value, "__module__", None) or ""):
-            self.delegates |= getattr(value, "__name__", "") in ("create_agent", "init_chat_model")
+            return
         elif is_dataclass(value) or isinstance(value, BaseModel):
             self._attributes(value, attributes, changes)
         else:
@@ -212,6 +214,12 @@ def _methods(kind: type, attributes: frozenset[str] | set[str]) -> bool:
     )
     kinds = (FunctionType, classmethod, staticmethod)
     return any(isinstance(vars(base).get(name), kinds) for base in own for name in attributes)
+
+
+def _closure(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):
+            yield cell.cell_contents
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

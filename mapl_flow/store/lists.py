@@ -1,10 +1,11 @@
 """Lists stored by content, so that a long conversation costs its length and not its square."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
 
+from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import digest
 from mapl_flow.store.database import insert_new
 from mapl_flow.store.tables import contents, links
@@ -14,21 +15,31 @@ _HEADS_PER_QUERY = 5000
 _LEAST_SHARED = 4
 
 
+class Link(NamedTuple):
+    id: str
+    previous: str | None
+    content: str
+
+
+def _link(previous: Link | None, item: Any) -> Link:
+    # A chat template shows keys in their order, so the order is part of the content.
+    before, content = previous.id if previous else None, digest(item, sort_keys=False)
+    return Link(digest([before, content]), before, content)
+
+
 class ListWriter:
-    def __init__(self) -> None:
-        self._contents: dict[str, dict[str, Any]] = {}
-        self._links: dict[str, dict[str, Any]] = {}
+    """For one transaction. `seen` outlives it, and saves hashing and sending a conversation at every turn."""
+
+    def __init__(self, seen: Prefixes[Link]) -> None:
+        self._seen = seen
+        self._lists: list[tuple[list[Any], list[Link], int]] = []
 
     def add(self, items: Iterable[Any]) -> str | None:
         """The id that the list is read by. An empty list has none."""
-        head = None
-        for item in items:
-            # A chat template shows keys in their order, so the order is part of the content.
-            content = digest(item, sort_keys=False)
-            previous, head = head, digest([head, content])
-            self._contents[content] = {"id": content, "value": item}
-            self._links[head] = {"id": head, "previous": previous, "content": content}
-        return head
+        listed = list(items)
+        chain, known = self._seen.fold(listed, _link)
+        self._lists.append((listed, chain, known))
+        return chain[-1].id if chain else None
 
     def add_within(self, value: Any) -> Any:
         """An encoded value, with each of its lists of messages and the like put aside under an id."""
@@ -41,8 +52,20 @@ class ListWriter:
         return value
 
     def write(self, connection: Connection) -> None:
-        insert_new(connection, contents, self._contents)
-        insert_new(connection, links, self._links)
+        # What was seen may not have been committed. A link that is there has all before it.
+        ends = list({chain[known - 1].id for _, chain, known in self._lists if known})
+        stored: set[str] = set()
+        for start in range(0, len(ends), _HEADS_PER_QUERY):
+            some = ends[start : start + _HEADS_PER_QUERY]
+            stored.update(connection.scalars(select(links.c.id).where(links.c.id.in_(some))))
+        new: dict[str, tuple[Link, Any]] = {}
+        for items, chain, known in self._lists:
+            there = known and (chain[known - 1].id in stored or chain[known - 1].id in new)
+            start = known if there else 0
+            new |= {link.id: (link, item) for link, item in zip(chain[start:], items[start:], strict=True)}
+        values = {link.content: {"id": link.content, "value": item} for link, item in new.values()}
+        insert_new(connection, contents, values)
+        insert_new(connection, links, {link.id: link._asdict() for link, _ in new.values()})
 
 
 class ListReader:

@@ -24,10 +24,9 @@ def from_row(kind: Any, row: RowMapping, **changes: Any) -> Any:
     return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row} | changes)
 
 
-def write_runs(connection: Connection, given: Sequence[Run]) -> None:
+def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) -> None:
     """A run that is already there, as one that was interrupted is, is replaced and keeps its feedback."""
     runs = {run.id: run for run in given}.values()
-    lists = ListWriter()
     tasks = {
         run.task.id: to_row(tables.tasks, run.task, id=run.task.id, messages=lists.add(run.task.messages))
         for run in runs

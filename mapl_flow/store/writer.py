@@ -7,11 +7,14 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 from mapl_flow.errors import MaplFlowError, describe
+from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Run
 from mapl_flow.redaction import Cleaner, Redact
 from mapl_flow.store.database import Database
+from mapl_flow.store.lists import Link, ListWriter
 from mapl_flow.store.run_rows import write_runs
 
 logger = logging.getLogger(__name__)
@@ -40,6 +43,8 @@ class Writer:
         self._newest: Future[None] | None = None
         self._thread: threading.Thread | None = None
         self._lost = 0
+        self._cleaned: Prefixes[Any] = Prefixes()
+        self._linked: Prefixes[Link] = Prefixes()
 
     def submit(self, run: Run, redact: Redact | None = None) -> Future[None]:
         """The future ends when the run is committed, or with the reason that it is not."""
@@ -87,10 +92,10 @@ class Writer:
 
     def _write(self, batch: Sequence[_Waiting]) -> None:
         try:
-            cleaners = {redact: Cleaner(redact) for redact in {item.redact for item in batch}}
+            cleaners = {redact: Cleaner(redact, self._cleaned) for redact in {item.redact for item in batch}}
             runs = [cleaners[item.redact].run(item.run) for item in batch]
             with self._database.transaction(write=True) as connection:
-                write_runs(connection, runs)
+                write_runs(connection, runs, ListWriter(self._linked))
         except Exception as error:
             for item in batch:
                 # A run that cannot be redacted or turned into rows must not take the others with it.
