@@ -123,12 +123,10 @@ def main() -> None:
     )
     compare(requests, ["neither", "recording", "SqliteSaver"], repeats)
     compare(conversation, ["neither", "recording"], repeats)
-    empty, short, long = map(size, (0, 20, 200))
+    empty, short, long = (size(turns) // 1024 for turns in (0, 20, 200))
+    print(f"\nA store takes {empty} KB empty, {short} KB after 20 turns, and {long} KB after 200.")
     print(
-        f"\nA store takes {empty // 1024} KB empty, {short // 1024} KB after 20 turns, {long // 1024} KB after 200."
-    )
-    print(
-        f"  That is {long / short:.1f} times, and {(long - empty) / (short - empty):.1f} times without the empty size."
+        f"  That is {long / short:.1f} times, or {(long - empty) / (short - empty):.1f} less the empty size."
     )
 
 

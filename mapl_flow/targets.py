@@ -57,7 +57,7 @@ def _origin(name: str) -> str | None:
     if name in sys.modules:
         return getattr(sys.modules[name], "__file__", None) or name
     spec = find_spec(name)
-    return spec and (spec.origin or name)
+    return (spec.origin or name) if spec else None
 
 
 def _put_within_reach(folder: Path) -> None:

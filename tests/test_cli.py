@@ -87,7 +87,7 @@ def test_the_whole_loop_works_from_the_command_line(cli, files):
     [
         ("structure:", "structur:", 'line 2: A team has no setting "structur". Did you mean "structure"?'),
         ("parallel", "paralel", 'line 2: There is no structure "paralel". Did you mean "parallel"?'),
-        ("structure: parallel\n", "", '"structure" is missing. Add one of: parallel'),
+        ("structure: parallel\n", "", '"structure" is missing. Add one of: centralized'),
         (
             "max_tokens",
             "max_token",
