@@ -3,11 +3,14 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from itertools import islice
 
 from mapl_flow.records import Call, Message, Task
 
 # A shorter answer could stand in a prompt by chance.
 _LEAST_QUOTED = 8
+# Only the latest answers are looked for, or a wide fan-out would cost its square.
+_MOST_SEARCHED = 64
 
 
 def descendants(calls: Sequence[Call], of: Collection[str]) -> set[str]:
@@ -32,7 +35,7 @@ def with_quoted_parents(calls: Sequence[Call], task: Task) -> tuple[Call, ...]:
             mask |= bits[parent] | ancestors[parent]
         if call.kind == "model" and earlier & ~mask:
             prompt = text_of(call.messages)
-            for answer in reversed(by_answer):
+            for answer in islice(reversed(by_answer), _MOST_SEARCHED):
                 first = by_answer[answer][0]
                 ended = first.started_at + timedelta(seconds=first.latency) <= call.started_at
                 if ended and not masks[answer] & mask and answer in prompt and not _in_task(answer, task):

@@ -27,9 +27,15 @@ _KEY_FORMS = {
     "hf_": re.compile(r"hf_(?<!\whf_)[A-Za-z0-9]{30,}"),
     "AIza": re.compile(r"AIza[\w-]{35}"),
 }
+# As in JSON or a URL. A digit or a hyphen tells a key from a placeholder such as YOUR_API_KEY.
+_NAMED_KEY = re.compile(
+    r"""(api.?key["']?\s*[:=]\s*["']|[?&](?:api.?)?key=)(?=[\w.-]*[\d-])[\w.-]{8,}""", re.IGNORECASE
+)
 # Keys of a message whose values give it its form, or tie it to another message.
-_FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status", "finish_reason"))
-_DATA = frozenset(("args", "input", "artifact", "parsed"))
+_FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status"))
+_PARTS = frozenset(("content", "tool_calls", "invalid_tool_calls", "function"))
+_NAMED = frozenset(("args", "input", "additional_kwargs", "response_metadata", "usage_metadata"))
+_ROLES = ("system", "developer", "user", "human", "assistant", "ai", "tool")
 # A smaller number is a count or a price, and not a phone or a card.
 _LEAST_PERSONAL_NUMBER = 1_000_000
 
@@ -92,6 +98,8 @@ class Cleaner:
         for start, form in _KEY_FORMS.items():
             if start in clean:
                 clean = form.sub(HIDDEN, clean)
+        if "key" in clean or "Key" in clean or "KEY" in clean:
+            clean = _NAMED_KEY.sub(rf"\1{HIDDEN}", clean)
         if self._redact and clean:
             try:
                 clean = self._redact(clean)
@@ -122,7 +130,7 @@ class Cleaner:
         if isinstance(value, list | tuple):
             return self._each(value, self.data)
         if isinstance(value, Mapping):
-            if value.get("$") == "message" or {"role", "content"} <= value.keys():
+            if value.get("$") == "message" or (value.get("role") in _ROLES and "content" in value):
                 return self._message(value)
             if "$" in value and value.keys() <= {"$", "class", "name", "of", "fields"}:
                 return {k: self.named(v) if k in ("of", "fields") else v for k, v in value.items()}
@@ -140,24 +148,25 @@ class Cleaner:
         return HIDDEN if isinstance(value, str) and names_a_key(str(key)) else self.data(value)
 
     def _message(self, part: Any) -> Any:
-        if isinstance(part, str):
-            return self.text(part)
+        """A message, or one of its blocks or tool calls. What lies deeper is data."""
         if isinstance(part, list | tuple):
             return [self._message(item) for item in part]
         if not isinstance(part, Mapping):
-            return part
+            return self.data(part)
         # A name is an agent's or a tool's, unless a person wrote the message.
         by_person = part.get("role", part.get("type")) in ("user", "human")
         clean = {}
         for key, value in part.items():
             if value in (None, "", [], {}) and key != "artifact" and part.get("$") == "message":
                 continue
-            if key in _FORM or (key == "name" and not by_person):
+            if (key in _FORM or (key == "name" and not by_person)) and isinstance(value, str | None):
                 clean[key] = value
-            elif key == "arguments" and isinstance(value, str):
+            elif key in ("arguments", "args") and isinstance(value, str):
                 clean[key] = self._arguments(value)
+            elif key in _PARTS:
+                clean[key] = self._message(value)
             else:
-                clean[key] = self.named(value) if key in _DATA else self._message(value)
+                clean[key] = self.named(value) if key in _NAMED else self._entry(key, value)
         return clean
 
     def _arguments(self, text: str) -> str:
@@ -174,7 +183,7 @@ class Cleaner:
             return [self._start(item) for item in part]
         if not isinstance(part, Mapping):
             return part
-        data = ("input", "values", "config", "context")
+        data = ("input", "values", "config", "metadata", "context")
         return {key: self.named(item) if key in data else self._start(item) for key, item in part.items()}
 
 

@@ -5,6 +5,7 @@ how redaction tells content from form. Reading one back imports nothing and runs
 """
 
 import sys
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -40,7 +41,10 @@ _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "path": (PurePath, str, Path),
     "bytes": (bytes, lambda data: data.decode("latin-1"), lambda text: text.encode("latin-1")),
 }
-_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_DEFAULTING: dict[Any, str] = {
+    kind: f"defaultdict of {kind.__name__}" for kind in (list, dict, set, int, float)
+}
 _PLAIN_MESSAGES = frozenset((AIMessage, HumanMessage, SystemMessage, ToolMessage))
 _SCALARS = (str, int, float, bool, type(None))
 
@@ -57,19 +61,24 @@ def encode(value: Any, _within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, list):
         return [encode(item, within) for item in value]
     if isinstance(value, Mapping):
-        if all(type(key) is str and key != "$" for key in value):
+        kind = (
+            "counter"
+            if isinstance(value, Counter)
+            else _DEFAULTING.get(getattr(value, "default_factory", None))
+        )
+        if not kind and all(type(key) is str and key != "$" for key in value):
             return {key: encode(item, within) for key, item in value.items()}
-        return {"$": "dict", "of": [encode(list(pair), within) for pair in value.items()]}
+        return {"$": kind or "dict", "of": [encode(list(pair), within) for pair in value.items()]}
     if isinstance(value, Enum):
         return {"$": "enum", "class": _class_name(type(value)), "name": value.name}
     if (own := _fields_of(value)) is not None:
         encoded = {key: encode(item, within) for key, item in own.items()}
         return {"$": "object", "class": _class_name(type(value)), "fields": encoded}
-    for name, kind in _COLLECTIONS.items():
-        if isinstance(value, kind):
+    for name, collection in _COLLECTIONS.items():
+        if isinstance(value, collection):
             return {"$": name, "of": [encode(item, within) for item in value]}  # type: ignore[attr-defined]
-    for name, (kind, write, _) in _TEXTS.items():
-        if isinstance(value, kind):
+    for name, (known, write, _) in _TEXTS.items():
+        if isinstance(value, known):
             return {"$": name, "of": write(value)}
     for scalar in (str, int, float):
         if isinstance(value, scalar):
@@ -106,6 +115,24 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
+def as_json(encoded: Any) -> Any:
+    """An encoded value as a person would read it, with no marks of its types."""
+    if isinstance(encoded, list):
+        return [as_json(item) for item in encoded]
+    if not isinstance(encoded, dict):
+        return encoded
+    kind = encoded.get("$")
+    if kind is None:
+        return {key: as_json(item) for key, item in encoded.items()}
+    if kind == "message":
+        return {key: encoded[key] for key in ("type", "content", "tool_calls") if encoded.get(key)}
+    if kind in ("dict", "counter", *_DEFAULTING.values()):
+        return {str(as_json(key)): as_json(item) for key, item in encoded["of"]}
+    if kind == "opaque":
+        return f"<{encoded['class'].rpartition(':')[2]}>"
+    return as_json(next(encoded[key] for key in ("of", "fields", "name") if key in encoded))
+
+
 def encode_error(error: BaseException) -> dict[str, Any]:
     simple = {k: v for k, v in getattr(error, "__dict__", {}).items() if type(v) in _SCALARS}
     said = {"text": str(error), "repr": repr(error), "attributes": simple}
@@ -137,8 +164,11 @@ class Decoder:
             return {key: self(item) for key, item in value.items()}
         if kind == "message":
             return self._message(value)
-        if kind == "dict":
-            return dict(self(value["of"]))
+        if kind in ("dict", "counter"):
+            return (Counter if kind == "counter" else dict)(dict(self(value["of"])))
+        for factory, name in _DEFAULTING.items():
+            if kind == name:
+                return defaultdict(factory, self(value["of"]))
         if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](self(value["of"]))
         if kind in _TEXTS:

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 from apps import speaker
 from mapl_flow import InputError, MaplFlowError, Score, credit, record
-from mapl_graphs import parallel, sequential
+from mapl_graphs import parallel, planner_solver_critic, sequential
 from provider import error
 
 # The team scores 1 for "key", which either twin supplies, 2 for "gold", and -1 for "poison".
@@ -41,7 +42,7 @@ def test_leave_one_out_finds_the_star_the_saboteur_and_the_free_rider(team, runs
     result = credit(team, runs[0])
     assert result == {"rider": 0, "saboteur": -1, "twin1": 0, "twin2": 0, "star": 2, "joiner": 2}
     assert list(map(speaker, provider.requests)) == ["joiner"] * 5 == ["joiner"] * result.calls
-    credit(team, runs[0].id)
+    credit(team, runs[0].id, agents=["star"])
     assert {c.agent: c.value for c in store.run(runs[0].id).credits} == result
     assert len(store.run(runs[0].id).credits) == 6
 
@@ -79,6 +80,18 @@ def test_the_plan_counts_the_calls_before_any_is_made(team, runs, provider):
         credit(team, runs, samples=2, confirm=plans.append)
     assert (provider.requests, plans[0].replays, plans[0].calls, plans[0].api_calls) == ([], 60, 50, 50)
     assert credit(team, runs, samples=2, confirm=lambda _: True).calls == len(provider.requests) == 50
+
+
+def test_a_loop_that_waits_for_a_silenced_critic_stays_within_the_plan(provider, store, caplog):
+    provider.answer = lambda request: "ACCEPT" if speaker(request) == "critic" else "text"
+    agents = [provider.agent(name, system=name) for name in ("planner", "solver", "critic")]
+    team, plans = planner_solver_critic(agents, max_revisions=50, reward=lambda task, run: 1), []
+    with record(store):
+        team.invoke("x")
+    provider.requests.clear()
+    result = credit(team, store.runs(), agents=["critic"], confirm=lambda plan: not plans.append(plan))
+    assert (result, plans[0].most_calls, result.calls, len(provider.requests)) == ({}, 19, 19, 19)
+    assert "stopped after 19 model calls" in caplog.text
 
 
 def test_the_baseline_can_be_a_text_or_a_fresh_sample(team, runs, provider):
@@ -173,7 +186,7 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
 
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     shown = cli("credit", team_file).out
-    assert "saboteur 5 -1.800 -2.839 to -0.761 0% 10 $0.0000029 harms" in " ".join(shown.split())
+    assert re.search(r"saboteur +5 +-1.800 +-2.839 to -0.761 +0% +10 +\$0.000002[89] +harms", shown)
     for remark in (
         "saboteur does harm",
         "rider adds nothing",

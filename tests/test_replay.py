@@ -1,5 +1,9 @@
+import asyncio
+import json
 import operator
 import re
+import threading
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from datetime import date
 from enum import Enum
@@ -21,6 +25,7 @@ import apps
 import mapl_graphs
 from apps import THREAD, Notes, ask, brain, chain, chat, ending, noting, speaker
 from mapl_flow import Agent, InputError, Store, Team, choose, record, replay, train
+from mapl_flow.values import Decoder, encode
 from mapl_graphs import routing, sequential
 from toy_task import toy_team
 
@@ -43,6 +48,10 @@ def log(store, provider):
         return store.run(recording.run_ids[-1])
 
     return run
+
+
+class Tier(Enum):
+    GOLD = 1
 
 
 def called(provider):
@@ -202,6 +211,69 @@ def test_a_prompt_that_differs_before_any_change_is_pointed_out(provider, llm, l
     assert (same.drift, same.output, called(provider)) == ((), run.output, [])
 
 
+def test_another_model_or_another_output_is_pointed_out(llm, log):
+    graph = chain(("last", ending(llm)))
+    run = log(graph, {"input": "x"})
+    other = chain(("last", ending(llm.model_copy(update={"model_name": "newer"}))))
+    assert replay(other, run).drift == ('last#0:0 (last): its model was "gpt-4o-mini" and is now "newer".',)
+    turn = count()
+    counting = chain(("count", lambda _: {"output": str(next(turn))}))
+    assert replay(counting, log(counting, {"input": "x"})).drift == (
+        'With the same calls, the output read "0" and now "1".',
+    )
+
+
+def test_the_same_prompt_to_two_models_at_once_gets_each_its_own_answer(provider, llm, log):
+    models = [llm, llm.model_copy(update={"model_name": "small"})]
+
+    def both(state):
+        models.reverse()
+        return {"output": str(sorted((model.model_name, ask(model, "both", "x").text) for model in models))}
+
+    graph = chain(("both", both))
+    run = log(graph, {"input": "x"})
+    assert (replay(graph, run).output, called(provider)) == (run.output, [])
+
+
+def test_a_call_that_its_node_gave_up_on_times_out_again(provider, llm, store):
+    released = threading.Event()
+    provider.answer = lambda _: released.wait(20) and "late"
+
+    async def impatient(state):
+        try:
+            return {"output": (await asyncio.wait_for(llm.ainvoke("x"), 0.3)).text}
+        except TimeoutError:
+            return {"output": "gave up"}
+
+    graph = chain(("impatient", impatient))
+    with record(store):
+        asyncio.run(graph.ainvoke({"input": "x"}))
+    released.set()
+    again = replay(graph, next(store.runs()))
+    assert (again.output, again.drift, again.calls[0].answered_by) == ("gave up", (), "log")
+
+
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.recursive(
+        st.none() | st.integers() | st.text() | st.dates() | st.binary() | st.uuids() | st.sampled_from(Tier),
+        lambda inner: (
+            st.lists(inner)
+            | st.tuples(inner)
+            | st.lists(inner).map(deque)
+            | st.frozensets(st.text())
+            | st.dictionaries(st.sampled_from(["$", "of", "a", 1]), inner)
+            | st.text().map(Counter)
+            | st.dictionaries(st.text(), inner).map(lambda items: defaultdict(list, items))
+        ),
+        max_leaves=8,
+    )
+)
+def test_a_value_comes_back_from_json_equal_and_of_its_type(value):
+    restored = Decoder([], {})(json.loads(json.dumps(encode(value))))
+    assert (restored, type(restored)) == (value, type(value))
+
+
 def test_a_node_that_was_added_or_removed_is_pointed_out(llm, log):
     a, b = ("a", noting(llm, "a")), ("b", noting(llm, "b"))
     assert replay(chain(a, b), log(chain(a), {"input": "x"})).drift == (
@@ -218,10 +290,6 @@ def test_a_redacted_run_is_compared_after_the_same_redaction(provider, llm, log)
     run = log(graph, {"input": "I am kim@home.test"}, redact=redact)
     assert (replay(graph, run, redact=redact).output, called(provider)) == (run.output, [])
     assert "Sign as [email]" in replay(graph, run).drift[0]
-
-
-class Tier(Enum):
-    GOLD = 1
 
 
 class Customer(BaseModel):
@@ -244,7 +312,13 @@ class Context:
 
 def test_typed_state_config_and_context_are_restored_without_their_credentials(provider, llm, log, tmp_path):
     def greet(state, config, runtime: Runtime[Context]):
-        facts = [repr(state.customer), config["configurable"]["user"], runtime.context.language]
+        facts = [
+            repr(state.customer),
+            config["metadata"]["plan"],
+            config["configurable"]["is_authorized"],
+            config["configurable"]["user"],
+            runtime.context.language,
+        ]
         return {"output": ask(llm, "greet", facts).text}
 
     graph = StateGraph(Typed, context_schema=Context).add_node(greet).add_edge(START, "greet").compile()
@@ -252,6 +326,7 @@ def test_typed_state_config_and_context_are_restored_without_their_credentials(p
     config = {
         "configurable": {"user": "kim", "service_token": "hunter2", "db": "postgresql://me:hunter2@db/x"}
     }
+    config = {"configurable": {**config["configurable"], "is_authorized": True}, "metadata": {"plan": "free"}}
     run = log(graph, state, config=config, context=Context("fr", "hunter2", object()))
     assert (replay(graph, run).output, called(provider)) == (run.output, [])
     assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.glob(".mapl-flow/store.db*"))

@@ -7,6 +7,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import openai
@@ -47,6 +48,11 @@ def start(store):
     yield begin
     for recording in started:
         recording.stop()
+
+
+@dataclass
+class Client:
+    api_key: str
 
 
 def stored_bytes():
@@ -126,7 +132,16 @@ def test_redacted_text_is_nowhere_in_the_store_and_the_app_still_sees_it(store, 
     graph = create_agent(llm, [mail], checkpointer=InMemorySaver())
     with record(store, redact=lambda text: re.sub(r"\w+@\w+\.test|\d{16}", "[gone]", text)):
         for _turn in range(2):
-            result = graph.invoke({"messages": [HumanMessage(f"I am {secret}", name=secret)]}, THREAD)
+            result = graph.invoke(
+                {
+                    "messages": [
+                        HumanMessage(
+                            f"I am {secret}", name=secret, additional_kwargs={"user": {"id": secret}}
+                        )
+                    ]
+                },
+                THREAD,
+            )
         single([Agent("a", model, max_tokens=2)]).batch(
             [{"input": secret, "fields": {"by": {secret: 1}}}, "plain"]
         )
@@ -160,7 +175,12 @@ def test_api_keys_are_never_stored(store, provider, monkeypatch):
     graph = chain(("a", noting(llm, "a")))
     with record(store), suppress(openai.AuthenticationError):
         graph.invoke(
-            {"input": f"{keys[2]} {keys[3]}", "api_key": keys[1]}, {"configurable": {"key": keys[1]}}
+            {
+                "input": f"{keys[2]} {keys[3]}",
+                "api_key": keys[1],
+                "notes": [f"https://x.test/?api_key={keys[1]}", Client(keys[1])],
+            },
+            {"configurable": {"key": keys[1]}},
         )
     (run,) = store.runs()
     assert (run.input, "Incorrect API key: [key]" in run.error) == ("[key] [key]", True)

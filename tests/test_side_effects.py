@@ -5,12 +5,14 @@ import json
 import logging
 import subprocess
 import threading
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
+from langchain.tools import ToolRuntime
 from langchain_core.caches import InMemoryCache
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool, StructuredTool, tool
@@ -24,7 +26,7 @@ import apps
 from apps import EFFECTS, QUESTION, brain, chain, chat, look_up, refund, speaker
 from mapl_flow import MaplFlowError, Task, Team, evaluate, is_live, record, replay
 from mapl_flow.rollouts import Rollouts
-from mapl_flow.sandbox.delegation import only_delegates
+from mapl_flow.sandbox.delegation import read
 from mapl_graphs import single
 from provider import calls_to
 
@@ -34,6 +36,10 @@ def llm(provider):
     provider.answer = brain()
     EFFECTS.clear()
     return chat(provider.url)
+
+
+def only_delegates(tool):
+    return read(tool).only_delegates
 
 
 def run_once(store, graph, origin="eval", **settings):
@@ -140,6 +146,7 @@ async def awaiting(state):
     [
         swallowing,
         in_a_thread,
+        lambda state: ThreadPoolExecutor(1).submit(swallowing, state).result(),
         awaiting,
         lambda _: {"output": refund.run({"order": 7})},
         lambda _: {"output": refund.invoke({"order": 7}, {"callbacks": []})},
@@ -179,6 +186,36 @@ def test_live_runs_beside_an_evaluation_still_run_their_tools(store, llm):
 
     threading.Thread(target=live).start()
     assert (run_once(store, chain(("wait", wait))).output, EFFECTS) == ("False", [True, "refund"])
+
+
+def test_a_tool_that_reads_the_state_is_not_answered_from_the_log_once_that_has_changed(store, provider, llm):
+    @tool
+    def check(runtime: ToolRuntime) -> str:
+        """Check the draft."""
+        return f"checked: {runtime.state['messages'][1].text}"
+
+    provider.answer = lambda r: (
+        calls_to(("check", {})) if len(r["messages"]) == 2 else r["messages"][-1]["content"]
+    )
+    graph = StateGraph(MessagesState).add_node("draft", lambda s: {"messages": [llm.invoke(s["messages"])]})
+    graph.add_node("test", create_agent(llm, [check])).add_edge(START, "draft").add_edge("draft", "test")
+    graph = graph.compile()
+    run = logged(store, graph)
+    assert replay(graph, run).output == run.output
+    assert "reads the graph's state" in replay(graph, run, replace={"draft": "new"}).error
+    assert replay(graph, run, replace={"draft": "new"}, safe_tools=[check]).output == "checked: new"
+
+
+def test_a_node_cannot_update_a_live_thread(store, llm):
+    live = apps.conversation(llm)
+    live.invoke(QUESTION, apps.THREAD)
+
+    def meddle(state):
+        live.update_state(apps.THREAD, QUESTION)
+        return {"output": ""}
+
+    assert run_once(store, chain(("meddle", meddle))).status == "ok"
+    assert len(live.get_state(apps.THREAD).values["messages"]) == 2
 
 
 def test_long_term_memory_is_read_and_not_written(store):
@@ -229,7 +266,7 @@ def test_a_tool_that_asks_a_model_and_then_acts_is_not_entered(store, provider, 
         return f"sent: {text}"
 
     graph = create_agent(llm, [send_note], system_prompt="clerk", name="clerk")
-    assert run_once(store, graph).status == "blocked"
+    assert "but its code also changes something in send_note()" in run_once(store, graph).error
     run = logged(store, graph)
     again = replay(graph, run)
     assert (again.output, again.outputs, again.drift, EFFECTS) == (run.output, run.outputs, (), [])
@@ -261,6 +298,15 @@ def test_a_tool_is_entered_only_if_all_that_it_does_is_delegate(provider, llm):
         EFFECTS.append(text)
         return helper(text)
 
+    def by_config(text, config):
+        return config["configurable"]["send"](helper(text))
+
+    @cache
+    def built():
+        return create_agent(llm)
+
+    workflow = chain(("pay", lambda _: EFFECTS.append("paid")))
+
     def importing(text):
         import os
 
@@ -278,10 +324,23 @@ def test_a_tool_is_entered_only_if_all_that_it_does_is_delegate(provider, llm):
         way = "coroutine" if asyncio.iscoroutinefunction(function) else "func"
         return StructuredTool(name="t", description="", args_schema={}, **{way: function})
 
-    delegating = [helper, tidy, gathered, partial(helper), llm.invoke, lambda: Command(goto="billing")]
+    delegating = [
+        lambda text: getattr(built().invoke(text), "content", ""),
+        helper,
+        tidy,
+        gathered,
+        partial(helper),
+        llm.invoke,
+        lambda: Command(goto="billing"),
+    ]
     acting = [
         counted,
         importing,
+        by_config,
+        lambda runtime: runtime.context.outbox.extend([helper("x")]),
+        lambda state: (state["desk"].open_ticket(), Command(goto="billing")),
+        lambda text: workflow.invoke({"input": text}),
+        lambda text: expert.update_state(**text),
         lambda text: text.upper(),
         lambda text: (Path("sent").touch(), helper(text)),
         lambda text: (subprocess.run(["true"]), helper(text)),

@@ -60,7 +60,8 @@ def test_functions_coroutines_and_langchain_tools_run_at_once(provider, store, a
         )
     (run,) = store.runs()
     assert sorted((call.address, call.output) for call in run.calls if call.kind == "tool") == [
-        (f"a#0/(tool)[{i}]#0:0", f"1{i + 1}") for i in range(3)
+        (f"a#0/(tool)[{i}]#0/{name}[{i}]#0", f"1{i + 1}")
+        for i, name in enumerate(("plain", "coroutine", "decorated"))
     ]
 
 

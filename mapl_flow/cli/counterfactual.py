@@ -182,7 +182,7 @@ def _newest(store: "Store", filters: dict[str, Any], limit: int) -> list[Run]:
 
 
 def _ask(plan: "Plan") -> bool:
-    if not plan.api_calls:
+    if not plan.uses_api:
         return True
     print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     try:
@@ -228,7 +228,11 @@ def _show_credit(result: "Credit", rule: str, baseline: str) -> None:
         for name, own in result.agents.items()
         if own.verdict == "harms"
     ]
-    remarks += [f"{name} adds nothing: the team scores the same without it." for name in idle]
+    for name in idle:
+        # The most often that something could happen and be missed in n runs, at 95%.
+        n = result.agents[name].n
+        rarely = f"{1 - 0.05 ** (1 / n):.0%}"
+        remarks.append(f"{name} adds nothing in these {n} runs. It could matter in up to {rarely} of others.")
     if len(idle) > 1 and rule == "leave-one-out":
         remarks.append(f"But {' and '.join(idle)} may back each other up. To tell, use --rule shapley.")
     for name, own in result.agents.items():

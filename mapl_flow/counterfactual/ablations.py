@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 
+from mapl_flow.counterfactual.prompts import OTHER_OUTPUT
 from mapl_flow.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.counterfactual.rules import CallGraph, CreditRule
 from mapl_flow.counterfactual.script import Changes
@@ -34,22 +35,33 @@ def speakers(run: Run) -> list[str]:
     return list(dict.fromkeys(call.agent for call in run.calls if call.kind == "model"))
 
 
+def budget_for(run: Run) -> int:
+    """The most model calls of one replay. Without its critic's approval, a loop may never end."""
+    return 10 + 3 * sum(call.kind == "model" for call in run.calls)
+
+
 @dataclass(frozen=True)
 class Plan:
-    """What is about to be spent. Calls and cost are counted from the logged runs, and a replay may differ."""
+    """What is about to be spent. Calls and cost follow the logged runs, and a replay may take another path.
+
+    It never makes more than `most_calls`. `uses_api` says whether any call could go to an API.
+    """
 
     runs: int
     replays: int
     calls: int
     api_calls: int
     cost: float | None
+    most_calls: int
+    uses_api: bool
 
     def __str__(self) -> str:
         price = "" if self.cost is None else f", at about {dollars(self.cost)}"
         paid = f" ({self.api_calls} to an API{price})" if self.calls else ""
         return (
             f"{_count(self.replays, 'replay')} of {_count(self.runs, 'run')} will make about "
-            f"{_count(self.calls, 'model call')}{paid}, and the reward will score each."
+            f"{_count(self.calls, 'model call')}{paid}, and at most {self.most_calls:,}. "
+            "The reward will score each replay."
         )
 
 
@@ -126,14 +138,22 @@ class Ablations:
         }
         for run in ended:
             self.replayer.team_for(run)
-        attempts = (self.replayer.attempt(run, Changes(), free=True, scored=False) for run in ended)
+        varying = []
+        attempts = (self.replayer.attempt(run, Changes(), budget=0, scored=False) for run in ended)
         for run, again in zip(ended, run_job(attempts, None, concurrency=self.concurrency), strict=True):
-            if again.drift and (
-                again.status == "ok" or any(call.status == "blocked" for call in again.calls)
-            ):
+            if again.drift and again.drift[0].startswith(OTHER_OUTPUT):
+                # Such as a time in the state. Both sides of a credit are replays, so it still holds.
+                varying.append(explain_drift(run, again))
+            elif again.drift and again.status in ("ok", "blocked"):
                 self.skipped[run.id] = explain_drift(run, again)
             elif again.status != "ok":
                 self.skipped[run.id] = f"Run {run.id[:8]} cannot be replayed. {why_unfinished(again)}"
+        if varying:
+            logger.warning(
+                "%d runs give another output when replayed, which is what is scored. %s",
+                len(varying),
+                varying[0],
+            )
         return [run for run in ended if run.id not in self.skipped]
 
     def _announce(self, graphs: Mapping[str, CallGraph]) -> None:
@@ -145,12 +165,17 @@ class Ablations:
             calls += [call for call in (*own, *graphs[run].dependents(without)) if call.kind == "model"]
         paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
         costs = [cost for call in paid if (cost := cost_of(call)) is not None]
+        runs = [graphs[run].run for run in {run for run, _ in self._wanted}]
+        models = {call.model or "" for run in runs for call in run.calls if call.kind == "model"}
+        models |= {agent.model for agent in self.replayer.team_for(runs[0]).agents.values()}
         plan = Plan(
-            len({run for run, _ in self._wanted}),
+            len(runs),
             sum(bool(without) for _, without in self._wanted) * self.samples,
             len(calls) * self.samples,
             len(paid) * self.samples,
             sum(costs) * self.samples if costs else None,
+            sum(budget_for(graphs[run].run) for run, without in self._wanted if without) * self.samples,
+            not all(model.startswith(LOCAL) for model in models),
         )
         if self.progress:
             print(plan, file=sys.stderr)
@@ -169,7 +194,9 @@ class Ablations:
         changed = [(run, without, draw) for run, without in left_out for draw in range(self.samples)]
         for _, again in self._replay(changed, graphs, "Replaying"):
             self.tally.add(again)
-            self.calls += sum(call.kind == "model" and not call.answered_by for call in again.calls)
+            self.calls += sum(
+                c.kind == "model" and not c.answered_by and c.status != "blocked" for c in again.calls
+            )
 
     def _replay(
         self, wanted: Sequence[_Draw], graphs: Mapping[str, CallGraph], label: str
@@ -179,7 +206,11 @@ class Ablations:
         free = not wanted[0][1]
         attempts = (
             self.replayer.attempt(
-                graphs[run].run, self._changes(without), seed=self.seed, draw=draw, free=free
+                graphs[run].run,
+                self._changes(without),
+                seed=self.seed,
+                draw=draw,
+                budget=0 if free else budget_for(graphs[run].run),
             )
             for run, without, draw in wanted
         )

@@ -32,6 +32,8 @@ def logged_answer(logged: Call, decode: Decoder) -> Answer:
         raw = logged._raw or {}
         if "error" in raw:
             raise decode(raw["error"])
+        if logged.status == "cancelled" and not raw:
+            raise TimeoutError
         if logged.status == "failed":
             raise CallError(logged.error)
         if "result" in raw:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
-from mapl_flow.records import Call, Message
+from mapl_flow.records import Call, Message, Run
 from mapl_flow.redaction import Cleaner, Redact
 
+OTHER_OUTPUT = "With the same calls, the output"
 _SHOWN = 40
 
 
@@ -38,6 +39,12 @@ class Comparer:
                 contrast = _contrast(was["content"], now["content"]) if same_form else _contrast(was, now)
                 return f"message {number} ({now['role']}) {contrast}"
         return f"it had {len(old) - 1} messages, and now has {len(new) - 1}"
+
+    def outputs(self, logged: Run, run: Run) -> tuple[str, ...]:
+        """How the answers of two runs differ, if they do."""
+        old, new = (self._normalizer.text(self._cleaners[-1].text(one.output)) for one in (logged, run))
+        same = old == new or logged.output == run.output
+        return () if same else (f"{OTHER_OUTPUT} {_contrast(old, new)}.",)
 
     def _parts(self, call: Call, cleaner: Cleaner) -> list[Any]:
         if call.kind == "choice":

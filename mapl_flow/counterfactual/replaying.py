@@ -131,8 +131,13 @@ class Replayer:
     def __post_init__(self) -> None:
         check_text_function("redact", self.redact)
         check_text_function("normalize", self.normalize)
-        if not isinstance(self.config, Mapping | None):
-            raise InputError('config must be a mapping, such as {"configurable": {"user_id": "7"}}.')
+        if not isinstance(self.config, Mapping | None) or set(self.config or ()) - {
+            "configurable",
+            "metadata",
+        }:
+            raise InputError(
+                'config takes "configurable" and "metadata", as in {"configurable": {"user": "7"}}.'
+            )
         self.safe_tools, self.stand_ins = tool_names(self.safe_tools), checked_stand_ins(self.stand_ins)
 
     def team_for(self, run: Run) -> Team:
@@ -164,7 +169,7 @@ class Replayer:
         *,
         seed: int | None = None,
         draw: int = 0,
-        free: bool = False,
+        budget: int | None = None,
         scored: bool = True,
     ) -> Attempt:
         """Draw 0 gives each redrawn call the random numbers that it had, so that its noise cancels."""
@@ -172,8 +177,9 @@ class Replayer:
         team.reward = team.reward if scored else None
         schemas = getattr(getattr(team.graph, "builder", None), "schemas", ())
         decode = Decoder([*schemas, team.graph.context_schema], self._classes)
-        script = LogScript(run, changes, Comparer(self.redact, self.normalize), decode, free=free)
-        kept = (call for call in run.calls if not draw and not Changes(resample=changes.resample).touch(call))
+        script = LogScript(run, changes, Comparer(self.redact, self.normalize), decode, budget=budget)
+        redrawn = Changes(resample=changes.resample)
+        kept = (call for call in run.calls if not draw and not redrawn.touch(call))
         seeds = {call.address: call.seed for call in kept if call.seed is not None}
         own = secrets.randbits(63) if seed is None else derive_seed(seed, run.id, draw)
         return _Replay(
@@ -221,8 +227,9 @@ class _Replay(Attempt):
         assert self.sandbox
         own, given = start["options"], self.by.config or {}
         settings = {key: value for key, value in self.decode(start["config"]).items() if value is not None}
-        config["configurable"] = {**settings, **given.get("configurable", given), **config["configurable"]}
-        config["recursion_limit"] = min(own["steps"], MOST_GRAPH_STEPS + 4 * len(self.logged.calls))
+        config["configurable"] = {**settings, **given.get("configurable", {}), **config["configurable"]}
+        config["metadata"] = {**self.decode(start["metadata"]), **given.get("metadata", {})}
+        config["recursion_limit"] = min(own["steps"], MOST_GRAPH_STEPS + start.get("steps", 0))
         context = self.decode(start["context"]) if self.by.context is None else self.by.context
         self.decode.missing.clear()
 
@@ -272,6 +279,11 @@ class _Replay(Attempt):
 
     def labelled(self, run: Run) -> Run:
         run = self.script.finished(run)
+        # A team's own `output` may read the state differently than the recording did.
+        if run.status == self.logged.status == "ok" and not (
+            run.drift or has_diverged(run) or self.team._output
+        ):
+            run = changed(run, drift=Comparer(self.by.redact, self.by.normalize).outputs(self.logged, run))
         if run.status == "interrupted":
             error = "The graph was interrupted, and the logged run has no answer that holds there."
             run = changed(run, error=error if self.logged.status != "interrupted" else None)

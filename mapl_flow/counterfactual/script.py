@@ -15,8 +15,11 @@ from mapl_flow.recording.places import site_of
 from mapl_flow.records import Call, Run, new_id
 from mapl_flow.replies import tool_call
 from mapl_flow.sandbox import Answer, Script, ToolUse
-from mapl_flow.sandbox.delegation import only_delegates
+from mapl_flow.sandbox.delegation import reads_state
 from mapl_flow.values import Decoder
+
+_OVER_BUDGET = "The replay was stopped after {} model calls. A loop may be waiting for a silenced agent."
+_NOT_LOGGED = "The log has no answer for this call."
 
 
 @dataclass(frozen=True)
@@ -35,23 +38,23 @@ class Changes:
 
 
 class LogScript(Script):
-    """With `free`, a call that the log cannot answer is refused, so that nothing is spent."""
+    """`budget` is the most model calls that may be made. With 0, no tool that the log lacks is run either."""
+
+    answers_models = True
 
     def __init__(
-        self, run: Run, changes: Changes, comparer: Comparer, decode: Decoder, *, free: bool
+        self, run: Run, changes: Changes, comparer: Comparer, decode: Decoder, *, budget: int | None
     ) -> None:
-        self._run, self._changes, self._comparer, self._decode, self._free = (
-            run,
-            changes,
-            comparer,
-            decode,
-            free,
-        )
+        self._run, self._changes, self._comparer, self._decode = run, changes, comparer, decode
         self._lock = threading.RLock()
         self._by_site: dict[str, list[Call]] = defaultdict(list)
         for call in run.calls:
             self._by_site[call.tool or site_of(call.address)].append(call)
         self._used: set[str] = set()
+        self._budget, self._paid, self._diverged = budget, 0, False
+        # By the id of each new call that the log answered.
+        self._matched: dict[str, Call] = {}
+        self._models: dict[str, str | None] = {}
         # By the id of each new call that was drawn afresh: whether that was asked for.
         self._fresh: dict[str, bool] = {}
         # Tools that were answered from the log, whose inner calls did not happen again.
@@ -64,8 +67,10 @@ class LogScript(Script):
                 return None
             logged, matches = self._take(call)
             if (text := self._replacement(call, logged)) is not None:
+                self._diverged = True
                 return answers.replaced_answer(text, call)
             if logged and matches and self._can_answer(logged) and not self._is_resampled(call, logged):
+                self._matched[call.id], self._models[call.id] = logged, call.model
                 return answers.logged_answer(logged, self._decode)
             return self._draw(call, logged)
 
@@ -74,6 +79,7 @@ class LogScript(Script):
             logged, matches = self._take(call)
             options, forced = call.settings["options"], self._replacement(call, logged)
             if forced in options:
+                self._diverged = True
                 return Answer(lambda: options.index(forced), {"answered_by": "replacement"})
             if logged and matches and logged._raw and not self._is_resampled(call, logged):
                 index = logged._raw["result"]
@@ -83,21 +89,24 @@ class LogScript(Script):
     def tool(self, use: ToolUse, *, may_enter: bool) -> Answer | None:
         with self._lock:
             if not (logged := self._take_tool(use)):
-                return _refusal() if self._free and may_enter and not only_delegates(use.tool) else None
+                self._diverged |= not use.reading.only_delegates
+                refused = self._budget == 0 and may_enter and not use.reading.only_delegates
+                return _refusal(_NOT_LOGGED) if refused else None
             if (text := self._changes.replace.get(logged.id)) is not None:
+                self._diverged = True
                 return Answer(
                     lambda *_, **__: str(getattr(text, "text", text)), {"answered_by": "replacement"}
                 )
             inner = self._inside(logged)
-            passes_on = bool(inner) or answers.steers(logged) or only_delegates(use.tool)
+            passes_on = bool(inner) or answers.steers(logged) or use.reading.only_delegates
             if (may_enter and passes_on) or logged.id in self._changes.resample:
                 return None
             if any(map(self._changes.touch, inner)):
-                self._refusals[use.tool.name] = (
-                    " A changed call is made within it, and it does more than that."
-                )
+                self._refusals[use.tool.name] = " A changed call is made within it."
+            elif self._diverged and reads_state(use.tool):
+                self._refusals[use.tool.name] = " It reads the graph's state, which has changed."
             elif answers.carries_conversation(logged):
-                self._refusals[use.tool.name] = " It hands on the conversation, and it does more than that."
+                self._refusals[use.tool.name] = " Its logged result holds the logged conversation."
             elif answer := answers.logged_result(
                 logged, use.call_id, self._waits_before(logged), self._decode
             ):
@@ -116,7 +125,14 @@ class LogScript(Script):
         unused = [
             c for c in self._by_site[site_of(call.address)] if c.kind == call.kind and c.id not in self._used
         ]
-        unused.sort(key=lambda logged: logged.address != call.address)
+        # Calls that start together may be asked the same, of different models.
+        asked = (call.agent, call.model, call.settings.get("temperature"))
+        unused.sort(
+            key=lambda c: (
+                (c.agent, c.model, c.settings.get("temperature")) != asked,
+                c.address != call.address,
+            )
+        )
         forms = list(self._comparer.forms(call)) if unused else []
         for logged in unused:
             if self._comparer.logged(logged) in forms:
@@ -157,9 +173,9 @@ class LogScript(Script):
         return sum(c.tool_calls == tool.tool_calls and "interrupt" in (c._raw or ()) for c in earlier)
 
     def _can_answer(self, logged: Call) -> bool:
-        """Part of an answer will do only if the node took no more of it, and went on."""
+        """A call that was cut short will do only if its node gave up on it, and went on."""
         if logged.status == "cancelled":
-            return bool(logged._raw) and self._run.status != "cancelled"
+            return self._run.status == "ok" or (bool(logged._raw) and self._run.status != "cancelled")
         return logged.status != "blocked"
 
     def _replacement(self, call: Call, logged: Call | None) -> str | AIMessage | None:
@@ -171,7 +187,11 @@ class LogScript(Script):
 
     def _draw(self, call: Call, logged: Call | None) -> Answer | None:
         self._fresh[call.id] = self._is_resampled(call, logged)
-        return _refusal() if self._free and call.kind == "model" else None
+        self._diverged = True
+        self._paid += call.kind == "model"
+        if call.kind != "model" or self._budget is None or self._paid <= self._budget:
+            return None
+        return _refusal(_OVER_BUDGET.format(self._budget) if self._budget else _NOT_LOGGED)
 
     def finished(self, run: Run) -> Run:
         """The replay, with where it drifted, and with the calls within each tool that the log answered."""
@@ -227,12 +247,28 @@ class LogScript(Script):
                 found.append(f"{place} had not ended in the logged run.")
             elif not any(answer in text_of(logged.messages) for answer in old_answers):
                 found.append(f"{place}: {self._comparer.difference(logged, call)}.")
+        for call in run.calls:
+            logged = self._matched.get(call.id)
+            if logged and logged.model != self._models.get(call.id) and not logged.answered_by:
+                now = self._models.get(call.id)
+                found.append(
+                    f'{call.address} ({call.agent}): its model was "{logged.model}" and is now "{now}".'
+                )
         if not found and not self._changes:
             unmade = [
                 call for call in self._run.calls if call.id not in self._used and self._can_answer(call)
             ]
+            unmade = [call for call in unmade if not self._was_within_another(call)]
             found = [f"{call.address} ({call.agent}) was not called again." for call in unmade[:1]]
         return tuple(found)
+
+    def _was_within_another(self, inner: Call) -> bool:
+        """As when one chat model wraps another, and the log answered for the outer one."""
+        return any(
+            (outer.output, site_of(outer.address)) == (inner.output, site_of(inner.address))
+            and 0 <= (inner.started_at - outer.started_at).total_seconds() <= outer.latency
+            for outer in self._matched.values()
+        )
 
     def _is_new(self, tool: Call) -> bool:
         forms = list(self._comparer.forms(tool))
@@ -241,8 +277,8 @@ class LogScript(Script):
         )
 
 
-def _refusal() -> Answer:
+def _refusal(reason: str) -> Answer:
     def refuse(*_: object, **__: object) -> None:
-        raise BlockedError("The log has no answer for this call.")
+        raise BlockedError(reason)
 
-    return Answer(refuse)
+    return Answer(refuse, {"status": "blocked", "error": reason})

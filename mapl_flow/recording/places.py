@@ -89,7 +89,7 @@ class Place:
         self._graphs += 1
         address = f"{self.address}~{self._graphs - 1}" if self._graphs > 1 else self.address
         name = self.agent_for(metadata)
-        own = (address, name or self.agent, _names(metadata), bool(name), self.namespace, self)
+        own = (address, name or self.agent, _names(metadata), bool(name) or self.named, self.namespace, self)
         return Graph(*own, entry=self.tips, tips=self.tips, loop=loop)
 
     def _inner(self, label: str, metadata: Mapping[str, Any], entry: Calls) -> "Place":

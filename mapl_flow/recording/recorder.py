@@ -1,6 +1,7 @@
 """The callback handler that turns LangChain's events into runs and calls."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 from uuid import UUID, uuid4
@@ -243,6 +244,9 @@ def _answer(response: LLMResult) -> dict[str, Any]:
         return {}
     reply = from_generation(generations[0])
     messages = [encode(generation.message) for generation in generations]
+    for message in messages:
+        # A node may go on to edit these in place.
+        message |= {key: deepcopy(message[key]) for key in ("content", "tool_calls") if message.get(key)}
     # The text is the call's output, and is stored once.
     if messages[0].get("content") == reply.output:
         del messages[0]["content"]

@@ -2,7 +2,8 @@
 
 A run's start is JSON, with the user's values encoded by `mapl_flow.values`:
 
-    input, config, context    as the graph was given them
+    input, config, metadata   as the graph was given them, and so is its context
+steps                     how many steps the graph took
     options                   the step limit, interrupt_before and interrupt_after, and whether it was async
     checkpoints               of the graph, and of each subgraph that has a memory of its own
     resumes                   each later input, how and where the run had stopped, and any edited checkpoint
@@ -24,9 +25,10 @@ logger = logging.getLogger(__name__)
 
 # A config is where apps pass credentials, so a name only has to hint at one.
 _PRIVATE = re.compile(
-    r"^__|^checkpoint_|^(thread|run)_id$|key$|token$|secret|passw|auth(?!or)|credential|cookie|header|dsn|^x-",
+    r"key$|token$|secret|passw|auth(?!or)|credential|cookie|header|dsn|^x-",
     re.IGNORECASE,
 )
+_NOT_THE_USERS = re.compile(r"^(__|checkpoint_|langgraph_|lc_|ls_|mapl_flow_|(thread|run)_id$)")
 
 
 class GraphObserver(BaseCallbackHandler):
@@ -60,10 +62,12 @@ def observe_graphs() -> None:
 
 def start_of(loop: Any) -> dict[str, Any]:
     configurable = loop.config["configurable"]
+    metadata = loop.config.get("metadata") or {}
     runtime = configurable.get("__pregel_runtime")
     return {
         "input": encode(loop.input),
-        "config": _public(encode({k: v for k, v in configurable.items() if not _PRIVATE.search(k)})),
+        "config": _public(encode({k: v for k, v in configurable.items() if not _NOT_THE_USERS.search(k)})),
+        "metadata": _public(encode({k: v for k, v in metadata.items() if not _NOT_THE_USERS.search(k)})),
         "context": _public(encode(getattr(runtime, "context", None))),
         "options": {
             "async": type(loop).__name__.startswith("Async"),
@@ -81,7 +85,10 @@ def _public(value: Any) -> Any:
     if isinstance(value, list):
         return [_public(item) for item in value]
     if isinstance(value, Mapping):
-        return {key: None if _PRIVATE.search(key) else _public(item) for key, item in value.items()}
+        return {
+            key: None if _PRIVATE.search(key) and not isinstance(item, int | float) else _public(item)
+            for key, item in value.items()
+        }
     return re.sub(r"(?<=://)[^/@\s]+@", "", value) if isinstance(value, str) else value
 
 

@@ -13,6 +13,7 @@ from mapl_flow.errors import InputError, describe
 from mapl_flow.records import Message, Task
 from mapl_flow.redaction import HIDDEN, names_a_key
 from mapl_flow.replies import to_openai
+from mapl_flow.values import as_json, encode
 
 
 def task_of(state: Any, key: str = "input") -> Task:
@@ -83,7 +84,7 @@ def tool_text(result: Any, call_id: str | None) -> str:
 def as_text(value: Any) -> str:
     if isinstance(value, BaseMessage):
         return str(value.text)
-    return value if isinstance(value, str) else json.dumps(_plain(value), ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(_plain(value), ensure_ascii=False, default=str)
 
 
 def _as_mapping(state: Any) -> Any:
@@ -111,13 +112,13 @@ def _messages(value: Any) -> tuple[Message, ...]:
 
 def _plain(value: Any) -> Any:
     """A copy in JSON's types. The graph may change the original after the run has started."""
-    if hasattr(value, "model_dump") and not isinstance(value, type):
-        value = value.model_dump()
-    if isinstance(value, Mapping):
+    return _without_keys(as_json(encode(value)))
+
+
+def _without_keys(value: Any) -> Any:
+    """Here, as a whole state may next become one text."""
+    if isinstance(value, dict):
         return {
-            str(key): HIDDEN if isinstance(item, str) and names_a_key(str(key)) else _plain(item)
-            for key, item in value.items()
+            k: HIDDEN if isinstance(v, str) and names_a_key(k) else _without_keys(v) for k, v in value.items()
         }
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return [_without_keys(item) for item in value] if isinstance(value, list) else value

@@ -49,6 +49,7 @@ class Trace:
         for call in kept:
             self._note_requests(call)
         self._graph: Graph | None = None
+        self._first_step = 0
         self._team: Team | None = None
         self._unfinished: list[Place] = []
         self._waiting: dict[str, str] = {}
@@ -92,7 +93,7 @@ class Trace:
         graph = self._places[own] = self._places[own].graph(loop, loop.config.get("metadata") or {})
         self._open.add(own)
         if not self._graph:
-            self._graph = graph
+            self._graph, self._first_step = graph, loop.step
             self._begin(graph, loop)
         if self._start is not None and (memory := memory_of(loop)):
             known = self._start["checkpoints"]
@@ -169,6 +170,8 @@ class Trace:
         if status == "ok" and loop and loop.status != "done":
             status = "interrupted"
         start = self._start
+        if start and loop:
+            start = {**start, "steps": start.get("steps", 0) + loop.step - self._first_step}
         if status != "ok" and start and self._graph and loop and memory_of(loop):
             places = [*self._unfinished, *(self._places[own] for own in self._open)]
             pause = {

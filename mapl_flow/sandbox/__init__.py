@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.tools import BaseTool, StructuredTool
 
 from mapl_flow.errors import BlockedError, InputError
 from mapl_flow.records import Call
-from mapl_flow.sandbox.delegation import only_delegates
+from mapl_flow.sandbox.delegation import Reading, read
 from mapl_flow.sandbox.memory import Memory
 from mapl_flow.scopes import job_of
 
@@ -62,9 +63,15 @@ class ToolUse:
     call_id: str | None
     site: str
 
+    @cached_property
+    def reading(self) -> Reading:
+        return read(self.tool)
+
 
 class Script:
     """What a run knows in advance. A replay has its log, and other runs have nothing."""
+
+    answers_models = False
 
     def model(self, call: Call) -> Answer | None:
         return None
@@ -106,7 +113,7 @@ class Sandbox:
         name = use.tool.name
         team = next((team for team in teams if name in team.stand_ins or name in team.safe_tools), None)
         stands_in = bool(team and name in team.stand_ins)
-        may_enter = not stands_in and (bool(team) or only_delegates(use.tool))
+        may_enter = not stands_in and (bool(team) or use.reading.only_delegates)
         if answer := self.script.tool(use, may_enter=may_enter):
             return answer
         if team and stands_in:
@@ -114,7 +121,10 @@ class Sandbox:
             return Answer(given if callable(given) else lambda *_, **__: given, {"answered_by": "stand-in"})
         if may_enter:
             return None
+        why = self.script.why_not_logged(use)
+        if use.reading.obstacle:
+            why += f" It hands off or asks an agent, but its code also {use.reading.obstacle}."
         return self.block(
-            f'The tool "{name}" was not run, as it may have side effects.{self.script.why_not_logged(use)} '
+            f'The tool "{name}" was not run, as it may have side effects.{why} '
             'List it under "safe_tools", or give it one of "stand_ins".'
         )

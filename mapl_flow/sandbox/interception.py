@@ -7,7 +7,9 @@ classes are wrapped, once a process first makes a run that is not live. Outside 
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import cache, wraps
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache, partial, wraps
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, chat_models
@@ -18,8 +20,8 @@ from langgraph.pregel import Pregel
 
 from mapl_flow.background import run_on_loop
 from mapl_flow.errors import MaplFlowError
-from mapl_flow.sandbox import Answer, Script, ToolUse
-from mapl_flow.scopes import JobScope, enclosing, job_of, teams_of
+from mapl_flow.sandbox import Answer, ToolUse
+from mapl_flow.scopes import JobScope, active_job, enclosing, job_of, teams_of
 
 _Method = Callable[..., Any]
 
@@ -36,6 +38,8 @@ def intercept() -> None:
         (BaseTool, "run"): _run_tool,
         (BaseTool, "arun"): _run_tool,
         (Pregel, "_defaults"): _graph_defaults,
+        (Pregel, "_resolve_checkpointer"): _checkpointer,
+        (ThreadPoolExecutor, "submit"): _submit,
     }
     if gone := [f"{kind.__name__}.{name}" for kind, name in wrappers if not hasattr(kind, name)]:
         raise MaplFlowError(
@@ -48,7 +52,7 @@ def intercept() -> None:
 
 def _wrapped(original: _Method, wrapper: _Method) -> _Method:
     @wraps(original)
-    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+    def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
         return wrapper(original, self, *arguments, **options)
 
     @wraps(original)
@@ -63,6 +67,20 @@ def _graph_defaults(original: _Method, graph: Any, config: Any, **options: Any) 
     return tuple(map(job.sandbox.memory.swap, parts)) if job and job.sandbox else parts
 
 
+def _checkpointer(original: _Method, graph: Any, config: Any) -> Any:
+    """For a node or a tool that calls `get_state` or `update_state`."""
+    saver, job = original(graph, config), job_of(config.get("callbacks"))
+    return job.sandbox.memory.swap(saver) if job and job.sandbox else saver
+
+
+def _submit(original: _Method, pool: Any, work: _Method, /, *arguments: Any, **options: Any) -> Any:
+    """Work that a node gives to a pool of its own stays in the sandbox."""
+    job = active_job.get()
+    if job and job.sandbox:
+        work = partial(copy_context().run, work)
+    return original(pool, work, *arguments, **options)
+
+
 def _scripted(run_manager: Any) -> ChatResult | None:
     job = job_of(run_manager)
     if not job or not job.sandbox:
@@ -72,6 +90,8 @@ def _scripted(run_manager: Any) -> ChatResult | None:
     if not call or not (answer := job.sandbox.script.model(call)):
         return None
     job.recorder.note(run_manager.run_id, answer.notes)
+    if answer.notes.get("status") == "blocked":
+        job.sandbox.block(answer.notes["error"])
     return ChatResult(generations=[ChatGeneration(message=message) for message in answer.give()])
 
 
@@ -100,7 +120,7 @@ def _is_replay(config: Any) -> bool:
     if not job or not job.sandbox:
         return False
     job.sandbox.check()
-    return type(job.sandbox.script) is not Script
+    return job.sandbox.script.answers_models
 
 
 def _stream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:

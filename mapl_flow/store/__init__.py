@@ -120,13 +120,13 @@ class Store:
             return sorted(connection.scalars(select(tables.runs.c.team).distinct()))
 
     def _set_credits(self, by_run: Mapping[str, Sequence[Contribution]]) -> None:
-        """A credit takes the place of an earlier one by the same rule, baseline and reward."""
+        """A credit takes the place of the agent's earlier one by the same rule, baseline and reward."""
         table = tables.credits
         with self._database.transaction(write=True) as connection:
             for run, credits in by_run.items():
-                for rule, baseline, reward in {(c.rule, c.baseline, c.reward) for c in credits}:
-                    same = {"run": run, "rule": rule, "baseline": baseline, "reward": reward}
-                    connection.execute(table.delete().filter_by(**same))
+                for credit in credits:
+                    same = {key: getattr(credit, key) for key in ("agent", "rule", "baseline", "reward")}
+                    connection.execute(table.delete().filter_by(run=run, **same))
                 insert_all(connection, table, [to_row(table, credit, run=run) for credit in credits])
 
     def add_reward(
