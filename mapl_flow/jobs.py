@@ -50,11 +50,10 @@ class Attempt:
     def labelled(self, run: Run) -> Run:
         return run
 
-    async def invoke(self, input: Any, config: RunnableConfig, *, sync: bool, **options: Any) -> None:
+    async def invoke(self, input: Any, config: RunnableConfig, *, sync: bool, **options: Any) -> Any:
         if sync:
-            await asyncio.to_thread(self.team.invoke, input, config, **options)
-        else:
-            await self.team.ainvoke(input, config, **options)
+            return await asyncio.to_thread(self.team.invoke, input, config, **options)
+        return await self.team.ainvoke(input, config, **options)
 
 
 def run_job(

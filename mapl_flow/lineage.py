@@ -22,6 +22,14 @@ def descendants(calls: Sequence[Call], of: Collection[str]) -> set[str]:
     return found
 
 
+def in_causal_order(calls: Sequence[Call]) -> list[Call]:
+    """Parents first, and otherwise by address. A run lists concurrent calls as they happened to start."""
+    depth: dict[str, int] = {}
+    for call in calls:
+        depth[call.id] = 1 + max((depth.get(parent, 0) for parent in call.parents), default=0)
+    return sorted(calls, key=lambda call: (depth[call.id], call.address))
+
+
 def with_quoted_parents(calls: Sequence[Call], task: Task) -> tuple[Call, ...]:
     """Edges miss what a node reads from another branch through the state. Its prompt shows that."""
     ancestors: dict[str, int] = {}

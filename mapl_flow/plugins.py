@@ -46,7 +46,9 @@ def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
         raise InputError(f"A reward is a function of (task, run), and {reward!r:.60} is not a function.")
     if not accepts(reward, 2):
         name = reward_name(reward).partition("@")[0]
-        raise InputError(f'The reward "{name}" must take two arguments. Write it as: def {name}(task, run)')
+        raise InputError(
+            f'The reward "{name}" must take two arguments. Write it as a function of (task, run).'
+        )
     return reward
 
 

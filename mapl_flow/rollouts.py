@@ -3,15 +3,20 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
 
+from mapl_flow.errors import InputError, describe
 from mapl_flow.jobs import Attempt, load_models, run_job
 from mapl_flow.records import CONCURRENCY, Origin, Run, Task, derive_seed, new_id
 from mapl_flow.sandbox import Sandbox
 from mapl_flow.store import Store
 from mapl_flow.team import Team
+
+_MOST_RESUMES = 20
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,22 @@ class _Rollout(Attempt):
             await self._on_new_thread(config, sync=True)
 
     async def _on_new_thread(self, config: RunnableConfig, *, sync: bool) -> None:
+        resume = self.team._resume if self.sandbox else None
+        if self.sandbox and resume is not None and not self.team.graph.checkpointer:
+            self.team = copy(self.team)
+            self.team.graph = self.team.graph.copy({"checkpointer": self.sandbox.memory.saver()})
         if self.team.graph.checkpointer:
             config = {**config, "configurable": {"thread_id": new_id()}}
-        await self.invoke(self.task, config, sync=sync)
+        state = await self.invoke(self.task, config, sync=sync)
+        for _ in range(_MOST_RESUMES):
+            if resume is None or not self.run or self.run.status != "interrupted":
+                return
+            asked = state.get("__interrupt__", ()) if isinstance(state, dict) else ()
+            try:
+                answers = {one.id: resume(one.value) if callable(resume) else resume for one in asked}
+            except Exception as error:
+                raise InputError(f"The team's resume function failed: {describe(error)}") from error
+            state = await self.invoke(Command(resume=answers) if answers else None, config, sync=sync)
 
     def labelled(self, run: Run) -> Run:
         return replace(run, task=self.task, training=self.training)

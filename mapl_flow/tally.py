@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def why_unfinished(run: Run) -> str:
-    return run.error or "The graph was interrupted, and there is nobody to answer it."
+    return run.error or 'The graph was interrupted. For evaluation and training, give the team a "resume".'
 
 
 def blocking_tool(run: Run) -> str | None:

@@ -38,6 +38,7 @@ class Team(Runnable[Any, Any]):
     task's text, or a function from a task to the state, and `output` a key or a function of the last state.
 
     A run that is not live runs only `safe_tools`. `stand_ins` gives others a function or a text, by name.
+    In an evaluation or a rollout, `resume` answers each interrupt: a value, or a function of the question.
     `check_task` raises InputError for a task that the graph could not run, before a job starts.
     """
 
@@ -55,6 +56,7 @@ class Team(Runnable[Any, Any]):
         output: str | Callable[[Any], Any] | None = None,
         safe_tools: Iterable[Any] = (),
         stand_ins: Mapping[str, Any] | None = None,
+        resume: Any = None,
         check_task: Callable[[Task], None] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
@@ -70,6 +72,7 @@ class Team(Runnable[Any, Any]):
         self._input = checked_end("input", input, graph)
         self._output = checked_end("output", output, graph)
         self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
+        self._resume = resume
         self._needs_sync = False
         # The keys of `outputs`, which a reward scores.
         self._roles = list(self.agents)

@@ -23,7 +23,7 @@ from mapl_flow.versions import Version
 
 _TEAM_KEYS = (
     *("name", "structure", "graph", "agents", "reward", "options", "hooks"),
-    *("input", "output", "safe_tools", "stand_ins"),
+    *("input", "output", "safe_tools", "stand_ins", "resume"),
 )
 
 
@@ -68,6 +68,8 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 class _TeamFile:
     def __init__(self, path: Path) -> None:
         self._path = path
+        if ".py:" in path.name or path.suffix == ".py":
+            raise InputError(f'{path} is not a team file. Write a YAML file with "graph: file.py:function".')
         text = read_text(path)
         try:
             self._top = yaml.load(text, _Loader)
@@ -106,6 +108,8 @@ class _TeamFile:
         with self._at("stand_ins"):
             given = self._typed("stand_ins", dict, "a mapping from a tool's name to text or file.py:function")
             team.stand_ins |= checked_stand_ins({key: self._loaded(v) for key, v in (given or {}).items()})
+        with self._at("resume"):
+            team._resume = self._loaded(self._top.get("resume"))
         return team
 
     def _of_structure(
@@ -182,7 +186,8 @@ class _TeamFile:
                 lines = {**self._top.lines, "name": line, **(own.lines if own else {})}
                 message = str(error)
                 if error.key in defaults.keys() - Agent.model_fields.keys() - set(own or ()):
-                    message = f"{message} The team's own keys are: {', '.join(_TEAM_KEYS)}."
+                    message = f"{message} The team's own keys are: {', '.join(_TEAM_KEYS)}. "
+                    message += 'A structure\'s settings, such as rounds, go under "options".'
                 raise self._error(lines.get(error.key, line), message) from error
         return agents
 
@@ -217,12 +222,13 @@ class _TeamFile:
 
 def _build(target: str, build: Any, agents: list[Agent], options: dict[str, Any]) -> Any:
     named = {agent.name: agent for agent in agents}
+    given = [named] if agents or inspect.signature(build).parameters else []
     try:
-        inspect.signature(build).bind(named, **options)
+        inspect.signature(build).bind(*given, **options)
     except TypeError as error:
         raise InputError(f"{target} is called as build(agents, **options), and cannot be: {error}.") from None
     try:
-        return build(named, **options)
+        return build(*given, **options)
     except Exception as error:
         line = last_line(error, getattr(getattr(build, "__code__", None), "co_filename", ""))
         known = f" The file's agents are: {', '.join(named) or 'none'}." * isinstance(error, KeyError)

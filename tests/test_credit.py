@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import apps
 from apps import speaker
 from mapl_flow import InputError, MaplFlowError, Score, credit, record
 from mapl_graphs import parallel, planner_solver_critic, sequential
@@ -94,6 +95,22 @@ def test_a_loop_that_waits_for_a_silenced_critic_stays_within_the_plan(provider,
     assert "stopped after 19 model calls" in caplog.text
 
 
+def test_an_agent_whose_answer_is_parsed_stays_in_or_has_a_baseline_of_its_own(provider, store, caplog):
+    provider.answer = apps.brain()
+    graph = apps.structured(apps.chat(provider.url))
+    with record(store):
+        graph.invoke({"input": "x"})
+    run, plans = next(store.runs()), []
+    settings = {"reward": lambda task, run: bool(run.output), "rule": "shapley"}
+    result = credit(graph, run, confirm=lambda plan: not plans.append(plan), **settings)
+    assert (result, result.runs[run.id]["schema"], len(plans)) == ({"last": 1}, None, 1)
+    assert '"schema" gets no credit' in caplog.text
+    blank = dict.fromkeys(["schema", "function"], '{"reason": ""}')
+    assert credit(graph, run, baseline=blank, **settings) == pytest.approx(
+        {"schema": 0, "function": 0, "last": 1}
+    )
+
+
 def test_the_baseline_can_be_a_text_or_a_fresh_sample(team, runs, provider):
     assert credit(team, runs[0], baseline="gold", agents=["star", "saboteur"]) == {"star": 0, "saboteur": -1}
     provider.answer = lambda request: (
@@ -149,6 +166,7 @@ def test_nothing_is_spent_on_a_run_that_failed_drifts_or_has_no_reward(provider,
         ({"agents": ["stra"]}, 'Did you mean "star"'),
         ({"rule": lambda graph: 1}, "must return a number for each agent"),
         ({"baseline": None}, "baseline must be"),
+        ({"baseline": "resampel"}, 'Did you mean "resample"'),
     ],
 )
 def test_a_mistake_is_refused_before_any_call(team, runs, provider, arguments, message):
@@ -180,7 +198,7 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
         refused = cli("credit", team_file)
         assert (refused.code, provider.requests) == (code, [])
         assert (
-            "30 replays of 5 runs will make about 25 model calls (25 to an API, at about $0.000071)"
+            "30 replays of 5 runs should make 25 model calls (25 to an API, at about $0.000071)"
             in refused.err
         )
 
@@ -196,6 +214,10 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
         assert remark in shown
     star = cli("credit", team_file, runs[0].id[:8], runs[1].id, "--yes", "--json").json["agents"]["star"]
     assert (star["n"], star["mean"], star["ci95"]) == (2, 2, [2, 2])
+    own = cli(
+        "credit", team_file, runs[0].id, "--baseline", "star=gold", "--baseline", "a=b", "-y", "--json"
+    ).json
+    assert (own["agents"]["star"]["mean"], own["baseline"]) == (0, "a=b")
     assert "star +2.000" in cli("runs", "show", runs[0].id).out
     assert "It has runs of: crew" in cli("credit", team_file, "--team", "other").err
 

@@ -211,6 +211,13 @@ def test_a_prompt_that_differs_before_any_change_is_pointed_out(provider, llm, l
     assert (same.drift, same.output, called(provider)) == ((), run.output, [])
 
 
+def test_another_graphs_run_is_refused_before_any_call(provider, llm, log):
+    run = log(chain(("a", noting(llm, "a"))), {"input": "x"})
+    with pytest.raises(InputError, match="This graph has none of them"):
+        replay(chain(("b", noting(llm, "b"))), run)
+    assert not provider.requests
+
+
 def test_another_model_or_another_output_is_pointed_out(llm, log):
     graph = chain(("last", ending(llm)))
     run = log(graph, {"input": "x"})

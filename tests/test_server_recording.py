@@ -251,6 +251,41 @@ def test_a_reader_that_leaves_a_graphs_stream_leaves_a_cancelled_run_with_the_pa
         assert (run.status, run.calls[0].status, run.calls[0].output) == ("cancelled", "cancelled", "a says")
 
 
+def test_a_response_whose_steps_each_run_in_a_new_context_is_tracked(store, llm, start):
+    recording, graph = start(), apps.conversation(llm)
+
+    def response():
+        with recording.track() as ids:
+            yield from graph.stream(apps.QUESTION, THREAD, stream_mode="values")
+        yield ids
+
+    steps = response()
+    parts = list(iter(lambda: contextvars.copy_context().run(next, steps, None), None))
+    assert parts[-1] == [run.id for run in store.runs()] != []
+
+
+def test_what_a_cancelled_runs_thread_goes_on_to_do_is_no_new_run(store, llm):
+    inside, cancelled, done = threading.Event(), threading.Event(), threading.Event()
+
+    def slow(state):
+        inside.set()
+        cancelled.wait(20)
+        chain(("inner", noting(llm, "inner"))).invoke(state)
+        done.set()
+
+    async def cancel():
+        async with record(store):
+            request = asyncio.create_task(chain(("slow", slow)).ainvoke({"input": "x"}))
+            await asyncio.to_thread(inside.wait, 20)
+            request.cancel()
+            await asyncio.wait([request])
+            cancelled.set()
+            await asyncio.to_thread(done.wait, 20)
+
+    asyncio.run(cancel())
+    assert [(run.status, run.error) for run in store.runs()] == [("cancelled", "CancelledError")]
+
+
 def test_a_call_with_callbacks_of_its_own_stays_in_its_run(store, llm):
     with record(store):
         chain(("own", lambda _: {"output": llm.invoke("x", {"callbacks": []}).text})).invoke({"input": "x"})

@@ -218,6 +218,16 @@ def test_a_node_cannot_update_a_live_thread(store, llm):
     assert len(live.get_state(apps.THREAD).values["messages"]) == 2
 
 
+def test_resume_answers_interrupts_in_an_evaluation_and_never_in_a_live_run(store, llm):
+    graph = apps.approval(llm)
+    assert (
+        run_once(store, graph).status == run_once(store, graph, "live", resume="yes").status == "interrupted"
+    )
+    for own in (graph, graph.copy({"checkpointer": None})):
+        run = run_once(store, own, resume=lambda question: f"yes to {question[:5]}")
+        assert (run.status, "yes to draft" in run.calls[-1].messages[1]["content"]) == ("ok", True)
+
+
 def test_long_term_memory_is_read_and_not_written(store):
     def remember(state):
         memory = get_store()

@@ -35,7 +35,7 @@ def list_runs(
     team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
     version: Annotated[str | None, Option(metavar="V", help="Only this version's.")] = None,
     origin: Annotated[
-        str | None, Option(metavar="KIND", help="live, rollout, eval or counterfactual.")
+        str | None, Option(metavar="KIND", help="live, rollout, eval, or counterfactual for replays.")
     ] = None,
     status: Annotated[
         str | None, Option(metavar="KIND", help="ok, failed, cancelled, interrupted or blocked.")
@@ -54,7 +54,11 @@ def list_runs(
     filters: dict[str, Any] = {"team": team, "version": version, "origin": origin, "status": status}
     filters |= {"thread": thread, "tag": tag}
     opened = Store(store)
-    found = opened.runs(**filters, limit=limit or (None if json else _SHOWN), newest_first=True, calls=False)
+    # One `credit` makes hundreds of replays, which would hide every other run.
+    usual: dict[str, Any] = {} if origin or json else {"origin": ("live", "rollout", "eval", "imported")}
+    found = opened.runs(
+        **filters | usual, limit=limit or (None if json else _SHOWN), newest_first=True, calls=False
+    )
     if json:
         for run in found:
             say_json(run_summary(run))

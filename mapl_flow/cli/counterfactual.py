@@ -95,7 +95,7 @@ def _show_replay(logged: Run, new: Run) -> None:
     before = [f.value for f in logged.feedback if f.name in names and f.agent is None]
     was = f" (was {number(before[-1])})" if before else ""
     say(f"{new.id[:8]}  replay of {logged.id[:8]}  {new.status}  reward {number(new.reward)}{was}")
-    rows = [("", call.agent, call.tool or call.kind, how(call)) for call in new.calls]
+    rows = [("", call.id[:8], call.agent, call.tool or call.kind, how(call)) for call in new.calls]
     room = terminal_width() - sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True))
     table([(*row, clip(said(call), max(room, 20))) for row, call in zip(rows, new.calls, strict=True)])
     if new.status == "ok":
@@ -110,9 +110,13 @@ def credit(
         list[str] | None, Argument(metavar="[RUN]...", help="By default the team's newest live runs.")
     ] = None,
     baseline: Annotated[
-        str,
-        Option(metavar="TEXT", help="What an agent that is left out says: empty, resample, or this text."),
-    ] = "empty",
+        list[str] | None,
+        Option(
+            metavar="[NAME=]TEXT",
+            help="What an agent that is left out says: empty (the default), resample, or this text. "
+            "NAME= gives it to one agent. Can be repeated.",
+        ),
+    ] = None,
     rule: Annotated[
         str, Option(metavar="NAME", help="leave-one-out, shapley, or file.py:function.")
     ] = "leave-one-out",
@@ -147,11 +151,17 @@ def credit(
         "tag": tag,
     }
     runs = [opened.run(one) for one in run_ids] if run_ids else _newest(opened, filters, limit)
+    speakers = {call.agent for run in runs for call in run.calls if call.kind == "model"}
+    texts = [options.typed(text) for text in baseline or ()]
+    own = {
+        name: text for name, is_own, text in (t.partition("=") for t in texts) if is_own and name in speakers
+    }
+    common = next((text for text in reversed(texts) if text.partition("=")[0] not in own), "empty")
     result = mapl_flow.credit(
         team,
         runs,
         reward=reward,
-        baseline=baseline,
+        baseline=dict.fromkeys(speakers, common) | own,
         rule=rule,
         agents=agent,
         samples=samples,
@@ -161,9 +171,9 @@ def credit(
         **_functions(redact=redact, normalize=normalize),
     )
     if json:
-        say_json({"rule": rule, "baseline": baseline, **vars(result)})
+        say_json({"rule": rule, "baseline": common, **vars(result)})
     else:
-        _show_credit(result, rule, baseline)
+        _show_credit(result, rule, common)
     if not result:
         raise MaplFlowError("No agent's credit could be measured.")
 
@@ -234,14 +244,13 @@ def _show_credit(result: "Credit", rule: str, baseline: str) -> None:
         rarely = f"{1 - 0.05 ** (1 / n):.0%}"
         remarks.append(f"{name} adds nothing in these {n} runs. It could matter in up to {rarely} of others.")
     if len(idle) > 1 and rule == "leave-one-out":
-        remarks.append(f"But {' and '.join(idle)} may back each other up. To tell, use --rule shapley.")
+        remarks.append(
+            f"But {', '.join(idle[:-1])} and {idle[-1]} may back each other up. To tell, use --rule shapley."
+        )
     for name, own in result.agents.items():
         if own.missing:
-            remarks.append(
-                f"{name} has no credit in {own.missing} of {own.n + own.missing} runs: replays got no reward."
-                + " If the graph cannot do with an empty answer, give --baseline TEXT."
-                * (baseline == "empty" and not result.blocked)
-            )
+            total = own.n + own.missing
+            remarks.append(f"{name} has no credit in {own.missing} of {total} runs: replays got no reward.")
     if baseline == "resample":
         remarks.append(
             "This says how lucky an answer was. Over many runs it is 0 for any agent, good or bad."

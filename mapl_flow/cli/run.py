@@ -78,15 +78,15 @@ def _typed_task(text: str, fields: list[str]) -> Task:
 
 def _show(run: Run, *, whole: bool) -> None:
     head = f"{run.id[:8]}  {run.status}  reward {number(run.reward)}"
+    together = run.output == "\n\n".join(run.outputs.values())
+    answer = " | ".join(run.outputs.values()) if together else run.output
     if not whole:
-        say(
-            f"{head}  {clip(run.error or ' | '.join(run.outputs.values()), terminal_width() - len(head) - 2)}"
-        )
+        say(f"{head}  {clip(run.error or answer, terminal_width() - len(head) - 2)}")
         return
     say(head)
-    for agent, answer in run.outputs.items():
-        labelled(agent, answer)
-    if run.output not in (*run.outputs.values(), "\n\n".join(run.outputs.values()), ""):
+    for agent, text in run.outputs.items():
+        labelled(agent if together or text != run.output else f"{agent} (the output)", text)
+    if not together and run.output not in (*run.outputs.values(), ""):
         labelled("output", run.output)
 
 

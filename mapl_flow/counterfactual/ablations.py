@@ -5,7 +5,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 
@@ -59,8 +59,8 @@ class Plan:
         price = "" if self.cost is None else f", at about {dollars(self.cost)}"
         paid = f" ({self.api_calls} to an API{price})" if self.calls else ""
         return (
-            f"{_count(self.replays, 'replay')} of {_count(self.runs, 'run')} will make about "
-            f"{_count(self.calls, 'model call')}{paid}, and at most {self.most_calls:,}. "
+            f"{_count(self.replays, 'replay')} of {_count(self.runs, 'run')} should make "
+            f"{_count(self.calls, 'model call')}{paid}, and will make at most {self.most_calls:,}. "
             "The reward will score each replay."
         )
 
@@ -73,7 +73,7 @@ def _count(number: int, noun: str) -> str:
 class Ablations:
     replayer: Replayer
     rule: CreditRule
-    baseline: str
+    baselines: Mapping[str, str]  # by agent
     samples: int
     seed: int | None
     concurrency: int
@@ -84,6 +84,9 @@ class Ablations:
     tally: Tally = field(default_factory=Tally)
     calls: int = 0
     _rewards: dict[_Ablation, float] = field(default_factory=dict)
+    _agreed: set[_Ablation] = field(default_factory=set)
+    # By agent: whether any replay without it alone has ended, and the last error.
+    _alone: dict[str, tuple[bool, str]] = field(default_factory=dict)
     _wanted: dict[_Ablation, None] = field(default_factory=dict)
 
     @property
@@ -97,18 +100,44 @@ class Ablations:
             if (own := tuple(agent for agent in speakers(run) if agent in agents))
         }
         self._refuse_if_all_skipped(graphs)
+        kept_in: list[str] = []
         while True:
             self._wanted = {}
             found = {run: self._apply_rule(graph) for run, graph in graphs.items() if run not in self.skipped}
             if not self._wanted:
                 break
-            self._announce(graphs)
+            if self._wanted.keys() - self._agreed:
+                self._announce(graphs)
+            self._agreed |= self._wanted.keys()
+            # Agents go out one at a time first, as a graph may not run at all without one of them.
+            self._wanted = {key: None for key in self._wanted if len(key[1]) < 2} or self._wanted
             self._replay_wanted(graphs)
+            kept_in += (needed := self._indispensable(set(agents) - set(kept_in)))
+            graphs = {
+                run: replace(g, agents=tuple(a for a in g.agents if a not in needed))
+                for run, g in graphs.items()
+            }
+        for run, credits in found.items():
+            credits |= {agent: None for agent in kept_in if agent in speakers(graphs[run].run)}
         if self.skipped:
             reason = next(reversed(self.skipped.values()))
             logger.warning("%d of %d runs are left out. %s", len(self.skipped), len(runs), reason)
         for problem in self.tally.problems():
             logger.warning("Replays without a reward give no credit. %s", problem)
+        return found
+
+    def _indispensable(self, agents: set[str]) -> list[str]:
+        """Those without whom no replay ended. They stay in, so that the others can be credited."""
+        found = []
+        for agent in sorted(agents):
+            ended, error = self._alone.get(agent, (True, ""))
+            if not ended:
+                found.append(agent)
+                logger.warning(
+                    '"%s" gets no credit, as no replay ended without it. If the graph parses its answer, '
+                    "give it a baseline of its own, such as --baseline '%s=TEXT'. The error: %s",
+                    *(agent, agent, error),
+                )
         return found
 
     def _reward(self, run: str, without: frozenset[str]) -> float:
@@ -159,9 +188,7 @@ class Ablations:
     def _announce(self, graphs: Mapping[str, CallGraph]) -> None:
         calls = []
         for run, without in self._wanted:
-            own = [
-                call for call in graphs[run].run.calls if call.agent in without and self.baseline == RESAMPLE
-            ]
+            own = [call for call in graphs[run].run.calls if call.agent in self._changes(without).resample]
             calls += [call for call in (*own, *graphs[run].dependents(without)) if call.kind == "model"]
         paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
         costs = [cost for call in paid if (cost := cost_of(call)) is not None]
@@ -192,7 +219,10 @@ class Ablations:
         self._refuse_if_all_skipped(graphs)
         left_out = [(run, without) for run, without in self._wanted if without and run not in self.skipped]
         changed = [(run, without, draw) for run, without in left_out for draw in range(self.samples)]
-        for _, again in self._replay(changed, graphs, "Replaying"):
+        for (_, without, _), again in self._replay(changed, graphs, "Replaying"):
+            for agent in without if len(without) == 1 else ():
+                ended = again.status == "ok" or self._alone.get(agent, (False, ""))[0]
+                self._alone[agent] = (ended, why_unfinished(again).partition("\n")[0])
             self.tally.add(again)
             self.calls += sum(
                 c.kind == "model" and not c.answered_by and c.status != "blocked" for c in again.calls
@@ -231,6 +261,6 @@ class Ablations:
             raise MaplFlowError(f"No credit can be given. {reason}")
 
     def _changes(self, without: frozenset[str]) -> Changes:
-        if self.baseline == RESAMPLE:
-            return Changes(resample=without)
-        return Changes(dict.fromkeys(without, "" if self.baseline == EMPTY else self.baseline))
+        own = {agent: self.baselines[agent] for agent in without}
+        texts = {agent: "" if text == EMPTY else text for agent, text in own.items() if text != RESAMPLE}
+        return Changes(texts, own.keys() - texts.keys())

@@ -1,6 +1,7 @@
 """`credit`: each agent's contribution to a team's reward, found by replaying runs without it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,7 @@ def credit(
     runs: Run | str | Iterable[Run | str],
     *,
     reward: Reward | str | None = None,
-    baseline: str = EMPTY,
+    baseline: str | Mapping[str, str] = EMPTY,
     rule: CreditRule | str = "leave-one-out",
     agents: Sequence[str] | None = None,
     samples: int = 1,
@@ -59,12 +60,10 @@ def credit(
 ) -> Credit:
     """Each agent's contribution to the reward of one run or many. It is stored with each run.
 
-    `baseline` is what an agent that is left out says: "empty", "resample", or any other text. `samples`
-    replays are averaged for each. `confirm` is shown the plan before anything is spent, and may refuse it.
-    The other arguments are `replay`'s.
+    `baseline` is what an agent that is left out says: "empty", "resample", or any other text. A mapping gives
+    some agents their own. `samples` replays are averaged for each. `confirm` is shown the plan before
+    anything is spent, and may refuse it. The other arguments are `replay`'s.
     """
-    if not isinstance(baseline, str):
-        raise InputError(f'baseline must be "empty", "resample" or a text, and not {baseline!r:.60}.')
     if samples < 1 or concurrency < 1:
         raise InputError("samples and concurrency must be 1 or more.")
     if not (given := [runs] if isinstance(runs, Run | str) else list(runs)):
@@ -79,26 +78,39 @@ def credit(
         )
     known = list(dict.fromkeys(agent for run in logged for agent in speakers(run)))
     chosen = known if agents is None else [agents] if isinstance(agents, str) else list(agents)
-    for name in set(chosen) - set(known):
+    for name in {*chosen, *(baseline if isinstance(baseline, Mapping) else ())} - set(known):
         raise InputError(f'No agent "{name}" speaks in these runs. {suggest(name, known)}')
 
+    baselines = {agent: _baseline_of(agent, baseline) for agent in chosen}
     rule_name, function = _load_rule(rule)
-    job = Ablations(replayer, function, baseline, samples, seed, concurrency, progress, confirm)
+    job = Ablations(replayer, function, baselines, samples, seed, concurrency, progress, confirm)
     by_run = job.credits(logged, chosen)
-    kept = partial(
-        Contribution, rule=rule_name, baseline=Cleaner(redact).text(baseline), reward=reward_name(scored_by)
-    )
+    stored = {agent: Cleaner(redact).text(text) for agent, text in baselines.items()}
+    kept = partial(Contribution, rule=rule_name, reward=reward_name(scored_by))
     opened._set_credits(
         {
-            run.id: [kept(agent, value) for agent, value in by_run[run.id].items() if value is not None]
+            run.id: [
+                kept(agent, value, baseline=stored[agent])
+                for agent, value in by_run[run.id].items()
+                if value is not None
+            ]
             for run in logged
             if run.id in by_run and run._store == opened._database.name
         }
     )
     # A fresh sample is as good as the logged one on average, so its mean says nothing of an agent.
-    scale = None if baseline == RESAMPLE else job.scale
-    summaries = {agent: summarize(agent, logged, by_run, scale) for agent in chosen}
+    scales = {agent: None if text == RESAMPLE else job.scale for agent, text in baselines.items()}
+    summaries = {agent: summarize(agent, logged, by_run, scales[agent]) for agent in chosen}
     return Credit(summaries, by_run, job.skipped, dict(job.tally.blocked), job.calls)
+
+
+def _baseline_of(agent: str, given: Any) -> str:
+    text = given.get(agent, EMPTY) if isinstance(given, Mapping) else given
+    if not isinstance(text, str):
+        raise InputError(f'A baseline must be "empty", "resample" or a text, and not {text!r:.60}.')
+    if text not in (EMPTY, RESAMPLE) and (near := get_close_matches(text, (EMPTY, RESAMPLE), 1, 0.75)):
+        raise InputError(f'The baseline "{text}" would be said as it is. Did you mean "{near[0]}"?')
+    return text
 
 
 def _load_rule(rule: CreditRule | str) -> tuple[str, CreditRule]:

@@ -1,7 +1,9 @@
 """`replay`: a logged run again, with some answers changed and only what depends on them paid for."""
 
 import copy
+import json
 import logging
+import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -36,7 +38,7 @@ def replay(
     team: TeamOrGraph,
     run: Run | str,
     *,
-    replace: Mapping[str, str | AIMessage] | None = None,
+    replace: Mapping[str, str | dict[str, Any] | AIMessage] | None = None,
     resample: Collection[str] = (),
     reward: Reward | str | None = None,
     safe_tools: Iterable[Any] = (),
@@ -50,7 +52,7 @@ def replay(
 ) -> Run:
     """Run a team or a graph again from a run's start. The new run is scored, and stored beside the old.
 
-    `replace` gives answers, and `resample` asks for fresh ones, by an agent's name or a call's id.
+    `replace` gives answers, and `resample` asks for fresh ones, by an agent, a tool or a call's id.
     Prompts are compared with the log's after `redact` and `normalize`. `config` and `context` take the
     place of what the run was given, of which credentials and live objects are not stored.
     """
@@ -85,8 +87,12 @@ def explain_drift(logged: Run, new: Run) -> str:
 def _changes(run: Run, team: Team, replace: Any, resample: Any) -> Changes:
     if not isinstance(replace, Mapping | None):
         raise InputError('replace must map an agent\'s name or a call\'s id to text: {"drafter": "..."}.')
-    given = {_key(run, team, key): text for key, text in (replace or {}).items()}
-    again = {_key(run, team, key) for key in ([resample] if isinstance(resample, str) else resample)}
+    texts = {
+        key: json.dumps(text) if isinstance(text, dict) else text for key, text in (replace or {}).items()
+    }
+    given = {key: text for name, text in texts.items() for key in _keys(run, team, name)}
+    names = [resample] if isinstance(resample, str) else resample
+    again = {key for name in names for key in _keys(run, team, name)}
     for key, text in given.items():
         if not isinstance(text, str | AIMessage):
             raise InputError(f'The replacement for "{key}" must be text or an AIMessage, not {text!r:.60}.')
@@ -100,16 +106,18 @@ def _changes(run: Run, team: Team, replace: Any, resample: Any) -> Changes:
     return Changes(given, again)
 
 
-def _key(run: Run, team: Team, key: Any) -> str:
-    """An agent's name, or the id of the call that has this address or whose id starts so."""
+def _keys(run: Run, team: Team, key: Any) -> list[str]:
+    """An agent's name, the ids of a tool's calls, or the id of the call with this address or start."""
     agents = dict.fromkeys([*(call.agent for call in run.calls if call.kind != "tool"), *team.agents])
     if key in agents:
-        return str(key)
+        return [key]
+    if of_tool := [call.id for call in run.calls if call.tool == key]:
+        return of_tool
     named = [c for c in run.calls if key == c.address or (len(str(key)) >= 4 and c.id.startswith(str(key)))]
     if len(named) != 1:
         choices = suggest(str(key), agents) if agents else "It made no model call."
         raise InputError(f'Run {run.id[:8]} has no agent or call "{key}". {choices}')
-    return named[0].id
+    return [named[0].id]
 
 
 @dataclass
@@ -175,6 +183,12 @@ class Replayer:
         """Draw 0 gives each redrawn call the random numbers that it had, so that its noise cancels."""
         team = copy.copy(self.team_for(run))
         team.reward = team.reward if scored else None
+        nodes = {re.sub(r"(\[\d+\])?#.*", "", call.address) for call in run.calls if "#" in call.address}
+        if nodes and not nodes & team.graph.nodes.keys():
+            raise InputError(
+                f'Run {run.id[:8]} is of "{run.team}", with the nodes {", ".join(sorted(nodes))}. '
+                "This graph has none of them. Give the team that made the run."
+            )
         schemas = getattr(getattr(team.graph, "builder", None), "schemas", ())
         decode = Decoder([*schemas, team.graph.context_schema], self._classes)
         script = LogScript(run, changes, Comparer(self.redact, self.normalize), decode, budget=budget)

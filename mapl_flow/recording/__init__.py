@@ -6,7 +6,7 @@ import logging
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -99,14 +99,14 @@ class Recording:
         return self
 
     def __exit__(self, *_: object) -> None:
-        active_recorder.reset(self._token)
+        _leave(active_recorder, self._token)
         self._make_durable()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
-        active_recorder.reset(self._token)
+        _leave(active_recorder, self._token)
         await asyncio.to_thread(self._make_durable)
 
     def start(self) -> Self:
@@ -134,7 +134,7 @@ class Recording:
         try:
             yield ids
         finally:
-            _tracked.reset(token)
+            _leave(_tracked, token)
 
     def _make_durable(self) -> None:
         # Such as a stream that its reader dropped. If it ends after all, it is stored again.
@@ -162,6 +162,12 @@ def record(
     check_text_function("redact", redact)
     opened = as_store(store)
     return Recording(opened, _LiveRecorder(opened, team, _checked_tags(tags), sample, redact))
+
+
+def _leave(variable: ContextVar[Any], token: Token[Any]) -> None:
+    # A server runs each step of a response's generator in a copy of the context, which it then drops.
+    with suppress(ValueError):
+        variable.reset(token)
 
 
 def check_text_function(name: str, function: Any) -> None:

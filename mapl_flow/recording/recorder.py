@@ -1,5 +1,6 @@
 """The callback handler that turns LangChain's events into runs and calls."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
@@ -21,6 +22,9 @@ from mapl_flow.replies import from_generation, sampling_settings, to_openai, too
 from mapl_flow.scopes import AGENT_KEY, TEAM_KEY, VERSION_KEY, enclosing
 from mapl_flow.values import encode, encode_error
 
+_LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
+_MOST_CUT_SHORT = 20_000
+
 
 class Recorder(GraphObserver):
     """Each runnable that starts with no known parent is a run. `on_end` gets it, whole, when it ends.
@@ -40,6 +44,8 @@ class Recorder(GraphObserver):
         self._on_end, self._unfinished, self._team = on_end, unfinished, team
         # None for the runnables of a run that is not recorded.
         self._traces: dict[UUID, Trace | None] = {}
+        # The latest runnables of runs that were cut short. What they still start is no new run.
+        self._cut_short: OrderedDict[UUID, None] = OrderedDict()
 
     def admit(self, run: Run) -> Run | None:
         """A run is starting. Return it, or None to leave it unrecorded."""
@@ -171,11 +177,16 @@ class Recorder(GraphObserver):
                 key: without_keys_of(error, value) if isinstance(value, str) else value
                 for key, value in said["attributes"].items()
             }
-        text = without_keys_of(error, describe(error))
+        text = (
+            without_keys_of(error, describe(error)) if isinstance(error, Exception) else type(error).__name__
+        )
         self._end(own, "", ending=status, status=status, error=text, **fields)
 
     def _start(self, event: Mapping[str, Any], inputs: Any) -> Trace | None:
         own, parent = event["run_id"], event.get("parent_run_id")
+        if parent in self._cut_short:
+            self._traces[own] = None
+            return None
         if parent not in self._traces:
             # A call that is given callbacks of its own still belongs to the node that makes it.
             parent = getattr(enclosing(), "parent_run_id", None)
@@ -227,15 +238,16 @@ class Recorder(GraphObserver):
             trace.end(own, finished=ending == "ok", **{"status": "ok", **fields})
             if own != trace.root:
                 return
+            if ending != "ok":
+                self._cut_short.update(dict.fromkeys(trace.runnables))
+                while len(self._cut_short) > _MOST_CUT_SHORT:
+                    self._cut_short.popitem(last=False)
             for runnable in trace.runnables:
                 self._traces.pop(runnable, None)
             if trace.wraps_team and not (trace.has_calls and self.admit(trace.run)):
                 return
             run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
         self._on_end(run)
-
-
-_LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
 
 
 def _answer(response: LLMResult) -> dict[str, Any]:

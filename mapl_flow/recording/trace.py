@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from mapl_flow.lineage import with_quoted_parents
+from mapl_flow.lineage import in_causal_order, with_quoted_parents
 from mapl_flow.recording.places import Graph, Place
 from mapl_flow.recording.starts import checkpoint_of, memory_of, start_of
 from mapl_flow.recording.states import as_text, output_of, task_of, with_history
@@ -185,7 +185,9 @@ class Trace:
         calls = [replace(c, output=streaming[c.id]) if c.id in streaming else c for c in self._calls.values()]
         outputs = result.get("outputs") if isinstance(result, Mapping) else None
         if not isinstance(outputs, Mapping):
-            outputs = {c.agent: c.output for c in calls if c.kind == "model" and c.status == "ok"}
+            outputs = {
+                c.agent: c.output for c in in_causal_order(calls) if c.kind == "model" and c.status == "ok"
+            }
         try:
             output = output_of(result, self._team._output if self._team and status == "ok" else None)
         except ValueError as problem:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -124,6 +125,9 @@ class Sandbox:
         why = self.script.why_not_logged(use)
         if use.reading.obstacle:
             why += f" It hands off or asks an agent, but its code also {use.reading.obstacle}."
+        declared = [other for team in teams for other in (*team.safe_tools, *team.stand_ins)]
+        if near := get_close_matches(name, declared, 1, 0.8):
+            why += f' Is "{near[0]}" misspelt?'
         return self.block(
             f'The tool "{name}" was not run, as it may have side effects.{why} '
             'List it under "safe_tools", or give it one of "stand_ins".'

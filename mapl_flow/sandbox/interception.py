@@ -19,7 +19,7 @@ from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 
 from mapl_flow.background import run_on_loop
-from mapl_flow.errors import MaplFlowError
+from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.sandbox import Answer, ToolUse
 from mapl_flow.scopes import JobScope, active_job, enclosing, job_of, teams_of
 
@@ -190,7 +190,14 @@ def _answered(use: ToolUse, answer: Answer, job: JobScope) -> BaseTool:
     def give(positional: Any, named: dict[str, Any], run_manager: Any) -> Any:
         job.recorder.note(run_manager.run_id, answer.notes)
         hidden = named.keys() - use.tool._filter_injected_args(named).keys()
-        return answer.give(*positional, **{key: value for key, value in named.items() if key not in hidden})
+        named = {key: value for key, value in named.items() if key not in hidden}
+        try:
+            inspect.signature(answer.give).bind(*positional, **named)
+        except TypeError as error:
+            raise InputError(
+                f'The stand-in for "{use.tool.name}" must take its arguments: {error}.'
+            ) from None
+        return answer.give(*positional, **named)
 
     def run(*positional: Any, run_manager: Any, **named: Any) -> Any:
         result = give(positional, named, run_manager)

@@ -31,6 +31,10 @@ class Store:
     """
 
     def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(url, str | os.PathLike | None):
+            raise InputError(
+                f"A store is given as a Store, a URL or a path, and not as a {type(url).__name__}."
+            )
         location = url or os.environ.get("MAPL_FLOW_STORE") or _HOME / "store.db"
         self._database = Database(parse_url(os.fspath(location)))
         home = self._database.file.parent if self._database.file else _HOME.resolve()
