@@ -7,10 +7,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Score, Task
 from mapl_flow.rewards import checked_by
 from mapl_flow.rewards.call_parsing import ToolCall, from_mapping, parse_calls
+from mapl_flow.rewards.refusals import unsuitable
 
 GAINS = {"any_call": 0.05, "names": 0.25, "arguments": 0.35, "count": 0.10, "balance": 0.15, "exact": 0.20}
 PENALTIES = {"overlap": -0.20, "idle": -0.15, "extra": -0.05, "repeats": -0.10}
@@ -59,13 +59,11 @@ def _expected_calls(task: Task) -> list[ToolCall]:
             truth = json.loads(truth)
     if isinstance(truth, list) and truth and all(map(_is_expected_call, truth)):
         return [ToolCall(name, arguments) for call in truth for name, arguments in call.items()]
-    problem = "no" if truth is None else "a malformed"
-    shown = " ".join(task.input.split())
-    raise InputError(
-        f'The task "{shown[:60]}{"..." * (len(shown) > 60)}" has {problem} "ground_truth", which the tools '
-        "reward needs. Give it one or more calls as [{function: {argument: [accepted values]}}], such as "
-        '[{"get_weather": {"city": ["Paris"]}}].'
+    fix = (
+        "Give it one or more calls as [{function: {argument: [accepted values]}}], such as "
+        '[{"get_weather": {"city": ["Paris"]}}]. For a file of BFCL\'s, keep possible_answer/ beside it.'
     )
+    raise unsuitable(task, "ground_truth", "tools", fix)
 
 
 def _is_expected_call(call: Any) -> bool:
