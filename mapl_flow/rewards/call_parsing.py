@@ -1,8 +1,8 @@
-"""Tool calls read from a model's text. Nothing here runs that text, raises or warns."""
+"""Tool calls and literals read from a model's text. Nothing here runs that text, raises or warns."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ MAX_DEPTH = 32
 
 _STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+\'"""
 _START = re.compile(r"""\b(?P<name>[^\W\d][\w.]{0,200}+)\(|\{(?=\s*["'])""")
+_OBJECT = re.compile(r"""\{(?=\s*["'])""")
 _KEYWORD = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)")
 _NO_ARGUMENTS = re.compile(r"\s*\)")
 _MARK = re.compile(_STRING + r"|[()\[\]{},]")
@@ -55,6 +56,14 @@ def parse_calls(text: str, is_known: Callable[[str], bool] = lambda name: False)
                 calls.append(call)
                 position = bounds[-1]
     return calls
+
+
+def parse_objects(text: str) -> Iterator[dict[str, Any]]:
+    """Each complete JSON object or Python dictionary in `text`, and then those inside it."""
+    for start in _OBJECT.finditer(text):
+        bounds = _bounds(text, start.end())
+        if bounds and isinstance(value := _value(text[start.start() : bounds[-1]]), dict):
+            yield value
 
 
 def from_mapping(value: Mapping[str, Any]) -> ToolCall | None:
