@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
 
+from mapl_flow.benchmark_files import completed, known_input, with_briefs
 from mapl_flow.errors import InputError
 from mapl_flow.records import Message, Task
 from mapl_flow.row_files import TABLES, Row, file_type, read_rows
@@ -24,6 +25,7 @@ def read_tasks(
     rows = read_rows(path)
     if not rows:
         raise InputError(f"{path} has no tasks. Add one on each line, below the header if it is a table.")
+    rows = completed(path, rows, input_field)
     field = _input_field(path, rows, input_field)
     tasks = [_task(row, field) for row in rows]
     if skip >= len(tasks):
@@ -38,7 +40,7 @@ def as_tasks(tasks: Tasks) -> list[Task]:
     if isinstance(tasks, Mapping | bytes) or not isinstance(tasks, Iterable):
         raise InputError(f"tasks must be a path or a list of tasks, not {type(tasks).__name__}.")
     result = [
-        item if isinstance(item, Task) else _task(Row(f"tasks[{index}]", item), "input")
+        item if isinstance(item, Task) else _task(with_briefs(Row(f"tasks[{index}]", item)), "input")
         for index, item in enumerate(tasks)
     ]
     if not result:
@@ -55,6 +57,8 @@ def _input_field(path: str | PathLike[str], rows: list[Row], chosen: str | None)
         raise InputError(f'{path} has no fields, so none is "{wanted}". Leave out --input-field.')
     if not records or _find(wanted, names) is not None:
         return wanted
+    if chosen is None and (known := known_input(names)):
+        return known
     is_table = file_type(path) in TABLES
     fix = "Choose one with --input-field."
     if chosen is None and len(names) == 1:

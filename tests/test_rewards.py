@@ -239,12 +239,27 @@ def first_accepted(value):
     return [first_accepted(item) for item in value] if isinstance(value, list) else value
 
 
+def another(value):
+    """A value of the same type, where that cannot be an accepted one too."""
+    if type(value) in (int, float):
+        return value + 977
+    return [*value, 977] if isinstance(value, list) else f"{value}x"
+
+
 @pytest.mark.parametrize("name", ["BFCL_v4_parallel.json", "BFCL_v4_parallel_multiple.json"])
-def test_bfcl_possible_answers_score_one(shared_data, name):
-    for task in read_tasks(shared_data / "bfcl" / "possible_answer" / name, input_field="id"):
-        truth = task.fields["ground_truth"]
-        calls = [(function, first_accepted(call[function])) for call in truth for function in call]
+def test_bfcl_possible_answers_are_exact_and_a_changed_argument_is_not(shared_data, name):
+    def split(calls, truth):
         python = [f"{f}({', '.join(f'{k}={v!r}' for k, v in given.items())})" for f, given in calls]
         objects = [json.dumps({"name": f, "arguments": given}) for f, given in calls]
-        result = calls_made("\n".join(python[::2]), "\n".join(objects[1::2]), truth=truth)
+        return calls_made("\n".join(python[::2]), "\n".join(objects[1::2]), truth=truth)
+
+    for task in read_tasks(shared_data / "bfcl" / name):
+        truth = task.fields["ground_truth"]
+        calls = [(function, first_accepted(call[function])) for call in truth for function in call]
+        result = split(calls, truth)
         assert (result.value, result.metrics["exact"]) == (1, 1), task.input
+        for index, (function, arguments) in enumerate(calls):
+            for key, value in arguments.items():
+                changed = (function, {**arguments, key: another(value)})
+                result = split([*calls[:index], changed, *calls[index + 1 :]], truth)
+                assert result.metrics["exact"] == 0, (task.input, changed)

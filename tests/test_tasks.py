@@ -182,4 +182,4 @@ def test_the_tldr_posts_read_as_500_tasks(shared_data):
 def test_bfcl_questions_read_as_text(shared_data):
     tasks = read_tasks(shared_data / "bfcl" / "BFCL_v4_parallel.json", input_field="question")
     assert len(tasks) == 200
-    assert list(tasks[0].fields) == ["id", "function"]
+    assert list(tasks[0].fields) == ["id", "function", "ground_truth"]

@@ -1,0 +1,105 @@
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mapl_flow.errors import InputError
+from mapl_flow.records import Run, Task
+from mapl_flow.rewards import mathematics, score
+from mapl_flow.rewards.mathematics import math
+from mapl_flow.tasks import read_tasks
+
+
+def run_of(output, task):
+    task = task if isinstance(task, Task) else Task("A problem", {"answer": task})
+    return Run("run", "team", task, output=output)
+
+
+def scored(output, task, **options):
+    run = run_of(output, task)
+    return math(run.task, run, **options)
+
+
+@pytest.mark.parametrize(
+    ("output", "answer", "correct"),
+    [
+        ("9 * 2 = 18\n#### 18", "Nine twos.\n#### 18", 1),
+        ("It is $5 and then $1345.\nA: $1,350", 1350, 1),
+        ("**Final answer:** 18 eggs. That took 3 steps.", "18", 1),
+        ("The answer is **$18.00**.", "18", 1),
+        ("The answer is 18 m.", "18", 1),
+        ("The answer is: 9 * 2 = 18", "18", 1),
+        ("#### 1. Count the eggs\nShe has 3 hens, so she makes $18 a day.", "18", 1),
+        ("The answer is\n$$\n\\frac{1}{2}\n$$", 0.5, 1),
+        ("The answer is 0.00002", 2e-05, 1),
+        ("The answer is 12", "1.20E+01", 1),
+        ("The answer is 12", "12.0", 1),
+        ("The answer is 12", "\uff11\uff12", 1),
+        ("So $x = \\boxed{\\dfrac{2}{8}}$, in 3 steps.", "\\frac14", 1),
+        ("The answer is $\\sqrt{18}$.", "3\\sqrt{2}", 1),
+        ("\\boxed{(x+4)(x-1)}", "x^2 + 3x - 4", 1),
+        ("$\\boxed{2}$ and $\\boxed{-1}$", "-1, 2", 1),
+        ("First \\boxed{17}. No, wait: \\boxed{18}", "18", 1),
+        ("First \\boxed{18}. No, wait: \\boxed{17}", "18", 0),
+        ("\\boxed{17} or \\boxed{18}", "18", 0),
+        ("\\boxed{(6, 3)}", "(3, 6)", 0),
+        ("The answer is -18", "18", 0),
+        ("The answer is 18.5", "18", 0),
+        ("18 eggs at $2 each make 36", "18", 0),
+        ("I do not know.", "18", 0),
+        ("", "0", 0),
+    ],
+)
+def test_the_final_answer_is_compared_by_value(output, answer, correct):
+    result = scored(output, answer)
+    assert result.value == result.metrics["correct"] == correct
+
+
+def test_an_endless_answer_is_wrong_and_the_next_is_judged():
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(scored, "\\boxed{9^{9^{9^{9}}}}", "18", seconds=0.5).result(timeout=120)
+    assert (result.value, result.metrics["stopped"]) == (0, 1)
+    assert scored("\\boxed{36/2}", "18").value == 1
+
+
+@pytest.mark.parametrize("piece", ["\\boxed{", "9", "answer is ", "#### ", " ", "\ud800"], ids=ascii)
+def test_a_model_stuck_in_a_loop_gets_a_score(piece):
+    assert scored(piece * 20_000, "18", seconds=0.5).value == 0
+
+
+def test_a_judge_that_is_killed_from_outside_gives_a_missing_reward():
+    assert scored("\\boxed{36/2}", "18").value == 1
+    os.kill(mathematics._idle[-1]._process.pid, signal.SIGKILL)
+    assert score(math, run_of("\\boxed{36/2}", "18")).value is None
+
+
+@pytest.mark.parametrize("fields", [{}, {"answer": " "}, {"answer": ["1"]}, {"solution": "Add them up."}])
+def test_a_task_without_an_answer_is_refused(fields):
+    with pytest.raises(InputError, match='"answer", which the math reward needs'):
+        math.check(["a"], [Task("A problem", fields)])
+
+
+def test_a_missing_extra_gets_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(InputError, match=r"mapl-flow\[math\]"):
+        math.check(["a"], [])
+
+
+def test_it_agrees_with_the_labels_of_gsm8ks_model_solutions(shared_data):
+    agrees = [
+        scored(model["solution"], task).value == model["is_correct"]
+        for task in read_tasks(shared_data / "gsm8k" / "example_model_solutions.jsonl")
+        for model in task.fields.values()
+        if isinstance(model, dict)
+    ]
+    assert len(agrees) == 5276
+    assert sum(agrees) / len(agrees) >= 0.995
+
+
+def test_math500_solutions_are_right_however_their_answer_is_set(shared_data):
+    tasks = read_tasks(shared_data / "math500" / "test.jsonl")
+    assert [scored(task.fields["solution"], task).value for task in tasks] == [1] * 500
+    # Identical text is accepted without math-verify, and this is not identical.
+    assert all(scored(f"The answer is ${task.fields['answer']}$.", task).value for task in tasks[::5])
