@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -30,7 +31,7 @@ _RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
 _NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
 _SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed")
 _OWN_SETTINGS = (
-    *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", *_SAMPLING_SETTINGS),
+    *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", "adapter", *_SAMPLING_SETTINGS),
     *("api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
 )
 
@@ -54,6 +55,7 @@ class Agent(BaseChatModel):
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     frozen: bool = False
+    adapter: str | None = None
     # LangChain's global cache knows nothing of versions, and would give every sample the same answer.
     cache: BaseCache | bool | None = Field(default=False, exclude=True)
 
@@ -94,10 +96,10 @@ class Agent(BaseChatModel):
             more = "" if local else " So are litellm's arguments, and a provider's own go under extra_body."
             raise SettingError(key, f'Agent "{name}" has no setting "{key}". {choices}{more}')
 
-    @field_validator("name")
+    @field_validator("name", "adapter")
     @classmethod
-    def _check_name(cls, name: str) -> str:
-        if not _NAME.fullmatch(name):
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is not None and not _NAME.fullmatch(name):
             raise ValueError(
                 "Use up to 64 letters, digits, spaces and . _ -, and start with a letter or digit"
             )
@@ -180,6 +182,8 @@ class Agent(BaseChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
+        if (other := self._weights_in(run_manager).played_by) and other is not self:
+            return other._generate(messages, stop, run_manager, **kwargs)
         settings = self._settings(stop, kwargs)
         if self.is_local:
             return self._result(self._local_call(messages, settings, run_manager).result())
@@ -194,6 +198,8 @@ class Agent(BaseChatModel):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
+        if (other := self._weights_in(run_manager).played_by) and other is not self:
+            return await other._agenerate(messages, stop, run_manager, **kwargs)
         settings = self._settings(stop, kwargs)
         if self.is_local:
             call = await asyncio.to_thread(self._local_call, messages, settings, run_manager)
@@ -216,15 +222,17 @@ class Agent(BaseChatModel):
             self.model, self.api_base, key, self.timeout, self.max_retries, self.max_concurrency
         )
 
+    def _weights_in(self, run_manager: _RunManager) -> Weights:
+        listed = (team.agents.get(self.name) for team in teams_of(run_manager))
+        return next((agent for agent in listed if agent and agent.model == self.model), self)._weights
+
     def _local_call(
         self, messages: list[BaseMessage], settings: dict[str, Any], run_manager: _RunManager
     ) -> LocalCall:
-        listed = (team.agents.get(self.name) for team in teams_of(run_manager))
-        weights = next((agent for agent in listed if agent and agent.model == self.model), self)._weights
-        job = job_of(run_manager)
+        weights, job = self._weights_in(run_manager), job_of(run_manager)
         call = job.recorder.call(run_manager.run_id) if job and run_manager else None
         address = call.address if call else ""
         return LocalCall(self.name, self.model, to_openai(messages), settings, weights, job, address)
 
     def _result(self, reply: Reply) -> ChatResult:
-        return ChatResult(generations=[to_generation(reply, self.model)])
+        return ChatResult(generations=[to_generation(replace(reply, model=self.model), self.model)])

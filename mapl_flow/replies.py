@@ -41,6 +41,7 @@ class Reply:
     output_tokens: int | None = None
     cost: float | None = None
     seed: int | None = None
+    model: str | None = None
 
 
 class ReplyGeneration(ChatGeneration):

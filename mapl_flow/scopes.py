@@ -17,8 +17,9 @@ from langchain_core.runnables.config import var_child_runnable_config
 from mapl_flow.records import BASE, derive_seed
 
 if TYPE_CHECKING:
+    from mapl_flow.agent import Agent
     from mapl_flow.engine.gate import Gate
-    from mapl_flow.engine.lora import Adapter
+    from mapl_flow.engine.lora import AgentWeights
     from mapl_flow.recording.recorder import Recorder
     from mapl_flow.sandbox import Sandbox
     from mapl_flow.team import Team
@@ -36,8 +37,10 @@ class Weights:
     """What a version gives one agent: an adapter, saved or being trained, and the format that it learned."""
 
     version: str = BASE
-    adapter: "Path | Adapter | None" = None
+    adapter: "Path | AgentWeights | None" = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # Another model that answers in the agent's place, as a comparator does.
+    played_by: "Agent | None" = None
 
 
 class _Scope(BaseCallbackHandler):

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -15,7 +16,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
 from mapl_flow.graph_ends import checked_end, state_for
 from mapl_flow.hooks import Hooks
-from mapl_flow.plugins import load_reward
+from mapl_flow.plugins import load_plugin, load_reward
 from mapl_flow.records import BASE, Task
 from mapl_flow.rewards import Reward
 from mapl_flow.sandbox import checked_stand_ins, tool_names
@@ -25,9 +26,11 @@ from mapl_flow.templates import placeholders
 from mapl_flow.versions import Version
 
 if TYPE_CHECKING:
-    from mapl_flow.engine.lora import Adapter
+    from mapl_flow.engine.lora import AgentWeights
 
 logger = logging.getLogger(__name__)
+
+_OF_AN_AGENT = ("adapter", "weights")
 
 
 class Team(Runnable[Any, Any]):
@@ -74,6 +77,7 @@ class Team(Runnable[Any, Any]):
         self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
         self._resume = resume
         self._needs_sync = False
+        self._as_declared: Self | None = None
         # The keys of `outputs`, which a reward scores.
         self._roles = list(self.agents)
 
@@ -86,13 +90,27 @@ class Team(Runnable[Any, Any]):
             found = None if version == BASE else as_store(store).version(self.name, version)
         else:
             found = version
+        own = self._as_declared or self
+        if found and found.structure and own._roles == list(own.agents):
+            own = own._restructured(found.structure)
         if found:
-            _check_adapters_have_agents(found, self.agents)
-        team = self._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
-        team.version = found
+            _check_adapters_have_agents(found, own.agents)
+        team = own._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
+        team.version, team.reward = found, self.reward
         return team
 
-    def _with_adapters(self, name: str, adapters: Mapping[str, "Adapter"]) -> Self:
+    def _restructured(self, structure: str) -> Self:
+        """The same agents in another structure, untrained."""
+        if not self._check_task:
+            raise InputError(f'Only the agents of a built-in structure can be made "{structure}".')
+        agents = [agent._with_weights(Weights()) for agent in self.agents.values()]
+        make = load_plugin("graphs", structure)
+        team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.graph.checkpointer)
+        team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
+        team._as_declared = self
+        return team
+
+    def _with_adapters(self, name: str, adapters: Mapping[str, "AgentWeights | Path"]) -> Self:
         """This team in the middle of a training."""
         return self._with_weights(
             name,
@@ -181,7 +199,7 @@ def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
 
 def _check_adapters_have_agents(version: Version, agents: Mapping[str, Agent]) -> None:
     """A renamed agent would otherwise run untrained under the version's name."""
-    trained = [name for name, artifact in version.artifacts.items() if artifact.kind == "adapter"]
+    trained = [name for name, artifact in version.artifacts.items() if artifact.kind in _OF_AN_AGENT]
     if gone := [name for name in trained if name not in agents]:
         problem = (
             f"Version {version} has adapters for {', '.join(gone)}, "
@@ -194,7 +212,7 @@ def _check_adapters_have_agents(version: Version, agents: Mapping[str, Agent]) -
 
 def _weights_in(version: Version | None, agent: Agent) -> Weights:
     artifact = version.artifacts.get(agent.name) if version else None
-    if not version or not artifact or artifact.kind != "adapter":
+    if not version or not artifact or artifact.kind not in _OF_AN_AGENT:
         return Weights()
     trained = version.agents[agent.name]
     if trained["model"] != agent.model:

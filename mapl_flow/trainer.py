@@ -1,5 +1,6 @@
 """What a trainer plugin is: a config with a `fit`, which is given a `Training`."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,8 @@ from mapl_flow.errors import InputError
 from mapl_flow.hooks import Hooks, call_hooks
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import CONCURRENCY, Feedback, Run, Task, digest
-from mapl_flow.rewards import is_scored, score
+from mapl_flow.rewards import is_scored
+from mapl_flow.rewards import score as apply_reward
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
@@ -21,7 +23,7 @@ from mapl_flow.team import Team
 from mapl_flow.versions import Artifact
 
 if TYPE_CHECKING:
-    from mapl_flow.engine.lora import Adapter
+    from mapl_flow.engine.lora import AgentWeights
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -65,10 +67,18 @@ class Training:
         self._hooks, self._progress = hooks, progress
         self._record, self._only_reward = record, only_reward
         self._steps = 0
+        self._structure = team.version.structure if team.version else None
         self._tally = Tally()
 
     def progress(self, label: str, total: int, done: int = 0) -> ProgressBar:
         return ProgressBar(label, total, done=done, show=self._progress)
+
+    def restructure(self, structure: str) -> None:
+        """Train the team's agents in another structure. The version runs in that one too."""
+        if self.team.version:
+            raise InputError(f'Version {self.team.version} is not "{structure}". Start from base.')
+        self.team, self._structure = self.team._restructured(structure), structure
+        self.team.check(self.tasks or ())
 
     def require_reward(self) -> None:
         if not self.team.reward:
@@ -83,11 +93,14 @@ class Training:
         *,
         samples: int,
         seed: int,
-        adapters: Mapping[str, "Adapter"] | None = None,
+        adapters: Mapping[str, "AgentWeights"] | None = None,
         bar: ProgressBar | None = None,
+        team: Team | None = None,
+        scored: bool = True,
     ) -> list[Run]:
-        """Scored and stored runs of the starting version, or of `adapters`, by agent, as they are now."""
-        self.require_reward()
+        """Stored runs of the starting version, of `adapters`, by agent, as they are now, or of another `team`."""
+        if scored:
+            self.require_reward()
 
         def ended(run: Run) -> None:
             self._tally.add(run)
@@ -97,7 +110,10 @@ class Training:
             for feedback in run.feedback:
                 self.notify("on_feedback", run, feedback)
 
-        team = self.team._with_adapters(f"{self.id[:8]}@{self._steps}", adapters) if adapters else self.team
+        team = copy.copy(team or self.team)
+        team.reward = self.team.reward if scored else None
+        if adapters:
+            team = team._with_adapters(f"{self.id[:8]}@{self._steps}", adapters)
         # A step's runs all go at once, up to a number of threads that any system allows.
         at_once = min(len(tasks) * samples, 8 * CONCURRENCY if adapters else CONCURRENCY)
         runs = list(Rollouts(team, tasks, self.store, "rollout", samples, seed, self.id, at_once, ended))
@@ -109,7 +125,7 @@ class Training:
                 )
         return runs
 
-    def logged_runs(self) -> list[Run]:
+    def logged_runs(self, *, score: bool = True) -> list[Run]:
         """The team's live, rollout and imported runs, and replays in a preference, without their calls.
 
         If the team has a reward, it takes the place of any that it had before, and scores the runs that
@@ -124,7 +140,7 @@ class Training:
         asked_for = (replace(run, feedback=()) for run in replays if run.id in compared)
         # A resumed training must find the same runs as before.
         runs = [run for run in chain(logged, asked_for) if run.started_at <= self._record.started_at]
-        if not (reward := self.team.reward):
+        if not score or not (reward := self.team.reward):
             return runs
 
         def counts(feedback: Feedback) -> bool:
@@ -139,7 +155,7 @@ class Training:
             with self.progress("Scoring logged runs", len(bare)) as bar:
                 for i in bare:
                     whole = self.store.run(runs[i].id)
-                    feedback = score(reward, whole)
+                    feedback = apply_reward(reward, whole)
                     self.store._add_feedback({whole.id: feedback})
                     runs[i] = replace(runs[i], feedback=(feedback,))
                     self.notify("on_feedback", replace(whole, feedback=(feedback,)), feedback)

@@ -148,6 +148,7 @@ def _version_of(training: Training, record: TrainingRecord, artifacts: Mapping[s
         artifacts={**(parent.artifacts if parent else {}), **artifacts},
         agents={**(parent.agents if parent else {}), **agents},
         config=record.config,
+        structure=training._structure,
         reward=record.reward,
         training=record.id,
         parent=record.parent,

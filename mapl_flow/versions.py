@@ -13,7 +13,10 @@ LATEST = "latest"
 
 @dataclass(frozen=True)
 class Artifact:
-    """A folder that a trainer wrote. An `adapter` is a PEFT folder, and is named after its agent."""
+    """A folder that a trainer wrote. An `adapter` is a PEFT folder and `weights` a whole model.
+
+    Both are listed under their agent's name.
+    """
 
     kind: str
     path: Path
@@ -34,6 +37,8 @@ class Version:
     config: Mapping[str, Any] = field(repr=False)
     training: str = field(repr=False)
     parent: str = BASE
+    # The structure that its agents were trained in, if that is not the team's own.
+    structure: str | None = field(default=None, repr=False)
     reward: str | None = field(default=None, repr=False)
     runs: tuple[str, ...] = field(default=(), repr=False)
     # Hashes of the inputs that it or an ancestor trained on, so that an evaluation can notice them.

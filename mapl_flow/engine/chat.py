@@ -5,12 +5,14 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from mapl_flow.engine.loading import from_pretrained
 from mapl_flow.engine.tool_text import with_tools_as_text
+from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.records import Message
 
@@ -70,6 +72,25 @@ class ChatFormat:
             completion = (*text, *[token for token in whole if token in self.stop_ids][-1:])
         end = next((i for i, token in enumerate(completion) if token in self.stop_ids), len(completion))
         return prompt, completion[: end + finished]
+
+    def encode_text(self, before: str, text: str) -> Example:
+        """Plain text for a scalar head, which reads `text` in the light of what is `before` it."""
+        with self._lock:
+            first, second = (
+                tuple(
+                    self._tokenizer.encode(
+                        _encodable(part), add_special_tokens=start, split_special_tokens=True
+                    )
+                )
+                for part, start in ((before, True), (text, False))
+            )
+        if len(first) + len(second) > self.context:
+            raise CallError(f'it is longer than the {self.context} tokens that "local/{self.name}" reads')
+        return Example(first, second)
+
+    def save_tokenizer(self, folder: Path) -> None:
+        with self._lock:
+            self._tokenizer.save_pretrained(folder)
 
     def decode(self, ids: Sequence[int]) -> str:
         with self._lock:

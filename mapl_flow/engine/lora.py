@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from mapl_flow.engine.full_weights import WEIGHTS_FILE, FullWeights, SwappedModel
 from mapl_flow.errors import InputError
 
 _PREFIX = "base_model.model."
@@ -48,6 +49,9 @@ class Adapter:
         return Adapter(weights, self.rank, self.alpha)
 
 
+AgentWeights = Adapter | FullWeights
+
+
 class AdaptedModel:
     """Puts a LoRA hook on every linear layer of a model's decoder, and says what the hooks apply."""
 
@@ -58,6 +62,7 @@ class AdaptedModel:
         self._weights: Mapping[str, tuple[Tensor, Tensor]] = {}
         self._scale: Tensor | float = 1.0
         self._in_float32 = False
+        self._swapped = SwappedModel(model, name)
 
         inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
         linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
@@ -84,23 +89,24 @@ class AdaptedModel:
         layer.forward = forward  # type: ignore[method-assign, assignment]
 
     @contextmanager
-    def using(self, adapter: Adapter | None, *, as_peft: bool = False) -> Iterator[None]:
+    def using(self, adapter: AgentWeights | None, *, as_peft: bool = False) -> Iterator[None]:
         """Apply one adapter to every row. `as_peft` repeats PEFT's arithmetic, bit for bit."""
-        if adapter:
+        if isinstance(adapter, Adapter):
             self._weights, self._scale, self._in_float32 = adapter.weights, adapter.scale, as_peft
         try:
-            yield
+            with self._swapped.using(adapter if isinstance(adapter, FullWeights) else None):
+                yield
         finally:
             self._weights, self._in_float32 = {}, False
 
     @contextmanager
-    def using_per_row(self, adapters: Sequence[Adapter | None]) -> Iterator[Callable[[Tensor], None]]:
+    def using_per_row(self, adapters: Sequence[AgentWeights | None]) -> Iterator[Callable[[Tensor], None]]:
         """Apply each row's own adapter, in two products however many adapters there are.
 
         The adapters are joined along the rank, and a row's scale is 0 outside its own part.
         It yields a function that is told which rows the next forward pass holds.
         """
-        distinct = [adapter for adapter in dict.fromkeys(adapters) if adapter]
+        distinct = [adapter for adapter in dict.fromkeys(adapters) if isinstance(adapter, Adapter)]
         joined = {}
         for name in dict.fromkeys(name for adapter in distinct for name in adapter.weights):
             pairs = [adapter.weights.get(name) or self._zeros(name, adapter.rank) for adapter in distinct]
@@ -139,7 +145,17 @@ class AdaptedModel:
             a.copy_(torch.empty(a.shape).uniform_(-bound, bound, generator=generator))
         return Adapter(weights, rank, alpha)
 
-    def save(self, adapter: Adapter, folder: Path) -> None:
+    def merged(self, adapter: AgentWeights | None) -> FullWeights:
+        """A copy of the model's weights, with an adapter's change added."""
+        if isinstance(adapter, FullWeights):
+            return adapter
+        pairs, scale = (adapter.weights, adapter.scale) if adapter else ({}, 0.0)
+        return self._swapped.new({f"{name}.weight": scale * b @ a for name, (a, b) in pairs.items()})
+
+    def save(self, adapter: AgentWeights, folder: Path) -> None:
+        if isinstance(adapter, FullWeights):
+            self._swapped.save(adapter, folder)
+            return
         from peft import LoraConfig
 
         whole = adapter.weights.keys() == self._layers.keys()
@@ -158,7 +174,10 @@ class AdaptedModel:
         }
         save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
 
-    def load(self, folder: Path) -> Adapter:
+    def load(self, folder: Path) -> AgentWeights:
+        return self._swapped.load(folder) if (folder / WEIGHTS_FILE).exists() else self.load_lora(folder)
+
+    def load_lora(self, folder: Path) -> Adapter:
         try:
             config = json.loads((folder / _CONFIG).read_text(encoding="utf-8"))
             tensors = load_file(folder / _WEIGHTS)

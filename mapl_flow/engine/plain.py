@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mapl_flow.engine.lora import AdaptedModel, Adapter
+from mapl_flow.engine.lora import AdaptedModel, AgentWeights
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.work import Example
 
@@ -24,7 +24,7 @@ class PlainPath:
         self._batch_tokens = 16_384 if model.device.type == "cpu" else 65_536
 
     def sample(self, rows: Sequence[Row]) -> None:
-        by_adapter: dict[Adapter | None, list[Row]] = defaultdict(list)
+        by_adapter: dict[AgentWeights | None, list[Row]] = defaultdict(list)
         for row in rows:
             by_adapter[row.request.adapter].append(row)
         for adapter, own in by_adapter.items():
@@ -54,7 +54,7 @@ class PlainPath:
         )
 
     def logprobs(
-        self, adapter: Adapter | None, examples: Sequence[Example], budget: int
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
     ) -> Iterator[dict[int, Tensor]]:
         """For each micro-batch, its examples' token log-probabilities, by their index."""
         sequences = [(example.prompt + example.completion)[:-1] for example in examples]
@@ -74,6 +74,20 @@ class PlainPath:
                 scaled = own[-len(targets) :].float() / examples[i].temperature
                 scores[i] = scaled.log_softmax(dim=-1).gather(1, targets)[:, 0]
             yield scores
+
+    def states(
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
+    ) -> Iterator[dict[int, Tensor]]:
+        sequences = [example.prompt + example.completion for example in examples]
+        for batch in _batches([len(sequence) for sequence in sequences], budget):
+            ids, mask = self._pad_left([sequences[i] for i in batch])
+            positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+            with self._adapted.using(adapter, as_peft=True):
+                output = self._model.get_decoder()(
+                    input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
+                )
+            rows = zip(batch, output.last_hidden_state.float().unbind(), strict=True)
+            yield {i: own[-len(examples[i].completion) :].mean(dim=0) for i, own in rows}
 
     def _pad_left(self, sequences: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
         longest = max(map(len, sequences))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mapl_flow.engine.attention import ATTENTION, GroupCache, TreeLayout, attend, attention_dtype
-from mapl_flow.engine.lora import AdaptedModel, Adapter
+from mapl_flow.engine.lora import AdaptedModel, AgentWeights
 from mapl_flow.engine.packing import Pack, pack
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.work import Example
@@ -97,7 +97,7 @@ class TunedPath:
 
     def _prefill(self, groups: list[list[Row]], cache: GroupCache) -> Tensor | None:
         """Fill the cache and return each prompt's last hidden state, or None if all were cancelled."""
-        by_adapter: dict[Adapter | None, list[int]] = defaultdict(list)
+        by_adapter: dict[AgentWeights | None, list[int]] = defaultdict(list)
         for g, group in enumerate(groups):
             by_adapter[group[0].request.adapter].append(g)
 
@@ -119,7 +119,7 @@ class TunedPath:
         return torch.stack([last[g] for g in range(len(groups))])
 
     def logprobs(
-        self, adapter: Adapter | None, examples: Sequence[Example], budget: int
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
     ) -> Iterator[dict[int, Tensor]]:
         """For each micro-batch, its examples' token log-probabilities, by their index."""
         sequences = [(example.prompt + example.completion)[:-1] for example in examples]
@@ -143,6 +143,16 @@ class TunedPath:
             scores = torch.cat([self._score(*chunk) for chunk in chunks])
             lengths = [len(examples[i].completion) for i in packed.paths]
             yield dict(zip(packed.paths, scores.split(lengths), strict=True))
+
+    def states(
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
+    ) -> Iterator[dict[int, Tensor]]:
+        sequences = [example.prompt + example.completion for example in examples]
+        for packed in pack(sequences, budget, [len(example.prompt) for example in examples]):
+            with self._adapted.using(adapter):
+                hidden = self._forward_pack(packed, TreeLayout(packed, self._device)).float()
+            slots = {i: self._tensor(path[len(examples[i].prompt) :]) for i, path in packed.paths.items()}
+            yield {i: hidden.index_select(0, own).mean(dim=0) for i, own in slots.items()}
 
     def _score(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
         """Log-probabilities whose backward pass holds a vector per token, and not its logits."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from mapl_flow.engine.lora import Adapter
+    from mapl_flow.engine.lora import AgentWeights
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Request:
     max_tokens: int
     temperature: float = 1.0
     seed: int = 0
-    adapter: "Adapter | None" = None
+    adapter: "AgentWeights | None" = None
     top_p: float | None = None
     top_k: int | None = None
     stop_when: Callable[[Sequence[int]], bool] | None = None

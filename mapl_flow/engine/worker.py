@@ -16,8 +16,9 @@ from torch import Tensor
 
 from mapl_flow.background import settle
 from mapl_flow.engine.chat import ChatFormat
+from mapl_flow.engine.full_weights import FullWeights
 from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
-from mapl_flow.engine.lora import AdaptedModel, Adapter
+from mapl_flow.engine.lora import AdaptedModel, AgentWeights
 from mapl_flow.engine.plain import PlainPath
 from mapl_flow.engine.sampling import Row
 from mapl_flow.engine.tuned import TunedPath, fits
@@ -82,7 +83,7 @@ class Engine:
                 wait([future])
             raise
 
-    def adapter_at(self, folder: Path) -> Adapter:
+    def adapter_at(self, folder: Path) -> AgentWeights:
         """A saved adapter, shared by all callers. Copy it before changing it."""
         changed = max((file.stat().st_mtime_ns for file in folder.glob("*")), default=0)
         # Adapters are told apart by identity, so two callers must not each load one.
@@ -97,14 +98,24 @@ class Engine:
         return [row.future for row in rows]
 
     def logprobs(
-        self, adapter: Adapter | None, examples: Sequence[Example], budget: int | None = None
+        self,
+        adapter: AgentWeights | None,
+        examples: Sequence[Example],
+        budget: int | None = None,
+        *,
+        states: bool = False,
     ) -> list[Tensor]:
-        """Each example's completion log-probabilities, one per token, with no gradient."""
+        """Each example's completion log-probabilities, one per token, with no gradient.
+
+        With `states`, here and in `backward`, it is the mean of the last layer over the completion instead.
+        """
 
         @torch.no_grad()
         def work() -> dict[int, Tensor]:
             return {
-                i: lp for batch in self._micro_batches(adapter, examples, budget) for i, lp in batch.items()
+                i: lp
+                for batch in self._micro_batches(adapter, examples, budget, states)
+                for i, lp in batch.items()
             }
 
         scores = self.call(work)
@@ -112,10 +123,12 @@ class Engine:
 
     def backward(
         self,
-        adapter: Adapter,
+        adapter: AgentWeights,
         examples: Sequence[Example],
         loss: Callable[[int, Tensor], Tensor],
         budget: int | None = None,
+        *,
+        states: bool = False,
     ) -> float:
         """Add the gradient of the sum of `loss(index, token log-probabilities)`, and return that sum."""
 
@@ -124,13 +137,16 @@ class Engine:
             part.backward()
             return part.item()
 
-        return self.call(lambda: sum(map(add_gradient, self._micro_batches(adapter, examples, budget))))
+        return self.call(
+            lambda: sum(map(add_gradient, self._micro_batches(adapter, examples, budget, states)))
+        )
 
     def _micro_batches(
-        self, adapter: Adapter | None, examples: Sequence[Example], budget: int | None
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int | None, states: bool
     ) -> Iterator[dict[int, Tensor]]:
-        path = self._tuned_path if self.tuned else self._plain_path
-        for batch in path.logprobs(
+        # The tuned path's scores take the output layer to be frozen.
+        path = self._tuned_path if self.tuned and not isinstance(adapter, FullWeights) else self._plain_path
+        for batch in (path.states if states else path.logprobs)(
             adapter, examples, budget or (1024 if self.device.type == "cpu" else 4096)
         ):
             if self._abandoned.is_set():
@@ -155,8 +171,9 @@ class Engine:
         path = self._tuned_path if self.tuned and not (alone and greedy) else self._plain_path
         self._sampling = rows
         try:
-            with torch.no_grad():
-                path.sample(rows)
+            for weights, own in _by_full_weights(rows).items():
+                with torch.no_grad(), self.adapters.using(weights):
+                    path.sample(own)
         except Exception as error:
             for row in rows:
                 row.fail(CallError(f'Sampling from "local/{self.chat.name}" failed: {describe(error)}'))
@@ -169,3 +186,12 @@ class Engine:
             row.future.cancel()
         self._jobs.put(None)
         self._thread.join()
+
+
+def _by_full_weights(rows: Sequence[Row]) -> dict[FullWeights | None, list[Row]]:
+    """Rows with adapters can share a batch. An agent with weights of its own cannot."""
+    groups: dict[FullWeights | None, list[Row]] = {}
+    for row in rows:
+        weights = row.request.adapter
+        groups.setdefault(weights if isinstance(weights, FullWeights) else None, []).append(row)
+    return groups

@@ -262,4 +262,6 @@ def _answer(response: LLMResult) -> dict[str, Any]:
     # The text is the call's output, and is stored once.
     if messages[0].get("content") == reply.output:
         del messages[0]["content"]
-    return {key: value for key, value in vars(reply).items() if value != {}} | {"_raw": {"result": messages}}
+    return {key: value for key, value in vars(reply).items() if value not in ({}, None)} | {
+        "_raw": {"result": messages}
+    }

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from mapl_flow.trainer import Training
-from mapl_trainers.learner import Learner
+from mapl_trainers.optimized import Optimized
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Position:
     updated: int = 0
 
 
-def save_checkpoint(training: Training, learners: Iterable[Learner], position: Position) -> None:
+def save_checkpoint(training: Training, learners: Iterable[Optimized], position: Position) -> None:
     """The old checkpoint is replaced only once the new one is whole and on disk."""
     tensors = {name: tensor for learner in learners for name, tensor in learner.state().items()}
     notes = {"format": "1", "position": json.dumps(vars(position)), "used": json.dumps(training.used)}
@@ -35,7 +35,7 @@ def save_checkpoint(training: Training, learners: Iterable[Learner], position: P
     training.notify("on_checkpoint", position.step, training.checkpoint)
 
 
-def load_checkpoint(training: Training, learners: Iterable[Learner]) -> Position:
+def load_checkpoint(training: Training, learners: Iterable[Optimized]) -> Position:
     """Where the training stands: at the start, if it has no checkpoint."""
     if not training.checkpoint.exists():
         return Position()

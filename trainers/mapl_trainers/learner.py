@@ -1,20 +1,26 @@
-"""One agent in training: its adapter, its frozen reference, and an optimizer of its own."""
+"""One agent in training: its weights, its frozen reference, and an optimizer of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from mapl_flow.agent import Agent
 from mapl_flow.engine import engine_for
+from mapl_flow.engine.full_weights import FullWeights
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import InputError
 from mapl_flow.records import derive_seed
+from mapl_flow.versions import Artifact
+from mapl_trainers.optimized import Optimized
 
 
-class Learner:
-    """The reference is the version that the agent starts from. An adapter that it has keeps its rank."""
+class Learner(Optimized):
+    """The reference is the version that the agent starts from. An adapter that it has keeps its rank.
+
+    With `full`, or if the agent already has weights of its own, every weight is trained.
+    """
 
     def __init__(
         self,
@@ -25,17 +31,32 @@ class Learner:
         learning_rate: float,
         seed: int,
         micro_batch_tokens: int | None,
+        full: bool = False,
     ) -> None:
-        self.agent = agent
-        self._engine = engine = engine_for(agent.model)
-        self._budget = micro_batch_tokens
-        start = agent._weights.adapter
-        self._reference = engine.adapter_at(start) if isinstance(start, Path) else start
-        first = self._reference or engine.call(
-            lambda: engine.adapters.new_adapter(rank, alpha, derive_seed(seed, agent.name))
+        self.agent, self._budget = agent, micro_batch_tokens
+        name, engine, start = agent.adapter or agent.name, engine_for(agent.model), agent._weights.adapter
+        first = self._reference = engine.adapter_at(start) if isinstance(start, Path) else start
+        if isinstance(first, FullWeights):
+            if not full:
+                raise InputError(f'Agent "{agent.name}" has weights of its own, and no adapter. Add --full.')
+        elif full:
+            first = engine.call(lambda: engine.adapters.merged(self._reference))
+        start_from = first or engine.call(
+            lambda: engine.adapters.new_adapter(rank, alpha, derive_seed(seed, name))
         )
-        self.adapter = engine.call(lambda: first.copy(trainable=True))
-        self.optimizer = torch.optim.AdamW(self.adapter.parameters(), lr=learning_rate, weight_decay=0.0)
+        self.adapter = engine.call(lambda: start_from.copy(trainable=True))
+        super().__init__(name, engine, self.adapter.parameters(), learning_rate)
+
+    def shared_with(self, agent: Agent) -> "Learner":
+        """The same weights and optimizer, for another agent's calls."""
+        if (agent.model, agent._weights.adapter) != (self.agent.model, self.agent._weights.adapter):
+            raise InputError(
+                f'Agents "{self.agent.name}" and "{agent.name}" share the adapter "{self.name}", so they need '
+                "the same model, and to start from base or from a version in which they shared it."
+            )
+        other = copy.copy(self)
+        other.agent = agent
+        return other
 
     def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
         return self._engine.logprobs(self.adapter, examples, self._budget)
@@ -47,42 +68,10 @@ class Learner:
         """Add the gradient of the sum of `loss(index, token log-probabilities)`, and return that sum."""
         return self._engine.backward(self.adapter, examples, loss, self._budget)
 
-    def clip_gradient(self, max_norm: float) -> float:
-        """Returns the norm before clipping."""
-        return self._engine.call(
-            lambda: torch.nn.utils.clip_grad_norm_(self.adapter.parameters(), max_norm).item()
-        )
-
-    def step(self) -> None:
-        """An agent that got no gradient keeps its weights and its optimizer's state."""
-        self._engine.call(self.optimizer.step)
-        self.optimizer.zero_grad()
-
-    def save_adapter(self, folder: Path) -> None:
+    def save(self, parent: Path) -> Artifact:
+        folder = parent / self.name
         self._engine.adapters.save(self.adapter, folder)
-
-    def state(self) -> dict[str, Tensor]:
-        tensors = {}
-        for i, parameter in enumerate(self.adapter.parameters()):
-            for key, value in {"weight": parameter, **self.optimizer.state.get(parameter, {})}.items():
-                tensors[f"{self.agent.name}/{i}/{key}"] = value.detach().cpu()
-        return tensors
-
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self._engine.call(lambda: self._restore(tensors))
-
-    @torch.no_grad()
-    def _restore(self, tensors: Mapping[str, Tensor]) -> None:
-        moments = {}
-        for i, parameter in enumerate(self.adapter.parameters()):
-            prefix = f"{self.agent.name}/{i}/"
-            weight = tensors.get(f"{prefix}weight")
-            if weight is None or weight.shape != parameter.shape:
-                raise InputError(
-                    f'The checkpoint does not fit agent "{self.agent.name}". '
-                    "Resume with the same agents, models and rank, or leave out --resume."
-                )
-            parameter.copy_(weight)
-            if f"{prefix}step" in tensors:
-                moments[i] = {key: tensors[prefix + key] for key in ("step", "exp_avg", "exp_avg_sq")}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        if isinstance(self.adapter, FullWeights):
+            self._engine.chat.save_tokenizer(folder)
+            return Artifact("weights", folder)
+        return Artifact("adapter", folder)

@@ -6,9 +6,9 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import Run, derive_seed
@@ -17,6 +17,7 @@ from mapl_flow.versions import Artifact
 from mapl_trainers.checkpoints import Position, load_checkpoint, save_checkpoint
 from mapl_trainers.examples import trainable_agents
 from mapl_trainers.learner import Learner
+from mapl_trainers.optimized import Optimized
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class LoopSettings(Trainer):
     """The rank of a new adapter."""
     lora_alpha: float = Field(default=32, gt=0)
     """A new adapter is scaled by alpha / rank."""
+    full: bool = False
+    """Train every weight of each agent, and no adapter. The learning rate is then 2e-5 by default."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass: by default 1,024 on a CPU and 4,096 on a GPU.
     It changes the memory that is needed, and not the gradient.
@@ -56,6 +59,11 @@ class LoopSettings(Trainer):
     """Whose logged rewards to use: person, or a reward's name.
     By default, whichever makes the most runs usable.
     """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gentler_for_full(cls, given: Any) -> Any:
+        return {"learning_rate": 2e-5, **given} if isinstance(given, dict) and given.get("full") else given
 
     def steps_for_logs(self, tasks: int) -> int:
         return self.steps or min(STEPS, 2 * math.ceil(tasks / self.batch_size))
@@ -99,11 +107,20 @@ def run_loop(
     items: Sequence[Item],
     steps: int,
     make_step: Callable[[Learners, Sequence[Item], int], Step],
+    *,
+    others: Sequence[Optimized] = (),
+    per_iteration: int | None = None,
 ) -> dict[str, Artifact]:
-    """Give `make_step` the learners, a batch of `items` and the step's number, and return the adapters."""
+    """Give `make_step` the learners, a batch of `items` and the step's number, and return the adapters.
+
+    `others`, such as critics, are stepped and saved with the learners. An iteration is by default a pass.
+    """
     learners = _learners(training, settings)
-    position = load_checkpoint(training, learners.values())
-    per_pass = math.ceil(len(items) / settings.batch_size)
+    # Agents that share an adapter share its optimizer.
+    distinct = {learner.name: learner for learner in learners.values()}
+    optimized = [*distinct.values(), *others]
+    position = load_checkpoint(training, optimized)
+    per_pass = per_iteration or math.ceil(len(items) / settings.batch_size)
     settings.note_unused(steps, len(items))
     saved = position
     # Where a stopped training should go on from. None while the weights are in the middle of a step.
@@ -112,24 +129,24 @@ def run_loop(
     def save() -> None:
         nonlocal saved
         if restart and restart.updated and restart != saved:
-            save_checkpoint(training, learners.values(), restart)
+            save_checkpoint(training, optimized, restart)
             saved = restart
 
     try:
         with training.progress("Training", steps, position.step) as bar:
             for number in range(position.step + 1, steps + 1):
                 started = time.monotonic()
-                step = make_step(learners, _batch(items, number, settings), number)
+                step = make_step(learners, batch_at(items, number, settings), number)
                 metrics = dict(step.metrics)
                 for update in step.updates:
                     metrics |= update()
-                    metrics |= _clip_gradients(learners, settings, metrics["loss"], number)
+                    metrics |= _clip_gradients(optimized, settings, metrics["loss"], number)
                     # Only now are the last step's weights known to give a finite loss.
                     if position.step - saved.step >= settings.checkpoint_every:
                         save()
                     restart = None
-                    for learner in learners.values():
-                        learner.step()
+                    for one in optimized:
+                        one.step()
                 training.use(step.runs)
                 position = Position(number, position.updated + bool(step.updates))
                 restart = restart if step.broken else position
@@ -146,9 +163,8 @@ def run_loop(
         raise
     if idle := position.step - position.updated:
         logger.warning("%d of %d steps had nothing to learn from, and changed nothing.", idle, position.step)
-    for name, learner in learners.items():
-        learner.save_adapter(training.folder / name)
-    return {name: Artifact("adapter", training.folder / name) for name in learners}
+    artifacts = {name: learner.save(training.folder) for name, learner in distinct.items()}
+    return {agent: artifacts[learner.name] for agent, learner in learners.items()}
 
 
 def _check_progress(step: Step, position: Position, restart: Position | None, patience: int) -> None:
@@ -161,35 +177,41 @@ def _check_progress(step: Step, position: Position, restart: Position | None, pa
 
 
 def _learners(training: Training, settings: LoopSettings) -> Learners:
-    return {
-        agent.name: Learner(
-            agent,
-            rank=settings.lora_rank,
-            alpha=settings.lora_alpha,
-            learning_rate=settings.learning_rate,
-            seed=settings.seed,
-            micro_batch_tokens=settings.micro_batch_tokens,
+    learners: dict[str, Learner] = {}
+    for agent in trainable_agents(training.team):
+        name = (agent.adapter or agent.name).casefold()
+        sharing = next((one for one in learners.values() if one.name.casefold() == name), None)
+        learners[agent.name] = (
+            sharing.shared_with(agent)
+            if sharing
+            else Learner(
+                agent,
+                rank=settings.lora_rank,
+                alpha=settings.lora_alpha,
+                learning_rate=settings.learning_rate,
+                seed=settings.seed,
+                micro_batch_tokens=settings.micro_batch_tokens,
+                full=settings.full,
+            )
         )
-        for agent in trainable_agents(training.team)
-    }
+    return learners
 
 
 def shuffled(items: Sequence[Item], *seed: object) -> list[Item]:
     return random.Random(derive_seed(*seed)).sample(items, len(items))
 
 
-def _batch(items: Sequence[Item], step: int, settings: LoopSettings) -> Sequence[Item]:
+def batch_at(items: Sequence[Item], step: int, settings: LoopSettings) -> Sequence[Item]:
     """A function of the step's number, so that a resumed training needs no saved order."""
     passes, within = divmod(step - 1, math.ceil(len(items) / settings.batch_size))
     start = within * settings.batch_size
     return shuffled(items, settings.seed, "pass", passes)[start : start + settings.batch_size]
 
 
-def _clip_gradients(learners: Learners, settings: LoopSettings, loss: float, step: int) -> Metrics:
-    norms = {
-        f"grad_norm/{name}": learner.clip_gradient(settings.max_grad_norm)
-        for name, learner in learners.items()
-    }
+def _clip_gradients(
+    optimized: Sequence[Optimized], settings: LoopSettings, loss: float, step: int
+) -> Metrics:
+    norms = {f"grad_norm/{one.name}": one.clip_gradient(settings.max_grad_norm) for one in optimized}
     if not all(map(math.isfinite, [loss, *norms.values()])):
         raise NotFinite("The loss or its gradient", step)
     return norms

@@ -33,3 +33,13 @@ def joint_dpo_loss(margins: Tensor, beta: float) -> Tensor:
     rightly pushes none of them further.
     """
     return -logsigmoid(beta * margins.sum(dim=1)).mean()
+
+
+def bradley_terry_loss(winners: Tensor, losers: Tensor) -> Tensor:
+    """A reward model's loss, for its values of each pair's winner and loser."""
+    return -logsigmoid(winners - losers).mean()
+
+
+def critic_loss(value: Tensor, reward: float) -> Tensor:
+    """CoLLM's weight of 0.6 on the squared error."""
+    return 0.6 * (value - reward) ** 2

@@ -1,9 +1,9 @@
 """Preference pairs: from rewards and from stored preferences, and as the tokens that they differ in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, product
 from typing import Literal
 
 from mapl_flow.agent import Agent
@@ -23,16 +23,22 @@ class Pair:
 
 def top_pairs(group: Group, k: int, by: Ranking) -> list[Pair]:
     """The k best pairs, by the winner's reward or by the gap. Ties are no pairs."""
-    rewards = group.rewards
-    ordered = [(w, l) for w, l in permutations(range(len(rewards)), 2) if rewards[w] > rewards[l]]  # noqa: E741
+    return _top(permutations(zip(group.runs, group.rewards, strict=True), 2), k, by)
 
-    def rank(pair: tuple[int, int]) -> tuple[float, float]:
-        won, lost = rewards[pair[0]], rewards[pair[1]]
+
+def best_pairs(ours: Sequence[Run], theirs: Sequence[Run], k: int, by: Ranking) -> list[Pair]:
+    """The k best pairs of one run from each side, whichever side wins."""
+    left, right = ([(run, run.reward) for run in side if run.reward is not None] for side in (ours, theirs))
+    return _top([*product(left, right), *(() if ours is theirs else product(right, left))], k, by)
+
+
+def _top(candidates: Iterable[Sequence[tuple[Run, float]]], k: int, by: Ranking) -> list[Pair]:
+    def rank(pair: Sequence[tuple[Run, float]]) -> tuple[float, float]:
+        (_, won), (_, lost) = pair
         return (won, won - lost) if by == "winner" else (won - lost, won)
 
-    return [
-        Pair(group.runs[won], group.runs[lost]) for won, lost in sorted(ordered, key=rank, reverse=True)[:k]
-    ]
+    ordered = [pair for pair in candidates if pair[0][1] > pair[1][1]]
+    return [Pair(won, lost) for (won, _), (lost, _) in sorted(ordered, key=rank, reverse=True)[:k]]
 
 
 def pairs_by_task(

@@ -1,21 +1,29 @@
 """The clipped policy-gradient objective, for any rule that gives each agent an advantage."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
+import torch
+from pydantic import Field
 from torch import Tensor
 
-from mapl_flow.records import Run
-from mapl_trainers.examples import own_calls, to_example
+from mapl_flow.engine.lora import AgentWeights
+from mapl_flow.engine.sampling import NOT_FINITE
+from mapl_flow.errors import InputError
+from mapl_flow.records import Run, Task, derive_seed
+from mapl_flow.trainer import Training
+from mapl_trainers.examples import own_calls, to_example, trainable_agents
+from mapl_trainers.groups import Group, group_runs
 from mapl_trainers.learner import Learner
-from mapl_trainers.loop import Learners, Metrics
-from mapl_trainers.losses import clipped_policy_loss, kl_penalty
+from mapl_trainers.loop import Learners, LoopSettings, Metrics, NotFinite, Step
+from mapl_trainers.losses import clipped_policy_loss, group_advantages, kl_penalty
 
 
 @dataclass(frozen=True)
 class Episode:
     run: Run
-    advantages: Mapping[str, float]  # by agent
+    advantages: Mapping[str, float]  # by agent, or by a call's id
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,11 @@ class PolicyGradient:
 
     def _backward(self, learner: Learner, ratios: list[Tensor]) -> float:
         agent = learner.agent
-        calls = [(call, e.advantages[agent.name]) for e in self.episodes for call in own_calls(e.run, agent)]
+        calls = [
+            (call, e.advantages[call.id if call.id in e.advantages else agent.name])
+            for e in self.episodes
+            for call in own_calls(e.run, agent)
+        ]
         calls = [
             (call, advantage)
             for call, advantage in calls
@@ -64,3 +76,86 @@ class PolicyGradient:
             return total / len(self.episodes)
 
         return learner.backward(examples, loss)
+
+
+class OnPolicy(LoopSettings):
+    updates: int = Field(default=1, ge=1)
+    """Optimizer steps on each batch."""
+    clip: float = Field(default=0.2, gt=0)
+    """A token's probability ratio is clipped at 1 +- this."""
+    kl: float = Field(default=0.0, ge=0)
+    """The weight of the KL penalty to the starting version."""
+
+    @property
+    def group_size(self) -> int:
+        return self.samples
+
+    def check_can_sample(self, training: Training) -> None:
+        for agent in trainable_agents(training.team):
+            if agent.temperature == 0:
+                raise InputError(
+                    f'Agent "{agent.name}" has temperature 0, so its samples cannot differ and it cannot be '
+                    "trained on them. Raise its temperature, or give it frozen: true."
+                )
+
+    def sample(
+        self,
+        training: Training,
+        learners: Learners,
+        tasks: Sequence[Task],
+        number: int,
+        *,
+        scored: bool = True,
+    ) -> list[Run]:
+        seed, adapters = derive_seed(self.seed, number), adapters_of(learners)
+        runs = training.roll_out(tasks, samples=self.group_size, seed=seed, adapters=adapters, scored=scored)
+        if any(NOT_FINITE in (run.error or "") for run in runs):
+            raise NotFinite("A token's probability", number)
+        return runs
+
+
+class GroupRelative(OnPolicy):
+    """MAGRPO's step: every agent ascends the team's advantage over the other runs of its task."""
+
+    normalize: bool = False
+    """Divide advantages by the group's standard deviation."""
+
+    def step_on_runs(self, learners: Learners, runs: Sequence[Run]) -> Step:
+        """For runs that the present weights have just sampled."""
+        groups, counts = group_runs(runs)
+        metrics = {
+            **mean_scores(runs),
+            "failed": counts.failed,
+            "unrewarded": counts.unrewarded,
+            "tied": counts.tied,
+        }
+        step = self.step_on_groups(learners, groups, fresh=True)
+        return replace(step, metrics=metrics, idle=counts.explain(), broken="reward" not in metrics)
+
+    def step_on_groups(self, learners: Learners, groups: Sequence[Group], *, fresh: bool) -> Step:
+        episodes = []
+        for group in groups:
+            advantages = group_advantages(
+                torch.tensor(group.rewards, dtype=torch.float64), normalize=self.normalize
+            )
+            for run, advantage in zip(group.runs, advantages.tolist(), strict=True):
+                episodes.append(Episode(run, dict.fromkeys(learners, advantage)))
+        updates = [
+            PolicyGradient(learners, episodes, self.clip, self.kl, fresh and not i)
+            for i in range(self.updates)
+        ]
+        return Step(updates if episodes else [], [episode.run for episode in episodes])
+
+
+def adapters_of(learners: Learners) -> dict[str, AgentWeights]:
+    return {name: learner.adapter for name, learner in learners.items()}
+
+
+def mean_scores(runs: Sequence[Run]) -> dict[str, float]:
+    scores = [
+        {"reward": run.reward, **{f"reward/{k}": v for k, v in run.metrics.items()}}
+        for run in runs
+        if run.reward is not None
+    ]
+    names = dict.fromkeys(name for score in scores for name in score)
+    return {name: fmean(score[name] for score in scores if name in score) for name in names}

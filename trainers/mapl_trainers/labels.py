@@ -1,0 +1,123 @@
+"""Labellers: from runs to preference pairs, by a reward, a judge or people's stored preferences."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+
+from pydantic import Field
+
+from mapl_flow.background import DaemonThreads
+from mapl_flow.errors import CallError, InputError
+from mapl_flow.records import Run
+from mapl_flow.rewards import reward_name
+from mapl_flow.trainer import Training
+from mapl_trainers.groups import group_runs
+from mapl_trainers.loop import STEPS, LoopSettings, shuffled
+from mapl_trainers.pairs import Pair, Ranking, pairs_by_task
+
+logger = logging.getLogger(__name__)
+
+_VERDICTS_AT_ONCE = 32
+
+
+def has_judge(training: Training) -> bool:
+    return hasattr(training.team.reward, "compare")
+
+
+def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pair]:
+    """The judge's verdicts, which are also stored. A tie or an unreadable verdict gives no pair."""
+    judge = training.team.reward
+    assert judge
+    usable = [(a, b) for a, b in candidates if a.status == b.status == "ok" and a.output != b.output]
+    pairs: list[Pair] = []
+    lost: Counter[str] = Counter()
+    with training.progress("Judging", len(usable)) as bar:
+        for start in range(0, len(usable), _VERDICTS_AT_ONCE):
+            some = usable[start : start + _VERDICTS_AT_ONCE]
+            asked: list[Future[int | None]] = [
+                DaemonThreads().submit(copy_context().run, judge.compare, a.task, a, b)  # type: ignore[attr-defined]
+                for a, b in some
+            ]
+            for (a, b), future in zip(some, asked, strict=True):
+                try:
+                    verdict = future.result()
+                    lost["it could not be read"] += verdict is None
+                except CallError as error:
+                    verdict = None
+                    lost[str(error)] += 1
+                if verdict:
+                    pairs.append(pair := Pair(a, b) if verdict > 0 else Pair(b, a))
+                    training.store.add_preference(
+                        pair.winner.id, pair.loser.id, source="judge", name=reward_name(judge)
+                    )
+                bar.advance()
+    if missing := lost.total():
+        reason = lost.most_common(1)[0][0].rstrip(".")
+        logger.warning(
+            "%d of %d verdicts are missing. The commonest reason: %s.", missing, len(usable), reason
+        )
+    return pairs
+
+
+def by_task(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    grouped: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        grouped[run.task.id].append(run)
+    return grouped
+
+
+def neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
+    """Each run of a task in one comparison, as each costs a judge two calls."""
+    return [pair for own in by_task(runs).values() for pair in zip(own[::2], own[1::2], strict=False)]
+
+
+class PairSource(LoopSettings):
+    pairs_per_task: int = Field(default=16, ge=1)
+    """How many of the pairs that rewards give are kept for a task. Other preferences are all kept."""
+    rank_pairs_by: Ranking = "winner"
+    """Keep the pairs with the best winner, or with the widest gap."""
+
+    @property
+    def most_tasks(self) -> int:
+        return (self.steps or STEPS) * self.batch_size
+
+    def offline_pairs(self, training: Training, algorithm: str) -> dict[str, list[Pair]]:
+        """By task: from logged runs, or from runs of the starting version that are made once."""
+        runs = self._runs(training)
+        groups, counts = group_runs(runs, self.reward_source)
+        preferences = training.store.preferences(team=training.team.name)
+        if pairs := pairs_by_task(runs, groups, preferences, self.pairs_per_task, self.rank_pairs_by):
+            return pairs
+        undecided = has_judge(training) and training.tasks is not None and counts.failed < counts.runs
+        why = (
+            "The judge preferred no run in both orders. Check its rubric." if undecided else counts.explain()
+        )
+        raise InputError(
+            f'Team "{training.team.name}" has no pair of runs that {algorithm} can learn from. {why}'
+        )
+
+    def _runs(self, training: Training) -> list[Run]:
+        if training.tasks is None:
+            return training.logged_runs()
+        if training.checkpoint.exists():
+            start = training.team._version_name
+            return list(training.store.runs(training=training.id, version=start, calls=False))
+        training.require_reward()
+        tasks = shuffled(training.tasks, self.seed, "collect")[: self.most_tasks]
+        self.note_unused(self.steps or STEPS, len(training.tasks))
+        judge = has_judge(training)
+        with training.progress("Collecting runs", len(tasks) * self.samples) as bar:
+            collect = partial(
+                training.roll_out, samples=self.samples, seed=self.seed, bar=bar, scored=not judge
+            )
+            trial = self.patience * self.batch_size
+            runs = collect(tasks[:trial])
+            # If those give no pair, the rest would only make the user wait for the same message.
+            if tasks[trial:] and (judge or group_runs(runs)[0]):
+                runs += collect(tasks[trial:])
+        if judge:
+            judged(training, neighbours(runs))
+        return runs

@@ -1,0 +1,90 @@
+"""MAPL (arXiv 2609.32827): MADPO or MARLHF, iterated on fresh comparisons with a comparator."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from mapl_flow.errors import InputError
+from mapl_flow.records import Task
+from mapl_flow.trainer import Training
+from mapl_flow.versions import Artifact
+from mapl_trainers.buffers import Buffer
+from mapl_trainers.comparators import CENTRALIZED, CURRENT
+from mapl_trainers.joint_dpo import JointDPO, task_pairs
+from mapl_trainers.labels import PairSource
+from mapl_trainers.loop import STEPS, Learners, Step, run_loop
+from mapl_trainers.reward_models import RewardModelling
+from mapl_trainers.rounds import Rounds
+
+logger = logging.getLogger(__name__)
+
+
+class MAPL(JointDPO, RewardModelling, PairSource):
+    """Iterated preference learning: compare fresh runs with a comparator's, and train on a buffer of pairs."""
+
+    objective: Literal["madpo", "marlhf"] = "madpo"
+    """What learns from the buffer."""
+    iterations: int = Field(default=4, ge=1)
+    """Rounds of comparing. They share the steps."""
+    samples: int = Field(default=20, ge=1)
+    """Runs of each task by the team in a round, and as many by the comparator."""
+    policy_samples: int = Field(default=6, ge=2)
+    """With marlhf, the runs of each task in a policy step."""
+    pairs_per_task: int = Field(default=4, ge=1)
+    """The top k: how many of a task's pairs enter the buffer. A judge's are all kept."""
+    buffer: Buffer = "decay"
+    """Which rounds' pairs are trained on."""
+    decay: float = Field(default=0.8, gt=0, le=1)
+    """With the decay buffer, a round's weight is this to the power of its age."""
+    nearest: int = Field(default=2, ge=1)
+    """With the nearest-k buffer, how many rounds are kept."""
+    comparator: str = Field(default=CURRENT, min_length=1)
+    """current, previous (the team one round ago), a version, a local/ model or an API model."""
+    comparator_api_base: str | None = None
+    """The server of an API comparator. Its key comes from the environment."""
+    paradigm: Literal["dec-dec", "cen-cen", "dec-cen"] | None = None
+    """Whether the agents, and then the comparator, are decentralized or centralized. By default as the team is."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gentler_for_madpo(cls, given: Any) -> Any:
+        dpo = isinstance(given, dict) and given.get("objective", "madpo") == "madpo" and not given.get("full")
+        return {"learning_rate": 2e-4, **given} if dpo else given
+
+    @property
+    def group_size(self) -> int:
+        return self.policy_samples
+
+    def fit(self, training: Training) -> Mapping[str, Artifact]:
+        training.require_reward()
+        self._set_paradigm(training)
+        self.check_can_sample(training)
+        steps = self.steps or STEPS
+        rounds = Rounds(self, training, math.ceil(steps / self.iterations), steps)
+
+        def make_step(learners: Learners, batch: Sequence[Task], number: int) -> Step:
+            iteration, within = divmod(number - 1, rounds.length)
+            metrics = rounds.compare(iteration, learners)
+            if self.objective == "marlhf":
+                step = self.step_on_scores(training, learners, batch, number, rounds.reward_model(iteration))
+            else:
+                drawn = rounds.sample(iteration)[within * self.batch_size :][: self.batch_size]
+                usable = [own for pairs in drawn if (own := task_pairs(training, pairs, rounds.skipped))]
+                step = replace(self.preference_step(learners, usable), idle=rounds.why_empty)
+            return replace(step, metrics={**metrics, **step.metrics, "iteration": iteration + 1})
+
+        artifacts = run_loop(training, self, rounds.tasks, steps, make_step, per_iteration=rounds.length)
+        return artifacts | rounds.finish()
+
+    def _set_paradigm(self, training: Training) -> None:
+        centralized = training.team._roles != list(training.team.agents)
+        if centralized and self.paradigm not in (None, "cen-cen"):
+            raise InputError(f"The team is centralized, so its paradigm is cen-cen and not {self.paradigm}.")
+        if self.paradigm == "cen-cen" and not centralized:
+            training.restructure(CENTRALIZED)
+        if self.paradigm == "dec-cen":
+            logger.warning("In the MAPL paper, dec-cen was usually the worst of the three paradigms.")

@@ -1,0 +1,28 @@
+"""MARLHF (arXiv 2609.32827): a reward model from preferences, and then MAGRPO on its scores."""
+
+from collections.abc import Mapping, Sequence
+
+from mapl_flow.records import Task
+from mapl_flow.trainer import Training
+from mapl_flow.versions import Artifact
+from mapl_trainers.labels import PairSource
+from mapl_trainers.loop import STEPS, Learners, Step, run_loop, shuffled
+from mapl_trainers.reward_models import REWARD_MODEL, RewardModelling
+
+
+class MARLHF(RewardModelling, PairSource):
+    """A reward model from logged rewards and preferences, or from --tasks, and then MAGRPO on it."""
+
+    def fit(self, training: Training) -> Mapping[str, Artifact]:
+        self.check_can_sample(training)
+        by_task = self.offline_pairs(training, "marlhf")
+        groups = [by_task[task] for task in shuffled(sorted(by_task), self.seed, "choose")]
+        folder = training.folder / REWARD_MODEL
+        model = self.reward_model_of(training, self.split(groups), folder)
+        tasks = training.tasks or [pairs[0].winner.task for pairs in groups]
+
+        def make_step(learners: Learners, batch: Sequence[Task], number: int) -> Step:
+            return self.step_on_scores(training, learners, batch, number, model)
+
+        adapters = run_loop(training, self, tasks, self.steps or STEPS, make_step)
+        return {**adapters, REWARD_MODEL: Artifact(REWARD_MODEL, folder)}

@@ -1,0 +1,159 @@
+"""MAPL's rounds: the runs of the team and its comparator, their labels, and the buffer."""
+
+import json
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mapl_flow.errors import InputError
+from mapl_flow.records import Run, Task, derive_seed
+from mapl_flow.team import Team
+from mapl_flow.trainer import Training
+from mapl_flow.versions import Artifact
+from mapl_trainers.buffers import draw, iteration_weights
+from mapl_trainers.comparators import PREVIOUS, as_ours, at_checkpoint, fixed_comparator
+from mapl_trainers.groups import group_runs
+from mapl_trainers.joint_dpo import reasons
+from mapl_trainers.labels import by_task, has_judge, judged, neighbours
+from mapl_trainers.loop import Learners, batch_at
+from mapl_trainers.pairs import Pair, best_pairs, pairs_by_task
+from mapl_trainers.policy_gradient import adapters_of, mean_scores
+from mapl_trainers.reward_models import REWARD_MODEL, Fitted, Groups, Split
+
+if TYPE_CHECKING:
+    from mapl_trainers.mapl import MAPL
+
+logger = logging.getLogger(__name__)
+
+
+class Rounds:
+    """Each round's pairs and models are files, so that a resumed training pays for none of them twice."""
+
+    def __init__(self, settings: "MAPL", training: Training, length: int, steps: int) -> None:
+        self._settings, self._training, self.length, self._steps = settings, training, length, steps
+        self._folder = training.folder / "(rounds)"
+        self._fixed = fixed_comparator(
+            training,
+            settings.comparator,
+            settings.comparator_api_base,
+            centralize=settings.paradigm == "dec-cen",
+        )
+        stated = training.store.preferences(team=training.team.name)
+        logged = training.logged_runs(score=False) if stated or not training.tasks else []
+        self._stated = list(pairs_by_task(logged, [], stated, 1, "winner").values())
+        self.tasks = training.tasks or [own[0].task for _, own in sorted(by_task(logged).items())]
+        if not self.tasks:
+            raise InputError(
+                f'Team "{training.team.name}" has no logged runs to take tasks from. Give --tasks.'
+            )
+        self.skipped: Counter[str] = Counter()
+        self.why_empty = "The buffer holds no pair."
+        self.pairs, self.sample = cache(self._pairs), cache(self._sample)
+        self._fitted: tuple[int, Fitted] | None = None
+
+    def compare(self, iteration: int, learners: Learners) -> dict[str, float]:
+        """Make a round's runs and label them, once. Returns its metrics."""
+        file = self._folder / f"{iteration}.json"
+        if not file.exists():
+            first = iteration * self.length + 1
+            numbers = range(first, min(first + self.length, self._steps + 1))
+            tasks = list({t.id: t for n in numbers for t in batch_at(self.tasks, n, self._settings)}.values())
+            ours, theirs = self._runs(iteration, tasks, learners)
+            groups = self._label(ours, theirs, seeding=iteration == 0)
+            metrics = {**mean_scores(ours), **{f"comparator/{k}": v for k, v in mean_scores(theirs).items()}}
+            ids = [[(pair.winner.id, pair.loser.id) for pair in pairs] for pairs in groups]
+            self._folder.mkdir(exist_ok=True)
+            file.with_suffix(".partial").write_text(json.dumps({"pairs": ids, "metrics": metrics}))
+            file.with_suffix(".partial").replace(file)
+        return {f"round/{key}": value for key, value in json.loads(file.read_text())["metrics"].items()}
+
+    def _runs(self, iteration: int, tasks: Sequence[Task], learners: Learners) -> tuple[list[Run], list[Run]]:
+        settings, training = self._settings, self._training
+        comparator = self._fixed or self._previous(iteration, learners)
+        with training.progress(f"Round {iteration + 1}", 2 * len(tasks) * settings.samples) as bar:
+            roll_out = partial(training.roll_out, tasks, bar=bar, scored=not has_judge(training))
+            seed = derive_seed(settings.seed, "round", iteration)
+            if not comparator:
+                # In one job, so that a task's prompts are read once.
+                both = roll_out(samples=2 * settings.samples, seed=seed, adapters=adapters_of(learners))
+                return both[::2], both[1::2]
+            ours = roll_out(samples=settings.samples, seed=seed, adapters=adapters_of(learners))
+            theirs = roll_out(samples=settings.samples, seed=derive_seed(seed), team=comparator)
+        return ours, as_ours(training, theirs, by_task(ours)) if settings.paradigm == "dec-cen" else theirs
+
+    def _previous(self, iteration: int, learners: Learners) -> Team | None:
+        if self._settings.comparator != PREVIOUS:
+            return None
+        for learner in learners.values():
+            learner.save(self._folder / f"team-{iteration}")
+        earlier = self._folder / f"team-{max(iteration - 1, 0)}"
+        return at_checkpoint(
+            self._training.team, {name: earlier / one.name for name, one in learners.items()}
+        )
+
+    def _label(self, ours: Sequence[Run], theirs: Sequence[Run], *, seeding: bool) -> Groups:
+        """The buffer is seeded with pairs from the team alone, where the comparator is another."""
+        settings, own, other = self._settings, by_task(ours), by_task(theirs)
+        alone = seeding and self._fixed is not None
+        if has_judge(self._training):
+            candidates = [pair for task in own for pair in zip(own[task], other[task], strict=False)]
+            pairs = judged(self._training, [*candidates, *(neighbours(ours) if alone else ())])
+            self.why_empty = "The judge preferred no run in both orders. Check its rubric."
+        else:
+            top = partial(best_pairs, k=settings.pairs_per_task, by=settings.rank_pairs_by)
+            pairs = [
+                p for task in own for side in [other, own][: 1 + alone] for p in top(own[task], side[task])
+            ]
+            self.why_empty = group_runs([*ours, *theirs])[1].explain()
+        return [found for task in own if (found := [pair for pair in pairs if pair.winner.task.id == task])]
+
+    def _pairs(self, iteration: int) -> Groups:
+        run = cache(lambda run_id: replace(self._training.store.run(run_id), calls=(), _start=None))
+        ids = json.loads((self._folder / f"{iteration}.json").read_text())["pairs"]
+        groups = [[Pair(run(winner), run(loser)) for winner, loser in pairs] for pairs in ids]
+        return [*groups, *(self._stated if iteration == 0 else ())]
+
+    def _draw(self, by_age: Sequence[Groups], count: int) -> Groups:
+        settings = self._settings
+        weights = iteration_weights(
+            settings.buffer, len(by_age), nearest=settings.nearest, decay=settings.decay
+        )
+        return draw(by_age, weights, count, settings.seed, "buffer", len(by_age))
+
+    def _sample(self, iteration: int) -> Groups:
+        by_age = [self.pairs(i) for i in range(iteration, -1, -1)]
+        return self._draw(by_age, self.length * self._settings.batch_size)
+
+    def reward_model(self, iteration: int) -> Fitted:
+        """Each round goes on from the last one's reward model."""
+        if not self._fitted or self._fitted[0] != iteration:
+            before = self.reward_model(iteration - 1) if iteration else None
+            by_age = [self.pairs(i) for i in range(iteration, -1, -1)]
+            if not (every := [pairs for groups in by_age for pairs in groups]):
+                raise InputError(f"The reward model has no pair to learn from. {self.why_empty}")
+            held_out = self._settings.split(every).held_out
+            train = [[pairs for pairs in groups if pairs not in held_out] for groups in by_age]
+            drawn = self._draw(train, max(map(len, train))) or [pairs for groups in train for pairs in groups]
+            folder = self._folder / f"{REWARD_MODEL}-{iteration}"
+            self._fitted = (
+                iteration,
+                self._settings.reward_model_of(self._training, Split(drawn, held_out), folder, before),
+            )
+        return self._fitted[1]
+
+    def finish(self) -> dict[str, Artifact]:
+        if self.skipped:
+            logger.warning("%s", reasons(self.skipped))
+        kept: dict[str, Artifact] = {}
+        if self._settings.objective == "marlhf":
+            last = self._folder / f"{REWARD_MODEL}-{(self._steps - 1) // self.length}"
+            kept[REWARD_MODEL] = Artifact(
+                REWARD_MODEL, Path(last.replace(self._training.folder / REWARD_MODEL))
+            )
+        shutil.rmtree(self._folder)
+        return kept
