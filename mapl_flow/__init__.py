@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mapl_flow.hooks import Hooks
     from mapl_flow.recording import record
     from mapl_flow.records import Call, Feedback, Preference, Run, Score, Task
+    from mapl_flow.rewards.judge import Judge
     from mapl_flow.sandbox import is_live
     from mapl_flow.store import Store
     from mapl_flow.tasks import read_tasks
@@ -33,6 +34,7 @@ __all__ = [
     "Feedback",
     "Hooks",
     "InputError",
+    "Judge",
     "MaplFlowError",
     "Preference",
     "Run",
@@ -59,7 +61,7 @@ __all__ = [
 _MODULES = (
     *("errors", "records", "versions", "hooks", "tasks", "store"),
     *("agent", "recording", "sandbox", "choices", "team", "team_file", "evaluation", "trainer", "training"),
-    *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting"),
+    *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting", "rewards.judge"),
 )
 
 

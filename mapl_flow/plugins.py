@@ -39,7 +39,14 @@ def load_plugin(group: Group, name: str) -> Any:
 
 
 def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
-    """A reward from its registered name or from `file.py:function`. A function is returned as it is."""
+    """A reward from its registered name, `file.py:function` or a judge's YAML file. A function is kept."""
+    if isinstance(reward, str) and reward.lower().endswith((".yaml", ".yml")):
+        # team_file imports this module.
+        from mapl_flow.team_file import load_judge
+
+        return load_judge(folder / Path(reward).expanduser())
+    if isinstance(reward, dict):
+        raise InputError("A reward is a function, and not a dict. For a judge, give Judge(model, rubric).")
     if isinstance(reward, str):
         reward = load_target(reward, folder) if ".py" in reward else load_plugin("rewards", reward)
     if not callable(reward):

@@ -14,6 +14,7 @@ from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, SettingError, describe, last_line, suggest
 from mapl_flow.plugins import load_hook, load_plugin, load_reward, plugin_names
 from mapl_flow.rewards import Reward
+from mapl_flow.rewards.judge import Judge
 from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.store import StoreLike
 from mapl_flow.targets import is_target, load_target
@@ -33,6 +34,14 @@ def load_team(
     """The team that a file describes, at a version. Paths in the file are relative to it."""
     team = _TeamFile(Path(path)).team()
     return team if version is None else team.with_version(version, store)
+
+
+def load_judge(path: Path) -> Judge:
+    """The judge in a file that holds what a team file has under "reward"."""
+    file = _TeamFile(path, expected='a judge\'s file. Give it "model:" and "rubric:"')
+    if "agents" in file._top or "reward" in file._top:
+        raise InputError(f'{path} is not a judge\'s file, which has "model:" and "rubric:" at its top level.')
+    return file.judge(file._top, None)
 
 
 class _Section(dict[str, Any]):
@@ -66,7 +75,9 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 
 
 class _TeamFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(
+        self, path: Path, expected: str = "a team file. Write a working one with: mapl-flow init"
+    ) -> None:
         self._path = path
         if ".py:" in path.name or path.suffix == ".py":
             raise InputError(f'{path} is not a team file. Write a YAML file with "graph: file.py:function".')
@@ -83,14 +94,12 @@ class _TeamFile:
                 f"{place} is not valid YAML: {getattr(error, 'problem', error)}. {fix}"
             ) from error
         if not isinstance(self._top, _Section):
-            raise InputError(f"{path} is not a team file. Write a working one with: mapl-flow init")
+            raise InputError(f"{path} is not {expected}")
 
     def team(self) -> Team:
         self._refuse_misspelt_team_keys()
         agents = self._agents()
-        with self._at("reward"):
-            target = self._typed("reward", str, "a name, or file.py:function")
-            reward = load_reward(target, self._path.parent) if target else None
+        reward = self._reward()
         with self._at("hooks"):
             targets = self._typed("hooks", list, "a list of file.py:Class") or []
             hooks = tuple(load_hook(str(target), self._path.parent) for target in targets)
@@ -111,6 +120,27 @@ class _TeamFile:
         with self._at("resume"):
             team._resume = self._loaded(self._top.get("resume"))
         return team
+
+    def _reward(self) -> Reward | None:
+        given = self._top.get("reward")
+        if isinstance(given, _Section):
+            return self.judge(given, self._top.lines["reward"])
+        with self._at("reward"):
+            # The value is not quoted, as it may be a judge's settings with a key among them.
+            if not isinstance(given, str | None):
+                raise InputError(
+                    '"reward" must be a name, file.py:function, or a judge\'s "model" and "rubric".'
+                )
+            return load_reward(given, self._path.parent) if given else None
+
+    def judge(self, section: _Section, line: int | None) -> Judge:
+        settings: dict[str, Any] = {"model": None, "rubric": None, **section}
+        if isinstance(settings["model"], str):
+            settings["model"] = self._resolve(settings["model"])
+        try:
+            return Judge(**settings)
+        except SettingError as error:
+            raise self._error(section.lines.get(error.key, line), str(error)) from error
 
     def _of_structure(
         self, name: str, agents: list[Agent], reward: Reward | None, options: dict[str, Any]

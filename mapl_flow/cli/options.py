@@ -23,7 +23,11 @@ Samples = Annotated[int, Option(metavar="G", min=1, help="Runs of each task.")]
 Concurrency = Annotated[int, Option(metavar="N", min=1, help="Runs in progress at once.")]
 RewardName = Annotated[
     str | None,
-    Option("--reward", metavar="NAME", help="Score with this reward or file.py:function, not the team's."),
+    Option(
+        "--reward",
+        metavar="NAME",
+        help="A reward, file.py:function or a judge's .yaml file, in place of the team's.",
+    ),
 ]
 StoreUrl = Annotated[
     str | None,

@@ -11,7 +11,7 @@ from typing import Any
 
 from mapl_flow.background import run_on_loop
 from mapl_flow.errors import InputError, describe, last_line
-from mapl_flow.records import Feedback, Run, Score, Task, digest
+from mapl_flow.records import Feedback, Run, Score, Source, Task, digest
 
 Reward = Callable[[Task, Run], float | Score | Awaitable[float | Score | None] | None]
 
@@ -33,8 +33,11 @@ def reward_name(reward: Reward) -> str:
     """The name that a reward's values are stored under, such as `tldr@3fa9c2`.
 
     It ends in a hash of the function's own code and its simple arguments. Two lambdas, or a function
-    before and after an edit, are different rewards, whose values must not be compared.
+    before and after an edit, are different rewards, whose values must not be compared. A judge
+    names itself.
     """
+    if name := getattr(reward, "judge_name", None):
+        return str(name)
     inner = getattr(reward, "func", reward)
     function = _function_of(reward)
     settings = [*getattr(reward, "args", ()), *getattr(reward, "keywords", {}).values()]
@@ -42,6 +45,10 @@ def reward_name(reward: Reward) -> str:
     simple = [value for value in settings if isinstance(value, str | int | float)]
     code = _content(getattr(function, "__code__", None))
     return f"{getattr(inner, '__name__', type(inner).__name__)}@{digest([code, simple])[:6]}"
+
+
+def reward_source(reward: Reward) -> Source:
+    return "judge" if hasattr(reward, "judge_name") else "function"
 
 
 def _function_of(reward: Reward) -> Any:
@@ -52,7 +59,7 @@ def _function_of(reward: Reward) -> Any:
 
 def is_scored(feedback: Feedback) -> bool:
     """Whether `score` made it, and not a caller of `add_reward`."""
-    return feedback.source == "function" and bool(re.search(r"@[0-9a-f]{6}$", feedback.name or ""))
+    return feedback.source != "person" and bool(re.search(r"@[0-9a-f]{6}$", feedback.name or ""))
 
 
 def _content(value: Any) -> Any:
@@ -62,21 +69,24 @@ def _content(value: Any) -> Any:
     return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
-def score(reward: Reward, run: Run) -> Feedback:
-    """Apply a reward. Whatever goes wrong, the value is missing and never 0."""
-    name = reward_name(reward)
+def score(reward: Reward, run: Run, *, fatal: tuple[type[Exception], ...] = ()) -> Feedback:
+    """Apply a reward. Whatever goes wrong, short of a `fatal` error, the value is missing and never 0."""
+    name, source = reward_name(reward), reward_source(reward)
     try:
         result: Any = reward(run.task, run)
         if inspect.iscoroutine(result):
             result = run_on_loop("rewards", result).result()
         if result is None:
-            return Feedback(None, "function", name)
+            return Feedback(None, source, name)
         if not isinstance(result, Score):
             result = Score(result)
         metrics = {str(key): finite(value, f'The metric "{key}"') for key, value in result.metrics.items()}
-        return Feedback(finite(result.value, "A reward"), "function", name, metrics=metrics)
+        return Feedback(finite(result.value, "A reward"), source, name, metrics=metrics)
+    except fatal:
+        raise
     except (Exception, SystemExit) as error:
-        return Feedback(None, "function", name, error=describe(error) + _place(error, reward))
+        place = _place(error, reward) if source == "function" else ""
+        return Feedback(None, source, name, error=describe(error) + place)
 
 
 def _place(error: BaseException, reward: Reward) -> str:

@@ -1,0 +1,26 @@
+"""Judges' behaviour, for the loopback provider."""
+
+import re
+
+
+def prompt_of(request):
+    return request["messages"][-1]["content"]
+
+
+def answers_in(request):
+    return [text for _, text in re.findall(r"<(answer[\w-]+)>\n(.*?)\n</\1>", prompt_of(request), re.DOTALL)]
+
+
+def verdict(request, value):
+    """The line that the judge was asked to end with."""
+    label = re.findall(r'end with the line "(.+?): [NX]"', prompt_of(request))[-1]
+    return f"{label}: {value}"
+
+
+def by_length(request):
+    """One point for each character, and the longer of two answers wins."""
+    lengths = [len(answer) for answer in answers_in(request)]
+    if len(lengths) == 1:
+        return verdict(request, min(lengths[0], 10))
+    a, b = lengths
+    return verdict(request, "A" if a > b else "B" if b > a else "tie")
