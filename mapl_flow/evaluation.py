@@ -11,7 +11,7 @@ from mapl_flow.progress import ProgressBar
 from mapl_flow.records import CONCURRENCY, Run, Task, digest
 from mapl_flow.rewards import Reward
 from mapl_flow.rollouts import Rollouts
-from mapl_flow.store import StoreLike, as_store
+from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.tally import Tally
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team, with_reward
@@ -87,9 +87,8 @@ def evaluate(
     team.check(chosen)
 
     def run(one: Team) -> Evaluation:
-        with ProgressBar(f"Evaluating {one._version_name}", len(chosen) * samples, show=progress) as bar:
-            runs = tuple(Rollouts(one, chosen, store, "eval", samples, seed, None, concurrency, bar.add_run))
-        return _summarize(one, chosen, runs)
+        runs = evaluation_runs(one._version_name, one, chosen, store, samples, seed, concurrency, progress)
+        return summarize_runs(one._version_name, one, chosen, runs)
 
     result = run(ours)
     if not theirs:
@@ -98,10 +97,24 @@ def evaluate(
     return replace(result, against=other, difference=paired_difference(result.runs, other.runs))
 
 
-def _summarize(team: Team, tasks: Sequence[Task], runs: tuple[Run, ...]) -> Evaluation:
+def evaluation_runs(
+    label: str,
+    team: Team,
+    tasks: Sequence[Task],
+    store: Store,
+    samples: int,
+    seed: int,
+    concurrency: int,
+    progress: bool,
+) -> tuple[Run, ...]:
+    with ProgressBar(f"Evaluating {label}", len(tasks) * samples, show=progress) as bar:
+        return tuple(Rollouts(team, tasks, store, "eval", samples, seed, None, concurrency, bar.add_run))
+
+
+def summarize_runs(label: str, team: Team, tasks: Sequence[Task], runs: tuple[Run, ...]) -> Evaluation:
     tally, values = Tally(runs), _per_task(runs)
     if None not in values:
-        raise MaplFlowError(" ".join([f"No run of {team._version_name} could be scored.", *tally.problems()]))
+        raise MaplFlowError(" ".join([f"No run of {label} could be scored.", *tally.problems()]))
     tally.warn()
     seen = len({digest(task.input) for task in tasks} & set(team.version.inputs if team.version else ()))
     if seen:

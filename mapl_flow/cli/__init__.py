@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mapl_flow.cli import browse, counterfactual, demo, evaluate, examples, graph, run, train
+from mapl_flow.cli import browse, compare, counterfactual, demo, evaluate, examples, graph, run, score, train
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.errors import InputError, MaplFlowError
 
@@ -19,10 +19,12 @@ app.command()(run.run)
 app.command()(graph.graph)
 app.add_typer(browse.runs, name="runs")
 app.command()(run.feedback)
+app.command()(score.score)
 app.command()(counterfactual.replay)
 app.command()(counterfactual.credit)
 app.add_typer(train.app, name="train")
 app.command("eval")(evaluate.evaluate)
+app.command()(compare.compare)
 app.command()(browse.plugins)
 
 

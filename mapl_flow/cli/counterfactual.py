@@ -1,11 +1,11 @@
 """`replay` and `credit`."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from mapl_flow.cli import options
+from mapl_flow.cli.logged import NEWEST, ask, newest
 from mapl_flow.cli.printing import (
     clip,
     command,
@@ -19,15 +19,12 @@ from mapl_flow.cli.printing import (
     terminal_width,
     whole_run,
 )
-from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.errors import MaplFlowError
 from mapl_flow.records import CONCURRENCY, Call, Run
 from mapl_flow.targets import load_target
 
 if TYPE_CHECKING:
-    from mapl_flow import Credit, Store
-    from mapl_flow.counterfactual.ablations import Plan
-
-_NEWEST = 100
+    from mapl_flow import Credit
 
 _Redact = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="The function that the runs were redacted with.")
@@ -124,7 +121,7 @@ def credit(
         list[str] | None, Option(metavar="NAME", help="Only this agent. Can be repeated.")
     ] = None,
     samples: Annotated[int, Option(metavar="G", min=1, help="Replays to average for each change.")] = 1,
-    limit: Annotated[int, Option(metavar="N", min=1, help="Take the newest N runs.")] = _NEWEST,
+    limit: Annotated[int, Option(metavar="N", min=1, help="Take the newest N runs.")] = NEWEST,
     team_name: Annotated[
         str | None, Option("--team", metavar="NAME", help="The name that the runs were recorded under.")
     ] = None,
@@ -150,7 +147,7 @@ def credit(
         "origin": origin,
         "tag": tag,
     }
-    runs = [opened.run(one) for one in run_ids] if run_ids else _newest(opened, filters, limit)
+    runs = [opened.run(one) for one in run_ids] if run_ids else newest(opened, filters, limit)
     speakers = {call.agent for run in runs for call in run.calls if call.kind == "model"}
     texts = [options.typed(text) for text in baseline or ()]
     own = {
@@ -165,7 +162,7 @@ def credit(
         rule=rule,
         agents=agent,
         samples=samples,
-        confirm=None if yes else _ask,
+        confirm=None if yes else ask,
         seed=seed,
         concurrency=concurrency,
         **_functions(redact=redact, normalize=normalize),
@@ -176,33 +173,6 @@ def credit(
         _show_credit(result, rule, common)
     if not result:
         raise MaplFlowError("No agent's credit could be measured.")
-
-
-def _newest(store: "Store", filters: dict[str, Any], limit: int) -> list[Run]:
-    runs = list(store.runs(**filters, limit=limit, newest_first=True))
-    if not runs:
-        teams = store._teams()
-        fix = "Check the filters." if filters["team"] in teams else "Record some, or use: mapl-flow run"
-        if teams and filters["team"] not in teams:
-            fix = f"It has runs of: {', '.join(teams)}. Choose one with --team."
-        raise InputError(
-            f'{store._database.name} has no {filters["origin"]} run of "{filters["team"]}". {fix}'
-        )
-    return runs
-
-
-def _ask(plan: "Plan") -> bool:
-    if not plan.uses_api:
-        return True
-    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    try:
-        answer = sys.stdin.readline()
-    except (OSError, ValueError, AttributeError):
-        answer = ""
-    if not answer:
-        note()
-        raise InputError("These calls may cost money, and nobody answered. To make them, add --yes.")
-    return answer.strip().lower() in ("y", "yes")
 
 
 def _show_credit(result: "Credit", rule: str, baseline: str) -> None:

@@ -83,12 +83,11 @@ def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
         else:
             table([("metric", result.version), *((name, number(result.metrics[name])) for name in names)])
     if other and gain and gain.ci95:
-        low, high = gain.ci95
-        verdict = (
-            "scores higher than"
-            if low > 0
-            else "scores lower than"
-            if high < 0
-            else "cannot be told apart from"
-        )
-        say(f"\nOn these tasks, {result.version} {verdict} {other.version}.")
+        say(f"\nOn these tasks, {result.version} {standing(gain.ci95)} {other.version}.")
+
+
+def standing(difference: tuple[float, float]) -> str:
+    low, high = difference
+    return (
+        "scores higher than" if low > 0 else "scores lower than" if high < 0 else "cannot be told apart from"
+    )

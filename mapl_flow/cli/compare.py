@@ -1,0 +1,107 @@
+"""`compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.evaluate import standing
+from mapl_flow.cli.printing import interval, number, say, say_json, table
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.records import CONCURRENCY
+from mapl_flow.versions import LATEST
+
+if TYPE_CHECKING:
+    from mapl_flow import Store, Team
+    from mapl_flow.comparison import Comparison, Entry
+
+
+def compare(
+    teams: Annotated[
+        list[str],
+        Argument(
+            metavar="TEAM[@VERSION]...", help="Two or more team files, by default at their newest versions."
+        ),
+    ],
+    tasks: Annotated[Path, Option(metavar="FILE", help="Tasks that training has not seen.")],
+    input_field: options.InputField = None,
+    skip: options.Skip = 0,
+    limit: options.Limit = None,
+    samples: options.Samples = 1,
+    reward: options.RewardName = None,
+    seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
+    concurrency: options.Concurrency = CONCURRENCY,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Score several teams or versions on the same tasks, beside their tokens, cost and latency."""
+    from mapl_flow import Store, read_tasks
+    from mapl_flow.comparison import compare_teams
+
+    opened = Store(store)
+    result = compare_teams(
+        _load(teams, opened),
+        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit),
+        reward=reward,
+        store=opened,
+        samples=samples,
+        seed=seed,
+        concurrency=concurrency,
+    )
+    if json:
+        rows = [{key: value for key, value in vars(one).items() if key != "runs"} for one in result.teams]
+        say_json({"reward": result.reward, "teams": rows})
+    else:
+        _show(result)
+    if unscored := [one.label for one in result.teams if one.mean is None]:
+        raise MaplFlowError(f"There is no score for {', '.join(unscored)}.")
+
+
+def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
+    from mapl_flow import load_team
+
+    teams: dict[str, Team] = {}
+    seen: set[tuple[Path, str]] = set()
+    for text in given:
+        file, _, version = text.rpartition("@")
+        # A path may have an @ of its own.
+        if not file or "/" in version or Path(text).is_file():
+            file, version = text, LATEST
+        team = load_team(file, version=version, store=store)
+        label, identity = f"{file}@{team._version_name}", (Path(file).resolve(), team._version_name)
+        if identity in seen:
+            raise InputError(
+                f"{label} is given twice. Without @VERSION a team is at its newest version, "
+                "and the untrained one is @base."
+            )
+        seen.add(identity)
+        teams[label] = team
+    return teams
+
+
+def _show(result: "Comparison") -> None:
+    first, *others = result.teams
+    say(f"Scored by {result.reward}. Tokens, cost and latency are for one run.\n")
+    head = ("team", "tasks", "failed", "reward", "95% interval", "difference", "95% interval")
+    table([(*head, "tokens", "cost", "latency"), *(_row(one, first=one is first) for one in result.teams)])
+    remarks = [
+        f"{one.label} {standing(one.difference.ci95)} {first.label}, on {one.difference.n} tasks."
+        for one in others
+        if one.difference and one.difference.ci95
+    ]
+    if remarks:
+        say("\n" + "\n".join(remarks))
+
+
+def _row(one: "Entry", *, first: bool) -> tuple[str, ...]:
+    from mapl_flow.counterfactual.summary import dollars
+
+    gap, blank = one.difference, "" if first else "-"
+    return (
+        *(one.label, str(one.n), str(one.failed), number(one.mean), interval(one.ci95)),
+        *((f"{gap.mean:+.3f}", interval(gap.ci95, "+")) if gap else (blank, blank)),
+        "-" if one.tokens is None else f"{one.tokens:,.0f}",
+        "-" if one.cost is None else dollars(one.cost),
+        "-" if one.latency is None else f"{one.latency:.2f} s",
+    )

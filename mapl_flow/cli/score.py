@@ -1,0 +1,112 @@
+"""`score`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from mapl_flow.cli import logged, options
+from mapl_flow.cli.printing import interval, note, number, say, say_json
+from mapl_flow.errors import MaplFlowError
+
+if TYPE_CHECKING:
+    from mapl_flow.agreement import PreferenceAgreement, RatingAgreement
+    from mapl_flow.evaluation import Interval
+    from mapl_flow.scoring import Scoring
+
+
+def score(
+    team_file: options.TeamFile,
+    run_ids: Annotated[
+        list[str] | None, Argument(metavar="[RUN]...", help="By default the team's newest live runs.")
+    ] = None,
+    reward: options.RewardName = None,
+    limit: Annotated[int, Option(metavar="N", min=1, help="Take the newest N runs.")] = logged.NEWEST,
+    team_name: Annotated[
+        str | None, Option("--team", metavar="NAME", help="The name that the runs were recorded under.")
+    ] = None,
+    version: Annotated[str | None, Option(metavar="V", help="Only this version's runs.")] = None,
+    origin: Annotated[
+        str, Option(metavar="KIND", help="live, imported, eval, rollout or counterfactual.")
+    ] = "live",
+    tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
+    concurrency: Annotated[int, Option(metavar="N", min=1, help="Runs being scored at once.")] = 8,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Apply a reward or a judge to stored runs, and see how well it agrees with people."""
+    from mapl_flow import Store, load_team
+    from mapl_flow.scoring import score_runs
+    from mapl_flow.team import with_reward
+
+    opened, team = Store(store), with_reward(load_team(team_file), reward)
+    filters: dict[str, Any] = {
+        "team": team_name or team.name,
+        "version": version,
+        "origin": origin,
+        "tag": tag,
+    }
+    runs = [opened.run(one) for one in run_ids] if run_ids else logged.newest(opened, filters, limit)
+    if not run_ids and len(runs) == limit:
+        note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
+    result = score_runs(team, runs, opened, concurrency=concurrency, confirm=None if yes else logged.ask)
+    if json:
+        say_json(result)
+    else:
+        _show(result)
+    if result.mean is None:
+        raise MaplFlowError("No run could be scored.")
+
+
+def _show(result: "Scoring") -> None:
+    others = {"scored before": result.reused, "with no value": result.missing, "unfinished": result.skipped}
+    counts = [f"{result.scored:,} scored now", *(f"{n:,} {what}" for what, n in others.items() if n)]
+    say(f"Runs: {', '.join(counts)}. Mean of {result.reward}: {number(result.mean)}")
+    if result.mean is None:
+        return
+    say()
+    if not result.preferences.n and not result.ratings.n:
+        say("People have given no feedback on these runs, so agreement with them cannot be measured.")
+        say("Give some with: mapl-flow feedback RUN --reward X, or --better-than RUN")
+        return
+    _show_preferences(result.preferences)
+    _show_ratings(result.ratings)
+
+
+def _show_preferences(own: "PreferenceAgreement") -> None:
+    from mapl_flow.agreement import ENOUGH_PAIRS
+
+    if not own.n:
+        say("People's preferences: there are none among these runs.")
+        return
+    counts = f"agreed on {own.agreed}, disagreed on {own.disagreed}, tied on {own.ties}"
+    missing = f", no verdict on {own.missing}" * bool(own.missing)
+    say(f"People's preferences: {counts}{missing}.")
+    if own.ci95:
+        low, high = own.ci95
+        say(f"  Agreement without ties: {own.share:.0%} (95% interval {low:.0%} to {high:.0%}).")
+    lacking = f"{ENOUGH_PAIRS} pairs that the reward tells apart"
+    say(f"  {_conclusion(own.ci95 if own.enough else None, 0.5, lacking)}")
+
+
+def _show_ratings(own: "RatingAgreement") -> None:
+    from mapl_flow.agreement import ENOUGH_PAIRS
+    from mapl_flow.scoring import counted
+
+    if not own.n:
+        say("People's ratings: there are none among the scored runs.")
+        return
+    say(f"People's ratings: {counted(own.n, 'run')}{', all rated alike' * (own.n > 1 and not own.ci95)}.")
+    if own.ci95:
+        ends = interval(own.ci95, "+")
+        say(f"  Rank correlation (Somers' D): {own.correlation:+.3f} (95% interval {ends}).")
+    lacking = f"{2 * ENOUGH_PAIRS} rated runs, {ENOUGH_PAIRS} of them without the most common rating"
+    say(f"  {_conclusion(own.ci95 if own.enough else None, 0, lacking)}")
+
+
+def _conclusion(ci95: "Interval | None", chance: float, lacking: str) -> str:
+    if not ci95:
+        return f"That is too little feedback to tell. It takes at least {lacking}."
+    if ci95[0] > chance:
+        return "That is better than chance."
+    return "That is worse than chance." if ci95[1] < chance else "That cannot be told apart from chance."

@@ -1,0 +1,142 @@
+"""Several teams or versions on the same tasks, seeds and reward: how each scores, and what a run costs."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median
+
+from mapl_flow.counterfactual.summary import cost_of
+from mapl_flow.engine import LOCAL
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.evaluation import Difference, Interval, evaluation_runs, paired_difference, summarize_runs
+from mapl_flow.jobs import load_models
+from mapl_flow.plugins import load_reward
+from mapl_flow.records import CONCURRENCY, Call, Run, Task
+from mapl_flow.rewards import Reward, reward_name
+from mapl_flow.store import StoreLike, as_store
+from mapl_flow.tasks import Tasks, as_tasks
+from mapl_flow.team import Team, with_reward
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One team's results, as in an `Evaluation`. `difference` is this team less the first.
+
+    `tokens` and `cost` are means, and `latency` the median in seconds, over the runs that ended well.
+    """
+
+    label: str
+    team: str
+    version: str
+    n: int
+    failed: int
+    seen: int
+    mean: float | None
+    ci95: Interval | None
+    metrics: Mapping[str, float]
+    difference: Difference | None
+    tokens: float | None
+    cost: float | None
+    latency: float | None
+    runs: tuple[Run, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reward: str
+    teams: tuple[Entry, ...]
+
+
+def compare_teams(
+    teams: Mapping[str, Team],
+    tasks: Tasks,
+    *,
+    reward: Reward | str | None = None,
+    store: StoreLike = None,
+    samples: int = 1,
+    seed: int = 0,
+    concurrency: int = CONCURRENCY,
+    progress: bool = True,
+) -> Comparison:
+    """Evaluate each team, given by a label, at its own version. All are checked before any is run.
+
+    They run one after another, so that none slows another down.
+    """
+    if len(teams) < 2:
+        raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
+    if samples < 1 or concurrency < 1:
+        raise InputError("samples and concurrency must be 1 or more.")
+    opened, chosen = as_store(store), as_tasks(tasks)
+    shared = load_reward(reward) if reward else _shared_reward(teams)
+    ready = {label: with_reward(team, shared) for label, team in teams.items()}
+    for label, team in ready.items():
+        try:
+            team.check(chosen)
+        except InputError as error:
+            raise InputError(f"{label}: {error}") from error
+    for team in ready.values():
+        load_models(team)
+
+    entries: list[Entry] = []
+    for label, team in ready.items():
+        runs = evaluation_runs(label, team, chosen, opened, samples, seed, concurrency, progress)
+        entries.append(_entry(label, team, chosen, runs, entries[0].runs if entries else ()))
+    return Comparison(reward_name(shared), tuple(entries))
+
+
+def _shared_reward(teams: Mapping[str, Team]) -> Reward:
+    names = {label: reward_name(team.reward) if team.reward else "none" for label, team in teams.items()}
+    if len(set(names.values())) > 1:
+        listed = ", ".join(f"{label} has {name}" for label, name in names.items())
+        raise InputError(
+            f"Scores by different rewards cannot be compared: {listed}. Choose one for all with --reward."
+        )
+    if not (reward := next(iter(teams.values())).reward):
+        raise InputError("These teams have no reward to be scored by. Choose one with --reward.")
+    return reward
+
+
+def _entry(
+    label: str, team: Team, tasks: Sequence[Task], runs: tuple[Run, ...], first: Sequence[Run]
+) -> Entry:
+    """A team that could not be scored keeps its row, as the others' runs were paid for."""
+    own = difference = None
+    try:
+        own = summarize_runs(label, team, tasks, runs)
+    except MaplFlowError as error:
+        logger.warning("%s", error)
+    with suppress(MaplFlowError):
+        difference = paired_difference(runs, first)
+    # A run that failed early would make its team look cheap and quick.
+    ended = [run for run in runs if run.status == "ok"]
+    calls = [call for run in ended for call in run.calls if call.kind == "model" and call.status == "ok"]
+    paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
+    return Entry(
+        label=label,
+        team=team.name,
+        version=team._version_name,
+        n=own.n if own else 0,
+        failed=own.failed if own else len(runs),
+        seen=own.seen if own else 0,
+        mean=own.mean if own else None,
+        ci95=own.ci95 if own else None,
+        metrics=own.metrics if own else {},
+        difference=difference,
+        tokens=_per_run([_tokens(call) for call in calls], len(ended)),
+        cost=_per_run([cost_of(call) for call in paid], len(ended)),
+        latency=median(run.latency for run in ended) if ended else None,
+        runs=runs,
+    )
+
+
+def _tokens(call: Call) -> int | None:
+    return None if call.input_tokens is None else call.input_tokens + (call.output_tokens or 0)
+
+
+def _per_run(amounts: Sequence[float | None], runs: int) -> float | None:
+    """Unknown if any call's amount is, as part of a total would pass for a saving."""
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) / runs if known and len(known) == len(amounts) else None

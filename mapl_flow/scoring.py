@@ -1,0 +1,198 @@
+"""Applying a reward to stored runs, and setting it against people's feedback on them."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from statistics import fmean
+
+from mapl_flow import agreement
+from mapl_flow.background import DaemonThreads
+from mapl_flow.errors import InputError, MaplFlowError, UnreachableError, describe
+from mapl_flow.progress import ProgressBar
+from mapl_flow.records import Feedback, Run
+from mapl_flow.redaction import Cleaner
+from mapl_flow.rewards import Reward, reward_name, score
+from mapl_flow.rewards.judge import Judge
+from mapl_flow.store import Store
+from mapl_flow.team import Team
+
+logger = logging.getLogger(__name__)
+
+# The run that people preferred, and the other.
+_Pair = tuple[Run, Run]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is about to be spent. Only a judge's calls can be counted."""
+
+    reward: str
+    runs: int
+    pairs: int
+    api_calls: int
+
+    def __str__(self) -> str:
+        work = [f"score {counted(self.runs, 'run')}"] * bool(self.runs)
+        work += [f"compare {counted(self.pairs, 'pair')} in both orders"] * bool(self.pairs)
+        paid = f", in {counted(self.api_calls, 'API call')}" * bool(self.api_calls)
+        return f"{self.reward} will {' and '.join(work)}{paid}."
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Of the runs given, `scored` got a value now, `reused` had one, and `missing` have none.
+
+    `skipped` counts those that did not end well. `runs` has the value of each of the others, by its id.
+    """
+
+    reward: str
+    scored: int
+    reused: int
+    missing: int
+    skipped: int
+    mean: float | None
+    preferences: agreement.PreferenceAgreement
+    ratings: agreement.RatingAgreement
+    runs: Mapping[str, float | None]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def score_runs(
+    team: Team,
+    runs: Sequence[Run],
+    store: Store,
+    *,
+    concurrency: int,
+    confirm: Callable[[Plan], bool] | None = None,
+    progress: bool = True,
+) -> Scoring:
+    """Score whole stored runs with the team's reward. Each score is stored as soon as it is known."""
+    if not (reward := team.reward):
+        raise InputError(
+            f'Team "{team.name}" has no reward to score by. Add "reward:" to its file, or give --reward.'
+        )
+    name, given = reward_name(reward), {run.id: run for run in runs}
+    ended = {run.id: run for run in given.values() if run.status == "ok"}
+    if not ended:
+        raise MaplFlowError("None of these runs ended well, so there is no answer to score.")
+    pairs = _preferred_pairs(ended, store)
+    pairwise = hasattr(reward, "compare")
+    # A reward that cannot compare needs a value for both runs of a pair, though only one was chosen.
+    needed = ended if pairwise else {run.id: run for pair in pairs for run in pair} | ended
+    known = {run.id: earlier for run in needed.values() if (earlier := _earlier(run, name))}
+    bare = [run for run in needed.values() if run.id not in known]
+    asked = [pair for pair in pairs if pairwise and pair[0].output != pair[1].output]
+
+    job = _Job(reward, store)
+    if bare or asked:
+        if check := getattr(reward, "check", None):
+            check(team._roles, [run.task for run in (*bare, *(winner for winner, _ in asked))])
+        paid = isinstance(reward, Judge) and not reward.agent.is_local
+        plan = Plan(name, len(bare), len(asked), paid * (len(bare) + 2 * len(asked)))
+        if progress:
+            print(plan, file=sys.stderr)
+        if confirm and not confirm(plan):
+            raise MaplFlowError("The plan was refused, and nothing was spent on it.")
+        work = [partial(job.score, run, keep=run.id in ended) for run in bare]
+        work += [partial(job.compare, pair) for pair in asked]
+        with ProgressBar("Scoring", len(work), show=progress and len(work) > 1) as bar:
+            _do_all(work, concurrency, bar)
+
+    feedback = known | job.feedback
+    values = {run: feedback[run].value for run in ended}
+    present = {run: value for run, value in values.items() if value is not None}
+    outcomes = [
+        job.outcomes.get((a.id, b.id), 0) if pairwise else _order(feedback[a.id].value, feedback[b.id].value)
+        for a, b in pairs
+    ]
+    ratings = [(agreement.rating_by_people(ended[run]), value) for run, value in present.items()]
+    _warn_of_missing({run: feedback[run] for run in ended}, job.pair_errors, len(pairs))
+    return Scoring(
+        reward=name,
+        scored=len(present.keys() - known.keys()),
+        reused=len(present.keys() & known.keys()),
+        missing=len(values) - len(present),
+        skipped=len(given) - len(ended),
+        mean=fmean(present.values()) if present else None,
+        preferences=agreement.on_preferences(outcomes),
+        ratings=agreement.on_ratings([(rating, value) for rating, value in ratings if rating is not None]),
+        runs=values,
+    )
+
+
+class _Job:
+    """Its methods run on worker threads."""
+
+    def __init__(self, reward: Reward, store: Store) -> None:
+        self._reward, self._store = reward, store
+        # A judge's wrong key, model or address would fail every call alike.
+        self._fatal = (InputError, UnreachableError) if isinstance(reward, Judge) else ()
+        self.feedback: dict[str, Feedback] = {}
+        self.outcomes: dict[tuple[str, str], int | None] = {}
+        self.pair_errors: list[str] = []
+
+    def score(self, run: Run, *, keep: bool) -> None:
+        feedback = score(self._reward, run, fatal=self._fatal)
+        feedback = replace(feedback, error=feedback.error and Cleaner().text(feedback.error))
+        if keep:
+            self._store._add_feedback({run.id: feedback})
+        self.feedback[run.id] = feedback
+
+    def compare(self, pair: _Pair) -> None:
+        """The outcome is not stored: a trainer would take it for a second preference between the two."""
+        winner, loser = pair
+        outcome, why = None, "A verdict was unreadable."
+        try:
+            outcome = self._reward.compare(winner.task, winner, loser)  # type: ignore[attr-defined]
+        except self._fatal:
+            raise
+        except Exception as error:
+            why = Cleaner().text(describe(error))
+        if outcome is None:
+            self.pair_errors.append(f"The first, {winner.id[:8]} and {loser.id[:8]}: {why}")
+        self.outcomes[winner.id, loser.id] = outcome
+
+
+def _do_all(work: Sequence[Callable[[], None]], concurrency: int, bar: ProgressBar) -> None:
+    """Only this thread starts work, so Ctrl-C or an error starts no more, and waits for none."""
+    threads, waiting = DaemonThreads(), iter(work)
+    running: set[Future[None]] = set()
+    while running := running | set(map(threads.submit, islice(waiting, concurrency - len(running)))):
+        done, running = wait(running, return_when=FIRST_COMPLETED)
+        for future in done:
+            future.result()
+            bar.advance()
+
+
+def _earlier(run: Run, name: str) -> Feedback | None:
+    """A reward that failed is tried again. One that returned None has given its answer."""
+    return next((f for f in reversed(run.feedback) if f.name == name and not (f.error or f.agent)), None)
+
+
+def _preferred_pairs(chosen: Mapping[str, Run], store: Store) -> list[_Pair]:
+    """The other run of a pair is often a replay, which the filters leave out."""
+    pairs = [
+        (chosen.get(winner) or store.run(winner), chosen.get(loser) or store.run(loser))
+        for winner, loser in agreement.preferred_by_people(store.preferences())
+        if winner in chosen or loser in chosen
+    ]
+    return [pair for pair in pairs if all(run.status == "ok" for run in pair)]
+
+
+def _order(winner: float | None, loser: float | None) -> int | None:
+    return None if winner is None or loser is None else (winner > loser) - (winner < loser)
+
+
+def _warn_of_missing(feedback: Mapping[str, Feedback], pair_errors: Sequence[str], pairs: int) -> None:
+    if missing := {run: own.error for run, own in feedback.items() if own.value is None}:
+        first = next((f" The first, {run[:8]}: {error}" for run, error in missing.items() if error), "")
+        logger.warning("The reward gave no value for %d of %d runs.%s", len(missing), len(feedback), first)
+    if pair_errors:
+        logger.warning("%d of %d pairs could not be compared. %s", len(pair_errors), pairs, pair_errors[0])
