@@ -1,6 +1,7 @@
 """Finding structures, rewards, trainers and credit rules by name."""
 
 from importlib.metadata import entry_points
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,12 +40,18 @@ def load_plugin(group: Group, name: str) -> Any:
 
 
 def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
-    """A reward from its registered name, `file.py:function` or a judge's YAML file. A function is kept."""
+    """From a registered name, `file.py:function`, a judge's YAML file or a reward model's folder."""
     if isinstance(reward, str) and reward.lower().endswith((".yaml", ".yml")):
         # team_file imports this module.
         from mapl_flow.team_file import load_judge
 
         return load_judge(folder / Path(reward).expanduser())
+    if isinstance(reward, PathLike) or (isinstance(reward, str) and reward not in plugin_names("rewards")):
+        saved = folder / Path(reward).expanduser()
+        if isinstance(reward, PathLike) or saved.is_dir():
+            from mapl_flow.rewards.learned import RewardModel
+
+            return RewardModel(saved)
     if isinstance(reward, dict):
         raise InputError("A reward is a function, and not a dict. For a judge, give Judge(model, rubric).")
     if isinstance(reward, str):

@@ -98,7 +98,7 @@ class Training:
         team: Team | None = None,
         scored: bool = True,
     ) -> list[Run]:
-        """Stored runs of the starting version, of `adapters`, by agent, as they are now, or of another `team`."""
+        """Stored runs of the starting version, of `adapters` as they are now, or of another `team`."""
         if scored:
             self.require_reward()
 

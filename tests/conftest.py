@@ -14,6 +14,14 @@ from provider import Provider
 from tiny_models import save_tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Two processes whose torch each takes every core slow each other down several times over.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // int(workers), 1))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that the workers end together."""
+    items.sort(key=lambda item: not item.get_closest_marker("real_model"))
 
 
 @pytest.fixture(scope="session")

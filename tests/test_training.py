@@ -125,7 +125,7 @@ def test_madpos_gradient_is_that_of_one_backward_pass_over_the_joint_loss(model,
 
     base, networks = AutoModelForCausalLM.from_pretrained(model.removeprefix("local/")), {}
     for name, learner in learners.items():
-        learner.save_adapter(tmp_path / name)
+        learner.save(tmp_path)
         networks[name] = PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / name, is_trainable=True)
     margins = [
         sum(

@@ -27,14 +27,16 @@ def published_template(name):
     return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
 
 
-def save_tiny_model(folder, architecture="llama", template=CHATML, dtype="float32", **overrides):
-    """The pad token is the stop token, as in SmolLM2."""
+def save_tiny_model(
+    folder, architecture="llama", template=CHATML, dtype="float32", letters=None, **overrides
+):
+    """The pad token is the stop token, as in SmolLM2. With `letters`, it knows no others, and learns fast."""
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    merges = [("t", "h"), ("th", "e"), ("a", "n")]
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    merges = [] if letters else [("t", "h"), ("th", "e"), ("a", "n")]
+    pieces = [*(letters or sorted(pre_tokenizers.ByteLevel.alphabet())), *map("".join, merges)]
     core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()

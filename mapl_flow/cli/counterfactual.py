@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mapl_flow.cli import options
-from mapl_flow.cli.logged import NEWEST, ask, newest
+from mapl_flow.cli.logged import NEWEST, go_on, newest
 from mapl_flow.cli.printing import (
     clip,
     command,
@@ -162,7 +162,7 @@ def credit(
         rule=rule,
         agents=agent,
         samples=samples,
-        confirm=None if yes else ask,
+        confirm=lambda plan: yes or not plan.uses_api or go_on(),
         seed=seed,
         concurrency=concurrency,
         **_functions(redact=redact, normalize=normalize),

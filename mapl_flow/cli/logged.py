@@ -1,7 +1,7 @@
 """For commands that spend calls on logged runs: choosing the runs, and asking first."""
 
 import sys
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from mapl_flow.cli.printing import note
 from mapl_flow.errors import InputError
@@ -11,11 +11,6 @@ if TYPE_CHECKING:
     from mapl_flow import Store
 
 NEWEST = 100
-
-
-class _Plan(Protocol):
-    @property
-    def api_calls(self) -> int: ...
 
 
 def newest(store: "Store", filters: dict[str, Any], limit: int) -> list[Run]:
@@ -31,9 +26,7 @@ def newest(store: "Store", filters: dict[str, Any], limit: int) -> list[Run]:
     return runs
 
 
-def ask(plan: _Plan) -> bool:
-    if not plan.api_calls:
-        return True
+def go_on() -> bool:
     print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     try:
         answer = sys.stdin.readline()

@@ -49,7 +49,13 @@ def score(
     runs = [opened.run(one) for one in run_ids] if run_ids else logged.newest(opened, filters, limit)
     if not run_ids and len(runs) == limit:
         note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
-    result = score_runs(team, runs, opened, concurrency=concurrency, confirm=None if yes else logged.ask)
+    result = score_runs(
+        team,
+        runs,
+        opened,
+        concurrency=concurrency,
+        confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
+    )
     if json:
         say_json(result)
     else:

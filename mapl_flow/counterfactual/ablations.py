@@ -19,6 +19,7 @@ from mapl_flow.errors import InputError, MaplFlowError, describe
 from mapl_flow.jobs import run_job
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Run
+from mapl_flow.rewards.judge import Judge
 from mapl_flow.tally import Tally, why_unfinished
 
 logger = logging.getLogger(__name__)
@@ -194,7 +195,9 @@ class Ablations:
         costs = [cost for call in paid if (cost := cost_of(call)) is not None]
         runs = [graphs[run].run for run in {run for run, _ in self._wanted}]
         models = {call.model or "" for run in runs for call in run.calls if call.kind == "model"}
-        models |= {agent.model for agent in self.replayer.team_for(runs[0]).agents.values()}
+        team = self.replayer.team_for(runs[0])
+        judges = [team.reward.agent] if isinstance(team.reward, Judge) else []
+        models |= {agent.model for agent in (*team.agents.values(), *judges)}
         plan = Plan(
             len(runs),
             sum(bool(without) for _, without in self._wanted) * self.samples,

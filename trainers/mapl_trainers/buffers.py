@@ -22,7 +22,7 @@ def iteration_weights(buffer: Buffer, count: int, *, nearest: int, decay: float)
 def draw(
     iterations: Sequence[Sequence[Item]], weights: Sequence[float], count: int, *seed: object
 ) -> list[Item]:
-    """Each draw picks an iteration by its weight. An item comes again only after all others of its iteration."""
+    """Each draw picks an iteration by its weight. An item recurs only after the rest of its own."""
     live = [
         (cycle(shuffled(own, *seed, i)), w)
         for i, (own, w) in enumerate(zip(iterations, weights, strict=True))

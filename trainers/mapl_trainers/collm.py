@@ -57,9 +57,9 @@ class _CoLLM(OnPolicy):
             runs = self.sample(training, learners, tasks, number)
             judged: dict[str, list[_Judged]] = defaultdict(list)
             for run in runs:
-                for owner, own in self._observations(run, agents, owners):
-                    judged[owner].append(own)
-            advantages = {}
+                for owner, one in self._observations(run, agents, owners):
+                    judged[owner].append(one)
+            advantages: dict[str, float] = {}
             for owner, own in judged.items():
                 advantages |= self._advantages(critics[owner], own)
             usable = [run for run in runs if any(call.id in advantages for call in run.calls)]

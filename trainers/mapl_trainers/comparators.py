@@ -47,9 +47,7 @@ def fixed_comparator(training: Training, name: str, api_base: str | None, *, cen
     def played(agent: Agent) -> Weights:
         if not agent.trainable:
             return agent._weights
-        kept = agent.model_dump(include={"tools", "temperature", "max_tokens", "stop"}) | {
-            "tools": agent.tools
-        }
+        kept = agent.model_dump(include={"temperature", "max_tokens", "stop"}) | {"tools": agent.tools}
         other = Agent(agent.name, name, api_base=api_base, **kept)
         other.check()
         return Weights(played_by=other)
@@ -60,16 +58,16 @@ def fixed_comparator(training: Training, name: str, api_base: str | None, *, cen
 
 
 def _warn_of_harm(name: str, ours: str) -> None:
-    unlike = "is of another family"
+    unlike = "is of another family than"
     if name.startswith(LOCAL):
         theirs, own = (chat_format(model).config.get_text_config() for model in (name, ours))
         if (theirs.model_type, theirs.vocab_size) == (own.model_type, own.vocab_size):
             sizes = [config.num_hidden_layers * config.hidden_size**2 for config in (theirs, own)]
             if sizes[0] < _HARMFUL_SIZE * sizes[1]:
                 return
-            unlike = f"is about {sizes[0] / sizes[1]:.0f} times as large"
+            unlike = f"is about {sizes[0] / sizes[1]:.0f} times as large as"
     logger.warning(
-        'The comparator "%s" %s than the agents\' model. In the MAPL paper such comparators did harm: '
+        'The comparator "%s" %s the agents\' model. In the MAPL paper such comparators did harm: '
         "on TL;DR, from 92.9 to 71.8 and 74.6.",
         name,
         unlike,

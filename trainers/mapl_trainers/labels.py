@@ -4,7 +4,6 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextvars import copy_context
 from functools import partial
 
 from pydantic import Field
@@ -13,6 +12,7 @@ from mapl_flow.background import DaemonThreads
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.records import Run
 from mapl_flow.rewards import reward_name
+from mapl_flow.rewards.judge import Judge
 from mapl_flow.trainer import Training
 from mapl_trainers.groups import group_runs
 from mapl_trainers.loop import STEPS, LoopSettings, shuffled
@@ -24,13 +24,13 @@ _VERDICTS_AT_ONCE = 32
 
 
 def has_judge(training: Training) -> bool:
-    return hasattr(training.team.reward, "compare")
+    return isinstance(training.team.reward, Judge)
 
 
 def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pair]:
     """The judge's verdicts, which are also stored. A tie or an unreadable verdict gives no pair."""
     judge = training.team.reward
-    assert judge
+    assert isinstance(judge, Judge)
     usable = [(a, b) for a, b in candidates if a.status == b.status == "ok" and a.output != b.output]
     pairs: list[Pair] = []
     lost: Counter[str] = Counter()
@@ -38,8 +38,7 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
         for start in range(0, len(usable), _VERDICTS_AT_ONCE):
             some = usable[start : start + _VERDICTS_AT_ONCE]
             asked: list[Future[int | None]] = [
-                DaemonThreads().submit(copy_context().run, judge.compare, a.task, a, b)  # type: ignore[attr-defined]
-                for a, b in some
+                DaemonThreads().submit(judge.compare, a.task, a, b) for a, b in some
             ]
             for (a, b), future in zip(some, asked, strict=True):
                 try:

@@ -51,8 +51,8 @@ class Learner(Optimized):
         """The same weights and optimizer, for another agent's calls."""
         if (agent.model, agent._weights.adapter) != (self.agent.model, self.agent._weights.adapter):
             raise InputError(
-                f'Agents "{self.agent.name}" and "{agent.name}" share the adapter "{self.name}", so they need '
-                "the same model, and to start from base or from a version in which they shared it."
+                f'Agents "{self.agent.name}" and "{agent.name}" share the adapter "{self.name}". They need '
+                "the same model, and to start from base or a version in which they shared it."
             )
         other = copy.copy(self)
         other.agent = agent

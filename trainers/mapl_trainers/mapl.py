@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class MAPL(JointDPO, RewardModelling, PairSource):
-    """Iterated preference learning: compare fresh runs with a comparator's, and train on a buffer of pairs."""
+    """Iterated preference learning: fresh runs against a comparator's, and a buffer of the best pairs."""
 
     objective: Literal["madpo", "marlhf"] = "madpo"
     """What learns from the buffer."""
@@ -47,7 +47,7 @@ class MAPL(JointDPO, RewardModelling, PairSource):
     comparator_api_base: str | None = None
     """The server of an API comparator. Its key comes from the environment."""
     paradigm: Literal["dec-dec", "cen-cen", "dec-cen"] | None = None
-    """Whether the agents, and then the comparator, are decentralized or centralized. By default as the team is."""
+    """Whether the agents, then the comparator, are decentralized or centralized. By default as the team."""
 
     @model_validator(mode="before")
     @classmethod
