@@ -28,5 +28,5 @@ $(BIN)/python:
 
 # Each stamp is named after the extra that it installs.
 $(VENV)/.train $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(subst .,,$(@F))]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(subst .,,$(@F))]"
 	touch $@

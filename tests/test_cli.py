@@ -288,7 +288,16 @@ def test_a_third_partys_trainer_is_listed_gets_flags_and_makes_a_version(cli, fi
         "        return {'words': Artifact('text', training.folder / 'words')}\n"
     )
     monkeypatch.syspath_prepend(Path("site").resolve())
-    assert cli("plugins", "--json").json["trainers"] == ["broken", "madpo", "magrpo", "notes"]
+    assert cli("plugins", "--json").json["trainers"] == [
+        "broken",
+        "collm-cc",
+        "collm-dc",
+        "madpo",
+        "magrpo",
+        "mapl",
+        "marlhf",
+        "notes",
+    ]
     listed = cli("plugins").out
     assert "Writes words down." in listed
     assert "could not be loaded" in listed

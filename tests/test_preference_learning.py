@@ -122,12 +122,12 @@ def test_a_centralized_comparators_answers_are_learned_under_our_own_prompts(mod
 
 
 def test_cen_cen_makes_a_version_that_runs_centralized(model):
-    def opens_in_lower_case(task, run):
-        return run.calls[0].output.startswith("b")
+    def share_of_b(task, run):
+        return run.calls[0].output[:4].count("b") / 4
 
-    team = toy_team(model, max_tokens=1, reward=opens_in_lower_case)
+    team = toy_team(model, max_tokens=1, reward=share_of_b)
     version = train("mapl", team, paradigm="cen-cen", **{**MAPL, "samples": 16})
-    assert_learned(team, Store().version("toy", version.name), opens_in_lower_case)
+    assert_learned(team, Store().version("toy", version.name), share_of_b)
     assert list(team.with_version(version).agents) == list(version.artifacts) == ["all-roles"]
     assert list(team.with_version(version).with_version("base").agents) == ["low", "up"]
 

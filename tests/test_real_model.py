@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -25,7 +26,9 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.timeout(900)
 def test_the_demo_gains_40_points_and_its_adapters_work_in_plain_peft(cli, store):
-    result = cli("demo")
+    # In float32 a step takes several times as long, and the first 7 bring most of the gain.
+    slow = engine_for(f"local/{NAME}").dtype == torch.float32
+    result = cli("demo", *(["--steps", 7] if slow else []))
     assert result.code == 0, result.err
 
     def exact(version):

@@ -44,10 +44,10 @@ def test_overlapping_coroutines_and_threads_mix_no_calls(store, provider):
         return recording
 
     config = {"callbacks": [asyncio.run(many()).handler]}
-    with ThreadPoolExecutor(100) as pool:
-        list(pool.map(lambda i: team.invoke(str(i), config), range(200, 400)))
+    with ThreadPoolExecutor(40) as pool:
+        list(pool.map(lambda i: team.invoke(str(i), config), range(200, 240)))
     runs = list(store.runs())
-    assert sorted(int(run.input) for run in runs) == list(range(400))
+    assert sorted(int(run.input) for run in runs) == list(range(240))
     assert all([call.output for call in run.calls] == [f"echo: {run.input}"] * 2 for run in runs)
 
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
@@ -208,3 +209,20 @@ def test_an_unusable_url_is_refused(url):
 
 def test_a_password_is_not_shown():
     assert "hunter2" not in repr(Store("postgresql://me:hunter2@127.0.0.1/db?password=hunter2"))
+
+
+def test_a_store_of_the_first_revision_keeps_its_runs(url):
+    engine = create_engine(parse_url(url))
+    with engine.begin() as connection:
+        command.upgrade(alembic_config(connection), "0001")
+        connection.execute(text("INSERT INTO tasks (id, input, fields) VALUES ('t', 'why', '{}')"))
+        columns = "id, team, task, version, origin, status, output, outputs, started_at, latency"
+        values = f"'{'a' * 32}', 'old', 't', 'base', 'live', 'ok', 'so', '{{}}', '2026-01-01 00:00:00', 0"
+        connection.execute(text(f"INSERT INTO runs ({columns}) VALUES ({values})"))
+    engine.dispose()
+    with Store(url) as store:
+        add(store, tags=("new",))
+        assert [(run.input, run.tags, run.drift) for run in store.runs()] == [
+            ("why", (), ()),
+            ("x", ("new",), ()),
+        ]

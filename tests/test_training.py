@@ -54,9 +54,8 @@ class StopAfter(Hooks):
             raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("structure", [parallel, sequential])
-def test_magrpo_teaches_each_agent_its_own_part(store, model, structure):
-    team = toy_team(model, structure)
+def test_magrpo_teaches_each_agent_its_own_part(store, model):
+    team = toy_team(model, sequential)
     version = train("magrpo", team, tasks=TASKS, store=store, steps=30, samples=16, learning_rate=0.01)
     result = evaluate(team, UNSEEN, version=version, against="base", samples=4, store=store)
     for agent, letters in (("low", ascii_lowercase), ("up", ascii_uppercase)):

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 
+from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.prompts import OTHER_OUTPUT
 from mapl_flow.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.counterfactual.rules import CallGraph, CreditRule
-from mapl_flow.counterfactual.script import Changes
 from mapl_flow.counterfactual.summary import cost_of, dollars
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, MaplFlowError, describe

@@ -15,8 +15,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
+from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.prompts import Comparer
-from mapl_flow.counterfactual.script import Changes, LogScript
+from mapl_flow.counterfactual.script import LogScript
 from mapl_flow.errors import InputError, suggest
 from mapl_flow.jobs import MOST_GRAPH_STEPS, Attempt, run_job
 from mapl_flow.recording import check_text_function

@@ -2,15 +2,15 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from langchain_core.messages import AIMessage
 
 from mapl_flow.counterfactual import answers
+from mapl_flow.counterfactual.changes import Changes
+from mapl_flow.counterfactual.drift import Matching, drift
 from mapl_flow.counterfactual.prompts import Comparer
 from mapl_flow.errors import BlockedError
-from mapl_flow.lineage import descendants, text_of
 from mapl_flow.recording.places import site_of
 from mapl_flow.records import Call, Run, new_id
 from mapl_flow.replies import tool_call
@@ -20,21 +20,6 @@ from mapl_flow.values import Decoder
 
 _OVER_BUDGET = "The replay was stopped after {} model calls. A loop may be waiting for a silenced agent."
 _NOT_LOGGED = "The log has no answer for this call."
-
-
-@dataclass(frozen=True)
-class Changes:
-    """Keys are agents' names, or whole ids of logged calls."""
-
-    replace: Mapping[str, str | AIMessage] = field(default_factory=dict)
-    resample: Collection[str] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self.replace or self.resample)
-
-    def touch(self, call: Call) -> bool:
-        keys = (call.id,) if call.kind == "tool" else (call.id, call.agent)
-        return any(key in self.replace or key in self.resample for key in keys)
 
 
 class LogScript(Script):
@@ -49,14 +34,10 @@ class LogScript(Script):
         self._lock = threading.RLock()
         self._by_site: dict[str, list[Call]] = defaultdict(list)
         for call in run.calls:
-            self._by_site[call.tool or site_of(call.address)].append(call)
-        self._used: set[str] = set()
+            self._by_site[site_of(call.address)].append(call)
+        self._matching = Matching(run, changes, comparer)
+        self._used, self._fresh = self._matching.used, self._matching.fresh
         self._budget, self._paid, self._diverged = budget, 0, False
-        # By the id of each new call that the log answered.
-        self._matched: dict[str, Call] = {}
-        self._models: dict[str, str | None] = {}
-        # By the id of each new call that was drawn afresh: whether that was asked for.
-        self._fresh: dict[str, bool] = {}
         # Tools that were answered from the log, whose inner calls did not happen again.
         self._skipped: list[Call] = []
         self._refusals: dict[str, str] = {}
@@ -69,8 +50,13 @@ class LogScript(Script):
             if (text := self._replacement(call, logged)) is not None:
                 self._diverged = True
                 return answers.replaced_answer(text, call)
-            if logged and matches and self._can_answer(logged) and not self._is_resampled(call, logged):
-                self._matched[call.id], self._models[call.id] = logged, call.model
+            if (
+                logged
+                and matches
+                and self._matching.can_answer(logged)
+                and not self._is_resampled(call, logged)
+            ):
+                self._matching.answered.append((call, logged))
                 return answers.logged_answer(logged, self._decode)
             return self._draw(call, logged)
 
@@ -138,16 +124,16 @@ class LogScript(Script):
             if self._comparer.logged(logged) in forms:
                 self._used.add(logged.id)
                 return logged, True
-        return self._at(call.address), False
+        return self._matching.at(call.address), False
 
     def _take_tool(self, use: ToolUse) -> Call | None:
         """Equal arguments can give different results, so the nearest unused call is taken."""
         asked = Call("", "", "", "tool", tool_calls=(tool_call(None, use.tool.name, use.arguments),))
-        forms = list(self._comparer.forms(asked))
         same = [
-            c for c in self._by_site[use.tool.name] if c.kind == "tool" and self._comparer.logged(c) in forms
+            c
+            for c in self._matching.alike(asked)
+            if self._matching.can_answer(c) and (c._raw or c.status == "ok")
         ]
-        same = [call for call in same if self._can_answer(call) and (call._raw or call.status == "ok")]
         if not (unused := [call for call in same if call.id not in self._used]):
             return next((call for call in reversed(same) if call.status == "ok"), None)
         site = site_of(use.site)
@@ -161,9 +147,6 @@ class LogScript(Script):
         self._used.add(logged.id)
         return logged
 
-    def _at(self, address: str) -> Call | None:
-        return next((call for call in self._run.calls if call.address == address), None)
-
     def _inside(self, tool: Call) -> list[Call]:
         inner = tuple(tool.address + mark for mark in "/:~")
         return [call for call in self._run.calls if call.address.startswith(inner)]
@@ -171,12 +154,6 @@ class LogScript(Script):
     def _waits_before(self, tool: Call) -> int:
         earlier = self._run.calls[: self._run.calls.index(tool)]
         return sum(c.tool_calls == tool.tool_calls and "interrupt" in (c._raw or ()) for c in earlier)
-
-    def _can_answer(self, logged: Call) -> bool:
-        """A call that was cut short will do only if its node gave up on it, and went on."""
-        if logged.status == "cancelled":
-            return self._run.status == "ok" or (bool(logged._raw) and self._run.status != "cancelled")
-        return logged.status != "blocked"
 
     def _replacement(self, call: Call, logged: Call | None) -> str | AIMessage | None:
         given = self._changes.replace
@@ -195,7 +172,6 @@ class LogScript(Script):
 
     def finished(self, run: Run) -> Run:
         """The replay, with where it drifted, and with the calls within each tool that the log answered."""
-        drift = self._drift(run)
         calls: list[Call] = []
         skipped = list(self._skipped)
         for call in run.calls:
@@ -211,7 +187,7 @@ class LogScript(Script):
         inner = {c.agent: c.output for c in calls if c.kind == "model" and c.status == "ok"}
         carried = {agent: text for agent, text in inner.items() if agent in self._run.outputs}
         outputs = {**carried, **run.outputs} if len(calls) > len(run.calls) else run.outputs
-        return replace(run, calls=tuple(calls), outputs=outputs, drift=drift)
+        return replace(run, calls=tuple(calls), outputs=outputs, drift=drift(run, self._matching))
 
     def _moved(self, logged: Call, new: Call) -> list[Call]:
         inner = self._inside(logged)
@@ -226,55 +202,6 @@ class LogScript(Script):
             )
             for call in inner
         ]
-
-    def _drift(self, run: Run) -> tuple[str, ...]:
-        """The calls that differ from the log although no change leads to them."""
-        replaced = {call.id for call in run.calls if call.answered_by == "replacement"}
-        asked_for = replaced | {call for call, resampled in self._fresh.items() if resampled}
-        unlogged = {c.id for c in run.calls if c.kind == "tool" and not c.answered_by and self._is_new(c)}
-        differing = (self._fresh.keys() | unlogged) - asked_for
-        explained = descendants(run.calls, asked_for | differing)
-        old_answers = [call.output for call in self._run.calls if call.output and self._changes.touch(call)]
-        found = []
-        for call in run.calls:
-            if call.id not in differing or call.id in explained:
-                continue
-            logged = self._at(call.address)
-            place = f"{call.address} ({call.agent})"
-            if not logged or logged.kind != call.kind:
-                found.append(f"{place} is not in the logged run.")
-            elif not self._can_answer(logged):
-                found.append(f"{place} had not ended in the logged run.")
-            elif not any(answer in text_of(logged.messages) for answer in old_answers):
-                found.append(f"{place}: {self._comparer.difference(logged, call)}.")
-        for call in run.calls:
-            logged = self._matched.get(call.id)
-            if logged and logged.model != self._models.get(call.id) and not logged.answered_by:
-                now = self._models.get(call.id)
-                found.append(
-                    f'{call.address} ({call.agent}): its model was "{logged.model}" and is now "{now}".'
-                )
-        if not found and not self._changes:
-            unmade = [
-                call for call in self._run.calls if call.id not in self._used and self._can_answer(call)
-            ]
-            unmade = [call for call in unmade if not self._was_within_another(call)]
-            found = [f"{call.address} ({call.agent}) was not called again." for call in unmade[:1]]
-        return tuple(found)
-
-    def _was_within_another(self, inner: Call) -> bool:
-        """As when one chat model wraps another, and the log answered for the outer one."""
-        return any(
-            (outer.output, site_of(outer.address)) == (inner.output, site_of(inner.address))
-            and 0 <= (inner.started_at - outer.started_at).total_seconds() <= outer.latency
-            for outer in self._matched.values()
-        )
-
-    def _is_new(self, tool: Call) -> bool:
-        forms = list(self._comparer.forms(tool))
-        return not any(
-            c.kind == "tool" and self._comparer.logged(c) in forms for c in self._by_site[str(tool.tool)]
-        )
 
 
 def _refusal(reason: str) -> Answer:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mapl_flow.agent import Agent
+from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.replaying import Replayer
-from mapl_flow.counterfactual.script import Changes
 from mapl_flow.engine import LOCAL, chat_format
 from mapl_flow.errors import InputError
 from mapl_flow.jobs import run_job
