@@ -67,6 +67,11 @@ def test_many_runs_give_intervals_verdicts_costs_and_the_worst_runs(team, runs):
     assert (saboteur.tokens, saboteur.cost) == pytest.approx((10, 7 * 0.15e-6 + 3 * 0.6e-6))
 
 
+def test_a_team_that_never_scores_gives_no_verdict(team, runs):
+    star = credit(team, runs, reward=lambda task, run: 0, agents=["star"]).agents["star"]
+    assert (star.n, star.mean, star.verdict) == (5, 0, None)
+
+
 def test_the_turns_of_one_conversation_count_as_one_piece_of_evidence(team, store):
     with record(store):
         for harm in "123":

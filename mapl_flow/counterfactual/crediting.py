@@ -99,7 +99,8 @@ def credit(
         }
     )
     # A fresh sample is as good as the logged one on average, so its mean says nothing of an agent.
-    scales = {agent: None if text == RESAMPLE else job.scale for agent, text in baselines.items()}
+    # Nor does a team that never scores, with or without it.
+    scales = {agent: None if text == RESAMPLE else job.scale or None for agent, text in baselines.items()}
     summaries = {agent: summarize(agent, logged, by_run, scales[agent]) for agent in chosen}
     return Credit(summaries, by_run, job.skipped, dict(job.tally.blocked), job.calls)
 
