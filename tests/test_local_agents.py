@@ -27,9 +27,10 @@ def spelled(model, ids):
 @pytest.fixture
 def script(monkeypatch):
     """Makes a model's rows record this text, whatever is drawn. A random model writes no tags."""
+    append = Row.append
 
     def use(model, text):
-        ids, append = chat_format(model)._tokenizer.encode(text), Row.append
+        ids = chat_format(model)._tokenizer.encode(text)
         monkeypatch.setattr(Row, "append", lambda row, _, *rest: append(row, ids[len(row.ids)], *rest))
 
     return use
@@ -111,6 +112,26 @@ def test_reasoning_that_the_template_opened_is_not_taken_for_the_answer(make_mod
     model = make_model(template=published_template("qwen3_thinking_2507"))
     script(model, "Hm.</think>Four<|im_end|>")
     assert Agent("a", model).invoke("2 + 2?").content == "Four"
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_thinking_2507"])
+def test_each_turn_trains_on_the_prompt_that_it_saw_and_on_its_own_reasoning(
+    store, make_model, script, template
+):
+    model = make_model(template=published_template(template))
+    agent, opening = Agent("a", model), "<think>" * (template == "qwen3")
+    messages = []
+    for thought in ("First.", "Second."):
+        script(model, f"{opening}{thought}</think>Four<|im_end|>")
+        with record(store):
+            messages += [("user", "2 + 2?"), agent.invoke([*messages, ("user", "2 + 2?")])]
+    calls = [run.calls[0] for run in store.runs()]
+    first, second = (to_example(call, agent) for call in calls)
+    assert [call.reasoning for call in calls] == ["First.", "Second."]
+    assert spelled(model, first.completion) == f"{opening}First.</think>Four<|im_end|>"
+    assert spelled(model, second.completion) == f"{opening}Second.</think>Four<|im_end|>"
+    seen = spelled(model, second.prompt)
+    assert ("Four" in seen, "First." in seen, seen.endswith("<think>\n")) == (True, False, not opening)
 
 
 def test_unfinished_reasoning_gets_a_warning_that_names_the_setting(make_model, script, caplog):
