@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import median
 
-from mapl_flow.counterfactual.summary import cost_of
+from mapl_flow.counterfactual.summary import cost_of, tokens_of
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.evaluation import Difference, Interval, evaluation_runs, paired_difference, summarize_runs
-from mapl_flow.jobs import load_models
+from mapl_flow.jobs import check_job_size, load_models
 from mapl_flow.plugins import load_reward
-from mapl_flow.records import CONCURRENCY, Call, Run, Task
+from mapl_flow.records import CONCURRENCY, Run, Task
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.store import StoreLike, as_store
 from mapl_flow.tasks import Tasks, as_tasks
@@ -67,8 +67,7 @@ def compare_teams(
     """
     if len(teams) < 2:
         raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
-    if samples < 1 or concurrency < 1:
-        raise InputError("samples and concurrency must be 1 or more.")
+    check_job_size(samples, concurrency)
     opened, chosen = as_store(store), as_tasks(tasks)
     shared = load_reward(reward) if reward else _shared_reward(teams)
     ready = {label: with_reward(team, shared) for label, team in teams.items()}
@@ -125,15 +124,11 @@ def _entry(
         ci95=own.ci95 if own else None,
         metrics=own.metrics if own else {},
         difference=difference,
-        tokens=_per_run([_tokens(call) for call in calls], len(ended)),
+        tokens=_per_run([tokens_of(call) for call in calls], len(ended)),
         cost=_per_run([cost_of(call) for call in paid], len(ended)),
         latency=median(run.latency for run in ended) if ended else None,
         runs=runs,
     )
-
-
-def _tokens(call: Call) -> int | None:
-    return None if call.input_tokens is None else call.input_tokens + (call.output_tokens or 0)
 
 
 def _per_run(amounts: Sequence[float | None], runs: int) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
 from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.jobs import check_job_size
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import CONCURRENCY, Run, Task, digest
 from mapl_flow.rewards import Reward
@@ -70,8 +71,7 @@ def evaluate(
 
     Local agents of both versions get the same random numbers, which narrows the difference's interval.
     """
-    if samples < 1 or concurrency < 1:
-        raise InputError("samples and concurrency must be 1 or more.")
+    check_job_size(samples, concurrency)
     store, chosen = as_store(store), as_tasks(tasks)
     team = with_reward(team, reward)
     if not team.reward:

@@ -1,7 +1,6 @@
 """A job: many runs at once, each through its team's graph, scored by its reward, and into the store."""
 
 import asyncio
-import contextvars
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -10,13 +9,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.background import DaemonThreads
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.gate import Gate
 from mapl_flow.errors import InputError, UnreachableError
-from mapl_flow.recording import active_recorder
+from mapl_flow.recording import active_recorder, detached_context
 from mapl_flow.recording.recorder import Recorder
 from mapl_flow.records import CONCURRENCY, Origin, Run
 from mapl_flow.redaction import Redact
@@ -85,6 +83,11 @@ def run_job(
         job.stop()
 
 
+def check_job_size(samples: int, concurrency: int) -> None:
+    if samples < 1 or concurrency < 1:
+        raise InputError("samples and concurrency must be 1 or more.")
+
+
 def load_models(team: Team) -> None:
     """Before a job starts, so that a model that cannot be loaded is one error."""
     for agent in team.agents.values():
@@ -107,9 +110,7 @@ class _Job:
         self._scoring = asyncio.Semaphore(_REWARDS_AT_ONCE)
         self._gate.set_default_executor(DaemonThreads())
         # A model that a reward calls makes no run, and belongs to no graph that started the job.
-        context = contextvars.copy_context()
-        for variable in (active_recorder, active_job, var_child_runnable_config):
-            context.run(variable.set, None)
+        context = detached_context()
         self._main = self._gate.create_task(self._run_all(attempts, concurrency), context=context)
         self._thread = threading.Thread(target=self._serve, name="mapl-flow-job", daemon=True)
         self._thread.start()
@@ -184,9 +185,11 @@ class _Job:
             await attempt.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=MOST_GRAPH_STEPS))
         except Exception as error:
             # A wrong key or model name would fail every run alike, so it stops the job with one message.
-            if not attempt.run or (_is_new(error, InputError) and not self._any_succeeded):
+            # A logged error that a replay raises again is no such fault.
+            new = not hasattr(error, "replayed")
+            if not attempt.run or (new and isinstance(error, InputError) and not self._any_succeeded):
                 raise
-            if isinstance(error, UnreachableError) and _is_new(error, UnreachableError):
+            if new and isinstance(error, UnreachableError):
                 self._unreachable = error
         finally:
             active_job.reset(job)
@@ -199,11 +202,6 @@ class _Job:
         if attempt.sandbox and attempt.sandbox.blocked:
             run = replace(run, status="blocked", error=attempt.sandbox.blocked, output="")
         return attempt.labelled(run)
-
-
-def _is_new(error: Exception, kind: type[Exception]) -> bool:
-    """Not a logged error that a replay raised again."""
-    return isinstance(error, kind) and not hasattr(error, "replayed")
 
 
 def _recorder_of(attempt: Attempt) -> Recorder:

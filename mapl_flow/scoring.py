@@ -18,6 +18,7 @@ from mapl_flow.redaction import Cleaner
 from mapl_flow.rewards import Reward, reward_name, score
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.store import Store
+from mapl_flow.tally import counted
 from mapl_flow.team import Team
 
 logger = logging.getLogger(__name__)
@@ -58,10 +59,6 @@ class Scoring:
     preferences: agreement.PreferenceAgreement
     ratings: agreement.RatingAgreement
     runs: Mapping[str, float | None]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def score_runs(

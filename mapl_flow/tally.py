@@ -9,6 +9,10 @@ from mapl_flow.records import Run
 logger = logging.getLogger(__name__)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def why_unfinished(run: Run) -> str:
     return run.error or 'The graph was interrupted. For evaluation and training, give the team a "resume".'
 

@@ -97,7 +97,7 @@ def _show_preferences(own: "PreferenceAgreement") -> None:
 
 def _show_ratings(own: "RatingAgreement") -> None:
     from mapl_flow.agreement import ENOUGH_PAIRS
-    from mapl_flow.scoring import counted
+    from mapl_flow.tally import counted
 
     if not own.n:
         say("People's ratings: there are none among the scored runs.")

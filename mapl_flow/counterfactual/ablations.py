@@ -20,7 +20,7 @@ from mapl_flow.jobs import run_job
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Run
 from mapl_flow.rewards.judge import Judge
-from mapl_flow.tally import Tally, why_unfinished
+from mapl_flow.tally import Tally, counted, why_unfinished
 
 logger = logging.getLogger(__name__)
 
@@ -60,14 +60,10 @@ class Plan:
         price = "" if self.cost is None else f", at about {dollars(self.cost)}"
         paid = f" ({self.api_calls} to an API{price})" if self.calls else ""
         return (
-            f"{_count(self.replays, 'replay')} of {_count(self.runs, 'run')} should make "
-            f"{_count(self.calls, 'model call')}{paid}, and will make at most {self.most_calls:,}. "
+            f"{counted(self.replays, 'replay')} of {counted(self.runs, 'run')} should make "
+            f"{counted(self.calls, 'model call')}{paid}, and will make at most {self.most_calls:,}. "
             "The reward will score each replay."
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 @dataclass
@@ -189,7 +185,8 @@ class Ablations:
     def _announce(self, graphs: Mapping[str, CallGraph]) -> None:
         calls = []
         for run, without in self._wanted:
-            own = [call for call in graphs[run].run.calls if call.agent in self._changes(without).resample]
+            redrawn = self._changes(without).resample
+            own = [call for call in graphs[run].run.calls if call.agent in redrawn]
             calls += [call for call in (*own, *graphs[run].dependents(without)) if call.kind == "model"]
         paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
         costs = [cost for call in paid if (cost := cost_of(call)) is not None]

@@ -10,6 +10,7 @@ from mapl_flow.counterfactual.replaying import Replayer, TeamOrGraph, whole_run
 from mapl_flow.counterfactual.rules import CreditRule
 from mapl_flow.counterfactual.summary import AgentCredit, summarize
 from mapl_flow.errors import InputError, accepts, suggest
+from mapl_flow.jobs import check_job_size
 from mapl_flow.plugins import load_plugin
 from mapl_flow.records import CONCURRENCY, Contribution, Run
 from mapl_flow.redaction import Cleaner, Redact
@@ -64,8 +65,7 @@ def credit(
     some agents their own. `samples` replays are averaged for each. `confirm` is shown the plan before
     anything is spent, and may refuse it. The other arguments are `replay`'s.
     """
-    if samples < 1 or concurrency < 1:
-        raise InputError("samples and concurrency must be 1 or more.")
+    check_job_size(samples, concurrency)
     if not (given := [runs] if isinstance(runs, Run | str) else list(runs)):
         raise InputError("There is no run to give credit for. Record some, or check the filters.")
     opened = store_of(given[0], store)

@@ -15,7 +15,7 @@ Verdict = Literal["helps", "harms", "adds nothing", "unclear"]
 
 # Two equal values give an interval of no width, and are no evidence.
 _LEAST_FOR_A_VERDICT = 3
-# "Nothing" is less than this share of the largest reward or credit.
+# "Nothing" is less than this share of the largest reward.
 _NEGLIGIBLE = 0.01
 _WORST_SHOWN = 3
 _ROUNDING = 1e-9
@@ -72,7 +72,7 @@ def summarize(
         failure_rate=fmean(any(call.status == "failed" for call in calls) for calls in taken)
         if taken
         else 0.0,
-        tokens=_mean_total([[_tokens(call) for call in calls] for calls in taken]),
+        tokens=_mean_total([[tokens_of(call) for call in calls] for calls in taken]),
         cost=_mean_total([[cost_of(call) for call in calls] for calls in taken]),
         worst=tuple(harmed[:_WORST_SHOWN]),
     )
@@ -96,7 +96,7 @@ def dollars(cost: float) -> str:
     return f"${cost:,.2f}" if cost >= 0.1 or not cost else f"${cost:.{1 - math.floor(math.log10(cost))}f}"
 
 
-def _tokens(call: Call) -> float | None:
+def tokens_of(call: Call) -> int | None:
     return None if call.input_tokens is None else call.input_tokens + (call.output_tokens or 0)
 
 

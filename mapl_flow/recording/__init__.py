@@ -6,18 +6,19 @@ import logging
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar, Token
+from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import replace
 from typing import Any, Self, cast
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
 from mapl_flow.errors import InputError, MaplFlowError, accepts
 from mapl_flow.recording.recorder import Recorder
 from mapl_flow.records import Run, derive_seed
 from mapl_flow.redaction import Redact
-from mapl_flow.scopes import job_of
+from mapl_flow.scopes import active_job, job_of
 from mapl_flow.store import Store, StoreLike, as_store
 
 logger = logging.getLogger(__name__)
@@ -168,6 +169,14 @@ def _leave(variable: ContextVar[Any], token: Token[Any]) -> None:
     # A server runs each step of a response's generator in a copy of the context, which it then drops.
     with suppress(ValueError):
         variable.reset(token)
+
+
+def detached_context() -> Context:
+    """A copy of this context in which a model call belongs to no recording, job or graph."""
+    context = copy_context()
+    for variable in (active_recorder, active_job, var_child_runnable_config):
+        context.run(variable.set, None)
+    return context
 
 
 def check_text_function(name: str, function: Any) -> None:

@@ -1,20 +1,17 @@
 """A model as a reward: it scores one answer against a rubric, or says which of two is better."""
 
-import contextvars
 from collections.abc import Sequence
 from typing import Any
 
-from langchain_core.runnables.config import var_child_runnable_config
 from pydantic import SecretStr
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError, MaplFlowError, SettingError
-from mapl_flow.recording import active_recorder
+from mapl_flow.recording import detached_context
 from mapl_flow.records import Run, Task, digest
 from mapl_flow.redaction import HIDDEN, Cleaner
 from mapl_flow.replies import sampling_settings
 from mapl_flow.rewards.judge_prompts import WORDING, Question, choice_question, score_question
-from mapl_flow.scopes import active_job
 from mapl_flow.templates import fill, placeholders
 
 _QUOTED_CHARACTERS = 80
@@ -103,11 +100,7 @@ class Judge:
         return fill(self.rubric, values, self.agent.name)
 
     def _ask(self, question: Question) -> float:
-        # The call belongs to no recording, job or graph, wherever the judge is used.
-        context = contextvars.copy_context()
-        for variable in (active_recorder, active_job, var_child_runnable_config):
-            context.run(variable.set, None)
-        reply = context.run(self.agent.invoke, question.text)
+        reply = detached_context().run(self.agent.invoke, question.text)
         ended = reply.response_metadata.get("finish_reason")
         if ended == "length":
             raise UnreadableError("The judge's reply was cut off. Raise its max_tokens.")

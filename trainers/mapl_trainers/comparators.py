@@ -14,7 +14,7 @@ from mapl_flow.errors import InputError
 from mapl_flow.jobs import run_job
 from mapl_flow.records import BASE, Run
 from mapl_flow.scopes import Weights
-from mapl_flow.team import Team, with_reward
+from mapl_flow.team import Team
 from mapl_flow.trainer import Training
 from mapl_flow.versions import LATEST
 from mapl_trainers.examples import trainable_agents
@@ -80,7 +80,7 @@ def at_checkpoint(team: Team, adapters: Mapping[str, Path]) -> Team:
 
 def as_ours(training: Training, theirs: Sequence[Run], ours: Mapping[str, Sequence[Run]]) -> list[Run]:
     """Each role's answer in our own graph, so that it is scored under the prompt that our agent would see."""
-    replayer = Replayer(with_reward(training.team, None), training.store)
+    replayer = Replayer(training.team, training.store)
     pairs = [
         (run, own)
         for run in theirs
