@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from mapl_flow import InputError
 from mapl_flow.engine import engine_for
+from mapl_flow.engine.attention import GroupCache
 from mapl_flow.engine.loading import pick_device, pick_dtype
 from mapl_flow.engine.packing import pack
 from mapl_flow.engine.sampling import Row, draw
@@ -291,3 +292,32 @@ def test_a_cpu_uses_bfloat16_only_if_it_is_native_and_loses_nothing(native, monk
     cpu = torch.device("cpu")
     assert pick_dtype(cpu, torch.bfloat16) == (torch.bfloat16 if native else torch.float32)
     assert pick_dtype(cpu, torch.float32) == torch.float32
+
+
+def test_samples_that_are_alike_so_far_are_decoded_once(make_model, monkeypatch):
+    engine = engine_for(make_model(letters="ab"))
+    requests = [
+        Request(prompt, 6, 1.0, seed, adapter)
+        for prompt in ((0, 1, 1), (1, 0))
+        for adapter in (None, random_adapter(engine, 1))
+        for seed in range(8)
+    ]
+    decoded, forward = [], engine._tuned_path._forward
+
+    def counted(tokens, positions, layout):
+        decoded.append(len(tokens) * isinstance(layout, GroupCache))
+        return forward(tokens, positions, layout)
+
+    monkeypatch.setattr(engine._tuned_path, "_forward", counted)
+    tuned = sample(engine, requests)
+    starts = [
+        (r.prompt, r.adapter, c.ids[:n])
+        for r, c in zip(requests, tuned, strict=True)
+        for n in range(1, len(c.ids))
+    ]
+    assert 4 * 5 < sum(decoded) == len(set(starts)) < len(starts)
+
+    monkeypatch.setattr(engine, "tuned", False)
+    plain = sample(engine, requests)
+    assert [c.ids for c in tuned] == [c.ids for c in plain]
+    assert_same(*(torch.tensor([lp for c in path for lp in c.logprobs]) for path in (tuned, plain)))

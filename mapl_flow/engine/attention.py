@@ -123,7 +123,7 @@ class GroupCache:
         self._masks: dict[int | None, Tensor] = {}
         self._groups = torch.arange(len(prompts), device=device)
         self._starts = self._prompt - torch.tensor(prompts, device=device)
-        self._places = self._groups
+        self._places = self._computed = self._twins = self._groups
 
         after = torch.arange(steps * width, device=device)
         self._times = torch.cat([torch.arange(self._prompt, device=device), self._prompt + after // width])
@@ -138,12 +138,16 @@ class GroupCache:
                 cache[layer][:, :, : self._prompt] = 0
             cache[layer][group, :, self._prompt - tensor.shape[1] : self._prompt] = tensor
 
-    def advance(self, groups: Tensor, members: Tensor) -> None:
-        """Begin a step whose rows are these members of these groups."""
+    def advance(self, groups: Tensor, members: Tensor, computed: Tensor, twins: Tensor) -> None:
+        """Begin a step whose rows are these members of these groups.
+
+        The forward pass holds only the rows at `computed`. `twins` says which of those each row equals.
+        """
         live = groups.unique()
         if len(live) <= 0.75 * len(self._groups):
             self._drop_all_but(torch.searchsorted(self._groups, live))
         self._places = torch.searchsorted(self._groups, groups) * self._width + members
+        self._computed, self._twins = self._places[computed], twins
         self._step += 1
         self._masks = {}
 
@@ -171,12 +175,13 @@ class GroupCache:
             self._masks[window] = mask.repeat_interleave(query.shape[1] // key_heads, dim=1)[:, None]
         output = sdpa(self._by_group(query, key_heads), keys, values, self._masks[window], scale=scale)
         by_place: Tensor = output.unflatten(2, (self._width, -1)).transpose(1, 2)
-        return by_place.reshape(groups * self._width, -1, 1, size).index_select(0, self._places)
+        return by_place.reshape(groups * self._width, -1, 1, size).index_select(0, self._computed)
 
     def _by_group(self, rows: Tensor, key_heads: int) -> Tensor:
         """(rows, heads, 1, size) to (groups, key heads, width x heads per key head, size)."""
         groups, size = len(self._groups), rows.shape[3]
-        placed = rows.new_zeros(groups * self._width, *rows.shape[1:]).index_copy_(0, self._places, rows)
+        placed = rows.new_zeros(groups * self._width, *rows.shape[1:])
+        placed.index_copy_(0, self._places, rows.index_select(0, self._twins))
         return placed.view(groups, self._width, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
 
     def _visible(self, window: int | None) -> Tensor:

@@ -32,6 +32,15 @@ def fits(config: Any) -> bool:
     )
 
 
+def _twins(keys: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
+    """Where each distinct key first stands, and for every key, which of those it is."""
+    first: dict[tuple[int, int], int] = {}
+    for place, key in enumerate(keys):
+        first.setdefault(key, place)
+    number = {key: i for i, key in enumerate(first)}
+    return list(first.values()), [number[key] for key in keys]
+
+
 class TunedPath:
     def __init__(self, model: Any, adapted: AdaptedModel, stop_ids: Collection[int]) -> None:
         from transformers import AttentionInterface
@@ -83,16 +92,22 @@ class TunedPath:
         cache = GroupCache(lengths, width, max(row.request.max_tokens for row in rows), self._device)
         if (last := self._prefill(groups, cache)) is None:
             return
-        tokens = draw(self._head(last[group_of]), rows, self._stop_ids)
+        tokens = draw(self._head(last)[group_of], rows, self._stop_ids)
         positions = self._tensor(lengths)[group_of]
+
+        # Rows of a group that have drawn the same tokens so far are twins, and are computed once.
+        kin = dict(enumerate(group_of.tolist()))
 
         with self._adapted.using_per_row([row.request.adapter for row in rows]) as select:
             while unfinished := [i for i, row in enumerate(rows) if not row.done]:
                 live = self._tensor(unfinished)
-                select(live)
-                cache.advance(group_of[live], member_of[live])
-                hidden = self._forward(tokens[live, None], positions[live, None], cache)[:, 0]
-                tokens[live] = draw(self._head(hidden), [rows[i] for i in unfinished], self._stop_ids)
+                firsts, twins = map(self._tensor, _twins([(kin[i], rows[i].ids[-1]) for i in unfinished]))
+                kin = dict(zip(unfinished, twins.tolist(), strict=True))
+                computed = live[firsts]
+                select(computed)
+                cache.advance(group_of[live], member_of[live], firsts, twins)
+                hidden = self._forward(tokens[computed, None], positions[computed, None], cache)[:, 0]
+                tokens[live] = draw(self._head(hidden)[twins], [rows[i] for i in unfinished], self._stop_ids)
                 positions += 1
 
     def _prefill(self, groups: list[list[Row]], cache: GroupCache) -> Tensor | None:
