@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import median
 
-from mapl_flow.counterfactual.summary import cost_of, tokens_of
+from mapl_flow.costs import cost_of, tokens_of
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.evaluation import Difference, Interval, evaluation_runs, paired_difference, summarize_runs

@@ -8,7 +8,8 @@ import pytest
 
 import apps
 from apps import speaker
-from mapl_flow import InputError, MaplFlowError, Score, credit, record
+from judges import by_length
+from mapl_flow import InputError, Judge, MaplFlowError, Score, credit, record
 from mapl_graphs import parallel, planner_solver_critic, sequential
 from provider import error
 
@@ -86,6 +87,15 @@ def test_the_plan_counts_the_calls_before_any_is_made(team, runs, provider):
         credit(team, runs, samples=2, confirm=plans.append)
     assert (provider.requests, plans[0].replays, plans[0].calls, plans[0].api_calls) == ([], 60, 50, 50)
     assert credit(team, runs, samples=2, confirm=lambda _: True).calls == len(provider.requests) == 50
+
+
+def test_the_plan_counts_a_judges_calls(team, runs, provider):
+    agents, plans = provider.answer, []
+    provider.answer = lambda request: (by_length if request["model"] == "j" else agents)(request)
+    judge = Judge("openai/j", "Long.", api_base=provider.url)
+    credit(team, runs[0], reward=judge, samples=2, confirm=lambda plan: not plans.append(plan))
+    asked = sum(request["model"] == "j" for request in provider.requests)
+    assert f"score each replay, in {asked} calls to its API." in str(plans[0])
 
 
 def test_a_loop_that_waits_for_a_silenced_critic_stays_within_the_plan(provider, store, caplog):

@@ -95,7 +95,7 @@ def _show(result: "Comparison") -> None:
 
 
 def _row(one: "Entry", *, first: bool) -> tuple[str, ...]:
-    from mapl_flow.counterfactual.summary import dollars
+    from mapl_flow.costs import dollars
 
     gap, blank = one.difference, "" if first else "-"
     return (

@@ -176,7 +176,7 @@ def credit(
 
 
 def _show_credit(result: "Credit", rule: str, baseline: str) -> None:
-    from mapl_flow.counterfactual.summary import dollars
+    from mapl_flow.costs import dollars
 
     against = {"empty": "the empty message", "resample": "a fresh sample"}.get(
         baseline, f'"{clip(baseline, 40)}"'

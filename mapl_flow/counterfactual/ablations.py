@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 
+from mapl_flow.costs import cost_of, dollars
 from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.prompts import OTHER_OUTPUT
 from mapl_flow.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.counterfactual.rules import CallGraph, CreditRule
-from mapl_flow.counterfactual.summary import cost_of, dollars
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, MaplFlowError, describe
 from mapl_flow.jobs import run_job
@@ -55,14 +55,16 @@ class Plan:
     cost: float | None
     most_calls: int
     uses_api: bool
+    judge_calls: int = 0
 
     def __str__(self) -> str:
         price = "" if self.cost is None else f", at about {dollars(self.cost)}"
         paid = f" ({self.api_calls} to an API{price})" if self.calls else ""
+        judged = f", in {counted(self.judge_calls, 'call')} to its API" * bool(self.judge_calls)
         return (
             f"{counted(self.replays, 'replay')} of {counted(self.runs, 'run')} should make "
             f"{counted(self.calls, 'model call')}{paid}, and will make at most {self.most_calls:,}. "
-            "The reward will score each replay."
+            f"The reward will score each replay{judged}."
         )
 
 
@@ -203,6 +205,8 @@ class Ablations:
             sum(costs) * self.samples if costs else None,
             sum(budget_for(graphs[run].run) for run, without in self._wanted if without) * self.samples,
             not all(model.startswith(LOCAL) for model in models),
+            sum(self.samples if without else 1 for _, without in self._wanted)
+            * any(not judge.is_local for judge in judges),
         )
         if self.progress:
             print(plan, file=sys.stderr)

@@ -1,15 +1,14 @@
 """Credit over many runs: each agent's mean with an interval, beside what it costs and how often it fails."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
+from mapl_flow.costs import cost_of, tokens_of
 from mapl_flow.evaluation import Interval, interval
-from mapl_flow.providers import list_price
-from mapl_flow.records import Call, Run
+from mapl_flow.records import Run
 
 Verdict = Literal["helps", "harms", "adds nothing", "unclear"]
 
@@ -83,21 +82,6 @@ def _verdict(ci95: Interval, scale: float) -> Verdict:
     if max(-low, high) <= _NEGLIGIBLE * scale + _ROUNDING:
         return "adds nothing"
     return "helps" if low > 0 else "harms" if high < 0 else "unclear"
-
-
-def cost_of(call: Call) -> float | None:
-    """Other libraries' chat models report tokens and no cost."""
-    if call.cost is None and call.model and call.input_tokens is not None and not call.completion_ids:
-        return list_price(call.model, call.input_tokens, call.output_tokens or 0)
-    return call.cost
-
-
-def dollars(cost: float) -> str:
-    return f"${cost:,.2f}" if cost >= 0.1 or not cost else f"${cost:.{1 - math.floor(math.log10(cost))}f}"
-
-
-def tokens_of(call: Call) -> int | None:
-    return None if call.input_tokens is None else call.input_tokens + (call.output_tokens or 0)
 
 
 def _mean_total(per_run: Sequence[Sequence[float | None]]) -> float | None:
