@@ -3,8 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,3 +45,27 @@ class DaemonThreads(ThreadPoolExecutor):
         future: Future[T] = Future()
         threading.Thread(target=settle, args=(future, lambda: fn(*args, **kwargs)), daemon=True).start()
         return future
+
+
+def as_each_ends(work: Iterable[Callable[[], T]], at_once: int) -> Iterator[tuple[int, T]]:
+    """Each result with its index. Only the caller's thread starts work, so Ctrl-C starts no more.
+
+    After an error, the work that has started is waited for and given, as it may have been paid for.
+    """
+    threads, waiting = DaemonThreads(), enumerate(work)
+    running: dict[Future[T], int] = {}
+    error: BaseException | None = None
+    while True:
+        running |= {
+            threads.submit(one): i for i, one in islice(waiting, 0 if error else at_once - len(running))
+        }
+        if not running:
+            break
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            index = running.pop(future)
+            if failure := future.exception():
+                error = error or failure
+            else:
+                yield index, future.result()
+    if error:
+        raise error

@@ -26,6 +26,10 @@ class SettingError(InputError):
         self.key = key
 
 
+class AccessError(InputError):
+    """A model's name or key is wrong or missing, so every call to it would fail alike."""
+
+
 class CallError(MaplFlowError):
     """One model call failed. Its run fails, and other runs go on."""
 

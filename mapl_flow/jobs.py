@@ -13,12 +13,12 @@ from langchain_core.runnables import RunnableConfig
 from mapl_flow.background import DaemonThreads
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.gate import Gate
-from mapl_flow.errors import InputError, UnreachableError
+from mapl_flow.errors import AccessError, InputError, UnreachableError
 from mapl_flow.recording import active_recorder, detached_context
 from mapl_flow.recording.recorder import Recorder
-from mapl_flow.records import CONCURRENCY, Origin, Run
+from mapl_flow.records import CONCURRENCY, Feedback, Origin, Run
 from mapl_flow.redaction import Redact
-from mapl_flow.rewards import score
+from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, missing, score
 from mapl_flow.sandbox import Sandbox
 from mapl_flow.sandbox.interception import intercept
 from mapl_flow.scopes import JobScope, active_job
@@ -27,7 +27,6 @@ from mapl_flow.team import Team
 
 # LangGraph's own limit is 10,007 steps, which lets a loop spend a great deal.
 MOST_GRAPH_STEPS = 200
-_REWARDS_AT_ONCE = 8
 
 
 @dataclass(eq=False)
@@ -106,8 +105,10 @@ class _Job:
         self._store, self._redact = store, redact
         self._any_succeeded = False
         self._unreachable: UnreachableError | None = None
+        self._any_scored = False
+        self._no_judge: Exception | None = None
         self._gate = Gate()
-        self._scoring = asyncio.Semaphore(_REWARDS_AT_ONCE)
+        self._scoring = asyncio.Semaphore(REWARDS_AT_ONCE)
         self._gate.set_default_executor(DaemonThreads())
         # A model that a reward calls makes no run, and belongs to no graph that started the job.
         context = detached_context()
@@ -144,7 +145,9 @@ class _Job:
         async def work() -> None:
             for index, attempt in remaining:
                 await self._run_one(index, attempt)
-                if self._unreachable and not self._any_succeeded:
+                if (self._unreachable and not self._any_succeeded) or (
+                    self._no_judge and not self._any_scored
+                ):
                     break
             self._gate.live_runs -= 1
 
@@ -152,8 +155,11 @@ class _Job:
         async with asyncio.TaskGroup() as group:
             for _ in range(concurrency):
                 group.create_task(work())
-        if self._unreachable and next(remaining, None):
-            raise self._unreachable
+        # The runs that had started have ended by now, and are stored.
+        if isinstance(self._no_judge, AccessError) and not self._any_scored:
+            raise self._no_judge
+        if (error := self._no_judge or self._unreachable) and next(remaining, None):
+            raise error
 
     async def _run_one(self, index: int, attempt: Attempt) -> None:
         try:
@@ -162,9 +168,7 @@ class _Job:
             if run.status == "ok":
                 self._any_succeeded = True
                 if attempt.team.reward:
-                    async with self._scoring:
-                        feedback = await asyncio.to_thread(score, attempt.team.reward, run)
-                    run = replace(run, feedback=(feedback,))
+                    run = replace(run, feedback=(await self._score(attempt.team.reward, run),))
         except asyncio.CancelledError:
             # Answers that were already paid for are kept.
             if self._store and attempt.run and any(call.status == "ok" for call in attempt.run.calls):
@@ -173,6 +177,16 @@ class _Job:
         if self._store:
             await asyncio.wrap_future(self._store._writer.submit(run, self._redact))
         self.ended.put((index, run))
+
+    async def _score(self, reward: Reward, run: Run) -> Feedback:
+        try:
+            async with self._scoring:
+                feedback = await asyncio.to_thread(score, reward, run)
+        except NO_MODEL as error:
+            self._no_judge = type(error)(f"The reward cannot be given. {error}")
+            return missing(reward, error)
+        self._any_scored |= feedback.value is not None
+        return feedback
 
     async def _play(self, index: int, attempt: Attempt) -> None:
         if attempt.sandbox:

@@ -25,7 +25,7 @@ from tenacity import (
 )
 
 from mapl_flow.background import run_on_loop
-from mapl_flow.errors import CallError, InputError, MaplFlowError, UnreachableError
+from mapl_flow.errors import AccessError, CallError, MaplFlowError, UnreachableError
 from mapl_flow.records import Message
 from mapl_flow.replies import Reply, sampling_settings, split_reasoning, tool_call
 
@@ -88,7 +88,7 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
             **arguments, custom_llm_provider=settings.get("custom_llm_provider")
         )
     except litellm.BadRequestError as error:
-        raise InputError(
+        raise AccessError(
             f'The model "{endpoint.model}" is unknown. Write it as provider/name, such as '
             f"openai/gpt-4o-mini, or as local/{endpoint.model} to run it here."
         ) from error
@@ -102,7 +102,7 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
     ):
         # A server of the user's own may need no key, but the client will not start without one.
         return {**arguments, "api_key": "none"}
-    raise InputError(
+    raise AccessError(
         f'The model "{endpoint.model}" needs an API key. Set the environment variable {" or ".join(keys)}.'
     )
 
@@ -165,9 +165,9 @@ def _explain(error: Exception, endpoint: Endpoint, attempts: int) -> MaplFlowErr
             said = said.replace(secret, "[key]")
     model = f'The model "{endpoint.model}"'
     if status == 401:
-        return InputError(f"{model} refused the API key. Check the key. The provider said: {said}")
+        return AccessError(f"{model} refused the API key. Check the key. The provider said: {said}")
     if status == 404:
-        return InputError(
+        return AccessError(
             f"{model} was not found. Check its name and any api_base. The provider said: {said}"
         )
     tries = f" after {attempts} attempts" if attempts > 1 else ""

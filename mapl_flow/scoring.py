@@ -3,19 +3,17 @@
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from statistics import fmean
 
 from mapl_flow import agreement
-from mapl_flow.background import DaemonThreads
-from mapl_flow.errors import InputError, MaplFlowError, UnreachableError, describe
+from mapl_flow.background import as_each_ends
+from mapl_flow.errors import InputError, MaplFlowError, describe
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Feedback, Run
 from mapl_flow.redaction import Cleaner
-from mapl_flow.rewards import Reward, reward_name, score
+from mapl_flow.rewards import NO_MODEL, Reward, check_reward, reward_name, score
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.store import Store
 from mapl_flow.tally import counted
@@ -89,8 +87,7 @@ def score_runs(
 
     job = _Job(reward, store)
     if bare or asked:
-        if check := getattr(reward, "check", None):
-            check(team._roles, [run.task for run in (*bare, *(winner for winner, _ in asked))])
+        check_reward(reward, team._roles, [run.task for run in (*bare, *(winner for winner, _ in asked))])
         paid = isinstance(reward, Judge) and not reward.agent.is_local
         plan = Plan(name, len(bare), len(asked), paid * (len(bare) + 2 * len(asked)))
         if progress:
@@ -100,7 +97,8 @@ def score_runs(
         work = [partial(job.score, run, keep=run.id in ended) for run in bare]
         work += [partial(job.compare, pair) for pair in asked]
         with ProgressBar("Scoring", len(work), show=progress and len(work) > 1) as bar:
-            _do_all(work, concurrency, bar)
+            for _ in as_each_ends(work, concurrency):
+                bar.advance()
 
     feedback = known | job.feedback
     values = {run: feedback[run].value for run in ended}
@@ -124,23 +122,26 @@ def score_runs(
     )
 
 
+def score_into(store: Store | None, reward: Reward, run: Run) -> Feedback:
+    """Score a run that is stored already. An error's text may quote a key, so it is cleaned."""
+    feedback = score(reward, run)
+    feedback = replace(feedback, error=feedback.error and Cleaner().text(feedback.error))
+    if store:
+        store._add_feedback({run.id: feedback})
+    return feedback
+
+
 class _Job:
     """Its methods run on worker threads."""
 
     def __init__(self, reward: Reward, store: Store) -> None:
         self._reward, self._store = reward, store
-        # A judge's wrong key, model or address would fail every call alike.
-        self._fatal = (InputError, UnreachableError) if isinstance(reward, Judge) else ()
         self.feedback: dict[str, Feedback] = {}
         self.outcomes: dict[tuple[str, str], int | None] = {}
         self.pair_errors: list[str] = []
 
     def score(self, run: Run, *, keep: bool) -> None:
-        feedback = score(self._reward, run, fatal=self._fatal)
-        feedback = replace(feedback, error=feedback.error and Cleaner().text(feedback.error))
-        if keep:
-            self._store._add_feedback({run.id: feedback})
-        self.feedback[run.id] = feedback
+        self.feedback[run.id] = score_into(self._store if keep else None, self._reward, run)
 
     def compare(self, pair: _Pair) -> None:
         """The outcome is not stored: a trainer would take it for a second preference between the two."""
@@ -148,24 +149,13 @@ class _Job:
         outcome, why = None, "A verdict was unreadable."
         try:
             outcome = self._reward.compare(winner.task, winner, loser)  # type: ignore[attr-defined]
-        except self._fatal:
+        except NO_MODEL:
             raise
         except Exception as error:
             why = Cleaner().text(describe(error))
         if outcome is None:
             self.pair_errors.append(f"The first, {winner.id[:8]} and {loser.id[:8]}: {why}")
         self.outcomes[winner.id, loser.id] = outcome
-
-
-def _do_all(work: Sequence[Callable[[], None]], concurrency: int, bar: ProgressBar) -> None:
-    """Only this thread starts work, so Ctrl-C or an error starts no more, and waits for none."""
-    threads, waiting = DaemonThreads(), iter(work)
-    running: set[Future[None]] = set()
-    while running := running | set(map(threads.submit, islice(waiting, concurrency - len(running)))):
-        done, running = wait(running, return_when=FIRST_COMPLETED)
-        for future in done:
-            future.result()
-            bar.advance()
 
 
 def _earlier(run: Run, name: str) -> Feedback | None:

@@ -18,7 +18,7 @@ from mapl_flow.graph_ends import checked_end, state_for
 from mapl_flow.hooks import Hooks
 from mapl_flow.plugins import load_plugin, load_reward
 from mapl_flow.records import BASE, Task
-from mapl_flow.rewards import Reward
+from mapl_flow.rewards import Reward, check_reward
 from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, TeamScope, Weights
 from mapl_flow.store import StoreLike, as_store
@@ -133,8 +133,8 @@ class Team(Runnable[Any, Any]):
             self._as_state(task)
             if self._check_task:
                 self._check_task(task)
-        if reward and (check_reward := getattr(self.reward, "check", None)):
-            check_reward(self._roles, tasks)
+        if reward:
+            check_reward(self.reward, self._roles, tasks)
         for agent in self.agents.values():
             agent.check()
             if tasks and {"input", *tasks[0].fields} & set(placeholders(agent.system or "")):

@@ -4,18 +4,20 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
 
+from mapl_flow.background import as_each_ends
 from mapl_flow.errors import InputError
 from mapl_flow.hooks import Hooks, call_hooks
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import CONCURRENCY, Feedback, Run, Task, digest
-from mapl_flow.rewards import is_scored
-from mapl_flow.rewards import score as apply_reward
+from mapl_flow.rewards import REWARDS_AT_ONCE, check_reward, is_scored
 from mapl_flow.rollouts import Rollouts
+from mapl_flow.scoring import score_into
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.tally import Tally
@@ -151,15 +153,19 @@ class Training:
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
         rated = {run.id for run in runs if run.source} if self._only_reward else compared
         bare = [i for i, r in enumerate(runs) if r.status == "ok" and not r.feedback and r.id not in rated]
+
+        def scored(run_id: str) -> Run:
+            whole = self.store.run(run_id)
+            return replace(whole, feedback=(score_into(self.store, reward, whole),))
+
         if bare:
+            # Not against the tasks: logs are mixed, and a run that the reward cannot score is only left out.
+            check_reward(reward, self.team._roles, ())
             with self.progress("Scoring logged runs", len(bare)) as bar:
-                for i in bare:
-                    whole = self.store.run(runs[i].id)
-                    feedback = apply_reward(reward, whole)
-                    self.store._add_feedback({whole.id: feedback})
-                    runs[i] = replace(runs[i], feedback=(feedback,))
-                    self.notify("on_feedback", replace(whole, feedback=(feedback,)), feedback)
-                    bar.add_run(runs[i])
+                for done, run in as_each_ends((partial(scored, runs[i].id) for i in bare), REWARDS_AT_ONCE):
+                    runs[bare[done]] = replace(runs[bare[done]], feedback=run.feedback)
+                    self.notify("on_feedback", run, run.feedback[0])
+                    bar.add_run(run)
         return runs
 
     def use(self, runs: Iterable[Run]) -> None:

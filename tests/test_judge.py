@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 from langchain_core.runnables import RunnableLambda
 
+import mapl_graphs
 from judges import answers_in, by_length, prompt_of, verdict
-from mapl_flow import InputError, Judge, Run, Task, load_team, record
+from mapl_flow import InputError, Judge, Run, Task, evaluate, load_team, record
 from mapl_flow.errors import CallError
 from mapl_flow.plugins import load_reward
 from mapl_flow.rewards import is_scored, reward_name, score
@@ -171,3 +172,24 @@ def test_a_wrong_judge_is_refused_before_any_call(provider, reward, message):
         load_team("team.yaml").check([TASK])
     assert "123456" not in str(raised.value)
     assert provider.requests == []
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_refused_key_stops_a_job_and_keeps_the_runs_that_it_made(judge, provider, store, wrapped):
+    provider.answer = lambda request: error(401) if "Be right." in prompt_of(request) else "blue"
+    team = mapl_graphs.single([provider.agent("a")], reward=(lambda t, r: judge(t, r)) if wrapped else judge)
+    with pytest.raises(InputError, match=r"The reward cannot be given\. .* refused the API key"):
+        evaluate(team, list("abcdef"), concurrency=2, progress=False)
+    assert [(run.output, run.reward) for run in store.runs(origin="eval")] == [("blue", None)] * 2
+
+
+def test_a_judge_that_has_answered_may_fail_without_stopping_the_job(judge, provider):
+    def answer(request):
+        if "Be right." not in prompt_of(request):
+            return prompt_of(request)
+        return error(401) if answers_in(request) == ["bb"] else by_length(request)
+
+    provider.answer = answer
+    team = mapl_graphs.single([provider.agent("a")], reward=judge)
+    result = evaluate(team, ["a", "bb", "ccc"], concurrency=1, progress=False)
+    assert [run.reward for run in result.runs] == [0.1, None, 0.3]

@@ -10,13 +10,18 @@ from types import CodeType
 from typing import Any
 
 from mapl_flow.background import run_on_loop
-from mapl_flow.errors import InputError, describe, last_line
+from mapl_flow.errors import AccessError, InputError, UnreachableError, describe, last_line
 from mapl_flow.records import Feedback, Run, Score, Source, Task, digest
 
 Reward = Callable[[Task, Run], float | Score | Awaitable[float | Score | None] | None]
 
 # Given the agents' names and the tasks, raises InputError if the reward could not score them.
 RewardCheck = Callable[[Sequence[str], Sequence[Task]], None]
+
+
+# A model that the reward asks cannot be had. That is no fault of one run.
+NO_MODEL = (AccessError, UnreachableError)
+REWARDS_AT_ONCE = 8
 
 
 def checked_by(check: RewardCheck) -> Callable[[Reward], Reward]:
@@ -27,6 +32,11 @@ def checked_by(check: RewardCheck) -> Callable[[Reward], Reward]:
         return reward
 
     return attach
+
+
+def check_reward(reward: Reward | None, agents: Sequence[str], tasks: Sequence[Task]) -> None:
+    if check := getattr(reward, "check", None):
+        check(agents, tasks)
 
 
 def reward_name(reward: Reward) -> str:
@@ -69,8 +79,8 @@ def _content(value: Any) -> Any:
     return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
-def score(reward: Reward, run: Run, *, fatal: tuple[type[Exception], ...] = ()) -> Feedback:
-    """Apply a reward. Whatever goes wrong, short of a `fatal` error, the value is missing and never 0."""
+def score(reward: Reward, run: Run) -> Feedback:
+    """Apply a reward. Whatever goes wrong, short of `NO_MODEL`, the value is missing and never 0."""
     name, source = reward_name(reward), reward_source(reward)
     try:
         result: Any = reward(run.task, run)
@@ -82,11 +92,16 @@ def score(reward: Reward, run: Run, *, fatal: tuple[type[Exception], ...] = ()) 
             result = Score(result)
         metrics = {str(key): finite(value, f'The metric "{key}"') for key, value in result.metrics.items()}
         return Feedback(finite(result.value, "A reward"), source, name, metrics=metrics)
-    except fatal:
+    except NO_MODEL:
         raise
     except (Exception, SystemExit) as error:
-        place = _place(error, reward) if source == "function" else ""
-        return Feedback(None, source, name, error=describe(error) + place)
+        return missing(reward, error)
+
+
+def missing(reward: Reward, error: BaseException) -> Feedback:
+    source = reward_source(reward)
+    place = _place(error, reward) if source == "function" else ""
+    return Feedback(None, source, reward_name(reward), error=describe(error) + place)
 
 
 def _place(error: BaseException, reward: Reward) -> str:
