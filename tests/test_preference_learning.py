@@ -1,5 +1,6 @@
 """MARLHF, MAPL and the critics. In each, a tiny model learns what it could not do before."""
 
+import threading
 from dataclasses import replace
 from statistics import fmean
 
@@ -14,10 +15,12 @@ from mapl_flow.engine import engine_for
 from mapl_flow.engine.heads import Scorer
 from mapl_flow.engine.work import Example
 from mapl_flow.rewards.learned import joint_history
+from mapl_flow.rollouts import Rollouts
 from mapl_trainers.buffers import draw, iteration_weights
 from mapl_trainers.collm import observation
 from mapl_trainers.losses import bradley_terry_loss, critic_loss
 from mapl_trainers.pairs import best_pairs
+from provider import error
 from test_training import StopAfter
 from toy_task import Steps, toy_team, weights
 
@@ -151,6 +154,32 @@ def test_marlhf_learns_without_showing_the_policy_the_oracle(model, store, caplo
         [run.reward for run in scored if (cases(run.task, run) > 0) == side] for side in (True, False)
     )
     assert fmean(right) > fmean(wrong)
+
+
+def test_marlhf_fits_peoples_preferences_and_practises_on_other_tasks(model, store):
+    team = team_of(model, reward=None)
+    runs = sorted(Rollouts(team, [Task("1")], store, "live", 32, seed=0), key=lambda run: cases(None, run))
+    for winner in (run for run in runs if cases(None, run)):
+        for loser in runs[:8]:
+            store.add_preference(winner.id, loser.id)
+    store.add_preference(runs[0].id, runs[1].id, source="judge", name="an earlier judge")
+    hook = Steps()
+    train("marlhf", team, tasks=["2"], steps=1, hooks=[hook], **MARLHF, **FAST)
+    people = [p for p in store.preferences() if p.source == "person"]
+    assert hook.metrics[0]["reward_model/pairs"] == len(people) > 0
+    assert {run.input for run in store.runs(origin="rollout")} == {"2"}
+
+
+def test_logged_runs_are_scored_at_once_and_a_refused_judge_stops_that(model, provider, store):
+    judge = Judge("openai/test-model", "Lower case.", api_base=provider.url)
+    list(Rollouts(team_of(model, reward=None), [Task("1")], store, "live", 12, seed=0))
+    together = threading.Barrier(8, timeout=20)
+    provider.answer = lambda _: [together.wait(), error(401)][1]
+    with pytest.raises(InputError, match="refused the API key"):
+        train("madpo", team_of(model, reward=judge), progress=False)
+    assert len(provider.requests) == 8
+    with pytest.raises(InputError, match="The judge cannot be asked"):
+        train("madpo", team_of(model, reward=Judge("gpt", "Lower case.")), progress=False)
 
 
 def test_mapl_learns_through_a_reward_model(model):

@@ -3,12 +3,11 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import partial
 
 from pydantic import Field
 
-from mapl_flow.background import DaemonThreads
+from mapl_flow.background import as_each_ends
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.records import Run
 from mapl_flow.rewards import reward_name
@@ -32,33 +31,33 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
     judge = training.team.reward
     assert isinstance(judge, Judge)
     usable = [(a, b) for a, b in candidates if a.status == b.status == "ok" and a.output != b.output]
-    pairs: list[Pair] = []
+    pairs: dict[int, Pair] = {}
     lost: Counter[str] = Counter()
+
+    def ask(a: Run, b: Run) -> int | str:
+        """The verdict, or why there is none."""
+        try:
+            verdict = judge.compare(a.task, a, b)
+        except CallError as error:
+            return str(error)
+        return "it could not be read" if verdict is None else verdict
+
     with training.progress("Judging", len(usable)) as bar:
-        for start in range(0, len(usable), _VERDICTS_AT_ONCE):
-            some = usable[start : start + _VERDICTS_AT_ONCE]
-            asked: list[Future[int | None]] = [
-                DaemonThreads().submit(judge.compare, a.task, a, b) for a, b in some
-            ]
-            for (a, b), future in zip(some, asked, strict=True):
-                try:
-                    verdict = future.result()
-                    lost["it could not be read"] += verdict is None
-                except CallError as error:
-                    verdict = None
-                    lost[str(error)] += 1
-                if verdict:
-                    pairs.append(pair := Pair(a, b) if verdict > 0 else Pair(b, a))
-                    training.store.add_preference(
-                        pair.winner.id, pair.loser.id, source="judge", name=reward_name(judge)
-                    )
-                bar.advance()
+        for i, verdict in as_each_ends((partial(ask, a, b) for a, b in usable), _VERDICTS_AT_ONCE):
+            if isinstance(verdict, str):
+                lost[verdict] += 1
+            elif verdict:
+                pairs[i] = pair = Pair(*usable[i][::verdict])
+                training.store.add_preference(
+                    pair.winner.id, pair.loser.id, source="judge", name=reward_name(judge)
+                )
+            bar.advance()
     if missing := lost.total():
         reason = lost.most_common(1)[0][0].rstrip(".")
         logger.warning(
             "%d of %d verdicts are missing. The commonest reason: %s.", missing, len(usable), reason
         )
-    return pairs
+    return [pairs[i] for i in sorted(pairs)]
 
 
 def by_task(runs: Sequence[Run]) -> dict[str, list[Run]]:
@@ -71,6 +70,13 @@ def by_task(runs: Sequence[Run]) -> dict[str, list[Run]]:
 def neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
     """Each run of a task in one comparison, as each costs a judge two calls."""
     return [pair for own in by_task(runs).values() for pair in zip(own[::2], own[1::2], strict=False)]
+
+
+def stated_pairs(training: Training) -> dict[str, list[Pair]]:
+    """Stored preferences alone, by task. With --tasks, not the verdicts of some earlier judge."""
+    stored = training.store.preferences(team=training.team.name)
+    stated = [one for one in stored if training.tasks is None or one.source != "judge"]
+    return pairs_by_task(training.logged_runs(score=False), [], stated, 1, "winner") if stated else {}
 
 
 class PairSource(LoopSettings):

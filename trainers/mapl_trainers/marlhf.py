@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from mapl_flow.records import Task
 from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
-from mapl_trainers.labels import PairSource
+from mapl_trainers.labels import PairSource, stated_pairs
 from mapl_trainers.loop import STEPS, Learners, Step, run_loop, shuffled
 from mapl_trainers.reward_models import REWARD_MODEL, RewardModelling
 
@@ -15,7 +15,11 @@ class MARLHF(RewardModelling, PairSource):
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         self.check_can_sample(training)
-        by_task = self.offline_pairs(training, "marlhf")
+        by_task = stated_pairs(training) if training.tasks else {}
+        # With people's preferences and no reward, --tasks are only for the policy to practise on.
+        if training.team.reward or not by_task:
+            for task, pairs in self.offline_pairs(training, "marlhf").items():
+                by_task[task] = [*by_task.get(task, ()), *pairs]
         groups = [by_task[task] for task in shuffled(sorted(by_task), self.seed, "choose")]
         folder = training.folder / REWARD_MODEL
         model = self.reward_model_of(training, self.split(groups), folder)

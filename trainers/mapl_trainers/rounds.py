@@ -19,9 +19,9 @@ from mapl_trainers.buffers import draw, iteration_weights
 from mapl_trainers.comparators import PREVIOUS, as_ours, at_checkpoint, fixed_comparator
 from mapl_trainers.groups import group_runs
 from mapl_trainers.joint_dpo import reasons
-from mapl_trainers.labels import by_task, has_judge, judged, neighbours
+from mapl_trainers.labels import by_task, has_judge, judged, neighbours, stated_pairs
 from mapl_trainers.loop import Learners, batch_at
-from mapl_trainers.pairs import Pair, best_pairs, pairs_by_task
+from mapl_trainers.pairs import Pair, best_pairs
 from mapl_trainers.policy_gradient import adapters_of, mean_scores
 from mapl_trainers.reward_models import REWARD_MODEL, Fitted, Groups, Split
 
@@ -43,9 +43,8 @@ class Rounds:
             settings.comparator_api_base,
             centralize=settings.paradigm == "dec-cen",
         )
-        stated = training.store.preferences(team=training.team.name)
-        logged = training.logged_runs(score=False) if stated or not training.tasks else []
-        self._stated = list(pairs_by_task(logged, [], stated, 1, "winner").values())
+        self._stated = list(stated_pairs(training).values())
+        logged = [] if training.tasks else training.logged_runs(score=False)
         self.tasks = training.tasks or [own[0].task for _, own in sorted(by_task(logged).items())]
         if not self.tasks:
             raise InputError(
