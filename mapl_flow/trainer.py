@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
@@ -14,7 +15,7 @@ from mapl_flow.background import as_each_ends
 from mapl_flow.errors import InputError
 from mapl_flow.hooks import Hooks, call_hooks
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import CONCURRENCY, Feedback, Run, Task, digest
+from mapl_flow.records import CONCURRENCY, Feedback, Preference, Run, Task, digest
 from mapl_flow.rewards import REWARDS_AT_ONCE, check_reward, is_scored
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.scoring import score_into
@@ -28,6 +29,12 @@ if TYPE_CHECKING:
     from mapl_flow.engine.lora import AgentWeights
 
 CHECKPOINT = "checkpoint.safetensors"
+# Marks a training that has no checkpoint yet, and has paid for runs that it would not make again.
+COLLECTED = "(collected)"
+
+
+def can_resume(folder: Path) -> bool:
+    return (folder / CHECKPOINT).exists() or (folder / COLLECTED).exists()
 
 
 class Trainer(BaseModel):
@@ -134,8 +141,9 @@ class Training:
         have no other feedback. A reward that was given to this training takes the place of all others.
         """
         logged = self.store.runs(team=self.team.name, origin=("live", "rollout", "imported"), calls=False)
-        preferences = self.store.preferences(team=self.team.name)
-        compared = {run for preference in preferences for run in (preference.winner, preference.loser)}
+        compared = {
+            run for preference in self._preferences() for run in (preference.winner, preference.loser)
+        }
         replays = (
             self.store.runs(team=self.team.name, origin="counterfactual", calls=False) if compared else ()
         )
@@ -167,6 +175,11 @@ class Training:
                     self.notify("on_feedback", run, run.feedback[0])
                     bar.add_run(run)
         return runs
+
+    def _preferences(self) -> list[Preference]:
+        """As with rewards, the team's reward takes the place of any judge that it had before."""
+        stored = self.store.preferences(team=self.team.name)
+        return [one for one in stored if not is_scored(one) or self._record.reward in (None, one.name)]
 
     def use(self, runs: Iterable[Run]) -> None:
         """Note runs that the version learns from."""

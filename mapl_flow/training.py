@@ -17,7 +17,7 @@ from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team, with_reward
-from mapl_flow.trainer import CHECKPOINT, Trainer, Training
+from mapl_flow.trainer import COLLECTED, Trainer, Training, can_resume
 from mapl_flow.versions import Artifact, Version
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,7 @@ def train(
         _leave(training, error)
         raise
     training.checkpoint.unlink(missing_ok=True)
+    (training.folder / COLLECTED).unlink(missing_ok=True)
     training._tally.warn()
     training.notify("on_train_end", version)
     return version
@@ -90,7 +91,7 @@ def load_trainer(algorithm: str) -> type[Trainer]:
 def _stopped_training(store: Store, team: Team, algorithm: str, tasks_hash: str | None) -> TrainingRecord:
     log = store._trainings
     for record in log.unfinished(team.name, algorithm):
-        if (log.folder(record) / CHECKPOINT).exists():
+        if can_resume(log.folder(record)):
             if record.tasks != tasks_hash:
                 was = (
                     "had other tasks. Give it the same ones"
@@ -120,6 +121,10 @@ def _leave(training: Training, error: BaseException) -> None:
         training.store._trainings.stop(training.id, status, describe(error))
     if training.checkpoint.exists():
         logger.warning("The last checkpoint is kept. To go on from it, repeat the command with --resume.")
+    elif can_resume(training.folder):
+        logger.warning(
+            "The runs that were collected are kept. To use them, repeat the command with --resume."
+        )
     elif not any(training.folder.iterdir()):
         training.folder.rmdir()
 

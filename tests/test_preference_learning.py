@@ -147,7 +147,7 @@ def test_marlhf_learns_without_showing_the_policy_the_oracle(model, store, caplo
     assert "held-out pairs rightly" in caplog.text
     assert_learned(team, version)
 
-    # The saved model is another team's reward, and gives the values that the training gave.
+    # The saved model is another team's reward.
     scored = evaluate(team_of(model), TASK, reward=version.artifacts["reward_model"], samples=32).runs
     assert scored[0].feedback[0].name.startswith("reward_model@")
     right, wrong = (
@@ -162,7 +162,7 @@ def test_marlhf_fits_peoples_preferences_and_practises_on_other_tasks(model, sto
     for winner in (run for run in runs if cases(None, run)):
         for loser in runs[:8]:
             store.add_preference(winner.id, loser.id)
-    store.add_preference(runs[0].id, runs[1].id, source="judge", name="an earlier judge")
+    store.add_preference(runs[0].id, runs[1].id, source="judge", name="judge@3fa9c2")
     hook = Steps()
     train("marlhf", team, tasks=["2"], steps=1, hooks=[hook], **MARLHF, **FAST)
     people = [p for p in store.preferences() if p.source == "person"]

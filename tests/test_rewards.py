@@ -1,5 +1,6 @@
 import json
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,10 @@ from hypothesis import strategies as st
 
 from mapl_flow.errors import InputError
 from mapl_flow.records import Call, Run, Task
-from mapl_flow.rewards import score
+from mapl_flow.rewards import reward_name, score
 from mapl_flow.rewards.call_parsing import ToolCall, parse_calls
+from mapl_flow.rewards.code import code
+from mapl_flow.rewards.sandbox import Limits
 from mapl_flow.rewards.tldr import TRANSITIONS, tldr
 from mapl_flow.rewards.tools import tools
 from mapl_flow.tasks import read_tasks
@@ -263,3 +266,26 @@ def test_bfcl_possible_answers_are_exact_and_a_changed_argument_is_not(shared_da
                 changed = (function, {**arguments, key: another(value)})
                 result = split([*calls[:index], changed, *calls[index + 1 :]], truth)
                 assert result.metrics["exact"] == 0, (task.input, changed)
+
+
+def test_a_rewards_name_follows_its_constants_and_not_its_state():
+    def made(source, **names):
+        exec(source, names)
+        return names["reward"]
+
+    constant = "reward = lambda task, run: [MOST for _ in 'x'][0]"
+    closure = "reward = (lambda most: lambda task, run: most)(given)"
+    rewards = [*(made(constant, MOST=n) for n in (1, 2)), *(made(closure, given=n) for n in (1, 2))]
+    rewards += [code, partial(code, limits=Limits(cpu_seconds=10))]
+    assert len(set(map(reward_name, rewards))) == 6
+
+    calls, seen = 0, []
+
+    def counting(task, run):
+        nonlocal calls
+        calls += 1
+        seen.append(run)
+
+    before = reward_name(counting)
+    counting(None, None)
+    assert reward_name(counting) == before

@@ -1,9 +1,12 @@
 """Rewards: functions that score a run. Each built-in one is a file here."""
 
+import dis
 import inspect
 import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from numbers import Real
 from pathlib import Path
 from types import CodeType
@@ -11,7 +14,7 @@ from typing import Any
 
 from mapl_flow.background import run_on_loop
 from mapl_flow.errors import AccessError, InputError, UnreachableError, describe, last_line
-from mapl_flow.records import Feedback, Run, Score, Source, Task, digest
+from mapl_flow.records import Feedback, Preference, Run, Score, Source, Task, digest
 
 Reward = Callable[[Task, Run], float | Score | Awaitable[float | Score | None] | None]
 
@@ -42,9 +45,9 @@ def check_reward(reward: Reward | None, agents: Sequence[str], tasks: Sequence[T
 def reward_name(reward: Reward) -> str:
     """The name that a reward's values are stored under, such as `tldr@3fa9c2`.
 
-    It ends in a hash of the function's own code and its simple arguments. Two lambdas, or a function
-    before and after an edit, are different rewards, whose values must not be compared. A judge
-    names itself.
+    It ends in a hash of the function's own code, and its arguments and constants that cannot change. Two
+    lambdas, or a function before and after an edit, are different rewards, whose values must not be
+    compared. A judge names itself.
     """
     if name := getattr(reward, "judge_name", None):
         return str(name)
@@ -52,9 +55,36 @@ def reward_name(reward: Reward) -> str:
     function = _function_of(reward)
     settings = [*getattr(reward, "args", ()), *getattr(reward, "keywords", {}).values()]
     settings += getattr(function, "__defaults__", None) or ()
-    simple = [value for value in settings if isinstance(value, str | int | float)]
+    settings += [*(getattr(function, "__kwdefaults__", None) or {}).values(), *_constants(function)]
+    simple = [_content(value) for value in settings if _is_fixed(value)]
     code = _content(getattr(function, "__code__", None))
     return f"{getattr(inner, '__name__', type(inner).__name__)}@{digest([code, simple])[:6]}"
+
+
+def _constants(function: Any) -> list[Any]:
+    """The globals in capitals that a function reads, and what it closes over and never assigns."""
+    if not (code := getattr(function, "__code__", None)):
+        return []
+    found = [function.__globals__.get(name) for name in _names_in(code) if name.isupper()]
+    assigned = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_DEREF"}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            found += [] if name in assigned else [cell.cell_contents]
+    return found
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for one in inner for name in _names_in(one))]
+
+
+def _is_fixed(value: Any) -> bool:
+    """A list or a dictionary may be a cache, which would rename the reward as it runs."""
+    if is_dataclass(value) and not isinstance(value, type) and type(value).__hash__:
+        value = tuple(getattr(value, field.name) for field in fields(value))
+    if isinstance(value, tuple):
+        return all(item is None or _is_fixed(item) for item in value)
+    return isinstance(value, str | int | float)
 
 
 def reward_source(reward: Reward) -> Source:
@@ -67,8 +97,8 @@ def _function_of(reward: Reward) -> Any:
     return inner if hasattr(inner, "__code__") else type(inner).__call__
 
 
-def is_scored(feedback: Feedback) -> bool:
-    """Whether `score` made it, and not a caller of `add_reward`."""
+def is_scored(feedback: Feedback | Preference) -> bool:
+    """Whether a team's reward gave it, and not a caller of `add_reward` or `add_preference`."""
     return feedback.source != "person" and bool(re.search(r"@[0-9a-f]{6}$", feedback.name or ""))
 
 

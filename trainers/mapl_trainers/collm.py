@@ -1,8 +1,8 @@
 """CoLLM (arXiv 2601.21972): actor-critic for a team, with one central critic or one for each agent."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from statistics import fmean, pstdev
 from typing import ClassVar
@@ -24,6 +24,8 @@ from mapl_trainers.loop import STEPS, Learners, Metrics, Step, run_loop
 from mapl_trainers.losses import critic_loss
 from mapl_trainers.optimized import Optimized
 from mapl_trainers.policy_gradient import Episode, OnPolicy, PolicyGradient, mean_scores
+
+logger = logging.getLogger(__name__)
 
 # What a critic reads for one call, and the reward that followed.
 _Judged = tuple[Call, Example, float]
@@ -53,15 +55,24 @@ class _CoLLM(OnPolicy):
         owners = {agent.name: agents[0] if self.central else agent for agent in agents}
         critics = {owner.name: self._critic(owner) for owner in {o.name: o for o in owners.values()}.values()}
 
+        first_rewards: dict[str, list[float]] = defaultdict(list)
+
         def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
             runs = self.sample(training, learners, tasks, number)
             judged: dict[str, list[_Judged]] = defaultdict(list)
+            unread: list[str] = []
+            fix = " collm-dc reads one prompt." * self.central
             for run in runs:
-                for owner, one in self._observations(run, agents, owners):
-                    judged[owner].append(one)
+                try:
+                    for owner, one in self._observations(run, agents, owners):
+                        judged[owner].append(one)
+                except CallError as error:
+                    unread.append(f"The critic cannot read a run: {error}.{fix}")
+            if unread:
+                logger.warning("%d of %d runs are left out. %s", len(unread), len(runs), unread[0])
             advantages: dict[str, float] = {}
             for owner, own in judged.items():
-                advantages |= self._advantages(critics[owner], own)
+                advantages |= self._advantages(critics[owner], own, first_rewards[owner])
             usable = [run for run in runs if any(call.id in advantages for call in run.calls)]
             episodes = [Episode(run, advantages) for run in usable]
             actors = [
@@ -72,7 +83,7 @@ class _CoLLM(OnPolicy):
             ]
             counts = group_runs(runs)[1]
             metrics = {**mean_scores(runs), "failed": counts.failed, "unrewarded": counts.unrewarded}
-            return replace(Step(updates, usable, metrics), idle=counts.explain(), broken=not usable)
+            return Step(updates, usable, metrics, unread[0] if unread else counts.explain(), not usable)
 
         optimized = [
             Optimized(f"(critic of {name})", critic.engine, critic.parameters(), self.critic_learning_rate)
@@ -91,24 +102,19 @@ class _CoLLM(OnPolicy):
         for agent in agents if run.reward is not None else ():
             owner = owners[agent.name]
             for call in own_calls(run, agent):
-                try:
-                    example = chat_format(owner.model).encode_text(
-                        "", observation(run, call, central=self.central)
-                    )
-                except CallError as error:
-                    raise InputError(
-                        f"The critic cannot read a run: {error}. collm-dc reads one prompt."
-                    ) from None
+                example = chat_format(owner.model).encode_text(
+                    "", observation(run, call, central=self.central)
+                )
                 found.append((owner.name, (call, example, run.reward or 0.0)))
         return found
 
-    def _advantages(self, critic: Scorer, judged: Sequence[_Judged]) -> dict[str, float]:
-        """`R - V_old`, by call. A new critic starts at its first batch's mean, in units of its spread."""
-        rewards = [reward for _, _, reward in judged]
+    def _advantages(self, critic: Scorer, judged: Sequence[_Judged], first: list[float]) -> dict[str, float]:
+        """`R - V_old`, by call. A new critic starts at the mean of its `first` rewards, once they differ."""
         if not critic.head.any():
-            critic.units.copy_(critic.units.new_tensor([fmean(rewards), pstdev(rewards) or 1.0]))
-            if len(set(rewards)) == 1:
+            first += [reward for _, _, reward in judged]
+            if len(set(first)) == 1:
                 return {call.id: 0.0 for call, _, _ in judged}
+            critic.units.copy_(critic.units.new_tensor([fmean(first), pstdev(first)]))
         values = critic.values([example for _, example, _ in judged], self.micro_batch_tokens)
         return {call.id: reward - value for (call, _, reward), value in zip(judged, values, strict=True)}
 

@@ -1,17 +1,20 @@
 """MAPL's comparators: the team whose runs the present team's are set against."""
 
+import copy
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from mapl_flow.agent import Agent
 from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.replaying import Replayer
-from mapl_flow.engine import LOCAL, chat_format
+from mapl_flow.engine import LOCAL, chat_format, engine_for
+from mapl_flow.engine.lora import AgentWeights
 from mapl_flow.errors import InputError
-from mapl_flow.jobs import run_job
+from mapl_flow.jobs import Attempt, run_job
 from mapl_flow.records import BASE, Run
 from mapl_flow.scopes import Weights
 from mapl_flow.team import Team
@@ -33,21 +36,27 @@ def fixed_comparator(training: Training, name: str, api_base: str | None, *, cen
     """
     team, ours = training.team, trainable_agents(training.team)
     is_version = bool(re.fullmatch(rf"{BASE}|{LATEST}|v\d+", name))
-    if centralize:
-        if name == PREVIOUS or (is_version and name != BASE):
-            raise InputError(f'With dec-cen, the comparator cannot be "{name}". Give current, or a model.')
-        team = team.with_version(BASE)._restructured(CENTRALIZED)
-        if name in (CURRENT, BASE):
-            return team
+    if centralize and (name == PREVIOUS or (is_version and name != BASE)):
+        raise InputError(f'With dec-cen, the comparator cannot be "{name}". Give current, or a model.')
+    if centralize and name in (CURRENT, BASE):
+        return team.with_version(BASE)._restructured(CENTRALIZED)
     if name in (CURRENT, PREVIOUS):
         return None
     if is_version:
-        return team.with_version(name, training.store)
+        return _version_like(team, team.with_version(name, training.store))
+    if centralize:
+        # One model writes all roles, whichever models the team has.
+        team = copy.copy(team.with_version(BASE))
+        alike = {"model": ours[0].model, "api_base": None, "chat_template_kwargs": ours[0]._template_kwargs}
+        team.agents = {key: agent.model_copy(update=alike) for key, agent in team.agents.items()}
+        team = team._restructured(CENTRALIZED)
 
     def played(agent: Agent) -> Weights:
         if not agent.trainable:
             return agent._weights
         kept = agent.model_dump(include={"temperature", "max_tokens", "stop"}) | {"tools": agent.tools}
+        if name.startswith(LOCAL):
+            kept["chat_template_kwargs"] = agent._template_kwargs
         other = Agent(agent.name, name, api_base=api_base, **kept)
         other.check()
         return Weights(played_by=other)
@@ -55,6 +64,18 @@ def fixed_comparator(training: Training, name: str, api_base: str | None, *, cen
     other = team._with_weights("comparator", played)
     _warn_of_harm(name, ours[0].model)
     return other
+
+
+def _version_like(team: Team, other: Team) -> Team:
+    """A pair's two runs must be made by the same agents."""
+    if other.agents.keys() == team.agents.keys():
+        return other
+    if not other.version:
+        return other._restructured(CENTRALIZED)
+    raise InputError(
+        f"The comparator {other.version} has the agents {', '.join(other.agents)}, and the team has "
+        f"{', '.join(team.agents)}. Choose a version of the same structure."
+    )
 
 
 def _warn_of_harm(name: str, ours: str) -> None:
@@ -74,24 +95,31 @@ def _warn_of_harm(name: str, ours: str) -> None:
     )
 
 
-def at_checkpoint(team: Team, adapters: Mapping[str, Path]) -> Team:
-    return team._with_adapters(PREVIOUS, adapters)
+def at_checkpoint(team: Team, folders: Mapping[str, Path]) -> Team:
+    """Loaded past the engine's cache, which would keep every round's weights."""
+
+    @cache
+    def load(model: str, folder: Path) -> AgentWeights:
+        return engine_for(model).adapters.load(folder)
+
+    return team._with_adapters(
+        PREVIOUS, {name: load(team.agents[name].model, own) for name, own in folders.items()}
+    )
 
 
-def as_ours(training: Training, theirs: Sequence[Run], ours: Mapping[str, Sequence[Run]]) -> list[Run]:
-    """Each role's answer in our own graph, so that it is scored under the prompt that our agent would see."""
-    replayer = Replayer(training.team, training.store)
-    pairs = [
-        (run, own)
-        for run in theirs
-        if (own := next((r for r in ours[run.task.id] if r.status == "ok"), None))
-    ]
-    pairs = [
-        (run, replace(own, version=training.team._version_name)) for run, own in pairs if run.status == "ok"
-    ]
-    attempts = (replayer.attempt(own, Changes(run.outputs), seed=0, scored=False) for run, own in pairs)
+def as_ours(
+    training: Training, theirs: Sequence[Run], ours: Mapping[str, Sequence[Run]], *, scored: bool
+) -> list[Run]:
+    """Each trainable role's answer in our own graph: under our agent's prompt, and with our team's output."""
+    replayer, start = Replayer(training.team, training.store), training.team._version_name
+    roles = {agent.name for agent in trainable_agents(training.team)}
+    sources: list[Run] = []
+    attempts: list[Attempt] = []
+    for run in (run for run in theirs if run.status == "ok"):
+        if own := next((one for one in ours[run.task.id] if one.status == "ok"), None):
+            answers = Changes({role: text for role, text in run.outputs.items() if role in roles})
+            attempts.append(replayer.attempt(replace(own, version=start), answers, seed=0, scored=scored))
+            sources.append(run)
     replays = run_job(attempts, training.store)
-    return [
-        replace(new, feedback=run.feedback, seed=run.seed)
-        for new, (run, _) in zip(replays, pairs, strict=True)
-    ]
+    failed = [run for run in theirs if run.status != "ok"]
+    return [*(replace(new, seed=run.seed) for new, run in zip(replays, sources, strict=True)), *failed]

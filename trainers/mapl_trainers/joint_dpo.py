@@ -32,8 +32,12 @@ def task_pairs(training: Training, pairs: Sequence[Pair], skipped: Counter[str])
     contrasts: list[Contrast] = []
     runs: list[Run] = []
     for pair in pairs:
+        won, lost = whole(pair.winner.id), whole(pair.loser.id)
         try:
-            if found := contrast(Pair(whole(pair.winner.id), whole(pair.loser.id)), agents):
+            # Such as a centralized run beside a decentralized one. The margin would have one side only.
+            if sum(any(call.agent in training.team.agents for call in run.calls) for run in (won, lost)) == 1:
+                skipped["none of the team's agents took part in one of the two runs"] += 1
+            elif found := contrast(Pair(won, lost), agents):
                 contrasts.append(found)
                 runs += [pair.winner, pair.loser]
             else:

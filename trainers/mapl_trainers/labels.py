@@ -8,13 +8,13 @@ from functools import partial
 from pydantic import Field
 
 from mapl_flow.background import as_each_ends
-from mapl_flow.errors import CallError, InputError
+from mapl_flow.errors import CallError, InputError, MaplFlowError
 from mapl_flow.records import Run
-from mapl_flow.rewards import reward_name
+from mapl_flow.rewards import is_scored, reward_name
 from mapl_flow.rewards.judge import Judge
-from mapl_flow.trainer import Training
+from mapl_flow.trainer import COLLECTED, Training, can_resume
 from mapl_trainers.groups import group_runs
-from mapl_trainers.loop import STEPS, LoopSettings, shuffled
+from mapl_trainers.loop import STEPS, LoopSettings, make_learners, shuffled
 from mapl_trainers.pairs import Pair, Ranking, pairs_by_task
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,10 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
             bar.advance()
     if missing := lost.total():
         reason = lost.most_common(1)[0][0].rstrip(".")
+        if missing == len(usable):
+            raise MaplFlowError(
+                f"All {missing} of the judge's verdicts are missing. The commonest reason: {reason}."
+            )
         logger.warning(
             "%d of %d verdicts are missing. The commonest reason: %s.", missing, len(usable), reason
         )
@@ -74,8 +78,7 @@ def neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
 
 def stated_pairs(training: Training) -> dict[str, list[Pair]]:
     """Stored preferences alone, by task. With --tasks, not the verdicts of some earlier judge."""
-    stored = training.store.preferences(team=training.team.name)
-    stated = [one for one in stored if training.tasks is None or one.source != "judge"]
+    stated = [one for one in training._preferences() if training.tasks is None or not is_scored(one)]
     return pairs_by_task(training.logged_runs(score=False), [], stated, 1, "winner") if stated else {}
 
 
@@ -93,8 +96,10 @@ class PairSource(LoopSettings):
         """By task: from logged runs, or from runs of the starting version that are made once."""
         runs = self._runs(training)
         groups, counts = group_runs(runs, self.reward_source)
-        preferences = training.store.preferences(team=training.team.name)
+        preferences = training._preferences()
         if pairs := pairs_by_task(runs, groups, preferences, self.pairs_per_task, self.rank_pairs_by):
+            if training.tasks:
+                (training.folder / COLLECTED).touch()
             return pairs
         undecided = has_judge(training) and training.tasks is not None and counts.failed < counts.runs
         why = (
@@ -107,10 +112,12 @@ class PairSource(LoopSettings):
     def _runs(self, training: Training) -> list[Run]:
         if training.tasks is None:
             return training.logged_runs()
-        if training.checkpoint.exists():
+        if can_resume(training.folder):
             start = training.team._version_name
             return list(training.store.runs(training=training.id, version=start, calls=False))
         training.require_reward()
+        # Whatever would refuse the agents' weights does so before any run is paid for.
+        make_learners(training, self)
         tasks = shuffled(training.tasks, self.seed, "collect")[: self.most_tasks]
         self.note_unused(self.steps or STEPS, len(training.tasks))
         judge = has_judge(training)

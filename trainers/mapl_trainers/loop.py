@@ -109,18 +109,19 @@ def run_loop(
     make_step: Callable[[Learners, Sequence[Item], int], Step],
     *,
     others: Sequence[Optimized] = (),
-    per_iteration: int | None = None,
+    iteration_ends: Sequence[int] = (),
 ) -> dict[str, Artifact]:
     """Give `make_step` the learners, a batch of `items` and the step's number, and return the adapters.
 
     `others`, such as critics, are stepped and saved with the learners. An iteration is by default a pass.
     """
-    learners = _learners(training, settings)
+    learners = make_learners(training, settings)
     # Agents that share an adapter share its optimizer.
     distinct = {learner.name: learner for learner in learners.values()}
     optimized = [*distinct.values(), *others]
     position = load_checkpoint(training, optimized)
-    per_pass = per_iteration or math.ceil(len(items) / settings.batch_size)
+    per_pass = math.ceil(len(items) / settings.batch_size)
+    ends = iteration_ends or range(per_pass, steps + 1, per_pass)
     settings.note_unused(steps, len(items))
     saved = position
     # Where a stopped training should go on from. None while the weights are in the middle of a step.
@@ -154,8 +155,8 @@ def run_loop(
 
                 training.report(number, metrics | {"seconds": time.monotonic() - started})
                 bar.advance(_headline(metrics))
-                if number % per_pass == 0:
-                    training.notify("on_iteration", number // per_pass)
+                if number in ends:
+                    training.notify("on_iteration", ends.index(number) + 1)
     except NotFinite:
         raise
     except BaseException:
@@ -176,7 +177,7 @@ def _check_progress(step: Step, position: Position, restart: Position | None, pa
         )
 
 
-def _learners(training: Training, settings: LoopSettings) -> Learners:
+def make_learners(training: Training, settings: LoopSettings) -> Learners:
     learners: dict[str, Learner] = {}
     for agent in trainable_agents(training.team):
         name = (agent.adapter or agent.name).casefold()

@@ -1,7 +1,6 @@
 """MAPL (arXiv 2609.32827): MADPO or MARLHF, iterated on fresh comparisons with a comparator."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -63,21 +62,25 @@ class MAPL(JointDPO, RewardModelling, PairSource):
         training.require_reward()
         self._set_paradigm(training)
         self.check_can_sample(training)
+        if self.objective == "marlhf":
+            self.reward_models_base(training)
         steps = self.steps or STEPS
-        rounds = Rounds(self, training, math.ceil(steps / self.iterations), steps)
+        rounds = Rounds(self, training, steps)
 
         def make_step(learners: Learners, batch: Sequence[Task], number: int) -> Step:
-            iteration, within = divmod(number - 1, rounds.length)
+            iteration = rounds.of_step(number)
             metrics = rounds.compare(iteration, learners)
             if self.objective == "marlhf":
                 step = self.step_on_scores(training, learners, batch, number, rounds.reward_model(iteration))
             else:
+                within = rounds.steps[iteration].index(number)
                 drawn = rounds.sample(iteration)[within * self.batch_size :][: self.batch_size]
                 usable = [own for pairs in drawn if (own := task_pairs(training, pairs, rounds.skipped))]
                 step = replace(self.preference_step(learners, usable), idle=rounds.why_empty)
             return replace(step, metrics={**metrics, **step.metrics, "iteration": iteration + 1})
 
-        artifacts = run_loop(training, self, rounds.tasks, steps, make_step, per_iteration=rounds.length)
+        ends = [own[-1] for own in rounds.steps]
+        artifacts = run_loop(training, self, rounds.tasks, steps, make_step, iteration_ends=ends)
         return artifacts | rounds.finish()
 
     def _set_paradigm(self, training: Training) -> None:

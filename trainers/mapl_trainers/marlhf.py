@@ -15,6 +15,7 @@ class MARLHF(RewardModelling, PairSource):
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         self.check_can_sample(training)
+        self.reward_models_base(training)
         by_task = stated_pairs(training) if training.tasks else {}
         # With people's preferences and no reward, --tasks are only for the policy to practise on.
         if training.team.reward or not by_task:

@@ -4,22 +4,23 @@ import json
 import logging
 import math
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
 import torch
 from pydantic import Field, field_validator
 
-from mapl_flow.engine import LOCAL, engine_for
+from mapl_flow.engine import LOCAL, chat_format, engine_for
 from mapl_flow.engine.heads import Scorer
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.evaluation import interval
-from mapl_flow.records import Feedback, Run, Task, derive_seed
+from mapl_flow.records import Feedback, Task, derive_seed
 from mapl_flow.rewards.learned import FORMAT, MANIFEST, joint_history
 from mapl_flow.trainer import Training
 from mapl_trainers.examples import trainable_agents
@@ -35,6 +36,10 @@ REWARD_MODEL = "reward_model"
 
 # Each task's pairs.
 Groups = Sequence[Sequence[Pair]]
+
+
+def task_of(pairs: Sequence[Pair]) -> str:
+    return pairs[0].winner.task.id
 
 
 @dataclass(frozen=True)
@@ -68,28 +73,38 @@ class RewardModelling(GroupRelative):
         return model
 
     def split(self, groups: Groups) -> Split:
-        """By thread, or else by task. Each side keeps its own as more pairs come."""
+        """A task falls on one side, with the other turns of its thread. Held-out pairs are joined by task."""
+        threads: dict[str, str] = {}
+        for run in (pair.winner for pairs in groups for pair in pairs):
+            if run.thread and not run.training:
+                threads.setdefault(run.task.id, run.thread)
 
         def draw(pairs: Sequence[Pair]) -> float:
-            run = pairs[0].winner
-            return (
-                derive_seed(self.seed, "held out", (not run.training and run.thread) or run.task.id) / 2**63
-            )
+            return derive_seed(self.seed, "held out", threads.get(task_of(pairs), task_of(pairs))) / 2**63
 
         draws = sorted(map(draw, groups))
         # With few tasks, chance could leave a side empty.
         bound = min(max(self.held_out, math.nextafter(draws[0], 1)), draws[-1]) if self.held_out else 0
-        return Split([g for g in groups if draw(g) >= bound], [g for g in groups if draw(g) < bound])
+        held_out: dict[str, list[Pair]] = defaultdict(list)
+        for pairs in (pairs for pairs in groups if draw(pairs) < bound):
+            held_out[task_of(pairs)] += pairs
+        return Split([pairs for pairs in groups if draw(pairs) >= bound], list(held_out.values()))
 
-    def reward_model_of(
-        self, training: Training, split: Split, folder: Path, start: Fitted | None = None
-    ) -> Fitted:
-        """Fit a reward model and save it, unless a stopped training has left it in `folder`."""
+    def reward_models_base(self, training: Training) -> str:
+        """The model that it is built on. Asked for first, so that a mistake costs no run."""
         if REWARD_MODEL in training.team.agents:
             raise InputError(
                 f'"{REWARD_MODEL}" is the name of the reward model\'s folder. Rename that agent.'
             )
         model = self.reward_model or trainable_agents(training.team)[0].model
+        chat_format(model)
+        return model
+
+    def reward_model_of(
+        self, training: Training, split: Split, folder: Path, start: Fitted | None = None
+    ) -> Fitted:
+        """Fit a reward model and save it, unless a stopped training has left it in `folder`."""
+        model = self.reward_models_base(training)
         engine = engine_for(model)
         if not (folder / MANIFEST).exists():
             seed = derive_seed(self.seed, REWARD_MODEL)
@@ -179,19 +194,21 @@ class RewardModelling(GroupRelative):
         """The team's own reward is not called, so the policy sees only the reward model."""
         runs = self.sample(training, learners, tasks, number, scored=False)
         histories: dict[str, Example] = {}
-        for run in runs:
-            with suppress(CallError):
-                histories |= {run.id: joint_history(run, fitted.model)} if run.status == "ok" else {}
-        values = dict(
-            zip(
-                histories,
-                fitted.scorer.values(list(histories.values()), self.micro_batch_tokens),
-                strict=True,
+        unread: dict[str, str] = {}
+        for run in (run for run in runs if run.status == "ok"):
+            try:
+                histories[run.id] = joint_history(run, fitted.model)
+            except CallError as error:
+                unread[run.id] = f"The reward model cannot read the run: {error}"
+        if unread:
+            logger.warning(
+                "%d of %d runs are left out. %s", len(unread), len(runs), next(iter(unread.values()))
             )
-        )
-        step = self.step_on_runs(learners, list(map(partial(_scored, values), runs)))
+        found = fitted.scorer.values(list(histories.values()), self.micro_batch_tokens)
+        values = dict(zip(histories, found, strict=True))
+        given = {
+            run.id: Feedback(values.get(run.id), "function", REWARD_MODEL, error=unread.get(run.id))
+            for run in runs
+        }
+        step = self.step_on_runs(learners, [replace(run, feedback=(given[run.id],)) for run in runs])
         return replace(step, metrics={**step.metrics, **fitted.metrics})
-
-
-def _scored(values: dict[str, float], run: Run) -> Run:
-    return replace(run, feedback=(Feedback(values.get(run.id), "function", REWARD_MODEL),))

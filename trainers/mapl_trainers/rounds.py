@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mapl_flow.errors import InputError
+from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import Run, Task, derive_seed
+from mapl_flow.tally import Tally
 from mapl_flow.team import Team
-from mapl_flow.trainer import Training
+from mapl_flow.trainer import COLLECTED, Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.buffers import draw, iteration_weights
 from mapl_trainers.comparators import PREVIOUS, as_ours, at_checkpoint, fixed_comparator
@@ -23,7 +25,7 @@ from mapl_trainers.labels import by_task, has_judge, judged, neighbours, stated_
 from mapl_trainers.loop import Learners, batch_at
 from mapl_trainers.pairs import Pair, best_pairs
 from mapl_trainers.policy_gradient import adapters_of, mean_scores
-from mapl_trainers.reward_models import REWARD_MODEL, Fitted, Groups, Split
+from mapl_trainers.reward_models import REWARD_MODEL, Fitted, Groups, Split, task_of
 
 if TYPE_CHECKING:
     from mapl_trainers.mapl import MAPL
@@ -34,9 +36,10 @@ logger = logging.getLogger(__name__)
 class Rounds:
     """Each round's pairs and models are files, so that a resumed training pays for none of them twice."""
 
-    def __init__(self, settings: "MAPL", training: Training, length: int, steps: int) -> None:
-        self._settings, self._training, self.length, self._steps = settings, training, length, steps
+    def __init__(self, settings: "MAPL", training: Training, steps: int) -> None:
+        self._settings, self._training, self._last = settings, training, steps
         self._folder = training.folder / "(rounds)"
+        self.steps = self._share_steps()
         self._fixed = fixed_comparator(
             training,
             settings.comparator,
@@ -55,20 +58,37 @@ class Rounds:
         self.pairs, self.sample = cache(self._pairs), cache(self._sample)
         self._fitted: tuple[int, Fitted] | None = None
 
+    def _share_steps(self) -> list[range]:
+        """Each round's steps. Those that were made before a resume keep theirs, whatever the new settings."""
+        made: list[range] = []
+        while (file := self._folder / f"{len(made)}.json").exists():
+            made.append(range(*json.loads(file.read_text())["steps"]))
+        first = made[-1].stop if made else 1
+        if (left := self._last + 1 - first) <= 0:
+            return made
+        count = min(max(self._settings.iterations - len(made), 1), left)
+        return made + [range(*ends) for ends in pairwise(first + left * i // count for i in range(count + 1))]
+
+    def of_step(self, number: int) -> int:
+        return next(iteration for iteration, own in enumerate(self.steps) if number in own)
+
     def compare(self, iteration: int, learners: Learners) -> dict[str, float]:
         """Make a round's runs and label them, once. Returns its metrics."""
         file = self._folder / f"{iteration}.json"
         if not file.exists():
-            first = iteration * self.length + 1
-            numbers = range(first, min(first + self.length, self._steps + 1))
+            numbers = self.steps[iteration]
             tasks = list({t.id: t for n in numbers for t in batch_at(self.tasks, n, self._settings)}.values())
             ours, theirs = self._runs(iteration, tasks, learners)
+            self._check_usable(iteration, ours, theirs)
             groups = self._label(ours, theirs, seeding=iteration == 0)
             metrics = {**mean_scores(ours), **{f"comparator/{k}": v for k, v in mean_scores(theirs).items()}}
             ids = [[(pair.winner.id, pair.loser.id) for pair in pairs] for pairs in groups]
             self._folder.mkdir(exist_ok=True)
-            file.with_suffix(".partial").write_text(json.dumps({"pairs": ids, "metrics": metrics}))
+            saved = {"steps": [numbers.start, numbers.stop], "pairs": ids, "metrics": metrics}
+            file.with_suffix(".partial").write_text(json.dumps(saved))
             file.with_suffix(".partial").replace(file)
+            if groups:
+                (self._training.folder / COLLECTED).touch()
         return {f"round/{key}": value for key, value in json.loads(file.read_text())["metrics"].items()}
 
     def _runs(self, iteration: int, tasks: Sequence[Task], learners: Learners) -> tuple[list[Run], list[Run]]:
@@ -82,8 +102,19 @@ class Rounds:
                 both = roll_out(samples=2 * settings.samples, seed=seed, adapters=adapters_of(learners))
                 return both[::2], both[1::2]
             ours = roll_out(samples=settings.samples, seed=seed, adapters=adapters_of(learners))
-            theirs = roll_out(samples=settings.samples, seed=derive_seed(seed), team=comparator)
-        return ours, as_ours(training, theirs, by_task(ours)) if settings.paradigm == "dec-cen" else theirs
+            roll_out = partial(roll_out, samples=settings.samples, seed=derive_seed(seed), team=comparator)
+            if settings.paradigm != "dec-cen":
+                return ours, roll_out()
+            theirs = roll_out(scored=False)
+        return ours, as_ours(training, theirs, by_task(ours), scored=not has_judge(training))
+
+    def _check_usable(self, iteration: int, ours: Sequence[Run], theirs: Sequence[Run]) -> None:
+        """The buffer would hide a dead reward or comparator, as the steps could go on with older pairs."""
+        judge = has_judge(self._training)
+        for side, runs in (("team", ours), ("comparator", theirs)):
+            if not any(run.status == "ok" and (judge or run.reward is not None) for run in runs):
+                why = " ".join(Tally(runs).problems())
+                raise MaplFlowError(f"No run of the {side} could be scored in round {iteration + 1}. {why}")
 
     def _previous(self, iteration: int, learners: Learners) -> Team | None:
         if self._settings.comparator != PREVIOUS:
@@ -126,7 +157,7 @@ class Rounds:
 
     def _sample(self, iteration: int) -> Groups:
         by_age = [self.pairs(i) for i in range(iteration, -1, -1)]
-        return self._draw(by_age, self.length * self._settings.batch_size)
+        return self._draw(by_age, len(self.steps[iteration]) * self._settings.batch_size)
 
     def reward_model(self, iteration: int) -> Fitted:
         """Each round goes on from the last one's reward model."""
@@ -136,7 +167,8 @@ class Rounds:
             if not (every := [pairs for groups in by_age for pairs in groups]):
                 raise InputError(f"The reward model has no pair to learn from. {self.why_empty}")
             held_out = self._settings.split(every).held_out
-            train = [[pairs for pairs in groups if pairs not in held_out] for groups in by_age]
+            unseen = set(map(task_of, held_out))
+            train = [[pairs for pairs in groups if task_of(pairs) not in unseen] for groups in by_age]
             drawn = self._draw(train, max(map(len, train))) or [pairs for groups in train for pairs in groups]
             folder = self._folder / f"{REWARD_MODEL}-{iteration}"
             self._fitted = (
@@ -150,7 +182,7 @@ class Rounds:
             logger.warning("%s", reasons(self.skipped))
         kept: dict[str, Artifact] = {}
         if self._settings.objective == "marlhf":
-            last = self._folder / f"{REWARD_MODEL}-{(self._steps - 1) // self.length}"
+            last = self._folder / f"{REWARD_MODEL}-{self.of_step(self._last)}"
             kept[REWARD_MODEL] = Artifact(
                 REWARD_MODEL, Path(last.replace(self._training.folder / REWARD_MODEL))
             )
