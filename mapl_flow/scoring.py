@@ -65,6 +65,7 @@ def score_runs(
     store: Store,
     *,
     concurrency: int,
+    again: bool = False,
     confirm: Callable[[Plan], bool] | None = None,
     progress: bool = True,
 ) -> Scoring:
@@ -81,7 +82,7 @@ def score_runs(
     pairwise = hasattr(reward, "compare")
     # A reward that cannot compare needs a value for both runs of a pair, though only one was chosen.
     needed = ended if pairwise else {run.id: run for pair in pairs for run in pair} | ended
-    known = {run.id: earlier for run in needed.values() if (earlier := _earlier(run, name))}
+    known = {run.id: earlier for run in needed.values() if not again and (earlier := _earlier(run, name))}
     bare = [run for run in needed.values() if run.id not in known]
     asked = [pair for pair in pairs if pairwise and pair[0].output != pair[1].output]
 
@@ -100,6 +101,10 @@ def score_runs(
             for _ in as_each_ends(work, concurrency):
                 bar.advance()
 
+    # A value that another reward has since displaced becomes the run's reward again.
+    for run in ended.keys() & known.keys():
+        if known[run] is not [f for f in ended[run].feedback if f.source != "person" and not f.agent][-1]:
+            store._add_feedback({run: known[run]})
     feedback = known | job.feedback
     values = {run: feedback[run].value for run in ended}
     present = {run: value for run, value in values.items() if value is not None}

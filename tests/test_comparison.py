@@ -90,3 +90,15 @@ def test_every_team_is_checked_before_any_call(cli, provider, change, teams, mes
     result = cli("compare", *teams.split(), "--tasks", "tasks.txt")
     assert (result.code, provider.requests) == (2, [])
     assert message in result.err
+
+
+def test_metrics_are_shown_and_a_few_equal_gaps_give_no_verdict(cli):
+    Path("mine.py").write_text(
+        "from mapl_flow import Score\n"
+        "def value(task, run):\n    return Score(len(run.calls), {'passed': len(run.calls) == 1})\n"
+    )
+    shown = " ".join(cli(*COMPARE).out.split())
+    assert "metric one.yaml@base two.yaml@base passed 1.000 0.000" in shown
+    assert "cannot be told apart" in shown
+    Path("tasks.txt").write_text("\n".join("123456"))
+    assert "two.yaml@base scores higher than" in cli(*COMPARE).out

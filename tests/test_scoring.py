@@ -144,3 +144,14 @@ def test_ctrl_c_keeps_finished_scores_and_starts_no_more(cli, provider, store):
     stopped.set()
     assert (result.code, len(provider.requests)) == (130, 2)
     assert [store.run(run).reward for run in runs] == [None, None, 0.2]
+
+
+def test_a_reward_can_score_again_and_takes_back_the_place_that_a_judge_took(cli, store):
+    (run,) = stored(store, "abc")
+    mine = ("score", "team.yaml", "--json", "--reward", "mine.py:short")
+    cli(*mine)
+    cli("score", "team.yaml", "--yes")
+    assert store.run(run).reward == 0.3
+    assert (cli(*mine).json["reused"], store.run(run).reward) == (1, -3)
+    assert (cli(*mine).json["reused"], len(store.run(run).feedback)) == (1, 3)
+    assert cli(*mine, "--again").json["scored"] == 1

@@ -85,8 +85,12 @@ def _show(result: "Comparison") -> None:
     say(f"Scored by {result.reward}. Tokens, cost and latency are for one run.\n")
     head = ("team", "tasks", "failed", "reward", "95% interval", "difference", "95% interval")
     table([(*head, "tokens", "cost", "latency"), *(_row(one, first=one is first) for one in result.teams)])
+    if names := list(dict.fromkeys(name for one in result.teams for name in one.metrics)):
+        say()
+        rows = [(name, *(number(one.metrics.get(name)) for one in result.teams)) for name in names]
+        table([("metric", *(one.label for one in result.teams)), *rows])
     remarks = [
-        f"{one.label} {standing(one.difference.ci95)} {first.label}, on {one.difference.n} tasks."
+        f"{one.label} {standing(one.difference)} {first.label}, on {one.difference.n} tasks."
         for one in others
         if one.difference and one.difference.ci95
     ]

@@ -1,5 +1,6 @@
 """`eval`."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,7 @@ from mapl_flow.records import CONCURRENCY
 from mapl_flow.versions import LATEST
 
 if TYPE_CHECKING:
-    from mapl_flow.evaluation import Evaluation
+    from mapl_flow.evaluation import Difference, Evaluation
 
 
 def evaluate(
@@ -83,11 +84,12 @@ def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
         else:
             table([("metric", result.version), *((name, number(result.metrics[name])) for name in names)])
     if other and gain and gain.ci95:
-        say(f"\nOn these tasks, {result.version} {standing(gain.ci95)} {other.version}.")
+        say(f"\nOn these tasks, {result.version} {standing(gain)} {other.version}.")
 
 
-def standing(difference: tuple[float, float]) -> str:
-    low, high = difference
-    return (
-        "scores higher than" if low > 0 else "scores lower than" if high < 0 else "cannot be told apart from"
-    )
+def standing(difference: "Difference") -> str:
+    low, high = difference.ci95 or (0, 0)
+    # Equal gaps give an interval of no width. Fewer than 6 have one sign by chance more than 5% of the time.
+    if low <= 0 <= high or (math.isclose(low, high) and difference.n < 6):
+        return "cannot be told apart from"
+    return "scores higher than" if low > 0 else "scores lower than"

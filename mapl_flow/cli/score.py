@@ -29,6 +29,9 @@ def score(
         str, Option(metavar="KIND", help="live, imported, eval, rollout or counterfactual.")
     ] = "live",
     tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
+    again: Annotated[
+        bool, Option("--again", help="Also score the runs that this reward has scored.")
+    ] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
     concurrency: Annotated[int, Option(metavar="N", min=1, help="Runs being scored at once.")] = 8,
     store: options.StoreUrl = None,
@@ -54,6 +57,7 @@ def score(
         runs,
         opened,
         concurrency=concurrency,
+        again=again,
         confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
     )
     if json:
