@@ -48,6 +48,26 @@ def scored(output, task, **options):
         ("The answer is -18", "18", 0),
         ("The answer is 18.5", "18", 0),
         ("18 eggs at $2 each make 36", "18", 0),
+        ("The answer is 18. The teammate's answer is correct.", "18", 1),
+        ("The teammate's answer is correct. Janet makes $18 a day.", "18", 1),
+        ("The answer is 18, so the teammate's 20 is wrong.", "18", 1),
+        ("The answer is 18, so the teammate's 20 is wrong.", "20", 0),
+        ("The answer is 18 dollars for the 9 eggs.", "18", 1),
+        ("The answer is \\$18 (16 - 7 = 9 eggs).", "18", 1),
+        ("The answer is $18 (9 eggs at $2 each).", "18", 1),
+        ("The answer is 9 eggs * 2 dollars = 18 dollars.", "18", 1),
+        ("The answer is $2 (x + 1)$ in all.", "2x + 2", 1),
+        ("**Answer:** James runs 540 meters in 1 week.", "540", 1),
+        ("**Answer:** In 1 week, James runs 540 meters.", "540", 1),
+        ("Answer: The 3 boys finish in 18 hours.", "18", 1),
+        ("Answer: Mrs. Jones has 18 eggs.", "18", 1),
+        ("#### 2. **Find the money**\nJanet makes **$18** every day.", "18", 1),
+        ("#### 1) Count\nJanet makes **$18** every day.", "18", 1),
+        ("#### 18 eggs\nThat took 3 steps.", "18", 1),
+        ("<answer>18</answer>", "18", 1),
+        ("<answer>\nShe sells 9 eggs.\nShe makes 18 dollars.\n</answer> That took 3 steps.", "18", 1),
+        ("The answer is Evelyn.", "\\text{Evelyn}", 1),
+        ("The answer is $2$ or $3$.", "2, 3", 1),
         ("I do not know.", "18", 0),
         ("", "0", 0),
     ],
@@ -55,6 +75,14 @@ def scored(output, task, **options):
 def test_the_final_answer_is_compared_by_value(output, answer, correct):
     result = scored(output, answer)
     assert result.value == result.metrics["correct"] == correct
+
+
+@pytest.mark.parametrize(
+    "guesses",
+    ["18 or 20", "18, or maybe 20", "18 eggs or 20 eggs", "18, 19, 20 eggs", "18 and 20", "$18, or else $20"],
+)
+def test_several_guesses_are_all_wrong(guesses):
+    assert [scored(f"The answer is {guesses}.", answer).value for answer in ("18", "20")] == [0, 0]
 
 
 def test_an_endless_answer_is_wrong_and_the_next_is_judged():

@@ -9,6 +9,15 @@ from math_verify import parse, verify
 
 from . import Channel
 
+_LEADING_NUMBER = re.compile(r"\$?-?\.?\d")
+_REASON = re.compile(r" (?:so|since|because|as|which|not|but)\b| \((?=[^()]*(?<![\\\w])[a-zA-Z]{3})")
+_ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b.*\d")
+_LIST = re.compile(r"(?:,| and) \W*\d")
+_CIRCUMSTANCE = re.compile(
+    r"(?<!\S)(?:in|for|after|over|per|during|every|at|on|from|with|the) \$?\d[\d,.]*(?= [a-z]{3})",
+    re.IGNORECASE,
+)
+
 
 def serve(channel: Channel) -> None:
     logging.disable()
@@ -29,7 +38,18 @@ def _read(answer: str) -> Any:
     """A stated answer is bare LaTeX, unless it has LaTeX's delimiters or words, as in "18 eggs a day"."""
     outside_commands = re.sub(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z$]+", "", answer)
     is_prose = re.search(r"\$.*\$|(?<!\\)\\[(\[]|\s[a-zA-Z]{3}|[a-zA-Z]{3}\s", outside_commands)
-    return (is_prose and _search(answer)) or _search(rf"\boxed{{{answer}}}")
+    return (is_prose and _in_prose(answer.replace("\\$", ""))) or _search(rf"\boxed{{{answer}}}")
+
+
+def _in_prose(answer: str) -> Any:
+    """math-verify takes the last number, which is wrong for "18, not 20" and "He runs 540 m in 1 week"."""
+    if not _LEADING_NUMBER.match(answer):
+        return _search(_CIRCUMSTANCE.sub("", answer)) or _search(answer)
+    claim = _REASON.split(answer, maxsplit=1)[0]
+    if _ALTERNATIVE.search(answer) or _LIST.search(claim):
+        # Several guesses are one list, which math-verify sees only in formulas.
+        return _search(answer) if re.search(r"\d\S*\$", answer) else None
+    return _search(f"The answer is {claim}")
 
 
 def _search(text: str) -> Any:
