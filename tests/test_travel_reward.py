@@ -1,3 +1,4 @@
+import ast
 import json
 from pathlib import Path
 
@@ -168,10 +169,25 @@ DAYS[1] |= {"dinner": "WOK", "attraction": ["Mill", "Fort, Old (East)"]}
         (LOGISTICS.replace(":\nCurrent City:", ":"), LEISURE + "\nDay 2 is the best."),
         (f"Here's the plan:\n```json\n{json.dumps({'plan': DAYS}, indent=2)}\n```",),
         (repr([*DAYS, {}, {}]),),
+        (LOGISTICS + "\nTotal cost:\n- Transportation: $820\n- Accommodation: $420", LEISURE),
+        (LOGISTICS + "\nTransportation: a taxi out and a flight back", LEISURE + "\n- Attractions: free"),
+        (LOGISTICS, LEISURE + "Accommodation: planned by my teammate"),
+        (LOGISTICS, LEISURE + "\nTotal: $570\n- Accommodation: $420"),
+        (LOGISTICS, LEISURE + "\n**Notes:**\n- Accommodation: should allow pets"),
+        (LOGISTICS.replace(": -", ": \u2013"), LEISURE),
+        (LOGISTICS.replace(": -", ": - (not needed)"), LEISURE),
+        (LOGISTICS, LEISURE.replace("Pot, Bray", "**Pot, Bray**").replace("Mill", "*Mill*")),
+        (LOGISTICS.replace("from ", "").replace("City: Bray\n", "City: Bray (a walk to Mill)\n"), LEISURE),
     ],
 )
 def test_a_plan_is_read_from_any_team_in_either_form(answers):
     assert failures(*answers) == set()
+
+
+@pytest.mark.parametrize("name", ["*Fresh Budget Room", "*Cosy* Barn *"])
+def test_a_name_may_have_asterisks(name):
+    tables = {**TABLES, "Accommodations in Bray": [stay(name)]}
+    assert failures(LOGISTICS.replace("Barn; quiet", name), LEISURE, reference_information=tables) == set()
 
 
 pieces = [
@@ -218,6 +234,12 @@ def test_wishes_are_read_from_the_wording(query, wishes):
 def test_a_field_overrides_the_wording():
     fields = {"people": "3", "budget": "$2,000", "cuisine": "Tea, BBQ", "house_rule": "", "room_type": None}
     assert read_wishes(Task(QUERY, fields)) == Wishes(3, 2000, None, None, ("Tea", "BBQ"), "no self-driving")
+
+
+@pytest.mark.parametrize("empty", ["", " ", None])
+def test_an_empty_number_is_read_from_the_wording(empty):
+    wishes = read_wishes(Task(QUERY, {"people": empty, "budget": empty}))
+    assert (wishes.people, wishes.budget) == (5, 1040)
 
 
 @pytest.mark.parametrize(
@@ -268,11 +290,20 @@ def test_every_example_trip_has_a_plan_that_passes():
         )
 
 
-def test_the_annotated_plans_pass_but_for_one_with_sights_in_the_wrong_cities(shared_data):
+def as_lines(plan):
+    return "\n".join(
+        f"Day {value}:" if key == "days" else f"{key.replace('_', ' ').title()}: {value}"
+        for day in ast.literal_eval(plan)
+        for key, value in day.items()
+    )
+
+
+@pytest.mark.parametrize("form", [str, as_lines])
+def test_the_annotated_plans_pass_but_for_one_with_sights_in_the_wrong_cities(shared_data, form):
     tasks = read_tasks(shared_data / "travel" / "std_travelplanner.jsonl")
     failed = {}
     for line, task in enumerate(tasks, 1):
-        found = problems(task, Run("run", "team", task, output=task.fields["annotated_plan"]))
+        found = problems(task, Run("run", "team", task, output=form(task.fields["annotated_plan"])))
         # The file has three blocks, whose travellers have no, one and three wishes beside the budget.
         assert len(found) == 9 + (0, 1, 3)[(line - 1) // 15]
         if any(found.values()):

@@ -23,8 +23,16 @@ _ALIASES = {
     "accommodations": "accommodation",
     "days": "day",
 }
-_DAY_LINE = re.compile(r"\W*+day *+(\d{1,3})\b[ :*-]*+(.*)", re.IGNORECASE)
+_DAY_LINE = re.compile(r"\W*+day *+(\d{1,3})\b[ :*\u2013\u2014-]*+(.*)", re.IGNORECASE)
 _ENTRY_LINE = re.compile(r"\W*+([a-z_ ]++)\**+:[ *]*+(.*)", re.IGNORECASE)
+_SUMMARY_LINE = re.compile(
+    r"(?=#|.*(?::|\*\*))\W*+(?:\w+ ){0,3}(?:total|cost|budget|summary|note)s?(?: \w+){0,3}\W*+", re.IGNORECASE
+)
+# A price, or a word on who plans it, names no more than a dash does.
+_NOTHING = re.compile(
+    r"[-\u2013\u2014. ]*+(?:none|n/a|not (?:needed|required|applicable)|free|\$[\d,.]++)?[. ]*+(?:\(.*\)\.?)?"
+    r"|[^,(]*\bteammate.*"
+)
 _JOURNEY = re.compile(r"\bfrom (.+?) to ([^,;]+)")
 _MOST_CHARACTERS = 1000
 
@@ -61,7 +69,8 @@ class Day:
 
 
 def plain(text: str) -> str:
-    return " ".join(text.casefold().replace("\u2019", "'").split())
+    """Asterisks go, as Markdown's cannot be told from those in names such as "*Fresh Budget Room"."""
+    return " ".join(text.casefold().replace("\u2019", "'").replace("*", "").split())
 
 
 def read_draft(text: str) -> Draft:
@@ -83,12 +92,19 @@ def _objects(text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _lines(text: str) -> list[tuple[int, dict[str, str]]]:
     days: list[tuple[int, dict[str, str]]] = []
+    is_in_day = False
     for line in text.splitlines():
         if day := _DAY_LINE.match(line):
             line = day[2] if ":" in day[2] else f"city: {day[2]}"
             days.append((int(day[1]), {}))
-        if days and (entry := _ENTRY_LINE.match(line)):
-            days[-1][1].update(_entries([(entry[1], entry[2])]))
+            is_in_day = True
+        elif _SUMMARY_LINE.fullmatch(line):
+            is_in_day = False
+        if is_in_day and (entry := _ENTRY_LINE.match(line)):
+            for key, value in _entries([(entry[1], entry[2])]).items():
+                # An entry that comes again is a remark. The day's title only stands in for its city.
+                if key == "current_city" or key not in days[-1][1]:
+                    days[-1][1][key] = value
     # A closing remark that starts with "Day 1" must not wipe that day.
     return [(number, entries) for number, entries in days if entries.keys() & {*LOGISTICS, *LEISURE}]
 
@@ -100,7 +116,7 @@ def _entries(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
         if name in ("day", "current_city", *LOGISTICS, *LEISURE) and not isinstance(value, dict):
             text = ";".join(map(str, value)) if isinstance(value, list) else str(value)
             text = plain(text[:_MOST_CHARACTERS])
-            entries[name] = "" if text.strip("-. ") in ("", "none", "n/a") else text
+            entries[name] = "" if _NOTHING.fullmatch(text) else text
     return entries
 
 
@@ -117,14 +133,15 @@ def merge(drafts: Sequence[Draft], tables: Tables) -> list[Day]:
     for number in range(1, tables.days + 1):
         ours, theirs = logistics.get(number, {}), leisure.get(number, {})
         where = ours.get("current_city") or theirs.get("current_city", "")
-        cities = _journey_ends(where) or (_city(where), _city(where))
+        cities = _day_ends(where, tables)
         way, stay = ours.get("transportation"), ours.get("accommodation")
-        sights = filter(None, map(str.strip, _without_cost(theirs.get("attraction", "")).split(";")))
+        listed = map(str.strip, _without_cost(theirs.get("attraction", "")).split(";"))
+        sights = [sight for sight in listed if not _NOTHING.fullmatch(sight)]
         day = Day(
             *cities,
             journey=_journey(way, cities, number, tables) if way else None,
             meals=tuple(_visit(theirs[meal], cities, tables.restaurants) for meal in MEALS if meal in theirs),
-            attractions=tuple(_visit(sight, cities, tables.attractions) for sight in sights if sight != "-"),
+            attractions=tuple(_visit(sight, cities, tables.attractions) for sight in sights),
             stay=_visit(stay, cities, tables.accommodations) if stay else None,
         )
         days.append(day)
@@ -133,7 +150,16 @@ def merge(drafts: Sequence[Draft], tables: Tables) -> list[Day]:
 
 def _city(text: str) -> str:
     """The published plans write "Dallas(Texas)"."""
-    return re.split(r"[(,]", text)[0].strip(" .*")
+    return re.split(r"[(,]", text)[0].strip(" .")
+
+
+def _day_ends(text: str, tables: Tables) -> tuple[str, str]:
+    text = re.sub(r" ?(?:->|\u2192) ?", " to ", text)
+    # Without "from" it must join two of the trip's cities, as "Bray (a walk to the mill)" is no journey.
+    bare = _journey_ends(f"from {text}")
+    if bare and set(bare) <= {plain(city) for city in (tables.origin, *tables.destinations)}:
+        return bare
+    return _journey_ends(text) or (_city(text), _city(text))
 
 
 def _journey_ends(text: str) -> tuple[str, str] | None:

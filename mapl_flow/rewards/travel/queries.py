@@ -60,8 +60,8 @@ def read_wishes(task: Task) -> Wishes:
     if not isinstance(cuisine, list | tuple | None):
         raise unsuitable(task, "cuisine", "travel", 'Give it a list, such as ["French", "Indian"].')
     return Wishes(
-        people=int(_amount(task, "people", fields.get("people", _people(query)), "such as 2")),
-        budget=_amount(task, "budget", fields.get("budget", _budget(query)), "or write it as in $1,700"),
+        people=int(_amount(task, "people", _people(query), "such as 2")),
+        budget=_amount(task, "budget", _budget(query), "or write it as in $1,700"),
         cuisine=tuple(dict.fromkeys(filter(None, (str(name).strip() for name in cuisine or ())))),
         **{wish: _choice(task, wish, wordings) for wish, wordings in _WORDINGS.items()},
     )
@@ -80,7 +80,9 @@ def _budget(query: str) -> str | None:
     return sums.pop() if len(sums) == 1 else None
 
 
-def _amount(task: Task, field: str, value: Any, hint: str) -> float:
+def _amount(task: Task, field: str, worded: Any, hint: str) -> float:
+    given = task.fields.get(field)
+    value = worded if given is None or not str(given).strip() else given
     digits = re.fullmatch(r"\$?(\d+(?:,\d{3})*(?:\.\d\d?)?)", str(value).strip())
     if not digits or (amount := float(digits[1].replace(",", ""))) < 1:
         raise unsuitable(task, field, "travel", f"Give it that field, with a number, {hint}.")
