@@ -4,6 +4,7 @@ import itertools
 import logging
 import shutil
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -109,6 +110,10 @@ def test_the_helper_is_the_teammates_and_other_names_do_not_collide():
         f"Sure!\r\n{MAIN}\r\nIt's done.\r\n```",
         f"1. The function:\n   ```py\n   {MAIN.replace('    ', '       ')}",
         'So:\n@(lambda f: f)\ndef double(\n    x,\n):\n    """\nTwice.\n"""\n    return aux(x) * 2\nOK?',
+        f"Here it is: ```python\n{MAIN}```",
+        f"Here it is: ```python {MAIN}\n```",
+        f"{MAIN}\nimport unittest\nunittest.main()",
+        f"{MAIN}\nIt has the form:\ndef double(x): ...",
         "    y = aux(x)\n    return math.floor(y * 2)",
         "y = aux(x)\n    return y * 2",
         "```python\ny = aux(x)\nreturn y * 2\n```",
@@ -116,6 +121,39 @@ def test_the_helper_is_the_teammates_and_other_names_do_not_collide():
 )
 def test_code_is_found_amid_prose_or_as_a_bare_body(answer):
     assert scored(AUX, answer).value == 1
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        (f"{PROMPT}    pass\n\n{AUX}", "    return aux(x) * 2"),
+        (MAIN, f"```python\n{AUX}\n```\nUse it so:\n```python\ndef double(x): ...\n```"),
+        (AUX, MAIN, "Both\n```python\ndef double(x):\n```\nand\n```python\ndef aux(x):\n```\nlook right."),
+    ],
+)
+def test_a_quoted_stub_or_signature_replaces_no_code(answers):
+    assert scored(*answers).value == 1
+
+
+def test_a_revision_that_does_not_parse_replaces_the_draft():
+    assert scored(AUX, MAIN, "def double(x):\n    return (").metrics["passed"] == 0
+
+
+@pytest.mark.parametrize(
+    ("test", "share"),
+    [
+        (f"{TEST}\ncheck(double)", 3 / 4),
+        (f"{TEST}\ndef main():\n    check(double)\nmain()\nassert double(2) == 4", 3 / 5),
+        (
+            "def check(candidate):\n    def equal(x):\n        assert candidate(x) == 2 * x\n"
+            + "".join(f"    equal({x})\n" for x in range(10)),
+            9 / 10,
+        ),
+    ],
+    ids=["calls check", "asserts outside check", "asserts in a function"],
+)
+def test_each_assertion_counts_once_however_the_tests_are_laid_out(test, share):
+    assert scored(right_after("if x == 2: return 0"), test=test).metrics["assertions"] == share
 
 
 @pytest.mark.parametrize("prompt", ["Write a function that doubles.", "double", "def double(x):"])
@@ -132,7 +170,11 @@ def test_a_model_stuck_in_a_loop_gets_a_score(piece):
     "statements",
     [
         LOOP,
-        HOARD,
+        pytest.param(
+            "bytes(6 * 10**8)",
+            marks=pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no limit on memory."),
+        ),
+        "print('x' * 2**21)",
         FLOOD,
         "open('big', 'wb').write(bytes(10**7))",
         "return 'x' * 10**7",
@@ -245,6 +287,7 @@ def test_without_a_working_bubblewrap_there_is_one_warning(monkeypatch, tmp_path
         ("import absent\ndef check(candidate):\n    assert candidate(1)", "No module named 'absent'"),
         ("def check(candidate):\n    assert candidate(1) == two", "'two' is not defined"),
         ("def check(candidate):\n    assert candidate(len)", "not built-in data"),
+        ("x = 1 / 0\ndef check(candidate):\n    assert candidate(1)", "ZeroDivisionError"),
         ("def check(candidate):\n    pass", "never call"),
     ],
 )

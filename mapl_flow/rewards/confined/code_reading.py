@@ -10,7 +10,7 @@ HELPER = "aux"
 
 # These bound the time that a model stuck in a loop can cost.
 _MOST_CHARACTERS, _MOST_LINES = 50_000, 1000
-_FENCE = re.compile(r"^[ \t]*```.*$", re.MULTILINE)
+_FENCE = re.compile(r"```(?:\w+ +)?(?=def |import |from )|^[ \t]*```.*$|```\w*[ \t]*$", re.MULTILINE)
 _MARGIN = re.compile(r"^(?=[^\s#)\]}])", re.MULTILINE)
 # A statement may go on at the margin, as in a long string or after a decorator.
 _MOST_PIECES = 30
@@ -27,15 +27,19 @@ class Solution(NamedTuple):
 def read_solution(answers: list[str], prompt: str, entry_point: str) -> Solution:
     """The main function is the last agent's that wrote one, and the helper is the last other agent's."""
     texts = ["\n".join(re.split(r"\r?\n", answer[:_MOST_CHARACTERS])[:_MOST_LINES]) for answer in answers]
-    author = _last_to_define(entry_point, texts)
-    if author is not None:
-        statements = _statements(texts[author], entry_point)
-    else:
+    author = _last_to_write(entry_point, texts)
+    body: list[ast.stmt] = []
+    if author is None:
         bodies = {index: _completed(prompt, text, entry_point) for index, text in enumerate(texts)}
         author = max((index for index, body in bodies.items() if body), default=None)
-        statements = [] if author is None else bodies[author]
+        body = [] if author is None else bodies[author]
+    if author is None:
+        author = _last_to_declare(entry_point, texts)
+    statements = [] if author is None else body or _statements(texts[author], entry_point)
     others = [text for index, text in enumerate(texts) if index != author or len(texts) == 1]
-    assistant = _last_to_define(HELPER, others)
+    assistant = _last_to_write(HELPER, others)
+    if assistant is None:
+        assistant = _last_to_declare(HELPER, others)
     assisting = [] if assistant is None else _statements(others[assistant], entry_point)
 
     main, helper = _function(entry_point, statements), _function(HELPER, assisting)
@@ -57,7 +61,24 @@ def read_prelude(prompt: str) -> str:
     return _source(statements) if any(isinstance(node, ast.FunctionDef) for node in statements) else ""
 
 
-def _last_to_define(name: str, texts: list[str]) -> int | None:
+def _last_to_write(name: str, texts: list[str]) -> int | None:
+    """A quoted signature or stub does not count. A body that does not parse does."""
+    with_body = re.compile(rf"^def +{re.escape(name)} *\(.*\n++[ \t]", re.MULTILINE)
+
+    def writes(text: str) -> bool:
+        function = _function(name, _statements(text, name))
+        return not _is_stub(function) if function else any(map(with_body.search, _blocks(text)))
+
+    return next((index for index in reversed(range(len(texts))) if writes(texts[index])), None)
+
+
+def _is_stub(function: ast.FunctionDef) -> bool:
+    last = function.body[-1]
+    is_constant = isinstance(last, ast.Expr) and isinstance(last.value, ast.Constant)
+    return (is_constant or isinstance(last, ast.Pass | ast.Raise)) and not any(map(_returns, function.body))
+
+
+def _last_to_declare(name: str, texts: list[str]) -> int | None:
     pattern = re.compile(rf"^def +{re.escape(name)} *\(", re.MULTILINE)
     found = [index for index, text in enumerate(texts) if any(map(pattern.search, _blocks(text)))]
     return max(found, default=None)
@@ -69,14 +90,18 @@ def _blocks(text: str) -> list[str]:
 
 
 def _statements(text: str, entry_point: str) -> list[ast.stmt]:
-    """The statements in the text, without its prose and its examples of use."""
-    return [
+    """The statements in the text, without its prose, its examples of use and stubs of what it writes."""
+    statements = [
         statement
         for block in _blocks(text)
         for statement in _parse(block) or _salvage(block)
         if isinstance(statement, ast.FunctionDef | ast.ClassDef)
         or not _names(statement) & {entry_point, HELPER}
     ]
+    functions = [node for node in statements if isinstance(node, ast.FunctionDef)]
+    written = {node.name for node in functions if not _is_stub(node)}
+    stubs = {node for node in functions if node.name in written and _is_stub(node)}
+    return [statement for statement in statements if statement not in stubs]
 
 
 def _salvage(block: str) -> Iterator[ast.stmt]:

@@ -52,11 +52,12 @@ def _module(name: str, *sources: str) -> dict[str, Any]:
     vars(module).update(exit=sys.exit, quit=sys.exit)
     for statement in ast.parse("\n".join(sources)).body:
         # A line of prose may parse, as "Output: none" does, and must not spoil the functions around it.
+        # Nor must `unittest.main()`, which exits.
         try:
             exec(compile(ast.Module([statement], []), name, "exec"), vars(module))
         except MemoryError:
             raise
-        except Exception:
+        except (Exception, SystemExit):
             continue
     return vars(module)
 

@@ -53,31 +53,42 @@ def _result(line: str) -> Any:
 
 
 def _run_tests(prelude: str, test: str, entry_point: str, candidate: Any) -> list[bool]:
-    """Whether each statement of `check` that asserts something passed. A loop counts as one."""
+    """Whether each statement in or around `check` that asserts something passed. A loop counts as one."""
     random.seed(0)
+    module = ast.parse(test)
+    (check,) = (node for node in module.body if getattr(node, "name", "") == "check")
+    assert isinstance(check, ast.FunctionDef)
+    around = [statement for statement in module.body if statement is not check]
+    functions = {node.name: node for node in (*around, *check.body) if isinstance(node, ast.FunctionDef)}
     names: dict[str, Any] = {"__name__": "tests"}
     exec(prelude, names)
-    names[entry_point] = candidate
-    exec(test, names)
-    (check,) = (node for node in ast.parse(test).body if getattr(node, "name", "") == "check")
-    assert isinstance(check, ast.FunctionDef)
-    names[check.args.args[0].arg] = candidate
+    # Tests may end by calling `check`, whose statements are run one by one instead.
+    names |= {entry_point: candidate, check.args.args[0].arg: candidate, "check": lambda *_, **__: None}
 
     results: list[bool] = []
-    for statement in check.body:
+    for statement in (*around, *check.body):
         step = compile(ast.Module([statement], []), "<test>", "exec")
+        asserts = not isinstance(statement, ast.FunctionDef | ast.ClassDef) and _asserts(statement, functions)
         try:
             exec(step, names)
         except Exception as error:
-            is_the_tests_own = isinstance(error, NameError | ImportError) and all(results)
+            is_set_up = statement in around and not asserts
+            is_the_tests_own = (is_set_up or isinstance(error, NameError | ImportError)) and all(results)
             if is_the_tests_own and not isinstance(error, _AnswerError):
                 raise
             results.append(False)
         else:
-            if any(map(_is_assertion, ast.walk(statement))):
+            if asserts:
                 results.append(True)
-    # Tests may do their asserting in functions of their own.
+    # Tests may fail in other ways than by `assert`.
     return results or [True]
+
+
+def _asserts(code: ast.AST, functions: dict[str, ast.FunctionDef]) -> bool:
+    """Whether it has an assertion, or uses one of `functions` that does."""
+    used = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)} & functions.keys()
+    others = {name: function for name, function in functions.items() if name not in used}
+    return any(map(_is_assertion, ast.walk(code))) or any(_asserts(functions[name], others) for name in used)
 
 
 def _is_assertion(node: ast.AST) -> bool:
