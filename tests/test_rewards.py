@@ -107,6 +107,7 @@ def test_the_example_posts_are_short_and_have_references():
         (PARIS, 'time(city="Rome")', 0.05 + 0.25 / 2 + 0.35 / 2 + 0.10 + 0.15, 0),
         (PARIS, f"{ROME} time()", 0.05 + 0.25 * 0.8 + 0.35 + (0.10 + 0.15) * 2 / 3 - 0.05 / 2, 0),
         (PARIS, 'weather(city="paris")', 0.05 + 0.25 * 2 / 3 + 0.35 / 2 + 0.10 / 2 + 0.15 - 0.20, 0),
+        (f"I use `weather()` for it, and not `time(...)`:\n{PARIS}", ROME, 1.10, 1),
         (PARIS, "I cannot.", 0.05 + 0.25 * 2 / 3 + 0.35 / 2 + 0.10 / 2 - 0.15, 0),
         ("", "", -0.15, 0),
     ],
@@ -124,6 +125,7 @@ def test_tools_gives_partial_credit(first, second, points, exact):
         ((f"{PARIS} {ROME}",), TWO_CITIES),
         ((f"{PARIS} {ROME}", "time()"), [*TWO_CITIES, {"time": {}}]),
         (("roll()", "roll()"), [{"roll": {}}, {"roll": {}}]),
+        (("I call `roll()`.",), [{"roll": {"sides": [6, ""]}}]),
         ((PARIS, ROME), json.dumps(TWO_CITIES)),
         # Taking the first call that fits would leave x=2 without a partner.
         (("f(x=1)", "f(x=2)"), [{"f": {"x": [1, 2]}}, {"f": {"x": [1]}}]),
@@ -175,6 +177,7 @@ def test_tools_refuses_a_task_without_well_formed_calls(truth):
     [
         'a.b(x="1)") c(y=[1, True])',
         "Here's the call(s), for f(x):\n```python\n[a.b(x='1)'), c(\n  y=(1, true,),\n)]\n```",
+        'a.b(  # it\'s 1), or so\n  x="1)",  # first\n)\nc(\n  y=[1,  # one\n  True]  # last\n)',
         '1.a.b(x="1)")\n2. print(c(y=[1.0, True]))',
         '<tool_call>{"name": "a.b", "arguments": {"x": "1)"}}</tool_call> c(y=[1, True])',
         '[{"name": "a.b", "parameters": {"x": "1)"}}, {"name": "c", "arguments": "{\\"y\\": [1, true]}"}]',
@@ -183,6 +186,11 @@ def test_tools_refuses_a_task_without_well_formed_calls(truth):
 )
 def test_calls_are_found_in_any_wrapping(text):
     assert parse_calls(text) == [ToolCall("a.b", {"x": "1)"}), ToolCall("c", {"y": [1, True]})]
+
+
+def test_a_hash_in_a_string_or_in_a_call_of_one_line_is_no_comment():
+    first, second = parse_calls('f(x=1, y= #2)\ng(\n  x="a # b",\n)')
+    assert (first.arguments["x"], second) == (1, ToolCall("g", {"x": "a # b"}))
 
 
 def test_an_open_call_does_not_hide_the_next_line():

@@ -12,9 +12,13 @@ MAX_DEPTH = 32
 _STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+\'"""
 _START = re.compile(r"""\b(?P<name>[^\W\d][\w.]{0,200}+)\(|\{(?=\s*["'])""")
 _OBJECT = re.compile(r"""\{(?=\s*["'])""")
-_KEYWORD = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)")
+_KEYWORD = re.compile(r"(?:\s++#.*+)*+\s*+([^\W\d]\w*)\s*=(?!=)")
 _NO_ARGUMENTS = re.compile(r"\s*\)")
-_MARK = re.compile(_STRING + r"|[()\[\]{},]")
+_MENTION = re.compile(r"(?<=`)[\w.]++\((?:\.\.\.)?\)`(?!`)")
+# Only where the call goes on below, so that a "#" in a call of one line does not hide its end.
+_COMMENT = r"(?<![^\s,(])#.*+(?=\n(?:[\s)\]}]|\w+ *=|\Z))"
+_STRING_OR_COMMENT = re.compile(rf"({_STRING})|{_COMMENT}")
+_MARK = re.compile(rf"{_STRING}|{_COMMENT}|[()\[\]{{}},]")
 _TOKEN = re.compile(
     rf"(?P<string>{_STRING})|(?P<number>[-+]?\.?\d[\d_.]*(?:[eE][-+]?\d+)?)|\w+|[()]|,(?=\s*[)\]}}])"
 )
@@ -34,17 +38,24 @@ class Unreadable:
     text: str
 
 
-def parse_calls(text: str, is_known: Callable[[str], bool] = lambda name: False) -> list[ToolCall]:
+def parse_calls(
+    text: str,
+    is_known: Callable[[str], bool] = lambda name: False,
+    needs_no_arguments: Callable[[str], bool] = lambda name: False,
+) -> list[ToolCall]:
     """The Python-style and JSON calls in `text`, in order.
 
     "f(x)" and "call(s)" may be prose, so a call that starts without a keyword counts only if its name
-    `is_known`. The same goes for a JSON object with a name and no arguments.
+    `is_known`. The same goes for a JSON object with a name and no arguments. "`f()`" in backticks is how
+    prose names a function, so it counts only if that `needs_no_arguments`.
     """
     calls = []
     position = 0
     while start := _START.search(text, position):
         position = start.end()
         if name := start["name"]:
+            if _MENTION.match(text, start.start()) and not needs_no_arguments(name):
+                continue
             if _KEYWORD.match(text, position) or _NO_ARGUMENTS.match(text, position) or is_known(name):
                 arguments, position = _python_arguments(text, position)
                 calls.append(ToolCall(name, arguments))
@@ -86,7 +97,7 @@ def _python_arguments(text: str, start: int) -> tuple[dict[str, Any], int]:
         return {"": Unreadable(line)}, start + len(line)
     arguments: dict[str, Any] = {}
     for index, end in enumerate(bounds):
-        piece, start = text[start : end - 1], end
+        piece, start = _without_comments(text[start : end - 1]), end
         keyword = _KEYWORD.match(piece)
         if keyword and keyword[1] not in arguments:
             arguments[keyword[1]] = _value(piece[keyword.end() :])
@@ -121,10 +132,14 @@ def _value(source: str) -> Any:
     """
     try:
         if _bounds(source + ")", 0):
-            return json.loads(_TOKEN.sub(_as_json, source), strict=False)
+            return json.loads(_TOKEN.sub(_as_json, _without_comments(source)), strict=False)
     except (ValueError, RecursionError):
         pass
     return Unreadable(source.strip())
+
+
+def _without_comments(source: str) -> str:
+    return _STRING_OR_COMMENT.sub(r"\1", source)
 
 
 def _as_json(token: re.Match[str]) -> str:

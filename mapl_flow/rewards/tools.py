@@ -75,6 +75,7 @@ def _is_expected_call(call: Any) -> bool:
 
 def _calls_by_agent(run: Run, expected: list[ToolCall]) -> list[list[ToolCall]]:
     known = {_name(call.name) for call in expected}
+    bare = {_name(call.name) for call in expected if all("" in values for values in call.arguments.values())}
     made: dict[str, list[ToolCall]] = {agent: [] for agent in run.outputs}
     for model_call in run.calls:
         if model_call.kind == "model" and model_call.tool_calls:
@@ -84,7 +85,7 @@ def _calls_by_agent(run: Run, expected: list[ToolCall]) -> list[list[ToolCall]]:
     for agent, text in run.outputs.items():
         # A call that the provider parsed may still stand in the text, and is not a repeat.
         parsed = Counter(map(_identity, made[agent]))
-        for call in parse_calls(text, lambda name: _name(name) in known):
+        for call in parse_calls(text, lambda name: _name(name) in known, lambda name: _name(name) in bare):
             parsed[_identity(call)] -= 1
             if parsed[_identity(call)] < 0:
                 made[agent].append(call)
