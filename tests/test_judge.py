@@ -9,6 +9,7 @@ from mapl_flow import InputError, Judge, Run, Task, evaluate, load_team, record
 from mapl_flow.errors import CallError
 from mapl_flow.plugins import load_reward
 from mapl_flow.rewards import is_scored, reward_name, score
+from mapl_flow.rewards.judge_prompts import choice_question
 from provider import error
 
 TASK = Task("Name a colour")
@@ -31,6 +32,11 @@ def judge(provider):
         ("**Final verdict:** 7.5/10.", 0.75),
         ("Verdict: 3\nNo, on reflection:\nVERDICT:\n**10** out of 10\nThanks.", 1.0),
         ("Verdict: 0", 0.0),
+        ("**Verdict: 8/10** - mostly right", 0.8),
+        ("Verdict: 7.5. A good answer (if long).", 0.75),
+        ("Verdict: 6 - 7", None),
+        ("Verdict: 6, or perhaps 7", None),
+        ("Verdict: 4 (out of five)", None),
         ("I give it 7.", None),
         ("Verdict: 11", None),
         ("Verdict: -1", None),
@@ -46,6 +52,14 @@ def test_a_verdict_is_out_of_ten_and_an_unreadable_one_is_missing(judge, provide
     feedback = score(judge, run_of("red"))
     assert (feedback.value, feedback.source, is_scored(feedback)) == (value, "judge", True)
     assert (value is None) == (feedback.error or "").startswith("The judge's reply")
+
+
+@pytest.mark.parametrize(
+    ("verdict", "value"),
+    [("**B** - it is a fuller answer", -1), ("tie (both are right)", 0), ("A, or B", None), ("A tie", None)],
+)
+def test_a_remark_may_follow_a_choice_if_it_names_no_other(verdict, value):
+    assert choice_question("Be right.", TASK, "red", "blue").read(f"Verdict: {verdict}") == value
 
 
 def test_the_judge_sees_the_rubrics_columns_the_earlier_turns_and_the_answer(provider):

@@ -33,6 +33,7 @@ WORDING = (_FRAME, _SCORE, _CHOICE)
 _LABEL = "Verdict"
 _DECORATION = " \t\r*_`\"'[]"
 _OUT_OF_TEN = re.compile(r"(\d+(?:\.\d+)?)[*_]*(?: ?/ ?10| out of 10)?")
+_BEFORE_REMARK = re.compile(r"[,;:.][*_]* | [-(]|[\u2013\u2014]")
 _CHOICES = {"a": 1, "b": -1, "tie": 0}
 
 
@@ -40,14 +41,15 @@ _CHOICES = {"a": 1, "b": -1, "tie": 0}
 class Question:
     text: str
     label: str
-    value_of: Callable[[str], float | None]
+    value_of: Callable[[str, str], float | None]
 
     def read(self, reply: str) -> float | None:
-        """The value after the last label, which must be all that is left of its line."""
+        """The value after the last label, alone on its line or before a remark that gives no other."""
         _, *verdicts = re.split(rf"{self.label}[*_` ]*:[*_`\s]*", reply, flags=re.IGNORECASE)
         if not verdicts:
             return None
-        return self.value_of(verdicts[-1].partition("\n")[0].lstrip(_DECORATION).rstrip(_DECORATION + "."))
+        verdict, *remark = _BEFORE_REMARK.split(verdicts[-1].partition("\n")[0], maxsplit=1)
+        return self.value_of(verdict.lstrip(_DECORATION).rstrip(_DECORATION + "."), "".join(remark))
 
 
 def score_question(rubric: str, task: Task, answer: str) -> Question:
@@ -61,13 +63,17 @@ def choice_question(rubric: str, task: Task, first: str, second: str) -> Questio
     return _question("two answers to a task", rubric, task, answers, _CHOICE, _choice)
 
 
-def _score(verdict: str) -> float | None:
+def _score(verdict: str, remark: str) -> float | None:
+    if re.search(r"\d|\bout of\b", remark):
+        return None
     match = _OUT_OF_TEN.fullmatch(verdict)
     return float(match[1]) / 10 if match and float(match[1]) <= 10 else None
 
 
-def _choice(verdict: str) -> float | None:
-    return _CHOICES.get(re.sub(r"^answer[ -]", "", verdict.lower()))
+def _choice(verdict: str, remark: str) -> float | None:
+    choice = re.sub(r"^answer[ -]", "", verdict.lower())
+    others = {word.lower() for word in re.findall(r"\b(?:A|[Bb]|[Tt]ie)\b", remark)} - {choice}
+    return None if others else _CHOICES.get(choice)
 
 
 def _question(
@@ -76,7 +82,7 @@ def _question(
     task: Task,
     answers: Mapping[str, str],
     request: str,
-    value_of: Callable[[str], float | None],
+    value_of: Callable[[str, str], float | None],
 ) -> Question:
     turns = "\n\n".join(f"{turn.get('role')}: {text}" for turn in task.messages if (text := _text_of(turn)))
     parts = {**({"earlier-turns": turns} if turns else {}), "task": task.input, **answers}
