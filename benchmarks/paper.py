@@ -11,9 +11,11 @@ import os
 import shutil
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import yaml
@@ -125,16 +127,21 @@ def measure(
             algorithm, settings = TRAINED[method]
             resume = any(map(can_resume, (folder / f"{method}-{seed}").glob("weights/*/*")))
             settings = {**settings, **sizes(method, arguments), "seed": seed}
+            settings |= dict(one.split("=", 1) for one in arguments.set)
             hooks = [Curve(folder / f"{method}-{seed}" / "steps.jsonl")]
             version = train(
                 algorithm, team, tasks=training, store=store, resume=resume, hooks=hooks, **settings
             )
         minutes = (time.monotonic() - started) / 60
-        runs = evaluate(team, unseen, version=version, store=store, seed=seed).runs
+        runs = evaluate(
+            team, unseen, version=version, store=store, samples=arguments.eval_samples, seed=seed
+        ).runs
     headline = DOMAINS[arguments.domain].headline
-    scores = {
-        run.task.id: (run.reward, run.metrics.get(headline, 0)) for run in runs if run.reward is not None
-    }
+    samples: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for run in runs:
+        if run.reward is not None:
+            samples[run.task.id].append((run.reward, run.metrics.get(headline, 0)))
+    scores = {task: [fmean(column) for column in zip(*own, strict=True)] for task, own in samples.items()}
     return {"minutes": minutes, "scores": scores}
 
 
@@ -156,6 +163,10 @@ def main() -> None:
     parser.add_argument(
         "--methods", nargs="+", choices=[*UNTRAINED, *TRAINED], default=[*UNTRAINED, *TRAINED]
     )
+    parser.add_argument("--eval-samples", type=int, default=1)
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="NAME=VALUE", help="the trainers' other settings"
+    )
     parser.add_argument("--out", type=Path, default=Path(".mapl-flow/paper"))
     arguments = parser.parse_args()
     domain = DOMAINS[arguments.domain]
@@ -173,7 +184,9 @@ def main() -> None:
         arguments.unseen,
         arguments.shortest,
         f"{arguments.steps}x{arguments.batch_size}x{arguments.samples}",
+        arguments.eval_samples > 1 and arguments.eval_samples,
         arguments.preset,
+        *arguments.set,
     ]
     folder = arguments.out / "-".join(str(part) for part in name if part)
     folder.mkdir(parents=True, exist_ok=True)
