@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from mapl_flow.errors import InputError
 from mapl_flow.records import Task
@@ -47,12 +47,6 @@ class MAPL(JointDPO, RewardModelling, PairSource):
     """The server of an API comparator. Its key comes from the environment."""
     paradigm: Literal["dec-dec", "cen-cen", "dec-cen"] | None = None
     """Whether the agents, then the comparator, are decentralized or centralized. By default as the team."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gentler_for_madpo(cls, given: Any) -> Any:
-        dpo = isinstance(given, dict) and given.get("objective", "madpo") == "madpo" and not given.get("full")
-        return {"learning_rate": 2e-4, **given} if dpo else given
 
     @property
     def group_size(self) -> int:
