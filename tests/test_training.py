@@ -430,6 +430,7 @@ def test_rollouts_ignore_top_p_and_logged_runs_with_it_are_pointed_to_madpo(stor
     ("reward", "samples", "origin", "message"),
     [
         (lambda task, run: 1.0, 2, "live", r"8 tie with all others.*Raise the agents' temperature"),
+        (lambda task, run: 0, 2, "live", r"8 tie with all others.*all scored 0"),
         (cases, 1, "live", r"4 are the only rewarded run of their task.*--samples 4"),
         (lambda task, run: 1 / 0, 2, "live", r"8 have no reward.*ZeroDivisionError"),
         (cases, 8, "eval", "Record some runs with"),

@@ -5,38 +5,23 @@ structure: parallel
 model: local/HuggingFaceTB/SmolLM2-135M-Instruct  # agent settings given here are defaults
 temperature: 0.6
 max_tokens: 600
-agents:
+agents:  # a small model copies any form that it is shown, so each prompt ends in the real route
   logistics:
     prompt: |-
       {transport_and_lodging}
 
-      Route:
-      {route}
-
       Request: {input}
 
-      Choose the transportation and the accommodation from the lists above. A teammate plans the meals.
-      Write every day in this form, with - where nothing is needed:
+      Repeat the route below. Under each day, add the lines "Transportation:" and "Accommodation:", with one choice from the lists above, or - where none is needed. A teammate plans the meals.
 
-      Day 1:
-      Current City: from A to B
-      Transportation: Flight F0000000, or Taxi, or Self-driving
-      Accommodation: name, city
+      {route}
   leisure:
     prompt: |-
       {food_and_sights}
 
-      Route:
-      {route}
-
       Request: {input}
 
-      Choose the meals and attractions from the lists above, none of them twice. A teammate plans the rest.
-      Write every day in this form, with - where nothing is needed:
+      Repeat the route below. Under each day, add the lines "Breakfast:", "Lunch:", "Dinner:" and "Attraction:", with names from the lists above, none of them twice. A teammate plans the rest.
 
-      Day 1:
-      Breakfast: name, city
-      Lunch: name, city
-      Dinner: name, city
-      Attraction: name, city; name, city
+      {route}
 reward: travel

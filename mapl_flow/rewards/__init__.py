@@ -4,7 +4,7 @@ import dis
 import inspect
 import math
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from numbers import Real
@@ -80,7 +80,7 @@ def _names_in(code: CodeType) -> list[str]:
 
 def _is_fixed(value: Any) -> bool:
     """A list or a dictionary may be a cache, which would rename the reward as it runs."""
-    if is_dataclass(value) and not isinstance(value, type) and type(value).__hash__:
+    if is_dataclass(value) and not isinstance(value, type) and isinstance(value, Hashable):
         value = tuple(getattr(value, field.name) for field in fields(value))
     if isinstance(value, tuple):
         return all(item is None or _is_fixed(item) for item in value)

@@ -29,6 +29,7 @@ class Counts:
     unrewarded: int = 0
     alone: int = 0
     tied: int = 0
+    tied_at: set[float] = field(default_factory=set)
     errors: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -39,11 +40,14 @@ class Counts:
         """Why there is nothing to learn from, and what to do about it."""
         if not self.runs:
             return "Record some runs with: mapl-flow run TEAM --tasks FILE --samples 4, or give --tasks here."
+        untie = "Raise the agents' temperature, or use a reward that tells these answers apart."
+        if self.tied_at == {0}:
+            untie = "Those all scored 0. Read some of them, and try other prompts or a larger model."
         fixes = {
             "Mend what made the runs fail.": self.failed,
             "Give the team a working reward, or rate runs with: mapl-flow feedback": self.unrewarded,
             "Runs are compared within a task, so run each several times: --samples 4.": self.alone,
-            "Raise the agents' temperature, or use a reward that tells these answers apart.": self.tied,
+            untie: self.tied,
         }
         error = (
             f" The commonest error: {self.errors.most_common(1)[0][0].rstrip('.')}." if self.errors else ""
@@ -106,6 +110,7 @@ def _group(runs: Sequence[Run], source: str) -> tuple[list[Group], Counts]:
             counts.alone += 1
         elif len(set(rewards)) == 1:
             counts.tied += len(own)
+            counts.tied_at.add(rewards[0])
         else:
             groups.append(Group(own, rewards))
     return groups, counts

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import Run, derive_seed
+from mapl_flow.tally import counted
 from mapl_flow.trainer import Trainer, Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.checkpoints import Position, load_checkpoint, save_checkpoint
@@ -173,7 +174,7 @@ def _check_progress(step: Step, position: Position, restart: Position | None, pa
         raise MaplFlowError(f"No run could be scored in {patience} steps in a row. In the last: {step.idle}")
     if not position.updated and position.step >= patience:
         raise InputError(
-            f"There was nothing to learn from in {position.step} steps. In the last: {step.idle}"
+            f"There was nothing to learn from in {counted(position.step, 'step')}. In the last: {step.idle}"
         )
 
 
