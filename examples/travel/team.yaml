@@ -1,5 +1,6 @@
 # One agent plans transport and lodging and the other meals and sights, each from its own tables.
 # It also runs on TravelPlanner's std_travelplanner.jsonl, with train_ref_info.jsonl beside it.
+# A 135M model seldom scores above 0 here, so choose a larger one before you train.
 name: planners
 structure: parallel
 model: local/HuggingFaceTB/SmolLM2-135M-Instruct  # agent settings given here are defaults

@@ -22,6 +22,7 @@ from mapl_flow.errors import CallError, InputError
 from mapl_flow.evaluation import interval
 from mapl_flow.records import Feedback, Task, derive_seed
 from mapl_flow.rewards.learned import FORMAT, MANIFEST, joint_history
+from mapl_flow.tally import counted
 from mapl_flow.trainer import Training
 from mapl_trainers.examples import trainable_agents
 from mapl_trainers.loop import Learners, Metrics, NotFinite, Step, shuffled
@@ -183,8 +184,8 @@ class RewardModelling(GroupRelative):
         pairs = sum(map(len, tasks))
         logger.log(
             logging.INFO if fmean(shares) > 0.5 else logging.WARNING,
-            "The reward model ranks %s%s of %d held-out pairs rightly, from %d tasks. Chance is 50%%.",
-            *(f"{fmean(shares):.0%}", within, pairs, len(tasks)),
+            "The reward model ranks %s%s of %d held-out pairs rightly, from %s. Chance is 50%%.",
+            *(f"{fmean(shares):.0%}", within, pairs, counted(len(tasks), "task")),
         )
         return {"accuracy": fmean(shares), "held_out_pairs": pairs}
 
