@@ -165,7 +165,8 @@ class _Job:
 
 def _earlier(run: Run, name: str) -> Feedback | None:
     """A reward that failed is tried again. One that returned None has given its answer."""
-    return next((f for f in reversed(run.feedback) if f.name == name and not (f.error or f.agent)), None)
+    latest = next((f for f in reversed(run.feedback) if f.name == name and not f.agent), None)
+    return None if latest and latest.error else latest
 
 
 def _preferred_pairs(chosen: Mapping[str, Run], store: Store) -> list[_Pair]:

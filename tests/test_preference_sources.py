@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 import mapl_graphs
-from judges import by_length
+from judges import answers_in, by_length, verdict
 from mapl_flow import Agent, InputError, Judge, MaplFlowError, Run, Task, train
 from mapl_flow.engine import engine_for
 from mapl_flow.rollouts import Rollouts
@@ -66,7 +66,9 @@ def test_steps_are_shared_among_all_rounds_and_a_resume_may_change_both(team):
         train("mapl", team, hooks=[hook], **{**SMALL, **settings})
         return [step["iteration"] for step in hook.metrics]
 
-    assert iterations(steps=6) == [1, 2, 2, 3, 4, 4]
+    with pytest.raises(KeyboardInterrupt):
+        train("mapl", team, hooks=[StopAfter(1)], **{**SMALL, "steps": 6})
+    assert [1, *iterations(resume=True, steps=6)] == iterations(steps=6) == [1, 2, 3, 3, 4, 4]
     with pytest.raises(KeyboardInterrupt):
         train("mapl", team, hooks=[StopAfter(4)], **{**SMALL, "steps": 6}, iterations=2)
     assert iterations(resume=True, steps=8, iterations=6) == [2, 2, 3, 4]
@@ -227,3 +229,21 @@ def test_a_run_that_is_too_long_to_be_valued_is_left_out_with_a_warning(make_mod
         **settings,
     )
     assert "4 of 8 runs are left out" in caplog.text
+
+
+def test_a_training_keeps_its_own_verdicts_when_its_judge_is_mended(model, provider):
+    provider.answer = lambda request: verdict(
+        request, "AB"[answers_in(request) == sorted(answers_in(request))]
+    )
+    first, mended = (Judge("openai/j", rubric, api_base=provider.url) for rubric in ("Late.", "Later."))
+    with pytest.raises(KeyboardInterrupt):
+        train("madpo", team_of(model, reward=first), hooks=[StopAfter(1)], **SMALL)
+    assert train("madpo", team_of(model, reward=mended), resume=True, **SMALL).steps == 2
+
+
+def test_marlhf_goes_on_with_peoples_pairs_when_the_new_runs_tie(model, store, caplog):
+    team = team_of(model, reward=lambda task, run: 1)
+    runs = {run.output: run.id for run in Rollouts(team, [Task("1")], store, "live", 4, seed=0)}
+    store.add_preference(*list(runs.values())[:2])
+    assert "reward_model" in train("marlhf", team, held_out=0, **SMALL).artifacts
+    assert "The new runs give no pair" in caplog.text

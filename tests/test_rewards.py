@@ -287,6 +287,11 @@ def test_a_rewards_name_follows_its_constants_and_not_its_state():
     rewards += [code, partial(code, limits=Limits(cpu_seconds=10))]
     assert len(set(map(reward_name, rewards))) == 6
 
+    tallying = made("def reward(task, run):\n    global CALLS\n    CALLS += 1", CALLS=0)
+    before = reward_name(tallying)
+    tallying(None, None)
+    assert reward_name(tallying) == before
+
     calls, seen = 0, []
 
     def counting(task, run):

@@ -155,3 +155,12 @@ def test_a_reward_can_score_again_and_takes_back_the_place_that_a_judge_took(cli
     assert (cli(*mine).json["reused"], store.run(run).reward) == (1, -3)
     assert (cli(*mine).json["reused"], len(store.run(run).feedback)) == (1, 3)
     assert cli(*mine, "--again").json["scored"] == 1
+
+
+def test_a_failure_to_score_again_is_not_hidden_by_the_older_value(cli, provider, store):
+    stored(store, "abc")
+    cli("score", "team.yaml", "--yes")
+    provider.answer = lambda _: "No idea."
+    cli("score", "team.yaml", "--yes", "--again")
+    provider.answer = by_length
+    assert cli("score", "team.yaml", "--yes", "--json").json["scored"] == 1

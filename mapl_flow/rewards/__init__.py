@@ -4,9 +4,9 @@ import dis
 import inspect
 import math
 import re
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from numbers import Real
 from pathlib import Path
 from types import CodeType
@@ -62,25 +62,29 @@ def reward_name(reward: Reward) -> str:
 
 
 def _constants(function: Any) -> list[Any]:
-    """The globals in capitals that a function reads, and what it closes over and never assigns."""
+    """The globals in capitals that a function reads, and what it closes over, unless it assigns them."""
     if not (code := getattr(function, "__code__", None)):
         return []
-    found = [function.__globals__.get(name) for name in _names_in(code) if name.isupper()]
-    assigned = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_DEREF"}
+    steps = list(_instructions(code))
+    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    found = [function.__globals__.get(name) for name in read if name.isupper() and name not in assigned]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             found += [] if name in assigned else [cell.cell_contents]
     return found
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *(name for one in inner for name in _names_in(one))]
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
 
 
 def _is_fixed(value: Any) -> bool:
     """A list or a dictionary may be a cache, which would rename the reward as it runs."""
-    if is_dataclass(value) and not isinstance(value, type) and isinstance(value, Hashable):
+    if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
         value = tuple(getattr(value, field.name) for field in fields(value))
     if isinstance(value, tuple):
         return all(item is None or _is_fixed(item) for item in value)

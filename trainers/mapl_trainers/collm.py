@@ -112,9 +112,9 @@ class _CoLLM(OnPolicy):
         """`R - V_old`, by call. A new critic starts at the mean of its `first` rewards, once they differ."""
         if not critic.head.any():
             first += [reward for _, _, reward in judged]
+            critic.units.copy_(critic.units.new_tensor([fmean(first), pstdev(first) or 1.0]))
             if len(set(first)) == 1:
                 return {call.id: 0.0 for call, _, _ in judged}
-            critic.units.copy_(critic.units.new_tensor([fmean(first), pstdev(first)]))
         values = critic.values([example for _, example, _ in judged], self.micro_batch_tokens)
         return {call.id: reward - value for (call, _, reward), value in zip(judged, values, strict=True)}
 

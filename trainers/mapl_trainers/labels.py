@@ -20,6 +20,9 @@ from mapl_trainers.pairs import Pair, Ranking, pairs_by_task
 logger = logging.getLogger(__name__)
 
 _VERDICTS_AT_ONCE = 32
+_UNREADABLE = "it could not be read"
+# Fewer unreadable verdicts than this may be chance, and would recur on every resume.
+_MANY = 5
 
 
 def has_judge(training: Training) -> bool:
@@ -40,7 +43,7 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
             verdict = judge.compare(a.task, a, b)
         except CallError as error:
             return str(error)
-        return "it could not be read" if verdict is None else verdict
+        return _UNREADABLE if verdict is None else verdict
 
     with training.progress("Judging", len(usable)) as bar:
         for i, verdict in as_each_ends((partial(ask, a, b) for a, b in usable), _VERDICTS_AT_ONCE):
@@ -54,7 +57,7 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
             bar.advance()
     if missing := lost.total():
         reason = lost.most_common(1)[0][0].rstrip(".")
-        if missing == len(usable):
+        if missing == len(usable) and (missing >= _MANY or not lost[_UNREADABLE]):
             raise MaplFlowError(
                 f"All {missing} of the judge's verdicts are missing. The commonest reason: {reason}."
             )
@@ -92,15 +95,23 @@ class PairSource(LoopSettings):
     def most_tasks(self) -> int:
         return (self.steps or STEPS) * self.batch_size
 
-    def offline_pairs(self, training: Training, algorithm: str) -> dict[str, list[Pair]]:
+    def offline_pairs(
+        self, training: Training, algorithm: str, *, required: bool = True
+    ) -> dict[str, list[Pair]]:
         """By task: from logged runs, or from runs of the starting version that are made once."""
         runs = self._runs(training)
         groups, counts = group_runs(runs, self.reward_source)
-        preferences = training._preferences()
+        # A training's own verdicts still hold if its judge was mended before a resume.
+        preferences = (
+            training.store.preferences(team=training.team.name) if training.tasks else training._preferences()
+        )
         if pairs := pairs_by_task(runs, groups, preferences, self.pairs_per_task, self.rank_pairs_by):
             if training.tasks:
                 (training.folder / COLLECTED).touch()
             return pairs
+        if not required:
+            logger.warning("The new runs give no pair. %s", counts.explain())
+            return {}
         undecided = has_judge(training) and training.tasks is not None and counts.failed < counts.runs
         why = (
             "The judge preferred no run in both orders. Check its rubric." if undecided else counts.explain()

@@ -19,7 +19,7 @@ class MARLHF(RewardModelling, PairSource):
         by_task = stated_pairs(training) if training.tasks else {}
         # With people's preferences and no reward, --tasks are only for the policy to practise on.
         if training.team.reward or not by_task:
-            for task, pairs in self.offline_pairs(training, "marlhf").items():
+            for task, pairs in self.offline_pairs(training, "marlhf", required=not by_task).items():
                 by_task[task] = [*by_task.get(task, ()), *pairs]
         groups = [by_task[task] for task in shuffled(sorted(by_task), self.seed, "choose")]
         folder = training.folder / REWARD_MODEL

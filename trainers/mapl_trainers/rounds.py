@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,11 +62,11 @@ class Rounds:
         made: list[range] = []
         while (file := self._folder / f"{len(made)}.json").exists():
             made.append(range(*json.loads(file.read_text())["steps"]))
-        first = made[-1].stop if made else 1
-        if (left := self._last + 1 - first) <= 0:
-            return made
-        count = min(max(self._settings.iterations - len(made), 1), left)
-        return made + [range(*ends) for ends in pairwise(first + left * i // count for i in range(count + 1))]
+        # One at a time, so that the shares do not depend on where a training stopped.
+        while (first := made[-1].stop if made else 1) <= self._last:
+            left = self._last + 1 - first
+            made.append(range(first, first + max(left // max(self._settings.iterations - len(made), 1), 1)))
+        return made
 
     def of_step(self, number: int) -> int:
         return next(iteration for iteration, own in enumerate(self.steps) if number in own)
