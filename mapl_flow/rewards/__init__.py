@@ -4,9 +4,10 @@ import dis
 import inspect
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import lru_cache
 from numbers import Real
 from pathlib import Path
 from types import CodeType
@@ -65,7 +66,7 @@ def _constants(function: Any) -> list[Any]:
     """The globals in capitals that a function reads, and what it closes over, unless it assigns them."""
     if not (code := getattr(function, "__code__", None)):
         return []
-    steps = list(_instructions(code))
+    steps = _instructions(code)
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
     found = [function.__globals__.get(name) for name in read if name.isupper() and name not in assigned]
@@ -75,11 +76,11 @@ def _constants(function: Any) -> list[Any]:
     return found
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+@lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    """Kept, as a reward is named each time that it scores a run."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return (*dis.get_instructions(code), *(step for one in inner for step in _instructions(one)))
 
 
 def _is_fixed(value: Any) -> bool:
