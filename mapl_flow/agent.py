@@ -20,7 +20,7 @@ from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_valid
 from mapl_flow import providers
 from mapl_flow.engine import LOCAL, chat_format
 from mapl_flow.engine.calls import LocalCall
-from mapl_flow.engine.gate import wait_for
+from mapl_flow.engine.dispatcher import wait_for
 from mapl_flow.errors import SettingError, explain_invalid, suggest
 from mapl_flow.replies import Reply, sampling_settings, to_generation, to_openai
 from mapl_flow.scopes import AGENT_KEY, Weights, job_of, teams_of
@@ -189,7 +189,7 @@ class Agent(BaseChatModel):
             return self._result(self._local_call(messages, settings, run_manager).result())
         start = partial(providers.complete, self._endpoint(), to_openai(messages), settings)
         job = job_of(run_manager)
-        return self._result(wait_for(start, job.gate if job else None))
+        return self._result(wait_for(start, job.dispatcher if job else None))
 
     async def _agenerate(
         self,

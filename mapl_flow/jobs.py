@@ -12,7 +12,7 @@ from langchain_core.runnables import RunnableConfig
 
 from mapl_flow.background import DaemonThreads
 from mapl_flow.engine import engine_for
-from mapl_flow.engine.gate import Gate
+from mapl_flow.engine.dispatcher import Dispatcher
 from mapl_flow.errors import AccessError, InputError, UnreachableError
 from mapl_flow.recording import active_recorder, detached_context
 from mapl_flow.recording.recorder import Recorder
@@ -107,37 +107,37 @@ class _Job:
         self._unreachable: UnreachableError | None = None
         self._any_scored = False
         self._no_judge: Exception | None = None
-        self._gate = Gate()
+        self._dispatcher = Dispatcher()
         self._scoring = asyncio.Semaphore(REWARDS_AT_ONCE)
-        self._gate.set_default_executor(DaemonThreads())
+        self._dispatcher.set_default_executor(DaemonThreads())
         # A model that a reward calls makes no run, and belongs to no graph that started the job.
         context = detached_context()
-        self._main = self._gate.create_task(self._run_all(attempts, concurrency), context=context)
+        self._main = self._dispatcher.create_task(self._run_all(attempts, concurrency), context=context)
         self._thread = threading.Thread(target=self._serve, name="mapl-flow-job", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         with suppress(RuntimeError):
-            self._gate.call_soon_threadsafe(self._main.cancel)
+            self._dispatcher.call_soon_threadsafe(self._main.cancel)
         self._thread.join()
         if self._store:
             self._store._writer.flush()
 
     def _serve(self) -> None:
-        gate = self._gate
+        dispatcher = self._dispatcher
         try:
-            gate.run_until_complete(self._main)
+            dispatcher.run_until_complete(self._main)
             self.ended.put(None)
         except BaseException as error:
             self.ended.put(error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error)
         finally:
-            gate.release_threads()
-            while left := asyncio.all_tasks(gate):
+            dispatcher.release_threads()
+            while left := asyncio.all_tasks(dispatcher):
                 for task in left:
                     task.cancel()
-                gate.run_until_complete(asyncio.wait(left))
-            gate.run_until_complete(gate.shutdown_asyncgens())
-            gate.close()
+                dispatcher.run_until_complete(asyncio.wait(left))
+            dispatcher.run_until_complete(dispatcher.shutdown_asyncgens())
+            dispatcher.close()
 
     async def _run_all(self, attempts: Iterable[Attempt], concurrency: int) -> None:
         remaining = enumerate(attempts)
@@ -149,9 +149,9 @@ class _Job:
                     self._no_judge and not self._any_scored
                 ):
                     break
-            self._gate.live_runs -= 1
+            self._dispatcher.live_runs -= 1
 
-        self._gate.live_runs = concurrency
+        self._dispatcher.live_runs = concurrency
         async with asyncio.TaskGroup() as group:
             for _ in range(concurrency):
                 group.create_task(work())
@@ -193,7 +193,9 @@ class _Job:
             intercept()
         recorder = _recorder_of(attempt)
         training = attempt.origin == "rollout"
-        scope = JobScope(index, self._gate, recorder, attempt.seed, attempt.seeds, training, attempt.sandbox)
+        scope = JobScope(
+            index, self._dispatcher, recorder, attempt.seed, attempt.seeds, training, attempt.sandbox
+        )
         job, recording = active_job.set(scope), active_recorder.set(recorder)
         try:
             await attempt.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=MOST_GRAPH_STEPS))

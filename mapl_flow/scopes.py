@@ -18,7 +18,7 @@ from mapl_flow.records import BASE, derive_seed
 
 if TYPE_CHECKING:
     from mapl_flow.agent import Agent
-    from mapl_flow.engine.gate import Gate
+    from mapl_flow.engine.dispatcher import Dispatcher
     from mapl_flow.engine.lora import AgentWeights
     from mapl_flow.recording.recorder import Recorder
     from mapl_flow.sandbox import Sandbox
@@ -62,7 +62,7 @@ class JobScope(_Scope):
     """Set on each run of a job: a command's run, an evaluation, a rollout or a replay."""
 
     index: int
-    gate: "Gate"
+    dispatcher: "Dispatcher"
     recorder: "Recorder"
     seed: int
     # A replay gives a call the random numbers that the logged call at its address had.

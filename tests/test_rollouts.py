@@ -45,7 +45,7 @@ def test_stopping_a_job_frees_its_sync_nodes_and_ends_their_spending(store, mode
 
 
 def test_a_run_that_waits_for_another_does_not_hang_the_job(store, model, monkeypatch):
-    monkeypatch.setattr("mapl_flow.engine.gate._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("mapl_flow.engine.dispatcher._PATIENCE_SECONDS", 0.05)
     agent, lock = Agent("a", model, max_tokens=2), threading.Lock()
 
     def one_at_a_time(state):

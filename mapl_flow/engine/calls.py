@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mapl_flow.engine import chat_format, engine_for
-from mapl_flow.engine.gate import wait_for
+from mapl_flow.engine.dispatcher import wait_for
 from mapl_flow.engine.work import Completion, Request
 from mapl_flow.errors import CallError
 from mapl_flow.records import Message, digest
@@ -74,17 +74,19 @@ class LocalCall:
 
     def result(self) -> Reply:
         job = self._job
-        # A blocking call on the gate's own thread would wait for itself.
-        if job and _running_loop() is not job.gate:
+        # A blocking call on the dispatcher's own thread would wait for itself.
+        if job and _running_loop() is not job.dispatcher:
             return self._reply(
-                job.gate.sample_from_thread(job.index, self._address, self._engine, self._request)
+                job.dispatcher.sample_from_thread(job.index, self._address, self._engine, self._request)
             )
         return self._reply(wait_for(lambda: self._engine.submit([self._request])[0], None))
 
     async def aresult(self) -> Reply:
         job = self._job
-        if job and _running_loop() is job.gate:
-            return self._reply(await job.gate.sample(job.index, self._address, self._engine, self._request))
+        if job and _running_loop() is job.dispatcher:
+            return self._reply(
+                await job.dispatcher.sample(job.index, self._address, self._engine, self._request)
+            )
         return self._reply(await asyncio.wrap_future(self._engine.submit([self._request])[0]))
 
     def _has_stop_text(self, ids: Sequence[int]) -> bool:

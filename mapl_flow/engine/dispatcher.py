@@ -35,7 +35,7 @@ class _Held:
     future: asyncio.Future[Completion]
 
 
-class Gate(asyncio.SelectorEventLoop):
+class Dispatcher(asyncio.SelectorEventLoop):
     """Apart from `watch`, its state is only touched on its own thread."""
 
     def __init__(self) -> None:
@@ -118,9 +118,9 @@ class Gate(asyncio.SelectorEventLoop):
         self._last_held = time.monotonic()
 
 
-def wait_for(start: Callable[[], Future[T]], gate: Gate | None) -> T:
-    """Block on some work. It is cancelled if the caller is interrupted, or if the gate's job stops."""
-    future = gate.watch(start) if gate else start()
+def wait_for(start: Callable[[], Future[T]], dispatcher: Dispatcher | None) -> T:
+    """Block on some work. It is cancelled if the caller is interrupted, or if the dispatcher's job stops."""
+    future = dispatcher.watch(start) if dispatcher else start()
     try:
         return future.result()
     finally:
