@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mapl_flow.recording import record
     from mapl_flow.records import Call, Feedback, Preference, Run, Score, Task
     from mapl_flow.rewards.judge import Judge
+    from mapl_flow.routers.off_policy import RouterEvaluation, evaluate_router
     from mapl_flow.sandbox import is_live
     from mapl_flow.store import Store
     from mapl_flow.tasks import read_tasks
@@ -37,6 +38,7 @@ __all__ = [
     "Judge",
     "MaplFlowError",
     "Preference",
+    "RouterEvaluation",
     "Run",
     "Score",
     "Store",
@@ -48,6 +50,7 @@ __all__ = [
     "choose",
     "credit",
     "evaluate",
+    "evaluate_router",
     "is_live",
     "load_team",
     "read_tasks",
@@ -62,6 +65,7 @@ _MODULES = (
     *("errors", "records", "versions", "hooks", "tasks", "store"),
     *("agent", "recording", "sandbox", "choices", "team", "team_file", "evaluation", "trainer", "training"),
     *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting", "rewards.judge"),
+    "routers.off_policy",
 )
 
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class Entry:
     """One team's results, as in an `Evaluation`. `difference` is this team less the first.
 
-    `tokens` and `cost` are means, and `latency` the median in seconds, over the runs that ended well.
+    `calls`, `tokens` and `cost` are means, and `latency` the median in seconds, over runs that ended well.
     """
 
     label: str
@@ -38,6 +38,7 @@ class Entry:
     ci95: Interval | None
     metrics: Mapping[str, float]
     difference: Difference | None
+    calls: float | None
     tokens: float | None
     cost: float | None
     latency: float | None
@@ -50,7 +51,7 @@ class Comparison:
     teams: tuple[Entry, ...]
 
 
-def compare_teams(
+def score_teams(
     teams: Mapping[str, Team],
     tasks: Tasks,
     *,
@@ -65,8 +66,6 @@ def compare_teams(
 
     They run one after another, so that none slows another down.
     """
-    if len(teams) < 2:
-        raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
     check_job_size(samples, concurrency)
     opened, chosen = as_store(store), as_tasks(tasks)
     shared = load_reward(reward) if reward else _shared_reward(teams)
@@ -124,6 +123,7 @@ def _entry(
         ci95=own.ci95 if own else None,
         metrics=own.metrics if own else {},
         difference=difference,
+        calls=len(calls) / len(ended) if ended else None,
         tokens=_per_run([tokens_of(call) for call in calls], len(ended)),
         cost=_per_run([cost_of(call) for call in paid], len(ended)),
         latency=median(run.latency for run in ended) if ended else None,

@@ -11,6 +11,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from mapl_flow.background import DaemonThreads
+from mapl_flow.encoders import encoder_for
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.dispatcher import Dispatcher
 from mapl_flow.errors import AccessError, InputError, UnreachableError
@@ -40,6 +41,10 @@ class Attempt:
     seeds: Mapping[str, int] = field(default_factory=dict)
     # The team's run so far: it is recorded each time that the graph stops.
     run: Run | None = None
+
+    @property
+    def purpose(self) -> Origin:
+        return self.origin
 
     async def play(self, config: RunnableConfig) -> None:
         raise NotImplementedError
@@ -92,6 +97,8 @@ def load_models(team: Team) -> None:
     for agent in team.agents.values():
         if agent.is_local:
             engine_for(agent.model)
+    if team._learned:
+        encoder_for(team._learned.encoder)
 
 
 class _Job:
@@ -192,9 +199,8 @@ class _Job:
         if attempt.sandbox:
             intercept()
         recorder = _recorder_of(attempt)
-        training = attempt.origin == "rollout"
         scope = JobScope(
-            index, self._dispatcher, recorder, attempt.seed, attempt.seeds, training, attempt.sandbox
+            index, self._dispatcher, recorder, attempt.seed, attempt.seeds, attempt.purpose, attempt.sandbox
         )
         job, recording = active_job.set(scope), active_recorder.set(recorder)
         try:

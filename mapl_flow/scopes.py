@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
-from mapl_flow.records import BASE, derive_seed
+from mapl_flow.records import BASE, Origin, derive_seed
 
 if TYPE_CHECKING:
     from mapl_flow.agent import Agent
@@ -67,8 +67,8 @@ class JobScope(_Scope):
     seed: int
     # A replay gives a call the random numbers that the logged call at its address had.
     seeds: Mapping[str, int]
-    # Runs for training are sampled without top-p and top-k, so that what is sampled is what is scored.
-    for_training: bool
+    # A replay has the origin of the run that it replays, so that it samples and explores in the same way.
+    origin: Origin
     # None in a live run.
     sandbox: "Sandbox | None"
 

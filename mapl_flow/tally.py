@@ -30,6 +30,8 @@ class Tally:
         self._answers: Counter[str] = Counter()
         self._cut: Counter[str] = Counter()
         self.blocked: Counter[str] = Counter()
+        self._left_out: Counter[str] = Counter()
+        self._first_call_error = ""
         for run in runs:
             self.add(run)
 
@@ -50,6 +52,9 @@ class Tally:
         for call in run.calls:
             self._answers[call.agent] += call.kind == "model"
             self._cut[call.agent] += call.finish_reason == "length"
+            if (run.status, call.kind, call.status) == ("ok", "model", "failed"):
+                self._left_out[call.agent] += 1
+                self._first_call_error = self._first_call_error or f"The first, {run.id[:8]}: {call.error}"
 
     @property
     def mean_reward(self) -> float | None:
@@ -71,6 +76,9 @@ class Tally:
     def warn(self) -> None:
         for problem in self.problems():
             logger.warning("%s", problem)
+        if self._left_out:
+            counts = ", ".join(f"{count} by {agent}" for agent, count in self._left_out.items())
+            logger.warning("Calls failed in runs that went on: %s. %s", counts, self._first_call_error)
         if cut := [
             f"{count} of {self._answers[agent]} from {agent}" for agent, count in self._cut.items() if count
         ]:

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +17,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
 from mapl_flow.graph_ends import checked_end, state_for
 from mapl_flow.hooks import Hooks
+from mapl_flow.layouts import Layout, Roles, load_learned
 from mapl_flow.plugins import load_plugin, load_reward
 from mapl_flow.records import BASE, Task
 from mapl_flow.rewards import Reward, check_reward
@@ -26,7 +28,9 @@ from mapl_flow.templates import placeholders
 from mapl_flow.versions import Version
 
 if TYPE_CHECKING:
+    from mapl_flow.engine.gates import Gate
     from mapl_flow.engine.lora import AgentWeights
+    from mapl_flow.routers.learned import LearnedRouter
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +84,8 @@ class Team(Runnable[Any, Any]):
         self._as_declared: Self | None = None
         # The keys of `outputs`, which a reward scores.
         self._roles = list(self.agents)
+        self._layout: Layout | None = None
+        self._learned: LearnedRouter | Gate | None = None
 
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self._version_name!r})"
@@ -97,14 +103,17 @@ class Team(Runnable[Any, Any]):
             _check_adapters_have_agents(found, own.agents)
         team = own._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
         team.version, team.reward = found, self.reward
+        team._learned = load_learned(found, own._layout) if found else None
         return team
 
-    def _restructured(self, structure: str) -> Self:
+    def _restructured(self, structure: str, **options: Any) -> Self:
         """The same agents in another structure, untrained."""
         if not self._check_task:
             raise InputError(f'Only the agents of a built-in structure can be made "{structure}".')
         agents = [agent._with_weights(Weights()) for agent in self.agents.values()]
-        make = load_plugin("graphs", structure)
+        if structure == "single" and isinstance(self._layout, Roles):
+            agents = [agent for agent in agents if agent.name == self._layout.reasoner]
+        make = partial(load_plugin("graphs", structure), **options)
         team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.graph.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
         team._as_declared = self

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,7 +15,7 @@ from mapl_flow.background import as_each_ends
 from mapl_flow.errors import InputError
 from mapl_flow.hooks import Hooks, call_hooks
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import CONCURRENCY, Feedback, Preference, Run, Task, digest
+from mapl_flow.records import CONCURRENCY, Feedback, Origin, Preference, Run, Task, digest
 from mapl_flow.rewards import REWARDS_AT_ONCE, check_reward, is_scored
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.scoring import score_into
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 CHECKPOINT = "checkpoint.safetensors"
 # Marks a training that has no checkpoint yet, and has paid for runs that it would not make again.
 COLLECTED = "(collected)"
+_LOGGED: tuple[Origin, ...] = ("live", "rollout", "imported")
 
 
 def can_resume(folder: Path) -> bool:
@@ -121,7 +122,7 @@ class Training:
 
         team = copy.copy(team or self.team)
         team.reward = self.team.reward if scored else None
-        if adapters:
+        if adapters is not None:
             team = team._with_adapters(f"{self.id[:8]}@{self._steps}", adapters)
         # A step's runs all go at once, up to a number of threads that any system allows.
         at_once = min(len(tasks) * samples, 8 * CONCURRENCY if adapters else CONCURRENCY)
@@ -140,7 +141,7 @@ class Training:
         If the team has a reward, it takes the place of any that it had before, and scores the runs that
         have no other feedback. A reward that was given to this training takes the place of all others.
         """
-        logged = self.store.runs(team=self.team.name, origin=("live", "rollout", "imported"), calls=False)
+        logged = self.store.runs(team=self.team.name, origin=_LOGGED, calls=False)
         compared = {
             run for preference in self._preferences() for run in (preference.winner, preference.loser)
         }
@@ -175,6 +176,18 @@ class Training:
                     self.notify("on_feedback", run, run.feedback[0])
                     bar.add_run(run)
         return runs
+
+    def _with_calls(self, runs: Sequence[Run]) -> Iterator[Run]:
+        """Some of `logged_runs`, read a page at a time. Replays among them are left out."""
+        wanted = {run.id: run for run in runs}
+        for whole in self.store.runs(team=self.team.name, origin=_LOGGED):
+            if whole.id in wanted:
+                yield replace(whole, feedback=wanted[whole.id].feedback)
+
+    def _artifact_folder(self, kind: str) -> Path:
+        """For what is no agent's. Its name is its kind, unless an agent has that name."""
+        taken = kind in (name.casefold() for name in self.team.agents)
+        return self.folder / (f"({kind})" if taken else kind)
 
     def _preferences(self) -> list[Preference]:
         """As with rewards, the team's reward takes the place of any judge that it had before."""

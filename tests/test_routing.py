@@ -1,13 +1,16 @@
 import asyncio
 import sys
+import threading
 
 import numpy as np
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
-from mapl_flow import InputError, Task
-from mapl_flow.choices import choose
+from mapl_flow import InputError, Task, record, replay
+from mapl_flow.choices import draw
+from mapl_flow.errors import AccessError, CallError
 from mapl_graphs import routing
+from provider import error
 
 
 @pytest.fixture
@@ -20,11 +23,11 @@ def agents(provider):
 def draws(monkeypatch):
     seen = []
 
-    def watched(options, probabilities, *, name):
+    def watched(name, options, probabilities, count):
         seen.append((name, dict(zip(options, probabilities, strict=True))))
-        return choose(options, probabilities, name=name)
+        return draw(name, options, probabilities, count)
 
-    monkeypatch.setattr(sys.modules["mapl_graphs.routing"], "choose", watched)
+    monkeypatch.setattr(sys.modules["mapl_graphs.routing"], "draw", watched)
     return seen
 
 
@@ -114,3 +117,50 @@ def test_what_is_not_a_distribution_is_refused(provider, agents, returned, messa
     with pytest.raises(InputError, match=message):
         routing(agents, router=lambda *_: returned, propose=False).invoke("x")
     assert not provider.requests
+
+
+@pytest.mark.parametrize(
+    ("router", "expected"),
+    [
+        (lambda *_: [0.2, 0.5, 0.3], [0.41, 0.59]),
+        (lambda *_: {"down": 1}, [0.5, 0.5]),
+        (lambda _, options: [1, 0] if list(options) == ["left", "right"] else None, [0.95, 0.05]),
+    ],
+)
+@pytest.mark.parametrize("fault", [500, 404, "time-out"])
+def test_a_proposer_that_fails_is_left_out_and_the_logged_probabilities_are_those_used(
+    provider, store, caplog, router, expected, fault
+):
+    ended = threading.Event()
+
+    def answer(request):
+        if request["messages"][0]["content"] != "down":
+            return "fine"
+        return (ended.wait(20), "late")[1] if fault == "time-out" else error(fault)
+
+    provider.answer = answer
+    down = provider.agent("down", system="down", max_retries=0, timeout=0.2 if fault == "time-out" else 60)
+    team = routing([provider.agent("left"), down, provider.agent("right")], router=router, explore=0.1)
+    with record(store) as recording:
+        assert team.invoke("x") == {"output": "fine", "outputs": {"left": "fine", "right": "fine"}}
+    ended.set()
+    run = store.run(recording.run_ids[0])
+    assert run.calls[-1].settings == {"options": ["left", "right"], "probabilities": pytest.approx(expected)}
+    assert 'Agent "down" is left out' in caplog.text
+
+    again = replay(team, run)
+    assert (again.status, again.drift, {call.answered_by for call in again.calls}) == ("ok", (), {"log"})
+
+
+@pytest.mark.parametrize(("status", "kind"), [(400, CallError), (401, AccessError)])
+def test_a_run_fails_if_every_proposer_does(provider, agents, status, kind):
+    provider.answer = lambda _: error(status, "broken")
+    with pytest.raises(kind, match=r'Every proposer failed. The first, "left".*broken'):
+        routing(agents).invoke("x")
+
+
+def test_an_agent_that_picks_is_not_offered_a_proposer_that_failed(provider, agents):
+    others = provider.answer
+    provider.answer = lambda r: error(400) if r["messages"][0]["content"] == "LEFT" else others(r)
+    assert routing(agents, router=provider.agent("picker")).invoke("x")["output"] == "RIGHT!"
+    assert "left" not in provider.requests[-1]["messages"][-1]["content"]

@@ -14,6 +14,7 @@ from mapl_flow.rollouts import Rollouts
 from mapl_graphs import (
     centralized,
     discussion,
+    mmoa,
     moa,
     parallel,
     planner_solver_critic,
@@ -119,6 +120,7 @@ STRUCTURES = {
     "vote": (partial(discussion, vote=True, rounds=1), "a", "abc", 3),
     "planner-solver-critic": (partial(planner_solver_critic, max_revisions=1), "b", "abc", 5),
     "moa": (moa, "c", "abc", 5),
+    "mmoa": (partial(mmoa, active=2), "c", "abc", 5),
     "proposals": (partial(routing, router=second), "b", "abc", 3),
     "dispatch": (partial(routing, router=second, propose=False), "b", "b", 1),
     "centralized": (centralized, "a\n\nb\n\nc", "abc", 1),

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.constants import TAG_HIDDEN
 from langgraph.graph import END, START, StateGraph
@@ -14,11 +14,13 @@ from langgraph.types import Overwrite
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
+from mapl_flow.layouts import Layout
 from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
 from mapl_flow.scopes import AGENT_KEY
 from mapl_flow.team import Team, by_name
 from mapl_flow.templates import fill, placeholders
+from mapl_graphs.failures import FAILURES, left_out
 from mapl_graphs.inline import inline
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamInput, TeamOutput, TeamState, task_in
@@ -35,6 +37,8 @@ _THREADS = 64
 
 Update = dict[str, Any]
 Prompt = Callable[[Task, Mapping[str, str]], str]
+# A prompt, with settings for that call alone.
+Question = tuple[str, Mapping[str, Any]]
 
 
 class TeamBuilder:
@@ -68,6 +72,7 @@ class TeamBuilder:
         after: Sequence[str] = (BEGIN,),
         visit: str | None = None,
         also: Callable[[TeamState], Update] = lambda _: {},
+        may_fail: bool = False,
     ) -> str:
         """Add a node where the agent answers, and return its name. `visit` tells its later nodes apart."""
         briefing = briefing or Briefing()
@@ -79,6 +84,7 @@ class TeamBuilder:
             partial(briefing.prompt, agent),
             lambda state, text: {"outputs": {agent.name: text}, **also(state)},
             after=after,
+            may_fail=may_fail,
         )
 
     def add_model(
@@ -89,20 +95,55 @@ class TeamBuilder:
         read: Callable[[TeamState, str], Update],
         *,
         after: Sequence[str] = (BEGIN,),
+        may_fail: bool = False,
     ) -> str:
         """Add a node that asks `prompt(task, answers)`, and writes what `read` makes of the reply."""
-        self._prompts.append(prompt)
-        model = with_tool_loop(agent)
+        self.checks(prompt)
+        return self.add_call(
+            node,
+            agent,
+            lambda state: (prompt(task_in(state), state["outputs"]), {}),
+            lambda state, reply: read(state, str(reply.text)),
+            after=after,
+            may_fail=may_fail,
+        )
 
-        def messages(state: TeamState) -> list[BaseMessage]:
-            text = prompt(task_in(state), state["outputs"])
+    def checks(self, prompt: Prompt) -> None:
+        """Have a prompt filled in for each task before any call is made, to find a missing column."""
+        self._prompts.append(prompt)
+
+    def add_call(
+        self,
+        node: str,
+        agent: Agent,
+        ask: Callable[[TeamState], Question | None],
+        read: Callable[[TeamState, AIMessage], Update] | None = None,
+        *,
+        after: Sequence[str],
+        may_fail: bool = False,
+    ) -> str:
+        """With no question, no call is made. With `may_fail`, a failed call goes to the state's `failed`."""
+        model, borne = with_tool_loop(agent), FAILURES if may_fail else ()
+        write = read or (lambda _, reply: {"outputs": {agent.name: str(reply.text)}})
+
+        def messages(state: TeamState, text: str) -> list[BaseMessage]:
             return [*convert_to_messages(state.get("messages") or []), HumanMessage(text)]
 
         def answer(state: TeamState, config: RunnableConfig) -> Update:
-            return read(state, str(model.invoke(messages(state), config).text))
+            if not (asked := ask(state)):
+                return {}
+            try:
+                return write(state, model.invoke(messages(state, asked[0]), config, **asked[1]))
+            except borne as error:
+                return left_out(agent.name, error)
 
         async def aanswer(state: TeamState, config: RunnableConfig) -> Update:
-            return read(state, str((await model.ainvoke(messages(state), config)).text))
+            if not (asked := ask(state)):
+                return {}
+            try:
+                return write(state, await model.ainvoke(messages(state, asked[0]), config, **asked[1]))
+            except borne as error:
+                return left_out(agent.name, error)
 
         self.graph.add_node(
             node, RunnableLambda(answer, aanswer, name=node), metadata={AGENT_KEY: agent.name}
@@ -160,11 +201,14 @@ class TeamBuilder:
         name: str,
         reward: Reward | str | None,
         checkpointer: Any,
+        layout: Layout | None = None,
     ) -> Team:
         graph = self.compile(after, output, list(self._agents), name, checkpointer)
-        return Team(
+        team = Team(
             graph, name=name, agents=list(self._agents.values()), reward=reward, check_task=self.check
         )
+        team._layout = layout
+        return team
 
     def check(self, task: Task) -> None:
         for prompt in self._prompts:
@@ -173,7 +217,15 @@ class TeamBuilder:
     def _begin(self, state: TeamState) -> Update:
         """On a thread, the state still holds the turn before, which may also have failed half way."""
         self.check(task_in(state))
-        return {"output": "", "outputs": Overwrite({}), "revisions": 0, "chosen": ""}
+        return {
+            "output": "",
+            "outputs": Overwrite({}),
+            "failed": Overwrite({}),
+            "revisions": 0,
+            "chosen": "",
+            "layers": [],
+            "active": [],
+        }
 
     def _wait_for(self, after: Sequence[str], node: str) -> None:
         if after:

@@ -1,7 +1,7 @@
 """An agent's prompt: its own template, and what its role adds to that."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mapl_flow.agent import Agent
 from mapl_flow.records import Task
@@ -24,10 +24,14 @@ class Briefing:
     may_name: Sequence[str] = ()
     # Whether a template that places some of `sees` is still given the rest.
     adds_the_rest: bool = True
+    # Shown beside an answer's label.
+    weights: Mapping[str, float] = field(default_factory=dict)
 
     def prompt(self, agent: Agent, task: Task, answers: Mapping[str, str]) -> str:
         def listed(names: Sequence[str]) -> str:
             labels = {name: "Your answer" if name == agent.name else f"Answer from {name}" for name in names}
+            for name in labels.keys() & self.weights.keys():
+                labels[name] += f" (weight {self.weights[name]:.2f})"
             return "\n\n".join(f"{label}:\n{answers.get(name, '')}" for name, label in labels.items())
 
         shown = {name: answers.get(name, "") for name in (*self.sees, *self.may_name)}

@@ -1,16 +1,19 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from mapl_flow.agent import Agent
 from mapl_flow.background import run_on_loop
-from mapl_flow.choices import Probabilities, as_probabilities, choose
+from mapl_flow.choices import Probabilities, among, draw
 from mapl_flow.errors import accepts
+from mapl_flow.layouts import ROUTER, Routing, learned_by, origin_of_run
 from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
-from mapl_graphs.building import ANSWER, BEGIN, TeamBuilder, Update
+from mapl_graphs.building import ANSWER, BEGIN, Question, TeamBuilder, Update, warn_if_blind
+from mapl_graphs.failures import survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.options import bad_option, cast_role, check_enough, check_flag
 from mapl_graphs.prompts import Briefing
@@ -36,6 +39,7 @@ def routing(
     """A router chooses whose answer is the team's, after all have proposed or before any is called.
 
     `router` is a function, or an agent that is asked to pick. With none, the choice is uniform.
+    A version's learned router takes its place. A proposer that fails is left out of the choice.
     `explore` is the share of the probability that is spread evenly, whatever the router says.
     """
     check_flag("propose", propose)
@@ -48,30 +52,57 @@ def routing(
     check_enough("routing", candidates, 2, besides="router" if picker else None)
     names = [agent.name for agent in candidates]
 
+    layout = Routing(tuple(names), propose)
+
+    def options_in(state: TeamState) -> dict[str, str | None]:
+        return {key: state["outputs"].get(key) for key in survivors(names, state)}
+
     builder = TeamBuilder(everyone)
-    before = [builder.add_agent(agent) for agent in candidates] if propose else [BEGIN]
+    before = [builder.add_agent(agent, may_fail=True) for agent in candidates] if propose else [BEGIN]
     if picker:
-        before = [builder.add_agent(picker, _question(candidates, propose), after=before)]
+        if not propose:
+            warn_if_blind(picker)
+
+        def question(state: TeamState) -> Question | None:
+            briefing = _question(candidates, list(options_in(state)), propose)
+            return (
+                None
+                if learned_by(layout)
+                else (briefing.prompt(picker, task_in(state), state["outputs"]), {})
+            )
+
+        builder.checks(partial(_question(candidates, names, propose).prompt, picker))
+        before = [builder.add_call(picker.name, picker, question, after=before)]
 
     def ask(state: TeamState) -> Any:
+        options = options_in(state)
+        if learned := learned_by(layout):
+            return learned.values(task_in(state), options)
         if function:
-            return function(task_in(state), {key: state["outputs"].get(key) for key in names})
-        picked = pick(state["outputs"][picker.name], names) if picker else None
-        return {picked: 1.0} if picked else [1 / len(names)] * len(names)
+            return function(task_in(state), options)
+        picked = pick(state["outputs"][picker.name], list(options)) if picker else None
+        return {picked: 1.0} if picked else [1 / len(options)] * len(options)
 
-    def draw(given: Any) -> Update:
-        own = as_probabilities(given, names, "The router returned")
-        mixed = [(1 - explore) * p + explore / len(names) for p in own]
-        return {"chosen": choose(names, mixed, name="router")}
+    def choose(state: TeamState, given: Any) -> Update:
+        options, share, logged = options_in(state), explore, {}
+        left = list(options)
+        if learned := learned_by(layout):
+            own, logged = learned.probabilities(options, given).tolist(), {"values": given.tolist()}
+            # In its training it explores by itself, and an evaluation takes its first choice.
+            share = 0 if learned.tau or origin_of_run() == "eval" else explore
+        else:
+            own = among(left, names, given)
+        mixed = [(1 - share) * p + share / len(left) for p in own]
+        return {"chosen": left[draw(ROUTER, left, mixed, None, **logged)[0]]}
 
     def route(state: TeamState) -> Update:
         given = ask(state)
-        return draw(run_on_loop("routers", given).result() if inspect.iscoroutine(given) else given)
+        return choose(state, run_on_loop("routers", given).result() if inspect.iscoroutine(given) else given)
 
     async def aroute(state: TeamState) -> Update:
-        may_block = function and not inspect.iscoroutinefunction(function)
+        may_block = learned_by(layout) or (function and not inspect.iscoroutinefunction(function))
         given = await asyncio.to_thread(ask, state) if may_block else ask(state)
-        return draw(await given if inspect.isawaitable(given) else given)
+        return choose(state, await given if inspect.isawaitable(given) else given)
 
     builder.add_node(_DRAW, route, aroute, after=before)
     if not propose:
@@ -84,6 +115,7 @@ def routing(
         name=name,
         reward=reward,
         checkpointer=checkpointer,
+        layout=layout,
     )
 
 
@@ -91,10 +123,9 @@ def _chosen(state: TeamState) -> str:
     return state["chosen"]
 
 
-def _question(candidates: Sequence[Agent], propose: bool) -> Briefing:
-    names = [agent.name for agent in candidates]
-    reply = f"Reply with one of these names and nothing else: {', '.join(names)}"
+def _question(candidates: Sequence[Agent], left: Sequence[str], propose: bool) -> Briefing:
+    reply = f"Reply with one of these names and nothing else: {', '.join(left)}"
     if propose:
-        return Briefing(names, "Whose answer is best?", reply)
+        return Briefing(left, "Whose answer is best?", reply, may_name=[agent.name for agent in candidates])
     listed = "\n".join(f"- {a.name}: {a.system}" if a.system else f"- {a.name}" for a in candidates)
     return Briefing(reply_format=f"Who should answer this?\n{listed}\n\n{reply}")

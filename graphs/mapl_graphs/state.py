@@ -9,7 +9,7 @@ from mapl_flow.records import Task
 from mapl_flow.replies import to_openai
 
 
-def _merge(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """Keys take the order of their latest write, which lets the last node put them in the agents' order."""
     return {name: text for name, text in old.items() if name not in new} | new
 
@@ -33,6 +33,14 @@ class TeamOutput(TypedDict):
 class TeamState(TeamInput, TeamOutput):
     revisions: int
     chosen: str
+    # Agents whose call failed and who are left out, each with the name of its error's class and its text.
+    failed: Annotated[dict[str, list[str]], _merge]
+    # mmoa: each layer's answers, the gate's weights for the latest, and who runs next.
+    layers: list[dict[str, str]]
+    weights: dict[str, float]
+    active: list[str]
+    # scma: the reasoner's whole text.
+    chain: str
 
 
 def task_in(state: TeamState) -> Task:

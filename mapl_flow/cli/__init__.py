@@ -8,7 +8,20 @@ from typing import Annotated
 
 import typer
 
-from mapl_flow.cli import browse, compare, counterfactual, demo, evaluate, examples, graph, run, score, train
+from mapl_flow.cli import (
+    browse,
+    compare,
+    counterfactual,
+    demo,
+    evaluate,
+    evaluate_router,
+    examples,
+    graph,
+    report,
+    run,
+    score,
+    train,
+)
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.errors import InputError, MaplFlowError
 
@@ -24,7 +37,9 @@ app.command()(counterfactual.replay)
 app.command()(counterfactual.credit)
 app.add_typer(train.app, name="train")
 app.command("eval")(evaluate.evaluate)
+app.command("eval-router")(evaluate_router.evaluate_router)
 app.command()(compare.compare)
+app.command()(report.report)
 app.command()(browse.plugins)
 
 

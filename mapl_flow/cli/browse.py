@@ -149,6 +149,9 @@ def _show_call(call: Call, calls: Sequence[Call]) -> None:
     if call.kind == "choice":
         odds = zip(call.settings["options"], call.settings["probabilities"], strict=True)
         labelled("options", ", ".join(f"{option} {p:.2f}" for option, p in odds))
+        if values := call.settings.get("values"):
+            predicted = zip(call.settings["options"], values, strict=True)
+            labelled("predicted rewards", ", ".join(f"{option} {value:.2f}" for option, value in predicted))
     if call.reasoning:
         labelled("reasoning", call.reasoning)
     for made in call.tool_calls:

@@ -1,7 +1,7 @@
 """`compare`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -35,12 +35,14 @@ def compare(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Score several teams or versions on the same tasks, beside their tokens, cost and latency."""
+    """Score several teams or versions on the same tasks, beside their calls, tokens, cost and latency."""
     from mapl_flow import Store, read_tasks
-    from mapl_flow.comparison import compare_teams
+    from mapl_flow.comparison import score_teams
 
+    if len(teams) < 2:
+        raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
     opened = Store(store)
-    result = compare_teams(
+    result = score_teams(
         _load(teams, opened),
         read_tasks(tasks, input_field=input_field, skip=skip, limit=limit),
         reward=reward,
@@ -50,10 +52,18 @@ def compare(
         concurrency=concurrency,
     )
     if json:
-        rows = [{key: value for key, value in vars(one).items() if key != "runs"} for one in result.teams]
-        say_json({"reward": result.reward, "teams": rows})
+        say_json(as_json(result))
     else:
-        _show(result)
+        show(result)
+    require_scores(result)
+
+
+def as_json(result: "Comparison") -> dict[str, Any]:
+    rows = [{key: value for key, value in vars(one).items() if key != "runs"} for one in result.teams]
+    return {"reward": result.reward, "teams": rows}
+
+
+def require_scores(result: "Comparison") -> None:
     if unscored := [one.label for one in result.teams if one.mean is None]:
         raise MaplFlowError(f"There is no score for {', '.join(unscored)}.")
 
@@ -80,11 +90,16 @@ def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
     return teams
 
 
-def _show(result: "Comparison") -> None:
+def show(result: "Comparison") -> None:
     first, *others = result.teams
-    say(f"Scored by {result.reward}. Tokens, cost and latency are for one run.\n")
+    say(f"Scored by {result.reward}. Calls, tokens, cost and latency are for one run.\n")
     head = ("team", "tasks", "failed", "reward", "95% interval", "difference", "95% interval")
-    table([(*head, "tokens", "cost", "latency"), *(_row(one, first=one is first) for one in result.teams)])
+    table(
+        [
+            (*head, "calls", "tokens", "cost", "latency"),
+            *(_row(one, first=one is first) for one in result.teams),
+        ]
+    )
     if names := list(dict.fromkeys(name for one in result.teams for name in one.metrics)):
         say()
         rows = [(name, *(number(one.metrics.get(name)) for one in result.teams)) for name in names]
@@ -105,6 +120,7 @@ def _row(one: "Entry", *, first: bool) -> tuple[str, ...]:
     return (
         *(one.label, str(one.n), str(one.failed), number(one.mean), interval(one.ci95)),
         *((f"{gap.mean:+.3f}", interval(gap.ci95, "+")) if gap else (blank, blank)),
+        "-" if one.calls is None else f"{round(one.calls, 1):g}",
         "-" if one.tokens is None else f"{one.tokens:,.0f}",
         "-" if one.cost is None else dollars(one.cost),
         "-" if one.latency is None else f"{one.latency:.2f} s",

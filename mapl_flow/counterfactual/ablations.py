@@ -41,6 +41,12 @@ def budget_for(run: Run) -> int:
     return 10 + 3 * sum(call.kind == "model" for call in run.calls)
 
 
+def changes_for(baselines: Mapping[str, str]) -> Changes:
+    """What leaves these agents out, each by its baseline."""
+    texts = {agent: "" if text == EMPTY else text for agent, text in baselines.items() if text != RESAMPLE}
+    return Changes(texts, baselines.keys() - texts.keys())
+
+
 @dataclass(frozen=True)
 class Plan:
     """What is about to be spent. Calls and cost follow the logged runs, and a replay may take another path.
@@ -265,6 +271,4 @@ class Ablations:
             raise MaplFlowError(f"No credit can be given. {reason}")
 
     def _changes(self, without: frozenset[str]) -> Changes:
-        own = {agent: self.baselines[agent] for agent in without}
-        texts = {agent: "" if text == EMPTY else text for agent, text in own.items() if text != RESAMPLE}
-        return Changes(texts, own.keys() - texts.keys())
+        return changes_for({agent: self.baselines[agent] for agent in without})

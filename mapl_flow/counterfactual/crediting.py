@@ -81,7 +81,7 @@ def credit(
     for name in {*chosen, *(baseline if isinstance(baseline, Mapping) else ())} - set(known):
         raise InputError(f'No agent "{name}" speaks in these runs. {suggest(name, known)}')
 
-    baselines = {agent: _baseline_of(agent, baseline) for agent in chosen}
+    baselines = {agent: baseline_of(agent, baseline) for agent in chosen}
     rule_name, function = _load_rule(rule)
     job = Ablations(replayer, function, baselines, samples, seed, concurrency, progress, confirm)
     by_run = job.credits(logged, chosen)
@@ -105,7 +105,7 @@ def credit(
     return Credit(summaries, by_run, job.skipped, dict(job.tally.blocked), job.calls)
 
 
-def _baseline_of(agent: str, given: Any) -> str:
+def baseline_of(agent: str, given: Any) -> str:
     text = given.get(agent, EMPTY) if isinstance(given, Mapping) else given
     if not isinstance(text, str):
         raise InputError(f'A baseline must be "empty", "resample" or a text, and not {text!r:.60}.')

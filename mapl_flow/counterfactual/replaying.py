@@ -15,6 +15,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
+from mapl_flow.choices import named_in
 from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.prompts import Comparer
 from mapl_flow.counterfactual.script import LogScript
@@ -22,7 +23,7 @@ from mapl_flow.errors import InputError, suggest
 from mapl_flow.jobs import MOST_GRAPH_STEPS, Attempt, run_job
 from mapl_flow.recording import check_text_function
 from mapl_flow.recording.places import node_of
-from mapl_flow.records import Run, derive_seed, new_id
+from mapl_flow.records import Origin, Run, derive_seed, new_id
 from mapl_flow.redaction import Redact
 from mapl_flow.rewards import Reward
 from mapl_flow.sandbox import Sandbox, checked_stand_ins, tool_names
@@ -100,9 +101,11 @@ def _changes(run: Run, team: Team, replace: Any, resample: Any) -> Changes:
         if key in again:
             raise InputError(f'"{key}" cannot be both replaced and resampled.')
         calls = [call for call in run.calls if key in (call.id, call.agent) and call.kind != "tool"]
-        if calls and all(c.kind == "choice" and text not in c.settings["options"] for c in calls):
+        if calls and all(c.kind == "choice" and named_in(c, text) is None for c in calls):
+            count = calls[0].settings.get("count")
+            several = f" Name {count}, with commas between." if count else ""
             raise InputError(
-                f'"{key}" cannot choose "{text}". {suggest(str(text), calls[0].settings["options"])}'
+                f'"{key}" cannot choose "{text}".{several} {suggest(str(text), calls[0].settings["options"])}'
             )
     return Changes(given, again)
 
@@ -216,6 +219,10 @@ class _Replay(Attempt):
     script: LogScript
     decode: Decoder
     by: Replayer
+
+    @property
+    def purpose(self) -> Origin:
+        return self.logged.origin
 
     async def play(self, config: RunnableConfig) -> None:
         start, thread = self.logged._start, self.logged.thread

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from langchain_core.messages import AIMessage
 
+from mapl_flow.choices import named_in
 from mapl_flow.counterfactual import answers
 from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.drift import Matching, drift
@@ -63,10 +64,9 @@ class LogScript(Script):
     def choice(self, call: Call) -> Answer | None:
         with self._lock:
             logged, matches = self._take(call)
-            options, forced = call.settings["options"], self._replacement(call, logged)
-            if forced in options:
+            if (forced := named_in(call, self._replacement(call, logged))) is not None:
                 self._diverged = True
-                return Answer(lambda: options.index(forced), {"answered_by": "replacement"})
+                return Answer(lambda: forced, {"answered_by": "replacement"})
             if logged and matches and logged._raw and not self._is_resampled(call, logged):
                 index = logged._raw["result"]
                 return Answer(lambda: index, {"answered_by": "log", "seed": logged.seed})

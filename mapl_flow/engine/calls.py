@@ -7,7 +7,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,15 @@ from mapl_flow.engine.dispatcher import wait_for
 from mapl_flow.engine.work import Completion, Request
 from mapl_flow.errors import CallError
 from mapl_flow.records import Message, digest
-from mapl_flow.replies import Reply, forced_tool, json_object, sampling_settings, split_reasoning, tool_call
+from mapl_flow.replies import (
+    NUMBER_PATTERN,
+    Reply,
+    forced_tool,
+    json_object,
+    sampling_settings,
+    split_reasoning,
+    tool_call,
+)
 from mapl_flow.scopes import JobScope, Weights
 
 logger = logging.getLogger(__name__)
@@ -47,7 +55,8 @@ class LocalCall:
             **_DEFAULTS,
             **sampling_settings({**settings, "chat_template_kwargs": template_kwargs}),
         }
-        if job and job.for_training:
+        if job and job.origin == "rollout":
+            # What is sampled must be what is scored.
             self._settings = {k: v for k, v in self._settings.items() if k not in ("top_p", "top_k")}
         stop = settings.get("stop") or []
         self._stops: list[str] = list(filter(None, [stop] if isinstance(stop, str) else stop))
@@ -60,7 +69,7 @@ class LocalCall:
                 f"{self._chat.context}. Shorten the task, or choose a model with a longer context."
             )
         self._engine = engine_for(model)
-        adapter = weights.adapter
+        adapter, pattern = weights.adapter, settings.get(NUMBER_PATTERN)
         self._request = Request(
             prompt,
             max_tokens=min(self._settings["max_tokens"], self._chat.context - len(prompt)),
@@ -70,6 +79,7 @@ class LocalCall:
             top_p=self._settings.get("top_p"),
             top_k=self._settings.get("top_k"),
             stop_when=self._has_stop_text if self._stops else None,
+            allowed=partial(self._chat.numbers.after, pattern) if pattern else None,
         )
 
     def result(self) -> Reply:
@@ -98,6 +108,8 @@ class LocalCall:
         for stop in self._stops:
             text = text.partition(stop)[0]
         opened = self._chat.decode(self._request.prompt[-8:]).rstrip().endswith("<think>")
+        # A constrained reply cannot close the tag, and is the answer.
+        opened &= not self._request.allowed
         reasoning, output = split_reasoning("<think>" * opened + text)
         if reasoning is not None and not output and completion.finish_reason == "length":
             _warn_of_thinking(self._agent)

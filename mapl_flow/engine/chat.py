@@ -5,12 +5,14 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from mapl_flow.engine.loading import from_pretrained
+from mapl_flow.engine.patterns import NumberTokens
 from mapl_flow.engine.tool_text import with_tools_as_text
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
@@ -87,6 +89,15 @@ class ChatFormat:
         if len(first) + len(second) > self.context:
             raise CallError(f'it is longer than the {self.context} tokens that "local/{self.name}" reads')
         return Example(first, second)
+
+    def count_tokens(self, text: str) -> int:
+        with self._lock:
+            return len(self._tokenizer.encode(_encodable(text), add_special_tokens=False, verbose=False))
+
+    @cached_property
+    def numbers(self) -> NumberTokens:
+        with self._lock:
+            return NumberTokens(self._tokenizer.get_vocab(), self.stop_ids)
 
     def save_tokenizer(self, folder: Path) -> None:
         with self._lock:

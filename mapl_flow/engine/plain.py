@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mapl_flow.engine.lora import AdaptedModel, AgentWeights
+from mapl_flow.engine.patterns import restricted
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.work import Example
 
@@ -71,7 +72,9 @@ class PlainPath:
             scores = {}
             for i, own in zip(batch, logits.unbind(), strict=True):
                 targets = ids.new_tensor(examples[i].completion)[:, None]
-                scaled = own[-len(targets) :].float() / examples[i].temperature
+                scaled = (
+                    restricted(own[-len(targets) :].float(), examples[i].allowed) / examples[i].temperature
+                )
                 scores[i] = scaled.log_softmax(dim=-1).gather(1, targets)[:, 0]
             yield scores
 

@@ -7,7 +7,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from mapl_flow.engine.patterns import restricted
 from mapl_flow.engine.work import Completion, Request
+from mapl_flow.errors import CallError
 
 NOT_FINITE = "the model's probabilities are not finite"
 
@@ -26,6 +28,13 @@ class Row:
     def done(self) -> bool:
         """Finished, failed, or cancelled by whoever asked."""
         return self.future.done()
+
+    def allowed(self) -> Sequence[int] | None:
+        try:
+            return self.request.allowed(self.ids) if self.request.allowed else None
+        except CallError as error:
+            self.fail(error)
+            return None
 
     def uniform(self) -> float:
         return torch.rand((), generator=self._generator).item()
@@ -51,6 +60,7 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
     The log-probability that is kept is at the row's temperature (1 if greedy), before top-p and top-k.
     """
     requests = [row.request for row in rows]
+    logits = restricted(logits, [row.allowed() for row in rows])
     temperatures = logits.new_tensor([r.temperature or 1.0 for r in requests], dtype=torch.float32)
     logprobs = (logits / temperatures[:, None]).log_softmax(dim=-1)
     probabilities = logprobs.exp()

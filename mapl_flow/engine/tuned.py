@@ -12,6 +12,7 @@ from torch import Tensor
 from mapl_flow.engine.attention import ATTENTION, GroupCache, TreeLayout, attend, attention_dtype
 from mapl_flow.engine.lora import AdaptedModel, AgentWeights
 from mapl_flow.engine.packing import Pack, pack
+from mapl_flow.engine.patterns import restricted
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.work import Example
 
@@ -144,15 +145,18 @@ class TunedPath:
             slots: list[int] = []
             targets: list[int] = []
             temperatures: list[float] = []
+            allowed: list[Sequence[int] | None] = []
             for i, path in packed.paths.items():
                 example = examples[i]
                 slots += path[len(example.prompt) - 1 :]
                 targets += example.completion
                 temperatures += [example.temperature] * len(example.completion)
+                allowed += example.allowed or [None] * len(example.completion)
             chunks = zip(
                 hidden.index_select(0, self._tensor(slots)).split(self._logit_rows),
                 self._tensor(targets).split(self._logit_rows),
                 torch.tensor(temperatures, dtype=torch.float32, device=self._device).split(self._logit_rows),
+                [allowed[i : i + self._logit_rows] for i in range(0, len(allowed), self._logit_rows)],
                 strict=True,
             )
             scores = torch.cat([self._score(*chunk) for chunk in chunks])
@@ -169,11 +173,13 @@ class TunedPath:
             slots = {i: self._tensor(path[len(examples[i].prompt) :]) for i, path in packed.paths.items()}
             yield {i: hidden.index_select(0, own).mean(dim=0) for i, own in slots.items()}
 
-    def _score(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+    def _score(
+        self, hidden: Tensor, targets: Tensor, temperatures: Tensor, allowed: Sequence[Sequence[int] | None]
+    ) -> Tensor:
         """Log-probabilities whose backward pass holds a vector per token, and not its logits."""
         targets, temperatures = targets[:, None], temperatures[:, None]
         with torch.no_grad():
-            scaled = self._head(hidden).float().div_(temperatures)
+            scaled = restricted(self._head(hidden).float(), allowed).div_(temperatures)
             chosen = scaled.sub_(scaled.amax(dim=1, keepdim=True)).gather(1, targets)
             total = scaled.exp_().sum(dim=1, keepdim=True)
             logprobs: Tensor = (chosen - total.log())[:, 0]

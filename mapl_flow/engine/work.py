@@ -20,6 +20,8 @@ class Request:
     top_p: float | None = None
     top_k: int | None = None
     stop_when: Callable[[Sequence[int]], bool] | None = None
+    # From the tokens so far, the only ones that may come next.
+    allowed: Callable[[Sequence[int]], Sequence[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,3 +40,5 @@ class Example:
     prompt: tuple[int, ...]
     completion: tuple[int, ...]
     temperature: float = 1.0
+    # For a completion that was constrained: the tokens that each of its own was drawn from.
+    allowed: tuple[tuple[int, ...], ...] = ()

@@ -1,14 +1,13 @@
 """Runs of one task, with rewards from one source: what every comparison is made within."""
 
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import groupby
 
-from mapl_flow.errors import InputError, suggest
-from mapl_flow.records import Feedback, Run, digest
-
-logger = logging.getLogger(__name__)
+from mapl_flow.records import Run, digest
+from mapl_flow.reward_sources import choose_source, reward_from
 
 
 @dataclass(frozen=True)
@@ -61,50 +60,25 @@ class Counts:
 
 
 def group_runs(runs: Sequence[Run], source: str | None = None) -> tuple[list[Group], Counts]:
-    """Groups in an order that depends on their content alone.
-
-    Rewards of different sources are on different scales. So only `source` is read, or if that is
-    None, the one that makes the most runs usable.
-    """
-    given = (feedback for run in runs for feedback in run.feedback if _counts(feedback))
-    sources = sorted({_source(feedback) for feedback in given}, key=lambda name: (name != "person", name))
-    wanted = [name for name in sources if source in (None, name, name.partition("@")[0])]
-    if source is not None and not wanted:
-        choices = suggest(source, sources) if sources else "No run has a reward."
-        raise InputError(f'No run has a reward from "{source}". {choices}')
-    options = {name: _group(runs, name) for name in wanted or [""]}
-    chosen = max(options, key=lambda name: options[name][1].usable)
-    if len(options) > 1:
-        logger.warning(
-            'Using the rewards from "%s" and not those from %s. Choose with --reward-source.',
-            chosen,
-            ", ".join(f'"{name}"' for name in options if name != chosen),
-        )
-    return options[chosen]
-
-
-def _counts(feedback: Feedback) -> bool:
-    return feedback.agent is None and feedback.value is not None
-
-
-def _source(feedback: Feedback) -> str:
-    return "person" if feedback.source == "person" else feedback.name or feedback.source
+    """Groups in an order that depends on their content alone, by the rewards of one source."""
+    grouped = cache(partial(_group, runs))
+    return grouped(choose_source(runs, source, lambda name: grouped(name)[1].usable))
 
 
 def _group(runs: Sequence[Run], source: str) -> tuple[list[Group], Counts]:
     counts = Counts(len(runs), source)
-    by_task: dict[str, list[tuple[Run, float]]] = defaultdict(list)
+    of_task: dict[str, list[tuple[Run, float]]] = defaultdict(list)
     for run in sorted(runs, key=content_order):
-        values = [f.value for f in run.feedback if _counts(f) and _source(f) == source]
+        reward = reward_from(run, source)
         counts.errors.update(filter(None, [run.error, *(f.error for f in run.feedback)]))
         if run.status != "ok":
             counts.failed += 1
-        elif not values or values[-1] is None:
+        elif reward is None:
             counts.unrewarded += 1
         else:
-            by_task[run.task.id].append((run, values[-1]))
+            of_task[run.task.id].append((run, reward))
     groups = []
-    for rewarded in by_task.values():
+    for rewarded in of_task.values():
         own, rewards = zip(*rewarded, strict=True)
         if len(own) == 1:
             counts.alone += 1
@@ -114,6 +88,12 @@ def _group(runs: Sequence[Run], source: str) -> tuple[list[Group], Counts]:
         else:
             groups.append(Group(own, rewards))
     return groups, counts
+
+
+def by_task(runs: Iterable[Run]) -> list[list[Run]]:
+    """In an order that depends on their content alone."""
+    ordered = sorted(runs, key=content_order)
+    return [list(own) for _, own in groupby(ordered, key=lambda run: run.task.id)]
 
 
 def content_order(run: Run) -> tuple[str, int, str]:

@@ -35,6 +35,7 @@ class Learner(Optimized):
     ) -> None:
         self.agent, self._budget = agent, micro_batch_tokens
         name, engine, start = agent.adapter or agent.name, engine_for(agent.model), agent._weights.adapter
+        self._engine = engine
         first = self._reference = engine.adapter_at(start) if isinstance(start, Path) else start
         if isinstance(first, FullWeights):
             if not full:

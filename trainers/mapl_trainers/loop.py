@@ -6,10 +6,12 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import Field, model_validator
 
+from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import Run, derive_seed
 from mapl_flow.tally import counted
@@ -29,19 +31,39 @@ Learners = Mapping[str, Learner]
 STEPS = 20
 
 
-class LoopSettings(Trainer):
+class Schedule(Trainer):
     """The settings of every trainer that runs on the loop."""
 
     steps: int | None = Field(default=None, ge=1)
     """How many batches to train on. By default 20, or two passes over logged runs if that is fewer."""
     batch_size: int = Field(default=4, ge=1)
     """Tasks in a step."""
-    samples: int = Field(default=6, ge=2)
-    """Runs of each task, when --tasks is given."""
     learning_rate: float = Field(default=5e-4, gt=0)
     """AdamW's learning rate."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Each agent's gradient is clipped to this norm."""
+    checkpoint_every: int = Field(default=5, ge=1)
+    """Steps between checkpoints. One is also written when a training is stopped."""
+    patience: int = Field(default=5, ge=1)
+    """Give up if this many steps at the start have nothing to learn from, or this many in a row fail."""
+    reward_source: str | None = None
+    """Whose logged rewards to use: person, or a reward's name.
+    By default, whichever makes the most runs usable.
+    """
+
+    def note_unused(self, steps: int, tasks: int) -> None:
+        if (used := steps * self.batch_size) < tasks:
+            needed = math.ceil(tasks / self.batch_size)
+            logger.info(
+                "%d steps use %d of the %d tasks. --steps %d would use all.", steps, used, tasks, needed
+            )
+
+
+class LoopSettings(Schedule):
+    """The settings of every trainer of agents' weights."""
+
+    samples: int = Field(default=6, ge=2)
+    """Runs of each task, when --tasks is given."""
     lora_rank: int = Field(default=16, ge=1)
     """The rank of a new adapter."""
     lora_alpha: float = Field(default=32, gt=0)
@@ -52,14 +74,6 @@ class LoopSettings(Trainer):
     """Tokens in one forward pass: by default 1,024 on a CPU and 4,096 on a GPU.
     It changes the memory that is needed, and not the gradient.
     """
-    checkpoint_every: int = Field(default=5, ge=1)
-    """Steps between checkpoints. One is also written when a training is stopped."""
-    patience: int = Field(default=5, ge=1)
-    """Give up if this many steps at the start have nothing to learn from, or this many in a row fail."""
-    reward_source: str | None = None
-    """Whose logged rewards to use: person, or a reward's name.
-    By default, whichever makes the most runs usable.
-    """
 
     @model_validator(mode="before")
     @classmethod
@@ -68,13 +82,6 @@ class LoopSettings(Trainer):
 
     def steps_for_logs(self, tasks: int) -> int:
         return self.steps or min(STEPS, 2 * math.ceil(tasks / self.batch_size))
-
-    def note_unused(self, steps: int, tasks: int) -> None:
-        if (used := steps * self.batch_size) < tasks:
-            needed = math.ceil(tasks / self.batch_size)
-            logger.info(
-                "%d steps use %d of the %d tasks. --steps %d would use all.", steps, used, tasks, needed
-            )
 
 
 @dataclass(frozen=True)
@@ -111,15 +118,31 @@ def run_loop(
     *,
     others: Sequence[Optimized] = (),
     iteration_ends: Sequence[int] = (),
+    agents: Sequence[Agent] | None = None,
 ) -> dict[str, Artifact]:
     """Give `make_step` the learners, a batch of `items` and the step's number, and return the adapters.
 
     `others`, such as critics, are stepped and saved with the learners. An iteration is by default a pass.
+    `agents` are those that learn, by default all that can.
     """
-    learners = make_learners(training, settings)
+    learners = make_learners(training, settings, agents)
     # Agents that share an adapter share its optimizer.
     distinct = {learner.name: learner for learner in learners.values()}
     optimized = [*distinct.values(), *others]
+    optimize(training, settings, optimized, items, steps, partial(make_step, learners), iteration_ends)
+    artifacts = {name: learner.save(training.folder) for name, learner in distinct.items()}
+    return {agent: artifacts[learner.name] for agent, learner in learners.items()}
+
+
+def optimize(
+    training: Training,
+    settings: Schedule,
+    optimized: Sequence[Optimized],
+    items: Sequence[Item],
+    steps: int,
+    make_step: Callable[[Sequence[Item], int], Step],
+    iteration_ends: Sequence[int] = (),
+) -> None:
     position = load_checkpoint(training, optimized)
     per_pass = math.ceil(len(items) / settings.batch_size)
     ends = iteration_ends or range(per_pass, steps + 1, per_pass)
@@ -138,7 +161,7 @@ def run_loop(
         with training.progress("Training", steps, position.step) as bar:
             for number in range(position.step + 1, steps + 1):
                 started = time.monotonic()
-                step = make_step(learners, batch_at(items, number, settings), number)
+                step = make_step(batch_at(items, number, settings), number)
                 metrics = dict(step.metrics)
                 for update in step.updates:
                     metrics |= update()
@@ -165,8 +188,6 @@ def run_loop(
         raise
     if idle := position.step - position.updated:
         logger.warning("%d of %d steps had nothing to learn from, and changed nothing.", idle, position.step)
-    artifacts = {name: learner.save(training.folder) for name, learner in distinct.items()}
-    return {agent: artifacts[learner.name] for agent, learner in learners.items()}
 
 
 def _check_progress(step: Step, position: Position, restart: Position | None, patience: int) -> None:
@@ -178,9 +199,11 @@ def _check_progress(step: Step, position: Position, restart: Position | None, pa
         )
 
 
-def make_learners(training: Training, settings: LoopSettings) -> Learners:
+def make_learners(
+    training: Training, settings: LoopSettings, agents: Sequence[Agent] | None = None
+) -> Learners:
     learners: dict[str, Learner] = {}
-    for agent in trainable_agents(training.team):
+    for agent in trainable_agents(training.team) if agents is None else agents:
         name = (agent.adapter or agent.name).casefold()
         sharing = next((one for one in learners.values() if one.name.casefold() == name), None)
         learners[agent.name] = (
@@ -203,16 +226,14 @@ def shuffled(items: Sequence[Item], *seed: object) -> list[Item]:
     return random.Random(derive_seed(*seed)).sample(items, len(items))
 
 
-def batch_at(items: Sequence[Item], step: int, settings: LoopSettings) -> Sequence[Item]:
+def batch_at(items: Sequence[Item], step: int, settings: Schedule) -> Sequence[Item]:
     """A function of the step's number, so that a resumed training needs no saved order."""
     passes, within = divmod(step - 1, math.ceil(len(items) / settings.batch_size))
     start = within * settings.batch_size
     return shuffled(items, settings.seed, "pass", passes)[start : start + settings.batch_size]
 
 
-def _clip_gradients(
-    optimized: Sequence[Optimized], settings: LoopSettings, loss: float, step: int
-) -> Metrics:
+def _clip_gradients(optimized: Sequence[Optimized], settings: Schedule, loss: float, step: int) -> Metrics:
     norms = {f"grad_norm/{one.name}": one.clip_gradient(settings.max_grad_norm) for one in optimized}
     if not all(map(math.isfinite, [loss, *norms.values()])):
         raise NotFinite("The loss or its gradient", step)

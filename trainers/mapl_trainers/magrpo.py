@@ -8,10 +8,10 @@ from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Task
 from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
-from mapl_trainers.examples import own_calls, sampled_by, trainable_agents
+from mapl_trainers.examples import trainable_agents
 from mapl_trainers.groups import Group, group_runs
 from mapl_trainers.loop import STEPS, Learners, Step, run_loop
-from mapl_trainers.policy_gradient import GroupRelative
+from mapl_trainers.policy_gradient import GroupRelative, sampled_by_start
 
 logger = logging.getLogger(__name__)
 
@@ -34,22 +34,8 @@ class MAGRPO(GroupRelative):
         def whole(run: Run) -> Run:
             return training.store.run(run.id)
 
-        def on_policy(run: Run) -> bool:
-            made = whole(run)
-            calls = [(call, agent) for agent in agents for call in own_calls(made, agent)]
-            return bool(calls) and all(sampled_by(call, agent) for call, agent in calls)
-
-        logged = training.logged_runs()
-        start = training.team._version_name
-        runs = [run for run in logged if run.status != "ok" or (run.version == start and on_policy(run))]
+        runs, others = sampled_by_start(training, training.logged_runs(), agents)
         groups, counts = group_runs(runs, self.reward_source)
-        stale = sum(run.status == "ok" and run.version != start for run in logged)
-        unusable = len(logged) - len(runs)
-        others = bool(unusable) * (
-            f"A policy gradient cannot use {unusable} of {len(logged)} runs: {stale} are not of the "
-            f"version {start}, and {unusable - stale} were sampled by another model, at temperature 0, "
-            "or with top-p or top-k. madpo can."
-        )
         if not groups:
             reasons = " ".join(filter(None, [others, counts.explain()]))
             raise InputError(

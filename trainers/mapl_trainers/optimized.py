@@ -1,6 +1,7 @@
-"""Some parameters with an optimizer of their own: an agent's, a critic's or a reward model's."""
+"""Some parameters with an optimizer of their own: an agent's, a critic's, a reward model's or a gate's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +11,22 @@ from mapl_flow.errors import InputError
 
 
 class Optimized:
-    def __init__(self, name: str, engine: Engine, parameters: Sequence[Tensor], learning_rate: float) -> None:
-        self.name, self._engine, self._parameters = name, engine, list(parameters)
+    """Work on them is done on the thread of their `engine`, if they have one."""
+
+    def __init__(
+        self, name: str, engine: Engine | None, parameters: Sequence[Tensor], learning_rate: float
+    ) -> None:
+        self.name, self._parameters = name, list(parameters)
+        self._call: Callable[[Callable[[], Any]], Any] = engine.call if engine else lambda work: work()
         self.optimizer = torch.optim.AdamW(self._parameters, lr=learning_rate, weight_decay=0.0)
 
     def clip_gradient(self, max_norm: float) -> float:
         """Returns the norm before clipping."""
-        return self._engine.call(lambda: torch.nn.utils.clip_grad_norm_(self._parameters, max_norm).item())
+        return float(self._call(lambda: torch.nn.utils.clip_grad_norm_(self._parameters, max_norm)))
 
     def step(self) -> None:
         """What got no gradient keeps its weights and its optimizer's state."""
-        self._engine.call(self.optimizer.step)
+        self._call(self.optimizer.step)
         self.optimizer.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
@@ -31,7 +37,7 @@ class Optimized:
         return tensors
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self._engine.call(lambda: self._restore(tensors))
+        self._call(lambda: self._restore(tensors))
 
     @torch.no_grad()
     def _restore(self, tensors: Mapping[str, Tensor]) -> None:

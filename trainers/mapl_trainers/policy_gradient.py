@@ -8,13 +8,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from mapl_flow.agent import Agent
 from mapl_flow.engine.lora import AgentWeights
 from mapl_flow.engine.sampling import NOT_FINITE
 from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Task, derive_seed
+from mapl_flow.team import Team
 from mapl_flow.trainer import Training
-from mapl_trainers.examples import own_calls, to_example, trainable_agents
-from mapl_trainers.groups import Group, group_runs
+from mapl_trainers.examples import is_on_policy, own_calls, to_example, trainable_agents
+from mapl_trainers.groups import Group, by_task, group_runs
 from mapl_trainers.learner import Learner
 from mapl_trainers.loop import Learners, LoopSettings, Metrics, NotFinite, Step
 from mapl_trainers.losses import clipped_policy_loss, group_advantages, kl_penalty
@@ -23,7 +25,7 @@ from mapl_trainers.losses import clipped_policy_loss, group_advantages, kl_penal
 @dataclass(frozen=True)
 class Episode:
     run: Run
-    advantages: Mapping[str, float]  # by agent, or by a call's id
+    advantages: Mapping[str, float]  # by agent, or by a call's id. Calls that have none are not trained on.
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class PolicyGradient:
             (call, e.advantages[call.id if call.id in e.advantages else agent.name])
             for e in self.episodes
             for call in own_calls(e.run, agent)
+            if e.advantages.keys() & {call.id, agent.name}
         ]
         calls = [
             (call, advantage)
@@ -90,8 +93,8 @@ class OnPolicy(LoopSettings):
     def group_size(self) -> int:
         return self.samples
 
-    def check_can_sample(self, training: Training) -> None:
-        for agent in trainable_agents(training.team):
+    def check_can_sample(self, training: Training, agents: Sequence[Agent] | None = None) -> None:
+        for agent in trainable_agents(training.team) if agents is None else agents:
             if agent.temperature == 0:
                 raise InputError(
                     f'Agent "{agent.name}" has temperature 0, so its samples cannot differ and it cannot be '
@@ -106,12 +109,22 @@ class OnPolicy(LoopSettings):
         number: int,
         *,
         scored: bool = True,
+        team: Team | None = None,
     ) -> list[Run]:
         seed, adapters = derive_seed(self.seed, number), adapters_of(learners)
-        runs = training.roll_out(tasks, samples=self.group_size, seed=seed, adapters=adapters, scored=scored)
-        if any(NOT_FINITE in (run.error or "") for run in runs):
+        runs = training.roll_out(
+            tasks, samples=self.group_size, seed=seed, adapters=adapters, scored=scored, team=team
+        )
+        if any(NOT_FINITE in (one.error or "") for run in runs for one in run.calls):
             raise NotFinite("A token's probability", number)
         return runs
+
+    def step_on_episodes(self, learners: Learners, episodes: Sequence[Episode], *, fresh: bool) -> Step:
+        updates = [
+            PolicyGradient(learners, episodes, self.clip, self.kl, fresh and not i)
+            for i in range(self.updates)
+        ]
+        return Step(updates if episodes else [], [episode.run for episode in episodes])
 
 
 class GroupRelative(OnPolicy):
@@ -122,15 +135,7 @@ class GroupRelative(OnPolicy):
 
     def step_on_runs(self, learners: Learners, runs: Sequence[Run]) -> Step:
         """For runs that the present weights have just sampled."""
-        groups, counts = group_runs(runs)
-        metrics = {
-            **mean_scores(runs),
-            "failed": counts.failed,
-            "unrewarded": counts.unrewarded,
-            "tied": counts.tied,
-        }
-        step = self.step_on_groups(learners, groups, fresh=True)
-        return replace(step, metrics=metrics, idle=counts.explain(), broken="reward" not in metrics)
+        return reported(self.step_on_groups(learners, group_runs(runs)[0], fresh=True), runs)
 
     def step_on_groups(self, learners: Learners, groups: Sequence[Group], *, fresh: bool) -> Step:
         episodes = []
@@ -140,11 +145,49 @@ class GroupRelative(OnPolicy):
             )
             for run, advantage in zip(group.runs, advantages.tolist(), strict=True):
                 episodes.append(Episode(run, dict.fromkeys(learners, advantage)))
-        updates = [
-            PolicyGradient(learners, episodes, self.clip, self.kl, fresh and not i)
-            for i in range(self.updates)
-        ]
-        return Step(updates if episodes else [], [episode.run for episode in episodes])
+        return self.step_on_episodes(learners, episodes, fresh=fresh)
+
+
+def reported(step: Step, runs: Sequence[Run], more: Metrics | None = None) -> Step:
+    """With the metrics of the fresh runs that it was made from, and why it may have nothing to learn."""
+    counts = group_runs(runs)[1]
+    lost = {"failed": counts.failed, "unrewarded": counts.unrewarded, "tied": counts.tied}
+    metrics = {**mean_scores(runs), **lost, **(more or {})}
+    return replace(step, metrics=metrics, idle=counts.explain(), broken="reward" not in metrics)
+
+
+def centred(runs: Sequence[Run], credits: Mapping[str, Mapping[str, float]]) -> list[Episode]:
+    """Each agent's credit, by the run's id, less its mean in the task's other runs, if it has any.
+
+    A task on which no agent is left with an advantage is skipped.
+    """
+    episodes = []
+    for group in by_task(run for run in runs if run.id in credits):
+        advantages: dict[str, dict[str, float]] = {run.id: {} for run in group}
+        for agent in dict.fromkeys(agent for run in group for agent in credits[run.id]):
+            own = [run.id for run in group if agent in credits[run.id]]
+            values = torch.tensor([credits[run][agent] for run in own], dtype=torch.float64)
+            for run, value in zip(own, group_advantages(values) if len(own) > 1 else values, strict=True):
+                advantages[run][agent] = float(value)
+        if any(any(own.values()) for own in advantages.values()):
+            episodes += [Episode(run, advantages[run.id]) for run in group]
+    return episodes
+
+
+def sampled_by_start(
+    training: Training, logged: Sequence[Run], agents: Sequence[Agent]
+) -> tuple[list[Run], str]:
+    """The logged runs that a policy gradient may use or that failed, and what is wrong with any others."""
+    start = training.team._version_name
+    ended = [run for run in logged if run.status == "ok"]
+    current = [run for run in ended if run.version == start]
+    fit = {run.id for run in training._with_calls(current) if is_on_policy(run, agents)}
+    others = (
+        f"A policy gradient cannot use {len(ended) - len(fit)} of {len(logged)} runs: "
+        f"{len(ended) - len(current)} are not of the version {start}, and {len(current) - len(fit)} were "
+        "sampled by another model, at temperature 0, or with top-p or top-k. madpo can."
+    )
+    return [run for run in logged if run.status != "ok" or run.id in fit], others * (len(fit) < len(ended))
 
 
 def adapters_of(learners: Learners) -> dict[str, AgentWeights]:

@@ -1,0 +1,100 @@
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import AIMessage
+
+from mapl_flow.agent import Agent
+from mapl_flow.chains import LEAST, MOST, chain_text, chunks_to_score, sentences
+from mapl_flow.errors import InputError
+from mapl_flow.layouts import Roles
+from mapl_flow.replies import NUMBER_PATTERN
+from mapl_flow.rewards import Reward
+from mapl_flow.scopes import AGENT_KEY
+from mapl_flow.team import Team, by_name
+from mapl_graphs.building import BEGIN, Question, TeamBuilder, Update, answers_of, warn_if_blind
+from mapl_graphs.options import check_flag
+from mapl_graphs.prompts import Briefing
+from mapl_graphs.state import TeamState, task_in
+
+_SEGMENTER, _SCORER = "segmenter", "scorer"
+# What every run shares comes first, so that the engine reads it once.
+_SEGMENT = "Group these sentences into steps. Reply with the numbers of those that start a step, as in 1,3,4"
+_SCORE = (
+    f"Rate how much the answer needs each step, from {LEAST} (not at all) to {MOST} (essential). "
+    "Reply with one rating for each step, as in 5,1,3"
+)
+
+
+def scma(
+    agents: Sequence[Agent],
+    *,
+    name: str = "scma",
+    reward: Reward | str | None = None,
+    checkpointer: Any = None,
+    constrain: bool = True,
+) -> Team:
+    """A reasoner answers, a segmenter cuts its reasoning into chunks, and a scorer rates each chunk.
+
+    Give the reasoner, and agents named segmenter and scorer if they are not to be its copies. On its model
+    they share its adapter, and on any other they are frozen. `constrain` makes local ones reply in form.
+    """
+    check_flag("constrain", constrain)
+    named = by_name(agents)
+    if len(others := [agent for agent in agents if agent.name not in (_SEGMENTER, _SCORER)]) != 1:
+        raise InputError(
+            f'The structure "scma" takes one reasoner, and has {len(others)}. '
+            f'Any other agents must be named "{_SEGMENTER}" and "{_SCORER}".'
+        )
+    (reasoner,) = others
+    segmenter, scorer = (_in_role(role, named.get(role), reasoner) for role in (_SEGMENTER, _SCORER))
+    warn_if_blind(reasoner)
+    prompt = partial(Briefing().prompt, reasoner)
+
+    def reasoned(_: TeamState, reply: AIMessage) -> Update:
+        text = str(reply.text)
+        chain = chain_text(reply.additional_kwargs.get("reasoning_content"), text)
+        return {"outputs": {reasoner.name: text}, "chain": chain}
+
+    def in_form(agent: Agent, pattern: str, longest: str) -> dict[str, Any]:
+        return (
+            {NUMBER_PATTERN: pattern, "max_tokens": len(longest) + 1} if constrain and agent.is_local else {}
+        )
+
+    def segment(state: TeamState) -> Question | None:
+        if len(parts := sentences(state["chain"])) < 2:
+            return None
+        later = [f",{number}" for number in range(2, len(parts) + 1)]
+        pattern = "1" + "".join(f"(?:{one})?" for one in later)
+        return f"{_SEGMENT}\n\n{_numbered(parts)}", in_form(segmenter, pattern, "1" + "".join(later))
+
+    def score(state: TeamState) -> Question | None:
+        chunks = chunks_to_score(state["chain"], state["outputs"].get(_SEGMENTER))
+        if not chunks or not state["chain"].strip():
+            return None
+        pattern = f"[{LEAST}-{MOST}](?:,[{LEAST}-{MOST}]){{{len(chunks) - 1}}}"
+        text = f"{_SCORE}\n\nProblem: {state['input']}\n\n{_numbered(chunks)}"
+        return text, in_form(scorer, pattern, ",".join("5" * len(chunks)))
+
+    builder = TeamBuilder([reasoner, segmenter, scorer])
+    builder.checks(prompt)
+    builder.add_call(reasoner.name, reasoner, lambda s: (prompt(task_in(s), {}), {}), reasoned, after=[BEGIN])
+    builder.add_call(_SEGMENTER, segmenter, segment, after=[reasoner.name], may_fail=True)
+    builder.add_call(_SCORER, scorer, score, after=[_SEGMENTER], may_fail=True)
+    layout = Roles(reasoner.name, _SEGMENTER, _SCORER, constrain)
+    return builder.finish(
+        [_SCORER], answers_of([reasoner]), name=name, reward=reward, checkpointer=checkpointer, layout=layout
+    )
+
+
+def _in_role(role: str, given: Agent | None, reasoner: Agent) -> Agent:
+    """Only the reasoner is deployed, so weights that it does not share are not worth training."""
+    own = {"name": role, "metadata": {**(reasoner.metadata or {}), AGENT_KEY: role}}
+    agent = given or reasoner.model_copy(update={**own, "system": "You review reasoning.", "stop": None})
+    shares = agent.model == reasoner.model and not agent.frozen
+    adapter = (reasoner.adapter or reasoner.name) if shares else None
+    return agent.model_copy(update={"adapter": adapter, "frozen": not shares, "tools": ()})
+
+
+def _numbered(parts: Sequence[str]) -> str:
+    return "\n".join(f"[{number}] {' '.join(part.split())}" for number, part in enumerate(parts, 1))

@@ -1,0 +1,71 @@
+"""`eval-router`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import interval, number, say, say_json, table
+from mapl_flow.versions import LATEST
+
+if TYPE_CHECKING:
+    from mapl_flow.routers.off_policy import RouterEvaluation
+
+
+def evaluate_router(
+    team_file: options.TeamFile,
+    router: Annotated[
+        str,
+        Option(metavar="WHICH", help="A version, uniform, an agent to always choose, or file.py:function."),
+    ] = LATEST,
+    logged_by: Annotated[str | None, Option(metavar="V", help="Use only this version's runs.")] = None,
+    reward_source: Annotated[
+        str | None, Option(metavar="NAME", help="Whose rewards to use: person, or a reward's name.")
+    ] = None,
+    encoder: Annotated[
+        str | None,
+        Option(metavar="NAME", help="How the reward predictor reads texts. Default: the router's, or words."),
+    ] = None,
+    choice: Annotated[
+        str, Option(metavar="NAME", help="The name of the draw, in a graph of your own.")
+    ] = "router",
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Estimate what another router would have scored on the logged runs. No agent is called."""
+    import mapl_flow
+
+    result = mapl_flow.evaluate_router(
+        mapl_flow.load_team(team_file),
+        router,
+        store=store,
+        logged_by=logged_by,
+        reward_source=reward_source,
+        encoder=encoder,
+        choice=choice,
+    )
+    if json:
+        say_json(result)
+    else:
+        _show(result)
+
+
+def _show(result: "RouterEvaluation") -> None:
+    from mapl_flow.costs import dollars
+
+    say(
+        f'The router "{result.router}" on {result.n:,} logged runs, which count as {result.effective_n:,.0f} '
+        f"of its own. Rewards are from {result.reward}.\n"
+    )
+    rows = {"as logged": result.logged} | {k.replace("_", " "): one for k, one in result.estimates.items()}
+    gap = result.difference
+    table(
+        [("estimate", "reward", "95% interval")]
+        + [(name, number(one.mean), interval(one.ci95)) for name, one in rows.items()]
+        + [("doubly robust less logged", f"{gap.mean:+.3f}", interval(gap.ci95, "+"))]
+    )
+    say("\nGo by the doubly robust estimate. The direct one's interval leaves out its predictor's error.")
+    if result.cost is not None and result.logged_cost is not None:
+        say(f"An answer would cost {dollars(result.cost)}, against {dollars(result.logged_cost)} as logged.")
+    if result.seen:
+        say(f"It was trained on the tasks of {result.seen:,} runs. Weights that left each out stood in.")

@@ -1,0 +1,71 @@
+"""`report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mapl_flow.cli import compare, options
+from mapl_flow.cli.printing import number, say, say_json, table
+from mapl_flow.errors import InputError
+from mapl_flow.records import BASE, CONCURRENCY
+from mapl_flow.versions import LATEST
+
+
+def report(
+    team_file: options.TeamFile,
+    tasks: Annotated[Path, Option(metavar="FILE", help="Tasks that training has not seen.")],
+    input_field: options.InputField = None,
+    skip: options.Skip = 0,
+    limit: options.Limit = None,
+    version: Annotated[
+        list[str] | None,
+        Option(metavar="V", help="A version to set beside base. Can be repeated. Default: latest."),
+    ] = None,
+    category: Annotated[
+        str, Option(metavar="NAME", help="Routing: the column of a task's kind.")
+    ] = "category",
+    page: Annotated[
+        Path | None, Option(metavar="FILE", help="A reasoner's HTML page. Default: TEAM.report.html.")
+    ] = None,
+    samples: options.Samples = 1,
+    reward: options.RewardName = None,
+    seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples and the draws.")] = 0,
+    concurrency: options.Concurrency = CONCURRENCY,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """A router's regret, a reasoner's accuracy against length, or a gate's savings beside MoA."""
+    from mapl_flow import Store, load_team, read_tasks, reports
+    from mapl_flow.team import with_reward
+
+    team, file = with_reward(load_team(team_file), reward), page or Path(f"{team_file.stem}.report.html")
+    if file.is_dir() or not file.parent.is_dir():
+        raise InputError(f"The page cannot be written to {file}. Give --page a file in a folder that exists.")
+    result = reports.report(
+        team,
+        [BASE, *(version or [LATEST])],
+        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit),
+        Store(store),
+        samples=samples,
+        seed=seed,
+        concurrency=concurrency,
+        category=category,
+    )
+    if result.page:
+        file.write_text(result.page, encoding="utf-8", errors="replace")
+    if json:
+        shown = compare.as_json(result.comparison)
+        teams = [one | {"measures": result.measures.get(one["label"], {})} for one in shown["teams"]]
+        say_json(shown | {"teams": teams, "page": file if result.page else None})
+    else:
+        compare.show(result.comparison)
+        if names := list(
+            dict.fromkeys(name for own in reversed(list(result.measures.values())) for name in own)
+        ):
+            say()
+            rows = [(name, *(number(own.get(name)) for own in result.measures.values())) for name in names]
+            table([("measure", *result.measures), *rows])
+        if result.page:
+            say(f"\nThe page is {file}.")
+    compare.require_scores(result.comparison)

@@ -1,0 +1,47 @@
+"""Rewards of different sources are on different scales, so whatever learns from logs reads one source."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from mapl_flow.errors import InputError, suggest
+from mapl_flow.records import Feedback, Run
+
+logger = logging.getLogger(__name__)
+
+
+def source_of(feedback: Feedback) -> str:
+    return "person" if feedback.source == "person" else feedback.name or feedback.source
+
+
+def reward_from(run: Run, source: str, agent: str | None = None) -> float | None:
+    """The source's latest reward for the team, or for one agent."""
+    given = (f.value for f in reversed(run.feedback) if (f.agent, source_of(f)) == (agent, source))
+    return next((value for value in given if value is not None), None)
+
+
+def choose_source(
+    runs: Sequence[Run],
+    wanted: str | None,
+    usable: Callable[[str], int] | None = None,
+    *,
+    of_agents: bool = False,
+) -> str:
+    """`wanted`, or if that is None, the source that makes the most runs usable. Empty if there is none."""
+    given = (f for run in runs for f in run.feedback if f.value is not None and bool(f.agent) == of_agents)
+    sources = sorted(set(map(source_of, given)), key=lambda name: (name != "person", name))
+    options = [name for name in sources if wanted in (None, name, name.partition("@")[0])]
+    if wanted is not None and not options:
+        choices = suggest(wanted, sources) if sources else "No run has a reward."
+        raise InputError(f'No run has a reward from "{wanted}". {choices}')
+
+    def rewarded(source: str) -> int:
+        return sum(reward_from(run, source) is not None for run in runs)
+
+    chosen = max(options, key=usable or rewarded, default="")
+    if len(options) > 1:
+        logger.warning(
+            'Using the rewards from "%s" and not those from %s. Choose with --reward-source.',
+            chosen,
+            ", ".join(f'"{name}"' for name in options if name != chosen),
+        )
+    return chosen
