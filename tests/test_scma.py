@@ -191,7 +191,8 @@ def test_the_report_colours_a_chain_and_keeps_text_as_text(cli, provider):
 
     provider.answer = answer
     Path("team.yaml").write_text(
-        f"name: <i>\nmodel: openai/test-model\napi_base: {provider.url}\nreward: reward.py:one\nagents:\n  a:\n"
+        f"name: <i>\nmodel: openai/test-model\napi_base: {provider.url}\n"
+        "reward: reward.py:one\nagents:\n  a:\n"
     )
     Path("reward.py").write_text("def one(task, run):\n    return 1\n")
     Path("tasks.txt").write_text("<script>\nWhat is 2 & 2?\n")
