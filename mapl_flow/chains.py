@@ -59,15 +59,16 @@ def chunks_to_score(text: str, segmenter: str | None) -> list[str] | None:
 
 def chain_in(run: Run, roles: Roles) -> Chain:
     """After a malformed reply, the whole text is one chunk of the least importance."""
-    own = [c for c in run.calls if (c.agent, c.kind, c.status) == (roles.reasoner, "model", "ok")]
-    text = chain_text(own[-1].reasoning, own[-1].output)
+    calls = {call.agent: call for call in run.calls if (call.kind, call.status) == ("model", "ok")}
+    replies = {agent: call.output for agent, call in calls.items()}
+    text = chain_text(calls[roles.reasoner].reasoning, replies[roles.reasoner])
     if not text.strip():
         return Chain((text,), (LEAST,))
-    chunks = chunks_to_score(text, run.outputs.get(roles.segmenter))
+    chunks = chunks_to_score(text, replies.get(roles.segmenter))
     segmented = None if len(sentences(text)) < 2 else chunks is not None
     if chunks is None:
         return Chain((text,), (LEAST,), segmented)
-    if importance := importance_from(chunks, run.outputs.get(roles.scorer, "")):
+    if importance := importance_from(chunks, replies.get(roles.scorer, "")):
         return Chain(tuple(chunks), tuple(importance), segmented, True)
     return Chain((text,), (LEAST,), segmented, False)
 

@@ -9,7 +9,7 @@ from mapl_flow.team import Team
 
 def is_reasoner(team: Team) -> bool:
     alone = len(team._roles) == 1 and team._roles == list(team.agents)
-    return isinstance(team._layout, Roles) or bool(alone and team._check_task)
+    return isinstance(team._layout, Roles) or (alone and team._built_in)
 
 
 def reasoner_of(team: Team) -> Agent:

@@ -149,10 +149,10 @@ def _finish_reason(metadata: Mapping[str, Any]) -> str | None:
 
 
 # The settings that are stored. Others may hold secrets, so this is a list of what to keep.
-# A setting of one call to a local model. engine/patterns.py says what it can be.
-NUMBER_PATTERN = "number_pattern"
+# A setting of one call to a local model. engine/number_lists.py says what it can be.
+NUMBER_LIST = "number_list"
 _SAMPLING = (
-    NUMBER_PATTERN,
+    NUMBER_LIST,
     *("temperature", "max_tokens", "max_completion_tokens", "top_p", "top_k", "stop", "seed"),
     *("frequency_penalty", "presence_penalty", "reasoning_effort", "tool_choice", "chat_template_kwargs"),
 )

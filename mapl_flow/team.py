@@ -84,6 +84,7 @@ class Team(Runnable[Any, Any]):
         self._as_declared: Self | None = None
         # The keys of `outputs`, which a reward scores.
         self._roles = list(self.agents)
+        self._built_in = False
         self._layout: Layout | None = None
         self._learned: LearnedRouter | Gate | None = None
 
@@ -97,10 +98,14 @@ class Team(Runnable[Any, Any]):
         else:
             found = version
         own = self._as_declared or self
-        if found and found.structure and own._roles == list(own.agents):
-            own = own._restructured(found.structure)
+        declared = own.agents
+        if found and found.structure:
+            # scma's version only drops the segmenter and the scorer, whatever else the team has become.
+            alone = found.structure == "single"
+            if isinstance(own._layout, Roles) if alone else own._roles == list(own.agents):
+                own = own._restructured(found.structure)
         if found:
-            _check_adapters_have_agents(found, own.agents)
+            _check_adapters_have_agents(found, {**declared, **own.agents})
         team = own._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
         team.version, team.reward = found, self.reward
         team._learned = load_learned(found, own._layout) if found else None
@@ -108,7 +113,7 @@ class Team(Runnable[Any, Any]):
 
     def _restructured(self, structure: str, **options: Any) -> Self:
         """The same agents in another structure, untrained."""
-        if not self._check_task:
+        if not self._built_in:
             raise InputError(f'Only the agents of a built-in structure can be made "{structure}".')
         agents = [agent._with_weights(Weights()) for agent in self.agents.values()]
         if structure == "single" and isinstance(self._layout, Roles):
@@ -116,7 +121,7 @@ class Team(Runnable[Any, Any]):
         make = partial(load_plugin("graphs", structure), **options)
         team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.graph.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
-        team._as_declared = self
+        team._as_declared, team._resume = self, self._resume
         return team
 
     def _with_adapters(self, name: str, adapters: Mapping[str, "AgentWeights | Path"]) -> Self:

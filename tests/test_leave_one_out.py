@@ -99,7 +99,7 @@ def test_logs_in_which_no_task_repeats_can_be_learned_from_and_each_run_is_repla
     with pytest.raises(InputError, match="no logged runs that cofi can learn from"):
         train("cofi", team, **FAST)
     list(Rollouts(team, [Task(text) for text in ("0", "1", "2", "3", "a", "b")], store, "live", seed=0))
-    with pytest.raises(InputError, match="nothing to learn from"):
+    with pytest.raises(InputError, match=r"nothing to learn from.*run each several times"):
         train("cofi", team, credit="shared", **FAST)
     version = train("cofi", team, **FAST)
     assert (version.steps, len(list(store.runs(origin="counterfactual")))) == (4, 18)
@@ -115,6 +115,13 @@ def test_an_agent_that_the_graph_cannot_do_without_learns_from_the_shared_reward
     assert steps.metrics[0]["grad_norm/low"] > 0
     assert '"low" got no credit of its own' in caplog.text and "cannot parse" in caplog.text
     assert '"up" got no credit' not in caplog.text
+
+
+def test_learners_that_add_nothing_are_told_so(model):
+    team = own_graph(model, digits)
+    team.agents = {"rider": team.agents["rider"]}
+    with pytest.raises(InputError, match="no agent that can learn made a difference"):
+        train("cofi", team, tasks=["1"], steps=1, samples=8, **FAST)
 
 
 def test_a_replay_of_a_rollout_samples_as_the_rollout_did(model, store):

@@ -219,3 +219,26 @@ def test_unsuitable_options_are_refused(provider, names, options, message):
 def test_a_team_with_no_gate_is_refused(provider):
     with pytest.raises(InputError, match='Give it the structure "mmoa"'):
         train("mmoa", panel(provider, "ab", moa))
+
+
+def test_a_collection_that_could_not_train_a_gate_is_refused_before_any_call(provider):
+    for options, count, message in (({"layers": 2}, 20, "skips no agent"), ({}, 9, "raise --samples")):
+        with pytest.raises(InputError, match=message):
+            train(
+                "mmoa",
+                panel(provider, "ab", reward=is_best, **options),
+                tasks=topics(range(9))[:count],
+                **FAST,
+            )
+    assert not provider.requests
+
+
+def test_scores_that_tie_or_fail_make_no_version(provider, store):
+    team = panel(provider, "ab", layers=2)
+    list(Rollouts(team, [Task(f"task {i}") for i in range(20)], store, "live"))
+    for reward, message in (
+        (lambda *_: 0, "answers of each layer tie"),
+        (is_best, "the reward failed: KeyError"),
+    ):
+        with pytest.raises(InputError, match=message):
+            train("mmoa", team, reward=reward, score_answers=True, **FAST)

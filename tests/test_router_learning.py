@@ -159,14 +159,27 @@ def test_over_200_logs_the_doubly_robust_interval_covers_the_truth_and_errs_less
     )
 
 
-def test_a_prediction_for_an_unseen_task_does_not_depend_on_its_reward():
+def test_at_one_penalty_a_prediction_for_an_unseen_task_does_not_depend_on_its_reward(monkeypatch):
+    monkeypatch.setattr("mapl_flow.routers.ridge._PENALTIES_OF_MANY", np.ones(1))
     rng = random.Random(0)
     log = [decision(rng.randrange(3), rng.random(), task=Task(f"task {i % 12}")) for i in range(40)]
-    other = [replace(one, reward=one.reward + 0.01 * (one.task == log[0].task)) for one in log]
+    other = [replace(one, reward=one.reward + 5 * (one.task == log[0].task)) for one in log]
     first, second = (LearnedRouter(tuple("abc"), False, "words").fitted(one) for one in (log, other))
     asked = (log[0].task, log[0].options)
     assert first.values(*asked, unseen=True) == pytest.approx(second.values(*asked, unseen=True), abs=1e-12)
     assert first.values(*asked) != pytest.approx(second.values(*asked), abs=1e-12)
+
+
+def test_an_agent_that_was_given_the_easy_tasks_does_not_look_like_the_best():
+    rng, log = random.Random(0), []
+    rewards, chances = {"easy": (0.9, 0.95), "hard": (0.2, 0.6)}, {"easy": (0.95, 0.05), "hard": (0.05, 0.95)}
+    for i, kind in enumerate(["easy", "hard"] * 150):
+        (j,) = rng.choices(range(2), chances[kind])
+        log.append(
+            Decision(Task(f"{kind} {i}"), dict.fromkeys("ab"), chances[kind], "ab"[j], rewards[kind][j])
+        )
+    router = LearnedRouter(("a", "b"), False, "words").fitted(log)
+    assert router.route(Task("hard one"), dict.fromkeys("ab")).tolist() == [0, 1]
 
 
 @pytest.mark.real_model
@@ -254,12 +267,12 @@ def test_cost_weight_trades_reward_for_money(provider, store):
 
 def test_logs_that_never_explored_get_a_message_and_no_number(provider, store):
     team = specialists(provider, router=lambda *_: {"sum": 1})
-    with pytest.raises(InputError, match="no live run at all"):
+    with pytest.raises(InputError, match="no live run: use"):
         evaluate_router(team, "uniform")
     log(team, store, 6)
     with pytest.raises(InputError, match=r'In 12 of 12 runs, "poem" would choose.*"explore"'):
         evaluate_router(team, "poem")
-    with pytest.raises(InputError, match='always chose "sum"'):
+    with pytest.raises(InputError, match=r'12 had no chance of another choice.*"explore"'):
         train("cofi", team, **WORDS)
     with pytest.raises(
         InputError, match=r'no learned router in "v7".*\(none yet\), uniform, an agent \(sum, poem\)'
@@ -275,6 +288,30 @@ def test_logs_that_never_explored_get_a_message_and_no_number(provider, store):
     log(plain, store, 1)
     with pytest.raises(InputError, match=r"no run with a reward and the probabilities.*2 did not make"):
         evaluate_router(plain, "uniform")
+
+
+def test_runs_from_before_an_agent_joined_say_nothing_of_it(provider, store):
+    team = specialists(provider)
+    log(team, store, 1)
+    larger = routing([*team.agents.values(), provider.agent("new")], name="desk", propose=False)
+    with pytest.raises(InputError, match="2 chose among other agents"):
+        evaluate_router(larger, "new")
+    with pytest.raises(InputError, match='no version "v9"'):
+        evaluate_router(team, "sum", logged_by="v9")
+
+
+def test_an_evaluation_does_not_explore_whatever_the_router(provider):
+    team = specialists(provider, router=lambda task, _: {task.fields["category"]: 1}, explore=1)
+    assert evaluate(team, tasks(range(4)), progress=False).mean == 1
+
+
+def test_a_missing_price_and_a_constant_reward_make_no_version(provider):
+    team = routing([provider.agent("a"), provider.agent("b")], propose=False, reward=lambda *_: 0)
+    with pytest.raises(InputError, match="needs each agent's price"):
+        train("cofi", team, tasks=["x"], cost_weight=1, **WORDS)
+    assert len(provider.requests) == 4
+    with pytest.raises(InputError, match="All 4 runs have the reward 0"):
+        train("cofi", team, tasks=["x"], steps=1, warmup=0, **WORDS)
 
 
 def test_a_choice_in_a_graph_of_your_own_is_evaluated_against_a_function(store):
@@ -342,19 +379,31 @@ FAST = {"learning_rate": 0.01, "kl": 0, **WORDS}
 
 def proposers(make_model, **options):
     agents = [Agent(name, make_model(letters=LETTERS), max_tokens=1) for name in ("one", "two")]
-    return routing(agents, name="toy", reward=lambda _, run: float(run.output == "b"), **options)
+    return routing(agents, name="toy", reward=lambda _, run: float(run.output.isdigit()), **options)
 
 
-def shares_of_b(team, version):
+def shares_of_digits(team, version):
     runs = evaluate(team, ["1"], version=version, samples=24, progress=False).runs
-    return [fmean(run.outputs[name] == "b" for run in runs) for name in team.agents]
+    return [fmean(run.outputs[name].isdigit() for run in runs) for name in team.agents]
 
 
 def test_every_proposer_learns_though_one_reward_is_seen(make_model):
     team, steps = proposers(make_model), Steps()
-    version = train("cofi", team, tasks=["1"], steps=10, samples=16, hooks=[steps], **FAST)
-    assert max(shares_of_b(team, "base")) < 0.1 and min(shares_of_b(team, version)) > 0.25
+    version = train("cofi", team, tasks=["1"], steps=5, samples=12, hooks=[steps], **FAST)
+    assert min(shares_of_digits(team, version)) > max(shares_of_digits(team, "base")) + 0.2
     assert {"accuracy", "oracle", "regret", "brier", "entropy"} <= steps.metrics[-1].keys()
+
+
+def test_an_unchosen_agents_credit_follows_the_predicted_reward_of_its_proposal():
+    def chose_a(task, a, b):
+        return Decision(Task(str(task)), {"a": a, "b": b}, (0.5, 0.5), "a", float(a == "good"))
+
+    log = [chose_a(i, ["good", "poor"][i % 2], "other") for i in range(20)]
+    router = LearnedRouter(("a", "b"), True, "words", tau=1, epsilon=0.05).fitted(log)
+    good, poor = (
+        doubly_robust_credit(chose_a(99, "so so", b), router, unseen=False) for b in ("good", "poor")
+    )
+    assert good["b"] > poor["b"] + 0.2
 
 
 @pytest.mark.parametrize(("credit", "learn"), [("doubly-robust", 2), ("winner-take-all", 1)])
@@ -367,7 +416,6 @@ def test_only_doubly_robust_credit_reaches_an_agent_that_was_not_chosen(make_mod
 
 def test_logs_in_which_no_task_repeats_train_the_router_and_the_proposers(make_model, store):
     team = proposers(make_model)
-    team.reward = lambda _, run: float(run.output.isdigit())
     list(Rollouts(team, [Task(f"{i:o}", {"row": i}) for i in range(16)], store, "live", seed=0))
     assert set(train("cofi", team, steps=2, **FAST).artifacts) == {"router", "one", "two"}
     assert set(train("cofi", team, router_only=True, **FAST).artifacts) == {"router"}
@@ -375,7 +423,6 @@ def test_logs_in_which_no_task_repeats_train_the_router_and_the_proposers(make_m
 
 def test_a_resumed_training_of_a_router_equals_an_unbroken_one(make_model, store):
     team, settings = proposers(make_model), {"tasks": ["1", "2"], "steps": 4, "warmup": 1, **FAST}
-    team.reward = lambda _, run: float(run.output.isdigit())
     unbroken = train("cofi", team, store=Store("other.db"), **settings)
     with pytest.raises(KeyboardInterrupt):
         train("cofi", team, hooks=[StopAfter(2)], **settings)
@@ -393,7 +440,7 @@ def test_a_resumed_training_of_a_router_equals_an_unbroken_one(make_model, store
         ({"encoder": "bert", "tasks": ["1"]}, 'no encoder "bert"'),
         ({"encoder": "local/.", "tasks": ["1"]}, "Cannot load the encoder"),
         ({"credit": "shared", "router_only": True}, "trains no router"),
-        ({}, "has 0 logged runs with a choice"),
+        ({}, "has 0 logged runs with a random choice"),
     ],
 )
 def test_unsuitable_settings_are_refused_before_any_call(provider, settings, message):

@@ -1,6 +1,7 @@
 """SCMA: the three roles, constrained replies, the penalty, and the report."""
 
 import re
+from itertools import combinations, product
 from pathlib import Path
 from statistics import fmean
 
@@ -9,9 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mapl_flow import Agent, InputError, Task, evaluate, record, train
+from mapl_flow import Agent, InputError, Task, Team, evaluate, record, train
 from mapl_flow.chains import Chain, chain_in, chunks_from, importance_from, sentences
 from mapl_flow.engine import engine_for
+from mapl_flow.engine.number_lists import NumberTokens
 from mapl_flow.rollouts import Rollouts
 from mapl_graphs import parallel, scma, single
 from mapl_trainers.examples import to_example
@@ -82,10 +84,33 @@ def test_the_roles_read_the_reasoning_and_a_bad_reply_is_one_chunk_of_importance
     provider.answer = lambda _: next(replies)
     team = scma([provider.agent("solver")])
     with record(store) as recording:
-        assert team.invoke("x")["output"] == "So 3."
+        assert team.invoke("x") == {"output": "So 3.", "outputs": {"solver": "So 3."}}
     assert chain_in(store.run(recording.run_ids[0]), team._layout) == chain
     assert provider.requests[1]["messages"][-1]["content"].endswith("[1] One.\n[2] Two.\n[3] So 3.")
     assert len(provider.requests) == (3 if chain.segmenter_usable else 2)
+
+
+@pytest.mark.parametrize("form", [{"most": 11}, {"most": 5, "count": 3}])
+def test_the_constraint_allows_every_valid_list_and_nothing_else(form):
+    pieces = [*"0123456789,", "10", "12", "01", ",1"]
+    tokens, found, begun = NumberTokens({piece: i for i, piece in enumerate(pieces)}, [99]), set(), {"": ()}
+    while begun:
+        text, ids = begun.popitem()
+        for token in tokens.after(form, ids):
+            if token == 99:
+                found.add(text)
+            else:
+                begun[text + pieces[token]] = (*ids, token)
+    rising = (own for size in range(1, 12) for own in combinations(range(1, 12), size))
+    lists = product(range(1, 6), repeat=3) if "count" in form else rising
+    assert found == {",".join(map(str, own)) for own in lists}
+
+
+def test_a_scorers_refused_key_stops_the_training(model, provider):
+    provider.answer = lambda _: error(401)
+    team = scma([reasoner(model, max_tokens=2), provider.agent("scorer")], reward=lambda *_: 1)
+    with pytest.raises(InputError, match="refused the API key"):
+        train("scma", team, steps=1, samples=2, **FAST)
 
 
 def reasoner(model, **settings):
@@ -138,6 +163,10 @@ def test_a_flat_penalty_shortens_the_reasoning_and_calls_no_other_role(model, st
     assert {call.agent for run in store.runs() for call in run.calls} == {"solver"}
     before, after = (len("".join(answers(team, one)[0])) for one in ("base", version))
     assert after < 0.8 * before
+    assert list(parallel([reasoner(model), Agent("new", model)]).with_version(version).agents) == [
+        "solver",
+        "new",
+    ]
 
 
 def test_plain_grpo_has_no_penalty(model):
@@ -167,7 +196,7 @@ def test_an_api_model_can_score_and_a_collapse_is_warned_of(model, provider, cap
     team = scma([reasoner(model), provider.agent("scorer")], reward=lambda _, run: len(run.output) % 2)
     train("scma", team, steps=2, samples=32, **FAST)
     assert caplog.text.count("The scorer has collapsed") == 1
-    assert not any("number_pattern" in request for request in provider.requests)
+    assert not any("number_list" in request for request in provider.requests)
 
 
 def test_unusable_replies_and_rewards_that_are_never_correct_are_warned_of(model, caplog):
@@ -231,6 +260,12 @@ def test_unsuitable_teams_are_refused(model, provider):
         scma(two)
     for team, tasks, message in (
         (parallel(two), ["1"], "is not one reasoner"),
+        (
+            Team(single(two[:1]).graph, name="own", agents=two[:1], check_task=bool),
+            ["1"],
+            "is not one reasoner",
+        ),
+        (single([reasoner(model, tools=[waste])], reward=lambda *_: 1), ["1"], "cannot run tools"),
         (single([provider.agent("a")]), ["1"], "starts with local/"),
         (single(two[:1]), None, "needs --tasks"),
     ):

@@ -20,7 +20,7 @@ from mapl_flow.rewards import Reward
 from mapl_flow.scopes import AGENT_KEY
 from mapl_flow.team import Team, by_name
 from mapl_flow.templates import fill, placeholders
-from mapl_graphs.failures import FAILURES, left_out
+from mapl_graphs.failures import Failures, left_out
 from mapl_graphs.inline import inline
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamInput, TeamOutput, TeamState, task_in
@@ -72,7 +72,7 @@ class TeamBuilder:
         after: Sequence[str] = (BEGIN,),
         visit: str | None = None,
         also: Callable[[TeamState], Update] = lambda _: {},
-        may_fail: bool = False,
+        may_fail: Failures = (),
     ) -> str:
         """Add a node where the agent answers, and return its name. `visit` tells its later nodes apart."""
         briefing = briefing or Briefing()
@@ -95,7 +95,7 @@ class TeamBuilder:
         read: Callable[[TeamState, str], Update],
         *,
         after: Sequence[str] = (BEGIN,),
-        may_fail: bool = False,
+        may_fail: Failures = (),
     ) -> str:
         """Add a node that asks `prompt(task, answers)`, and writes what `read` makes of the reply."""
         self.checks(prompt)
@@ -120,10 +120,10 @@ class TeamBuilder:
         read: Callable[[TeamState, AIMessage], Update] | None = None,
         *,
         after: Sequence[str],
-        may_fail: bool = False,
+        may_fail: Failures = (),
     ) -> str:
-        """With no question, no call is made. With `may_fail`, a failed call goes to the state's `failed`."""
-        model, borne = with_tool_loop(agent), FAILURES if may_fail else ()
+        """With no question, no call is made. An error among `may_fail` goes to the state's `failed`."""
+        model = with_tool_loop(agent)
         write = read or (lambda _, reply: {"outputs": {agent.name: str(reply.text)}})
 
         def messages(state: TeamState, text: str) -> list[BaseMessage]:
@@ -134,7 +134,7 @@ class TeamBuilder:
                 return {}
             try:
                 return write(state, model.invoke(messages(state, asked[0]), config, **asked[1]))
-            except borne as error:
+            except may_fail as error:
                 return left_out(agent.name, error)
 
         async def aanswer(state: TeamState, config: RunnableConfig) -> Update:
@@ -142,7 +142,7 @@ class TeamBuilder:
                 return {}
             try:
                 return write(state, await model.ainvoke(messages(state, asked[0]), config, **asked[1]))
-            except borne as error:
+            except may_fail as error:
                 return left_out(agent.name, error)
 
         self.graph.add_node(
@@ -163,7 +163,7 @@ class TeamBuilder:
             nodes = [self.add_agent(agent, later, after=nodes, visit=f"{word} {number}") for agent in agents]
         return nodes
 
-    def compile(
+    def _compile(
         self,
         after: Sequence[str],
         output: Callable[[TeamState], str],
@@ -202,12 +202,15 @@ class TeamBuilder:
         reward: Reward | str | None,
         checkpointer: Any,
         layout: Layout | None = None,
+        roles: Sequence[str] = (),
     ) -> Team:
-        graph = self.compile(after, output, list(self._agents), name, checkpointer)
+        """`roles` are the keys of `outputs`, if those are not the agents."""
+        roles = list(roles or self._agents)
+        graph = self._compile(after, output, roles, name, checkpointer)
         team = Team(
             graph, name=name, agents=list(self._agents.values()), reward=reward, check_task=self.check
         )
-        team._layout = layout
+        team._layout, team._roles, team._built_in = layout, roles, True
         return team
 
     def check(self, task: Task) -> None:

@@ -53,10 +53,8 @@ def centralized(
 
     builder = TeamBuilder([writer])
     builder.add_model(_WRITER, writer, prompt, read)
-    graph = builder.compile([_WRITER], answers_of(agents), roles, name, checkpointer)
-    team = Team(graph, name=name, agents=[writer], reward=reward, check_task=builder.check)
-    team._roles = roles
-    return team
+    output = answers_of(agents)
+    return builder.finish([_WRITER], output, name=name, reward=reward, checkpointer=checkpointer, roles=roles)
 
 
 def _brief(role: Agent, task: Task) -> str:

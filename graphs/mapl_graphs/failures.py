@@ -10,7 +10,8 @@ from mapl_graphs.state import TeamState
 
 logger = logging.getLogger(__name__)
 
-FAILURES = (AccessError, UnreachableError, CallError)
+Failures = tuple[type[Exception], ...]
+FAILURES: Failures = (AccessError, UnreachableError, CallError)
 
 
 def left_out(agent: str, error: Exception) -> dict[str, Any]:

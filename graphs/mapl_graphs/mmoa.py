@@ -11,7 +11,7 @@ from mapl_flow.rewards import Reward
 from mapl_flow.subsets import LARGEST
 from mapl_flow.team import Team
 from mapl_graphs.building import Question, TeamBuilder, Update, answers_of
-from mapl_graphs.failures import survivors
+from mapl_graphs.failures import FAILURES, Failures, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.options import bad_option, cast_role, check_count, check_enough, check_flag
 from mapl_graphs.prompts import COMBINE, Briefing
@@ -53,7 +53,7 @@ def mmoa(
 
     builder = TeamBuilder(everyone)
 
-    def add_reader(node: str, agent: Agent, after: Sequence[str], *, may_fail: bool) -> str:
+    def add_reader(node: str, agent: Agent, after: Sequence[str], *, may_fail: Failures) -> str:
         builder.checks(partial(Briefing(names).prompt, agent))
         return builder.add_call(node, agent, partial(_question, agent, names), after=after, may_fail=may_fail)
 
@@ -66,10 +66,10 @@ def mmoa(
         builder.add_node(node := f"(gate {number})", weigh, aweigh, after=after)
         return node
 
-    opening = [builder.add_agent(agent, Briefing(may_name=names), may_fail=True) for agent in proposers]
+    opening = [builder.add_agent(agent, Briefing(may_name=names), may_fail=FAILURES) for agent in proposers]
     gate = add_gate(1, opening)
     for number in range(2, layers):
-        nodes = [add_reader(f"{a.name} (layer {number})", a, [], may_fail=True) for a in proposers]
+        nodes = [add_reader(f"{a.name} (layer {number})", a, [], may_fail=FAILURES) for a in proposers]
         following = add_gate(number, [])
         for node in nodes:
             builder.graph.add_edge(node, following)
@@ -79,7 +79,7 @@ def mmoa(
 
         builder.graph.add_conditional_edges(gate, inline(runs_next), [*nodes, following])
         gate = following
-    add_reader(last, aggregator, [gate], may_fail=False)
+    add_reader(last, aggregator, [gate], may_fail=())
     return builder.finish(
         [last], answers_of([aggregator]), name=name, reward=reward, checkpointer=checkpointer, layout=layout
     )

@@ -13,7 +13,7 @@ from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
 from mapl_graphs.building import ANSWER, BEGIN, Question, TeamBuilder, Update, warn_if_blind
-from mapl_graphs.failures import survivors
+from mapl_graphs.failures import FAILURES, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.options import bad_option, cast_role, check_enough, check_flag
 from mapl_graphs.prompts import Briefing
@@ -40,7 +40,7 @@ def routing(
 
     `router` is a function, or an agent that is asked to pick. With none, the choice is uniform.
     A version's learned router takes its place. A proposer that fails is left out of the choice.
-    `explore` is the share of the probability that is spread evenly, whatever the router says.
+    `explore` is the share of the probability that is spread evenly, except in evaluations.
     """
     check_flag("propose", propose)
     if isinstance(explore, bool) or not isinstance(explore, int | float) or not 0 <= explore <= 1:
@@ -58,7 +58,7 @@ def routing(
         return {key: state["outputs"].get(key) for key in survivors(names, state)}
 
     builder = TeamBuilder(everyone)
-    before = [builder.add_agent(agent, may_fail=True) for agent in candidates] if propose else [BEGIN]
+    before = [builder.add_agent(agent, may_fail=FAILURES) for agent in candidates] if propose else [BEGIN]
     if picker:
         if not propose:
             warn_if_blind(picker)
@@ -84,12 +84,14 @@ def routing(
         return {picked: 1.0} if picked else [1 / len(options)] * len(options)
 
     def choose(state: TeamState, given: Any) -> Update:
-        options, share, logged = options_in(state), explore, {}
+        options, logged = options_in(state), {}
+        # An evaluation judges the router's own choices.
+        share = 0 if origin_of_run() == "eval" else explore
         left = list(options)
         if learned := learned_by(layout):
             own, logged = learned.probabilities(options, given).tolist(), {"values": given.tolist()}
-            # In its training it explores by itself, and an evaluation takes its first choice.
-            share = 0 if learned.tau or origin_of_run() == "eval" else explore
+            # In its training it explores by itself.
+            share = 0 if learned.tau else share
         else:
             own = among(left, names, given)
         mixed = [(1 - share) * p + share / len(left) for p in own]

@@ -6,9 +6,9 @@ from langchain_core.messages import AIMessage
 
 from mapl_flow.agent import Agent
 from mapl_flow.chains import LEAST, MOST, chain_text, chunks_to_score, sentences
-from mapl_flow.errors import InputError
+from mapl_flow.errors import CallError, InputError
 from mapl_flow.layouts import Roles
-from mapl_flow.replies import NUMBER_PATTERN
+from mapl_flow.replies import NUMBER_LIST
 from mapl_flow.rewards import Reward
 from mapl_flow.scopes import AGENT_KEY
 from mapl_flow.team import Team, by_name
@@ -16,6 +16,7 @@ from mapl_graphs.building import BEGIN, Question, TeamBuilder, Update, answers_o
 from mapl_graphs.options import check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState, task_in
+from mapl_graphs.tool_loop import is_runnable
 
 _SEGMENTER, _SCORER = "segmenter", "scorer"
 # What every run shares comes first, so that the engine reads it once.
@@ -47,6 +48,11 @@ def scma(
             f'Any other agents must be named "{_SEGMENTER}" and "{_SCORER}".'
         )
     (reasoner,) = others
+    if any(map(is_runnable, reasoner.tools)):
+        raise InputError(
+            f'The reasoner "{reasoner.name}" cannot run tools. Only its last reply is rated, so it would '
+            "learn to reason in the others."
+        )
     segmenter, scorer = (_in_role(role, named.get(role), reasoner) for role in (_SEGMENTER, _SCORER))
     warn_if_blind(reasoner)
     prompt = partial(Briefing().prompt, reasoner)
@@ -54,36 +60,45 @@ def scma(
     def reasoned(_: TeamState, reply: AIMessage) -> Update:
         text = str(reply.text)
         chain = chain_text(reply.additional_kwargs.get("reasoning_content"), text)
-        return {"outputs": {reasoner.name: text}, "chain": chain}
+        return {"outputs": {reasoner.name: text}, "chain": chain, "cuts": ""}
 
-    def in_form(agent: Agent, pattern: str, longest: str) -> dict[str, Any]:
-        return (
-            {NUMBER_PATTERN: pattern, "max_tokens": len(longest) + 1} if constrain and agent.is_local else {}
-        )
+    def in_form(agent: Agent, numbers: int, **form: int) -> dict[str, Any]:
+        longest = numbers * (len(str(form["most"])) + 1)
+        return {NUMBER_LIST: form, "max_tokens": longest} if constrain and agent.is_local else {}
 
     def segment(state: TeamState) -> Question | None:
         if len(parts := sentences(state["chain"])) < 2:
             return None
-        later = [f",{number}" for number in range(2, len(parts) + 1)]
-        pattern = "1" + "".join(f"(?:{one})?" for one in later)
-        return f"{_SEGMENT}\n\n{_numbered(parts)}", in_form(segmenter, pattern, "1" + "".join(later))
+        return f"{_SEGMENT}\n\n{_numbered(parts)}", in_form(segmenter, len(parts), most=len(parts))
 
     def score(state: TeamState) -> Question | None:
-        chunks = chunks_to_score(state["chain"], state["outputs"].get(_SEGMENTER))
+        chunks = chunks_to_score(state["chain"], state["cuts"])
         if not chunks or not state["chain"].strip():
             return None
-        pattern = f"[{LEAST}-{MOST}](?:,[{LEAST}-{MOST}]){{{len(chunks) - 1}}}"
         text = f"{_SCORE}\n\nProblem: {state['input']}\n\n{_numbered(chunks)}"
-        return text, in_form(scorer, pattern, ",".join("5" * len(chunks)))
+        return text, in_form(scorer, len(chunks), most=MOST, count=len(chunks))
 
     builder = TeamBuilder([reasoner, segmenter, scorer])
     builder.checks(prompt)
     builder.add_call(reasoner.name, reasoner, lambda s: (prompt(task_in(s), {}), {}), reasoned, after=[BEGIN])
-    builder.add_call(_SEGMENTER, segmenter, segment, after=[reasoner.name], may_fail=True)
-    builder.add_call(_SCORER, scorer, score, after=[_SEGMENTER], may_fail=True)
+    builder.add_call(
+        _SEGMENTER,
+        segmenter,
+        segment,
+        lambda _, reply: {"cuts": str(reply.text)},
+        after=[reasoner.name],
+        may_fail=(CallError,),
+    )
+    builder.add_call(_SCORER, scorer, score, lambda *_: {}, after=[_SEGMENTER], may_fail=(CallError,))
     layout = Roles(reasoner.name, _SEGMENTER, _SCORER, constrain)
     return builder.finish(
-        [_SCORER], answers_of([reasoner]), name=name, reward=reward, checkpointer=checkpointer, layout=layout
+        [_SCORER],
+        answers_of([reasoner]),
+        name=name,
+        reward=reward,
+        checkpointer=checkpointer,
+        layout=layout,
+        roles=[reasoner.name],
     )
 
 

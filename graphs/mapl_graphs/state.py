@@ -39,8 +39,9 @@ class TeamState(TeamInput, TeamOutput):
     layers: list[dict[str, str]]
     weights: dict[str, float]
     active: list[str]
-    # scma: the reasoner's whole text.
+    # scma: the reasoner's whole text, and the segmenter's reply.
     chain: str
+    cuts: str
 
 
 def task_in(state: TeamState) -> Task:

@@ -54,8 +54,8 @@ def _show(result: "RouterEvaluation") -> None:
     from mapl_flow.costs import dollars
 
     say(
-        f'The router "{result.router}" on {result.n:,} logged runs, which count as {result.effective_n:,.0f} '
-        f"of its own. Rewards are from {result.reward}.\n"
+        f'The router "{result.router}", not exploring, on {result.n:,} logged runs, which count as '
+        f"{result.effective_n:,.0f} of its own. Rewards are from {result.reward}.\n"
     )
     rows = {"as logged": result.logged} | {k.replace("_", " "): one for k, one in result.estimates.items()}
     gap = result.difference

@@ -23,8 +23,8 @@ def report(
         Option(metavar="V", help="A version to set beside base. Can be repeated. Default: latest."),
     ] = None,
     category: Annotated[
-        str, Option(metavar="NAME", help="Routing: the column of a task's kind.")
-    ] = "category",
+        str | None, Option(metavar="NAME", help="Routing: the column of a task's kind. Default: category.")
+    ] = None,
     page: Annotated[
         Path | None, Option(metavar="FILE", help="A reasoner's HTML page. Default: TEAM.report.html.")
     ] = None,

@@ -17,7 +17,7 @@ from mapl_flow.engine.work import Completion, Request
 from mapl_flow.errors import CallError
 from mapl_flow.records import Message, digest
 from mapl_flow.replies import (
-    NUMBER_PATTERN,
+    NUMBER_LIST,
     Reply,
     forced_tool,
     json_object,
@@ -69,7 +69,7 @@ class LocalCall:
                 f"{self._chat.context}. Shorten the task, or choose a model with a longer context."
             )
         self._engine = engine_for(model)
-        adapter, pattern = weights.adapter, settings.get(NUMBER_PATTERN)
+        adapter, form = weights.adapter, settings.get(NUMBER_LIST)
         self._request = Request(
             prompt,
             max_tokens=min(self._settings["max_tokens"], self._chat.context - len(prompt)),
@@ -79,7 +79,7 @@ class LocalCall:
             top_p=self._settings.get("top_p"),
             top_k=self._settings.get("top_k"),
             stop_when=self._has_stop_text if self._stops else None,
-            allowed=partial(self._chat.numbers.after, pattern) if pattern else None,
+            allowed=partial(self._chat.numbers.after, form) if form else None,
         )
 
     def result(self) -> Reply:

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mapl_flow.engine.loading import from_pretrained
-from mapl_flow.engine.patterns import NumberTokens
+from mapl_flow.engine.number_lists import NumberTokens
 from mapl_flow.engine.tool_text import with_tools_as_text
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError

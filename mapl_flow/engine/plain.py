@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mapl_flow.engine.lora import AdaptedModel, AgentWeights
-from mapl_flow.engine.patterns import restricted
+from mapl_flow.engine.number_lists import restricted
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.work import Example
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from mapl_flow.engine.patterns import restricted
+from mapl_flow.engine.number_lists import restricted
 from mapl_flow.engine.work import Completion, Request
 from mapl_flow.errors import CallError
 

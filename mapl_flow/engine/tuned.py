@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mapl_flow.engine.attention import ATTENTION, GroupCache, TreeLayout, attend, attention_dtype
 from mapl_flow.engine.lora import AdaptedModel, AgentWeights
+from mapl_flow.engine.number_lists import restricted
 from mapl_flow.engine.packing import Pack, pack
-from mapl_flow.engine.patterns import restricted
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.work import Example
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from mapl_flow.comparison import Comparison, score_teams
-from mapl_flow.errors import InputError
+from mapl_flow.errors import InputError, suggest
 from mapl_flow.evaluation import evaluation_runs
 from mapl_flow.layouts import Layers, Routing
 from mapl_flow.reasoners import in_three_roles, is_reasoner
@@ -38,13 +38,15 @@ def report(
     samples: int,
     seed: int,
     concurrency: int,
-    category: str,
+    category: str | None,
 ) -> Report:
     if not (isinstance(team._layout, Routing | Layers) or is_reasoner(team)):
         raise InputError(
             f'There are reports for the structures routing, mmoa, scma and single, and "{team.name}" has '
             "none of them. Score it with: mapl-flow eval"
         )
+    if category and not any(category in task.fields for task in tasks):
+        raise InputError(f'The tasks have no column "{category}". {suggest(category, tasks[0].fields)}')
     teams = {one._version_name: one for one in (team.with_version(name, store) for name in versions)}
     score = partial(
         score_teams, tasks=tasks, store=store, samples=samples, seed=seed, concurrency=concurrency
@@ -53,7 +55,10 @@ def report(
         return Report(score({"moa": _as_moa(list(teams.values())[-1], team._layout), **teams}))
     if isinstance(team._layout, Routing):
         result = score(teams)
-        return Report(result, {e.label: routing_row(teams[e.label], e.runs, category) for e in result.teams})
+        return Report(
+            result,
+            {e.label: routing_row(teams[e.label], e.runs, category or "category") for e in result.teams},
+        )
 
     def in_all_roles(roles: Team) -> Sequence[Run]:
         label = f"{roles._version_name} with a scorer"

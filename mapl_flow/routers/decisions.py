@@ -29,10 +29,16 @@ class Decision:
     cost: float | None = None
     version: str = ""
     thread: str | None = None
+    # Proposers that were left out of the options.
+    failed: frozenset[str] = frozenset()
 
     @property
     def index(self) -> int:
         return list(self.options).index(self.chosen)
+
+    @property
+    def explored(self) -> bool:
+        return sum(p > 0 for p in self.probabilities) > 1
 
     @property
     def has_proposals(self) -> bool:
@@ -69,6 +75,7 @@ def decision_in(run: Run, reward: float, name: str = ROUTER) -> Decision | None:
         sum(filter(None, costs)) if costs and None not in costs else None,
         run.version,
         run.thread,
+        frozenset(c.agent for c in before if (c.kind, c.status) == ("model", "failed")) - set(names),
     )
 
 
@@ -84,7 +91,8 @@ def logged_decisions(runs: Iterable[Run], source: str, name: str = ROUTER) -> tu
     lost: Counter[str] = Counter()
     for run in runs:
         if run.status != "ok":
-            lost["failed"] += 1
+            choice = choice_in(run, name)
+            lost[f"failed after choosing {choice.output}" if choice else "failed"] += 1
         elif not choice_in(run, name):
             lost["did not make exactly one such choice"] += 1
         elif (reward := reward_from(run, source)) is None:

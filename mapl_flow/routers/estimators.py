@@ -8,6 +8,7 @@ from scipy.special import stdtrit
 
 from mapl_flow.routers.decisions import Decision
 from mapl_flow.routers.ridge import Array
+from mapl_flow.units import units_of
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def estimates(
         "doubly_robust": robust,
         "difference": robust - rewards,
     }
-    units = np.unique([one.thread or one.task.id for one in decisions], return_inverse=True)[1]
+    units = np.unique(units_of([(one.thread, one.task) for one in decisions]), return_inverse=True)[1]
     return {name: _mean(own, units) for name, own in terms.items()}
 
 

@@ -16,6 +16,7 @@ from mapl_flow.routers.features import features_of, few_features
 from mapl_flow.routers.ridge import FOLDS, Array, fit_ridge, fold_of
 
 _SETTINGS, _WEIGHTS = "router.json", "weights.npy"
+_MOST_COUNTED = 100
 _READING = ("agents", "reads_proposals", "encoder")
 
 
@@ -62,7 +63,9 @@ class LearnedRouter:
         unexplained = np.array([one.reward for one in decisions]) - start @ features.T
         folds = np.array([fold_of(one.task) for one in decisions])
         few = few_features(len(self.agents), self.reads_proposals)
-        return replace(self, weights=start + fit_ridge(features, unexplained, folds, few))
+        # Or an agent that the logged router gave the easy tasks would look like the best one.
+        counts = np.array([min(1 / one.probabilities[one.index], _MOST_COUNTED) for one in decisions])
+        return replace(self, weights=start + fit_ridge(features, unexplained, folds, few, counts))
 
     def can_read(self, decision: Decision) -> bool:
         return decision.options.keys() <= set(self.agents) and decision.has_proposals >= self.reads_proposals

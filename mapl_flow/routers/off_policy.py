@@ -14,7 +14,7 @@ from mapl_flow.background import run_on_loop
 from mapl_flow.choices import among
 from mapl_flow.encoders import WORDS
 from mapl_flow.errors import InputError, accepts, describe
-from mapl_flow.layouts import ROUTER
+from mapl_flow.layouts import ROUTER, Routing
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import BASE, digest
 from mapl_flow.reward_sources import choose_source
@@ -81,17 +81,29 @@ def evaluate_router(
     `logged_by` keeps the runs of one version. `choice` is the name that a graph of your own gave `choose`.
     """
     opened, team = as_store(store), with_reward(team, None)
+    if logged_by == LATEST or (
+        logged_by and not any(opened.runs(team=team.name, version=logged_by, limit=1))
+    ):
+        logged_by = str(opened.version(team.name, logged_by) or BASE)
     filters: dict[str, Any] = {"team": team.name, "origin": ("live", "imported"), "version": logged_by}
     source = choose_source(list(opened.runs(**filters, calls=False)), reward_source)
     decided, lost = logged_decisions(opened.runs(**filters), source, choice)
     decisions = [decision for _, decision in decided]
     agents = tuple(dict.fromkeys(name for one in decisions for name in one.options))
+    if isinstance(team._layout, Routing):
+        agents = team._layout.candidates
+        decisions = [
+            one for one in decisions if {*one.options, *one.failed} >= set(agents) >= one.options.keys()
+        ]
     target = _target(team, router, agents, opened) if decisions else None
     if target and (learned := target.learned):
         decisions = [one for one in decisions if learned.can_read(one)]
-        lost["are not of the agents or proposals that this router reads"] = len(decided) - len(decisions)
+    lost["chose among other agents or had no proposals"] = len(decided) - len(decisions)
     if not (target and decisions):
-        found = f" Of its runs, {counts_of(lost)}." if +lost else " It has no live run at all."
+        of = f" of {logged_by}" if logged_by else ""
+        found = (
+            f" Of its runs, {counts_of(lost)}." if +lost else f" It has no live run{of}: use mapl-flow run."
+        )
         raise InputError(
             f'Team "{team.name}" has no run with a reward and the probabilities of a choice named "{choice}".'
             f'{found} The structure "routing" logs them, as does choose(options, probabilities, name=...).'
@@ -130,7 +142,7 @@ def evaluate_router(
 
 def _target(team: Team, router: Any, agents: Sequence[str], store: Store) -> _Target:
     if isinstance(router, str) and router in agents:
-        return _Target(router, lambda one: among(list(one.options), agents, {router: 1}))
+        return _Target(router, lambda one: _of_options(one, agents, {router: 1}))
     if router == UNIFORM:
         return _Target(UNIFORM, lambda one: [1 / len(one.options)] * len(one.options))
     if callable(router) or is_target(router):
@@ -166,11 +178,15 @@ def _of_function(function: Any, agents: Sequence[str]) -> _Target:
             raise InputError(
                 f"The router failed on the task {one.task.input!r:.60}: {describe(error)}"
             ) from error
-        return among(
-            list(one.options), list(one.options) if len(one.options) == len(agents) else agents, given
-        )
+        return _of_options(one, agents, given)
 
     return _Target(getattr(function, "__name__", ROUTER), route)
+
+
+def _of_options(one: Decision, agents: Sequence[str], given: Any) -> list[float]:
+    """A failed proposer's probability is shared out. Naming one that was not offered is an error."""
+    offered = [name for name in agents if name in (*one.options, *one.failed)] if one.failed else one.options
+    return among(list(one.options), list(offered), given)
 
 
 def _check_overlap(name: str, decisions: Sequence[Decision], chances: Sequence[Array]) -> float:

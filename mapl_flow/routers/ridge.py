@@ -17,33 +17,34 @@ def fold_of(task: Task) -> int:
     return derive_seed("fold", task.input) % FOLDS
 
 
-def fit_ridge(features: Array, targets: Array, folds: NDArray[np.int64], few: int) -> Array:
+def fit_ridge(features: Array, targets: Array, folds: NDArray[np.int64], few: int, counts: Array) -> Array:
     """Weights of shape (FOLDS + 1, features), the first feature being 1. Row f leaves fold f out.
 
-    The last row is fitted to all. `targets` has a row for each too. The `few` features that come first are
-    fitted on their own, or the penalty that thousands of others need would erase them. The others fit what
-    is left, with the penalty that predicts the left-out folds best.
+    The last row is fitted to all. `targets` has a row for each too, and `counts` says how much an example
+    weighs. The `few` features that come first are fitted on their own, or the penalty that thousands of
+    others need would erase them. The others fit what is left, with the penalty that predicts the left-out
+    folds best.
     """
     paths, errors = [], np.zeros(len(_PENALTIES_OF_MANY))
     for fold, own in enumerate(targets):
         seen = folds != fold
-        paths.append(_two_stages(features[seen], own[seen], few))
-        errors += ((features[~seen] @ paths[-1] - own[~seen, None]) ** 2).sum(axis=0)
+        paths.append(_two_stages(features[seen], own[seen], few, counts[seen]))
+        errors += counts[~seen] @ (features[~seen] @ paths[-1] - own[~seen, None]) ** 2
     best = len(errors) - 1 - errors[::-1].argmin()
     return np.stack([path[:, best] for path in paths])
 
 
-def _two_stages(features: Array, targets: Array, few: int) -> Array:
+def _two_stages(features: Array, targets: Array, few: int, counts: Array) -> Array:
     weights = np.zeros((features.shape[1], len(_PENALTIES_OF_MANY)))
     if not len(targets):
         return weights
-    means = features.mean(axis=0)
-    centred, rest = features - means, targets - targets.mean()
+    means, mean = counts @ features / counts.sum(), counts @ targets / counts.sum()
+    scale = np.sqrt(counts / counts.mean())
+    centred, rest = (features - means) * scale[:, None], (targets - mean) * scale
     weights[:few] = _ridge(centred[:, :few], rest, _PENALTY_OF_FEW)
-    if few < len(weights):
-        rest = rest - centred[:, :few] @ weights[:few, 0]
-        weights[few:] = _ridge(centred[:, few:], rest, _PENALTIES_OF_MANY)
-    weights[0] = targets.mean() - means[1:] @ weights[1:]
+    rest = rest - centred[:, :few] @ weights[:few, 0]
+    weights[few:] = _ridge(centred[:, few:], rest, _PENALTIES_OF_MANY)
+    weights[0] = mean - means[1:] @ weights[1:]
     return weights
 
 

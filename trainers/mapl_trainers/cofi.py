@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from mapl_flow.counterfactual.ablations import EMPTY, speakers
+from mapl_flow.counterfactual.ablations import EMPTY
 from mapl_flow.counterfactual.crediting import baseline_of
 from mapl_flow.errors import InputError
 from mapl_flow.layouts import Routing
@@ -19,15 +19,13 @@ from mapl_flow.team import Team
 from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.examples import trainable_agents
-from mapl_trainers.groups import by_task
+from mapl_trainers.groups import by_task, group_runs
 from mapl_trainers.left_out import Credits, LeftOut
 from mapl_trainers.loop import STEPS, Learners, Metrics, Step, run_loop
-from mapl_trainers.policy_gradient import adapters_of, centred, reported, sampled_by_start
+from mapl_trainers.policy_gradient import NO_CREDIT, adapters_of, centred, reported, sampled_by_start
 from mapl_trainers.routed import RoutedTraining, RoutingSettings
 
 logger = logging.getLogger(__name__)
-
-_NO_CREDIT = "No agent's credit was above or below that of the task's other runs, or 0 if it had none."
 
 
 class CoFi(RoutingSettings):
@@ -81,7 +79,10 @@ class CoFi(RoutingSettings):
             team = training.team._with_adapters(runs[0].version, adapters_of(learners))
             credits, metrics = _credits(team, runs, learners, replays)
             return reported(
-                self.step_on_episodes(learners, centred(runs, credits), fresh=True), runs, metrics
+                self.step_on_episodes(learners, centred(runs, credits), fresh=True),
+                runs,
+                metrics,
+                by_credit=bool(replays),
             )
 
         return run_loop(training, self, tasks, self.steps or STEPS, make_step)
@@ -118,7 +119,9 @@ class CoFi(RoutingSettings):
             step = self.step_on_episodes(learners, centred(whole, known), fresh=False)
             if not any(run.reward is not None for run in whole):
                 return reported(step, whole)
-            return replace(step, metrics=metrics, idle=_NO_CREDIT)
+            return replace(
+                step, metrics=metrics, idle=NO_CREDIT if replays else group_runs(whole)[1].explain()
+            )
 
         return run_loop(training, self, groups, self.steps_for_logs(len(groups)), make_step)
 
@@ -131,7 +134,7 @@ def _credits(
     metrics: dict[str, float] = {"calls": sum(call.kind == "model" for run in runs for call in run.calls)}
     if not replays:
         repeated = [run for group in by_task(rewarded) if len(group) > 1 for run in group]
-        return {r.id: {a: r.reward or 0.0 for a in speakers(r) if a in learners} for r in repeated}, metrics
+        return {r.id: dict.fromkeys(learners, r.reward or 0.0) for r in repeated}, metrics
     before = replays.calls
     credits = replays.credits(team, rewarded, list(learners))
     for agent in learners:

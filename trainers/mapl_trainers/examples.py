@@ -1,13 +1,11 @@
 """From a run's calls to the tokens that an agent trains on."""
 
-from collections.abc import Sequence
-
 from mapl_flow.agent import Agent
 from mapl_flow.engine import chat_format
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.records import Call, Message, Run
-from mapl_flow.replies import NUMBER_PATTERN
+from mapl_flow.replies import NUMBER_LIST
 from mapl_flow.team import Team
 
 
@@ -32,8 +30,8 @@ def to_example(call: Call, agent: Agent, temperature: float = 1.0) -> Example:
     """
     if call.model == agent.model and call.prompt_ids and call.completion_ids:
         ids, allowed = call.completion_ids, []
-        if pattern := call.settings.get(NUMBER_PATTERN):
-            allowed = [chat_format(agent.model).numbers.after(pattern, ids[:i]) for i in range(len(ids))]
+        if form := call.settings.get(NUMBER_LIST):
+            allowed = [chat_format(agent.model).numbers.after(form, ids[:i]) for i in range(len(ids))]
         return Example(call.prompt_ids, ids, temperature, tuple(allowed))
     answer: Message = {"role": "assistant", "content": call.output}
     if call.tool_calls:
@@ -61,9 +59,3 @@ def sampled_by(call: Call, agent: Agent) -> bool:
         and call.settings.get("top_p", 1) == 1
         and not call.settings.get("top_k")
     )
-
-
-def is_on_policy(run: Run, agents: Sequence[Agent]) -> bool:
-    """Whether a policy gradient may use a logged run."""
-    calls = [(call, agent) for agent in agents for call in own_calls(run, agent)]
-    return bool(calls) and all(sampled_by(call, agent) for call, agent in calls)

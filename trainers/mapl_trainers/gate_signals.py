@@ -1,6 +1,7 @@
 """Which runs can train a gate, and by what: a score for each answer, or the team's reward."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -22,7 +23,7 @@ from mapl_trainers.groups import content_order
 
 logger = logging.getLogger(__name__)
 
-_FEWEST = 20
+FEWEST = 20
 
 Scores = list[dict[str, float]]
 
@@ -34,6 +35,14 @@ class Signal:
     runs: Sequence[Run]
     lessons: Lessons
     by_scores: bool
+
+
+def check_skips(layout: Layers) -> None:
+    if layout.count < 3 or layout.active == len(layout.proposers):
+        raise InputError(
+            "The gate skips no agent here, so the team's reward cannot train it. Add --score-answers, "
+            'or give the team 3 or more "layers" and fewer "active" agents.'
+        )
 
 
 def read_signal(
@@ -52,16 +61,14 @@ def read_signal(
     rated = sum(len({f.agent for f in run.feedback if f.value is not None} - {None}) > 1 for run in ended)
     by_scores = bool(scorer) or rated >= max(sum(run.reward is not None for run in ended), 1)
     source = "" if scorer else choose_source(ended, source, of_agents=by_scores)
-    if not by_scores and (layout.count < 3 or layout.active == len(layout.proposers)):
-        raise InputError(
-            "The gate skips no agent here, so the team's reward cannot train it. Add --score-answers, "
-            'or give the team 3 or more "layers" and fewer "active" agents.'
-        )
+    if not by_scores:
+        check_skips(layout)
 
+    errors: Counter[str] = Counter()
     rows: list[tuple[Run, Lessons]] = []
     with training.progress("Reading runs", len(ended)) as bar:
         for run, scores in _scored(
-            training._with_calls(ended), layout, source if by_scores else None, scorer
+            training._with_calls(ended), layout, source if by_scores else None, scorer, errors
         ):
             bar.advance()
             rewarded = reward_from(run, source) is not None and explored_draws(run, layout)
@@ -70,11 +77,13 @@ def read_signal(
     lack = (
         "scores for two answers of a layer" if by_scores else "a reward, or draws in which the gate explored"
     )
-    if len(rows) < _FEWEST:
+    if errors:
+        lack += f" (the reward failed: {errors.most_common(1)[0][0]})"
+    if len(rows) < FEWEST:
         raise InputError(
-            f'Team "{training.team.name}" has {len(rows)} runs that can train a gate, which needs {_FEWEST}.'
+            f'Team "{training.team.name}" has {len(rows)} runs that can train a gate, which needs {FEWEST}.'
             f" Of the others, {len(logged) - len(ended)} failed and {len(ended) - len(rows)} lack {lack}. "
-            'Record more, with the option "explore: true" if it has a gate already, or give --tasks here.'
+            'Get more with mapl-flow run or --tasks, and the option "explore: true" if it has a gate already.'
         )
     if len(rows) < len(ended):
         logger.warning(
@@ -82,18 +91,25 @@ def read_signal(
         )
     rows.sort(key=lambda row: content_order(row[0]))
     runs, lessons = [run for run, _ in rows], Lessons.joined([lesson for _, lesson in rows])
+    if by_scores and not (lessons.scores.unsqueeze(-1) > lessons.scores.unsqueeze(-2)).any():
+        raise InputError(
+            f"In all {len(runs)} runs the answers of each layer tie, so there is nothing to learn from. "
+            "Use a reward that tells them apart."
+        )
     return Signal(runs, lessons if by_scores else _with_advantages(lessons, runs, source), by_scores)
 
 
 def _scored(
-    runs: Iterable[Run], layout: Layers, source: str | None, scorer: Reward | None
+    runs: Iterable[Run], layout: Layers, source: str | None, scorer: Reward | None, errors: Counter[str]
 ) -> Iterator[tuple[Run, Scores]]:
     def scored(run: Run) -> tuple[Run, Scores]:
         @cache
         def as_the_teams(text: str) -> float | None:
             assert scorer
             outputs = {**run.outputs, layout.aggregator: text}
-            return score(scorer, replace(run, output=text, outputs=outputs, feedback=())).value
+            given = score(scorer, replace(run, output=text, outputs=outputs, feedback=()))
+            errors.update(filter(None, [given.error]))
+            return given.value
 
         def of_answer(_: Run, agent: str, text: str) -> float | None:
             return as_the_teams(text) if scorer else reward_from(run, source or "", agent)
@@ -115,7 +131,7 @@ def _with_advantages(lessons: Lessons, runs: Sequence[Run], source: str) -> Less
         )
     features = np.column_stack([np.ones(len(runs)), lessons.tasks.numpy()])
     folds = np.array([fold_of(run.task) for run in runs])
-    weights = fit_ridge(features, np.tile(rewards, (FOLDS + 1, 1)), folds, 1)
+    weights = fit_ridge(features, np.tile(rewards, (FOLDS + 1, 1)), folds, 1, np.ones(len(runs)))
     return replace(
         lessons, advantages=torch.tensor(rewards - (features * weights[folds]).sum(axis=1)).float()
     )

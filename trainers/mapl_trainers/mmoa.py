@@ -11,14 +11,15 @@ from torch import Tensor
 
 from mapl_flow.encoders import SENTENCES, encoder_for
 from mapl_flow.engine.gates import Gate
-from mapl_flow.errors import InputError
+from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.layouts import GATE, Layers
 from mapl_flow.records import Run, Task, derive_seed
 from mapl_flow.trainer import COLLECTED, Training
+from mapl_flow.units import units_of
 from mapl_flow.versions import Artifact
 from mapl_trainers import gate_losses
 from mapl_trainers.gate_lessons import Lessons
-from mapl_trainers.gate_signals import read_signal
+from mapl_trainers.gate_signals import FEWEST, check_skips, read_signal
 from mapl_trainers.loop import Metrics, Schedule, Step, optimize, shuffled
 from mapl_trainers.optimized import Optimized
 
@@ -40,8 +41,8 @@ class MMoA(Schedule):
     """AdamW's learning rate."""
     checkpoint_every: int = Field(default=100, ge=1)
     """Steps between checkpoints. One is also written when a training is stopped."""
-    gate: Literal["lstm", "linear"] = "lstm"
-    """linear is the ablation with no memory of earlier layers."""
+    gate: Literal["lstm", "linear"] | None = None
+    """lstm, or linear, the ablation with no memory. By default the starting version's, or lstm."""
     encoder: str | None = None
     """How the gate reads texts. A local/ sentence encoder, or words, which needs no download.
     By default the starting version's, or all-MiniLM-L6-v2.
@@ -63,7 +64,11 @@ class MMoA(Schedule):
         if self.score_answers:
             training.require_reward()
         gate, is_new = self._first_gate(training, layout)
-        runs = training.logged_runs() if training.tasks is None else self._collect(training, training.tasks)
+        runs = (
+            training.logged_runs()
+            if training.tasks is None
+            else self._collect(training, training.tasks, layout)
+        )
         scorer = training.team.reward if self.score_answers else None
         signal = read_signal(training, runs, gate, layout, self.reward_source, scorer)
         if is_new:
@@ -90,6 +95,10 @@ class MMoA(Schedule):
         optimized = Optimized(GATE, None, [*gate.parameters(), *best.state()], self.learning_rate)
         optimize(training, self, [optimized], rows, steps, make_step)
         check(steps)
+        if not best.step and is_new:
+            raise MaplFlowError(
+                "No step beat uniform weights on held-out tasks, so there is no version. Record more runs."
+            )
         if not best.step:
             logger.warning(
                 "No step did better on held-out tasks, so the gate is as it was. Record more runs."
@@ -119,17 +128,29 @@ class MMoA(Schedule):
 
     def _first_gate(self, training: Training, layout: Layers) -> tuple[Gate, bool]:
         """The starting version's, if it is of the same kind, and whether it is new."""
-        parent, memory = training.team._learned, self.gate == "lstm"
+        parent = training.team._learned
+        memory = self.gate == "lstm" if self.gate else not isinstance(parent, Gate) or parent.memory
         encoder = encoder_for(self.encoder or (parent.encoder if parent else SENTENCES))
         if isinstance(parent, Gate) and (parent.encoder, parent.memory) == (encoder.name, memory):
             return copy.deepcopy(parent), False
+        if parent:
+            logger.warning(
+                "The gate of %s is of another kind or encoder, so a new one is trained.",
+                training.team.version,
+            )
         with torch.random.fork_rng([]):
             torch.manual_seed(derive_seed(self.seed, GATE))
             return Gate(layout.proposers, encoder.name, encoder.width, memory=memory), True
 
-    def _collect(self, training: Training, tasks: Sequence[Task]) -> list[Run]:
+    def _collect(self, training: Training, tasks: Sequence[Task], layout: Layers) -> list[Run]:
         """A resumed training runs only the tasks that it has not."""
         training.require_reward()
+        if not self.score_answers:
+            check_skips(layout)
+        if len(tasks) * self.samples < FEWEST or len({task.input for task in tasks}) < 2:
+            raise InputError(
+                f"A gate needs {FEWEST} runs, of two or more tasks. Give more tasks, or raise --samples."
+            )
         (training.folder / COLLECTED).touch()
         done = {run.task.id for run in training.store.runs(training=training.id, status="ok", calls=False)}
         if left := [task for task in tasks if task.id not in done]:
@@ -138,13 +159,14 @@ class MMoA(Schedule):
         return list(training.store.runs(training=training.id, calls=False))
 
     def _split(self, runs: Sequence[Run]) -> tuple[list[int], list[int]]:
-        units = shuffled(sorted({run.thread or run.input for run in runs}, key=str), self.seed, "held out")
+        of_runs = units_of([(run.thread, run.task) for run in runs])
+        units = shuffled(sorted(set(of_runs)), self.seed, "held out")
         if len(units) < 2:
             raise InputError(
                 "All runs are of one task or thread, and a gate is checked on others. Record more."
             )
         kept_apart = set(units[: min(max(len(units) // 5, 1), _MOST_HELD_OUT)])
-        apart = [(run.thread or run.input) in kept_apart for run in runs]
+        apart = [unit in kept_apart for unit in of_runs]
         return [i for i, one in enumerate(apart) if not one], [i for i, one in enumerate(apart) if one]
 
 

@@ -15,11 +15,16 @@ from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Task, derive_seed
 from mapl_flow.team import Team
 from mapl_flow.trainer import Training
-from mapl_trainers.examples import is_on_policy, own_calls, to_example, trainable_agents
+from mapl_trainers.examples import own_calls, sampled_by, to_example, trainable_agents
 from mapl_trainers.groups import Group, by_task, group_runs
 from mapl_trainers.learner import Learner
 from mapl_trainers.loop import Learners, LoopSettings, Metrics, NotFinite, Step
 from mapl_trainers.losses import clipped_policy_loss, group_advantages, kl_penalty
+
+NO_CREDIT = (
+    "The runs were rewarded, but no agent that can learn made a difference to that. "
+    "See what each adds with: mapl-flow credit"
+)
 
 
 @dataclass(frozen=True)
@@ -148,12 +153,15 @@ class GroupRelative(OnPolicy):
         return self.step_on_episodes(learners, episodes, fresh=fresh)
 
 
-def reported(step: Step, runs: Sequence[Run], more: Metrics | None = None) -> Step:
+def reported(
+    step: Step, runs: Sequence[Run], more: Metrics | None = None, *, by_credit: bool = False
+) -> Step:
     """With the metrics of the fresh runs that it was made from, and why it may have nothing to learn."""
     counts = group_runs(runs)[1]
     lost = {"failed": counts.failed, "unrewarded": counts.unrewarded, "tied": counts.tied}
     metrics = {**mean_scores(runs), **lost, **(more or {})}
-    return replace(step, metrics=metrics, idle=counts.explain(), broken="reward" not in metrics)
+    idle = NO_CREDIT if by_credit and (counts.usable or counts.alone) else counts.explain()
+    return replace(step, metrics=metrics, idle=idle, broken="reward" not in metrics)
 
 
 def centred(runs: Sequence[Run], credits: Mapping[str, Mapping[str, float]]) -> list[Episode]:
@@ -181,13 +189,20 @@ def sampled_by_start(
     start = training.team._version_name
     ended = [run for run in logged if run.status == "ok"]
     current = [run for run in ended if run.version == start]
-    fit = {run.id for run in training._with_calls(current) if is_on_policy(run, agents)}
+    fit, silent = set(), 0
+    for run in training._with_calls(current):
+        calls = [(call, agent) for agent in agents for call in own_calls(run, agent)]
+        silent += not calls
+        if calls and all(sampled_by(call, agent) for call, agent in calls):
+            fit.add(run.id)
     others = (
-        f"A policy gradient cannot use {len(ended) - len(fit)} of {len(logged)} runs: "
-        f"{len(ended) - len(current)} are not of the version {start}, and {len(current) - len(fit)} were "
-        "sampled by another model, at temperature 0, or with top-p or top-k. madpo can."
+        f"A policy gradient cannot use {len(ended) - len(fit) - silent} of {len(logged)} runs: "
+        f"{len(ended) - len(current)} are not of the version {start}, and {len(current) - len(fit) - silent} "
+        "were sampled by another model, at temperature 0, or with top-p or top-k. madpo can."
     )
-    return [run for run in logged if run.status != "ok" or run.id in fit], others * (len(fit) < len(ended))
+    return [run for run in logged if run.status != "ok" or run.id in fit], others * (
+        len(fit) + silent < len(ended)
+    )
 
 
 def adapters_of(learners: Learners) -> dict[str, AgentWeights]:

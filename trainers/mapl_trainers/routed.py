@@ -22,7 +22,7 @@ from mapl_trainers.groups import by_task
 from mapl_trainers.loop import STEPS, Learners, Step, batch_at, run_loop
 from mapl_trainers.policy_gradient import Episode, OnPolicy, centred, reported, sampled_by_start
 from mapl_trainers.router_fitting import (
-    check_can_compare,
+    check_prices,
     decisions_to_learn,
     held_out_brier,
     with_handicaps,
@@ -84,7 +84,11 @@ class RoutedTraining:
             )
         proposers = (training.team.agents[name] for name in layout.candidates)
         self._agents: list[Agent] = [one for one in proposers if one.trainable and not settings.router_only]
-        parent = training.team._learned
+        version, parent = training.team.version, training.team._learned
+        if version and version.config.get("cost_weight") and not settings.cost_weight:
+            logger.warning(
+                "%s was trained with --cost-weight. Without it, the new router ignores cost.", version
+            )
         encoder = settings.encoder or (parent.encoder if parent else SENTENCES)
         self._blank = self._start = LearnedRouter(layout.candidates, layout.propose, encoder)
         if isinstance(parent, LearnedRouter) and parent.reads_as(self._blank):
@@ -108,7 +112,9 @@ class RoutedTraining:
             measures = self._measures(decided)
             if not learners and decided:
                 step = replace(step, updates=[lambda: {"loss": measures["brier"]}])
-            return replace(reported(step, runs, measures), runs=[*warm, *(run for run, _ in decided)])
+            return replace(
+                reported(step, runs, measures, by_credit=True), runs=[*warm, *(run for run, _ in decided)]
+            )
 
         adapters = run_loop(training, settings, tasks, steps, make_step, agents=self._agents)
         decisions = self._decisions()[-_WINDOW:]
@@ -119,7 +125,6 @@ class RoutedTraining:
         training, settings = self._training, self._settings
         decided = decisions_to_learn(training, self._blank, settings.reward_source)
         decisions = [decision for _, decision in decided]
-        check_can_compare(decisions)
         with training.progress("Reading decisions", len(decisions)) as bar:
             router = self._blank.fitted(decisions, bar.advance)
         artifacts, brier = self._saved(router, decisions), held_out_brier(router, decisions)
@@ -162,6 +167,8 @@ class RoutedTraining:
         runs = settings.sample(self._training, learners, tasks, number, team=team)
         decided = decided_in(runs)
         self._decisions().extend(decision for _, decision in decided)
+        if settings.cost_weight:
+            check_prices(self._decisions())
         return router, runs, decided
 
     def _episodes(self, decided: Decided, router: LearnedRouter, unseen: bool) -> list[Episode]:
@@ -189,6 +196,11 @@ class RoutedTraining:
         return routing_measures([decision for _, decision in decided], best, settings.category)
 
     def _saved(self, router: LearnedRouter, decisions: Sequence[Decision]) -> dict[str, Artifact]:
+        if len({one.reward for one in decisions}) < 2:
+            problem = f"All {len(decisions)} runs have the reward {decisions[0].reward:g}."
+            if not (self._settings.cost_weight or self._agents):
+                raise InputError(f"{problem} Use a reward that tells their answers apart.")
+            logger.warning("%s", problem)
         folder = self._training._artifact_folder(ROUTER)
         with_handicaps(router, decisions, self._settings.cost_weight).save(folder)
         return {folder.name: Artifact(ROUTER, folder)}

@@ -16,6 +16,7 @@ from mapl_trainers.groups import content_order
 logger = logging.getLogger(__name__)
 
 _FEWEST = 10
+_UNEXPLORED = 'had no chance of another choice (give the team the option "explore", such as 0.1)'
 
 
 def decisions_to_learn(training: Training, router: LearnedRouter, source: str | None) -> Decided:
@@ -24,42 +25,38 @@ def decisions_to_learn(training: Training, router: LearnedRouter, source: str | 
     decided = [
         (run, one if router.reads_proposals else replace(one, options=dict.fromkeys(one.options)))
         for run, one in found
-        if router.can_read(one)
+        if router.can_read(one) and one.explored
     ]
-    lost["chose among other agents or had no proposals"] = len(found) - len(decided)
+    # What one agent scored where no other could be chosen says more of those tasks than of the agent.
+    lost[_UNEXPLORED] = sum(not one.explored for _, one in found)
+    lost["chose among other agents or had no proposals"] = len(found) - len(decided) - lost[_UNEXPLORED]
     lost, reasons = +lost, counts_of(lost)
     if len(decided) < _FEWEST:
         raise InputError(
-            f'Team "{training.team.name}" has {counted(len(decided), "logged run")} with a choice and a '
-            f"reward, and a router needs {_FEWEST}.{f' Of the others, {reasons}.' * bool(lost)} "
+            f'Team "{training.team.name}" has {counted(len(decided), "logged run")} with a random choice '
+            f"and a reward, and a router needs {_FEWEST}.{f' Of the others, {reasons}.' * bool(lost)} "
             "Record some with: mapl-flow run TEAM --tasks FILE, or give --tasks here."
         )
     if lost:
-        logger.warning("The router learns from %d runs. Of the others, %s.", len(decided), reasons)
+        unseen = " A failure does not count against an agent." * ("after choosing" in reasons)
+        logger.warning("The router learns from %d runs. Of the others, %s.%s", len(decided), reasons, unseen)
     return sorted(decided, key=lambda pair: content_order(pair[0]))
 
 
-def check_can_compare(decisions: Sequence[Decision]) -> None:
-    if len({one.chosen for one in decisions}) < 2:
+def check_prices(decisions: Sequence[Decision]) -> None:
+    if unknown := sorted({one.chosen for one in decisions} - mean_costs(decisions).keys()):
         raise InputError(
-            f'The router always chose "{decisions[0].chosen}", so the runs say nothing of the other agents. '
-            'Give the team the option "explore", such as 0.1, and record more runs.'
+            f"--cost-weight needs each agent's price, and no run has one for {', '.join(unknown)}. "
+            "Give such an agent input_cost_per_token and output_cost_per_token, and record more runs."
         )
-    if len({one.reward for one in decisions}) < 2:
-        logger.warning("Every run has the reward %g, so no agent looks better.", decisions[0].reward)
 
 
 def with_handicaps(router: LearnedRouter, decisions: Sequence[Decision], cost_weight: float) -> LearnedRouter:
     """For its mean cost. An agent that was never chosen is given one that keeps it from being chosen."""
     handicaps, tried = {}, {one.chosen for one in decisions}
     if cost_weight:
-        costs = mean_costs(decisions)
-        if unknown := sorted(tried - costs.keys()):
-            raise InputError(
-                f"--cost-weight needs each agent's price, and no run has one for {', '.join(unknown)}. "
-                "Give such an agent input_cost_per_token and output_cost_per_token, and record more runs."
-            )
-        handicaps = {name: cost_weight * cost for name, cost in costs.items()}
+        check_prices(decisions)
+        handicaps = {name: cost_weight * cost for name, cost in mean_costs(decisions).items()}
     if untried := [name for name in router.agents if name not in tried]:
         logger.warning(
             'No rewarded run chose %s, so the router will not. The option "explore" tries every agent.',

@@ -69,7 +69,7 @@ class SCMA(GroupRelative):
         agents = [agent for agent in team.agents.values() if agent.trainable]
         self.check_can_sample(training, agents)
         roles, count_tokens = team._layout, chat_format(reasoner.model).count_tokens
-        watch = _Watch()
+        watch = _Watch(learns=isinstance(roles, Roles) and team.agents[roles.scorer].trainable)
 
         def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
             runs = self.sample(training, learners, tasks, number, team=team)
@@ -80,9 +80,12 @@ class SCMA(GroupRelative):
                 run: waste(list(map(count_tokens, c.chunks)), c.importance) for run, c in chains.items()
             }
             groups = [self._group(own, wastes or lengths) for own in by_task(rewarded)]
-            step = self.step_on_groups(learners, [g for g in groups if len(set(g.rewards)) > 1], fresh=True)
+            untied = [group for group in groups if len(set(group.rewards)) > 1]
+            step = self.step_on_groups(learners, untied, fresh=True)
             watch.correct |= any((run.reward or 0) >= self.correct_at for run in rewarded)
             metrics = {"tokens": fmean(lengths.values())} if lengths else {}
+            metrics["tied"] = sum(len(g.runs) for g in groups if len(g.runs) > 1 and len(set(g.rewards)) == 1)
+            watch.warn_of_form(_LATEST_RATINGS)
             return reported(step, runs, {**metrics, **watch.rated(list(chains.values()), number)})
 
         artifacts = run_loop(training, self, training.tasks, self.steps or STEPS, make_step, agents=agents)
@@ -90,7 +93,7 @@ class SCMA(GroupRelative):
             logger.warning(
                 "No run's reward reached %g, so length never counted. See --correct-at.", self.correct_at
             )
-        watch.warn_of_form()
+        watch.warn_of_form(1)
         training._structure = "single"
         return {reasoner.name: artifacts[reasoner.name]}
 
@@ -103,9 +106,11 @@ class SCMA(GroupRelative):
 class _Watch:
     """The reward pays the scorer for rating everything 5, after which there is no penalty."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, learns: bool) -> None:
         self.correct = self._warned = False
+        self._advice = "--frozen-scorer, or " * learns + "a stronger model as the scorer"
         self._ratings: list[int] = []
+        self._unusable: set[str] = set()
         self._usable: dict[str, list[bool]] = {"segmenter": [], "scorer": []}
 
     def rated(self, chains: Sequence[Chain], step: int) -> Metrics:
@@ -124,17 +129,18 @@ class _Watch:
                 self._warned = True
                 effect = "there is next to no penalty" if rating == MOST else "the penalty is a flat one"
                 logger.warning(
-                    "The scorer has collapsed at step %d: %d of its last %d ratings are %d, so %s. Try "
-                    "--frozen-scorer, or a stronger model as the scorer.",
-                    *(step, count, len(self._ratings), rating, effect),
+                    "The scorer has collapsed at step %d: %d of its last %d ratings are %d, so %s. Try %s.",
+                    *(step, count, len(self._ratings), rating, effect, self._advice),
                 )
         return metrics
 
-    def warn_of_form(self) -> None:
+    def warn_of_form(self, least: int) -> None:
+        """Once for each role, when it has given at least this many replies."""
         for role, own in self._usable.items():
-            if own and fmean(own) < 0.5:
+            if len(own) >= least and fmean(own) < 0.5 and role not in self._unusable:
+                self._unusable.add(role)
                 logger.warning(
-                    "Only %d of the %s's %d replies were usable, so the penalty was mostly a flat one. Use a "
-                    'stronger model, or a local one with "constrain: true".',
+                    "Only %d of the %s's %d replies were usable, so the penalty is mostly a flat one. If its "
+                    'calls did not fail, use a stronger model, or a local one with "constrain: true".',
                     *(sum(own), role, len(own)),
                 )
