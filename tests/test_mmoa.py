@@ -98,10 +98,13 @@ def test_with_all_agents_active_and_no_gate_it_is_moa(provider):
     assert asked[0] == asked[1]
 
 
-def test_a_proposer_that_fails_is_left_out_of_the_draws_and_the_prompts(provider, store, caplog):
+@pytest.mark.parametrize("status", [500, 408])
+def test_a_proposer_that_fails_or_times_out_is_left_out_of_the_draws_and_the_prompts(
+    provider, caplog, status
+):
     team = panel(provider, "abcd", layers=4, reward=lambda *_: 1)
     others = provider.answer
-    provider.answer = lambda request: error(500) if speaker(request) == "b" else others(request)
+    provider.answer = lambda request: error(status) if speaker(request) == "b" else others(request)
     (run,) = evaluate(team, ["x"], progress=False).runs
     for call in draws(run):
         assert (call.settings["options"], call.settings["probability"]) == (list("acd"), pytest.approx(1 / 3))

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mapl_flow import Agent, InputError, Task, Team, evaluate, record, train
+from mapl_flow import Agent, InputError, Task, Team, evaluate, read_tasks, record, train
 from mapl_flow.chains import Chain, chain_in, chunks_from, importance_from, sentences
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.number_lists import NumberTokens
@@ -252,6 +252,16 @@ def test_a_trained_scorer_is_reported_beside_a_frozen_one(cli, model):
         r"importance/frozen +\d\.\d+ +\d\.\d+\n", out
     )
     assert "v1, with its own scorer" in Path("team.report.html").read_text()
+
+
+def test_it_trains_on_gsm8ks_file_and_is_evaluated_on_math500s(model, shared_data):
+    """No answer of this model is right, so all count as correct, and only their length differs."""
+    team = single([reasoner(model, max_tokens=6)], reward="math")
+    problems = read_tasks(shared_data / "gsm8k" / "train.jsonl", limit=2)
+    version = train("scma", team, tasks=problems, steps=1, correct_at=0, progress=False)
+    unseen = read_tasks(shared_data / "math500" / "test.jsonl", limit=2)
+    result = evaluate(team, unseen, version=version, progress=False)
+    assert (len(version.runs), result.n, result.failed) == (12, 2, 0)
 
 
 def test_unsuitable_teams_are_refused(model, provider):

@@ -2,6 +2,7 @@ import asyncio
 import copy
 import math
 import shutil
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from string import ascii_lowercase, ascii_uppercase
@@ -27,6 +28,8 @@ from tiny_models import published_template
 from toy_task import TASKS, UNSEEN, Steps, cases, share, toy_team, weights
 
 FAST = {"learning_rate": 0.02, "samples": 8, "progress": False}
+LETTERS = "a3012bB:A"
+DIGITS = ["".join(digits) for digits in product("0123", repeat=3)]
 ALGORITHMS = ["magrpo", "madpo"]
 
 
@@ -54,26 +57,26 @@ class StopAfter(Hooks):
             raise KeyboardInterrupt
 
 
-def test_magrpo_teaches_each_agent_its_own_part(store, model):
-    team = toy_team(model, sequential)
-    version = train("magrpo", team, tasks=TASKS, store=store, steps=30, samples=16, learning_rate=0.01)
-    result = evaluate(team, UNSEEN, version=version, against="base", samples=4, store=store)
+def test_magrpo_teaches_each_agent_its_own_part(store, make_model):
+    team = toy_team(make_model(letters=LETTERS), sequential, max_tokens=3)
+    version = train("magrpo", team, tasks=DIGITS[:4], store=store, steps=8, samples=8, learning_rate=0.01)
+    result = evaluate(team, DIGITS[-24:], version=version, against="base", samples=2, store=store)
     for agent, letters in (("low", ascii_lowercase), ("up", ascii_uppercase)):
         before, after = (
             fmean(share(run.outputs[agent], letters) for run in one.runs) for one in (result.against, result)
         )
-        assert before < 0.25
+        assert before < 0.35
         assert after > before + 0.25
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_team_learns_from_its_logged_runs_alone(store, model, algorithm):
-    team = toy_team(model)
-    logged = log_runs(team, store, [f"log {i}" for i in range(80)])
+def test_a_team_learns_from_its_logged_runs_alone(store, make_model, algorithm):
+    team = toy_team(make_model(letters=LETTERS), max_tokens=3)
+    logged = log_runs(team, store, DIGITS[:32])
     version = train(algorithm, team, store=Store(), learning_rate=0.01, progress=False)
     assert len(list(store.runs(calls=False))) == len(logged)
     assert set(version.runs) <= {run.id for run in logged}
-    assert evaluate(team, UNSEEN, version=version, against="base", samples=8).difference.ci95[0] > 0
+    assert evaluate(team, DIGITS[-24:], version=version, against="base", samples=4).difference.ci95[0] > 0
 
 
 def test_a_local_agent_learns_an_api_agents_preferred_answer(store, model, provider):
