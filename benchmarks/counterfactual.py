@@ -23,6 +23,7 @@ from mapl_flow.reports.routing import routing_row
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.routers.decisions import decided_in
 from mapl_flow.routers.learned import LearnedRouter
+from mapl_trainers.cofi import CoFi
 from mapl_trainers.groups import by_task as groups_of
 from mapl_trainers.learner import Learner
 from mapl_trainers.left_out import LeftOut
@@ -65,7 +66,7 @@ def scored(team: Team, tasks: list[Task], store: Store, seed: int, samples: int)
 
 def trained(team: Team, credit: str, seed: int, given: argparse.Namespace) -> dict[str, Any]:
     steps = math.ceil(given.steps * CALLS_WITH_REPLAYS) if credit == "shared" else given.steps
-    settings = dict(one.split("=", 1) for one in given.set) | {"checkpoint_every": given.steps, "kl": 0}
+    settings = given.settings | {"checkpoint_every": given.steps, "kl": 0}
     with Store(given.out / f"{credit}-{seed}" / "store.db") as store:
         hook = Midway(team)
         version = train(
@@ -92,9 +93,10 @@ def gradient_noise(team: Team, given: argparse.Namespace) -> dict[str, dict[str,
     team = team._with_adapters("start", adapters_of(learners))
     tasks, (_, ours, theirs) = given.tasks[: given.noise_tasks], TEAMS[given.team]
     if isinstance(layout := team._layout, Routing):
-        # As after the default warm-up.
+        # As after a training's warm-up.
+        early = given.tasks[-4 * CoFi(**given.settings).warmup :]
         router = team._learned = LearnedRouter(layout.candidates, True, SENTENCES, tau=1, epsilon=0.05)
-        warm = decided_in(Rollouts(team, given.tasks[-8:], store, "rollout", 4, 0))
+        warm = decided_in(Rollouts(team, early, store, "rollout", 4, 0))
         router = team._learned = router.fitted([decision for _, decision in warm])
     runs = list(Rollouts(team, tasks, store, "rollout", 4, 1))
     if isinstance(layout, Routing):
@@ -152,6 +154,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(".mapl-flow/counterfactual"))
     given = parser.parse_args()
     example, ours, theirs = TEAMS[given.team]
+    given.settings = dict(one.split("=", 1) for one in given.set)
     given.out /= "-".join([given.team, str(given.steps), str(given.eval_samples), *given.set])
     given.tasks, given.unseen = (
         read_tasks(EXAMPLES / example / f"{file}.csv") for file in ("tasks", "unseen")

@@ -334,7 +334,7 @@ def test_a_choice_in_a_graph_of_your_own_is_evaluated_against_a_function(store):
 def test_a_learned_router_takes_the_place_of_an_agent_that_picks(provider, store):
     team = specialists(provider, router=provider.agent("router"))
     steps = Steps()
-    version = train("cofi", team, tasks=tasks(range(8)), steps=3, samples=2, hooks=[steps], **WORDS)
+    version = train("cofi", team, tasks=tasks(range(8)), steps=3, samples=2, warmup=2, hooks=[steps], **WORDS)
     assert team.with_version(version).invoke("poem number 99") == {
         "output": "poem",
         "outputs": {"poem": "poem"},
@@ -389,7 +389,7 @@ def shares_of_digits(team, version):
 
 def test_every_proposer_learns_though_one_reward_is_seen(make_model):
     team, steps = proposers(make_model), Steps()
-    version = train("cofi", team, tasks=["1"], steps=5, samples=12, hooks=[steps], **FAST)
+    version = train("cofi", team, tasks=["1"], steps=5, samples=12, warmup=2, hooks=[steps], **FAST)
     assert min(shares_of_digits(team, version)) > max(shares_of_digits(team, "base")) + 0.2
     assert {"accuracy", "oracle", "regret", "brier", "entropy"} <= steps.metrics[-1].keys()
 

@@ -44,7 +44,7 @@ class RoutingSettings(OnPolicy):
     """
     cost_weight: float = Field(default=0.0, ge=0)
     """Routing: the reward that a dollar is worth. It needs a team with propose: false."""
-    warmup: int = Field(default=2, ge=0)
+    warmup: int = Field(default=8, ge=0)
     """Routing: batches that only the predictor learns from, before the first step."""
     tau: tuple[float, float] = (1.0, 0.7)
     """Routing: the router's temperature at the first step and the last, in units of reward."""
