@@ -290,13 +290,16 @@ def test_a_third_partys_trainer_is_listed_gets_flags_and_makes_a_version(cli, fi
     monkeypatch.syspath_prepend(Path("site").resolve())
     assert cli("plugins", "--json").json["trainers"] == [
         "broken",
+        "cofi",
         "collm-cc",
         "collm-dc",
         "madpo",
         "magrpo",
         "mapl",
         "marlhf",
+        "mmoa",
         "notes",
+        "scma",
     ]
     listed = cli("plugins").out
     assert "Writes words down." in listed

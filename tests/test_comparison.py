@@ -57,7 +57,7 @@ def test_teams_are_paired_with_the_first_on_the_same_tasks_and_seeds(cli, store)
 def test_one_reward_can_be_given_for_all(cli):
     edit("mine.py:value", "tldr")
     shown = cli(*COMPARE, "--reward", "mine.py:less").out
-    row = "two.yaml@base 3 0 -4.000 -8.968 to 0.968 -2.000 -4.484 to +0.484 20 $0.0000057"
+    row = "two.yaml@base 3 0 -4.000 -8.968 to 0.968 -2.000 -4.484 to +0.484 2 20 $0.0000057"
     assert row in " ".join(shown.split())
     assert "two.yaml@base cannot be told apart from one.yaml@base, on 3 tasks." in shown
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from mapl_flow import InputError, Store, Task, evaluate, record, replay, train
+from mapl_flow.engine.gates import Gate
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.subsets import draw_subset, subset_probability
 from mapl_graphs import mmoa, moa
@@ -234,6 +235,13 @@ def test_a_collection_that_could_not_train_a_gate_is_refused_before_any_call(pro
                 **FAST,
             )
     assert not provider.requests
+
+
+def test_a_gate_that_has_learned_nothing_still_draws_uniformly(provider, store):
+    team = panel(provider, "ab")
+    team._learned = Gate("ab", "words", 512, memory=True)
+    (run,) = Rollouts(team, [Task("x")], store, "eval")
+    assert draws(run)[0].settings["probabilities"] == [0.5, 0.5]
 
 
 def test_scores_that_tie_or_fail_make_no_version(provider, store):

@@ -97,7 +97,9 @@ def _weigh(layout: Layers, explore: bool, number: int, state: TeamState) -> Upda
     if number == layout.count - 1 or len(left) <= layout.active:
         return update | {"active": left}
     weights = _softmax(logits, left)
-    if not gate or origin_of_run() == "rollout" or (explore and origin_of_run() != "eval"):
+    # With no gate, or one that has learned nothing, the top ones would be the first in the team.
+    undecided = len(set(logits.values())) < 2
+    if undecided or origin_of_run() == "rollout" or (explore and origin_of_run() != "eval"):
         chances = [(1 - GATE_EXPLORES) * weights[one] + GATE_EXPLORES / len(left) for one in left]
     else:
         top = sorted(left, key=lambda one: -logits[one])[: layout.active]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mapl_flow.encoders import SENTENCES, encoder_for
 from mapl_flow.engine.gates import Gate
-from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.errors import InputError
 from mapl_flow.layouts import GATE, Layers
 from mapl_flow.records import Run, Task, derive_seed
 from mapl_flow.trainer import COLLECTED, Training
@@ -95,10 +95,6 @@ class MMoA(Schedule):
         optimized = Optimized(GATE, None, [*gate.parameters(), *best.state()], self.learning_rate)
         optimize(training, self, [optimized], rows, steps, make_step)
         check(steps)
-        if not best.step and is_new:
-            raise MaplFlowError(
-                "No step beat uniform weights on held-out tasks, so there is no version. Record more runs."
-            )
         if not best.step:
             logger.warning(
                 "No step did better on held-out tasks, so the gate is as it was. Record more runs."
