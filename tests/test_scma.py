@@ -234,7 +234,7 @@ def test_the_report_colours_a_chain_and_keeps_text_as_text(cli, provider):
     }
     page = Path(result["page"]).read_text()
     assert re.findall(r"<sup>(\d) </sup>(.*?)</span>", page) == [
-        ("1", "&lt;b&gt;Hm. "),
+        ("1", "&lt;b&gt;Hm."),
         ("5", "So &lt;/p&gt;4."),
     ]
     assert "<script" not in page and "<h1>&lt;i&gt;</h1>" in page and "<circle" in page

@@ -60,8 +60,8 @@ def report(
             {e.label: routing_row(teams[e.label], e.runs, category or "category") for e in result.teams},
         )
 
-    def in_all_roles(roles: Team) -> Sequence[Run]:
-        label = f"{roles._version_name} with a scorer"
+    def in_all_roles(scorer: str, roles: Team) -> Sequence[Run]:
+        label = f"{roles._version_name}, {scorer} scorer"
         return evaluation_runs(label, roles, tasks[:_RATED], store, 1, seed, concurrency, True)
 
     in_three_roles(team, frozen=True).check(tasks)

@@ -26,14 +26,14 @@ def lengths_of(team: Team, runs: Sequence[Run]) -> list[tuple[int, float]]:
     return [(reasoner_tokens(run, name), run.reward) for run in runs if run.reward is not None]
 
 
-def rate(team: Team, run_all: Callable[[Team], Sequence[Run]]) -> list[Rated]:
+def rate(team: Team, run_all: Callable[[str, Team], Sequence[Run]]) -> list[Rated]:
     """A trained scorer is paid for rating everything 5, so a frozen one stands beside it."""
     own = in_three_roles(team, frozen=False)
     assert isinstance(own._layout, Roles)
     scorers = {"own": own} if own.agents[own._layout.scorer]._weights.adapter else {}
     found = []
     for scorer, roles in (scorers | {"frozen": in_three_roles(team, frozen=True)}).items():
-        runs = [run for run in run_all(roles) if run.status == "ok"]
+        runs = [run for run in run_all(scorer, roles) if run.status == "ok"]
         found.append(Rated(scorer, runs, [chain_in(run, own._layout) for run in runs]))
     return found
 

@@ -105,7 +105,8 @@ def _chain(label: str, rated: Rated) -> str:
     pairs = list(zip(rated.runs, rated.chains, strict=True))
     run, chain = next((pair for pair in pairs if len(pair[1].chunks) > 1), pairs[0])
     chunks = "".join(
-        f'<span style="background:{_SHADES[rating]}"><sup>{rating} </sup>{escape(text)}</span>'
+        f'<span style="background:{_SHADES[rating]}"><sup>{rating} </sup>{escape(text.rstrip())}</span>'
+        + text[len(text.rstrip()) :]
         for text, rating in zip(chain.chunks, chain.importance, strict=True)
     )
     reward = "no reward" if run.reward is None else f"reward {run.reward:g}"
