@@ -36,12 +36,11 @@ class Layers:
 
 @dataclass(frozen=True, eq=False)
 class Roles:
-    """SCMA's three agents. `constrain` holds the last two to well-formed replies."""
+    """SCMA's three agents."""
 
     reasoner: str
     segmenter: str
     scorer: str
-    constrain: bool
 
 
 Layout = Routing | Layers | Roles

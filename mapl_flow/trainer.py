@@ -180,9 +180,10 @@ class Training:
     def _with_calls(self, runs: Sequence[Run]) -> Iterator[Run]:
         """Some of `logged_runs`, read a page at a time. Replays among them are left out."""
         wanted = {run.id: run for run in runs}
-        for whole in self.store.runs(team=self.team.name, origin=_LOGGED):
-            if whole.id in wanted:
-                yield replace(whole, feedback=wanted[whole.id].feedback)
+        stored = self.store.runs(team=self.team.name, origin=_LOGGED)
+        while wanted and (whole := next(stored, None)):
+            if run := wanted.pop(whole.id, None):
+                yield replace(whole, feedback=run.feedback)
 
     def _artifact_folder(self, kind: str) -> Path:
         """For what is no agent's. Its name is its kind, unless an agent has that name."""

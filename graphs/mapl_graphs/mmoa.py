@@ -13,7 +13,7 @@ from mapl_flow.team import Team
 from mapl_graphs.building import Question, TeamBuilder, Update, answers_of
 from mapl_graphs.failures import FAILURES, Failures, survivors
 from mapl_graphs.inline import inline
-from mapl_graphs.options import bad_option, cast_role, check_count, check_enough, check_flag
+from mapl_graphs.options import bad_option, cast_aggregator, check_count, check_flag
 from mapl_graphs.prompts import COMBINE, Briefing
 from mapl_graphs.state import TeamState, task_in
 
@@ -37,11 +37,7 @@ def mmoa(
     """
     check_count("layers", layers, least=2)
     check_flag("explore", explore)
-    if aggregator is None and agents:
-        aggregator = agents[-1]
-    everyone, proposers, aggregator = cast_role("aggregator", aggregator, agents)
-    check_enough("mmoa", proposers, 2, besides="aggregator")
-    assert aggregator
+    everyone, proposers, aggregator = cast_aggregator("mmoa", aggregator, agents, least=2)
     names = [agent.name for agent in proposers]
     most = min(len(names), LARGEST)
     active = min(math.ceil(len(names) / 2), most) if active is None else active

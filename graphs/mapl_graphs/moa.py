@@ -5,7 +5,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
 from mapl_graphs.building import TeamBuilder, answers_of
-from mapl_graphs.options import cast_role, check_count, check_enough
+from mapl_graphs.options import cast_aggregator, check_count
 from mapl_graphs.prompts import COMBINE, Briefing
 
 
@@ -24,11 +24,7 @@ def moa(
     n(layers - 1) + 1 calls.
     """
     check_count("layers", layers, least=2)
-    if aggregator is None and agents:
-        aggregator = agents[-1]
-    everyone, proposers, aggregator = cast_role("aggregator", aggregator, agents)
-    check_enough("moa", proposers, 1, besides="aggregator")
-    assert aggregator
+    everyone, proposers, aggregator = cast_aggregator("moa", aggregator, agents, least=1)
     builder = TeamBuilder(everyone)
     proposed = builder.add_rounds(proposers, layers - 1, "layer", COMBINE)
     last = builder.add_agent(aggregator, Briefing([a.name for a in proposers], COMBINE), after=proposed)

@@ -44,3 +44,15 @@ def check_enough(structure: str, agents: Sequence[Agent], least: int, besides: s
         raise InputError(
             f'The structure "{structure}" needs at least {wanted}, and has {len(agents)}. Add an agent.'
         )
+
+
+def cast_aggregator(
+    structure: str, value: Agent | str | None, agents: Sequence[Agent], least: int
+) -> tuple[list[Agent], list[Agent], Agent]:
+    """As `cast_role`, for an aggregator that is by default the last agent, and `least` proposers or more."""
+    everyone, proposers, aggregator = cast_role(
+        "aggregator", agents[-1] if value is None and agents else value, agents
+    )
+    check_enough(structure, proposers, least, besides="aggregator")
+    assert aggregator
+    return everyone, proposers, aggregator

@@ -90,7 +90,7 @@ def scma(
         may_fail=(CallError,),
     )
     builder.add_call(_SCORER, scorer, score, lambda *_: {}, after=[_SEGMENTER], may_fail=(CallError,))
-    layout = Roles(reasoner.name, _SEGMENTER, _SCORER, constrain)
+    layout = Roles(reasoner.name, _SEGMENTER, _SCORER)
     return builder.finish(
         [_SCORER],
         answers_of([reasoner]),

@@ -41,6 +41,11 @@ def budget_for(run: Run) -> int:
     return 10 + 3 * sum(call.kind == "model" for call in run.calls)
 
 
+def calls_made(replay: Run) -> int:
+    """The model calls that a replay paid for."""
+    return sum(c.kind == "model" and not c.answered_by and c.status != "blocked" for c in replay.calls)
+
+
 def changes_for(baselines: Mapping[str, str]) -> Changes:
     """What leaves these agents out, each by its baseline."""
     texts = {agent: "" if text == EMPTY else text for agent, text in baselines.items() if text != RESAMPLE}
@@ -234,9 +239,7 @@ class Ablations:
                 ended = again.status == "ok" or self._alone.get(agent, (False, ""))[0]
                 self._alone[agent] = (ended, why_unfinished(again).partition("\n")[0])
             self.tally.add(again)
-            self.calls += sum(
-                c.kind == "model" and not c.answered_by and c.status != "blocked" for c in again.calls
-            )
+            self.calls += calls_made(again)
 
     def _replay(
         self, wanted: Sequence[_Draw], graphs: Mapping[str, CallGraph], label: str

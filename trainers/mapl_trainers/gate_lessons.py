@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -14,9 +14,6 @@ from mapl_flow.layouts import GATE, Layers
 from mapl_flow.records import Call, Run
 
 _LAYER = re.compile(r"[^#]* \(layer (\d+)\)#")
-
-# From a run, an agent and one of its answers.
-AnswerScore = Callable[[Run, str, str], float | None]
 
 
 @dataclass(frozen=True)
@@ -67,13 +64,6 @@ def explored_draws(run: Run, layout: Layers) -> list[Call]:
         for call in draws
     )
     return draws if fit else []
-
-
-def scores_by_layer(
-    run: Run, history: Sequence[Mapping[str, str]], score: AnswerScore
-) -> list[dict[str, float]]:
-    given = [{agent: score(run, agent, text) for agent, text in answers.items()} for answers in history]
-    return [{agent: value for agent, value in layer.items() if value is not None} for layer in given]
 
 
 def lesson_of(run: Run, gate: Gate, layout: Layers, scores: Sequence[Mapping[str, float]]) -> Lessons:

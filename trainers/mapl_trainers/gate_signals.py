@@ -18,7 +18,7 @@ from mapl_flow.reward_sources import choose_source, reward_from
 from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, score
 from mapl_flow.routers.ridge import FOLDS, fit_ridge, fold_of
 from mapl_flow.trainer import Training
-from mapl_trainers.gate_lessons import Lessons, answers_by_layer, explored_draws, lesson_of, scores_by_layer
+from mapl_trainers.gate_lessons import Lessons, answers_by_layer, explored_draws, lesson_of
 from mapl_trainers.groups import content_order
 
 logger = logging.getLogger(__name__)
@@ -111,10 +111,12 @@ def _scored(
             errors.update(filter(None, [given.error]))
             return given.value
 
-        def of_answer(_: Run, agent: str, text: str) -> float | None:
+        def of_answer(agent: str, text: str) -> float | None:
             return as_the_teams(text) if scorer else reward_from(run, source or "", agent)
 
-        return run, [] if source is None else scores_by_layer(run, answers_by_layer(run, layout), of_answer)
+        history = [] if source is None else answers_by_layer(run, layout)
+        given = [{agent: of_answer(agent, text) for agent, text in answers.items()} for answers in history]
+        return run, [{agent: value for agent, value in layer.items() if value is not None} for layer in given]
 
     if not scorer:
         return map(scored, runs)

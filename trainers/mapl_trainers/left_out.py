@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean
 
-from mapl_flow.counterfactual.ablations import budget_for, changes_for, speakers
+from mapl_flow.counterfactual.ablations import budget_for, calls_made, changes_for, speakers
 from mapl_flow.counterfactual.replaying import Replayer
 from mapl_flow.jobs import Attempt, run_job
 from mapl_flow.records import CONCURRENCY, Run, derive_seed
@@ -83,9 +83,7 @@ class LeftOut:
         found: dict[tuple[str, str], list[float]] = defaultdict(list)
         replays = run_job(attempts(), self._store, concurrency=min(len(wanted), 8 * CONCURRENCY))
         for (run, agent, _), again in zip(wanted, replays, strict=True):
-            self.calls += sum(
-                c.kind == "model" and not c.answered_by and c.status != "blocked" for c in again.calls
-            )
+            self.calls += calls_made(again)
             if again.reward is not None:
                 found[run.id, agent].append(again.reward)
             else:

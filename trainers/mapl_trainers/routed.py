@@ -117,7 +117,7 @@ class RoutedTraining:
             )
 
         adapters = run_loop(training, settings, tasks, steps, make_step, agents=self._agents)
-        decisions = self._decisions()[-_WINDOW:]
+        decisions = self._decisions()
         return {**adapters, **self._saved(self._start.fitted(decisions), decisions)}
 
     def on_logs(self) -> Mapping[str, Artifact]:
@@ -151,7 +151,7 @@ class RoutedTraining:
         return artifacts
 
     def _decisions(self) -> list[Decision]:
-        """Those of this training so far. A resumed one reads them from the store."""
+        """The latest of this training. A resumed one reads them from the store."""
         if self._seen is None:
             runs = map(self._training.store.run, list(self._training.used)[-_WINDOW:])
             self._seen = [decision for _, decision in decided_in(runs)]
