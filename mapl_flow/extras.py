@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from mapl_flow.errors import InputError
 
-EXTRAS = {"train": ("torch", "transformers", "peft", "safetensors"), "postgres": ("psycopg",)}
+EXTRAS = {
+    "data": ("datasets", "pyarrow"),
+    "train": ("torch", "transformers", "peft", "safetensors", "trl", "accelerate"),
+    "postgres": ("psycopg",),
+}
 
 
 def missing_extra(extra: str, needed_by: str) -> InputError:

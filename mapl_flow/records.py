@@ -106,6 +106,17 @@ class Preference:
 
 
 @dataclass(frozen=True)
+class Correction:
+    """What a person says that an agent should have answered in one call."""
+
+    call: str
+    agent: str
+    text: str
+    name: str | None = None
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
 class Contribution:
     """One agent's credit for one run: by which rule, against which baseline, and under which reward."""
 
@@ -184,6 +195,7 @@ class Run:
     source: str | None = None
     drift: tuple[str, ...] = ()
     credits: tuple[Contribution, ...] = ()
+    corrections: tuple[Correction, ...] = ()
     started_at: datetime = field(default_factory=now)
     latency: float = 0.0
     # What a replay starts from. recording/starts.py has its form.

@@ -8,7 +8,17 @@ from typing import Self, get_args
 from sqlalchemy import Connection, RowMapping, select
 
 from mapl_flow.errors import InputError, suggest
-from mapl_flow.records import BASE, Contribution, Feedback, Origin, Preference, Run, Source, Status
+from mapl_flow.records import (
+    BASE,
+    Contribution,
+    Correction,
+    Feedback,
+    Origin,
+    Preference,
+    Run,
+    Source,
+    Status,
+)
 from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
@@ -157,6 +167,26 @@ class Store:
             insert_all(
                 connection, tables.rewards, [to_row(tables.rewards, f, run=run) for run, f in by_run.items()]
             )
+
+    def add_correction(
+        self, run_id: str, text: str, *, agent: str | None = None, name: str | None = None
+    ) -> Correction:
+        """Say what an agent's last answer in a run should have been. A run of one agent needs no `agent`."""
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"A correction is the answer as it should have been, and not {text!r:.60}.")
+        run = self.run(run_id)
+        last = {call.agent: call for call in run.calls if call.kind == "model" and call.status == "ok"}
+        if not last:
+            raise InputError(f"No agent answered in run {run.id[:8]}, so there is nothing to correct.")
+        if agent is None and len(last) > 1:
+            raise InputError(f"Say whose answer this corrects, with --agent: {', '.join(last)}.")
+        call = last[_check_choice("agent", agent or next(iter(last)), list(last))]
+        if text == call.output and not call.tool_calls:
+            raise InputError(f'That is what "{call.agent}" answered. To approve it, give it a reward.')
+        correction = Correction(call.id, call.agent, text, name)
+        with self._database.transaction(write=True) as connection:
+            insert_all(connection, tables.corrections, [to_row(tables.corrections, correction, run=run.id)])
+        return correction
 
     def add_preference(
         self, winner: str, loser: str, *, source: Source = "person", name: str | None = None

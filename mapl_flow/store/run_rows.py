@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, Table, select
 
-from mapl_flow.records import Call, Contribution, Feedback, Run, Task
+from mapl_flow.records import Call, Contribution, Correction, Feedback, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
@@ -67,8 +67,8 @@ def _call_row(run: Run, call: Call, lists: ListWriter) -> dict[str, Any]:
 def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *, whole: bool) -> list[Run]:
     """Runs, for a page of rows of the `runs` table. Only a whole run has its calls and its start."""
     ids = [row["id"] for row in rows]
-    rewards, tags, credits = (
-        _by_run(connection, t, ids) for t in (tables.rewards, tables.tags, tables.credits)
+    rewards, tags, credits, corrections = (
+        _by_run(connection, t, ids) for t in (tables.rewards, tables.tags, tables.credits, tables.corrections)
     )
     calls = _by_run(connection, tables.calls, ids if whole else [])
     starts = {row["id"]: row["start"] if whole else None for row in rows}
@@ -88,6 +88,7 @@ def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *,
             tags=tuple(tag["tag"] for tag in tags[row["id"]]),
             drift=tuple(row["drift"] or ()),
             credits=tuple(from_row(Contribution, credit) for credit in credits[row["id"]]),
+            corrections=tuple(from_row(Correction, one) for one in corrections[row["id"]]),
             _start=lists.get_within(starts[row["id"]]),
             _store=store,
         )

@@ -223,6 +223,18 @@ credits = Table(
     _required("created_at", Moment),
 )
 
+corrections = Table(
+    "corrections",
+    metadata,
+    _serial(),
+    _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("call", String(32)),
+    _required("agent", AnyText),
+    _required("text", AnyText),
+    Column("name", AnyText),
+    _required("created_at", Moment),
+)
+
 preferences = Table(
     "preferences",
     metadata,
@@ -266,4 +278,28 @@ versions = Table(
     Column("number", Integer, primary_key=True),
     _required("training", String(32), ForeignKey("trainings.id")),
     _required("manifest", Json),
+)
+
+evaluations = Table(
+    "evaluations",
+    metadata,
+    _serial(),
+    _required("team", AnyText, index=True),
+    _required("version", Text),
+    _required("reward", AnyText),
+    Column("agent", AnyText),
+    _required("scores", Json),
+    _required("created_at", Moment),
+)
+
+# A team's last row names its live version.
+promotions = Table(
+    "promotions",
+    metadata,
+    _serial(),
+    _required("team", AnyText),
+    _required("version", Text),
+    _required("kind", Text),
+    _required("created_at", Moment),
+    Index("ix_promotions_team", "team", "serial"),
 )

@@ -1,0 +1,1 @@
+"""Logs in, and data sets out: one file for each format."""
