@@ -1,0 +1,225 @@
+"""Many runs and much feedback at once, for imports and exports. What is there already is not added again."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, RowMapping, Select, Table, or_, select
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
+
+from mapl_flow.prefixes import Prefixes
+from mapl_flow.records import Contribution, Correction, Feedback, Preference, Run
+from mapl_flow.store import Store, tables
+from mapl_flow.store.database import insert_all, lock
+from mapl_flow.store.lists import ListWriter
+from mapl_flow.store.run_rows import from_row, read_runs, to_row, write_runs
+
+Judgement = Feedback | Correction | Preference
+
+# Each kind's table, the column of its run, and the fields that tell two of them apart.
+_KINDS: dict[type, tuple[Table, str, tuple[str, ...]]] = {
+    Feedback: (tables.rewards, "run", ("value", "source", "name", "agent", "error")),
+    Correction: (tables.corrections, "run", ("call", "text", "name")),
+    Preference: (tables.preferences, "winner", ("loser", "source", "name")),
+}
+_PAGE = 1000
+# Under SQLite's limit on the depth of an expression.
+_PREFIXES_PER_QUERY = 200
+# Ids are hashes, so a batch writes all over each index. SQLite's usual cache holds 2 MB of them.
+_CACHE_KIB = 64_000
+
+
+class Given(NamedTuple):
+    """Feedback on a run. `repeat` is how many just like it came earlier in the same file."""
+
+    run: str
+    record: Judgement
+    repeat: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one row of a file holds. With runs, `given` is added only if one of them is new.
+
+    `dated` says that the times of its feedback are real, and so can tell two of them apart.
+    """
+
+    place: str
+    runs: tuple[Run, ...] = ()
+    given: tuple[Given, ...] = ()
+    dated: bool = False
+
+
+@dataclass
+class Added:
+    runs: list[Run] = field(default_factory=list)
+    given: list[Given] = field(default_factory=list)
+    duplicates: int = 0
+    # The place and the reason of each entry that was left out.
+    refused: list[tuple[str, str]] = field(default_factory=list)
+
+
+class _UnstorableError(Exception):
+    pass
+
+
+def add_entries(store: Store, entries: Sequence[Entry]) -> Iterator[Added]:
+    """One transaction. If the database refuses a value, halves are tried until its entry is alone."""
+    store._writer.flush()
+    try:
+        with store._database.transaction(write=True) as connection:
+            try:
+                added = _add(connection, entries)
+            except (StatementError, OverflowError, UnicodeError, RecursionError) as error:
+                if isinstance(error, DBAPIError) and not isinstance(error, IntegrityError | DataError):
+                    raise
+                raise _UnstorableError from error
+    except _UnstorableError:
+        if len(entries) == 1:
+            yield Added(refused=[(entries[0].place, "it has a value out of range, or another call's id")])
+        else:
+            yield from add_entries(store, entries[: len(entries) // 2])
+            yield from add_entries(store, entries[len(entries) // 2 :])
+    else:
+        yield added
+
+
+def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
+    lock(connection, "import")
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql(f"PRAGMA cache_size = -{_CACHE_KIB}")
+    named = {run.id for entry in entries for run in entry.runs}
+    named.update(run for entry in entries for given in entry.given for run in _runs_of(given))
+    query = select(tables.runs.c.id, tables.runs.c.task, tables.runs.c.status)
+    stored = list(_matching(connection, query, tables.runs.c.id, named))
+    tasks = {row["id"]: row["task"] for row in stored}
+    unfinished = {row["id"] for row in stored if row["status"] == "interrupted"}
+    known = _Known(connection, list(tasks))
+
+    added = Added()
+    for entry in entries:
+        new = [
+            r for r in entry.runs if r.id not in tasks or (r.id in unfinished and r.status != "interrupted")
+        ]
+        tasks |= {run.id: run.task.id for run in new}
+        unfinished -= {run.id for run in new}
+        if reason := _misfit(entry.given, tasks):
+            added.refused.append((entry.place, reason))
+            continue
+        offered = [given for run in entry.runs for given in _given_within(run)]
+        offered += entry.given if new or not entry.runs else ()
+        fresh = [given for given in offered if known.admit(given, dated=entry.dated)]
+        added.runs += new
+        added.given += fresh
+        added.duplicates += len(entry.runs) - len(new) if entry.runs else len(offered) - len(fresh)
+
+    runs = [replace(run, feedback=()) if run.feedback else run for run in added.runs]
+    write_runs(connection, runs, ListWriter(Prefixes()))
+    for kind, (table, column, _) in _KINDS.items():
+        rows = [to_row(table, g.record, **{column: g.run}) for g in added.given if type(g.record) is kind]
+        insert_all(connection, table, rows)
+    _merge_credits(connection, [run for entry in entries for run in entry.runs if run.credits])
+    return added
+
+
+def _runs_of(given: Given) -> tuple[str, ...]:
+    return (given.run, given.record.loser) if isinstance(given.record, Preference) else (given.run,)
+
+
+def _misfit(given: Sequence[Given], tasks: dict[str, str]) -> str | None:
+    for runs in map(_runs_of, given):
+        if not all(run in tasks for run in runs):
+            return "it names a run that is not in the store"
+        if len(set(runs)) < len(runs):
+            return "it compares a run with itself"
+        if tasks[runs[0]] != tasks[runs[-1]]:
+            return "it compares runs of different tasks"
+    return None
+
+
+def _given_within(run: Run) -> Iterator[Given]:
+    records: tuple[Judgement, ...] = (*run.feedback, *run.corrections)
+    for index, record in enumerate(records):
+        yield Given(run.id, record, records[:index].count(record))
+
+
+def likeness(run: str, record: Judgement) -> tuple[Hashable, ...]:
+    """What two pieces of feedback share if they differ in their time alone."""
+    return (run, type(record).__name__, *(getattr(record, name) for name in _KINDS[type(record)][2]))
+
+
+class _Known:
+    """Counts the feedback on some runs. A file that has a thumb twice adds it until there are two."""
+
+    def __init__(self, connection: Connection, runs: Collection[str]) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        for kind, (table, column, _) in _KINDS.items():
+            for row in _matching(connection, select(table), table.c[column], runs):
+                record = from_row(kind, row)
+                alike = likeness(row[column], record)
+                self._counts.update([alike, (alike, record.created_at)])
+
+    def admit(self, given: Given, *, dated: bool) -> bool:
+        alike = likeness(given.run, given.record)
+        exact = (alike, given.record.created_at)
+        if given.repeat < self._counts[exact if dated else alike]:
+            return False
+        self._counts.update([alike, exact])
+        return True
+
+
+def _merge_credits(connection: Connection, runs: Sequence[Run]) -> None:
+    """Of an agent's credits by the same rule, baseline and reward, the store keeps the newest."""
+    table, names = tables.credits, ("agent", "rule", "baseline", "reward")
+    rows = _matching(connection, select(table), table.c.run, {run.id for run in runs})
+    stored = {(row["run"], *(row[name] for name in names)): row for row in rows}
+    newer: dict[tuple[str, ...], Contribution] = {}
+    for run in runs:
+        for credit in run.credits:
+            key = (run.id, *(getattr(credit, name) for name in names))
+            old = newer.get(key) or (from_row(Contribution, stored[key]) if key in stored else None)
+            if old is None or old.created_at.timestamp() < credit.created_at.timestamp():
+                newer[key] = credit
+    for key in newer.keys() & stored.keys():
+        connection.execute(table.delete().filter_by(serial=stored[key]["serial"]))
+    insert_all(connection, table, [to_row(table, credit, run=key[0]) for key, credit in newer.items()])
+
+
+def _matching(
+    connection: Connection, query: Select[*tuple[Any, ...]], column: Any, values: Collection[str]
+) -> Iterator[RowMapping]:
+    listed = sorted(values)
+    for start in range(0, len(listed), _PAGE):
+        yield from connection.execute(query.where(column.in_(listed[start : start + _PAGE]))).mappings()
+
+
+def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str, list[Run]]:
+    """For each of some ids, or their first hex digits in lower case, the runs that it could name."""
+    found: dict[str, list[Run]] = {start: [] for start in starts}
+    listed, lengths, ids = sorted(found), set(map(len, found)), tables.runs.c.id
+    store._writer.flush()
+    with store._database.transaction() as connection:
+        for first in range(0, len(listed), _PREFIXES_PER_QUERY):
+            some = listed[first : first + _PREFIXES_PER_QUERY]
+            spans = [
+                ids.between(start.ljust(32, "0"), start.ljust(32, "f")) for start in some if len(start) < 32
+            ]
+            rows = connection.execute(select(tables.runs).where(or_(ids.in_(some), *spans))).mappings().all()
+            for run in read_runs(connection, rows, store._database.name, whole=calls):
+                for start in {run.id[:length] for length in lengths}.intersection(some):
+                    found[start].append(run)
+    return found
+
+
+def all_preferences(store: Store) -> Iterator[Preference]:
+    """Oldest first, a page at a time."""
+    table = tables.preferences
+    page = query = select(table).order_by(table.c.serial).limit(_PAGE)
+    while True:
+        with store._database.transaction() as connection:
+            rows = connection.execute(page).mappings().all()
+        yield from (from_row(Preference, row) for row in rows)
+        if len(rows) < _PAGE:
+            return
+        page = query.where(table.c.serial > rows[-1]["serial"])
