@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mapl_flow.counterfactual.rules import CallGraph
     from mapl_flow.errors import InputError, MaplFlowError
     from mapl_flow.evaluation import Evaluation, evaluate
+    from mapl_flow.formats.importing import import_logs
     from mapl_flow.hooks import Hooks
     from mapl_flow.recording import record
     from mapl_flow.records import Call, Feedback, Preference, Run, Score, Task
@@ -51,6 +52,7 @@ __all__ = [
     "credit",
     "evaluate",
     "evaluate_router",
+    "import_logs",
     "is_live",
     "load_team",
     "read_tasks",
@@ -62,7 +64,7 @@ __all__ = [
 # Names are imported on first use, cheapest module first, so that a command that only reads
 # the store does not wait for LangGraph.
 _MODULES = (
-    *("errors", "records", "versions", "hooks", "tasks", "store"),
+    *("errors", "records", "versions", "hooks", "tasks", "store", "formats.importing"),
     *("agent", "recording", "sandbox", "choices", "team", "team_file", "evaluation", "trainer", "training"),
     *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting", "rewards.judge"),
     "routers.off_policy",

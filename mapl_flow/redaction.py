@@ -70,6 +70,7 @@ class Cleaner:
             outputs={agent: self.text(text) for agent, text in run.outputs.items()},
             calls=tuple(map(self.call, run.calls)),
             feedback=tuple(replace(f, error=f.error and self.text(f.error)) for f in run.feedback),
+            corrections=tuple(replace(one, text=self.text(one.text)) for one in run.corrections),
             drift=tuple(map(self.text, run.drift)),
             _start=self._start(run._start),
         )

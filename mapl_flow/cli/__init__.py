@@ -17,6 +17,7 @@ from mapl_flow.cli import (
     evaluate_router,
     examples,
     graph,
+    import_logs,
     report,
     run,
     score,
@@ -33,6 +34,7 @@ app.command()(graph.graph)
 app.add_typer(browse.runs, name="runs")
 app.command()(run.feedback)
 app.command()(score.score)
+app.command("import")(import_logs.import_logs)
 app.command()(counterfactual.replay)
 app.command()(counterfactual.credit)
 app.add_typer(train.app, name="train")

@@ -1,0 +1,96 @@
+"""`import`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import clip, command, note, say, say_json
+from mapl_flow.errors import InputError
+
+if TYPE_CHECKING:
+    from mapl_flow.formats.imported import Imported
+
+_TEAMS_SHOWN = 10
+
+
+def import_logs(
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Chats, preferences, traces, exported runs or feedback.")
+    ],
+    team: Annotated[
+        str | None, Option(metavar="NAME", help="The runs' team, or a team file. By default the file's name.")
+    ] = None,
+    agent: Annotated[
+        str | None, Option(metavar="NAME", help="Who answers in a chat. By default 'assistant'.")
+    ] = None,
+    tag: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Tag the new runs. May be repeated.")
+    ] = None,
+    labelled_by: Annotated[
+        Literal["person", "judge", "function"] | None,
+        Option(help="Who gave the labels. By default a judge for a data set, and a person for feedback."),
+    ] = None,
+    redact: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="A function from text to what may be stored of it.")
+    ] = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Bring logs or feedback into the store. The format is found from the content."""
+    from mapl_flow.formats import importing
+    from mapl_flow.formats.imported import Imported, IncompleteImportError
+    from mapl_flow.store import Store
+    from mapl_flow.targets import load_target
+
+    settings: dict[str, Any] = {
+        "team": team and options.typed(team),
+        "agent": agent and options.typed(agent),
+        "tags": [options.typed(one) for one in tag or ()],
+        "redact": load_target(redact) if redact else None,
+        "labelled_by": labelled_by,
+    }
+    total, faults = Imported(), []
+    with Store(store) as opened:
+        for file in files:
+            try:
+                imported = importing.import_logs(file, store=opened, **settings)
+            except IncompleteImportError as error:
+                imported = error.imported
+                faults.append(str(error).removesuffix(f"\n{importing.KNOWN}"))
+            total += imported
+            if not json:
+                _show(file, imported)
+    if json:
+        say_json({"format": total.format, "skipped": total.skipped} | vars(total))
+    elif total.summary:
+        _show_next(total, team, store)
+    if faults:
+        raise InputError("\n".join([*faults, importing.KNOWN]))
+
+
+def _show(file: Path, imported: "Imported") -> None:
+    if not (imported.summary or imported.duplicates or imported.skipped):
+        return
+    say(f"{file}{f' ({imported.format})' if imported.format else ''}: added {imported.summary or 'nothing'}.")
+    for team, agents in list(imported.teams.items())[:_TEAMS_SHOWN]:
+        named = f"the agent{'s' * (len(agents) > 1)} {', '.join(agents)}" if agents else "no agent"
+        say(f"  Team {clip(team, 60)}, with {clip(named, 200)}.")
+    if len(imported.teams) > _TEAMS_SHOWN:
+        say(f"  And {len(imported.teams) - _TEAMS_SHOWN:,} more teams.")
+    if imported.labellers:
+        say(f"  Feedback from {' and '.join(f'a {source}' for source in imported.labellers)}.")
+    if imported.duplicates:
+        say(f"  Already in the store: {imported.duplicates:,}.")
+    for reason, rows in imported.reasons.items():
+        places = [place.removeprefix(f"{file}, ") for place in rows.places]
+        more = "; ..." * (rows.count > len(places))
+        say(f"  Skipped {rows.count:,} ({'; '.join(places)}{more}): {reason}.")
+
+
+def _show_next(total: "Imported", team: str | None, store: str | None) -> None:
+    name = next(iter(total.teams), None)
+    note(f"See the runs: {command('runs', 'list', *(('--team', name) if name else ()), store=store)}")
+    if name:
+        note(f"See what they can train: {command('check', 'sft', team or name, store=store)}")

@@ -1,0 +1,145 @@
+"""Feedback from a table, by run id: rewards, thumbs, preferences and corrections."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import get_args
+
+from mapl_flow.errors import InputError
+from mapl_flow.formats.chat_messages import BadRowError
+from mapl_flow.formats.occurrences import Occurrences
+from mapl_flow.formats.skipped import Skipped
+from mapl_flow.records import Correction, Feedback, Preference, Run, Source, digest
+from mapl_flow.row_files import Row
+from mapl_flow.store import Store
+from mapl_flow.store.bulk import Entry, Given, Judgement, find_runs, likeness
+
+NAME = "feedback"
+
+# A run's column is the first of these that the table has, as "id" may also number its rows.
+_RUN = ("run", "run_id", "runid", "id")
+_REWARD = ("reward", "score", "rating", "thumb", "thumbs")
+_OTHERS = ("agent", "by", "source", "better_than", "correction")
+_WORDS = {
+    **dict.fromkeys(("up", "thumbs up", "thumb up", "yes", "y", "true", "good", "like", "👍"), 1.0),
+    **dict.fromkeys(("down", "thumbs down", "thumb down", "no", "n", "false", "bad", "dislike", "👎"), 0.0),
+}
+_SKIN_TONE = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# As many as `runs list` shows. With fewer, a row's number could pass for the start of some run's id.
+_ID = re.compile("[0-9a-f]{8,32}")
+_ROWS_PER_QUERY = 500
+_SOURCES: dict[str, Source] = {source: source for source in get_args(Source)}
+
+
+def _headers(row: Row) -> dict[str, str]:
+    return {re.sub(r"[\s-]+", "_", header): header for header in row.value}
+
+
+def recognise(row: Row) -> bool:
+    names = _headers(row).keys()
+    return bool(names & set(_RUN) and names & {*_REWARD, "better_than", "correction"})
+
+
+def _columns(row: Row) -> dict[str, str]:
+    """The table's header for each thing that it gives."""
+    headers = _headers(row)
+    rewards = [headers[name] for name in _REWARD if name in headers]
+    if len(rewards) > 1:
+        raise InputError(
+            f'{row.place} has both "{rewards[0]}" and "{rewards[1]}", and either could be the reward. '
+            "Remove or rename one of those columns."
+        )
+    columns = {"run": next(headers[name] for name in _RUN if name in headers)}
+    return (
+        columns
+        | dict(zip(["reward"], rewards, strict=False))
+        | {n: headers[n] for n in _OTHERS if n in headers}
+    )
+
+
+@dataclass(frozen=True)
+class FeedbackReader:
+    store: Store
+    source: Source
+    seen: Occurrences
+
+    def read(self, rows: Iterable[Row]) -> Iterator[Entry | Skipped]:
+        remaining = iter(rows)
+        while page := list(islice(remaining, _ROWS_PER_QUERY)):
+            columns = _columns(page[0])
+            table = [{name: row.value[header] for name, header in columns.items()} for row in page]
+            ids = {_as_id(cells.get(name, "")) for cells in table for name in ("run", "better_than")}
+            by_agent = "agent" in columns or "correction" in columns
+            runs = find_runs(self.store, list(filter(_ID.fullmatch, ids)), calls=by_agent)
+            for row, cells in zip(page, table, strict=True):
+                try:
+                    run = _named(cells["run"], runs)
+                    given = [self._numbered(run, record) for record in self._records(run, cells, runs)]
+                    yield Entry(row.place, given=tuple(given))
+                except BadRowError as error:
+                    yield Skipped(row.place, str(error))
+
+    def _numbered(self, run: Run, record: Judgement) -> Given:
+        return Given(run.id, record, self.seen.add(digest(likeness(run.id, record))))
+
+    def _records(self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]]) -> list[Judgement]:
+        reward, agent, by, source, loser, rewritten = (
+            cells.get(name, "").strip() or None for name in ("reward", *_OTHERS)
+        )
+        if not (giver := _SOURCES.get((source or self.source).lower())):
+            raise BadRowError("its source is not person, judge or function")
+        if agent and agent not in (*run.outputs, *(call.agent for call in run.calls)):
+            raise BadRowError("its run has no agent of that name")
+        if agent and loser:
+            raise BadRowError("it names an agent, and a preference is between whole runs")
+        records: list[Judgement] = []
+        if reward:
+            records.append(Feedback(_reward(reward), giver, by, agent))
+        if loser:
+            records.append(Preference(run.id, _named(loser, runs).id, giver, by))
+        if rewritten:
+            records.append(_correction(run, cells["correction"], agent, by))
+        if not records:
+            raise BadRowError("it has no feedback")
+        return records
+
+
+def _as_id(cell: str) -> str:
+    return cell.strip().lower()
+
+
+def _named(cell: str, runs: dict[str, list[Run]]) -> Run:
+    found = runs.get(_as_id(cell))
+    if found is None:
+        raise BadRowError("it does not name a run by 8 or more characters of its id")
+    if len(found) != 1:
+        raise BadRowError(
+            "several runs start with its id" if found else "it names a run that is not in the store"
+        )
+    return found[0]
+
+
+def _reward(cell: str) -> float:
+    text = _SKIN_TONE.sub("", cell).lower().replace("\N{MINUS SIGN}", "-")
+    if (thumb := _WORDS.get(re.sub("[_-]", " ", text))) is not None:
+        return thumb
+    if _THOUSANDS.fullmatch(text):
+        raise BadRowError("its reward has a comma that could mark decimals or thousands")
+    if not (_NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", ".")))):
+        raise BadRowError("its reward is not a number, up or down, or yes or no")
+    return number
+
+
+def _correction(run: Run, text: str, agent: str | None, by: str | None) -> Correction:
+    last = {call.agent: call for call in run.calls if call.kind == "model" and call.status == "ok"}
+    if agent is None and len(last) > 1:
+        raise BadRowError('it corrects a run of several agents, and has no "agent"')
+    if not (call := last.get(agent or next(iter(last), ""))):
+        raise BadRowError("it corrects an agent that did not answer")
+    if text == call.output and not call.tool_calls:
+        raise BadRowError("its correction is what the agent answered")
+    return Correction(call.id, call.agent, text, by)
