@@ -1,0 +1,25 @@
+"""OpenTelemetry traces and Langfuse exports as runs.
+
+`spans_of` opens a container, `by_trace` gathers its spans, and `read_trace` makes a run of one trace.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from mapl_flow.formats.skipped import Skipped
+from mapl_flow.formats.traces.containers import SPAN_LISTS, recognise, spans_of
+from mapl_flow.formats.traces.grouping import by_trace
+from mapl_flow.formats.traces.runs import read_trace
+from mapl_flow.formats.traces.spans import Span
+from mapl_flow.records import Run
+from mapl_flow.row_files import Row
+
+__all__ = ["SPAN_LISTS", "Span", "read_trace", "read_traces", "recognise", "spans_of"]
+
+
+def read_traces(rows: Iterable[Row], team: str | None, default_team: str) -> Iterator[Run | Skipped]:
+    """No run comes before the last row is read, since any row may hold a span of any trace."""
+    for found in by_trace(span for row in rows for span in spans_of(row)):
+        if isinstance(found, Skipped):
+            yield found
+        else:
+            yield from read_trace(found, team, default_team)

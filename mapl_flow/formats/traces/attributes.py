@@ -1,0 +1,116 @@
+"""Values of a stated type, from attributes that may hold anything."""
+
+import ast
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+# What reading a value of the wrong shape can raise. It is caught once for each span.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+# What OpenInference writes in place of content that it was told to hide.
+REDACTED = "__REDACTED__"
+
+
+def first(values: Mapping[str, Any], *keys: str) -> Any:
+    return next((values[key] for key in keys if values.get(key) not in (None, "")), None)
+
+
+def decoded(value: Any) -> Any:
+    """A value without the layers of JSON around it. Other text stays as it is."""
+    while isinstance(value, str) and value.lstrip().startswith(("{", "[", '"{', '"[', '"\\"')):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            break
+    return value
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    value = {} if value in (None, "", REDACTED) else decoded(value)
+    if not isinstance(value, dict):
+        raise TypeError("An object was expected.")
+    return value
+
+
+def sequence(value: Any) -> list[Any]:
+    value = [] if value in (None, "", REDACTED) else decoded(value)
+    if not isinstance(value, list):
+        raise TypeError("A list was expected.")
+    return value
+
+
+def loose_mapping(value: Any) -> dict[str, Any]:
+    """For a value that is free to be something else."""
+    value = decoded(value)
+    return value if isinstance(value, dict) else {}
+
+
+def label(value: Any) -> str | None:
+    """A name or an id."""
+    if isinstance(value, bool) or not isinstance(value, str | int | None):
+        raise TypeError("A name was expected.")
+    return None if value in (None, "") else str(value)
+
+
+def labels(value: Any) -> tuple[str, ...]:
+    value = decoded(value)
+    return tuple(filter(None, map(label, value if isinstance(value, list) else [value])))
+
+
+def as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def number(value: Any) -> float | None:
+    if value is not None and not math.isfinite(float(value)):
+        raise ValueError("A finite number was expected.")
+    return None if value is None else float(value)
+
+
+def count(value: Any) -> int | None:
+    found = number(value)
+    if found is not None and not 0 <= found < 2**31:
+        raise ValueError("A count was expected.")
+    return None if found is None else int(found)
+
+
+def python_value(source: str) -> ast.expr | None:
+    """Some instruments log a Python object's `repr`. It is parsed, and never run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def nested(attributes: Mapping[str, Any], prefix: str) -> Any:
+    """The value that was flattened into keys such as `prefix.0.message.role`, or None."""
+    tree: dict[str, Any] = {}
+    start = f"{prefix}."
+    for key in sorted(key for key in attributes if key.startswith(start)):
+        *path, last = key.removeprefix(start).split(".")
+        branch = tree
+        for step in path:
+            branch = branch.setdefault(step, {})
+        branch[last] = attributes[key]
+    return _with_lists(tree) if tree else attributes.get(prefix)
+
+
+def _with_lists(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    if tree and all(key.isdecimal() for key in tree):
+        return [_with_lists(tree[key]) for key in sorted(tree, key=int)]
+    return {key: _with_lists(value) for key, value in tree.items()}
+
+
+def has_gaps(attributes: Mapping[str, Any], prefix: str) -> bool:
+    """An SDK drops a span's oldest attributes once it has 128, and a long prompt then lacks its start."""
+    steps = {key[len(prefix) + 1 :].partition(".")[0] for key in attributes if key.startswith(f"{prefix}.")}
+    indexes = [int(step) for step in steps if step.isdecimal()]
+    # Some instruments keep index 0 for instructions that a call may not have.
+    return bool(indexes) and (min(indexes) > 1 or max(indexes) - min(indexes) >= len(indexes))
