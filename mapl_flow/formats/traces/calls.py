@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mapl_flow.formats.traces.attributes import decoded
-from mapl_flow.formats.traces.messages import result_text, text_in, with_call_ids
+from mapl_flow.formats.traces.call_ids import with_call_ids
+from mapl_flow.formats.traces.messages import result_text, text_in
 from mapl_flow.formats.traces.spans import moment
 from mapl_flow.formats.traces.tool_calls import arguments_of
 from mapl_flow.formats.traces.tree import Node
@@ -52,6 +53,7 @@ class _Walk:
     def __init__(self, top: Node, run_id: str, team: str) -> None:
         self.calls: dict[Node, Call] = {}
         self._run_id, self._team = run_id, team
+        self._asked: dict[str, dict[str, Any]] = {}
         self._unanswered: dict[str, list[_Request]] = defaultdict(list)
         # When the last call within each node ended. A wrapper's own end may come much later.
         self._ends: dict[Node, int] = {}
@@ -104,7 +106,7 @@ class _Walk:
     def _model_call(self, node: Node, entry: Ids) -> Call:
         exchange = node.exchange
         *messages, answer = with_call_ids(
-            [*exchange.messages, exchange.answer or {"role": "", "content": ""}]
+            [*exchange.messages, exchange.answer or {"role": "assistant", "content": ""}], self._asked
         )
         reasoning, output = split_reasoning(text_in(answer))
         requests = tuple(answer.get("tool_calls", ()))
@@ -124,6 +126,7 @@ class _Walk:
             latency=_model_time(node) / 1e9,
         )
         for made in requests:
+            self._asked[made["id"]] = made
             self._unanswered[made["function"]["name"]].append(_Request(call, made))
         return call
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mapl_flow.formats.traces.attributes import MALFORMED, REDACTED, decoded
-from mapl_flow.formats.traces.messages import messages_of, text_in, with_call_ids
+from mapl_flow.formats.traces.call_ids import with_call_ids
+from mapl_flow.formats.traces.messages import messages_of, text_in
 from mapl_flow.formats.traces.tree import Node
 from mapl_flow.records import Call, Message, Task
 
@@ -82,6 +83,6 @@ def _conversation(logged: Any, keys: Sequence[str], role: str) -> list[Message]:
         if len(items) > 1 and any(isinstance(item, str) for item in items):
             return []
         pairs = [{"role": item[0], "content": item[1]} if isinstance(item, list) else item for item in items]
-        return with_call_ids(messages_of(pairs, role))
+        return with_call_ids(messages_of(pairs, role), {})
     except MALFORMED:
         return []

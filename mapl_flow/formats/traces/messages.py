@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from mapl_flow.formats.traces.attributes import as_text, first, label, mapping, sequence
@@ -140,7 +139,7 @@ def _sorted(content: Any, *, strict: bool = False) -> _Sorted:
     if not isinstance(content, list) or not (all if strict else any)(kinds):
         items, kinds = ([], []) if content in (None, "", []) else ([as_text(content)], ["text"])
     for item, kind in zip(items, kinds, strict=True):
-        part = {"text": item} if isinstance(item, str) else mapping(item)
+        part: dict[str, Any] = {"text": item} if isinstance(item, str) else mapping(item)
         inner = part[kind] if kind and isinstance(part.get(kind), dict) else part
         text = as_text(first(part, "text", "content", "thinking", "reasoning", "refusal"))
         if kind in _CALLS:
@@ -202,22 +201,3 @@ def result_text(content: Any) -> str:
         if all(_kind(part) in _TEXTS for part in parts):
             return str(_content(_sorted(parts).content, "tool"))
     return as_text(content)
-
-
-def with_call_ids(messages: Iterable[Message]) -> list[Message]:
-    """Gemini and the older `function_call` have no ids, and OpenAI's form ties results to calls by them."""
-    linked: list[Message] = []
-    waiting: list[dict[str, Any]] = []
-    numbers = count()
-    for message in messages:
-        if "tool_calls" in message:
-            calls = [call | {"id": call["id"] or f"call_{next(numbers)}"} for call in message["tool_calls"]]
-            message, waiting = message | {"tool_calls": calls}, list(calls)
-        elif message["role"] == "tool":
-            call_id, name = message["tool_call_id"], message.get("name")
-            if not call_id:
-                call_id = next((c["id"] for c in waiting if name in (None, c["function"]["name"])), None)
-            waiting = [call for call in waiting if call["id"] != call_id]
-            message = {"role": "tool", "content": message["content"], "tool_call_id": call_id}
-        linked.append(message)
-    return linked

@@ -19,10 +19,15 @@ NO_MODEL_CALL = "trace with no model call"
 def read_trace(spans: Sequence[Span], team: str | None, default_team: str) -> list[Run | Skipped]:
     """What was left out of a trace, and then its run if it has one. The spans may be in any order."""
     place = f"{min(spans, key=lambda span: (span.start, span.id)).place}, trace {spans[0].trace}"
+    top = tree_of(spans)
     try:
-        return list(_read(tree_of(spans), place, team, default_team))
+        return list(_read(top, place, team, default_team))
     except RecursionError:
         return [Skipped(place, "trace that is nested too deeply")]
+    finally:
+        # A cycle would keep the trace's texts until the garbage collector came by.
+        for node in top.below():
+            node.parent = None
 
 
 def _read(top: Node, place: str, team: str | None, default_team: str) -> Iterator[Run | Skipped]:
