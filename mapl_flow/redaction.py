@@ -51,6 +51,8 @@ class Cleaner:
     def __init__(self, redact: Redact | None = None, seen: Prefixes[Any] | None = None) -> None:
         self._redact, self._seen = redact, seen
         self._texts: dict[str, str] = {}
+        # By identity, as a chat's calls share their messages. Holding each one keeps its id its own.
+        self._messages: dict[int, tuple[Message, Message]] = {}
         # A placeholder such as "not-needed" is ordinary text.
         self._keys = [
             key
@@ -113,7 +115,12 @@ class Cleaner:
         return clean
 
     def messages(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        return tuple(self._each(messages, self._message))
+        return tuple(self._each(messages, self._message_once)) if messages else ()
+
+    def _message_once(self, message: Message) -> Message:
+        if id(message) not in self._messages:
+            self._messages[id(message)] = (message, self._message(message))
+        return self._messages[id(message)][1]
 
     def tools(self, schemas: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
         """A function's schema is code. A provider's own tool, such as an MCP server, may carry a key."""

@@ -58,7 +58,7 @@ def import_logs(
                 imported = importing.import_logs(file, store=opened, **settings)
             except IncompleteImportError as error:
                 imported = error.imported
-                faults.append(str(error).removesuffix(f"\n{importing.KNOWN}"))
+                faults += str(error).split("\n")
             total += imported
             if not json:
                 _show(file, imported)
@@ -67,7 +67,7 @@ def import_logs(
     elif total.summary:
         _show_next(total, team, store)
     if faults:
-        raise InputError("\n".join([*faults, importing.KNOWN]))
+        raise InputError("\n".join(sorted(dict.fromkeys(faults), key=lambda line: line == importing.KNOWN)))
 
 
 def _show(file: Path, imported: "Imported") -> None:
@@ -91,6 +91,7 @@ def _show(file: Path, imported: "Imported") -> None:
 
 def _show_next(total: "Imported", team: str | None, store: str | None) -> None:
     name = next(iter(total.teams), None)
-    note(f"See the runs: {command('runs', 'list', *(('--team', name) if name else ()), store=store)}")
+    only = ("--team", name) if len(total.teams) == 1 else ()
+    note(f"See the runs: {command('runs', 'list', *only, store=store)}")
     if name:
         note(f"See what they can train: {command('check', 'sft', team or name, store=store)}")

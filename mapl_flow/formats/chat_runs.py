@@ -23,12 +23,12 @@ class ChatReader:
     team: str
     agent: str
     source: Source
-    seen: Occurrences
 
-    def read(self, row: Row) -> Entry | Skipped:
+    def read(self, row: Row, seen: Occurrences | None = None) -> Entry | Skipped:
+        """`seen` tells a row from the same row earlier in its file."""
         try:
             content, held = digest(row.value), chat_rows.read(row.value)
-            row_id = digest([self.team, content, self.seen.add(content)])
+            row_id = digest([self.team, content, seen.add(content) if seen else 0])
             sides = [list(self._runs(held, chat, f"{row_id} {side}")) for side, chat in enumerate(held.chats)]
         except BadRowError as error:
             return Skipped(row.place, str(error))

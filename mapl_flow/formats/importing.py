@@ -21,7 +21,7 @@ from mapl_flow.records import Correction, Source
 from mapl_flow.redaction import Cleaner, Redact
 from mapl_flow.row_files import Row
 from mapl_flow.store import Store, StoreLike, as_store
-from mapl_flow.store.bulk import Entry, add_entries
+from mapl_flow.store.bulk import Entry, add_entries, find_runs
 
 logger = logging.getLogger(__name__)
 
@@ -118,16 +118,19 @@ class _Import:
         except InputError as error:
             fault = str(error)
         self._write()
-        if not fault and not (result.summary or result.duplicates):
-            fault = f"{self._path} has nothing to import. {self._first_skipped() or 'It has no rows.'}"
         if fault:
             kept = f"Kept from before that: {result.summary}." if result.summary else "Nothing was added."
             raise IncompleteImportError(f"{fault} {kept}\n{KNOWN}", result)
+        if not (result.summary or result.duplicates):
+            message = f"{self._path} has nothing to import. {self._commonest_reason()}"
+            raise IncompleteImportError(message if result.formats else f"{message}\n{KNOWN}", result)
         return result
 
-    def _first_skipped(self) -> str:
-        reason, rows = next(iter(self._result.reasons.items()), (None, None))
-        return f"{rows.places[0]} was skipped: {reason}." if rows else ""
+    def _commonest_reason(self) -> str:
+        if not self._result.reasons:
+            return "It has no rows."
+        reason, rows = max(self._result.reasons.items(), key=lambda item: item[1].count)
+        return f"Skipped {rows.count:,}, first at {rows.places[0].removeprefix(f'{self._path}, ')}: {reason}."
 
     def _rows(self) -> Iterator[Row]:
         for row in self._document.rows():
@@ -166,7 +169,7 @@ class _Import:
         elif name == own.NAME or name == chat_rows.recognise(first.value):
             self._warn_unused(name, *(("team", "agent", "labelled_by") if name == own.NAME else ()))
             source = choices.labelled_by or "judge"
-            chats = ChatReader(choices.team or stem, choices.agent or "assistant", source, self._seen)
+            chats = ChatReader(choices.team or stem, choices.agent or "assistant", source)
             yield from self._of_rows(everything, chats)
         else:
             self._warn_unused(name, "agent", "labelled_by")
@@ -182,14 +185,32 @@ class _Import:
         return traces.recognise(row.value) or chat_rows.recognise(row.value)
 
     def _of_rows(self, rows: Iterable[Row], chats: ChatReader) -> Iterator[Entry | Skipped]:
+        has_team = self._choices.team is not None
         for row in rows:
             if not (name := own.NAME if own.recognise(row.value) else chat_rows.recognise(row.value)):
                 yield _unknown(row)
                 continue
-            entry = own.read(row) if name == own.NAME else chats.read(row)
+            if name != own.NAME and not has_team and isinstance(chats.read(row), Entry):
+                chats, has_team = self._as_before(row, chats), True
+            entry = own.read(row) if name == own.NAME else chats.read(row, self._seen)
             if isinstance(entry, Entry):
                 self._result.found(name)
             yield entry
+
+    def _as_before(self, first: Row, chats: ChatReader) -> ChatReader:
+        """A file's name is only a guess at its team. One that was renamed is known by its first row."""
+        readers = [chats, *(replace(chats, team=team) for team in self._store._teams())]
+        by_run = {entry.runs[0].id: one for one in readers if isinstance(entry := one.read(first), Entry)}
+        stored = find_runs(self._store, by_run, calls=False)
+        earlier = next((reader for run, reader in by_run.items() if stored[run]), chats)
+        if earlier.team != chats.team:
+            logger.info(
+                'Team "%s" already has the first row of %s, so the rest goes there too. '
+                "Name another with --team.",
+                earlier.team,
+                self._path,
+            )
+        return earlier
 
     def _warn_unused(self, name: str, *choices: str) -> None:
         for choice in choices:

@@ -32,12 +32,15 @@ _DECODER = json.JSONDecoder(strict=False)
 
 def has_object_lines(file: TextIO) -> bool:
     """Whether a file starts as JSON Lines does, even if its first lines are bad."""
-    lines = [file.readline(_LARGEST_WHOLE).strip(_SPACE) for _ in range(_LINES_LOOKED_AT)]
-    lines = [line for line in lines if line]
-    # Within one document, no object is followed by another with nothing between them.
+    lines: list[str] = []
+    room = _LARGEST_WHOLE
+    while len(lines) < _LINES_LOOKED_AT and (whole := file.readline(room)):
+        room -= len(whole)
+        lines += filter(None, [whole.strip(_SPACE)])
+    # Within one document, a whole object on a line is an array's last item, and no object follows it.
     return any(
-        _is_object(line) and (index == 0 or following.startswith("{"))
-        for index, (line, following) in enumerate(zip(lines, [*lines[1:], "{"], strict=False))
+        _is_object(line) and (not before.endswith((",", "[", ":")) or after.startswith("{"))
+        for before, line, after in zip(["", *lines], lines, [*lines[1:], ""], strict=False)
     )
 
 

@@ -21,25 +21,32 @@ class Link(NamedTuple):
     content: str
 
 
-def _link(previous: Link | None, item: Any) -> Link:
-    # A chat template shows keys in their order, so the order is part of the content.
-    before, content = previous.id if previous else None, digest(item, sort_keys=False)
-    return Link(digest([before, content]), before, content)
-
-
 class ListWriter:
     """For one transaction. `seen` outlives it, and saves hashing and sending a conversation at every turn."""
 
     def __init__(self, seen: Prefixes[Link]) -> None:
         self._seen = seen
         self._lists: list[tuple[list[Any], list[Link], int]] = []
+        # By the item's identity, which lasts because `_lists` holds the item.
+        self._contents: dict[int, str] = {}
+        self._links: dict[tuple[str | None, str], Link] = {}
 
     def add(self, items: Iterable[Any]) -> str | None:
         """The id that the list is read by. An empty list has none."""
-        listed = list(items)
-        chain, known = self._seen.fold(listed, _link)
+        if not (listed := list(items)):
+            return None
+        chain, known = self._seen.fold(listed, self._link)
         self._lists.append((listed, chain, known))
-        return chain[-1].id if chain else None
+        return chain[-1].id
+
+    def _link(self, previous: Link | None, item: Any) -> Link:
+        if not (content := self._contents.get(id(item))):
+            # A chat template shows keys in their order, so the order is part of the content.
+            content = self._contents[id(item)] = digest(item, sort_keys=False)
+        key = (previous.id if previous else None, content)
+        if not (link := self._links.get(key)):
+            link = self._links[key] = Link(digest(key), *key)
+        return link
 
     def add_within(self, value: Any) -> Any:
         """An encoded value, with each of its lists of messages and the like put aside under an id."""

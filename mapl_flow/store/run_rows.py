@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -17,11 +18,25 @@ _TOKENS_PER_ITEM = 128
 
 
 def to_row(table: Table, record: Any, **changes: Any) -> dict[str, Any]:
-    return {key: value for key, value in vars(record).items() if key in table.c} | changes
+    columns = _column_names(table)
+    return {key: value for key, value in vars(record).items() if key in columns} | changes
 
 
 def from_row(kind: Any, row: RowMapping, **changes: Any) -> Any:
-    return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row} | changes)
+    names = _field_names(kind)
+    return kind(
+        **{key: value for key, value in zip(row, row.values(), strict=True) if key in names} | changes
+    )
+
+
+@cache
+def _column_names(table: Table) -> frozenset[str]:
+    return frozenset(table.c.keys())
+
+
+@cache
+def _field_names(kind: Any) -> frozenset[str]:
+    return frozenset(field.name for field in fields(kind))
 
 
 def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) -> None:
