@@ -350,10 +350,10 @@ def test_an_array_with_an_item_on_each_line_is_not_taken_for_json_lines(items):
 
 
 def test_reading_a_large_array_takes_little_memory():
-    path = Path(saved(json.dumps([chat("q" * 2000, "a" * 2000)] * 3000)))
+    path = Path(saved(json.dumps([chat("q" * 2000, "a" * 2000)] * 6000)))
     tracemalloc.start()
     try:
-        assert sum(1 for _ in Document(path, lambda *_: False).rows()) == 3000
+        assert sum(1 for _ in Document(path, lambda *_: False).rows()) == 6000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
     finally:
         tracemalloc.stop()
@@ -472,10 +472,11 @@ def test_no_malformed_row_stops_an_import(store, rows):
         (gzip.compress(lines(*numbered(3)).encode())[:-30], "gzip data is cut off", 0),
         (lines({"colour": "red"}), "line 1 is not in a known format: it has colour", 0),
         ("name,age\nAnn,3\n", "line 2 is not in a known format: it has name, age", 0),
+        ("Notes\nfirst, second\n", "line 1 is not in a known format: JSON starts with", 0),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not a text file", 0),
         ("", "has nothing to import", 0),
     ],
-    ids=["lines", "array", "syntax", "gzip", "keys", "columns", "image", "empty"],
+    ids=["lines", "array", "syntax", "gzip", "keys", "columns", "prose", "image", "empty"],
 )
 def test_a_cut_off_or_unknown_file_is_named_with_the_place_and_the_known_formats(
     cli, store, content, fault, kept

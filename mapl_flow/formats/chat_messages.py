@@ -76,7 +76,7 @@ def _read_message(given: Any) -> Said:
     if not isinstance(speaker, str):
         raise BadRowError('a message has no "role" or "from"')
     if not (role := _ROLES.get(speaker.strip().lower())):
-        raise BadRowError(f"a message has the unknown role {json.dumps(speaker[:20])}")
+        raise BadRowError(f'a message has the unknown role "{speaker:.20}"')
     content = given.get("content", given.get("value"))
     requests = [*_listed(given.get("tool_calls")), *_listed(given.get("function_call"))]
     reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
@@ -138,7 +138,7 @@ def _tool_call(request: Any) -> dict[str, Any]:
     function = request.get("function", request) if isinstance(request, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise BadRowError('a tool call is not JSON with a "name"')
-    arguments = next(
+    arguments: Any = next(
         (function[k] for k in ("arguments", "args", "parameters") if function.get(k) is not None), {}
     )
     if isinstance(arguments, str) and arguments.startswith('"{'):

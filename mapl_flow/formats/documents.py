@@ -13,7 +13,7 @@ from mapl_flow.errors import InputError
 from mapl_flow.extras import require_extra
 from mapl_flow.formats.json_stream import Scanner, Splits, has_object_lines, line_rows
 from mapl_flow.formats.skipped import Skipped
-from mapl_flow.row_files import Row, _table_rows
+from mapl_flow.row_files import TABLES, Row, _table_rows, file_type
 from mapl_flow.text_files import _is_windows_1252, read_text
 
 _CHUNK = 1 << 20
@@ -70,8 +70,17 @@ class Document:
         if first in ("{", "["):
             return iter(Scanner(path, text, self._splits))
         self.is_table = True
-        # All of it at once, so that a table with a misplaced quote adds nothing.
-        return iter(list(_table_rows(path, read_text(path))))
+        whole = read_text(path)
+        try:
+            # All of it at once, so that a table with a misplaced quote adds nothing.
+            return iter(list(_table_rows(path, whole)))
+        except InputError:
+            if file_type(path) in TABLES:
+                raise
+            raise InputError(
+                f'{path}, line 1 is not in a known format: JSON starts with "{{" or "[", '
+                "and the file is not a table either."
+            ) from None
 
     def _parquet_rows(self) -> Iterator[Row]:
         require_extra("data", "Reading Parquet")
@@ -92,7 +101,7 @@ class Document:
 
 
 def _encoding(binary: Binary) -> str:
-    encoding = json.detect_encoding(binary.read(4))
+    encoding: str = json.detect_encoding(binary.read(4))
     if encoding == "utf-8":
         binary.seek(0)
         chunks = iter(lambda: binary.read(_CHUNK) + binary.readline(_CHUNK), b"")

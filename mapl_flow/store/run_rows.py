@@ -23,10 +23,7 @@ def to_row(table: Table, record: Any, **changes: Any) -> dict[str, Any]:
 
 
 def from_row(kind: Any, row: RowMapping, **changes: Any) -> Any:
-    names = _field_names(kind)
-    return kind(
-        **{key: value for key, value in zip(row, row.values(), strict=True) if key in names} | changes
-    )
+    return kind(**{name: row[name] for name in _field_names(kind).intersection(row)} | changes)
 
 
 @cache
