@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from mapl_flow import Hooks, Run
-from mapl_flow.evaluation import interval
+from mapl_flow.intervals import interval
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from statistics import fmean
 
-from mapl_flow.evaluation import interval
+from mapl_flow.intervals import interval
 
 BASELINE, ORACLE = "parallel", "magrpo"
 

@@ -11,10 +11,16 @@ if TYPE_CHECKING:
     from mapl_flow.counterfactual.rules import CallGraph
     from mapl_flow.errors import InputError, MaplFlowError
     from mapl_flow.evaluation import Evaluation, evaluate
+    from mapl_flow.formats.exporting import export_logs, to_dataset
     from mapl_flow.formats.importing import import_logs
+    from mapl_flow.formats.version_folders import export_version
     from mapl_flow.hooks import Hooks
+    from mapl_flow.hooks.auto_train import AutoTrain
+    from mapl_flow.hooks.early_stopping import EarlyStopping
+    from mapl_flow.hooks.trackers import Tracker
+    from mapl_flow.promotion import promote, rollback
     from mapl_flow.recording import record
-    from mapl_flow.records import Call, Feedback, Preference, Run, Score, Task
+    from mapl_flow.records import Call, Correction, Feedback, Preference, Run, Score, Task
     from mapl_flow.rewards.judge import Judge
     from mapl_flow.routers.off_policy import RouterEvaluation, evaluate_router
     from mapl_flow.sandbox import is_live
@@ -29,9 +35,12 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "Artifact",
+    "AutoTrain",
     "Call",
     "CallGraph",
+    "Correction",
     "Credit",
+    "EarlyStopping",
     "Evaluation",
     "Feedback",
     "Hooks",
@@ -45,6 +54,7 @@ __all__ = [
     "Store",
     "Task",
     "Team",
+    "Tracker",
     "Trainer",
     "Training",
     "Version",
@@ -52,19 +62,31 @@ __all__ = [
     "credit",
     "evaluate",
     "evaluate_router",
+    "export_logs",
+    "export_version",
     "import_logs",
     "is_live",
     "load_team",
+    "promote",
     "read_tasks",
     "record",
     "replay",
+    "rollback",
+    "to_dataset",
     "train",
 ]
 
 # Names are imported on first use, cheapest module first, so that a command that only reads
 # the store does not wait for LangGraph.
 _MODULES = (
-    *("errors", "records", "versions", "hooks", "tasks", "store", "formats.importing"),
+    *("errors", "records", "versions", "hooks", "tasks", "store", "promotion", "formats.importing"),
+    *(
+        "formats.exporting",
+        "formats.version_folders",
+        "hooks.early_stopping",
+        "hooks.trackers",
+        "hooks.auto_train",
+    ),
     *("agent", "recording", "sandbox", "choices", "team", "team_file", "evaluation", "trainer", "training"),
     *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting", "rewards.judge"),
     "routers.off_policy",

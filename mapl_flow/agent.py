@@ -30,6 +30,8 @@ _RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
 # A name is also a graph node and a folder.
 _NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
 _SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed")
+# An API model answers at any length unless told, where a local one stops after 256 tokens.
+_STUDENT_TOKENS = 1024
 _OWN_SETTINGS = (
     *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", "adapter", *_SAMPLING_SETTINGS),
     *("api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
@@ -68,6 +70,8 @@ class Agent(BaseChatModel):
     # Private, as LangChain hands an agent's fields to tracers, and these may hold credentials.
     _others: dict[str, Any] = PrivateAttr(default_factory=dict)
     _weights: Weights = PrivateAttr(default_factory=Weights)
+    # The agent that the team declares, if this one is a student in its role.
+    _teacher: "Agent | None" = PrivateAttr(default=None)
 
     def __init__(self, name: str, model: str | None = None, **settings: Any) -> None:
         if model is not None:
@@ -160,6 +164,20 @@ class Agent(BaseChatModel):
         return copy
 
     @property
+    def _declared(self) -> "Agent":
+        return self._teacher or self
+
+    def _as_student(self, model: str) -> "Agent":
+        """A local model in this agent's role, with its prompts, tools and sampling settings."""
+        teacher = self._declared
+        kept = teacher.model_dump(include={"system", "prompt", *_SAMPLING_SETTINGS})
+        kept |= {key: value for key, value in teacher._others.items() if key == "tool_choice"}
+        kept["max_tokens"] = teacher.max_tokens or _STUDENT_TOKENS
+        student = Agent(self.name, model, tools=teacher.tools, **kept)
+        student.chat_template_kwargs, student._teacher = teacher.chat_template_kwargs, teacher
+        return student
+
+    @property
     def _llm_type(self) -> str:
         return "mapl-flow"
 
@@ -182,7 +200,7 @@ class Agent(BaseChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        if (other := self._weights_in(run_manager).played_by) and other is not self:
+        if (other := self._player_in(run_manager)) is not self:
             return other._generate(messages, stop, run_manager, **kwargs)
         settings = self._settings(stop, kwargs)
         if self.is_local:
@@ -198,7 +216,7 @@ class Agent(BaseChatModel):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        if (other := self._weights_in(run_manager).played_by) and other is not self:
+        if (other := self._player_in(run_manager)) is not self:
             return await other._agenerate(messages, stop, run_manager, **kwargs)
         settings = self._settings(stop, kwargs)
         if self.is_local:
@@ -222,14 +240,19 @@ class Agent(BaseChatModel):
             self.model, self.api_base, key, self.timeout, self.max_retries, self.max_concurrency
         )
 
-    def _weights_in(self, run_manager: _RunManager) -> Weights:
+    def _listed_in(self, run_manager: _RunManager) -> "Agent":
+        """This agent as the run's team has it, with that version's weights."""
         listed = (team.agents.get(self.name) for team in teams_of(run_manager))
-        return next((agent for agent in listed if agent and agent.model == self.model), self)._weights
+        return next((one for one in listed if one and one._declared.model == self._declared.model), self)
+
+    def _player_in(self, run_manager: _RunManager) -> "Agent":
+        listed = self._listed_in(run_manager)
+        return listed._weights.played_by or (self if listed.model == self.model else listed)
 
     def _local_call(
         self, messages: list[BaseMessage], settings: dict[str, Any], run_manager: _RunManager
     ) -> LocalCall:
-        weights, job = self._weights_in(run_manager), job_of(run_manager)
+        weights, job = self._listed_in(run_manager)._weights, job_of(run_manager)
         call = job.recorder.call(run_manager.run_id) if job and run_manager else None
         address = call.address if call else ""
         return LocalCall(self.name, self.model, to_openai(messages), settings, weights, job, address)

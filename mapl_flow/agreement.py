@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
-from mapl_flow.evaluation import Interval
+from mapl_flow.intervals import Interval
 from mapl_flow.records import Preference, Run
 
 # With fewer independent pairs, an interval spans most of the scale.

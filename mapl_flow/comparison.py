@@ -9,7 +9,8 @@ from statistics import median
 from mapl_flow.costs import cost_of, tokens_of
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.evaluation import Difference, Interval, evaluation_runs, paired_difference, summarize_runs
+from mapl_flow.evaluation import evaluation_runs, keep_scores, paired_difference, summarize_runs
+from mapl_flow.intervals import Difference, Interval
 from mapl_flow.jobs import check_job_size, load_models
 from mapl_flow.plugins import load_reward
 from mapl_flow.records import CONCURRENCY, Run, Task
@@ -67,7 +68,8 @@ def score_teams(
     They run one after another, so that none slows another down.
     """
     check_job_size(samples, concurrency)
-    opened, chosen = as_store(store), as_tasks(tasks)
+    opened = as_store(store)
+    chosen = as_tasks(tasks, next(iter(teams.values())).name, opened)
     shared = load_reward(reward) if reward else _shared_reward(teams)
     ready = {label: with_reward(team, shared) for label, team in teams.items()}
     for label, team in ready.items():
@@ -79,8 +81,12 @@ def score_teams(
         load_models(team)
 
     entries: list[Entry] = []
+    versions = [(team.name, team._version_name) for team in ready.values()]
     for label, team in ready.items():
         runs = evaluation_runs(label, team, chosen, opened, samples, seed, concurrency, progress)
+        # Two files may give their teams one name, and a score must be that of the version alone.
+        if versions.count((team.name, team._version_name)) == 1:
+            keep_scores(opened, team, reward_name(shared), runs)
         entries.append(_entry(label, team, chosen, runs, entries[0].runs if entries else ()))
     return Comparison(reward_name(shared), tuple(entries))
 

@@ -4,15 +4,18 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean, stdev
+from statistics import fmean
 
-from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow import logged_prompts
+from mapl_flow.errors import InputError, MaplFlowError, suggest
+from mapl_flow.intervals import Difference, Interval, interval, paired
 from mapl_flow.jobs import check_job_size
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import CONCURRENCY, Run, Task, digest
-from mapl_flow.rewards import Reward
+from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.store import Store, StoreLike, as_store
+from mapl_flow.store.releases import Scores
 from mapl_flow.tally import Tally
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team, with_reward
@@ -20,19 +23,9 @@ from mapl_flow.versions import Version
 
 logger = logging.getLogger(__name__)
 
-Interval = tuple[float, float]
+_MOST_PROMPTS = 200
 # For the reward (None) and each metric, the mean of each task's samples, by the task's id.
 _PerTask = dict[str | None, dict[str, float]]
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A version less the one that it is set against, over the `n` tasks that both were scored on."""
-
-    n: int
-    mean: float
-    ci95: Interval | None
-    metrics: Mapping[str, "Difference"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,8 +49,10 @@ class Evaluation:
 
 def evaluate(
     team: Team,
-    tasks: Tasks,
+    tasks: Tasks | None = None,
     *,
+    agent: str | None = None,
+    limit: int | None = None,
     reward: Reward | str | None = None,
     version: Version | str | None = None,
     against: Version | str | None = None,
@@ -70,31 +65,61 @@ def evaluate(
     """Score `version`, by default the team's own, with the agents' own sampling settings.
 
     Local agents of both versions get the same random numbers, which narrows the difference's interval.
+    With `agent`, that one is asked its newest `limit` logged prompts alone, and no tool is run. It is scored
+    against the logged answers, unless `reward` is given.
     """
     check_job_size(samples, concurrency)
-    store, chosen = as_store(store), as_tasks(tasks)
-    team = with_reward(team, reward)
+    store, team = as_store(store), with_reward(team, reward)
+    if agent is not None:
+        team.reward = team.reward if reward else logged_prompts.match
+    elif tasks is None:
+        raise InputError("Give the tasks to evaluate on, or an agent to ask its logged prompts.")
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be 1 or more, not {limit}.")
+    given = None if tasks is None else as_tasks(tasks, team.name, store)
     if not team.reward:
         raise InputError(
             f'Team "{team.name}" has no reward to be scored by. Add "reward:" to its file, or give a reward.'
         )
-    ours = team if version is None else team.with_version(version, store)
-    theirs = None if against is None else team.with_version(against, store)
-    if theirs and theirs._version_name == ours._version_name:
+    teams, scored_by = _versions(team, version, against, store), reward_name(team.reward)
+    # The task that each one counts as. An agent's prompts within a run are not independent.
+    if agent is None:
+        units = [(task, task) for task in (given or [])[:limit]]
+    else:
+        if agent not in teams[0].agents:
+            raise InputError(f'Team "{team.name}" has no agent "{agent}". {suggest(agent, teams[0].agents)}')
+        found = logged_prompts.references(agent, teams, given, store)
+        units = [(logged_prompts.task_of(one), one.run.task) for one in found[: limit or _MOST_PROMPTS]]
+        teams = [logged_prompts.alone(one, agent) for one in teams]
+        logger.info("Asking %d of the %d logged prompts that no training saw.", len(units), len(found))
+    chosen, counts_as = [task for task, _ in units], {task.id: unit for task, unit in units}
+    for one in teams:
+        one.check(chosen)
+
+    def run(one: Team) -> Evaluation:
+        made = evaluation_runs(one._version_name, one, chosen, store, samples, seed, concurrency, progress)
+        runs = tuple(replace(run, task=counts_as[run.task.id]) for run in made)
+        keep_scores(store, one, scored_by, runs, agent)
+        return summarize_runs(one._version_name, one, chosen, runs)
+
+    result, *others = map(run, teams)
+    if not others:
+        return result
+    return replace(result, against=others[0], difference=paired_difference(result.runs, others[0].runs))
+
+
+def _versions(
+    team: Team, version: Version | str | None, against: Version | str | None, store: Store
+) -> list[Team]:
+    ours = team if version is None else team.with_version(version, store)._for_run()
+    if against is None:
+        return [ours]
+    theirs = team.with_version(against, store)._for_run()
+    if theirs._version_name == ours._version_name:
         trained = store.versions(team.name)
         fix = f'Choose another version: the newest is "{trained[-1]}".' if trained else "Train one first."
         raise InputError(f'The version "{ours._version_name}" cannot be set against itself. {fix}')
-    team.check(chosen)
-
-    def run(one: Team) -> Evaluation:
-        runs = evaluation_runs(one._version_name, one, chosen, store, samples, seed, concurrency, progress)
-        return summarize_runs(one._version_name, one, chosen, runs)
-
-    result = run(ours)
-    if not theirs:
-        return result
-    other = run(theirs)
-    return replace(result, against=other, difference=paired_difference(result.runs, other.runs))
+    return [ours, theirs]
 
 
 def evaluation_runs(
@@ -109,6 +134,13 @@ def evaluation_runs(
 ) -> tuple[Run, ...]:
     with ProgressBar(f"Evaluating {label}", len(tasks) * samples, show=progress) as bar:
         return tuple(Rollouts(team, tasks, store, "eval", samples, seed, None, concurrency, bar.add_run))
+
+
+def keep_scores(store: Store, team: Team, reward: str, runs: Sequence[Run], agent: str | None = None) -> None:
+    """For `promote` to go by."""
+    values = _per_task(runs).get(None, {})
+    scores = {run.task.id: values.get(run.task.id) for run in runs}
+    store._releases.add_scores(Scores(team.name, team._version_name, reward, agent, scores))
 
 
 def summarize_runs(label: str, team: Team, tasks: Sequence[Task], runs: tuple[Run, ...]) -> Evaluation:
@@ -134,25 +166,10 @@ def summarize_runs(label: str, team: Team, tasks: Sequence[Task], runs: tuple[Ru
 
 def paired_difference(runs: Sequence[Run], against: Sequence[Run]) -> Difference:
     ours, theirs = _per_task(runs), _per_task(against)
-    found = {}
-    for name, own in ours.items():
-        if gaps := [
-            value - theirs[name][task] for task, value in own.items() if task in theirs.get(name, ())
-        ]:
-            found[name] = Difference(len(gaps), fmean(gaps), interval(gaps))
+    found = {name: gap for name, own in ours.items() if (gap := paired(own, theirs.get(name, {})))}
     if None not in found:
         raise MaplFlowError("No task was scored for both versions, so they cannot be compared.")
     return replace(found[None], metrics={name: gap for name, gap in found.items() if name is not None})
-
-
-def interval(values: Sequence[float]) -> Interval | None:
-    """Student's 95% interval for the mean."""
-    from scipy.special import stdtrit
-
-    if len(values) < 2:
-        return None
-    half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / len(values) ** 0.5
-    return fmean(values) - half, fmean(values) + half
 
 
 def _per_task(runs: Sequence[Run]) -> _PerTask:

@@ -1,5 +1,7 @@
-"""Finding structures, rewards, trainers and credit rules by name."""
+"""Finding structures, rewards, trainers, credit rules and hooks by name."""
 
+import inspect
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from os import PathLike
 from pathlib import Path
@@ -11,12 +13,13 @@ from mapl_flow.hooks import Hooks
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.targets import load_target
 
-Group = Literal["graphs", "rewards", "trainers", "credit"]
+Group = Literal["graphs", "rewards", "trainers", "credit", "hooks"]
 NOUNS: dict[Group, str] = {
     "graphs": "structure",
     "rewards": "reward",
     "trainers": "trainer",
     "credit": "credit rule",
+    "hooks": "hook",
 }
 
 
@@ -31,7 +34,7 @@ def load_plugin(group: Group, name: str) -> Any:
         raise InputError(f'There is no {NOUNS[group]} "{name}". {suggest(name, plugin_names(group))}')
     try:
         return found[name].load()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         absent = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
         for extra, modules in EXTRAS.items():
             if absent in modules:
@@ -66,13 +69,16 @@ def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
     return reward
 
 
-def load_hook(target: str, folder: Path = Path()) -> Hooks:
-    hook = load_target(target, folder)
+def load_hook(target: str, team_file: Path, folder: Path = Path(), settings: Mapping[str, Any] = {}) -> Hooks:
+    """From a registered name or `file.py:name`. A class that takes `team_file` is given it."""
+    hook = load_target(target, folder) if ".py" in target else load_plugin("hooks", target)
+    if isinstance(hook, Hooks) and not settings:
+        return hook
     if not (isinstance(hook, type) and issubclass(hook, Hooks)):
         raise InputError(f'The hook "{target}" must be a subclass of mapl_flow.Hooks.')
+    own = {"team_file": team_file} if "team_file" in inspect.signature(hook).parameters else {}
     try:
-        return hook()
+        return hook(**{**own, **settings})
     except Exception as error:
-        raise InputError(
-            f'The hook "{target}" could not be made with no arguments: {describe(error)}'
-        ) from error
+        given = "these settings" if settings else "no arguments"
+        raise InputError(f'The hook "{target}" could not be made with {given}: {describe(error)}') from error

@@ -3,40 +3,59 @@
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mapl_flow.benchmark_files import completed, known_input, with_briefs
 from mapl_flow.errors import InputError
 from mapl_flow.records import Message, Task
 from mapl_flow.row_files import TABLES, Row, file_type, read_rows
+from mapl_flow.task_sources import data_set_rows, logged_tasks, names_data_set, names_logs, parquet_rows
+
+if TYPE_CHECKING:
+    from mapl_flow.store import StoreLike
 
 # What the Python API takes wherever it wants tasks.
 Tasks = str | PathLike[str] | Iterable[Task | str | Mapping[str, Any]]
 
 
 def read_tasks(
-    path: str | PathLike[str], *, input_field: str | None = None, skip: int = 0, limit: int | None = None
+    path: str | PathLike[str],
+    *,
+    input_field: str | None = None,
+    skip: int = 0,
+    limit: int | None = None,
+    team: str | None = None,
+    store: "StoreLike" = None,
 ) -> list[Task]:
-    """Read a task file. All of it is checked, whatever `skip` and `limit` keep."""
+    """Read a task file, a data set (`hf:NAME:SPLIT`), or the inputs that `team` has in `store` (`logged`).
+
+    All of it is checked, whatever `skip` and `limit` keep.
+    """
     if skip < 0:
         raise InputError(f"--skip must be 0 or more, not {skip}.")
     if limit is not None and limit < 1:
         raise InputError(f"--limit must be 1 or more, not {limit}.")
-    rows = read_rows(path)
-    if not rows:
-        raise InputError(f"{path} has no tasks. Add one on each line, below the header if it is a table.")
-    rows = completed(path, rows, input_field)
-    field = _input_field(path, rows, input_field)
-    tasks = [_task(row, field) for row in rows]
+    if names_logs(path) and input_field:
+        raise InputError("Logged runs know their input. Leave out --input-field.")
+    tasks = logged_tasks(str(path), team, store) if names_logs(path) else _tasks_in(path, input_field)
     if skip >= len(tasks):
         raise InputError(f"--skip {skip} leaves no tasks, as {path} has {len(tasks)}. Skip fewer.")
     return tasks[skip:][:limit]
 
 
-def as_tasks(tasks: Tasks) -> list[Task]:
+def _tasks_in(path: str | PathLike[str], input_field: str | None) -> list[Task]:
+    rows = data_set_rows(str(path)) if names_data_set(path) else parquet_rows(path)
+    if not (rows := read_rows(path) if rows is None else rows):
+        raise InputError(f"{path} has no tasks. Add one on each line, below the header if it is a table.")
+    rows = completed(path, rows, input_field)
+    field = _input_field(path, rows, input_field)
+    return [_task(row, field) for row in rows]
+
+
+def as_tasks(tasks: Tasks, team: str | None = None, store: "StoreLike" = None) -> list[Task]:
     """Tasks from a file's path, or from Task objects, strings and mappings with the key "input"."""
     if isinstance(tasks, str | PathLike):
-        return read_tasks(tasks)
+        return read_tasks(tasks, team=team, store=store)
     if isinstance(tasks, Mapping | bytes) or not isinstance(tasks, Iterable):
         raise InputError(f"tasks must be a path or a list of tasks, not {type(tasks).__name__}.")
     result = [

@@ -1,22 +1,25 @@
 """A team: a compiled LangGraph graph with a name, its agents, a reward and a version."""
 
+import asyncio
 import copy
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.runnables.config import merge_configs
+from langchain_core.runnables.config import ensure_config, merge_configs
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from mapl_flow.agent import Agent
-from mapl_flow.errors import InputError
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.following import Following, saver_of_resumed
 from mapl_flow.graph_ends import checked_end, state_for
-from mapl_flow.hooks import Hooks
+from mapl_flow.hooks import Hooks, listeners
 from mapl_flow.layouts import Layout, Roles, load_learned
 from mapl_flow.plugins import load_plugin, load_reward
 from mapl_flow.records import BASE, Task
@@ -25,7 +28,7 @@ from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, TeamScope, Weights
 from mapl_flow.store import StoreLike, as_store
 from mapl_flow.templates import placeholders
-from mapl_flow.versions import Version
+from mapl_flow.versions import LIVE, OF_AN_AGENT, Version
 
 if TYPE_CHECKING:
     from mapl_flow.engine.gates import Gate
@@ -33,8 +36,6 @@ if TYPE_CHECKING:
     from mapl_flow.routers.learned import LearnedRouter
 
 logger = logging.getLogger(__name__)
-
-_OF_AN_AGENT = ("adapter", "weights")
 
 
 class Team(Runnable[Any, Any]):
@@ -87,18 +88,24 @@ class Team(Runnable[Any, Any]):
         self._built_in = False
         self._layout: Layout | None = None
         self._learned: LearnedRouter | Gate | None = None
+        self._follows: Following | None = None
 
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self._version_name!r})"
 
     def with_version(self, version: Version | str, store: StoreLike = None) -> Self:
-        """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`."""
+        """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`.
+
+        At `live`, each run gets the version that is live when it starts, and the hooks hear of feedback.
+        """
+        if version == LIVE:
+            return self._following(Following(as_store(store)))
         if isinstance(version, str):
             found = None if version == BASE else as_store(store).version(self.name, version)
         else:
             found = version
-        own = self._as_declared or self
-        declared = own.agents
+        own = copy.copy(self._as_declared or self)
+        own.agents = declared = {name: _cast_in(found, agent) for name, agent in own.agents.items()}
         if found and found.structure:
             # scma's version only drops the segmenter and the scorer, whatever else the team has become.
             alone = found.structure == "single"
@@ -107,9 +114,35 @@ class Team(Runnable[Any, Any]):
         if found:
             _check_adapters_have_agents(found, {**declared, **own.agents})
         team = own._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
-        team.version, team.reward = found, self.reward
+        team.version, team.reward, team.hooks = found, self.reward, self.hooks
         team._learned = load_learned(found, own._layout) if found else None
         return team
+
+    def _following(self, following: Following) -> Self:
+        team = copy.copy(self)
+        team._follows = following
+        try:
+            following.catch_up(team)
+        except InputError:
+            raise
+        except MaplFlowError as error:
+            logger.error('Team "%s" starts at %s. %s', team.name, team._version_name, error)
+        listeners[following.store._database.name, team.name] = team
+        return team
+
+    def _for_run(self, input: Any = "", config: RunnableConfig | None = None) -> Self:
+        """This team at the one version that a run or a job is to use."""
+        if not self._follows:
+            return self
+        saver = saver_of_resumed(self, input, config)
+        return self._follows.pinned(self, saver.get_tuple(ensure_config(config)) if saver else None)
+
+    async def _afor_run(self, input: Any, config: RunnableConfig | None) -> Self:
+        if not self._follows:
+            return self
+        saver = saver_of_resumed(self, input, config)
+        paused = await saver.aget_tuple(ensure_config(config)) if saver else None
+        return await asyncio.to_thread(self._follows.pinned, self, paused)
 
     def _restructured(self, structure: str, **options: Any) -> Self:
         """The same agents in another structure, untrained."""
@@ -122,6 +155,17 @@ class Team(Runnable[Any, Any]):
         team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.graph.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
         team._as_declared, team._resume = self, self._resume
+        return team
+
+    def _with_students(self, names: Collection[str], model: str) -> Self:
+        """This team with a local model in some agents' roles. One that has it keeps its weights."""
+        team = copy.copy(self)
+        team.agents = {
+            name: agent._as_student(model)
+            if name in names and (agent.model != model or agent.frozen)
+            else agent
+            for name, agent in self.agents.items()
+        }
         return team
 
     def _with_adapters(self, name: str, adapters: Mapping[str, "AgentWeights | Path"]) -> Self:
@@ -138,7 +182,7 @@ class Team(Runnable[Any, Any]):
     def _with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self:
         team = copy.copy(self)
         team.agents = {key: agent._with_weights(weights(agent)) for key, agent in self.agents.items()}
-        team._version_name = name
+        team._version_name, team._follows = name, None
         return team
 
     def check(self, tasks: Sequence[Task] = (), *, reward: bool = True) -> None:
@@ -168,16 +212,25 @@ class Team(Runnable[Any, Any]):
         return own
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return self.graph.invoke(self._as_state(input), self._config(config), **kwargs)
+        team = self._for_run(input, config)
+        return team.graph.invoke(team._as_state(input), team._config(config), **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await self.graph.ainvoke(self._as_state(input), self._config(config), **kwargs)
+        team = await self._afor_run(input, config)
+        return await team.graph.ainvoke(team._as_state(input), team._config(config), **kwargs)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        return self.graph.stream(self._as_state(input), self._config(config), **kwargs)
+        team = self._for_run(input, config)
+        return team.graph.stream(team._as_state(input), team._config(config), **kwargs)
 
-    def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
-        return self.graph.astream(self._as_state(input), self._config(config), **kwargs)
+    async def astream(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        team = await self._afor_run(input, config)
+        chunks: Any = team.graph.astream(team._as_state(input), team._config(config), **kwargs)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
 
 
 def with_reward(team: Team, reward: Reward | str | None) -> Team:
@@ -186,7 +239,7 @@ def with_reward(team: Team, reward: Reward | str | None) -> Team:
         raise InputError(
             f"Give a Team, such as load_team(path) or Team(graph, ...), not a {type(team).__name__}."
         )
-    team = copy.copy(team)
+    team = copy.copy(team._for_run())
     team.reward = load_reward(reward) if reward else team.reward
     return team
 
@@ -213,7 +266,7 @@ def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
 
 def _check_adapters_have_agents(version: Version, agents: Mapping[str, Agent]) -> None:
     """A renamed agent would otherwise run untrained under the version's name."""
-    trained = [name for name, artifact in version.artifacts.items() if artifact.kind in _OF_AN_AGENT]
+    trained = [name for name, artifact in version.artifacts.items() if artifact.kind in OF_AN_AGENT]
     if gone := [name for name in trained if name not in agents]:
         problem = (
             f"Version {version} has adapters for {', '.join(gone)}, "
@@ -224,9 +277,15 @@ def _check_adapters_have_agents(version: Version, agents: Mapping[str, Agent]) -
         logger.warning("%s Those adapters are not used.", problem)
 
 
+def _cast_in(version: Version | None, agent: Agent) -> Agent:
+    """The agent as it was declared, or the student that has its role in this version."""
+    trained = version.agents.get(agent.name, {}) if version else {}
+    return agent._as_student(trained["model"]) if trained.get("student") else agent._declared
+
+
 def _weights_in(version: Version | None, agent: Agent) -> Weights:
     artifact = version.artifacts.get(agent.name) if version else None
-    if not version or not artifact or artifact.kind not in _OF_AN_AGENT:
+    if not version or not artifact or artifact.kind not in OF_AN_AGENT:
         return Weights()
     trained = version.agents[agent.name]
     if trained["model"] != agent.model:

@@ -12,6 +12,7 @@ import yaml
 from mapl_flow.agent import Agent
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, SettingError, describe, last_line, suggest
+from mapl_flow.hooks import Hooks
 from mapl_flow.plugins import load_hook, load_plugin, load_reward, plugin_names
 from mapl_flow.rewards import Reward
 from mapl_flow.rewards.judge import Judge
@@ -20,7 +21,7 @@ from mapl_flow.store import StoreLike
 from mapl_flow.targets import is_target, load_target
 from mapl_flow.team import Team
 from mapl_flow.text_files import read_text
-from mapl_flow.versions import Version
+from mapl_flow.versions import LIVE, Version
 
 _TEAM_KEYS = (
     *("name", "structure", "graph", "agents", "reward", "options", "hooks"),
@@ -31,9 +32,11 @@ _TEAM_KEYS = (
 def load_team(
     path: str | PathLike[str], *, version: Version | str | None = None, store: StoreLike = None
 ) -> Team:
-    """The team that a file describes, at a version. Paths in the file are relative to it."""
-    team = _TeamFile(Path(path)).team()
-    return team if version is None else team.with_version(version, store)
+    """The team that a file describes. Paths in the file are relative to it.
+
+    Without `version` it follows the live one, and takes up a promotion between runs.
+    """
+    return _TeamFile(Path(path)).team().with_version(version or LIVE, store)
 
 
 def load_judge(path: Path) -> Judge:
@@ -101,8 +104,9 @@ class _TeamFile:
         agents = self._agents()
         reward = self._reward()
         with self._at("hooks"):
-            targets = self._typed("hooks", list, "a list of file.py:Class") or []
-            hooks = tuple(load_hook(str(target), self._path.parent) for target in targets)
+            hooks = tuple(
+                map(self._hook, self._typed("hooks", list, "a list of names or file.py:Class") or [])
+            )
         with self._at("options"):
             written = self._typed("options", dict, "a mapping") or {}
             options = {key: self._loaded(value) for key, value in written.items()}
@@ -120,6 +124,13 @@ class _TeamFile:
         with self._at("resume"):
             team._resume = self._loaded(self._top.get("resume"))
         return team
+
+    def _hook(self, entry: Any) -> Hooks:
+        """Its name alone, or its name with its settings under it."""
+        (target, settings), *more = entry.items() if entry and isinstance(entry, dict) else [(entry, None)]
+        if more or not isinstance(settings, dict | None):
+            raise InputError(f'Indent the settings of the hook "{target}" further than its name.')
+        return load_hook(str(target), self._path, self._path.parent, settings or {})
 
     def _reward(self) -> Reward | None:
         given = self._top.get("reward")

@@ -1,24 +1,28 @@
 """What a trainer plugin is: a config with a `fit`, which is given a `Training`."""
 
 import copy
+import logging
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from mapl_flow.background import as_each_ends
 from mapl_flow.errors import InputError
 from mapl_flow.hooks import Hooks, call_hooks
+from mapl_flow.logs import LOGGED, Logs, in_preferences
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import CONCURRENCY, Feedback, Origin, Preference, Run, Task, digest
-from mapl_flow.rewards import REWARDS_AT_ONCE, check_reward, is_scored
+from mapl_flow.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
+from mapl_flow.rewards import REWARDS_AT_ONCE, check_reward, counts_under, is_scored
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.scoring import score_into
+from mapl_flow.selection import Selection
+from mapl_flow.splits import is_held_out
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.tally import Tally
@@ -28,10 +32,15 @@ from mapl_flow.versions import Artifact
 if TYPE_CHECKING:
     from mapl_flow.engine.lora import AgentWeights
 
+logger = logging.getLogger(__name__)
+
 CHECKPOINT = "checkpoint.safetensors"
 # Marks a training that has no checkpoint yet, and has paid for runs that it would not make again.
 COLLECTED = "(collected)"
-_LOGGED: tuple[Origin, ...] = ("live", "rollout", "imported")
+
+Needs = Literal[
+    "good answers", "rated answers", "pairs", "samples", "draws or replays", "gated runs", "tasks"
+]
 
 
 def can_resume(folder: Path) -> bool:
@@ -43,12 +52,26 @@ class Trainer(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    # What logs must hold for it, which `mapl-flow check` counts.
+    learns_from: ClassVar[Needs | None] = None
+
     seed: int = 0
     """Fixes the order of the data, the first weights and every sample."""
+    holdout: float | None = Field(default=None, ge=0, lt=1)
+    """The share of logged tasks and threads to keep out of training. --tasks logged:held-out is 0.1."""
 
     @abstractmethod
     def fit(self, training: "Training") -> Mapping[str, Artifact]:
         """Train, write each artifact under `training.folder`, and return them by name."""
+
+    def _team_to_train(self, team: Team) -> Team:
+        return team
+
+    def _selection(self, team: Team) -> Selection | None:
+        return None
+
+    def _held_out_share(self, runs: int) -> float:
+        return self.holdout or 0.0
 
 
 class Training:
@@ -67,6 +90,7 @@ class Training:
         *,
         progress: bool,
         only_reward: bool,
+        held_out_share: Callable[[int], float],
     ) -> None:
         self.id = record.id
         self.team, self.store, self.tasks = team, store, tasks
@@ -76,6 +100,8 @@ class Training:
         self.used: dict[str, str] = {}
         self._hooks, self._progress = hooks, progress
         self._record, self._only_reward = record, only_reward
+        self._held_out_share = held_out_share
+        self._stop_reason: str | None = None
         self._steps = 0
         self._structure = team.version.structure if team.version else None
         self._tally = Tally()
@@ -138,19 +164,22 @@ class Training:
     def logged_runs(self, *, score: bool = True) -> list[Run]:
         """The team's live, rollout and imported runs, and replays in a preference, without their calls.
 
-        If the team has a reward, it takes the place of any that it had before, and scores the runs that
-        have no other feedback. A reward that was given to this training takes the place of all others.
+        Those that the setting `holdout` keeps back are left out. If the team has a reward, it takes the
+        place of any that it had before, and scores the runs that have no other feedback. A reward that was
+        given to this training takes the place of all others.
         """
-        logged = self.store.runs(team=self.team.name, origin=_LOGGED, calls=False)
-        compared = {
-            run for preference in self._preferences() for run in (preference.winner, preference.loser)
-        }
+        logged = self.store.runs(team=self.team.name, origin=LOGGED, calls=False)
+        compared = in_preferences(self._preferences())
         replays = (
             self.store.runs(team=self.team.name, origin="counterfactual", calls=False) if compared else ()
         )
         asked_for = (replace(run, feedback=()) for run in replays if run.id in compared)
         # A resumed training must find the same runs as before.
-        runs = [run for run in chain(logged, asked_for) if run.started_at <= self._record.started_at]
+        runs = [
+            self._as_it_was(r) for r in chain(logged, asked_for) if r.started_at <= self._record.started_at
+        ]
+        share = self._held_out_share(len(runs))
+        runs = [run for run in runs if not is_held_out(run, share)]
         if not score or not (reward := self.team.reward):
             return runs
 
@@ -177,13 +206,29 @@ class Training:
                     bar.add_run(run)
         return runs
 
+    def dataset(self, format: str, agent: str, **selection: Any) -> Any:
+        """An agent's "sft", "kto" or "dpo" rows of `logged_runs`, as a `datasets.Dataset`. It calls `use`."""
+        from mapl_flow.formats.exporting import dataset_of
+
+        logs = self._logs()
+        rows = dataset_of(format, logs, Selection(agent=(agent,), **selection))
+        used = set(rows["run"])
+        self.use(run for run in logs.read(False) if run.id in used)
+        return rows
+
+    def _logs(self, *, score: bool = True) -> Logs:
+        return Logs.of(self.logged_runs(score=score), self._preferences(), self.store)
+
+    def _as_it_was(self, run: Run) -> Run:
+        return replace(
+            run,
+            feedback=tuple(filter(self._is_in_time, run.feedback)),
+            corrections=tuple(filter(self._is_in_time, run.corrections)),
+        )
+
     def _with_calls(self, runs: Sequence[Run]) -> Iterator[Run]:
         """Some of `logged_runs`, read a page at a time. Replays among them are left out."""
-        wanted = {run.id: run for run in runs}
-        stored = self.store.runs(team=self.team.name, origin=_LOGGED)
-        while wanted and (whole := next(stored, None)):
-            if run := wanted.pop(whole.id, None):
-                yield replace(whole, feedback=run.feedback)
+        return Logs.of([run for run in runs if run.origin in LOGGED], (), self.store).read(True)
 
     def _artifact_folder(self, kind: str) -> Path:
         """For what is no agent's. Its name is its kind, unless an agent has that name."""
@@ -191,13 +236,27 @@ class Training:
         return self.folder / (f"({kind})" if taken else kind)
 
     def _preferences(self) -> list[Preference]:
-        """As with rewards, the team's reward takes the place of any judge that it had before."""
         stored = self.store.preferences(team=self.team.name)
-        return [one for one in stored if not is_scored(one) or self._record.reward in (None, one.name)]
+        return [one for one in stored if counts_under(one, self._record.reward) and self._is_in_time(one)]
+
+    def _is_in_time(self, given: Feedback | Preference | Correction) -> bool:
+        """A resumed training must find the same feedback as before. Its reward's own is made as it goes."""
+        is_own = not isinstance(given, Correction) and is_scored(given) and given.name == self._record.reward
+        return is_own or given.created_at <= self._record.started_at
 
     def use(self, runs: Iterable[Run]) -> None:
         """Note runs that the version learns from."""
         self.used |= {run.id: digest(run.input) for run in runs}
+
+    def stop(self, reason: str) -> None:
+        """Ask the trainer to end after this step, and to make a version of what it has."""
+        self._stop_reason = reason
+
+    def _take_stop(self) -> bool:
+        reason, self._stop_reason = self._stop_reason, None
+        if reason is not None:
+            logger.info("Stopping early at step %d: %s.", self._steps, reason.rstrip("."))
+        return reason is not None
 
     def resumed_at(self, step: int) -> None:
         self._steps = step

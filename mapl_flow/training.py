@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from mapl_flow.checking import check_logs
 from mapl_flow.errors import InputError, MaplFlowError, describe, explain_invalid
 from mapl_flow.hooks import Hooks, check_hooks
 from mapl_flow.plugins import load_plugin
@@ -43,42 +44,78 @@ def train(
     It starts from `start`, by default the team's own version. `resume` continues the last training that
     stopped early, with its settings. Other keyword arguments are the trainer's settings.
     """
-    kind = load_trainer(algorithm)
+    load_trainer(algorithm)
     store, team = as_store(store), with_reward(team, reward)
     hooks = [*check_hooks(team.hooks), *check_hooks(hooks)]
-    chosen = None if tasks is None else as_tasks(tasks)
+    chosen = None if tasks is None else as_tasks(tasks, team.name, store)
     tasks_hash = None if chosen is None else digest([task.id for task in chosen])
     stopped = _stopped_training(store, team, algorithm, tasks_hash) if resume else None
     if stopped:
         start, settings = stopped.parent, {**stopped.config, **settings}
-    try:
-        trainer = kind(**settings)
-    except ValidationError as error:
-        key, problem = explain_invalid(error, kind.model_fields)
-        raise InputError(f'The {algorithm} setting "{key}" {problem}') from None
-
-    team = team if start is None else team.with_version(start, store)
+    trainer = make_trainer(algorithm, settings)
+    team = team_to_train(trainer, team, start, store)
+    if chosen and trainer.holdout:
+        raise InputError("--holdout splits logged runs. With --tasks, keep some back with --skip or --limit.")
     if chosen:
         team.check(chosen)
+    advice = "" if chosen or stopped else _check_first(trainer, algorithm, team, store)
     config = trainer.model_dump(mode="json")
     scored_by = reward_name(team.reward) if team.reward else None
     record = TrainingRecord(new_id(), team.name, algorithm, team._version_name, config, tasks_hash, scored_by)
     if stopped:
         _check_same_reward(stopped.reward, scored_by)
         record = replace(record, id=stopped.id, started_at=stopped.started_at)
-    training = Training(record, team, store, chosen, hooks, progress=progress, only_reward=bool(reward))
+    training = Training(
+        record,
+        team,
+        store,
+        chosen,
+        hooks,
+        progress=progress,
+        only_reward=bool(reward),
+        held_out_share=trainer._held_out_share,
+    )
     store._trainings.begin(record)
     training.folder.mkdir(parents=True, exist_ok=True)
     try:
+        training.notify("on_train_start", training)
         version = store._trainings.finish(record, _version_of(training, record, trainer.fit(training)))
     except BaseException as error:
         _leave(training, error)
+        if advice and type(error) is InputError:
+            raise InputError(f"{error}\n{advice}") from error
         raise
     training.checkpoint.unlink(missing_ok=True)
     (training.folder / COLLECTED).unlink(missing_ok=True)
     training._tally.warn()
     training.notify("on_train_end", version)
     return version
+
+
+def make_trainer(algorithm: str, settings: Mapping[str, Any]) -> Trainer:
+    kind = load_trainer(algorithm)
+    try:
+        return kind(**settings)
+    except ValidationError as error:
+        key, problem = explain_invalid(error, kind.model_fields)
+        raise InputError(f'The {algorithm} setting "{key}" {problem}') from None
+
+
+def team_to_train(trainer: Trainer, team: Team, start: Version | str | None, store: Store) -> Team:
+    return trainer._team_to_train(team if start is None else team.with_version(start, store)._for_run())
+
+
+def _check_first(trainer: Trainer, algorithm: str, team: Team, store: Store) -> str:
+    """Warn of what would weaken the training. If it cannot start, the trainer says why, and this what can."""
+    found = check_logs(trainer, team, store)
+    if found.usable:
+        for caution in found._cautions:
+            logger.warning("%s", caution)
+        if found.held_out:
+            logger.info("Holding out %d of %d runs.", found.held_out, found.held_out + found.runs)
+        return ""
+    fits = f"These logs fit: {', '.join(found.fits)}. " * bool(found.fits)
+    return f"{fits}For the counts by agent: mapl-flow check {algorithm} TEAM"
 
 
 def load_trainer(algorithm: str) -> type[Trainer]:
@@ -142,7 +179,8 @@ def _version_of(training: Training, record: TrainingRecord, artifacts: Mapping[s
             )
     parent = training.team.version
     agents = {
-        name: agent.model_dump(include=_KEPT_SETTINGS) | {"chat_template_kwargs": agent._template_kwargs}
+        name: agent.model_dump(include=_KEPT_SETTINGS)
+        | {"chat_template_kwargs": agent._template_kwargs, "student": bool(agent._teacher)}
         for name, agent in training.team.agents.items()
     }
     return Version(

@@ -9,6 +9,9 @@ from typing import Any
 from mapl_flow.records import BASE, now
 
 LATEST = "latest"
+LIVE = "live"
+# The kinds of artifact that are listed under an agent's name.
+OF_AN_AGENT = ("adapter", "weights")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Version:
     steps: int
     artifacts: Mapping[str, Artifact]
     # Each agent's settings at the time, by name. Its model and chat_template_kwargs bind its adapter.
+    # A "student" has taken over the role from the model that the team declares.
     agents: Mapping[str, Mapping[str, Any]] = field(repr=False)
     config: Mapping[str, Any] = field(repr=False)
     training: str = field(repr=False)

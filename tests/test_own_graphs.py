@@ -12,12 +12,13 @@ from pydantic import BaseModel
 from apps import ask, brain, chain, look_up
 from apps import chat as chat_model
 from mapl_flow import Agent, Team, evaluate, load_team, record, train
+from mapl_flow.answers import answers_in
 from mapl_flow.engine import chat_format
 from mapl_flow.engine.calls import LocalCall
 from mapl_flow.engine.work import Completion
 from mapl_flow.scopes import Weights
 from mapl_flow.targets import load_target
-from mapl_trainers.examples import own_calls, to_example
+from mapl_trainers.examples import to_example
 from provider import calls_to
 from tiny_models import CHATML, published_template
 from toy_task import cases
@@ -194,7 +195,7 @@ def test_structured_output_is_recorded_with_its_text_and_can_be_trained_on(
     with record(store):
         chain(("judge", lambda _: {"output": ask(judge, "judge", "x").reason})).invoke({"input": "x"})
     student = Agent("judge", make_model(template=template))
-    (call,) = own_calls(next(store.runs()), student)
+    (call,) = answers_in(next(store.runs()), student.name)
     example, chat = to_example(call, student), chat_format(student.model)
     assert '{"reason": "judge says this is number 0"}' in chat.decode(example.completion)
     assert ("Verdict" in chat.decode(example.prompt)) == (method == "function_calling")

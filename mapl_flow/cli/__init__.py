@@ -9,19 +9,23 @@ from typing import Annotated
 import typer
 
 from mapl_flow.cli import (
+    branch,
     browse,
+    check,
     compare,
     counterfactual,
     demo,
     evaluate,
     evaluate_router,
     examples,
+    export,
     graph,
     import_logs,
     report,
     run,
     score,
     train,
+    versions,
 )
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.errors import InputError, MaplFlowError
@@ -37,11 +41,17 @@ app.command()(score.score)
 app.command("import")(import_logs.import_logs)
 app.command()(counterfactual.replay)
 app.command()(counterfactual.credit)
+app.command()(branch.branch)
+app.add_typer(check.app, name="check")
 app.add_typer(train.app, name="train")
 app.command("eval")(evaluate.evaluate)
 app.command("eval-router")(evaluate_router.evaluate_router)
 app.command()(compare.compare)
 app.command()(report.report)
+app.add_typer(versions.versions, name="versions")
+app.command()(versions.promote)
+app.command()(versions.rollback)
+app.command()(export.export)
 app.command()(browse.plugins)
 
 

@@ -35,7 +35,8 @@ def list_runs(
     team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
     version: Annotated[str | None, Option(metavar="V", help="Only this version's.")] = None,
     origin: Annotated[
-        str | None, Option(metavar="KIND", help="live, rollout, eval, or counterfactual for replays.")
+        str | None,
+        Option(metavar="KIND", help="live, imported, rollout, eval, or counterfactual for replays."),
     ] = None,
     status: Annotated[
         str | None, Option(metavar="KIND", help="ok, failed, cancelled, interrupted or blocked.")
@@ -119,6 +120,9 @@ def show(
     for (rule, baseline), own in groupby(run.credits, key=lambda credit: (credit.rule, credit.baseline)):
         say(f'\nCredit by {rule}, against "{clip(baseline, 40)}"')
         say(f"  {', '.join(f'{credit.agent} {credit.value:+.3f}' for credit in own)}")
+    for correction in run.corrections:
+        say(f"\nCorrection for {correction.agent}, from {correction.name or 'a person'}")
+        labelled(f"in place of {correction.call[:8]}", correction.text)
     for given in run.feedback:
         value = "missing" if given.value is None else number(given.value)
         giver = f"the {given.source} {given.name}" if given.name else f"a {given.source}"
@@ -163,7 +167,7 @@ def _show_call(call: Call, calls: Sequence[Call]) -> None:
 
 
 def plugins(json: options.Json = False) -> None:
-    """List the structures, rewards, trainers and credit rules that are installed."""
+    """List the structures, rewards, trainers, credit rules and hooks that are installed."""
     names = {group: plugin_names(group) for group in NOUNS}
     if json:
         say_json(names)

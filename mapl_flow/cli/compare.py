@@ -42,9 +42,11 @@ def compare(
     if len(teams) < 2:
         raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
     opened = Store(store)
+    loaded = _load(teams, opened)
+    first = next(iter(loaded.values())).name
     result = score_teams(
-        _load(teams, opened),
-        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit),
+        loaded,
+        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=first, store=opened),
         reward=reward,
         store=opened,
         samples=samples,

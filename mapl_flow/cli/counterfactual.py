@@ -20,23 +20,12 @@ from mapl_flow.cli.printing import (
     whole_run,
 )
 from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import CONCURRENCY, Call, Run
-from mapl_flow.targets import load_target
+from mapl_flow.records import BASE, CONCURRENCY, Call, Run
 
 if TYPE_CHECKING:
     from mapl_flow import Credit
 
-_Redact = Annotated[
-    str | None, Option(metavar="FILE.py:NAME", help="The function that the runs were redacted with.")
-]
-_Normalize = Annotated[
-    str | None, Option(metavar="FILE.py:NAME", help="Takes dates and ids out of prompts, to compare them.")
-]
 _Seed = Annotated[int | None, Option(metavar="N", help="Makes local agents' fresh samples repeatable.")]
-
-
-def _functions(**targets: str | None) -> dict[str, Any]:
-    return {name: load_target(target) for name, target in targets.items() if target}
 
 
 def replay(
@@ -50,8 +39,8 @@ def replay(
         list[str] | None, Option(metavar="NAME", help="An agent or a call's id to draw afresh.")
     ] = None,
     reward: options.RewardName = None,
-    redact: _Redact = None,
-    normalize: _Normalize = None,
+    redact: options.Redact = None,
+    normalize: options.Normalize = None,
     seed: _Seed = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
@@ -62,8 +51,8 @@ def replay(
 
     answers = options.pairs("--replace", replace or [], "NAME=TEXT")
     logged = mapl_flow.Store(store).run(run_id)
-    team = mapl_flow.load_team(team_file)
-    functions = _functions(redact=redact, normalize=normalize)
+    team = mapl_flow.load_team(team_file, version=BASE)
+    functions = options.functions(redact=redact, normalize=normalize)
     new = mapl_flow.replay(
         team, logged, replace=answers, resample=resample or (), reward=reward, seed=seed, **functions
     )
@@ -117,9 +106,7 @@ def credit(
     rule: Annotated[
         str, Option(metavar="NAME", help="leave-one-out, shapley, or file.py:function.")
     ] = "leave-one-out",
-    agent: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Only this agent. Can be repeated.")
-    ] = None,
+    agent: options.Agents = None,
     samples: Annotated[int, Option(metavar="G", min=1, help="Replays to average for each change.")] = 1,
     limit: Annotated[int, Option(metavar="N", min=1, help="Take the newest N runs.")] = NEWEST,
     team_name: Annotated[
@@ -129,8 +116,8 @@ def credit(
     origin: Annotated[str, Option(metavar="KIND", help="live, or eval.")] = "live",
     tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
     reward: options.RewardName = None,
-    redact: _Redact = None,
-    normalize: _Normalize = None,
+    redact: options.Redact = None,
+    normalize: options.Normalize = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
     seed: _Seed = None,
     concurrency: options.Concurrency = CONCURRENCY,
@@ -140,7 +127,7 @@ def credit(
     """Find what each agent adds to the reward, by replaying runs without it."""
     import mapl_flow
 
-    opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file)
+    opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)
     filters: dict[str, Any] = {
         "team": team_name or team.name,
         "version": version,
@@ -165,7 +152,7 @@ def credit(
         confirm=lambda plan: yes or not plan.uses_api or go_on(),
         seed=seed,
         concurrency=concurrency,
-        **_functions(redact=redact, normalize=normalize),
+        **options.functions(redact=redact, normalize=normalize),
     )
     if json:
         say_json({"rule": rule, "baseline": common, **vars(result)})

@@ -12,6 +12,7 @@ from mapl_flow.cli.evaluate import as_json, show
 from mapl_flow.cli.examples import copy_example
 from mapl_flow.cli.printing import clip, command, note, say, say_json, table
 from mapl_flow.extras import require_extra
+from mapl_flow.records import BASE
 
 if TYPE_CHECKING:
     from mapl_flow.evaluation import Evaluation
@@ -35,7 +36,7 @@ def demo(
 
     copy_example("tools", folder)
     team_file, tasks, unseen = folder / "team.yaml", folder / "tasks.jsonl", folder / "unseen.jsonl"
-    team, opened = load_team(team_file), Store(store)
+    team, opened = load_team(team_file, version=BASE), Store(store)
     note("A request needs two tool calls. Two SmolLM2-135M-Instruct agents get the same prompt, and each has")
     note("room for one call. From one reward for the team, they have to learn who takes which.")
 

@@ -1,6 +1,5 @@
 """`eval`."""
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,22 +7,33 @@ from typer import Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import interval, number, say, say_json, table
-from mapl_flow.records import CONCURRENCY
+from mapl_flow.errors import InputError
+from mapl_flow.intervals import Difference, sure_sign
+from mapl_flow.records import BASE, CONCURRENCY
 from mapl_flow.versions import LATEST
 
 if TYPE_CHECKING:
-    from mapl_flow.evaluation import Difference, Evaluation
+    from mapl_flow.evaluation import Evaluation
 
 
 def evaluate(
     team_file: options.TeamFile,
-    tasks: Annotated[Path, Option(metavar="FILE", help="Tasks that training has not seen.")],
+    tasks: Annotated[
+        Path | None, Option(metavar="FILE", help=f"Tasks that training has not seen: {options.TASK_SOURCES}")
+    ] = None,
+    agent: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Score this agent alone, on up to 200 logged prompts that training has not seen.",
+        ),
+    ] = None,
     input_field: options.InputField = None,
     skip: options.Skip = 0,
     limit: options.Limit = None,
     version: Annotated[str, Option(metavar="V", help="The version to score.")] = LATEST,
     against: Annotated[
-        str | None, Option(metavar="V", help="Also score this one, such as base, and compare.")
+        str | None, Option(metavar="V", help="Also score this one, such as base or live, and compare.")
     ] = None,
     samples: options.Samples = 1,
     reward: options.RewardName = None,
@@ -35,13 +45,18 @@ def evaluate(
     """Score a version on tasks, with 95% intervals."""
     import mapl_flow
 
+    if not tasks and agent is None:
+        raise InputError("Give --tasks FILE, or --agent NAME to score one agent on its logged prompts.")
+    opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)
     result = mapl_flow.evaluate(
-        mapl_flow.load_team(team_file),
-        mapl_flow.read_tasks(tasks, input_field=input_field, skip=skip, limit=limit),
+        team,
+        options.chosen_tasks(tasks, input_field, skip, None if agent else limit, team.name, opened),
+        agent=agent,
+        limit=limit,
         reward=reward,
         version=version,
         against=against,
-        store=mapl_flow.Store(store),
+        store=opened,
         samples=samples,
         seed=seed,
         concurrency=concurrency,
@@ -87,9 +102,5 @@ def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
         say(f"\nOn these tasks, {result.version} {standing(gain)} {other.version}.")
 
 
-def standing(difference: "Difference") -> str:
-    low, high = difference.ci95 or (0, 0)
-    # Equal gaps give an interval of no width. Fewer than 6 have one sign by chance more than 5% of the time.
-    if low <= 0 <= high or (math.isclose(low, high) and difference.n < 6):
-        return "cannot be told apart from"
-    return "scores higher than" if low > 0 else "scores lower than"
+def standing(difference: Difference) -> str:
+    return ("cannot be told apart from", "scores higher than", "scores lower than")[sure_sign(difference)]

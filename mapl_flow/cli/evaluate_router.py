@@ -6,6 +6,7 @@ from typer import Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import interval, number, say, say_json, table
+from mapl_flow.records import BASE
 from mapl_flow.versions import LATEST
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def evaluate_router(
     import mapl_flow
 
     result = mapl_flow.evaluate_router(
-        mapl_flow.load_team(team_file),
+        mapl_flow.load_team(team_file, version=BASE),
         router,
         store=store,
         logged_by=logged_by,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import say, say_json
+from mapl_flow.records import BASE
 
 if TYPE_CHECKING:
     from langgraph.pregel import Pregel
@@ -30,7 +31,7 @@ def graph(team_file: options.TeamFile, json: options.Json = False) -> None:
     """Draw a team's graph as Mermaid. No model is called."""
     from mapl_flow import load_team
 
-    team = load_team(team_file)
+    team = load_team(team_file, version=BASE)
     nodes, edges = _outline(team.graph)
     mermaid = _mermaid(nodes, edges)
     if json:

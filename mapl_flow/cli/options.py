@@ -1,19 +1,23 @@
 """The arguments and flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from mapl_flow.cli.printing import keep_stdout_for_json
 from mapl_flow.errors import InputError
-from mapl_flow.records import Task
+from mapl_flow.records import BASE, Task
+from mapl_flow.targets import load_target
 from mapl_flow.tasks import read_tasks
 
+if TYPE_CHECKING:
+    from mapl_flow import Store, Team
+
+TASK_SOURCES = "a text or Parquet file, hf:NAME:SPLIT, or logged, logged:train or logged:held-out."
+
 TeamFile = Annotated[Path, Argument(metavar="TEAM", help="A team file.")]
-TaskFile = Annotated[
-    Path | None, Option("--tasks", metavar="FILE", help="Tasks as JSON Lines, JSON, CSV, TSV or plain lines.")
-]
+TaskFile = Annotated[Path | None, Option("--tasks", metavar="FILE", help=f"Tasks: {TASK_SOURCES}")]
 InputField = Annotated[
     str | None, Option(metavar="NAME", help="The column that holds the input, if not 'input'.")
 ]
@@ -37,6 +41,18 @@ StoreUrl = Annotated[
         help="A database URL or SQLite file. By default $MAPL_FLOW_STORE or .mapl-flow/store.db.",
     ),
 ]
+Start = Annotated[
+    str | None, Option("--from", metavar="V", help="The version to start from. Default: the live one.")
+]
+Agents = Annotated[
+    list[str] | None, Option("--agent", metavar="NAME", help="Only this agent. Can be repeated.")
+]
+Redact = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="The function that the runs were redacted with.")
+]
+Normalize = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="Takes dates and ids out of prompts, to compare them.")
+]
 Json = Annotated[bool, Option("--json", callback=keep_stdout_for_json, help="Print JSON.")]
 
 
@@ -52,11 +68,23 @@ def pairs(flag: str, given: list[str], form: str) -> dict[str, str]:
     return dict(typed(pair).split("=", 1) for pair in given)
 
 
+def functions(**targets: str | None) -> dict[str, Any]:
+    return {name: load_target(target) for name, target in targets.items() if target}
+
+
+def team_or_name(given: str) -> "Team | str":
+    if not given.lower().endswith((".yaml", ".yml")):
+        return typed(given)
+    from mapl_flow import load_team
+
+    return load_team(given, version=BASE)
+
+
 def chosen_tasks(
-    file: Path | None, input_field: str | None, skip: int, limit: int | None
+    file: Path | None, input_field: str | None, skip: int, limit: int | None, team: str, store: "Store"
 ) -> list[Task] | None:
     if file:
-        return read_tasks(file, input_field=input_field, skip=skip, limit=limit)
+        return read_tasks(file, input_field=input_field, skip=skip, limit=limit, team=team, store=store)
     if input_field or skip or limit is not None:
         raise InputError(
             "--input-field, --skip and --limit choose among --tasks. Give it, or leave them out."

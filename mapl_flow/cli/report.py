@@ -39,13 +39,16 @@ def report(
     from mapl_flow import Store, load_team, read_tasks, reports
     from mapl_flow.team import with_reward
 
-    team, file = with_reward(load_team(team_file), reward), page or Path(f"{team_file.stem}.report.html")
+    team, file = (
+        with_reward(load_team(team_file, version=BASE), reward),
+        page or Path(f"{team_file.stem}.report.html"),
+    )
     if file.is_dir() or not file.parent.is_dir():
         raise InputError(f"The page cannot be written to {file}. Give --page a file in a folder that exists.")
     result = reports.report(
         team,
         [BASE, *(version or [LATEST])],
-        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit),
+        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=team.name, store=store),
         Store(store),
         samples=samples,
         seed=seed,

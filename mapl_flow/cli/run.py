@@ -1,5 +1,6 @@
 """`run` and `feedback`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -31,7 +32,9 @@ def run(
     skip: options.Skip = 0,
     limit: options.Limit = None,
     samples: options.Samples = 1,
-    version: Annotated[str | None, Option(metavar="V", help="v1, latest, ... By default base.")] = None,
+    version: Annotated[
+        str | None, Option(metavar="V", help="v1, latest, base... By default the live one.")
+    ] = None,
     reward: options.RewardName = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
     concurrency: options.Concurrency = CONCURRENCY,
@@ -49,7 +52,9 @@ def run(
         raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
     opened = Store(store)
     team = with_reward(load_team(team_file, version=version, store=opened), reward)
-    chosen = options.chosen_tasks(tasks, input_field, skip, limit) or [_typed_task(text or "", field or [])]
+    chosen = options.chosen_tasks(tasks, input_field, skip, limit, team.name, opened) or [
+        _typed_task(text or "", field or [])
+    ]
     # A task typed by hand has no expected answer. Its reward may be missing, and it is still worth running.
     team.check(chosen, reward=tasks is not None)
 
@@ -96,23 +101,38 @@ def feedback(
         float | None, Option(metavar="X", help="How good the run was. Higher is better.")
     ] = None,
     better_than: Annotated[str | None, Option(metavar="RUN", help="A worse run of the same task.")] = None,
-    agent: Annotated[str | None, Option(metavar="NAME", help="Give the reward to this agent alone.")] = None,
+    correction: Annotated[
+        str | None, Option(metavar="TEXT", help="What the agent should have answered.")
+    ] = None,
+    agent: Annotated[
+        str | None, Option(metavar="NAME", help="The one agent that the reward or the correction is for.")
+    ] = None,
     by: Annotated[str | None, Option(metavar="NAME", help="Who gives the feedback.")] = None,
+    team_file: Annotated[
+        Path | None, Option("--team", metavar="FILE", help="A team file whose hooks are to hear of it.")
+    ] = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Attach a person's reward or preference to a run."""
+    """Attach a person's reward, preference or correction to a run."""
     from mapl_flow.rewards import finite
     from mapl_flow.store import Store
 
-    if reward is None and better_than is None:
-        raise InputError("Give --reward X or --better-than RUN.")
-    if agent is not None and (better_than is not None or reward is None):
-        raise InputError("--agent goes with --reward alone: a preference is between whole runs.")
+    if reward is None and better_than is None and correction is None:
+        raise InputError("Give --reward X, --better-than RUN or --correction TEXT.")
+    if better_than is not None and (agent is not None or correction is not None):
+        raise InputError("--agent and --correction do not go with --better-than, which is of whole runs.")
     opened = Store(store)
+    if team_file:
+        from mapl_flow import load_team
+
+        load_team(team_file, store=opened)
     whole_id = opened.run(run_id).id
     if reward is not None:
         finite(reward, "A reward")
+    corrected = None
+    if correction is not None:
+        corrected = opened.add_correction(whole_id, options.typed(correction), agent=agent, name=by)
     if better_than is not None:
         better_than = opened.run(better_than).id
         opened.add_preference(whole_id, better_than, name=by)
@@ -120,8 +140,18 @@ def feedback(
         opened.add_reward(whole_id, reward, name=by, agent=agent)
 
     if json:
-        say_json({"id": whole_id, "reward": reward, "agent": agent, "better_than": better_than})
+        say_json(
+            {
+                "id": whole_id,
+                "reward": reward,
+                "agent": agent,
+                "better_than": better_than,
+                "correction": corrected,
+            }
+        )
         return
+    if corrected:
+        say(f"Corrected the answer of {corrected.agent} in run {whole_id[:8]}.")
     if reward is not None:
         say(f"Gave {f'{agent} in ' if agent else ''}run {whole_id[:8]} the reward {reward:g}.")
     if better_than is not None:

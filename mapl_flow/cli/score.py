@@ -7,10 +7,11 @@ from typer import Argument, Option
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import interval, note, number, say, say_json
 from mapl_flow.errors import MaplFlowError
+from mapl_flow.records import BASE
 
 if TYPE_CHECKING:
     from mapl_flow.agreement import PreferenceAgreement, RatingAgreement
-    from mapl_flow.evaluation import Interval
+    from mapl_flow.intervals import Interval
     from mapl_flow.scoring import Scoring
 
 
@@ -42,7 +43,7 @@ def score(
     from mapl_flow.scoring import score_runs
     from mapl_flow.team import with_reward
 
-    opened, team = Store(store), with_reward(load_team(team_file), reward)
+    opened, team = Store(store), with_reward(load_team(team_file, version=BASE), reward)
     filters: dict[str, Any] = {
         "team": team_name or team.name,
         "version": version,

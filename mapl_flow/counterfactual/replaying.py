@@ -183,6 +183,7 @@ class Replayer:
         draw: int = 0,
         budget: int | None = None,
         scored: bool = True,
+        tags: tuple[str, ...] = (),
     ) -> Attempt:
         """Draw 0 gives each redrawn call the random numbers that it had, so that its noise cancels."""
         team = copy.copy(self.team_for(run))
@@ -210,6 +211,7 @@ class Replayer:
             script=script,
             decode=decode,
             by=self,
+            tags=tags,
         )
 
 
@@ -219,6 +221,7 @@ class _Replay(Attempt):
     script: LogScript
     decode: Decoder
     by: Replayer
+    tags: tuple[str, ...]
 
     @property
     def purpose(self) -> Origin:
@@ -309,4 +312,5 @@ class _Replay(Attempt):
         if run.status == "interrupted":
             error = "The graph was interrupted, and the logged run has no answer that holds there."
             run = changed(run, error=error if self.logged.status != "interrupted" else None)
+        run = changed(run, tags=(*run.tags, *self.tags))
         return changed(run, task=self.logged.task, source=self.logged.id, thread=self.logged.thread)

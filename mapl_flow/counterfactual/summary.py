@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from mapl_flow.costs import cost_of, tokens_of
-from mapl_flow.evaluation import Interval, interval
+from mapl_flow.intervals import Interval, interval
 from mapl_flow.records import Run
 
 Verdict = Literal["helps", "harms", "adds nothing", "unclear"]

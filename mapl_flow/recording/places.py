@@ -17,7 +17,7 @@ from mapl_flow.scopes import AGENT_KEY
 Calls = tuple[str, ...]
 
 # The nodes of a single agent's loop. They say nothing about which agent it is.
-_LOOP_NODES = frozenset(
+LOOP_NODES = frozenset(
     ("model", "agent", "llm", "call_model", "call_llm", "llm_call", "chatbot", "tools", "tool", "tool_node")
 )
 _SENDS = "__pregel_tasks"
@@ -76,7 +76,7 @@ class Place:
         # Parallel `Send`s to one node differ only in their index, and so do the functional API's tasks.
         index = [part for part in path if type(part) is int] if path and path[0] == "__pregel_push" else []
         place = self._inner(f"{node}[{index[0]}]" if index else node, metadata, self._entry_of(metadata))
-        if not place.named and not (self.agent and (node in _LOOP_NODES or "Middleware" in node)):
+        if not place.named and not (self.agent and (node in LOOP_NODES or "Middleware" in node)):
             place.agent = node
         return place
 

@@ -107,6 +107,11 @@ def is_scored(feedback: Feedback | Preference) -> bool:
     return feedback.source != "person" and bool(re.search(r"@[0-9a-f]{6}$", feedback.name or ""))
 
 
+def counts_under(preference: Preference, reward: str | None) -> bool:
+    """As with rewards, the team's reward takes the place of any judge that it had before."""
+    return not is_scored(preference) or reward in (None, preference.name)
+
+
 def _content(value: Any) -> Any:
     """Compiled code without its file, lines or addresses."""
     if isinstance(value, CodeType):

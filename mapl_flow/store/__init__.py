@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self, get_args
 
-from sqlalchemy import Connection, RowMapping, select
+from sqlalchemy import Connection, RowMapping, func, or_, select
 
 from mapl_flow.errors import InputError, suggest
+from mapl_flow.hooks import tell_listeners
 from mapl_flow.records import (
     BASE,
     Contribution,
@@ -22,10 +24,11 @@ from mapl_flow.records import (
 from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
+from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import from_row, read_runs, to_row
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
-from mapl_flow.versions import LATEST, Version
+from mapl_flow.versions import LATEST, LIVE, Version
 
 _HOME = Path(".mapl-flow")
 _PAGE = 200
@@ -50,6 +53,7 @@ class Store:
         home = self._database.file.parent if self._database.file else _HOME.resolve()
         self._writer = Writer(self._database)
         self._trainings = TrainingLog(self._database, home / "weights")
+        self._releases = ReleaseLog(self._database)
         _opened[self._database.name] = self
 
     def __repr__(self) -> str:
@@ -133,6 +137,19 @@ class Store:
         with self._database.transaction() as connection:
             return sorted(connection.scalars(select(tables.runs.c.team).distinct()))
 
+    def _feedback_count(self, team: str) -> int:
+        """The rewards, preferences and corrections of a team's runs, but for those of its own reward."""
+        runs, total = tables.runs, 0
+        with self._database.transaction() as connection:
+            for column in (tables.rewards.c.run, tables.preferences.c.winner, tables.corrections.c.run):
+                own = column.table.c
+                query = select(func.count()).select_from(column.table.join(runs, runs.c.id == column))
+                if "source" in own:
+                    unnamed = or_(own.name.is_(None), own.name.not_like("%@______"))
+                    query = query.where(or_(own.source == "person", unnamed))
+                total += connection.scalar(query.where(runs.c.team == team)) or 0
+        return total
+
     def _set_credits(self, by_run: Mapping[str, Sequence[Contribution]]) -> None:
         """A credit takes the place of the agent's earlier one by the same rule, baseline and reward."""
         table = tables.credits
@@ -161,6 +178,7 @@ class Store:
         if agent is not None:
             _check_choice("agent", agent, list(dict.fromkeys([*run.outputs, *(c.agent for c in run.calls)])))
         self._add_feedback({run.id: feedback})
+        tell_listeners("on_feedback", replace(run, feedback=(*run.feedback, feedback)), feedback)
 
     def _add_feedback(self, by_run: Mapping[str, Feedback]) -> None:
         with self._database.transaction(write=True) as connection:
@@ -186,6 +204,7 @@ class Store:
         correction = Correction(call.id, call.agent, text, name)
         with self._database.transaction(write=True) as connection:
             insert_all(connection, tables.corrections, [to_row(tables.corrections, correction, run=run.id)])
+        tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
 
     def add_preference(
@@ -205,6 +224,8 @@ class Store:
                 )
             preference = Preference(won["id"], lost["id"], source, name)
             insert_all(connection, tables.preferences, [to_row(tables.preferences, preference)])
+            (run,) = read_runs(connection, [won], self._database.name, whole=False)
+        tell_listeners("on_label", run, preference)
 
     def preferences(self, *, team: str | None = None) -> list[Preference]:
         """Oldest first. With `team`, those whose winner is that team's."""
@@ -222,9 +243,10 @@ class Store:
         return self._trainings.versions(team)
 
     def version(self, team: str, name: str) -> Version | None:
-        """A version by its name, or `latest`. None is the untrained team, `base`."""
+        """A version by its name, or `latest` or `live`. None is the untrained team, `base`."""
         named: dict[str, Version | None] = {BASE: None, **{v.name: v for v in self.versions(team)}}
         named[LATEST] = list(named.values())[-1]
+        named[LIVE] = named.get(self._releases.live(team)) if name == LIVE else None
         if name not in named:
             raise InputError(
                 f'Team "{team}" has no version "{name}" in {self._database.name}. {suggest(name, named)}'

@@ -38,10 +38,12 @@ class TrainingLog:
         self._database = database
         self._weights = weights
 
+    def team_folder(self, team: str) -> Path:
+        return self._weights / re.sub(r"[^\w-]+", "_", team)[:64]
+
     def folder(self, record: TrainingRecord) -> Path:
         """Where a training keeps its checkpoint and then its version."""
-        team = re.sub(r"[^\w-]+", "_", record.team)[:64]
-        return self._weights / team / f"{record.algorithm}-{record.id[:8]}"
+        return self.team_folder(record.team) / f"{record.algorithm}-{record.id[:8]}"
 
     def begin(self, record: TrainingRecord) -> None:
         """Add a training, or mark one as running again."""
@@ -96,6 +98,11 @@ class TrainingLog:
         query = select(tables.versions.c.manifest).filter_by(team=team).order_by(tables.versions.c.number)
         with self._database.transaction() as connection:
             return [self._from_manifest(manifest) for manifest in connection.scalars(query)]
+
+    def teams(self) -> list[str]:
+        """Those that have a version."""
+        with self._database.transaction() as connection:
+            return sorted(connection.scalars(select(tables.versions.c.team).distinct()))
 
     def _to_manifest(self, version: Version) -> dict[str, Any]:
         # Paths are relative, so that a store can be moved together with its weights.

@@ -35,16 +35,24 @@ def save_checkpoint(training: Training, learners: Iterable[Optimized], position:
     training.notify("on_checkpoint", position.step, training.checkpoint)
 
 
-def load_checkpoint(training: Training, learners: Iterable[Optimized]) -> Position:
+def read_position(training: Training) -> Position:
     """Where the training stands: at the start, if it has no checkpoint."""
-    if not training.checkpoint.exists():
-        return Position()
-    tensors = load_file(training.checkpoint)
-    for learner in learners:
-        learner.restore(tensors)
-    with safe_open(training.checkpoint, "pt") as file:
-        notes = file.metadata()
-    position = Position(**json.loads(notes["position"]))
-    training.used |= json.loads(notes["used"])
-    training.resumed_at(position.step)
+    return (
+        Position(**json.loads(_notes(training)["position"])) if training.checkpoint.exists() else Position()
+    )
+
+
+def load_checkpoint(training: Training, learners: Iterable[Optimized]) -> Position:
+    position = read_position(training)
+    if training.checkpoint.exists():
+        tensors = load_file(training.checkpoint)
+        for learner in learners:
+            learner.restore(tensors)
+        training.used |= json.loads(_notes(training)["used"])
+        training.resumed_at(position.step)
     return position
+
+
+def _notes(training: Training) -> dict[str, str]:
+    with safe_open(training.checkpoint, "pt") as file:
+        return dict(file.metadata())

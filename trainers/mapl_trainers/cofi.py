@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 class CoFi(RoutingSettings):
     """Counterfactual credit: a routing team's router and proposers, or any team's agents through replay."""
+
+    learns_from: ClassVar = "draws or replays"
 
     credit: Literal["doubly-robust", "winner-take-all", "leave-one-out", "shared"] | None = None
     """By default doubly-robust in a routing team and leave-one-out in any other.

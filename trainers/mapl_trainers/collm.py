@@ -10,6 +10,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from mapl_flow.agent import Agent
+from mapl_flow.answers import answers_in
 from mapl_flow.engine import chat_format, engine_for
 from mapl_flow.engine.heads import Scorer
 from mapl_flow.engine.work import Example
@@ -18,7 +19,7 @@ from mapl_flow.lineage import descendants, in_causal_order, text_of
 from mapl_flow.records import Call, Run, Task, derive_seed
 from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
-from mapl_trainers.examples import own_calls, trainable_agents
+from mapl_trainers.examples import trainable_agents
 from mapl_trainers.groups import group_runs
 from mapl_trainers.loop import STEPS, Learners, Metrics, Step, run_loop
 from mapl_trainers.losses import critic_loss
@@ -39,6 +40,8 @@ def observation(run: Run, call: Call, *, central: bool) -> str:
 
 
 class _CoLLM(OnPolicy):
+    learns_from: ClassVar = "tasks"
+
     central: ClassVar[bool]
 
     samples: int = Field(default=6, ge=1)
@@ -101,7 +104,7 @@ class _CoLLM(OnPolicy):
         found = []
         for agent in agents if run.reward is not None else ():
             owner = owners[agent.name]
-            for call in own_calls(run, agent):
+            for call in answers_in(run, agent.name):
                 example = chat_format(owner.model).encode_text(
                     "", observation(run, call, central=self.central)
                 )

@@ -1,10 +1,11 @@
 """From a run's calls to the tokens that an agent trains on."""
 
 from mapl_flow.agent import Agent
+from mapl_flow.answers import as_message, is_cut_off
 from mapl_flow.engine import chat_format
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
-from mapl_flow.records import Call, Message, Run
+from mapl_flow.records import Call
 from mapl_flow.replies import NUMBER_LIST
 from mapl_flow.team import Team
 
@@ -14,13 +15,9 @@ def trainable_agents(team: Team) -> list[Agent]:
     if not agents:
         raise InputError(
             f'Team "{team.name}" has no agent that can be trained. Give one a model that starts with local/, '
-            "and do not freeze it."
+            "and do not freeze it. Or have one take over a role: mapl-flow train sft TEAM --student MODEL"
         )
     return agents
-
-
-def own_calls(run: Run, agent: Agent) -> list[Call]:
-    return [c for c in run.calls if c.agent == agent.name and c.kind == "model" and c.status == "ok"]
 
 
 def to_example(call: Call, agent: Agent, temperature: float = 1.0) -> Example:
@@ -33,29 +30,14 @@ def to_example(call: Call, agent: Agent, temperature: float = 1.0) -> Example:
         if form := call.settings.get(NUMBER_LIST):
             allowed = [chat_format(agent.model).numbers.after(form, ids[:i]) for i in range(len(ids))]
         return Example(call.prompt_ids, ids, temperature, tuple(allowed))
-    answer: Message = {"role": "assistant", "content": call.output}
-    if call.tool_calls:
-        answer["tool_calls"] = list(call.tool_calls)
-    if call.reasoning:
-        answer["reasoning_content"] = call.reasoning
     chat = chat_format(agent.model)
-    finished = call.finish_reason not in ("length", "content_filter")
+    if not call.messages:
+        raise CallError("the log has no prompt for a call")
     prompt, completion = chat.encode_turn(
-        call.messages, answer, call.tools, agent._template_kwargs, finished=finished
+        call.messages, as_message(call), call.tools, agent._template_kwargs, finished=not is_cut_off(call)
     )
     if len(prompt) + len(completion) > chat.context:
         raise CallError(f'a call is longer than the {chat.context} tokens that "{agent.model}" reads')
     if not completion:
         raise CallError("a call was cut off before its first token")
     return Example(prompt, completion, temperature)
-
-
-def sampled_by(call: Call, agent: Agent) -> bool:
-    """Whether the call is a draw from the agent's present weights, whose probabilities are known."""
-    return bool(
-        (call.model, call.version) == (agent.model, agent._weights.version)
-        and call.logprobs
-        and call.settings.get("temperature")
-        and call.settings.get("top_p", 1) == 1
-        and not call.settings.get("top_k")
-    )

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from mapl_flow.answers import as_corrected
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError
 from mapl_flow.records import Run
@@ -33,6 +34,7 @@ def task_pairs(training: Training, pairs: Sequence[Pair], skipped: Counter[str])
     runs: list[Run] = []
     for pair in pairs:
         won, lost = whole(pair.winner.id), whole(pair.loser.id)
+        won = as_corrected(won) if won.id == lost.id else won
         try:
             # Such as a centralized run beside a decentralized one. The margin would have one side only.
             if sum(any(call.agent in training.team.agents for call in run.calls) for run in (won, lost)) == 1:

@@ -96,7 +96,7 @@ class PairSource(LoopSettings):
         return (self.steps or STEPS) * self.batch_size
 
     def offline_pairs(
-        self, training: Training, algorithm: str, *, required: bool = True
+        self, training: Training, algorithm: str, *, required: bool = True, corrections: bool = False
     ) -> dict[str, list[Pair]]:
         """By task: from logged runs, or from runs of the starting version that are made once."""
         runs = self._runs(training)
@@ -105,7 +105,10 @@ class PairSource(LoopSettings):
         preferences = (
             training.store.preferences(team=training.team.name) if training.tasks else training._preferences()
         )
-        if pairs := pairs_by_task(runs, groups, preferences, self.pairs_per_task, self.rank_pairs_by):
+        pairs = pairs_by_task(runs, groups, preferences, self.pairs_per_task, self.rank_pairs_by)
+        for run in (run for run in runs if corrections and run.corrections):
+            pairs.setdefault(run.task.id, []).append(Pair(run, run))
+        if pairs:
             if training.tasks:
                 (training.folder / COLLECTED).touch()
             return pairs

@@ -181,6 +181,8 @@ def optimize(
                 bar.advance(_headline(metrics))
                 if number in ends:
                     training.notify("on_iteration", ends.index(number) + 1)
+                if position.updated and training._take_stop():
+                    break
     except NotFinite:
         raise
     except BaseException:

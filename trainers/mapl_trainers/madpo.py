@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -18,7 +19,9 @@ logger = logging.getLogger(__name__)
 
 
 class MADPO(JointDPO, PairSource):
-    """Joint DPO, from logged rewards and preferences. With --tasks it collects them first."""
+    """Joint DPO, from logged rewards, preferences and corrections. With --tasks it collects them first."""
+
+    learns_from: ClassVar = "pairs"
 
     learning_rate: float = Field(default=2e-4, gt=0)
     """AdamW's learning rate."""
@@ -32,7 +35,7 @@ class MADPO(JointDPO, PairSource):
         )
 
     def _usable_pairs(self, training: Training) -> list[TaskPairs]:
-        by_task = self.offline_pairs(training, "madpo")
+        by_task = self.offline_pairs(training, "madpo", corrections=True)
         usable: list[TaskPairs] = []
         skipped: Counter[str] = Counter()
         for task in shuffled(sorted(by_task), self.seed, "choose"):

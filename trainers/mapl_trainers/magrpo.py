@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 class MAGRPO(GroupRelative):
     """Policy gradient on the team's reward, from fresh runs of --tasks or from logged samples."""
+
+    learns_from: ClassVar = "samples"
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         if training.tasks is None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 class MAPL(JointDPO, RewardModelling, PairSource):
     """Iterated preference learning: fresh runs against a comparator's, and a buffer of the best pairs."""
+
+    learns_from: ClassVar = "tasks"
 
     objective: Literal["madpo", "marlhf"] = "madpo"
     """What learns from the buffer."""

@@ -1,6 +1,7 @@
 """MARLHF (arXiv 2609.32827): a reward model from preferences, and then MAGRPO on its scores."""
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from mapl_flow.records import Task
 from mapl_flow.trainer import Training
@@ -12,6 +13,8 @@ from mapl_trainers.reward_models import REWARD_MODEL, RewardModelling
 
 class MARLHF(RewardModelling, PairSource):
     """A reward model from logged rewards and preferences, or from --tasks, and then MAGRPO on it."""
+
+    learns_from: ClassVar = "pairs"
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         self.check_can_sample(training)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -30,6 +30,8 @@ _STEPS, _CHECK_EVERY, _MOST_HELD_OUT = 300, 5, 1000
 
 class MMoA(Schedule):
     """Fit the gate of an mmoa team from its runs. The agents are not trained, and may be API models."""
+
+    learns_from: ClassVar = "gated runs"
 
     steps: int | None = Field(default=_STEPS, ge=1)
     """How many batches to train on. The gate that does best on a held-out fifth of the tasks is kept."""

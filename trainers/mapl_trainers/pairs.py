@@ -7,9 +7,11 @@ from itertools import permutations, product
 from typing import Literal
 
 from mapl_flow.agent import Agent
+from mapl_flow.answers import answers_in
 from mapl_flow.engine.work import Example
+from mapl_flow.logs import latest_preferences
 from mapl_flow.records import Preference, Run
-from mapl_trainers.examples import own_calls, to_example
+from mapl_trainers.examples import to_example
 from mapl_trainers.groups import Group, content_order
 
 Ranking = Literal["winner", "gap"]
@@ -17,6 +19,8 @@ Ranking = Literal["winner", "gap"]
 
 @dataclass(frozen=True)
 class Pair:
+    """A run that is on both sides stands for itself with a person's corrections, and without."""
+
     winner: Run
     loser: Run
 
@@ -46,13 +50,11 @@ def pairs_by_task(
 ) -> dict[str, list[Pair]]:
     """A stored preference is always kept. On its two runs it overrules rewards, and its giver's last."""
     usable = {run.id: run for run in runs if run.status == "ok"}
-    latest = {(frozenset((p.winner, p.loser)), p.source, p.name): p for p in preferences}
+    latest = latest_preferences(preferences)
     stated = [
-        Pair(usable[p.winner], usable[p.loser])
-        for p in latest.values()
-        if p.winner in usable and p.loser in usable
+        Pair(usable[p.winner], usable[p.loser]) for p in latest if p.winner in usable and p.loser in usable
     ]
-    settled = {both for both, _, _ in latest}
+    settled = {frozenset((p.winner, p.loser)) for p in latest}
     derived = [pair for group in groups for pair in top_pairs(group, k, by)]
 
     by_task: dict[str, list[Pair]] = defaultdict(list)
@@ -72,8 +74,8 @@ def contrast(pair: Pair, agents: Sequence[Agent]) -> Contrast:
     """A call that both runs share cancels, and is left out. So is an agent with no other call."""
     found = {}
     for agent in agents:
-        surplus = Counter(to_example(call, agent) for call in own_calls(pair.winner, agent))
-        surplus.subtract(to_example(call, agent) for call in own_calls(pair.loser, agent))
+        surplus = Counter(to_example(call, agent) for call in answers_in(pair.winner, agent.name))
+        surplus.subtract(to_example(call, agent) for call in answers_in(pair.loser, agent.name))
         if differing := {example: count for example, count in surplus.items() if count}:
             found[agent.name] = differing
     return found

@@ -9,13 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from mapl_flow.agent import Agent
+from mapl_flow.answers import answers_in, is_plain_draw
 from mapl_flow.engine.lora import AgentWeights
 from mapl_flow.engine.sampling import NOT_FINITE
 from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Task, derive_seed
 from mapl_flow.team import Team
 from mapl_flow.trainer import Training
-from mapl_trainers.examples import own_calls, sampled_by, to_example, trainable_agents
+from mapl_trainers.examples import to_example, trainable_agents
 from mapl_trainers.groups import Group, by_task, group_runs
 from mapl_trainers.learner import Learner
 from mapl_trainers.loop import Learners, LoopSettings, Metrics, NotFinite, Step
@@ -60,7 +61,7 @@ class PolicyGradient:
         calls = [
             (call, e.advantages[call.id if call.id in e.advantages else agent.name])
             for e in self.episodes
-            for call in own_calls(e.run, agent)
+            for call in answers_in(e.run, agent.name)
             if e.advantages.keys() & {call.id, agent.name}
         ]
         calls = [
@@ -191,9 +192,9 @@ def sampled_by_start(
     current = [run for run in ended if run.version == start]
     fit, silent = set(), 0
     for run in training._with_calls(current):
-        calls = [(call, agent) for agent in agents for call in own_calls(run, agent)]
+        calls = [(call, agent) for agent in agents for call in answers_in(run, agent.name)]
         silent += not calls
-        if calls and all(sampled_by(call, agent) for call, agent in calls):
+        if calls and all(is_plain_draw(call, agent) for call, agent in calls):
             fit.add(run.id)
     others = (
         f"A policy gradient cannot use {len(ended) - len(fit) - silent} of {len(logged)} runs: "

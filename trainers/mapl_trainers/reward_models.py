@@ -19,7 +19,7 @@ from mapl_flow.engine import LOCAL, chat_format, engine_for
 from mapl_flow.engine.heads import Scorer
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
-from mapl_flow.evaluation import interval
+from mapl_flow.intervals import interval
 from mapl_flow.records import Feedback, Task, derive_seed
 from mapl_flow.rewards.learned import FORMAT, MANIFEST, joint_history
 from mapl_flow.tally import counted

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -42,6 +42,8 @@ def penalized(
 
 class SCMA(GroupRelative):
     """Shorter reasoning: a penalty on the tokens that the model itself rates as unimportant."""
+
+    learns_from: ClassVar = "tasks"
 
     penalty: Literal["importance", "flat", "none"] = "importance"
     """flat counts every token alike, and none is plain GRPO. Neither calls the segmenter or the scorer."""

@@ -1,7 +1,7 @@
 """Which agent each span belongs to. The innermost name counts, as it does in a recorded run."""
 
 from mapl_flow.formats.traces.tree import Node
-from mapl_flow.recording.places import _LOOP_NODES
+from mapl_flow.recording.places import LOOP_NODES
 
 
 def name_agents(top: Node) -> None:
@@ -12,7 +12,7 @@ def name_agents(top: Node) -> None:
         agent, given, path = within[node.parent]
         reading, own_path = node.reading, _graph_path(node) or path
         entered = [step.partition(":")[0] for step in own_path if step not in path]
-        named = [name for name in entered if name not in _LOOP_NODES and "Middleware" not in name]
+        named = [name for name in entered if name not in LOOP_NODES and "Middleware" not in name]
         # Attributes are often copied to every span below, so a name counts where it is first seen.
         if reading.agent and (reading.agent != given or reading.kind == "agent"):
             agent = given = reading.agent

@@ -11,7 +11,7 @@ from mapl_flow.formats.traces.scores import scores_of
 from mapl_flow.formats.traces.spans import MALFORMED_SPAN, Span, moment
 from mapl_flow.formats.traces.tree import NOT_CAPTURED, UNREADABLE, Node, tree_of
 from mapl_flow.lineage import with_quoted_parents
-from mapl_flow.records import Call, Feedback, Run, Status, digest
+from mapl_flow.records import PARTIAL_PROMPTS, Call, Feedback, Run, Status, digest
 
 NO_MODEL_CALL = "trace with no model call"
 
@@ -59,7 +59,7 @@ def _read(top: Node, place: str, team: str | None, default_team: str) -> Iterato
     yield from (score for score in scores if isinstance(score, Skipped))
 
     tags = [tag for node in nodes for tag in node.reading.tags]
-    tags += ["missing-spans"] * bool(problems) + ["partial-prompts"] * _lacks_results(list(calls.values()))
+    tags += ["missing-spans"] * bool(problems) + [PARTIAL_PROMPTS] * _lacks_results(list(calls.values()))
     timed = [node.span for node in {*outer, *calls} if node.span.start] or [last.span]
     start = min(span.start for span in timed)
     yield Run(

@@ -1,26 +1,39 @@
-"""Hooks: a user's code that a training calls as it goes."""
+"""Hooks: a user's code that is called as a training goes, and when a live team gets feedback."""
 
 import inspect
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mapl_flow.errors import InputError, accepts, describe, suggest
-from mapl_flow.records import Feedback, Run
+from mapl_flow.records import Correction, Feedback, Preference, Run
 from mapl_flow.versions import Version
+
+if TYPE_CHECKING:
+    from mapl_flow.team import Team
+    from mapl_flow.trainer import Training
 
 logger = logging.getLogger(__name__)
 
+# The teams of this process that follow their live version, by their store's name and their own.
+listeners: dict[tuple[str | None, str], "Team"] = {}
+
 
 class Hooks:
-    """Override any of these. They are called one at a time, on the thread that called `train`."""
+    """Override any of these. They are called on the thread that trains, or that gives the feedback."""
+
+    def on_train_start(self, training: "Training") -> None:
+        """A training starts, or is resumed. `training.stop(reason)` ends it early, with a version."""
 
     def on_run_end(self, run: Run) -> None:
         """A rollout has ended and is in the store."""
 
     def on_feedback(self, run: Run, feedback: Feedback) -> None:
-        """The team's reward has scored a run."""
+        """A training's reward has scored a run, or a live team's run was given a reward."""
+
+    def on_label(self, run: Run, label: Preference | Correction) -> None:
+        """A live team's run was preferred to another, or corrected. A preferred one has no calls here."""
 
     def on_step(self, step: int, metrics: Mapping[str, float]) -> None:
         """A step has ended. The first is 1."""
@@ -58,5 +71,16 @@ def call_hooks(hooks: Iterable[Hooks], event: str, *arguments: Any) -> None:
     for hook in hooks:
         try:
             getattr(hook, event)(*arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             logger.warning("The hook %s.%s failed: %s", type(hook).__name__, event, describe(error))
+
+
+def tell_listeners(event: str, run: Run, given: Feedback | Preference | Correction) -> None:
+    if team := listeners.get((run._store, run.team)):
+        call_hooks(team.hooks, event, run, given)
+
+
+def check_count(name: str, value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise InputError(f"{name} must be a whole number, 1 or more, and not {value!r:.60}.")
+    return value

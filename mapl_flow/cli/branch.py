@@ -1,0 +1,71 @@
+"""`branch`."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from mapl_flow.cli import logged, options
+from mapl_flow.cli.printing import command, note, say, say_json
+from mapl_flow.errors import MaplFlowError
+from mapl_flow.records import BASE, CONCURRENCY
+from mapl_flow.tally import counted
+
+
+def branch(
+    team_file: options.TeamFile,
+    run_ids: Annotated[
+        list[str] | None, Argument(metavar="[RUN]...", help="By default the team's newest live runs.")
+    ] = None,
+    agent: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Whose answer to draw again. By default each local agent's, in turn."),
+    ] = None,
+    samples: Annotated[int, Option(metavar="G", min=1, help="Branches of each run, for each agent.")] = 1,
+    reward: options.RewardName = None,
+    limit: Annotated[int, Option(metavar="N", min=1, help="Take the newest N runs.")] = logged.NEWEST,
+    version: Annotated[str | None, Option(metavar="V", help="Only this version's runs.")] = None,
+    origin: Annotated[str, Option(metavar="KIND", help="live, or imported.")] = "live",
+    tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
+    redact: options.Redact = None,
+    normalize: options.Normalize = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
+    concurrency: options.Concurrency = CONCURRENCY,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Make preference pairs: replay runs with one agent's answer drawn again, and score both."""
+    from mapl_flow import Store, load_team
+    from mapl_flow.counterfactual import branching
+    from mapl_flow.counterfactual.replaying import Replayer
+    from mapl_flow.team import with_reward
+
+    opened, team = Store(store), with_reward(load_team(team_file, version=BASE), reward)
+    filters: dict[str, Any] = {"team": team.name, "version": version, "origin": origin, "tag": tag}
+    runs = [opened.run(one) for one in run_ids] if run_ids else logged.newest(opened, filters, limit)
+    if not run_ids and len(runs) == limit:
+        note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
+    result = branching.branch(
+        Replayer(team, opened, **options.functions(redact=redact, normalize=normalize)),
+        team,
+        runs,
+        agents=agent or (),
+        samples=samples,
+        seed=seed,
+        concurrency=concurrency,
+        confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
+    )
+    if json:
+        say_json(vars(result) | {"skipped": result.skipped.total(), "reasons": dict(result.skipped)})
+    else:
+        known = f", beside {result.known:,} from before" * bool(result.known)
+        say(f"Stored {counted(result.preferences, 'pair')} from {counted(result.runs, 'run')}{known}.")
+        if result.preferences:
+            say(f"  The new answer is the better one in {result.improved:,} of them.")
+        for reason, count in result.skipped.most_common():
+            say(f"  {count:,} gave no pair: {reason}.")
+    if not result.preferences + result.known:
+        raise MaplFlowError("No branch gave a pair. Try more with --samples, or another agent or reward.")
+    if not json:
+        own = ["--reward", reward] if reward and load_team(team_file, version=BASE).reward else []
+        note(f"Learn from them: {command('train', 'madpo', team_file, *own, store=store)}")

@@ -1,0 +1,104 @@
+"""`check ALGO`: with the same flags as `train ALGO`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import command, note, say, say_json, table
+from mapl_flow.cli.trainer_commands import for_each_trainer
+from mapl_flow.tally import counted
+
+if TYPE_CHECKING:
+    from mapl_flow.checking import Check
+
+
+def _check(
+    algorithm: str,
+    settings: dict[str, Any],
+    team_file: options.TeamFile,
+    eval_tasks: Annotated[
+        Path | None,
+        Option(
+            "--eval-tasks",
+            "--tasks",
+            metavar="FILE",
+            help="The tasks to look for in the logs. By default those evaluated so far.",
+        ),
+    ] = None,
+    input_field: options.InputField = None,
+    start: options.Start = None,
+    reward: options.RewardName = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    from mapl_flow import Store, load_team
+    from mapl_flow.checking import check_logs
+    from mapl_flow.team import with_reward
+    from mapl_flow.training import make_trainer, team_to_train
+
+    opened, trainer = Store(store), make_trainer(algorithm, settings)
+    team = with_reward(load_team(team_file, version=start, store=opened), reward)
+    evaluated = options.chosen_tasks(eval_tasks, input_field, 0, None, team.name, opened)
+    found = check_logs(trainer, team_to_train(trainer, team, None, opened), opened, evaluated)
+    if json:
+        say_json(found)
+    else:
+        _show(found, algorithm)
+        if found.fits:
+            best = algorithm if found.usable else found.fits[0]
+            say(f"These logs fit: {', '.join(found.fits)}.")
+            note(f"Next: {command('train', best, team_file, store=store)}")
+    if not found.usable:
+        raise typer.Exit(1)
+
+
+def _show(found: "Check", algorithm: str) -> None:
+    others = [
+        f"{n:,} {what}"
+        for what, n in (("of them failed", found.failed), ("more held out", found.held_out))
+        if n
+    ]
+    logged = ", ".join([counted(found.runs, "logged run"), *others])
+    say(f"{found.team} has {logged}. Training would start from {found.version}.")
+    if found.runs:
+        head = (
+            "agent",
+            "runs",
+            "good",
+            "bad",
+            "pairs",
+            "ties",
+            "no reward",
+            "cut off",
+            "stale",
+            "good is longer",
+        )
+        rows: list[tuple[str, ...]] = [(*head, "in eval")]
+        for name, own in found.agents.items():
+            counts = (
+                own.runs,
+                own.good,
+                own.bad,
+                own.pairs,
+                own.ties,
+                own.missing_rewards,
+                own.cut_off,
+                own.stale,
+            )
+            longer = "-" if own.length_bias is None else f"{own.length_bias:.0%}"
+            label = name if own.trainable else f"{name} (not trained)"
+            rows.append((label, *(f"{n:,}" for n in counts), longer, f"{own.overlap:,}"))
+        say()
+        table(rows)
+        say(f"\n{found.rule}")
+    say(f"\n{algorithm} can{'not' * (not found.usable)} learn from these logs.")
+    for problem in found.problems:
+        say(f"  - {problem}")
+
+
+app = for_each_trainer(
+    _check, "Say whether the logs can train a team with a trainer, and which trainers fit them."
+)

@@ -1,0 +1,93 @@
+"""`export`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import say, say_json
+from mapl_flow.errors import InputError
+from mapl_flow.tally import counted
+
+
+def export(
+    format: Annotated[
+        str,
+        Argument(
+            metavar="FORMAT",
+            help="sft, kto or dpo for TRL; openai or openai-dpo; parquet, of calls; runs, lossless.",
+        ),
+    ],
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .jsonl, .jsonl.gz or .parquet file. {agent} in its name gives each agent one.",
+        ),
+    ] = None,
+    team: Annotated[str | None, Option(metavar="NAME", help="Only this team's. A name or a file.")] = None,
+    agent: options.Agents = None,
+    version: Annotated[str | None, Option(metavar="V", help="Only this version's runs.")] = None,
+    origin: Annotated[
+        str | None, Option(metavar="KIND", help="live, imported, rollout, eval or counterfactual.")
+    ] = None,
+    tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
+    since: Annotated[
+        str | None, Option(metavar="DATE", help="Only runs from then on, as 2026-01-31.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(metavar="train|held-out", help="One side of a split by task and thread, 9 to 1.")
+    ] = None,
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="Take the newest N runs.")] = None,
+    select: Annotated[
+        str | None,
+        Option(metavar="thumb|reward|credit|preference|all", help="What tells good answers from bad."),
+    ] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="X", help="An answer is good from this value up.")
+    ] = None,
+    reward_source: Annotated[
+        str | None, Option(metavar="NAME", help="Whose rewards to go by: person, or a reward's name.")
+    ] = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Write logged runs as a data set for TRL, OpenAI's fine-tuning or a data frame, or as they are."""
+    from mapl_flow.formats.exporting import export_logs
+    from mapl_flow.promotion import name_of
+
+    name = name_of(options.team_or_name(team)) if team else None
+    if not output:
+        stem = re.sub(r"[^\w-]+", "_", "-".join(filter(None, [name, *(agent or ()), format, split])))
+        output = Path(
+            "calls.parquet"
+            if stem == "parquet"
+            else f"{stem}.{'parquet' if format == 'parquet' else 'jsonl'}"
+        )
+        if output.exists():
+            raise InputError(f"{output} is there already. To replace it, name it with --output.")
+    result = export_logs(
+        format,
+        output,
+        store=store,
+        team=name,
+        agent=agent,
+        version=version,
+        origin=origin,
+        tag=tag,
+        since=since,
+        split=split,
+        limit=limit,
+        select=select,
+        threshold=threshold,
+        reward_source=reward_source,
+    )
+    if json:
+        say_json(result)
+        return
+    for file, rows in result.files.items():
+        say(f"Wrote {counted(rows, 'run' if format == 'runs' else 'row')} to {file}.")

@@ -1,0 +1,200 @@
+"""`versions list`, `versions show`, `versions export`, `promote` and `rollback`."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import clip, command, interval, labelled, note, number, say, say_json, table
+from mapl_flow.errors import InputError
+from mapl_flow.records import BASE
+
+if TYPE_CHECKING:
+    from mapl_flow import Store, Team, Version
+
+versions = Typer(help="Browse and export a team's versions.", no_args_is_help=True)
+
+_Version = Annotated[str, Argument(metavar="V", help="v1, latest, live or base.")]
+_Team = Annotated[
+    str | None,
+    Option("--team", metavar="NAME", help="A team's name or file, if several teams have versions."),
+]
+
+
+def _team(given: str | None, store: "Store") -> "Team | str":
+    if given is not None:
+        return options.team_or_name(given)
+    teams = store._trainings.teams()
+    if not teams:
+        raise InputError(f"{store._database.name} has no versions. Make one with: mapl-flow train")
+    if len(teams) > 1:
+        raise InputError(f"Several teams have versions. Choose one with --team: {', '.join(teams)}.")
+    return teams[0]
+
+
+def _trained(name: str, team: str | None, store: "Store") -> "Version":
+    from mapl_flow import promotion
+
+    if not (found := store.version(promotion.name_of(_team(team, store)), name)):
+        raise InputError(f'"{name}" is the untrained team, which has no weights or training of its own.')
+    return found
+
+
+def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
+    """Base first. `evaluation` is the newest."""
+    from mapl_flow import intervals
+    from mapl_flow.splits import ancestry
+
+    trained, live, scores = store.versions(team), store._releases.live(team), store._releases.scores(team)
+    summaries = []
+    for version in [None, *trained]:
+        name = version.name if version else BASE
+        own: dict[str, Any] = {
+            key: getattr(version, key, None) for key in ("parent", "algorithm", "steps", "created_at")
+        }
+        own["lineage"] = [*(one.name for one in (ancestry(version, trained) if version else ())), BASE]
+        own["runs"], own["evaluation"] = len(version.runs) if version else None, None
+        if newest := next((one for one in scores if one.version == name and one.values), None):
+            values = list(newest.values.values())
+            own["evaluation"] = {"reward": newest.reward, "agent": newest.agent, "n": len(values)}
+            own["evaluation"] |= {"mean": fmean(values), "ci95": intervals.interval(values)}
+        summaries.append({"team": team, "version": name, "live": name == live, **own})
+    return summaries
+
+
+@versions.command("list")
+def list_versions(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
+    """List versions, each with its parent and its newest evaluation."""
+    from mapl_flow import promotion
+    from mapl_flow.store import Store
+
+    opened = Store(store)
+    teams = [promotion.name_of(options.team_or_name(team))] if team else opened._trainings.teams()
+    summaries = [one for name in teams for one in _summaries(name, opened)]
+    if json:
+        for one in summaries:
+            say_json(one)
+    elif not summaries:
+        first = command("train", "ALGO", "TEAM", store=store)
+        note(f"{opened._database.name} has no versions. Make one with: {first}")
+    else:
+        head = (
+            "team",
+            "version",
+            "",
+            "from",
+            "trainer",
+            "steps",
+            "runs",
+            "made",
+            "reward",
+            "95% interval",
+            "on",
+        )
+        table([head, *map(_row, summaries)])
+
+
+def _row(one: dict[str, Any]) -> tuple[str, ...]:
+    made = f"{one['created_at'].astimezone():%Y-%m-%d %H:%M}" if one["created_at"] else "-"
+    scored = ("-", "-", "")
+    if own := one["evaluation"]:
+        by = f"as {own['agent']}" if own["agent"] else f"by {own['reward'].partition('@')[0]}"
+        scored = (number(own["mean"]), interval(own["ci95"]), f"{own['n']} tasks, {clip(by, 30)}")
+    trained = ("-" if one[key] is None else str(one[key]) for key in ("parent", "algorithm", "steps", "runs"))
+    return (clip(one["team"], 24), one["version"], "live" * one["live"], *trained, made, *scored)
+
+
+@versions.command()
+def show(
+    version: _Version, team: _Team = None, store: options.StoreUrl = None, json: options.Json = False
+) -> None:
+    """Show what a version was made from, how it scored, and when it was live."""
+    from mapl_flow import promotion
+    from mapl_flow.store import Store
+
+    opened = Store(store)
+    found = _trained(version, team, opened)
+    summary = next(one for one in _summaries(found.team, opened) if one["version"] == found.name)
+    history = [one for one in opened._releases.history(found.team) if one.version == found.name]
+    if json:
+        say_json({**vars(found), **summary, "runs": found.runs, "promotions": history})
+        return
+    say(f"{found.team} {found}{' (live)' * summary['live']}, from {', from '.join(summary['lineage'][1:])}")
+    made = f"{found.created_at.astimezone():%Y-%m-%d %H:%M}"
+    labelled("trained", f"{made} by {found.algorithm}, {found.steps} steps on {len(found.runs)} runs")
+    labelled("settings", ", ".join(f"{key} {v}" for key, v in found.config.items() if v not in (None, [])))
+    for name, artifact in found.artifacts.items():
+        own = found.agents.get(name, {})
+        model = f" of {own['model']}{', a student' * bool(own.get('student'))}" if own else ""
+        labelled(name, f"{artifact.kind}{model}, in {artifact.path}")
+    scores = opened._releases.scores(found.team)
+    for other in dict.fromkeys([found.parent, opened._releases.live(found.team)]):
+        for standing in promotion.standings(scores, found.name, other) if other != found.name else ():
+            say(f"  {standing}")
+    for one in history:
+        how = {"promote": "promoted", "force": "promoted by force", "rollback": "rolled back to"}[one.kind]
+        labelled(how, f"{one.created_at.astimezone():%Y-%m-%d %H:%M}")
+
+
+@versions.command()
+def export(
+    version: _Version,
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="A new or empty folder.")],
+    merged: Annotated[bool, Option("--merged", help="Whole models, with each adapter folded in.")] = False,
+    agent: options.Agents = None,
+    team: _Team = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Write a version as PEFT folders or merged weights, each with a model card."""
+    from mapl_flow.formats.version_folders import export_version
+    from mapl_flow.store import Store
+
+    opened = Store(store)
+    found = _trained(version, team, opened)
+    folders = export_version(found, folder, merged=merged, agents=agent or (), store=opened)
+    if json:
+        say_json({"version": found.name, "team": found.team, "artifacts": folders})
+    else:
+        say(f"Exported {found.team} {found}.")
+        table([(f"  {name}", str(path)) for name, path in folders.items()])
+
+
+def promote(
+    version: _Version,
+    force: Annotated[bool, Option("--force", help="Even if it evaluated worse than the live one.")] = False,
+    team: _Team = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Make a version the live one, which run and load_team use. Running apps take it up between runs."""
+    from mapl_flow import promotion
+    from mapl_flow.store import Store
+
+    opened = Store(store)
+    chosen = _team(team, opened)
+    before = opened._releases.live(promotion.name_of(chosen))
+    live = promotion.replace_live(chosen, version, before, opened, force=force)
+    _say_live(promotion.name_of(chosen), live, before, json=json)
+    if live != before and not json:
+        note(f"To undo it: {command('rollback', *['--team', team] * bool(team), store=store)}")
+
+
+def rollback(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
+    """Go back to the version that was live before the last promotion."""
+    from mapl_flow import promotion
+    from mapl_flow.store import Store
+
+    opened = Store(store)
+    chosen = _team(team, opened)
+    before = opened._releases.live(promotion.name_of(chosen))
+    _say_live(promotion.name_of(chosen), promotion.rollback(chosen, store=opened), before, json=json)
+
+
+def _say_live(team: str, live: str, before: str, *, json: bool) -> None:
+    if json:
+        say_json({"team": team, "version": live, "previous": before})
+    elif live != before:
+        say(f"{team} {live} is live, in place of {before}.")

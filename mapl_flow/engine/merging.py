@@ -1,0 +1,22 @@
+"""An adapter folded into its base model, as a transformers folder that needs no PEFT."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from mapl_flow.engine import chat_format
+from mapl_flow.engine.loading import from_pretrained, pick_dtype
+
+
+def save_merged(model: str, adapter: Path, folder: Path) -> None:
+    """Summed in float32, and saved at the base's own precision unless MAPL_FLOW_DTYPE says another."""
+    from peft import PeftModel
+
+    chat = chat_format(model)
+    chosen = "MAPL_FLOW_DTYPE" in os.environ
+    dtype = pick_dtype(torch.device("cpu"), None) if chosen else chat.config.dtype or torch.float32
+    base = from_pretrained("AutoModelForCausalLM", chat.name, dtype=torch.float32, use_safetensors=True)
+    merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+    merged.to(dtype).save_pretrained(folder)
+    chat.save_tokenizer(folder)

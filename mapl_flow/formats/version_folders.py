@@ -1,0 +1,139 @@
+"""`export_version`: a version's weights as folders that load without mapl-flow, each with a model card."""
+
+import json
+import re
+import shutil
+from collections.abc import Collection, Sequence
+from os import PathLike
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+import yaml
+
+from mapl_flow.engine import LOCAL
+from mapl_flow.errors import InputError, suggest
+from mapl_flow.extras import require_extra
+from mapl_flow.intervals import interval
+from mapl_flow.splits import ancestry
+from mapl_flow.store import Store, StoreLike, as_store
+from mapl_flow.store.releases import Scores
+from mapl_flow.versions import OF_AN_AGENT, Version
+
+
+def export_version(
+    version: Version,
+    folder: str | PathLike[str],
+    *,
+    merged: bool = False,
+    agents: Collection[str] = (),
+    store: StoreLike = None,
+) -> dict[str, Path]:
+    """Write a folder for each artifact, and return them by name. `merged` folds each adapter in."""
+    target, names = Path(folder).expanduser(), [agents] if isinstance(agents, str) else list(agents)
+    for name in names:
+        if name not in version.artifacts:
+            raise InputError(f'{version} has no weights for "{name}". {suggest(name, version.artifacts)}')
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is there already. Name a new or an empty folder.")
+    names, opened = names or list(version.artifacts), as_store(store)
+    for name in names:
+        if not version.artifacts[name].path.is_dir():
+            raise InputError(f"The weights of version {version} are not at {version.artifacts[name].path}.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Written aside, so that an export that fails leaves nothing that looks whole.
+    with TemporaryDirectory(dir=target.parent, prefix=".partial-") as partial:
+        for name in names:
+            _write(version, name, Path(partial) / name, opened, merged=merged)
+        target.mkdir(exist_ok=True)
+        return {name: (Path(partial) / name).rename(target / name) for name in names}
+
+
+def _write(version: Version, name: str, folder: Path, store: Store, *, merged: bool) -> None:
+    artifact = version.artifacts[name]
+    if merged and artifact.kind == "adapter":
+        require_extra("train", "Merging weights")
+        from mapl_flow.engine.merging import save_merged
+
+        save_merged(version.agents[name]["model"], artifact.path, folder)
+    else:
+        shutil.copytree(artifact.path, folder)
+    if artifact.kind in OF_AN_AGENT:
+        card = _card(version, name, store, is_adapter=artifact.kind == "adapter" and not merged)
+        (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+
+
+def _card(version: Version, name: str, store: Store, *, is_adapter: bool) -> str:
+    settings = version.agents[name]
+    base = settings["model"].removeprefix(LOCAL)
+    is_folder = Path(base).is_absolute()
+    head = {
+        **({} if is_folder else {"base_model": base}),
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["mapl-flow", version.algorithm, *["lora"] * is_adapter],
+    }
+    loader = (
+        "peft import AutoPeftModelForCausalLM" if is_adapter else "transformers import AutoModelForCausalLM"
+    )
+    used = {
+        key: value
+        for key, value in settings.items()
+        if key not in ("model", "student") and value not in (None, {})
+    }
+    line = ancestry(version, store.versions(version.team))
+    trainings = [
+        f"| {v} | {v.parent} | {v.algorithm} | {v.steps} | {len(v.runs)} | {v.created_at:%Y-%m-%d} |"
+        for v in line
+    ]
+    return "\n".join(
+        [
+            f"---\n{yaml.safe_dump(head, sort_keys=False)}---\n",
+            f"# {_text(name)}, of {_text(version.team)} {version}\n",
+            f"{'A LoRA adapter' if is_adapter else 'Whole weights'} for one agent of a team, "
+            f"trained with mapl-flow from {_text(Path(base).name if is_folder else base)}. "
+            "That model's licence applies. It may repeat text from the runs that it was trained on.\n",
+            "## Use\n",
+            f"```python\nfrom {loader}\n",
+            f'model = {loader.split()[-1]}.from_pretrained("PATH/TO/THIS/FOLDER")\n```\n',
+            "The agent had these prompts and settings:\n",
+            _block(used),
+            "## Training\n",
+            "| Version | From | Trainer | Steps | Runs | Date |\n|---|---|---|---|---|---|",
+            *trainings,
+            "",
+            _block(version.config),
+            "## Evaluation\n",
+            _evaluations(store._releases.scores(version.team), version, name),
+        ]
+    )
+
+
+def _evaluations(stored: Sequence[Scores], version: Version, name: str) -> str:
+    newest = {
+        (s.reward, s.agent): s
+        for s in reversed(stored)
+        if s.version == version.name and s.agent in (None, name)
+    }
+    rows = []
+    for one in (one for one in newest.values() if one.values):
+        values = list(one.values.values())
+        ends = "{:.3f} to {:.3f}".format(*found) if (found := interval(values)) else "-"
+        scored, failed = "this agent" if one.agent else "the whole team", len(one.scores) - len(values)
+        rows.append(
+            f"| {scored} | {_text(one.reward)} | {len(values)} | {failed} | {fmean(values):.3f} | {ends} |"
+        )
+    if not rows:
+        return "This version has not been evaluated.\n"
+    return "\n".join(
+        ["| Of | Reward | Tasks | Failed | Mean | 95% interval |\n|---|---|---|---|---|---|", *rows, ""]
+    )
+
+
+def _text(words: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|#&])", r"\\\1", " ".join(words.split()))
+
+
+def _block(value: object) -> str:
+    """JSON has no line that starts with a fence, whatever a prompt holds."""
+    return f"```json\n{json.dumps(value, indent=1, ensure_ascii=False)}\n```\n"

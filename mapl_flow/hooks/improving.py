@@ -1,0 +1,85 @@
+"""The process that AutoTrain starts: train, evaluate against the live version, and promote on a sure gain."""
+
+import json
+import logging
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.evaluation import evaluate
+from mapl_flow.hooks.rounds import Rounds
+from mapl_flow.intervals import sure_sign
+from mapl_flow.plugins import load_reward
+from mapl_flow.promotion import replace_live
+from mapl_flow.records import BASE, digest
+from mapl_flow.splits import HELD_OUT
+from mapl_flow.store import Store
+from mapl_flow.tasks import read_tasks
+from mapl_flow.team_file import load_team
+from mapl_flow.training import train
+
+logger = logging.getLogger("mapl_flow.auto_train")
+
+
+def improve(
+    team_file: Path,
+    store: Store,
+    *,
+    algorithm: str,
+    tasks: str | None,
+    reward: str | None,
+    agent: str | None,
+    settings: dict[str, Any],
+) -> bool:
+    """Whether a new version was promoted. `reward` only evaluates, so that training goes by the feedback."""
+    team = load_team(team_file, store=store)._for_run()
+    live, scored_by = team._version_name, load_reward(reward, team_file.parent) if reward else None
+    if not (scored_by or team.reward or agent):
+        raise InputError('There is no reward to evaluate by. Give the hook or the team a "reward".')
+    source = team_file.parent / tasks if tasks and (team_file.parent / tasks).exists() else tasks
+    chosen = (
+        None if agent and not tasks else read_tasks(source or "logged:held-out", team=team.name, store=store)
+    )
+    version = train(algorithm, team, store=store, **{"holdout": HELD_OUT, **settings})
+    if chosen:
+        seen = {*version.inputs, *(team.version.inputs if team.version else ())}
+        if not (chosen := [task for task in chosen if digest(task.input) not in seen]):
+            raise InputError(f"{version} or {live} was trained on every task of the evaluation.")
+    result = evaluate(team, chosen, agent=agent, reward=scored_by, version=version, against=live, store=store)
+    assert result.difference
+    gain = result.difference
+    figures = f"{gain.mean:+.3f} on {gain.n} tasks, with the interval {gain.ci95}"
+    if sure_sign(gain) <= 0:
+        logger.info("%s stays live: %s scored %s.", live, version, figures)
+        return False
+    replace_live(team, version, live, store, force=False)
+    logger.info("%s is live, in place of %s.", version, live)
+    return True
+
+
+def main(job: dict[str, Any]) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("mapl_flow", "mapl_trainers"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    if hasattr(os, "nice"):
+        # The app that it trains for comes first.
+        os.nice(10)
+    file, every, store = Path(job.pop("team_file")), job.pop("every"), Store()
+    rounds = Rounds(store, load_team(file, version=BASE).name)
+    # Another process may be looking at the lock for a moment.
+    with suppress(Timeout), rounds.lock.acquire(timeout=2):
+        while rounds.is_due(every):
+            rounds.begin()
+            try:
+                improve(file, store, **job)
+            except MaplFlowError as error:
+                logger.error("Nothing was promoted. %s", error)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
