@@ -94,4 +94,5 @@ def _show_next(total: "Imported", team: str | None, store: str | None) -> None:
     only = ("--team", name) if len(total.teams) == 1 else ()
     note(f"See the runs: {command('runs', 'list', *only, store=store)}")
     if name:
-        note(f"See what they can train: {command('check', 'sft', team or name, store=store)}")
+        checked = team if team and Path(team).is_file() else name
+        note(f"See what they can train: {command('check', 'sft', checked, store=store)}")
