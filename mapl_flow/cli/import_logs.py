@@ -93,6 +93,8 @@ def _show_next(total: "Imported", team: str | None, store: str | None) -> None:
     name = next(iter(total.teams), None)
     only = ("--team", name) if len(total.teams) == 1 else ()
     note(f"See the runs: {command('runs', 'list', *only, store=store)}")
-    if name:
-        checked = team if team and Path(team).is_file() else name
-        note(f"See what they can train: {command('check', 'sft', checked, store=store)}")
+    if name and team and Path(team).is_file():
+        note(f"See what they can train: {command('check', 'sft', team, store=store)}")
+    elif name:
+        check = command("check", "sft", "TEAM", store=store)
+        note(f'See what they can train, with a team file that has "name: {name}" and its agents: {check}')

@@ -7,6 +7,7 @@ from mapl_flow.errors import InputError
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.records import Correction, Feedback, Preference, Source
 from mapl_flow.store.bulk import Added
+from mapl_flow.tally import counted
 
 COUNTS = ("runs", "calls", "rewards", "preferences", "corrections")
 
@@ -103,7 +104,3 @@ class IncompleteImportError(InputError):
     def __init__(self, message: str, imported: Imported) -> None:
         super().__init__(message)
         self.imported = imported
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
