@@ -8,6 +8,7 @@ EXTRAS = {
     "data": ("datasets", "pyarrow"),
     "train": ("torch", "transformers", "peft", "safetensors", "trl", "accelerate"),
     "postgres": ("psycopg",),
+    "serve": ("fastapi", "uvicorn", "jinja2", "prometheus_client", "python_multipart", "opentelemetry"),
 }
 
 

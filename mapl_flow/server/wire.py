@@ -1,0 +1,66 @@
+"""JSON replies, and errors in OpenAI's form."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from datetime import datetime
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def to_json(value: Any) -> bytes:
+    """In ASCII, since a model's text may hold a lone surrogate."""
+    try:
+        return json.dumps(value, separators=(",", ":"), default=_plain, allow_nan=False).encode()
+    except ValueError:
+        return to_json(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None))
+
+
+def from_json(body: bytes) -> Any:
+    try:
+        return json.loads(body, parse_constant=_finite, parse_float=_finite)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.", "invalid_json") from None
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is not a finite number")
+    return number
+
+
+def _plain(item: Any) -> Any:
+    if is_dataclass(item):
+        return {field.name: getattr(item, field.name) for field in fields(item) if field.name[0] != "_"}
+    return item.isoformat() if isinstance(item, datetime) else str(item)
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return to_json(content)
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param, self.headers = status, code, param, dict(headers or {})
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Json:
+        return Json(self.body, self.status, self.headers)

@@ -1,0 +1,38 @@
+"""The real app under uvicorn, on a loopback port, in a thread."""
+
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import uvicorn
+
+from mapl_flow.server.app import create_app
+from mapl_flow.server.served import Served
+
+
+@contextmanager
+def serving(store, *teams, **options):
+    """Gives the server's URL. `options` are those of `create_app`. On leaving, it shuts down in full."""
+    app = create_app(Served(store, {team.name: team for team in teams}), **options)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        until(lambda: server.started or not thread.is_alive())
+        assert server.started
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def until(found, seconds=60):
+    """The first true value of `found()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := found()):
+        assert time.monotonic() < deadline, "It did not happen."
+        time.sleep(0.01)
+    return value
