@@ -38,7 +38,7 @@ def read_rows(path: str | PathLike[str]) -> list[Row]:
     if file_type(path) in JSON:
         return _json_rows(str(path), text)
     if file_type(path) in TABLES:
-        return list(_table_rows(str(path), text))
+        return list(table_rows(str(path), text))
     # Not `splitlines`, which also breaks at characters that an editor shows within a line.
     lines = enumerate(text.split("\n"), 1)
     return [Row(f"{path}, line {number}", line.strip()) for number, line in lines if line.strip()]
@@ -86,7 +86,7 @@ def _repeated(names: Iterable[str]) -> str | None:
     return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
-def _table_rows(path: str, text: str) -> Iterator[Row]:
+def table_rows(path: str, text: str) -> Iterator[Row]:
     names: list[str] = []
     header: list[str] = []
     for line, cells in _table_cells(path, text):

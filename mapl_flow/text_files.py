@@ -20,7 +20,7 @@ def read_text(path: str | PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         if not encoding.startswith("utf-8") or re.search(rb"[\x00-\x08]", data):
             raise _not_text(path) from None
-        if not _is_windows_1252(data):
+        if not is_windows_1252(data):
             line = error.object.count(b"\n", 0, error.start) + 1
             raise InputError(
                 f"{path}, line {line} is neither UTF-8 nor Windows-1252 text. Save the file as UTF-8."
@@ -47,7 +47,7 @@ def _read_bytes(path: str | PathLike[str]) -> bytes:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its owner.") from None
 
 
-def _is_windows_1252(data: bytes) -> bool:
+def is_windows_1252(data: bytes) -> bool:
     # Nearly any bytes decode as Windows-1252, so look for signs that they would come out garbled:
     # UTF-8 elsewhere in the file, a byte that it leaves undefined, or a word in another alphabet.
     has_utf8 = not data.decode(errors="ignore").isascii()

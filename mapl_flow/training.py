@@ -1,6 +1,7 @@
 """`train`: a training from its checks to its version."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -119,6 +120,8 @@ def _check_first(trainer: Trainer, algorithm: str, team: Team, store: Store) -> 
 
 
 def load_trainer(algorithm: str) -> type[Trainer]:
+    # Before a plugin can import TRL, which would report each training to the hub.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     kind = load_plugin("trainers", algorithm)
     if not (isinstance(kind, type) and issubclass(kind, Trainer)):
         raise InputError(f'The trainer "{algorithm}" must be a subclass of mapl_flow.Trainer.')

@@ -259,7 +259,8 @@ def test_init_writes_a_team_whose_prompts_and_reward_fit_its_tasks(cli, example,
     tasks = next(file for file in written if Path(file).stem == "tasks")
     model = next(iter(load_team("new/team.yaml").agents.values())).model
     edit(f"model: {model}", f"api_base: {provider.url}\nmodel: openai/test-model", "new/team.yaml")
-    result = cli("eval", "new/team.yaml", "--tasks", tasks, "--limit", 5, "--json").json
+    reward = [] if load_team("new/team.yaml").reward else ["--reward", "new/reward.py:filed"]
+    result = cli("eval", "new/team.yaml", "--tasks", tasks, "--limit", 5, *reward, "--json").json
     assert (result["n"], result["failed"]) == (5, 0)
 
 
@@ -293,6 +294,7 @@ def test_a_third_partys_trainer_is_listed_gets_flags_and_makes_a_version(cli, fi
         "cofi",
         "collm-cc",
         "collm-dc",
+        "kto",
         "madpo",
         "magrpo",
         "mapl",
@@ -300,6 +302,7 @@ def test_a_third_partys_trainer_is_listed_gets_flags_and_makes_a_version(cli, fi
         "mmoa",
         "notes",
         "scma",
+        "sft",
     ]
     listed = cli("plugins").out
     assert "Writes words down." in listed

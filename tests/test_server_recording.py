@@ -24,9 +24,9 @@ from langgraph.types import Command
 import apps
 from apps import THREAD, brain, chain, chat, noting
 from mapl_flow import Agent, InputError, Store, Team, evaluate, record, replay
+from mapl_flow.answers import answers_in
 from mapl_flow.store.writer import Writer
 from mapl_graphs import single
-from mapl_trainers.examples import own_calls
 from provider import calls_to, error
 
 
@@ -202,7 +202,7 @@ def test_an_interrupted_graph_is_one_run_whose_abandoned_sample_is_kept_and_not_
     assert [(call.agent, call.status, call.output[-1]) for call in run.calls] == [
         *(("plan", "ok", "0"), ("draft", "abandoned", "1"), ("draft", "ok", "2"), ("last", "ok", "3"))
     ]
-    assert own_calls(run, agent) == [run.calls[2]]
+    assert answers_in(run, agent.name) == [run.calls[2]]
 
 
 def test_a_failed_graph_that_is_resumed_is_one_run_and_replays(store, provider, llm):

@@ -1,5 +1,6 @@
 """`import`."""
 
+from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -97,4 +98,7 @@ def _show_next(total: "Imported", team: str | None, store: str | None) -> None:
         note(f"See what they can train: {command('check', 'sft', team, store=store)}")
     elif name:
         check = command("check", "sft", "TEAM", store=store)
-        note(f'See what they can train, with a team file that has "name: {name}" and its agents: {check}')
+        agents = dumps({agent: {} for agent in total.teams[name]}, ensure_ascii=False)
+        structure = "\n  structure: parallel" * (len(total.teams[name]) > 1)
+        note(f"To train on them, write a team file:\n  name: {dumps(name, ensure_ascii=False)}{structure}")
+        note(f"  model: local/HuggingFaceTB/SmolLM2-135M-Instruct\n  agents: {agents}\nThen: {check}")

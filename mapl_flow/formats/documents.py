@@ -13,8 +13,8 @@ from mapl_flow.errors import InputError
 from mapl_flow.extras import require_extra
 from mapl_flow.formats.json_stream import Scanner, Splits, has_object_lines, line_rows
 from mapl_flow.formats.skipped import Skipped
-from mapl_flow.row_files import TABLES, Row, _table_rows, file_type
-from mapl_flow.text_files import _is_windows_1252, read_text
+from mapl_flow.row_files import TABLES, Row, file_type, table_rows
+from mapl_flow.text_files import is_windows_1252, read_text
 
 _CHUNK = 1 << 20
 _PARQUET_ROWS = 256
@@ -73,7 +73,7 @@ class Document:
         whole = read_text(path)
         try:
             # All of it at once, so that a table with a misplaced quote adds nothing.
-            return iter(list(_table_rows(path, whole)))
+            return iter(list(table_rows(path, whole)))
         except InputError:
             if file_type(path) in TABLES:
                 raise
@@ -107,7 +107,7 @@ def _encoding(binary: Binary) -> str:
         chunks = iter(lambda: binary.read(_CHUNK) + binary.readline(_CHUNK), b"")
         # Damage is reported where the reading of rows meets it.
         with suppress(*_DAMAGED_GZIP):
-            if all(chunk.isascii() or _is_windows_1252(chunk) for chunk in chunks):
+            if all(chunk.isascii() or is_windows_1252(chunk) for chunk in chunks):
                 encoding = "cp1252"
     binary.seek(0)
     return encoding

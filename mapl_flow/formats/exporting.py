@@ -28,7 +28,7 @@ from mapl_flow.tally import counted
 
 logger = logging.getLogger(__name__)
 
-_CUT_OFF = "the answer was cut off, and a trainer would end it as if it were whole"
+_CUT_OFF = "a good answer was cut off, and a trainer would end it as if it were whole"
 _AGENT = "{agent}"
 
 
@@ -222,13 +222,13 @@ def _answer_rows(
 ) -> Iterator[tuple[Run, str, Row]]:
     if kind.takes == "pairs":
         for pair in answer_pairs(logs, selector, skipped):
-            if is_cut_off(pair.chosen) or is_cut_off(pair.rejected):
+            if is_cut_off(pair.chosen):
                 skipped[_CUT_OFF] += 1
             else:
                 yield pair.run, pair.chosen.agent, kind.row(pair)
         return
     for rated in (one for one in selector.rated() if one.good or kind.takes == "rated answers"):
-        if is_cut_off(rated.call):
+        if rated.good and is_cut_off(rated.call):
             skipped[_CUT_OFF] += 1
         elif not rated.call.messages:
             skipped["the log has no prompt for the answer"] += 1

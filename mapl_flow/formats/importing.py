@@ -17,7 +17,7 @@ from mapl_flow.formats.imported import Imported, IncompleteImportError
 from mapl_flow.formats.occurrences import Occurrences
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import Correction, Source
+from mapl_flow.records import BASE, Correction, Source
 from mapl_flow.redaction import Cleaner, Redact
 from mapl_flow.row_files import Row
 from mapl_flow.store import Store, StoreLike, as_store
@@ -74,7 +74,7 @@ def import_logs(
     if team and team.lower().endswith((".yaml", ".yml")):
         from mapl_flow.team_file import load_team
 
-        team = load_team(team).name
+        team = load_team(team, version=BASE).name
     file = Path(path).expanduser()
     document = Document(file, lambda key, start: key in traces.SPAN_LISTS and bool(traces.recognise(start)))
     shown = progress and document.size >= _LEAST_BYTES_FOR_PROGRESS

@@ -14,6 +14,8 @@ class KTO(OnTRL):
 
     learns_from: ClassVar = "rated answers"
 
+    epochs: float = Field(default=1, gt=0)
+    """Passes over each agent's answers."""
     batch_size: int = Field(default=8, ge=2)
     """Answers in a step. They pass through the model together, as the KL term is estimated among them."""
     learning_rate: float = Field(default=2e-4, gt=0)

@@ -179,7 +179,7 @@ def _arguments(folder: str, device: torch.device, settings: "OnTRL") -> dict[str
         "bf16": False,
         "use_cpu": device.type == "cpu",
         "dataloader_pin_memory": device.type == "cuda",
-        "gradient_checkpointing": device.type == "cuda",
+        "activation_checkpointing": device.type == "cuda",
         "remove_unused_columns": False,
     }
 

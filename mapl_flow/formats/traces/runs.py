@@ -42,8 +42,9 @@ def _read(top: Node, place: str, team: str | None, default_team: str) -> Iterato
         yield Skipped(place, reason or NO_MODEL_CALL)
         return
 
-    team = team or _team_of(models[0], nodes) or default_team
-    run_id = digest(["trace", team, top.span.trace])
+    team = team or _team_of(models[0], nodes)
+    # The default is a file's name, and a renamed file must add nothing.
+    run_id, team = digest(["trace", team, top.span.trace]), team or default_team
     name_agents(top)
     calls = calls_of(top, run_id, team)
     models = [node for node, call in calls.items() if call.kind == "model"]
