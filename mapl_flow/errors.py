@@ -33,6 +33,9 @@ class AccessError(InputError):
 class CallError(MaplFlowError):
     """One model call failed. Its run fails, and other runs go on."""
 
+    # The provider's HTTP status, or what it would be from a provider: 400 if the messages are at fault.
+    status: int | None = None
+
 
 class UnreachableError(CallError):
     """No connection could be made. A job in which no run has succeeded starts no more."""

@@ -18,7 +18,7 @@ from mapl_flow.records import BASE, Origin, derive_seed
 
 if TYPE_CHECKING:
     from mapl_flow.agent import Agent
-    from mapl_flow.engine.dispatcher import Dispatcher
+    from mapl_flow.engine.dispatcher import Dispatcher, Watcher
     from mapl_flow.engine.lora import AgentWeights
     from mapl_flow.recording.recorder import Recorder
     from mapl_flow.sandbox import Sandbox
@@ -76,6 +76,13 @@ class JobScope(_Scope):
         return self.seeds.get(address, derive_seed(self.seed, address))
 
 
+@dataclass(eq=False)
+class RequestScope(_Scope):
+    """Set by the server, so that a client that leaves also ends the calls that sync nodes wait for."""
+
+    watcher: "Watcher"
+
+
 # A call that is given callbacks of its own loses the handlers, and keeps this.
 active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
 
@@ -100,3 +107,9 @@ def teams_of(callbacks: Any = None) -> list["Team"]:
 
 def job_of(callbacks: Any = None) -> JobScope | None:
     return active_job.get() or next(iter(handlers_of(JobScope, callbacks)), None)
+
+
+def watcher_of(callbacks: Any = None) -> "Watcher | None":
+    if job := job_of(callbacks):
+        return job.dispatcher
+    return next((scope.watcher for scope in handlers_of(RequestScope, callbacks)), None)

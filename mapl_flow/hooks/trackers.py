@@ -50,6 +50,8 @@ class Tracker(Hooks):
         elif self._name == "wandb":
             tracker = tracking.WandBTracker(project, name=run, id=training.id, resume="allow")
         else:
+            # MLflow would report its own use to its makers.
+            os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
             tracker = tracking.MLflowTracker(project, run_name=run)
         tracker.start()
         self._tracker = tracker

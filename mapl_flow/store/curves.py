@@ -1,0 +1,69 @@
+"""Trainings as they are read while they run: how far each has come, and its metrics."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import func, select
+
+from mapl_flow.store import Store, tables
+from mapl_flow.store.run_rows import from_row
+from mapl_flow.store.trainings import TrainingRecord
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`metrics` and `stepped_at` are its last step's, and `version` is the one that it made."""
+
+    serial: int
+    record: TrainingRecord
+    step: int
+    metrics: Mapping[str, float]
+    stepped_at: datetime | None
+    version: str | None
+
+
+def trainings(store: Store, *, size: int, before: int | None = None, id: str | None = None) -> list[Progress]:
+    """Newest first."""
+    table, steps, versions = tables.trainings, tables.training_steps, tables.versions
+    earlier = steps.alias()
+    last = select(func.max(earlier.c.step)).where(earlier.c.training == table.c.id).scalar_subquery()
+    query = (
+        select(table, steps.c.step, steps.c.metrics, steps.c.created_at, versions.c.number)
+        .select_from(table)
+        .outerjoin(steps, (steps.c.training == table.c.id) & (steps.c.step == last))
+        .outerjoin(versions, versions.c.training == table.c.id)
+    )
+    if before is not None:
+        query = query.where(table.c.serial < before)
+    if id is not None:
+        query = query.where(table.c.id == id)
+    with store._database.transaction() as connection:
+        return [
+            Progress(
+                row["serial"],
+                from_row(TrainingRecord, row),
+                row["step"] or 0,
+                row["metrics"] or {},
+                row["created_at"],
+                f"v{row['number']}" if row["number"] else None,
+            )
+            for row in connection.execute(query.order_by(table.c.serial.desc()).limit(size)).mappings()
+        ]
+
+
+def curves(store: Store, training: str) -> dict[str, list[tuple[int, float]]]:
+    """Each metric's steps and values."""
+    steps = tables.training_steps.c
+    query = select(steps.step, steps.metrics).filter_by(training=training).order_by(steps.step)
+    found: dict[str, list[tuple[int, float]]] = {}
+    with store._database.transaction() as connection:
+        for step, metrics in connection.execute(query):
+            for name, value in metrics.items():
+                found.setdefault(name, []).append((step, value))
+    return found
+
+
+def evaluated_teams(store: Store) -> list[str]:
+    with store._database.transaction() as connection:
+        return sorted(connection.scalars(select(tables.evaluations.c.team).distinct()))

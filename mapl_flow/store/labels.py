@@ -1,0 +1,161 @@
+"""What labelling reads and writes: runs that share a task, ties, and taking a label back."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, select
+
+from mapl_flow.records import PARTIAL_PROMPTS, Origin, Preference
+from mapl_flow.store import Store, tables
+from mapl_flow.store.database import insert_all
+from mapl_flow.store.run_rows import from_row
+
+# A tie is the tag "tie:OTHER:NAME" on both runs. So no trainer takes it for a preference or a reward.
+TIE = "tie:"
+_STRETCH = 2_000
+_STRETCHES = 25
+_RUNS_PER_TASK = 8
+_runs = tables.runs.c
+_COLUMNS = ("serial", "id", "team", "task", "origin", "source", "output", "outputs")
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A run that ended well. `trainable` says that its calls hold what a trainer needs."""
+
+    serial: int
+    id: str
+    team: str
+    task: str
+    origin: Origin
+    source: str | None
+    output: str
+    outputs: Mapping[str, str]
+    reward: float | None
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Runs of some tasks, the pairs of them that people have labelled, and each task's count of those."""
+
+    runs: list[Answered]
+    labelled: set[frozenset[str]]
+    labels: Counter[str]
+
+
+def pools(store: Store, team: str | None) -> Iterator[Pool]:
+    """The tasks of the newest runs, then those of the runs before them, and so on up to a limit."""
+    store._writer.flush()
+    own: list[ColumnElement[bool]] = [] if team is None else [_runs.team == team]
+    within = own
+    for _ in range(_STRETCHES):
+        with store._database.transaction() as connection:
+            serials = select(_runs.serial).where(*within).order_by(_runs.serial.desc())
+            floor = connection.scalar(serials.offset(_STRETCH - 1).limit(1))
+            tasks = select(_runs.task).where(*within, _runs.serial >= (floor or 0), _runs.origin != "eval")
+            runs = [run for run in _answered(connection, tasks.correlate(None)) if team in (None, run.team)]
+            labelled = _labelled(connection, {run.task for run in runs})
+        yield Pool(runs, set(labelled), Counter(labelled.values()))
+        if floor is None:
+            return
+        within = [*own, _runs.serial < floor]
+
+
+def _answered(connection: Connection, tasks: Select[str]) -> list[Answered]:
+    calls = tables.calls.c
+    # `credit` replays a run with an agent silenced. Nobody needs to be asked about those.
+    silenced = exists().where(
+        calls.run == _runs.id, calls.answered_by == "replacement", calls.output == "", calls.tool_calls == []
+    )
+    usable = [_runs.status == "ok", _runs.origin != "eval", or_(_runs.source.is_(None), ~silenced)]
+    place = func.row_number().over((_runs.task, _runs.team, _runs.source.is_(None)), _runs.serial.desc())
+    rivals = func.count().over((_runs.task, _runs.team))
+    ranked = (
+        select(_runs.id, _runs.source, place.label("place"), rivals.label("rivals"))
+        .where(_runs.task.in_(tasks), *usable)
+        .subquery()
+    )
+    newest = select(ranked.c.id, ranked.c.source).where(ranked.c.place <= _RUNS_PER_TASK, ranked.c.rivals > 1)
+    ids = sorted({one for row in connection.execute(newest) for one in row if one})
+
+    rewards, tags = tables.rewards.c, tables.tags.c
+    reward = (
+        select(rewards.value)
+        .where(rewards.run == _runs.id, rewards.agent.is_(None), rewards.value.is_not(None))
+        .order_by((rewards.source == "person").desc(), rewards.serial.desc())
+        .limit(1)
+    )
+    answers = exists().where(calls.run == _runs.id, calls.kind == "model", calls.status == "ok")
+    partial = exists().where(tags.run == _runs.id, tags.tag.concat("") == PARTIAL_PROMPTS)
+    query = select(
+        *(_runs[name] for name in _COLUMNS),
+        reward.scalar_subquery().label("reward"),
+        (answers & ~partial).label("trainable"),
+    ).where(*usable)
+    return [
+        from_row(Answered, row)
+        for start in range(0, len(ids), _STRETCH)
+        for row in connection.execute(query.where(_runs.id.in_(ids[start : start + _STRETCH]))).mappings()
+    ]
+
+
+def _labelled(connection: Connection, tasks: set[str]) -> dict[frozenset[str], str]:
+    """The task of each pair that a person has given a preference or a tie."""
+    stated, tags = tables.preferences.c, tables.tags.c
+    own = select(_runs.task, _runs.id).where(_runs.task.in_(tasks))
+    preferred = own.add_columns(stated.loser).where(stated.winner == _runs.id, stated.source == "person")
+    tied = own.add_columns(tags.tag).where(tags.run == _runs.id, tags.tag.startswith(TIE))
+    found = {frozenset((run, other)): task for task, run, other in connection.execute(preferred)}
+    return found | {frozenset((run, read_tie(tag)[0])): task for task, run, tag in connection.execute(tied)}
+
+
+def read_tie(tag: str) -> tuple[str, str]:
+    """The other run's id, and who called it a tie."""
+    other, _, name = tag.removeprefix(TIE).partition(":")
+    return other, name
+
+
+def _tie_rows(one: str, other: str, name: str) -> list[dict[str, str]]:
+    return [{"run": one, "tag": f"{TIE}{other}:{name}"}, {"run": other, "tag": f"{TIE}{one}:{name}"}]
+
+
+def add_tie(store: Store, one: str, other: str, name: str) -> None:
+    with store._database.transaction(write=True) as connection:
+        insert_all(connection, tables.tags, _tie_rows(one, other, name))
+
+
+def remove_tie(store: Store, one: str, other: str, name: str) -> None:
+    with store._database.transaction(write=True) as connection:
+        for row in _tie_rows(one, other, name):
+            connection.execute(tables.tags.delete().filter_by(**row))
+
+
+def remove_preference(store: Store, winner: str, loser: str, name: str) -> None:
+    """Only that person's newest one on these runs."""
+    table = tables.preferences
+    newest = select(func.max(table.c.serial)).filter_by(winner=winner, loser=loser, source="person", name=name)
+    with store._database.transaction(write=True) as connection:
+        connection.execute(table.delete().filter_by(serial=connection.scalar(newest)))
+
+
+def preferences_of(store: Store, run: str) -> list[Preference]:
+    """Those that the run won or lost, oldest first."""
+    table = tables.preferences
+    query = select(table).where(or_(table.c.winner == run, table.c.loser == run)).order_by(table.c.serial)
+    with store._database.transaction() as connection:
+        return [from_row(Preference, row) for row in connection.execute(query).mappings()]
+
+
+def stems_from_evaluation(store: Store, run: str) -> bool:
+    """Whether it is an evaluation's run, or a replay of one at any remove."""
+    seen: set[str] = set()
+    with store._database.transaction() as connection:
+        while run and run not in seen:
+            seen.add(run)
+            row = connection.execute(select(_runs.origin, _runs.source).filter_by(id=run)).first()
+            if row and row.origin == "eval":
+                return True
+            run = row.source if row else ""
+    return False
