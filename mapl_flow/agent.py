@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -10,23 +11,28 @@ from typing import Any, Self
 from langchain_core.caches import BaseCache
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
-from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, SystemMessage
 from langchain_core.outputs import ChatResult
 from langchain_core.prompt_values import ChatPromptValue, PromptValue
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator
 
 from mapl_flow import providers
+from mapl_flow.background import run_on_loop
 from mapl_flow.engine import LOCAL, chat_format
 from mapl_flow.engine.calls import LocalCall
-from mapl_flow.engine.dispatcher import wait_for
+from mapl_flow.engine.dispatcher import Watcher, wait_for
 from mapl_flow.errors import SettingError, explain_invalid, suggest
+from mapl_flow.records import Message
 from mapl_flow.replies import Reply, sampling_settings, to_generation, to_openai
-from mapl_flow.scopes import AGENT_KEY, Weights, job_of, teams_of
+from mapl_flow.scopes import AGENT_KEY, Weights, job_of, teams_of, watcher_of
+from mapl_flow.streams import OnPiece, ReplyChunk, apieces_of, pieces_of, to_chunk
 
 _RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
 
+# A first system message of this name adds to the agent's own, which any other takes the place of.
+CALLER = "mapl_flow_caller"
 # A name is also a graph node and a folder.
 _NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
 _SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed")
@@ -72,6 +78,8 @@ class Agent(BaseChatModel):
     _weights: Weights = PrivateAttr(default_factory=Weights)
     # The agent that the team declares, if this one is a student in its role.
     _teacher: "Agent | None" = PrivateAttr(default=None)
+    # The callbacks that `stream` was given, which LangChain does not pass on to `_stream`.
+    _streamed_with: Any = PrivateAttr(default=None)
 
     def __init__(self, name: str, model: str | None = None, **settings: Any) -> None:
         if model is not None:
@@ -163,6 +171,11 @@ class Agent(BaseChatModel):
         copy._weights = weights
         return copy
 
+    def _with_settings(self, settings: dict[str, Any]) -> Self:
+        copy = self.model_copy()
+        copy._others = {**self._others, **settings}
+        return copy
+
     @property
     def _declared(self) -> "Agent":
         return self._teacher or self
@@ -189,7 +202,10 @@ class Agent(BaseChatModel):
     def _convert_input(self, model_input: LanguageModelInput) -> PromptValue:
         # Done here, before callbacks start, so that they see the messages that the model sees.
         messages = super()._convert_input(model_input).to_messages()
-        if self.system and not any(isinstance(message, SystemMessage) for message in messages):
+        if messages and isinstance(messages[0], SystemMessage) and messages[0].name == CALLER:
+            both = "\n\n".join(filter(None, [self.system, str(messages[0].text)]))
+            messages = [SystemMessage(both), *messages[1:]]
+        elif self.system and not any(isinstance(message, SystemMessage) for message in messages):
             messages = [SystemMessage(self.system), *messages]
         return ChatPromptValue(messages=messages)
 
@@ -202,12 +218,17 @@ class Agent(BaseChatModel):
     ) -> ChatResult:
         if (other := self._player_in(run_manager)) is not self:
             return other._generate(messages, stop, run_manager, **kwargs)
-        settings = self._settings(stop, kwargs)
+        if run_manager and self._is_listened_to(run_manager, kwargs):
+            for chunk in self._stream(messages, stop, run_manager, **kwargs):
+                chunk.message.id = f"lc_run--{run_manager.run_id}"
+                run_manager.on_llm_new_token(chunk.text, chunk=chunk)
+            return _result(chunk.reply, chunk.message.id)
+        said, settings, watcher = to_openai(messages), self._settings(stop, kwargs), watcher_of(run_manager)
         if self.is_local:
-            return self._result(self._local_call(messages, settings, run_manager).result())
-        start = partial(providers.complete, self._endpoint(), to_openai(messages), settings)
-        job = job_of(run_manager)
-        return self._result(wait_for(start, job.dispatcher if job else None))
+            reply = self._local_call(said, settings, run_manager).result(watcher)
+        else:
+            reply = wait_for(partial(providers.complete, self._endpoint(), said, settings), watcher)
+        return _result(replace(reply, model=self.model))
 
     async def _agenerate(
         self,
@@ -218,12 +239,87 @@ class Agent(BaseChatModel):
     ) -> ChatResult:
         if (other := self._player_in(run_manager)) is not self:
             return await other._agenerate(messages, stop, run_manager, **kwargs)
-        settings = self._settings(stop, kwargs)
+        if run_manager and self._is_listened_to(run_manager, kwargs):
+            async with aclosing(self._astream(messages, stop, run_manager, **kwargs)) as chunks:
+                async for chunk in chunks:
+                    chunk.message.id = f"lc_run--{run_manager.run_id}"
+                    await run_manager.on_llm_new_token(chunk.text, chunk=chunk)
+            return _result(chunk.reply, chunk.message.id)
+        return _result(await self._reply(to_openai(messages), self._settings(stop, kwargs), run_manager))
+
+    async def _reply(
+        self,
+        messages: Sequence[Message],
+        settings: dict[str, Any],
+        run_manager: _RunManager = None,
+        on_piece: OnPiece | None = None,
+    ) -> Reply:
         if self.is_local:
             call = await asyncio.to_thread(self._local_call, messages, settings, run_manager)
-            return self._result(await call.aresult())
-        future = providers.complete(self._endpoint(), to_openai(messages), settings)
-        return self._result(await asyncio.wrap_future(future))
+            reply = await (call.streamed(on_piece) if on_piece else call.aresult())
+        else:
+            future = providers.complete(self._endpoint(), messages, settings, on_piece)
+            reply = await asyncio.wrap_future(future)
+        return replace(reply, model=self.model)
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        return BaseChatModel.stream(self._for_stream(config), input, config, **kwargs)
+
+    def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        return BaseChatModel.astream(self._for_stream(config), input, config, **kwargs)
+
+    def _for_stream(self, config: RunnableConfig | None) -> Self:
+        """In a job the reply comes whole, as its seed and its place in a wave go by the call's address."""
+        callbacks = (config or {}).get("callbacks")
+        copy = self.model_copy(update={"disable_streaming": True} if job_of(callbacks) else None)
+        copy._streamed_with = callbacks
+        return copy
+
+    def _should_stream(self, *, async_api: bool, run_manager: _RunManager = None, **kwargs: Any) -> bool:
+        """For a listener, `_generate` streams. LangChain's own way would keep only the sum of the chunks."""
+        return run_manager is None and super()._should_stream(async_api=async_api, **kwargs)
+
+    def _should_use_protocol_streaming(self, **_: Any) -> bool:
+        return False
+
+    def _is_listened_to(self, run_manager: _RunManager, kwargs: dict[str, Any]) -> bool:
+        asked = {**self._others, **kwargs}
+        wanted = super()._should_stream(async_api=False, run_manager=run_manager, **asked)
+        return wanted and not job_of(run_manager)
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ReplyChunk]:
+        scopes = run_manager or self._streamed_with
+        player = self._player_in(scopes)
+        work = partial(player._reply, to_openai(messages), player._settings(stop, kwargs), scopes)
+        watcher = watcher_of(scopes) or Watcher()
+        with closing(
+            pieces_of(lambda put: watcher.watch(lambda: run_on_loop("streams", work(put))))
+        ) as parts:
+            yield from map(to_chunk, parts)
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncGenerator[ReplyChunk]:
+        scopes = run_manager or self._streamed_with
+        player = self._player_in(scopes)
+        work = partial(player._reply, to_openai(messages), player._settings(stop, kwargs), scopes)
+        async with aclosing(apieces_of(work)) as parts:
+            async for part in parts:
+                yield to_chunk(part)
 
     def _settings(self, stop: list[str] | None, overrides: dict[str, Any]) -> dict[str, Any]:
         own = {
@@ -232,7 +328,7 @@ class Agent(BaseChatModel):
             "tools": [convert_to_openai_tool(tool) for tool in self.tools] or None,
         }
         merged = {**own, **self._others, **overrides, **({"stop": stop} if stop else {})}
-        return {key: value for key, value in merged.items() if value is not None}
+        return {key: value for key, value in merged.items() if value is not None and key != "stream"}
 
     def _endpoint(self) -> providers.Endpoint:
         key = self.api_key.get_secret_value() if self.api_key else None
@@ -250,12 +346,17 @@ class Agent(BaseChatModel):
         return listed._weights.played_by or (self if listed.model == self.model else listed)
 
     def _local_call(
-        self, messages: list[BaseMessage], settings: dict[str, Any], run_manager: _RunManager
+        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: _RunManager
     ) -> LocalCall:
         weights, job = self._listed_in(run_manager)._weights, job_of(run_manager)
         call = job.recorder.call(run_manager.run_id) if job and run_manager else None
         address = call.address if call else ""
-        return LocalCall(self.name, self.model, to_openai(messages), settings, weights, job, address)
+        return LocalCall(self.name, self.model, messages, settings, weights, job, address)
 
-    def _result(self, reply: Reply) -> ChatResult:
-        return ChatResult(generations=[to_generation(replace(reply, model=self.model), self.model)])
+
+def _result(reply: Reply | None, message_id: str | None = None) -> ChatResult:
+    assert reply and reply.model
+    generation = to_generation(reply, reply.model)
+    # A graph's stream tells by the id that it has sent this message already, in chunks.
+    generation.message.id = message_id
+    return ChatResult(generations=[generation])

@@ -28,6 +28,7 @@ from mapl_flow.background import run_on_loop
 from mapl_flow.errors import AccessError, CallError, MaplFlowError, UnreachableError
 from mapl_flow.records import Message
 from mapl_flow.replies import Reply, sampling_settings, split_reasoning, tool_call
+from mapl_flow.streams import OnPiece, Piece, Splitter
 
 _LONGEST_WAIT = 60.0
 _back_off = wait_random_exponential(multiplier=1, min=0.25, max=_LONGEST_WAIT / 2)
@@ -107,34 +108,77 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
     )
 
 
-def complete(endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any]) -> Future[Reply]:
-    return run_on_loop("providers", _complete(endpoint, messages, settings))
+def complete(
+    endpoint: Endpoint,
+    messages: Sequence[Message],
+    settings: Mapping[str, Any],
+    on_piece: OnPiece | None = None,
+) -> Future[Reply]:
+    splitter = Splitter(on_piece) if on_piece else None
+    return run_on_loop("providers", _complete(endpoint, messages, settings, splitter))
 
 
-async def _complete(endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any]) -> Reply:
+async def _complete(
+    endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any], splitter: Splitter | None
+) -> Reply:
     arguments = {**settings, **check_endpoint(endpoint, settings), "messages": messages}
     if template_kwargs := arguments.pop("chat_template_kwargs", None):
         arguments["extra_body"] = {**arguments.get("extra_body", {}), "chat_template_kwargs": template_kwargs}
     key = (asyncio.get_running_loop(), endpoint.model, endpoint.api_base, endpoint.max_concurrency)
     limit = _limits.setdefault(key, asyncio.Semaphore(endpoint.max_concurrency))
 
+    # The client's own retries are off, or they would multiply with ours.
+    arguments |= {"timeout": endpoint.timeout, "max_retries": 0}
+
     async def attempt() -> Reply:
-        # The client's own retries are off, or they would multiply with ours.
-        async with limit, asyncio.timeout(endpoint.timeout):
-            response = await _litellm().acompletion(**arguments, timeout=endpoint.timeout, max_retries=0)
+        async with limit, asyncio.timeout(endpoint.timeout) as deadline:
+            if splitter:
+                return await _streamed(arguments, settings, splitter, deadline)
+            response = await _litellm().acompletion(**arguments)
         return _to_reply(response, settings)
 
     retrying = AsyncRetrying(
         stop=stop_after_attempt(endpoint.max_retries + 1),
         wait=_wait,
-        retry=retry_if_exception(_is_transient),
+        retry=retry_if_exception(lambda error: _is_transient(error) and not (splitter and splitter.started)),
         reraise=True,
     )
     try:
         return await retrying(attempt)
     except Exception as error:
         # The provider's own error can quote the key, so it is not chained.
-        raise _explain(error, endpoint, retrying.statistics["attempt_number"]) from None
+        explained = _explain(error, endpoint, settings, retrying.statistics["attempt_number"])
+        if isinstance(explained, CallError):
+            explained.status = 408 if isinstance(error, TimeoutError) else getattr(error, "status_code", None)
+        raise explained from None
+
+
+async def _streamed(
+    arguments: Mapping[str, Any], settings: Mapping[str, Any], splitter: Splitter, deadline: asyncio.Timeout
+) -> Reply:
+    """The time-out is on each silence, so an answer that keeps coming is not cut."""
+    litellm, chunks = _litellm(), []
+    splitter.restart()
+    stream = await litellm.acompletion(
+        **{**arguments, "stream": True, "stream_options": {"include_usage": True}}
+    )
+    try:
+        async for chunk in stream:
+            deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
+            chunks.append(chunk)
+            for choice in chunk.choices[:1]:
+                splitter.send(Piece(reasoning=getattr(choice.delta, "reasoning_content", None) or ""))
+                splitter.add(choice.delta.content or "")
+    finally:
+        await stream.aclose()
+    # litellm ends a stream that broke off as if the model had stopped.
+    if not (stream.received_finish_reason or stream.received_any_finish_reason):
+        raise CallError("its stream ended before its answer did")
+    response = litellm.stream_chunk_builder(chunks, messages=arguments["messages"])
+    response._hidden_params["response_cost"] = stream.logging_obj._response_cost_calculator(result=response)
+    reply = _to_reply(response, settings)
+    splitter.finish(reply)
+    return reply
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -154,11 +198,15 @@ def _wait(state: RetryCallState) -> float:
     return _back_off(state)
 
 
-def _explain(error: Exception, endpoint: Endpoint, attempts: int) -> MaplFlowError:
+def _explain(
+    error: Exception, endpoint: Endpoint, settings: Mapping[str, Any], attempts: int
+) -> MaplFlowError:
     status = getattr(error, "status_code", None)
     said = str(error).strip().partition("\n")[0].removeprefix("litellm.")
+    headers = {**(settings.get("headers") or {}), **(settings.get("extra_headers") or {})}
     for secret in (
         endpoint.api_key,
+        *(str(value).removeprefix("Bearer ") for value in headers.values()),
         *(value for name, value in os.environ.items() if name.endswith("_API_KEY")),
     ):
         if secret and len(secret) >= 8:

@@ -127,8 +127,8 @@ def to_generation(reply: Reply, model: str) -> ReplyGeneration:
 
 def from_generation(generation: ChatGeneration) -> Reply:
     """The reply of any LangChain chat model. Only an `Agent`'s has token ids."""
-    if isinstance(generation, ReplyGeneration):
-        return generation.reply
+    if isinstance(reply := getattr(generation, "reply", None), Reply):
+        return reply
     message = generation.message
     usage = getattr(message, "usage_metadata", None) or {}
     calls = [*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ())]

@@ -84,13 +84,14 @@ def _first(mark: str, text: str) -> int:
     return next((i for i in starts if mark.startswith(text[i:])), len(text))
 
 
-def from_any_thread(queue: "asyncio.Queue[Any]") -> Callable[[Any], None]:
+def on_this_loop(take: Callable[[Any], None]) -> Callable[[Any], None]:
+    """`take`, for any thread to call."""
     loop = asyncio.get_running_loop()
 
     def put(item: Any) -> None:
         # The reader's loop may have closed, which must not fail the others in an engine's batch.
         with suppress(RuntimeError):
-            loop.call_soon_threadsafe(queue.put_nowait, item)
+            loop.call_soon_threadsafe(take, item)
 
     return put
 
@@ -109,7 +110,7 @@ def pieces_of(start: Callable[[OnPiece], Future[Reply]]) -> Generator[Piece | Re
 
 async def apieces_of(work: Callable[[OnPiece], Coroutine[Any, Any, Reply]]) -> AsyncGenerator[Piece | Reply]:
     queue: asyncio.Queue[Piece | None] = asyncio.Queue()
-    put = from_any_thread(queue)
+    put = on_this_loop(queue.put_nowait)
     task = asyncio.create_task(work(put))
     task.add_done_callback(lambda _: put(None))
     try:

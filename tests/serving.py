@@ -1,23 +1,21 @@
 """The real app under uvicorn, on a loopback port, in a thread."""
 
-import socket
 import threading
 import time
 from contextlib import contextmanager
 
-import uvicorn
-
 from mapl_flow.server.app import create_app
+from mapl_flow.server.running import Server, listen, url_of
 from mapl_flow.server.served import Served
 
 
 @contextmanager
-def serving(store, *teams, **options):
+def serving(store, *teams, grace=60, **options):
     """Gives the server's URL. `options` are those of `create_app`. On leaving, it shuts down in full."""
     app = create_app(Served(store, {team.name: team for team in teams}), **options)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    server = Server(app, lambda: None, grace)
+    with listen("127.0.0.1", 0) as listener:
+        url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         until(lambda: server.started or not thread.is_alive())

@@ -7,12 +7,13 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from mapl_flow.engine import chat_format, engine_for
-from mapl_flow.engine.dispatcher import wait_for
+from mapl_flow.engine.dispatcher import Watcher, wait_for
 from mapl_flow.engine.work import Completion, Request
 from mapl_flow.errors import CallError
 from mapl_flow.records import Message, digest
@@ -26,6 +27,7 @@ from mapl_flow.replies import (
     tool_call,
 )
 from mapl_flow.scopes import JobScope, Weights
+from mapl_flow.streams import OnPiece, Splitter
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +64,16 @@ class LocalCall:
         self._stops: list[str] = list(filter(None, [stop] if isinstance(stop, str) else stop))
 
         self._chat = chat_format(model)
-        prompt = self._chat.encode_prompt(messages, self._tools, template_kwargs)
-        if len(prompt) >= self._chat.context:
-            raise CallError(
-                f'The prompt of agent "{agent}" has {len(prompt)} tokens, and "{model}" reads '
-                f"{self._chat.context}. Shorten the task, or choose a model with a longer context."
-            )
+        try:
+            prompt = self._chat.encode_prompt(messages, self._tools, template_kwargs)
+            if len(prompt) >= self._chat.context:
+                raise CallError(
+                    f'The prompt of agent "{agent}" has {len(prompt)} tokens, and "{model}" reads '
+                    f"{self._chat.context}. Shorten the task, or choose a model with a longer context."
+                )
+        except CallError as error:
+            error.status = 400
+            raise
         self._engine = engine_for(model)
         adapter, form = weights.adapter, settings.get(NUMBER_LIST)
         self._request = Request(
@@ -82,14 +88,14 @@ class LocalCall:
             allowed=partial(self._chat.numbers.after, form) if form else None,
         )
 
-    def result(self) -> Reply:
+    def result(self, watcher: Watcher | None = None) -> Reply:
         job = self._job
         # A blocking call on the dispatcher's own thread would wait for itself.
         if job and _running_loop() is not job.dispatcher:
             return self._reply(
                 job.dispatcher.sample_from_thread(job.index, self._address, self._engine, self._request)
             )
-        return self._reply(wait_for(lambda: self._engine.submit([self._request])[0], None))
+        return self._reply(wait_for(lambda: self._engine.submit([self._request])[0], watcher))
 
     async def aresult(self) -> Reply:
         job = self._job
@@ -99,6 +105,31 @@ class LocalCall:
             )
         return self._reply(await asyncio.wrap_future(self._engine.submit([self._request])[0]))
 
+    async def streamed(self, on_piece: OnPiece) -> Reply:
+        splitter = Splitter(on_piece, [*self._stops, *["<tool_call>"] * bool(self._tools)])
+        splitter.add("<think>" * self._opens_reasoning())
+        # A token is decoded behind the one before it, which decides whether it starts with a space.
+        start = shown = 0
+
+        def on_token(ids: Sequence[int]) -> None:
+            nonlocal start, shown
+            before, text = self._chat.decode(ids[start:shown]), self._chat.decode(ids[start:])
+            # A character may take several tokens.
+            if len(text) > len(before) and not text.endswith("\ufffd"):
+                start, shown = shown, len(ids)
+                splitter.add(text[len(before) :])
+
+        # The whole text may turn out to be the arguments of a tool that was forced.
+        self._request = replace(self._request, on_token=None if self._forced_tool else on_token)
+        reply = await self.aresult()
+        splitter.finish(reply)
+        return reply
+
+    def _opens_reasoning(self) -> bool:
+        # A constrained reply cannot close the tag, and is the answer.
+        opened = self._chat.decode(self._request.prompt[-8:]).rstrip().endswith("<think>")
+        return opened and not self._request.allowed
+
     def _has_stop_text(self, ids: Sequence[int]) -> bool:
         tail = self._chat.decode(ids[-max(len(stop.encode()) for stop in self._stops) - 1 :])
         return any(stop in tail for stop in self._stops)
@@ -107,10 +138,7 @@ class LocalCall:
         text = self._chat.decode(completion.ids)
         for stop in self._stops:
             text = text.partition(stop)[0]
-        opened = self._chat.decode(self._request.prompt[-8:]).rstrip().endswith("<think>")
-        # A constrained reply cannot close the tag, and is the answer.
-        opened &= not self._request.allowed
-        reasoning, output = split_reasoning("<think>" * opened + text)
+        reasoning, output = split_reasoning("<think>" * self._opens_reasoning() + text)
         if reasoning is not None and not output and completion.finish_reason == "length":
             _warn_of_thinking(self._agent)
         output, calls = self._take_tool_calls(output) if self._tools else (output, ())

@@ -35,18 +35,41 @@ class _Held:
     future: asyncio.Future[Completion]
 
 
-class Dispatcher(asyncio.SelectorEventLoop):
+class Watcher:
+    """Knows what the threads of a job's or a request's nodes are waiting for."""
+
+    def __init__(self) -> None:
+        self._watching = threading.Lock()
+        self._watched: WeakSet[Future[Any]] = WeakSet()
+        self._released = False
+
+    def watch(self, start: Callable[[], Future[T]]) -> Future[T]:
+        """Start work that a node's thread will wait for, unless the threads have been released."""
+        with self._watching:
+            if self._released:
+                raise CancelledError
+            future = start()
+            self._watched.add(future)
+        return future
+
+    def release_threads(self) -> None:
+        """A thread cannot be cancelled. So cancel what it waits for, and refuse what it asks next."""
+        with self._watching:
+            self._released = True
+        for future in list(self._watched):
+            future.cancel()
+
+
+class Dispatcher(asyncio.SelectorEventLoop, Watcher):
     """Apart from `watch`, its state is only touched on its own thread."""
 
     def __init__(self) -> None:
         super().__init__(_IdleSelector(self._on_idle))
+        Watcher.__init__(self)
         self.live_runs = 0
         self._busy_threads = 0
         self._held: list[_Held] = []
         self._last_held = 0.0
-        self._watching = threading.Lock()
-        self._watched: WeakSet[Future[Any]] = WeakSet()
-        self._released = False
         self._wave: asyncio.Task[None] | None = None
 
     async def sample(self, run: int, address: str, engine: "Engine", request: Request) -> Completion:
@@ -64,22 +87,6 @@ class Dispatcher(asyncio.SelectorEventLoop):
                 self._busy_threads += 1
 
         return wait_for(lambda: asyncio.run_coroutine_threadsafe(while_blocked(), self), self)
-
-    def watch(self, start: Callable[[], Future[T]]) -> Future[T]:
-        """Start work that a node's thread will wait for, unless the job has stopped."""
-        with self._watching:
-            if self._released:
-                raise CancelledError
-            future = start()
-            self._watched.add(future)
-        return future
-
-    def release_threads(self) -> None:
-        """A thread cannot be cancelled. So cancel what it waits for, and refuse what it asks next."""
-        with self._watching:
-            self._released = True
-        for future in list(self._watched):
-            future.cancel()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         def finished(_: Any) -> None:
@@ -118,9 +125,9 @@ class Dispatcher(asyncio.SelectorEventLoop):
         self._last_held = time.monotonic()
 
 
-def wait_for(start: Callable[[], Future[T]], dispatcher: Dispatcher | None) -> T:
-    """Block on some work. It is cancelled if the caller is interrupted, or if the dispatcher's job stops."""
-    future = dispatcher.watch(start) if dispatcher else start()
+def wait_for(start: Callable[[], Future[T]], watcher: Watcher | None) -> T:
+    """Block on some work. It is cancelled if the caller is interrupted, or if the watcher releases it."""
+    future = watcher.watch(start) if watcher else start()
     try:
         return future.result()
     finally:

@@ -48,6 +48,8 @@ class Row:
             completion = Completion(tuple(self.ids), tuple(self._logprobs), "stop" if stopped else "length")
             with suppress(InvalidStateError):
                 self.future.set_result(completion)
+        elif self.request.on_token:
+            self.request.on_token(self.ids)
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):

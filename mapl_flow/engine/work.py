@@ -22,6 +22,8 @@ class Request:
     stop_when: Callable[[Sequence[int]], bool] | None = None
     # From the tokens so far, the only ones that may come next.
     allowed: Callable[[Sequence[int]], Sequence[int]] | None = None
+    # Given the tokens so far after each one but the last, on the engine's thread.
+    on_token: Callable[[Sequence[int]], None] | None = None
 
 
 @dataclass(frozen=True)

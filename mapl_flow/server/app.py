@@ -1,15 +1,38 @@
 """The web application: the API, the pages, and the guard around both."""
 
-from collections.abc import Collection
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from datetime import timedelta
 from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import PlainTextResponse, Response
 
+from mapl_flow.background import DaemonThreads
+from mapl_flow.errors import MaplFlowError
 from mapl_flow.server.access import Access
+from mapl_flow.server.admission import Admission
+from mapl_flow.server.chat_routes import chat_routes
 from mapl_flow.server.guard import Guard
+from mapl_flow.server.limits import MAX_BODY, MAX_REQUESTS
+from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.pages import add_pages
+from mapl_flow.server.refusals import answer_strays, api_router
+from mapl_flow.server.run_routes import run_routes
 from mapl_flow.server.served import Served
 from mapl_flow.server.sign_in import sign_in_routes
+from mapl_flow.server.trace_log import QUIET, TraceLog
+from mapl_flow.server.trace_routes import trace_routes
+from mapl_flow.server.wire import ApiError
+from mapl_flow.store import Store
+
+logger = logging.getLogger(__name__)
+
+_SETTLE_SECONDS = 5
 
 
 def create_app(
@@ -18,13 +41,71 @@ def create_app(
     host: str = "127.0.0.1",
     token: str | None = None,
     allowed_hosts: Collection[str] = (),
-    max_body: int = 16 * 2**20,
+    max_body: int = MAX_BODY,
+    max_requests: int = MAX_REQUESTS,
 ) -> FastAPI:
     """`host` is the address that it will be bound to. Any but loopback needs a token."""
-    access = Access(host, token, allowed_hosts)
+    access, store = Access(host, token, allowed_hosts), served.store
+    metrics, traces = Metrics(store), TraceLog(store)
+    admission = Admission(store, max_requests, metrics)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(DaemonThreads())
+        settling = asyncio.create_task(_keep_settling(traces))
+        yield
+        settling.cancel()
+        # Requests that outlasted the grace period have been cancelled, and are storing their runs.
+        await admission.emptied()
+        await _settle(traces, timedelta(0))
+        await asyncio.to_thread(store._writer.flush)
+
     # FastAPI's own documentation pages load scripts from another site.
-    app = FastAPI(title="mapl-flow", version=version("mapl-flow"), docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, access=access, max_body=max_body)
+    app = FastAPI(
+        title="mapl-flow", version=version("mapl-flow"), docs_url=None, redoc_url=None, lifespan=lifespan
+    )
+    app.add_middleware(Guard, access=access, max_body=max_body, metrics=metrics)
+    app.add_exception_handler(ApiError, _refuse)
+    app.include_router(chat_routes(served, admission, metrics))
+    app.include_router(run_routes(store))
+    app.include_router(trace_routes(traces, admission, metrics))
+    app.include_router(_status_routes(store, metrics))
     app.include_router(sign_in_routes(access))
     add_pages(app, served)
+    answer_strays(app)
     return app
+
+
+async def _refuse(_: Request, error: Any) -> Response:
+    response: Response = error.response()
+    return response
+
+
+def _status_routes(store: Store, metrics: Metrics) -> APIRouter:
+    router = api_router()
+
+    @router.get("/healthz")
+    def check_health() -> dict[str, str]:
+        """503 if the store cannot be reached. It needs no token."""
+        with store._database.transaction():
+            return {"status": "ok"}
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def get_metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _keep_settling(traces: TraceLog) -> None:
+    while True:
+        await asyncio.sleep(_SETTLE_SECONDS)
+        await _settle(traces, QUIET)
+
+
+async def _settle(traces: TraceLog, quiet: timedelta) -> None:
+    try:
+        await asyncio.to_thread(traces.settle, quiet)
+    except MaplFlowError as error:
+        logger.error("Traces are waiting to become runs. %s", error)

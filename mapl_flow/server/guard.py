@@ -1,6 +1,7 @@
 """What every request passes through before a route sees it, and every response on its way out."""
 
 import logging
+import time
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -10,6 +11,7 @@ from mapl_flow.errors import describe
 from mapl_flow.server import sign_in
 from mapl_flow.server.access import Access
 from mapl_flow.server.bodies import read_body
+from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.wire import ApiError
 
 logger = logging.getLogger(__name__)
@@ -25,23 +27,25 @@ _HEADERS = (
     (b"cross-origin-resource-policy", b"same-origin"),
 )
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+# As nginx has it.
+_CLIENT_LEFT = 499
 _PUBLIC = ("/healthz", sign_in.SIGN_IN, sign_in.STYLE)
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access, max_body: int) -> None:
-        self._app, self._access, self._max_body = app, access, max_body
+    def __init__(self, app: ASGIApp, access: Access, max_body: int, metrics: Metrics) -> None:
+        self._app, self._access, self._max_body, self._metrics = app, access, max_body, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started = False
+        status, began = None, time.perf_counter()
 
         async def send_guarded(message: Message) -> None:
-            nonlocal started
+            nonlocal status
             if message["type"] == "http.response.start":
-                started, message["headers"] = True, [*message.get("headers", ()), *_HEADERS]
+                status, message["headers"] = message["status"], [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
         try:
@@ -52,9 +56,12 @@ class Guard:
             await error.response()(scope, receive, send_guarded)
         except Exception as error:
             logger.exception("%s %s failed. %s", scope["method"], scope["path"], describe(error))
-            if not started:
+            if status is None:
                 failure = ApiError(500, "The server failed. Its log has the cause.", "internal_error")
                 await failure.response()(scope, receive, send_guarded)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")
+            self._metrics.count_request(route, status or _CLIENT_LEFT, time.perf_counter() - began)
 
     async def _pass(self, request: Request, send: Send) -> None:
         self._access.check_host(request)

@@ -1,12 +1,12 @@
 """JSON replies, and errors in OpenAI's form."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from datetime import datetime
 from typing import Any
 
+from pydantic import BaseModel
 from starlette.responses import JSONResponse
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -20,19 +20,6 @@ def to_json(value: Any) -> bytes:
         return to_json(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None))
 
 
-def from_json(body: bytes) -> Any:
-    try:
-        return json.loads(body, parse_constant=_finite, parse_float=_finite)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.", "invalid_json") from None
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text:.20} is not a finite number")
-    return number
-
-
 def _plain(item: Any) -> Any:
     if is_dataclass(item):
         return {field.name: getattr(item, field.name) for field in fields(item) if field.name[0] != "_"}
@@ -42,6 +29,17 @@ def _plain(item: Any) -> Any:
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return to_json(content)
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Failure(BaseModel):
+    error: Problem
 
 
 class ApiError(Exception):
@@ -60,7 +58,7 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": dict(Problem(message=str(self), type=kind, param=self.param, code=self.code))}
 
     def response(self) -> Json:
         return Json(self.body, self.status, self.headers)

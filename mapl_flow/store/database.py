@@ -17,7 +17,7 @@ from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.extras import require_extra
 
 # The newest migration. A store that is already there opens without importing Alembic.
-REVISION = "0003"
+REVISION = "0004"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60

@@ -39,14 +39,11 @@ def _field_names(kind: Any) -> frozenset[str]:
 def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) -> None:
     """A run that is already there, as one that was interrupted is, is replaced and keeps its feedback."""
     runs = {run.id: run for run in given}.values()
-    tasks = {
-        run.task.id: to_row(tables.tasks, run.task, id=run.task.id, messages=lists.add(run.task.messages))
-        for run in runs
-    }
+    tasks = {run.task.id: task_row(run.task, lists) for run in runs}
     rows = {
         run.id: to_row(tables.runs, run, task=run.task.id, start=lists.add_within(run._start)) for run in runs
     }
-    calls = [_call_row(run, call, lists) for run in runs for call in run.calls]
+    calls = [call_row(run, call, lists) for run in runs for call in run.calls]
     lists.write(connection)
     insert_new(connection, tables.tasks, tasks)
     for old in connection.scalars(select(tables.runs.c.id).where(tables.runs.c.id.in_(rows))).all():
@@ -63,7 +60,11 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
     )
 
 
-def _call_row(run: Run, call: Call, lists: ListWriter) -> dict[str, Any]:
+def task_row(task: Task, lists: ListWriter) -> dict[str, Any]:
+    return to_row(tables.tasks, task, id=task.id, messages=lists.add(task.messages))
+
+
+def call_row(run: Run, call: Call, lists: ListWriter) -> dict[str, Any]:
     ids = call.prompt_ids or ()
     return to_row(
         tables.calls,

@@ -303,3 +303,24 @@ promotions = Table(
     _required("created_at", Moment),
     Index("ix_promotions_team", "team", "serial"),
 )
+
+# Traces that were sent to a server lately. A span may come long after the others, and remakes their run.
+traces = Table(
+    "traces",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("team", AnyText),
+    Column("run", String(32)),
+    # "waiting" for its root, "read" without it, or "whole".
+    _required("state", Text),
+    _required("updated_at", Moment),
+    Index("ix_traces_state", "state", "updated_at"),
+)
+
+spans = Table(
+    "spans",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    _required("trace", String(32), ForeignKey("traces.id", ondelete="CASCADE"), index=True),
+    _required("value", Text),
+)

@@ -14,6 +14,7 @@ from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Run
 from mapl_flow.redaction import Cleaner, Redact
 from mapl_flow.store.database import Database
+from mapl_flow.store.joining import join_run
 from mapl_flow.store.lists import Link, ListWriter
 from mapl_flow.store.run_rows import write_runs
 
@@ -29,6 +30,7 @@ class _Waiting:
     # Whether anyone will look at `future`. If not, a loss has to be logged.
     watched: bool
     redact: Redact | None
+    joins: bool = False
     future: Future[None] = field(default_factory=Future)
 
 
@@ -53,6 +55,18 @@ class Writer:
     def offer(self, run: Run, redact: Redact | None = None) -> None:
         """For an app that must go on whatever happens to the store. A loss is logged and counted."""
         self._enqueue(_Waiting(run, watched=False, redact=redact))
+
+    def join(self, part: Run) -> None:
+        """As `offer`, but its calls are added to those of any run with its id."""
+        self._enqueue(_Waiting(part, watched=False, redact=None, joins=True))
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def lost(self) -> int:
+        return self._lost
 
     def flush(self) -> None:
         """Wait for every run that was handed over before now."""
@@ -93,9 +107,12 @@ class Writer:
     def _write(self, batch: Sequence[_Waiting]) -> None:
         try:
             cleaners = {redact: Cleaner(redact, self._cleaned) for redact in {item.redact for item in batch}}
-            runs = [cleaners[item.redact].run(item.run) for item in batch]
+            runs = [(cleaners[item.redact].run(item.run), item.joins) for item in batch]
             with self._database.transaction(write=True) as connection:
-                write_runs(connection, runs, ListWriter(self._linked))
+                if whole := [run for run, joins in runs if not joins]:
+                    write_runs(connection, whole, ListWriter(self._linked))
+                for part in (run for run, joins in runs if joins):
+                    join_run(connection, part, ListWriter(self._linked))
         except Exception as error:
             for item in batch:
                 # A run that cannot be redacted or turned into rows must not take the others with it.

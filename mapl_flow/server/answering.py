@@ -1,0 +1,196 @@
+"""One chat request as a run: of one agent, or of a team's graph."""
+
+import asyncio
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables import RunnableConfig
+
+from mapl_flow.agent import CALLER, Agent
+from mapl_flow.engine.dispatcher import Watcher
+from mapl_flow.errors import InputError, describe
+from mapl_flow.jobs import MOST_GRAPH_STEPS
+from mapl_flow.recording import active_recorder
+from mapl_flow.recording.recorder import Recorder
+from mapl_flow.records import Call, Run, Task, new_id, now
+from mapl_flow.replies import sampling_settings
+from mapl_flow.scopes import RequestScope
+from mapl_flow.server.chat_request import ChatMessage, ChatRequest, unsupported
+from mapl_flow.server.wire import ApiError
+from mapl_flow.streams import OnPiece, Piece
+from mapl_flow.team import Team
+from mapl_flow.templates import placeholders
+
+_SYSTEM = ("system", "developer")
+
+
+@dataclass(eq=False)
+class Answering:
+    """`run` has its id, thread and tags. However `play` ends, it has been filled in by then."""
+
+    team: Team
+    request: ChatRequest
+    run: Run
+
+    async def play(self, on_piece: OnPiece | None) -> None:
+        raise NotImplementedError
+
+
+def answering(team: Team, agent: str | None, request: ChatRequest, run: Run) -> Answering:
+    """Raises ApiError for a request that is refused before it becomes a run."""
+    if agent is None and (request.tools or request.messages[-1].role == "tool"):
+        only = _only_agent(team)
+        if not only or only.prompt != "{input}":
+            example = f"{team.name}/{next(iter(team.agents), 'AGENT')}"
+            raise unsupported("tools", f'A team runs its own tools. Give yours to one agent, as "{example}".')
+        agent = only.name
+    return _TeamAnswering(team, request, run) if agent is None else _AgentAnswering(team, request, run, agent)
+
+
+class _AgentAnswering(Answering):
+    """Not through LangChain, so the model and the store get the messages just as the client wrote them."""
+
+    def __init__(self, team: Team, request: ChatRequest, run: Run, agent: str) -> None:
+        if request.fields:
+            raise unsupported("fields", '"fields" fill a team\'s prompts. An agent gets the messages alone.')
+        super().__init__(team, request, replace(run, task=_task_in(request.messages)))
+        self._agent = team.agents[agent]
+        self._settings = self._agent._settings(None, request.settings_for(self._agent))
+
+    async def play(self, on_piece: OnPiece | None) -> None:
+        agent, settings = self._agent, self._settings
+        messages = tuple(message.plain() for message in self.request.messages)
+        if agent.system and not any(message["role"] == "system" for message in messages):
+            messages = ({"role": "system", "content": agent.system}, *messages)
+        call = Call(
+            new_id(),
+            agent.name,
+            f"{agent.name}#0:0",
+            messages=messages,
+            tools=tuple(settings.get("tools", ())),
+            settings=sampling_settings(settings),
+            model=agent.model,
+        )
+        pieces: list[str] = []
+
+        def note(piece: Piece) -> None:
+            assert on_piece
+            pieces.append(piece.output)
+            on_piece(piece)
+
+        try:
+            # litellm edits the messages that it is given.
+            reply = await agent._reply(copy.deepcopy(messages), settings, None, note if on_piece else None)
+            call = replace(call, **vars(reply))
+        except asyncio.CancelledError:
+            call = replace(call, status="cancelled", output="".join(pieces))
+            raise
+        except Exception as error:
+            call = replace(call, status="failed", error=describe(error), output="".join(pieces))
+            raise
+        finally:
+            ended = now()
+            call = replace(call, latency=(ended - call.started_at).total_seconds())
+            outputs = {agent.name: call.output} if call.status == "ok" else {}
+            ending: dict[str, Any] = {"status": call.status, "error": call.error, "outputs": outputs}
+            latency = (ended - self.run.started_at).total_seconds()
+            self.run = replace(
+                self.run, **ending, output=outputs.get(agent.name, ""), calls=(call,), latency=latency
+            )
+
+
+class _TeamAnswering(Answering):
+    def __init__(self, team: Team, request: ChatRequest, run: Run) -> None:
+        super().__init__(team, request, replace(run, task=_team_task(team, request)))
+        self._only = _only_agent(team)
+        self._settings = request.settings_for(self._only) if self._only else {}
+        if not self._only and request.response_format and request.response_format.type != "text":
+            raise unsupported("response_format", "A team's answer has the form that its agents give it.")
+
+    async def play(self, on_piece: OnPiece | None) -> None:
+        team, asked, watcher = copy.copy(self.team), self.run, Watcher()
+        # A client sends the whole conversation each time, which a checkpointer would add to its own.
+        if team.graph.checkpointer:
+            team.graph = team.graph.copy({"checkpointer": None})
+        recorder = Recorder(self._keep, unfinished=lambda *_: None)
+        handlers: list[BaseCallbackHandler] = [recorder, RequestScope(watcher)]
+        if self._only:
+            player = self._only._with_settings({**self._settings, "stream": bool(on_piece)})
+            team = team._with_weights(team._version_name, lambda a: replace(a._weights, played_by=player))
+            handlers += [_Listener(on_piece)] if on_piece else []
+        config = RunnableConfig(callbacks=handlers, recursion_limit=MOST_GRAPH_STEPS)
+        if asked.thread:
+            config["configurable"] = {"thread_id": asked.thread}
+        token = active_recorder.set(recorder)
+        try:
+            await team.ainvoke(asked.task, config)
+        except BaseException as error:
+            recorder.end_in_progress()
+            if self.run is asked:
+                status: Any = "failed" if isinstance(error, Exception) else "cancelled"
+                self.run = replace(asked, status=status, error=describe(error))
+            raise
+        finally:
+            watcher.release_threads()
+            active_recorder.reset(token)
+
+    def _keep(self, run: Run) -> None:
+        # A thread that outlives the graph may go on to call a model, and that is no run of the team's.
+        if not self.run._start and (run._start or not self.run.calls):
+            own = self.run
+            self.run = replace(
+                run, id=own.id, thread=own.thread, tags=tuple(dict.fromkeys((*own.tags, *run.tags)))
+            )
+
+
+class _Listener(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self, on_piece: OnPiece) -> None:
+        self._on_piece = on_piece
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
+        if (reasoning := chunk.message.additional_kwargs.get("reasoning_content", "")) or token:
+            self._on_piece(Piece(token, reasoning))
+
+
+def _only_agent(team: Team) -> Agent | None:
+    """The agent of a team whose answer is one call's. The other nodes are its start, beginning and end."""
+    if team._built_in and len(team.agents) == 1 and len(team.graph.nodes) == 4:
+        (agent,) = team.agents.values()
+        return None if agent.tools else agent
+    return None
+
+
+def _task_in(messages: list[ChatMessage]) -> Task:
+    """The last thing that the user said, after the turns before it."""
+    said = [message for message in messages if message.role not in _SYSTEM]
+    last = max((i for i, message in enumerate(said) if message.role == "user"), default=None)
+    if last is None:
+        return Task(messages[-1].text)
+    return Task(said[last].text, messages=tuple(message.plain() for message in said[:last]))
+
+
+def _team_task(team: Team, request: ChatRequest) -> Task:
+    messages, fields = request.messages, request.fields or {}
+    if [message.role for message in messages if message.role not in _SYSTEM][-1:] != ["user"]:
+        raise ApiError(400, "A team answers the user, whose message must come last.", param="messages")
+    if any(message.has_image for message in messages):
+        raise unsupported("messages", f'A team reads text. Send images to one agent, as "{team.name}/AGENT".')
+    # Any other column could reach a key of the graph's state, or a reward.
+    named = {name.lower() for agent in team.agents.values() for name in placeholders(agent.prompt)}
+    for name in fields:
+        if name.lower() not in named - {"input", *map(str.lower, team.agents)}:
+            raise ApiError(400, f'No prompt of "{team.name}" names a column "{name:.60}".', param="fields")
+    task = _task_in(messages)
+    system = "\n\n".join(message.text for message in messages if message.role in _SYSTEM)
+    lead = [{"role": "system", "name": CALLER, "content": system}] if system else []
+    task = Task(task.input, fields, (*lead, *task.messages))
+    try:
+        if team._check_task:
+            team._check_task(task)
+    except InputError as error:
+        raise ApiError(400, f'{error} Send columns in "fields".', param="fields") from None
+    return task

@@ -1,0 +1,199 @@
+"""A chat request, as far as it is taken. Nothing that is not declared here reaches a model."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from mapl_flow.agent import Agent
+from mapl_flow.records import Message
+from mapl_flow.server.wire import ApiError
+
+_INLINE_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,[A-Za-z0-9+/=\s]+", re.ASCII)
+_SETTINGS = {"temperature", "top_p", "top_k", "stop", "seed", "tools", "tool_choice"}
+_NOT_LOCAL = {"frequency_penalty", "presence_penalty", "response_format", "reasoning_effort", "verbosity"}
+# OpenAI has these and this server does not. Each may be sent with a value that asks for nothing.
+_UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("logprobs", "top_logprobs", "logit_bias", "audio", "prediction", "functions")),
+    "n": 1,
+    "modalities": ["text"],
+    "function_call": "none",
+    "web_search_options": None,
+}
+_IGNORED = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
+
+
+class _Part(BaseModel):
+    """Other keys are dropped. Clients send a reply back with all that it came with."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Image(_Part):
+    url: str
+    detail: Literal["auto", "low", "high"] | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _inline(cls, url: str) -> str:
+        # For some providers, litellm would download any other.
+        if not _INLINE_IMAGE.fullmatch(url):
+            raise ValueError("This server fetches no image. Send it as a data: URL, in base64")
+        return url
+
+
+class Content(_Part):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Image | None = None
+
+    @model_validator(mode="after")
+    def _has_its_own(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f'A part of this type needs "{self.type}"')
+        return self
+
+
+class Arguments(_Part):
+    name: str
+    arguments: str
+
+
+class ToolCall(_Part):
+    id: str
+    type: Literal["function"] = "function"
+    function: Arguments
+
+
+class ChatMessage(_Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[Content] | str | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError('It needs "content"')
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError('A tool\'s message has a "tool_call_id", and no other does')
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("Only the assistant calls tools")
+        return self
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content if part.text)
+        return self.content or ""
+
+    @property
+    def has_image(self) -> bool:
+        return isinstance(self.content, list) and any(part.type != "text" for part in self.content)
+
+    def plain(self) -> Message:
+        """Chat templates know "system" and not "developer"."""
+        own = self.model_dump(exclude_none=True)
+        role = "system" if self.role == "developer" else self.role
+        said = {**own, "role": role, "content": own["content"] if self.has_image else self.text}
+        return {key: value for key, value in said.items() if value != []}
+
+
+class Named(_Part):
+    name: str = Field(min_length=1)
+
+
+class Function(Named):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(_Part):
+    type: Literal["function"]
+    function: Function
+
+
+class ToolChoice(_Part):
+    type: Literal["function"]
+    function: Named
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
+
+
+class StreamOptions(_Part):
+    include_usage: bool | None = None
+
+
+_Penalty = Annotated[float | None, Field(ge=-2, le=2)]
+_Tokens = Annotated[int | None, Field(ge=1, lt=2**31)]
+_Stop = Annotated[str, Field(max_length=200)]
+
+
+class ChatRequest(_Part):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str
+    """team, team/agent, team@v2 or team@v2/agent."""
+    messages: list[ChatMessage] = Field(min_length=1)
+    fields: dict[str, str] | None = None
+    """Values for the columns that a team's prompts name."""
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: _Tokens = None
+    max_tokens: _Tokens = None
+    max_completion_tokens: _Tokens = None
+    stop: Annotated[list[_Stop], Field(max_length=16)] | _Stop | None = None
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    frequency_penalty: _Penalty = None
+    presence_penalty: _Penalty = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    response_format: ResponseFormat | None = None
+    tools: list[Tool] | None = Field(default=None, max_length=128)
+    tool_choice: ToolChoice | Literal["none", "auto", "required"] | None = None
+    parallel_tool_calls: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_others(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, harmless in _UNSUPPORTED.items():
+            if given.get(name) and given[name] != harmless:
+                raise unsupported(name, f'This server does not support "{name}". Leave it out.')
+        return {key: value for key, value in given.items() if key not in _UNSUPPORTED and key not in _IGNORED}
+
+    def settings_for(self, agent: Agent) -> dict[str, Any]:
+        """What takes the place of the agent's own settings. None removes one."""
+        given = {k: v for k, v in self.model_dump(exclude={"messages"}, exclude_none=True).items() if v != []}
+        settings = {key: given[key] for key in _SETTINGS & given.keys()}
+        others = {k: given[k] for k in _NOT_LOCAL & given.keys() if given[k] not in (0, {"type": "text"})}
+        if most := self.max_completion_tokens or self.max_tokens:
+            settings |= {"max_tokens": most, "max_completion_tokens": None}
+        if self.tools:
+            settings.setdefault("tool_choice", None)
+        elif not agent.tools:
+            settings.pop("tool_choice", None)
+        if not agent.is_local:
+            parallel = {"parallel_tool_calls": self.parallel_tool_calls} if self.tools else {}
+            return settings | others | parallel
+        for name in sorted(others):
+            raise unsupported(name, f'Agent "{agent.name}" is a local model, which has no "{name}".')
+        # Dividing by a smaller one overflows, which would fail every request in the batch.
+        if settings.get("temperature", 1) < 1e-4:
+            settings["temperature"] = 0
+        return settings | ({"tools": None} if self.tool_choice == "none" else {})
+
+
+def unsupported(param: str, message: str) -> ApiError:
+    return ApiError(400, message, "unsupported_parameter", param=param)

@@ -1,0 +1,119 @@
+"""A run as OpenAI's reply, whole or as a stream, and a run that failed as its error."""
+
+import logging
+import re
+from typing import Any
+
+from mapl_flow.errors import AccessError, CallError, describe
+from mapl_flow.records import Call, Run
+from mapl_flow.redaction import Cleaner
+from mapl_flow.server.wire import ApiError, to_json
+from mapl_flow.streams import Piece
+
+logger = logging.getLogger(__name__)
+
+DONE = b"data: [DONE]\n\n"
+# Proxies close a connection that is silent for long.
+KEEP_ALIVE = b": working\n\n"
+
+_FROM_PROVIDER = {400: 400, 408: 504, 413: 400, 422: 400, 429: 429}
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def completion(run: Run, model: str) -> dict[str, Any]:
+    last = _answering_call(run)
+    message: dict[str, Any] = {"role": "assistant", "content": run.output, "refusal": None}
+    if last and last.tool_calls:
+        message |= {"content": run.output or None, "tool_calls": last.tool_calls}
+    if last and last.reasoning and len(run.calls) == 1:
+        message["reasoning_content"] = last.reasoning
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(last)}
+    return {**_head(run, model, "chat.completion"), "choices": [choice], "usage": _usage(run)}
+
+
+class Chunks:
+    """The events of one stream."""
+
+    def __init__(self, run: Run, model: str, *, usage: bool) -> None:
+        self._head = _head(run, model, "chat.completion.chunk") | ({"usage": None} if usage else {})
+        self._has_text = False
+
+    def first(self) -> bytes:
+        return self._event({"role": "assistant", "content": ""})
+
+    def piece(self, piece: Piece) -> bytes:
+        self._has_text |= bool(piece.output)
+        delta = {"reasoning_content": piece.reasoning, "content": piece.output}
+        return self._event({key: text for key, text in delta.items() if text})
+
+    def last(self, run: Run) -> bytes:
+        last = _answering_call(run)
+        events = [] if self._has_text or not run.output else [self.piece(Piece(run.output))]
+        if last and last.tool_calls:
+            events.append(
+                self._event({"tool_calls": [{"index": i, **c} for i, c in enumerate(last.tool_calls)]})
+            )
+        events.append(self._event({}, _finish_reason(last)))
+        if "usage" in self._head:
+            events.append(event({**self._head, "choices": [], "usage": _usage(run)}))
+        return b"".join([*events, DONE])
+
+    def _event(self, delta: dict[str, Any], finish_reason: str | None = None) -> bytes:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+        return event({**self._head, "choices": [choice]})
+
+
+def event(value: Any) -> bytes:
+    return b"data: " + to_json(value) + b"\n\n"
+
+
+def failure(run: Run, error: BaseException | None) -> ApiError:
+    """Clients are told not to retry: the calls were retried, and a team's tools may have had effects."""
+    said = _CREDENTIALS.sub("", Cleaner().text(run.error or (describe(error) if error else run.status)))
+    logger.warning("Run %s of %s did not end well. %s", run.id[:8], run.team, said)
+    headers = {"X-Should-Retry": "false"}
+    if run.status == "interrupted":
+        message = "The team stopped to ask a person, which a chat request cannot answer."
+        return ApiError(422, message, "interrupted", headers=headers)
+    if isinstance(error, AccessError):
+        # A provider that refuses a key quotes part of it.
+        message = "A model's provider does not accept the server's key or model name. See the server's log."
+        return ApiError(502, message, "upstream_error", headers=headers)
+    if not isinstance(error, CallError):
+        return ApiError(500, f"The team failed. Run {run.id} has the cause.", "run_failed", headers=headers)
+    status = _FROM_PROVIDER.get(error.status or 0, 502)
+    return ApiError(
+        status, said, "upstream_error", headers={"Retry-After": "5"} if status == 429 else headers
+    )
+
+
+def _head(run: Run, model: str, kind: str) -> dict[str, Any]:
+    created = int(run.started_at.timestamp())
+    return {
+        "id": run.id,
+        "object": kind,
+        "created": created,
+        "model": model,
+        "system_fingerprint": run.version,
+    }
+
+
+def _answering_call(run: Run) -> Call | None:
+    """The call whose text is the run's answer. A team's tool calls are its own affair."""
+    if run.calls and not run._start:
+        return run.calls[-1]
+    own = (c for c in reversed(run.calls) if c.kind == "model" and c.status == "ok" and not c.tool_calls)
+    return next((call for call in own if call.output == run.output), None)
+
+
+def _finish_reason(call: Call | None) -> str:
+    if call and call.finish_reason in ("length", "content_filter"):
+        return call.finish_reason
+    return "tool_calls" if call and call.tool_calls else "stop"
+
+
+def _usage(run: Run) -> dict[str, int]:
+    read, written = (
+        sum(getattr(c, key) or 0 for c in run.calls) for key in ("input_tokens", "output_tokens")
+    )
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -1,0 +1,106 @@
+"""The life of a chat request: its work runs while the connection is watched, and its run is always stored."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from starlette.types import Receive, Scope, Send
+
+from mapl_flow.records import Run
+from mapl_flow.server.answering import Answering
+from mapl_flow.server.completions import DONE, KEEP_ALIVE, Chunks, completion, event, failure
+from mapl_flow.server.wire import ApiError, Json
+from mapl_flow.streams import Piece, on_this_loop
+
+RUN_HEADER = "X-Mapl-Flow-Run"
+_KEEP_ALIVE_SECONDS = 10.0
+_LEFT, _STOPPED = "The client disconnected.", "The server was stopped."
+
+
+class Exchange:
+    """`keep` is given the run before the client is, so that feedback on it can follow at once."""
+
+    def __init__(self, answering: Answering, keep: Callable[[Run], None], send: Send) -> None:
+        self._answering, self._keep, self._send = answering, keep, send
+        request = answering.request
+        usage = bool(request.stream_options and request.stream_options.include_usage)
+        self._chunks = Chunks(answering.run, request.model, usage=usage)
+        self._headers = {RUN_HEADER: answering.run.id, "X-Request-Id": answering.run.id}
+        self._streaming = False
+
+    async def complete(self, scope: Scope, receive: Receive) -> None:
+        streams = self._answering.request.stream
+        # None follows the last piece.
+        pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+        put = on_this_loop(pieces.put_nowait)
+        work = asyncio.create_task(self._answering.play(put if streams else None))
+        work.add_done_callback(lambda _: put(None))
+        # The body has been read, so the only message left is that the client has gone.
+        left = asyncio.ensure_future(receive())
+        left.add_done_callback(lambda _: work.cancel())
+        stopped, error = False, None
+        try:
+            await (self._relay(pieces) if streams else pieces.get())
+        except asyncio.CancelledError:
+            stopped = True
+        finally:
+            gone = left.done()
+            left.cancel()
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+            run = self._answering.run
+            if work.cancelled() or not work.done():
+                run = replace(run, status="cancelled", error=_LEFT if gone else _STOPPED, output="")
+            else:
+                error = work.exception()
+            self._keep(run)
+        if gone and not stopped:
+            return
+        if run.status == "ok":
+            await self._succeed(run, scope, receive)
+        elif run.status == "cancelled":
+            await self._fail(ApiError(503, _STOPPED, "server_stopped"), scope, receive)
+        else:
+            await self._fail(failure(run, error), scope, receive)
+
+    async def _relay(self, pieces: "asyncio.Queue[Piece | None]") -> None:
+        """The status is not sent until there is something to say, so that an early error has its own."""
+        while True:
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    ready = [await pieces.get()]
+            except TimeoutError:
+                await self._write(KEEP_ALIVE)
+                continue
+            ready += [pieces.get_nowait() for _ in range(pieces.qsize())]
+            if events := [self._chunks.piece(piece) for piece in ready if piece]:
+                await self._write(b"".join(events))
+            if None in ready:
+                return
+
+    async def _succeed(self, run: Run, scope: Scope, receive: Receive) -> None:
+        request = self._answering.request
+        if request.stream:
+            await self._write(self._chunks.last(run), more=False)
+        else:
+            await Json(completion(run, request.model), headers=self._headers)(scope, receive, self._send)
+
+    async def _fail(self, error: ApiError, scope: Scope, receive: Receive) -> None:
+        if self._streaming:
+            await self._write(event(error.body) + DONE, more=False)
+        else:
+            error.headers |= self._headers
+            await error.response()(scope, receive, self._send)
+
+    async def _write(self, body: bytes, *, more: bool = True) -> None:
+        if not self._streaming:
+            self._streaming, body = True, self._chunks.first() + body
+            own = {
+                "Content-Type": "text/event-stream",
+                "Cache-Control": "no-cache",
+                "X-Accel-Buffering": "no",
+            }
+            headers = [(k.lower().encode(), v.encode()) for k, v in (own | self._headers).items()]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})

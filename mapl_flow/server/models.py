@@ -1,0 +1,66 @@
+"""The names that teams and agents have as models: team, team/agent, team@v2 and team@v2/agent."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from mapl_flow.errors import suggest
+from mapl_flow.records import BASE
+from mapl_flow.server.served import Served
+from mapl_flow.server.wire import ApiError
+from mapl_flow.team import Team
+from mapl_flow.versions import LATEST, LIVE
+
+
+@dataclass(frozen=True)
+class ModelName:
+    team: str
+    version: str | None
+    agent: str | None
+
+
+class Models:
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        # A version never changes.
+        self._fixed = lru_cache(maxsize=64)(self._at)
+
+    def names(self) -> Iterator[str]:
+        for name, team in self._served.teams.items():
+            versions = [version.name for version in self._served.store.versions(name)]
+            for model in (name, *(f"{name}@{v}" for v in ([BASE, *versions] if versions else ()))):
+                yield model
+                yield from (f"{model}/{agent}" for agent in team.agents)
+
+    def parse(self, model: str) -> ModelName:
+        """A team's name may itself hold a slash or an @."""
+        teams = self._served.teams
+        for team in sorted(teams, key=len, reverse=True):
+            version, slash, agent = model.removeprefix(team).partition("/")
+            if model.startswith(team) and (not version or (version[0] == "@" and version[1:])):
+                return ModelName(team, version[1:] or None, agent if slash else None)
+        choices = suggest(model[:200], teams) if teams else "No team is served. Start: mapl-flow serve TEAM"
+        raise _unknown(f'There is no model "{model:.200}". {choices}')
+
+    def team(self, name: ModelName, version: str | None = None) -> Team:
+        """The team at one version, which is `version` if that is given. It may ask the store."""
+        version = version or name.version or LIVE
+        if version == LIVE:
+            team = self._served.teams[name.team]._for_run()
+        else:
+            team = (self._at if version == LATEST else self._fixed)(name.team, version)
+        if name.agent is not None and name.agent not in team.agents:
+            choices = suggest(name.agent[:200], team.agents) if team.agents else "It declares none."
+            raise _unknown(f'Team "{name.team}" has no agent "{name.agent:.200}". {choices}')
+        return team
+
+    def _at(self, name: str, version: str) -> Team:
+        store = self._served.store
+        known = [BASE, *(one.name for one in store.versions(name)), LATEST, LIVE]
+        if version not in known:
+            raise _unknown(f'Team "{name}" has no version "{version:.200}". {suggest(version[:200], known)}')
+        return self._served.teams[name]._for_run().with_version(version, store)
+
+
+def _unknown(message: str) -> ApiError:
+    return ApiError(404, message, "model_not_found", param="model")

@@ -1,0 +1,136 @@
+"""Reading runs, and giving them rewards, preferences and corrections."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import select
+
+from mapl_flow.errors import InputError
+from mapl_flow.records import Origin, Run, Source, Status
+from mapl_flow.server.refusals import api_router
+from mapl_flow.server.wire import ApiError, Json
+from mapl_flow.store import Store, tables
+from mapl_flow.store.run_rows import read_runs
+
+_Name = Annotated[str, Field(max_length=200)]
+
+
+class _Given(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    name: _Name | None = None
+    """Who or what gives it."""
+
+
+class RewardGiven(_Given):
+    run: _Name
+    value: float
+    source: Source = "person"
+    agent: _Name | None = None
+    """The one agent that it is for."""
+    metrics: dict[_Name, float] = {}
+
+
+class PreferenceGiven(_Given):
+    winner: _Name
+    loser: _Name
+    source: Source = "person"
+
+
+class CorrectionGiven(_Given):
+    run: _Name
+    text: str
+    """What the agent should have answered."""
+    agent: _Name | None = None
+
+
+class RunFilter(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    team: str | None = None
+    version: str | None = Field(default=None, pattern=r"^\w+$")
+    origin: Origin | None = None
+    status: Status | None = None
+    task: str | None = Field(default=None, pattern=r"^[0-9a-f]+$")
+    thread: str | None = None
+    tag: str | None = None
+    limit: int = Field(default=20, ge=1, le=200)
+    after: _Name | None = None
+    """The last id of the page before."""
+
+
+def run_routes(store: Store) -> APIRouter:
+    router = api_router()
+
+    def find(run_id: str, param: str) -> Any:
+        store._writer.flush()
+        with store._database.transaction() as connection:
+            try:
+                return store._find(connection, run_id)
+            except InputError:
+                message = f'There is no run "{run_id:.60}". A run is there once its reply has ended.'
+                raise ApiError(404, message, "run_not_found", param=param) from None
+
+    @router.get("/v1/runs")
+    def list_runs(wanted: Annotated[RunFilter, Query()]) -> Json:
+        """Runs without their calls, newest first."""
+        table = tables.runs
+        query = select(table).filter_by(
+            **wanted.model_dump(exclude={"tag", "limit", "after"}, exclude_none=True)
+        )
+        if wanted.tag is not None:
+            query = query.where(table.c.id.in_(select(tables.tags.c.run).filter_by(tag=wanted.tag)))
+        if wanted.after is not None:
+            query = query.where(table.c.serial < find(wanted.after, "after")["serial"])
+        store._writer.flush()
+        with store._database.transaction() as connection:
+            query = query.order_by(table.c.serial.desc()).limit(wanted.limit + 1)
+            rows = connection.execute(query).mappings().all()
+            runs = read_runs(connection, rows[: wanted.limit], store._database.name, whole=False)
+        page = {"has_more": len(rows) > len(runs), "last_id": runs[-1].id if runs else None}
+        return Json({"object": "list", "data": [_shown(run, "calls") for run in runs], **page})
+
+    @router.get("/v1/runs/{run}")
+    def get_run(run: str) -> Json:
+        """A run with its calls and feedback."""
+        return Json(_shown(store.run(find(run, "run")["id"])))
+
+    @router.post("/v1/rewards")
+    def add_reward(given: RewardGiven) -> Json:
+        """Reward a run, or one agent in it."""
+        run, rest = find(given.run, "run")["id"], given.model_dump(exclude={"run"})
+        store.add_reward(run, **rest)
+        return Json({"object": "reward", "run": run, **rest})
+
+    @router.post("/v1/preferences")
+    def add_preference(given: PreferenceGiven) -> Json:
+        """Say that one run is better than another run of the same task."""
+        runs = {side: find(getattr(given, side), side)["id"] for side in ("winner", "loser")}
+        store.add_preference(**runs, source=given.source, name=given.name)
+        return Json({"object": "preference", **given.model_dump(), **runs})
+
+    @router.post("/v1/corrections")
+    def add_correction(given: CorrectionGiven) -> Json:
+        """Say what an agent's last answer in a run should have been."""
+        run = find(given.run, "run")["id"]
+        try:
+            correction = store.add_correction(run, given.text, agent=given.agent, name=given.name)
+        except InputError as error:
+            raise InputError(str(error).replace("with --agent:", 'with "agent":', 1)) from None
+        return Json({"object": "correction", "run": run, **vars(correction)})
+
+    return router
+
+
+def _shown(run: Run, *without: str) -> dict[str, Any]:
+    own = {name: value for name, value in vars(run).items() if name[0] != "_" and name not in without}
+    task = {"id": run.task.id, "input": run.input, "fields": run.task.fields, "messages": run.task.messages}
+    return {
+        "object": "run",
+        **own,
+        "task": task,
+        "input": run.input,
+        "reward": run.reward,
+        "metrics": run.metrics,
+    }

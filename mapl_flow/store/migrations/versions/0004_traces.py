@@ -1,0 +1,29 @@
+"""The spans of traces that are still arriving at a server."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    op.create_table(
+        "traces",
+        sa.Column("id", sa.String(length=32), nullable=False),
+        sa.Column("team", sa.Text()),
+        sa.Column("run", sa.String(length=32)),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("updated_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_traces")),
+    )
+    op.create_index("ix_traces_state", "traces", ["state", "updated_at"])
+    op.create_table(
+        "spans",
+        sa.Column("id", sa.String(length=32), nullable=False),
+        sa.Column("trace", sa.String(length=32), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["trace"], ["traces.id"], name=op.f("fk_spans_trace"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_spans")),
+    )
+    op.create_index("ix_spans_trace", "spans", ["trace"])
