@@ -135,7 +135,9 @@ def remove_tie(store: Store, one: str, other: str, name: str) -> None:
 def remove_preference(store: Store, winner: str, loser: str, name: str) -> None:
     """Only that person's newest one on these runs."""
     table = tables.preferences
-    newest = select(func.max(table.c.serial)).filter_by(winner=winner, loser=loser, source="person", name=name)
+    newest = select(func.max(table.c.serial)).filter_by(
+        winner=winner, loser=loser, source="person", name=name
+    )
     with store._database.transaction(write=True) as connection:
         connection.execute(table.delete().filter_by(serial=connection.scalar(newest)))
 

@@ -1,10 +1,42 @@
 """The web pages: runs, what if, labelling, trainings and versions."""
 
-from fastapi import FastAPI
-from fastapi.responses import RedirectResponse
+from functools import partial
 
+from fastapi import FastAPI
+
+from mapl_flow.server.pages import assets, label, run, run_list, trainings, versions, what_if
+from mapl_flow.server.pages.label_desk import Desk
+from mapl_flow.server.pages.rendering import redirect
+from mapl_flow.server.pages.visits import Page, endpoint, nowhere
 from mapl_flow.server.served import Served
 
 
 def add_pages(app: FastAPI, served: Served) -> None:
-    app.add_api_route("/", lambda: RedirectResponse("/ui/runs"), include_in_schema=False)
+    desk = Desk(served.store)
+    pages: list[tuple[str, str, Page]] = [
+        ("GET", "/", lambda visit: redirect("/ui/runs")),
+        ("GET", "/ui/", lambda visit: redirect("/ui/runs")),
+        ("GET", "/static/{name:path}", assets.send),
+        ("GET", "/ui/runs", run_list.show),
+        ("GET", "/ui/runs/{run}", run.show),
+        ("GET", "/ui/runs/{run}/calls/{call}", run.show_call),
+        ("POST", "/ui/runs/{run}/reward", run.reward),
+        ("POST", "/ui/runs/{run}/correction", run.correct),
+        ("GET", "/ui/runs/{run}/what-if", what_if.ask),
+        ("POST", "/ui/runs/{run}/what-if", partial(what_if.replay, what_if.places())),
+        ("GET", "/ui/runs/{run}/changes", what_if.show_changes),
+        ("POST", "/ui/runs/{run}/preference", what_if.prefer),
+        ("GET", "/ui/label", partial(label.show, desk)),
+        ("POST", "/ui/label", partial(label.decide, desk)),
+        ("POST", "/ui/label/name", label.set_name),
+        ("GET", "/ui/trainings", trainings.show_all),
+        ("GET", "/ui/trainings/{training}", trainings.show),
+        ("GET", "/ui/versions", versions.show_all),
+        ("GET", "/ui/versions/{version}", versions.show),
+        ("POST", "/ui/versions/{version}/promote", versions.promote),
+        ("POST", "/ui/rollback", versions.roll_back),
+        ("GET", "/ui/{rest:path}", nowhere),
+        ("POST", "/ui/{rest:path}", nowhere),
+    ]
+    for method, path, page in pages:
+        app.add_route(path, endpoint(page, served), methods=[method], include_in_schema=False)

@@ -1,0 +1,89 @@
+"""A training's metrics as line charts, with a line for each agent."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from mapl_flow.server.pages.call_graph import COLOURS
+
+WIDTH, HEIGHT = 360, 180
+LEFT, RIGHT, TOP, BOTTOM = 46, 350, 10, 156
+_MOST_POINTS = 300
+_FIRST = ("reward", "loss", "accuracy")
+
+Points = Sequence[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Line:
+    """`agent` and `colour` are None for the whole team. A dot is (x, y, step, value)."""
+
+    agent: str | None
+    colour: int | None
+    dots: list[tuple[float, float, float, float]]
+    last: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A tick is its place and its text."""
+
+    name: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def charts(curves: Mapping[str, Points]) -> list[Chart]:
+    """`loss/billing` is billing's line in the chart `loss`. But `reward/exact` is a metric of the reward."""
+    grouped: dict[str, dict[str | None, Points]] = {}
+    for name, given in curves.items():
+        points = [
+            (step, value) for step, value in given if isinstance(value, int | float) and abs(value) < 1e100
+        ]
+        family, _, agent = (name, "", "") if name.startswith("reward/") else name.partition("/")
+        if points:
+            grouped.setdefault(family, {})[agent or None] = points
+    agents = dict.fromkeys(agent for lines in grouped.values() for agent in lines if agent)
+    colours: dict[str | None, int] = {agent: i % COLOURS for i, agent in enumerate(agents)}
+
+    def place(name: str) -> tuple[int, bool]:
+        return _FIRST.index(name) if name in _FIRST else len(_FIRST), not any(grouped[name])
+
+    return [_chart(name, grouped[name], colours) for name in sorted(grouped, key=place)]
+
+
+def ticks(low: float, high: float, *, least: float = 0.0) -> list[float]:
+    """Round numbers, of which the first and the last enclose the range."""
+    if math.isclose(low, high, abs_tol=1e-100):
+        low, high = (low - abs(low) / 2, high + abs(high) / 2) if abs(low) > 1e-100 else (0.0, 1.0)
+    rough = (high - low) / 4
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = max(next(unit * size for size in (1, 2, 5, 10) if unit * size >= rough * 0.999), least)
+    return [i * step for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+
+
+def _chart(name: str, given: Mapping[str | None, Points], colours: Mapping[str | None, int]) -> Chart:
+    thinned = {agent: _thinned(points) for agent, points in given.items()}
+    steps, values = zip(*(point for points in thinned.values() for point in points), strict=True)
+    first, last, heights = min(steps), max(steps), ticks(min(values), max(values))
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * ((step - first) / (last - first) if last > first else 0.5), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - heights[0]) / (heights[-1] - heights[0]), 1)
+
+    lines = [
+        Line(agent, colours.get(agent), [(x(s), y(v), s, v) for s, v in points], given[agent][-1][1])
+        for agent, points in thinned.items()
+    ]
+    across = [(x(step), f"{step:,.0f}") for step in ticks(first, last, least=1) if first <= step <= last]
+    return Chart(name, lines, across, [(y(value), f"{value:.4g}") for value in heights])
+
+
+def _thinned(points: Points) -> Points:
+    size = math.ceil(len(points) / _MOST_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return [(own[-1][0], fmean(value for _, value in own)) for own in stretches]

@@ -1,0 +1,95 @@
+"""Labelling pairs, blind: the template is given what each side said, and never the runs."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+from urllib.parse import quote
+
+from starlette.responses import Response
+
+from mapl_flow.errors import InputError
+from mapl_flow.lineage import in_causal_order
+from mapl_flow.records import Run
+from mapl_flow.server.pages.differences import Marked, compare_texts
+from mapl_flow.server.pages.label_desk import Desk, Offer, Verdict
+from mapl_flow.server.pages.rendering import link, redirect, render
+from mapl_flow.server.pages.visits import LONGEST_NAME, NAME_COOKIE, RefusalError, Visit
+from mapl_flow.server.pages.wording import invocation, said, title
+from mapl_flow.store.search import team_names
+
+_YEAR = 365 * 24 * 3600
+# Where two answers share less than this, marks would cover nearly all of both.
+_ALIKE = 0.5
+
+
+@dataclass(frozen=True)
+class Side:
+    """`steps` are each call's name and what it said."""
+
+    answer: Marked
+    steps: list[tuple[str, str]]
+
+
+def show(desk: Desk, visit: Visit) -> Response:
+    person, team = visit.person, visit.get("team")
+    if not person or visit.get("rename"):
+        return render("label_name.html", person=person, team=team, longest=LONGEST_NAME)
+    turn = desk.turn(person, team)
+    return render(
+        "label.html",
+        person=person,
+        team=team,
+        teams=team_names(visit.store),
+        pair=_blind(visit, turn.offer) if turn.offer else None,
+        last=turn.last and {"ticket": turn.last[0].ticket, "verdict": turn.last[1]},
+        labelled=turn.labelled,
+        skipped=turn.skipped,
+        is_stale=bool(visit.get("stale")),
+    )
+
+
+def decide(desk: Desk, visit: Visit) -> Response:
+    if not (person := visit.person):
+        raise RefusalError(409, "A label needs a name. Open Label, and give yours.")
+    verdict: Any = visit.choice("verdict", (*get_args(Verdict), "undo", "unskip"), needed=True)
+    if verdict == "unskip":
+        desk.forget_skips(person)
+        done = True
+    elif verdict == "undo":
+        done = desk.undo(person, visit.need("last"))
+    else:
+        done = desk.decide(person, visit.need("ticket"), verdict)
+    return redirect(link("/ui/label", team=visit.get("team"), stale=None if done else 1))
+
+
+def set_name(visit: Visit) -> Response:
+    name = " ".join(visit.typed("name").split())
+    if not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+        raise InputError(f"Give a name of 1 to {LONGEST_NAME} characters. It is kept with each label.")
+    response = redirect(link("/ui/label", team=visit.get("team")))
+    response.set_cookie(NAME_COOKIE, quote(name, safe=""), _YEAR, path="/ui", httponly=True, samesite="lax")
+    return response
+
+
+def _blind(visit: Visit, offer: Offer) -> dict[str, Any]:
+    left, right = visit.run(offer.left), visit.run(offer.right)
+    texts = compare_texts(left.output, right.output)
+    answers = [texts.before, texts.after]
+    if texts.shared < _ALIKE:
+        answers = [[(run.output, False)] if run.output else [] for run in (left, right)]
+    return {
+        "ticket": offer.ticket,
+        "task": left.task,
+        "sides": [Side(answer, _steps(run)) for answer, run in zip(answers, (left, right), strict=True)],
+        "same_answer": left.output == right.output,
+    }
+
+
+def _steps(run: Run) -> list[tuple[str, str]]:
+    return [
+        (
+            invocation(call.tool_calls[0]) if call.kind == "tool" and call.tool_calls else title(call),
+            said(call),
+        )
+        for call in in_causal_order(run.calls)
+        if call.status == "ok"
+    ]

@@ -1,0 +1,57 @@
+"""Templates to responses. Every value is escaped, and no template marks one as safe."""
+
+import re
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from mapl_flow.server.pages import wording
+
+_HERE = Path(__file__).parent
+# Control characters are invisible, and a lone surrogate cannot be sent.
+_UNSHOWABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
+
+
+def link(path: str, **query: object) -> str:
+    given = {key: value for key, value in query.items() if value not in (None, "")}
+    return f"{path}?{urlencode(given, errors='replace')}" if given else path
+
+
+def redirect(address: str) -> Response:
+    return RedirectResponse(address, status_code=303)
+
+
+def render(template: str, *, status: int = 200, **values: Any) -> Response:
+    html = _templates().get_template(template).render(values)
+    return HTMLResponse(_UNSHOWABLE.sub("\ufffd", html), status, {"Cache-Control": "no-store"})
+
+
+@cache
+def static_files() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in (_HERE / "static").iterdir()}
+
+
+@cache
+def _static(name: str) -> str:
+    """An address that changes with the file, so that a browser can keep it."""
+    return f"/static/{name}?{blake2b(static_files()[name], digest_size=4).hexdigest()}"
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader(_HERE / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(link=link, static=_static)
+    templates.filters.update(wording.FILTERS)
+    return templates

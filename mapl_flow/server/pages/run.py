@@ -1,0 +1,107 @@
+"""One run, and the feedback that can be given on its page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from starlette.responses import Response
+
+from mapl_flow.answers import answers_in
+from mapl_flow.costs import cost_of, tokens_of
+from mapl_flow.records import Call, Contribution, Run
+from mapl_flow.server.pages.call_graph import colours, draw
+from mapl_flow.server.pages.rendering import redirect, render
+from mapl_flow.server.pages.visits import Visit
+from mapl_flow.store.labels import TIE, preferences_of, read_tie
+from mapl_flow.store.search import Search, search_runs
+
+_THUMBS = {"up": 1.0, "down": 0.0}
+_RELATED = 12
+# Each prompt of an agent's loop repeats the one before, so a long run's prompts have pages of their own.
+_MOST_PROMPTS = 30
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A call on the timeline, in percent of the run."""
+
+    call: Call
+    start: float
+    width: float
+
+
+def show(visit: Visit) -> Response:
+    run, store = visit.run(), visit.store
+    credits = _newest_credits(run)
+    tokens = [count for call in run.calls if (count := tokens_of(call)) is not None]
+    costs = [cost for call in run.calls if (cost := cost_of(call)) is not None]
+    turns = Search(thread=run.thread, team=run.team, origins=("live", "imported"))
+    bars, span = _timeline(run.calls)
+    return render(
+        "run.html",
+        run=run,
+        graph=draw(run.calls, credits={credit.agent: credit.value for credit in credits}),
+        colours=colours(run.calls),
+        credits=credits,
+        bars=bars,
+        span=span,
+        tokens=sum(tokens) if tokens else None,
+        cost=sum(costs) if costs else None,
+        with_prompts=len(run.calls) <= _MOST_PROMPTS,
+        correctable={call.agent: call.id for call in answers_in(run)}.values(),
+        tags=[tag for tag in run.tags if not tag.startswith(TIE)],
+        ties=[read_tie(tag) for tag in run.tags if tag.startswith(TIE)],
+        preferences=preferences_of(store, run.id),
+        turns=search_runs(store, turns, size=_RELATED) if run.thread else None,
+        replays=search_runs(store, Search(source=run.id), size=_RELATED),
+        thumb=_thumb_of(run, visit.person),
+    )
+
+
+def show_call(visit: Visit) -> Response:
+    run = visit.run()
+    return render("call.html", run=run, call=visit.call(run), colours=colours(run.calls))
+
+
+def reward(visit: Visit) -> Response:
+    run, thumb = visit.run(), visit.choice("thumb", _THUMBS, needed=True)
+    if thumb and thumb != _thumb_of(run, visit.person):
+        visit.store.add_reward(run.id, _THUMBS[thumb], name=visit.person)
+    return redirect(f"/ui/runs/{run.id}")
+
+
+def correct(visit: Visit) -> Response:
+    run = visit.run()
+    agent = visit.call(run).agent
+    made = visit.store.add_correction(run.id, visit.typed("text"), agent=agent, name=visit.person)
+    return redirect(f"/ui/runs/{run.id}#call-{made.call}")
+
+
+def _thumb_of(run: Run, person: str | None) -> str | None:
+    own = [f.value for f in run.feedback if (f.source, f.name, f.agent) == ("person", person, None)]
+    return next((thumb for thumb, value in _THUMBS.items() if own[-1:] == [value]), None)
+
+
+def _newest_credits(run: Run) -> list[Contribution]:
+    """Credits by another rule or reward are not on the same scale. Each agent may have its own baseline."""
+    newest = max(run.credits, key=lambda credit: credit.created_at, default=None)
+    by_agent = {
+        credit.agent: credit
+        for credit in sorted(run.credits, key=lambda credit: credit.created_at)
+        if newest and (credit.rule, credit.reward) == (newest.rule, newest.reward)
+    }
+    return list(by_agent.values())
+
+
+def _timeline(calls: Sequence[Call]) -> tuple[list[Bar], float]:
+    """The bars, and the seconds that they span."""
+    if not calls:
+        return [], 0.0
+    first = min(call.started_at for call in calls)
+    starts = [(call.started_at - first) / timedelta(seconds=1) for call in calls]
+    span = max(start + call.latency for start, call in zip(starts, calls, strict=True))
+    scale = 99.5 / span if span > 0 else 0.0
+    return [
+        Bar(call, round(start * scale, 2), round(max(call.latency * scale, 0.5), 2))
+        for start, call in zip(starts, calls, strict=True)
+    ], span

@@ -1,0 +1,125 @@
+"""Versions: how they scored, what they answer, and which one is live."""
+
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from mapl_flow import promotion
+from mapl_flow.intervals import Interval, sure_sign
+from mapl_flow.records import BASE
+from mapl_flow.server.pages import scoreboard
+from mapl_flow.server.pages.rendering import link, redirect, render
+from mapl_flow.server.pages.visits import RefusalError, Visit
+from mapl_flow.splits import ancestry
+from mapl_flow.store import Store
+from mapl_flow.store.curves import evaluated_teams
+from mapl_flow.store.releases import Promotion
+from mapl_flow.team import Team
+from mapl_flow.versions import Version
+
+_ANSWERS = 25
+
+
+@dataclass(frozen=True)
+class Board:
+    """`previous` is the version that a rollback would make live."""
+
+    team: str
+    rows: list[scoreboard.Row]
+    scale: Interval
+    live: str
+    previous: str | None
+    history: list[Promotion]
+
+
+def show_all(visit: Visit) -> Response:
+    teams = _teams(visit.store)
+    shown = [_team_name(visit)] if visit.get("team") else teams
+    return render("versions.html", boards=[_board(visit.store, team) for team in shown], teams=teams)
+
+
+def show(visit: Visit) -> Response:
+    store, team = visit.store, _team_name(visit)
+    versions = store.versions(team)
+    name, version = _version(visit, team)
+    others = [other for other in (BASE, *(one.name for one in versions)) if other != name]
+    against = visit.choice("against", others) or (version.parent if version else None)
+    evaluations = store._releases.scores(team)
+    results = list(scoreboard.results(evaluations, name))
+    answers = scoreboard.answers(store, team, name, against) if against else []
+    start = visit.serial("from") or 0
+    return render(
+        "version.html",
+        team=team,
+        name=name,
+        version=version,
+        lineage=[BASE, *(one.name for one in reversed(ancestry(version, versions)))] if version else [],
+        live=store._releases.live(team),
+        others=others,
+        against=against,
+        results=results,
+        scale=scoreboard.scale(results),
+        standings=promotion.standings(evaluations, name, against) if against else [],
+        sure_sign=sure_sign,
+        answers=answers,
+        start=start,
+        end=start + _ANSWERS,
+    )
+
+
+def promote(visit: Visit) -> Response:
+    store, team = visit.store, _team_name(visit)
+    name, live = _version(visit, team)[0], _still_live(visit, team)
+    force = visit.choice("force", ("yes",)) is not None
+    try:
+        promotion.replace_live(_served(visit, team), name, live, store, force=force)
+    except promotion.WorseError:
+        worse = [one for one in promotion.standings(store._releases.scores(team), name, live) if one.worse]
+        return render("refused.html", status=409, team=team, name=name, live=live, standings=worse)
+    return redirect(link("/ui/versions", team=team))
+
+
+def roll_back(visit: Visit) -> Response:
+    team = _team_name(visit)
+    _still_live(visit, team)
+    promotion.rollback(_served(visit, team), store=visit.store)
+    return redirect(link("/ui/versions", team=team))
+
+
+def _teams(store: Store) -> list[str]:
+    return sorted({*store._trainings.teams(), *evaluated_teams(store)})
+
+
+def _team_name(visit: Visit) -> str:
+    if (team := visit.need("team")) not in _teams(visit.store):
+        raise RefusalError(
+            404, f'Team "{team:.60}" has no version or evaluation. Make one with: mapl-flow train'
+        )
+    return team
+
+
+def _version(visit: Visit, team: str) -> tuple[str, Version | None]:
+    named = {BASE: None, **{version.name: version for version in visit.store.versions(team)}}
+    if (name := visit.need("version")) not in named:
+        raise RefusalError(404, f'Team "{team}" has no version "{name:.60}". It has: {", ".join(named)}.')
+    return name, named[name]
+
+
+def _served(visit: Visit, name: str) -> Team | str:
+    """With the team itself, a version that it could not run is refused."""
+    return next((team for team in visit.served.teams.values() if team.name == name), name)
+
+
+def _still_live(visit: Visit, team: str) -> str:
+    """The form names the version that was live when its page was made."""
+    if (live := visit.store._releases.live(team)) != visit.need("live"):
+        raise RefusalError(409, f"{live} has become live since that page was loaded. Open Versions again.")
+    return live
+
+
+def _board(store: Store, team: str) -> Board:
+    rows = scoreboard.family_tree(store.versions(team), store._releases.scores(team))
+    history = store._releases.history(team)
+    *earlier, _ = promotion.live_in_turn(history)
+    scale = scoreboard.scale([row.result for row in rows if row.result])
+    return Board(team, rows, scale, store._releases.live(team), earlier[-1] if earlier else None, history)

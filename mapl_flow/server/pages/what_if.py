@@ -1,0 +1,161 @@
+"""Replaying a run with one answer changed, and the two runs side by side."""
+
+import json
+from dataclasses import replace
+from threading import BoundedSemaphore
+from typing import Any
+
+from langchain_core.messages import AIMessage
+from starlette.responses import Response
+
+from mapl_flow.counterfactual import replaying
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.logs import latest_preferences
+from mapl_flow.records import Call, Feedback, Run, new_id
+from mapl_flow.rewards import is_scored
+from mapl_flow.scoring import value_by
+from mapl_flow.server.pages.call_graph import colours, draw
+from mapl_flow.server.pages.differences import compare_calls, compare_texts
+from mapl_flow.server.pages.rendering import redirect, render
+from mapl_flow.server.pages.visits import RefusalError, Visit
+from mapl_flow.server.pages.wording import function_of
+from mapl_flow.store.labels import preferences_of, stems_from_evaluation
+from mapl_flow.tally import blocking_tool
+from mapl_flow.team import Team
+
+_AT_ONCE = 4
+_TOOL_CALLS = 'Write the tool calls as a JSON list: [{"name": "track", "arguments": {"order": 7}}].'
+
+
+def places() -> BoundedSemaphore:
+    """Each replay holds one of the threads that all pages share."""
+    return BoundedSemaphore(_AT_ONCE)
+
+
+def ask(visit: Visit) -> Response:
+    run = visit.run()
+    if not run.calls:
+        raise InputError(f"Run {run.id[:8]} made no call, so it has no answer to change.")
+    call = visit.call(run) if visit.get("call") else run.calls[0]
+    return _form(visit, run, call, call.output, _as_typed(call))
+
+
+def replay(free: BoundedSemaphore, visit: Visit) -> Response:
+    run = visit.run()
+    call, how = visit.call(run), visit.choice("how", ("edit", "again"), needed=True)
+    text, tool_calls = visit.typed("text"), visit.typed("tool_calls")
+
+    def refuse(status: int, problem: str | None) -> Response:
+        return _form(visit, run, call, text, tool_calls, status=status, problem=problem)
+
+    if not (team := _team_of(visit, run)):
+        return refuse(409, None)
+    if not free.acquire(blocking=False):
+        return refuse(429, f"{_AT_ONCE} replays are running already. Try again when one has ended.")
+    try:
+        change: dict[str, Any] = (
+            {"resample": [call.id]} if how == "again" else {"replace": {call.id: _answer(text, tool_calls)}}
+        )
+        new = replaying.replay(team, run, store=visit.store, **change)
+        # A live run is seldom scored, and the replay's reward says nothing alone.
+        if team.reward and new.reward is not None and run.status == "ok":
+            value_by(visit.store, team.reward, run)
+    except MaplFlowError as error:
+        return refuse(400, str(error))
+    finally:
+        free.release()
+    return redirect(f"/ui/runs/{new.id}/changes")
+
+
+def show_changes(visit: Visit) -> Response:
+    logged, new = _both(visit)
+    steps = compare_calls(logged, new)
+    scored = next((given for given in reversed(new.feedback) if is_scored(given)), None)
+    preferences = [p for p in preferences_of(visit.store, new.id) if logged.id in (p.winner, p.loser)]
+    return render(
+        "changes.html",
+        logged=logged,
+        new=new,
+        steps=steps,
+        graph=draw(new.calls),
+        marks={step.new.id: step.change for step in steps if step.new},
+        colours=colours([*logged.calls, *new.calls]),
+        outputs=compare_texts(logged.output, new.output),
+        scored=scored,
+        rewards=[_reward(run, scored) for run in (logged, new)],
+        blocked=blocking_tool(new),
+        preferences=latest_preferences(preferences),
+        can_prefer=_can_prefer(visit, logged, new),
+    )
+
+
+def prefer(visit: Visit) -> Response:
+    logged, new = _both(visit)
+    if not _can_prefer(visit, logged, new):
+        raise InputError(
+            "A preference needs two runs that ended well, and that are no part of an evaluation."
+        )
+    better = visit.choice("better", ("original", "replay"), needed=True)
+    winner, loser = (logged, new) if better == "original" else (new, logged)
+    visit.store.add_preference(winner.id, loser.id, name=visit.person)
+    return redirect(f"/ui/runs/{new.id}/changes")
+
+
+def _team_of(visit: Visit, run: Run) -> Team | None:
+    return next((team for team in visit.served.teams.values() if team.name == run.team), None)
+
+
+def _form(visit: Visit, run: Run, call: Call, text: str, tool_calls: str, **outcome: Any) -> Response:
+    return render(
+        "what_if.html",
+        run=run,
+        call=call,
+        text=text,
+        tool_calls=tool_calls,
+        graph=draw(run.calls),
+        colours=colours(run.calls),
+        is_served=_team_of(visit, run) is not None,
+        **{"problem": None, **outcome},
+    )
+
+
+def _as_typed(call: Call) -> str:
+    def arguments(given: Any) -> Any:
+        try:
+            return json.loads(given)
+        except (TypeError, ValueError):
+            return given
+
+    made = [function_of(one) for one in call.tool_calls if call.kind == "model"]
+    listed = [{"name": one.get("name"), "arguments": arguments(one.get("arguments"))} for one in made]
+    return json.dumps(listed, ensure_ascii=False, indent=2) if listed else ""
+
+
+def _answer(text: str, tool_calls: str) -> str | AIMessage:
+    if not tool_calls.strip():
+        return text
+    try:
+        made = [
+            {"name": one["name"], "args": one["arguments"], "id": f"call_{new_id()[:24]}"}
+            for one in json.loads(tool_calls)
+        ]
+        return AIMessage(text, tool_calls=made)
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise InputError(f"The tool calls cannot be read. {_TOOL_CALLS}") from None
+
+
+def _both(visit: Visit) -> tuple[Run, Run]:
+    new = visit.run()
+    if not new.source:
+        raise RefusalError(404, f'Run {new.id[:8]} is not a replay. Make one with "What if" on its page.')
+    return visit.run(new.source), new
+
+
+def _reward(run: Run, scored: Feedback | None) -> float | None:
+    """By the reward that scored the replay, so that the two numbers are on one scale."""
+    same = tuple(given for given in run.feedback if scored is None or given.name == scored.name)
+    return replace(run, feedback=same).reward
+
+
+def _can_prefer(visit: Visit, logged: Run, new: Run) -> bool:
+    return logged.status == new.status == "ok" and not stems_from_evaluation(visit.store, logged.id)
