@@ -12,8 +12,8 @@ from mapl_flow.counterfactual import replaying
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.logs import latest_preferences
 from mapl_flow.records import Call, Feedback, Run, new_id
-from mapl_flow.rewards import is_scored
-from mapl_flow.scoring import value_by
+from mapl_flow.rewards import is_scored, reward_name
+from mapl_flow.scoring import score_into
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.differences import compare_calls, compare_texts
 from mapl_flow.server.pages.rendering import redirect, render
@@ -59,7 +59,9 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
         new = replaying.replay(team, run, store=visit.store, **change)
         # A live run is seldom scored, and the replay's reward says nothing alone.
         if team.reward and new.reward is not None and run.status == "ok":
-            value_by(visit.store, team.reward, run)
+            name = reward_name(team.reward)
+            if not any(given.name == name and given.value is not None for given in run.feedback):
+                score_into(visit.store, team.reward, run)
     except MaplFlowError as error:
         return refuse(400, str(error))
     finally:
