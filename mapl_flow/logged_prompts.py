@@ -32,10 +32,10 @@ def references(name: str, teams: Sequence[Team], tasks: Sequence[Task] | None, s
     team = teams[0]
     logged = list(store.runs(team=team.name, origin=("live", "imported"), calls=False))
     # A student's teacher is taken at its word, and any other agent only where feedback approves.
-    is_student = any(one.agents[name]._teacher for one in teams)
-    selection = Selection(agent=(name,), select="all" if is_student else None)
+    students = {one.agents[name].model for one in teams if one.agents[name]._teacher}
+    selection = Selection(agent=(name,), select="all" if students else None)
     preferences = store.preferences(team=team.name)
-    selector = Selector(Logs.of(logged, preferences, store), selection)
+    selector = Selector(Logs.of(logged, preferences, store), selection, students)
     unseen = unseen_by([one.version for one in teams], logged, store)
     inputs = {task.input for task in tasks or ()}
     wanted = [run for run in unseen if tasks is None or run.input in inputs]
@@ -43,7 +43,7 @@ def references(name: str, teams: Sequence[Team], tasks: Sequence[Task] | None, s
         rated
         for run in Logs.of(wanted, preferences, store).read(True)
         for rated in selector.rate(run)
-        if rated.good and rated.call.messages and not is_cut_off(rated.call) and not _is_own(rated, selector)
+        if rated.good and rated.call.messages and not is_cut_off(rated.call)
     ]
     if not found:
         raise InputError(
@@ -52,12 +52,6 @@ def references(name: str, teams: Sequence[Team], tasks: Sequence[Task] | None, s
             "Log more runs, or train with --holdout 0.2."
         )
     return found[::-1]
-
-
-def _is_own(rated: Rated, selector: Selector) -> bool:
-    """Agreeing with its own unrated answers would only favour the version that was live."""
-    is_trained = rated.call.version not in (None, "base")
-    return selector.signal == "all" and is_trained and not rated.call.answered_by and rated.run.reward is None
 
 
 def task_of(rated: Rated) -> Task:

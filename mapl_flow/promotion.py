@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mapl_flow.errors import InputError, MaplFlowError
@@ -49,18 +49,24 @@ class Standing:
 
 
 def standings(evaluations: Sequence[Scores], version: str, against: str) -> list[Standing]:
-    """For each reward, the newest two evaluations that share tasks. `evaluations` are newest first."""
-    found: dict[tuple[str, str | None], Standing] = {}
-    for ours in (one for one in evaluations if one.version == version):
-        for theirs in (one for one in evaluations if one.version == against):
-            key = ours.reward, ours.agent
-            if key in found or key != (theirs.reward, theirs.agent):
-                continue
+    """For each reward that has scored both versions on some tasks. `evaluations` are newest first."""
+    found, others = [], _merged(evaluations, against)
+    for key, ours in _merged(evaluations, version).items():
+        if theirs := others.get(key):
             shared = ours.scores.keys() & theirs.scores.keys()
             more = sum((ours.scores[task] is None) - (theirs.scores[task] is None) for task in shared)
             if (gap := paired(ours.values, theirs.values)) or more > 0:
-                found[key] = Standing(ours, theirs, gap, more)
-    return list(found.values())
+                found.append(Standing(ours, theirs, gap, more))
+    return found
+
+
+def _merged(evaluations: Sequence[Scores], version: str) -> dict[tuple[str, str | None], Scores]:
+    """Each task's newest score, so that a quick look at a few tasks does not undo a large evaluation."""
+    merged: dict[tuple[str, str | None], Scores] = {}
+    for one in (one for one in evaluations if one.version == version):
+        newer = merged.get((one.reward, one.agent), one)
+        merged[one.reward, one.agent] = replace(newer, scores={**one.scores, **newer.scores})
+    return merged
 
 
 def promote(
@@ -124,7 +130,7 @@ def _usable(team: "Team | str", name: str, store: Store) -> str:
         if not artifact.path.exists():
             raise InputError(
                 f'The weights of version {found} are not at {artifact.path}. Keep the "weights" folder '
-                "beside the store."
+                "beside the store, or name it with MAPL_FLOW_WEIGHTS."
             )
     return found.name if found else BASE
 

@@ -136,9 +136,9 @@ def score_into(store: Store | None, reward: Reward, run: Run) -> Feedback:
     return feedback
 
 
-def value_by(store: Store, reward: Reward, run: Run) -> float | None:
-    """The value that this reward has given the run, which is scored now if it has none."""
-    return (_earlier(run, reward_name(reward)) or score_into(store, reward, run)).value
+def feedback_by(store: Store, reward: Reward, run: Run) -> Feedback:
+    """What this reward has given the run, which is scored now if it has nothing."""
+    return _earlier(run, reward_name(reward)) or score_into(store, reward, run)
 
 
 class _Job:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,7 +29,7 @@ class Selection(BaseModel):
     """Only this agent. Can be repeated."""
     select: Signal | None = None
     """What tells good answers from bad: people's ratings, a reward, each agent's credit, or preferences.
-    "all" takes every answer that is not marked bad. By default, whichever covers the most runs.
+    "all" takes every answer that is not marked bad. By default people's ratings, if there are any.
     """
     threshold: float | None = None
     """An answer is good from this value up, and bad below it."""
@@ -40,6 +40,15 @@ class Selection(BaseModel):
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
         return (given,) if isinstance(given, str) else given or ()
+
+
+def wants_scores(selection: Selection, runs: Iterable[Run]) -> bool:
+    """Whether a reward would be the signal, so that it is worth scoring the runs that have none."""
+    if selection.select or selection.reward_source:
+        return selection.select in (None, "reward") and selection.reward_source != _PERSON
+    agents = (None, *selection.agent)
+    given = (f for run in runs if run.status == "ok" for f in run.feedback)
+    return not any(f.source == _PERSON and (not selection.agent or f.agent in agents) for f in given)
 
 
 @dataclass(frozen=True)
@@ -79,10 +88,12 @@ class _Scale:
 class Selector:
     """Reads the runs once without their calls, to choose its signal. One signal rates every answer.
 
-    Whatever the signal, a person's correction is good, and the answer that it corrects is bad.
+    Whatever the signal, a person's correction is good, and the answer that it corrects is bad. No answer
+    that a person rated down is good. `students` are models whose answers are not taken on trust.
     """
 
-    def __init__(self, logs: Logs, selection: Selection) -> None:
+    def __init__(self, logs: Logs, selection: Selection, students: Collection[str] = ()) -> None:
+        self._students = students
         self._logs, self._agents, self._threshold = logs, selection.agent, selection.threshold
         self._scales: dict[str, _Scale] = defaultdict(_Scale)
         self._rivals: dict[str, list[tuple[str, int]]] = defaultdict(list)
@@ -93,9 +104,10 @@ class Selector:
         compared = corrected = self._partial = 0
         for run in (run for run in logs.read(False) if run.status == "ok"):
             given: dict[str, list[float]] = defaultdict(list)
-            for one in run.feedback:
-                if one.value is not None and (one.agent is None or self.takes(one.agent)):
-                    given[source_of(one)].append(one.value)
+            latest = {(source_of(f), f.agent): f.value for f in run.feedback if f.value is not None}
+            for (source, agent), number in latest.items():
+                if agent is None or self.takes(agent):
+                    given[source].append(number)
             for source, values in given.items():
                 self._scales[source].add(values)
             credits.update({(c.rule, c.baseline, c.reward) for c in run.credits if self.takes(c.agent)})
@@ -134,7 +146,7 @@ class Selector:
             return selection.select
         if selection.reward_source:
             return "thumb" if selection.reward_source == _PERSON else "reward"
-        widest = max(self.covers, key=self.covers.__getitem__)
+        widest = "thumb" if self.covers["thumb"] else max(self.covers, key=self.covers.__getitem__)
         # With no feedback at all, the logs are examples to follow.
         return widest if self.covers[widest] else "thumb" if corrected else "all"
 
@@ -145,7 +157,9 @@ class Selector:
         if self._partial:
             more += f" Left out, as their traces lack part of a prompt: {counted(self._partial, 'run')}."
         if self.signal == "all":
-            return f"Every answer counts as good, unless it is marked bad.{more}"
+            return (
+                f"Every answer counts as good, unless a thumb, a preference or a failed test says not.{more}"
+            )
         if not self.covers[self.signal]:
             return f"No run has a {self.signal}, so only corrections count.{more}"
         if self.signal == "preference":
@@ -175,21 +189,35 @@ class Selector:
                 yield Rated(run, call, good=sign > 0)
 
     def _sign(self, run: Run, call: Call, wins: Counter[str]) -> int:
-        if self.signal == "preference":
-            return wins[call.id]
         if self.signal == "all":
-            marks = [
-                _compare(value(run, source, call.agent), scale.middle(of_people=source == _PERSON))
-                for source, scale in self._scales.items()
-                if source == _PERSON or scale.pass_or_fail
-            ]
-            return -1 if min([wins[call.id], *marks]) < 0 else 1
+            return self._unless_marked(run, call, wins[call.id])
+        sign = wins[call.id] if self.signal == "preference" else self._by_value(run, call)
+        return 0 if sign > 0 and self.source != _PERSON and self._mark(run, call, _PERSON) == -1 else sign
+
+    def _unless_marked(self, run: Run, call: Call, wins: int) -> int:
+        sources = [
+            source for source, scale in self._scales.items() if source == _PERSON or scale.pass_or_fail
+        ]
+        marks = [mark for source in sources if (mark := self._mark(run, call, source)) is not None]
+        return min([*marks, *filter(None, [wins])], default=int(call.model not in self._students))
+
+    def _mark(self, run: Run, call: Call, source: str) -> int | None:
+        given = value(run, source, call.agent)
+        return (
+            None
+            if given is None
+            else _compare(given, self._scales[source].middle(of_people=source == _PERSON))
+        )
+
+    def _by_value(self, run: Run, call: Call) -> int:
         given = value(run, self.source, call.agent)
         if self.signal == "credit":
             own = (c for c in reversed(run.credits) if (c.rule, c.baseline, c.reward) == self._credit)
             given = next((credit.value for credit in own if credit.agent == call.agent), None)
-        if given is None or self._threshold is None:
-            return 0 if given is None else _compare(given, self._middle())
+        if given is None:
+            return 0
+        if self._threshold is None:
+            return _compare(given, self._middle())
         return 1 if given >= self._threshold else -1
 
     def _middle(self) -> float:
@@ -213,5 +241,5 @@ def value(run: Run, source: str, agent: str) -> float | None:
     return reward_from(run, source) if own is None else own
 
 
-def _compare(given: float | None, middle: float) -> int:
-    return 0 if given is None else (given > middle) - (given < middle)
+def _compare(given: float, middle: float) -> int:
+    return (given > middle) - (given < middle)

@@ -84,6 +84,9 @@ def test_check_notices_length_bias_and_that_an_api_agent_needs_a_student(provide
     for run in map(store.run, serve(store, ["x" * n for n in range(1, 11)])):
         store.add_reward(run.id, len(run.input) > 5)
     assert "--student" in check(cli, "kto")["problems"][0]
+    assert (
+        f"train kto team.yaml --student {model}" in cli("check", "kto", "team.yaml", "--student", model).err
+    )
     found = check(cli, "kto", "--student", model)
     assert found["usable"] and found["agents"]["a"]["length_bias"] == 1
     assert "A good answer of a is longer than a bad one 100% of the time" in found["problems"][0]
@@ -119,6 +122,10 @@ def test_branch_asks_before_it_spends_and_a_judge_decides(provider, store, cli):
     assert cli("branch", "team.yaml", "--agent", "a", "--yes", "--json").json["improved"] == 1
     (preference,) = store.preferences()
     assert (preference.loser, preference.source, len(provider.requests)) == (run, "judge", 6)
+
+    write_team(model="openai/m", api_base=provider.url, reward={**judge, "rubric": "Longer."})
+    refused = cli("branch", "team.yaml", "--agent", "a")
+    assert refused.code == 2 and "about 2 API calls" in refused.err and len(provider.requests) == 6
 
 
 def test_an_agent_at_temperature_0_cannot_be_branched(provider, store, cli):

@@ -70,14 +70,22 @@ def test_one_signal_rates_every_answer_and_another_can_be_chosen(store):
         put(store, "scored", [0.9], source="judge"),
         put(store, "low", [0.2], source="judge"),
     )
-    put(store, "disliked", [0])
+    store.add_reward(put(store, "disliked", [0]).id, 0.9, source="judge")
     store.add_reward(liked.id, 0.1, source="judge")
     store._set_credits({scored.id: [Contribution("a", -0.3, "leave-one-out", "empty", "r")]})
-    assert labels() == {"liked": False, "scored": True, "low": False}
-    assert labels(threshold=0.2) == {"liked": False, "scored": True, "low": True}
-    assert labels(select="thumb") == labels(reward_source="person") == {"liked": True, "disliked": False}
+    assert labels(select="reward") == {"liked": False, "scored": True, "low": False}
+    assert labels(select="reward", threshold=0.2) == {"liked": False, "scored": True, "low": True}
+    assert labels() == labels(reward_source="person") == {"liked": True, "disliked": False}
     assert labels(select="credit") == {"scored": False}
     assert labels(select="all") == {"liked": True, "scored": True, "low": True, "disliked": False}
+
+
+def test_a_rating_that_was_replaced_is_no_part_of_the_scale_and_a_middling_one_is_never_good(store):
+    put(store, "up", [5, 1])
+    put(store, "down", [-1, 0])
+    assert labels() == labels(select="all") == {"up": True, "down": False}
+    put(store, "worse", [-1])
+    assert labels(select="all") == {"up": True, "worse": False}
 
 
 def test_a_preference_marks_only_the_answers_that_differ(store):

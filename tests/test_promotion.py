@@ -164,12 +164,17 @@ def test_a_version_that_fails_more_often_is_worse_however_well_it_scores(trained
         promote(trained, "v1")
 
 
-def test_only_the_newest_evaluation_by_a_reward_decides(trained, store, caplog):
+def test_each_tasks_newest_score_decides_so_a_quick_look_does_not_undo_a_large_evaluation(
+    trained, store, caplog
+):
     values = {"base": 1, "v1": 0}
     reward = lambda task, run: values[run.version]  # noqa: E731
-    evaluate(trained, ["a"], reward=reward, version="v1", against="base")
+    evaluate(trained, ["a", "b", "c"], reward=reward, version="v1", against="base")
     values["v1"] = 2
-    evaluate(trained, ["b"], reward=reward, version="v1", against="base")
+    evaluate(trained, ["a"], reward=reward, version="v1")
+    with pytest.raises(MaplFlowError, match=r"-0\.333 .* on 3 tasks"):
+        promote(trained, "v1")
+    evaluate(trained, ["b"], reward=reward, version="v1")
     assert promote(trained, "v1") == "v1"
     assert promote(trained, "v2") == "v2" and "have not been evaluated on the same tasks" in caplog.text
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from langchain_core.tools import tool
 from mapl_flow import Agent, Hooks, InputError, Team, evaluate, load_team, promote, record, train
 from mapl_flow.engine import chat_format, engine_for
 from mapl_flow.engine.work import Example
+from mapl_flow.records import new_id
 from mapl_graphs import single
 from provider import calls_to
 from toy_task import Steps, toy_team, weights
@@ -81,6 +83,14 @@ def test_kto_raises_each_agents_good_answers_and_lowers_its_bad_ones(model, stor
     assert steps.metrics[0]["loss/low"] == pytest.approx(0.5, abs=1e-4)
 
 
+def test_thumbs_come_before_the_teams_reward_which_then_scores_nothing(model, store):
+    team = toy_team(model)
+    rated = rated_log(team, store, 2)
+    others = log(team, store, "abc")
+    assert set(train("kto", team, steps=1).runs) == {run.id for run in rated}
+    assert not any(store.run(run.id).feedback for run in others)
+
+
 def test_kto_with_thumbs_up_alone_says_what_fits(model, store):
     team = toy_team(model, reward=None)
     store.add_reward(log(team, store, ["one"])[0].id, 1)
@@ -143,7 +153,8 @@ def test_a_student_takes_over_a_role_in_a_users_graph_and_is_scored_without_runn
     assert {(call.model, call.version) for call in run.calls if call.kind == "model"} == {(model, "v1")}
     (run,) = log(team.with_version("live").with_version("base"), store, "a")
     assert len(provider.requests) == 2
-    assert train("sft", team, start=version, steps=1).agents["billing"]["student"]
+    second = train("sft", team, start=version, agent="billing", student=model, epochs=1)
+    assert second.agents["billing"]["student"] and {store.run(one).version for one in second.runs} == {"base"}
 
 
 def test_an_api_agent_without_a_student_is_told_to_name_one(provider, store):
@@ -185,6 +196,8 @@ def test_sft_resumes_to_the_same_weights_whatever_feedback_came_since(model, sto
         train("sft", team, steps=3, batch_size=2, hooks=[Interrupt(at)])
     store.add_reward(runs[0].id, 1)
     store.add_correction(runs[1].id, "no", agent="up")
+    calls = tuple(replace(call, id=new_id()) for call in runs[1].calls)
+    store._writer.submit(replace(store.run(runs[1].id), id=new_id(), calls=calls, origin="imported")).result()
     resumed = train("sft", team, resume=True)
     assert weights(resumed) == weights(unbroken) and (resumed.steps, set(resumed.runs)) == (
         6,
@@ -234,9 +247,7 @@ def test_resume_after_kill_9_gives_the_weights_of_an_unbroken_training(model, st
         steps = Steps()
         resumed = train(algorithm, team, resume=True, tasks=settings.get("tasks"), hooks=[steps])
         assert len(steps.metrics) == resumed.steps - 2
-        # magrpo's rollouts are logged runs too, which kto's second training must not find.
-        own = {"select": "thumb"} if algorithm == "kto" else {}
-        assert weights(resumed) == weights(train(algorithm, team, **settings, **own))
+        assert weights(resumed) == weights(train(algorithm, team, **settings))
 
 
 def test_trl_reports_nothing_to_the_hub(model, store, monkeypatch):

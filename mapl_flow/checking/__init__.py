@@ -10,7 +10,7 @@ from mapl_flow.layouts import Layers, Routing
 from mapl_flow.plugins import load_plugin, plugin_names
 from mapl_flow.records import Task
 from mapl_flow.rewards import counts_under, reward_name
-from mapl_flow.selection import Selection
+from mapl_flow.selection import Selection, wants_scores
 from mapl_flow.splits import is_held_out
 from mapl_flow.store import Store
 from mapl_flow.tally import counted
@@ -64,14 +64,19 @@ def check_logs(trainer: Trainer, team: Team, store: Store, evaluated: Sequence[T
         evaluated = [run.task for run in runs]
     own = Selection(reward_source=getattr(trainer, "reward_source", None))
     selection = trainer._selection(team) or own
+    scores = bool(reward) and (selection is own or wants_scores(selection, kept))
     is_the_teams = reward and selection.reward_source in (reward, reward.partition("@")[0])
     if is_the_teams and not any(feedback.name == reward for run in kept for feedback in run.feedback):
         # The runs get their scores only when the training starts.
         selection = selection.model_copy(update={"reward_source": None})
-    found = survey(team, kept, preferences, selection, {task.input for task in evaluated}, store)
+    found = survey(
+        team, kept, preferences, selection, {task.input for task in evaluated}, store, scores=scores
+    )
 
     stops = _stop(trainer.learns_from, found, team, store)
-    cautions = _cautions(found, team, trainer.learns_from) if found.runs else []
+    cautions = _cautions(found, trainer.learns_from) if found.runs else []
+    if team._students and found.runs == len(logged) > 0 and trainer.holdout is None and selection is not own:
+        cautions.append("No run is held out. To evaluate the student on logged prompts, add --holdout 0.2.")
     if len(logged) >= MOST_RUNS:
         cautions.append(f"Only the newest {MOST_RUNS:,} runs were counted. A training reads them all.")
     return Check(
@@ -132,16 +137,14 @@ def _stop(needs: str | None, found: Survey, team: Team, store: Store) -> str | N
         spoke = f" The logs have answers of: {', '.join(found.strangers)}." * bool(found.strangers)
         return f"No agent that can be trained answered in a run that ended well.{spoke}"
     # The reward may yet tell these runs apart, which only scoring them can show.
-    if team.reward and found.unscored and needs in ("good answers", "rated answers"):
-        return None
-    if team.reward and found.unscored and found.repeats:
+    if found.unscored and (found.repeats or needs in ("good answers", "rated answers")):
         return None
     return _MENDS[needs]
 
 
-def _cautions(found: Survey, team: Team, needs: str | None) -> list[str]:
+def _cautions(found: Survey, needs: str | None) -> list[str]:
     cautions = []
-    if team.reward and found.unscored:
+    if found.unscored:
         cautions.append(
             f"{counted(found.unscored, 'run')} with no feedback will be scored by the team's reward."
         )

@@ -73,12 +73,14 @@ def survey(
     selection: Selection,
     evaluated: Collection[str],
     store: Store,
+    *,
+    scores: bool,
 ) -> Survey:
-    """`evaluated` are the inputs of the evaluation's tasks."""
+    """`evaluated` are the evaluation's inputs. `scores` says that the training would score runs."""
     runs = with_brief_calls(store._database, logged)
     ended = {run.id: run for run in runs if run.status == "ok"}
     stated = [p for p in latest_preferences(preferences) if p.winner in ended and p.loser in ended]
-    selector = Selector(Logs(lambda _: iter(runs), stated, ended.__getitem__), selection)
+    selector = Selector(Logs(lambda _: iter(runs), stated, ended.__getitem__), selection, team._students)
     lengths: dict[tuple[str, bool], list[int]] = defaultdict(list)
     for rated in selector.rated():
         lengths[rated.call.agent, rated.good].append(_length(rated.call))
@@ -125,7 +127,7 @@ def survey(
     return Survey(
         runs=len(runs),
         failed=len(runs) - len(ended),
-        unscored=sum(not run.feedback and run.id not in compared for run in ended.values()),
+        unscored=scores * sum(not run.feedback and run.id not in compared for run in ended.values()),
         repeats=len(ended) - len({run.task.id for run in ended.values()}),
         choices=sum(run.reward is not None and any(c.kind == "choice" for c in run.calls) for run in runs),
         agents={name: of_agent(agent) for name, agent in team.agents.items()},

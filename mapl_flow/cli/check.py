@@ -37,7 +37,7 @@ def _check(
     from mapl_flow import Store, load_team
     from mapl_flow.checking import check_logs
     from mapl_flow.team import with_reward
-    from mapl_flow.training import make_trainer, team_to_train
+    from mapl_flow.training import load_trainer, make_trainer, team_to_train
 
     opened, trainer = Store(store), make_trainer(algorithm, settings)
     team = with_reward(load_team(team_file, version=start, store=opened), reward)
@@ -49,10 +49,27 @@ def _check(
         _show(found, algorithm)
         if found.fits:
             best = algorithm if found.usable else found.fits[0]
+            takes = load_trainer(best).model_fields
+            flags = _as_flags(
+                {k: v for k, v in settings.items() if k in takes} | {"from": start, "reward": reward}
+            )
             say(f"These logs fit: {', '.join(found.fits)}.")
-            note(f"Next: {command('train', best, team_file, store=store)}")
+            note(f"Next: {command('train', best, team_file, *flags, store=store)}")
     if not found.usable:
         raise typer.Exit(1)
+
+
+def _as_flags(settings: dict[str, Any]) -> list[Any]:
+    flags: list[Any] = []
+    for key, value in settings.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not None:
+            flags += [
+                word for one in (value if isinstance(value, list) else [value]) for word in (f"--{name}", one)
+            ]
+    return flags
 
 
 def _show(found: "Check", algorithm: str) -> None:

@@ -16,9 +16,10 @@ from mapl_flow.jobs import Attempt, check_job_size, load_models, run_job
 from mapl_flow.lineage import descendants
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Run, derive_seed
+from mapl_flow.redaction import Cleaner
 from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, check_reward, reward_name, reward_source
 from mapl_flow.rewards.judge import Judge
-from mapl_flow.scoring import value_by
+from mapl_flow.scoring import feedback_by
 from mapl_flow.store import Store
 from mapl_flow.tally import counted, why_unfinished
 from mapl_flow.team import Team
@@ -92,21 +93,24 @@ def branch(
         own = None if seed is None else derive_seed(seed, name)
         return replayer.attempt(run, changes, seed=own, draw=draw, scored=False, tags=(_TAG + name,))
 
-    if wanted:
-        for version in {run.version: run for run, _, _ in wanted}.values():
-            replayer.team_for(version).check(reward=False)
-        print(plan := _plan(replayer, reward, wanted), file=sys.stderr)
+    pairs = _comparable(runs, branches, reward, store, result)
+    for version in {run.version: run for run, _, _ in wanted}.values():
+        replayer.team_for(version).check(reward=False)
+    if (plan := _plan(replayer, reward, wanted, len(pairs))).branches or plan.api_calls:
+        print(plan, file=sys.stderr)
         if not confirm(plan):
             raise MaplFlowError("The plan was refused, and nothing was spent on it.")
+    if wanted:
         load_models(replayer.team_for(wanted[0][0]))
         with ProgressBar("Branching", len(wanted)) as bar:
             attempts = (attempt(*one) for one in wanted)
             made = run_job(
                 attempts, store, concurrency=concurrency, on_run=bar.add_run, redact=replayer.redact
             )
-            branches += [(name, new) for (_, name, _), new in zip(wanted, made, strict=True)]
+            fresh = [(name, new) for (_, name, _), new in zip(wanted, made, strict=True)]
+        pairs += _comparable(runs, fresh, reward, store, result)
     result.branches = len(wanted)
-    _judge(reward, _comparable(runs, branches, reward, store, result), store, result)
+    _judge(reward, pairs, store, result)
     result.skipped = +result.skipped
     return result
 
@@ -134,7 +138,7 @@ def _agents_to_draw(team: Team, runs: Sequence[Run], given: Sequence[str]) -> li
     return [name for name in names if name not in greedy]
 
 
-def _plan(replayer: Replayer, reward: Reward, wanted: Sequence[tuple[Run, str, int]]) -> Plan:
+def _plan(replayer: Replayer, reward: Reward, wanted: Sequence[tuple[Run, str, int]], undecided: int) -> Plan:
     calls = paid = 0
     for run, name, _ in wanted:
         drawn = {call.id for call in answers_in(run, name)}
@@ -144,7 +148,7 @@ def _plan(replayer: Replayer, reward: Reward, wanted: Sequence[tuple[Run, str, i
             if call.id in drawn or run.origin == "imported":
                 calls += 1
                 paid += not (call.agent in agents and agents[call.agent].is_local)
-    judged = 2 * len(wanted) * (isinstance(reward, Judge) and not reward.agent.is_local)
+    judged = 2 * (len(wanted) + undecided) * (isinstance(reward, Judge) and not reward.agent.is_local)
     return Plan(len(wanted), calls, paid + judged)
 
 
@@ -181,13 +185,15 @@ def _comparable(
 def _judge(reward: Reward, pairs: Sequence[tuple[Run, Run]], store: Store, result: Branching) -> None:
     """Each verdict is stored as soon as it is known."""
     values: dict[str, float | None] = {}
+    errors: list[str] = []
     if not isinstance(reward, Judge):
         runs = list({run.id: run for pair in pairs for run in pair}.values())
         with ProgressBar("Scoring", len(runs), show=bool(runs)) as bar:
-            for i, value in as_each_ends(
-                (partial(value_by, store, reward, r) for r in runs), REWARDS_AT_ONCE
+            for i, given in as_each_ends(
+                (partial(feedback_by, store, reward, r) for r in runs), REWARDS_AT_ONCE
             ):
-                values[runs[i].id] = value
+                values[runs[i].id] = given.value
+                errors += filter(None, [given.error])
                 bar.advance()
 
     def verdict(logged: Run, new: Run) -> int | None:
@@ -198,7 +204,8 @@ def _judge(reward: Reward, pairs: Sequence[tuple[Run, Run]], store: Store, resul
             return 0 if logged.output == new.output else reward.compare(logged.task, logged, new)
         except NO_MODEL:
             raise
-        except CallError:
+        except CallError as error:
+            errors.append(Cleaner().text(str(error)))
             return None
 
     with ProgressBar("Judging", len(pairs), show=bool(pairs) and isinstance(reward, Judge)) as bar:
@@ -213,3 +220,5 @@ def _judge(reward: Reward, pairs: Sequence[tuple[Run, Run]], store: Store, resul
             else:
                 result.skipped["the two runs tie" if outcome == 0 else "the reward gave no value"] += 1
             bar.advance()
+    if errors:
+        logger.warning("The reward failed %s. The first: %s", counted(len(errors), "time"), errors[0])

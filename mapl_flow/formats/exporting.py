@@ -20,7 +20,7 @@ from mapl_flow.formats import call_rows, openai_rows, own, trl_rows
 from mapl_flow.formats.answer_pairs import answer_pairs
 from mapl_flow.formats.tables import Columns, Row, as_dataset, open_text, replacing, row_writer
 from mapl_flow.logs import LOGGED, Logs, in_preferences
-from mapl_flow.records import Origin, Run
+from mapl_flow.records import PARTIAL_PROMPTS, Origin, Run
 from mapl_flow.selection import Selection, Selector
 from mapl_flow.splits import HELD_OUT, is_held_out
 from mapl_flow.store import Store, StoreLike, as_store
@@ -29,6 +29,7 @@ from mapl_flow.tally import counted
 logger = logging.getLogger(__name__)
 
 _CUT_OFF = "a good answer was cut off, and a trainer would end it as if it were whole"
+_NO_PROMPT = "the log lacks the prompt, or part of it"
 _AGENT = "{agent}"
 
 
@@ -224,6 +225,8 @@ def _answer_rows(
         for pair in answer_pairs(logs, selector, skipped):
             if is_cut_off(pair.chosen):
                 skipped[_CUT_OFF] += 1
+            elif not pair.chosen.messages or PARTIAL_PROMPTS in pair.run.tags:
+                skipped[_NO_PROMPT] += 1
             else:
                 yield pair.run, pair.chosen.agent, kind.row(pair)
         return
@@ -231,6 +234,6 @@ def _answer_rows(
         if rated.good and is_cut_off(rated.call):
             skipped[_CUT_OFF] += 1
         elif not rated.call.messages:
-            skipped["the log has no prompt for the answer"] += 1
+            skipped[_NO_PROMPT] += 1
         else:
             yield rated.run, rated.call.agent, kind.row(rated)

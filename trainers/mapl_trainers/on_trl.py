@@ -15,7 +15,7 @@ from mapl_flow.engine import LOCAL
 from mapl_flow.engine.full_weights import WEIGHTS_FILE
 from mapl_flow.errors import CallError, InputError, suggest
 from mapl_flow.records import Run, Task
-from mapl_flow.selection import Selection, Selector
+from mapl_flow.selection import Selection, Selector, wants_scores
 from mapl_flow.splits import HELD_OUT
 from mapl_flow.team import Team
 from mapl_flow.trainer import Trainer, Training
@@ -113,10 +113,10 @@ class OnTRL(Trainer, Selection):
     def _lessons(
         self, training: Training, agents: Mapping[str, Agent], selection: Selection
     ) -> tuple[dict[str, list[Lesson]], str]:
-        by_reward = selection.select in (None, "reward") and selection.reward_source != "person"
-        selector = Selector(
-            training._logs(score=by_reward), selection.model_copy(update={"agent": tuple(agents)})
-        )
+        logs, own = training._logs(score=False), selection.model_copy(update={"agent": tuple(agents)})
+        if training.team.reward and wants_scores(selection, logs.read(False)):
+            logs = training._logs()
+        selector = Selector(logs, own, training.team._students)
         lessons: dict[str, list[Lesson]] = {name: [] for name in agents}
         skipped: Counter[str] = Counter()
         for rated in selector.rated():
