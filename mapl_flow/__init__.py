@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mapl_flow.agent import Agent
     from mapl_flow.choices import choose
+    from mapl_flow.cluster import on_ray
     from mapl_flow.counterfactual.crediting import Credit, credit
     from mapl_flow.counterfactual.replaying import replay
     from mapl_flow.counterfactual.rules import CallGraph
@@ -67,6 +68,7 @@ __all__ = [
     "import_logs",
     "is_live",
     "load_team",
+    "on_ray",
     "promote",
     "read_tasks",
     "record",
@@ -79,7 +81,17 @@ __all__ = [
 # Names are imported on first use, cheapest module first, so that a command that only reads
 # the store does not wait for LangGraph.
 _MODULES = (
-    *("errors", "records", "versions", "hooks", "tasks", "store", "promotion", "formats.importing"),
+    *(
+        "errors",
+        "records",
+        "versions",
+        "hooks",
+        "cluster",
+        "tasks",
+        "store",
+        "promotion",
+        "formats.importing",
+    ),
     *(
         "formats.exporting",
         "formats.version_folders",

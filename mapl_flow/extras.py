@@ -7,6 +7,7 @@ from mapl_flow.errors import InputError
 EXTRAS = {
     "data": ("datasets", "pyarrow"),
     "train": ("torch", "transformers", "peft", "safetensors", "trl", "accelerate"),
+    "ray": ("ray",),
     "postgres": ("psycopg",),
     "serve": ("fastapi", "uvicorn", "jinja2", "prometheus_client", "python_multipart", "opentelemetry"),
 }

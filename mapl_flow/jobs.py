@@ -2,8 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from mapl_flow.background import DaemonThreads
+from mapl_flow.cluster import active_pool
 from mapl_flow.encoders import encoder_for
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.dispatcher import Dispatcher
@@ -49,6 +50,10 @@ class Attempt:
     async def play(self, config: RunnableConfig) -> None:
         raise NotImplementedError
 
+    def maker(self) -> Callable[[Team], "Attempt"]:
+        """What makes this attempt again from its team, and can be pickled for another process."""
+        raise NotImplementedError
+
     def labelled(self, run: Run) -> Run:
         return run
 
@@ -70,21 +75,50 @@ def run_job(
 
     A run that fails is recorded as failed, and the others go on. `on_run` is told of each as it ends.
     """
-    job = _Job(attempts, store, concurrency, redact)
+    pool = active_pool.get()
+    ends = (
+        _stored(pool.runs(attempts, concurrency), store, redact)
+        if pool
+        else _here(attempts, store, concurrency, redact)
+    )
     early: dict[int, Run] = {}
     index = 0
+    with closing(ends):
+        for place, run in ends:
+            early[place] = run
+            if on_run:
+                on_run(run)
+            while index in early:
+                yield early.pop(index)
+                index += 1
+
+
+_Ends = Generator[tuple[int, Run], None, None]
+
+
+def _here(attempts: Iterable[Attempt], store: Store | None, concurrency: int, redact: Redact | None) -> _Ends:
+    job = _Job(attempts, store, concurrency, redact)
     try:
         while ended := job.ended.get():
             if isinstance(ended, BaseException):
                 raise ended
-            early[ended[0]] = ended[1]
-            if on_run:
-                on_run(ended[1])
-            while index in early:
-                yield early.pop(index)
-                index += 1
+            yield ended
     finally:
         job.stop()
+
+
+def _stored(
+    shares: Generator[list[tuple[int, Run]], None, None], store: Store | None, redact: Redact | None
+) -> _Ends:
+    """Runs that other processes have made."""
+    with closing(shares):
+        for share in shares:
+            runs = {
+                place: replace(run, _store=store._database.name if store else None) for place, run in share
+            }
+            for written in [store._writer.submit(run, redact) for run in runs.values()] if store else ():
+                written.result()
+            yield from runs.items()
 
 
 def check_job_size(samples: int, concurrency: int) -> None:
@@ -94,6 +128,8 @@ def check_job_size(samples: int, concurrency: int) -> None:
 
 def load_models(team: Team) -> None:
     """Before a job starts, so that a model that cannot be loaded is one error."""
+    if active_pool.get():
+        return
     for agent in team.agents.values():
         if agent.is_local:
             engine_for(agent.model)

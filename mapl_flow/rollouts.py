@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
@@ -43,16 +44,22 @@ class Rollouts:
         drawn: Counter[str] = Counter()
         for task in self.tasks:
             for _ in range(self.samples):
-                sandbox = None if self.origin == "live" else Sandbox()
                 own = derive_seed(seed, task.id, drawn[task.id])
-                yield _Rollout(self.team, self.origin, own, sandbox, task=task, training=self.training)
+                yield _rollout(self.origin, own, task, self.training, self.team)
                 drawn[task.id] += 1
+
+
+def _rollout(origin: Origin, seed: int, task: Task, training: str | None, team: Team) -> Attempt:
+    return _Rollout(team, origin, seed, None if origin == "live" else Sandbox(), task=task, training=training)
 
 
 @dataclass(eq=False, kw_only=True)
 class _Rollout(Attempt):
     task: Task
     training: str | None
+
+    def maker(self) -> Callable[[Team], Attempt]:
+        return partial(_rollout, self.origin, self.seed, self.task, self.training)
 
     async def play(self, config: RunnableConfig) -> None:
         sync = self.team._needs_sync

@@ -35,6 +35,24 @@ def load_target(target: str, folder: Path = Path()) -> Any:
     return getattr(module, name)
 
 
+def loaded_files() -> dict[str, Path]:
+    """The user's files that have been run, and their neighbours, by their modules' names."""
+    files = {name: getattr(module, "__file__", None) for name, module in list(sys.modules.items())}
+    folders = {file.parent for file in _loaded}
+    return {
+        name: Path(file)
+        for name, file in files.items()
+        if file and name != "__main__" and Path(file).parent in folders
+    }
+
+
+def import_as(name: str, path: Path) -> None:
+    """Make another process's name for a file hold here, where the file may have another time."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path} on this machine.")
+    sys.modules[name] = _import_file(path)
+
+
 def _import_file(path: Path) -> ModuleType:
     """A file runs once until it is edited, whether it is named here or imported by a neighbour."""
     file = path.resolve()

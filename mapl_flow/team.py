@@ -82,7 +82,11 @@ class Team(Runnable[Any, Any]):
         self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
         self._resume = resume
         self._needs_sync = False
+        # For a team that was made from another: that one, and the structure with its options.
         self._as_declared: Self | None = None
+        self._structure: tuple[str, Mapping[str, Any]] = ("", {})
+        # For a team from a file: its path, and a hash of its text.
+        self._source: tuple[Path, str] | None = None
         # The keys of `outputs`, which a reward scores.
         self._roles = list(self.agents)
         self._built_in = False
@@ -154,7 +158,7 @@ class Team(Runnable[Any, Any]):
         make = partial(load_plugin("graphs", structure), **options)
         team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.graph.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
-        team._as_declared, team._resume = self, self._resume
+        team._as_declared, team._structure, team._resume = self, (structure, options), self._resume
         return team
 
     def _with_students(self, names: Collection[str], model: str) -> Self:
@@ -167,6 +171,15 @@ class Team(Runnable[Any, Any]):
             for name, agent in self.agents.items()
         }
         return team
+
+    @property
+    def _students(self) -> set[str]:
+        """The models that have taken over a role."""
+        return {
+            agent.model
+            for agent in self.agents.values()
+            if agent._teacher and agent._teacher.model != agent.model
+        }
 
     def _with_adapters(self, name: str, adapters: Mapping[str, "AgentWeights | Path"]) -> Self:
         """This team in the middle of a training."""
@@ -296,6 +309,6 @@ def _weights_in(version: Version | None, agent: Agent) -> Weights:
     if not artifact.path.is_dir():
         raise InputError(
             f"The weights of version {version} are not at {artifact.path}. "
-            'Keep the "weights" folder beside the store.'
+            'Keep the "weights" folder beside the store, or name it with MAPL_FLOW_WEIGHTS.'
         )
     return Weights(version.name, artifact.path, trained.get("chat_template_kwargs", {}))

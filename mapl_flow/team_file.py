@@ -14,6 +14,7 @@ from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, SettingError, describe, last_line, suggest
 from mapl_flow.hooks import Hooks
 from mapl_flow.plugins import load_hook, load_plugin, load_reward, plugin_names
+from mapl_flow.records import digest
 from mapl_flow.rewards import Reward
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.sandbox import checked_stand_ins, tool_names
@@ -85,6 +86,7 @@ class _TeamFile:
         if ".py:" in path.name or path.suffix == ".py":
             raise InputError(f'{path} is not a team file. Write a YAML file with "graph: file.py:function".')
         text = read_text(path)
+        self._source = path.resolve(), digest(text)
         try:
             self._top = yaml.load(text, _Loader)
         except (yaml.YAMLError, ValueError) as error:
@@ -114,7 +116,7 @@ class _TeamFile:
             name = self._typed("name", str, "text, in quotes if it looks like a number") or self._path.stem
         make = self._of_graph if "graph" in self._top else self._of_structure
         team = make(name, agents, reward, options)
-        team.hooks = hooks
+        team.hooks, team._source = hooks, self._source
         with self._at("safe_tools"):
             listed = self._typed("safe_tools", list, "a list of tools' names, such as [look_up]") or []
             team.safe_tools |= tool_names([self._loaded(tool) for tool in listed])

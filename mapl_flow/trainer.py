@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 CHECKPOINT = "checkpoint.safetensors"
 # Marks a training that has no checkpoint yet, and has paid for runs that it would not make again.
 COLLECTED = "(collected)"
+# Holds the number of the last run that was stored when a training began. A resumed one reads no more.
+BEGAN = "(began)"
 
 Needs = Literal[
     "good answers", "rated answers", "pairs", "samples", "draws or replays", "gated runs", "tasks"
@@ -63,6 +65,10 @@ class Trainer(BaseModel):
     @abstractmethod
     def fit(self, training: "Training") -> Mapping[str, Artifact]:
         """Train, write each artifact under `training.folder`, and return them by name."""
+
+    def _share_work(self) -> None:
+        """Called in each process of a launch of several. It must return in the first one alone."""
+        raise InputError('This trainer runs in one process. Start it without "accelerate launch".')
 
     def _team_to_train(self, team: Team) -> Team:
         return team
@@ -174,10 +180,9 @@ class Training:
             self.store.runs(team=self.team.name, origin="counterfactual", calls=False) if compared else ()
         )
         asked_for = (replace(run, feedback=()) for run in replays if run.id in compared)
-        # A resumed training must find the same runs as before.
-        runs = [
-            self._as_it_was(r) for r in chain(logged, asked_for) if r.started_at <= self._record.started_at
-        ]
+        found = list(chain(logged, asked_for))
+        later = self.store._stored_after(int((self.folder / BEGAN).read_text()), self.team.name)
+        runs = [self._as_it_was(run) for run in found if run.id not in later]
         share = self._held_out_share(len(runs))
         runs = [run for run in runs if not is_held_out(run, share)]
         if not score or not (reward := self.team.reward):
@@ -223,6 +228,7 @@ class Training:
         return replace(
             run,
             feedback=tuple(filter(self._is_in_time, run.feedback)),
+            credits=tuple(credit for credit in run.credits if credit.created_at <= self._record.started_at),
             corrections=tuple(filter(self._is_in_time, run.corrections)),
         )
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from mapl_flow.checking import check_logs
 from mapl_flow.errors import InputError, MaplFlowError, describe, explain_invalid
 from mapl_flow.hooks import Hooks, check_hooks
+from mapl_flow.launch import process_count
 from mapl_flow.plugins import load_plugin
 from mapl_flow.records import digest, new_id
 from mapl_flow.rewards import Reward, reward_name
@@ -19,7 +20,7 @@ from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team, with_reward
-from mapl_flow.trainer import COLLECTED, Trainer, Training, can_resume
+from mapl_flow.trainer import BEGAN, COLLECTED, Trainer, Training, can_resume
 from mapl_flow.versions import Artifact, Version
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ def train(
     if stopped:
         start, settings = stopped.parent, {**stopped.config, **settings}
     trainer = make_trainer(algorithm, settings)
+    if process_count() > 1:
+        trainer._share_work()
     team = team_to_train(trainer, team, start, store)
     if chosen and trainer.holdout:
         raise InputError("--holdout splits logged runs. With --tasks, keep some back with --skip or --limit.")
@@ -78,6 +81,8 @@ def train(
     )
     store._trainings.begin(record)
     training.folder.mkdir(parents=True, exist_ok=True)
+    if not (training.folder / BEGAN).exists():
+        (training.folder / BEGAN).write_text(str(store._last_serial()))
     try:
         training.notify("on_train_start", training)
         version = store._trainings.finish(record, _version_of(training, record, trainer.fit(training)))
@@ -87,7 +92,8 @@ def train(
             raise InputError(f"{error}\n{advice}") from error
         raise
     training.checkpoint.unlink(missing_ok=True)
-    (training.folder / COLLECTED).unlink(missing_ok=True)
+    for mark in (COLLECTED, BEGAN):
+        (training.folder / mark).unlink(missing_ok=True)
     training._tally.warn()
     training.notify("on_train_end", version)
     return version
@@ -165,8 +171,10 @@ def _leave(training: Training, error: BaseException) -> None:
         logger.warning(
             "The runs that were collected are kept. To use them, repeat the command with --resume."
         )
-    elif not any(training.folder.iterdir()):
-        training.folder.rmdir()
+    else:
+        (training.folder / BEGAN).unlink(missing_ok=True)
+        with suppress(OSError):
+            training.folder.rmdir()
 
 
 def _version_of(training: Training, record: TrainingRecord, artifacts: Mapping[str, Artifact]) -> Version:

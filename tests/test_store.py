@@ -14,10 +14,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import create_engine, func, make_url, select, text
 
-from mapl_flow import Call, InputError, Run, Store, Task
+from mapl_flow import Artifact, Call, InputError, Run, Store, Task, Version, promote
 from mapl_flow.records import Feedback, new_id
 from mapl_flow.store import tables
 from mapl_flow.store.database import REVISION, VERSION_TABLE, alembic_config, parse_url
+from mapl_flow.store.trainings import TrainingRecord
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -40,6 +41,35 @@ def url(request, tmp_path):
 def store(url):
     with Store(url) as opened:
         yield opened
+
+
+def test_a_sqlite_store_is_copied_whole_with_its_weights_and_goes_on_numbering(url, tmp_path, cli):
+    source = Store(tmp_path / "old" / "store.db")
+    call = Call(
+        new_id(), "a", "a#0", messages=({"role": "user", "content": "\0\ud800"},), completion_ids=(1, 2)
+    )
+    first, second = add(source, calls=(call,), tags=("x",)), add(source)
+    source.add_reward(first.id, 0.5)
+    source.add_correction(first.id, "better")
+    source.add_preference(first.id, second.id)
+    record = TrainingRecord(new_id(), "team", "sft", "base", {}, None, None)
+    (folder := source._trainings.folder(record) / "a").mkdir(parents=True)
+    source._trainings.begin(record)
+    source._trainings.finish(
+        record, Version("team", "", "sft", 1, {"a": Artifact("adapter", folder)}, {}, {}, record.id)
+    )
+    promote("team", "v1", store=source)
+
+    assert cli("store", "copy", "old/store.db", url, "--weights", "shared", "--json").json["runs"] == 2
+    with Store(url, weights="shared") as target:
+        assert list(target.runs()) == list(source.runs()) and target.preferences() == source.preferences()
+        assert target.version("team", "live").artifacts["a"].path.is_relative_to(tmp_path / "shared")
+        assert target.version("team", "live").artifacts["a"].path.is_dir()
+        third = add(target)
+        target.add_reward(third.id, 1)
+        assert [run.id for run in target.runs()] == [first.id, second.id, third.id]
+    refused = cli("store", "copy", "old/store.db", url)
+    assert refused.code == 2 and "is not empty" in refused.err
 
 
 def add(store, task="x", **fields):

@@ -24,6 +24,8 @@ from mapl_flow.cli import (
     report,
     run,
     score,
+    serve,
+    store,
     train,
     versions,
 )
@@ -52,6 +54,8 @@ app.add_typer(versions.versions, name="versions")
 app.command()(versions.promote)
 app.command()(versions.rollback)
 app.command()(export.export)
+app.command()(serve.serve)
+app.add_typer(store.app, name="store")
 app.command()(browse.plugins)
 
 

@@ -31,6 +31,7 @@ def branch(
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
     seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
     concurrency: options.Concurrency = CONCURRENCY,
+    ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:

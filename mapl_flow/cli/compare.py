@@ -32,6 +32,7 @@ def compare(
     reward: options.RewardName = None,
     seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
     concurrency: options.Concurrency = CONCURRENCY,
+    ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:

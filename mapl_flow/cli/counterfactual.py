@@ -121,6 +121,7 @@ def credit(
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
     seed: _Seed = None,
     concurrency: options.Concurrency = CONCURRENCY,
+    ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:

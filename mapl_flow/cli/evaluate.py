@@ -39,6 +39,7 @@ def evaluate(
     reward: options.RewardName = None,
     seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
     concurrency: options.Concurrency = CONCURRENCY,
+    ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:

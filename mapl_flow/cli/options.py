@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from mapl_flow.cli.printing import keep_stdout_for_json
+from mapl_flow.cluster import on_ray
 from mapl_flow.errors import InputError
 from mapl_flow.records import BASE, Task
 from mapl_flow.targets import load_target
@@ -52,6 +53,22 @@ Redact = Annotated[
 ]
 Normalize = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="Takes dates and ids out of prompts, to compare them.")
+]
+
+
+def _use_ray(context: Context, address: str | None) -> str | None:
+    context.with_resource(on_ray(address))
+    return address
+
+
+Ray = Annotated[
+    str | None,
+    Option(
+        "--ray",
+        metavar="ADDRESS",
+        callback=_use_ray,
+        help="Spread the runs over a Ray cluster: HOST:PORT or auto.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", callback=keep_stdout_for_json, help="Print JSON.")]
 

@@ -38,6 +38,7 @@ def run(
     reward: options.RewardName = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
     concurrency: options.Concurrency = CONCURRENCY,
+    ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:

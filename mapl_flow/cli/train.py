@@ -24,6 +24,7 @@ def _train(
     hook: Annotated[
         list[str] | None, Option(metavar="NAME", help="A hook's name or file.py:Class. Can be repeated.")
     ] = None,
+    ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -56,13 +57,10 @@ def _train(
     work = f"{version.steps} step{'s' * (version.steps != 1)} on {len(version.runs)} runs"
     say(f"Trained {version.team} {version} from {version.parent}: {work}.")
     table([(f"  {name}", folder) for name, folder in folders.items()])
-    students = [
-        name
-        for name, own in version.agents.items()
-        if own.get("student") and name in settings.get("agent", [name])
-    ]
-    on = ("--agent", students[0]) if settings.get("student") and students else ("--tasks", "FILE")
-    compare = command("eval", team_file, *on, "--against", version.parent, store=store)
+    on = ["--tasks", "FILE", "--against", version.parent]
+    if settings.get("student"):
+        on = ["--agent", next(iter(settings.get("agent") or version.agents))]
+    compare = command("eval", team_file, *on, store=store)
     note(f"Check it on tasks that it has not seen: {compare}")
 
 

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from dataclasses import replace as changed
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage
@@ -194,25 +195,37 @@ class Replayer:
                 f'Run {run.id[:8]} is of "{run.team}", with the nodes {", ".join(sorted(nodes))}. '
                 "This graph has none of them. Give the team that made the run."
             )
-        schemas = getattr(getattr(team.graph, "builder", None), "schemas", ())
-        decode = Decoder([*schemas, team.graph.context_schema], self._classes)
-        script = LogScript(run, changes, Comparer(self.redact, self.normalize), decode, budget=budget)
         redrawn = Changes(resample=changes.resample)
         kept = (call for call in run.calls if not draw and not redrawn.touch(call))
         seeds = {call.address: call.seed for call in kept if call.seed is not None}
         own = secrets.randbits(63) if seed is None else derive_seed(seed, run.id, draw)
-        return _Replay(
-            team,
-            "counterfactual",
-            own,
-            Sandbox(script),
-            seeds,
-            logged=run,
-            script=script,
-            decode=decode,
-            by=self,
-            tags=tags,
-        )
+        order = _Order(run, changes, budget, tags, self.redact, self.normalize, self.config, self.context)
+        return order.attempt(own, seeds, team, self._classes)
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What one replay is asked to do, apart from its team and its random numbers."""
+
+    logged: Run
+    changes: Changes
+    budget: int | None
+    tags: tuple[str, ...]
+    redact: Redact | None
+    normalize: Callable[[str], str] | None
+    config: Mapping[str, Any] | None
+    context: Any
+
+    def attempt(
+        self, seed: int, seeds: Mapping[str, int], team: Team, classes: dict[str, type | None] | None = None
+    ) -> Attempt:
+        schemas = getattr(getattr(team.graph, "builder", None), "schemas", ())
+        decode = Decoder([*schemas, team.graph.context_schema], {} if classes is None else classes)
+        comparer = Comparer(self.redact, self.normalize)
+        script = LogScript(self.logged, self.changes, comparer, decode, budget=self.budget)
+        own: dict[str, Any] = {"logged": self.logged, "script": script, "decode": decode, "by": self}
+        # A replay may give the team's graph a checkpointer.
+        return _Replay(copy.copy(team), "counterfactual", seed, Sandbox(script), seeds, **own)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -220,12 +233,14 @@ class _Replay(Attempt):
     logged: Run
     script: LogScript
     decode: Decoder
-    by: Replayer
-    tags: tuple[str, ...]
+    by: _Order
 
     @property
     def purpose(self) -> Origin:
         return self.logged.origin
+
+    def maker(self) -> Callable[[Team], Attempt]:
+        return partial(self.by.attempt, self.seed, self.seeds)
 
     async def play(self, config: RunnableConfig) -> None:
         start, thread = self.logged._start, self.logged.thread
@@ -312,5 +327,5 @@ class _Replay(Attempt):
         if run.status == "interrupted":
             error = "The graph was interrupted, and the logged run has no answer that holds there."
             run = changed(run, error=error if self.logged.status != "interrupted" else None)
-        run = changed(run, tags=(*run.tags, *self.tags))
+        run = changed(run, tags=(*run.tags, *self.by.tags))
         return changed(run, task=self.logged.task, source=self.logged.id, thread=self.logged.thread)

@@ -73,7 +73,11 @@ class AutoTrain(Hooks):
             with rounds.log.open("ab") as log:
                 self._child = subprocess.Popen(
                     [sys.executable, "-m", "mapl_flow.hooks.improving", self._job],
-                    env={**os.environ, "MAPL_FLOW_STORE": url},
+                    env={
+                        **os.environ,
+                        "MAPL_FLOW_STORE": url,
+                        "MAPL_FLOW_WEIGHTS": str(store._trainings.weights),
+                    },
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -39,11 +39,13 @@ _opened: dict[str, "Store"] = {}
 class Store:
     """`url` is a database URL or a SQLite file: by default $MAPL_FLOW_STORE, or .mapl-flow/store.db.
 
-    Weights are kept in a folder `weights` beside a SQLite file, and otherwise in .mapl-flow/weights.
+    `weights` is a folder: by default $MAPL_FLOW_WEIGHTS, or one beside a SQLite file or in .mapl-flow.
     Wherever a run's id is asked for, its first few characters will do.
     """
 
-    def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, url: str | os.PathLike[str] | None = None, *, weights: str | os.PathLike[str] | None = None
+    ) -> None:
         if not isinstance(url, str | os.PathLike | None):
             raise InputError(
                 f"A store is given as a Store, a URL or a path, and not as a {type(url).__name__}."
@@ -51,8 +53,9 @@ class Store:
         location = url or os.environ.get("MAPL_FLOW_STORE") or _HOME / "store.db"
         self._database = Database(parse_url(os.fspath(location)))
         home = self._database.file.parent if self._database.file else _HOME.resolve()
+        folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
         self._writer = Writer(self._database)
-        self._trainings = TrainingLog(self._database, home / "weights")
+        self._trainings = TrainingLog(self._database, Path(folder).expanduser().resolve())
         self._releases = ReleaseLog(self._database)
         _opened[self._database.name] = self
 
@@ -136,6 +139,17 @@ class Store:
     def _teams(self) -> list[str]:
         with self._database.transaction() as connection:
             return sorted(connection.scalars(select(tables.runs.c.team).distinct()))
+
+    def _last_serial(self) -> int:
+        self._writer.flush()
+        with self._database.transaction() as connection:
+            return connection.scalar(select(func.max(tables.runs.c.serial))) or 0
+
+    def _stored_after(self, serial: int, team: str) -> set[str]:
+        """The ids of a team's runs that came later than `_last_serial` gave this."""
+        query = select(tables.runs.c.id).filter_by(team=team).where(tables.runs.c.serial > serial)
+        with self._database.transaction() as connection:
+            return set(connection.scalars(query))
 
     def _feedback_count(self, team: str) -> int:
         """The rewards, preferences and corrections of a team's runs, but for those of its own reward."""

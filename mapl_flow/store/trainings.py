@@ -36,10 +36,10 @@ class TrainingRecord:
 class TrainingLog:
     def __init__(self, database: Database, weights: Path) -> None:
         self._database = database
-        self._weights = weights
+        self.weights = weights
 
     def team_folder(self, team: str) -> Path:
-        return self._weights / re.sub(r"[^\w-]+", "_", team)[:64]
+        return self.weights / re.sub(r"[^\w-]+", "_", team)[:64]
 
     def folder(self, record: TrainingRecord) -> Path:
         """Where a training keeps its checkpoint and then its version."""
@@ -107,7 +107,7 @@ class TrainingLog:
     def _to_manifest(self, version: Version) -> dict[str, Any]:
         # Paths are relative, so that a store can be moved together with its weights.
         artifacts = {
-            name: {"kind": artifact.kind, "path": artifact.path.relative_to(self._weights).as_posix()}
+            name: {"kind": artifact.kind, "path": artifact.path.relative_to(self.weights).as_posix()}
             for name, artifact in version.artifacts.items()
         }
         return {
@@ -122,7 +122,7 @@ class TrainingLog:
             Version,
             manifest,
             artifacts={
-                name: Artifact(a["kind"], self._weights / a["path"])
+                name: Artifact(a["kind"], self.weights / a["path"])
                 for name, a in manifest["artifacts"].items()
             },
             runs=tuple(manifest["runs"]),

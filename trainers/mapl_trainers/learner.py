@@ -13,6 +13,7 @@ from mapl_flow.engine.work import Example
 from mapl_flow.errors import InputError
 from mapl_flow.records import derive_seed
 from mapl_flow.versions import Artifact
+from mapl_trainers import processes
 from mapl_trainers.optimized import Optimized
 
 
@@ -60,14 +61,14 @@ class Learner(Optimized):
         return other
 
     def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
-        return self._engine.logprobs(self.adapter, examples, self._budget)
+        return processes.logprobs(self._engine, self.adapter, examples, self._budget)
 
     def reference_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
-        return self._engine.logprobs(self._reference, examples, self._budget)
+        return processes.logprobs(self._engine, self._reference, examples, self._budget)
 
     def backward(self, examples: Sequence[Example], loss: Callable[[int, Tensor], Tensor]) -> float:
         """Add the gradient of the sum of `loss(index, token log-probabilities)`, and return that sum."""
-        return self._engine.backward(self.adapter, examples, loss, self._budget)
+        return processes.backward(self._engine, self.adapter, examples, loss, self._budget)
 
     def save(self, parent: Path) -> Artifact:
         folder = parent / self.name

@@ -13,10 +13,12 @@ from pydantic import Field, model_validator
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.launch import process_index
 from mapl_flow.records import Run, derive_seed
 from mapl_flow.tally import counted
 from mapl_flow.trainer import Trainer, Training
 from mapl_flow.versions import Artifact
+from mapl_trainers import processes
 from mapl_trainers.checkpoints import Position, load_checkpoint, save_checkpoint
 from mapl_trainers.examples import trainable_agents
 from mapl_trainers.learner import Learner
@@ -79,6 +81,12 @@ class LoopSettings(Schedule):
     @classmethod
     def _gentler_for_full(cls, given: Any) -> Any:
         return {"learning_rate": 2e-5, **given} if isinstance(given, dict) and given.get("full") else given
+
+    def _share_work(self) -> None:
+        processes.connect()
+        if process_index():
+            processes.assist()
+            raise SystemExit
 
     def steps_for_logs(self, tasks: int) -> int:
         return self.steps or min(STEPS, 2 * math.ceil(tasks / self.batch_size))

@@ -1,0 +1,47 @@
+"""`store copy`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import note, say, say_json
+from mapl_flow.tally import counted
+
+app = Typer(help="Look after a store.", no_args_is_help=True)
+
+
+@app.command()
+def copy(
+    stores: Annotated[
+        list[str],
+        Argument(metavar="[SOURCE] TARGET", help="URLs or SQLite files. SOURCE is by default --store."),
+    ],
+    weights: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Where the target is to keep its weights.")
+    ] = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Copy a whole store into an empty one, such as from SQLite to PostgreSQL. The source is kept."""
+    from mapl_flow.errors import InputError
+    from mapl_flow.store import Store
+    from mapl_flow.store.copying import copy_store
+
+    if len(stores) + bool(store) > 2:
+        raise InputError("Give one source and one target: mapl-flow store copy SOURCE TARGET")
+    with (
+        Store(stores[0] if len(stores) == 2 else store) as source,
+        Store(stores[-1], weights=weights) as target,
+    ):
+        rows = copy_store(source, target)
+    folder = target._trainings.weights
+    if json:
+        say_json(
+            {"runs": rows["runs"], "calls": rows["calls"], "versions": rows["versions"], "weights": folder}
+        )
+        return
+    copied = ", ".join(counted(rows[f"{noun}s"], noun) for noun in ("run", "call", "version"))
+    say(f"Copied {copied} to {target._database.name}.")
+    note(f"To use it, set MAPL_FLOW_STORE to its URL and MAPL_FLOW_WEIGHTS to {folder}, on every machine.")

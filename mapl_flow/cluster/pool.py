@@ -1,0 +1,180 @@
+"""The workers of a Ray cluster, and a job's runs spread over them.
+
+Only this process writes to the store, and only runs that have come back. So a worker that dies loses
+nothing but time: its share is sent to another.
+"""
+
+import logging
+import math
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+from mapl_flow.cluster.shipping import Parcel, identity, pack
+from mapl_flow.cluster.worker import Worker
+from mapl_flow.errors import InputError, MaplFlowError, describe
+from mapl_flow.jobs import Attempt
+from mapl_flow.records import Run, new_id
+from mapl_flow.team import Team
+
+logger = logging.getLogger(__name__)
+
+_MOST_TRIES = 3
+_START_SECONDS = 300
+
+
+@dataclass
+class _Share:
+    """Runs that one worker makes together. `first` is the place of the first in its job."""
+
+    first: int
+    arguments: tuple[Any, ...]
+    tries: int = 0
+
+
+class Pool:
+    """A worker for each GPU. If the cluster has none, one for each machine, with all of its cores."""
+
+    def __init__(self, address: str) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        import ray
+
+        self._ray: Any = ray
+        self._is_ours = not ray.is_initialized()
+        if self._is_ours:
+            _connect(ray, address)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        wanted = [{"num_gpus": 1, "num_cpus": 0} for node in nodes for _ in range(int(node.get("GPU", 0)))]
+        wanted = wanted or [{"num_cpus": int(node["CPU"])} for node in nodes if node.get("CPU", 0) >= 1]
+        self._size = len(wanted)
+        self._needs: dict[Any, dict[str, int]] = {}
+        self._idle: deque[Any] = deque()
+        self._starting: dict[Any, Any] = {}
+        self._failed_starts = 0
+        # The largest first, or a small one could take the only machine that a large one fits.
+        for needs in sorted(wanted, key=lambda needs: -needs["num_cpus"]):
+            self._start(needs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._needs:
+            self._ray.kill(worker)
+        if self._is_ours:
+            self._ray.shutdown()
+
+    def runs(
+        self, attempts: Iterable[Attempt], concurrency: int
+    ) -> Generator[list[tuple[int, Run]], None, None]:
+        """Each share's runs as it ends, with their places among `attempts`."""
+        if not self._size:
+            raise InputError("The Ray cluster has no machine with a CPU or a GPU to run on.")
+        shares, again = self._shares(iter(attempts), concurrency), deque[_Share]()
+        busy: dict[Any, tuple[Any, _Share]] = {}
+        waiting, since = next(shares, None), time.monotonic()
+        try:
+            while waiting or again or busy:
+                while self._idle and (share := again[0] if again else waiting):
+                    worker = self._idle.popleft()
+                    busy[worker.run.remote(*share.arguments)] = worker, share
+                    if again:
+                        again.popleft()
+                    else:
+                        waiting = next(shares, None)
+                since = time.monotonic() if busy else since
+                if time.monotonic() - since > _START_SECONDS:
+                    raise MaplFlowError(
+                        f"No Ray worker started in {_START_SECONDS} s. See what holds it: ray status"
+                    )
+                for ended in self._ray.wait([*busy, *self._starting], timeout=1)[0]:
+                    if ended in self._starting:
+                        self._take_started(ended)
+                    else:
+                        yield self._take_result(ended, *busy.pop(ended), again)
+        finally:
+            # They would go on spending on a job that has stopped.
+            for worker, _ in busy.values():
+                self._replace(worker)
+
+    def _shares(self, attempts: Iterator[Attempt], concurrency: int) -> Iterator[_Share]:
+        """Neighbours stay together, so that the samples of a task share their prompt's cache."""
+        # The team is held, so that no other can get its identity.
+        sent: dict[tuple[Any, ...], tuple[Team, str, Any]] = {}
+        first = 0
+        while some := list(islice(attempts, concurrency)):
+            size = math.ceil(len(some) / self._size)
+            for own in (some[start : start + size] for start in range(0, len(some), size)):
+                for team in (one.team for one in own if identity(one.team) not in sent):
+                    sent[identity(team)] = team, new_id(), self._ray.put(pack(team))
+                teams = [sent[identity(one.team)] for one in own]
+                made = Parcel.of([(key, one.maker()) for one, (_, key, _) in zip(own, teams, strict=True)])
+                parcels = {key: parcel for _, key, parcel in teams}
+                yield _Share(first, (made, list(parcels), *parcels.values()))
+                first += len(own)
+
+    def _start(self, needs: dict[str, int]) -> None:
+        worker = self._ray.remote(Worker).options(**needs).remote()
+        self._needs[worker], self._starting[worker.ready.remote()] = needs, worker
+
+    def _replace(self, worker: Any) -> None:
+        self._ray.kill(worker)
+        self._start(self._needs.pop(worker))
+
+    def _take_started(self, ended: Any) -> None:
+        worker = self._starting.pop(ended)
+        try:
+            self._ray.get(ended)
+        except self._ray.exceptions.RayError as error:
+            self._failed_starts += 1
+            if self._failed_starts >= _MOST_TRIES * self._size:
+                raise MaplFlowError(
+                    f"A Ray worker could not start: {_last_line(error)} Each machine needs this mapl-flow."
+                ) from None
+            self._replace(worker)
+        else:
+            self._failed_starts = 0
+            self._idle.append(worker)
+
+    def _take_result(
+        self, ended: Any, worker: Any, share: _Share, again: deque[_Share]
+    ) -> list[tuple[int, Run]]:
+        try:
+            runs = self._ray.get(ended)
+        except self._ray.exceptions.RayError as error:
+            self._replace(worker)
+            share.tries += 1
+            if share.tries == _MOST_TRIES:
+                raise MaplFlowError(
+                    f"{_MOST_TRIES} Ray workers failed on the same runs: {_last_line(error)}"
+                ) from None
+            logger.warning("A Ray worker was lost, and its runs are made again. %s", _last_line(error))
+            again.append(share)
+            return []
+        self._idle.append(worker)
+        if isinstance(runs, MaplFlowError):
+            raise runs
+        return list(enumerate(runs, share.first))
+
+
+def _connect(ray: Any, address: str) -> None:
+    host, _, port = address.rpartition(":")
+    try:
+        if address != "auto":
+            # Ray itself would try for minutes, and takes "local" for a wish to start a cluster.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f'There is no Ray cluster at "{address}": {_last_line(error)} Give the HOST:PORT that "ray start '
+            '--head" printed, or auto, on a machine of that cluster.'
+        ) from None
+
+
+def _last_line(error: BaseException) -> str:
+    return describe(error).strip().splitlines()[-1][:300].rstrip(".") + "."

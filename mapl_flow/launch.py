@@ -1,0 +1,13 @@
+"""This process's place among those that `accelerate launch` or `torchrun` has started."""
+
+import os
+
+
+def process_count() -> int:
+    """A scheduler may set WORLD_SIZE by itself, so the address that a launcher gives is needed too."""
+    launched = all(os.environ.get(name) for name in ("WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"))
+    return int(os.environ["WORLD_SIZE"]) if launched else 1
+
+
+def process_index() -> int:
+    return int(os.environ["RANK"]) if process_count() > 1 else 0

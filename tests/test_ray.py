@@ -1,0 +1,114 @@
+"""On a real cluster of two nodes, on loopback."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import yaml
+
+from mapl_flow import InputError, evaluate, load_team, on_ray, train
+from toy_task import TASKS, Steps, toy_team
+
+# Ray's dashboard process asks cloud providers' metadata services where it is, so it is not started.
+CLUSTER = """
+import sys
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+Node.start_api_server = lambda *_, **__: None
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=1, object_store_memory=80 * 2**20, include_log_monitor=False)
+print("address", cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+REWARD = """
+import os, signal
+from pathlib import Path
+from mapl_flow import Score
+
+def reward(task, run):
+    flag = Path(__file__).with_name("kill")
+    if task.input == "t5" and flag.exists():
+        flag.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return Score(sum(map(str.islower, run.output)), {"process": os.getpid(), "node": os.getppid()})
+"""
+
+
+@pytest.fixture(scope="module")
+def address():
+    with pytest.MonkeyPatch.context() as patch:
+        # The first keeps Ray on 127.0.0.1.
+        for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED"):
+            patch.setenv(name, "0")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
+            yield next(line for line in cluster.stdout if line.startswith("address")).split()[1]
+
+
+def write_team(**settings):
+    Path("reward.py").write_text(REWARD)
+    team = {
+        "name": "toy",
+        "structure": "sequential",
+        "agents": {"low": {}, "up": {}},
+        "reward": "reward.py:reward",
+    }
+    Path("team.yaml").write_text(yaml.dump(team | settings))
+
+
+def nodes(runs):
+    return {run.metrics["node"] for run in runs} - {os.getppid()}
+
+
+def test_killing_a_worker_loses_no_task_and_stores_none_twice(address, provider, store, cli):
+    write_team(model="openai/m", api_base=provider.url)
+    Path("tasks.txt").write_text("\n".join(tasks := [f"t{i}" for i in range(12)]))
+    Path("kill").touch()
+    result = cli("run", "team.yaml", "--tasks", "tasks.txt", "--ray", address, "--concurrency", 4, "--json")
+    assert [(run["input"], run["status"]) for run in result.lines] == [(task, "ok") for task in tasks]
+    assert "A Ray worker was lost" in result.err and not Path("kill").exists()
+    assert Counter(run.input for run in store.runs()) == Counter(tasks) and nodes(store.runs())
+
+
+def test_training_evaluation_and_credit_on_workers_give_what_they_give_here(address, model, store):
+    from mapl_flow import credit
+
+    write_team(model=model, max_tokens=5)
+    team = load_team("team.yaml")
+
+    def work():
+        steps = Steps()
+        version = train("magrpo", team, tasks=TASKS, steps=3, samples=3, learning_rate=0.02, hooks=[steps])
+        runs = evaluate(team, TASKS, version=version).runs
+        return version, steps.metrics, runs, credit(team, runs, seed=0)
+
+    _, expected, local_runs, local_credit = work()
+    with on_ray(address):
+        version, metrics, runs, remote_credit = work()
+        with pytest.raises(InputError, match="Get it from load_team"):
+            evaluate(toy_team(model), TASKS)
+        Path("team.yaml").rename("moved.yaml")
+        Path("team.yaml").write_text(Path("moved.yaml").read_text() + "\n# edited")
+        edited = load_team("team.yaml")
+        Path("team.yaml").unlink()
+        with pytest.raises(InputError, match="A Ray worker has no file"):
+            evaluate(edited, TASKS)
+
+    # A worker that sampled with an older adapter would give a ratio other than 1.
+    assert [step["ratio"] for step in metrics] == pytest.approx([1] * 3, abs=1e-4)
+    assert [step["reward"] for step in metrics] == [step["reward"] for step in expected]
+    assert [run.output for run in runs] == [run.output for run in local_runs]
+    assert remote_credit.agents["low"].mean == local_credit.agents["low"].mean
+    assert len(nodes(store.runs(training=version.training))) == 2 and nodes(store.runs(source=runs[0].id))
+
+
+def test_an_address_with_no_cluster_is_one_message(cli):
+    result = cli("run", "team.yaml", "--input", "x", "--ray", "local")
+    assert result.code == 2 and 'no Ray cluster at "local"' in result.err
