@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +12,7 @@ from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import as_json, show
 from mapl_flow.cli.examples import copy_example
 from mapl_flow.cli.printing import clip, command, note, say, say_json, table
-from mapl_flow.extras import require_extra
+from mapl_flow.extras import EXTRAS, require_extra
 from mapl_flow.records import BASE
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ def demo(
     ):
         say(f"  {command(*words, store=store)}")
     say(f"  {command('init', 'tldr', '--dir', 'my-team')}")
+    say("\nTo browse the runs, curves and versions, start this and open the address that it prints:")
+    if not all(map(find_spec, EXTRAS["serve"])):
+        say('  pip install "mapl-flow[serve]"')
+    say(f"  {command('serve', team_file, store=store)}")
 
 
 def _show_answers(before: "Evaluation", after: "Evaluation") -> None:

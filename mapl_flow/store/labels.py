@@ -70,8 +70,9 @@ def _answered(connection: Connection, tasks: Select[str]) -> list[Answered]:
         calls.run == _runs.id, calls.answered_by == "replacement", calls.output == "", calls.tool_calls == []
     )
     usable = [_runs.status == "ok", _runs.origin != "eval", or_(_runs.source.is_(None), ~silenced)]
-    place = func.row_number().over((_runs.task, _runs.team, _runs.source.is_(None)), _runs.serial.desc())
-    rivals = func.count().over((_runs.task, _runs.team))
+    alike = (_runs.task, _runs.team, _runs.source.is_(None))
+    place = func.row_number().over(partition_by=alike, order_by=_runs.serial.desc())
+    rivals = func.count().over(partition_by=alike[:2])
     ranked = (
         select(_runs.id, _runs.source, place.label("place"), rivals.label("rivals"))
         .where(_runs.task.in_(tasks), *usable)

@@ -1,0 +1,62 @@
+"""The system's Chromium, headless, and a plain client that fills in the pages' forms."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from html.parser import HTMLParser
+
+import httpx
+import pytest
+
+
+@contextmanager
+def chromium():
+    """In CI, a skip would hide that the browser is gone."""
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        assert "CI" not in os.environ, "CI must install Chromium."
+        pytest.skip("Chromium is not installed.")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=program) as browser:
+        yield browser
+
+
+class Html(HTMLParser):
+    """A response's text as a person reads it, its tags, its links and its hidden fields."""
+
+    def __init__(self, response):
+        super().__init__()
+        self.status, self.source, self.path = response.status_code, response.text, response.url.path
+        self.tags, self._parts = [], []
+        self.feed(response.text)
+        self.text = " ".join(" ".join(self._parts).split())
+        self.links = [given["href"] for tag, given in self.tags if tag == "a"]
+        self.hidden = {
+            given["name"]: given["value"] for _, given in self.tags if given.get("type") == "hidden"
+        }
+        self.next = next((given["href"] for _, given in self.tags if given.get("rel") == "next"), None)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self._parts.append(data)
+
+    def with_class(self, name):
+        return [given for _, given in self.tags if name in given.get("class", "").split()]
+
+
+class Reader:
+    """One person, with their own cookies."""
+
+    def __init__(self, url):
+        self._client = httpx.Client(base_url=url, follow_redirects=True, headers={"Origin": url})
+
+    def get(self, path, **query):
+        return Html(self._client.get(path, params=query or None))
+
+    def post(self, path, /, **form):
+        return Html(self._client.post(path, data=form))
+
+    def label(self, page, verdict):
+        return self.post("/ui/label", **page.hidden, verdict=verdict)
