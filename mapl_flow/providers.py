@@ -56,6 +56,9 @@ def _litellm() -> Any:
     litellm.suppress_debug_info = True
     # litellm leaves this behind when a call is cancelled while it is being prepared.
     warnings.filterwarnings("ignore", r"coroutine '[\w.]*completion\w*' was never awaited", RuntimeWarning)
+    warnings.filterwarnings(
+        "ignore", r"Item '\w+' on TypedDict class 'ChatCompletion\w+' is using", UserWarning
+    )
     return litellm
 
 
@@ -175,7 +178,7 @@ async def _streamed(
     if not (stream.received_finish_reason or stream.received_any_finish_reason):
         raise CallError("its stream ended before its answer did")
     response = litellm.stream_chunk_builder(chunks, messages=arguments["messages"])
-    response._hidden_params["response_cost"] = stream.logging_obj._response_cost_calculator(result=response)
+    response._hidden_params["response_cost"] = stream.logging_obj.response_cost_calculator(result=response)
     reply = _to_reply(response, settings)
     splitter.finish(reply)
     return reply
@@ -244,11 +247,12 @@ def _to_reply(response: Any, settings: Mapping[str, Any]) -> Reply:
         raise CallError("its reply has no choices")
     choice, usage = response.choices[0], getattr(response, "usage", None)
     reasoning, output = split_reasoning(choice.message.content or "")
+    reasoning = getattr(choice.message, "reasoning_content", None) or reasoning
     return Reply(
-        output,
+        output.lstrip() if reasoning else output,
         choice.finish_reason,
         sampling_settings(settings),
-        reasoning=getattr(choice.message, "reasoning_content", None) or reasoning,
+        reasoning=reasoning,
         tool_calls=tuple(
             tool_call(call.id, call.function.name, call.function.arguments)
             for call in choice.message.tool_calls or ()

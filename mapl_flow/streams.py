@@ -54,7 +54,8 @@ class Splitter:
         if self._thinking is None:
             if _OPEN.startswith(start := self._held.lstrip()):
                 return
-            self._thinking = self._after_tag = start.startswith(_OPEN)
+            self._thinking = start.startswith(_OPEN)
+            self._after_tag = self._thinking or bool(self._reasoning)
             self._held = start.removeprefix(_OPEN) if self._thinking else self._held
         if self._after_tag:
             self._held = self._held.lstrip()

@@ -1,5 +1,6 @@
 """`serve`."""
 
+import gc
 import json
 import os
 import shlex
@@ -70,6 +71,8 @@ def serve(
             max_requests=max_requests,
         )
         ready = partial(_announce, url_of(listener), teams, needs_token=token is not None)
+        # Or each full collection would walk all that the libraries have loaded, while every request waits.
+        gc.freeze()
         # Once it has shut down, uvicorn raises the signal again, which would skip all that follows.
         before = signal.signal(signal.SIGTERM, lambda *_: None)
         try:

@@ -27,6 +27,9 @@ from mapl_flow.errors import CallError, InputError, describe, suggest
 
 # How long the first request waits for others, such as its teammates'.
 _GATHER_SECONDS = 0.005
+# A server's callers come back one by one after a batch, and those who miss the next wait for all of it.
+# So they are waited for, for at most this share of the time that their batch took.
+_RETURN_SHARE, _RETURN_SECONDS = 0.2, 0.5
 
 
 T = TypeVar("T")
@@ -51,6 +54,8 @@ class Engine:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._waiting: SimpleQueue[list[Row]] = SimpleQueue()
         self._sampling: list[Row] = []
+        # How many callers to wait for, and until when.
+        self._expected = (0, 0.0)
         self._abandoned = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="mapl-flow-engine", daemon=True)
         self._thread.start()
@@ -161,9 +166,11 @@ class Engine:
         if self._waiting.empty():
             return
         time.sleep(_GATHER_SECONDS)
-        rows: list[Row] = []
-        while not self._waiting.empty():
-            rows += [row for row in self._waiting.get() if not row.done]
+        callers, deadline = self._expected
+        while self._waiting.qsize() < callers and time.monotonic() < deadline:
+            time.sleep(_GATHER_SECONDS)
+        began, callers = time.monotonic(), self._waiting.qsize()
+        rows = [row for _ in range(callers) for row in self._waiting.get() if not row.done]
         # Greedy requests that have an adapter each share nothing. On the plain path their text is
         # what transformers and PEFT give, even in bfloat16, where another order of sums can flip a tie.
         alone = len({row.request.adapter for row in rows}) == len(rows)
@@ -178,6 +185,10 @@ class Engine:
             for row in rows:
                 row.fail(CallError(f'Sampling from "local/{self.chat.name}" failed: {describe(error)}'))
         self._sampling = []
+        ended = time.monotonic()
+        patience = min((ended - began) * _RETURN_SHARE, _RETURN_SECONDS)
+        # A job sends each wave whole, so nothing is gained by waiting after one.
+        self._expected = (callers + self._waiting.qsize() if len(rows) == callers else 0, ended + patience)
 
     def _stop(self) -> None:
         while not self._waiting.empty():
