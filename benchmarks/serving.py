@@ -11,6 +11,7 @@ import asyncio
 import json
 import multiprocessing
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -22,6 +23,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
+import httpx
 import yaml
 from aiohttp import web
 
@@ -96,6 +98,12 @@ async def load(url: str, model: str, clients: int, requests: int) -> tuple[list[
         return replies, seconds, time.perf_counter() - began
 
 
+def megabytes(url: str) -> str:
+    text = httpx.get(url.replace("/v1", "/metrics"), timeout=60, trust_env=False).text
+    found = re.search(r"^process_resident_memory_bytes (.+)", text, re.MULTILINE)
+    return f"{float(found[1]) / 1e6:.0f}" if found else "-"
+
+
 def api(options: argparse.Namespace) -> None:
     clients, requests, ids = options.clients or 64, options.requests or 5000, []
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -104,8 +112,8 @@ def api(options: argparse.Namespace) -> None:
     agent = {"model": "openai/test", "api_base": direct, "api_key": "none", "max_concurrency": clients}
     with served({"name": "bench", "structure": "single", "agents": {"a": agent}}, ids) as url:
         print(f"\nThe upstream takes {options.delay * 1000:g} ms.\n")
-        print("| Clients | Requests | To | Requests/s | Median ms | p99 ms | Added to the median, ms |")
-        print("|---|---|---|---|---|---|---|")
+        print("| Clients | Requests | To | Requests/s | Median ms | p99 ms | Added ms | Server MB |")
+        print("|---|---|---|---|---|---|---|---|")
         ways = (("the upstream", direct, "test"), ("an agent", url, "bench/a"), ("a team", url, "bench"))
         for at_once, count in ((1, max(requests // 50, 2)), (clients, requests)):
             medians = []
@@ -117,7 +125,7 @@ def api(options: argparse.Namespace) -> None:
                 p99 = statistics.quantiles(seconds, n=100, method="inclusive")[-1] * 1000
                 print(
                     f"| {at_once} | {count:,} | {label} | {count / total:,.0f} | {medians[-1]:.1f} "
-                    f"| {p99:.1f} | {medians[-1] - medians[0]:.1f} |"
+                    f"| {p99:.1f} | {medians[-1] - medians[0]:.1f} | {megabytes(url)} |"
                 )
 
 

@@ -135,14 +135,14 @@ class ReplyChunk(ChatGenerationChunk):
 def to_chunk(part: Piece | Reply) -> ReplyChunk:
     if isinstance(part, Piece):
         extras = {"reasoning_content": part.reasoning} if part.reasoning else {}
-        return ReplyChunk(message=AIMessageChunk(part.output, additional_kwargs=extras))
+        return ReplyChunk(message=AIMessageChunk(content=part.output, additional_kwargs=extras))
     whole: Any = to_generation(part, part.model or "").message
     calls = [
         tool_call_chunk(name=c["function"]["name"], args=c["function"]["arguments"], id=c["id"], index=i)
         for i, c in enumerate(part.tool_calls)
     ]
     message = AIMessageChunk(
-        "",
+        content="",
         tool_call_chunks=calls,
         usage_metadata=whole.usage_metadata,
         response_metadata=whole.response_metadata,

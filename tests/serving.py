@@ -4,9 +4,14 @@ import threading
 import time
 from contextlib import contextmanager
 
+import httpx
+
 from mapl_flow.server.app import create_app
 from mapl_flow.server.running import Server, listen, url_of
 from mapl_flow.server.served import Served
+
+# httpx's own 5 s are too few on a busy machine. With no connection kept, servers can come and go.
+http = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import pytest
 
 from mapl_flow import extras
 from mapl_graphs import single
-from serving import serving, until
+from serving import http, serving, until
 
 TOKEN = "correct-horse-1"
 
@@ -28,12 +28,12 @@ def team_file(provider):
 def ask(url, **options):
     body = {"model": "t", "messages": [{"role": "user", "content": "Hi"}], **options}
     headers = {"Authorization": f"Bearer {TOKEN}"}
-    return httpx.post(f"{url}/v1/chat/completions", json=body, headers=headers, timeout=120)
+    return http.post(f"{url}/v1/chat/completions", json=body, headers=headers)
 
 
 def is_closed(url):
     try:
-        httpx.get(f"{url}/healthz")
+        http.get(f"{url}/healthz")
     except httpx.TransportError:
         return True
     return False
@@ -47,7 +47,7 @@ def test_sigterm_finishes_the_requests_in_flight_and_stores_them(team_file, prov
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
             (url,) = re.findall(r"http://127.0.0.1:\d+", server.stdout.readline())
-            assert httpx.get(f"{url}/v1/models").status_code == 401
+            assert http.get(f"{url}/v1/models").status_code == 401
             with ThreadPoolExecutor() as pool:
                 whole, streamed = pool.submit(ask, url), pool.submit(ask, url, stream=True)
                 until(lambda: len(provider.requests) == 2)

@@ -12,10 +12,11 @@ from schemathesis.checks import not_a_server_error
 
 from mapl_flow import Store
 from mapl_graphs import sequential
-from serving import serving
+from serving import http, serving, until
 
 TOKEN = "correct-horse-1"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
+HELLO = {"model": "t", "messages": [{"role": "user", "content": "Hi"}]}
 JSON = {**BEARER, "Content-Type": "application/json"}
 
 
@@ -27,24 +28,24 @@ def url(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def http(url):
-    with httpx.Client(base_url=url) as client:
-        yield client
+def client(url):
+    with httpx.Client(base_url=url, timeout=120) as opened:
+        yield opened
 
 
-def test_everything_but_health_needs_the_token(http):
-    assert http.get("/healthz").json() == {"status": "ok"}
+def test_everything_but_health_needs_the_token(client):
+    assert client.get("/healthz").json() == {"status": "ok"}
     for path in ("/v1/models", "/v1/runs", "/metrics", "/openapi.json"):
         assert (
-            http.get(path, headers={"Authorization": "Bearer wrong"}).json()["error"]["code"]
+            client.get(path, headers={"Authorization": "Bearer wrong"}).json()["error"]["code"]
             == "invalid_api_key"
         )
-        assert http.get(path, headers=BEARER).status_code == 200
-    assert http.post("/v1/traces", json={}).status_code == http.get("/ui/runs").status_code == 401
+        assert client.get(path, headers=BEARER).status_code == 200
+    assert client.post("/v1/traces", json={}).status_code == client.get("/ui/runs").status_code == 401
 
 
 def test_a_browser_signs_in_and_is_sent_only_to_a_page_of_the_server(url):
-    with httpx.Client(base_url=url) as browser:
+    with httpx.Client(base_url=url, timeout=120) as browser:
         asked = browser.get('/ui/"><script>')
         assert 'name="token"' in asked.text and "<script>" not in asked.text
         assert browser.post("/sign-in", data={"token": "wröng"}).status_code == 401 and not browser.cookies
@@ -66,8 +67,8 @@ def test_a_browser_signs_in_and_is_sent_only_to_a_page_of_the_server(url):
         ("localhost.other.test", 403),
     ],
 )
-def test_only_known_host_names_are_answered(http, host, status):
-    assert http.get("/v1/models", headers={**BEARER, "Host": host}).status_code == status
+def test_only_known_host_names_are_answered(client, host, status):
+    assert client.get("/v1/models", headers={**BEARER, "Host": host}).status_code == status
 
 
 @pytest.mark.parametrize(
@@ -80,25 +81,25 @@ def test_only_known_host_names_are_answered(http, host, status):
         {"Sec-Fetch-Site": "same-site"},
     ],
 )
-def test_another_sites_page_cannot_post(http, url, headers):
-    assert http.post("/v1/traces", json={}, headers=BEARER | headers).status_code == 403
+def test_another_sites_page_cannot_post(client, url, headers):
+    assert client.post("/v1/traces", json={}, headers=BEARER | headers).status_code == 403
     own = {"Origin": url, "Sec-Fetch-Site": "same-origin"}
-    assert http.post("/v1/traces", json={}, headers=BEARER | own).status_code == 200
+    assert client.post("/v1/traces", json={}, headers=BEARER | own).status_code == 200
 
 
-def test_every_response_has_the_security_headers(http):
+def test_every_response_has_the_security_headers(client):
     for path, headers in (("/healthz", {}), ("/", {}), ("/nowhere", BEARER), ("/", {"Host": "other.test"})):
-        response = http.get(path, headers=headers)
+        response = client.get(path, headers=headers)
         assert response.headers["Content-Security-Policy"].startswith(
             "default-src 'none'; script-src 'self';"
         )
         assert response.headers["X-Content-Type-Options"] == "nosniff"
-    assert http.get("/docs", headers=BEARER).status_code == 404
+    assert client.get("/docs", headers=BEARER).status_code == 404
 
 
-def test_the_body_limit_holds_however_the_body_is_sent(http):
+def test_the_body_limit_holds_however_the_body_is_sent(client):
     def status(content, **headers):
-        return http.post("/v1/traces", content=content, headers=JSON | headers).status_code
+        return client.post("/v1/traces", content=content, headers=JSON | headers).status_code
 
     for size, wanted in ((2000, 200), (2001, 413)):
         body = b"{}".ljust(size)
@@ -110,24 +111,27 @@ def test_the_body_limit_holds_however_the_body_is_sent(http):
 @pytest.mark.parametrize(
     "body", [b"", b"{", b'{"run": "a", "value": NaN}', b'"\\ud800"', b"[" * 999, b"\xff"], ids=range(6)
 )
-def test_what_is_not_json_gets_openais_error(http, body):
-    response = http.post("/v1/rewards", content=body, headers=JSON)
+def test_what_is_not_json_gets_openais_error(client, body):
+    response = client.post("/v1/rewards", content=body, headers=JSON)
     assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_json")
 
 
-def test_a_store_that_is_down_is_reported_without_its_place(tmp_path):
+def test_a_store_that_is_down_is_reported_and_stops_no_answer(tmp_path, provider):
     (tmp_path / "file").write_text("")
-    with serving(Store(tmp_path / "file" / "store.db")) as url:
-        responses = [httpx.get(f"{url}/healthz"), httpx.post(f"{url}/v1/traces", json={})]
-    assert [r.status_code for r in responses] == [503, 503] and str(tmp_path) not in responses[0].text
+    with serving(Store(tmp_path / "file" / "store.db"), sequential([provider.agent("a")], name="t")) as url:
+        responses = [http.get(f"{url}/healthz"), http.post(f"{url}/v1/traces", json={})]
+        responses.append(
+            http.post(f"{url}/v1/chat/completions", json=HELLO, headers={"X-Mapl-Flow-Run": "a"})
+        )
+        until(lambda: "mapl_flow_runs_lost 1.0" in http.get(f"{url}/metrics").text)
+    assert [r.status_code for r in responses] == [503, 503, 200] and str(tmp_path) not in responses[0].text
 
 
 def test_schemathesis_finds_no_server_error(store, provider):
     """SERVE_EXAMPLES sets how many requests each route gets."""
     with serving(store, sequential([provider.agent("a"), provider.agent("b")], name="t")) as url:
-        hello = {"model": "t", "messages": [{"role": "user", "content": "Hi"}]}
-        runs = [httpx.post(f"{url}/v1/chat/completions", json=hello).json()["id"] for _ in range(2)]
-        document = httpx.get(f"{url}/openapi.json").json()
+        runs = [http.post(f"{url}/v1/chat/completions", json=HELLO).json()["id"] for _ in range(2)]
+        document = http.get(f"{url}/openapi.json").json()
         # Made-up names would all end at 404.
         real = {"model": ["t", "t/a", "t@base/b"], "run": runs, "winner": runs, "loser": runs}
         for schema in document["components"]["schemas"].values():
@@ -147,7 +151,7 @@ def test_schemathesis_finds_no_server_error(store, provider):
             )
             @given(cases)
             def check(case):
-                case.call_and_validate(base_url=url, checks=[not_a_server_error])
+                case.call_and_validate(base_url=url, checks=[not_a_server_error], timeout=120)
 
             check()
-    assert store._writer.lost == 0
+    assert store._writer.lost == 0 and len(provider.requests) > 4

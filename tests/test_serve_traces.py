@@ -4,7 +4,6 @@ import gzip
 import json
 from datetime import timedelta
 
-import httpx
 import pytest
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -16,7 +15,7 @@ from sqlalchemy import select
 from mapl_flow import Store
 from mapl_flow.server import trace_log
 from mapl_flow.store import tables
-from serving import serving
+from serving import http, serving
 
 
 def chat(prompt, answer):
@@ -44,7 +43,7 @@ def span(number, attributes, parent=1, trace=1):
 def post(url, team, *spans):
     body = gzip.compress(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}).encode())
     headers = {"Content-Type": "application/json", "Content-Encoding": "gzip", "X-Mapl-Flow-Team": team}
-    return httpx.post(f"{url}/v1/traces", content=body, headers=headers).raise_for_status().json()
+    return http.post(f"{url}/v1/traces", content=body, headers=headers).raise_for_status().json()
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +102,7 @@ def test_a_bad_span_or_trace_costs_no_other(served):
 )
 def test_what_is_not_otlp_is_refused(served, kind, body, status):
     assert (
-        httpx.post(f"{served[0]}/v1/traces", content=body, headers={"Content-Type": kind}).status_code
+        http.post(f"{served[0]}/v1/traces", content=body, headers={"Content-Type": kind}).status_code
         == status
     )
 

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Header
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.errors import MaplFlowError
 from mapl_flow.records import Run, Task, new_id
 from mapl_flow.server.admission import Admission
 from mapl_flow.server.answering import answering
@@ -22,7 +22,6 @@ from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.models import Models
 from mapl_flow.server.refusals import api_router, refusal_of
 from mapl_flow.server.served import Served
-from mapl_flow.server.wire import ApiError
 
 
 def _header(name: str, about: str) -> Any:
@@ -64,8 +63,6 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
                     run_id, team = await stack.enter_async_context(joined_runs.join(name, key))
                 else:
                     run_id, team = new_id(), await asyncio.to_thread(models.team, name)
-            except InputError as error:
-                raise ApiError(404, str(error), "model_not_found", param="model") from None
             except MaplFlowError as error:
                 raise refusal_of(error) from None
             listed = tuple(dict.fromkeys(filter(None, map(str.strip, tags.split(",")))))
@@ -79,7 +76,7 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
         request: ChatRequest, run: _RunHeader = "", thread: _Thread = "", tags: _Tags = ""
     ) -> Response:
         """Ask a team or one of its agents, and record the run."""
-        return _Deferred(partial(respond, request, *map(_as_sent, (run, thread, tags))))
+        return _Deferred(partial(respond, request, _as_sent(run), _as_sent(thread), _as_sent(tags)))
 
     def described(model: str) -> dict[str, Any]:
         return {"id": model, "object": "model", "created": created, "owned_by": "mapl-flow"}

@@ -30,6 +30,7 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 # As nginx has it.
 _CLIENT_LEFT = 499
 _PUBLIC = ("/healthz", sign_in.SIGN_IN, sign_in.STYLE)
+_PUBLIC_BODY = 2**14
 
 
 class Guard:
@@ -67,10 +68,11 @@ class Guard:
         self._access.check_host(request)
         if request.method not in _SAFE_METHODS:
             self._access.check_origin(request)
-        if request.scope["path"] not in _PUBLIC and not self._access.admits(request):
+        public = request.scope["path"] in _PUBLIC
+        if not public and not self._access.admits(request):
             await _unauthorized(request)(request.scope, request.receive, send)
             return
-        body = await read_body(request, self._max_body)
+        body = await read_body(request, _PUBLIC_BODY if public else self._max_body)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive() -> Message:

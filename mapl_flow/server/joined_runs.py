@@ -3,11 +3,12 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from sqlalchemy import select
 
+from mapl_flow.errors import MaplFlowError
 from mapl_flow.records import digest
 from mapl_flow.server.models import ModelName, Models
 from mapl_flow.server.wire import ApiError
@@ -66,7 +67,8 @@ class JoinedRuns:
         found = [(r.team, r.origin, r.version) for r in self._store._writer.unwritten() if r.id == run_id]
         if not found:
             own = tables.runs.c
-            with self._store._database.transaction() as connection:
+            # A store that is down must not stop the app. The writer reports what is lost.
+            with suppress(MaplFlowError), self._store._database.transaction() as connection:
                 rows = connection.execute(select(own.team, own.origin, own.version).filter_by(id=run_id))
                 found = [(row.team, row.origin, row.version) for row in rows]
         if found and found[0][:2] != (team, "live"):

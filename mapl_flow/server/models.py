@@ -1,15 +1,18 @@
 """The names that teams and agents have as models: team, team/agent, team@v2 and team@v2/agent."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from mapl_flow.errors import suggest
+from mapl_flow.errors import InputError, suggest
 from mapl_flow.records import BASE
 from mapl_flow.server.served import Served
 from mapl_flow.server.wire import ApiError
 from mapl_flow.team import Team
 from mapl_flow.versions import LATEST, LIVE
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,11 @@ class Models:
         known = [BASE, *(one.name for one in store.versions(name)), LATEST, LIVE]
         if version not in known:
             raise _unknown(f'Team "{name}" has no version "{version:.200}". {suggest(version[:200], known)}')
-        return self._served.teams[name]._for_run().with_version(version, store)
+        try:
+            return self._served.teams[name]._for_run().with_version(version, store)
+        except InputError as error:
+            logger.error("%s", error)
+            raise _unknown(f"Version {version} cannot be used. The server's log has the cause.") from None
 
 
 def _unknown(message: str) -> ApiError:

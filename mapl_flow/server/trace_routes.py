@@ -78,7 +78,7 @@ def _batches(body: bytes, kind: str) -> list[dict[str, Any]]:
         value = (
             json.loads(body) if kind == _JSON else MessageToDict(ExportTraceServiceRequest.FromString(body))
         )
-        batches = next((value[key] for key in otlp.LISTS if key in value), [] if value == {} else None)
+        batches: Any = next((value[key] for key in otlp.LISTS if key in value), [] if value == {} else None)
         if isinstance(batches, list) and all(isinstance(batch, dict) for batch in batches):
             return [batch for batch in batches if otlp.holds(batch)]
     except (ValueError, TypeError, RecursionError, DecodeError, ConversionError):
