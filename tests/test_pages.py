@@ -17,7 +17,7 @@ from mapl_flow.server.pages import label_desk
 from mapl_flow.server.pages.call_graph import draw
 from mapl_flow.server.pages.charts import BOTTOM, TOP, charts
 from mapl_flow.server.pages.differences import compare_texts
-from mapl_flow.store import search
+from mapl_flow.store import search, tables
 from mapl_flow.store.releases import Scores
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.versions import Version
@@ -109,7 +109,7 @@ def test_a_browser_opens_a_run_and_replays_it_with_an_edit(browser, provider, st
         assert page.locator(".step .note").all_inner_texts() == ["edited", "changed"]
         assert page.locator(".reward strong").all_inner_texts() == ["0.00", "1.00"]
 
-    with serving(store, team) as address:
+    with serving(store, team.with_version("live", store)) as address:
         browser(steps)
     (replay,) = store.runs(source=run.id)
     assert replay.output == "echo: echo: We ship on Friday"
@@ -436,6 +436,14 @@ def test_a_pair_is_blind_in_random_order_and_given_to_one_person_at_a_time(store
     monkeypatch.setattr(label_desk, "LEASE_SECONDS", -1.0)
     desk = label_desk.Desk(store)
     assert {desk.turn(f"person {i}", None).offer.left for i in range(30)} == set(others)
+
+
+def test_a_pair_whose_run_is_deleted_gives_way_to_the_next(reader, store):
+    runs = [answered(store, task, f"answer-{task}{i}") for task in "ab" for i in range(2)]
+    assert sorted(shown(reader.post("/ui/label/name", name="tester"))) == ["answer-b0", "answer-b1"]
+    with store._database.transaction(write=True) as connection:
+        connection.execute(tables.runs.delete().filter_by(id=runs[-1].id))
+    assert sorted(shown(reader.get("/ui/label"))) == ["answer-a0", "answer-a1"]
 
 
 def test_versions_are_compared_promoted_refused_forced_and_rolled_back(reader, store):

@@ -4,10 +4,11 @@ A call stands one column after its last parent. Columns wrap into bands, like wo
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from mapl_flow.lineage import in_causal_order
 from mapl_flow.records import Call
 
 COLOURS = 8
@@ -65,28 +66,33 @@ class _Place:
 
 
 def colours(calls: Sequence[Call]) -> dict[str, int]:
-    agents = dict.fromkeys(call.agent for call in sorted(calls, key=lambda call: call.kind == "tool"))
+    agents = dict.fromkeys(call.agent for call in in_causal_order(calls))
     return {agent: i % COLOURS for i, agent in enumerate(agents)}
 
 
 def draw(calls: Sequence[Call], *, credits: Mapping[str, float] | None = None) -> Drawing:
     drawn = calls[:MOST_DRAWN]
     grid = _FULL if len(drawn) <= _MOST_IN_FULL else _SMALL
-    parents = _nearest_parents(drawn)
-    places = _places(_columns(parents, grid.rows), grid)
+    # Names keep their places from one run to the next, and numbers keep their order.
+    parents = _nearest_parents(in_causal_order(drawn) if grid is _FULL else drawn)
+    places = _places(list(_columns(parents, grid.rows)), grid)
     boxes = [
         Box(call, i + 1, at.x, at.y, None if call.kind == "tool" else (credits or {}).get(call.agent))
         for i, call in enumerate(drawn)
         if (at := places[call.id])
     ]
-    lines = [_line(places[one], places[call], grid) for call, own in parents.items() for one in own]
+    lines = [
+        _line(places[one], places[call], places.values(), grid)
+        for call, own in parents.items()
+        for one in own
+    ]
     width = max((box.x for box in boxes), default=0) + grid.width + _MARGIN
     height = max((box.y for box in boxes), default=0) + grid.height + _MARGIN
     return Drawing(boxes, lines, grid, width, height, grid is _SMALL, len(calls) - len(drawn))
 
 
 def _nearest_parents(calls: Sequence[Call]) -> dict[str, list[str]]:
-    """Without a parent that another parent follows from. A run lists parents first."""
+    """Without a parent that another parent follows from."""
     found: dict[str, list[str]] = {}
     ancestors: dict[str, set[str]] = {}
     for call in calls:
@@ -97,44 +103,55 @@ def _nearest_parents(calls: Sequence[Call]) -> dict[str, list[str]]:
     return found
 
 
-def _columns(parents: Mapping[str, Sequence[str]], rows: int) -> Iterator[list[str]]:
+def _columns(parents: Mapping[str, Sequence[str]], rows: int) -> Iterator[dict[str, float]]:
+    """Each call's row, counted from the middle of its band."""
     depth: dict[str, int] = {}
     layers: dict[int, list[str]] = defaultdict(list)
     for call, own in parents.items():
         depth[call] = 1 + max((depth[parent] for parent in own), default=-1)
         layers[depth[call]].append(call)
-    height: dict[str, float] = {}
+    row: dict[str, float] = {}
     for _, layer in sorted(layers.items()):
         # Beside its parents, so that few lines cross.
-        layer.sort(key=lambda call: fmean([height[parent] for parent in parents[call]] or [0]))
-        height |= {call: i - (len(layer) - 1) / 2 for i, call in enumerate(layer)}
-        yield from (layer[start : start + rows] for start in range(0, len(layer), rows))
+        wanted = {call: fmean([row[parent] for parent in parents[call]] or [0]) for call in layer}
+        layer.sort(key=wanted.__getitem__)
+        for start in range(0, len(layer), rows):
+            own = layer[start : start + rows]
+            half, room = (len(own) - 1) / 2, (rows - len(own)) / 2
+            middle = max(-room, min(round(2 * fmean(wanted[call] for call in own)) / 2, room))
+            column = {call: middle - half + i for i, call in enumerate(own)}
+            row |= column
+            yield column
 
 
-def _places(given: Iterator[list[str]], grid: Grid) -> dict[str, _Place]:
-    columns, places, top = list(given), {}, float(_MARGIN + 6)
+def _places(columns: Sequence[Mapping[str, float]], grid: Grid) -> dict[str, _Place]:
+    places, top = {}, float(_MARGIN + 6)
     step, between = grid.height + grid.down, 2 * grid.down + 4
     left = _MARGIN + grid.across * 0.6 * (len(columns) > grid.columns)
     for band, start in enumerate(range(0, len(columns), grid.columns)):
         own = columns[start : start + grid.columns]
-        tallest = max(map(len, own))
+        rows = [row for column in own for row in column.values()]
         for i, column in enumerate(own):
-            for row, call in enumerate(column):
-                y = top + (row + (tallest - len(column)) / 2) * step
-                places[call] = _Place(left + i * (grid.width + grid.across), y, band, i, top - between / 2)
-        top += tallest * step - grid.down + between
+            for call, row in column.items():
+                x, y = left + i * (grid.width + grid.across), top + (row - min(rows)) * step
+                places[call] = _Place(x, y, band, i, top - between / 2)
+        top += (max(rows) - min(rows)) * step + grid.height + between
     return places
 
 
-def _line(parent: _Place, call: _Place, grid: Grid) -> str:
+def _line(parent: _Place, call: _Place, others: Collection[_Place], grid: Grid) -> str:
     x0, y0 = parent.x + grid.width, parent.y + grid.height / 2
     x1, y1 = call.x - 1, call.y + grid.height / 2
     bend = grid.across / 2
     if parent.band != call.band:
         out = bend * 0.6
         return f"M{x0:g} {y0:g}h{out:g}V{call.lane:g}H{x1 - bend:g}V{y1:g}H{x1:g}"
-    if call.column - parent.column == 1 or grid is _SMALL:
-        return f"M{x0:g} {y0:g}C{x0 + bend:g} {y0:g} {x1 - bend:g} {y1:g} {x1:g} {y1:g}"
+    if (
+        call.column - parent.column == 1
+        or grid is _SMALL
+        or not any(parent.x < other.x < call.x and abs(other.y - parent.y) < grid.height for other in others)
+    ):
+        return f"M{x0:g} {y0:g}H{x1 - 2 * bend:g}C{x1 - bend:g} {y0:g} {x1 - bend:g} {y1:g} {x1:g} {y1:g}"
     # A straight line would pass behind the boxes between, and seem to start at one of them.
     over = parent.y + (grid.height + grid.down / 2 if y1 > y0 else -grid.down / 2)
     return (

@@ -27,12 +27,13 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
-    """A tick is its place and its text."""
+    """A tick is its place and its text. A flat chart has had one value for several steps."""
 
     name: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    is_flat: bool
 
 
 def charts(curves: Mapping[str, Points]) -> list[Chart]:
@@ -56,12 +57,17 @@ def charts(curves: Mapping[str, Points]) -> list[Chart]:
 
 def ticks(low: float, high: float, *, least: float = 0.0) -> list[float]:
     """Round numbers, of which the first and the last enclose the range."""
-    if math.isclose(low, high, abs_tol=1e-100):
+    if _is_same(low, high):
         low, high = (low - abs(low) / 2, high + abs(high) / 2) if abs(low) > 1e-100 else (0.0, 1.0)
     rough = (high - low) / 4
     unit = 10.0 ** math.floor(math.log10(rough))
     step = max(next(unit * size for size in (1, 2, 5, 10) if unit * size >= rough * 0.999), least)
     return [i * step for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+
+
+def _is_same(low: float, high: float) -> bool:
+    """As far as the four digits of a tick can tell."""
+    return math.isclose(low, high, rel_tol=2e-3, abs_tol=1e-100)
 
 
 def _chart(name: str, given: Mapping[str | None, Points], colours: Mapping[str | None, int]) -> Chart:
@@ -79,8 +85,9 @@ def _chart(name: str, given: Mapping[str | None, Points], colours: Mapping[str |
         Line(agent, colours.get(agent), [(x(s), y(v), s, v) for s, v in points], given[agent][-1][1])
         for agent, points in thinned.items()
     ]
+    is_flat = last - first >= 2 and _is_same(min(values), max(values))
     across = [(x(step), f"{step:,.0f}") for step in ticks(first, last, least=1) if first <= step <= last]
-    return Chart(name, lines, across, [(y(value), f"{value:.4g}") for value in heights])
+    return Chart(name, lines, across, [(y(value), f"{value:.4g}") for value in heights], is_flat)
 
 
 def _thinned(points: Points) -> Points:

@@ -7,11 +7,13 @@ from difflib import SequenceMatcher
 from itertools import groupby
 from typing import Literal
 
+from mapl_flow.lineage import in_causal_order
 from mapl_flow.records import Call, Run
 from mapl_flow.server.pages.wording import said
 
 # Matching costs the square of the length, or worse. Past this, all between the equal ends is one change.
 _MOST_WORDS = 1_000
+_ALIKE = 0.5
 _WORD = re.compile(r"\w+\s*|[^\w\s]\s*|\s+")
 
 # Stretches of a text, each with whether it is changed.
@@ -23,12 +25,6 @@ Change = Literal["same", "edited", "changed", "repeated", "new", "gone"]
 class Texts:
     before: Marked
     after: Marked
-
-    @property
-    def shared(self) -> float:
-        """The share of the two texts that is not changed."""
-        sizes = [(len(text), changed) for text, changed in (*self.before, *self.after)]
-        return sum(size for size, changed in sizes if not changed) / max(sum(size for size, _ in sizes), 1)
 
 
 @dataclass(frozen=True)
@@ -54,6 +50,15 @@ def compare_texts(before: str, after: str) -> Texts:
     return Texts(_stretches(old, changed[0]), _stretches(new, changed[1]))
 
 
+def compare_if_alike(before: str, after: str) -> Texts:
+    """For answers that were written apart. Unless they share much, marks would cover nearly all of both."""
+    texts = compare_texts(before, after)
+    shared = sum(len(text) for text, changed in (*texts.before, *texts.after) if not changed)
+    if shared >= _ALIKE * (len(before) + len(after)):
+        return texts
+    return Texts([(before, False)] * bool(before), [(after, False)] * bool(after))
+
+
 def _equal_start(ours: Sequence[str], theirs: Sequence[str]) -> int:
     unequal = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
     return next(unequal, min(len(ours), len(theirs)))
@@ -69,10 +74,10 @@ def _stretches(words: Sequence[str], changed: Sequence[bool]) -> Marked:
 
 
 def compare_calls(logged: Run, new: Run) -> list[Step]:
-    """In the replay's order. A call that it did not make follows the one that it came after."""
+    """Parents first. A call that it did not make follows the one that it came after."""
     unmatched = list(logged.calls)
     pairs: list[tuple[Call | None, Call | None]] = []
-    for call in new.calls:
+    for call in in_causal_order(new.calls):
         old = next((c for c in unmatched if (c.address, c.kind) == (call.address, call.kind)), None)
         unmatched = [c for c in unmatched if c is not old]
         pairs.append((old, call))

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from mapl_flow.errors import InputError
 from mapl_flow.lineage import in_causal_order
 from mapl_flow.records import Run
-from mapl_flow.server.pages.differences import Marked, compare_texts
+from mapl_flow.server.pages.differences import Marked, compare_if_alike
 from mapl_flow.server.pages.label_desk import Desk, Offer, Verdict
 from mapl_flow.server.pages.rendering import link, redirect, render
 from mapl_flow.server.pages.visits import LONGEST_NAME, NAME_COOKIE, RefusalError, Visit
@@ -17,8 +17,6 @@ from mapl_flow.server.pages.wording import invocation, said, title
 from mapl_flow.store.search import team_names
 
 _YEAR = 365 * 24 * 3600
-# Where two answers share less than this, marks would cover nearly all of both.
-_ALIKE = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,18 @@ def show(desk: Desk, visit: Visit) -> Response:
     if not person or visit.get("rename"):
         return render("label_name.html", person=person, team=team, longest=LONGEST_NAME)
     turn = desk.turn(person, team)
+    try:
+        pair = _blind(visit, turn.offer) if turn.offer else None
+    except RefusalError:
+        # One of its runs has been deleted since.
+        desk.withdraw(person)
+        return redirect(link("/ui/label", team=team))
     return render(
         "label.html",
         person=person,
         team=team,
         teams=team_names(visit.store),
-        pair=_blind(visit, turn.offer) if turn.offer else None,
+        pair=pair,
         last=turn.last and {"ticket": turn.last[0].ticket, "verdict": turn.last[1]},
         labelled=turn.labelled,
         skipped=turn.skipped,
@@ -72,14 +76,11 @@ def set_name(visit: Visit) -> Response:
 
 def _blind(visit: Visit, offer: Offer) -> dict[str, Any]:
     left, right = visit.run(offer.left), visit.run(offer.right)
-    texts = compare_texts(left.output, right.output)
-    answers = [texts.before, texts.after]
-    if texts.shared < _ALIKE:
-        answers = [[(run.output, False)] if run.output else [] for run in (left, right)]
+    texts = compare_if_alike(left.output, right.output)
     return {
         "ticket": offer.ticket,
         "task": left.task,
-        "sides": [Side(answer, _steps(run)) for answer, run in zip(answers, (left, right), strict=True)],
+        "sides": [Side(texts.before, _steps(left)), Side(texts.after, _steps(right))],
         "same_answer": left.output == right.output,
     }
 

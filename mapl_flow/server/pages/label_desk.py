@@ -110,6 +110,10 @@ class Desk:
             seat.until = time.monotonic() + LEASE_SECONDS
             return True
 
+    def withdraw(self, person: str) -> None:
+        with self._lock:
+            self._seat(person).offer = None
+
     def forget_skips(self, person: str) -> None:
         with self._lock:
             self._seat(person).skipped.clear()

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from mapl_flow.intervals import Interval, interval
 from mapl_flow.records import BASE, Run
-from mapl_flow.server.pages.differences import Texts, compare_texts
+from mapl_flow.server.pages.differences import Texts, compare_if_alike
 from mapl_flow.store import Store
 from mapl_flow.store.releases import Scores
 from mapl_flow.store.search import Search, search_runs
@@ -45,7 +45,7 @@ class Answers:
 
     @property
     def texts(self) -> Texts:
-        return compare_texts(*(run.output or run.error or "" for run in (self.before, self.after)))
+        return compare_if_alike(*(run.output or run.error or "" for run in (self.before, self.after)))
 
 
 def results(evaluations: Sequence[Scores], version: str) -> Iterator[Result]:

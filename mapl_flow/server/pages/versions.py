@@ -18,6 +18,7 @@ from mapl_flow.team import Team
 from mapl_flow.versions import Version
 
 _ANSWERS = 25
+_EVALUATIONS = 10
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ def show(visit: Visit) -> Response:
     others = [other for other in (BASE, *(one.name for one in versions)) if other != name]
     against = visit.choice("against", others) or (version.parent if version else None)
     evaluations = store._releases.scores(team)
-    results = list(scoreboard.results(evaluations, name))
+    results = list(scoreboard.results(evaluations, name))[:_EVALUATIONS]
+    if results and against:
+        results += list(scoreboard.results(evaluations, against))[:_EVALUATIONS]
     answers = scoreboard.answers(store, team, name, against) if against else []
     start = visit.serial("from") or 0
     return render(

@@ -12,8 +12,8 @@ from mapl_flow.counterfactual import replaying
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.logs import latest_preferences
 from mapl_flow.records import Call, Feedback, Run, new_id
-from mapl_flow.rewards import is_scored, reward_name
-from mapl_flow.scoring import score_into
+from mapl_flow.rewards import is_scored
+from mapl_flow.scoring import feedback_by
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.differences import compare_calls, compare_texts
 from mapl_flow.server.pages.rendering import redirect, render
@@ -59,9 +59,7 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
         new = replaying.replay(team, run, store=visit.store, **change)
         # A live run is seldom scored, and the replay's reward says nothing alone.
         if team.reward and new.reward is not None and run.status == "ok":
-            name = reward_name(team.reward)
-            if not any(given.name == name and given.value is not None for given in run.feedback):
-                score_into(visit.store, team.reward, run)
+            feedback_by(visit.store, team.reward, run)
     except MaplFlowError as error:
         return refuse(400, str(error))
     finally:
@@ -107,7 +105,15 @@ def _team_of(visit: Visit, run: Run) -> Team | None:
     return next((team for team in visit.served.teams.values() if team.name == run.team), None)
 
 
-def _form(visit: Visit, run: Run, call: Call, text: str, tool_calls: str, **outcome: Any) -> Response:
+def _form(
+    visit: Visit,
+    run: Run,
+    call: Call,
+    text: str,
+    tool_calls: str,
+    status: int = 200,
+    problem: str | None = None,
+) -> Response:
     return render(
         "what_if.html",
         run=run,
@@ -117,7 +123,8 @@ def _form(visit: Visit, run: Run, call: Call, text: str, tool_calls: str, **outc
         graph=draw(run.calls),
         colours=colours(run.calls),
         is_served=_team_of(visit, run) is not None,
-        **{"problem": None, **outcome},
+        status=status,
+        problem=problem,
     )
 
 

@@ -15,8 +15,12 @@ _MISSING = "\N{EN DASH}"
 def number(value: Any, sign: str = "") -> str:
     if not isinstance(value, int | float):
         return _MISSING
+    # What is left when equal rewards are subtracted.
+    value = 0.0 if abs(value) < 1e-12 else value
     plain = value == 0 or 0.005 <= abs(value) < 1e6
-    return f"{value:{sign},.{2 if abs(value) < 1000 else 0}f}" if plain else f"{value:{sign}.1e}"
+    return (
+        f"{value:{sign * bool(value)},.{2 if abs(value) < 1000 else 0}f}" if plain else f"{value:{sign}.1e}"
+    )
 
 
 def signed(value: float | None) -> str:
