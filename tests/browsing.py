@@ -50,7 +50,7 @@ class Reader:
     """One person, with their own cookies."""
 
     def __init__(self, url):
-        self._client = httpx.Client(base_url=url, follow_redirects=True, headers={"Origin": url})
+        self._client = httpx.Client(base_url=url, follow_redirects=True, headers={"Origin": url}, timeout=90)
 
     def get(self, path, **query):
         return Html(self._client.get(path, params=query or None))
