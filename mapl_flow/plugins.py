@@ -1,8 +1,10 @@
 """Finding structures, rewards, trainers, credit rules and hooks by name."""
 
 import inspect
+import sys
 from collections.abc import Mapping
-from importlib.metadata import entry_points
+from functools import lru_cache
+from importlib.metadata import EntryPoints, entry_points
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -23,12 +25,18 @@ NOUNS: dict[Group, str] = {
 }
 
 
+@lru_cache(maxsize=16)
+def _installed(group: Group, _path: tuple[str, ...]) -> EntryPoints:
+    """Kept for each search path, as finding them reads the metadata of every package."""
+    return entry_points(group=f"mapl_flow.{group}")
+
+
 def plugin_names(group: Group) -> list[str]:
-    return sorted(entry_points(group=f"mapl_flow.{group}").names)
+    return sorted(_installed(group, tuple(sys.path)).names)
 
 
 def load_plugin(group: Group, name: str) -> Any:
-    found = entry_points(group=f"mapl_flow.{group}", name=name)
+    found = _installed(group, tuple(sys.path)).select(name=name)
     label = f'The {NOUNS[group]} "{name}"'
     if not found:
         raise InputError(f'There is no {NOUNS[group]} "{name}". {suggest(name, plugin_names(group))}')

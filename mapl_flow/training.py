@@ -89,7 +89,7 @@ def train(
     except BaseException as error:
         _leave(training, error)
         if advice and type(error) is InputError:
-            raise InputError(f"{error}\n{advice}") from error
+            raise InputError(f"{error} {advice}") from error
         raise
     training.checkpoint.unlink(missing_ok=True)
     for mark in (COLLECTED, BEGAN):

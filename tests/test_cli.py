@@ -147,7 +147,7 @@ def test_a_mistake_in_a_team_file_gets_one_message_before_any_run(cli, files, st
         ("run team.yaml --input x --limit 1", "choose among --tasks"),
         ("runs list --store tasks.csv", "cannot hold a store: file is not a database"),
         ("runs show abc", 'There is no run "abc"'),
-        ("feedback abc", "Give --reward X or --better-than RUN"),
+        ("feedback abc", "Give --reward X, --better-than RUN or"),
         ("train madop team.yaml --steps 1", 'There is no trainer "madop". Did you mean "madpo"?'),
         ("train madpo team.yaml", "Record some runs with"),
         ("train madpo team.yaml --beta high", "\"beta\" cannot be 'high'"),

@@ -1,7 +1,7 @@
 """The store: every run, its feedback, and the versions trained from it."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self, get_args
@@ -25,7 +25,7 @@ from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.releases import ReleaseLog
-from mapl_flow.store.run_rows import from_row, read_runs, to_row
+from mapl_flow.store.run_rows import from_row, read_runs, rows_with, to_row
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
 from mapl_flow.versions import LATEST, LIVE, Version
@@ -123,6 +123,18 @@ class Store:
             last = rows[-1]["serial"]
             page = query.where(table.c.serial < last if newest_first else table.c.serial > last)
             limit = limit and limit - len(rows)
+
+    def _by_id(self, ids: Iterable[str], *, calls: bool = True) -> dict[str, Run]:
+        """Some runs by their whole ids, in a few queries for them all."""
+        wanted, found = list(dict.fromkeys(ids)), {}
+        self._writer.flush()
+        with self._database.transaction() as connection:
+            for start in range(0, len(wanted), _PAGE):
+                rows = rows_with(connection, tables.runs, "id", wanted[start : start + _PAGE])
+                found |= {
+                    run.id: run for run in read_runs(connection, rows, self._database.name, whole=calls)
+                }
+        return {run_id: found.get(run_id) or self.run(run_id) for run_id in wanted}
 
     def _unfinished_run(self, team: str, thread: str) -> Run | None:
         """A thread's last live run, if it has not ended well. It waits for no commit."""

@@ -1,9 +1,10 @@
 """Lists stored by content, so that a long conversation costs its length and not its square."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Executable, bindparam, select
 
 from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import digest
@@ -75,21 +76,23 @@ class ListWriter:
         insert_new(connection, links, {link.id: link._asdict() for link, _ in new.values()})
 
 
+@cache
+def _chains() -> Executable:
+    """Every link that leads up to some heads, with its value."""
+    chain = select(links).where(links.c.id.in_(bindparam("heads", expanding=True))).cte(recursive=True)
+    chain = chain.union(select(links).join(chain, links.c.id == chain.c.previous))
+    return select(chain.c.id, chain.c.previous, contents.c.value).join(
+        contents, contents.c.id == chain.c.content
+    )
+
+
 class ListReader:
     def __init__(self, connection: Connection, heads: Iterable[str | None]) -> None:
         self._links: dict[str, tuple[str | None, Any]] = {}
         wanted = list({head for head in heads if head})
         for start in range(0, len(wanted), _HEADS_PER_QUERY):
-            chain = (
-                select(links)
-                .where(links.c.id.in_(wanted[start : start + _HEADS_PER_QUERY]))
-                .cte(recursive=True)
-            )
-            chain = chain.union(select(links).join(chain, links.c.id == chain.c.previous))
-            query = select(chain.c.id, chain.c.previous, contents.c.value).join(
-                contents, contents.c.id == chain.c.content
-            )
-            self._links |= {row.id: (row.previous, row.value) for row in connection.execute(query)}
+            rows = connection.execute(_chains(), {"heads": wanted[start : start + _HEADS_PER_QUERY]})
+            self._links |= {link: (previous, value) for link, previous, value in rows}
 
     def get(self, head: str | None) -> tuple[Any, ...]:
         items = []

@@ -1,13 +1,13 @@
 """Runs, with their tasks, calls and rewards, to and from rows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from functools import cache
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Connection, RowMapping, Table, select
+from sqlalchemy import Connection, Executable, RowMapping, Table, bindparam, select
 
 from mapl_flow.records import Call, Contribution, Correction, Feedback, Run, Task
 from mapl_flow.store import tables
@@ -85,8 +85,7 @@ def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *,
     )
     calls = _by_run(connection, tables.calls, ids if whole else [])
     starts = {row["id"]: row["start"] if whole else None for row in rows}
-    query = select(tables.tasks).where(tables.tasks.c.id.in_({row["task"] for row in rows}))
-    task_rows = connection.execute(query).mappings().all()
+    task_rows = rows_with(connection, tables.tasks, "id", {row["task"] for row in rows})
     heads = [call[key] for call in chain(*calls.values()) for key in ("messages", "tools", "prompt_ids")]
     heads += heads_within([*starts.values(), *(call["raw"] for call in chain(*calls.values()))])
     lists = ListReader(connection, [*heads, *(row["messages"] for row in task_rows)])
@@ -124,8 +123,21 @@ def _call(row: RowMapping, lists: ListReader) -> Any:
 
 def _by_run(connection: Connection, table: Table, ids: Sequence[str]) -> dict[str, list[RowMapping]]:
     found: dict[str, list[RowMapping]] = defaultdict(list)
-    for row in connection.execute(
-        select(table).where(table.c.run.in_(ids)).order_by(table.c.serial)
-    ).mappings():
+    for row in rows_with(connection, table, "run", ids):
         found[row["run"]].append(row)
     return found
+
+
+def rows_with(
+    connection: Connection, table: Table, column: str, values: Collection[str]
+) -> Sequence[RowMapping]:
+    return (
+        connection.execute(_query(table, column), {"values": list(values)}).mappings().all() if values else []
+    )
+
+
+@cache
+def _query(table: Table, column: str) -> Executable:
+    """Building a statement takes longer than running it."""
+    query = select(table).where(table.c[column].in_(bindparam("values", expanding=True)))
+    return query.order_by(table.c.serial) if column == "run" else query

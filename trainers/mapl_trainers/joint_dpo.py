@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 from pydantic import Field
@@ -29,11 +29,12 @@ class TaskPairs:
 
 def task_pairs(training: Training, pairs: Sequence[Pair], skipped: Counter[str]) -> TaskPairs | None:
     """One task's pairs as tokens. `skipped` counts those that cannot be used, by the reason."""
-    whole, agents = cache(training.store.run), trainable_agents(training.team)
+    whole = training.store._by_id(run.id for pair in pairs for run in (pair.winner, pair.loser))
+    agents = trainable_agents(training.team)
     contrasts: list[Contrast] = []
     runs: list[Run] = []
     for pair in pairs:
-        won, lost = whole(pair.winner.id), whole(pair.loser.id)
+        won, lost = whole[pair.winner.id], whole[pair.loser.id]
         won = as_corrected(won) if won.id == lost.id else won
         try:
             # Such as a centralized run beside a decentralized one. The margin would have one side only.

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
-from mapl_flow.records import Run, Task
+from mapl_flow.records import Task
 from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
 from mapl_trainers.examples import trainable_agents
@@ -34,9 +34,6 @@ class MAGRPO(GroupRelative):
         return run_loop(training, self, training.tasks, self.steps or STEPS, make_step)
 
     def _from_logs(self, training: Training, agents: Sequence[Agent]) -> Mapping[str, Artifact]:
-        def whole(run: Run) -> Run:
-            return training.store.run(run.id)
-
         runs, others = sampled_by_start(training, training.logged_runs(), agents)
         groups, counts = group_runs(runs, self.reward_source)
         if not groups:
@@ -48,8 +45,8 @@ class MAGRPO(GroupRelative):
             logger.warning("%s", others)
 
         def make_step(learners: Learners, batch: Sequence[Group], _: int) -> Step:
-            return self.step_on_groups(
-                learners, [Group(tuple(map(whole, g.runs)), g.rewards) for g in batch], fresh=False
-            )
+            whole = training.store._by_id(run.id for group in batch for run in group.runs)
+            groups = [Group(tuple(whole[run.id] for run in own.runs), own.rewards) for own in batch]
+            return self.step_on_groups(learners, groups, fresh=False)
 
         return run_loop(training, self, groups, self.steps_for_logs(len(groups)), make_step)

@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -142,9 +141,11 @@ class Rounds:
         return [found for task in own if (found := [pair for pair in pairs if pair.winner.task.id == task])]
 
     def _pairs(self, iteration: int) -> Groups:
-        run = cache(lambda run_id: replace(self._training.store.run(run_id), calls=(), _start=None))
         ids = json.loads((self._folder / f"{iteration}.json").read_text())["pairs"]
-        groups = [[Pair(run(winner), run(loser)) for winner, loser in pairs] for pairs in ids]
+        runs = self._training.store._by_id(
+            (run for pairs in ids for pair in pairs for run in pair), calls=False
+        )
+        groups = [[Pair(runs[winner], runs[loser]) for winner, loser in pairs] for pairs in ids]
         return [*groups, *(self._stated if iteration == 0 else ())]
 
     def _draw(self, by_age: Sequence[Groups], count: int) -> Groups:

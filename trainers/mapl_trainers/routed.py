@@ -153,7 +153,7 @@ class RoutedTraining:
     def _decisions(self) -> list[Decision]:
         """The latest of this training. A resumed one reads them from the store."""
         if self._seen is None:
-            runs = map(self._training.store.run, list(self._training.used)[-_WINDOW:])
+            runs = self._training.store._by_id(list(self._training.used)[-_WINDOW:]).values()
             self._seen = [decision for _, decision in decided_in(runs)]
         del self._seen[:-_WINDOW]
         return self._seen
