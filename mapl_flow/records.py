@@ -19,6 +19,8 @@ CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
 Source = Literal["person", "judge", "function"]
 
 BASE = "base"
+# A person's tie is the tag "tie:OTHER:NAME" on both runs, so nothing takes it for a preference or a reward.
+TIE = "tie:"
 # The tag of an imported run whose calls lack part of what the model was sent.
 PARTIAL_PROMPTS = "partial-prompts"
 # How many runs a job has in progress at once, unless it is told.

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, select
 
-from mapl_flow.records import PARTIAL_PROMPTS, Origin, Preference
+from mapl_flow.records import PARTIAL_PROMPTS, TIE, Origin, Preference
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import insert_all
 from mapl_flow.store.run_rows import from_row
 
-# A tie is the tag "tie:OTHER:NAME" on both runs. So no trainer takes it for a preference or a reward.
-TIE = "tie:"
 _STRETCH = 2_000
 _STRETCHES = 25
 _RUNS_PER_TASK = 8

@@ -8,11 +8,11 @@ from starlette.responses import Response
 
 from mapl_flow.answers import answers_in
 from mapl_flow.costs import cost_of, tokens_of
-from mapl_flow.records import Call, Contribution, Run
+from mapl_flow.records import TIE, Call, Contribution, Run
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit
-from mapl_flow.store.labels import TIE, preferences_of, read_tie
+from mapl_flow.store.labels import preferences_of, read_tie
 from mapl_flow.store.search import Search, search_runs
 
 _THUMBS = {"up": 1.0, "down": 0.0}

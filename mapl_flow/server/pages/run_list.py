@@ -7,10 +7,9 @@ from typing import Any, get_args
 from starlette.responses import Response
 
 from mapl_flow.errors import InputError
-from mapl_flow.records import Origin, Status
+from mapl_flow.records import TIE, Origin, Status
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit
-from mapl_flow.store.labels import TIE
 from mapl_flow.store.search import MOST_SCANNED, Rated, Search, search_runs, team_names
 
 _SIZE = 50
