@@ -1,10 +1,10 @@
 """A team's logged runs, for whatever reads them more than once: first without their calls, then whole."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from mapl_flow.records import Origin, Preference, Run
+from mapl_flow.records import TIE, Origin, Preference, Run
 from mapl_flow.store import Store
 
 LOGGED: tuple[Origin, ...] = ("live", "rollout", "imported")
@@ -42,3 +42,9 @@ def in_preferences(preferences: Sequence[Preference]) -> set[str]:
 def latest_preferences(preferences: Sequence[Preference]) -> list[Preference]:
     """A giver's last word on two runs takes the place of their earlier ones."""
     return list({(frozenset((p.winner, p.loser)), p.source, p.name): p for p in preferences}.values())
+
+
+def settled_pairs(preferences: Iterable[Preference], runs: Iterable[Run]) -> set[frozenset[str]]:
+    """The two runs of each preference, and of each tie. Their rewards make no pair of them."""
+    ties = ((run.id, tag.split(":")[1]) for run in runs for tag in run.tags if tag.startswith(TIE))
+    return {*(frozenset((one.winner, one.loser)) for one in preferences), *map(frozenset, ties)}

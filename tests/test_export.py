@@ -112,6 +112,23 @@ def test_pairs_come_from_corrections_and_from_rewards_of_one_task(store):
     ]
 
 
+def test_a_persons_tie_overrules_the_rewards_of_its_two_runs(store):
+    from mapl_flow.store.labels import add_tie
+    from mapl_trainers.groups import group_runs
+    from mapl_trainers.pairs import pairs_by_task
+
+    def pairs():
+        runs = list(store.runs())
+        return pairs_by_task(runs, group_runs(runs)[0], [], 16, "winner")
+
+    one, other = (put(store, "y", [value], calls=(call("a", "y", str(value)),)) for value in (0, 1))
+    assert pairs() and rows("dpo")
+    add_tie(store, one.id, other.id, "me")
+    with pytest.raises(InputError, match="no pairs"):
+        rows("dpo")
+    assert not pairs()
+
+
 def test_evaluations_failed_runs_and_cut_off_answers_are_no_training_data(store, cli):
     put(store, "kept")
     put(store, "evaluated", origin="eval")

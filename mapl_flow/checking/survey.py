@@ -8,7 +8,7 @@ from itertools import chain, combinations
 
 from mapl_flow.agent import Agent
 from mapl_flow.answers import answers_in, corrected_calls, is_cut_off, is_plain_draw, said
-from mapl_flow.logs import LOGGED, Logs, in_preferences, latest_preferences
+from mapl_flow.logs import LOGGED, Logs, in_preferences, latest_preferences, settled_pairs
 from mapl_flow.records import Call, Preference, Run
 from mapl_flow.reward_sources import reward_from, source_of
 from mapl_flow.selection import Selection, Selector, value
@@ -90,7 +90,7 @@ def survey(
     sources = sorted(name for name in given if wanted in (None, name, name.partition("@")[0]))
     groups = max((_groups(ended.values(), s) for s in sources), key=_untied, default=[])
     pairs = [(ended[p.winner], ended[p.loser]) for p in stated]
-    settled = {frozenset((p.winner, p.loser)) for p in stated}
+    settled = settled_pairs(stated, runs)
     pairs += [(a, b) for own in groups for a, b in _unequal(own) if frozenset((a.id, b.id)) not in settled]
     tied = {run.id for own in groups if len({reward for _, reward in own}) == 1 for run, _ in own}
     compared = in_preferences(stated)

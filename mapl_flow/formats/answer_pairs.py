@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mapl_flow.answers import corrected_calls, rival_answers
-from mapl_flow.logs import Logs, latest_preferences
+from mapl_flow.logs import Logs, latest_preferences, settled_pairs
 from mapl_flow.records import Call, Run
 from mapl_flow.reward_sources import reward_from
 from mapl_flow.selection import Selector
@@ -22,6 +22,7 @@ def answer_pairs(logs: Logs, selector: Selector, skipped: Counter[str]) -> Itera
     """From corrections, from preferences, and from the best and the worst rewarded run of each task."""
     source = selector.source or "person"
     ended: set[str] = set()
+    settled = settled_pairs(logs.preferences, ())
     ends: dict[str, list[tuple[float, str]]] = {}
     for summary in logs.read(False):
         if summary.corrections:
@@ -31,6 +32,7 @@ def answer_pairs(logs: Logs, selector: Selector, skipped: Counter[str]) -> Itera
                 yield AnswerPair(run, better[call.id], call)
         if summary.status == "ok":
             ended.add(summary.id)
+            settled |= settled_pairs((), [summary])
             if (reward := reward_from(summary, source)) is not None:
                 seen = [*ends.get(summary.task.id, ()), (reward, summary.id)]
                 ends[summary.task.id] = [max(seen), min(seen)]
@@ -38,7 +40,6 @@ def answer_pairs(logs: Logs, selector: Selector, skipped: Counter[str]) -> Itera
     pairs = [
         (p.winner, p.loser) for p in latest_preferences(logs.preferences) if {p.winner, p.loser} <= ended
     ]
-    settled = set(map(frozenset, pairs))
     by_reward = [(won, lost) for (high, won), (low, lost) in ends.values() if high > low]
     for won, lost in dict.fromkeys([*pairs, *(pair for pair in by_reward if frozenset(pair) not in settled)]):
         run = logs.whole(won)

@@ -9,7 +9,7 @@ from typing import Literal
 from mapl_flow.agent import Agent
 from mapl_flow.answers import answers_in
 from mapl_flow.engine.work import Example
-from mapl_flow.logs import latest_preferences
+from mapl_flow.logs import latest_preferences, settled_pairs
 from mapl_flow.records import Preference, Run
 from mapl_trainers.examples import to_example
 from mapl_trainers.groups import Group, content_order
@@ -54,7 +54,7 @@ def pairs_by_task(
     stated = [
         Pair(usable[p.winner], usable[p.loser]) for p in latest if p.winner in usable and p.loser in usable
     ]
-    settled = {frozenset((p.winner, p.loser)) for p in latest}
+    settled = settled_pairs(latest, runs)
     derived = [pair for group in groups for pair in top_pairs(group, k, by)]
 
     by_task: dict[str, list[Pair]] = defaultdict(list)
