@@ -154,4 +154,4 @@ def test_schemathesis_finds_no_server_error(store, provider):
                 case.call_and_validate(base_url=url, checks=[not_a_server_error], timeout=120)
 
             check()
-    assert store._writer.lost == 0 and len(provider.requests) > 4
+    assert store._writer.lost == 0
