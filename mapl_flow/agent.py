@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from langchain_core.caches import BaseCache
@@ -18,7 +19,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator
 
-from mapl_flow import providers
+from mapl_flow import inference_servers, providers
 from mapl_flow.background import run_on_loop
 from mapl_flow.engine import LOCAL, chat_format
 from mapl_flow.engine.calls import LocalCall
@@ -40,7 +41,7 @@ _SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "se
 _STUDENT_TOKENS = 1024
 _OWN_SETTINGS = (
     *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", "adapter", *_SAMPLING_SETTINGS),
-    *("api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
+    *("served_by", "api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
 )
 
 
@@ -67,6 +68,7 @@ class Agent(BaseChatModel):
     # LangChain's global cache knows nothing of versions, and would give every sample the same answer.
     cache: BaseCache | bool | None = Field(default=False, exclude=True)
 
+    served_by: str | None = None
     api_base: str | None = None
     api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
     timeout: float = Field(default=120, gt=0)
@@ -95,6 +97,10 @@ class Agent(BaseChatModel):
                 key, problem = explain_invalid(error, _OWN_SETTINGS)
                 raise SettingError(key, f'Agent "{name}": "{key}" {problem}') from None
         self._refuse_unknown(name, str(settings.get("model", LOCAL)), others)
+        if self.served_by and not self.is_local:
+            raise SettingError(
+                "served_by", f'Agent "{name}": "served_by" goes with a local/ model. Use "api_base".'
+            )
         self._others = others
         self.metadata = {**(self.metadata or {}), AGENT_KEY: name}
 
@@ -117,7 +123,7 @@ class Agent(BaseChatModel):
             )
         return name
 
-    @field_validator("api_base")
+    @field_validator("api_base", "served_by")
     @classmethod
     def _check_api_base(cls, url: str | None) -> str | None:
         if url is not None and not url.startswith(("http://", "https://")):
@@ -151,9 +157,9 @@ class Agent(BaseChatModel):
 
     def check(self) -> None:
         """Raise InputError for an unknown model, or a missing API key or extra. No call is made."""
-        if self.is_local:
+        if self.is_local and not self.served_by:
             chat_format(self.model)
-        else:
+        elif not self.is_local:
             providers.check_endpoint(self._endpoint(), self._others)
 
     def bind_tools(
@@ -224,7 +230,11 @@ class Agent(BaseChatModel):
                 run_manager.on_llm_new_token(chunk.text, chunk=chunk)
             return _result(chunk.reply, chunk.message.id)
         said, settings, watcher = to_openai(messages), self._settings(stop, kwargs), watcher_of(run_manager)
-        if self.is_local:
+        if self._is_served(run_manager):
+            reply = wait_for(
+                lambda: run_on_loop("streams", self._reply(said, settings, run_manager)), watcher
+            )
+        elif self.is_local:
             reply = self._local_call(said, settings, run_manager).result(watcher)
         else:
             reply = wait_for(partial(providers.complete, self._endpoint(), said, settings), watcher)
@@ -254,7 +264,11 @@ class Agent(BaseChatModel):
         run_manager: _RunManager = None,
         on_piece: OnPiece | None = None,
     ) -> Reply:
-        if self.is_local:
+        on_piece = None if self.disable_streaming is True else on_piece
+        if self._is_served(run_manager):
+            weights = self._listed_in(run_manager)._weights
+            reply = await inference_servers.complete(self._endpoint(), weights, messages, settings, on_piece)
+        elif self.is_local:
             call = await asyncio.to_thread(self._local_call, messages, settings, run_manager)
             reply = await (call.streamed(on_piece) if on_piece else call.aresult())
         else:
@@ -333,7 +347,12 @@ class Agent(BaseChatModel):
     def _endpoint(self) -> providers.Endpoint:
         key = self.api_key.get_secret_value() if self.api_key else None
         return providers.Endpoint(
-            self.model, self.api_base, key, self.timeout, self.max_retries, self.max_concurrency
+            self.model,
+            self.served_by or self.api_base,
+            key,
+            self.timeout,
+            self.max_retries,
+            self.max_concurrency,
         )
 
     def _listed_in(self, run_manager: _RunManager) -> "Agent":
@@ -344,6 +363,13 @@ class Agent(BaseChatModel):
     def _player_in(self, run_manager: _RunManager) -> "Agent":
         listed = self._listed_in(run_manager)
         return listed._weights.played_by or (self if listed.model == self.model else listed)
+
+    def _is_served(self, run_manager: _RunManager) -> bool:
+        """A training samples here, as it needs probabilities, and its adapters are in no folder."""
+        if not self.served_by:
+            return False
+        job, adapter = job_of(run_manager), self._listed_in(run_manager)._weights.adapter
+        return isinstance(adapter, Path | None) and not (job and job.origin == "rollout" and self.trainable)
 
     def _local_call(
         self, messages: Sequence[Message], settings: dict[str, Any], run_manager: _RunManager

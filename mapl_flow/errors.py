@@ -29,6 +29,8 @@ class SettingError(InputError):
 class AccessError(InputError):
     """A model's name or key is wrong or missing, so every call to it would fail alike."""
 
+    status: int | None = None
+
 
 class CallError(MaplFlowError):
     """One model call failed. Its run fails, and other runs go on."""

@@ -63,6 +63,23 @@ class Attempt:
         return await self.team.ainvoke(input, config, **options)
 
 
+@dataclass
+class Signs:
+    """What a job has shown so far. Until a run ends well, an error is taken for one that all would meet."""
+
+    succeeded: bool = False
+    scored: bool = False
+    unreachable: UnreachableError | None = None
+    no_judge: Exception | None = None
+
+    @property
+    def hopeless(self) -> Exception | None:
+        return (None if self.scored else self.no_judge) or (None if self.succeeded else self.unreachable)
+
+    def add(self, other: "Signs") -> None:
+        vars(self).update({name: value for name, value in vars(other).items() if value})
+
+
 def run_job(
     attempts: Iterable[Attempt],
     store: Store | None,
@@ -79,7 +96,7 @@ def run_job(
     ends = (
         _stored(pool.runs(attempts, concurrency), store, redact)
         if pool
-        else _here(attempts, store, concurrency, redact)
+        else run_here(attempts, store, concurrency, redact, Signs())
     )
     early: dict[int, Run] = {}
     index = 0
@@ -96,8 +113,11 @@ def run_job(
 _Ends = Generator[tuple[int, Run], None, None]
 
 
-def _here(attempts: Iterable[Attempt], store: Store | None, concurrency: int, redact: Redact | None) -> _Ends:
-    job = _Job(attempts, store, concurrency, redact)
+def run_here(
+    attempts: Iterable[Attempt], store: Store | None, concurrency: int, redact: Redact | None, signs: Signs
+) -> _Ends:
+    """Each run as it ends, with its attempt's place."""
+    job = _Job(attempts, store, concurrency, redact, signs)
     try:
         while ended := job.ended.get():
             if isinstance(ended, BaseException):
@@ -131,7 +151,7 @@ def load_models(team: Team) -> None:
     if active_pool.get():
         return
     for agent in team.agents.values():
-        if agent.is_local:
+        if agent.is_local and not agent.served_by:
             engine_for(agent.model)
     if team._learned:
         encoder_for(team._learned.encoder)
@@ -141,15 +161,17 @@ class _Job:
     """The runs' event loop has its own thread, so the caller may be a notebook, and gets Ctrl-C."""
 
     def __init__(
-        self, attempts: Iterable[Attempt], store: Store | None, concurrency: int, redact: Redact | None
+        self,
+        attempts: Iterable[Attempt],
+        store: Store | None,
+        concurrency: int,
+        redact: Redact | None,
+        signs: Signs,
     ) -> None:
         # None follows the last run.
         self.ended: SimpleQueue[tuple[int, Run] | BaseException | None] = SimpleQueue()
         self._store, self._redact = store, redact
-        self._any_succeeded = False
-        self._unreachable: UnreachableError | None = None
-        self._any_scored = False
-        self._no_judge: Exception | None = None
+        self._signs = signs
         self._dispatcher = Dispatcher()
         self._scoring = asyncio.Semaphore(REWARDS_AT_ONCE)
         self._dispatcher.set_default_executor(DaemonThreads())
@@ -188,9 +210,7 @@ class _Job:
         async def work() -> None:
             for index, attempt in remaining:
                 await self._run_one(index, attempt)
-                if (self._unreachable and not self._any_succeeded) or (
-                    self._no_judge and not self._any_scored
-                ):
+                if self._signs.hopeless:
                     break
             self._dispatcher.live_runs -= 1
 
@@ -199,9 +219,9 @@ class _Job:
             for _ in range(concurrency):
                 group.create_task(work())
         # The runs that had started have ended by now, and are stored.
-        if isinstance(self._no_judge, AccessError) and not self._any_scored:
-            raise self._no_judge
-        if (error := self._no_judge or self._unreachable) and next(remaining, None):
+        if isinstance(self._signs.no_judge, AccessError) and not self._signs.scored:
+            raise self._signs.no_judge
+        if (error := self._signs.no_judge or self._signs.unreachable) and next(remaining, None):
             raise error
 
     async def _run_one(self, index: int, attempt: Attempt) -> None:
@@ -209,7 +229,7 @@ class _Job:
             await self._play(index, attempt)
             run = self._labelled(attempt)
             if run.status == "ok":
-                self._any_succeeded = True
+                self._signs.succeeded = True
                 if attempt.team.reward:
                     run = replace(run, feedback=(await self._score(attempt.team.reward, run),))
         except asyncio.CancelledError:
@@ -226,9 +246,9 @@ class _Job:
             async with self._scoring:
                 feedback = await asyncio.to_thread(score, reward, run)
         except NO_MODEL as error:
-            self._no_judge = type(error)(f"The reward cannot be given. {error}")
+            self._signs.no_judge = type(error)(f"The reward cannot be given. {error}")
             return missing(reward, error)
-        self._any_scored |= feedback.value is not None
+        self._signs.scored |= feedback.value is not None
         return feedback
 
     async def _play(self, index: int, attempt: Attempt) -> None:
@@ -245,10 +265,10 @@ class _Job:
             # A wrong key or model name would fail every run alike, so it stops the job with one message.
             # A logged error that a replay raises again is no such fault.
             new = not hasattr(error, "replayed")
-            if not attempt.run or (new and isinstance(error, InputError) and not self._any_succeeded):
+            if not attempt.run or (new and isinstance(error, InputError) and not self._signs.succeeded):
                 raise
             if new and isinstance(error, UnreachableError):
-                self._unreachable = error
+                self._signs.unreachable = error
         finally:
             active_job.reset(job)
             active_recorder.reset(recording)

@@ -2,10 +2,12 @@
 
 import os
 
+VARIABLES = ("WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT")
+
 
 def process_count() -> int:
     """A scheduler may set WORLD_SIZE by itself, so the address that a launcher gives is needed too."""
-    launched = all(os.environ.get(name) for name in ("WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"))
+    launched = all(os.environ.get(name) for name in VARIABLES)
     return int(os.environ["WORLD_SIZE"]) if launched else 1
 
 

@@ -45,6 +45,10 @@ class Endpoint:
     max_concurrency: int
 
 
+class _BrokenStreamError(CallError):
+    pass
+
+
 @cache
 def _litellm() -> Any:
     # Left alone, importing litellm fetches a price list and reads any .env file.
@@ -135,10 +139,17 @@ async def _complete(
 
     async def attempt() -> Reply:
         async with limit, asyncio.timeout(endpoint.timeout) as deadline:
-            if splitter:
-                return await _streamed(arguments, settings, splitter, deadline)
-            response = await _litellm().acompletion(**arguments)
-        return _to_reply(response, settings)
+            try:
+                if splitter:
+                    return await _streamed(arguments, settings, splitter, deadline)
+            except (_litellm().BadRequestError, _BrokenStreamError):
+                # Some servers cannot stream, or refuse to count a stream's tokens.
+                if splitter and splitter.started:
+                    raise
+            reply = _to_reply(await _litellm().acompletion(**arguments), settings)
+        if splitter:
+            splitter.finish(reply)
+        return reply
 
     retrying = AsyncRetrying(
         stop=stop_after_attempt(endpoint.max_retries + 1),
@@ -151,7 +162,7 @@ async def _complete(
     except Exception as error:
         # The provider's own error can quote the key, so it is not chained.
         explained = _explain(error, endpoint, settings, retrying.statistics["attempt_number"])
-        if isinstance(explained, CallError):
+        if isinstance(explained, CallError | AccessError):
             explained.status = 408 if isinstance(error, TimeoutError) else getattr(error, "status_code", None)
         raise explained from None
 
@@ -176,7 +187,7 @@ async def _streamed(
         await stream.aclose()
     # litellm ends a stream that broke off as if the model had stopped.
     if not (stream.received_finish_reason or stream.received_any_finish_reason):
-        raise CallError("its stream ended before its answer did")
+        raise _BrokenStreamError("its stream ended before its answer did")
     response = litellm.stream_chunk_builder(chunks, messages=arguments["messages"])
     response._hidden_params["response_cost"] = stream.logging_obj.response_cost_calculator(result=response)
     reply = _to_reply(response, settings)
@@ -246,7 +257,8 @@ def _to_reply(response: Any, settings: Mapping[str, Any]) -> Reply:
     if not response.choices:
         raise CallError("its reply has no choices")
     choice, usage = response.choices[0], getattr(response, "usage", None)
-    reasoning, output = split_reasoning(choice.message.content or "")
+    refusal = getattr(choice.message, "refusal", None)
+    reasoning, output = split_reasoning(choice.message.content or refusal or "")
     reasoning = getattr(choice.message, "reasoning_content", None) or reasoning
     return Reply(
         output.lstrip() if reasoning else output,

@@ -1,5 +1,7 @@
 import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,13 +11,14 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from mapl_flow import InputError
-from mapl_flow.engine import engine_for
+from mapl_flow.engine import chat_format, engine_for
 from mapl_flow.engine.attention import GroupCache
 from mapl_flow.engine.loading import pick_device, pick_dtype
 from mapl_flow.engine.packing import pack
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.tuned import ARCHITECTURES, fits
 from mapl_flow.engine.work import Example, Request
+from mapl_flow.engine.worker import Engine
 
 
 def random_adapter(engine, seed, rank=4):
@@ -321,3 +324,31 @@ def test_samples_that_are_alike_so_far_are_decoded_once(make_model, monkeypatch)
     plain = sample(engine, requests)
     assert [c.ids for c in tuned] == [c.ids for c in plain]
     assert_same(*(torch.tensor([lp for c in path for lp in c.logprobs]) for path in (tuned, plain)))
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_running_out_of_memory_halves_the_batch_and_changes_no_token_or_gradient(make_model, tuned, caplog):
+    engine = Engine(chat_format(make_model()))
+    engine.tuned = tuned
+    requests = [Request((i + 1, i + 2, i + 3), 6, seed=i) for i in range(8)]
+    examples = [Example(tuple(range(i, i + 9)), (1, 2, 3)) for i in range(8)]
+
+    def work():
+        adapter, heard = engine.call(lambda: engine.adapters.new_adapter(2, 4, 0).copy(trainable=True)), []
+        for _ in range(2):
+            engine.backward(adapter, examples, lambda i, logprobs: logprobs.sum(), 40)
+        listened = [replace(requests[0], on_token=lambda ids: heard.append(len(ids))), *requests[1:]]
+        ids = [future.result().ids for future in engine.submit(listened)]
+        return ids, heard, torch.cat([parameter.grad.flatten() for parameter in adapter.parameters()])
+
+    def fail_midway(_, inputs, output):
+        """In the second update, and after a few tokens."""
+        passes[output.requires_grad] += 1
+        if passes[output.requires_grad] == (5 if output.requires_grad else 4):
+            raise torch.OutOfMemoryError("out of memory")
+
+    expected, passes = work(), Counter()
+    engine._tuned_path._decoder.norm.register_forward_hook(fail_midway)
+    ids, heard, gradient = work()
+    assert (ids, heard) == expected[:2] and torch.allclose(gradient, expected[2], atol=1e-4, rtol=1e-3)
+    assert "at most 20 tokens" in caplog.text and "at most 4 sequences" in caplog.text

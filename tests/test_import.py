@@ -696,3 +696,87 @@ def test_damaged_runs_are_skipped_and_the_rest_can_be_shown(cli, load, store):
 def test_a_newer_version_of_our_format_is_refused(cli):
     result = cli("import", saved(lines({"mapl_flow": own.VERSION + 1, "run": {}})))
     assert result.code == 2 and f"version {own.VERSION + 1}" in result.err and "Upgrade" in result.err
+
+
+def prompts_and_answers(store):
+    calls = (call for run in store.runs() for call in run.calls if call.kind == "model")
+    return [([message["content"] for message in call.messages], call.output) for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (
+            {
+                "prompt": [said("system", "s"), said("user", "q")],
+                "chosen": chat("q", "a")["messages"],
+                "rejected": chat("q", "b")["messages"],
+            },
+            [(["s", "q"], "a"), (["s", "q"], "b")],
+        ),
+        (
+            {"prompt": "q", "history": [["p", "o"]], "chosen": "a", "rejected": "b"},
+            [(["p", "o", "q"], "a"), (["p", "o", "q"], "b")],
+        ),
+        (chat("q", "a", chosen=None, rejected=None), [(["q"], "a")]),
+        (
+            {"prompt": "q", "completion": json.dumps(said("user", "x"))},
+            [(["q"], json.dumps(said("user", "x")))],
+        ),
+    ],
+)
+def test_no_part_of_a_prompt_or_an_answer_is_lost_or_taken_for_another(store, row, expected):
+    import_logs(saved(lines(row)))
+    assert prompts_and_answers(store) == expected
+
+
+def test_a_table_of_chats_is_no_feedback_and_its_empty_cells_are_no_examples(store):
+    table = "id,prompt,completion,chosen,rejected,score\n1,q,a,,,5\n2,q,,,,5\n3,,a,,,5\n"
+    assert import_logs(saved(table, "chats.csv")).skipped == 2
+    assert prompts_and_answers(store) == [(["q"], "a")]
+
+
+def test_one_observation_answers_each_of_several_tool_calls(store):
+    calls = json.dumps([{"name": name, "arguments": {}} for name in "fg"])
+    turns = zip(
+        ("human", "function_call", "observation", "gpt"), ("q", calls, '["1", "2"]', "a"), strict=True
+    )
+    import_logs(saved(lines({"conversations": [{"from": who, "value": text} for who, text in turns]})))
+    assert [(call.tool, call.output) for call in next(store.runs()).calls if call.tool] == [
+        ("f", "1"),
+        ("g", "2"),
+    ]
+
+
+def generation(name, output):
+    times = {"startTime": f"2026-01-01T00:00:0{name}Z", "endTime": f"2026-01-01T00:00:0{name}.5Z"}
+    return {
+        "id": name,
+        "traceId": "t",
+        "type": "GENERATION",
+        "input": [said("user", "q")],
+        "output": output,
+        **times,
+    }
+
+
+def traced(*observations):
+    return saved(json.dumps({"trace": {"id": "t"}, "observations": observations}), "trace.json")
+
+
+@pytest.mark.parametrize(
+    "answer", [{"role": "engineer", "team": "x"}, {"choices": ["A", "B"]}, ["red", "green"]]
+)
+def test_a_traced_answer_that_is_json_stays_json(store, answer):
+    import_logs(traced(generation("1", said("assistant", answer) if isinstance(answer, list) else answer)))
+    assert json.loads(prompts_and_answers(store)[0][1]) == answer
+
+
+def test_more_of_a_trace_replaces_its_run_and_another_part_alone_is_counted(store):
+    first, second = generation("1", "a"), generation("2", "b")
+    import_logs(traced(first))
+    store.add_reward(next(store.runs()).id, 1)
+    with pytest.raises(InputError, match="another part of its trace is stored"):
+        import_logs(traced(second))
+    assert import_logs(traced(first, second)).runs == 1 and import_logs(traced(first)).duplicates == 1
+    assert [(len(run.calls), run.output, run.reward) for run in store.runs()] == [(2, "b", 1)]

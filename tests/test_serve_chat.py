@@ -404,3 +404,64 @@ def test_metrics_take_no_label_from_a_request(server):
     text = server.http.get("/metrics").text
     assert 'route="/v1/runs/{run}",status="404"' in text and "zebra" not in text
     assert 'mapl_flow_completions_total{status="ok",team="solo",version="base"}' in text
+
+
+def test_requests_are_of_one_task_only_if_they_ask_one_agent_the_same(server):
+    def task(model, *before, after=()):
+        return server.store.run(server.ask(model, [*before, *HI, *after]).id).task.id
+
+    french, german = ({"role": "system", "content": text} for text in ("French", "German"))
+    asks = {"role": "assistant", **calls_to(("weather", {}))}
+    result = {"role": "tool", "tool_call_id": asks["tool_calls"][0]["id"], "content": "rain"}
+    tasks = [task("notes/drafter", french), task("notes/drafter", german), task("notes/editor", french)]
+    tasks.append(task("notes/drafter", french, after=[asks, result]))
+    assert len(set(tasks)) == 4 and task("notes/drafter", french) == tasks[0]
+
+
+def test_a_call_can_join_a_run_whose_first_answer_is_still_streaming(server):
+    go = threading.Event()
+    server.upstream.after_chunk = lambda _: go.wait(60)
+    stream = server.ask("notes/drafter", stream=True)
+    run_id = next(stream).id
+    assert server.ask("notes/editor", extra_headers={"X-Mapl-Flow-Run": run_id}).id == run_id
+    go.set()
+    list(stream)
+    assert {call.agent for call in server.store.run(run_id).calls} == {"drafter", "editor"}
+
+
+def test_two_teams_that_are_given_one_id_at_once_get_a_run_each(server):
+    header = {"X-Mapl-Flow-Run": "ab" * 16}
+    with held(server.upstream) as go, ThreadPoolExecutor(2) as pool:
+        replies = [
+            pool.submit(server.ask, model, extra_headers=header) for model in ("notes/editor", "solo/a")
+        ]
+        until(lambda: len(server.upstream.requests) == 2)
+        go.set()
+    runs = [server.store.run(reply.result().id) for reply in replies]
+    assert [(run.team, len(run.calls)) for run in runs] == [("notes", 1), ("solo", 1)]
+
+
+def test_an_earlier_tool_call_with_no_arguments_is_taken_and_one_with_broken_ones_is_refused(server):
+    def ask(arguments):
+        made = {"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        earlier = [
+            {"role": "assistant", "tool_calls": [made]},
+            {"role": "tool", "tool_call_id": "c", "content": "1"},
+        ]
+        return server.ask("notes", [*HI, *earlier, *HI])
+
+    assert ask("").choices[0].finish_reason == "stop"
+    with pytest.raises(openai.BadRequestError, match="must be a JSON object"):
+        ask("{bad")
+
+
+def test_a_provider_that_cannot_stream_or_that_refuses_is_still_heard(server):
+    server.upstream.answer = lambda request: error(400) if request.get("stream") else "whole"
+    assert text_of(server.ask("solo/a", stream=True)) == ["whole"]
+    server.upstream.answer = lambda request: {"content": None, "refusal": "I will not."}
+    assert server.ask("solo/a").choices[0].message.content == "I will not."
+
+
+def test_a_team_of_one_keeps_its_system_message_when_a_client_brings_tools(server):
+    server.ask("solo", [{"role": "system", "content": "Theirs."}, *HI], tools=[WEATHER])
+    assert server.upstream.requests[-1]["messages"][0]["content"] == "Be brief.\n\nTheirs."

@@ -43,7 +43,9 @@ def store(url):
         yield opened
 
 
-def test_a_sqlite_store_is_copied_whole_with_its_weights_and_goes_on_numbering(url, tmp_path, cli):
+def test_a_sqlite_store_is_copied_whole_with_its_weights_and_goes_on_numbering(
+    url, tmp_path, cli, monkeypatch
+):
     source = Store(tmp_path / "old" / "store.db")
     call = Call(
         new_id(), "a", "a#0", messages=({"role": "user", "content": "\0\ud800"},), completion_ids=(1, 2)
@@ -60,6 +62,9 @@ def test_a_sqlite_store_is_copied_whole_with_its_weights_and_goes_on_numbering(u
     )
     promote("team", "v1", store=source)
 
+    with monkeypatch.context() as patch:
+        patch.setenv("MAPL_FLOW_WEIGHTS", "shared")
+        assert "nothing was copied" in cli("store", "copy", "old/store.db", url).err
     assert cli("store", "copy", "old/store.db", url, "--weights", "shared", "--json").json["runs"] == 2
     with Store(url, weights="shared") as target:
         assert list(target.runs()) == list(source.runs()) and target.preferences() == source.preferences()

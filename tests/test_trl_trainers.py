@@ -12,25 +12,19 @@ import yaml
 from langchain.agents import create_agent
 from langchain_core.tools import tool
 
-from mapl_flow import Agent, Hooks, InputError, Team, evaluate, load_team, promote, record, train
+from mapl_flow import Agent, Hooks, InputError, Team, evaluate, load_team, promote, train
 from mapl_flow.engine import chat_format, engine_for
 from mapl_flow.engine.work import Example
 from mapl_flow.records import new_id
 from mapl_graphs import single
 from provider import calls_to
-from toy_task import Steps, toy_team, weights
+from toy_task import Steps, live_runs, toy_team, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def log(team, store, inputs):
-    with record(store) as recording:
-        team.batch(list(inputs))
-    return sorted((store.run(run) for run in recording.run_ids), key=lambda run: run.input)
-
-
 def rated_log(team, store, n=8):
-    runs = log(team, store, (f"task {i}" for i in range(n)))
+    runs = live_runs(team, store, (f"task {i}" for i in range(n)))
     for i, run in enumerate(runs):
         store.add_reward(run.id, i % 2)
     return runs
@@ -86,21 +80,21 @@ def test_kto_raises_each_agents_good_answers_and_lowers_its_bad_ones(model, stor
 def test_thumbs_come_before_the_teams_reward_which_then_scores_nothing(model, store):
     team = toy_team(model)
     rated = rated_log(team, store, 2)
-    others = log(team, store, "abc")
+    others = live_runs(team, store, "abc")
     assert set(train("kto", team, steps=1).runs) == {run.id for run in rated}
     assert not any(store.run(run.id).feedback for run in others)
 
 
 def test_kto_with_thumbs_up_alone_says_what_fits(model, store):
     team = toy_team(model, reward=None)
-    store.add_reward(log(team, store, ["one"])[0].id, 1)
+    store.add_reward(live_runs(team, store, ["one"])[0].id, 1)
     with pytest.raises(InputError, match=r"(?s)low has 1 good and 0 bad.*These logs fit: sft\."):
         train("kto", team)
 
 
 def test_a_correction_is_an_example_for_sft_and_a_pair_for_madpo(model, store, cli):
     team = toy_team(model, reward=None, temperature=0)
-    (run,) = log(team, store, ["one"])
+    (run,) = live_runs(team, store, ["one"])
     assert "with --agent" in cli("feedback", run.id, "--correction", "ok").err
     assert cli("feedback", run.id, "--agent", "up", "--correction", "ok").code == 0
     assert "in place of" in cli("runs", "show", run.id).out
@@ -136,7 +130,7 @@ def test_a_student_takes_over_a_role_in_a_users_graph_and_is_scored_without_runn
     )
     billing = provider.agent("billing", temperature=0, max_tokens=90)
     team = Team(create_agent(billing, [pay]), name="shop", agents=[billing])
-    log(team, store, "abcdef")
+    live_runs(team, store, "abcdef")
     model = make_model(hidden_size=64, intermediate_size=128)
     settings = {"steps": 60, "batch_size": 2, "learning_rate": 0.01, "holdout": 0.3}
     version = train("sft", team, agent="billing", student=model, **settings)
@@ -148,10 +142,10 @@ def test_a_student_takes_over_a_role_in_a_users_graph_and_is_scored_without_runn
 
     promote(team, version, force=True)
     provider.requests.clear()
-    (run,) = log(team.with_version("live"), store, "a")
+    (run,) = live_runs(team.with_version("live"), store, "a")
     assert (run.output, used, provider.requests) == ("paid", [1], [])
     assert {(call.model, call.version) for call in run.calls if call.kind == "model"} == {(model, "v1")}
-    (run,) = log(team.with_version("live").with_version("base"), store, "a")
+    (run,) = live_runs(team.with_version("live").with_version("base"), store, "a")
     assert len(provider.requests) == 2
     second = train("sft", team, start=version, agent="billing", student=model, epochs=1)
     assert second.agents["billing"]["student"] and {store.run(one).version for one in second.runs} == {"base"}
@@ -168,7 +162,7 @@ def test_a_cut_off_answer_gets_no_stop_token_and_one_past_the_context_is_counted
     replies = {"cut": {"content": "ab", "finish_reason": "length"}, "long": "x" * 3000}
     provider.answer = lambda request: replies[request["messages"][-1]["content"]]
     team, steps = single([provider.agent("a")], name="t"), Steps()
-    cut, _ = log(team, store, replies)
+    cut, _ = live_runs(team, store, replies)
     train("sft", team, student=model, steps=1, hooks=[steps])
     chat = chat_format(model)
     example = Example(chat.encode_prompt(cut.calls[0].messages), chat.encode_text("", "ab").completion)
@@ -255,5 +249,5 @@ def test_trl_reports_nothing_to_the_hub(model, store, monkeypatch):
     monkeypatch.delenv("CI", raising=False)
     monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda *given, **_: sent.append(given))
     team = single([Agent("a", model, max_tokens=2)], name="t")
-    log(team, store, ["one"])
+    live_runs(team, store, ["one"])
     assert train("sft", team, steps=1).steps == 1 and not sent

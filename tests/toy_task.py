@@ -1,10 +1,12 @@
 """A task that a tiny model can learn in a few steps: one agent writes lower case, and the other upper."""
 
+from copy import copy
 from string import ascii_lowercase, ascii_uppercase
 
 from safetensors.torch import load_file
 
-from mapl_flow import Agent, Hooks
+from mapl_flow import Agent, Hooks, Task
+from mapl_flow.rollouts import Rollouts
 from mapl_graphs import parallel
 
 TASKS = ["one", "two", "three", "four"]
@@ -39,3 +41,10 @@ class Steps(Hooks):
 
     def on_step(self, step, metrics):
         self.metrics.append(metrics)
+
+
+def live_runs(team, store, inputs):
+    """As an app would log them, with no reward, but from a seed."""
+    team = copy(team)
+    team.reward = None
+    return list(Rollouts(team, [Task(input) for input in inputs], store, "live", seed=0))

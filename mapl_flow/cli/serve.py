@@ -96,7 +96,7 @@ def _loaded(files: list[Path], store: "Store") -> dict[str, "Team"]:
         team.check(reward=False)
         teams[team.name] = team
     for team in teams.values():
-        if any(agent.is_local for agent in team.agents.values()):
+        if any(agent.is_local and not agent.served_by for agent in team.agents.values()):
             note(f"Loading the models of {team.name}...")
         load_models(team)
     return teams

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from mapl_flow.extras import require_extra
+from mapl_flow.launch import process_index
 
 if TYPE_CHECKING:
     from mapl_flow.cluster.pool import Pool
@@ -16,7 +17,8 @@ active_pool: ContextVar["Pool | None"] = ContextVar("mapl_flow_pool", default=No
 @contextmanager
 def on_ray(address: str | None) -> Iterator[None]:
     """`address` is the cluster's HOST:PORT, or "auto". With None, runs stay in this process."""
-    if address is None:
+    # Of the processes of one launch, only the first runs the team.
+    if address is None or process_index():
         yield
         return
     require_extra("ray", "A Ray cluster")

@@ -16,9 +16,9 @@ from itertools import islice
 from typing import Any, Self
 
 from mapl_flow.cluster.shipping import Parcel, identity, pack
-from mapl_flow.cluster.worker import Worker
+from mapl_flow.cluster.worker import Outcome, Worker
 from mapl_flow.errors import InputError, MaplFlowError, describe
-from mapl_flow.jobs import Attempt
+from mapl_flow.jobs import Attempt, Signs
 from mapl_flow.records import Run, new_id
 from mapl_flow.team import Team
 
@@ -75,28 +75,36 @@ class Pool:
         """Each share's runs as it ends, with their places among `attempts`."""
         if not self._size:
             raise InputError("The Ray cluster has no machine with a CPU or a GPU to run on.")
-        shares, again = self._shares(iter(attempts), concurrency), deque[_Share]()
+        shares, signs = self._shares(iter(attempts), concurrency), Signs()
+        waiting = deque(islice(shares, 1))
         busy: dict[Any, tuple[Any, _Share]] = {}
-        waiting, since = next(shares, None), time.monotonic()
+        error: Exception | None = None
+        since = time.monotonic()
         try:
-            while waiting or again or busy:
-                while self._idle and (share := again[0] if again else waiting):
-                    worker = self._idle.popleft()
-                    busy[worker.run.remote(*share.arguments)] = worker, share
-                    if again:
-                        again.popleft()
-                    else:
-                        waiting = next(shares, None)
+            # After an error, the shares that have started are waited for, as they are paid for.
+            while busy or (waiting and not error):
+                while self._idle and waiting and not error and len(busy) < concurrency:
+                    worker, share = self._idle.popleft(), waiting.popleft()
+                    busy[worker.run.remote(signs, *share.arguments)] = worker, share
+                    waiting.extend(islice(shares, not waiting))
                 since = time.monotonic() if busy else since
                 if time.monotonic() - since > _START_SECONDS:
                     raise MaplFlowError(
-                        f"No Ray worker started in {_START_SECONDS} s. See what holds it: ray status"
+                        f"No Ray worker started in {_START_SECONDS} s. See why with: ray status"
                     )
                 for ended in self._ray.wait([*busy, *self._starting], timeout=1)[0]:
                     if ended in self._starting:
                         self._take_started(ended)
-                    else:
-                        yield self._take_result(ended, *busy.pop(ended), again)
+                        continue
+                    worker, share = busy.pop(ended)
+                    if not (outcome := self._take_outcome(ended, worker, share)):
+                        waiting.appendleft(share)
+                        continue
+                    signs.add(outcome.signs)
+                    yield [(share.first + place, run) for place, run in outcome.runs]
+                    error = error or outcome.error or (signs.hopeless if waiting else None)
+            if error:
+                raise error
         finally:
             # They would go on spending on a job that has stopped.
             for worker, _ in busy.values():
@@ -141,11 +149,10 @@ class Pool:
             self._failed_starts = 0
             self._idle.append(worker)
 
-    def _take_result(
-        self, ended: Any, worker: Any, share: _Share, again: deque[_Share]
-    ) -> list[tuple[int, Run]]:
+    def _take_outcome(self, ended: Any, worker: Any, share: _Share) -> Outcome | None:
+        """None if the worker has died."""
         try:
-            runs = self._ray.get(ended)
+            outcome: Outcome = self._ray.get(ended)
         except self._ray.exceptions.RayError as error:
             self._replace(worker)
             share.tries += 1
@@ -154,12 +161,9 @@ class Pool:
                     f"{_MOST_TRIES} Ray workers failed on the same runs: {_last_line(error)}"
                 ) from None
             logger.warning("A Ray worker was lost, and its runs are made again. %s", _last_line(error))
-            again.append(share)
-            return []
+            return None
         self._idle.append(worker)
-        if isinstance(runs, MaplFlowError):
-            raise runs
-        return list(enumerate(runs, share.first))
+        return outcome
 
 
 def _connect(ray: Any, address: str) -> None:

@@ -31,7 +31,7 @@ from mapl_flow.streams import OnPiece, Splitter
 
 logger = logging.getLogger(__name__)
 
-_DEFAULTS = {"temperature": 1.0, "max_tokens": 256}
+DEFAULTS = {"temperature": 1.0, "max_tokens": 256}
 _TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -54,7 +54,7 @@ class LocalCall:
         self._forced_tool = forced_tool(self._tools, settings.get("tool_choice"))
         template_kwargs = {**weights.chat_template_kwargs, **settings.get("chat_template_kwargs", {})}
         self._settings = {
-            **_DEFAULTS,
+            **DEFAULTS,
             **sampling_settings({**settings, "chat_template_kwargs": template_kwargs}),
         }
         if job and job.origin == "rollout":

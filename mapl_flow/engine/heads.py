@@ -66,7 +66,12 @@ class Scorer:
     ) -> float:
         """Add the gradient of the sum of `loss(index, value)`, and return that sum."""
         return self.engine.backward(
-            self.adapter, examples, lambda i, state: loss(i, self._value(state)), budget, states=True
+            self.adapter,
+            examples,
+            lambda i, state: loss(i, self._value(state)),
+            budget,
+            states=True,
+            others=[self.head],
         )
 
     def _value(self, state: Tensor) -> Tensor:

@@ -20,9 +20,14 @@ class Row:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.future: Future[Completion] = Future()
+        self._told = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """It will draw the same tokens again, and a listener hears only of later ones."""
         self.ids: list[int] = []
         self._logprobs: list[float] = []
-        self._generator = torch.Generator().manual_seed(request.seed)
+        self._generator = torch.Generator().manual_seed(self.request.seed)
 
     @property
     def done(self) -> bool:
@@ -48,7 +53,8 @@ class Row:
             completion = Completion(tuple(self.ids), tuple(self._logprobs), "stop" if stopped else "length")
             with suppress(InvalidStateError):
                 self.future.set_result(completion)
-        elif self.request.on_token:
+        elif self.request.on_token and len(self.ids) > self._told:
+            self._told = len(self.ids)
             self.request.on_token(self.ids)
 
     def fail(self, error: BaseException) -> None:

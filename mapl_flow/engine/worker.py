@@ -19,6 +19,7 @@ from mapl_flow.engine.chat import ChatFormat
 from mapl_flow.engine.full_weights import FullWeights
 from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
 from mapl_flow.engine.lora import AdaptedModel, AgentWeights
+from mapl_flow.engine.memory import Ceiling
 from mapl_flow.engine.plain import PlainPath
 from mapl_flow.engine.sampling import Row
 from mapl_flow.engine.tuned import TunedPath, fits
@@ -51,6 +52,8 @@ class Engine:
         self.dtype = pick_dtype(self.device, chat.config.dtype)
         self.tuned = wanted == "tuned" and fits(chat.config)
 
+        self._usual_budget = 1024 if self.device.type == "cpu" else 4096
+        self._rows, self._tokens = Ceiling("sequences"), Ceiling("tokens")
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._waiting: SimpleQueue[list[Row]] = SimpleQueue()
         self._sampling: list[Row] = []
@@ -116,14 +119,14 @@ class Engine:
         """
 
         @torch.no_grad()
-        def work() -> dict[int, Tensor]:
+        def work(budget: int) -> dict[int, Tensor]:
             return {
                 i: lp
                 for batch in self._micro_batches(adapter, examples, budget, states)
                 for i, lp in batch.items()
             }
 
-        scores = self.call(work)
+        scores = self.call(lambda: self._tokens.within(budget or self._usual_budget, work))
         return [scores[i] for i in range(len(examples))]
 
     def backward(
@@ -134,26 +137,34 @@ class Engine:
         budget: int | None = None,
         *,
         states: bool = False,
+        others: Sequence[Tensor] = (),
     ) -> float:
-        """Add the gradient of the sum of `loss(index, token log-probabilities)`, and return that sum."""
+        """Add the gradient of the sum of `loss(index, token log-probabilities)`, and return that sum.
+
+        `others` are the loss's own parameters.
+        """
+        parameters = [*adapter.parameters(), *others]
+        before = [parameter.grad for parameter in parameters]
 
         def add_gradient(batch: dict[int, Tensor]) -> float:
             part = torch.stack([loss(i, logprobs) for i, logprobs in batch.items()]).sum()
             part.backward()
             return part.item()
 
-        return self.call(
-            lambda: sum(map(add_gradient, self._micro_batches(adapter, examples, budget, states)))
-        )
+        def work(budget: int) -> float:
+            # A try that ran out of memory has added part of the gradient.
+            for parameter, gradient in zip(parameters, before, strict=True):
+                parameter.grad = None if gradient is None else gradient.clone()
+            return sum(map(add_gradient, self._micro_batches(adapter, examples, budget, states)))
+
+        return self.call(lambda: self._tokens.within(budget or self._usual_budget, work))
 
     def _micro_batches(
-        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int | None, states: bool
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int, states: bool
     ) -> Iterator[dict[int, Tensor]]:
         # The tuned path's scores take the output layer to be frozen.
         path = self._tuned_path if self.tuned and not isinstance(adapter, FullWeights) else self._plain_path
-        for batch in (path.states if states else path.logprobs)(
-            adapter, examples, budget or (1024 if self.device.type == "cpu" else 4096)
-        ):
+        for batch in (path.states if states else path.logprobs)(adapter, examples, budget):
             if self._abandoned.is_set():
                 raise KeyboardInterrupt
             yield batch
@@ -177,10 +188,17 @@ class Engine:
         greedy = all(row.request.temperature == 0 for row in rows)
         path = self._tuned_path if self.tuned and not (alone and greedy) else self._plain_path
         self._sampling = rows
+
+        def sample(size: int) -> None:
+            for weights, own in _by_full_weights([row for row in rows if not row.done]).items():
+                for row in (row for row in own if row.ids):
+                    row.restart()
+                for start in range(0, len(own), size):
+                    with torch.no_grad(), self.adapters.using(weights):
+                        path.sample(own[start : start + size])
+
         try:
-            for weights, own in _by_full_weights(rows).items():
-                with torch.no_grad(), self.adapters.using(weights):
-                    path.sample(own)
+            self._rows.within(max(len(rows), 1), sample)
         except Exception as error:
             for row in rows:
                 row.fail(CallError(f'Sampling from "local/{self.chat.name}" failed: {describe(error)}'))

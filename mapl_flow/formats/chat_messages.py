@@ -1,6 +1,7 @@
 """Messages and tools in OpenAI's form, from that form's older and looser kin and from ShareGPT's."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +50,7 @@ def read_messages(listed: Any) -> list[Said]:
         raise BadRowError("its messages are not a list")
     chat: list[Said] = []
     waiting: list[dict[str, Any]] = []
-    for index, given in enumerate(listed):
-        said = _read_message(decoded(given))
+    for index, said in enumerate(_with_a_result_each([_read_message(decoded(given)) for given in listed])):
         if said.role == "assistant":
             waiting = list(said.message.get("tool_calls", ()))
             for position, made in enumerate(waiting):
@@ -59,6 +59,18 @@ def read_messages(listed: Any) -> list[Said]:
             said.message["tool_call_id"] = asked["id"]
         chat.append(said)
     return chat
+
+
+def _with_a_result_each(chat: list[Said]) -> Iterator[Said]:
+    """ShareGPT answers several tool calls with one message, which lists their results."""
+    for index, said in enumerate(chat):
+        calls = chat[index - 1].message.get("tool_calls", ()) if index else ()
+        is_only = said.role == "tool" and all(after.role != "tool" for after in chat[index + 1 : index + 2])
+        results = decoded(said.message["content"]) if is_only and "tool_call_id" not in said.message else None
+        if isinstance(results, list) and len(results) == len(calls) > 1:
+            yield from (_read_message({"role": "tool", "content": result}) for result in results)
+        else:
+            yield said
 
 
 def take_answered(waiting: list[dict[str, Any]], result: Message) -> dict[str, Any] | None:

@@ -42,6 +42,7 @@ def recognise(value: Any) -> str | None:
     """The name of a row's format."""
     if not isinstance(value, dict):
         return None
+    value = _filled(value)
     labelled = "label" in value or "kto_tag" in value
     if "preferred_output" in value:
         return "OpenAI preference"
@@ -60,7 +61,14 @@ def recognise(value: Any) -> str | None:
     return None
 
 
+def _filled(row: dict[str, Any]) -> dict[str, Any]:
+    """A table of mixed rows gives each of them every column."""
+    no_pair = not (row.get("chosen") or row.get("rejected")) and any(map(row.get, ("completion", *_CHATS)))
+    return {k: v for k, v in row.items() if v is not None and not (no_pair and k in ("chosen", "rejected"))}
+
+
 def read(row: dict[str, Any]) -> ChatRow:
+    row = _filled(row)
     if "preferred_output" in row and isinstance(request := decoded(row.get("input")), dict):
         row = row | request
     pair = next((keys for keys in _PAIRS if keys[0] in row or keys[1] in row), None)
@@ -98,17 +106,20 @@ def _label(row: dict[str, Any]) -> float | None:
 
 def _prompt(row: dict[str, Any]) -> list[Any]:
     if "prompt" in row and ("completion" in row or "chosen" in row) and "conversations" not in row:
-        return _as_messages(row["prompt"], "user")
+        return [*_history(row), *_as_messages(row["prompt"], "user")] if row["prompt"] else []
     if key := next((key for key in _CHATS if key in row), None):
         if not isinstance(listed := decoded(row[key]), list):
             raise BadRowError("its messages are not a list")
         return listed
+    asked = [str(row[key]) for key in ("instruction", "question", "input") if row.get(key)]
+    return [*_history(row), _message("user", "\n".join(asked))] if asked else []
+
+
+def _history(row: dict[str, Any]) -> list[Any]:
     history = decoded(row.get("history")) or []
     if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
         raise BadRowError('its "history" is not a list of questions with their answers')
-    earlier = [_message(*one) for turn in history for one in zip(("user", "assistant"), turn, strict=True)]
-    asked = [str(row[key]) for key in ("instruction", "question", "input") if row.get(key)]
-    return [*earlier, _message("user", "\n".join(asked))] if asked else []
+    return [_message(*one) for turn in history for one in zip(("user", "assistant"), turn, strict=True)]
 
 
 def _message(role: str, content: Any) -> dict[str, Any]:
@@ -142,8 +153,17 @@ def _with_system(row: dict[str, Any], messages: list[Any]) -> list[Any]:
 def _answered(row: dict[str, Any], prompt: list[Any], answer: Any) -> Chat:
     if not prompt:
         raise BadRowError("it has no prompt")
+    if answer in (None, "", []):
+        raise BadRowError("it has no answer")
+    asked = row.get("prompt", row.get("instruction"))
+    if isinstance(answer, str) and isinstance(asked, str) and decoded(asked) is asked:
+        # The answer to a plain text is plain text, whatever JSON it looks like.
+        answer = [_message("assistant", answer)]
     prompt = _with_system(row, prompt)
-    return Chat(read_messages([*prompt, *_as_messages(answer, "assistant")]), len(prompt))
+    said = read_messages([*prompt, *_as_messages(answer, "assistant")])
+    if said[len(prompt) - 1].role == said[len(prompt)].role == "assistant":
+        raise BadRowError("its prompt ends with the first words of the answer")
+    return Chat(said, len(prompt))
 
 
 def _pair(row: dict[str, Any], better: str, worse: str) -> tuple[Chat, ...]:
@@ -154,16 +174,25 @@ def _pair(row: dict[str, Any], better: str, worse: str) -> tuple[Chat, ...]:
     answers = [_as_messages(row[key], "assistant") for key in (better, worse)]
     # Whole chats, which need no prompt beside them, though they often have one.
     if any(one.role == "user" for one in read_messages(answers[0])):
-        first, second = (read_messages(_with_system(row, answer)) for answer in answers)
+        lead = _lead(row, answers[0])
+        first, second = (read_messages(_with_system(row, [*lead, *answer])) for answer in answers)
         start = _shared_length([one.message for one in first], [one.message for one in second])
         chats = (Chat(first, start), Chat(second, start))
     elif prompt := _prompt(row):
-        chats = (_answered(row, prompt, answers[0]), _answered(row, prompt, answers[1]))
+        chats = (_answered(row, prompt, row[better]), _answered(row, prompt, row[worse]))
     else:
         chats = _split_texts(row, row[better], row[worse])
     if any(last_question(chat.said) >= chat.start for chat in chats):
         raise BadRowError("its two chats differ before their last answer")
     return chats
+
+
+def _lead(row: dict[str, Any], chat: list[Any]) -> list[Any]:
+    """The messages of the row's prompt that come before those which a whole chat starts with."""
+    prompt = decoded(row.get("prompt"))
+    if not isinstance(prompt, list):
+        return []
+    return next((prompt[:i] for i in range(len(prompt)) if prompt[i:] == chat[: len(prompt) - i]), [])
 
 
 def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

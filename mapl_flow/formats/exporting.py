@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import date, datetime
@@ -17,19 +17,17 @@ from pydantic import Field, ValidationError
 from mapl_flow.answers import is_cut_off
 from mapl_flow.errors import InputError, explain_invalid, suggest
 from mapl_flow.formats import call_rows, openai_rows, own, trl_rows
-from mapl_flow.formats.answer_pairs import answer_pairs
+from mapl_flow.formats.answer_pairs import AnswerPair, answer_pairs
 from mapl_flow.formats.tables import Columns, Row, as_dataset, open_text, replacing, row_writer
 from mapl_flow.logs import LOGGED, Logs, in_preferences
-from mapl_flow.records import PARTIAL_PROMPTS, Origin, Run
-from mapl_flow.selection import Selection, Selector
+from mapl_flow.records import PARTIAL_PROMPTS, Call, Message, Origin, Run
+from mapl_flow.selection import Rated, Selection, Selector
 from mapl_flow.splits import HELD_OUT, is_held_out
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.tally import counted
 
 logger = logging.getLogger(__name__)
 
-_CUT_OFF = "a good answer was cut off, and a trainer would end it as if it were whole"
-_NO_PROMPT = "the log lacks the prompt, or part of it"
 _AGENT = "{agent}"
 
 
@@ -39,14 +37,15 @@ class _Format:
     row: Callable[[Any], Row] = dict
     # None for a format that is JSON Lines alone.
     columns: Columns | None = None
+    takes_prompt: Callable[[Sequence[Message]], bool] = bool
 
 
 FORMATS = {
     "sft": _Format("good answers", trl_rows.sft_row, trl_rows.SFT),
     "kto": _Format("rated answers", trl_rows.kto_row, trl_rows.KTO),
     "dpo": _Format("pairs", trl_rows.dpo_row, trl_rows.DPO),
-    "openai": _Format("good answers", openai_rows.chat_row),
-    "openai-dpo": _Format("pairs", openai_rows.preference_row),
+    "openai": _Format("good answers", openai_rows.chat_row, takes_prompt=openai_rows.pairs_up),
+    "openai-dpo": _Format("pairs", openai_rows.preference_row, takes_prompt=openai_rows.pairs_up),
     "parquet": _Format("calls", columns=call_rows.COLUMNS),
     "runs": _Format("runs"),
 }
@@ -221,19 +220,19 @@ def _call_rows(logs: Logs, selection: Selection) -> Iterator[tuple[Run, str, Row
 def _answer_rows(
     kind: _Format, logs: Logs, selector: Selector, skipped: Counter[str]
 ) -> Iterator[tuple[Run, str, Row]]:
+    found: Iterator[tuple[AnswerPair | Rated, Call, bool]]
     if kind.takes == "pairs":
-        for pair in answer_pairs(logs, selector, skipped):
-            if is_cut_off(pair.chosen):
-                skipped[_CUT_OFF] += 1
-            elif not pair.chosen.messages or PARTIAL_PROMPTS in pair.run.tags:
-                skipped[_NO_PROMPT] += 1
-            else:
-                yield pair.run, pair.chosen.agent, kind.row(pair)
-        return
-    for rated in (one for one in selector.rated() if one.good or kind.takes == "rated answers"):
-        if rated.good and is_cut_off(rated.call):
-            skipped[_CUT_OFF] += 1
-        elif not rated.call.messages:
-            skipped[_NO_PROMPT] += 1
+        found = ((pair, pair.chosen, True) for pair in answer_pairs(logs, selector, skipped))
+    else:
+        found = (
+            (one, one.call, one.good) for one in selector.rated() if one.good or kind.takes == "rated answers"
+        )
+    for item, call, good in found:
+        if good and is_cut_off(call):
+            skipped["a good answer was cut off, and a trainer would end it as if it were whole"] += 1
+        elif not call.messages or PARTIAL_PROMPTS in item.run.tags:
+            skipped["the log lacks the prompt, or part of it"] += 1
+        elif not kind.takes_prompt(call.messages):
+            skipped["a tool call in the prompt lacks its result, or a result its call"] += 1
         else:
-            yield rated.run, rated.call.agent, kind.row(rated)
+            yield item.run, call.agent, kind.row(item)

@@ -118,6 +118,8 @@ class _Import:
         except InputError as error:
             fault = str(error)
         self._write()
+        if result.duplicates and (self._choices.agent or self._choices.redact or self._choices.tags):
+            logger.warning("Runs that were stored before keep their agent, their tags and their text.")
         if fault:
             kept = f"Kept from before that: {result.summary}." if result.summary else "Nothing was added."
             raise IncompleteImportError(f"{fault} {kept}\n{KNOWN}", result)
@@ -179,7 +181,9 @@ class _Import:
 
     def _format_of(self, row: Row) -> str | None:
         if self._document.is_table:
-            return feedback_rows.NAME if feedback_rows.recognise(row) else chat_rows.recognise(row.value)
+            return chat_rows.recognise(row.value) or (
+                feedback_rows.NAME if feedback_rows.recognise(row) else None
+            )
         if own.recognise(row.value):
             return own.NAME
         return traces.recognise(row.value) or chat_rows.recognise(row.value)

@@ -1,5 +1,6 @@
 """OpenAI's fine-tuning files: supervised chats, and preference pairs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,12 @@ def preference_row(pair: AnswerPair) -> dict[str, Any]:
         "preferred_output": _messages([as_message(pair.chosen)]),
         "non_preferred_output": _messages([as_message(pair.rejected)]),
     }
+
+
+def pairs_up(messages: Sequence[Message]) -> bool:
+    """Whether each tool call has its result, and each result its call, as OpenAI demands of a prompt."""
+    asked = [made.get("id") for message in messages for made in message.get("tool_calls") or ()]
+    return Counter(asked) == Counter(one.get("tool_call_id") for one in messages if one["role"] == "tool")
 
 
 def _tools(call: Call) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mapl_flow import launch
 from mapl_flow.errors import InputError, suggest
 from mapl_flow.hooks import Hooks, check_count
 from mapl_flow.hooks.rounds import Rounds
@@ -70,11 +71,12 @@ class AutoTrain(Hooks):
                 return
             # Not among the arguments, where anyone could read its password.
             url = store._database.engine.url.render_as_string(hide_password=False)
+            inherited = {name: value for name, value in os.environ.items() if name not in launch.VARIABLES}
             with rounds.log.open("ab") as log:
                 self._child = subprocess.Popen(
                     [sys.executable, "-m", "mapl_flow.hooks.improving", self._job],
                     env={
-                        **os.environ,
+                        **inherited,
                         "MAPL_FLOW_STORE": url,
                         "MAPL_FLOW_WEIGHTS": str(store._trainings.weights),
                     },

@@ -14,8 +14,8 @@ from mapl_flow.errors import InputError, describe
 from mapl_flow.jobs import MOST_GRAPH_STEPS
 from mapl_flow.recording import active_recorder
 from mapl_flow.recording.recorder import Recorder
-from mapl_flow.records import Call, Run, Task, new_id, now
-from mapl_flow.replies import sampling_settings
+from mapl_flow.records import Call, Message, Run, Task, digest, new_id, now
+from mapl_flow.replies import json_object, sampling_settings
 from mapl_flow.scopes import RequestScope
 from mapl_flow.server.chat_request import ChatMessage, ChatRequest, unsupported
 from mapl_flow.server.wire import ApiError
@@ -45,17 +45,20 @@ def answering(team: Team, agent: str | None, request: ChatRequest, run: Run) -> 
         if not only or only.prompt != "{input}":
             example = f"{team.name}/{next(iter(team.agents), 'AGENT')}"
             raise unsupported("tools", f'A team runs its own tools. Give yours to one agent, as "{example}".')
-        agent = only.name
+        return _AgentAnswering(team, request, run, only.name, adds_system=True)
     return _TeamAnswering(team, request, run) if agent is None else _AgentAnswering(team, request, run, agent)
 
 
 class _AgentAnswering(Answering):
     """Not through LangChain, so the model and the store get the messages just as the client wrote them."""
 
-    def __init__(self, team: Team, request: ChatRequest, run: Run, agent: str) -> None:
+    def __init__(
+        self, team: Team, request: ChatRequest, run: Run, agent: str, *, adds_system: bool = False
+    ) -> None:
         if request.fields:
             raise unsupported("fields", '"fields" fill a team\'s prompts. An agent gets the messages alone.')
-        super().__init__(team, request, replace(run, task=_task_in(request.messages)))
+        super().__init__(team, request, replace(run, task=_agent_task(team, agent, request.messages)))
+        self._adds_system = adds_system
         self._agent = team.agents[agent]
         self._settings = self._agent._settings(None, request.settings_for(self._agent))
 
@@ -64,6 +67,11 @@ class _AgentAnswering(Answering):
         messages = tuple(message.plain() for message in self.request.messages)
         if agent.system and not any(message["role"] == "system" for message in messages):
             messages = ({"role": "system", "content": agent.system}, *messages)
+        elif agent.system and self._adds_system and messages[0]["role"] == "system":
+            messages = (
+                {**messages[0], "content": f"{agent.system}\n\n{messages[0]['content']}"},
+                *messages[1:],
+            )
         call = Call(
             new_id(),
             agent.name,
@@ -173,6 +181,21 @@ def _task_in(messages: list[ChatMessage]) -> Task:
     return Task(said[last].text, messages=tuple(message.plain() for message in said[:last]))
 
 
+def _agent_task(team: Team, agent: str, messages: list[ChatMessage]) -> Task:
+    """Two requests have one task, and so can be compared, only if they ask one agent the same."""
+    task = _task_in(messages)
+    last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+    rest = [one.plain() for one in messages[last:] if one.has_image or one.role not in ("user", *_SYSTEM)]
+    fields = {"agent": agent} if len(team.agents) > 1 else {}
+    fields |= {"rest": digest(rest)} if rest else {}
+    return Task(task.input, fields, (*_lead(messages), *task.messages))
+
+
+def _lead(messages: list[ChatMessage]) -> list[Message]:
+    system = "\n\n".join(message.text for message in messages if message.role in _SYSTEM)
+    return [{"role": "system", "name": CALLER, "content": system}] if system else []
+
+
 def _team_task(team: Team, request: ChatRequest) -> Task:
     messages, fields = request.messages, request.fields or {}
     if [message.role for message in messages if message.role not in _SYSTEM][-1:] != ["user"]:
@@ -184,10 +207,12 @@ def _team_task(team: Team, request: ChatRequest) -> Task:
     for name in fields:
         if name.lower() not in named - {"input", *map(str.lower, team.agents)}:
             raise ApiError(400, f'No prompt of "{team.name}" names a column "{name:.60}".', param="fields")
+    for made in (made.function for message in messages for made in message.tool_calls or ()):
+        made.arguments = made.arguments.strip() or "{}"
+        if not made.arguments.startswith("{") or json_object(made.arguments) is None:
+            raise ApiError(400, "A tool call's arguments must be a JSON object.", param="messages")
     task = _task_in(messages)
-    system = "\n\n".join(message.text for message in messages if message.role in _SYSTEM)
-    lead = [{"role": "system", "name": CALLER, "content": system}] if system else []
-    task = Task(task.input, fields, (*lead, *task.messages))
+    task = Task(task.input, fields, (*_lead(messages), *task.messages))
     try:
         if team._check_task:
             team._check_task(task)

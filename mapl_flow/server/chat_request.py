@@ -20,6 +20,8 @@ _UNSUPPORTED: dict[str, Any] = {
     "function_call": "none",
     "web_search_options": None,
 }
+# A request is read on the event loop, where a long list of faults would hold up all others.
+_FEW = Field(max_length=1000, fail_fast=True)
 _IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention"),
@@ -70,9 +72,9 @@ class ToolCall(_Part):
 
 class ChatMessage(_Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Content] | str | None = None
+    content: Annotated[list[Content], _FEW] | str | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], _FEW] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -142,8 +144,8 @@ class ChatRequest(_Part):
 
     model: str
     """team, team/agent, team@v2 or team@v2/agent."""
-    messages: list[ChatMessage] = Field(min_length=1)
-    fields: dict[str, str] | None = None
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
+    fields: dict[str, str] | None = Field(default=None, max_length=1000)
     """Values for the columns that a team's prompts name."""
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -159,7 +161,7 @@ class ChatRequest(_Part):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     response_format: ResponseFormat | None = None
-    tools: list[Tool] | None = Field(default=None, max_length=128)
+    tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] | None = None
     tool_choice: ToolChoice | Literal["none", "auto", "required"] | None = None
     parallel_tool_calls: bool | None = None
 

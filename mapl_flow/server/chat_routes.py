@@ -1,6 +1,5 @@
 """/v1/chat/completions and /v1/models."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -12,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import Run, Task, new_id
+from mapl_flow.records import Run, Task
 from mapl_flow.server.admission import Admission
 from mapl_flow.server.answering import answering
 from mapl_flow.server.chat_request import ChatRequest
@@ -52,21 +51,18 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
         request: ChatRequest, key: str, thread: str, tags: str, scope: Scope, receive: Receive, send: Send
     ) -> None:
         def keep(run: Run) -> None:
-            (writer.join if key else writer.offer)(run)
+            (writer.join if opened.is_joined else writer.offer)(run)
             metrics.count_run(run)
 
         name = models.parse(request.model)
         async with AsyncExitStack() as stack:
             stack.enter_context(admission.place())
             try:
-                if key:
-                    run_id, team = await stack.enter_async_context(joined_runs.join(name, key))
-                else:
-                    run_id, team = new_id(), await asyncio.to_thread(models.team, name)
+                opened, team = await stack.enter_async_context(joined_runs.join(name, key))
             except MaplFlowError as error:
                 raise refusal_of(error) from None
             listed = tuple(dict.fromkeys(filter(None, map(str.strip, tags.split(",")))))
-            run = Run(run_id, team.name, Task(""), team._version_name, thread=thread or None, tags=listed)
+            run = Run(opened.id, team.name, Task(""), team._version_name, thread=thread or None, tags=listed)
             await Exchange(answering(team, name.agent, request, run), keep, send).complete(scope, receive)
 
     answers = {"description": "As OpenAI's. Its id is the run's.", "content": {"text/event-stream": {}}}

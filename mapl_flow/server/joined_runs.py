@@ -4,12 +4,12 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
 from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import digest
+from mapl_flow.records import digest, new_id
 from mapl_flow.server.models import ModelName, Models
 from mapl_flow.server.wire import ApiError
 from mapl_flow.store import Store, tables
@@ -19,50 +19,60 @@ _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(eq=False)
-class _Open:
+class OpenRun:
     """A run with requests in progress. No other is kept in memory."""
 
-    lock: asyncio.Lock
+    id: str
+    team: str
+    version: str | None
+    # Whether it has, or may get, a part from another request.
+    is_joined: bool
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     users: int = 0
-    id: str | None = None
-    version: str | None = None
 
 
 class JoinedRuns:
     def __init__(self, store: Store, models: Models) -> None:
         self._store, self._models = store, models
-        self._open: dict[tuple[str, str], _Open] = {}
+        self._open: dict[str, OpenRun] = {}
+        self._finding = asyncio.Lock()
 
     @asynccontextmanager
-    async def join(self, name: ModelName, header: str) -> AsyncIterator[tuple[str, Team]]:
-        """The run's id and its team. Hand the request's part to the store's writer before leaving."""
-        key = (name.team, header if _RUN_ID.fullmatch(header) else digest(["run", name.team, header]))
-        run = self._open.setdefault(key, _Open(asyncio.Lock()))
+    async def join(self, name: ModelName, header: str) -> AsyncIterator[tuple[OpenRun, Team]]:
+        """The run and its team. Hand the request's part to the store's writer before leaving.
+
+        A request with no header has a run of its own, which another can join by its id while it streams.
+        """
+        run = await self._find(name.team, header) if header else OpenRun(new_id(), name.team, None, False)
+        self._open[run.id] = run
         run.users += 1
         try:
             async with run.lock:
-                run_id, team = await asyncio.to_thread(self._find, name, key[1], run)
-                run.id, run.version = run_id, team._version_name
-            yield run_id, team
+                team = await asyncio.to_thread(self._models.team, name, None if name.version else run.version)
+                if run.version not in (None, team._version_name):
+                    problem = f"This run began at version {run.version}, and keeps it."
+                    fix = "Name no version, or start another run."
+                    raise ApiError(400, f"{problem} {fix}", "version_mismatch", param="model")
+                run.version = team._version_name
+            yield run, team
         finally:
             run.users -= 1
             if not run.users:
-                del self._open[key]
+                del self._open[run.id]
 
-    def _find(self, name: ModelName, run_id: str, known: _Open) -> tuple[str, Team]:
-        run_id, version = (known.id, known.version) if known.id else self._stored(name.team, run_id)
-        team = self._models.team(name, None if name.version else version)
-        if version not in (None, team._version_name):
-            raise ApiError(
-                400,
-                f"This run began at version {version}, and keeps it. Name no version, or start another run.",
-                "version_mismatch",
-                param="model",
-            )
-        return run_id, team
-
-    def _stored(self, team: str, run_id: str) -> tuple[str, str | None]:
+    async def _find(self, team: str, header: str) -> OpenRun:
         """The id of a run that cannot be joined, such as another team's, counts as any other text."""
+        run_id = header if _RUN_ID.fullmatch(header) else digest(["run", team, header])
+        # One at a time, so that no joined run opens or ends between the look at the store and its use.
+        async with self._finding:
+            while True:
+                run = self._open.get(run_id) or await asyncio.to_thread(self._stored, team, run_id)
+                if run.team == team:
+                    run.is_joined = True
+                    return run
+                run_id = digest(["run", team, run_id])
+
+    def _stored(self, team: str, run_id: str) -> OpenRun:
         # The writer is asked first, as runs move from it to the database.
         found = [(r.team, r.origin, r.version) for r in self._store._writer.unwritten() if r.id == run_id]
         if not found:
@@ -71,6 +81,5 @@ class JoinedRuns:
             with suppress(MaplFlowError), self._store._database.transaction() as connection:
                 rows = connection.execute(select(own.team, own.origin, own.version).filter_by(id=run_id))
                 found = [(row.team, row.origin, row.version) for row in rows]
-        if found and found[0][:2] != (team, "live"):
-            return self._stored(team, digest(["run", team, run_id]))
-        return run_id, found[0][2] if found else None
+        owner, origin, version = found[0] if found else (team, "live", None)
+        return OpenRun(run_id, owner if origin == "live" else "", version, True)

@@ -29,7 +29,7 @@ class RewardGiven(_Given):
     source: Source = "person"
     agent: _Name | None = None
     """The one agent that it is for."""
-    metrics: dict[_Name, float] = {}
+    metrics: dict[_Name, float] = Field(default={}, max_length=1000)
 
 
 class PreferenceGiven(_Given):

@@ -126,7 +126,8 @@ class Store:
 
     def _by_id(self, ids: Iterable[str], *, calls: bool = True) -> dict[str, Run]:
         """Some runs by their whole ids, in a few queries for them all."""
-        wanted, found = list(dict.fromkeys(ids)), {}
+        wanted = list(dict.fromkeys(ids))
+        found: dict[str, Run] = {}
         self._writer.flush()
         with self._database.transaction() as connection:
             for start in range(0, len(wanted), _PAGE):

@@ -96,12 +96,22 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
     tasks = {row["id"]: row["task"] for row in stored}
     unfinished = {row["id"] for row in stored if row["status"] == "interrupted"}
     known = _Known(connection, list(tasks))
+    calls = _call_ids(
+        connection, [r.id for e in entries for r in e.runs if r.origin == "imported" and r.id in tasks]
+    )
 
     added = Added()
     for entry in entries:
-        new = [
-            r for r in entry.runs if r.id not in tasks or (r.id in unfinished and r.status != "interrupted")
-        ]
+        # A trace may have been exported before it had ended, or across two files.
+        theirs = {run.id: {call.id for call in run.calls} for run in entry.runs if run.id in calls}
+        if any(not (own <= calls[run] or own > calls[run]) for run, own in theirs.items()):
+            added.refused.append(
+                (entry.place, "another part of its trace is stored; import both as one file")
+            )
+            continue
+        grown = {run for run, own in theirs.items() if own > calls[run]}
+        ended = {run.id for run in entry.runs if run.id in unfinished and run.status != "interrupted"}
+        new = [run for run in entry.runs if run.id not in tasks or run.id in grown | ended]
         tasks |= {run.id: run.task.id for run in new}
         unfinished -= {run.id for run in new}
         if reason := _misfit(entry.given, tasks):
@@ -121,6 +131,13 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         insert_all(connection, table, rows)
     _merge_credits(connection, [run for entry in entries for run in entry.runs if run.credits])
     return added
+
+
+def _call_ids(connection: Connection, runs: Collection[str]) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {run: set() for run in runs}
+    for row in _matching(connection, select(tables.calls.c.run, tables.calls.c.id), tables.calls.c.run, runs):
+        found[row["run"]].add(row["id"])
+    return found
 
 
 def _runs_of(given: Given) -> tuple[str, ...]:

@@ -40,7 +40,14 @@ def copy_store(source: Store, target: Store, *, progress: bool = True) -> dict[s
                     bar.advance()
                 _continue_serials(writing, table)
         # Before the commit, so that no version is ever listed without its weights.
-        _copy_weights(source._trainings.weights, target._trainings.weights)
+        weights = target._trainings.weights
+        _copy_weights(source._trainings.weights, weights)
+        for manifest in reading.scalars(select(tables.versions.c.manifest)):
+            if not all((weights / own["path"]).exists() for own in manifest["artifacts"].values()):
+                raise InputError(
+                    f"The weights of {manifest['name']} are not in {source._trainings.weights}, "
+                    "so nothing was copied. Unset MAPL_FLOW_WEIGHTS, or set it to the source's folder."
+                )
     return counts
 
 

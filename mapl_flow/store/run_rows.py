@@ -7,9 +7,9 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Connection, Executable, RowMapping, Table, bindparam, select
+from sqlalchemy import Connection, Executable, RowMapping, Table, bindparam, or_, select
 
-from mapl_flow.records import Call, Contribution, Correction, Feedback, Run, Task
+from mapl_flow.records import TIE, Call, Contribution, Correction, Feedback, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
@@ -48,8 +48,11 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
     insert_new(connection, tables.tasks, tasks)
     for old in connection.scalars(select(tables.runs.c.id).where(tables.runs.c.id.in_(rows))).all():
         connection.execute(tables.runs.update().filter_by(id=old), rows.pop(old))
-        for table in (tables.calls, tables.tags):
-            connection.execute(table.delete().filter_by(run=old))
+        connection.execute(tables.calls.delete().filter_by(run=old))
+        # A person's tie is feedback, too.
+        own = tables.tags.c.tag
+        replaced = or_(~own.startswith(TIE), own.in_(next(run.tags for run in runs if run.id == old)))
+        connection.execute(tables.tags.delete().filter_by(run=old).where(replaced))
     insert_all(connection, tables.runs, list(rows.values()))
     insert_all(connection, tables.calls, calls)
     insert_all(connection, tables.tags, [{"run": run.id, "tag": tag} for run in runs for tag in run.tags])

@@ -1,8 +1,8 @@
 """Updates under `accelerate launch`: the first process trains, and the others take a share of every batch.
 
 Only the first runs the team, writes to the store and steps the optimizers. Another scores its share of the
-examples, asks the first for the loss's slope at each, and sends back the gradient. So any loss works,
-however it couples examples or agents, and the sum is the gradient of one process.
+examples, asks the first for the loss's slope at each, and sends back the gradient. So the sum is the
+gradient of one process, however the loss couples examples or agents. It must have no parameters of its own.
 """
 
 import atexit

@@ -105,7 +105,7 @@ def _converted(raw: dict[str, Any], default_role: str | None) -> list[Message]:
     content = first(raw, "parts", "contents", "content", "refusal")
     if isinstance(content, str) and raw.get("contents") is None and "parts" in raw:
         content = sequence(content)
-    parts = _sorted(content, strict=role == "tool")
+    parts = _sorted(content, strict=role == "tool", is_answer=role == "assistant" and "parts" not in raw)
     if role == "tool" and not parts.results:
         return [_result(raw, content if parts.content or parts.calls else "")]
 
@@ -127,7 +127,7 @@ def _converted(raw: dict[str, Any], default_role: str | None) -> list[Message]:
     return parts.results + ([message] if message["content"] or calls or not parts.results else [])
 
 
-def _sorted(content: Any, *, strict: bool = False) -> _Sorted:
+def _sorted(content: Any, *, strict: bool = False, is_answer: bool = False) -> _Sorted:
     """Content with no known part is JSON that the exporter parsed, and becomes text again.
 
     A tool may return any JSON, so with `strict` one unknown part is enough.
@@ -136,7 +136,10 @@ def _sorted(content: Any, *, strict: bool = False) -> _Sorted:
     items = content if isinstance(content, list) else [content]
     items = [item.get("message_content", item) if isinstance(item, dict) else item for item in items]
     kinds = [_kind(item) for item in items]
-    if not isinstance(content, list) or not (all if strict else any)(kinds):
+    is_data = not isinstance(content, list) or (
+        len(items) > 1 and all(isinstance(item, str) for item in items) and is_answer
+    )
+    if is_data or not (all if strict else any)(kinds):
         items, kinds = ([], []) if content in (None, "", []) else ([as_text(content)], ["text"])
     for item, kind in zip(items, kinds, strict=True):
         part: dict[str, Any] = {"text": item} if isinstance(item, str) else mapping(item)

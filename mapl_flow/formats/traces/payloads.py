@@ -102,20 +102,31 @@ def response_of(value: Any) -> Exchange:
         message = {"content": generation.get("text")} | unwrapped(generation.get("message"))
         items = [mapping(generation.get("generation_info")) | message]
         body = mapping(body.get("llm_output")) | {"usage_metadata": message.get("usage_metadata")}
-    elif choices := first(body, "choices", "candidates"):
+    elif (choices := first(body, "choices", "candidates")) and not _is_of_texts(choices):
         items = [_choice(mapping(sequence(choices)[0]))]
     elif isinstance(body.get("output"), list) and {"object", "status"} & body.keys():
         reason = mapping(body.get("incomplete_details")).get("reason") or body.get("status")
         return merged(
             Exchange, [Exchange(finish_reason=label(reason)), answer_of(body["output"]), _usage(body)]
         )
-    elif {"role", "tool_calls", "kwargs", "additional_kwargs", *_FINISH_KEYS} & body.keys() or _is_gemini(
-        body
-    ):
+    elif _is_message(body) or _is_gemini(body):
         items = [_choice(body)]
     else:
         return answer_of([value if isinstance(value, str) else as_text(body)])
     return merged(Exchange, [answer_of(items), _usage(body)])
+
+
+def _is_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) and item[:1] != "{" for item in value)
+
+
+def _is_message(body: dict[str, Any]) -> bool:
+    """A structured answer may have a "role" of its own, as a person's record does."""
+    says = {"content", "contents", "parts", "refusal", "function_call"} & body.keys()
+    return bool(
+        ("role" in body and says)
+        or {"tool_calls", "kwargs", "additional_kwargs", *_FINISH_KEYS} & body.keys()
+    )
 
 
 def _is_gemini(body: dict[str, Any]) -> bool:

@@ -93,7 +93,7 @@ def prefer(visit: Visit) -> Response:
     logged, new = _both(visit)
     if not _can_prefer(visit, logged, new):
         raise InputError(
-            "A preference needs two runs that ended well, and that are no part of an evaluation."
+            "A preference needs two runs that ended well, did not drift, and are of no evaluation."
         )
     better = visit.choice("better", ("original", "replay"), needed=True)
     winner, loser = (logged, new) if better == "original" else (new, logged)
@@ -123,6 +123,7 @@ def _form(
         graph=draw(run.calls),
         colours=colours(run.calls),
         is_served=_team_of(visit, run) is not None,
+        is_of_graph=bool(run._start),
         status=status,
         problem=problem,
     )
@@ -167,4 +168,6 @@ def _reward(run: Run, scored: Feedback | None) -> float | None:
 
 
 def _can_prefer(visit: Visit, logged: Run, new: Run) -> bool:
+    if new.drift:
+        return False
     return logged.status == new.status == "ok" and not stems_from_evaluation(visit.store, logged.id)

@@ -1,0 +1,57 @@
+"""Going on with smaller batches when memory runs out."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from mapl_flow.errors import CallError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_NO_LIMIT = 2**62
+_CALM_BATCHES = 50
+
+
+class Ceiling:
+    """The most rows or tokens that go into one batch. It falls when memory runs out, and rises slowly."""
+
+    def __init__(self, unit: str) -> None:
+        self._unit, self._most, self._calm = unit, _NO_LIMIT, 0
+
+    def within(self, size: int, work: Callable[[int], T]) -> T:
+        """`work` is given a batch's size, and must be safe to do again."""
+        self._calm += 1
+        # One long request must not leave a server with small batches for good.
+        if self._calm % _CALM_BATCHES == 0:
+            self._most = min(2 * self._most, _NO_LIMIT)
+        while True:
+            size = min(size, self._most)
+            try:
+                return work(size)
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+            # Only now, as the error's frames held the tensors.
+            gc.collect()
+            if torch.cuda.is_available():
+                torch.cuda.empty_cache()
+            if size == 1:
+                self._most = _NO_LIMIT
+                raise CallError("One sequence does not fit in memory. Use shorter texts, or a smaller model.")
+            self._most, self._calm = size // 2, 0
+            logger.warning("Memory ran out, so a batch now has at most %d %s.", self._most, self._unit)
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an error of its own for it."""
+    said = str(error)
+    return (
+        isinstance(error, torch.OutOfMemoryError)
+        or "out of memory" in said
+        or "can't allocate memory" in said
+    )
