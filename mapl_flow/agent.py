@@ -2,20 +2,17 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, closing
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from langchain_core.caches import BaseCache
-from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
-from langchain_core.language_models import BaseChatModel, LanguageModelInput
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, SystemMessage
-from langchain_core.outputs import ChatResult
+from langchain_core.language_models import LanguageModelInput
+from langchain_core.messages import AIMessage, SystemMessage
 from langchain_core.prompt_values import ChatPromptValue, PromptValue
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator
 
@@ -23,14 +20,13 @@ from mapl_flow import inference_servers, providers
 from mapl_flow.background import run_on_loop
 from mapl_flow.engine import LOCAL, chat_format
 from mapl_flow.engine.calls import LocalCall
-from mapl_flow.engine.dispatcher import Watcher, wait_for
+from mapl_flow.engine.dispatcher import wait_for
 from mapl_flow.errors import SettingError, explain_invalid, suggest
 from mapl_flow.records import Message
-from mapl_flow.replies import Reply, sampling_settings, to_generation, to_openai
+from mapl_flow.replies import Reply, sampling_settings
+from mapl_flow.replying_model import ReplyingModel, RunManager
 from mapl_flow.scopes import AGENT_KEY, Weights, job_of, teams_of, watcher_of
-from mapl_flow.streams import OnPiece, ReplyChunk, apieces_of, pieces_of, to_chunk
-
-_RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
+from mapl_flow.streams import OnPiece
 
 # A first system message of this name adds to the agent's own, which any other takes the place of.
 CALLER = "mapl_flow_caller"
@@ -45,7 +41,7 @@ _OWN_SETTINGS = (
 )
 
 
-class Agent(BaseChatModel):
+class Agent(ReplyingModel):
     """`invoke` is exactly one model call. The `prompt` template belongs to the node that a structure makes.
 
     `model` is a litellm name, or `local/<hub id or folder>`. Other keyword arguments go to litellm.
@@ -75,13 +71,9 @@ class Agent(BaseChatModel):
     max_retries: int = Field(default=4, ge=0)
     max_concurrency: int = Field(default=8, ge=1)
 
-    # Private, as LangChain hands an agent's fields to tracers, and these may hold credentials.
-    _others: dict[str, Any] = PrivateAttr(default_factory=dict)
     _weights: Weights = PrivateAttr(default_factory=Weights)
     # The agent that the team declares, if this one is a student in its role.
     _teacher: "Agent | None" = PrivateAttr(default=None)
-    # The callbacks that `stream` was given, which LangChain does not pass on to `_stream`.
-    _streamed_with: Any = PrivateAttr(default=None)
 
     def __init__(self, name: str, model: str | None = None, **settings: Any) -> None:
         if model is not None:
@@ -215,53 +207,25 @@ class Agent(BaseChatModel):
             messages = [SystemMessage(self.system), *messages]
         return ChatPromptValue(messages=messages)
 
-    def _generate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> ChatResult:
-        if (other := self._player_in(run_manager)) is not self:
-            return other._generate(messages, stop, run_manager, **kwargs)
-        if run_manager and self._is_listened_to(run_manager, kwargs):
-            for chunk in self._stream(messages, stop, run_manager, **kwargs):
-                chunk.message.id = f"lc_run--{run_manager.run_id}"
-                run_manager.on_llm_new_token(chunk.text, chunk=chunk)
-            return _result(chunk.reply, chunk.message.id)
-        said, settings, watcher = to_openai(messages), self._settings(stop, kwargs), watcher_of(run_manager)
+    def _reply_now(
+        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
+    ) -> Reply:
+        watcher = watcher_of(run_manager)
         if self._is_served(run_manager):
-            reply = wait_for(
-                lambda: run_on_loop("streams", self._reply(said, settings, run_manager)), watcher
+            return wait_for(
+                lambda: run_on_loop("streams", self._reply(messages, settings, run_manager)), watcher
             )
-        elif self.is_local:
-            reply = self._local_call(said, settings, run_manager).result(watcher)
+        if self.is_local:
+            reply = self._local_call(messages, settings, run_manager).result(watcher)
         else:
-            reply = wait_for(partial(providers.complete, self._endpoint(), said, settings), watcher)
-        return _result(replace(reply, model=self.model))
-
-    async def _agenerate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: AsyncCallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> ChatResult:
-        if (other := self._player_in(run_manager)) is not self:
-            return await other._agenerate(messages, stop, run_manager, **kwargs)
-        if run_manager and self._is_listened_to(run_manager, kwargs):
-            async with aclosing(self._astream(messages, stop, run_manager, **kwargs)) as chunks:
-                async for chunk in chunks:
-                    chunk.message.id = f"lc_run--{run_manager.run_id}"
-                    await run_manager.on_llm_new_token(chunk.text, chunk=chunk)
-            return _result(chunk.reply, chunk.message.id)
-        return _result(await self._reply(to_openai(messages), self._settings(stop, kwargs), run_manager))
+            reply = wait_for(partial(providers.complete, self._endpoint(), messages, settings), watcher)
+        return replace(reply, model=self.model)
 
     async def _reply(
         self,
         messages: Sequence[Message],
         settings: dict[str, Any],
-        run_manager: _RunManager = None,
+        run_manager: RunManager = None,
         on_piece: OnPiece | None = None,
     ) -> Reply:
         on_piece = None if self.disable_streaming is True else on_piece
@@ -275,65 +239,6 @@ class Agent(BaseChatModel):
             future = providers.complete(self._endpoint(), messages, settings, on_piece)
             reply = await asyncio.wrap_future(future)
         return replace(reply, model=self.model)
-
-    def stream(
-        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> Iterator[AIMessageChunk]:
-        return BaseChatModel.stream(self._for_stream(config), input, config, **kwargs)
-
-    def astream(
-        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> AsyncIterator[AIMessageChunk]:
-        return BaseChatModel.astream(self._for_stream(config), input, config, **kwargs)
-
-    def _for_stream(self, config: RunnableConfig | None) -> Self:
-        """In a job the reply comes whole, as its seed and its place in a wave go by the call's address."""
-        callbacks = (config or {}).get("callbacks")
-        copy = self.model_copy(update={"disable_streaming": True} if job_of(callbacks) else None)
-        copy._streamed_with = callbacks
-        return copy
-
-    def _should_stream(self, *, async_api: bool, run_manager: _RunManager = None, **kwargs: Any) -> bool:
-        """For a listener, `_generate` streams. LangChain's own way would keep only the sum of the chunks."""
-        return run_manager is None and super()._should_stream(async_api=async_api, **kwargs)
-
-    def _should_use_protocol_streaming(self, **_: Any) -> bool:
-        return False
-
-    def _is_listened_to(self, run_manager: _RunManager, kwargs: dict[str, Any]) -> bool:
-        asked = {**self._others, **kwargs}
-        wanted = super()._should_stream(async_api=False, run_manager=run_manager, **asked)
-        return wanted and not job_of(run_manager)
-
-    def _stream(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> Iterator[ReplyChunk]:
-        scopes = run_manager or self._streamed_with
-        player = self._player_in(scopes)
-        work = partial(player._reply, to_openai(messages), player._settings(stop, kwargs), scopes)
-        watcher = watcher_of(scopes) or Watcher()
-        with closing(
-            pieces_of(lambda put: watcher.watch(lambda: run_on_loop("streams", work(put))))
-        ) as parts:
-            yield from map(to_chunk, parts)
-
-    async def _astream(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: AsyncCallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> AsyncGenerator[ReplyChunk]:
-        scopes = run_manager or self._streamed_with
-        player = self._player_in(scopes)
-        work = partial(player._reply, to_openai(messages), player._settings(stop, kwargs), scopes)
-        async with aclosing(apieces_of(work)) as parts:
-            async for part in parts:
-                yield to_chunk(part)
 
     def _settings(self, stop: list[str] | None, overrides: dict[str, Any]) -> dict[str, Any]:
         own = {
@@ -355,16 +260,16 @@ class Agent(BaseChatModel):
             self.max_concurrency,
         )
 
-    def _listed_in(self, run_manager: _RunManager) -> "Agent":
+    def _listed_in(self, run_manager: RunManager) -> "Agent":
         """This agent as the run's team has it, with that version's weights."""
         listed = (team.agents.get(self.name) for team in teams_of(run_manager))
         return next((one for one in listed if one and one._declared.model == self._declared.model), self)
 
-    def _player_in(self, run_manager: _RunManager) -> "Agent":
+    def _player_in(self, run_manager: RunManager) -> "Agent":
         listed = self._listed_in(run_manager)
         return listed._weights.played_by or (self if listed.model == self.model else listed)
 
-    def _is_served(self, run_manager: _RunManager) -> bool:
+    def _is_served(self, run_manager: RunManager) -> bool:
         """A training samples here, as it needs probabilities, and its adapters are in no folder."""
         if not self.served_by:
             return False
@@ -372,17 +277,9 @@ class Agent(BaseChatModel):
         return isinstance(adapter, Path | None) and not (job and job.origin == "rollout" and self.trainable)
 
     def _local_call(
-        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: _RunManager
+        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
     ) -> LocalCall:
         weights, job = self._listed_in(run_manager)._weights, job_of(run_manager)
         call = job.recorder.call(run_manager.run_id) if job and run_manager else None
         address = call.address if call else ""
         return LocalCall(self.name, self.model, messages, settings, weights, job, address)
-
-
-def _result(reply: Reply | None, message_id: str | None = None) -> ChatResult:
-    assert reply and reply.model
-    generation = to_generation(reply, reply.model)
-    # A graph's stream tells by the id that it has sent this message already, in chunks.
-    generation.message.id = message_id
-    return ChatResult(generations=[generation])

@@ -16,6 +16,7 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from mapl_flow.agent import Agent
+from mapl_flow.casting import cast_in, check_adapters_have_agents, weights_in
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.following import Following, saver_of_resumed
 from mapl_flow.graph_ends import checked_end, state_for
@@ -28,7 +29,7 @@ from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, TeamScope, Weights
 from mapl_flow.store import StoreLike, as_store
 from mapl_flow.templates import placeholders
-from mapl_flow.versions import LIVE, OF_AN_AGENT, Version
+from mapl_flow.versions import LIVE, Version
 
 if TYPE_CHECKING:
     from mapl_flow.engine.gates import Gate
@@ -109,15 +110,15 @@ class Team(Runnable[Any, Any]):
         else:
             found = version
         own = copy.copy(self._as_declared or self)
-        own.agents = declared = {name: _cast_in(found, agent) for name, agent in own.agents.items()}
+        own.agents = declared = {name: cast_in(found, agent) for name, agent in own.agents.items()}
         if found and found.structure:
             # scma's version only drops the segmenter and the scorer, whatever else the team has become.
             alone = found.structure == "single"
             if isinstance(own._layout, Roles) if alone else own._roles == list(own.agents):
                 own = own._restructured(found.structure)
         if found:
-            _check_adapters_have_agents(found, {**declared, **own.agents})
-        team = own._with_weights(found.name if found else BASE, lambda agent: _weights_in(found, agent))
+            check_adapters_have_agents(found, {**declared, **own.agents})
+        team = own._with_weights(found.name if found else BASE, lambda agent: weights_in(found, agent))
         team.version, team.reward, team.hooks = found, self.reward, self.hooks
         team._learned = load_learned(found, own._layout) if found else None
         return team
@@ -275,40 +276,3 @@ def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
             raise InputError(f'Two agents are named "{agent.name}". Give each its own name.')
         named[agent.name] = agent
     return named
-
-
-def _check_adapters_have_agents(version: Version, agents: Mapping[str, Agent]) -> None:
-    """A renamed agent would otherwise run untrained under the version's name."""
-    trained = [name for name, artifact in version.artifacts.items() if artifact.kind in OF_AN_AGENT]
-    if gone := [name for name in trained if name not in agents]:
-        problem = (
-            f"Version {version} has adapters for {', '.join(gone)}, "
-            f"and the team's agents are {', '.join(agents)}."
-        )
-        if gone == trained:
-            raise InputError(f"{problem} Give them their old names, or use the version base.")
-        logger.warning("%s Those adapters are not used.", problem)
-
-
-def _cast_in(version: Version | None, agent: Agent) -> Agent:
-    """The agent as it was declared, or the student that has its role in this version."""
-    trained = version.agents.get(agent.name, {}) if version else {}
-    return agent._as_student(trained["model"]) if trained.get("student") else agent._declared
-
-
-def _weights_in(version: Version | None, agent: Agent) -> Weights:
-    artifact = version.artifacts.get(agent.name) if version else None
-    if not version or not artifact or artifact.kind not in OF_AN_AGENT:
-        return Weights()
-    trained = version.agents[agent.name]
-    if trained["model"] != agent.model:
-        raise InputError(
-            f'Version {version} trained agent "{agent.name}" on "{trained["model"]}", and its model is now '
-            f'"{agent.model}". Change the model back, or use the version base.'
-        )
-    if not artifact.path.is_dir():
-        raise InputError(
-            f"The weights of version {version} are not at {artifact.path}. "
-            'Keep the "weights" folder beside the store, or name it with MAPL_FLOW_WEIGHTS.'
-        )
-    return Weights(version.name, artifact.path, trained.get("chat_template_kwargs", {}))

@@ -1,0 +1,107 @@
+"""Joint episodes per second and peak memory: our magrpo, TRL's GRPOTrainer by agent, and CoMLRL's MAGRPO.
+
+It needs `pip install comlrl`. Each step has a process of its own, in which a small step is taken first and
+not counted. The contestants take turns, in an order that is reversed each time.
+"""
+
+import argparse
+import json
+import logging
+import os
+import platform
+import resource
+import subprocess
+import sys
+from dataclasses import fields, replace
+from statistics import fmean, geometric_mean
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import torch
+from contestants import CONTESTANTS, clock
+from workload import AGENTS, Workload
+
+from mapl_flow.engine.loading import pick_device
+
+OURS = "mapl-flow"
+
+
+def measure(name: str, work: Workload) -> dict[str, float]:
+    logging.disable(logging.WARNING)
+    CONTESTANTS[name](replace(work, prompts=1, samples=2, prompt_tokens=40, new_tokens=4))
+    found = CONTESTANTS[name](work)
+    if found["tokens"] != work.episodes * len(AGENTS) * work.new_tokens:
+        sys.exit(f"{name} sampled {found['tokens']} tokens, which is not the work that it was given.")
+    on_gpu = pick_device().type == "cuda"
+    peak = (
+        torch.cuda.max_memory_allocated()
+        if on_gpu
+        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    )
+    return found | {"peak": peak / 1e9}
+
+
+def multiply_rate(work: Workload) -> float:
+    """In GFLOP/s, the best of five products of two square matrices."""
+    size = 8192 if pick_device().type == "cuda" else 2048
+    matrix, times = torch.randn(size, size, dtype=work.dtype, device=pick_device()), []
+    for _ in range(5):
+        began = clock()
+        matrix @ matrix
+        times.append(clock() - began)
+    return 2 * size**3 / min(times) / 1e9
+
+
+def show(results: dict[str, list[dict[str, float]]], work: Workload) -> None:
+    print("\n| | Episodes/s | Seconds a step | Peak memory | Ours is faster by |\n|---|---|---|---|---|")
+    for name, own in results.items():
+        seconds = [one["total"] for one in own]
+        ratios = [theirs / ours["total"] for theirs, ours in zip(seconds, results[OURS], strict=True)]
+        faster = (
+            "" if name == OURS else f"{geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+        rate, peak = work.episodes / fmean(seconds), max(one["peak"] for one in own)
+        print(
+            f"| {name} | {rate:.3f} | {min(seconds):.0f} to {max(seconds):.0f} | {peak:.1f} GB | {faster} |"
+        )
+    total = sum(one["total"] for one in results[OURS])
+    for part in ("prefill", "decode", "update", "graph and store"):
+        spent = sum(one[part] for one in results[OURS])
+        print(f"{part}: {spent / len(results[OURS]):.1f} s, {spent / total:.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    for flag, default in {
+        "prompts": 4,
+        "samples": 8,
+        "prompt-tokens": 200,
+        "new-tokens": 32,
+        "repeats": 3,
+    }.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--only", choices=CONTESTANTS, help="one step of this one, as JSON")
+    options = parser.parse_args()
+    work = Workload(*(getattr(options, field.name) for field in fields(Workload)))
+    if options.only:
+        print(json.dumps(measure(options.only, work)))
+        return
+
+    machine = f"{platform.machine()}, {os.cpu_count()} cores, {pick_device()}, {work.dtype}"
+    print(f"{machine}, {multiply_rate(work):.0f} GFLOP/s. {work}", flush=True)
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in CONTESTANTS}
+    for repeat in range(options.repeats):
+        for name in list(CONTESTANTS)[:: -1 if repeat % 2 else 1]:
+            ended = subprocess.run(
+                [sys.executable, *sys.argv, "--only", name], capture_output=True, text=True
+            )
+            if ended.returncode:
+                sys.exit(f"{name} failed:\n{ended.stderr[-3000:]}")
+            results[name].append(json.loads(ended.stdout.splitlines()[-1]))
+            print(name, results[name][-1], flush=True)
+    show(results, work)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The work that every contestant is given: the same model, precision, prompts, adapters and lengths."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mapl_flow.engine import LOCAL, chat_format
+from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
+
+AGENTS = ("first", "second")
+RANK, ALPHA, LEARNING_RATE = 16, 32, 1e-5
+_WORDS = ("the", "of", "to", "in", "on", "it", "is", "we", "red", "sun", "sea", "cat", "dog", "map", "day")
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def episodes(self) -> int:
+        return self.prompts * self.samples
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return pick_dtype(pick_device(), chat_format(LOCAL + self.model).config.dtype)
+
+    def texts(self, agent: str) -> list[str]:
+        """A user's message for each prompt. Only the chat template's opening is common to two of them."""
+        chat, texts = chat_format(LOCAL + self.model), []
+        for index in range(self.prompts):
+            draw, text = random.Random(f"{agent} {index}"), str(index)
+            while len(chat.encode_prompt([{"role": "user", "content": text}])) < self.prompt_tokens:
+                text += f" {draw.choice(_WORDS)}"
+            texts.append(text)
+        return texts
+
+    def rendered(self, agent: str) -> list[str]:
+        """For a peer that is given plain text."""
+        tokenizer, options = self.tokenizer(), {"add_generation_prompt": True, "tokenize": False}
+        return [
+            tokenizer.apply_chat_template([{"role": "user", "content": t}], **options)
+            for t in self.texts(agent)
+        ]
+
+    def tokenizer(self) -> Any:
+        return from_pretrained("AutoTokenizer", self.model)
+
+    def adapted_model(self) -> Any:
+        from peft import LoraConfig, get_peft_model
+
+        model = from_pretrained("AutoModelForCausalLM", self.model, dtype=self.dtype).to(pick_device())
+        config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+        return get_peft_model(model, config)
+
+
+def reward_of(*texts: str) -> float:
+    """It costs nothing, and almost never ties."""
+    return sum(map(ord, "".join(texts))) % 97 / 97
