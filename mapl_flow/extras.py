@@ -6,7 +6,7 @@ from mapl_flow.errors import InputError
 
 EXTRAS = {
     "data": ("datasets", "pyarrow"),
-    "train": ("torch", "transformers", "peft", "safetensors", "trl", "accelerate"),
+    "train": ("torch", "transformers", "peft", "safetensors"),
     "ray": ("ray",),
     "postgres": ("psycopg",),
     "serve": ("fastapi", "uvicorn", "jinja2", "prometheus_client", "python_multipart", "opentelemetry"),
@@ -19,6 +19,7 @@ def missing_extra(extra: str, needed_by: str) -> InputError:
     )
 
 
-def require_extra(extra: str, needed_by: str) -> None:
-    if any(find_spec(module) is None for module in EXTRAS[extra]):
+def require_extra(extra: str, needed_by: str, *also: str) -> None:
+    """`also` are modules that the extra installs, and that most of its uses can do without."""
+    if any(find_spec(module) is None for module in (*EXTRAS[extra], *also)):
         raise missing_extra(extra, needed_by)

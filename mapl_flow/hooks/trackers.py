@@ -39,7 +39,7 @@ class Tracker(Hooks):
         # Checked only now, as an app that serves the team need not have the package.
         if not any(map(find_spec, _PACKAGES[self._name])):
             raise InputError(f"It needs a package. Install it with: pip install {self._name}")
-        require_extra("train", "A tracker")
+        require_extra("train", "A tracker", "accelerate")
         from accelerate import PartialState, tracking
 
         PartialState()

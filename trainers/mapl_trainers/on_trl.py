@@ -14,6 +14,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.engine import LOCAL
 from mapl_flow.engine.full_weights import WEIGHTS_FILE
 from mapl_flow.errors import CallError, InputError, suggest
+from mapl_flow.extras import require_extra
 from mapl_flow.records import Run, Task
 from mapl_flow.selection import Selection, Selector, wants_scores
 from mapl_flow.splits import HELD_OUT
@@ -63,6 +64,7 @@ class OnTRL(Trainer, Selection):
         """TRL's trainer for these lessons in order, with the `arguments` and `parts` that all have."""
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
+        require_extra("train", "This trainer", "trl", "datasets")
         if training.tasks is not None:
             raise InputError(
                 "This trainer learns from logged answers, and takes no --tasks. "
