@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mapl_flow import log_records
+
 if TYPE_CHECKING:
     from mapl_flow.agent import Agent
     from mapl_flow.choices import choose
@@ -103,6 +105,8 @@ _MODULES = (
     *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting", "rewards.judge"),
     "routers.off_policy",
 )
+
+log_records.clean_records(lambda name: name.partition(".")[0] in log_records.OWN_LOGGERS)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,29 @@
 """The errors whose message is written for the user, and needs no traceback."""
 
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
+from mapl_flow.credentials import HIDDEN, hide_in_message, names_a_key
+from mapl_flow.escapes import inert
+
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
+def harmless(message: str) -> str:
+    """Without secrets or escape codes."""
+    return inert(hide_in_message(message))
+
+
 class MaplFlowError(Exception):
     """A job could not be finished. The command line exits with 1."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(harmless(one) if isinstance(one, str) else one for one in arguments))
 
 
 class InputError(MaplFlowError, ValueError):
@@ -59,7 +71,7 @@ def describe(error: BaseException) -> str:
     """An error as one message. Ours need no type name to be understood."""
     if isinstance(error, MaplFlowError):
         return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return hide_in_message(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def last_line(error: BaseException, file: str) -> int | None:
@@ -90,4 +102,11 @@ def explain_invalid(error: "ValidationError", known: Iterable[str]) -> tuple[str
     if first["type"] == "string_type" and isinstance(first["input"], dict):
         return field, "cannot be a mapping. In YAML, put quotes around text that starts with a brace."
     rule = first["msg"].removeprefix("Value error, ").replace("Input should", "It should", 1)
-    return field, f"cannot be {first['input']!r:.60}. {rule.rstrip('.')}."
+    return field, f"cannot be {_quoted(field, first['input'])}. {rule.rstrip('.')}."
+
+
+def _quoted(field: str, value: object) -> str:
+    """Hidden before it is cut, as half a secret is not recognised. A URL may lack its scheme."""
+    if names_a_key(field):
+        return f"a value of type {type(value).__name__}"
+    return re.sub(r"(?<=^')[^\s/:@]*:(?!//)\S*(?=@)", HIDDEN, hide_in_message(repr(value)))[:60]

@@ -9,6 +9,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from mapl_flow.escapes import inert
 from mapl_flow.records import Run
 from mapl_flow.tally import Tally
 
@@ -17,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 class ProgressBar:
     def __init__(self, label: str, total: int, *, done: int = 0, show: bool = True) -> None:
-        self._label, self._total, self._first, self._done = label, total, done, done
+        self._label, self._total, self._first, self._done = inert(label), total, done, done
         self._started = self._printed = time.monotonic()
         self._tally = Tally()
         self._line = ""
@@ -36,7 +37,7 @@ class ProgressBar:
             redirect_stdout=sys.stdout.isatty(),
             disable=not (show and console.is_interactive),
         )
-        self._task = self._bar.add_task(label, total=total, completed=done, note="")
+        self._task = self._bar.add_task(self._label, total=total, completed=done, note="")
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -53,7 +54,7 @@ class ProgressBar:
         elapsed, finished = moment - self._started, self._done >= self._total
         left = elapsed / (self._done - self._first) * (self._total - self._done)
         timing = f"took {_clock(elapsed)}" if finished else f"{_clock(left)} left"
-        note = f"{note}  {timing}".strip()
+        note = inert(f"{note}  {timing}".strip())
         self._bar.update(self._task, completed=self._done, note=note)
         self._line = f"{self._label} {self._done}/{self._total}  {note}"
         if self._lines and finished:

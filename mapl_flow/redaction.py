@@ -1,36 +1,17 @@
-"""What is taken out of a run before it is stored: API keys always, and whatever a user's function removes."""
+"""What is taken out of a run before it is stored: secrets always, and whatever a user's function removes."""
 
 import json
-import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
+from mapl_flow.credentials import HIDDEN, LEAST_SECRET, hide, known_secrets, names_a_key, secrets_within
 from mapl_flow.errors import InputError
 from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Call, Message, Run, Task
 
 Redact = Callable[[str], str]
 
-HIDDEN = "[key]"
-_KEY_NAME = re.compile(
-    r"api.?key|(secret|access|private).?key|(access|auth|api|bearer|refresh|hf).?token$|client.?secret"
-    r"|^authorization$",
-    re.IGNORECASE,
-)
-_KEY_VARIABLE = ("_API_KEY", "_TOKEN", "_SECRET", "_SECRET_KEY", "_ACCESS_KEY")
-# The forms of common providers' keys. Each pattern starts with a literal, which makes the search fast.
-_KEY_FORMS = {
-    "sk-": re.compile(r"sk-(?<![\w-]sk-)(?=[\w-]*\d)[\w-]{20,}"),
-    "hf_": re.compile(r"hf_(?<!\whf_)[A-Za-z0-9]{30,}"),
-    "AIza": re.compile(r"AIza[\w-]{35}"),
-}
-# As in JSON or a URL. A digit or a hyphen tells a key from a placeholder such as YOUR_API_KEY.
-_NAMED_KEY = re.compile(
-    r"""(api.?key["']?\s*[:=]\s*["']|[?&](?:api.?)?key=)(?=[\w.-]*[\d-])[\w.-]{8,}""", re.IGNORECASE
-)
 # Keys of a message whose values give it its form, or tie it to another message.
 _FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status"))
 _PARTS = frozenset(("content", "tool_calls", "invalid_tool_calls", "function"))
@@ -38,11 +19,6 @@ _NAMED = frozenset(("args", "input", "additional_kwargs", "response_metadata", "
 _ROLES = ("system", "developer", "user", "human", "assistant", "ai", "tool")
 # A smaller number is a count or a price, and not a phone or a card.
 _LEAST_PERSONAL_NUMBER = 1_000_000
-
-
-@lru_cache(maxsize=4096)
-def names_a_key(name: str) -> bool:
-    return bool(_KEY_NAME.search(name))
 
 
 class Cleaner:
@@ -53,14 +29,7 @@ class Cleaner:
         self._texts: dict[str, str] = {}
         # By identity, as a chat's calls share their messages. Holding each one keeps its id its own.
         self._messages: dict[int, tuple[Message, Message]] = {}
-        # A placeholder such as "not-needed" is ordinary text.
-        self._keys = [
-            key
-            for name in os.environ
-            if name.endswith(_KEY_VARIABLE)
-            and len(key := os.environ[name]) >= 12
-            and (key.startswith("sk-") or any(map(str.isdigit, key)))
-        ]
+        self._secrets = known_secrets()
 
     def run(self, run: Run) -> Run:
         task = run.task
@@ -95,14 +64,7 @@ class Cleaner:
     def text(self, text: str) -> str:
         if (clean := self._texts.get(text)) is not None:
             return clean
-        clean = text
-        for key in self._keys:
-            clean = clean.replace(key, HIDDEN)
-        for start, form in _KEY_FORMS.items():
-            if start in clean:
-                clean = form.sub(HIDDEN, clean)
-        if "key" in clean or "Key" in clean or "KEY" in clean:
-            clean = _NAMED_KEY.sub(rf"\1{HIDDEN}", clean)
+        clean = hide(text, self._secrets)
         if self._redact and clean:
             try:
                 clean = self._redact(clean)
@@ -198,10 +160,8 @@ class Cleaner:
 def without_keys_of(error: BaseException, text: str) -> str:
     """A provider's error may quote the key of the request that it refused."""
     try:
-        headers = dict(error.request.headers)  # type: ignore[attr-defined]
+        request = error.request  # type: ignore[attr-defined]
+        sent = {"headers": dict(request.headers), "url": str(request.url)}
     except Exception:
         return text
-    for name, value in headers.items():
-        if names_a_key(name) and len(key := str(value).removeprefix("Bearer ")) >= 6:
-            text = text.replace(key, HIDDEN)
-    return text
+    return hide(text, (secret for secret in secrets_within(sent) if len(secret) >= LEAST_SECRET))

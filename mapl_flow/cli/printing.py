@@ -3,12 +3,11 @@
 import json
 import logging
 import os
-import re
 import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
@@ -20,28 +19,25 @@ from typing import Any, TextIO
 from rich.cells import cell_len, set_cell_size
 from typer import Context
 
+from mapl_flow.credentials import hide, hide_in_message, known_secrets
+from mapl_flow.errors import harmless
+from mapl_flow.escapes import inert
 from mapl_flow.records import Run
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 
 
-def _inert(text: str) -> str:
-    """A model's text must not be able to send the terminal a command."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
 def say(text: str = "") -> None:
-    print(_inert(text))
+    print(inert(hide(text, known_secrets())))
 
 
 def note(text: str = "") -> None:
-    print(_inert(text), file=sys.stderr)
+    print(harmless(text), file=sys.stderr)
 
 
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        note(("Warning: " if record.levelno >= logging.WARNING else "") + self.format(record))
 
 
 def keep_stdout_for_json(context: Context, asked: bool) -> bool:
@@ -53,12 +49,21 @@ def keep_stdout_for_json(context: Context, asked: bool) -> bool:
 
 
 def say_json(value: Any) -> None:
-    def plain(item: Any) -> Any:
-        if is_dataclass(item):
-            return {field.name: getattr(item, field.name) for field in fields(item) if field.name[0] != "_"}
-        return item.isoformat() if isinstance(item, datetime) else str(item)
+    """In ASCII, so that every control is escaped."""
+    secrets = known_secrets()
 
-    print(json.dumps(value, default=plain), file=_json_stream.get())
+    def plain(item: Any) -> Any:
+        if isinstance(item, int | float | None):
+            return item
+        if is_dataclass(item):
+            item = {field.name: getattr(item, field.name) for field in fields(item) if field.name[0] != "_"}
+        if isinstance(item, Mapping):
+            return {key: plain(part) for key, part in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(plain, item))
+        return item.isoformat() if isinstance(item, datetime) else hide(str(item), secrets)
+
+    print(json.dumps(plain(value)), file=_json_stream.get())
 
 
 def run_summary(run: Run) -> dict[str, Any]:
@@ -100,7 +105,7 @@ def labelled(label: str, text: str, indent: int = 2) -> None:
 
 
 def clip(text: str, width: int) -> str:
-    line = _inert(" ".join(text.split()))
+    line = inert(hide(" ".join(text.split()), known_secrets()))
     return line if cell_len(line) <= width else set_cell_size(line, max(width - 3, 1)) + "..."
 
 
@@ -109,6 +114,7 @@ def terminal_width() -> int:
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [list(map(inert, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say("  ".join(map(set_cell_size, row, widths)).rstrip())
@@ -121,5 +127,5 @@ def command(*words: object, store: str | None = None) -> str:
         program = min(os.path.relpath(sys.argv[0]), sys.argv[0], key=len)
         program = program if os.sep in program else f".{os.sep}{program}"
     # A URL can hold a password.
-    where = ["--store", "URL" if "@" in store else store] if store else []
+    where = ["--store", "URL" if "@" in store or hide_in_message(store) != store else store] if store else []
     return shlex.join([program, *map(str, words), *where])

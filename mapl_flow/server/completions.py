@@ -4,9 +4,9 @@ import logging
 import re
 from typing import Any
 
+from mapl_flow.credentials import hide_in_message
 from mapl_flow.errors import AccessError, CallError, describe
 from mapl_flow.records import Call, Run
-from mapl_flow.redaction import Cleaner
 from mapl_flow.server.wire import ApiError, to_json
 from mapl_flow.streams import Piece
 
@@ -17,7 +17,7 @@ DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": working\n\n"
 
 _FROM_PROVIDER = {400: 400, 408: 504, 413: 400, 422: 400, 429: 429}
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_USER = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 def completion(run: Run, model: str) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def event(value: Any) -> bytes:
 
 def failure(run: Run, error: BaseException | None) -> ApiError:
     """Clients are told not to retry: the calls were retried, and a team's tools may have had effects."""
-    said = _CREDENTIALS.sub("", Cleaner().text(run.error or (describe(error) if error else run.status)))
+    said = _USER.sub("", hide_in_message(run.error or (describe(error) if error else run.status)))
     logger.warning("Run %s of %s did not end well. %s", run.id[:8], run.team, said)
     headers = {"X-Should-Retry": "false"}
     if run.status == "interrupted":

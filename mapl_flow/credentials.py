@@ -1,0 +1,144 @@
+"""Keys and passwords: how they are recognised, and taken out of text."""
+
+import base64
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, unquote
+
+HIDDEN = "[key]"
+
+_NAME = re.compile(
+    r"api.?key|(secret|access|private|subscription).?key|client.?secret|passw(or)?d$"
+    r"|(access|auth|api|bearer|refresh|session|hf|hub|azure.?ad).?token$|^(proxy-)?authorization$",
+    re.IGNORECASE,
+)
+_VARIABLE = ("_API_KEY", "_TOKEN", "_SECRET", "_SECRET_KEY", "_ACCESS_KEY", "PASSWORD")
+# The forms of common providers' keys. Each pattern starts with a literal, which makes the search fast.
+_FORMS = {
+    "sk-": re.compile(r"sk-(?<![\w-]sk-)(?=[\w-]*\d)[\w-]{20,}"),
+    "hf_": re.compile(r"hf_(?<!\whf_)[A-Za-z0-9]{30,}"),
+    "AIza": re.compile(r"AIza[\w-]{35}"),
+}
+# From here on, a pattern's first group is what comes before the secret, and its second the secret.
+# As in JSON or a URL. A digit or a hyphen tells a key from a placeholder such as YOUR_API_KEY.
+_NAMED_KEY = re.compile(
+    r"""(api.?key["']?\s*[:=]\s*["']|[?&](?:api.?)?key=)(?=[\w.-]*[\d-])([\w.-]{8,})""", re.IGNORECASE
+)
+_URL_PASSWORD = re.compile(r"""(://[^\s/:@"']{0,128}:)(?!\d+[,;?#)])([^\s/"']{1,256})(?=@)""")
+# In a URL's query, or among a database's settings. A function's argument is code.
+_NAMED_PASSWORD = re.compile(
+    r"""((?:[?&;](?:ssl)?|(?:host|port|user|dbname)=[^\s,]{1,256} )[Pp]assword=)('[^'\n]+'|[^\s&;"']+)"""
+)
+_TOKEN = re.compile(r"(Bearer |[?&](?:access_)?token=)(?=[\w.~+/=%-]*\d)([\w.~+/=%-]{16,})")
+_AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
+_PLACEHOLDER = re.compile(r"(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$\w+|%s|\$?[{<\[].*[}>\]]")
+
+# A message is not training data, so more can go from it than is surely a secret.
+_URL_USER = re.compile(r"(://)([^\s/]{1,512}|[^\s/:]{0,128}:(?!\d+/)\S{1,256}?)(?=@)")
+_QUERY_KEY = re.compile(r"""(?i)([?&][\w-]{0,32}(?:key|token|secret|password|sig|signature)=)([^\s&"']+)""")
+_SETTING = re.compile(r"""(?i)(password=|(?:password|api.?key)["']: ["'])('[^'\n]+'|[^\s&"']+)""")
+
+LEAST_SECRET = 6
+_MOST_REMEMBERED = 1000
+# Replaced whole, so that another thread can read it without a lock.
+_remembered: tuple[str, ...] = ()
+
+
+@lru_cache(maxsize=4096)
+def names_a_key(name: str) -> bool:
+    return bool(_NAME.search(name))
+
+
+def remember(*secrets: object) -> None:
+    """Hide these from now on, wherever they turn up. A word such as "postgres" stays ordinary text."""
+    global _remembered
+    given = [one for one in secrets if isinstance(one, str) and len(one) >= 8 and _is_unusual(one)]
+    if new := [form for one in given for form in (one, quote(one, safe="")) if form not in _remembered]:
+        _remembered = tuple(dict.fromkeys([*_remembered, *new]))[-_MOST_REMEMBERED:]
+
+
+def remember_within(settings: Mapping[str, Any]) -> None:
+    remember(*secrets_within(settings))
+
+
+def secrets_within(value: Any, name: str = "") -> Iterator[str]:
+    """What settings hold under a key's name or in a URL, in each form that a server could quote it in."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            is_header = name.endswith("headers") and re.search("(?i)key|token|secret|auth|cookie", str(key))
+            yield from secrets_within(item, "authorization" if is_header else str(key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from secrets_within(item, name)
+    elif isinstance(value, str) and names_a_key(name):
+        yield re.sub("^(Bearer|Basic) ", "", value)
+    elif isinstance(value, str) and "://" in value:
+        for _, user in _URL_USER.findall(value):
+            password = user.split(":", 1)[-1]
+            basic = base64.b64encode(unquote(user).encode(errors="replace")).decode()
+            yield from (password, unquote(password), basic)
+        for _, key in _QUERY_KEY.findall(value):
+            yield from (key, unquote(key))
+
+
+def known_secrets() -> list[str]:
+    """Those of the environment, and those that were remembered. One may hold another, so longest first."""
+    # A placeholder such as "not-needed" is ordinary text.
+    exported = [
+        key
+        for name in os.environ
+        if name.endswith(_VARIABLE) and len(key := os.environ[name]) >= 12 and _is_unusual(key)
+    ]
+    return sorted([*exported, *_remembered], key=len, reverse=True)
+
+
+def _is_unusual(text: str) -> bool:
+    return text.startswith("sk-") or (len(text) >= 16 and " " not in text) or any(map(str.isdigit, text))
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """A run's text, without `secrets` and whatever has the form of one."""
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    for start, form in _FORMS.items():
+        if start in text:
+            text = form.sub(HIDDEN, text)
+    if "key" in text or "Key" in text or "KEY" in text:
+        text = _NAMED_KEY.sub(_unless_placeholder, text)
+    for mark, pattern in _AFTER.items():
+        if mark in text:
+            text = pattern.sub(_unless_placeholder, text)
+    return text
+
+
+def _unless_placeholder(match: re.Match[str]) -> str:
+    return match[0] if _PLACEHOLDER.fullmatch(match[2]) else match[1] + HIDDEN
+
+
+def hide_in_message(text: str, secrets: Iterable[str] = ()) -> str:
+    """An error or a log record, without the secrets that are known and these too."""
+    own = [secret for secret in secrets if len(secret) >= LEAST_SECRET]
+    text = hide(text, sorted([*own, *known_secrets()], key=len, reverse=True))
+    for pattern in (_URL_USER, _QUERY_KEY, _SETTING):
+        text = pattern.sub(_unless_hidden, text)
+    return text
+
+
+def _unless_hidden(match: re.Match[str]) -> str:
+    """A user's name stays beside a password that is hidden already, and so does the PASSWORD of a hint."""
+    is_safe = match[2].endswith((":***", f":{HIDDEN}", ":PASSWORD")) or match[2].startswith(HIDDEN)
+    return match[0] if is_safe else match[1] + HIDDEN
+
+
+def hide_within(value: Any, name: str = "") -> Any:
+    """Settings in JSON's types, fit to be stored and shown."""
+    if isinstance(value, Mapping):
+        return {key: hide_within(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hide_within(item, name) for item in value]
+    if isinstance(value, str):
+        return HIDDEN if value and names_a_key(name) else hide_in_message(value)
+    return value
