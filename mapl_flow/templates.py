@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mapl_flow.errors import InputError
+from mapl_flow.field_names import spelled
 
 # `{name}` is filled in and `{{name}}` is a literal `{name}`. Other braces, as in JSON, are text.
 _PLACEHOLDER = re.compile(r"\{(\{)?([^\W\d](?:[\w .-]*\w)?)(?(1)\})\}")
@@ -20,8 +21,7 @@ def fill(template: str, values: Mapping[str, Any], agent: str) -> str:
         name = match[2]
         if match[1]:
             return f"{{{name}}}"
-        key = name if name in values else name.lower()
-        if key not in values:
+        if (key := spelled(name, values.keys())) is None:
             raise InputError(
                 f'The prompt of agent "{agent}" uses {{{name}}}, which is no column of the task and '
                 f"no earlier teammate. It can use: {', '.join(values)}. "
