@@ -13,7 +13,8 @@ from typing import Any, Literal
 Message = dict[str, Any]
 
 Origin = Literal["live", "rollout", "eval", "counterfactual", "imported"]
-Status = Literal["ok", "failed", "cancelled", "interrupted", "blocked"]
+# A run is abandoned when its process ends before it does.
+Status = Literal["ok", "failed", "cancelled", "interrupted", "blocked", "abandoned"]
 # A call is abandoned when its node starts again, after an interrupt or a failure.
 CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
 Source = Literal["person", "judge", "function"]

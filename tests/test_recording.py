@@ -108,11 +108,13 @@ def test_loops_and_sends_have_addresses_of_their_own(store):
     }
 
 
-def test_a_store_that_is_down_does_not_break_the_app_and_the_loss_is_logged(provider, caplog):
+def test_a_file_that_is_no_store_does_not_break_the_app_and_its_runs_wait(provider, caplog):
     Path("runs.db").write_text("This is not a database. " * 100)
     with record(Store("runs.db")) as recording:
         assert single([provider.agent("a")]).invoke("x")["output"] == "echo: x"
-    assert f"Run {recording.run_ids[0]} was not stored (1 lost so far)" in caplog.text
+    assert "cannot hold a store" in caplog.text and "Runs wait in" in caplog.text
+    Path("runs.db").unlink()
+    assert [run.id for run in Store("runs.db").runs()] == recording.run_ids
 
 
 def test_the_recorder_holds_nothing_once_runs_have_ended(store, provider):

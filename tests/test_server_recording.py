@@ -56,7 +56,7 @@ class Client:
 
 
 def stored_bytes():
-    return b"".join(file.read_bytes() for file in Path(".mapl-flow").glob("store.db*"))
+    return b"".join(file.read_bytes() for file in Path(".mapl-flow").rglob("*") if file.is_file())
 
 
 def thread(name):

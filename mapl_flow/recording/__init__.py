@@ -50,7 +50,7 @@ class _LiveRecorder(Recorder):
     ) -> None:
         super().__init__(lambda run: store._writer.offer(run, redact), self._unfinished_run, team)
         self.run_ids: list[str] = []
-        self._store, self._tags, self._sample = store, tags, sample
+        self._store, self._tags, self._sample, self._redact = store, tags, sample, redact
 
     def admit(self, run: Run) -> Run | None:
         if job_of() or not self._is_sampled(run.thread):
@@ -62,9 +62,14 @@ class _LiveRecorder(Recorder):
                 ids.append(run.id)
         if self in _started:
             del self.run_ids[:-_NEWEST_IDS]
-        return replace(run, tags=tuple(dict.fromkeys(tags)))
+        admitted = replace(run, tags=tuple(dict.fromkeys(tags)))
+        # A run that is resumed is in the store already, and stays as it is if this attempt dies.
+        if not run._start:
+            self._store._writer.expect(admitted, self._redact)
+        return admitted
 
     def withdraw(self, run: Run) -> None:
+        self._store._writer.forget(run.id)
         for ids, _ in ((self.run_ids, ()), *_tracked.get()):
             with suppress(ValueError):
                 ids.remove(run.id)
@@ -140,7 +145,7 @@ class Recording:
     def _make_durable(self) -> None:
         # Such as a stream that its reader dropped. If it ends after all, it is stored again.
         self._recorder.end_in_progress()
-        self._store._writer.flush()
+        self._store._writer.secure()
 
 
 def record(

@@ -26,6 +26,7 @@ from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import from_row, read_runs, rows_with, to_row
+from mapl_flow.store.spool import spool_folder
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
 from mapl_flow.versions import LATEST, LIVE, Version
@@ -54,7 +55,7 @@ class Store:
         self._database = Database(parse_url(os.fspath(location)))
         home = self._database.file.parent if self._database.file else _HOME.resolve()
         folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
-        self._writer = Writer(self._database)
+        self._writer = Writer(self._database, spool_folder(self._database, home))
         self._trainings = TrainingLog(self._database, Path(folder).expanduser().resolve())
         self._releases = ReleaseLog(self._database)
         _opened[self._database.name] = self
@@ -70,7 +71,7 @@ class Store:
 
     def close(self) -> None:
         """Write what is waiting, and close the connections. The store opens again if it is used."""
-        self._writer.flush()
+        self._writer.secure()
         self._database.engine.dispose()
 
     def run(self, run_id: str) -> Run:

@@ -3,30 +3,46 @@
 import re
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Table, create_engine, event, inspect, make_url, text
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, inspect, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
 
+from mapl_flow.background import settle
+from mapl_flow.credentials import remember
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.extras import require_extra
+from mapl_flow.forking import around_forks
+
+T = TypeVar("T")
 
 # The newest migration. A store that is already there opens without importing Alembic.
 REVISION = "0004"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60
-_CONNECT_SECONDS = 10
+# A server that has gone without a word is noticed within half a minute, and not after hours.
+_PATIENCE = {
+    "connect_timeout": 10,
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+}
 _WRONG_PLACE = re.compile("unable to open|is not a database|already exists")
+_MEANT_FOR_POSTGRES = re.compile(r"password=|^postgres(ql)?(\+\w+)?:")
+_migrating = threading.Lock()
 
 
 def parse_url(location: str) -> URL:
-    """A database URL, or the path of a SQLite file."""
+    """A database URL, or the path of a SQLite file. A message never quotes it, as it may hold a password."""
+    if "://" not in location and _MEANT_FOR_POSTGRES.search(location):
+        raise InputError("Write a PostgreSQL store's URL as postgresql://USER:PASSWORD@HOST/DATABASE.")
     try:
         url = make_url(location) if "://" in location else URL.create("sqlite", database=location)
     except (ArgumentError, ValueError):
@@ -40,6 +56,12 @@ def parse_url(location: str) -> URL:
             )
         return url.set(database=str(Path(url.database).expanduser().resolve()))
     if url.get_backend_name() in ("postgres", "postgresql"):
+        # A Unix socket's name, or a user's, may rightly hold one.
+        rest = (
+            f"{key}={value}" for key, value in url.query.items() if key not in ("host", "user", "password")
+        )
+        if any("@" in part for part in (url.host or "", url.database or "", *rest)):
+            raise InputError("The store's URL cannot be read. In a password, write @ as %40 and / as %2F.")
         require_extra("postgres", "A PostgreSQL store")
         return url.set(drivername="postgresql+psycopg")
     raise InputError(f'A store cannot be "{url.drivername}". Use a sqlite:/// or postgresql:// URL.')
@@ -49,60 +71,118 @@ class Database:
     """Connects on first use, so that an app can start while its store is down."""
 
     def __init__(self, url: URL) -> None:
+        remember(url.password, url.query.get("password"), url.query.get("sslpassword"))
         self.file = Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
         self.name = str(self.file or url.set(query={}).render_as_string(hide_password=True))
-        patience = {"connect_timeout": url.query.get("connect_timeout", _CONNECT_SECONDS)}
+        patience = {key: url.query.get(key, default) for key, default in _PATIENCE.items()}
         arguments = {"timeout": _BUSY_SECONDS} if self.file else patience
         self.engine = create_engine(url, connect_args=arguments, pool_pre_ping=not self.file, max_overflow=-1)
+        self.was_reached = False
         self._lock = threading.Lock()
-        self._ready = False
         if self.file:
             event.listen(self.engine, "connect", _set_up_sqlite)
+        # Two processes must not share a connection, and SQLite's locks do not pass to a child.
+        around_forks(self, before=lambda own: own.engine.dispose(), in_child=Database._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self.engine.dispose(close=False)
 
     @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[Connection]:
+    def transaction(self, *, write: bool = False, alone: bool = False) -> Iterator[Connection]:
+        """A read sees the store at one moment. A write that is `alone` keeps every other write out."""
         try:
             with self._lock:
-                if not self._ready:
+                if not self.was_reached:
                     self._migrate()
-                    self._ready = True
-            with self._begin(write) as connection:
+                    self.was_reached = True
+            with self._begin(write, alone) as connection:
+                if write:
+                    # A newer release may have migrated the store since it was opened.
+                    self._revision(connection)
                 yield connection
         except (DBAPIError, OSError) as error:
             # SQLAlchemy's own message quotes the statement, with the user's text in it.
-            reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            if not self._ready and (isinstance(error, OSError) or _WRONG_PLACE.search(reason)):
+            cause = getattr(error, "orig", error)
+            reason = str(cause).strip().partition("\n")[0]
+            if not self.was_reached and (isinstance(error, OSError) or _WRONG_PLACE.search(reason)):
                 fix = "Choose a file or database of its own with --store."
                 raise InputError(f"{self.name} cannot hold a store: {reason}. {fix}") from None
+            # PostgreSQL's class 54 is for a value past a limit, such as one too long for an index.
+            if isinstance(error, IntegrityError | DataError) or str(
+                getattr(cause, "sqlstate", "")
+            ).startswith("54"):
+                raise _RefusedValueError(f"The store {self.name} refused a value: {reason}") from None
             raise MaplFlowError(f"The store {self.name} could not be used: {reason}") from None
 
+    def within(self, seconds: float, work: Callable[[Connection], T], *, write: bool = False) -> T:
+        """A transaction that is given up on after a while, and rolled back unless it is committing."""
+        done: Future[T] = Future()
+        late = MaplFlowError(f"The store {self.name} has not answered for {seconds:g} seconds")
+        given_up = threading.Event()
+
+        def attempt() -> T:
+            with self.transaction(write=write) as connection:
+                result = work(connection)
+                if given_up.is_set():
+                    raise late
+            return result
+
+        try:
+            threading.Thread(target=settle, args=(done, attempt), name="mapl-flow-query", daemon=True).start()
+        except RuntimeError:
+            # Python 3.12 starts no thread while it exits.
+            return attempt()
+        if not wait([done], seconds).done:
+            given_up.set()
+            raise late
+        return done.result()
+
     @contextmanager
-    def _begin(self, write: bool) -> Iterator[Connection]:
-        with self.engine.begin() as connection:
-            if self.file:
-                # A reader that turns into a writer fails at once if another has written meanwhile.
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-            yield connection
+    def _begin(self, write: bool, alone: bool = False) -> Iterator[Connection]:
+        with self.engine.connect() as connection:
+            if not (self.file or write):
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            with connection.begin():
+                if self.file:
+                    # A reader that turns into a writer fails at once if another has written meanwhile.
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                elif write:
+                    function = "pg_advisory_xact_lock" if alone else "pg_advisory_xact_lock_shared"
+                    connection.exec_driver_sql(f"SELECT {function}(hashtext('mapl_flow writers'))")
+                yield connection
 
     def _migrate(self) -> None:
         if self.file:
             self.file.parent.mkdir(parents=True, exist_ok=True)
         with self._begin(write=False) as connection:
-            if self._revision(connection) == REVISION:
-                return
+            found = self._revision(connection) if inspect(connection).has_table(VERSION_TABLE) else None
+        if self.file:
+            # Only now, as it rewrites the header of a file that might have been refused.
+            _turn_wal_on(self.engine)
+        if found == REVISION:
+            return
         from alembic import command
 
-        with self._begin(write=True) as connection:
-            lock(connection, "migration")
-            command.upgrade(alembic_config(connection), "head")
+        # Alembic keeps its context in a module, so two stores cannot migrate at once.
+        with _migrating, self._begin(write=True, alone=True) as connection:
+            if not inspect(connection).has_table(VERSION_TABLE) or self._revision(connection) != REVISION:
+                command.upgrade(alembic_config(connection), "head")
 
     def _revision(self, connection: Connection) -> str | None:
-        if not inspect(connection).has_table(VERSION_TABLE):
-            return None
-        revision: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+        revision: str | None = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
         if revision and revision > REVISION:
             raise InputError(f"The store {self.name} was written by a newer mapl-flow. Upgrade to open it.")
         return revision
+
+
+class _RefusedValueError(MaplFlowError):
+    pass
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether a write failed for a fault of the store's, so that it may succeed later as it is."""
+    return isinstance(error, MaplFlowError) and not isinstance(error, _RefusedValueError)
 
 
 def alembic_config(connection: Connection | None) -> Any:
@@ -140,7 +220,13 @@ def insert_all(connection: Connection, table: Table, rows: Sequence[Mapping[str,
     wait=wait_random(0.01, 0.1),
     reraise=True,
 )
+def _turn_wal_on(engine: Engine) -> None:
+    with engine.connect() as connection:
+        connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+
+
 def _set_up_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     connection.isolation_level = None
-    connection.execute("PRAGMA journal_mode = WAL")
+    # Some builds default to NORMAL, under which a power cut can undo a commit.
+    connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA foreign_keys = ON")

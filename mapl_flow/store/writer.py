@@ -1,4 +1,4 @@
-"""Writing runs in batches, off the caller's thread."""
+"""Writing runs in batches, off the caller's thread, to the store or else to its spool."""
 
 import atexit
 import logging
@@ -6,25 +6,37 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from mapl_flow.errors import MaplFlowError, describe
+from sqlalchemy import Connection
+
+from mapl_flow.errors import InputError, MaplFlowError, describe
+from mapl_flow.forking import around_forks
 from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Run
 from mapl_flow.redaction import Cleaner, Redact
-from mapl_flow.store.database import Database
+from mapl_flow.store import backlog
+from mapl_flow.store.database import Database, is_outage
+from mapl_flow.store.in_flight import NOTE_SECONDS, InFlight
 from mapl_flow.store.joining import join_run
 from mapl_flow.store.lists import Link, ListWriter
 from mapl_flow.store.run_rows import write_runs
+from mapl_flow.store.spool import Spool
+from mapl_flow.store.spool_entries import Spooled
 
 logger = logging.getLogger(__name__)
 
 _MOST_WAITING = 10_000
 _BATCH = 200
+# A job waits longer than an app, and longer than SQLite does for a busy file.
+_JOB_PATIENCE = 120.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Waiting:
     run: Run
     # Whether anyone will look at `future`. If not, a loss has to be logged.
@@ -32,19 +44,28 @@ class _Waiting:
     redact: Redact | None
     joins: bool = False
     future: Future[None] = field(default_factory=Future)
+    error: Exception | None = None
 
 
 class Writer:
-    """Its thread lives only while runs are waiting. Handing it a run never blocks."""
+    """Its thread lives only while runs are going or waiting. Handing it a run never blocks."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._lock = threading.RLock()
+    def __init__(self, database: Database, spool: Path) -> None:
+        self._database, self._folder = database, spool
+        self._begin()
+        around_forks(self, in_child=Writer._begin)
+
+    def _begin(self) -> None:
+        """A forked process leaves what was waiting to its parent."""
+        self.spool = Spool(self._folder)
+        self.backlog = backlog.Backlog(self._database, self.spool, self._count_loss)
+        self.lost = 0
+        self._in_flight = InFlight(self.spool)
+        self._lock = threading.Condition()
         self._waiting: deque[_Waiting] = deque()
         self._batch: list[_Waiting] = []
         self._newest: Future[None] | None = None
         self._thread: threading.Thread | None = None
-        self._lost = 0
         self._cleaned: Prefixes[Any] = Prefixes()
         self._linked: Prefixes[Link] = Prefixes()
 
@@ -60,75 +81,149 @@ class Writer:
         """As `offer`, but its calls are added to those of any run with its id."""
         self._enqueue(_Waiting(part, watched=False, redact=None, joins=True))
 
+    def expect(self, run: Run, redact: Redact | None = None) -> None:
+        """A run has started. If the process ends before it is handed over, it is stored as abandoned."""
+        with self._lock:
+            self._in_flight.add(run, redact)
+            self._start()
+
+    def forget(self, run_id: str) -> None:
+        """An expected run will not be handed over."""
+        self._in_flight.drop(run_id)
+
     @property
     def waiting(self) -> int:
         return len(self._waiting)
 
-    @property
-    def lost(self) -> int:
-        return self._lost
-
-    def flush(self) -> None:
-        """Wait for every run that was handed over before now."""
+    def secure(self) -> None:
+        """Wait until every run that was handed over is in the store or the spool, or is counted as lost."""
         if self._newest:
             wait([self._newest])
 
+    def flush(self) -> None:
+        """Before a read: `secure`, and then move what any process has spooled to the store."""
+        self.secure()
+        # If the store is down, the read will say so.
+        with suppress(MaplFlowError, OSError):
+            self.backlog.move()
+
     def unwritten(self) -> list[Run]:
-        """The runs that are not committed yet, oldest first."""
+        """The runs that are only in memory, oldest first."""
         with self._lock:
             return [item.run for item in (*self._batch, *self._waiting)]
+
+    def spill(self, entry: Spooled) -> None:
+        """Add to the spool, or raise MaplFlowError."""
+        try:
+            self.spool.add(entry)
+        except OSError as error:
+            outage = (self.backlog.outage or "The store is down").rstrip(".")
+            raise MaplFlowError(
+                f"{outage}. The spool {self.spool.folder} could not be written: {error.strerror or error}."
+            ) from None
+        finally:
+            self.backlog.move_soon()
 
     def _enqueue(self, item: _Waiting) -> Future[None]:
         # A caller that gives up waiting must not cancel the write.
         item.future.set_running_or_notify_cancel()
         with self._lock:
-            if len(self._waiting) >= _MOST_WAITING:
-                self._fail(item, MaplFlowError(f"{_MOST_WAITING} runs are already waiting for the store."))
+            self._in_flight.drop(item.run.id)
+            if len(self._waiting) < _MOST_WAITING:
+                self._waiting.append(item)
+                self._newest = item.future
+                self._start()
+                self._lock.notify()
                 return item.future
-            self._waiting.append(item)
-            self._newest = item.future
-            if not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(target=self._drain, name="mapl-flow-store", daemon=True)
-                self._thread.start()
-                atexit.register(self.flush)
+        item.error = MaplFlowError(f"{_MOST_WAITING} runs are already waiting for the store.")
+        self._settle(item)
         return item.future
 
-    def _drain(self) -> None:
+    def _start(self) -> None:
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._work, name="mapl-flow-store", daemon=True)
+            self._thread.start()
+            atexit.register(self.secure)
+
+    def _work(self) -> None:
+        if not self.backlog.is_empty():
+            self.backlog.move_soon()
         while True:
             with self._lock:
+                if not (self._waiting or self._in_flight):
+                    self._thread = None
+                    atexit.unregister(self.secure)
+                    return
+                if not self._waiting:
+                    self._lock.wait(NOTE_SECONDS)
                 batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
                 self._batch = batch
-                if not batch:
-                    self._thread = None
-                    atexit.unregister(self.flush)
-                    return
-            self._write(batch)
+            for _, alike in groupby(batch, lambda item: item.watched):
+                self._write(list(alike))
+            with self._lock:
+                self._batch = []
+            self._in_flight.remove_notes(lambda: {run.id for run in self.unwritten()})
+            if not self._in_flight:
+                self.spool.leave()
+            for item in batch:
+                self._settle(item)
+            self._in_flight.write_notes(lambda run, redact: Cleaner(redact, self._cleaned).run(run))
 
     def _write(self, batch: Sequence[_Waiting]) -> None:
+        watched, entries = batch[0].watched, []
         try:
             cleaners = {redact: Cleaner(redact, self._cleaned) for redact in {item.redact for item in batch}}
-            runs = [(cleaners[item.redact].run(item.run), item.joins) for item in batch]
-            with self._database.transaction(write=True) as connection:
-                if whole := [run for run, joins in runs if not joins]:
-                    write_runs(connection, whole, ListWriter(self._linked))
-                for part in (run for run, joins in runs if joins):
-                    join_run(connection, part, ListWriter(self._linked))
+            entries = [
+                Spooled("part" if item.joins else "run", item.run.id, cleaners[item.redact].run(item.run))
+                for item in batch
+            ]
+            if watched or not self.backlog.outage:
+                self._commit(entries, _JOB_PATIENCE if watched else backlog.PATIENCE)
+                return
         except Exception as error:
-            for item in batch:
+            if not (entries and is_outage(error)):
                 # A run that cannot be redacted or turned into rows must not take the others with it.
-                if len(batch) > 1 and type(error) is not MaplFlowError:
-                    self._write([item])
-                else:
-                    self._fail(item, error)
-        else:
-            for item in batch:
-                item.future.set_result(None)
+                for item in batch:
+                    if len(batch) > 1:
+                        self._write([item])
+                    else:
+                        item.error = error
+                return
+            # A job stops. What it has paid for is kept, unless it was never pointed at a store.
+            for item in batch if watched else ():
+                item.error = error
+            if watched and (isinstance(error, InputError) or not self._database.was_reached):
+                return
+            self.backlog.begin_outage(str(error))
+        for item, entry in zip(batch, entries, strict=True):
+            try:
+                self.spill(entry)
+            except Exception as error:
+                item.error = error
 
-    def _fail(self, item: _Waiting, error: Exception) -> None:
+    def _commit(self, entries: Sequence[Spooled], patience: float) -> None:
+        linked, self._linked = self._linked, Prefixes()
+
+        def write(connection: Connection) -> None:
+            runs = [(entry.kind, entry.record) for entry in entries if isinstance(entry.record, Run)]
+            if whole := [run for kind, run in runs if kind == "run"]:
+                write_runs(connection, whole, ListWriter(linked))
+            for part in (run for kind, run in runs if kind == "part"):
+                join_run(connection, part, ListWriter(linked))
+
+        self._database.within(patience, write, write=True)
+        # A write that was given up on may still be using it.
+        self._linked = linked
+
+    def _settle(self, item: _Waiting) -> None:
+        if item.error is None:
+            item.future.set_result(None)
+            return
         if not item.watched:
-            with self._lock:
-                self._lost += 1
-            logger.error(
-                "Run %s was not stored (%d lost so far). %s", item.run.id, self._lost, describe(error)
-            )
-        item.future.set_exception(error)
+            self._count_loss(item.run.id, describe(item.error))
+        item.future.set_exception(item.error)
+
+    def _count_loss(self, run_id: str, reason: str) -> None:
+        with self._lock:
+            lost = self.lost = self.lost + 1
+        logger.error("Run %s was not stored (%d lost so far). %s", run_id, lost, reason)

@@ -1,0 +1,154 @@
+"""What one file of the spool holds, and how it is added to a store that may have it already.
+
+    {"mapl_flow_spool": 1, "kind": "run", "run": "<id>", "record": {...}}
+
+The record has the fields of its dataclass, with times in ISO form. It is ASCII, and may hold NaN.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, Literal
+
+from sqlalchemy import Connection, select
+
+from mapl_flow.prefixes import Prefixes
+from mapl_flow.records import Call, Contribution, Correction, Feedback, Preference, Run, Task
+from mapl_flow.store import tables
+from mapl_flow.store.database import insert_all, lock
+from mapl_flow.store.joining import join_run
+from mapl_flow.store.lists import ListWriter
+from mapl_flow.store.run_rows import from_row, rows_with, to_row, write_runs
+
+FORMAT = 1
+_MARK = "mapl_flow_spool"
+
+Label = Feedback | Correction | Preference
+# A part is joined to the run with its id.
+Kind = Literal["run", "part", "reward", "correction", "preference"]
+
+_KINDS: dict[Kind, type] = {
+    "run": Run,
+    "part": Run,
+    "reward": Feedback,
+    "correction": Correction,
+    "preference": Preference,
+}
+_WITHIN: dict[str, type] = {
+    "calls": Call,
+    "feedback": Feedback,
+    "credits": Contribution,
+    "corrections": Correction,
+}
+_LABEL_TABLES = {Feedback: tables.rewards, Correction: tables.corrections, Preference: tables.preferences}
+_RECORDS = (Run, Task, Preference, *_WITHIN.values())
+
+
+class NewerFormatError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Spooled:
+    """`run` is the id of the run that the record is, or is about. For a preference it is the winner's."""
+
+    kind: Kind
+    run: str
+    record: Run | Label
+
+    @staticmethod
+    def of(run: str, label: Label) -> "Spooled":
+        return Spooled(next(kind for kind, own in _KINDS.items() if own is type(label)), run, label)
+
+    def encoded(self) -> bytes:
+        entry = {_MARK: FORMAT, "kind": self.kind, "run": self.run, "record": self.record}
+        return json.dumps(entry, separators=(",", ":"), default=_plain).encode() + b"\n"
+
+    @staticmethod
+    def decoded(data: bytes) -> "Spooled":
+        """Raises ValueError if it is damaged."""
+        try:
+            entry = json.loads(data)
+            if entry[_MARK] > FORMAT:
+                raise NewerFormatError
+            return Spooled(entry["kind"], entry["run"], _record(_KINDS[entry["kind"]], entry["record"]))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ValueError("It is damaged.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _RECORDS):
+        left_out = "id" if isinstance(value, Task) else "_store"
+        return {key: item for key, item in vars(value).items() if key != left_out}
+    # As in the store's own JSON. For a time, this is its ISO form.
+    return str(value)
+
+
+def _record(kind: type, fields: Mapping[str, Any]) -> Any:
+    return kind(**{key: _field(key, value) for key, value in fields.items()})
+
+
+def _field(key: str, value: Any) -> Any:
+    if key == "task":
+        return _record(Task, value)
+    if key in _WITHIN:
+        return tuple(_record(_WITHIN[key], item) for item in value)
+    if key in ("started_at", "created_at"):
+        return datetime.fromisoformat(value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def add_spooled(connection: Connection, entries: Sequence[Spooled]) -> None:
+    """Adding an entry again changes nothing, as a process can die between a commit and the file's removal."""
+    lock(connection, "joining")
+    new: dict[str, Run] = {}
+
+    def write_new() -> None:
+        write_runs(connection, list(new.values()), ListWriter(Prefixes()))
+        new.clear()
+
+    ids = tables.runs.c.id
+    known = set(connection.scalars(select(ids).where(ids.in_({entry.run for entry in entries}))))
+    for entry in entries:
+        record = entry.record
+        if isinstance(record, Run) and record.id not in known:
+            known.add(record.id)
+            new[record.id] = record
+            continue
+        if new:
+            write_new()
+        if isinstance(record, Run) and (write := _way_in(connection, record, is_part=entry.kind == "part")):
+            write(connection, replace(record, feedback=()), ListWriter(Prefixes()))
+        for label in record.feedback if isinstance(record, Run) else [record]:
+            if not _has_label(connection, entry.run, label):
+                add_label(connection, entry.run, label)
+    write_new()
+
+
+def _way_in(
+    connection: Connection, run: Run, *, is_part: bool
+) -> Callable[[Connection, Run, ListWriter], None] | None:
+    """None if the stored run has come further, as one has that another process resumed meanwhile."""
+    stored = set(connection.scalars(select(tables.calls.c.id).filter_by(run=run.id)))
+    own = {call.id for call in run.calls}
+    if is_part or (stored and own and stored.isdisjoint(own)):
+        return join_run if stored.isdisjoint(own) else None
+    latency = connection.scalar(select(tables.runs.c.latency).filter_by(id=run.id)) or 0
+    if run.status == "abandoned" or not stored <= own or run.latency < latency:
+        return None
+    return lambda connection, run, lists: write_runs(connection, [run], lists)
+
+
+def _has_label(connection: Connection, run: str, label: Label) -> bool:
+    rows = rows_with(connection, _LABEL_TABLES[type(label)], _run_column(label), [run])
+    return any(from_row(type(label), row) == label for row in rows)
+
+
+def add_label(connection: Connection, run: str, label: Label) -> None:
+    table = _LABEL_TABLES[type(label)]
+    insert_all(connection, table, [to_row(table, label, **{_run_column(label): run})])
+
+
+def _run_column(label: Label) -> str:
+    return "winner" if isinstance(label, Preference) else "run"
