@@ -11,7 +11,8 @@ from typing import Any
 from mapl_flow.errors import InputError
 from mapl_flow.rewards.travel.briefs import briefs
 from mapl_flow.rewards.travel.tables import read_tables
-from mapl_flow.row_files import Row, read_rows
+from mapl_flow.row_files import Row
+from mapl_flow.task_files import read_rows
 
 # The input, and then the other fields by which a benchmark is known.
 _SHAPES = (

@@ -1,15 +1,17 @@
-"""Tasks that are not in a text file: a team's logged inputs, Parquet, and Hugging Face data sets."""
+"""Tasks that are not in a file: a team's logged inputs, and Hugging Face data sets."""
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mapl_flow import file_limits
 from mapl_flow.errors import InputError, describe, suggest
 from mapl_flow.extras import require_extra
 from mapl_flow.records import Task
-from mapl_flow.row_files import Row, file_type
+from mapl_flow.row_files import Row
 
 if TYPE_CHECKING:
     from mapl_flow.store import StoreLike
@@ -53,22 +55,7 @@ def logged_tasks(source: str, team: str | None, store: "StoreLike") -> list[Task
     return list({run.task.id: run.task for run in chosen}.values())
 
 
-def parquet_rows(path: str | PathLike[str]) -> list[Row] | None:
-    """None for a file of another type."""
-    if file_type(path) != ".parquet":
-        return None
-    require_extra("data", "A Parquet file")
-    from pyarrow import ArrowException, parquet
-
-    if not Path(path).exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    try:
-        return list(_rows(str(path), parquet.read_table(Path(path)).to_pylist()))
-    except (ArrowException, OSError) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
-
-
-def data_set_rows(source: str) -> list[Row]:
+def data_set_rows(source: str, enough: int | None) -> list[Row]:
     """`hf:NAME`, `hf:NAME:SPLIT` or `hf:NAME:CONFIG:SPLIT`, where NAME is on the hub or is a folder."""
     require_extra("data", "A Hugging Face data set")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -95,7 +82,12 @@ def data_set_rows(source: str) -> list[Row]:
             problem = f'has no split "{split}"' if split else "has several splits, and none is named"
             raise InputError(f'The data set "{name}" {problem}. {suggest(split or "", found)} {form}')
         found = found[split or next(iter(found))]
-    return list(_rows(source, found))
+    if (enough or len(found)) > file_limits.MOST_TASKS < len(found):
+        raise InputError(
+            f"{source} has over {file_limits.MOST_TASKS:,} tasks, which is the limit. "
+            "Take its start with --limit."
+        )
+    return list(islice(_rows(source, found), file_limits.MOST_TASKS))
 
 
 def _rows(source: str, records: Iterable[dict[str, Any]]) -> Iterator[Row]:

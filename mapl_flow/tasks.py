@@ -1,5 +1,6 @@
 """Tasks from a file, or from Python values."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -7,15 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from mapl_flow.benchmark_files import completed, known_input, with_briefs
 from mapl_flow.errors import InputError
+from mapl_flow.field_names import spelled
 from mapl_flow.records import Message, Task
-from mapl_flow.row_files import TABLES, Row, file_type, read_rows
-from mapl_flow.task_sources import data_set_rows, logged_tasks, names_data_set, names_logs, parquet_rows
+from mapl_flow.row_files import Row
+from mapl_flow.task_files import is_table, read_rows
+from mapl_flow.task_sources import data_set_rows, logged_tasks, names_data_set, names_logs
 
 if TYPE_CHECKING:
     from mapl_flow.store import StoreLike
 
+logger = logging.getLogger(__name__)
+
 # What the Python API takes wherever it wants tasks.
 Tasks = str | PathLike[str] | Iterable[Task | str | Mapping[str, Any]]
+
+# Such as 0,5 or 1.234,5. Not 1,000, which is as likely to be a thousand.
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d{1,3}([. \xa0\u202f]\d{3})+,\d+|\d+,(\d{1,2}|\d{4,}))")
 
 
 def read_tasks(
@@ -29,7 +37,7 @@ def read_tasks(
 ) -> list[Task]:
     """Read a task file, a data set (`hf:NAME:SPLIT`), or the inputs that `team` has in `store` (`logged`).
 
-    All of it is checked, whatever `skip` and `limit` keep.
+    All of it is checked, up to the limits on its size, whatever `skip` and `limit` keep.
     """
     if skip < 0:
         raise InputError(f"--skip must be 0 or more, not {skip}.")
@@ -37,19 +45,41 @@ def read_tasks(
         raise InputError(f"--limit must be 1 or more, not {limit}.")
     if names_logs(path) and input_field:
         raise InputError("Logged runs know their input. Leave out --input-field.")
-    tasks = logged_tasks(str(path), team, store) if names_logs(path) else _tasks_in(path, input_field)
+    enough = limit and skip + limit
+    tasks = logged_tasks(str(path), team, store) if names_logs(path) else _tasks_in(path, input_field, enough)
     if skip >= len(tasks):
         raise InputError(f"--skip {skip} leaves no tasks, as {path} has {len(tasks)}. Skip fewer.")
     return tasks[skip:][:limit]
 
 
-def _tasks_in(path: str | PathLike[str], input_field: str | None) -> list[Task]:
-    rows = data_set_rows(str(path)) if names_data_set(path) else parquet_rows(path)
-    if not (rows := read_rows(path) if rows is None else rows):
+def _tasks_in(path: str | PathLike[str], input_field: str | None, enough: int | None) -> list[Task]:
+    def is_header(names: list[str]) -> bool:
+        return spelled(input_field or "input", names) is not None or bool(
+            not input_field and known_input(names)
+        )
+
+    rows = data_set_rows(str(path), enough) if names_data_set(path) else read_rows(path, is_header, enough)
+    if not rows:
         raise InputError(f"{path} has no tasks. Add one on each line, below the header if it is a table.")
     rows = completed(path, rows, input_field)
     field = _input_field(path, rows, input_field)
-    return [_task(row, field) for row in rows]
+    tasks = [_task(row, field) for row in rows]
+    if is_table(path):
+        _warn_of_decimal_commas(rows, field)
+    return tasks
+
+
+def _warn_of_decimal_commas(rows: list[Row], field: str) -> None:
+    """1,5 may be a number or a list, so it stays as it is written."""
+    for row in rows:
+        for name, cell in row.value.items():
+            if "," in cell and name != field.lower() and _DECIMAL_COMMA.fullmatch(cell.strip()):
+                logger.warning(
+                    '%s: "%s" stays text, and a reward will not read it as one number. '
+                    'If the column "%s" has decimal commas, write points.',
+                    *(row.place, cell, name),
+                )
+                return
 
 
 def as_tasks(tasks: Tasks, team: str | None = None, store: "StoreLike" = None) -> list[Task]:
@@ -74,28 +104,21 @@ def _input_field(path: str | PathLike[str], rows: list[Row], chosen: str | None)
     names = list(dict.fromkeys(name for record in records for name in record))
     if not records and wanted != "input":
         raise InputError(f'{path} has no fields, so none is "{wanted}". Leave out --input-field.')
-    if not records or _find(wanted, names) is not None:
+    if not records or spelled(wanted, names) is not None:
         return wanted
     if chosen is None and (known := known_input(names)):
         return known
-    is_table = file_type(path) in TABLES
     fix = "Choose one with --input-field."
     if chosen is None and len(names) == 1:
         # With no header, the first task would be lost. With a title, the real header would be a task.
-        doubtful = is_table and (
+        doubtful = is_table(path) and (
             not re.fullmatch(r"[\w-]+( [\w-]+){0,2}", names[0]) or re.search(r"[;\t|]", records[0][names[0]])
         )
         if not doubtful:
             return str(names[0])
         fix = 'Make the first line a header, such as "input", or choose this column with --input-field.'
-    noun = "column" if is_table else "field"
+    noun = "column" if is_table(path) else "field"
     raise InputError(f'{path} has no {noun} "{wanted}". Its {noun}s are: {", ".join(names)}. {fix}')
-
-
-def _find(wanted: str, names: Iterable[Any]) -> Any:
-    """The name as it is spelled among `names`, or None."""
-    alike = [name for name in names if str(name).strip().lower() == wanted.strip().lower()]
-    return wanted if wanted in alike else next(iter(alike), None)
 
 
 def _task(row: Row, field: str) -> Task:
@@ -104,7 +127,7 @@ def _task(row: Row, field: str) -> Task:
         raise InputError(
             f'{row.place} is not a task: {row.value!r:.60}. Write it as text, or as {{"{field}": "..."}}.'
         )
-    key = _find(field, fields)
+    key = spelled(field, fields.keys())
     if key is None:
         raise InputError(
             f'{row.place} has no field "{field}". Its fields are: {", ".join(map(str, fields)) or "none"}. '

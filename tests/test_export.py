@@ -278,5 +278,5 @@ def test_tasks_come_from_parquet_and_from_a_data_set(monkeypatch, tmp_path):
     with pytest.raises(InputError, match=r"several splits.*train, test"):
         read_tasks("hf:saved")
     Path("cut.parquet").write_bytes(Path("files/test.parquet").read_bytes()[:-9])
-    with pytest.raises(InputError, match=r"cut\.parquet cannot be read as Parquet"):
+    with pytest.raises(InputError, match=r"cut\.parquet: the Parquet data is cut off"):
         read_tasks("cut.parquet")

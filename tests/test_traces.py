@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.formats.traces import SPAN_LISTS, Span, read_trace, read_traces, recognise, spans_of
 from mapl_flow.records import Run
-from mapl_flow.row_files import Row, read_rows
+from mapl_flow.row_files import Row
+from mapl_flow.task_files import read_rows
 
 # For each file: its format, and the agent of each model call, run by run.
 FILES = {

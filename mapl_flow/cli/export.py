@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import say, say_json
+from mapl_flow.cli.printing import command, note, say, say_json
 from mapl_flow.errors import InputError
 from mapl_flow.tally import counted
 
@@ -17,7 +17,7 @@ def export(
         str,
         Argument(
             metavar="FORMAT",
-            help="sft, kto or dpo for TRL; openai or openai-dpo; parquet, of calls; runs, lossless.",
+            help="sft, kto or dpo for TRL; openai or openai-dpo; parquet, of calls; csv, to label; runs.",
         ),
     ],
     output: Annotated[
@@ -26,7 +26,7 @@ def export(
             "--output",
             "-o",
             metavar="FILE",
-            help="A .jsonl, .jsonl.gz or .parquet file. {agent} in its name gives each agent one.",
+            help="A .jsonl, .jsonl.gz, .parquet or .csv file. {agent} in its name gives each agent one.",
         ),
     ] = None,
     team: Annotated[str | None, Option(metavar="NAME", help="Only this team's. A name or a file.")] = None,
@@ -56,18 +56,14 @@ def export(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Write logged runs as a data set for TRL, OpenAI's fine-tuning or a data frame, or as they are."""
-    from mapl_flow.formats.exporting import export_logs
+    """Write logged runs as a data set for TRL, OpenAI's fine-tuning, a data frame or a spreadsheet."""
+    from mapl_flow.formats.exporting import endings, export_logs
     from mapl_flow.promotion import name_of
 
     name = name_of(options.team_or_name(team)) if team else None
     if not output:
         stem = re.sub(r"[^\w-]+", "_", "-".join(filter(None, [name, *(agent or ()), format, split])))
-        output = Path(
-            "calls.parquet"
-            if stem == "parquet"
-            else f"{stem}.{'parquet' if format == 'parquet' else 'jsonl'}"
-        )
+        output = Path({"parquet": "calls", "csv": "runs"}.get(stem, stem) + endings(format)[0])
         if output.exists():
             raise InputError(f"{output} is there already. To replace it, name it with --output.")
     result = export_logs(
@@ -91,3 +87,6 @@ def export(
         return
     for file, rows in result.files.items():
         say(f"Wrote {counted(rows, 'run' if format == 'runs' else 'row')} to {file}.")
+    if format == "csv":
+        again = command("import", *result.files, store=store)
+        note(f"Fill in the columns rating or correction, and bring them back with: {again}")

@@ -16,9 +16,17 @@ from pydantic import Field, ValidationError
 
 from mapl_flow.answers import is_cut_off
 from mapl_flow.errors import InputError, explain_invalid, suggest
-from mapl_flow.formats import call_rows, openai_rows, own, trl_rows
+from mapl_flow.formats import call_rows, openai_rows, own, run_rows, trl_rows
 from mapl_flow.formats.answer_pairs import AnswerPair, answer_pairs
-from mapl_flow.formats.tables import Columns, Row, as_dataset, open_text, replacing, row_writer
+from mapl_flow.formats.row_writers import (
+    Columns,
+    Row,
+    as_dataset,
+    csv_writer,
+    open_text,
+    replacing,
+    row_writer,
+)
 from mapl_flow.logs import LOGGED, Logs, in_preferences
 from mapl_flow.records import PARTIAL_PROMPTS, Call, Message, Origin, Run
 from mapl_flow.selection import Rated, Selection, Selector
@@ -33,7 +41,7 @@ _AGENT = "{agent}"
 
 @dataclass(frozen=True)
 class _Format:
-    takes: Literal["good answers", "rated answers", "pairs", "calls", "runs"]
+    takes: Literal["good answers", "rated answers", "pairs", "calls", "runs", "outputs"]
     row: Callable[[Any], Row] = dict
     # None for a format that is JSON Lines alone.
     columns: Columns | None = None
@@ -47,8 +55,11 @@ FORMATS = {
     "openai": _Format("good answers", openai_rows.chat_row, takes_prompt=openai_rows.pairs_up),
     "openai-dpo": _Format("pairs", openai_rows.preference_row, takes_prompt=openai_rows.pairs_up),
     "parquet": _Format("calls", columns=call_rows.COLUMNS),
+    "csv": _Format("outputs"),
     "runs": _Format("runs"),
 }
+# What a format takes if it is no training data, and so has runs of every team and origin.
+_UNSELECTED = ("runs", "calls", "outputs")
 
 
 class _Filters(Selection):
@@ -83,9 +94,7 @@ def export_logs(
     """
     kind, opened, file = _format(format), as_store(store), Path(path).expanduser()
     chosen = _checked(filters, kind, opened)
-    is_parquet = file.suffix.lower() == ".parquet"
-    if (is_parquet and not kind.columns) or (kind.takes == "calls" and not is_parquet):
-        raise InputError(f'The format "{format}" goes in a {".jsonl" if is_parquet else ".parquet"} file.')
+    _check_ending(format, file)
     if opened._database.file == file.resolve():
         raise InputError(f"{file} is the store itself. Choose another file.")
     logs = _logs(opened, chosen, kind)
@@ -101,15 +110,21 @@ def export_logs(
         writers: dict[str, Callable[[Row], None]] = {}
         # An imported agent's name is any text, and must not choose a folder.
         for run, agent, row in _rows(format, logs, chosen, skipped):
-            name = str(file).replace(_AGENT, re.sub(r"[^\w-]+", "_", agent))
+            name = str(file).replace(_AGENT, re.sub(r"[^\w-]+", "_", agent or "team"))
             if name not in writers:
                 partial = files.enter_context(replacing(Path(name)))
-                writers[name] = files.enter_context(row_writer(partial, kind.columns or {}))
+                writers[name] = files.enter_context(
+                    csv_writer(partial)
+                    if kind.takes == "outputs"
+                    else row_writer(partial, kind.columns or {})
+                )
             writers[name](row)
             result.files[name] = result.files.get(name, 0) + 1
             runs.add(run.id)
     rows, is_pairs = sum(result.files.values()), kind.takes == "pairs"
     result.runs, result.calls, result.preferences = len(runs), rows * (1 + is_pairs), rows * is_pairs
+    if kind.takes == "outputs":
+        result.calls = 0
     result.skipped, result.reasons = skipped.total(), dict(+skipped)
     return result
 
@@ -134,6 +149,22 @@ def _format(name: str) -> _Format:
     return FORMATS[name]
 
 
+def endings(format: str) -> tuple[str, ...]:
+    """The kinds of file that a format goes in. The first is the usual one."""
+    kind = _format(format)
+    own_kind = {"calls": (".parquet",), "outputs": (".csv",)}.get(kind.takes)
+    return own_kind or ((".jsonl", ".parquet") if kind.columns else (".jsonl",))
+
+
+def _check_ending(format: str, file: Path) -> None:
+    """Any other name, such as a pipe's, gets the format's usual kind, if that is text."""
+    named = re.search(r"\.(parquet|csv|tsv|xlsx?|jsonl)(\.gz)?$", file.name.lower())
+    allowed = endings(format)
+    fits = {*allowed, *(f"{ending}.gz" for ending in allowed if ending != ".parquet")}
+    if named[0] not in fits if named else allowed[0] == ".parquet":
+        raise InputError(f'The format "{format}" goes in a {" or ".join(allowed)} file.')
+
+
 def _checked(filters: Mapping[str, Any], kind: _Format, store: Store) -> _Filters:
     try:
         chosen = _Filters(**filters)
@@ -141,7 +172,8 @@ def _checked(filters: Mapping[str, Any], kind: _Format, store: Store) -> _Filter
         key, problem = explain_invalid(error, _Filters.model_fields)
         raise InputError(f'The filter "{key}" {problem}') from None
     by_answer = ("select", "threshold")
-    unused = {"runs": ("agent", "reward_source", *by_answer), "calls": ("reward_source", *by_answer)}
+    unused: dict[str, tuple[str, ...]] = dict.fromkeys(_UNSELECTED, ("reward_source", *by_answer))
+    unused["runs"] += ("agent",)
     for key in unused.get(kind.takes, by_answer if kind.takes == "pairs" else ()):
         if getattr(chosen, key) not in (None, ()):
             raise InputError(f"--{key.replace('_', '-')} does not apply to a format that holds {kind.takes}.")
@@ -152,15 +184,15 @@ def _checked(filters: Mapping[str, Any], kind: _Format, store: Store) -> _Filter
         raise InputError(
             f'{store._database.name} has no run of "{chosen.team}". {suggest(chosen.team, teams)}'
         )
-    if chosen.team is None and len(teams) > 1 and kind.takes not in ("runs", "calls"):
+    if chosen.team is None and len(teams) > 1 and kind.takes not in _UNSELECTED:
         raise InputError(f"The store has runs of several teams. Choose one with --team: {', '.join(teams)}.")
     return chosen
 
 
 def _logs(store: Store, chosen: _Filters, kind: _Format) -> Logs:
     """Training data leaves out evaluations, and the replays that are in no preference, unless asked."""
-    everything = bool(chosen.origin) or kind.takes in ("runs", "calls")
-    preferences = [] if kind.takes in ("runs", "calls") else store.preferences(team=chosen.team)
+    everything = bool(chosen.origin) or kind.takes in _UNSELECTED
+    preferences = [] if kind.takes in _UNSELECTED else store.preferences(team=chosen.team)
     compared = in_preferences(preferences)
     since = chosen.since and datetime.fromisoformat(chosen.since.isoformat()).astimezone()
     stored: dict[str, Any] = {"team": chosen.team, "version": chosen.version, "tag": chosen.tag}
@@ -192,8 +224,8 @@ def _rows(
 ) -> Iterator[tuple[Run, str, Row]]:
     """Each row, with its run and its agent. Raises InputError at the end if there was none."""
     kind, found = FORMATS[format], False
-    selector = None if kind.takes == "calls" else Selector(logs, selection)
-    for row in _answer_rows(kind, logs, selector, skipped) if selector else _call_rows(logs, selection):
+    selector = None if kind.takes in _UNSELECTED else Selector(logs, selection)
+    for row in _answer_rows(kind, logs, selector, skipped) if selector else _flat_rows(kind, logs, selection):
         found = True
         yield row
     left_out = "".join(f" {counted(n, 'row')} left out, as {why}." for why, n in (+skipped).items())
@@ -203,16 +235,19 @@ def _rows(
         if agents and (unknown := [name for name in selection.agent if name not in agents]):
             rule = f'The agent "{unknown[0]}" is not in the first runs. {suggest(unknown[0], agents)}'
         how = "Pairs come from corrections, preferences, repeated tasks and: mapl-flow branch"
-        raise InputError(f"These runs have no {kind.takes} to export.{left_out} {rule or how}")
+        how *= kind.takes == "pairs"
+        raise InputError(f"These runs have no {kind.takes} to export.{left_out} {rule or how}".rstrip())
     if rule:
         logger.info("%s", rule)
     if left_out:
         logger.warning("%s", left_out.strip())
 
 
-def _call_rows(logs: Logs, selection: Selection) -> Iterator[tuple[Run, str, Row]]:
-    for run in logs.read(True):
-        for row in call_rows.call_rows(run):
+def _flat_rows(kind: _Format, logs: Logs, selection: Selection) -> Iterator[tuple[Run, str, Row]]:
+    for run in logs.read(kind.takes == "calls"):
+        for row in (
+            call_rows.call_rows(run) if kind.takes == "calls" else run_rows.run_rows(run, selection.agent)
+        ):
             if not selection.agent or row["agent"] in selection.agent:
                 yield run, row["agent"], row
 

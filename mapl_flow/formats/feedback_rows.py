@@ -35,30 +35,36 @@ _ROWS_PER_QUERY = 500
 _SOURCES: dict[str, Source] = {source: source for source in get_args(Source)}
 
 
-def _headers(row: Row) -> dict[str, str]:
-    return {re.sub(r"[\s-]+", "_", header): header for header in row.value}
+def _headers(names: Iterable[str]) -> dict[str, str]:
+    return {re.sub(r"[\s-]+", "_", header.strip().lower()): header for header in names}
 
 
-def recognise(row: Row) -> bool:
-    names = _headers(row).keys()
+def recognise(columns: Iterable[str]) -> bool:
+    names = _headers(columns).keys()
     return bool(names & set(_RUN) and names & {*_REWARD, "better_than", "correction"})
+
+
+def _cells(row: Row) -> dict[str, str]:
+    """A row of JSON or Parquet as a table would have it."""
+    if not isinstance(row.value, dict):
+        return {}
+    return {
+        name: str(value) for name, header in _columns(row).items() if (value := row.value[header]) is not None
+    }
 
 
 def _columns(row: Row) -> dict[str, str]:
     """The table's header for each thing that it gives."""
-    headers = _headers(row)
+    headers = _headers(row.value)
     rewards = [headers[name] for name in _REWARD if name in headers]
     if len(rewards) > 1:
         raise InputError(
             f'{row.place} has both "{rewards[0]}" and "{rewards[1]}", and either could be the reward. '
             "Remove or rename one of those columns."
         )
-    columns = {"run": next(headers[name] for name in _RUN if name in headers)}
-    return (
-        columns
-        | dict(zip(["reward"], rewards, strict=False))
-        | {n: headers[n] for n in _OTHERS if n in headers}
-    )
+    runs = [headers[name] for name in _RUN if name in headers]
+    others = {name: headers[name] for name in _OTHERS if name in headers}
+    return dict(zip(["run"], runs, strict=False)) | dict(zip(["reward"], rewards, strict=False)) | others
 
 
 @dataclass(frozen=True)
@@ -70,14 +76,13 @@ class FeedbackReader:
     def read(self, rows: Iterable[Row]) -> Iterator[Entry | Skipped]:
         remaining = iter(rows)
         while page := list(islice(remaining, _ROWS_PER_QUERY)):
-            columns = _columns(page[0])
-            table = [{name: row.value[header] for name, header in columns.items()} for row in page]
+            table = list(map(_cells, page))
             ids = {_as_id(cells.get(name, "")) for cells in table for name in ("run", "better_than")}
-            by_agent = "agent" in columns or "correction" in columns
+            by_agent = any(cells.get("agent") or cells.get("correction") for cells in table)
             runs = find_runs(self.store, list(filter(_ID.fullmatch, ids)), calls=by_agent)
             for row, cells in zip(page, table, strict=True):
                 try:
-                    run = _named(cells["run"], runs)
+                    run = _named(cells.get("run", ""), runs)
                     given = [self._numbered(run, record) for record in self._records(run, cells, runs)]
                     yield Entry(row.place, given=tuple(given))
                 except BadRowError as error:
@@ -127,11 +132,13 @@ def _reward(cell: str) -> float:
     text = _SKIN_TONE.sub("", cell).lower().replace("\N{MINUS SIGN}", "-")
     if (thumb := _WORDS.get(re.sub("[_-]", " ", text))) is not None:
         return thumb
+    scale = 100 if text.endswith("%") else 1
+    text = text.removesuffix("%").rstrip()
     if _THOUSANDS.fullmatch(text):
         raise BadRowError("its reward has a comma that could mark decimals or thousands")
     if not (_NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", ".")))):
         raise BadRowError("its reward is not a number, up or down, or yes or no")
-    return number
+    return number / scale
 
 
 def _correction(run: Run, text: str, agent: str | None, by: str | None) -> Correction:
@@ -140,6 +147,7 @@ def _correction(run: Run, text: str, agent: str | None, by: str | None) -> Corre
         raise BadRowError('it corrects a run of several agents, and has no "agent"')
     if not (call := last.get(agent or next(iter(last), ""))):
         raise BadRowError("it corrects an agent that did not answer")
-    if text == call.output and not call.tool_calls:
+    # A table is read with one kind of line ending.
+    if text == re.sub(r"\r\n?", "\n", call.output) and not call.tool_calls:
         raise BadRowError("its correction is what the agent answered")
     return Correction(call.id, call.agent, text, by)

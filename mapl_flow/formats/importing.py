@@ -1,6 +1,7 @@
 """Logs from a file into the store: finding the format, cleaning, and writing in batches."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 KNOWN = (
     "The formats that can be imported are: OpenAI chat and preference rows; ShareGPT; Alpaca; TRL's "
     "preference, unpaired and prompt-completion rows; OpenTelemetry traces (OTLP JSON, Jaeger or a list of "
-    "spans); Langfuse exports; mapl-flow's own; and feedback as CSV, with the columns run and reward."
+    "spans); Langfuse exports; mapl-flow's own; and feedback as a table, with the columns run and reward."
 )
 
 # A batch ends at either limit. Runs of traces are held back until they are whole, so their size is not known.
@@ -75,12 +76,29 @@ def import_logs(
         from mapl_flow.team_file import load_team
 
         team = load_team(team, version=BASE).name
-    file = Path(path).expanduser()
-    document = Document(file, lambda key, start: key in traces.SPAN_LISTS and bool(traces.recognise(start)))
+    document = Document(Path(path).expanduser(), _holds_spans, _is_header)
+    file = document.path
     shown = progress and document.size >= _LEAST_BYTES_FOR_PROGRESS
     with closing(Occurrences()) as seen, ProgressBar(f"Importing {file.name}", 100, show=shown) as bar:
         choices = _Choices(team, agent, listed, redact, labelled_by)
         return _Import(file, document, as_store(store), choices, seen, bar).finish()
+
+
+def _holds_spans(key: str, start: dict[str, Any]) -> bool:
+    return key in traces.SPAN_LISTS and bool(traces.recognise(start))
+
+
+def _is_header(names: list[str]) -> bool:
+    return feedback_rows.recognise(names) or bool(chat_rows.recognise(dict.fromkeys(names, "text")))
+
+
+def _format_of(value: Any) -> str | None:
+    if own.recognise(value):
+        return own.NAME
+    is_feedback = isinstance(value, dict) and feedback_rows.recognise(value)
+    return (
+        traces.recognise(value) or chat_rows.recognise(value) or (feedback_rows.NAME if is_feedback else None)
+    )
 
 
 @dataclass(frozen=True)
@@ -151,7 +169,7 @@ class _Import:
         rows = self._rows()
         first, unknown = None, None
         for row in islice(rows, _ROWS_LOOKED_AT):
-            if name := self._format_of(row):
+            if name := _format_of(row.value):
                 first = row
                 break
             unknown = unknown or row
@@ -163,7 +181,7 @@ class _Import:
             return
         self._result.found(name)
         choices, everything = self._choices, chain([first], rows)
-        stem = Path(self._path.name.removesuffix(".gz")).stem
+        stem = Path(re.sub(r"(?i)\.gz$", "", self._path.name)).stem
         if name == feedback_rows.NAME:
             self._warn_unused(name, "team", "agent", "tags")
             reader = feedback_rows.FeedbackReader(self._store, choices.labelled_by or "person", self._seen)
@@ -178,15 +196,6 @@ class _Import:
             self._weight = _TRACE_WEIGHT
             for run in traces.read_traces(everything, choices.team, stem):
                 yield run if isinstance(run, Skipped) else Entry(f"{self._path}, run {run.id[:8]}", (run,))
-
-    def _format_of(self, row: Row) -> str | None:
-        if self._document.is_table:
-            return chat_rows.recognise(row.value) or (
-                feedback_rows.NAME if feedback_rows.recognise(row) else None
-            )
-        if own.recognise(row.value):
-            return own.NAME
-        return traces.recognise(row.value) or chat_rows.recognise(row.value)
 
     def _of_rows(self, rows: Iterable[Row], chats: ChatReader) -> Iterator[Entry | Skipped]:
         has_team = self._choices.team is not None

@@ -9,9 +9,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from mapl_flow import file_limits
 from mapl_flow.errors import InputError
+from mapl_flow.formats.json_values import Decoder, refusal
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.row_files import Row
+from mapl_flow.text_files import UserFile, too_long
 
 # Given an object's members up to the first item of one of its arrays: whether each item can stand alone.
 Splits = Callable[[str, dict[str, Any]], bool]
@@ -23,14 +26,21 @@ _LINES_LOOKED_AT = 20
 _LONGEST_TOKEN = 16
 _SPACE = " \t\r\n\ufeff"
 _NOT_SPACE = re.compile(f"[^{_SPACE}]")
-# How the decoder passes on bytes that are no text. An escape in JSON is still ASCII here.
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_NOT_TEXT = "it is neither UTF-8 nor Windows-1252 text"
-_TOO_MUCH = "it has too long a number or too deep a nesting"
-_DECODER = json.JSONDecoder(strict=False)
+_SHAPES = "the file must be one array or object, or have one object on each line"
 
 
-def has_object_lines(file: TextIO) -> bool:
+def starts_as_json(file: UserFile) -> bool:
+    return file.text().read(1024).lstrip(_SPACE)[:1] in ("{", "[") or _has_object_lines(file.text())
+
+
+def json_rows(file: UserFile, splits: Splits | None) -> Iterator[Row | Skipped]:
+    """With no `splits`, an object is always one row, and an array must be the whole file."""
+    if _has_object_lines(file.text()):
+        return _line_rows(file.name, file.text())
+    return iter(_Scanner(file.name, file.text(), splits))
+
+
+def _has_object_lines(file: TextIO) -> bool:
     """Whether a file starts as JSON Lines does, even if its first lines are bad."""
     lines: list[str] = []
     room = _LARGEST_WHOLE
@@ -46,30 +56,37 @@ def has_object_lines(file: TextIO) -> bool:
 
 def _is_object(line: str) -> bool:
     try:
-        return line.startswith("{") and _DECODER.decode(line) is not None
+        return line.startswith("{") and json.loads(line, strict=False) is not None
     except (ValueError, RecursionError):
         return False
 
 
-def line_rows(path: str, file: TextIO) -> Iterator[Row | Skipped]:
-    for number, whole in enumerate(file, 1):
-        if not (line := whole.strip(_SPACE)):
-            continue
+def _line_rows(path: str, file: TextIO) -> Iterator[Row | Skipped]:
+    decoder, longest = Decoder(), file_limits.LONGEST
+    for number, whole in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
         place = f"{path}, line {number}"
-        try:
-            value = _DECODER.decode(line)
-        except json.JSONDecodeError as error:
-            if line.startswith("{") and not whole.endswith("\n") and _ran_out(error):
-                raise _cut_off(place) from None
-            yield Skipped(place, "it is not valid JSON")
-        except (ValueError, RecursionError):
-            yield Skipped(place, _TOO_MUCH)
-        else:
-            yield (
-                Row(place, value)
-                if line.isascii() or not _UNDECODED.search(line)
-                else Skipped(place, _NOT_TEXT)
-            )
+        if len(whole) > longest and not whole.endswith("\n"):
+            yield Skipped(place, f"it has over {longest:,} characters", "Shorten or remove it.")
+            while whole and not whole.endswith("\n"):
+                whole = file.readline(_LARGEST_WHOLE)
+        elif line := whole.strip(_SPACE):
+            yield _line_row(decoder, place, line, is_last=not whole.endswith("\n"))
+
+
+def _line_row(decoder: Decoder, place: str, line: str, *, is_last: bool) -> Row | Skipped:
+    try:
+        value, end = decoder.decode(line, 0)
+    except json.JSONDecodeError as error:
+        if is_last and line.startswith("{") and _ran_out(error):
+            raise _cut_off(place) from None
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        return Skipped(place, *refusal(error))
+    else:
+        row, cause = decoder.row(place, value), f"More follows the value, from column {end + 1}"
+        if end == len(line):
+            return row
+    return Skipped(place, "it is not valid JSON", f"{cause}. Mend it: {_SHAPES}.")
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:
@@ -86,34 +103,42 @@ class _TooLargeError(Exception):
     pass
 
 
-class Scanner:
+class _Scanner:
     """The items of an array, or whole objects. A large one comes once for each item that `splits` off."""
 
-    def __init__(self, path: str, file: TextIO, splits: Splits) -> None:
+    def __init__(self, path: str, file: TextIO, splits: Splits | None) -> None:
         self._path, self._file, self._splits = path, file, splits
         self._text, self._at = "", 0
         self._line, self._counted = 1, 0
-        self._undecoded = False
+        self._decoder = Decoder()
+        # Where in the buffer the row that is being read starts. Below 0 once that part has been dropped.
+        self._row_start = 0
 
     def __iter__(self) -> Iterator[Row | Skipped]:
+        is_first = True
         while first := self._peek():
-            if first == "[":
+            place = self._place()
+            if first == "[" and (is_first or self._splits):
                 for number in self._parts("]"):
                     yield self._row(f"{self._place()}, item {number}", self._value())
-                continue
-            place = self._place()
-            try:
-                yield self._row(place, self._value(whole=first != "{"))
-            except _TooLargeError:
-                yield from self._large_object(place)
+                if not self._splits and self._peek():
+                    raise self._invalid("More follows the array")
+            else:
+                try:
+                    yield self._row(place, self._value(whole=first != "{" or not self._splits))
+                except _TooLargeError:
+                    yield from self._large_object(place)
+            is_first = False
 
     def _large_object(self, place: str) -> Iterator[Row | Skipped]:
         members: dict[str, Any] = {}
-        split = False
+        split, keys = False, set()
         for _ in self._parts("}"):
             if self._peek() != '"':
                 raise self._unexpected("a name in double quotes")
-            key = self._value()
+            if (key := self._value()) in keys:
+                self._decoder.repeated(key)
+            keys.add(key)
             self._take(":")
             if self._peek() != "[":
                 members[key] = self._value()
@@ -121,7 +146,9 @@ class Scanner:
             items: list[Any] = []
             for number in self._parts("]"):
                 here, item = f"{self._place()}, item {number}", self._value()
-                if not items and (number > 1 or self._splits(key, members | {key: [item]})):
+                if not items and (
+                    number > 1 or (self._splits and self._splits(key, members | {key: [item]}))
+                ):
                     split = True
                     yield self._row(here, members | {key: [item]})
                 else:
@@ -131,8 +158,8 @@ class Scanner:
             yield self._row(place, members)
 
     def _row(self, place: str, value: Any) -> Row | Skipped:
-        undecoded, self._undecoded = self._undecoded, False
-        return Skipped(place, _NOT_TEXT) if undecoded else Row(place, value)
+        self._row_start = self._at
+        return self._decoder.row(place, value)
 
     def _parts(self, closing: str) -> Iterator[int]:
         """Stops at the start of each item or member, with its number, for the caller to read it."""
@@ -151,7 +178,7 @@ class Scanner:
         self._peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = self._decoder.decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 short = _ran_out(error) or error.pos + _LONGEST_TOKEN > len(self._text)
                 if short and not whole and len(self._text) - self._at > _LARGEST_WHOLE:
@@ -160,12 +187,9 @@ class Scanner:
                     continue
                 self._at = error.pos
                 raise _cut_off(self._place()) if _ran_out(error) else self._invalid(error.msg) from None
-            except (ValueError, RecursionError):
-                raise self._invalid(_TOO_MUCH.capitalize()) from None
+            except (ValueError, RecursionError) as error:
+                raise Skipped(self._place(), *refusal(error)).error() from None
             if end + _LONGEST_TOKEN <= len(self._text) or not self._read_more():
-                self._undecoded |= not self._text.isascii() and bool(
-                    _UNDECODED.search(self._text, self._at, end)
-                )
                 self._at = end
                 return value
 
@@ -183,9 +207,13 @@ class Scanner:
         self._at += 1
 
     def _read_more(self) -> bool:
+        room = file_limits.LONGEST + 2 * _LONGEST_TOKEN - (len(self._text) - self._row_start)
+        if room <= 0:
+            raise too_long(f"The value at {self._place()}")
         # Doubling, as a value is decoded from its start at each try.
-        if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
+        if more := self._file.read(min(max(_CHUNK, len(self._text) - self._at), room)):
             self._place()
+            self._row_start -= self._at
             self._text, self._at, self._counted = self._text[self._at :] + more, 0, 0
         return bool(more)
 
@@ -199,6 +227,5 @@ class Scanner:
 
     def _invalid(self, cause: str) -> InputError:
         return InputError(
-            f"{self._place()} is not valid JSON. {cause.removesuffix(' at')}. "
-            "Mend it: the file must be one array or object, or have one object on each line."
+            f"{self._place()} is not valid JSON. {cause.removesuffix(' at')}. Mend it: {_SHAPES}."
         )

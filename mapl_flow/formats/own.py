@@ -95,7 +95,7 @@ def read(row: Row) -> Entry | Skipped:
     if line[_MARK] > VERSION:
         raise InputError(
             f"{row.place} is in version {line[_MARK]} of mapl-flow's format, and this mapl-flow reads up to "
-            f"version {VERSION}. Upgrade with: pip install --upgrade mapl-flow"
+            f"version {VERSION}. Upgrade mapl-flow to read it."
         )
     try:
         _restore_non_finite(line)

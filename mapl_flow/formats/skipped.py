@@ -1,6 +1,8 @@
 """What an import left out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from mapl_flow.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -9,3 +11,8 @@ class Skipped:
 
     place: str
     reason: str
+    fix: str = field(default="Mend or remove it.", compare=False)
+
+    def error(self) -> InputError:
+        """For a reader that leaves nothing out."""
+        return InputError(f"{self.place} {self.reason.removeprefix('it ')}. {self.fix}")

@@ -9,7 +9,7 @@ from mapl_flow.records import Call, Message, Run
 from mapl_flow.replies import json_object
 from mapl_flow.selection import Rated
 
-# Each column's type, by the name that formats/tables.py knows it by.
+# Each column's type, by the name that formats/row_writers.py knows it by.
 _SHARED = {"tools": "string", "chat_template_kwargs": "json", "agent": "string", "run": "string"}
 SFT = {"prompt": "messages", "completion": "messages", **_SHARED}
 KTO = {"prompt": "messages", "completion": "messages", "label": "bool", **_SHARED}

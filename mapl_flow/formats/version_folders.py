@@ -13,6 +13,7 @@ import yaml
 
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, suggest
+from mapl_flow.escapes import inert, inert_json
 from mapl_flow.extras import require_extra
 from mapl_flow.intervals import interval
 from mapl_flow.splits import ancestry
@@ -131,9 +132,9 @@ def _evaluations(stored: Sequence[Scores], version: Version, name: str) -> str:
 
 
 def _text(words: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|#&])", r"\\\1", " ".join(words.split()))
+    return re.sub(r"([\\`*_\[\]<>|#&])", r"\\\1", inert(" ".join(words.split())))
 
 
 def _block(value: object) -> str:
     """JSON has no line that starts with a fence, whatever a prompt holds."""
-    return f"```json\n{json.dumps(value, indent=1, ensure_ascii=False)}\n```\n"
+    return f"```json\n{inert_json(json.dumps(value, indent=1, ensure_ascii=False))}\n```\n"

@@ -1,5 +1,6 @@
-"""Rows to JSON Lines, to Parquet, or to a `datasets.Dataset`."""
+"""Rows to JSON Lines, to CSV, to Parquet, or to a `datasets.Dataset`."""
 
+import csv
 import gzip
 import json
 import os
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mapl_flow.errors import InputError
+from mapl_flow.escapes import inert, inert_json
 from mapl_flow.extras import require_extra
+from mapl_flow.formats.formulas import guarded
 from mapl_flow.records import new_id
 
 Row = dict[str, Any]
@@ -49,7 +52,7 @@ def row_writer(path: Path, columns: Columns) -> Iterator[Callable[[Row], None]]:
     """Parquet if the file's name says so, and otherwise JSON Lines."""
     if path.suffix.lower() != ".parquet":
         with open_text(path) as file:
-            yield lambda row: print(_encodable(json.dumps(row, ensure_ascii=False, default=str)), file=file)
+            yield lambda row: print(_json_line(row), file=file)
         return
     features = _features(columns, "A Parquet file")
     from pyarrow import parquet
@@ -65,6 +68,31 @@ def row_writer(path: Path, columns: Columns) -> Iterator[Callable[[Row], None]]:
 
         yield add
         writer.write_table(_table(waiting, columns, features))
+
+
+@contextmanager
+def csv_writer(path: Path) -> Iterator[Callable[[Row], None]]:
+    """The first row's keys are the header."""
+    with open_text(path) as file:
+        # Without a byte-order mark, Excel takes the file for Windows-1252.
+        file.write("\ufeff")
+        writer, header = csv.writer(file), list[str]()
+
+        def add(row: Row) -> None:
+            if not header:
+                header.extend(row)
+                writer.writerow(header)
+            writer.writerow(_csv_cell(row[name]) for name in header)
+
+        yield add
+
+
+def _csv_cell(value: Any) -> Any:
+    return guarded(inert(_encodable(value))) if isinstance(value, str) else value
+
+
+def _json_line(row: Row) -> str:
+    return inert_json(_encodable(json.dumps(row, ensure_ascii=False, default=str)))
 
 
 def as_dataset(rows: Iterable[Row], columns: Columns) -> Any:

@@ -1,0 +1,65 @@
+"""One JSON value: decoding it, and what is wrong with one that decodes."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from mapl_flow import file_limits
+from mapl_flow.formats.skipped import Skipped
+from mapl_flow.row_files import Row
+from mapl_flow.text_files import UNDECODED
+
+
+class Decoder:
+    """Remembers a fault of the values that it decodes, until `row` makes a row of them."""
+
+    def __init__(self) -> None:
+        self._decoder = json.JSONDecoder(strict=False, object_pairs_hook=self._object)
+        self._fault: tuple[str, str] | None = None
+
+    def decode(self, text: str, start: int) -> tuple[Any, int]:
+        """The value at `start`, and its end."""
+        before = self._fault
+        try:
+            value, end = self._decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            self._fault = before
+            raise
+        # An escape in JSON is still ASCII here, so half an emoji passes.
+        if not text.isascii() and UNDECODED.search(text, start, end):
+            self._fault = "it is neither UTF-8 nor Windows-1252 text", "Save the file as UTF-8."
+        opened = text.count("{", start, end) + text.count("[", start, end)
+        if opened > file_limits.DEEPEST and _is_too_deep(value):
+            self._fault = too_deep()
+        return value, end
+
+    def repeated(self, key: str) -> None:
+        self._fault = f'it has the key "{key:.60}" twice in one object', "Remove or rename one."
+
+    def row(self, place: str, value: Any) -> Row | Skipped:
+        fault, self._fault = self._fault, None
+        return Skipped(place, *fault) if fault else Row(place, value)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        value = dict(pairs)
+        if len(value) < len(pairs):
+            self.repeated(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return value
+
+
+def too_deep() -> tuple[str, str]:
+    return f"it is nested over {file_limits.DEEPEST} levels deep", "Flatten it, or write that part as text."
+
+
+def refusal(error: ValueError | RecursionError) -> tuple[str, str]:
+    """The reason and the fix for valid JSON that Python's decoder gives up on."""
+    return too_deep() if isinstance(error, RecursionError) else ("it has too long a number", "Quote it.")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(file_limits.DEEPEST + 1):
+        if not (holders := [item for item in level if isinstance(item, dict | list)]):
+            return False
+        level = [item for one in holders for item in (one.values() if isinstance(one, dict) else one)]
+    return True

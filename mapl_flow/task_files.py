@@ -1,0 +1,93 @@
+"""The rows of a task file, which are held in memory. Its name says what kind of text it is."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+
+from mapl_flow import file_limits
+from mapl_flow.errors import InputError
+from mapl_flow.formats.csv_rows import csv_rows
+from mapl_flow.formats.json_stream import json_rows
+from mapl_flow.formats.parquet_rows import is_parquet, parquet_rows
+from mapl_flow.formats.skipped import Skipped
+from mapl_flow.formats.table_rows import IsHeader
+from mapl_flow.formats.workbooks import is_workbook, split_sheet, workbook_rows
+from mapl_flow.row_files import Row
+from mapl_flow.text_files import UserFile, opened
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_CSV = (".csv", ".tsv")
+_BINARY = {".xlsx": "an Excel workbook", ".xlsm": "an Excel workbook", ".xls": "an Excel workbook"}
+_BINARY[".parquet"] = "a Parquet file"
+
+
+def is_table(path: str | PathLike[str]) -> bool:
+    return _ending(split_sheet(path)[0]) in (*_CSV, ".xlsx", ".xlsm")
+
+
+def read_rows(
+    path: str | PathLike[str], is_header: IsHeader = lambda _: False, enough: int | None = None
+) -> list[Row]:
+    """Dictionaries for a table, values for JSON, and strings for any other file.
+
+    A file that is too large to hold is read in part, if that part has `enough` rows.
+    """
+    name, sheet = split_sheet(path)
+    held: list[Row] = []
+    with opened(name) as file:
+        if enough is None and file.size > file_limits.LARGEST_HELD:
+            raise _too_large(name, f"{file_limits.LARGEST_HELD:,} bytes")
+        for row in _rows(file, sheet, is_header):
+            if isinstance(row, Skipped):
+                raise row.error()
+            is_full = len(held) == file_limits.MOST_TASKS
+            if is_full or file.size_read > file_limits.LARGEST_HELD:
+                if enough is not None and enough <= len(held):
+                    break
+                raise _too_large(
+                    name, f"{len(held):,} tasks" if is_full else f"{file_limits.LARGEST_HELD:,} bytes"
+                )
+            held.append(row)
+    return held
+
+
+def _rows(file: UserFile, sheet: str | None, is_header: IsHeader) -> Iterator[Row | Skipped]:
+    if is_parquet(file):
+        return parquet_rows(file)
+    if is_workbook(file):
+        return workbook_rows(file, sheet, is_header)
+    if (ending := _ending(file.name)) in _BINARY:
+        raise InputError(f"{file.name} is not {_BINARY[ending]}. Export it again, or mend its name's ending.")
+    if ending not in (*_JSON, *_CSV):
+        ending = _ending_by_content(next(filter(str.strip, file.lines()), "").strip(), is_header)
+    if ending in _JSON:
+        return json_rows(file, None)
+    if ending in _CSV:
+        return csv_rows(file, is_header)
+    lines = enumerate(map(str.strip, file.lines()), 1)
+    return (Row(f"{file.name}, line {number}", line) for number, line in lines if line)
+
+
+def _ending_by_content(line: str, is_header: IsHeader) -> str:
+    """Notepad adds ".txt" to a name, Excel saves tables as "Unicode text", and a pipe has no ending."""
+    with suppress(ValueError, RecursionError):
+        if line.startswith("{") and json.loads(line):
+            return ".jsonl"
+    if line in ("[", "{") or re.match(r'\[\s*\{\s*"', line):
+        return ".json"
+    if re.fullmatch(r"[\w -]*(\t[\w -]*)+|\w*([,;]\w*)+", line[:10_000]):
+        return ".csv" if is_header([name.strip().lower() for name in re.split("[\t,;]", line)]) else ".txt"
+    return ".txt"
+
+
+def _ending(name: str) -> str:
+    return Path(Path(name).name.lower().removesuffix(".gz")).suffix
+
+
+def _too_large(name: str, most: str) -> InputError:
+    return InputError(
+        f"{name} has over {most}, which is the limit. Split it, or take its start with --limit."
+    )
