@@ -77,9 +77,13 @@ def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
     return reward
 
 
+def find_hook(target: str, folder: Path) -> Any:
+    return load_target(target, folder) if ".py" in target else load_plugin("hooks", target)
+
+
 def load_hook(target: str, team_file: Path, folder: Path = Path(), settings: Mapping[str, Any] = {}) -> Hooks:
     """From a registered name or `file.py:name`. A class that takes `team_file` is given it."""
-    hook = load_target(target, folder) if ".py" in target else load_plugin("hooks", target)
+    hook = find_hook(target, folder)
     if isinstance(hook, Hooks) and not settings:
         return hook
     if not (isinstance(hook, type) and issubclass(hook, Hooks)):

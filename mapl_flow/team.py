@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.runnables.config import ensure_config, merge_configs
+from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT, ensure_config, merge_configs
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
@@ -38,6 +38,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+MOST_AGENTS = 500
+# The highest `max_steps`, and its default. LangGraph's own default lets a loop make 10,000 calls.
+MOST_STEPS = 10_000
+USUAL_STEPS = 200
+
 
 class Team(Runnable[Any, Any]):
     """Runs like its graph. Each agent in it answers with the weights of the team's version.
@@ -49,6 +54,7 @@ class Team(Runnable[Any, Any]):
     A run that is not live runs only `safe_tools`. `stand_ins` gives others a function or a text, by name.
     In an evaluation or a rollout, `resume` answers each interrupt: a value, or a function of the question.
     `check_task` raises InputError for a task that the graph could not run, before a job starts.
+    A run fails if it takes more than `max_steps` steps of the graph, by default 200.
     """
 
     name: str
@@ -67,6 +73,7 @@ class Team(Runnable[Any, Any]):
         stand_ins: Mapping[str, Any] | None = None,
         resume: Any = None,
         check_task: Callable[[Task], None] | None = None,
+        max_steps: int | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"A team's name must be some text, not {name!r}.")
@@ -82,6 +89,7 @@ class Team(Runnable[Any, Any]):
         self._output = checked_end("output", output, graph)
         self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
         self._resume = resume
+        self._max_steps = checked_steps(max_steps)
         self._needs_sync = False
         # For a team that was made from another: that one, and the structure with its options.
         self._as_declared: Self | None = None
@@ -223,7 +231,16 @@ class Team(Runnable[Any, Any]):
         given = RunnableConfig(callbacks=own.get("callbacks"))
         own["callbacks"] = merge_configs(given, {"callbacks": [TeamScope(self)]})["callbacks"]
         own["metadata"] = {**own.get("metadata", {}), TEAM_KEY: self.name, VERSION_KEY: self._version_name}
+        own["recursion_limit"] = self._step_limit(own.get("recursion_limit"))
         return own
+
+    def _step_limit(self, asked: int | None) -> int:
+        if self._max_steps:
+            return self._max_steps
+        # `batch` and chains fill in LangChain's default, which nobody asked for.
+        if asked and asked != DEFAULT_RECURSION_LIMIT:
+            return asked
+        return min((self.graph.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         team = self._for_run(input, config)
@@ -266,13 +283,25 @@ def _compiled(graph: Any) -> Pregel[Any, Any, Any, Any]:
     return graph
 
 
+def checked_steps(steps: Any) -> int | None:
+    if steps is None or (type(steps) is int and 1 <= steps <= MOST_STEPS):
+        return steps
+    raise InputError(f'"max_steps" cannot be {steps!r:.60}. Give a whole number from 1 to {MOST_STEPS}.')
+
+
+def too_many_agents(count: int) -> InputError:
+    return InputError(f"A team can have {MOST_AGENTS} agents, and this one has {count:,}. Split it up.")
+
+
 def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
-    named: dict[str, Agent] = {}
+    # Each adapter gets a folder, and some file systems ignore letter case.
+    caseless: dict[str, Agent] = {}
     for agent in agents:
         if not isinstance(agent, Agent):
             raise InputError(f"agents must be a list of Agent objects, and holds {agent!r:.60}.")
-        # Each adapter gets a folder, and some file systems ignore letter case.
-        if agent.name.casefold() in map(str.casefold, named):
+        if agent.name.casefold() in caseless:
             raise InputError(f'Two agents are named "{agent.name}". Give each its own name.')
-        named[agent.name] = agent
-    return named
+        caseless[agent.name.casefold()] = agent
+    if len(caseless) > MOST_AGENTS:
+        raise too_many_agents(len(caseless))
+    return {agent.name: agent for agent in caseless.values()}

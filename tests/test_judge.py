@@ -171,7 +171,7 @@ def test_a_team_file_holds_a_judge_or_names_its_file(cli, provider, store):
         ),
         ("\n  model: openai/j\n  rubric: x\n  prompt: y", 'line 8: A judge takes no "prompt"'),
         (
-            "\n  model: openai/j\n  rubric: x\n  api_key: 123456",
+            "\n  model: openai/j\n  rubric: x\n  api_key: [123456]",
             'line 8: The judge\'s "api_key" must be text',
         ),
         ("\n  - api_key: 123456", 'line 5: "reward" must be a name'),

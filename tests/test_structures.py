@@ -320,7 +320,7 @@ def test_a_critic_that_never_accepts_is_stopped_by_the_limit(provider, limit, ca
 @pytest.mark.parametrize(
     ("structure", "names", "options", "message"),
     [
-        (discussion, "ab", {"rounds": 0}, '"rounds" cannot be 0. Give a whole number, 1 or more'),
+        (discussion, "ab", {"rounds": 0}, '"rounds" cannot be 0. Give a whole number from 1 to 100'),
         (discussion, "ab", {"rounds": "2"}, "whole number"),
         (discussion, "ab", {"rounds": True}, "whole number"),
         (discussion, "ab", {"vote": "a"}, "true or false"),
@@ -330,9 +330,9 @@ def test_a_critic_that_never_accepts_is_stopped_by_the_limit(provider, limit, ca
         (discussion, "ab", {"judge": "b"}, "at least 2 agents besides its judge, and has 1"),
         (parallel, "a", {"aggregator": "a"}, "one agent besides its aggregator"),
         (moa, "", {}, "one agent besides its aggregator"),
-        (moa, "ab", {"layers": 1}, "2 or more"),
+        (moa, "ab", {"layers": 1}, "from 2 to 100"),
         (planner_solver_critic, "ab", {}, "three agents, not 2"),
-        (planner_solver_critic, "abc", {"max_revisions": -1}, "0 or more"),
+        (planner_solver_critic, "abc", {"max_revisions": -1}, "from 0 to 100"),
         (routing, "a", {}, "at least 2 agents"),
         (routing, "ab", {"router": lambda task: 1}, "two arguments"),
         (routing, "ab", {"router": [0.5, 0.5]}, "name of one of the agents"),

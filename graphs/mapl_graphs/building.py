@@ -18,7 +18,7 @@ from mapl_flow.layouts import Layout
 from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
 from mapl_flow.scopes import AGENT_KEY
-from mapl_flow.team import Team, by_name
+from mapl_flow.team import USUAL_STEPS, Team, by_name
 from mapl_flow.templates import fill, placeholders
 from mapl_graphs.failures import Failures, left_out
 from mapl_graphs.inline import inline
@@ -34,6 +34,8 @@ ANSWER = "(answer)"
 
 # Python's default of 6 threads on 2 cores would make the agents of a larger team take turns.
 _THREADS = 64
+# Of nodes in which an agent answers: agents times rounds or layers.
+MOST_NODES = 1000
 
 Update = dict[str, Any]
 Prompt = Callable[[Task, Mapping[str, str]], str]
@@ -50,6 +52,7 @@ class TeamBuilder:
             raise InputError("A team needs at least one agent.")
         self.graph = StateGraph(TeamState, input_schema=TeamInput, output_schema=TeamOutput)
         self._prompts: list[Prompt] = []
+        self._calls = 0
         self.add_node(BEGIN, self._begin, after=[START])
 
     def add_node(
@@ -123,6 +126,12 @@ class TeamBuilder:
         may_fail: Failures = (),
     ) -> str:
         """With no question, no call is made. An error among `may_fail` goes to the state's `failed`."""
+        self._calls += 1
+        if self._calls > MOST_NODES:
+            raise InputError(
+                f"This team's agents would answer more than {MOST_NODES:,} times in a run. "
+                "Give it fewer agents, rounds or layers."
+            )
         model = with_tool_loop(agent)
         write = read or (lambda _, reply: {"outputs": {agent.name: str(reply.text)}})
 
@@ -203,12 +212,20 @@ class TeamBuilder:
         checkpointer: Any,
         layout: Layout | None = None,
         roles: Sequence[str] = (),
+        repeated: int = 0,
     ) -> Team:
-        """`roles` are the keys of `outputs`, if those are not the agents."""
+        """`roles` are the keys of `outputs`, if those are not the agents. A loop may add `repeated` steps."""
         roles = list(roles or self._agents)
         graph = self._compile(after, output, roles, name, checkpointer)
+        # The graph is sure to end, so the usual limit must not cut it short.
+        steps = len(graph.nodes) + repeated
         team = Team(
-            graph, name=name, agents=list(self._agents.values()), reward=reward, check_task=self.check
+            graph,
+            name=name,
+            agents=list(self._agents.values()),
+            reward=reward,
+            check_task=self.check,
+            max_steps=steps if steps > USUAL_STEPS else None,
         )
         team._layout, team._roles, team._built_in = layout, roles, True
         return team

@@ -6,7 +6,7 @@ from mapl_flow.errors import SettingError
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
 from mapl_graphs.building import TeamBuilder, answers_of
-from mapl_graphs.options import cast_role, check_count, check_enough, check_flag
+from mapl_graphs.options import Rounds, cast_role, check_count, check_enough, check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState
 from mapl_graphs.verdicts import majority
@@ -22,7 +22,7 @@ def discussion(
     name: str = "discussion",
     reward: Reward | str | None = None,
     checkpointer: Any = None,
-    rounds: int = 2,
+    rounds: Rounds = 2,
     judge: Agent | str | None = None,
     vote: bool = False,
 ) -> Team:

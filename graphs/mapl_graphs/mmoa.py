@@ -9,11 +9,11 @@ from mapl_flow.choices import draw
 from mapl_flow.layouts import GATE, GATE_EXPLORES, Layers, learned_by, origin_of_run
 from mapl_flow.rewards import Reward
 from mapl_flow.subsets import LARGEST
-from mapl_flow.team import Team
+from mapl_flow.team import MOST_AGENTS, Team
 from mapl_graphs.building import Question, TeamBuilder, Update, answers_of
 from mapl_graphs.failures import FAILURES, Failures, survivors
 from mapl_graphs.inline import inline
-from mapl_graphs.options import bad_option, cast_aggregator, check_count, check_flag
+from mapl_graphs.options import LayerCount, bad_option, cast_aggregator, check_count, check_flag
 from mapl_graphs.prompts import COMBINE, Briefing
 from mapl_graphs.state import TeamState, task_in
 
@@ -24,7 +24,7 @@ def mmoa(
     name: str = "mmoa",
     reward: Reward | str | None = None,
     checkpointer: Any = None,
-    layers: int = 3,
+    layers: LayerCount = 3,
     aggregator: Agent | str | None = None,
     active: int | None = None,
     explore: bool = False,
@@ -41,7 +41,7 @@ def mmoa(
     names = [agent.name for agent in proposers]
     most = min(len(names), LARGEST)
     active = min(math.ceil(len(names) / 2), most) if active is None else active
-    check_count("active", active, least=1)
+    check_count("active", active, least=1, most=MOST_AGENTS)
     if active > most and active != len(names):
         everyone_runs = f", or {len(names)} for all" * (most < len(names))
         raise bad_option("active", active, f"Give a number from 1 to {most}{everyone_runs}.")

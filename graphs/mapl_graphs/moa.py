@@ -5,7 +5,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
 from mapl_graphs.building import TeamBuilder, answers_of
-from mapl_graphs.options import cast_aggregator, check_count
+from mapl_graphs.options import LayerCount, cast_aggregator, check_count
 from mapl_graphs.prompts import COMBINE, Briefing
 
 
@@ -15,7 +15,7 @@ def moa(
     name: str = "moa",
     reward: Reward | str | None = None,
     checkpointer: Any = None,
-    layers: int = 3,
+    layers: LayerCount = 3,
     aggregator: Agent | str | None = None,
 ) -> Team:
     """Mixture of agents: each layer builds on the answers of the one before, and an aggregator ends.

@@ -1,19 +1,29 @@
 """Checks of a structure's options, which may come from a team file and be of any type."""
 
 from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
 
 from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError, SettingError, suggest
 from mapl_flow.team import by_name
+
+# Of rounds, layers and revisions.
+MOST_REPEATS = 100
+# These tell a team file's JSON Schema what `check_count` holds.
+Rounds = Annotated[int, Field(ge=1, le=MOST_REPEATS)]
+LayerCount = Annotated[int, Field(ge=2, le=MOST_REPEATS)]
+Revisions = Annotated[int, Field(ge=0, le=MOST_REPEATS)]
 
 
 def bad_option(option: str, value: object, fix: str) -> SettingError:
     return SettingError(option, f'The option "{option}" cannot be {value!r:.60}. {fix}')
 
 
-def check_count(option: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise bad_option(option, value, f"Give a whole number, {least} or more.")
+def check_count(option: str, value: object, least: int, most: int = MOST_REPEATS) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise bad_option(option, value, f"Give a whole number from {least} to {most}.")
 
 
 def check_flag(option: str, value: object) -> None:

@@ -7,7 +7,7 @@ from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
 from mapl_graphs.building import ANSWER, TeamBuilder, answers_of
 from mapl_graphs.inline import inline
-from mapl_graphs.options import check_count
+from mapl_graphs.options import Revisions, check_count
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState
 from mapl_graphs.verdicts import accepts
@@ -25,7 +25,7 @@ def planner_solver_critic(
     name: str = "planner-solver-critic",
     reward: Reward | str | None = None,
     checkpointer: Any = None,
-    max_revisions: int = 2,
+    max_revisions: Revisions = 2,
 ) -> Team:
     """A planner plans, a solver solves, and a critic accepts or sends the solver back, up to a limit.
 
@@ -61,7 +61,14 @@ def planner_solver_critic(
     )
     builder.graph.add_edge(revision, critic.name)
     builder.graph.add_conditional_edges(critic.name, inline(decide), {"revise": revision, "done": ANSWER})
-    return builder.finish([], answers_of([solver]), name=name, reward=reward, checkpointer=checkpointer)
+    return builder.finish(
+        [],
+        answers_of([solver]),
+        name=name,
+        reward=reward,
+        checkpointer=checkpointer,
+        repeated=2 * max_revisions,
+    )
 
 
 def _cast(agents: Sequence[Agent]) -> list[Agent]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mapl_flow.agent import Agent
+from mapl_flow.field_names import spelled
 from mapl_flow.records import Task
 from mapl_flow.templates import fill, placeholders
 
@@ -39,7 +40,8 @@ class Briefing:
             shown["previous"] = listed(self.sees)
         text = fill(agent.prompt, {**task.fields, **shown, "input": task.input}, agent.name)
 
-        placed = (shown.keys() - {"input"}) & set(placeholders(agent.prompt))
+        known = {**task.fields, **shown}.keys()
+        placed = (shown.keys() - {"input"}) & {spelled(name, known) for name in placeholders(agent.prompt)}
         done = "previous" in placed or (placed and not self.adds_the_rest)
         rest = [] if done else [name for name in self.sees if name not in placed]
         added = [listed(rest), self.instruction if rest else "", self.reply_format]

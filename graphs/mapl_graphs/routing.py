@@ -2,7 +2,9 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from mapl_flow.agent import Agent
 from mapl_flow.background import run_on_loop
@@ -34,7 +36,7 @@ def routing(
     checkpointer: Any = None,
     router: Router | Agent | str | None = None,
     propose: bool = True,
-    explore: float = 0.0,
+    explore: Annotated[float, Field(ge=0, le=1)] = 0.0,
 ) -> Team:
     """A router chooses whose answer is the team's, after all have proposed or before any is called.
 

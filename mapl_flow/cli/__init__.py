@@ -23,16 +23,20 @@ from mapl_flow.cli import (
     import_logs,
     report,
     run,
+    schema,
     score,
     serve,
     store,
     train,
     versions,
 )
+from mapl_flow.cli.guarding import GuardedGroup, guarded_output
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.errors import InputError, MaplFlowError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=GuardedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 app.command()(demo.demo)
 app.command()(examples.init)
 app.command()(run.run)
@@ -57,6 +61,7 @@ app.command()(export.export)
 app.command()(serve.serve)
 app.add_typer(store.app, name="store")
 app.command()(browse.plugins)
+app.command()(schema.schema)
 
 
 def _print_version(asked: bool) -> None:
@@ -84,7 +89,8 @@ def main() -> None:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
     try:
-        app(prog_name="mapl-flow")
+        with guarded_output():
+            app(prog_name="mapl-flow")
     except (MaplFlowError, OSError) as error:
         note(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -12,7 +12,7 @@ from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import as_json, show
 from mapl_flow.cli.examples import copy_example
 from mapl_flow.cli.printing import clip, command, note, say, say_json, table
-from mapl_flow.extras import EXTRAS, require_extra
+from mapl_flow.extras import EXTRAS, install_command, require_extra
 from mapl_flow.records import BASE
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def demo(
     say(f"  {command('init', 'tldr', '--dir', 'my-team')}")
     say("\nTo browse the runs, curves and versions, start this and open the address that it prints:")
     if not all(map(find_spec, EXTRAS["serve"])):
-        say('  pip install "mapl-flow[serve]"')
+        say(f"  {install_command('serve')}")
     say(f"  {command('serve', team_file, store=store)}")
 
 

@@ -1,6 +1,5 @@
 """`init`, and the example files that ship in the wheel."""
 
-import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +9,14 @@ from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json
 from mapl_flow.errors import InputError, suggest
 
+_PACKAGE = Path(__file__).parents[1]
+# What `mapl-flow schema` prints with no plugins. Making it takes seconds, as it imports litellm.
+_SCHEMA = _PACKAGE / "team_file" / "team.schema.json"
+
 
 def example_files(name: str) -> list[Path]:
-    package = Path(__file__).parents[1]
     # They are inside the package in a wheel, and beside it in a checkout.
-    home = package / "examples" if (package / "examples").is_dir() else package.parent / "examples"
+    home = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "examples"
     known = sorted(file.parent.name for file in home.glob("*/team.yaml"))
     if name not in known:
         raise InputError(f'There is no example "{name}". {suggest(name, known)}')
@@ -23,12 +25,21 @@ def example_files(name: str) -> list[Path]:
 
 def copy_example(name: str, folder: Path) -> list[Path]:
     """Nothing is written if that would replace a file of the user's."""
-    copies = {folder / file.name: file for file in example_files(name)}
-    for copy, file in copies.items():
-        if copy.exists() and (not copy.is_file() or copy.read_bytes() != file.read_bytes()):
+    copies = {folder / file.name: file.read_bytes() for file in example_files(name)}
+    team, schema = folder / "team.yaml", folder / _SCHEMA.name
+    copies[team] = f"# yaml-language-server: $schema=./{schema.name}\n".encode() + copies[team]
+    # One that is there may have the user's plugins.
+    if not schema.exists():
+        copies[schema] = _SCHEMA.read_bytes()
+    for copy, data in copies.items():
+        if copy.exists() and (not copy.is_file() or copy.read_bytes() != data):
             raise InputError(f"{copy} already exists. Move it, or choose another folder with --dir.")
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Choose a folder with --dir.")
     folder.mkdir(parents=True, exist_ok=True)
-    return [shutil.copyfile(file, copy) for copy, file in copies.items()]
+    for copy, data in copies.items():
+        copy.write_bytes(data)
+    return list(copies)
 
 
 def init(
@@ -38,7 +49,7 @@ def init(
     folder: Annotated[Path, Option("--dir", metavar="FOLDER", help="Where to write the files.")] = Path(),
     json: options.Json = False,
 ) -> None:
-    """Write a working team file and sample tasks."""
+    """Write a working team file, sample tasks, and a schema for your editor."""
     written = copy_example(example, folder)
     if json:
         say_json({"files": written})

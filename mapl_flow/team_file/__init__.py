@@ -1,0 +1,234 @@
+"""Team files: YAML in, a `Team` out, and the line of whatever is wrong."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from mapl_flow.agent import Agent
+from mapl_flow.engine import LOCAL
+from mapl_flow.errors import InputError, SettingError, suggest
+from mapl_flow.hooks import Hooks
+from mapl_flow.plugins import find_hook, load_hook, load_plugin, load_reward, plugin_names
+from mapl_flow.records import digest
+from mapl_flow.rewards import Reward
+from mapl_flow.rewards.judge import Judge
+from mapl_flow.sandbox import checked_stand_ins, tool_names
+from mapl_flow.store import StoreLike
+from mapl_flow.targets import is_target, load_target
+from mapl_flow.team import MOST_AGENTS, Team, checked_steps, too_many_agents
+from mapl_flow.team_file.builders import build_graph, options_for
+from mapl_flow.team_file.keys import AGENT_KEYS, JUDGE_KEYS, STRUCTURE_ARGUMENTS, TEAM_KEYS
+from mapl_flow.team_file.parsing import LONGEST_FILE, Place, PlacedError, Section, parse
+from mapl_flow.team_file.values import parameter_types, respelt, settings_in, typed
+from mapl_flow.text_files import read_text
+from mapl_flow.versions import LIVE, Version
+
+
+def load_team(
+    path: str | PathLike[str], *, version: Version | str | None = None, store: StoreLike = None
+) -> Team:
+    """The team that a file describes. Paths in the file are relative to it.
+
+    Without `version` it follows the live one, and takes up a promotion between runs.
+    """
+    return _TeamFile(Path(path)).team().with_version(version or LIVE, store)
+
+
+def load_judge(path: Path) -> Judge:
+    """The judge in a file that holds what a team file has under "reward"."""
+    file = _TeamFile(path, expected='a judge\'s file. Give it "model:" and "rubric:"')
+    if "agents" in file._top or "reward" in file._top:
+        raise InputError(f'{path} is not a judge\'s file, which has "model:" and "rubric:" at its top level.')
+    return file.judge(file._top, Place(path))
+
+
+class _TeamFile:
+    def __init__(
+        self, path: Path, expected: str = "a team file. Write a working one with: mapl-flow init"
+    ) -> None:
+        self._path = path
+        if ".py:" in path.name or path.suffix == ".py":
+            raise InputError(f'{path} is not a team file. Write a YAML file with "graph: file.py:function".')
+        text = read_text(path, longest=LONGEST_FILE)
+        self._source = path.resolve(), digest(text)
+        if not isinstance(top := parse(text, path), Section):
+            raise InputError(f"{path} is not {expected}")
+        self._top = respelt(top, {*TEAM_KEYS, *JUDGE_KEYS})
+
+    def team(self) -> Team:
+        self._refuse_misspelt_team_keys()
+        agents = self._agents()
+        reward = self._reward()
+        with self._at("hooks"):
+            hooks = tuple(
+                map(self._hook, self._written("hooks", list, "a list of names or file.py:Class") or [])
+            )
+        name = self._value("name", str, "text") or self._path.stem
+        options = self._written("options", Section, "a mapping") or Section()
+        make = self._of_graph if "graph" in self._top else self._of_structure
+        team = make(name, agents, reward, options)
+        team.hooks, team._source = hooks, self._source
+        with self._at("safe_tools"):
+            listed = self._value("safe_tools", list, "a list of tools' names, such as [look_up]") or []
+            team.safe_tools |= tool_names([self._loaded(tool) for tool in listed])
+        with self._at("stand_ins"):
+            given = self._value("stand_ins", dict, "a mapping from a tool's name to text or file.py:function")
+            team.stand_ins |= checked_stand_ins({key: self._loaded(v) for key, v in (given or {}).items()})
+        with self._at("resume"):
+            team._resume = self._loaded(self._value("resume"))
+        with self._at("max_steps"):
+            team._max_steps = checked_steps(self._value("max_steps")) or team._max_steps
+        return team
+
+    def _hook(self, entry: Any) -> Hooks:
+        """Its name alone, or its name with its settings under it."""
+        (target, written), *more = entry.items() if entry and isinstance(entry, dict) else [(entry, None)]
+        target = str(typed(target, str))
+        if more or not isinstance(written, Section | None):
+            raise InputError(f'Indent the settings of the hook "{target}" further than its name.')
+        hook = find_hook(target, self._path.parent)
+        settings = settings_in(written or Section(), parameter_types(hook) if isinstance(hook, type) else {})
+        return load_hook(target, self._path, self._path.parent, settings)
+
+    def _reward(self) -> Reward | None:
+        if isinstance(self._top.get("reward"), Section):
+            return self.judge(self._top["reward"], self._top.places["reward"])
+        with self._at("reward"):
+            # The value is not quoted, as it may be a judge's settings with a key among them.
+            if not isinstance(given := self._value("reward"), str | None):
+                raise InputError(
+                    '"reward" must be a name, file.py:function, or a judge\'s "model" and "rubric".'
+                )
+            return load_reward(given, self._path.parent) if given else None
+
+    def judge(self, written: Section, place: Place) -> Judge:
+        section = settings_in(written, JUDGE_KEYS)
+        settings: dict[str, Any] = {"model": None, "rubric": None, **section}
+        if isinstance(settings["model"], str):
+            settings["model"] = self._resolve(settings["model"])
+        try:
+            return Judge(**settings)
+        except SettingError as error:
+            raise section.places.get(error.key, place).error(str(error)) from error
+
+    def _of_structure(self, name: str, agents: list[Agent], reward: Reward | None, written: Section) -> Team:
+        for key in self._top.keys() & {"input", "output"}:
+            raise self._top.places[key].error(f'"{key}" goes with "graph". A structure has its own.')
+        with self._at("structure"):
+            kind = self._value("structure", str, "a name")
+            if not kind and len(agents) > 1:
+                raise InputError(f'"structure" is missing. Add one of: {", ".join(plugin_names("graphs"))}.')
+            structure = load_plugin("graphs", kind := kind or "single")
+        options = self._options(f'The structure "{kind}"', structure, written, STRUCTURE_ARGUMENTS)
+        # A structure refuses its options as it refuses its agents.
+        with self._at("agents", options):
+            team: Team = structure(name=name, agents=agents, reward=reward, **options)
+        return team
+
+    def _of_graph(self, name: str, agents: list[Agent], reward: Reward | None, written: Section) -> Team:
+        with self._at("graph"):
+            if "structure" in self._top:
+                raise InputError('Give "structure" or "graph", and not both.')
+            target = self._value("graph", str, "file.py:function") or ""
+            graph = load_target(target, self._path.parent)
+            if callable(graph):
+                graph = build_graph(target, graph, agents, self._options(target, graph, written, ["agents"]))
+            elif written:
+                raise self._top.places["options"].error(
+                    f'{target} is already built, so it takes no "options".'
+                )
+        ends: dict[str, Any] = {}
+        for end in ("input", "output"):
+            with self._at(end):
+                ends[end] = self._loaded(self._value(end, str, "a key of the state, or file.py:function"))
+        with self._at("graph"):
+            return Team(graph, name=name, agents=agents, reward=reward, **ends)
+
+    def _options(self, label: str, function: Any, written: Section, given: Collection[str]) -> Section:
+        options = options_for(label, function, written, given)
+        for key, value in options.items():
+            with self._at(key, options):
+                options[key] = self._loaded(value)
+        return options
+
+    def _refuse_misspelt_team_keys(self) -> None:
+        for key, place in self._top.places.items():
+            if key in TEAM_KEYS or key in AGENT_KEYS:
+                continue
+            # With no agents, nothing else would look at the key.
+            is_for_no_one = "graph" in self._top and not self._top.get("agents")
+            nearest = get_close_matches(key.lower(), [*TEAM_KEYS, *AGENT_KEYS], n=1, cutoff=0.75)
+            if is_for_no_one or TEAM_KEYS.keys() & nearest:
+                raise place.error(f'A team has no setting "{key}". {suggest(key, TEAM_KEYS)}')
+
+    def _agents(self) -> list[Agent]:
+        sections = self._written("agents", Section, "a mapping from each agent's name to its settings")
+        with self._at("agents"):
+            if not sections and "graph" in self._top:
+                return []
+            if not sections:
+                raise InputError('There are no agents. Add "agents:", with a name and its settings under it.')
+            if len(sections) > MOST_AGENTS:
+                raise too_many_agents(len(sections))
+        defaults = settings_in(self._top.without(TEAM_KEYS), AGENT_KEYS)
+        return [self._agent(name, own, sections.places[name], defaults) for name, own in sections.items()]
+
+    def _agent(self, name: str, written: Any, place: Place, defaults: Section) -> Agent:
+        own = settings_in(written, AGENT_KEYS) if isinstance(written, Section) else Section()
+        if not isinstance(written, Section | None) or "name" in own:
+            if name in TEAM_KEYS:
+                raise place.error(f'"{name}" is read as an agent here. Remove its indentation.')
+            raise place.error(f'Under "{name}", give that agent\'s settings, such as prompt or model.')
+        settings = {**defaults, **own}
+        if isinstance(settings.get("model"), str):
+            settings["model"] = self._resolve(settings["model"])
+        if isinstance(settings.get("tools"), list):
+            with self._at("tools", own):
+                settings["tools"] = [self._loaded(tool) for tool in settings["tools"]]
+        try:
+            return Agent(name, **settings)
+        except SettingError as error:
+            message = str(error)
+            if error.key in defaults.keys() - AGENT_KEYS.keys() - own.keys():
+                message = f"{message} The team's own keys are: {', '.join(TEAM_KEYS)}. "
+                message += 'A structure\'s settings, such as rounds, go under "options".'
+            raise {**defaults.places, **own.places}.get(error.key, place).error(message) from error
+
+    def _loaded(self, value: Any) -> Any:
+        """What `file.py:name` names. Any other value is left as it is."""
+        return load_target(value, self._path.parent) if is_target(value) else value
+
+    def _resolve(self, model: str) -> str:
+        folder = self._path.parent / Path(model.removeprefix(LOCAL)).expanduser()
+        return f"{LOCAL}{folder.resolve()}" if model.startswith(LOCAL) and folder.is_dir() else model
+
+    def _written(self, key: str, kind: type, wanted: str) -> Any:
+        """A list or a section, whose values are read later."""
+        if not isinstance(written := self._top.get(key), kind | None):
+            raise self._top.places[key].error(f'"{key}" must be {wanted}, and is {_kind_of(written)}.')
+        return written
+
+    def _value(self, key: str, kind: type = object, wanted: str = "") -> Any:
+        if not isinstance(value := typed(self._top.get(key), TEAM_KEYS[key]), kind | None):
+            raise self._top.places[key].error(f'"{key}" must be {wanted}, and is {_kind_of(value)}.')
+        return value
+
+    @contextmanager
+    def _at(self, key: str, section: Section | None = None) -> Iterator[None]:
+        """Give an error the line of the setting that it names, or else of `key`."""
+        try:
+            yield
+        except PlacedError:
+            raise
+        except InputError as error:
+            places = {**self._top.places, **(section.places if section else {})}
+            place = places.get(getattr(error, "key", key)) or places.get(key) or Place(self._path)
+            raise place.error(str(error)) from error
+
+
+def _kind_of(value: Any) -> str:
+    """The value itself may hold a key."""
+    return "a list" if isinstance(value, list) else "a mapping" if isinstance(value, dict) else "one value"
