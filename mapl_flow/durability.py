@@ -9,7 +9,11 @@ def sync(path: Path) -> None:
     """A file's content, or a folder's list of names."""
     if os.name == "nt" and path.is_dir():
         return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    except PermissionError:
+        # Such as a folder above ours that may be passed through and not listed.
+        return
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -22,7 +26,7 @@ def sync(path: Path) -> None:
 
 def sync_tree(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
-        if not path.is_symlink():
+        if path.exists():
             sync(path)
 
 

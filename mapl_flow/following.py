@@ -13,7 +13,7 @@ from langgraph.types import Command
 
 from mapl_flow.errors import MaplFlowError
 from mapl_flow.scopes import TEAM_KEY, VERSION_KEY
-from mapl_flow.store import Store
+from mapl_flow.store import Store, backlog
 
 if TYPE_CHECKING:
     from mapl_flow.team import Team
@@ -43,7 +43,7 @@ class Following:
             return team.with_version(began, self.store)
         if time.monotonic() >= self._ask_after:
             try:
-                self.catch_up(team)
+                self.catch_up(team, backlog.PATIENCE)
             except MaplFlowError as error:
                 self._ask_after = time.monotonic() + _RETRY_SECONDS
                 logger.error('Team "%s" stays at %s for now. %s', team.name, team._version_name, error)
@@ -52,8 +52,8 @@ class Following:
         fixed._follows = None
         return fixed
 
-    def catch_up(self, team: "Team") -> None:
-        if self.store._releases.live(team.name) != team._version_name:
+    def catch_up(self, team: "Team", patience: float | None = None) -> None:
+        if self.store._releases.live(team.name, patience=patience) != team._version_name:
             # Asked again, or a thread that read an older answer could undo a newer one's work.
             with self._lock:
                 live = team.with_version(self.store._releases.live(team.name), self.store)

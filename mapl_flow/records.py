@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Literal
 
+from mapl_flow.field_names import spelled
+
 # A chat message in OpenAI's form: `role`, `content`, and perhaps `tool_calls` or `tool_call_id`.
 Message = dict[str, Any]
 
@@ -48,15 +50,15 @@ def derive_seed(*parts: Any) -> int:
 
 
 class _Fields(dict[str, Any]):
-    """A table's headers are read in lower case, and can still be looked up as the file spells them."""
+    """A column is found in any letter case, and without the spaces that a file has around its name."""
 
     def __missing__(self, key: str) -> Any:
-        if key in self:
-            return self[key.lower()]
-        raise KeyError(key)
+        if (name := spelled(str(key), self.keys())) is None:
+            raise KeyError(key)
+        return self[name]
 
     def __contains__(self, key: object) -> bool:
-        return super().__contains__(key) or super().__contains__(str(key).lower())
+        return super().__contains__(key) or spelled(str(key), self.keys()) is not None
 
     def get(self, key: str, default: Any = None, /) -> Any:
         return self[key] if key in self else default  # noqa: SIM401

@@ -39,6 +39,8 @@ CHECKPOINT = "checkpoint.safetensors"
 COLLECTED = "(collected)"
 # Holds the number of the last run that was stored when a training began. A resumed one reads no more.
 BEGAN = "(began)"
+# A folder of what is being written. Whatever a killed training left in it is thrown away.
+PARTIAL = "(partial)"
 
 Needs = Literal[
     "good answers", "rated answers", "pairs", "samples", "draws or replays", "gated runs", "tasks"
@@ -170,9 +172,9 @@ class Training:
     def logged_runs(self, *, score: bool = True) -> list[Run]:
         """The team's live, rollout and imported runs, and replays in a preference, without their calls.
 
-        Those that the setting `holdout` keeps back are left out. If the team has a reward, it takes the
-        place of any that it had before, and scores the runs that have no other feedback. A reward that was
-        given to this training takes the place of all others.
+        Abandoned ones are left out, as are those that the setting `holdout` keeps back. If the team has a
+        reward, it takes the place of any that it had before, and scores the runs that have no other feedback.
+        A reward that was given to this training takes the place of all others.
         """
         logged = self.store.runs(team=self.team.name, origin=LOGGED, calls=False)
         compared = in_preferences(self._preferences())
@@ -182,7 +184,7 @@ class Training:
         asked_for = (replace(run, feedback=()) for run in replays if run.id in compared)
         found = list(chain(logged, asked_for))
         later = self.store._stored_after(int((self.folder / BEGAN).read_text()), self.team.name)
-        runs = [self._as_it_was(run) for run in found if run.id not in later]
+        runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
         share = self._held_out_share(len(runs))
         runs = [run for run in runs if not is_held_out(run, share)]
         if not score or not (reward := self.team.reward):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from mapl_flow.caps import CapError
 from mapl_flow.checking import check_logs
+from mapl_flow.credentials import HIDDEN, hide_within
+from mapl_flow.durability import write_durably
 from mapl_flow.errors import InputError, MaplFlowError, describe, explain_invalid
 from mapl_flow.hooks import Hooks, check_hooks
 from mapl_flow.launch import process_count
@@ -20,7 +24,7 @@ from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team, with_reward
-from mapl_flow.trainer import BEGAN, COLLECTED, Trainer, Training, can_resume
+from mapl_flow.trainer import BEGAN, COLLECTED, PARTIAL, Trainer, Training, can_resume
 from mapl_flow.versions import Artifact, Version
 
 logger = logging.getLogger(__name__)
@@ -53,7 +57,7 @@ def train(
     tasks_hash = None if chosen is None else digest([task.id for task in chosen])
     stopped = _stopped_training(store, team, algorithm, tasks_hash) if resume else None
     if stopped:
-        start, settings = stopped.parent, {**stopped.config, **settings}
+        start, settings = stopped.parent, _resumed_settings(stopped.config, settings)
     trainer = make_trainer(algorithm, settings)
     if process_count() > 1:
         trainer._share_work()
@@ -63,7 +67,7 @@ def train(
     if chosen:
         team.check(chosen)
     advice = "" if chosen or stopped else _check_first(trainer, algorithm, team, store)
-    config = trainer.model_dump(mode="json")
+    config = hide_within(trainer.model_dump(mode="json"))
     scored_by = reward_name(team.reward) if team.reward else None
     record = TrainingRecord(new_id(), team.name, algorithm, team._version_name, config, tasks_hash, scored_by)
     if stopped:
@@ -79,18 +83,19 @@ def train(
         only_reward=bool(reward),
         held_out_share=trainer._held_out_share,
     )
-    store._trainings.begin(record)
-    training.folder.mkdir(parents=True, exist_ok=True)
-    if not (training.folder / BEGAN).exists():
-        (training.folder / BEGAN).write_text(str(store._last_serial()))
-    try:
-        training.notify("on_train_start", training)
-        version = store._trainings.finish(record, _version_of(training, record, trainer.fit(training)))
-    except BaseException as error:
-        _leave(training, error)
-        if advice and type(error) is InputError:
-            raise InputError(f"{error} {advice}") from error
-        raise
+    with store._trainings.running(record):
+        try:
+            training.folder.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(training.folder / PARTIAL, ignore_errors=True)
+            if not (training.folder / BEGAN).exists():
+                write_durably(training.folder / BEGAN, str(store._last_serial()))
+            training.notify("on_train_start", training)
+            version = store._trainings.finish(record, _version_of(training, record, trainer.fit(training)))
+        except BaseException as error:
+            _leave(training, error)
+            if advice and type(error) is InputError:
+                raise InputError(f"{error} {advice}") from error
+            raise
     training.checkpoint.unlink(missing_ok=True)
     for mark in (COLLECTED, BEGAN):
         (training.folder / mark).unlink(missing_ok=True)
@@ -151,6 +156,14 @@ def _stopped_training(store: Store, team: Team, algorithm: str, tasks_hash: str 
     )
 
 
+def _resumed_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    for key in sorted(stored.keys() - given.keys()):
+        # The stars are pydantic's, for a SecretStr.
+        if HIDDEN in (text := str(stored[key])) or "**********" in text:
+            raise InputError(f'The setting "{key}" holds a secret, which was not stored. Give it again.')
+    return {**stored, **given}
+
+
 def _check_same_reward(before: str | None, after: str | None) -> None:
     """A reward may be mended between the two parts of a training, but not forgotten or swapped."""
     old, new = ((name or "none").partition("@")[0] for name in (before, after))
@@ -161,9 +174,10 @@ def _check_same_reward(before: str | None, after: str | None) -> None:
 
 
 def _leave(training: Training, error: BaseException) -> None:
+    is_fault = isinstance(error, Exception) and not isinstance(error, CapError)
     # The store may be what failed, and the first error is the one to show.
     with suppress(MaplFlowError):
-        status: TrainingStatus = "failed" if isinstance(error, Exception) else "interrupted"
+        status: TrainingStatus = "failed" if is_fault else "interrupted"
         training.store._trainings.stop(training.id, status, describe(error))
     if training.checkpoint.exists():
         logger.warning("The last checkpoint is kept. To go on from it, repeat the command with --resume.")

@@ -20,6 +20,7 @@ from mapl_flow.records import Run, derive_seed
 from mapl_flow.redaction import Redact
 from mapl_flow.scopes import active_job, job_of
 from mapl_flow.store import Store, StoreLike, as_store
+from mapl_flow.store.outages import unfinished_run
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class _LiveRecorder(Recorder):
 
     def _unfinished_run(self, team: str, thread: str) -> Run | None:
         try:
-            return self._store._unfinished_run(team, thread) if self._is_sampled(thread) else None
+            return unfinished_run(self._store, team, thread) if self._is_sampled(thread) else None
         except MaplFlowError as error:
             logger.error("A resumed graph is recorded as a new run. %s", error)
             return None

@@ -9,9 +9,9 @@ from langchain_core.messages import BaseMessage, convert_to_messages
 from langgraph.types import Command
 from pydantic import BaseModel
 
+from mapl_flow.credentials import HIDDEN, names_a_key
 from mapl_flow.errors import InputError, describe
 from mapl_flow.records import Message, Task
-from mapl_flow.redaction import HIDDEN, names_a_key
 from mapl_flow.replies import to_openai
 from mapl_flow.values import as_json, encode
 

@@ -24,6 +24,7 @@ from mapl_flow.records import (
 from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
+from mapl_flow.store.outages import run_to_label, write_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import from_row, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
@@ -138,18 +139,6 @@ class Store:
                 }
         return {run_id: found.get(run_id) or self.run(run_id) for run_id in wanted}
 
-    def _unfinished_run(self, team: str, thread: str) -> Run | None:
-        """A thread's last live run, if it has not ended well. It waits for no commit."""
-        for run in reversed(self._writer.unwritten()):
-            if (run.team, run.thread, run.origin) == (team, thread, "live"):
-                return None if run.status == "ok" else run
-        query = select(tables.runs).filter_by(team=team, thread=thread, origin="live")
-        with self._database.transaction() as connection:
-            rows = connection.execute(query.order_by(tables.runs.c.serial.desc()).limit(1)).mappings().all()
-            if not rows or rows[0]["status"] == "ok":
-                return None
-            return read_runs(connection, rows, self._database.name, whole=True)[0]
-
     def _teams(self) -> list[str]:
         with self._database.transaction() as connection:
             return sorted(connection.scalars(select(tables.runs.c.team).distinct()))
@@ -202,10 +191,10 @@ class Store:
         _check_choice("source", source, get_args(Source))
         numbers = {key: finite(number, f'The metric "{key}"') for key, number in (metrics or {}).items()}
         feedback = Feedback(finite(value, "A reward"), source, name, agent, numbers)
-        run = self.run(run_id)
+        run = run_to_label(self, run_id)
         if agent is not None:
             _check_choice("agent", agent, list(dict.fromkeys([*run.outputs, *(c.agent for c in run.calls)])))
-        self._add_feedback({run.id: feedback})
+        write_label(self, feedback, run)
         tell_listeners("on_feedback", replace(run, feedback=(*run.feedback, feedback)), feedback)
 
     def _add_feedback(self, by_run: Mapping[str, Feedback]) -> None:
@@ -220,7 +209,7 @@ class Store:
         """Say what an agent's last answer in a run should have been. A run of one agent needs no `agent`."""
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"A correction is the answer as it should have been, and not {text!r:.60}.")
-        run = self.run(run_id)
+        run = run_to_label(self, run_id)
         last = {call.agent: call for call in run.calls if call.kind == "model" and call.status == "ok"}
         if not last:
             raise InputError(f"No agent answered in run {run.id[:8]}, so there is nothing to correct.")
@@ -230,8 +219,7 @@ class Store:
         if text == call.output and not call.tool_calls:
             raise InputError(f'That is what "{call.agent}" answered. To approve it, give it a reward.')
         correction = Correction(call.id, call.agent, text, name)
-        with self._database.transaction(write=True) as connection:
-            insert_all(connection, tables.corrections, [to_row(tables.corrections, correction, run=run.id)])
+        write_label(self, correction, run)
         tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
 
@@ -240,20 +228,17 @@ class Store:
     ) -> None:
         """Say that one run is better than another run of the same task."""
         _check_choice("source", source, get_args(Source))
-        self._writer.flush()
-        with self._database.transaction(write=True) as connection:
-            won, lost = self._find(connection, winner), self._find(connection, loser)
-            if won["id"] == lost["id"]:
-                raise InputError(f"Run {winner} cannot be better than itself. Name two different runs.")
-            if won["task"] != lost["task"]:
-                raise InputError(
-                    f"Runs {winner} and {loser} answer different tasks, so they cannot be compared. "
-                    "Get several answers to one task with: mapl-flow run TEAM --samples 2"
-                )
-            preference = Preference(won["id"], lost["id"], source, name)
-            insert_all(connection, tables.preferences, [to_row(tables.preferences, preference)])
-            (run,) = read_runs(connection, [won], self._database.name, whole=False)
-        tell_listeners("on_label", run, preference)
+        won, lost = (run_to_label(self, run_id, whole=False) for run_id in (winner, loser))
+        if won.id == lost.id:
+            raise InputError(f"Run {winner} cannot be better than itself. Name two different runs.")
+        if won.task.id != lost.task.id:
+            raise InputError(
+                f"Runs {winner} and {loser} answer different tasks, so they cannot be compared. "
+                "Get several answers to one task with: mapl-flow run TEAM --samples 2"
+            )
+        preference = Preference(won.id, lost.id, source, name)
+        write_label(self, preference, won, lost)
+        tell_listeners("on_label", won, preference)
 
     def preferences(self, *, team: str | None = None) -> list[Preference]:
         """Oldest first. With `team`, those whose winner is that team's."""

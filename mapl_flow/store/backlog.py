@@ -126,4 +126,4 @@ class Backlog:
 
     def _set_aside(self, path: Path, reason: str) -> None:
         kept = path.replace(path.with_suffix(".refused"))
-        self._on_loss("".join(path.stem.split("_")[1:2]), f"{reason} Its file is kept as {kept}.")
+        self._on_loss(f"The spool's entry {kept}", reason)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, Table, func, select, text
 
+from mapl_flow.durability import sync_tree
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.progress import ProgressBar
 from mapl_flow.store import Store, tables
@@ -71,5 +72,6 @@ def _copy_weights(source: Path, target: Path) -> None:
         raise InputError(f"The weights cannot be copied into their own folder, {source}.")
     try:
         shutil.copytree(source, target, dirs_exist_ok=True)
+        sync_tree(target)
     except OSError as error:
         raise MaplFlowError(f"The weights could not be copied to {target}: {error}") from None

@@ -25,6 +25,7 @@ class Progress:
 
 def trainings(store: Store, *, size: int, before: int | None = None, id: str | None = None) -> list[Progress]:
     """Newest first."""
+    store._trainings.mark_abandoned()
     table, steps, versions = tables.trainings, tables.training_steps, tables.versions
     earlier = steps.alias()
     last = select(func.max(earlier.c.step)).where(earlier.c.training == table.c.id).scalar_subquery()

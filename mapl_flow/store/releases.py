@@ -60,10 +60,12 @@ class ReleaseLog:
         with self._database.transaction() as connection:
             return [from_row(Promotion, row) for row in connection.execute(query).mappings()]
 
-    def live(self, team: str) -> str:
-        """Asking makes no store where there is none."""
+    def live(self, team: str, *, patience: float | None = None) -> str:
+        """Asking makes no store where there is none. `patience` is for a server, which can hang."""
         if self._database.file and not self._database.file.exists():
             return BASE
+        if patience and not self._database.file:
+            return self._database.within(patience, lambda connection: _live(connection, team))
         with self._database.transaction() as connection:
             return _live(connection, team)
 

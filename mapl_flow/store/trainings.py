@@ -2,21 +2,29 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from filelock import FileLock, Timeout
 from sqlalchemy import func, select
 
+from mapl_flow.durability import sync, sync_tree, write_durably
+from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import now
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
 from mapl_flow.store.run_rows import from_row, to_row
 from mapl_flow.versions import Artifact, Version
 
-TrainingStatus = Literal["running", "finished", "failed", "interrupted"]
+# A training is abandoned when its process dies without a word.
+TrainingStatus = Literal["running", "finished", "failed", "interrupted", "abandoned"]
+_MANIFEST_FORMAT = 1
+# Another process holds a dead training's lock for as long as it takes to mark it.
+_LOCK_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,55 @@ class TrainingLog:
     def folder(self, record: TrainingRecord) -> Path:
         """Where a training keeps its checkpoint and then its version."""
         return self.team_folder(record.team) / f"{record.algorithm}-{record.id[:8]}"
+
+    def _lock_file(self, record: TrainingRecord) -> Path:
+        folder = self.folder(record)
+        return folder.with_name(f"{folder.name}.lock")
+
+    @contextmanager
+    def running(self, record: TrainingRecord) -> Iterator[None]:
+        """Begin a training, under a lock that the system frees if this process is killed."""
+        path = self._lock_file(record)
+        # First, so that a store that is refused gets no folder of weights.
+        self.mark_abandoned()
+        try:
+            held = FileLock(path).acquire(timeout=_LOCK_SECONDS)
+        except Timeout:
+            raise InputError(
+                f"The training to resume, {record.id[:8]}, is still running. Stop it first."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"{self.weights} cannot hold weights: {error.strerror}. Name a folder in MAPL_FLOW_WEIGHTS."
+            ) from None
+        with held:
+            self.begin(record)
+            try:
+                yield
+            finally:
+                # If the store could not be told of the end, the file stays, for `mark_abandoned`.
+                with suppress(MaplFlowError, OSError):
+                    if record.id not in {one.id for one in self._running()}:
+                        path.unlink()
+
+    def _running(self) -> list[TrainingRecord]:
+        with self._database.transaction() as connection:
+            rows = connection.execute(select(tables.trainings).filter_by(status="running")).mappings()
+            return [from_row(TrainingRecord, row) for row in rows]
+
+    def mark_abandoned(self) -> None:
+        """Nothing can be told of a training whose lock is on another machine's disk, so it is left."""
+        for record in self._running():
+            if (path := self._lock_file(record)).exists():
+                with (
+                    suppress(OSError, MaplFlowError),
+                    FileLock(path, timeout=0),
+                    self._database.transaction(write=True) as connection,
+                ):
+                    dead = tables.trainings.update().filter_by(id=record.id, status="running")
+                    connection.execute(
+                        dead.values(status="abandoned", error="Its process ended before it did.")
+                    )
 
     def begin(self, record: TrainingRecord) -> None:
         """Add a training, or mark one as running again."""
@@ -76,8 +133,11 @@ class TrainingLog:
             )
 
     def finish(self, record: TrainingRecord, unnamed: Version) -> Version:
-        """Name the version and list it. Its files are already in place, so it is never half there."""
-        table = tables.versions
+        """Name the version and list it. Its files are on disk first, so it is never half there."""
+        table, folder = tables.versions, self.folder(record)
+        sync_tree(folder)
+        for above in (folder.parent, self.weights, self.weights.parent):
+            sync(above)
         with self._database.transaction(write=True) as connection:
             lock(connection, "versions")
             number = 1 + (
@@ -85,9 +145,7 @@ class TrainingLog:
             )
             version = replace(unnamed, name=f"v{number}")
             manifest = self._to_manifest(version)
-            (self.folder(record) / "version.json").write_text(
-                json.dumps(manifest, indent=1), encoding="utf-8"
-            )
+            write_durably(folder / "version.json", json.dumps(manifest, indent=1))
             connection.execute(
                 table.insert().values(team=record.team, number=number, training=record.id, manifest=manifest)
             )
@@ -111,13 +169,15 @@ class TrainingLog:
             for name, artifact in version.artifacts.items()
         }
         return {
-            "format": 1,
+            "format": _MANIFEST_FORMAT,
             **vars(version),
             "artifacts": artifacts,
             "created_at": version.created_at.isoformat(),
         }
 
     def _from_manifest(self, manifest: Any) -> Version:
+        if manifest["format"] > _MANIFEST_FORMAT:
+            raise InputError(f"Version {manifest['name']} was made by a newer mapl-flow. Upgrade to use it.")
         version: Version = from_row(
             Version,
             manifest,

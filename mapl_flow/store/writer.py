@@ -220,10 +220,10 @@ class Writer:
             item.future.set_result(None)
             return
         if not item.watched:
-            self._count_loss(item.run.id, describe(item.error))
+            self._count_loss(f"Run {item.run.id}", describe(item.error))
         item.future.set_exception(item.error)
 
-    def _count_loss(self, run_id: str, reason: str) -> None:
+    def _count_loss(self, what: str, reason: str) -> None:
         with self._lock:
             lost = self.lost = self.lost + 1
-        logger.error("Run %s was not stored (%d lost so far). %s", run_id, lost, reason)
+        logger.error("%s was not stored (%d lost so far). %s", what, lost, reason)

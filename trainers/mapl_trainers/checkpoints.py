@@ -1,15 +1,19 @@
 """A training's checkpoint: one safetensors file with every learner's weights and optimizer state."""
 
 import json
-import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from mapl_flow.trainer import Training
+from mapl_flow.durability import replace_durably
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.trainer import PARTIAL, Training
 from mapl_trainers.optimized import Optimized
+
+_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -23,15 +27,21 @@ class Position:
 def save_checkpoint(training: Training, learners: Iterable[Optimized], position: Position) -> None:
     """The old checkpoint is replaced only once the new one is whole and on disk."""
     tensors = {name: tensor for learner in learners for name, tensor in learner.state().items()}
-    notes = {"format": "1", "position": json.dumps(vars(position)), "used": json.dumps(training.used)}
-    partial = training.checkpoint.with_suffix(".partial")
+    notes = {
+        "format": str(_FORMAT),
+        "position": json.dumps(vars(position)),
+        "used": json.dumps(training.used),
+    }
+    # A folder, as safetensors writes through a file of its own naming, which a kill leaves behind.
+    partial = training.folder / PARTIAL
     try:
-        save_file(tensors, partial, notes)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(training.checkpoint)
+        partial.mkdir(exist_ok=True)
+        save_file(tensors, partial / training.checkpoint.name, notes)
+        replace_durably(partial / training.checkpoint.name, training.checkpoint)
+    except (OSError, SafetensorError) as error:
+        raise MaplFlowError(f"A checkpoint could not be written to {training.folder}: {error}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial, ignore_errors=True)
     training.notify("on_checkpoint", position.step, training.checkpoint)
 
 
@@ -54,5 +64,11 @@ def load_checkpoint(training: Training, learners: Iterable[Optimized]) -> Positi
 
 
 def _notes(training: Training) -> dict[str, str]:
-    with safe_open(training.checkpoint, "pt") as file:
-        return dict(file.metadata())
+    try:
+        with safe_open(training.checkpoint, "pt") as file:
+            notes: dict[str, str] = dict(file.metadata())
+    except SafetensorError:
+        raise InputError(f"{training.checkpoint} is damaged. Leave out --resume to start again.") from None
+    if int(notes["format"]) > _FORMAT:
+        raise InputError(f"{training.checkpoint} was written by a newer mapl-flow. Upgrade to resume it.")
+    return notes

@@ -18,12 +18,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mapl_flow.agent import Agent
+from mapl_flow.durability import sync_tree
 from mapl_flow.engine import chat_format
-from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
+from mapl_flow.engine.loading import from_pretrained, load_model, pick_device
 from mapl_flow.engine.work import Example
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Run, derive_seed
-from mapl_flow.trainer import Training
+from mapl_flow.trainer import PARTIAL, Training
 from mapl_trainers.checkpoints import Position, load_checkpoint, read_position, save_checkpoint
 from mapl_trainers.loop import NotFinite, shuffled
 from mapl_trainers.optimized import Optimized
@@ -101,9 +102,10 @@ def train_turn(training: Training, settings: "OnTRL", turn: Turn) -> None:
     else:
         load_checkpoint(training, [weights])
     # The folder appears whole, as a resumed training takes it for finished.
-    folder, partial = training.folder / turn.name, training.folder / "(partial)"
+    folder, partial = training.folder / turn.name, training.folder / PARTIAL
     model.save_pretrained(partial, selected_adapters=["default"], save_embedding_layers=False)
     (partial / "README.md").unlink(missing_ok=True)
+    sync_tree(partial)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
     save_checkpoint(training, [], Position(turn.first + turn.steps, position.updated))
@@ -147,8 +149,7 @@ def _adapted_model(turn: Turn, settings: "OnTRL") -> Any:
     from peft import LoraConfig, PeftModel, get_peft_model
 
     chat, device = chat_format(turn.agent.model), pick_device()
-    dtype = pick_dtype(device, chat.config.dtype)
-    model = from_pretrained("AutoModelForCausalLM", chat.name, dtype=dtype, use_safetensors=True)
+    model = load_model(chat.name, chat.config, device)
     if isinstance(start := turn.agent._weights.adapter, Path):
         return PeftModel.from_pretrained(model, start, is_trainable=True).to(device)
     config = LoraConfig(

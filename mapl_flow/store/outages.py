@@ -1,0 +1,81 @@
+"""What an app asks of its store that must still be answered while the database is down."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection, select
+
+from mapl_flow.errors import MaplFlowError
+from mapl_flow.records import Run
+from mapl_flow.store import backlog, tables
+from mapl_flow.store.database import is_outage
+from mapl_flow.store.run_rows import read_runs
+from mapl_flow.store.spool_entries import Label, Spooled, add_label
+
+if TYPE_CHECKING:
+    from mapl_flow.store import Store
+
+
+def run_to_label(store: "Store", run_id: str, *, whole: bool = True) -> Run:
+    """From the store, or else from its spool."""
+    writer, database = store._writer, store._database
+    writer.secure()
+    if writer.backlog.outage and (run := _spooled(store, run_id)):
+        return run
+    writer.flush()
+    try:
+        with database.transaction() as connection:
+            return read_runs(connection, [store._find(connection, run_id)], database.name, whole=whole)[0]
+    except MaplFlowError:
+        if run := _spooled(store, run_id):
+            return run
+        raise
+
+
+def _spooled(store: "Store", run_id: str) -> Run | None:
+    if not (isinstance(run_id, str) and run_id):
+        return None
+    entries = store._writer.spool.find(run=run_id.lower())
+    runs = {entry.run: entry.record for entry in entries if isinstance(entry.record, Run)}
+    return replace(runs.popitem()[1], _store=store._database.name) if len(runs) == 1 else None
+
+
+def write_label(store: "Store", label: Label, *runs: Run) -> None:
+    """On runs from `run_to_label`. It waits in the spool if one of them does, or if the store goes down."""
+    if not any(store._writer.spool.find(run=run.id) for run in runs):
+        try:
+            with store._database.transaction(write=True) as connection:
+                add_label(connection, runs[0].id, label)
+            return
+        except MaplFlowError as error:
+            if not is_outage(error):
+                raise
+            store._writer.backlog.begin_outage(str(error))
+    store._writer.spill(Spooled.of(runs[0].id, label))
+
+
+def unfinished_run(store: "Store", team: str, thread: str) -> Run | None:
+    """A thread's last live run, if it has not ended well. It waits for no commit, and not long for a read."""
+    writer, database = store._writer, store._database
+
+    def last_of(runs: Iterable[object]) -> Run | None:
+        own = [
+            r for r in runs if isinstance(r, Run) and (r.team, r.thread, r.origin) == (team, thread, "live")
+        ]
+        return own[-1] if own else None
+
+    def stored(connection: Connection) -> Run | None:
+        query = select(tables.runs).filter_by(team=team, thread=thread, origin="live")
+        rows = connection.execute(query.order_by(tables.runs.c.serial.desc()).limit(1)).mappings().all()
+        if not rows or rows[0]["status"] == "ok":
+            return None
+        return read_runs(connection, rows, database.name, whole=True)[0]
+
+    # In the order that runs move, so that none slips past.
+    run = last_of(writer.unwritten()) or last_of(entry.record for entry in writer.spool.find(thread=thread))
+    if run:
+        return None if run.status == "ok" else run
+    if outage := writer.backlog.outage:
+        raise MaplFlowError(outage)
+    return database.within(backlog.PATIENCE, stored)

@@ -1,0 +1,224 @@
+"""The database goes away, hangs or fills up. The app goes on, and each run reaches the store once."""
+
+import json
+import math
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from langchain_core.language_models import FakeListChatModel
+from langgraph.types import Command
+from sqlalchemy import event, make_url
+
+import apps
+from mapl_flow import Call, InputError, MaplFlowError, Run, Store, Task, record
+from mapl_flow.records import Feedback, new_id
+from mapl_flow.store import backlog
+from mapl_flow.store.spool_entries import Spooled
+from relay import Relay
+from test_store import add, url  # noqa: F401
+
+LLM = FakeListChatModel(responses=["An answer."])
+APP = apps.chain(("reply", lambda state: {"output": LLM.invoke(state["input"]).text}))
+only_postgresql = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+only_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+
+
+@pytest.fixture
+def fault(url, monkeypatch):  # noqa: F811
+    """An open store that can be made to hang: by a relay, or by another program's lock on the file."""
+    monkeypatch.setattr(backlog, "_RETRY_SECONDS", 0.02)
+    parsed = make_url(url)
+    if parsed.get_backend_name() == "sqlite":
+        other = sqlite3.connect(parsed.database, isolation_level=None)
+        fault = SimpleNamespace(
+            hang=lambda: other.execute("BEGIN IMMEDIATE"), restore=other.rollback, close=other.close
+        )
+    else:
+        fault = Relay(parsed.host, parsed.port or 5432)
+        parsed = parsed.set(host="127.0.0.1", port=fault.port, query={"sslmode": "disable"})
+    fault.url = parsed.render_as_string(hide_password=False)
+    with closing(fault), Store(fault.url) as fault.store:
+        list(fault.store.runs())
+        yield fault
+        fault.restore()
+        until(lambda: not fault.store._writer.backlog._thread)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def ask(store, text, **settings):
+    with record(store, **settings) as recording:
+        assert APP.invoke({"input": text})["output"] == "An answer."
+    return recording.run_ids[0]
+
+
+def spool_text(store):
+    return "".join(file.read_text() for file in store._writer.spool.folder.rglob("*") if file.is_file())
+
+
+def call(**fields):
+    return Call(new_id(), "a", "a#0:0", **fields)
+
+
+@only_postgresql
+def test_runs_wait_redacted_while_the_database_is_away_and_go_in_by_themselves(fault, caplog):
+    store = fault.store
+    ids = [ask(store, "before")]
+    fault.cut()
+    ids += [ask(store, f"{i} private", redact=lambda text: text.replace("private", "-")) for i in range(5)]
+    assert ("4 -" in spool_text(store), "private" in spool_text(store)) == (True, False)
+    with pytest.raises(MaplFlowError, match="could not be used"):
+        list(store.runs())
+    fault.restore()
+    until(lambda: "runs that waited are in it" in caplog.text)
+    assert (spool_text(store), store._writer.lost, caplog.text.count("Runs wait in")) == ("", 0, 1)
+    ids.append(ask(store, "after"))
+    assert spool_text(store) == ""
+    assert [(run.id, len(run.calls)) for run in store.runs()] == [(one, 1) for one in ids]
+
+
+def test_a_store_that_hangs_holds_up_no_block_and_takes_feedback(fault, monkeypatch, caplog):
+    store = fault.store
+    with monkeypatch.context() as patch:
+        patch.setattr(backlog, "PATIENCE", 0.05)
+        fault.hang()
+        good, bad = ask(store, "same"), ask(store, "same")
+        store.add_reward(good[:8], 1)
+        store.add_correction(bad, "Better.")
+        store.add_preference(good, bad)
+        with pytest.raises(InputError, match='no agent "nobody"'):
+            store.add_reward(good, 1, agent="nobody")
+    assert "has not answered" in caplog.text and len(store._writer.spool.waiting()) == 5
+    fault.restore()
+    assert [(run.id, len(run.feedback), len(run.corrections)) for run in store.runs()] == [
+        (good, 1, 0),
+        (bad, 0, 1),
+    ]
+    assert [(one.winner, one.loser) for one in store.preferences()] == [(good, bad)]
+
+
+@only_postgresql
+def test_a_commit_whose_answer_never_comes_is_not_made_twice(fault):
+    run = Run(new_id(), "t", Task("x"), calls=(call(),), feedback=(Feedback(1.0),))
+    for write, sent in ((fault.store._writer.offer, run), (fault.store._writer.join, run)):
+        fault.cut_after = b"COMMIT"
+        write(sent if write.__name__ == "offer" else replace(sent, calls=(call(),), feedback=()))
+        fault.store._writer.secure()
+        until(lambda: not fault.store._writer.backlog.outage)
+        assert fault.cut_after is None
+    assert [(len(run.calls), len(run.feedback)) for run in fault.store.runs()] == [(2, 1)]
+
+
+@only_postgresql
+def test_an_app_starts_and_resumes_a_graph_while_its_store_is_away(fault):
+    fault.cut()
+    graph, store = apps.approval(LLM), Store(fault.url)
+    with record(store) as first:
+        graph.invoke({"input": "x"}, apps.THREAD)
+    with record(store) as second:
+        graph.invoke(Command(resume="yes"), apps.THREAD)
+    fault.restore()
+    assert [(run.id, run.status) for run in fault.store.runs()] == [(first.run_ids[0], "ok")]
+    assert second.run_ids == first.run_ids
+    until(lambda: not store._writer.backlog._thread)
+
+
+@only_postgresql
+def test_a_job_stops_when_its_store_goes_away_and_keeps_what_it_paid_for(fault):
+    run = Run(new_id(), "t", Task("x"), calls=(call(),))
+    scored = replace(run, feedback=(Feedback(1.0, "function"),))
+    fault.cut()
+    for one in (run, scored):
+        with pytest.raises(MaplFlowError, match="could not be used"):
+            fault.store._writer.submit(one).result()
+    fault.restore()
+    assert list(fault.store.runs()) == [scored]
+
+
+@only_sqlite
+def test_a_full_database_fills_the_spool_up_to_its_bound_and_then_counts_each_loss(
+    fault, monkeypatch, caplog
+):
+    monkeypatch.setenv("MAPL_FLOW_SPOOL_MB", "0.2")
+    monkeypatch.setenv("MAPL_FLOW_SPOOL", "other-disk")
+    store = Store(fault.url)
+
+    def no_more_pages(connection, _):
+        connection.execute("PRAGMA max_page_count = 1")
+
+    event.listen(store._database.engine, "connect", no_more_pages)
+    ids = [ask(store, str(i) * 20_000) for i in range(5)]
+    assert 100_000 < sum(file.stat().st_size for file in Path("other-disk").rglob("*.json")) <= 200_000
+    assert "database or disk is full" in caplog.text and store._writer.lost == 2
+    assert f"Run {ids[-1]} was not stored (2 lost so far)" in caplog.text and "SPOOL_MB" in caplog.text
+    event.remove(store._database.engine, "connect", no_more_pages)
+    store.close()
+    assert [run.id for run in Store(fault.url).runs()] == ids[:3]
+    until(lambda: not store._writer.backlog._thread)
+
+
+def test_an_entry_that_is_added_again_or_late_changes_nothing(url):  # noqa: F811
+    paused = Run(new_id(), "t", Task("x"), status="interrupted", calls=(call(),), latency=1)
+    ended = replace(paused, status="ok", calls=(*paused.calls, call()), feedback=(Feedback(1.0),), latency=2)
+    label = Feedback(0.5)
+    with Store(url) as store:
+        for _ in range(2):
+            for run in (paused, ended, paused, replace(paused, status="abandoned", calls=(), latency=0)):
+                store._writer.spool.add(Spooled("run", run.id, run))
+            store._writer.spool.add(Spooled.of(ended.id, label))
+            assert list(store.runs()) == [replace(ended, feedback=(*ended.feedback, label))]
+
+
+def test_odd_text_and_numbers_pass_through_the_spool_as_they_do_without_it(url):  # noqa: F811
+    text = "\0 \ud800 \x01json: é"
+    made = call(
+        messages=({"role": "user", "content": text},), output=text, prompt_ids=(1, 2), logprobs=(-0.5,)
+    )
+    run = Run(new_id(), text, Task(text, {"gap": math.nan}), thread=text, tags=(text,), calls=(made,))
+    with Store(url) as store:
+        store._writer.spool.add(Spooled("run", run.id, run))
+        back = store.run(run.id)
+    assert math.isnan(back.task.fields["gap"]) and back.task.id == run.task.id
+    assert replace(back, task=run.task) == run
+
+
+def test_a_bad_entry_is_set_aside_and_a_newer_one_is_left_and_neither_holds_up_the_rest(url, caplog):  # noqa: F811
+    with Store(url) as store:
+        taken, spool = add(store, calls=(call(),)), store._writer.spool
+        runs = [Run(new_id(), "t", Task("x"), calls=calls) for calls in ((), (), taken.calls, ())]
+        for run in runs:
+            spool.add(Spooled("run", run.id, run))
+        damaged, newer, *_ = spool.waiting()
+        damaged.write_bytes(damaged.read_bytes()[:50])
+        newer.write_text(json.dumps({"mapl_flow_spool": 2}))
+        assert [run.id for run in store.runs()] == [taken.id, runs[3].id]
+        assert (spool.waiting(), store._writer.lost, caplog.text.count("newer mapl-flow")) == ([newer], 2, 1)
+        with spool.locked():
+            assert spool.remove({run.id for run in runs}) == 3
+        assert spool_text(store) == ""
+
+
+@only_sqlite
+def test_a_spool_that_is_removed_under_a_running_app_is_made_again(fault):
+    spool, run = fault.store._writer.spool, Run(new_id(), "t", Task("x"))
+    spool.add(Spooled("run", run.id, replace(run, output="removed")))
+    shutil.rmtree(spool.folder)
+    spool.add(Spooled("run", run.id, run))
+    assert list(fault.store.runs()) == [run]
+
+
+def test_a_bound_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("MAPL_FLOW_SPOOL_MB", "1GB")
+    with pytest.raises(InputError, match="number of megabytes"):
+        Store()
