@@ -36,7 +36,7 @@ class Meter(Hooks):
 
 def time_step(team: Team, tasks: Sequence[Task], samples: int, tuned: bool) -> Meter:
     for agent in team.agents.values():
-        engine_for(agent.model).tuned = tuned
+        engine_for(agent.model).paths.is_tuned = tuned
     meter = Meter()
     with tempfile.TemporaryDirectory() as folder, Store(Path(folder, "store.db")) as store:
         size = {"steps": 1, "batch_size": len(tasks), "samples": samples}

@@ -1,4 +1,6 @@
 import random
+import shutil
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,12 +10,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from mapl_flow import InputError
 from mapl_flow.engine import chat_format, engine_for
-from mapl_flow.engine.attention import GroupCache
-from mapl_flow.engine.loading import pick_device, pick_dtype
+from mapl_flow.engine.lanes import StepLayout
+from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
 from mapl_flow.engine.packing import pack
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.tuned import ARCHITECTURES, fits
@@ -71,9 +74,9 @@ def with_peft(model, folder, **options):
 def test_tuned_and_plain_paths_agree_on_logprobs_and_gradients(make_model, architecture, monkeypatch):
     engine = engine_for(make_model(architecture))
     adapter, examples = random_adapter(engine, 1), mixed_examples()
-    assert engine.tuned
+    assert engine.paths.is_tuned
     tuned = torch.cat(engine.logprobs(adapter, examples)), gradient(engine, adapter, examples)
-    monkeypatch.setattr(engine, "tuned", False)
+    monkeypatch.setattr(engine.paths, "is_tuned", False)
     assert_same(tuned[0], torch.cat(engine.logprobs(adapter, examples)))
     assert_same(tuned[1], gradient(engine, adapter, examples))
 
@@ -84,7 +87,7 @@ def test_the_paths_agree_on_a_prompt_that_is_longer_than_a_micro_batch(make_mode
     prompt, adapter = tokens(rng, 1300), random_adapter(engine, 1)
     examples = [Example(prompt, tokens(rng, 40)) for _ in range(3)]
     tuned = gradient(engine, adapter, examples)
-    monkeypatch.setattr(engine, "tuned", False)
+    monkeypatch.setattr(engine.paths, "is_tuned", False)
     assert_same(tuned, gradient(engine, adapter, examples))
 
 
@@ -106,7 +109,7 @@ def test_both_paths_sample_the_same_tokens_from_a_batch_that_mixes_agents(
         for row in range(rows)
     ]
     tuned = sample(engine, requests)
-    monkeypatch.setattr(engine, "tuned", False)
+    monkeypatch.setattr(engine.paths, "is_tuned", False)
     plain = sample(engine, requests)
     assert [c.ids for c in tuned] == [c.ids for c in plain]
     assert_same(*(torch.tensor([lp for c in path for lp in c.logprobs]) for path in (tuned, plain)))
@@ -118,7 +121,7 @@ def test_logprobs_and_gradients_are_those_of_peft_on_one_unpadded_sequence(
 ):
     engine = engine_for(make_model(architecture))
     adapter, examples = random_adapter(engine, 3), mixed_examples()
-    assert engine.tuned == (architecture in ARCHITECTURES)
+    assert engine.paths.is_tuned == (architecture in ARCHITECTURES)
     engine.adapters.save(adapter, tmp_path)
     peft = with_peft(make_model(architecture), tmp_path, is_trainable=True)
     expected = []
@@ -155,7 +158,7 @@ def test_greedy_text_is_that_of_peft_at_the_same_precision(make_model, dtype, tm
 @pytest.mark.parametrize("tuned", [True, False])
 def test_the_gradient_does_not_depend_on_the_micro_batch_size(model, tuned, monkeypatch):
     engine = engine_for(model)
-    monkeypatch.setattr(engine, "tuned", tuned)
+    monkeypatch.setattr(engine.paths, "is_tuned", tuned)
     adapter, examples = random_adapter(engine, 5), mixed_examples()
     whole = gradient(engine, adapter, examples, 100_000)
     for budget in (1, 150):
@@ -179,7 +182,7 @@ def test_before_any_update_the_ratio_at_temperature_0_7_is_1(model):
 @pytest.mark.parametrize("tuned", [True, False])
 def test_the_stop_token_is_trained_although_it_is_the_pad_token_and_padding_is_not(model, tuned, monkeypatch):
     engine = engine_for(model)
-    monkeypatch.setattr(engine, "tuned", tuned)
+    monkeypatch.setattr(engine.paths, "is_tuned", tuned)
     (stop,) = engine.chat.stop_ids
     adapter = random_adapter(engine, 7)
     short, long = Example((1, 2), (stop,)), Example((3,) * 9, (4,) * 20)
@@ -216,7 +219,7 @@ def test_a_batch_that_is_split_to_fit_memory_gives_the_same_samples(model, monke
     engine, rng = engine_for(model), random.Random(8)
     requests = [Request(tokens(rng, 5 + i), 8, 1.0, i) for i in range(12)]
     whole = sample(engine, requests)
-    monkeypatch.setattr("mapl_flow.engine.tuned._CPU_CACHE_BYTES", 20_000)
+    monkeypatch.setattr("mapl_flow.engine.decoding._CPU_CACHE_BYTES", 20_000)
     assert [c.ids for c in sample(engine, requests)] == [c.ids for c in whole]
 
 
@@ -305,13 +308,13 @@ def test_samples_that_are_alike_so_far_are_decoded_once(make_model, monkeypatch)
         for adapter in (None, random_adapter(engine, 1))
         for seed in range(8)
     ]
-    decoded, forward = [], engine._tuned_path._forward
+    decoded, forward = [], engine.paths.tuned.forward
 
     def counted(tokens, positions, layout):
-        decoded.append(len(tokens) * isinstance(layout, GroupCache))
+        decoded.append(len(tokens) * isinstance(layout, StepLayout))
         return forward(tokens, positions, layout)
 
-    monkeypatch.setattr(engine._tuned_path, "_forward", counted)
+    monkeypatch.setattr(engine.paths.tuned, "forward", counted)
     tuned = sample(engine, requests)
     starts = [
         (r.prompt, r.adapter, c.ids[:n])
@@ -320,7 +323,7 @@ def test_samples_that_are_alike_so_far_are_decoded_once(make_model, monkeypatch)
     ]
     assert 4 * 5 < sum(decoded) == len(set(starts)) < len(starts)
 
-    monkeypatch.setattr(engine, "tuned", False)
+    monkeypatch.setattr(engine.paths, "is_tuned", False)
     plain = sample(engine, requests)
     assert [c.ids for c in tuned] == [c.ids for c in plain]
     assert_same(*(torch.tensor([lp for c in path for lp in c.logprobs]) for path in (tuned, plain)))
@@ -329,7 +332,7 @@ def test_samples_that_are_alike_so_far_are_decoded_once(make_model, monkeypatch)
 @pytest.mark.parametrize("tuned", [True, False])
 def test_running_out_of_memory_halves_the_batch_and_changes_no_token_or_gradient(make_model, tuned, caplog):
     engine = Engine(chat_format(make_model()))
-    engine.tuned = tuned
+    engine.paths.is_tuned = tuned
     requests = [Request((i + 1, i + 2, i + 3), 6, seed=i) for i in range(8)]
     examples = [Example(tuple(range(i, i + 9)), (1, 2, 3)) for i in range(8)]
 
@@ -348,7 +351,33 @@ def test_running_out_of_memory_halves_the_batch_and_changes_no_token_or_gradient
             raise torch.OutOfMemoryError("out of memory")
 
     expected, passes = work(), Counter()
-    engine._tuned_path._decoder.norm.register_forward_hook(fail_midway)
+    engine.paths.tuned._decoder.norm.register_forward_hook(fail_midway)
     ids, heard, gradient = work()
     assert (ids, heard) == expected[:2] and torch.allclose(gradient, expected[2], atol=1e-4, rtol=1e-3)
     assert "at most 20 tokens" in caplog.text and "at most 4 sequences" in caplog.text
+
+
+def test_a_models_own_code_runs_only_if_that_model_is_trusted_by_name(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}')
+    code = "import transformers as t\nopen('ran', 'w')\nclass Own(t.PreTrainedConfig): model_type = 'own'"
+    (tmp_path / "own.py").write_text(code)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    monkeypatch.setenv("MAPL_FLOW_TRUST_REMOTE_CODE", "another/model")
+    with pytest.raises(InputError, match=r"needs code of its own.*MAPL_FLOW_TRUST_REMOTE_CODE="):
+        from_pretrained("AutoConfig", str(tmp_path))
+    assert not (tmp_path / "ran").exists()
+    monkeypatch.setenv("MAPL_FLOW_TRUST_REMOTE_CODE", f"another/model, local/{tmp_path}")
+    assert from_pretrained("AutoConfig", str(tmp_path)).model_type == "own" and (tmp_path / "ran").exists()
+
+
+def test_pickled_weights_are_never_loaded(model, tmp_path):
+    folder = shutil.copytree(model.removeprefix("local/"), tmp_path / "model")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="safetensors"):
+        engine_for(f"local/{folder}")
+    torch.save({}, tmp_path / "adapter_model.bin")
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
+    with pytest.raises(InputError, match=r"adapter_model\.safetensors"):
+        engine_for(model).adapter_at(tmp_path)

@@ -321,7 +321,7 @@ def test_the_two_paths_agree_on_a_scalar_heads_values_and_gradients(model, monke
     engine, found = engine_for(model), []
     examples = [Example((1, 2, 3), (4, 5)), Example((1, 2, 3), (6,)), Example((), (7, 8, 9))]
     for tuned in (True, False):
-        monkeypatch.setattr(engine, "tuned", tuned)
+        monkeypatch.setattr(engine.paths, "is_tuned", tuned)
         scorer = replace(Scorer.new(engine, 4, 8, 0), head=torch.linspace(-1, 1, 32)).trainable()
         scorer.backward(examples, lambda i, value: (i + 1) * value)
         gradients = [p.grad.flatten() for p in scorer.parameters() if p.grad is not None]

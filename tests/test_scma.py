@@ -132,7 +132,7 @@ def test_constrained_replies_are_usable_and_are_scored_as_they_were_sampled(mode
         [],
     )
     for tuned in (True, False):
-        monkeypatch.setattr(engine, "tuned", tuned)
+        monkeypatch.setattr(engine.paths, "is_tuned", tuned)
         assert_same(torch.cat(engine.logprobs(None, examples)), sampled)
         found.append(gradient(engine, adapter, examples))
     assert_same(*found)

@@ -8,6 +8,7 @@ import pytest
 
 from mapl_flow import Agent, Store, promote, train
 from mapl_flow.engine import engine_for
+from mapl_flow.engine.decoding import Decoding
 from mapl_flow.engine.sampling import Row
 from mapl_graphs import sequential
 from serving import serving, until
@@ -47,8 +48,10 @@ def test_a_streamed_reply_is_the_whole_one_and_is_recorded_alike(served):
 
 def test_concurrent_requests_share_a_batch(served, model, monkeypatch):
     ask, engine, go, sizes = served[0], engine_for(model), Event(), []
-    sample = engine._tuned_path.sample
-    monkeypatch.setattr(engine._tuned_path, "sample", lambda rows: (sizes.append(len(rows)), sample(rows)))
+    add = Decoding.add
+    monkeypatch.setattr(
+        Decoding, "add", lambda own, rows, most: (sizes.append(len(rows)), add(own, rows, most))
+    )
     engine._jobs.put(lambda: go.wait(60))
     with ThreadPoolExecutor(6) as pool:
         replies = pool.map(ask, ["pair/a", "pair/b"] * 3)

@@ -1,29 +1,37 @@
-"""An event loop that holds requests until every run is waiting, and then sends them as one wave.
+"""An event loop that takes turns with the engine, so that a seed fixes a job's result.
 
-A wave is as large as it can be, and is sorted. Which rows share a batch changes floating-point
-sums, so this is also what lets a seed fix a training's result.
+Which rows share a batch changes floating-point sums. So requests are held until every run is waiting, and
+join the batch as one sorted wave. The engine then decodes until enough runs can go on, and waits for their
+next requests. Only a run that is slow to come back, such as one that calls an API, brings time into this.
 """
 
 import asyncio
+import math
 import selectors
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 from mapl_flow.engine.work import Completion, Request
+from mapl_flow.scopes import active_job
 
 if TYPE_CHECKING:
+    from mapl_flow.engine.sampling import Row
     from mapl_flow.engine.worker import Engine
 
 T = TypeVar("T")
 
 # A run may wait for something other than the engine: a slow API, or a lock that a held run owns.
 _PATIENCE_SECONDS = 5.0
+# The engine stops when this share of the runs has its answers. More stops would fill the batch better,
+# but at each it waits for those runs' tools, teammates and rewards.
+_SHARE_TO_GO_ON = 0.25
+# After this many stops at which the graphs were silent for so long, the engine ends each wave whole.
+_SLOW_STOPS, _SLOW_SECONDS = 3, 0.3
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,46 @@ class _Held:
     engine: "Engine"
     request: Request
     future: asyncio.Future[Completion]
+
+
+class _Stream:
+    """A job's requests to one engine."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine, self._sampler = engine, engine.new_sampler()
+        self.sent: list[tuple[_Held, Row]] = []
+        self._most_runs = 0
+
+    async def advance(self, wave: Sequence[_Held], share: float) -> None:
+        new = self._engine.rows_for([held.request for held in wave])
+        self.sent += zip(wave, new, strict=True)
+        by_run: dict[int, list[Row]] = {}
+        for held, row in self.sent:
+            by_run.setdefault(held.run, []).append(row)
+            if held.future.done():
+                row.future.cancel()
+        self._most_runs = max(self._most_runs, len(by_run))
+        enough = math.ceil(self._most_runs * share)
+
+        def can_go_on() -> bool:
+            return sum(all(row.done for row in rows) for rows in by_run.values()) >= enough
+
+        await asyncio.wrap_future(self._engine.advance(self._sampler, new, can_go_on))
+
+    def answer(self) -> None:
+        ended = [(held, row.future) for held, row in self.sent if row.done and not held.future.done()]
+        for held, future in ended:
+            if future.cancelled():
+                held.future.cancel()
+            elif error := future.exception():
+                held.future.set_exception(error)
+            else:
+                held.future.set_result(future.result())
+        self.sent = [(held, row) for held, row in self.sent if not (row.done and held.future.done())]
+
+    def cancel(self) -> None:
+        for _, row in self.sent:
+            row.future.cancel()
 
 
 class Watcher:
@@ -64,11 +112,12 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
     """Apart from `watch`, its state is only touched on its own thread."""
 
     def __init__(self) -> None:
-        super().__init__(_IdleSelector(self._on_idle))
+        super().__init__(_IdleSelector(self._on_idle, self._on_woken))
         Watcher.__init__(self)
         self.live_runs = 0
-        self._busy_threads = 0
+        self._busy_threads = self._reward_threads = self._slow_stops = 0
         self._held: list[_Held] = []
+        self._streams: dict[Engine, _Stream] = {}
         self._last_held = 0.0
         self._wave: asyncio.Task[None] | None = None
 
@@ -91,17 +140,35 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         def finished(_: Any) -> None:
             self._busy_threads -= 1
+            self._reward_threads -= is_reward
 
         future = super().run_in_executor(executor, func, *args)
+        is_reward = active_job.get() is None
         self._busy_threads += 1
+        self._reward_threads += is_reward
         future.add_done_callback(finished)
         return future
 
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.cancel()
+        self._streams.clear()
+        super().close()
+
+    def _on_woken(self, slept: float) -> None:
+        # Rewards run a few at a time, so they take as long however often the engine stops.
+        stopped = self._wave and self._wave.done() and any(own.sent for own in self._streams.values())
+        self._slow_stops += bool(stopped and slept > _SLOW_SECONDS and not self._reward_threads)
+
     def _on_idle(self) -> float | None:
         """Send the wave if it is complete. Returns how long the loop may sleep."""
-        if not self._held or (self._wave and not self._wave.done()):
+        if self._wave and not self._wave.done():
             return None
-        complete = self._busy_threads <= 0 and len({held.run for held in self._held}) >= self.live_runs
+        sent = (held for stream in self._streams.values() for held, _ in stream.sent)
+        waiting = {held.run for held in (*self._held, *sent) if not held.future.done()}
+        if not waiting:
+            return None
+        complete = self._busy_threads <= 0 and len(waiting) >= self.live_runs
         left = self._last_held + _PATIENCE_SECONDS - time.monotonic()
         if not complete and left > 0:
             return left
@@ -110,18 +177,13 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
         return 0
 
     async def _send(self, wave: list[_Held]) -> None:
-        by_engine: dict[Engine, list[_Held]] = defaultdict(list)
-        for held in wave:
-            by_engine[held.engine].append(held)
-        for engine, own in by_engine.items():
-            futures = map(asyncio.wrap_future, engine.submit([held.request for held in own]))
-            for held, result in zip(own, await asyncio.gather(*futures, return_exceptions=True), strict=True):
-                if held.future.done():
-                    continue
-                if isinstance(result, BaseException):
-                    held.future.set_exception(result)
-                else:
-                    held.future.set_result(result)
+        for engine in dict.fromkeys(held.engine for held in wave if held.engine not in self._streams):
+            self._streams[engine] = _Stream(engine)
+        for engine, stream in self._streams.items():
+            if (own := [held for held in wave if held.engine is engine]) or stream.sent:
+                await stream.advance(own, _SHARE_TO_GO_ON if self._slow_stops < _SLOW_STOPS else 1)
+        for stream in self._streams.values():
+            stream.answer()
         self._last_held = time.monotonic()
 
 
@@ -137,11 +199,14 @@ def wait_for(start: Callable[[], Future[T]], watcher: Watcher | None) -> T:
 class _IdleSelector(selectors.DefaultSelector):
     """An event loop asks its selector to sleep exactly when it has nothing left to run."""
 
-    def __init__(self, on_idle: Callable[[], float | None]) -> None:
+    def __init__(self, on_idle: Callable[[], float | None], on_woken: Callable[[float], None]) -> None:
         super().__init__()
-        self._on_idle = on_idle
+        self._on_idle, self._on_woken = on_idle, on_woken
 
     def select(self, timeout: float | None = None) -> Any:
         if timeout != 0 and (longest := self._on_idle()) is not None:
             timeout = longest if timeout is None else min(timeout, longest)
-        return super().select(timeout)
+        began = time.monotonic()
+        events = super().select(timeout)
+        self._on_woken(time.monotonic() - began)
+        return events

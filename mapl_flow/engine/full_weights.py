@@ -55,12 +55,20 @@ class SwappedModel:
             self._put(self._own)
             self._active = None
 
+    def _refuse_if_quantized(self) -> None:
+        if getattr(self._config, "quantization_config", None):
+            raise InputError(
+                f'"local/{self._name}" is quantized, so its agents can have adapters, and no weights of '
+                "their own. Unset MAPL_FLOW_DTYPE, or choose the model at full precision."
+            )
+
     def _put(self, tensors: Mapping[str, Tensor]) -> None:
         for parameters, key, name in self._slots:
             parameters[key] = tensors[name]
 
     def new(self, changes: Mapping[str, Tensor]) -> FullWeights:
         """The model's weights, with `changes` added to some."""
+        self._refuse_if_quantized()
         return FullWeights(
             {name: own.detach().float() + changes.get(name, 0) for name, own in self._own.items()}
         )
@@ -71,6 +79,7 @@ class SwappedModel:
         save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
     def load(self, folder: Path) -> FullWeights:
+        self._refuse_if_quantized()
         try:
             tensors = load_file(folder / WEIGHTS_FILE)
         except (OSError, SafetensorError) as error:

@@ -6,7 +6,7 @@ or per row of a batch, and keep each adapter's tensors apart for an optimizer of
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +50,24 @@ class Adapter:
 
 
 AgentWeights = Adapter | FullWeights
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Adapters joined along the rank, so that any number take two products.
+
+    A row's scale is 0 outside its own adapter's part.
+    """
+
+    adapters: Sequence[Adapter]
+    weights: Mapping[str, tuple[Tensor, Tensor]]
+    scales: Tensor  # (1 + adapters, 1, summed rank)
+
+    def has(self, adapters: Sequence[AgentWeights | None]) -> bool:
+        return all(adapter in self.adapters for adapter in adapters if isinstance(adapter, Adapter))
+
+    def index(self, adapter: AgentWeights | None) -> int:
+        return 1 + self.adapters.index(adapter) if isinstance(adapter, Adapter) else 0
 
 
 class AdaptedModel:
@@ -99,31 +117,24 @@ class AdaptedModel:
         finally:
             self._weights, self._in_float32 = {}, False
 
-    @contextmanager
-    def using_per_row(self, adapters: Sequence[AgentWeights | None]) -> Iterator[Callable[[Tensor], None]]:
-        """Apply each row's own adapter, in two products however many adapters there are.
-
-        The adapters are joined along the rank, and a row's scale is 0 outside its own part.
-        It yields a function that is told which rows the next forward pass holds.
-        """
+    def mix(self, adapters: Sequence[AgentWeights | None]) -> Mix:
         distinct = [adapter for adapter in dict.fromkeys(adapters) if isinstance(adapter, Adapter)]
         joined = {}
         for name in dict.fromkeys(name for adapter in distinct for name in adapter.weights):
             pairs = [adapter.weights.get(name) or self._zeros(name, adapter.rank) for adapter in distinct]
             a, b = zip(*pairs, strict=True)
             joined[name] = (torch.cat(a).to(self._dtype), torch.cat(b, dim=1).to(self._dtype))
-        scales = torch.tensor(
-            [[d.scale * (d is own) for d in distinct for _ in range(d.rank)] for own in adapters],
-            dtype=self._dtype,
-            device=self._device,
-        )[:, None]  # (rows, 1, summed rank)
+        scales = [
+            [d.scale * (d is own) for d in distinct for _ in range(d.rank)] for own in (None, *distinct)
+        ]
+        return Mix(distinct, joined, torch.tensor(scales, dtype=self._dtype, device=self._device)[:, None])
 
-        def select(rows: Tensor) -> None:
-            self._scale = scales[rows]
-
-        self._weights = joined
+    @contextmanager
+    def using_mix(self, mix: Mix, rows: Tensor) -> Iterator[None]:
+        """Apply each row's own adapter. `rows` has its `index` in the mix."""
+        self._weights, self._scale = mix.weights, mix.scales.index_select(0, rows)
         try:
-            yield select
+            yield
         finally:
             self._weights = {}
 

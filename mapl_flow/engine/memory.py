@@ -3,8 +3,11 @@
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import torch
 
 from mapl_flow.errors import CallError
@@ -15,6 +18,7 @@ T = TypeVar("T")
 
 _NO_LIMIT = 2**62
 _CALM_BATCHES = 50
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Ceiling:
@@ -34,7 +38,7 @@ class Ceiling:
             try:
                 return work(size)
             except RuntimeError as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             # Only now, as the error's frames held the tensors.
             gc.collect()
@@ -47,7 +51,21 @@ class Ceiling:
             logger.warning("Memory ran out, so a batch now has at most %d %s.", self._most, self._unit)
 
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
+def free_bytes(device: torch.device) -> int:
+    """What torch could still take on a device."""
+    if device.type == "cuda":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + spare)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    free: int = psutil.virtual_memory().available
+    # A container's limit is below what the machine has.
+    with suppress(OSError, ValueError):
+        return min(free, int(_CGROUP_LIMIT.read_text()) - int(psutil.Process().memory_info().rss))
+    return free
+
+
+def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA has an error of its own for it."""
     said = str(error)
     return (

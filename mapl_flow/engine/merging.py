@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from mapl_flow.engine import chat_format
-from mapl_flow.engine.loading import _no_progress_bars, from_pretrained, pick_dtype
+from mapl_flow.engine.loading import DTYPES, _no_progress_bars, from_pretrained, pick_dtype
 
 
 def save_merged(model: str, adapter: Path, folder: Path) -> None:
@@ -14,7 +14,7 @@ def save_merged(model: str, adapter: Path, folder: Path) -> None:
     from peft import PeftModel
 
     chat = chat_format(model)
-    chosen = "MAPL_FLOW_DTYPE" in os.environ
+    chosen = os.environ.get("MAPL_FLOW_DTYPE") in DTYPES
     dtype = pick_dtype(torch.device("cpu"), None) if chosen else chat.config.dtype or torch.float32
     base = from_pretrained("AutoModelForCausalLM", chat.name, dtype=torch.float32, use_safetensors=True)
     merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()

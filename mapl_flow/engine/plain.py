@@ -1,7 +1,8 @@
 """The plain path: transformers' `generate` and padded batches. It works for any architecture."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,18 +10,21 @@ from torch import Tensor
 
 from mapl_flow.engine.lora import AdaptedModel, AgentWeights
 from mapl_flow.engine.number_lists import restricted
+from mapl_flow.engine.recomputing import Recomputing
 from mapl_flow.engine.sampling import Row, draw
 from mapl_flow.engine.work import Example
 
 
 class PlainPath:
-    def __init__(self, model: Any, adapted: AdaptedModel, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, model: Any, adapted: AdaptedModel, recomputing: Recomputing, stop_ids: Collection[int]
+    ) -> None:
         from transformers import GenerationConfig
 
         # The model's own defaults, such as a repetition penalty, would change what is sampled.
         model.generation_config = GenerationConfig(pad_token_id=0, do_sample=False)
         self._model = model
-        self._adapted = adapted
+        self._adapted, self._recomputing = adapted, recomputing
         self._stop_ids = stop_ids
         self._batch_tokens = 16_384 if model.device.type == "cpu" else 65_536
 
@@ -56,47 +60,46 @@ class PlainPath:
 
     def logprobs(
         self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
-    ) -> Iterator[dict[int, Tensor]]:
+    ) -> Generator[dict[int, Tensor], None, None]:
         """For each micro-batch, its examples' token log-probabilities, by their index."""
         sequences = [(example.prompt + example.completion)[:-1] for example in examples]
         for batch in _batches([len(sequence) for sequence in sequences], budget):
-            ids, mask = self._pad_left([sequences[i] for i in batch])
-            with self._adapted.using(adapter, as_peft=True):
-                logits = self._model(
-                    input_ids=ids,
-                    attention_mask=mask,
-                    position_ids=(mask.cumsum(dim=1) - 1).clamp(min=0),
-                    logits_to_keep=max(len(examples[i].completion) for i in batch),
-                    use_cache=False,
-                ).logits
-            scores = {}
-            for i, own in zip(batch, logits.unbind(), strict=True):
-                targets = ids.new_tensor(examples[i].completion)[:, None]
-                scaled = (
-                    restricted(own[-len(targets) :].float(), examples[i].allowed) / examples[i].temperature
-                )
-                scores[i] = scaled.log_softmax(dim=-1).gather(1, targets)[:, 0]
-            yield scores
+            with self._inputs(adapter, [sequences[i] for i in batch]) as inputs:
+                longest = max(len(examples[i].completion) for i in batch)
+                rows = zip(batch, self._model(**inputs, logits_to_keep=longest).logits.unbind(), strict=True)
+                yield {i: _scores(own, examples[i]) for i, own in rows}
 
     def states(
         self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
-    ) -> Iterator[dict[int, Tensor]]:
+    ) -> Generator[dict[int, Tensor], None, None]:
         sequences = [example.prompt + example.completion for example in examples]
         for batch in _batches([len(sequence) for sequence in sequences], budget):
-            ids, mask = self._pad_left([sequences[i] for i in batch])
-            positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
-            with self._adapted.using(adapter, as_peft=True):
-                output = self._model.get_decoder()(
-                    input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
-                )
-            rows = zip(batch, output.last_hidden_state.float().unbind(), strict=True)
-            yield {i: own[-len(examples[i].completion) :].mean(dim=0) for i, own in rows}
+            with self._inputs(adapter, [sequences[i] for i in batch]) as inputs:
+                hidden = self._model.get_decoder()(**inputs).last_hidden_state.float()
+                rows = zip(batch, hidden.unbind(), strict=True)
+                yield {i: own[-len(examples[i].completion) :].mean(dim=0) for i, own in rows}
+
+    @contextmanager
+    def _inputs(
+        self, adapter: AgentWeights | None, sequences: Sequence[tuple[int, ...]]
+    ) -> Iterator[dict[str, Any]]:
+        """The backward pass belongs within it, as that may compute the layers again."""
+        ids, mask = self._pad_left(sequences)
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        with self._adapted.using(adapter, as_peft=True), self._recomputing.if_needed(ids.numel()):
+            yield {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": False}
 
     def _pad_left(self, sequences: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
         longest = max(map(len, sequences))
         ids = [[0] * (longest - len(s)) + list(s) for s in sequences]
         mask = [[0] * (longest - len(s)) + [1] * len(s) for s in sequences]
         return torch.tensor(ids, device=self._model.device), torch.tensor(mask, device=self._model.device)
+
+
+def _scores(logits: Tensor, example: Example) -> Tensor:
+    targets = torch.tensor(example.completion, device=logits.device)[:, None]
+    scaled = restricted(logits[-len(targets) :].float(), example.allowed) / example.temperature
+    return scaled.log_softmax(dim=-1).gather(1, targets)[:, 0]
 
 
 def _batches(lengths: Sequence[int], budget: int) -> list[list[int]]:

@@ -72,11 +72,11 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
     temperatures = logits.new_tensor([r.temperature or 1.0 for r in requests], dtype=torch.float32)
     logprobs = (logits / temperatures[:, None]).log_softmax(dim=-1)
     probabilities = logprobs.exp()
-    for i, request in enumerate(requests):
-        if request.temperature == 0:
-            probabilities[i].zero_()[logits[i].argmax()] = 1
-        elif request.top_k or request.top_p is not None:
-            _truncate(probabilities[i], request.top_k, request.top_p)
+    if greedy := [i for i, request in enumerate(requests) if request.temperature == 0]:
+        probabilities[greedy] = 0
+        probabilities[greedy, logits[greedy].argmax(dim=-1)] = 1
+    if cut := [i for i, r in enumerate(requests) if r.temperature and (r.top_k or r.top_p is not None)]:
+        probabilities[cut] = _truncated(probabilities[cut], [requests[i] for i in cut])
 
     cumulative = probabilities.cumsum_(dim=-1)
     # The draw lies in (0, total], so the first token that reaches it has a probability above 0.
@@ -90,10 +90,11 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
     return tokens[:, 0]
 
 
-def _truncate(probabilities: Tensor, top_k: int | None, top_p: float | None) -> None:
+def _truncated(probabilities: Tensor, requests: Sequence[Request]) -> Tensor:
     ranked, order = probabilities.sort(descending=True)
-    if top_k:
-        ranked[top_k:] = 0
-    if top_p is not None:
-        ranked[1:][ranked.cumsum(dim=0)[:-1] >= top_p * ranked.sum()] = 0
-    probabilities[order] = ranked
+    top_k = order.new_tensor([min(r.top_k or order.shape[1], order.shape[1]) for r in requests])[:, None]
+    top_p = ranked.new_tensor([2.0 if r.top_p is None else r.top_p for r in requests])[:, None]
+    ranked.masked_fill_(torch.arange(order.shape[1], device=order.device) >= top_k, 0)
+    cumulative = ranked.cumsum(dim=1)
+    ranked[:, 1:].masked_fill_(cumulative[:, :-1] >= top_p * cumulative[:, -1:], 0)
+    return probabilities.scatter_(1, order, ranked)

@@ -1,0 +1,68 @@
+"""How much memory a model takes, worked out from its config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+def usual_budget(device: str) -> int:
+    """Tokens in a micro-batch."""
+    return 1024 if device == "cpu" else 4096
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A decoder like Llama's. For another architecture it is a rough guide."""
+
+    layers: int
+    width: int
+    inner: int
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+    tied: bool
+
+    @classmethod
+    def of(cls, config: Any) -> "Shape":
+        text = config.get_text_config()
+
+        def read(name: str, otherwise: int) -> int:
+            return value if isinstance(value := getattr(text, name, None), int) else otherwise
+
+        width, heads = read("hidden_size", 1), read("num_attention_heads", 1)
+        return cls(
+            layers=read("num_hidden_layers", 1),
+            width=width,
+            inner=read("intermediate_size", 4 * width),
+            heads=heads,
+            key_heads=read("num_key_value_heads", heads),
+            head_size=read("head_dim", width // heads),
+            vocabulary=read("vocab_size", 1),
+            tied=bool(getattr(text, "tie_word_embeddings", False)),
+        )
+
+    @property
+    def _linears(self) -> list[tuple[int, int]]:
+        queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
+        return [(self.width, other) for other in (queries, keys, keys, queries, *[self.inner] * 3)]
+
+    @property
+    def linear_parameters(self) -> int:
+        return self.layers * sum(a * b for a, b in self._linears)
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocabulary * self.width * (1 if self.tied else 2)
+
+    def adapter_parameters(self, rank: int) -> int:
+        return self.layers * rank * sum(a + b for a, b in self._linears)
+
+    def cache_bytes(self, itemsize: int) -> int:
+        """Of one token's keys and values."""
+        return 2 * self.layers * self.key_heads * self.head_size * itemsize
+
+    def activation_bytes(self, itemsize: int) -> int:
+        """What the backward pass keeps of one token. Norms and attention are counted in float32."""
+        queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
+        own = (2 * self.width + queries + 4 * self.inner) * itemsize
+        return self.layers * (own + 4 * (2 * self.width + 3 * queries + 5 * keys))
