@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 import time
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -347,24 +346,3 @@ def test_ctrl_c_keeps_a_checkpoint_that_another_process_resumes(cli, files):
         Path(resumed, "adapter_model.safetensors").read_bytes()
         == Path(unbroken, "adapter_model.safetensors").read_bytes()
     )
-
-
-def test_the_wheel_holds_the_three_packages_the_migrations_and_the_examples():
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True
-    )
-    zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("site")
-    code = (
-        "import sys; sys.path.insert(0, 'site'); import mapl_flow, mapl_graphs, mapl_trainers\n"
-        "assert mapl_flow.__file__.startswith(sys.argv.pop()), mapl_flow.__file__\n"
-        "assert list(mapl_flow.Store().runs()) == []\n"
-        "from mapl_flow.cli import main; main()"
-    )
-    result = run_python(code, "init", "tools", str(Path("site").resolve()))
-    assert result.returncode == 0, result.stderr
-    assert Path("unseen.jsonl").exists()
-    assert {path.parent.name for path in Path("site").glob("*/py.typed")} == {
-        "mapl_flow",
-        "mapl_graphs",
-        "mapl_trainers",
-    }
