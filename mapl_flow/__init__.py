@@ -7,6 +7,7 @@ from mapl_flow import log_records
 
 if TYPE_CHECKING:
     from mapl_flow.agent import Agent
+    from mapl_flow.caps import CapError, cap
     from mapl_flow.choices import choose
     from mapl_flow.cluster import on_ray
     from mapl_flow.counterfactual.crediting import Credit, credit
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from mapl_flow.routers.off_policy import RouterEvaluation, evaluate_router
     from mapl_flow.sandbox import is_live
     from mapl_flow.store import Store
+    from mapl_flow.store.deleting import Deletion, delete_runs
     from mapl_flow.tasks import read_tasks
     from mapl_flow.team import Team
     from mapl_flow.team_file import load_team
@@ -41,8 +43,10 @@ __all__ = [
     "AutoTrain",
     "Call",
     "CallGraph",
+    "CapError",
     "Correction",
     "Credit",
+    "Deletion",
     "EarlyStopping",
     "Evaluation",
     "Feedback",
@@ -61,8 +65,10 @@ __all__ = [
     "Trainer",
     "Training",
     "Version",
+    "cap",
     "choose",
     "credit",
+    "delete_runs",
     "evaluate",
     "evaluate_router",
     "export_logs",
@@ -88,10 +94,12 @@ _MODULES = (
         "records",
         "versions",
         "hooks",
+        "caps",
         "cluster",
         "tasks",
         "store",
         "promotion",
+        "store.deleting",
         "formats.importing",
     ),
     *(

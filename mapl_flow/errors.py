@@ -71,6 +71,12 @@ def describe(error: BaseException) -> str:
     """An error as one message. Ours need no type name to be understood."""
     if isinstance(error, MaplFlowError):
         return str(error)
+    # LangGraph's own message advises a setting that a team file does not have.
+    if type(error).__name__ == "GraphRecursionError":
+        return (
+            "GraphRecursionError: The graph did not end within its limit of steps. "
+            "Give its loop an end, or raise the team's max_steps (a bare graph's recursion_limit)."
+        )
     return hide_in_message(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from mapl_flow.cli import options
+from mapl_flow.cli import deleting, options
 from mapl_flow.cli.printing import (
     clip,
     command,
@@ -25,7 +25,7 @@ from mapl_flow.errors import InputError
 from mapl_flow.plugins import NOUNS, Group, load_plugin, plugin_names
 from mapl_flow.records import Call
 
-runs = Typer(help="Browse the stored runs.", no_args_is_help=True)
+runs = Typer(help="Browse and delete the stored runs.", no_args_is_help=True)
 
 _SHOWN = 20
 
@@ -39,7 +39,7 @@ def list_runs(
         Option(metavar="KIND", help="live, imported, rollout, eval, or counterfactual for replays."),
     ] = None,
     status: Annotated[
-        str | None, Option(metavar="KIND", help="ok, failed, cancelled, interrupted or blocked.")
+        str | None, Option(metavar="KIND", help="ok, failed, cancelled, interrupted, blocked or abandoned.")
     ] = None,
     thread: Annotated[str | None, Option(metavar="ID", help="Only this conversation's.")] = None,
     tag: Annotated[str | None, Option(metavar="TEXT", help="Only those with this tag.")] = None,
@@ -131,6 +131,9 @@ def show(
             f"{name} {value:.3g}" for name, value in given.metrics.items()
         ):
             say(f"  {details}")
+
+
+runs.command()(deleting.delete)
 
 
 def _show_call(call: Call, calls: Sequence[Call]) -> None:

@@ -1,4 +1,4 @@
-"""`store copy`."""
+"""`store copy` and `store compact`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import note, say, say_json
+from mapl_flow.errors import InputError
 from mapl_flow.tally import counted
 
 app = Typer(help="Look after a store.", no_args_is_help=True)
@@ -25,7 +26,6 @@ def copy(
     json: options.Json = False,
 ) -> None:
     """Copy a whole store into an empty one, such as from SQLite to PostgreSQL. The source is kept."""
-    from mapl_flow.errors import InputError
     from mapl_flow.store import Store
     from mapl_flow.store.copying import copy_store
 
@@ -45,3 +45,16 @@ def copy(
     copied = ", ".join(counted(rows[f"{noun}s"], noun) for noun in ("run", "call", "version"))
     say(f"Copied {copied} to {target._database.name}.")
     note(f"To use it, set MAPL_FLOW_STORE to its URL and MAPL_FLOW_WEIGHTS to {folder}, on every machine.")
+
+
+@app.command()
+def compact(store: options.StoreUrl = None) -> None:
+    """Write the store anew, so that its files hold nothing that was deleted. Others wait meanwhile."""
+    from mapl_flow.store import Store, deleting_bytes
+
+    with Store(store) as opened:
+        database = opened._database
+        if database.file and not database.file.exists():
+            raise InputError(f"There is no store at {database.name}. Name one with --store.")
+        deleting_bytes.compact(database)
+    say(f"Compacted {database.name}.")

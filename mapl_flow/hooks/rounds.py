@@ -21,7 +21,11 @@ class Rounds:
         before = 0
         with suppress(FileNotFoundError, ValueError):
             before = int(self._counted.read_text(encoding="ascii"))
-        return self._store._feedback_count(self._team) - before >= every
+        count = self._store._feedback_count(self._team)
+        # Runs were deleted with their feedback, which would otherwise have to be made up for first.
+        if count < before:
+            self._counted.write_text(str(count), encoding="ascii")
+        return count - before >= every
 
     def is_busy(self) -> bool:
         with suppress(Timeout), self.lock:

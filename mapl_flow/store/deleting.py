@@ -1,0 +1,133 @@
+"""`delete_runs`: runs out of the store for good, with all that was made from them."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from sqlalchemy import Connection, select
+
+from mapl_flow.errors import InputError
+from mapl_flow.records import Run, now
+from mapl_flow.store import Store, StoreLike, as_store, store_of, tables
+from mapl_flow.store.deleting_bytes import compact
+from mapl_flow.store.deleting_choice import Selector, choose_runs, later_turns, same_task
+from mapl_flow.store.deleting_spooled import SpooledRuns
+from mapl_flow.store.deleting_text import remove_runs
+from mapl_flow.versions import Version
+
+_AGE = re.compile(r"(\d{1,6}) ?(h|hours?|d|days?|w|weeks?)")
+_HOURS = {"h": 1, "d": 24, "w": 7 * 24}
+
+
+@dataclass(frozen=True)
+class Deletion:
+    """What was deleted, or in a dry run what would be. All but `versions` are runs' ids."""
+
+    runs: tuple[str, ...] = ()
+    # Replays, branches, rollouts and evaluations that were made from `runs`, and went with them.
+    derived: tuple[str, ...] = ()
+    # These matched, and stay for their feedback.
+    kept: tuple[str, ...] = ()
+    # These matched, and will be stored when they end.
+    in_progress: tuple[str, ...] = ()
+    # These stay, and may quote a deleted turn or have a deleted run's task.
+    later_turns: tuple[str, ...] = ()
+    same_task: tuple[str, ...] = ()
+    # Those that learned from a deleted run, or descend from one that did. Their weights are not changed.
+    versions: tuple[Version, ...] = ()
+
+
+def delete_runs(
+    runs: Run | str | Iterable[Run | str] | None = None,
+    *,
+    thread: str | None = None,
+    tag: str | None = None,
+    older_than: timedelta | str | None = None,
+    team: str | None = None,
+    keep_feedback: bool = False,
+    dry_run: bool = False,
+    store: StoreLike = None,
+) -> Deletion:
+    """Delete the runs that match all that is given, and their text. It cannot be undone.
+
+    `older_than` is a `timedelta`, or text such as "30d". `team` only narrows the others.
+    """
+    if not isinstance(runs, Iterable | Run | None):
+        raise InputError(f"Give runs or their ids, and not a {type(runs).__name__}.")
+    listed = [runs] if isinstance(runs, Run | str) else list(runs or ())
+    for name, value in {"thread": thread, "tag": tag, "team": team}.items():
+        # As from a shell variable that is not set.
+        if not isinstance(value, str | None) or value == "":
+            raise InputError(f"The {name} to delete by must be text, and not {value!r:.60}.")
+    before = None if older_than is None else _moment_before(older_than)
+    if runs is None and thread is None and tag is None and before is None:
+        raise InputError("Say which runs to delete: give their ids, --thread, --tag or --older-than.")
+    if runs is not None and not listed:
+        return Deletion()
+    opened = store_of(listed[0], store) if listed else as_store(store)
+    database, spool = opened._database, opened._writer.spool
+    opened._writer.flush()
+    with spool.locked():
+        spooled = SpooledRuns(spool)
+        with database.transaction(write=not dry_run, alone=not dry_run) as connection:
+            starts = (one.id if isinstance(one, Run) else one for one in listed)
+            ids = tuple(_whole_id(connection, opened, spooled, start) for start in starts)
+            selector = Selector(ids, thread, tag, before, team, keep_feedback)
+            deletion = _planned(connection, opened, spooled, selector)
+            gone = set() if dry_run else {*deletion.runs, *deletion.derived}
+            if gone:
+                remove_runs(connection, gone)
+        if gone:
+            spool.remove(gone)
+    # On PostgreSQL this would lock readers out, so it is left to the operator.
+    if gone and database.file:
+        compact(database)
+    return deletion
+
+
+def _whole_id(connection: Connection, store: Store, spooled: SpooledRuns, start: str) -> str:
+    try:
+        return str(store._find(connection, start)["id"])
+    except InputError as error:
+        if str(error).startswith("There is no run") and (found := spooled.named(start)):
+            return found
+        raise
+
+
+def _planned(connection: Connection, store: Store, spooled: SpooledRuns, selector: Selector) -> Deletion:
+    choice = choose_runs(connection, selector)
+    stored, waiting = choice.all, spooled.matching(selector)
+    counted = {*stored, *choice.kept, *spooled.in_progress}
+    extra = [run for run in waiting if run not in counted]
+    kept = [run for run in extra if selector.keep_feedback and spooled.has_feedback(run)]
+    runs = (*choice.matched, *(run for run in extra if run not in kept))
+    return Deletion(
+        runs=runs,
+        derived=(*choice.derived, *spooled.replays_of({*runs, *stored})),
+        kept=(*choice.kept, *kept),
+        in_progress=tuple(run for run in waiting if run in spooled.in_progress),
+        later_turns=tuple(later_turns(connection, stored)),
+        same_task=tuple(same_task(connection, stored)),
+        versions=tuple(_trained_on(connection, store, stored)),
+    )
+
+
+def _moment_before(age: timedelta | str) -> datetime:
+    span = age
+    if isinstance(age, str) and (match := _AGE.fullmatch(age.strip().lower())):
+        span = timedelta(hours=int(match[1]) * _HOURS[match[2][0]])
+    if not isinstance(span, timedelta) or span < timedelta(0):
+        raise InputError(f'"{age}" is no age. Give hours, days or weeks, such as 12h, 30d or 8w.')
+    # No run is older than the clock's start, and a date before year 1 cannot be written.
+    return now() - min(span, timedelta(seconds=now().timestamp()))
+
+
+def _trained_on(connection: Connection, store: Store, runs: Collection[str]) -> list[Version]:
+    table = tables.versions
+    found: dict[tuple[str, str], Version] = {}
+    for manifest in connection.scalars(select(table.c.manifest).order_by(table.c.team, table.c.number)):
+        version = store._trainings._from_manifest(manifest)
+        if (version.team, version.parent) in found or any(run in runs for run in version.runs):
+            found[version.team, version.name] = version
+    return list(found.values())

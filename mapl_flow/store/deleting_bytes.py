@@ -1,0 +1,57 @@
+"""Writing a store anew, so that its files hold no row that was deleted."""
+
+import time
+
+from sqlalchemy import Connection, text
+from sqlalchemy.exc import DBAPIError
+
+from mapl_flow.errors import MaplFlowError
+from mapl_flow.store import tables
+from mapl_flow.store.database import Database
+
+_PATIENCE = 60.0
+# A write in any database of the server holds rows back, and so does a read of this one, or a replica.
+_OLDER_TRANSACTION = text("""
+    SELECT txid_snapshot_xmin(txid_current_snapshot()) < :mark OR EXISTS (
+        SELECT FROM (
+            SELECT backend_xmin AS oldest FROM pg_stat_activity
+            WHERE coalesce(datname, current_database()) = current_database()
+                AND backend_type IS DISTINCT FROM 'autovacuum worker'
+            UNION ALL SELECT xmin FROM pg_replication_slots
+        ) held WHERE age(oldest) > age(mod(:mark, 4294967296)::text::xid)
+    )
+""")
+
+
+def compact(database: Database) -> None:
+    # It is refused here if it is no store, or a newer release's.
+    with database.transaction():
+        pass
+    try:
+        with database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            if (_compact_sqlite if database.file else _compact_postgresql)(connection):
+                return
+        reason = "another program is still reading it as it was"
+    except DBAPIError as error:
+        reason = str(error.orig).strip().partition("\n")[0]
+    raise MaplFlowError(
+        f"What was deleted is still in the files of {database.name}: {reason}. "
+        "When that has passed, run: mapl-flow store compact"
+    )
+
+
+def _compact_sqlite(connection: Connection) -> bool:
+    # `secure_delete` would miss the copies that earlier updates left in free pages.
+    connection.exec_driver_sql("VACUUM")
+    return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+
+
+def _compact_postgresql(connection: Connection) -> bool:
+    """VACUUM FULL copies the deleted rows that an older transaction could see, and does not say so."""
+    mark, deadline = connection.scalar(text("SELECT txid_current()")), time.monotonic() + _PATIENCE
+    while connection.scalar(_OLDER_TRANSACTION, {"mark": mark}):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    connection.exec_driver_sql(f"VACUUM (FULL, ANALYZE) {', '.join(tables.metadata.tables)}")
+    return True

@@ -1,0 +1,166 @@
+"""Which runs a deletion takes, and which of the others still hold some of their text."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, Select, or_, select
+
+from mapl_flow.records import TIE, digest
+from mapl_flow.store import tables
+
+_PAGE = 2000
+# The runs that brought their text into the store. The others were made from a task or a run that was there.
+_LOGGED = ("live", "imported")
+_runs = tables.runs.c
+_BRIEF = select(_runs.id, _runs.serial, _runs.team, _runs.task, _runs.origin, _runs.thread, _runs.started_at)
+
+Briefs = dict[str, Row[Any]]
+
+
+@dataclass(frozen=True)
+class Selector:
+    """A run must match all that are given."""
+
+    ids: tuple[str, ...]
+    thread: str | None
+    tag: str | None
+    before: datetime | None
+    team: str | None
+    keep_feedback: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Oldest first. `derived` goes with `matched`, and `kept` matched too but has feedback."""
+
+    matched: Briefs
+    derived: Briefs
+    kept: Briefs
+
+    @property
+    def all(self) -> Briefs:
+        return self.matched | self.derived
+
+
+def pages(values: Collection[str]) -> Iterator[list[str]]:
+    listed = sorted(values)
+    return (listed[start : start + _PAGE] for start in range(0, len(listed), _PAGE))
+
+
+def _rows(
+    connection: Connection, query: Select[*tuple[Any, ...]], column: Any, values: Collection[str]
+) -> Iterator[Row[Any]]:
+    for some in pages(values):
+        yield from connection.execute(query.where(column.in_(some))).all()
+
+
+def choose_runs(connection: Connection, selector: Selector) -> Choice:
+    given = {"thread": selector.thread, "team": selector.team}
+    query = _BRIEF.filter_by(**{name: value for name, value in given.items() if value is not None})
+    if selector.tag is not None:
+        query = query.where(_runs.id.in_(select(tables.tags.c.run).filter_by(tag=selector.tag)))
+    if selector.before is not None:
+        query = query.where(_runs.started_at < selector.before)
+    rows = _rows(connection, query, _runs.id, selector.ids) if selector.ids else connection.execute(query)
+    found = {row.id: row for row in sorted(rows, key=lambda row: row.serial)}
+    spared = _with_feedback(connection) if selector.keep_feedback else set()
+    matched = {run: row for run, row in found.items() if run not in spared}
+    derived: Briefs = {}
+    new = matched | {row.id: row for row in _made_from_tasks(connection, matched) if row.id not in spared}
+    while new:
+        derived |= {run: row for run, row in new.items() if run not in matched}
+        replays = _rows(connection, _BRIEF, _runs.source, new)
+        new = {row.id: row for row in replays if row.id not in matched and row.id not in derived}
+    return Choice(matched, derived, {run: row for run, row in found.items() if run in spared})
+
+
+def _made_from_tasks(connection: Connection, matched: Briefs) -> Iterator[Row[Any]]:
+    """Rollouts and evaluations of a task that came from the logs, if no logged run of it will be left.
+
+    A task that a rollout or an evaluation had first came from a file.
+    """
+    by_task: dict[str, list[Row[Any]]] = {}
+    tasks = {row.task for row in matched.values() if row.origin in _LOGGED}
+    for row in _rows(connection, _BRIEF.order_by(_runs.serial), _runs.task, tasks):
+        by_task.setdefault(row.task, []).append(row)
+    for own in by_task.values():
+        if own[0].origin in _LOGGED and all(row.id in matched for row in own if row.origin in _LOGGED):
+            yield from (row for row in own if row.origin in ("rollout", "eval"))
+
+
+def _with_feedback(connection: Connection) -> set[str]:
+    """With the runs that they are replays of, whose deletion would take them along."""
+    rewards, preferences = tables.rewards.c, tables.preferences.c
+    queries = [
+        select(_runs.id).where(rewards.run == _runs.id, rewards.value.is_not(None), _is_feedback(rewards)),
+        select(_runs.id).where(preferences.winner == _runs.id, _is_feedback(preferences)),
+        select(_runs.id).where(preferences.loser == _runs.id, _is_feedback(preferences)),
+        select(tables.corrections.c.run),
+        select(tables.tags.c.run).where(tables.tags.c.tag.startswith(TIE)),
+    ]
+    found: set[str] = set()
+    new = {run for query in queries for run in connection.scalars(query)}
+    while new:
+        found |= new
+        sources = _rows(connection, select(_runs.source).where(_runs.source.is_not(None)), _runs.id, new)
+        new = {row.source for row in sources} - found
+    return found
+
+
+def _is_feedback(own: Any) -> ColumnElement[bool]:
+    """A training gives every run its reward's score, so that would keep them all. See `is_scored`."""
+    judged = (own.source == "judge") & _runs.origin.in_(_LOGGED)
+    return or_(own.source == "person", own.name.is_(None), own.name.not_like("%@______"), judged)
+
+
+def same_task(connection: Connection, gone: Briefs) -> list[str]:
+    """The runs that stay and keep the task of one that goes. A replay's task was its source's."""
+    tasks = {row.task for row in gone.values() if row.origin != "counterfactual"}
+    rows = _rows(connection, _BRIEF.where(_runs.source.is_(None)), _runs.task, tasks)
+    return [row.id for row in sorted(rows, key=lambda row: row.serial) if row.id not in gone]
+
+
+def later_turns(connection: Connection, gone: Briefs) -> list[str]:
+    """The logged runs that stay and follow one that goes: in its thread, or with it as their history."""
+    logged = {run: row for run, row in gone.items() if row.origin in _LOGGED}
+    began: dict[tuple[str, str], datetime] = {}
+    for row in (row for row in logged.values() if row.thread):
+        began[row.team, row.thread] = min(row.started_at, began.get((row.team, row.thread), row.started_at))
+    query = _BRIEF.where(_runs.origin.in_(_LOGGED))
+    found = {
+        row.id: row
+        for row in _rows(connection, query, _runs.thread, {thread for _, thread in began})
+        if (start := began.get((row.team, row.thread))) and row.started_at >= start
+    }
+    found |= _by_history(connection, {run for run, row in logged.items() if not row.thread})
+    return [row.id for row in sorted(found.values(), key=lambda row: row.serial) if row.id not in gone]
+
+
+def _by_history(connection: Connection, runs: set[str]) -> Briefs:
+    """A client with no thread sends the earlier turns again, as the start of each task's messages."""
+    tasks = tables.tasks.c
+    turns = select(tasks.messages, tasks.input, _runs.output).where(tasks.id == _runs.task)
+    with_history = select(tasks.messages, tasks.id).where(tasks.messages.is_not(None))
+    by_history: dict[str, list[str]] = {}
+    for head, task in connection.execute(with_history) if runs else ():
+        by_history.setdefault(head, []).append(task)
+    found: Briefs = {}
+    while runs and by_history:
+        heads = {
+            _extended(head, {"user": asked, "assistant": answer})
+            for head, asked, answer in _rows(connection, turns, _runs.id, runs)
+        }
+        following = [task for head in heads for task in by_history.pop(head, ())]
+        rows = _rows(connection, _BRIEF.where(_runs.origin.in_(_LOGGED)), _runs.task, following)
+        new = {row.id: row for row in rows}
+        found, runs = found | new, set(new)
+    return found
+
+
+def _extended(head: str | None, said: Mapping[str, str]) -> str:
+    """The id that `ListWriter` gives a list with these messages added."""
+    for role, content in said.items():
+        head = digest((head, digest({"role": role, "content": content}, sort_keys=False)))
+    return str(head)
