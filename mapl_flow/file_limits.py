@@ -3,11 +3,14 @@
 # In characters: a line, a table's row, an item of a JSON array, or a file that is read whole.
 LONGEST = 64_000_000
 # Arrays and objects within each other. What reads a value later takes a few stack frames for each.
-DEEPEST = 100
+DEEPEST_TASK = 100
+# An exported run holds its task, and its graph's state with up to two levels for each.
+DEEPEST_LOG = 250
 
-# Deflate reaches about 1,000 to 1, and logs that repeat a long prompt on each line about 100.
+# Deflate reaches about 1,000 to 1, but only on text that repeats with next to nothing new.
 MOST_INFLATION = 250
-FREE_INFLATION = 32_000_000
+# Up to this many bytes, any ratio is harmless, even as a workbook's cells at 100 bytes of memory for each.
+FREE_INFLATION = 4_000_000
 
 # In bytes, unpacked, for what is held whole: a task file, a workbook or a pipe.
 LARGEST_HELD = 1_000_000_000

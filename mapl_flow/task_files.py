@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from os import PathLike
-from pathlib import Path
 
 from mapl_flow import file_limits
 from mapl_flow.errors import InputError
@@ -16,16 +15,16 @@ from mapl_flow.formats.skipped import Skipped
 from mapl_flow.formats.table_rows import IsHeader
 from mapl_flow.formats.workbooks import is_workbook, split_sheet, workbook_rows
 from mapl_flow.row_files import Row
-from mapl_flow.text_files import UserFile, opened
+from mapl_flow.text_files import UserFile, ending_of, opened
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _CSV = (".csv", ".tsv")
-_BINARY = {".xlsx": "an Excel workbook", ".xlsm": "an Excel workbook", ".xls": "an Excel workbook"}
-_BINARY[".parquet"] = "a Parquet file"
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls")
+_BINARY = {".parquet": "a Parquet file"} | dict.fromkeys(_WORKBOOKS, "an Excel workbook")
 
 
 def is_table(path: str | PathLike[str]) -> bool:
-    return _ending(split_sheet(path)[0]) in (*_CSV, ".xlsx", ".xlsm")
+    return ending_of(split_sheet(path)[0]) in (*_CSV, *_WORKBOOKS)
 
 
 def read_rows(
@@ -59,12 +58,12 @@ def _rows(file: UserFile, sheet: str | None, is_header: IsHeader) -> Iterator[Ro
         return parquet_rows(file)
     if is_workbook(file):
         return workbook_rows(file, sheet, is_header)
-    if (ending := _ending(file.name)) in _BINARY:
+    if (ending := file.ending) in _BINARY:
         raise InputError(f"{file.name} is not {_BINARY[ending]}. Export it again, or mend its name's ending.")
     if ending not in (*_JSON, *_CSV):
         ending = _ending_by_content(next(filter(str.strip, file.lines()), "").strip(), is_header)
     if ending in _JSON:
-        return json_rows(file, None)
+        return json_rows(file, file_limits.DEEPEST_TASK)
     if ending in _CSV:
         return csv_rows(file, is_header)
     lines = enumerate(map(str.strip, file.lines()), 1)
@@ -81,10 +80,6 @@ def _ending_by_content(line: str, is_header: IsHeader) -> str:
     if re.fullmatch(r"[\w -]*(\t[\w -]*)+|\w*([,;]\w*)+", line[:10_000]):
         return ".csv" if is_header([name.strip().lower() for name in re.split("[\t,;]", line)]) else ".txt"
     return ".txt"
-
-
-def _ending(name: str) -> str:
-    return Path(Path(name).name.lower().removesuffix(".gz")).suffix
 
 
 def _too_large(name: str, most: str) -> InputError:

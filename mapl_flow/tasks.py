@@ -73,7 +73,7 @@ def _warn_of_decimal_commas(rows: list[Row], field: str) -> None:
     """1,5 may be a number or a list, so it stays as it is written."""
     for row in rows:
         for name, cell in row.value.items():
-            if "," in cell and name != field.lower() and _DECIMAL_COMMA.fullmatch(cell.strip()):
+            if isinstance(cell, str) and name != field.lower() and _DECIMAL_COMMA.fullmatch(cell.strip()):
                 logger.warning(
                     '%s: "%s" stays text, and a reward will not read it as one number. '
                     'If the column "%s" has decimal commas, write points.',

@@ -30,7 +30,7 @@ class UserFile:
     """An open file. While it is read, `size_read` counts unpacked bytes and `share_read` goes from 0 to 1."""
 
     def __init__(self, name: str, raw: IO[bytes]) -> None:
-        self.name, self.raw = name, raw
+        self.name, self.ending, self.raw = name, ending_of(name), raw
         self.size = raw.seek(0, io.SEEK_END)
         raw.seek(0)
         self.head = raw.read(_HEAD)
@@ -52,8 +52,8 @@ class UserFile:
         """For a reader that does not go from the first byte to the last."""
         self._counted = size_read, share_read
 
-    def check_inflation(self, unpacked: int, fix: str) -> None:
-        if unpacked > max(file_limits.FREE_INFLATION, file_limits.MOST_INFLATION * self.size):
+    def check_inflation(self, unpacked: int, packed: int, fix: str) -> None:
+        if unpacked > max(file_limits.FREE_INFLATION, file_limits.MOST_INFLATION * packed):
             raise InputError(
                 f"{self.name} unpacks to over {file_limits.MOST_INFLATION} times its size, "
                 f"which is the limit. If you trust it, {fix}."
@@ -124,7 +124,7 @@ class _Gunzipped(gzip.GzipFile):
         return self._checked(super().read1(size))
 
     def _checked(self, data: bytes) -> bytes:
-        self._file.check_inflation(self.tell(), "unpack it with gunzip first")
+        self._file.check_inflation(self.tell(), self._file.raw.tell(), "unpack it with gunzip first")
         return data
 
 
@@ -156,6 +156,11 @@ def read_text(path: str | PathLike[str], longest: int | None = None) -> str:
         if len(file.text().read(longest + 1)) > longest:
             raise InputError(f"{path} has over {longest:,} characters, which is the limit. Shorten it.")
         return "".join(file.lines())
+
+
+def ending_of(name: str) -> str:
+    """Such as ".csv" for "Tasks.CSV.gz"."""
+    return Path(Path(name).name.lower().removesuffix(".gz")).suffix
 
 
 def too_long(place: str, fix: str = "Shorten or remove it.") -> InputError:

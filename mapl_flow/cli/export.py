@@ -62,8 +62,9 @@ def export(
 
     name = name_of(options.team_or_name(team)) if team else None
     if not output:
-        stem = re.sub(r"[^\w-]+", "_", "-".join(filter(None, [name, *(agent or ()), format, split])))
-        output = Path({"parquet": "calls", "csv": "runs"}.get(stem, stem) + endings(format)[0])
+        kind = {"parquet": "calls", "csv": None}.get(format, format)
+        stem = re.sub(r"[^\w-]+", "_", "-".join(filter(None, [name, *(agent or ()), kind, split])))
+        output = Path((stem or "runs") + endings(format)[0])
         if output.exists():
             raise InputError(f"{output} is there already. To replace it, name it with --output.")
     result = export_logs(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mapl_flow.formats.chat_messages import BadRowError, Said, decoded, read_messages, read_tools
+from mapl_flow.formats.typed_numbers import typed_number
 
 _PAIRS = (
     ("preferred_output", "non_preferred_output"),
@@ -13,7 +14,6 @@ _PAIRS = (
     ("chosen", "rejected"),
 )
 _CHATS = ("messages", "conversations", "conversation")
-_LABELS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
 _SETTINGS = ("parallel_tool_calls", "tool_choice", "chat_template_kwargs")
 # As in Anthropic's HH-RLHF, and the many data sets that copy it.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -99,7 +99,7 @@ def _label(row: dict[str, Any]) -> float | None:
     label = row.get("label", row.get("kto_tag"))
     if label in (None, ""):
         return None
-    if (reward := _LABELS.get(str(label).strip().lower())) is None:
+    if (reward := typed_number(str(label))) not in (0, 1):
         raise BadRowError("its label is neither true nor false")
     return reward
 

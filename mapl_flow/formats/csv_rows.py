@@ -31,7 +31,7 @@ def _dialect(file: UserFile, is_header: IsHeader) -> tuple[str, bool]:
     if head.startswith("```"):
         raise InputError(f"{file.name} starts with a code fence. Remove the ``` lines around the table.")
     first_line = re.sub(r'"[^"]*"', '""', head.partition("\n")[0])
-    is_tsv = file.name.lower().removesuffix(".gz").endswith(".tsv")
+    is_tsv = file.ending == ".tsv"
     likeliest = sorted("\t,;" if is_tsv else ",;\t|", key=first_line.count, reverse=True)
     if is_tsv and "\t" in first_line:
         likeliest = ["\t"]

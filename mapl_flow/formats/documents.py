@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mapl_flow import file_limits
 from mapl_flow.errors import InputError
 from mapl_flow.formats.csv_rows import csv_rows
 from mapl_flow.formats.json_stream import Splits, json_rows, starts_as_json
@@ -40,15 +41,16 @@ class Document:
         if is_workbook(file):
             return _checked_first(lambda: workbook_rows(file, self._sheet, self._is_header))
         if starts_as_json(file):
-            return json_rows(file, self._splits)
+            return json_rows(file, file_limits.DEEPEST_LOG, self._splits)
         try:
             return _checked_first(lambda: csv_rows(file, self._is_header))
         except InputError as error:
-            if file.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+            if file.ending in (".csv", ".tsv"):
                 raise
+            start = file.text().read(1024).strip().partition("\n")[0]
             raise InputError(
-                f'{file.name}, line 1 is not in a known format: JSON starts with "{{" or "[". '
-                f"As a table: {error}"
+                f'{file.name}, line 1 is not in a known format: JSON starts with "{{" or "[", '
+                f"and not with {start[:20]!r}.{'' if 'json' in file.ending else f' As a table: {error}'}"
             ) from None
 
 

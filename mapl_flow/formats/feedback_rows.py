@@ -1,6 +1,5 @@
 """Feedback from a table, by run id: rewards, thumbs, preferences and corrections."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from mapl_flow.errors import InputError
 from mapl_flow.formats.chat_messages import BadRowError
 from mapl_flow.formats.occurrences import Occurrences
 from mapl_flow.formats.skipped import Skipped
+from mapl_flow.formats.typed_numbers import typed_number
 from mapl_flow.records import Correction, Feedback, Preference, Run, Source, digest
 from mapl_flow.row_files import Row
 from mapl_flow.store import Store
@@ -22,13 +22,6 @@ NAME = "feedback"
 _RUN = ("run", "run_id", "runid", "id")
 _REWARD = ("reward", "score", "rating", "thumb", "thumbs")
 _OTHERS = ("agent", "by", "source", "better_than", "correction")
-_WORDS = {
-    **dict.fromkeys(("up", "thumbs up", "thumb up", "yes", "y", "true", "good", "like", "👍"), 1.0),
-    **dict.fromkeys(("down", "thumbs down", "thumb down", "no", "n", "false", "bad", "dislike", "👎"), 0.0),
-}
-_SKIN_TONE = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 # As many as `runs list` shows. With fewer, a row's number could pass for the start of some run's id.
 _ID = re.compile("[0-9a-f]{8,32}")
 _ROWS_PER_QUERY = 500
@@ -129,16 +122,9 @@ def _named(cell: str, runs: dict[str, list[Run]]) -> Run:
 
 
 def _reward(cell: str) -> float:
-    text = _SKIN_TONE.sub("", cell).lower().replace("\N{MINUS SIGN}", "-")
-    if (thumb := _WORDS.get(re.sub("[_-]", " ", text))) is not None:
-        return thumb
-    scale = 100 if text.endswith("%") else 1
-    text = text.removesuffix("%").rstrip()
-    if _THOUSANDS.fullmatch(text):
-        raise BadRowError("its reward has a comma that could mark decimals or thousands")
-    if not (_NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", ".")))):
+    if (number := typed_number(cell)) is None:
         raise BadRowError("its reward is not a number, up or down, or yes or no")
-    return number / scale
+    return number
 
 
 def _correction(run: Run, text: str, agent: str | None, by: str | None) -> Correction:

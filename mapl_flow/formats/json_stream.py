@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from mapl_flow import file_limits
 from mapl_flow.errors import InputError
-from mapl_flow.formats.json_values import Decoder, refusal
+from mapl_flow.formats.json_values import Decoder
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.row_files import Row
 from mapl_flow.text_files import UserFile, too_long
@@ -33,11 +33,11 @@ def starts_as_json(file: UserFile) -> bool:
     return file.text().read(1024).lstrip(_SPACE)[:1] in ("{", "[") or _has_object_lines(file.text())
 
 
-def json_rows(file: UserFile, splits: Splits | None) -> Iterator[Row | Skipped]:
+def json_rows(file: UserFile, deepest: int, splits: Splits | None = None) -> Iterator[Row | Skipped]:
     """With no `splits`, an object is always one row, and an array must be the whole file."""
     if _has_object_lines(file.text()):
-        return _line_rows(file.name, file.text())
-    return iter(_Scanner(file.name, file.text(), splits))
+        return _line_rows(file.name, file.text(), Decoder(deepest))
+    return iter(_Scanner(file.name, file.text(), Decoder(deepest), splits))
 
 
 def _has_object_lines(file: TextIO) -> bool:
@@ -56,13 +56,13 @@ def _has_object_lines(file: TextIO) -> bool:
 
 def _is_object(line: str) -> bool:
     try:
-        return line.startswith("{") and json.loads(line, strict=False) is not None
+        return line.startswith("{") and bool(json.loads(line, strict=False))
     except (ValueError, RecursionError):
         return False
 
 
-def _line_rows(path: str, file: TextIO) -> Iterator[Row | Skipped]:
-    decoder, longest = Decoder(), file_limits.LONGEST
+def _line_rows(path: str, file: TextIO, decoder: Decoder) -> Iterator[Row | Skipped]:
+    longest = file_limits.LONGEST
     for number, whole in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
         place = f"{path}, line {number}"
         if len(whole) > longest and not whole.endswith("\n"):
@@ -81,7 +81,7 @@ def _line_row(decoder: Decoder, place: str, line: str, *, is_last: bool) -> Row 
             raise _cut_off(place) from None
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except (ValueError, RecursionError) as error:
-        return Skipped(place, *refusal(error))
+        return decoder.refusal(place, error)
     else:
         row, cause = decoder.row(place, value), f"More follows the value, from column {end + 1}"
         if end == len(line):
@@ -106,11 +106,11 @@ class _TooLargeError(Exception):
 class _Scanner:
     """The items of an array, or whole objects. A large one comes once for each item that `splits` off."""
 
-    def __init__(self, path: str, file: TextIO, splits: Splits | None) -> None:
+    def __init__(self, path: str, file: TextIO, decoder: Decoder, splits: Splits | None) -> None:
         self._path, self._file, self._splits = path, file, splits
         self._text, self._at = "", 0
         self._line, self._counted = 1, 0
-        self._decoder = Decoder()
+        self._decoder = decoder
         # Where in the buffer the row that is being read starts. Below 0 once that part has been dropped.
         self._row_start = 0
 
@@ -188,7 +188,7 @@ class _Scanner:
                 self._at = error.pos
                 raise _cut_off(self._place()) if _ran_out(error) else self._invalid(error.msg) from None
             except (ValueError, RecursionError) as error:
-                raise Skipped(self._place(), *refusal(error)).error() from None
+                raise self._decoder.refusal(self._place(), error).error() from None
             if end + _LONGEST_TOKEN <= len(self._text) or not self._read_more():
                 self._at = end
                 return value

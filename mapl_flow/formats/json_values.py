@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from typing import Any
 
-from mapl_flow import file_limits
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.row_files import Row
 from mapl_flow.text_files import UNDECODED
@@ -13,7 +12,8 @@ from mapl_flow.text_files import UNDECODED
 class Decoder:
     """Remembers a fault of the values that it decodes, until `row` makes a row of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, deepest: int) -> None:
+        self._deepest = deepest
         self._decoder = json.JSONDecoder(strict=False, object_pairs_hook=self._object)
         self._fault: tuple[str, str] | None = None
 
@@ -29,8 +29,8 @@ class Decoder:
         if not text.isascii() and UNDECODED.search(text, start, end):
             self._fault = "it is neither UTF-8 nor Windows-1252 text", "Save the file as UTF-8."
         opened = text.count("{", start, end) + text.count("[", start, end)
-        if opened > file_limits.DEEPEST and _is_too_deep(value):
-            self._fault = too_deep()
+        if opened > self._deepest and _is_deeper(value, self._deepest):
+            self._fault = self._too_deep()
         return value, end
 
     def repeated(self, key: str) -> None:
@@ -46,19 +46,19 @@ class Decoder:
             self.repeated(Counter(key for key, _ in pairs).most_common(1)[0][0])
         return value
 
+    def refusal(self, place: str, error: ValueError | RecursionError) -> Skipped:
+        """For valid JSON that Python's decoder gives up on."""
+        if isinstance(error, RecursionError):
+            return Skipped(place, *self._too_deep())
+        return Skipped(place, "it has too long a number", "Quote it.")
 
-def too_deep() -> tuple[str, str]:
-    return f"it is nested over {file_limits.DEEPEST} levels deep", "Flatten it, or write that part as text."
+    def _too_deep(self) -> tuple[str, str]:
+        return f"it is nested over {self._deepest} levels deep", "Flatten it, or write that part as text."
 
 
-def refusal(error: ValueError | RecursionError) -> tuple[str, str]:
-    """The reason and the fix for valid JSON that Python's decoder gives up on."""
-    return too_deep() if isinstance(error, RecursionError) else ("it has too long a number", "Quote it.")
-
-
-def _is_too_deep(value: Any) -> bool:
+def _is_deeper(value: Any, levels: int) -> bool:
     level = [value]
-    for _ in range(file_limits.DEEPEST + 1):
+    for _ in range(levels + 1):
         if not (holders := [item for item in level if isinstance(item, dict | list)]):
             return False
         level = [item for one in holders for item in (one.values() if isinstance(one, dict) else one)]

@@ -8,6 +8,7 @@ such a number is written as null, and "non_finite" lists the path to each with i
 """
 
 import json
+import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, TextIO
 
+from mapl_flow import file_limits
 from mapl_flow.errors import InputError
 from mapl_flow.formats.occurrences import Occurrences
 from mapl_flow.formats.skipped import Skipped
@@ -25,6 +27,8 @@ from mapl_flow.row_files import Row
 from mapl_flow.store import Store
 from mapl_flow.store.bulk import Entry, Given, all_preferences
 from mapl_flow.store.lists import heads_within
+
+logger = logging.getLogger(__name__)
 
 NAME = "mapl-flow"
 VERSION = 1
@@ -38,7 +42,8 @@ def write(store: Store, runs: Iterable[Run], file: TextIO) -> dict[str, int]:
     counts = {"runs": 0, "calls": 0, "preferences": 0}
     with closing(Occurrences()) as written:
         for run in runs:
-            file.write(_line({_MARK: VERSION, "run": run}))
+            if file.write(_line({_MARK: VERSION, "run": run})) > file_limits.LONGEST + 1:
+                logger.warning("Run %s is too long for import to read. To move it, use: store copy", run.id)
             written.add(run.id)
             counts["runs"] += 1
             counts["calls"] += len(run.calls)

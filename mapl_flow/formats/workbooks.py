@@ -68,7 +68,7 @@ class _Workbook:
                 )
             # zipfile reads no more of a member than the archive declares.
             self._size = sum(member.file_size for member in archive.infolist())
-            file.check_inflation(self._size, _SAVE_AS_CSV)
+            file.check_inflation(self._size, file.size, _SAVE_AS_CSV)
             if self._size > file_limits.LARGEST_HELD:
                 raise InputError(
                     f"{file.name} unpacks to over {file_limits.LARGEST_HELD:,} bytes, which is the limit. "
@@ -129,7 +129,7 @@ class _Workbook:
             cells = [self._text(where, cell, formulas) for cell in row]
             # A text is stored once, however many cells show it.
             size += len(cells) + sum(map(len, cells))
-            self._file.check_inflation(size, _SAVE_AS_CSV)
+            self._file.check_inflation(size, self._file.size, _SAVE_AS_CSV)
             self._file.count(size, min(size / self._size, 1))
             yield f"{where}, row {number}", cells
 
