@@ -85,6 +85,8 @@ def test_however_it_is_saved_or_typed_a_file_gives_the_same_team(
     encoding, end, colon, point, flag, before, after, data
 ):
     text = CLEAN.replace("0.", f"0{point}").replace("true", flag).replace(": ", f":{colon}")
+    text = text.replace("discussion", data.draw(st.sampled_from(["discussion", "Discussion"])))
+    text = text.replace("3", data.draw(st.sampled_from(["3", '"3"', "03"])))
     for key in KEYS:
         cased = data.draw(st.sampled_from([str.lower, str.upper, str.title]))(key)
         joined = cased.replace("_", data.draw(st.sampled_from("_- ")))
@@ -156,6 +158,7 @@ def test_aliases_and_merges_share_settings():
     [
         ("max_tokens: 1,000", "Write it with digits alone, as 1000."),
         ("max_tokens: 2.048", "2.048 is no plain whole number"),
+        ('max_tokens: "1.000"', "1.000 is no plain whole number"),
         ("timeout: 1,500", "1,500 can be read in two ways. Write 1.5 or 1500."),
         ("timeout: 1:30", "\"timeout\" cannot be '1:30'"),
         ("temperature: true", "\"temperature\" cannot be 'true'"),
@@ -197,6 +200,7 @@ def test_what_could_be_misread_is_refused_with_its_line_and_cause(line, message)
         ("model: ", "model:", "line 3 is not valid YAML: a key needs a colon and a space"),
         ("hooks:", "Name: b\nhooks:", 'line 18 is not valid YAML: "name" is given twice, first on line 1'),
         ("hooks:", "---\nhooks:", 'line 18: "---" starts a second document'),
+        ("name:", "```yaml\nname:", "line 1 is not valid YAML: it is a Markdown fence"),
         ("rounds: 3", "rounds: [3", "opens on line 16"),
         ("hooks:", "stand_ins: [{api_key: sk-1}]\nhooks:", "and is a list."),
     ],

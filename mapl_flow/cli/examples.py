@@ -10,17 +10,20 @@ from mapl_flow.cli.printing import command, note, say, say_json
 from mapl_flow.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
+# They are inside the package in a wheel, and beside it in a checkout.
+_EXAMPLES = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "examples"
 # What `mapl-flow schema` prints with no plugins. Making it takes seconds, as it imports litellm.
 _SCHEMA = _PACKAGE / "team_file" / "team.schema.json"
 
 
+def example_names() -> list[str]:
+    return sorted(file.parent.name for file in _EXAMPLES.glob("*/team.yaml"))
+
+
 def example_files(name: str) -> list[Path]:
-    # They are inside the package in a wheel, and beside it in a checkout.
-    home = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "examples"
-    known = sorted(file.parent.name for file in home.glob("*/team.yaml"))
-    if name not in known:
+    if name not in (known := example_names()):
         raise InputError(f'There is no example "{name}". {suggest(name, known)}')
-    return sorted(file for file in (home / name).iterdir() if file.is_file())
+    return sorted(file for file in (_EXAMPLES / name).iterdir() if file.is_file())
 
 
 def copy_example(name: str, folder: Path) -> list[Path]:
@@ -44,7 +47,12 @@ def copy_example(name: str, folder: Path) -> list[Path]:
 
 def init(
     example: Annotated[
-        str, Argument(metavar="EXAMPLE", help="tldr, tools, support, a structure's name, and more.")
+        str,
+        Argument(
+            metavar="EXAMPLE",
+            help="tldr, tools, support, a structure's name, and more.",
+            autocompletion=example_names,
+        ),
     ] = "tldr",
     folder: Annotated[Path, Option("--dir", metavar="FOLDER", help="Where to write the files.")] = Path(),
     json: options.Json = False,

@@ -10,6 +10,7 @@ from typing import Any
 from mapl_flow.agent import Agent
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, SettingError, suggest
+from mapl_flow.field_names import spelled
 from mapl_flow.hooks import Hooks
 from mapl_flow.plugins import find_hook, load_hook, load_plugin, load_reward, plugin_names
 from mapl_flow.records import digest
@@ -121,7 +122,8 @@ class _TeamFile:
             kind = self._value("structure", str, "a name")
             if not kind and len(agents) > 1:
                 raise InputError(f'"structure" is missing. Add one of: {", ".join(plugin_names("graphs"))}.')
-            structure = load_plugin("graphs", kind := kind or "single")
+            kind = (spelled(kind, plugin_names("graphs")) or kind) if kind else "single"
+            structure = load_plugin("graphs", kind)
         options = self._options(f'The structure "{kind}"', structure, written, STRUCTURE_ARGUMENTS)
         # A structure refuses its options as it refuses its agents.
         with self._at("agents", options):

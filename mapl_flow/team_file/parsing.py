@@ -1,4 +1,4 @@
-"""YAML's structure, within limits. Unquoted values stay as written until it is known what each is for."""
+"""YAML's structure, within limits. Values stay as written until it is known what each is for."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -43,9 +43,10 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Unquoted:
+class Scalar:
     text: str
     place: Place
+    quoted: bool = False
 
 
 class Section(dict[str, Any]):
@@ -70,7 +71,7 @@ class Section(dict[str, Any]):
 
 
 def parse(text: str, path: Path) -> Any:
-    """Sections, lists, None, `Unquoted`, and strings for text that was quoted."""
+    """Sections, lists, scalars and None."""
     lines = re.split("[\n\x85\u2028\u2029]", text)
     # An error's own text quotes the line, which may hold a key.
     try:
@@ -95,6 +96,8 @@ def _explained(error: yaml.MarkedYAMLError, path: Path, lines: list[str]) -> Pla
     place = Place(path, at + 1)
     if "nesting depth" in problem:
         return place.error(_TOO_DEEP)
+    if lines[at].startswith("```"):
+        return place.not_yaml("it is a Markdown fence. Delete the lines that start with ```.")
     if re.match(r" *\t", lines[at]):
         return place.not_yaml("it is indented with a tab. Indent with spaces.")
     for number in (at, max(at - 1, 0)):
@@ -171,13 +174,13 @@ class _Composer:
 
     def _scalar(self, event: Any, place: Place) -> Any:
         if event.style or event.tag:
-            return event.value
+            return Scalar(event.value, place, quoted=True)
         if " " in event.value and re.match(r" #\S", self._after(event, 3)):
             raise place.error(
                 '"#" starts a comment, which would cut this text short. '
                 'Put the text in quotes, or a space after the "#" of a comment.'
             )
-        return None if event.value in _NOTHING else Unquoted(event.value, place)
+        return None if event.value in _NOTHING else Scalar(event.value, place)
 
     def _section(self, depth: int, *, in_braces: bool) -> Section:
         section, merged = Section(), []
@@ -222,7 +225,8 @@ class _Composer:
 
     def _after(self, event: Any, length: int) -> str:
         end = event.end_mark
-        return self._lines[end.line][end.column : end.column + length]
+        line: str = self._lines[end.line]
+        return line[end.column : end.column + length]
 
     def _follows_a_digit(self, event: Any) -> bool:
         start = event.start_mark

@@ -1,4 +1,4 @@
-"""What an unquoted value means, from the type of the setting that it is given to."""
+"""What a value means, from the type of the setting that it is given to."""
 
 import inspect
 import re
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import SecretStr
 
-from mapl_flow.team_file.parsing import Section, Unquoted
+from mapl_flow.team_file.parsing import Scalar, Section
 
 _FLAGS = {"true": True, "false": False}
 # YAML 1.1 reads these as flags, and 1.2 as text.
@@ -62,7 +62,7 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 def typed(value: Any, annotation: Any = Any) -> Any:
     """As plain Python values. One that does not fit is left for its setting to refuse."""
     kinds = [kind for kind in alternatives(annotation) if kind is not NoneType]
-    if isinstance(value, Unquoted):
+    if isinstance(value, Scalar):
         return _scalar(value, kinds)
     if isinstance(value, Section):
         return {key: typed(item, _held_by(kinds, in_mapping=True)) for key, item in value.items()}
@@ -80,12 +80,12 @@ def _held_by(kinds: list[Any], *, in_mapping: bool) -> Any:
     return Any
 
 
-def _scalar(value: Unquoted, kinds: list[Any]) -> Any:
+def _scalar(value: Scalar, kinds: list[Any]) -> Any:
     kinds = [one for kind in kinds for one in _of_choices(kind)]
     takes_text = any(kind in (str, SecretStr, Path) for kind in kinds)
     takes_other = any(kind in (bool, int, float) for kind in kinds)
     if takes_text == takes_other or Any in kinds:
-        return _unknown(value)
+        return value.text if value.quoted else _unknown(value)
     if takes_text:
         return value.text
     if bool in kinds and (flag := (_FLAGS | _WORDS).get(value.text.lower())) is not None:
@@ -104,7 +104,7 @@ def _of_choices(kind: Any) -> list[Any]:
     return [type(choice) for choice in get_args(kind)] if get_origin(kind) is Literal else [kind]
 
 
-def _unknown(value: Unquoted) -> Any:
+def _unknown(value: Scalar) -> Any:
     """Where any type would do, only what JSON would call a flag or a number is one."""
     text = value.text
     if (flag := _WORDS.get(text.lower())) is not None:
@@ -121,7 +121,7 @@ def _number(text: str) -> int | float | str:
     return float(text) if _DECIMAL.fullmatch(text) and not text.isdigit() else text
 
 
-def _unclear_number(value: Unquoted, more: str = "") -> Exception:
+def _unclear_number(value: Scalar, more: str = "") -> Exception:
     text = value.text
     readings = [f"{float(text.replace(',', '.')):.15g}"]
     if _THOUSANDS.fullmatch(text):
