@@ -12,6 +12,7 @@ from filelock import Timeout
 
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.evaluation import evaluate
+from mapl_flow.formats.workbooks import split_sheet
 from mapl_flow.hooks.rounds import Rounds
 from mapl_flow.intervals import sure_sign
 from mapl_flow.plugins import load_reward
@@ -41,7 +42,8 @@ def improve(
     live, scored_by = team._version_name, load_reward(reward, team_file.parent) if reward else None
     if not (scored_by or team.reward or agent):
         raise InputError('There is no reward to evaluate by. Give the hook or the team a "reward".')
-    source = team_file.parent / tasks if tasks and (team_file.parent / tasks).exists() else tasks
+    beside = team_file.parent / (tasks or "")
+    source = beside if tasks and Path(split_sheet(beside)[0]).exists() else tasks
     chosen = (
         None if agent and not tasks else read_tasks(source or "logged:held-out", team=team.name, store=store)
     )
