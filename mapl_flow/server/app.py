@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse, Response
 
 from mapl_flow.background import DaemonThreads
+from mapl_flow.credentials import remember
 from mapl_flow.errors import MaplFlowError
 from mapl_flow.server.access import Access
 from mapl_flow.server.admission import Admission
@@ -46,6 +47,7 @@ def create_app(
 ) -> FastAPI:
     """`host` is the address that it will be bound to. Any but loopback needs a token."""
     access, store = Access(host, token, allowed_hosts), served.store
+    remember(token)
     metrics, traces = Metrics(store), TraceLog(store)
     admission = Admission(store, max_requests, metrics)
 
@@ -58,7 +60,7 @@ def create_app(
         # Requests that outlasted the grace period have been cancelled, and are storing their runs.
         await admission.emptied()
         await _settle(traces, timedelta(0))
-        await asyncio.to_thread(store._writer.flush)
+        await asyncio.to_thread(store._writer.secure)
 
     # FastAPI's own documentation pages load scripts from another site.
     app = FastAPI(

@@ -63,7 +63,12 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
                 raise refusal_of(error) from None
             listed = tuple(dict.fromkeys(filter(None, map(str.strip, tags.split(",")))))
             run = Run(opened.id, team.name, Task(""), team._version_name, thread=thread or None, tags=listed)
-            await Exchange(answering(team, name.agent, request, run), keep, send).complete(scope, receive)
+            answer = answering(team, name.agent, request, run)
+            # A joined run's other parts have the same id, and do not depend on this one's end.
+            if not opened.is_joined:
+                writer.expect(answer.run)
+                stack.callback(writer.forget, run.id)
+            await Exchange(answer, keep, send).complete(scope, receive)
 
     answers = {"description": "As OpenAI's. Its id is the run's.", "content": {"text/event-stream": {}}}
 

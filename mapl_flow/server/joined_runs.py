@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 
 from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import digest, new_id
+from mapl_flow.records import Run, digest, new_id
 from mapl_flow.server.models import ModelName, Models
 from mapl_flow.server.wire import ApiError
-from mapl_flow.store import Store, tables
+from mapl_flow.store import Store, backlog, tables
 from mapl_flow.team import Team
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -73,13 +73,17 @@ class JoinedRuns:
                 run_id = digest(["run", team, run_id])
 
     def _stored(self, team: str, run_id: str) -> OpenRun:
-        # The writer is asked first, as runs move from it to the database.
-        found = [(r.team, r.origin, r.version) for r in self._store._writer.unwritten() if r.id == run_id]
-        if not found:
-            own = tables.runs.c
-            # A store that is down must not stop the app. The writer reports what is lost.
-            with suppress(MaplFlowError), self._store._database.transaction() as connection:
-                rows = connection.execute(select(own.team, own.origin, own.version).filter_by(id=run_id))
+        # In the order that runs move in: from memory to the spool, and from there to the database.
+        writer, own = self._store._writer, tables.runs.c
+        waiting = [*writer.unwritten(), *(entry.record for entry in writer.spool.find(run=run_id))]
+        found = [(r.team, r.origin, r.version) for r in waiting if isinstance(r, Run) and r.id == run_id]
+        if not found and not writer.backlog.outage:
+            query = select(own.team, own.origin, own.version).filter_by(id=run_id)
+            # A store that is down must not stop the app.
+            with suppress(MaplFlowError):
+                rows = self._store._database.within(
+                    backlog.PATIENCE, lambda opened: opened.execute(query).all()
+                )
                 found = [(row.team, row.origin, row.version) for row in rows]
         owner, origin, version = found[0] if found else (team, "live", None)
         return OpenRun(run_id, owner if origin == "live" else "", version, True)

@@ -33,6 +33,8 @@ class Metrics:
         self.spans = counter("spans", "Spans that were sent to /v1/traces.", "outcome")
         self.in_progress = gauge("requests_in_progress", "Chat and trace requests that were admitted.")
         gauge("runs_unwritten", "Runs that wait for the store.").set_function(lambda: store._writer.waiting)
+        spooled = gauge("runs_spooled", "Runs and labels that wait on disk until the store is back.")
+        spooled.set_function(lambda: len(store._writer.spool.waiting()))
         gauge("runs_lost", "Runs that could not be stored.").set_function(lambda: store._writer.lost)
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
