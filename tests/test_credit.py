@@ -249,3 +249,13 @@ def test_the_replay_command_shows_what_was_called_and_what_changed(cli, team_fil
     again = cli("replay", team_file, runs[0].id, "--json").json
     assert (again["source"], again["output"], again["reward"]) == (runs[0].id, runs[0].output, 2)
     assert cli("replay", team_file, runs[0].id, "--replace", "star").code == 2
+
+
+def test_leave_one_out_of_four_agents_and_an_aggregator_takes_four_calls(provider, store):
+    provider.answer = lambda request: SAYS.get(speaker(request)) or request["messages"][-1]["content"]
+    agents = [provider.agent(name, system=name) for name in ("rider", "twin1", "twin2", "star", "joiner")]
+    team = parallel(agents, aggregator="joiner", name="crew", reward=worth)
+    with record(store) as recording:
+        team.invoke("1")
+    assert len(provider.requests) == 5
+    assert len(credit(team, recording.run_ids[0])) == 5 and len(provider.requests) == 5 + 4

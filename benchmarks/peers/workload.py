@@ -1,6 +1,9 @@
 """The work that every contestant is given: the same model, precision, prompts, adapters and lengths."""
 
 import random
+import resource
+import sys
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +14,7 @@ from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
 
 AGENTS = ("first", "second")
 RANK, ALPHA, LEARNING_RATE = 16, 32, 1e-5
-_WORDS = ("the", "of", "to", "in", "on", "it", "is", "we", "red", "sun", "sea", "cat", "dog", "map", "day")
+WORDS = ("the", "of", "to", "in", "on", "it", "is", "we", "red", "sun", "sea", "cat", "dog", "map", "day")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Workload:
     samples: int
     prompt_tokens: int
     new_tokens: int
+    # TRL's sequences in one forward pass.
+    trl_batch: int = 8
 
     @property
     def episodes(self) -> int:
@@ -35,18 +40,15 @@ class Workload:
         chat, texts = chat_format(LOCAL + self.model), []
         for index in range(self.prompts):
             draw, text = random.Random(f"{agent} {index}"), str(index)
-            while len(chat.encode_prompt([{"role": "user", "content": text}])) < self.prompt_tokens:
-                text += f" {draw.choice(_WORDS)}"
+            while (missing := self.prompt_tokens - len(chat.encode_prompt([_asked(text)]))) > 0:
+                text += "".join(f" {word}" for word in draw.choices(WORDS, k=max(missing // 4, 1)))
             texts.append(text)
         return texts
 
     def rendered(self, agent: str) -> list[str]:
         """For a peer that is given plain text."""
         tokenizer, options = self.tokenizer(), {"add_generation_prompt": True, "tokenize": False}
-        return [
-            tokenizer.apply_chat_template([{"role": "user", "content": t}], **options)
-            for t in self.texts(agent)
-        ]
+        return [tokenizer.apply_chat_template([_asked(t)], **options) for t in self.texts(agent)]
 
     def tokenizer(self) -> Any:
         return from_pretrained("AutoTokenizer", self.model)
@@ -57,6 +59,24 @@ class Workload:
         model = from_pretrained("AutoModelForCausalLM", self.model, dtype=self.dtype).to(pick_device())
         config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
         return get_peft_model(model, config)
+
+
+def _asked(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gb() -> float:
+    if pick_device().type == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
 
 
 def reward_of(*texts: str) -> float:

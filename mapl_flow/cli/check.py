@@ -9,10 +9,14 @@ from typer import Option
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
+from mapl_flow.errors import InputError
+from mapl_flow.extras import require_extra
 from mapl_flow.tally import counted
 
 if TYPE_CHECKING:
+    from mapl_flow import Store, Team, Trainer
     from mapl_flow.checking import Check
+    from mapl_flow.checking.memory import Memory
 
 
 def _check(
@@ -42,11 +46,14 @@ def _check(
     opened, trainer = Store(store), make_trainer(algorithm, settings)
     team = with_reward(load_team(team_file, version=start, store=opened), reward)
     evaluated = options.chosen_tasks(eval_tasks, input_field, 0, None, team.name, opened)
-    found = check_logs(trainer, team_to_train(trainer, team, None, opened), opened, evaluated)
+    team = team_to_train(trainer, team, None, opened)
+    found, memory = check_logs(trainer, team, opened, evaluated), _memory(trainer, team, opened)
     if json:
-        say_json(found)
+        say_json({**{k: v for k, v in vars(found).items() if k[0] != "_"}, "memory": memory})
     else:
         _show(found, algorithm)
+        if memory:
+            say(str(memory))
         if found.fits:
             best = algorithm if found.usable else found.fits[0]
             takes = load_trainer(best).model_fields
@@ -57,6 +64,19 @@ def _check(
             note(f"Next: {command('train', best, team_file, *flags, store=store)}")
     if not found.usable:
         raise typer.Exit(1)
+
+
+def _memory(trainer: "Trainer", team: "Team", store: "Store") -> "Memory | None":
+    if not any(agent.trainable for agent in team.agents.values()):
+        return None
+    try:
+        require_extra("train", "It")
+        from mapl_flow.checking.memory import memory_for
+
+        return memory_for(trainer, team, store)
+    except InputError as error:
+        note(f"There is no estimate of memory. {error}")
+        return None
 
 
 def _as_flags(settings: dict[str, Any]) -> list[Any]:
@@ -117,5 +137,6 @@ def _show(found: "Check", algorithm: str) -> None:
 
 
 app = for_each_trainer(
-    _check, "Say whether the logs can train a team with a trainer, and which trainers fit them."
+    _check,
+    "Say whether the logs can train a team with a trainer, which trainers fit them, and the memory needed.",
 )

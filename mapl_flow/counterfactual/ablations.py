@@ -16,6 +16,7 @@ from mapl_flow.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.counterfactual.rules import CallGraph, CreditRule
 from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, MaplFlowError, describe
+from mapl_flow.escapes import inert
 from mapl_flow.jobs import run_job
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Run
@@ -220,7 +221,7 @@ class Ablations:
             * any(not judge.is_local for judge in judges),
         )
         if self.progress:
-            print(plan, file=sys.stderr)
+            print(inert(str(plan)), file=sys.stderr)
         if self.confirm and not self.confirm(plan):
             raise MaplFlowError("The plan was refused, and nothing was spent on it.")
 

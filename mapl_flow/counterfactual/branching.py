@@ -12,6 +12,7 @@ from mapl_flow.background import as_each_ends
 from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.replaying import Replayer
 from mapl_flow.errors import CallError, InputError, MaplFlowError, suggest
+from mapl_flow.escapes import inert
 from mapl_flow.jobs import Attempt, check_job_size, load_models, run_job
 from mapl_flow.lineage import descendants
 from mapl_flow.progress import ProgressBar
@@ -97,7 +98,7 @@ def branch(
     for version in {run.version: run for run, _, _ in wanted}.values():
         replayer.team_for(version).check(reward=False)
     if (plan := _plan(replayer, reward, wanted, len(pairs))).branches or plan.api_calls:
-        print(plan, file=sys.stderr)
+        print(inert(str(plan)), file=sys.stderr)
         if not confirm(plan):
             raise MaplFlowError("The plan was refused, and nothing was spent on it.")
     if wanted:

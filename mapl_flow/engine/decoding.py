@@ -15,11 +15,9 @@ from mapl_flow.engine.lora import Mix
 from mapl_flow.engine.prefill import prefill
 from mapl_flow.engine.prefix_cache import PrefixCache
 from mapl_flow.engine.sampling import Row, draw
+from mapl_flow.engine.sizes import WIDEST_LANE, cache_budget
 from mapl_flow.engine.tuned import TunedPath
 
-# Each row of a lane reads the others' masked columns, so wide lanes cost more than they share.
-_WIDEST = 8
-_CPU_CACHE_BYTES = 2**30
 # A captured step serves one shape, so columns are counted in these, and rows and lanes in powers of two.
 _CAPTURED_COLUMNS = 256
 
@@ -29,8 +27,7 @@ class Decoding:
 
     def __init__(self, path: TunedPath) -> None:
         self._path = path
-        on_cuda = path.device.type == "cuda"
-        budget = torch.cuda.mem_get_info(path.device)[1] // 4 if on_cuda else _CPU_CACHE_BYTES
+        budget = cache_budget(path.device.type, path.spare_bytes)
         self._most_columns = budget // path.shape.cache_bytes(
             attention_dtype(path.device, path.dtype).itemsize
         )
@@ -51,7 +48,7 @@ class Decoding:
         by_prompt: dict[Hashable, list[Row]] = defaultdict(list)
         for row in rows:
             by_prompt[row.request.adapter, row.request.prompt].append(row)
-        width = min(math.ceil(len(rows) / len(by_prompt)), _WIDEST, most_rows)
+        width = min(math.ceil(len(rows) / len(by_prompt)), WIDEST_LANE, most_rows)
         lanes = [Lane(own[i : i + width]) for own in by_prompt.values() for i in range(0, len(own), width)]
         # Every lane is as long as the longest, so like lengths go together.
         self._queue += sorted(lanes, key=lambda lane: lane.most_columns)

@@ -3,6 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+# Each row of a lane reads the others' masked columns, so wide lanes cost more than they share.
+WIDEST_LANE = 8
+CPU_CACHE_BYTES = 2**30
+
+
+def cache_budget(device: str, spare_bytes: float) -> int:
+    """For the keys and values of a batch. Those of earlier prompts may take half as much again.
+
+    `spare_bytes` is a GPU's memory less the model's weights. What is free would make batches vary by chance.
+    """
+    return int(spare_bytes / 3) if device == "cuda" else CPU_CACHE_BYTES
+
+
+def logit_rows(device: str) -> int:
+    """Tokens whose logits are held at once."""
+    return 64 if device == "cpu" else 1024
+
 
 def usual_budget(device: str) -> int:
     """Tokens in a micro-batch."""

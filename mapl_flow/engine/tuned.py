@@ -13,7 +13,7 @@ from mapl_flow.engine.lora import AdaptedModel, AgentWeights
 from mapl_flow.engine.number_lists import restricted
 from mapl_flow.engine.packing import Pack, pack
 from mapl_flow.engine.recomputing import Recomputing
-from mapl_flow.engine.sizes import Shape
+from mapl_flow.engine.sizes import Shape, logit_rows
 from mapl_flow.engine.work import Example
 
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text"})
@@ -40,9 +40,13 @@ class TunedPath:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.head = model.get_output_embeddings()
-        self.capture = Capture(self.device) if self.device.type == "cuda" else None
+        self.capture: Capture | None = None
+        self.spare_bytes = 0
+        if self.device.type == "cuda":
+            self.capture = Capture(self.device)
+            self.spare_bytes = torch.cuda.mem_get_info(self.device)[1] - model.get_memory_footprint()
         self._config, self._decoder, self._recomputing = model.config, model.get_decoder(), recomputing
-        self._logit_rows = 64 if self.device.type == "cpu" else 1024
+        self._logit_rows = logit_rows(self.device.type)
 
     def logprobs(
         self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int

@@ -56,9 +56,8 @@ class Schedule(Trainer):
     def note_unused(self, steps: int, tasks: int) -> None:
         if (used := steps * self.batch_size) < tasks:
             needed = math.ceil(tasks / self.batch_size)
-            logger.info(
-                "%d steps use %d of the %d tasks. --steps %d would use all.", steps, used, tasks, needed
-            )
+            said = "%d of the %d tasks are used in %s. --steps %d would use all."
+            logger.info(said, used, tasks, counted(steps, "step"), needed)
 
 
 class LoopSettings(Schedule):

@@ -1,7 +1,7 @@
-"""Joint episodes per second and peak memory: our magrpo, TRL's GRPOTrainer by agent, and CoMLRL's MAGRPO.
+"""Joint episodes per second and peak memory of one training step, ours beside TRL's and CoMLRL's.
 
-It needs `pip install comlrl`. Each step has a process of its own, in which a small step is taken first and
-not counted. The contestants take turns, in an order that is reversed each time.
+magrpo needs `pip install comlrl`. Each step has a process of its own, in which a small step is taken first
+and not counted. The contestants take turns, in an order that is reversed each time.
 """
 
 import argparse
@@ -9,36 +9,32 @@ import json
 import logging
 import os
 import platform
-import resource
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import fields, replace
 from statistics import fmean, geometric_mean
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import madpo_steps
+import magrpo_steps
 import torch
-from contestants import CONTESTANTS, clock
-from workload import AGENTS, Workload
+from workload import AGENTS, Workload, clock, peak_gb
 
 from mapl_flow.engine.loading import pick_device
 
 OURS = "mapl-flow"
+CONTESTS = {"magrpo": magrpo_steps.CONTESTANTS, "madpo": madpo_steps.CONTESTANTS}
 
 
-def measure(name: str, work: Workload) -> dict[str, float]:
+def measure(step: Callable[[Workload], dict[str, float]], work: Workload) -> dict[str, float]:
     logging.disable(logging.WARNING)
-    CONTESTANTS[name](replace(work, prompts=1, samples=2, prompt_tokens=40, new_tokens=4))
-    found = CONTESTANTS[name](work)
+    step(replace(work, prompts=1, samples=2, prompt_tokens=40, new_tokens=4))
+    found = step(work)
     if found["tokens"] != work.episodes * len(AGENTS) * work.new_tokens:
-        sys.exit(f"{name} sampled {found['tokens']} tokens, which is not the work that it was given.")
-    on_gpu = pick_device().type == "cuda"
-    peak = (
-        torch.cuda.max_memory_allocated()
-        if on_gpu
-        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    )
-    return found | {"peak": peak / 1e9}
+        sys.exit(f"The answers had {found['tokens']} tokens, which is not the work that was given.")
+    return found | {"peak": peak_gb()}
 
 
 def multiply_rate(work: Workload) -> float:
@@ -62,37 +58,40 @@ def show(results: dict[str, list[dict[str, float]]], work: Workload) -> None:
         )
         rate, peak = work.episodes / fmean(seconds), max(one["peak"] for one in own)
         print(
-            f"| {name} | {rate:.3f} | {min(seconds):.0f} to {max(seconds):.0f} | {peak:.1f} GB | {faster} |"
+            f"| {name} | {rate:.3f} | {min(seconds):.1f} to {max(seconds):.1f} | {peak:.1f} GB | {faster} |"
         )
     total = sum(one["total"] for one in results[OURS])
     for part in ("prefill", "decode", "update", "graph and store"):
         spent = sum(one[part] for one in results[OURS])
-        print(f"{part}: {spent / len(results[OURS]):.1f} s, {spent / total:.1%}")
+        print(f"{part}: {spent / len(results[OURS]):.2f} s, {spent / total:.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithm", choices=CONTESTS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     for flag, default in {
         "prompts": 4,
         "samples": 8,
         "prompt-tokens": 200,
         "new-tokens": 32,
+        "trl-batch": 8,
         "repeats": 3,
     }.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    parser.add_argument("--only", choices=CONTESTANTS, help="one step of this one, as JSON")
+    parser.add_argument("--only", help="one step of this one, as JSON")
     options = parser.parse_args()
     work = Workload(*(getattr(options, field.name) for field in fields(Workload)))
+    contestants = CONTESTS[options.algorithm]
     if options.only:
-        print(json.dumps(measure(options.only, work)))
+        print(json.dumps(measure(contestants[options.only], work)))
         return
 
     machine = f"{platform.machine()}, {os.cpu_count()} cores, {pick_device()}, {work.dtype}"
     print(f"{machine}, {multiply_rate(work):.0f} GFLOP/s. {work}", flush=True)
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in CONTESTANTS}
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
     for repeat in range(options.repeats):
-        for name in list(CONTESTANTS)[:: -1 if repeat % 2 else 1]:
+        for name in list(contestants)[:: -1 if repeat % 2 else 1]:
             ended = subprocess.run(
                 [sys.executable, *sys.argv, "--only", name], capture_output=True, text=True
             )
