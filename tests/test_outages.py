@@ -76,7 +76,10 @@ def test_runs_wait_redacted_while_the_database_is_away_and_go_in_by_themselves(f
     store = fault.store
     ids = [ask(store, "before")]
     fault.cut()
-    ids += [ask(store, f"{i} private", redact=lambda text: text.replace("private", "-")) for i in range(5)]
+    # By its URL, so that each block opens the store anew.
+    ids += [
+        ask(fault.url, f"{i} private", redact=lambda text: text.replace("private", "-")) for i in range(5)
+    ]
     assert ("4 -" in spool_text(store), "private" in spool_text(store)) == (True, False)
     with pytest.raises(MaplFlowError, match="could not be used"):
         list(store.runs())

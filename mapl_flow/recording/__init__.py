@@ -124,7 +124,7 @@ class Recording:
         return self
 
     def stop(self) -> None:
-        """End what `start` began, and wait until its runs are durable."""
+        """End what `start` began, and wait until its runs are on disk."""
         with suppress(ValueError):
             _started.remove(self._recorder)
         atexit.unregister(self.stop)

@@ -248,6 +248,7 @@ class Store:
             query = query.join(tables.runs, tables.runs.c.id == table.c.winner).where(
                 tables.runs.c.team == team
             )
+        self._writer.flush()
         with self._database.transaction() as connection:
             return [from_row(Preference, row) for row in connection.execute(query).mappings()]
 

@@ -2,11 +2,13 @@
 
 import atexit
 import logging
+import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from mapl_flow.errors import MaplFlowError, describe
 from mapl_flow.store.database import Database, is_outage
@@ -19,18 +21,33 @@ logger = logging.getLogger(__name__)
 PATIENCE = 5.0
 _RETRY_SECONDS = 1.0
 _BATCH = 200
+_shared: "WeakValueDictionary[tuple[object, ...], Backlog]" = WeakValueDictionary()
 
 
 class Backlog:
     """`outage` says why the store is taken to be down, from the first failure until the spool is empty."""
 
-    def __init__(self, database: Database, spool: Spool, on_loss: Callable[[str, str], None]) -> None:
+    def __init__(self, database: Database, spool: Spool) -> None:
         self.outage: str | None = None
-        self._database, self._spool, self._on_loss = database, spool, on_loss
+        self.lost = 0
+        self._database, self._spool = database, spool
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._wanted = False
         self._unreadable: set[Path] = set()
+
+    @staticmethod
+    def of(database: Database, spool: Spool) -> "Backlog":
+        """One for each store in a process, as an app may open its store anew for every request."""
+        key = (os.getpid(), database.engine.url, spool.folder)
+        backlog = _shared.setdefault(key, Backlog(database, spool))
+        backlog._database = database
+        return backlog
+
+    def count_loss(self, what: str, reason: str) -> None:
+        with self._lock:
+            lost = self.lost = self.lost + 1
+        logger.error("%s was not stored (%d lost so far). %s", what, lost, reason)
 
     def begin_outage(self, reason: str) -> None:
         with self._lock:
@@ -43,15 +60,20 @@ class Backlog:
 
     def move(self) -> None:
         """Raises MaplFlowError if the store is still down."""
+        if self.outage:
+            # Before a long spool is listed and read, or its lock is held through a hang.
+            with self._database.transaction(write=True):
+                pass
         paths = self._waiting()
         for start in range(0, len(paths), _BATCH):
             with self._spool.locked():
                 self._move(paths[start : start + _BATCH])
         with self._lock:
-            if not (paths and self.outage and self.is_empty()):
+            if not (self.outage and self.is_empty()):
                 return
             self.outage = None
-        logger.warning("The store %s is back, and the runs that waited are in it.", self._database.name)
+        if paths:
+            logger.warning("The store %s is back, and the runs that waited are in it.", self._database.name)
 
     def move_soon(self) -> None:
         """In a thread that keeps trying."""
@@ -78,12 +100,8 @@ class Backlog:
                     return
                 self._wanted = False
             try:
-                while not self.is_empty():
+                while self.outage or not self.is_empty():
                     self.move()
-                if self.outage:
-                    # The spool took nothing, or another process has emptied it.
-                    with self._database.transaction(write=True):
-                        self.outage = None
             except (MaplFlowError, OSError):
                 time.sleep(_RETRY_SECONDS)
                 self._wanted = True
@@ -126,4 +144,4 @@ class Backlog:
 
     def _set_aside(self, path: Path, reason: str) -> None:
         kept = path.replace(path.with_suffix(".refused"))
-        self._on_loss(f"The spool's entry {kept}", reason)
+        self.count_loss(f"The spool's entry {kept}", reason)

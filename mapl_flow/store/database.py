@@ -5,11 +5,11 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, inspect, make_url, text
+from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, event, inspect, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
@@ -23,7 +23,7 @@ from mapl_flow.forking import around_forks
 T = TypeVar("T")
 
 # The newest migration. A store that is already there opens without importing Alembic.
-REVISION = "0004"
+REVISION = "0005"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60
@@ -155,8 +155,9 @@ class Database:
     def _migrate(self) -> None:
         if self.file:
             self.file.parent.mkdir(parents=True, exist_ok=True)
+            self._refuse_newer_with_log(self.file)
         with self._begin(write=False) as connection:
-            found = self._revision(connection) if inspect(connection).has_table(VERSION_TABLE) else None
+            found = self._revision_if_any(connection)
         if self.file:
             # Only now, as it rewrites the header of a file that might have been refused.
             _turn_wal_on(self.engine)
@@ -166,8 +167,21 @@ class Database:
 
         # Alembic keeps its context in a module, so two stores cannot migrate at once.
         with _migrating, self._begin(write=True, alone=True) as connection:
-            if not inspect(connection).has_table(VERSION_TABLE) or self._revision(connection) != REVISION:
+            if self._revision_if_any(connection) != REVISION:
                 command.upgrade(alembic_config(connection), "head")
+
+    def _refuse_newer_with_log(self, file: Path) -> None:
+        """A connection that may write folds a log that was left behind into the file, as it closes."""
+        if Path(f"{file}-wal").exists():
+            address = f"{file.as_uri()}?mode=ro"
+            engine = create_engine(
+                "sqlite://", creator=lambda: sqlite3.connect(address, uri=True), poolclass=NullPool
+            )
+            with suppress(DBAPIError), engine.connect() as connection:
+                self._revision_if_any(connection)
+
+    def _revision_if_any(self, connection: Connection) -> str | None:
+        return self._revision(connection) if inspect(connection).has_table(VERSION_TABLE) else None
 
     def _revision(self, connection: Connection) -> str | None:
         revision: str | None = connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()

@@ -152,6 +152,11 @@ runs = Table(
     Column("start", Json),
     Index("ix_runs_team", "team", "serial"),
     Index("ix_runs_thread", "thread", "serial"),
+    # SQLite has no statistics, and would take one of these where another narrows far more.
+    *(
+        Index(f"ix_runs_{column}", column, "serial").ddl_if(dialect="postgresql")
+        for column in ("status", "origin", "version")
+    ),
 )
 
 tags = Table(

@@ -1,7 +1,6 @@
 """Writing runs in batches, off the caller's thread, to the store or else to its spool."""
 
 import atexit
-import logging
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -27,8 +26,6 @@ from mapl_flow.store.lists import Link, ListWriter
 from mapl_flow.store.run_rows import write_runs
 from mapl_flow.store.spool import Spool
 from mapl_flow.store.spool_entries import Spooled
-
-logger = logging.getLogger(__name__)
 
 _MOST_WAITING = 10_000
 _BATCH = 200
@@ -58,8 +55,7 @@ class Writer:
     def _begin(self) -> None:
         """A forked process leaves what was waiting to its parent."""
         self.spool = Spool(self._folder)
-        self.backlog = backlog.Backlog(self._database, self.spool, self._count_loss)
-        self.lost = 0
+        self.backlog = backlog.Backlog.of(self._database, self.spool)
         self._in_flight = InFlight(self.spool)
         self._lock = threading.Condition()
         self._waiting: deque[_Waiting] = deque()
@@ -94,6 +90,10 @@ class Writer:
     @property
     def waiting(self) -> int:
         return len(self._waiting)
+
+    @property
+    def lost(self) -> int:
+        return self.backlog.lost
 
     def secure(self) -> None:
         """Wait until every run that was handed over is in the store or the spool, or is counted as lost."""
@@ -220,10 +220,5 @@ class Writer:
             item.future.set_result(None)
             return
         if not item.watched:
-            self._count_loss(f"Run {item.run.id}", describe(item.error))
+            self.backlog.count_loss(f"Run {item.run.id}", describe(item.error))
         item.future.set_exception(item.error)
-
-    def _count_loss(self, what: str, reason: str) -> None:
-        with self._lock:
-            lost = self.lost = self.lost + 1
-        logger.error("%s was not stored (%d lost so far). %s", what, lost, reason)

@@ -1,0 +1,73 @@
+"""Each folder in formats/ holds what one release wrote. Every later release must open it."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from mapl_flow import Store, load_team, replay, train
+from mapl_flow.store import curves
+from test_store import url  # noqa: F401
+from toy_task import Steps, weights
+
+FOLDERS = sorted(path.parent for path in Path(__file__).with_name("formats").glob("*/expected.json"))
+
+
+def summary(store):
+    """What a program can read, in JSON's types."""
+
+    def public(fields):
+        return {key: value for key, value in fields if not key.startswith("_")}
+
+    found = {
+        "runs": [asdict(run, dict_factory=public) for run in store.runs()],
+        "preferences": [asdict(one) for one in store.preferences()],
+        "versions": [{**asdict(one), "artifacts": list(one.artifacts)} for one in store.versions("cases")],
+        "trainings": [asdict(one) for one in curves.trainings(store, size=9)],
+        "evaluations": [asdict(one) for one in store._releases.scores("cases")],
+        "promotions": [asdict(one) for one in store._releases.history("cases")],
+    }
+    return json.loads(json.dumps(found, default=str))
+
+
+def cut_to(found, expected):
+    """A later release may add fields."""
+    if isinstance(expected, dict) and isinstance(found, dict):
+        return {key: cut_to(found[key], value) for key, value in expected.items()}
+    if isinstance(expected, list) and isinstance(found, list):
+        return [cut_to(one, other) for one, other in zip(found, expected, strict=True)]
+    return found
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def store(request):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    with Store("store.db") as opened:
+        yield opened
+
+
+def test_the_store_and_its_spool_read_as_they_were_written(store, url, cli):  # noqa: F811
+    expected = json.loads(Path("expected.json").read_text())
+    assert len(store._writer.spool.waiting()) == 5
+    assert cli("store", "copy", "store.db", url, "--weights", "copied").code == 0
+    with Store(url, weights="copied") as copied:
+        for one in (store, copied):
+            assert cut_to(summary(one), expected) == expected
+
+
+def test_the_team_runs_at_its_live_version_replays_and_resumes_its_training(store):
+    team, trained = load_team("team/team.yaml", store=store), store.version("cases", "live")
+    (judged,) = store.runs(origin="eval")
+    again = replay(team, judged)
+    assert (again.version, again.drift, {call.answered_by for call in again.calls}) == ("v1", (), {"log"})
+    changed = replay(team, judged, replace={"low": "A0A0"})
+    assert (changed.status, changed.calls[1].version, changed.calls[1].answered_by) == ("ok", "v1", None)
+
+    steps = Steps()
+    resumed = train(
+        "magrpo", team, tasks="tasks.csv", store=store, resume=True, hooks=[steps], progress=False
+    )
+    assert (resumed.name, resumed.parent, resumed.steps, len(steps.metrics)) == ("v2", "v1", 2, 1)
+    assert weights(resumed).keys() == weights(trained).keys() and weights(resumed) != weights(trained)
