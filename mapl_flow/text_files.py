@@ -9,6 +9,8 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import accumulate
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 UNDECODED = re.compile("[\udc80-\udcff]")
 
 _CHUNK = 1 << 20
+_PIECE = 1 << 16
 _HEAD = 4096
 _DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
 
@@ -153,7 +156,9 @@ def read_text(path: str | PathLike[str], longest: int | None = None) -> str:
     """A whole file of at most `longest` characters, as `UserFile.text` gives it."""
     longest = longest or file_limits.LONGEST
     with opened(path) as file:
-        if len(file.text().read(longest + 1)) > longest:
+        # In pieces, as one read would reserve the whole limit for a file of any size.
+        pieces = iter(partial(file.text().read, _PIECE), "")
+        if any(size > longest for size in accumulate(map(len, pieces))):
             raise InputError(f"{path} has over {longest:,} characters, which is the limit. Shorten it.")
         return "".join(file.lines())
 
