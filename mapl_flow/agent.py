@@ -18,6 +18,7 @@ from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_valid
 
 from mapl_flow import inference_servers, providers
 from mapl_flow.background import run_on_loop
+from mapl_flow.credentials import remember_within
 from mapl_flow.engine import LOCAL, chat_format
 from mapl_flow.engine.calls import LocalCall
 from mapl_flow.engine.dispatcher import wait_for
@@ -64,8 +65,8 @@ class Agent(ReplyingModel):
     # LangChain's global cache knows nothing of versions, and would give every sample the same answer.
     cache: BaseCache | bool | None = Field(default=False, exclude=True)
 
-    served_by: str | None = None
-    api_base: str | None = None
+    served_by: str | None = Field(default=None, repr=False)
+    api_base: str | None = Field(default=None, repr=False)
     api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
     timeout: float = Field(default=120, gt=0)
     max_retries: int = Field(default=4, ge=0)
@@ -74,6 +75,8 @@ class Agent(ReplyingModel):
     _weights: Weights = PrivateAttr(default_factory=Weights)
     # The agent that the team declares, if this one is a student in its role.
     _teacher: "Agent | None" = PrivateAttr(default=None)
+    # Some tools, and their schemas.
+    _converted: tuple[list[Any], list[dict[str, Any]]] = PrivateAttr(default=([], []))
 
     def __init__(self, name: str, model: str | None = None, **settings: Any) -> None:
         if model is not None:
@@ -95,6 +98,10 @@ class Agent(ReplyingModel):
             )
         self._others = others
         self.metadata = {**(self.metadata or {}), AGENT_KEY: name}
+        key_text = self.api_key.get_secret_value() if self.api_key else None
+        remember_within(
+            {"api_key": key_text, "api_base": self.api_base, "served_by": self.served_by, **others}
+        )
 
     @staticmethod
     def _refuse_unknown(name: str, model: str, others: dict[str, Any]) -> None:
@@ -244,10 +251,18 @@ class Agent(ReplyingModel):
         own = {
             **{name: getattr(self, name) for name in _SAMPLING_SETTINGS},
             "chat_template_kwargs": self.chat_template_kwargs or None,
-            "tools": [convert_to_openai_tool(tool) for tool in self.tools] or None,
+            "tools": self._tool_schemas() if self.tools else None,
         }
         merged = {**own, **self._others, **overrides, **({"stop": stop} if stop else {})}
         return {key: value for key, value in merged.items() if value is not None and key != "stream"}
+
+    def _tool_schemas(self) -> list[dict[str, Any]]:
+        """Kept, as converting is slow, and LangChain asks for the settings again to tell its callbacks."""
+        tools, schemas = self._converted
+        if list(map(id, tools)) != list(map(id, self.tools)):
+            schemas = [convert_to_openai_tool(tool) for tool in self.tools]
+            self._converted = list(self.tools), schemas
+        return schemas
 
     def _endpoint(self) -> providers.Endpoint:
         key = self.api_key.get_secret_value() if self.api_key else None

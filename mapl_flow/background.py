@@ -8,6 +8,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Any, TypeVar
 
+from mapl_flow.caps import under_this_cap
+
 T = TypeVar("T")
 
 _lock = threading.Lock()
@@ -57,7 +59,8 @@ def as_each_ends(work: Iterable[Callable[[], T]], at_once: int) -> Iterator[tupl
     error: BaseException | None = None
     while True:
         running |= {
-            threads.submit(one): i for i, one in islice(waiting, 0 if error else at_once - len(running))
+            threads.submit(under_this_cap(one)): i
+            for i, one in islice(waiting, 0 if error else at_once - len(running))
         }
         if not running:
             break

@@ -2,12 +2,13 @@
 
 import math
 
-from mapl_flow.providers import list_price
 from mapl_flow.records import Call
 
 
 def cost_of(call: Call) -> float | None:
     """Other libraries' chat models report tokens and no cost."""
+    from mapl_flow.providers import list_price
+
     if call.cost is None and call.model and call.input_tokens is not None and not call.completion_ids:
         return list_price(call.model, call.input_tokens, call.output_tokens or 0)
     return call.cost

@@ -10,11 +10,10 @@ import os
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
-from urllib.parse import urlsplit
 
 from tenacity import (
     AsyncRetrying,
@@ -25,9 +24,11 @@ from tenacity import (
 )
 
 from mapl_flow.background import run_on_loop
-from mapl_flow.errors import AccessError, CallError, MaplFlowError, UnreachableError
+from mapl_flow.errors import AccessError
+from mapl_flow.provider_errors import BROKEN_STREAM, asked_wait, explain, is_transient
+from mapl_flow.provider_replies import BrokenReplyError, check_ending, to_reply
 from mapl_flow.records import Message
-from mapl_flow.replies import Reply, sampling_settings, split_reasoning, tool_call
+from mapl_flow.replies import Reply
 from mapl_flow.streams import OnPiece, Piece, Splitter
 
 _LONGEST_WAIT = 60.0
@@ -38,15 +39,11 @@ _limits: dict[Hashable, asyncio.Semaphore] = {}
 @dataclass(frozen=True)
 class Endpoint:
     model: str
-    api_base: str | None
+    api_base: str | None = field(repr=False)
     api_key: str | None = field(repr=False)
     timeout: float
     max_retries: int
     max_concurrency: int
-
-
-class _BrokenStreamError(CallError):
-    pass
 
 
 @cache
@@ -63,6 +60,8 @@ def _litellm() -> Any:
     warnings.filterwarnings(
         "ignore", r"Item '\w+' on TypedDict class 'ChatCompletion\w+' is using", UserWarning
     )
+    # It dumps a reply of the wrong types before it refuses it.
+    warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*field_name=", UserWarning)
     return litellm
 
 
@@ -129,6 +128,9 @@ async def _complete(
     endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any], splitter: Splitter | None
 ) -> Reply:
     arguments = {**settings, **check_endpoint(endpoint, settings), "messages": messages}
+    if "tools" in arguments:
+        # For some providers litellm edits the schemas, which all of an agent's calls share.
+        arguments["tools"] = deepcopy(arguments["tools"])
     if template_kwargs := arguments.pop("chat_template_kwargs", None):
         arguments["extra_body"] = {**arguments.get("extra_body", {}), "chat_template_kwargs": template_kwargs}
     key = (asyncio.get_running_loop(), endpoint.model, endpoint.api_base, endpoint.max_concurrency)
@@ -142,11 +144,11 @@ async def _complete(
             try:
                 if splitter:
                     return await _streamed(arguments, settings, splitter, deadline)
-            except (_litellm().BadRequestError, _BrokenStreamError):
+            except (_litellm().BadRequestError, BrokenReplyError):
                 # Some servers cannot stream, or refuse to count a stream's tokens.
                 if splitter and splitter.started:
                     raise
-            reply = _to_reply(await _litellm().acompletion(**arguments), settings)
+            reply = to_reply(await _litellm().acompletion(**arguments), messages, settings)
         if splitter:
             splitter.finish(reply)
         return reply
@@ -154,23 +156,20 @@ async def _complete(
     retrying = AsyncRetrying(
         stop=stop_after_attempt(endpoint.max_retries + 1),
         wait=_wait,
-        retry=retry_if_exception(lambda error: _is_transient(error) and not (splitter and splitter.started)),
+        retry=retry_if_exception(lambda error: is_transient(error) and not (splitter and splitter.started)),
         reraise=True,
     )
     try:
         return await retrying(attempt)
     except Exception as error:
         # The provider's own error can quote the key, so it is not chained.
-        explained = _explain(error, endpoint, settings, retrying.statistics["attempt_number"])
-        if isinstance(explained, CallError | AccessError):
-            explained.status = 408 if isinstance(error, TimeoutError) else getattr(error, "status_code", None)
-        raise explained from None
+        raise explain(error, endpoint, settings, retrying.statistics["attempt_number"]) from None
 
 
 async def _streamed(
     arguments: Mapping[str, Any], settings: Mapping[str, Any], splitter: Splitter, deadline: asyncio.Timeout
 ) -> Reply:
-    """The time-out is on each silence, so an answer that keeps coming is not cut."""
+    """The time-out is on each silence, so an answer that keeps coming is not cut. Blanks are silence."""
     litellm, chunks = _litellm(), []
     splitter.restart()
     stream = await litellm.acompletion(
@@ -178,98 +177,29 @@ async def _streamed(
     )
     try:
         async for chunk in stream:
-            deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
             chunks.append(chunk)
             for choice in chunk.choices[:1]:
-                splitter.send(Piece(reasoning=getattr(choice.delta, "reasoning_content", None) or ""))
-                splitter.add(choice.delta.content or "")
+                reasoning, text = (
+                    getattr(choice.delta, "reasoning_content", None) or "",
+                    choice.delta.content or "",
+                )
+                if (reasoning + text).strip() or choice.delta.tool_calls:
+                    deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
+                splitter.send(Piece(reasoning=reasoning))
+                splitter.add(text)
     finally:
         await stream.aclose()
     # litellm ends a stream that broke off as if the model had stopped.
     if not (stream.received_finish_reason or stream.received_any_finish_reason):
-        raise _BrokenStreamError("its stream ended before its answer did")
+        raise BrokenReplyError(BROKEN_STREAM)
+    check_ending(stream.received_finish_reason)
     response = litellm.stream_chunk_builder(chunks, messages=arguments["messages"])
     response._hidden_params["response_cost"] = stream.logging_obj.response_cost_calculator(result=response)
-    reply = _to_reply(response, settings)
+    reply = to_reply(response, arguments["messages"], settings)
     splitter.finish(reply)
     return reply
 
 
-def _is_transient(error: BaseException) -> bool:
-    status = getattr(error, "status_code", None) or 0
-    return isinstance(error, TimeoutError) or status in (408, 409, 429) or status >= 500
-
-
 def _wait(state: RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    sources = (
-        getattr(error, "litellm_response_headers", None),
-        getattr(getattr(error, "response", None), "headers", None),
-    )
-    for headers in filter(None, sources):
-        with suppress(TypeError, ValueError):
-            return min(max(float(headers.get("retry-after")), 0.0), _LONGEST_WAIT)
-    return _back_off(state)
-
-
-def _explain(
-    error: Exception, endpoint: Endpoint, settings: Mapping[str, Any], attempts: int
-) -> MaplFlowError:
-    status = getattr(error, "status_code", None)
-    said = str(error).strip().partition("\n")[0].removeprefix("litellm.")
-    headers = {**(settings.get("headers") or {}), **(settings.get("extra_headers") or {})}
-    for secret in (
-        endpoint.api_key,
-        *(str(value).removeprefix("Bearer ") for value in headers.values()),
-        *(value for name, value in os.environ.items() if name.endswith("_API_KEY")),
-    ):
-        if secret and len(secret) >= 8:
-            said = said.replace(secret, "[key]")
-    model = f'The model "{endpoint.model}"'
-    if status == 401:
-        return AccessError(f"{model} refused the API key. Check the key. The provider said: {said}")
-    if status == 404:
-        return AccessError(
-            f"{model} was not found. Check its name and any api_base. The provider said: {said}"
-        )
-    tries = f" after {attempts} attempts" if attempts > 1 else ""
-    if _never_connected(error):
-        # Without any user name and password in it.
-        host = urlsplit(endpoint.api_base).netloc.rpartition("@")[2] if endpoint.api_base else "its provider"
-        return UnreachableError(f"{model} could not connect to {host}{tries}. Check the server and api_base.")
-    if isinstance(error, TimeoutError) or status == 408:
-        return CallError(
-            f"{model} gave no answer within {endpoint.timeout:g} s{tries}. Raise the agent's timeout."
-        )
-    return CallError(f"{model} failed{tries}: {said}")
-
-
-def _never_connected(error: BaseException | None) -> bool:
-    """litellm reports this as a status of 500, like a server that answered."""
-    for _ in range(20):
-        if type(error).__name__ in ("ConnectError", "ClientConnectorError", "ClientConnectorDNSError"):
-            return True
-        error = error and (error.__cause__ or error.__context__)
-    return False
-
-
-def _to_reply(response: Any, settings: Mapping[str, Any]) -> Reply:
-    if not response.choices:
-        raise CallError("its reply has no choices")
-    choice, usage = response.choices[0], getattr(response, "usage", None)
-    refusal = getattr(choice.message, "refusal", None)
-    reasoning, output = split_reasoning(choice.message.content or refusal or "")
-    reasoning = getattr(choice.message, "reasoning_content", None) or reasoning
-    return Reply(
-        output.lstrip() if reasoning else output,
-        choice.finish_reason,
-        sampling_settings(settings),
-        reasoning=reasoning,
-        tool_calls=tuple(
-            tool_call(call.id, call.function.name, call.function.arguments)
-            for call in choice.message.tool_calls or ()
-        ),
-        input_tokens=getattr(usage, "prompt_tokens", None),
-        output_tokens=getattr(usage, "completion_tokens", None),
-        cost=response._hidden_params.get("response_cost"),
-    )
+    asked = asked_wait(state.outcome.exception() if state.outcome else None)
+    return _back_off(state) if asked is None else min(asked, _LONGEST_WAIT)

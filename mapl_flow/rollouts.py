@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,20 +33,26 @@ class Rollouts:
     training: str | None = None
     concurrency: int = CONCURRENCY
     on_run: Callable[[Run], None] | None = None
+    # The places among `draws` that are not to be run.
+    without: Container[int] = ()
 
     def __iter__(self) -> Iterator[Run]:
         load_models(self.team)
         return run_job(self._attempts(), self.store, concurrency=self.concurrency, on_run=self.on_run)
 
-    def _attempts(self) -> Iterator[Attempt]:
-        """A run's seed depends on its task and not on the task's place, so a subset repeats its runs."""
+    def draws(self) -> Iterator[tuple[Task, int]]:
+        """Each run's task and seed. No seed depends on a task's place, so a subset repeats its runs."""
         seed = secrets.randbits(63) if self.seed is None else self.seed
         drawn: Counter[str] = Counter()
         for task in self.tasks:
             for _ in range(self.samples):
-                own = derive_seed(seed, task.id, drawn[task.id])
-                yield _rollout(self.origin, own, task, self.training, self.team)
+                yield task, derive_seed(seed, task.id, drawn[task.id])
                 drawn[task.id] += 1
+
+    def _attempts(self) -> Iterator[Attempt]:
+        for place, (task, seed) in enumerate(self.draws()):
+            if place not in self.without:
+                yield _rollout(self.origin, seed, task, self.training, self.team)
 
 
 def _rollout(origin: Origin, seed: int, task: Task, training: str | None, team: Team) -> Attempt:

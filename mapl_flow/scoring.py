@@ -9,7 +9,9 @@ from statistics import fmean
 
 from mapl_flow import agreement
 from mapl_flow.background import as_each_ends
+from mapl_flow.caps import CapError, all_or_nothing
 from mapl_flow.errors import InputError, MaplFlowError, describe
+from mapl_flow.escapes import inert
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Feedback, Run
 from mapl_flow.redaction import Cleaner
@@ -82,7 +84,9 @@ def score_runs(
     pairwise = hasattr(reward, "compare")
     # A reward that cannot compare needs a value for both runs of a pair, though only one was chosen.
     needed = ended if pairwise else {run.id: run for pair in pairs for run in pair} | ended
-    known = {run.id: earlier for run in needed.values() if not again and (earlier := _earlier(run, name))}
+    known = {
+        run.id: earlier for run in needed.values() if not again and (earlier := earlier_feedback(run, name))
+    }
     bare = [run for run in needed.values() if run.id not in known]
     asked = [pair for pair in pairs if pairwise and pair[0].output != pair[1].output]
 
@@ -92,7 +96,7 @@ def score_runs(
         paid = isinstance(reward, Judge) and not reward.agent.is_local
         plan = Plan(name, len(bare), len(asked), paid * (len(bare) + 2 * len(asked)))
         if progress:
-            print(plan, file=sys.stderr)
+            print(inert(str(plan)), file=sys.stderr)
         if confirm and not confirm(plan):
             raise MaplFlowError("The plan was refused, and nothing was spent on it.")
         work = [partial(job.score, run, keep=run.id in ended) for run in bare]
@@ -138,7 +142,7 @@ def score_into(store: Store | None, reward: Reward, run: Run) -> Feedback:
 
 def feedback_by(store: Store, reward: Reward, run: Run) -> Feedback:
     """What this reward has given the run, which is scored now if it has nothing."""
-    return _earlier(run, reward_name(reward)) or score_into(store, reward, run)
+    return earlier_feedback(run, reward_name(reward)) or score_into(store, reward, run)
 
 
 class _Job:
@@ -158,8 +162,9 @@ class _Job:
         winner, loser = pair
         outcome, why = None, "A verdict was unreadable."
         try:
-            outcome = self._reward.compare(winner.task, winner, loser)  # type: ignore[attr-defined]
-        except NO_MODEL:
+            with all_or_nothing():
+                outcome = self._reward.compare(winner.task, winner, loser)  # type: ignore[attr-defined]
+        except (*NO_MODEL, CapError):
             raise
         except Exception as error:
             why = Cleaner().text(describe(error))
@@ -168,7 +173,7 @@ class _Job:
         self.outcomes[winner.id, loser.id] = outcome
 
 
-def _earlier(run: Run, name: str) -> Feedback | None:
+def earlier_feedback(run: Run, name: str) -> Feedback | None:
     """A reward that failed is tried again. One that returned None has given its answer."""
     latest = next((f for f in reversed(run.feedback) if f.name == name and not f.agent), None)
     return None if latest and latest.error else latest

@@ -17,6 +17,11 @@ def verdict(request, value):
     return f"{label}: {value}"
 
 
+def full_marks(request):
+    """As a judge, 10. As an agent, a plain answer."""
+    return verdict(request, 10) if answers_in(request) else "An answer."
+
+
 def by_length(request):
     """One point for each character, and the longer of two answers wins."""
     lengths = [len(answer) for answer in answers_in(request)]

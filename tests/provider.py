@@ -4,13 +4,25 @@ import json
 import re
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
 
 
+@dataclass
+class Raw:
+    """A reply that is written as it is, part by part. `length` is what its headers promise."""
+
+    parts: Iterable[str]
+    kind: str = "application/json"
+    status: int = 200
+    length: int | None = None
+
+
 class Provider(ThreadingHTTPServer):
-    """`answer(request)` returns text, a message, or (status, headers, body)."""
+    """`answer(request)` returns text, a message, (status, headers, body) or a `Raw`."""
 
     daemon_threads = True
     request_queue_size = 256
@@ -45,6 +57,9 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             with server.lock:
                 server.in_flight -= 1
+        if isinstance(answer, Raw):
+            self._write(answer)
+            return
         status, headers, body = (
             answer if isinstance(answer, tuple) else (200, {}, _completion(request, answer))
         )
@@ -57,6 +72,16 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
+
+    def _write(self, raw):
+        with suppress(ConnectionError):
+            self.send_response(raw.status)
+            self.send_header("Content-Type", raw.kind)
+            if raw.length:
+                self.send_header("Content-Length", raw.length)
+            self.end_headers()
+            for part in raw.parts:
+                self.wfile.write(part.encode())
 
     def _stream(self, completion):
         """A word at a time."""

@@ -77,6 +77,19 @@ def test_killing_a_worker_loses_no_task_and_stores_none_twice(address, provider,
     assert Counter(run.input for run in store.runs()) == Counter(tasks) and nodes(store.runs())
 
 
+def test_workers_share_one_cap_and_the_job_can_be_resumed(address, provider, store, cli):
+    write_team(model="openai/m", api_base=provider.url)
+    Path("tasks.txt").write_text("\n".join(f"t{i}" for i in range(12)))
+    command = ("run", "team.yaml", "--tasks", "tasks.txt", "--json")
+    stopped = cli(*command, "--ray", address, "--concurrency", 4, "--max-calls", 11)
+    assert (stopped.code, len(provider.requests)) == (3, 11), stopped.err
+    assert "The cap of 11 model calls was reached. Spent: 11 model calls" in stopped.err
+    assert {run["id"] for run in stopped.lines} == {run.id for run in store.runs(status="ok")}
+    assert stopped.lines and not list(store.runs(status="failed"))
+    assert len(cli(*command, "--resume").lines) == 12
+    assert len(provider.requests) == 11 + 2 * (12 - len(stopped.lines))
+
+
 def test_training_evaluation_and_credit_on_workers_give_what_they_give_here(address, model, store):
     from mapl_flow import credit
 

@@ -31,6 +31,8 @@ def branch(
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
     seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
     concurrency: options.Concurrency = CONCURRENCY,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
     ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
@@ -46,16 +48,19 @@ def branch(
     runs = [opened.run(one) for one in run_ids] if run_ids else logged.newest(opened, filters, limit)
     if not run_ids and len(runs) == limit:
         note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
-    result = branching.branch(
-        Replayer(team, opened, **options.functions(redact=redact, normalize=normalize)),
-        team,
-        runs,
-        agents=agent or (),
-        samples=samples,
-        seed=seed,
-        concurrency=concurrency,
-        confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
-    )
+    with options.capped(
+        max_calls, max_cost, "Finished branches and pairs are stored. Repeat the command to go on."
+    ):
+        result = branching.branch(
+            Replayer(team, opened, **options.functions(redact=redact, normalize=normalize)),
+            team,
+            runs,
+            agents=agent or (),
+            samples=samples,
+            seed=seed,
+            concurrency=concurrency,
+            confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
+        )
     if json:
         say_json(vars(result) | {"skipped": result.skipped.total(), "reasons": dict(result.skipped)})
     else:

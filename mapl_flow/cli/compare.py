@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mapl_flow.cli import options
-from mapl_flow.cli.evaluate import standing
+from mapl_flow.cli.evaluate import UNFINISHED, standing
 from mapl_flow.cli.printing import interval, number, say, say_json, table
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import CONCURRENCY
@@ -32,6 +32,8 @@ def compare(
     reward: options.RewardName = None,
     seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
     concurrency: options.Concurrency = CONCURRENCY,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
     ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
@@ -45,15 +47,16 @@ def compare(
     opened = Store(store)
     loaded = _load(teams, opened)
     first = next(iter(loaded.values())).name
-    result = score_teams(
-        loaded,
-        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=first, store=opened),
-        reward=reward,
-        store=opened,
-        samples=samples,
-        seed=seed,
-        concurrency=concurrency,
-    )
+    with options.capped(max_calls, max_cost, UNFINISHED):
+        result = score_teams(
+            loaded,
+            read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=first, store=opened),
+            reward=reward,
+            store=opened,
+            samples=samples,
+            seed=seed,
+            concurrency=concurrency,
+        )
     if json:
         say_json(as_json(result))
     else:

@@ -121,6 +121,8 @@ def credit(
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
     seed: _Seed = None,
     concurrency: options.Concurrency = CONCURRENCY,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
     ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
@@ -142,19 +144,21 @@ def credit(
         name: text for name, is_own, text in (t.partition("=") for t in texts) if is_own and name in speakers
     }
     common = next((text for text in reversed(texts) if text.partition("=")[0] not in own), "empty")
-    result = mapl_flow.credit(
-        team,
-        runs,
-        reward=reward,
-        baseline=dict.fromkeys(speakers, common) | own,
-        rule=rule,
-        agents=agent,
-        samples=samples,
-        confirm=lambda plan: yes or not plan.uses_api or go_on(),
-        seed=seed,
-        concurrency=concurrency,
-        **options.functions(redact=redact, normalize=normalize),
-    )
+    way_on = "No credit was stored. Repeat the command with a higher cap, or with fewer runs by --limit."
+    with options.capped(max_calls, max_cost, way_on):
+        result = mapl_flow.credit(
+            team,
+            runs,
+            reward=reward,
+            baseline=dict.fromkeys(speakers, common) | own,
+            rule=rule,
+            agents=agent,
+            samples=samples,
+            confirm=lambda plan: yes or not plan.uses_api or go_on(),
+            seed=seed,
+            concurrency=concurrency,
+            **options.functions(redact=redact, normalize=normalize),
+        )
     if json:
         say_json({"rule": rule, "baseline": common, **vars(result)})
     else:

@@ -15,6 +15,11 @@ from mapl_flow.versions import LATEST
 if TYPE_CHECKING:
     from mapl_flow.evaluation import Evaluation
 
+UNFINISHED = (
+    "Part of an evaluation is no score. Its finished runs are stored. "
+    "Repeat the command with a higher cap, or with fewer tasks by --limit."
+)
+
 
 def evaluate(
     team_file: options.TeamFile,
@@ -39,6 +44,8 @@ def evaluate(
     reward: options.RewardName = None,
     seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
     concurrency: options.Concurrency = CONCURRENCY,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
     ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
@@ -49,19 +56,20 @@ def evaluate(
     if not tasks and agent is None:
         raise InputError("Give --tasks FILE, or --agent NAME to score one agent on its logged prompts.")
     opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)
-    result = mapl_flow.evaluate(
-        team,
-        options.chosen_tasks(tasks, input_field, skip, None if agent else limit, team.name, opened),
-        agent=agent,
-        limit=limit,
-        reward=reward,
-        version=version,
-        against=against,
-        store=opened,
-        samples=samples,
-        seed=seed,
-        concurrency=concurrency,
-    )
+    with options.capped(max_calls, max_cost, UNFINISHED):
+        result = mapl_flow.evaluate(
+            team,
+            options.chosen_tasks(tasks, input_field, skip, None if agent else limit, team.name, opened),
+            agent=agent,
+            limit=limit,
+            reward=reward,
+            version=version,
+            against=against,
+            store=opened,
+            samples=samples,
+            seed=seed,
+            concurrency=concurrency,
+        )
     if json:
         say_json(as_json(result))
     else:

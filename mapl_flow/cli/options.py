@@ -1,11 +1,14 @@
 """The arguments and flags that several commands share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Context, Exit, Option
 
-from mapl_flow.cli.printing import keep_stdout_for_json
+from mapl_flow.caps import CapError, cap
+from mapl_flow.cli.printing import keep_stdout_for_json, note
 from mapl_flow.cluster import on_ray
 from mapl_flow.errors import InputError
 from mapl_flow.records import BASE, Task
@@ -15,7 +18,9 @@ from mapl_flow.tasks import read_tasks
 if TYPE_CHECKING:
     from mapl_flow import Store, Team
 
-TASK_SOURCES = "a text or Parquet file, hf:NAME:SPLIT, or logged, logged:train or logged:held-out."
+TASK_SOURCES = "a text, Parquet or .xlsx file, hf:NAME:SPLIT, or logged, logged:train or logged:held-out."
+
+_EXIT_AT_CAP = 3
 
 TeamFile = Annotated[Path, Argument(metavar="TEAM", help="A team file.")]
 TaskFile = Annotated[Path | None, Option("--tasks", metavar="FILE", help=f"Tasks: {TASK_SOURCES}")]
@@ -26,6 +31,12 @@ Skip = Annotated[int, Option(metavar="N", help="Pass over the first N tasks.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N tasks.")]
 Samples = Annotated[int, Option(metavar="G", min=1, help="Runs of each task.")]
 Concurrency = Annotated[int, Option(metavar="N", min=1, help="Runs in progress at once.")]
+MaxCalls = Annotated[
+    int | None, Option(metavar="N", min=0, help="Make at most N model calls, a judge's included.")
+]
+MaxCost = Annotated[
+    float | None, Option(metavar="DOLLARS", help="Start no model call once this much has been spent.")
+]
 RewardName = Annotated[
     str | None,
     Option(
@@ -71,6 +82,23 @@ Ray = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", callback=keep_stdout_for_json, help="Print JSON.")]
+
+
+@contextmanager
+def capped(calls: int | None, cost: float | None, way_on: str | Callable[[], str]) -> Iterator[None]:
+    """For --max-calls and --max-cost. `way_on` says what is kept if they stop the command, and what to do."""
+    if calls is None and cost is None:
+        yield
+        return
+    try:
+        with cap(calls=calls, cost=cost) as spent:
+            yield
+    except CapError as error:
+        if isinstance(error, InputError):
+            raise
+        note(f"Stopped. {error} {way_on() if callable(way_on) else way_on}")
+        raise Exit(_EXIT_AT_CAP) from None
+    note(f"Spent: {spent}.")
 
 
 def typed(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from mapl_flow.cli import compare, options
+from mapl_flow.cli.evaluate import UNFINISHED
 from mapl_flow.cli.printing import number, say, say_json, table
 from mapl_flow.errors import InputError
 from mapl_flow.records import BASE, CONCURRENCY
@@ -32,6 +33,9 @@ def report(
     reward: options.RewardName = None,
     seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples and the draws.")] = 0,
     concurrency: options.Concurrency = CONCURRENCY,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
+    ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -45,16 +49,17 @@ def report(
     )
     if file.is_dir() or not file.parent.is_dir():
         raise InputError(f"The page cannot be written to {file}. Give --page a file in a folder that exists.")
-    result = reports.report(
-        team,
-        [BASE, *(version or [LATEST])],
-        read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=team.name, store=store),
-        Store(store),
-        samples=samples,
-        seed=seed,
-        concurrency=concurrency,
-        category=category,
-    )
+    with options.capped(max_calls, max_cost, UNFINISHED):
+        result = reports.report(
+            team,
+            [BASE, *(version or [LATEST])],
+            read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=team.name, store=store),
+            Store(store),
+            samples=samples,
+            seed=seed,
+            concurrency=concurrency,
+            category=category,
+        )
     if result.page:
         file.write_text(result.page, encoding="utf-8", errors="replace")
     if json:

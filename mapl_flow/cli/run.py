@@ -1,10 +1,13 @@
 """`run` and `feedback`."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from mapl_flow.caps import CapError
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import (
     clip,
@@ -19,6 +22,10 @@ from mapl_flow.cli.printing import (
 )
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import CONCURRENCY, Run, Task
+from mapl_flow.tally import Tally
+
+if TYPE_CHECKING:
+    from mapl_flow.rollouts import Rollouts
 
 
 def run(
@@ -37,16 +44,20 @@ def run(
     ] = None,
     reward: options.RewardName = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Take the runs that are finished from the store, and make the others.")
+    ] = False,
     concurrency: options.Concurrency = CONCURRENCY,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
     ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
     """Run a team, score its runs and record them."""
     from mapl_flow import Store, load_team
-    from mapl_flow.progress import ProgressBar
+    from mapl_flow.resuming import score_unscored, stored_runs
     from mapl_flow.rollouts import Rollouts
-    from mapl_flow.tally import Tally
     from mapl_flow.team import with_reward
 
     if (text is None) == (tasks is None) or (tasks and field):
@@ -59,12 +70,27 @@ def run(
     # A task typed by hand has no expected answer. Its reward may be missing, and it is still worth running.
     team.check(chosen, reward=tasks is not None)
 
+    job = Rollouts(team, chosen, opened, "live", samples, seed, None, concurrency)
     tally, total = Tally(), len(chosen) * samples
-    with ProgressBar("Running", total, show=total > 1) as bar:
-        for one in Rollouts(team, chosen, opened, "live", samples, seed, None, concurrency, bar.add_run):
+    stored = stored_runs(job) if resume else {}
+    if resume:
+        oldest = min((one.started_at for one in stored.values()), default=None)
+        since = f", the oldest from {oldest.astimezone():%Y-%m-%d %H:%M}" if oldest else ""
+        note(f"{len(stored):,} of {total:,} runs are in the store already{since}.")
+    reused = {one.id for one in stored.values()}
+
+    def way_on() -> str:
+        done = max(tally.runs - tally.failed, len(stored))
+        return (
+            f"{done:,} of {total:,} runs are finished and stored. Repeat the command with --resume to go on."
+        )
+
+    with options.capped(max_calls, max_cost, way_on):
+        score_unscored(job, stored)
+        for one in _whole_job(job, stored, total):
             tally.add(one)
             if json:
-                say_json(run_summary(one))
+                say_json(run_summary(one) | {"reused": one.id in reused})
             else:
                 _show(one, whole=tasks is None)
     if tally.failed == total:
@@ -73,7 +99,32 @@ def run(
     if not json:
         show = command("runs", "show", one.id[:8], store=store)
         mean = "" if tally.mean_reward is None else f", with a mean reward of {tally.mean_reward:.3f}"
-        note(f"Stored {total} runs{mean}. See one with: {show}" if total > 1 else f"See its calls: {show}")
+        whole = f"Stored {total} runs" if not stored else f"The job has {total} runs"
+        note(f"{whole}{mean}. See one with: {show}" if total > 1 else f"See its calls: {show}")
+
+
+def _whole_job(job: "Rollouts", stored: Mapping[int, Run], total: int) -> Iterator[Run]:
+    """The stored runs and the new ones, in the tasks' order. After a cap, all that have finished."""
+    from mapl_flow.progress import ProgressBar
+
+    # New runs that wait for an earlier one to end.
+    early: dict[str, Run] = {}
+
+    def ended(run: Run) -> None:
+        early[run.id] = run
+        bar.add_run(run)
+
+    with ProgressBar("Running", total, done=len(stored), show=total > max(len(stored), 1)) as bar:
+        new = iter(replace(job, without=stored, on_run=ended) if len(stored) < total else ())
+        for place in range(total):
+            try:
+                yield stored.get(place) or early.pop(next(new).id)
+            except CapError:
+                yield from (run for later, run in stored.items() if later > place)
+                yield from early.values()
+                raise
+        # The job may end in an error after its last run.
+        yield from new
 
 
 def _typed_task(text: str, fields: list[str]) -> Task:

@@ -8,6 +8,7 @@ from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import interval, note, number, say, say_json
 from mapl_flow.errors import MaplFlowError
 from mapl_flow.records import BASE
+from mapl_flow.rewards import REWARDS_AT_ONCE
 
 if TYPE_CHECKING:
     from mapl_flow.agreement import PreferenceAgreement, RatingAgreement
@@ -34,7 +35,11 @@ def score(
         bool, Option("--again", help="Also score the runs that this reward has scored.")
     ] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
-    concurrency: Annotated[int, Option(metavar="N", min=1, help="Runs being scored at once.")] = 8,
+    concurrency: Annotated[
+        int, Option(metavar="N", min=1, help="Runs being scored at once.")
+    ] = REWARDS_AT_ONCE,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -53,14 +58,16 @@ def score(
     runs = [opened.run(one) for one in run_ids] if run_ids else logged.newest(opened, filters, limit)
     if not run_ids and len(runs) == limit:
         note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
-    result = score_runs(
-        team,
-        runs,
-        opened,
-        concurrency=concurrency,
-        again=again,
-        confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
-    )
+    way_on = f"The scores so far are stored. Repeat the command{' without --again' * again} to go on."
+    with options.capped(max_calls, max_cost, way_on):
+        result = score_runs(
+            team,
+            runs,
+            opened,
+            concurrency=concurrency,
+            again=again,
+            confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
+        )
     if json:
         say_json(result)
     else:

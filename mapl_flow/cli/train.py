@@ -8,6 +8,7 @@ from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
 from mapl_flow.plugins import load_hook
+from mapl_flow.tally import counted
 
 
 def _train(
@@ -24,24 +25,35 @@ def _train(
     hook: Annotated[
         list[str] | None, Option(metavar="NAME", help="A hook's name or file.py:Class. Can be repeated.")
     ] = None,
+    max_calls: options.MaxCalls = None,
+    max_cost: options.MaxCost = None,
     ray: options.Ray = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
     from mapl_flow import Store, load_team, train
+    from mapl_flow.trainer import can_resume
 
     opened = Store(store)
     team = load_team(team_file, version=start, store=opened)
-    version = train(
-        algorithm,
-        team,
-        tasks=options.chosen_tasks(tasks, input_field, skip, limit, team.name, opened),
-        store=opened,
-        reward=reward,
-        hooks=[load_hook(target, team_file) for target in hook or ()],
-        resume=resume,
-        **settings,
-    )
+
+    def way_on() -> str:
+        log = opened._trainings
+        if any(can_resume(log.folder(record)) for record in list(log.unfinished(team.name, algorithm))[:1]):
+            return "No version was made yet. Repeat the command with --resume to go on."
+        return "That was too early for a checkpoint. Repeat the command with a higher cap."
+
+    with options.capped(max_calls, max_cost, way_on):
+        version = train(
+            algorithm,
+            team,
+            tasks=options.chosen_tasks(tasks, input_field, skip, limit, team.name, opened),
+            store=opened,
+            reward=reward,
+            hooks=[load_hook(target, team_file) for target in hook or ()],
+            resume=resume,
+            **settings,
+        )
     folders = {name: str(artifact.path) for name, artifact in version.artifacts.items()}
     if json:
         say_json(
@@ -54,7 +66,7 @@ def _train(
             }
         )
         return
-    work = f"{version.steps} step{'s' * (version.steps != 1)} on {len(version.runs)} runs"
+    work = f"{counted(version.steps, 'step')} on {counted(len(version.runs), 'run')}"
     say(f"Trained {version.team} {version} from {version.parent}: {work}.")
     table([(f"  {name}", folder) for name, folder in folders.items()])
     on = ["--tasks", "FILE", "--against", version.parent]

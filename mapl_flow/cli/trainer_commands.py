@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from typer import Option
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from mapl_flow.errors import InputError
 from mapl_flow.plugins import plugin_names
@@ -23,6 +23,11 @@ def for_each_trainer(action: Callable[..., None], summary: str) -> typer.Typer:
     class Trainers(TyperGroup):
         def list_commands(self, ctx: Any) -> list[str]:
             return plugin_names("trainers")
+
+        def shell_complete(self, ctx: Any, incomplete: str) -> Any:
+            """The names alone, as loading a trainer takes seconds."""
+            names = TyperGroup(commands={name: TyperCommand(name) for name in self.list_commands(ctx)})
+            return names.shell_complete(typer.Context(names), incomplete)
 
         def get_command(self, ctx: Any, cmd_name: str) -> Any:
             one = typer.Typer(add_completion=False, rich_markup_mode=None)

@@ -15,10 +15,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
 
+from mapl_flow.caps import Meter, active_meter
+from mapl_flow.cluster.ledger import shared
 from mapl_flow.cluster.shipping import Parcel, identity, pack
 from mapl_flow.cluster.worker import Outcome, Worker
 from mapl_flow.errors import InputError, MaplFlowError, describe
-from mapl_flow.jobs import Attempt, Signs
+from mapl_flow.job_loop import Signs
+from mapl_flow.jobs import Attempt
 from mapl_flow.records import Run, new_id
 from mapl_flow.team import Team
 
@@ -75,7 +78,13 @@ class Pool:
         """Each share's runs as it ends, with their places among `attempts`."""
         if not self._size:
             raise InputError("The Ray cluster has no machine with a CPU or a GPU to run on.")
-        shares, signs = self._shares(iter(attempts), concurrency), Signs()
+        with shared(active_meter.get()) as meter:
+            yield from self._spread(self._shares(iter(attempts), concurrency), concurrency, meter)
+
+    def _spread(
+        self, shares: Iterator[_Share], concurrency: int, meter: Meter | None
+    ) -> Iterator[list[tuple[int, Run]]]:
+        signs = Signs()
         waiting = deque(islice(shares, 1))
         busy: dict[Any, tuple[Any, _Share]] = {}
         error: Exception | None = None
@@ -85,7 +94,7 @@ class Pool:
             while busy or (waiting and not error):
                 while self._idle and waiting and not error and len(busy) < concurrency:
                     worker, share = self._idle.popleft(), waiting.popleft()
-                    busy[worker.run.remote(signs, *share.arguments)] = worker, share
+                    busy[worker.run.remote(signs, meter, *share.arguments)] = worker, share
                     waiting.extend(islice(shares, not waiting))
                 since = time.monotonic() if busy else since
                 if time.monotonic() - since > _START_SECONDS:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mapl_flow.caps import CapError, Meter, metered_by
 from mapl_flow.cluster.shipping import Parcel, unpack
 from mapl_flow.errors import InputError, MaplFlowError, describe
-from mapl_flow.jobs import Signs, load_models, run_here
+from mapl_flow.job_loop import Signs, run_here
+from mapl_flow.jobs import load_models
 from mapl_flow.records import Run
 from mapl_flow.team import Team
 
@@ -26,7 +28,9 @@ class Worker:
     def ready(self) -> None:
         """Returns once the worker has started."""
 
-    def run(self, signs: Signs, attempts: Parcel, keys: Sequence[str], *teams: Parcel) -> Outcome:
+    def run(
+        self, signs: Signs, meter: Meter | None, attempts: Parcel, keys: Sequence[str], *teams: Parcel
+    ) -> Outcome:
         """An error is returned beside the runs that had ended. Only a worker's death is raised."""
         runs: list[tuple[int, Run]] = []
         try:
@@ -35,8 +39,11 @@ class Worker:
             for team in self._teams.values():
                 load_models(team)
             made = [make(self._teams[key]) for key, make in attempts.open()]
-            for ended in run_here(made, None, len(made), None, signs):
-                runs.append(ended)
+            with metered_by(meter):
+                for ended in run_here(made, None, len(made), None, signs):
+                    runs.append(ended)
+        except CapError as error:
+            return Outcome(runs, signs, error)
         except Exception as error:
             kind = InputError if isinstance(error, InputError) else MaplFlowError
             return Outcome(runs, signs, kind(describe(error)))

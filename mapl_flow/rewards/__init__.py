@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any
 
 from mapl_flow.background import run_on_loop
+from mapl_flow.caps import CapError, all_or_nothing
 from mapl_flow.errors import AccessError, InputError, UnreachableError, describe, last_line
 from mapl_flow.records import Feedback, Preference, Run, Score, Source, Task, digest
 
@@ -120,19 +121,20 @@ def _content(value: Any) -> Any:
 
 
 def score(reward: Reward, run: Run) -> Feedback:
-    """Apply a reward. Whatever goes wrong, short of `NO_MODEL`, the value is missing and never 0."""
+    """Apply a reward. Whatever goes wrong, short of `NO_MODEL` or a cap, the value is missing and never 0."""
     name, source = reward_name(reward), reward_source(reward)
     try:
-        result: Any = reward(run.task, run)
-        if inspect.iscoroutine(result):
-            result = run_on_loop("rewards", result).result()
+        with all_or_nothing():
+            result: Any = reward(run.task, run)
+            if inspect.iscoroutine(result):
+                result = run_on_loop("rewards", result).result()
         if result is None:
             return Feedback(None, source, name)
         if not isinstance(result, Score):
             result = Score(result)
         metrics = {str(key): finite(value, f'The metric "{key}"') for key, value in result.metrics.items()}
         return Feedback(finite(result.value, "A reward"), source, name, metrics=metrics)
-    except NO_MODEL:
+    except (*NO_MODEL, CapError):
         raise
     except (Exception, SystemExit) as error:
         return missing(reward, error)

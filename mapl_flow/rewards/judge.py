@@ -6,10 +6,12 @@ from typing import Any
 from pydantic import SecretStr
 
 from mapl_flow.agent import Agent
+from mapl_flow.credentials import HIDDEN
 from mapl_flow.errors import InputError, MaplFlowError, SettingError
+from mapl_flow.field_names import spelled
 from mapl_flow.recording import detached_context
 from mapl_flow.records import Run, Task, digest
-from mapl_flow.redaction import HIDDEN, Cleaner
+from mapl_flow.redaction import Cleaner
 from mapl_flow.replies import sampling_settings
 from mapl_flow.rewards.judge_prompts import WORDING, Question, choice_question, score_question
 from mapl_flow.templates import fill, placeholders
@@ -90,7 +92,7 @@ class Judge:
         values = {key: value for key, value in task.fields.items() if value is not None}
         values["input"] = task.input
         for name in placeholders(self.rubric):
-            if name not in values and name.lower() not in values:
+            if spelled(name, values.keys()) is None:
                 raise InputError(
                     f"The judge's rubric uses {{{name}}}, which is no column of the task "
                     f"{task.input[:40]!r}. "

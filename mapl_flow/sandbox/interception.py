@@ -2,6 +2,7 @@
 
 Callbacks can only watch, and LangChain's cache sees neither streams nor tools. So a few methods of its base
 classes are wrapped, once a process first makes a run that is not live. Outside such a run they do nothing.
+A cap counts calls here too, as only here is it known that the log does not answer them.
 """
 
 import asyncio
@@ -19,7 +20,11 @@ from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 
 from mapl_flow.background import run_on_loop
+from mapl_flow.caps import active_meter, under_this_cap
+from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.providers import list_price
+from mapl_flow.replies import from_generation
 from mapl_flow.sandbox import Answer, ToolUse
 from mapl_flow.scopes import JobScope, active_job, enclosing, job_of, teams_of
 
@@ -74,11 +79,11 @@ def _checkpointer(original: _Method, graph: Any, config: Any) -> Any:
 
 
 def _submit(original: _Method, pool: Any, work: _Method, /, *arguments: Any, **options: Any) -> Any:
-    """Work that a node gives to a pool of its own stays in the sandbox."""
+    """Work that a node gives to a pool of its own stays in the sandbox, and under its cap."""
     job = active_job.get()
     if job and job.sandbox:
         work = partial(copy_context().run, work)
-    return original(pool, work, *arguments, **options)
+    return original(pool, under_this_cap(work), *arguments, **options)
 
 
 def _scripted(run_manager: Any) -> ChatResult | None:
@@ -107,34 +112,57 @@ def _uncached(model: BaseChatModel, run_manager: Any) -> BaseChatModel:
 
 def _generate(original: _Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
     manager = options.get("run_manager")
-    return _scripted(manager) or original(_uncached(model, manager), *arguments, **options)
+    if scripted := _scripted(manager):
+        return scripted
+    _count()
+    return _charged(model, original(_uncached(model, manager), *arguments, **options))
 
 
 async def _agenerate(original: _Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
     manager = options.get("run_manager")
-    return _scripted(manager) or await original(_uncached(model, manager), *arguments, **options)
+    if scripted := _scripted(manager):
+        return scripted
+    _count()
+    return _charged(model, await original(_uncached(model, manager), *arguments, **options))
 
 
-def _is_replay(config: Any) -> bool:
+def _count() -> None:
+    if meter := active_meter.get():
+        meter.start_call()
+
+
+def _charged(model: BaseChatModel, result: ChatResult) -> ChatResult:
+    if (meter := active_meter.get()) and result.generations:
+        reply = from_generation(result.generations[0])
+        name = reply.model or model._get_ls_params().get("ls_model_name") or type(model).__name__
+        cost = 0.0 if name.startswith(LOCAL) else reply.cost
+        # Other libraries' chat models report tokens and no cost.
+        if cost is None and reply.input_tokens is not None:
+            cost = list_price(name, reply.input_tokens, reply.output_tokens or 0)
+        meter.end_call(name, cost)
+    return result
+
+
+def _comes_whole(config: Any) -> bool:
+    """In a replay, and under a cap, as a stream need not report its tokens."""
     job = job_of((config or {}).get("callbacks"))
-    if not job or not job.sandbox:
-        return False
-    job.sandbox.check()
-    return job.sandbox.script.answers_models
+    if sandbox := job and job.sandbox:
+        sandbox.check()
+    return bool(active_meter.get() or (sandbox and sandbox.script.answers_models))
 
 
 def _stream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
     def whole() -> Iterator[AIMessageChunk]:
         yield _as_chunk(model.invoke(input, config, **_unstreamed(options)))
 
-    return whole() if _is_replay(config) else original(model, input, config, **options)
+    return whole() if _comes_whole(config) else original(model, input, config, **options)
 
 
 def _astream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
     async def whole() -> AsyncIterator[AIMessageChunk]:
         yield _as_chunk(await model.ainvoke(input, config, **_unstreamed(options)))
 
-    return whole() if _is_replay(config) else original(model, input, config, **options)
+    return whole() if _comes_whole(config) else original(model, input, config, **options)
 
 
 def _unstreamed(options: dict[str, Any]) -> dict[str, Any]:

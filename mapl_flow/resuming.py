@@ -1,0 +1,55 @@
+"""Going on with a job that stopped: which of its runs are in the store, and the rewards that they lack."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from mapl_flow.background import as_each_ends
+from mapl_flow.progress import ProgressBar
+from mapl_flow.records import Run
+from mapl_flow.redaction import Cleaner
+from mapl_flow.rewards import REWARDS_AT_ONCE, reward_name
+from mapl_flow.rollouts import Rollouts
+from mapl_flow.scoring import earlier_feedback, score_into
+from mapl_flow.store.finished import finished_runs
+
+
+def stored_runs(job: Rollouts) -> dict[int, Run]:
+    """By their places in the job, and without their calls.
+
+    With a seed, a run is that of one sample. With none, a task's samples are alike, so its newest runs do.
+    """
+    # A key in a task is taken out before it is stored, which gives it another id.
+    cleaner = Cleaner()
+    ids = {task.id: cleaner.run(Run("", "", task)).task.id for task in job.tasks}
+    found = finished_runs(job.store, job.team.name, job.team._version_name, set(ids.values()))
+    if job.seed is None:
+        wanted = Counter(ids[task.id] for task, _ in job.draws())
+        newest = {task: list(runs)[: wanted[task]] for task, runs in found.items()}
+        taken = [own.pop() if (own := newest.get(ids[task.id])) else None for task, _ in job.draws()]
+    else:
+        by_seed = {seed: run for runs in found.values() for run, seed in reversed(runs.items())}
+        taken = [by_seed.get(seed) for _, seed in job.draws()]
+    runs = job.store._by_id(filter(None, taken), calls=False)
+    return {
+        place: replace(runs[run], task=task)
+        for place, (run, (task, _)) in enumerate(zip(taken, job.draws(), strict=True))
+        if run
+    }
+
+
+def score_unscored(job: Rollouts, runs: dict[int, Run]) -> None:
+    """Give the team's reward to those that it has not scored, or failed on, in `runs` and in the store."""
+    if not (reward := job.team.reward):
+        return
+    name = reward_name(reward)
+
+    def score(place: int) -> None:
+        run = runs[place]
+        given = score_into(job.store, reward, replace(job.store.run(run.id), task=run.task))
+        runs[place] = replace(run, feedback=(*run.feedback, given))
+
+    bare = [place for place, run in runs.items() if run.status == "ok" and not earlier_feedback(run, name)]
+    with ProgressBar("Scoring finished runs", len(bare), show=len(bare) > 1) as bar:
+        for _ in as_each_ends((partial(score, place) for place in bare), REWARDS_AT_ONCE):
+            bar.advance()
