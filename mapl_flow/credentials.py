@@ -12,7 +12,8 @@ HIDDEN = "[key]"
 
 _NAME = re.compile(
     r"api.?key|(secret|access|private|subscription).?key|client.?secret|passw(or)?d$"
-    r"|(access|auth|api|bearer|refresh|session|hf|hub|azure.?ad).?token$|^(proxy-)?authorization$",
+    r"|(access|auth|api|bearer|refresh|session|hf|hub|azure.?ad).?token$"
+    r"|(^|^proxy-|header\.)authorization$|header\.(set.)?cookie$",
     re.IGNORECASE,
 )
 _VARIABLE = ("_API_KEY", "_TOKEN", "_SECRET", "_SECRET_KEY", "_ACCESS_KEY", "PASSWORD")
@@ -37,7 +38,12 @@ _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, 
 _PLACEHOLDER = re.compile(r"(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$\w+|%s|\$?[{<\[].*[}>\]]")
 
 # A message is not training data, so more can go from it than is surely a secret.
-_URL_USER = re.compile(r"(://)([^\s/]{1,512}|[^\s/:]{0,128}:(?!\d+/)\S{1,256}?)(?=@)")
+# Over HTTP, a user's name with no password is a token.
+_URL_USER = re.compile(
+    r"(https?://|://(?=[^\s/@]{0,128}:))([^\s/]{1,512}|[^\s/:]{0,128}:(?!\d+/)\S{1,256}?)(?=@)"
+)
+# A URL that was given in place of a file has lost a slash.
+_PATH_USER = re.compile(r"(\w:/)([^\s/:]{0,128}:\S{1,256})(?=@)")
 _QUERY_KEY = re.compile(r"""(?i)([?&][\w-]{0,32}(?:key|token|secret|password|sig|signature)=)([^\s&"']+)""")
 _SETTING = re.compile(r"""(?i)(password=|(?:password|api.?key)["']: ["'])('[^'\n]+'|[^\s&"']+)""")
 
@@ -122,7 +128,7 @@ def hide_in_message(text: str, secrets: Iterable[str] = ()) -> str:
     """An error or a log record, without the secrets that are known and these too."""
     own = [secret for secret in secrets if len(secret) >= LEAST_SECRET]
     text = hide(text, sorted([*own, *known_secrets()], key=len, reverse=True))
-    for pattern in (_URL_USER, _QUERY_KEY, _SETTING):
+    for pattern in (_URL_USER, _PATH_USER, _QUERY_KEY, _SETTING):
         text = pattern.sub(_unless_hidden, text)
     return text
 

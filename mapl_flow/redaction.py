@@ -115,7 +115,10 @@ class Cleaner:
         return self._seen.fold(items, lambda _, item: clean(item), (clean.__name__, self._redact))[0]
 
     def _entry(self, key: Any, value: Any) -> Any:
-        return HIDDEN if isinstance(value, str) and names_a_key(str(key)) else self.data(value)
+        if isinstance(value, str | list | tuple) and names_a_key(str(key)):
+            # A trace has each header as a list.
+            return HIDDEN if isinstance(value, str) else [self._entry(key, item) for item in value]
+        return self.data(value)
 
     def _message(self, part: Any) -> Any:
         """A message, or one of its blocks or tool calls. What lies deeper is data."""

@@ -149,8 +149,8 @@ def _by_history(connection: Connection, runs: set[str]) -> Briefs:
     found: Briefs = {}
     while runs and by_history:
         heads = {
-            _extended(head, {"user": asked, "assistant": answer})
-            for head, asked, answer in _rows(connection, turns, _runs.id, runs)
+            _extended(row.messages, {"user": row.input, "assistant": row.output})
+            for row in _rows(connection, turns, _runs.id, runs)
         }
         following = [task for head in heads for task in by_history.pop(head, ())]
         rows = _rows(connection, _BRIEF.where(_runs.origin.in_(_LOGGED)), _runs.task, following)
