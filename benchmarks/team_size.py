@@ -3,6 +3,9 @@
 Each case loads a team file and makes one recorded run, at a usual size and at ten times that. The model
 answers at once, so that nothing hides the overhead. A time is the least CPU time of the repeats, and memory
 is the peak of Python's allocations in one more.
+
+Where each agent reads all the others, as in sequential and discussion, the prompts' text grows with the
+square of the agents. That only shows at hundreds of them.
 """
 
 import argparse
