@@ -135,6 +135,7 @@ def test_half_a_stream_fails_and_is_not_repeated_to_its_reader(provider, store, 
         with record(store) as recording, pytest.raises(CallError, match=cause):
             ask(provider.agent("a"))
         assert_failed(store, recording)
+        assert store.run(recording.run_ids[0]).calls[0].output == "Half of"
     assert len(provider.requests) == len(BROKEN_STREAMS)
 
 
