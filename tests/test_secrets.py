@@ -1,0 +1,271 @@
+"""No key or password reaches the store, a log, an error or a page. Each one here holds "S3CR3T"."""
+
+import json
+import logging
+import socket
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
+from langgraph.graph import START, MessagesState, StateGraph
+
+from mapl_flow import Agent, Artifact, MaplFlowError, Store, Trainer, credentials, record, train, training
+from mapl_flow.cli import app
+from mapl_flow.cli.printing import command
+from mapl_flow.credentials import hide, hide_in_message, secrets_within
+from mapl_graphs import single
+from provider import error
+from serving import http, serving
+
+MARK = "S3CR3T"
+DSN = f"postgresql://app:{MARK}dsn@db.test/shop"
+
+
+@pytest.fixture(autouse=True)
+def _nothing_remembered(monkeypatch):
+    monkeypatch.setattr(credentials, "_remembered", ())
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+def kept(folder=".mapl-flow"):
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return "".join(f"{path} {path.read_bytes().decode('latin-1')}" for path in files)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"connect to {DSN} failed",
+        f"redis://:{MARK}@cache:6379/0",
+        f"postgresql://app:p@ss#{MARK}@db/shop",
+        f"postgresql://db/shop?sslmode=require&password={MARK}",
+        f"host=db user=app password={MARK} dbname=shop",
+        f"host=db password='a {MARK}'",
+        f"Server=db;Password={MARK};",
+        f"Authorization: Bearer {MARK}0123456789ab",
+        f"GET /v1?access_token={MARK}0123456789ab",
+        f'{{"api_key": "{MARK}-key"}}',
+    ],
+)
+def test_a_secrets_form_is_hidden_in_any_text(text):
+    clean = hide(text, ())
+    assert MARK not in clean and hide(clean, ()) == clean and MARK not in hide_in_message(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"https://{MARK}@git.test/repo",
+        f"postgresql://app:a/{MARK}@db/shop",
+        f"https://api.test/v1?api-version=1&subscription-key={MARK}",
+        f"password={MARK}",
+        f"{{'password': '{MARK}'}}",
+    ],
+)
+def test_a_message_loses_more(text):
+    clean = hide_in_message(text)
+    assert MARK not in clean and hide_in_message(clean) == clean
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "postgresql://user:password@localhost/db, mysql://u:${DB_PASSWORD}@h/db or amqp://u:<password>@h",
+        "postgresql://app:***@db/shop",
+        "http://localhost:8000/@ann, http://localhost:8000?to=ann@mail.test and https://blog.test/@ann",
+        "I forgot my password: where is the key? Bearer bonds. reward.py:length@0a1b2c",
+    ],
+)
+def test_ordinary_text_stays(text):
+    assert hide(text, ()) == text
+    assert hide("connect(user=name, password=given)", ()) == "connect(user=name, password=given)"
+
+
+def test_a_urls_password_is_hidden_in_the_forms_that_it_is_sent_in():
+    secrets = secrets_within({"api_base": "https://ann:a%2Fsecret@host.test"})
+    assert hide_in_message("a%2Fsecret a/secret YW5uOmEvc2VjcmV0", secrets) == "[key] [key] [key]"
+
+
+def test_a_common_word_as_a_password_takes_nothing_out_of_runs():
+    Store("postgresql://postgres:postgres@127.0.0.1/unused")
+    for text in ("Ask about postgres.", "postgresql://app@db:5432/shop", "postgresql://app:***@db/shop"):
+        assert hide_in_message(text) == text
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://app:{mark}@127.0.0.1:{port}/runs",
+        "postgresql://app@127.0.0.1:{port}/runs?password={mark}",
+        "postgresql://app:{mark}@127.0.0.1:{port}/runs?no_such_option=1",
+        "postgresql://app:{mark}@127.0.0.1:port/runs",
+        "postgresql:/app:{mark}@127.0.0.1:{port}/runs",
+        "mysql://app:{mark}@127.0.0.1:{port}/runs",
+        "host=127.0.0.1 port={port} password={mark}",
+    ],
+)
+def test_a_stores_password_is_never_shown(url, closed_port, cli, caplog):
+    url = url.format(mark=MARK, port=closed_port)
+    for arguments in (
+        ("runs", "list", "--store", url),
+        ("runs", "list", url),
+        ("runs", "list", "--limit", url),
+        ("runs", "show", url),
+        ("import", url),
+        ("store", "copy", url),
+        (url,),
+    ):
+        result = cli(*arguments)
+        assert result.code and MARK not in result.out + result.err, arguments
+    with pytest.raises(MaplFlowError) as raised:
+        store = Store(url)
+        assert MARK not in repr(store)
+        list(store.runs())
+    assert MARK not in "".join(traceback.format_exception(raised.value))
+    assert MARK not in command("runs", "list", store=url) + caplog.text + kept(".")
+
+
+@pytest.mark.parametrize(("status", "user"), [(400, ""), (401, ""), (400, f"ann:{MARK}url@")])
+def test_what_a_provider_echoes_is_hidden_everywhere(provider, cli, caplog, store, status, user):
+    provider.answer = lambda _: error(status, f"Not {MARK}k, {MARK}query or {MARK}header")
+    settings = {
+        "model": "openai/test-model",
+        "api_base": provider.url.replace("://", f"://{user}") + f"?key={MARK}query",
+        "max_retries": 0,
+        "api_key": f"{MARK}k",
+        "extra_headers": {"X-Gateway-Token": f"{MARK}header"},
+    }
+    Path("team.yaml").write_text(json.dumps({"name": "t", **settings, "agents": {"a": None}}))
+    results = [cli("run", "team.yaml", "--input", "hi", *flags) for flags in ((), ("--json",))]
+    team = single([Agent("a", **settings)], name="t")
+    with pytest.raises(MaplFlowError, match="model" if user else "Not ") as raised, record(store):
+        team.invoke({"input": "hi"})
+    with serving(store, team) as url:
+        body = {"model": "t", "messages": [{"role": "user", "content": "hi"}]}
+        shown = [http.post(f"{url}/v1/chat/completions", json=body).text]
+        paths = [f"/{part}/runs/{run.id}" for run in store.runs() for part in ("ui", "v1")]
+        shown += [http.get(url + path).raise_for_status().text for path in paths]
+    shown += [result.out + result.err for result in results]
+    shown += [*traceback.format_exception(raised.value), caplog.text, kept(), repr(team), repr(team.agents)]
+    assert [text for text in shown if MARK in text] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"api_key: [{MARK}]",
+        f'api_key: "{MARK}',
+        f"api_key: {MARK}: x",
+        f"api_key: {MARK}\napi_key: {MARK}2",
+        f"api_key:{MARK}-key",
+        f"api_base: ann:{MARK}@host.test/v1",
+        f"api_base: ftp://ann:{MARK}{'x' * 80}@host.test",
+        f"timeout: {{api_key: {MARK}}}",
+    ],
+)
+def test_a_mistake_in_a_team_file_does_not_quote_its_key(cli, line):
+    Path("team.yaml").write_text(f"model: openai/test-model\n{line}\nagents:\n  a:\n")
+    result = cli("graph", "team.yaml")
+    assert result.code == 2 and MARK not in result.err
+
+
+def test_an_apps_own_secrets_stay_out_of_its_runs(store, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", f"{MARK}environment")
+
+    def fail(_):
+        raise ConnectionError(f"{DSN} refused {MARK}environment")
+
+    def node(state):
+        RunnableLambda(fail).with_fallbacks([RunnableLambda(str)]).invoke({"password": MARK})
+        return {"messages": [AIMessage(f"I used {DSN}", additional_kwargs={"db_password": MARK})]}
+
+    graph = StateGraph(MessagesState).add_sequence([("ask", node), ("fail", fail)]).add_edge(START, "ask")
+    with pytest.raises(ConnectionError), record(store):
+        graph.compile().invoke({"messages": [("user", DSN)]}, {"configurable": {"url": DSN}})
+    (run,) = store.runs()
+    assert run.input == "postgresql://app:[key]@db.test/shop" and MARK not in kept()
+
+
+def test_files_traces_and_corrections_bring_none_in(store, cli):
+    messages = [{"role": "user", "content": DSN}, {"role": "assistant", "content": "Done."}]
+    row = {"messages": messages, "api_key": MARK, "extra_headers": {"Authorization": MARK}, "api_base": DSN}
+    Path("logs.jsonl").write_text(json.dumps(row))
+    assert cli("import", "logs.jsonl", "--json").json["runs"] == 1
+    values = {"url.full": {"stringValue": DSN}}
+    for header in ("authorization", "cookie", "x-api-key"):
+        values[f"http.request.header.{header}"] = {"arrayValue": {"values": [{"stringValue": MARK}]}}
+    span = {
+        "traceId": "a" * 32,
+        "spanId": "b" * 16,
+        "name": "GET",
+        "startTimeUnixNano": 1,
+        "endTimeUnixNano": 2,
+    }
+    span["attributes"] = [{"key": key, "value": value} for key, value in values.items()]
+    with serving(store) as url:
+        http.post(f"{url}/v1/traces", json={"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]})
+    assert "header.cookie" in kept() and MARK not in kept()
+
+
+class Keyed(Trainer):
+    api_key: str
+    judge_url: str
+
+    def fit(self, training):
+        assert MARK in self.api_key and MARK in self.judge_url
+        if self.seed:
+            raise RuntimeError(f"No answer from {self.judge_url}")
+        (training.folder / "a").mkdir()
+        return {"a": Artifact("adapter", training.folder / "a")}
+
+
+def test_a_trainers_settings_are_stored_and_shown_without_their_keys(provider, store, cli, monkeypatch):
+    monkeypatch.setattr(training, "load_plugin", lambda *_: Keyed)
+    settings = {"api_key": f"{MARK}key", "judge_url": f"https://ann:{MARK}@judge.test/v1?key={MARK}"}
+    team = single([provider.agent("a")], name="t")
+    train("keyed", team, tasks=["hi"], **settings)
+    with pytest.raises(RuntimeError):
+        train("keyed", team, tasks=["hi"], seed=1, **settings)
+    shown = cli("versions", "show", "v1", "--json").out
+    assert cli("versions", "export", "v1", "exported").code == 0
+    assert "judge.test" in shown and "judge.test" in kept("exported") and "No answer from" in kept()
+    assert MARK not in shown + kept(".")
+
+
+def test_the_packages_log_records_are_clean_for_any_handler_and_others_are_left_alone(caplog):
+    try:
+        raise OSError(DSN)
+    except OSError:
+        logging.getLogger("mapl_trainers.any").exception("At %s.", DSN)
+    assert MARK not in caplog.text and "OSError: postgresql://app:[key]@" in caplog.text
+    logging.getLogger("mapl_flow.any").warning("At %s.", "home")
+    logging.getLogger("app").warning("At %s.", DSN)
+    assert [one.args for one in caplog.records[1:]] == [("home",), (DSN,)]
+
+
+def test_a_commands_traceback_warnings_and_libraries_logs_are_clean(cli, capsys, caplog, monkeypatch):
+    text = f"{DSN} \x1b]0;title\x07"
+
+    def crash():
+        logging.getLogger("library").error(text)
+        print(warnings.formatwarning(text, UserWarning, "file.py", 1), file=sys.stderr)
+        raise KeyError("outer") from ValueError(text)
+
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(app, "registered_commands", [])
+    app.command()(crash)
+    with pytest.raises(KeyError) as raised:
+        cli("crash")
+    sys.excepthook(raised.type, raised.value, raised.tb)
+    shown = capsys.readouterr().err + caplog.text
+    assert shown.count("app:[key]@db.test/shop \\x1b]0;title\\x07") == 3
