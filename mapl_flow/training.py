@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from mapl_flow.caps import CapError
 from mapl_flow.checking import check_logs
-from mapl_flow.credentials import HIDDEN, hide_within
+from mapl_flow.credentials import HIDDEN, hide_within, remember_within
 from mapl_flow.durability import write_durably
 from mapl_flow.errors import InputError, MaplFlowError, describe, explain_invalid
 from mapl_flow.hooks import Hooks, check_hooks
@@ -67,7 +67,8 @@ def train(
     if chosen:
         team.check(chosen)
     advice = "" if chosen or stopped else _check_first(trainer, algorithm, team, store)
-    config = hide_within(trainer.model_dump(mode="json"))
+    remember_within(given := trainer.model_dump(mode="json"))
+    config = hide_within(given)
     scored_by = reward_name(team.reward) if team.reward else None
     record = TrainingRecord(new_id(), team.name, algorithm, team._version_name, config, tasks_hash, scored_by)
     if stopped:

@@ -21,6 +21,7 @@ from mapl_flow.records import (
     Source,
     Status,
 )
+from mapl_flow.redaction import Cleaner
 from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
@@ -218,7 +219,7 @@ class Store:
         call = last[_check_choice("agent", agent or next(iter(last)), list(last))]
         if text == call.output and not call.tool_calls:
             raise InputError(f'That is what "{call.agent}" answered. To approve it, give it a reward.')
-        correction = Correction(call.id, call.agent, text, name)
+        correction = Correction(call.id, call.agent, Cleaner().text(text), name)
         write_label(self, correction, run)
         tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
