@@ -125,6 +125,10 @@ class _Job:
                     break
                 self._running[index] = Meter(outer=self._meter)
                 self._dispatcher.live_runs += 1
+                self._dispatcher.stops_early &= all(
+                    agent.is_local and not (agent.served_by or agent.tools)
+                    for agent in attempt.team.agents.values()
+                )
                 group.create_task(self._run_one(index, attempt))
         # The runs that had started have ended by now, and are stored.
         if isinstance(signs.no_judge, AccessError) and not signs.scored:

@@ -1,20 +1,23 @@
 """The batch that rows join and leave, the reuse of prompts, and the guards of the GPU's path."""
 
+import asyncio
 import random
 import time
+import weakref
 from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mapl_flow import Agent, InputError, Task
+from mapl_flow import Agent, InputError, MaplFlowError, Task
 from mapl_flow.engine import chat_format, dispatcher, engine_for
 from mapl_flow.engine.attention import TreeLayout
 from mapl_flow.engine.capturing import Capture
 from mapl_flow.engine.decoding import Decoding
-from mapl_flow.engine.lanes import StepLayout
+from mapl_flow.engine.lanes import LaneCache, StepLayout
 from mapl_flow.engine.prefix_cache import BLOCK, PrefixCache
 from mapl_flow.engine.sampling import Row
 from mapl_flow.engine.tuned import ARCHITECTURES
@@ -136,6 +139,71 @@ def test_a_long_prompt_gets_no_mask_even_if_its_start_is_known(model, monkeypatc
     assert 0 < sum(mask.numel() for *_, mask in masks if mask is not None) < 50 * len(prompt)
 
 
+def test_caches_together_stay_within_the_budget_while_one_replaces_another(model, monkeypatch):
+    alive, most, make = weakref.WeakSet(), [], LaneCache.__init__
+
+    def counted(cache, *given):
+        make(cache, *given)
+        alive.add(cache)
+        most.append(sum(one.lanes * one.columns for one in alive))
+
+    monkeypatch.setattr(LaneCache, "__init__", counted)
+    decoding, rng = Decoding(engine_for(model).paths.tuned), random.Random(0)
+    decoding._most_columns = 1000
+    decoding.add([Row(Request(tokens(rng, 8 * i), rng.randrange(2, 9))) for i in range(1, 25)], 100)
+    with torch.no_grad():
+        while decoding.busy:
+            decoding.step(100)
+    assert len(most) > 2 and max(most) <= 1200
+
+
+def test_a_row_that_diverges_fails_alone_and_leaves_nothing_behind(model):
+    engine = Engine(chat_format(model))
+    engine.paths.tuned._decoder.embed_tokens.weight[9] = torch.nan
+    healthy = [
+        Request((1, 2), 30, seed=1, allowed=lambda _: (1, 2)),
+        Request((3,), 4, allowed=lambda _: (1, 2)),
+    ]
+    later = []
+
+    def ask_midway(ids):
+        if len(ids) == 5:
+            later.extend(engine.submit(healthy[1:]))
+
+    broken = [Request((4,) * 20, 4, allowed=lambda _: (9,)), Request((4, 5), 4, temperature=1e-40)]
+    first, *failed = engine.submit([replace(healthy[0], on_token=ask_midway), *broken])
+    assert all("not finite" in str(future.exception()) for future in failed)
+    assert_as_on_the_plain_path(engine, healthy, [first.result(), later[0].result()])
+
+
+def test_a_call_that_is_cancelled_in_a_job_stops_being_decoded(model):
+    loop, engine, heard = dispatcher.Dispatcher(), engine_for(model), []
+
+    def cancel_midway(ids):
+        heard.append(len(ids))
+        if len(ids) == 3:
+            loop.call_soon_threadsafe(calls[0].cancel)
+            time.sleep(0.2)
+
+    async def both():
+        long = Request((1,), 1000, on_token=cancel_midway, allowed=lambda _: (1, 2))
+        calls.append(loop.create_task(loop.sample(0, "a", engine, long)))
+        await asyncio.wait(calls)
+        await loop.sample(0, "b", engine, Request((1,), 2))
+
+    calls, loop.live_runs = [], 1
+    loop.run_until_complete(both())
+    loop.close()
+    assert 3 <= len(heard) < 500
+
+
+def test_a_forked_process_is_told_that_it_cannot_use_its_parents_model(model, monkeypatch):
+    engine = engine_for(model)
+    monkeypatch.setattr(engine, "_process", -1)
+    with pytest.raises(MaplFlowError, match="before this process was forked"):
+        engine.call(print)
+
+
 def talkers(make_model):
     """They stop by themselves, after anything from 1 to 60 tokens."""
     model = make_model(letters="abcdefgh")
@@ -144,7 +212,6 @@ def talkers(make_model):
 
 def test_a_job_fills_the_batch_as_runs_go_on_and_its_seed_fixes_every_batch(make_model, store, monkeypatch):
     agents, engine = talkers(make_model)
-    monkeypatch.setattr(dispatcher, "_SLOW_SECONDS", 60)
     team = discussion(agents, rounds=2, reward=lambda task, run: time.sleep(random.random() / 100) or 1)
     steps, tasks = forward_passes(engine, monkeypatch, StepLayout), [Task("a" * i) for i in range(1, 25)]
 
@@ -161,10 +228,11 @@ def test_a_job_fills_the_batch_as_runs_go_on_and_its_seed_fixes_every_batch(make
     assert in_waves[0] == first[0] and len(first[1]) < 0.85 * len(in_waves[1])
 
 
-def test_the_engine_does_not_keep_stopping_for_a_slow_teammate(make_model, store, provider, monkeypatch):
+def test_the_engine_does_not_stop_early_for_a_team_that_waits_on_an_api(
+    make_model, store, provider, monkeypatch
+):
     (local, _), _ = talkers(make_model)
     shares, advance = [], dispatcher._Stream.advance
-    monkeypatch.setattr(dispatcher, "_SLOW_SECONDS", 0)
     monkeypatch.setattr(
         dispatcher._Stream,
         "advance",
@@ -172,7 +240,7 @@ def test_the_engine_does_not_keep_stopping_for_a_slow_teammate(make_model, store
     )
     team, tasks = sequential([local, provider.agent("remote")]), [Task("a" * i) for i in range(1, 25)]
     assert {run.status for run in Rollouts(team, tasks, store, "eval", seed=1, concurrency=8)} == {"ok"}
-    assert (shares[0], shares[-1]) == (0.25, 1)
+    assert set(shares) == {1}
 
 
 class Tape(TorchDispatchMode):

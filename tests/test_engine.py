@@ -219,7 +219,8 @@ def test_a_batch_that_is_split_to_fit_memory_gives_the_same_samples(model, monke
     engine, rng = engine_for(model), random.Random(8)
     requests = [Request(tokens(rng, 5 + i), 8, 1.0, i) for i in range(12)]
     whole = sample(engine, requests)
-    monkeypatch.setattr("mapl_flow.engine.sizes.CPU_CACHE_BYTES", 20_000)
+    monkeypatch.setattr(engine.paths.tuned, "cache_bytes", 20_000)
+    monkeypatch.setattr(engine, "_shared", engine.new_sampler())
     assert [c.ids for c in sample(engine, requests)] == [c.ids for c in whole]
 
 

@@ -1,5 +1,6 @@
 """One step of `train`, through the real graph and store, with its seconds by part."""
 
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from unittest.mock import patch
 
 from workload import AGENTS, ALPHA, LEARNING_RATE, RANK, Workload, clock, reward_of
 
-from mapl_flow.engine import LOCAL, chat_format
+from mapl_flow.engine import LOCAL, chat_format, engine_for
 
 
 def our_step(
@@ -32,6 +33,7 @@ def our_step(
 
         def on_step(self, step: int, metrics: Mapping[str, float]) -> None:
             spent["total"] = metrics["seconds"]
+            spent["tokens"] += int(metrics.get("pairs", 0)) * 2 * len(names) * work.new_tokens
             if step < steps:
                 spent.clear()
 
@@ -62,7 +64,6 @@ def our_step(
             runs = list(Rollouts(team, tasks, store, "live", samples=work.samples, seed=0))
             for winner, loser in zip(runs[::2], runs[1::2], strict=True):
                 store.add_preference(winner.id, loser.id)
-            spent["tokens"] = sum(call.output_tokens or 0 for run in runs for call in run.calls)
         else:
             team = parallel(agents, name="peers", reward=lambda task, run: reward_of(*run.outputs.values()))
             options = {"tasks": tasks}
@@ -75,6 +76,9 @@ def our_step(
             stack.enter_context(patch.object(owner, name, timed(part, getattr(owner, name))))
         stack.enter_context(patch("mapl_trainers.loop.batch_at", _from_here(spent)))
         train(algorithm, team, store=store, hooks=[Meter()], progress=False, **options, **settings)
+    paths = engine_for(LOCAL + work.model).paths
+    if not paths.is_tuned or (paths.tuned.capture is not None and paths.tuned.capture.broken):
+        sys.exit("The engine gave up its tuned path or its captured steps. Run a training to see why.")
     return {
         **{name: spent[name] for name in ("total", "tokens", "prefill", "update")},
         "decode": spent["sampling"] - spent["prefill"],

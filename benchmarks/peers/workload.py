@@ -58,7 +58,8 @@ class Workload:
 
         model = from_pretrained("AutoModelForCausalLM", self.model, dtype=self.dtype).to(pick_device())
         config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
-        return get_peft_model(model, config)
+        # Ours multiply at the model's precision too. In float32, the peers' adapters would be slower.
+        return get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
 def _asked(text: str) -> dict[str, str]:
@@ -73,7 +74,7 @@ def clock() -> float:
 
 def peak_gb() -> float:
     if pick_device().type == "cuda":
-        return torch.cuda.max_memory_allocated() / 1e9
+        return torch.cuda.max_memory_reserved() / 1e9
     return (
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     )

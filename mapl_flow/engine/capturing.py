@@ -1,9 +1,11 @@
 """Decode steps as CUDA graphs. Without them, a small model's step mostly waits for kernels to be launched."""
 
 import logging
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,8 +16,10 @@ from mapl_flow.errors import describe
 logger = logging.getLogger(__name__)
 
 # Capturing costs about three steps, so a shape has to come this often first.
-_REPEATS = 3
+_REPEATS = 2
 _MOST_CAPTURES = 16
+# torch allows one capture at a time in a process.
+_capturing = threading.Lock()
 
 
 class Capture:
@@ -23,6 +27,8 @@ class Capture:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._stream: torch.cuda.Stream | None = None
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self.broken = False
 
     def __bool__(self) -> bool:
@@ -30,16 +36,20 @@ class Capture:
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """A function that does the work again on the same tensors, and the tensor that it writes."""
-        with torch.cuda.device(self._device):
-            stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        with _capturing, torch.cuda.device(self._device):
+            stream = self._stream = self._stream or torch.cuda.Stream()
+            graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 # cuBLAS sets itself up on a stream's first use, which cannot be captured.
                 work()
-                # Other threads may use the GPU meanwhile, as another model's engine does.
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                # Graphs can share memory, as each one's output is used before the next is replayed.
+                # And other threads may use the GPU meanwhile, as another model's engine does.
+                pool = other.pool() if other else None
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     output = work()
             torch.cuda.current_stream().wait_stream(stream)
+        self._graphs.add(graph)
         return graph.replay, output
 
 

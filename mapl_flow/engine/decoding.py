@@ -15,7 +15,7 @@ from mapl_flow.engine.lora import Mix
 from mapl_flow.engine.prefill import prefill
 from mapl_flow.engine.prefix_cache import PrefixCache
 from mapl_flow.engine.sampling import Row, draw
-from mapl_flow.engine.sizes import WIDEST_LANE, cache_budget
+from mapl_flow.engine.sizes import WIDEST_LANE
 from mapl_flow.engine.tuned import TunedPath
 
 # A captured step serves one shape, so columns are counted in these, and rows and lanes in powers of two.
@@ -27,11 +27,11 @@ class Decoding:
 
     def __init__(self, path: TunedPath) -> None:
         self._path = path
-        budget = cache_budget(path.device.type, path.spare_bytes)
+        budget = path.cache_bytes
         self._most_columns = budget // path.shape.cache_bytes(
             attention_dtype(path.device, path.dtype).itemsize
         )
-        self.earlier = PrefixCache(budget // 2, path.dtype)
+        self._earlier = PrefixCache(budget // 2, path.dtype)
         self._queue: deque[Lane] = deque()
         self._lanes: list[Lane] = []
         # Rows that have the same prompt, adapter and tokens so far are twins, and are computed once.
@@ -43,6 +43,11 @@ class Decoding:
     @property
     def busy(self) -> bool:
         return bool(self._lanes or self._queue)
+
+    def forget_weights(self) -> None:
+        """For when an adapter may have been changed in place."""
+        self._earlier.clear()
+        self._mix = self._captures = None
 
     def add(self, rows: Sequence[Row], most_rows: int) -> None:
         by_prompt: dict[Hashable, list[Row]] = defaultdict(list)
@@ -61,9 +66,6 @@ class Decoding:
         if new := self._admitted(most_rows):
             self._start(new)
             self._drop_finished()
-        if not self.busy:
-            self._cache = self._mix = self._captures = None
-            self._kin = {}
 
     def _admitted(self, most_rows: int) -> list[Lane]:
         lanes = len(self._lanes)
@@ -72,7 +74,7 @@ class Decoding:
         new: list[Lane] = []
         for lane in self._queue:
             lanes, rows, columns = lanes + 1, rows + len(lane.rows), max(columns, lane.most_columns)
-            if lanes > 1 and (lanes * columns > self._most_columns or rows > most_rows):
+            if lanes > 1 and (rows > most_rows or not self._can_hold(lanes, columns)):
                 break
             new.append(lane)
         # A prefill costs at least as much as a step, so it waits until there is room for several.
@@ -82,14 +84,20 @@ class Decoding:
             self._queue.popleft()
         return [lane for lane in new if not lane.done]
 
+    def _can_hold(self, lanes: int, columns: int) -> bool:
+        """While lanes move to a larger cache, both take memory. If that is too much, the batch drains."""
+        old = self._cache
+        if old and old.lanes >= lanes and old.columns >= columns:
+            return True
+        return lanes * columns <= self._most_columns - (old.lanes * old.columns if old else 0)
+
     def _start(self, new: list[Lane]) -> None:
         numbered = dict(enumerate(new, start=len(self._lanes)))
         cache = self._with_room_for([*self._lanes, *new])
         self._lanes += new
-        adapters = [lane.rows[0].request.adapter for lane in self._lanes]
-        if not (self._mix and self._mix.has(adapters)):
-            self._mix, self._captures = self._path.adapted.mix(adapters), None
-        last = prefill(self._path, numbered, cache, self.earlier)
+        if self._mix and not self._mix.has([lane.rows[0].request.adapter for lane in new]):
+            self._mix = self._captures = None
+        last = prefill(self._path, numbered, cache, self._earlier)
         rows = {row: i for i, number in enumerate(last) for row in numbered[number].rows if not row.done}
         self._kin |= {row: lane for lane in new for row in lane.rows}
         if rows:
@@ -103,7 +111,8 @@ class Decoding:
         )
         if old and old.lanes >= len(lanes) and old.columns >= columns:
             return old
-        count = max(len(lanes), min(_power_of_two(len(lanes)), self._most_columns // columns))
+        room = self._most_columns - (old.lanes * old.columns if old else 0)
+        count = max(len(lanes), min(_power_of_two(len(lanes)), room // columns))
         self._captures = None
         self._cache = LaneCache(path.shape, count, columns, path.device, path.dtype)
         for number, lane in enumerate(self._lanes):
@@ -114,17 +123,24 @@ class Decoding:
     def _drop_finished(self) -> None:
         """The last lane fills each gap, so that a step reads no lane that has ended."""
         for number in reversed([n for n, lane in enumerate(self._lanes) if lane.done]):
+            assert self._cache
+            if any(row.diverged for row in self._lanes[number].rows):
+                self._cache.wipe(number)
             last = self._lanes.pop()
             if number < len(self._lanes):
-                assert self._cache
                 self._cache.take(number, self._cache, len(self._lanes), last.used)
                 self._lanes[number] = last
+        if not self._lanes:
+            self._cache = self._mix = self._captures = None
+            self._kin = {}
 
     def _decode(self, live: list[Row]) -> None:
-        cache, mix, path = self._cache, self._mix, self._path
-        assert cache and mix
+        cache, path = self._cache, self._path
+        assert cache
+        mix = self._mix = self._mix or path.adapted.mix([row.request.adapter for row in live])
         twins: dict[Hashable, int] = {}
-        self._kin = kin = {row: twins.setdefault((self._kin[row], row.ids[-1]), len(twins)) for row in live}
+        kin = {row: twins.setdefault((self._kin[row], row.ids[-1]), len(twins)) for row in live}
+        self._kin = {**kin}
         lanes, width = len(self._lanes), max(len(lane.rows) for lane in self._lanes)
         if path.capture:
             lanes = min(_power_of_two(lanes), cache.lanes)

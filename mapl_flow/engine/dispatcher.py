@@ -2,7 +2,7 @@
 
 Which rows share a batch changes floating-point sums. So requests are held until every run is waiting, and
 join the batch as one sorted wave. The engine then decodes until enough runs can go on, and waits for their
-next requests. Only a run that is slow to come back, such as one that calls an API, brings time into this.
+next requests. Only a run that keeps all the others waiting for seconds brings time into this.
 """
 
 import asyncio
@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 from mapl_flow.engine.work import Completion, Request
-from mapl_flow.scopes import active_job
 
 if TYPE_CHECKING:
     from mapl_flow.engine.sampling import Row
@@ -30,8 +30,6 @@ _PATIENCE_SECONDS = 5.0
 # The engine stops when this share of the runs has its answers. More stops would fill the batch better,
 # but at each it waits for those runs' tools, teammates and rewards.
 _SHARE_TO_GO_ON = 0.25
-# After this many stops at which the graphs were silent for so long, the engine ends each wave whole.
-_SLOW_STOPS, _SLOW_SECONDS = 3, 0.3
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,12 @@ class _Stream:
 
     async def advance(self, wave: Sequence[_Held], share: float) -> None:
         new = self._engine.rows_for([held.request for held in wave])
-        self.sent += zip(wave, new, strict=True)
+        for held, row in zip(wave, new, strict=True):
+            self.sent.append((held, row))
+            held.future.add_done_callback(partial(_drop, row))
         by_run: dict[int, list[Row]] = {}
         for held, row in self.sent:
             by_run.setdefault(held.run, []).append(row)
-            if held.future.done():
-                row.future.cancel()
         self._most_runs = max(self._most_runs, len(by_run))
         enough = math.ceil(self._most_runs * share)
 
@@ -81,6 +79,10 @@ class _Stream:
     def cancel(self) -> None:
         for _, row in self.sent:
             row.future.cancel()
+
+
+def _drop(row: "Row", _: object) -> None:
+    row.future.cancel()
 
 
 class Watcher:
@@ -112,10 +114,12 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
     """Apart from `watch`, its state is only touched on its own thread."""
 
     def __init__(self) -> None:
-        super().__init__(_IdleSelector(self._on_idle, self._on_woken))
+        super().__init__(_IdleSelector(self._on_idle))
         Watcher.__init__(self)
         self.live_runs = 0
-        self._busy_threads = self._reward_threads = self._slow_stops = 0
+        self._busy_threads = 0
+        # Off for a team that waits on APIs or tools, as each stop would then last as long as they do.
+        self.stops_early = True
         self._held: list[_Held] = []
         self._streams: dict[Engine, _Stream] = {}
         self._last_held = 0.0
@@ -140,12 +144,9 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         def finished(_: Any) -> None:
             self._busy_threads -= 1
-            self._reward_threads -= is_reward
 
         future = super().run_in_executor(executor, func, *args)
-        is_reward = active_job.get() is None
         self._busy_threads += 1
-        self._reward_threads += is_reward
         future.add_done_callback(finished)
         return future
 
@@ -154,11 +155,6 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
             stream.cancel()
         self._streams.clear()
         super().close()
-
-    def _on_woken(self, slept: float) -> None:
-        # Rewards run a few at a time, so they take as long however often the engine stops.
-        stopped = self._wave and self._wave.done() and any(own.sent for own in self._streams.values())
-        self._slow_stops += bool(stopped and slept > _SLOW_SECONDS and not self._reward_threads)
 
     def _on_idle(self) -> float | None:
         """Send the wave if it is complete. Returns how long the loop may sleep."""
@@ -181,7 +177,7 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
             self._streams[engine] = _Stream(engine)
         for engine, stream in self._streams.items():
             if (own := [held for held in wave if held.engine is engine]) or stream.sent:
-                await stream.advance(own, _SHARE_TO_GO_ON if self._slow_stops < _SLOW_STOPS else 1)
+                await stream.advance(own, _SHARE_TO_GO_ON if self.stops_early else 1)
         for stream in self._streams.values():
             stream.answer()
         self._last_held = time.monotonic()
@@ -199,14 +195,11 @@ def wait_for(start: Callable[[], Future[T]], watcher: Watcher | None) -> T:
 class _IdleSelector(selectors.DefaultSelector):
     """An event loop asks its selector to sleep exactly when it has nothing left to run."""
 
-    def __init__(self, on_idle: Callable[[], float | None], on_woken: Callable[[float], None]) -> None:
+    def __init__(self, on_idle: Callable[[], float | None]) -> None:
         super().__init__()
-        self._on_idle, self._on_woken = on_idle, on_woken
+        self._on_idle = on_idle
 
     def select(self, timeout: float | None = None) -> Any:
         if timeout != 0 and (longest := self._on_idle()) is not None:
             timeout = longest if timeout is None else min(timeout, longest)
-        began = time.monotonic()
-        events = super().select(timeout)
-        self._on_woken(time.monotonic() - began)
-        return events
+        return super().select(timeout)

@@ -65,7 +65,7 @@ def _sampling(load: Load, device: str, spare_bytes: float) -> tuple[float, float
     width = min(load.samples, WIDEST_LANE)
     column = load.shape.cache_bytes(4 if device == "cpu" else load.itemsize)
     lane = column * (load.prompt_tokens + width * load.answer_tokens)
-    budget = cache_budget(device, max(spare_bytes, 0))
+    budget = cache_budget(device, spare_bytes)
     lanes = max(min(load.sampled / width, budget // lane), 1)
     earlier = min(
         load.sampled / width * load.prompt_tokens * load.shape.cache_bytes(load.itemsize), budget / 2

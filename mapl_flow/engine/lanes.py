@@ -61,6 +61,9 @@ class LaneCache:
         self.owners[lane, :prompt] = _ALL
         self.positions[lane, :prompt] = torch.arange(prompt, device=self.owners.device)
 
+    def wipe(self, lane: int) -> None:
+        self.tensor[:, :, lane] = 0
+
     def take(self, lane: int, other: "LaneCache", its_lane: int, used: int) -> None:
         self.tensor[:, :, lane, :, :used] = other.tensor[:, :, its_lane, :, :used]
         self.owners[lane] = _NOBODY

@@ -208,4 +208,7 @@ class AdaptedModel:
                 f'The adapter in {folder} is not a plain LoRA adapter of "local/{self._name}". '
                 f'It was made for "{config.get("base_model_name_or_path")}".'
             )
+        # In a batch of several agents, it would spoil the others' answers too.
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise InputError(f"The adapter in {folder} has weights that are not finite. Use another version.")
         return Adapter(weights, rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha)

@@ -51,18 +51,28 @@ class Ceiling:
             logger.warning("Memory ran out, so a batch now has at most %d %s.", self._most, self._unit)
 
 
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[1])
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    total: int = psutil.virtual_memory().total
+    # A container may have less than its machine.
+    with suppress(OSError, ValueError):
+        return min(total, int(_CGROUP_LIMIT.read_text()))
+    return total
+
+
 def free_bytes(device: torch.device) -> int:
     """What torch could still take on a device."""
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + spare)
     if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    free: int = psutil.virtual_memory().available
-    # A container's limit is below what the machine has.
-    with suppress(OSError, ValueError):
-        return min(free, int(_CGROUP_LIMIT.read_text()) - int(psutil.Process().memory_info().rss))
-    return free
+        return total_bytes(device) - torch.mps.current_allocated_memory()
+    return int(
+        min(psutil.virtual_memory().available, total_bytes(device) - psutil.Process().memory_info().rss)
+    )
 
 
 def is_out_of_memory(error: Exception) -> bool:

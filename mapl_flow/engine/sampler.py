@@ -23,9 +23,9 @@ class Sampler:
         self._rows: list[Row] = []
         self._decoding: Decoding | None = None
 
-    def forget_prompts(self) -> None:
+    def forget_weights(self) -> None:
         if self._decoding:
-            self._decoding.earlier.clear()
+            self._decoding.forget_weights()
 
     def advance(self, new: Sequence[Row], until: Callable[[], bool]) -> None:
         """Take in new rows, and sample until all have ended or, after some step, `until` is true."""

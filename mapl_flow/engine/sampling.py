@@ -1,5 +1,6 @@
 """Drawing the next token for each row of a batch. Both paths use it, so a seed means the same in both."""
 
+import math
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -20,6 +21,7 @@ class Row:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.future: Future[Completion] = Future()
+        self.diverged = False
         self._told = 0
         self.restart()
 
@@ -81,12 +83,14 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
     cumulative = probabilities.cumsum_(dim=-1)
     # The draw lies in (0, total], so the first token that reaches it has a probability above 0.
     targets = (1 - temperatures.new_tensor([row.uniform() for row in rows]))[:, None] * cumulative[:, -1:]
-    if not targets.isfinite().all():
-        raise FloatingPointError(NOT_FINITE)
-    tokens = torch.searchsorted(cumulative, targets)
+    tokens = torch.searchsorted(cumulative, targets).clamp_(0, logits.shape[1] - 1)
     chosen = logprobs.gather(1, tokens)[:, 0].tolist()
     for row, token, logprob in zip(rows, tokens[:, 0].tolist(), chosen, strict=True):
-        row.append(token, logprob, stop_ids)
+        if math.isfinite(logprob):
+            row.append(token, logprob, stop_ids)
+        else:
+            row.diverged = True
+            row.fail(CallError(f"Sampling failed, as {NOT_FINITE}."))
     return tokens[:, 0]
 
 

@@ -5,15 +5,14 @@ from typing import Any
 
 # Each row of a lane reads the others' masked columns, so wide lanes cost more than they share.
 WIDEST_LANE = 8
-CPU_CACHE_BYTES = 2**30
 
 
 def cache_budget(device: str, spare_bytes: float) -> int:
     """For the keys and values of a batch. Those of earlier prompts may take half as much again.
 
-    `spare_bytes` is a GPU's memory less the model's weights. What is free would make batches vary by chance.
+    `spare_bytes` is the device's memory less the weights. What is free would make batches vary by chance.
     """
-    return int(spare_bytes / 3) if device == "cuda" else CPU_CACHE_BYTES
+    return max(int(spare_bytes / (3 if device == "cuda" else 8)), 0)
 
 
 def logit_rows(device: str) -> int:

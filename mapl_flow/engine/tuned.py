@@ -1,22 +1,26 @@
 """The tuned path's forward pass, and its scoring of packed examples."""
 
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mapl_flow.engine.attention import ATTENTION, Layout, TreeLayout, attend
 from mapl_flow.engine.capturing import Capture
 from mapl_flow.engine.lora import AdaptedModel, AgentWeights
+from mapl_flow.engine.memory import total_bytes
 from mapl_flow.engine.number_lists import restricted
 from mapl_flow.engine.packing import Pack, pack
 from mapl_flow.engine.recomputing import Recomputing
-from mapl_flow.engine.sizes import Shape, logit_rows
+from mapl_flow.engine.sizes import Shape, cache_budget, logit_rows
 from mapl_flow.engine.work import Example
 
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text"})
+# Not cuDNN, which builds a plan for every new shape. Here the shapes change with each block.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def fits(config: Any) -> bool:
@@ -40,11 +44,10 @@ class TunedPath:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.head = model.get_output_embeddings()
-        self.capture: Capture | None = None
-        self.spare_bytes = 0
-        if self.device.type == "cuda":
-            self.capture = Capture(self.device)
-            self.spare_bytes = torch.cuda.mem_get_info(self.device)[1] - model.get_memory_footprint()
+        self.capture = Capture(self.device) if self.device.type == "cuda" else None
+        self.cache_bytes = cache_budget(
+            self.device.type, total_bytes(self.device) - model.get_memory_footprint()
+        )
         self._config, self._decoder, self._recomputing = model.config, model.get_decoder(), recomputing
         self._logit_rows = logit_rows(self.device.type)
 
@@ -126,7 +129,8 @@ class TunedPath:
     def _own_attention(self) -> Iterator[None]:
         before, self._config._attn_implementation = self._config._attn_implementation, ATTENTION
         try:
-            yield
+            with sdpa_kernel(_KERNELS) if self.device.type == "cuda" else nullcontext():
+                yield
         finally:
             self._config._attn_implementation = before
 

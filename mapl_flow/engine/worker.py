@@ -1,6 +1,7 @@
 """The engine: one model, and one thread that batches every caller's requests."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from mapl_flow.engine.sampler import Sampler
 from mapl_flow.engine.sampling import Row
 from mapl_flow.engine.sizes import usual_budget
 from mapl_flow.engine.work import Completion, Example, Request
+from mapl_flow.errors import CallError
 
 # How long the first request waits for others, such as its teammates'.
 _GATHER_SECONDS = 0.005
@@ -52,6 +54,7 @@ class Engine:
 
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._waiting: SimpleQueue[list[Row]] = SimpleQueue()
+        self._process = os.getpid()
         self._shared = Sampler(self.paths)
         self._listing = threading.Lock()
         self._rows: WeakSet[Row] = WeakSet()
@@ -70,10 +73,10 @@ class Engine:
         def job() -> None:
             self._abandoned = abandoned
             # The work may change an adapter, and may need the memory.
-            self._shared.forget_prompts()
+            self._shared.forget_weights()
             settle(future, work)
 
-        self._jobs.put(job)
+        self._queue(job)
         try:
             return future.result()
         except KeyboardInterrupt:
@@ -99,7 +102,7 @@ class Engine:
         """Queue requests, which join those that are being sampled. Cancelling a future drops its row."""
         rows = self.rows_for(requests)
         self._waiting.put(rows)
-        self._jobs.put(partial(self._sample_shared, rows))
+        self._queue(partial(self._sample_shared, rows))
         return [row.future for row in rows]
 
     def new_sampler(self) -> Sampler:
@@ -108,7 +111,7 @@ class Engine:
     def advance(self, sampler: Sampler, rows: Sequence[Row], until: Callable[[], bool]) -> Future[None]:
         """For a caller with a sampler of its own, which decides at which steps rows join."""
         future: Future[None] = Future()
-        self._jobs.put(partial(settle, future, partial(sampler.advance, rows, until)))
+        self._queue(partial(settle, future, partial(sampler.advance, rows, until)))
         return future
 
     def logprobs(
@@ -195,6 +198,14 @@ class Engine:
                 if self._abandoned.is_set():
                     raise KeyboardInterrupt
                 use(batch)
+
+    def _queue(self, job: Callable[[], None]) -> None:
+        if os.getpid() != self._process:
+            raise CallError(
+                f'"local/{self.chat.name}" was loaded before this process was forked, and torch cannot go on '
+                "after a fork. Load the team in each worker, or start workers by spawning."
+            )
+        self._jobs.put(job)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
