@@ -2,6 +2,7 @@ import io
 import json
 import re
 import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,15 @@ def test_a_replay_without_a_reward_gives_no_credit_and_never_zero(team, runs, ca
     result = credit(team, runs, reward=picky, agents=["star", "rider"])
     assert (result, result.agents["star"].missing, result.runs[runs[0].id]["star"]) == ({"rider": 0}, 5, None)
     assert "no value for 5 of 10" in caplog.text
+
+
+def test_a_run_whose_output_alone_differs_when_replayed_still_gets_credit(provider, store, caplog):
+    agent, turn = provider.agent("a"), count()
+    graph = apps.chain(("a", lambda state: {"output": f"{agent.invoke(state['input']).text}@{next(turn)}"}))
+    with record(store):
+        graph.invoke({"input": "gold"})
+    assert credit(graph, store.runs(), reward=lambda task, run: "gold" in run.output) == {"a": 1}
+    assert "1 runs give another output when replayed" in caplog.text
 
 
 def test_nothing_is_spent_on_a_run_that_failed_drifts_or_has_no_reward(provider, store):

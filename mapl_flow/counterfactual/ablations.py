@@ -1,4 +1,4 @@
-"""The replays that a credit rule asks for: checked, counted, agreed to, and then run together."""
+"""The replays that a credit rule asks for, which are agreed to and then run together."""
 
 import logging
 import math
@@ -9,23 +9,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 
-from mapl_flow.costs import cost_of, dollars
-from mapl_flow.counterfactual.changes import Changes
-from mapl_flow.counterfactual.prompts import OTHER_OUTPUT
-from mapl_flow.counterfactual.replaying import Replayer, explain_drift
+from mapl_flow.counterfactual.baselines import changes_for
+from mapl_flow.counterfactual.probing import unrepeatable
+from mapl_flow.counterfactual.replaying import Replayer
 from mapl_flow.counterfactual.rules import CallGraph, CreditRule
-from mapl_flow.engine import LOCAL
+from mapl_flow.counterfactual.spending import Plan, budget_for, calls_made, plan_for
 from mapl_flow.errors import InputError, MaplFlowError, describe
 from mapl_flow.escapes import inert
 from mapl_flow.jobs import run_job
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Run
-from mapl_flow.rewards.judge import Judge
-from mapl_flow.tally import Tally, counted, why_unfinished
+from mapl_flow.tally import Tally, why_unfinished
 
 logger = logging.getLogger(__name__)
-
-EMPTY, RESAMPLE = "empty", "resample"
 
 # A run's id, and the agents that are left out of it.
 _Ablation = tuple[str, frozenset[str]]
@@ -35,49 +31,6 @@ _Draw = tuple[str, frozenset[str], int]
 
 def speakers(run: Run) -> list[str]:
     return list(dict.fromkeys(call.agent for call in run.calls if call.kind == "model"))
-
-
-def budget_for(run: Run) -> int:
-    """The most model calls of one replay. Without its critic's approval, a loop may never end."""
-    return 10 + 3 * sum(call.kind == "model" for call in run.calls)
-
-
-def calls_made(replay: Run) -> int:
-    """The model calls that a replay paid for."""
-    return sum(c.kind == "model" and not c.answered_by and c.status != "blocked" for c in replay.calls)
-
-
-def changes_for(baselines: Mapping[str, str]) -> Changes:
-    """What leaves these agents out, each by its baseline."""
-    texts = {agent: "" if text == EMPTY else text for agent, text in baselines.items() if text != RESAMPLE}
-    return Changes(texts, baselines.keys() - texts.keys())
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What is about to be spent. Calls and cost follow the logged runs, and a replay may take another path.
-
-    It never makes more than `most_calls`. `uses_api` says whether any call could go to an API.
-    """
-
-    runs: int
-    replays: int
-    calls: int
-    api_calls: int
-    cost: float | None
-    most_calls: int
-    uses_api: bool
-    judge_calls: int = 0
-
-    def __str__(self) -> str:
-        price = "" if self.cost is None else f", at about {dollars(self.cost)}"
-        paid = f" ({self.api_calls} to an API{price})" if self.calls else ""
-        judged = f", in {counted(self.judge_calls, 'call')} to its API" * bool(self.judge_calls)
-        return (
-            f"{counted(self.replays, 'replay')} of {counted(self.runs, 'run')} should make "
-            f"{counted(self.calls, 'model call')}{paid}, and will make at most {self.most_calls:,}. "
-            f"The reward will score each replay{judged}."
-        )
 
 
 @dataclass
@@ -105,10 +58,12 @@ class Ablations:
         return max((abs(value) for value in self._rewards.values() if not math.isnan(value)), default=0.0)
 
     def credits(self, runs: Sequence[Run], agents: Sequence[str]) -> dict[str, dict[str, float | None]]:
+        self.skipped = unrepeatable(self.replayer, runs, self.concurrency)
         graphs = {
             run.id: CallGraph(run, own, partial(self._reward, run.id))
-            for run in self._reproducible(runs)
-            if (own := tuple(agent for agent in speakers(run) if agent in agents))
+            for run in runs
+            if run.id not in self.skipped
+            and (own := tuple(agent for agent in speakers(run) if agent in agents))
         }
         self._refuse_if_all_skipped(graphs)
         kept_in: list[str] = []
@@ -117,9 +72,7 @@ class Ablations:
             found = {run: self._apply_rule(graph) for run, graph in graphs.items() if run not in self.skipped}
             if not self._wanted:
                 break
-            if self._wanted.keys() - self._agreed:
-                self._announce(graphs)
-            self._agreed |= self._wanted.keys()
+            self._agree(graphs)
             # Agents go out one at a time first, as a graph may not run at all without one of them.
             self._wanted = {key: None for key in self._wanted if len(key[1]) < 2} or self._wanted
             self._replay_wanted(graphs)
@@ -170,60 +123,16 @@ class Ablations:
             for agent in graph.agents
         }
 
-    def _reproducible(self, runs: Sequence[Run]) -> list[Run]:
-        """A run that does not repeat, at no cost, would blame its agents for whatever else has changed."""
-        ended = [run for run in runs if run.status == "ok"]
-        self.skipped = {
-            r.id: f"Run {r.id[:8]} did not end well. {why_unfinished(r)}" for r in runs if r.status != "ok"
-        }
-        for run in ended:
-            self.replayer.team_for(run)
-        varying = []
-        attempts = (self.replayer.attempt(run, Changes(), budget=0, scored=False) for run in ended)
-        for run, again in zip(ended, run_job(attempts, None, concurrency=self.concurrency), strict=True):
-            if again.drift and again.drift[0].startswith(OTHER_OUTPUT):
-                # Such as a time in the state. Both sides of a credit are replays, so it still holds.
-                varying.append(explain_drift(run, again))
-            elif again.drift and again.status in ("ok", "blocked"):
-                self.skipped[run.id] = explain_drift(run, again)
-            elif again.status != "ok":
-                self.skipped[run.id] = f"Run {run.id[:8]} cannot be replayed. {why_unfinished(again)}"
-        if varying:
-            logger.warning(
-                "%d runs give another output when replayed, which is what is scored. %s",
-                len(varying),
-                varying[0],
-            )
-        return [run for run in ended if run.id not in self.skipped]
-
-    def _announce(self, graphs: Mapping[str, CallGraph]) -> None:
-        calls = []
-        for run, without in self._wanted:
-            redrawn = self._changes(without).resample
-            own = [call for call in graphs[run].run.calls if call.agent in redrawn]
-            calls += [call for call in (*own, *graphs[run].dependents(without)) if call.kind == "model"]
-        paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
-        costs = [cost for call in paid if (cost := cost_of(call)) is not None]
-        runs = [graphs[run].run for run in {run for run, _ in self._wanted}]
-        models = {call.model or "" for run in runs for call in run.calls if call.kind == "model"}
-        team = self.replayer.team_for(runs[0])
-        judges = [team.reward.agent] if isinstance(team.reward, Judge) else []
-        models |= {agent.model for agent in (*team.agents.values(), *judges)}
-        plan = Plan(
-            len(runs),
-            sum(bool(without) for _, without in self._wanted) * self.samples,
-            len(calls) * self.samples,
-            len(paid) * self.samples,
-            sum(costs) * self.samples if costs else None,
-            sum(budget_for(graphs[run].run) for run, without in self._wanted if without) * self.samples,
-            not all(model.startswith(LOCAL) for model in models),
-            sum(self.samples if without else 1 for _, without in self._wanted)
-            * any(not judge.is_local for judge in judges),
-        )
+    def _agree(self, graphs: Mapping[str, CallGraph]) -> None:
+        if self._wanted.keys() <= self._agreed:
+            return
+        wanted = [(graphs[run], without) for run, without in self._wanted]
+        plan = plan_for(self.replayer.team_for(wanted[0][0].run), wanted, self.baselines, self.samples)
         if self.progress:
             print(inert(str(plan)), file=sys.stderr)
         if self.confirm and not self.confirm(plan):
             raise MaplFlowError("The plan was refused, and nothing was spent on it.")
+        self._agreed |= self._wanted.keys()
 
     def _replay_wanted(self, graphs: Mapping[str, CallGraph]) -> None:
         """The run as it was is scored from its free replay, so that both sides have come the same way."""
@@ -251,7 +160,7 @@ class Ablations:
         attempts = (
             self.replayer.attempt(
                 graphs[run].run,
-                self._changes(without),
+                changes_for({agent: self.baselines[agent] for agent in without}),
                 seed=self.seed,
                 draw=draw,
                 budget=0 if free else budget_for(graphs[run].run),
@@ -273,6 +182,3 @@ class Ablations:
         if not graphs.keys() - self.skipped.keys():
             reason = next(reversed(self.skipped.values()), "No model was called.")
             raise MaplFlowError(f"No credit can be given. {reason}")
-
-    def _changes(self, without: frozenset[str]) -> Changes:
-        return changes_for({agent: self.baselines[agent] for agent in without})

@@ -1,13 +1,14 @@
 """`credit`: each agent's contribution to a team's reward, found by replaying runs without it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
-from mapl_flow.counterfactual.ablations import EMPTY, RESAMPLE, Ablations, Plan, speakers
+from mapl_flow.counterfactual.ablations import Ablations, speakers
+from mapl_flow.counterfactual.baselines import EMPTY, RESAMPLE, baseline_of
 from mapl_flow.counterfactual.replaying import Replayer, TeamOrGraph, whole_run
 from mapl_flow.counterfactual.rules import CreditRule
+from mapl_flow.counterfactual.spending import Plan
 from mapl_flow.counterfactual.summary import AgentCredit, summarize
 from mapl_flow.errors import InputError, accepts, suggest
 from mapl_flow.jobs import check_job_size
@@ -103,15 +104,6 @@ def credit(
     scales = {agent: None if text == RESAMPLE else job.scale or None for agent, text in baselines.items()}
     summaries = {agent: summarize(agent, logged, by_run, scales[agent]) for agent in chosen}
     return Credit(summaries, by_run, job.skipped, dict(job.tally.blocked), job.calls)
-
-
-def baseline_of(agent: str, given: Any) -> str:
-    text = given.get(agent, EMPTY) if isinstance(given, Mapping) else given
-    if not isinstance(text, str):
-        raise InputError(f'A baseline must be "empty", "resample" or a text, and not {text!r:.60}.')
-    if text not in (EMPTY, RESAMPLE) and (near := get_close_matches(text, (EMPTY, RESAMPLE), 1, 0.75)):
-        raise InputError(f'The baseline "{text}" would be said as it is. Did you mean "{near[0]}"?')
-    return text
 
 
 def _load_rule(rule: CreditRule | str) -> tuple[str, CreditRule]:

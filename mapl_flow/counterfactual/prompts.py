@@ -9,7 +9,6 @@ from typing import Any
 from mapl_flow.records import Call, Message, Run
 from mapl_flow.redaction import Cleaner, Redact
 
-OTHER_OUTPUT = "With the same calls, the output"
 _SHOWN = 40
 
 
@@ -44,7 +43,7 @@ class Comparer:
         """How the answers of two runs differ, if they do."""
         old, new = (self._normalizer.text(self._cleaners[-1].text(one.output)) for one in (logged, run))
         same = old == new or logged.output == run.output
-        return () if same else (f"{OTHER_OUTPUT} {_contrast(old, new)}.",)
+        return () if same else (f"With the same calls, the output {_contrast(old, new)}.",)
 
     def _parts(self, call: Call, cleaner: Cleaner) -> list[Any]:
         if call.kind == "choice":

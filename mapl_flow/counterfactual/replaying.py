@@ -24,7 +24,7 @@ from mapl_flow.errors import InputError, suggest
 from mapl_flow.jobs import MOST_GRAPH_STEPS, Attempt, run_job
 from mapl_flow.recording import check_text_function
 from mapl_flow.recording.places import node_of
-from mapl_flow.records import Origin, Run, derive_seed, new_id
+from mapl_flow.records import BASE, Origin, Run, derive_seed, new_id
 from mapl_flow.redaction import Redact
 from mapl_flow.rewards import Reward
 from mapl_flow.sandbox import Sandbox, checked_stand_ins, tool_names
@@ -159,7 +159,7 @@ class Replayer:
             team = self.given if isinstance(self.given, Team) else Team(self.given, name=run.team)
             team = with_reward(team, self.reward)
             if team._version_name != run.version:
-                if team.name != run.team and run.version != "base":
+                if team.name != run.team and run.version != BASE:
                     raise InputError(
                         f'Run {run.id[:8]} is of {run.team} {run.version}, and not of "{team.name}".'
                     )

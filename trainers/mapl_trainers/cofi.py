@@ -8,13 +8,11 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from mapl_flow.counterfactual.ablations import EMPTY
-from mapl_flow.counterfactual.crediting import baseline_of
+from mapl_flow.counterfactual.baselines import EMPTY, baseline_of
 from mapl_flow.errors import InputError
 from mapl_flow.layouts import Routing
 from mapl_flow.records import Run, Task
-from mapl_flow.rewards import reward_name
-from mapl_flow.scoring import score_into
+from mapl_flow.scoring import feedback_by
 from mapl_flow.team import Team
 from mapl_flow.trainer import Training
 from mapl_flow.versions import Artifact
@@ -109,10 +107,7 @@ class CoFi(RoutingSettings):
 
         def scored(run: Run) -> Run:
             whole = training.store.run(run.id)
-            given = [f for f in whole.feedback if f.name == reward_name(reward) and not (f.error or f.agent)]
-            return replace(
-                whole, feedback=(given[-1] if given else score_into(training.store, reward, whole),)
-            )
+            return replace(whole, feedback=(feedback_by(training.store, reward, whole),))
 
         def make_step(learners: Learners, batch: Sequence[Sequence[Run]], _: int) -> Step:
             whole = [scored(run) for group in batch for run in group]

@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean
 
-from mapl_flow.counterfactual.ablations import budget_for, calls_made, changes_for, speakers
+from mapl_flow.counterfactual.ablations import speakers
+from mapl_flow.counterfactual.baselines import changes_for
 from mapl_flow.counterfactual.replaying import Replayer
+from mapl_flow.counterfactual.spending import budget_for, calls_made
 from mapl_flow.jobs import Attempt, run_job
 from mapl_flow.records import CONCURRENCY, Run, derive_seed
 from mapl_flow.store import Store
