@@ -7,7 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mapl_flow import Call, InputError, Run, Task, export_logs, import_logs, read_tasks, to_dataset
+from mapl_flow import (
+    Call,
+    InputError,
+    Run,
+    Task,
+    export_logs,
+    export_version,
+    import_logs,
+    read_tasks,
+    to_dataset,
+)
 from mapl_flow.records import Contribution, new_id
 from mapl_flow.replies import tool_call
 from mapl_flow.splits import held_out, is_held_out
@@ -151,6 +161,18 @@ def test_filters_choose_runs_and_each_agent_can_have_a_file(store):
         assert list(labels(team="t", agent="a", **filters)) == ["new"]
     assert export_logs("sft", "{agent}.jsonl.gz", team="t").files == {"a.jsonl.gz": 2, "_b.jsonl.gz": 1}
     assert json.loads(gzip.decompress(Path("_b.jsonl.gz").read_bytes()))["agent"] == "../b"
+
+
+def test_a_file_that_other_users_could_not_read_stays_so(store):
+    put(store, "x")
+    Path("out.jsonl").touch(0o600)
+    assert len(rows("sft")) == 1 and Path("out.jsonl").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("version", ["v1", None])
+def test_only_a_trained_version_has_weights_to_export(version):
+    with pytest.raises(InputError, match=r"Give a trained Version, such as store\.version"):
+        export_version(version, "out")
 
 
 def test_an_export_that_finds_nothing_says_why_and_leaves_the_file(store):

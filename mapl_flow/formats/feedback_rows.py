@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import get_args
 
+from mapl_flow.answers import answers_in
 from mapl_flow.errors import InputError
 from mapl_flow.formats.chat_messages import BadRowError
 from mapl_flow.formats.occurrences import Occurrences
@@ -128,7 +129,7 @@ def _reward(cell: str) -> float:
 
 
 def _correction(run: Run, text: str, agent: str | None, by: str | None) -> Correction:
-    last = {call.agent: call for call in run.calls if call.kind == "model" and call.status == "ok"}
+    last = {call.agent: call for call in answers_in(run)}
     if agent is None and len(last) > 1:
         raise BadRowError('it corrects a run of several agents, and has no "agent"')
     if not (call := last.get(agent or next(iter(last), ""))):

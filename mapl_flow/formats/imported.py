@@ -53,14 +53,14 @@ class Imported:
         parts = [counted(getattr(self, name), name[:-1]) for name in COUNTS if getattr(self, name)]
         return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
-    def found(self, name: str) -> None:
+    def _found(self, name: str) -> None:
         if name not in self.formats:
             self.formats.append(name)
 
-    def skip(self, row: Skipped) -> None:
-        self._skip(row.reason, SkippedRows(1, [row.place]))
+    def _skip(self, row: Skipped) -> None:
+        self._count_skipped(row.reason, SkippedRows(1, [row.place]))
 
-    def add(self, added: Added) -> None:
+    def _add(self, added: Added) -> None:
         kinds = [type(given.record) for given in added.given]
         self.runs += len(added.runs)
         self.calls += sum(len(run.calls) for run in added.runs)
@@ -73,24 +73,24 @@ class Imported:
         for run in added.runs:
             self._meet(run.team, [call.agent for call in run.calls if call.kind == "model"])
         for place, reason in added.refused:
-            self.skip(Skipped(place, reason))
+            self._skip(Skipped(place, reason))
 
     def __iadd__(self, other: "Imported") -> Self:
         for name in (*COUNTS, "duplicates"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.labellers = sorted({*self.labellers, *other.labellers})
         for name in other.formats:
-            self.found(name)
+            self._found(name)
         for team, agents in other.teams.items():
             self._meet(team, agents)
         for reason, rows in other.reasons.items():
-            self._skip(reason, rows)
+            self._count_skipped(reason, rows)
         return self
 
     def _meet(self, team: str, agents: list[str]) -> None:
         self.teams[team] = list(dict.fromkeys([*self.teams.get(team, ()), *agents]))[:_MOST_NAMES]
 
-    def _skip(self, reason: str, rows: SkippedRows) -> None:
+    def _count_skipped(self, reason: str, rows: SkippedRows) -> None:
         if reason not in self.reasons and len(self.reasons) >= _MOST_NAMES:
             reason = "other reasons"
         own = self.reasons.setdefault(reason, SkippedRows())

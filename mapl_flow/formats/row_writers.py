@@ -35,6 +35,9 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     partial = path.resolve().with_name(f".{new_id()[:8]}.{path.name}")
     try:
+        # A file of people's conversations may have been closed to other users.
+        if path.exists():
+            partial.touch(path.stat().st_mode & 0o777 | 0o600)
         yield partial
         partial.replace(path.resolve())
     finally:

@@ -31,6 +31,10 @@ def export_version(
     store: StoreLike = None,
 ) -> dict[str, Path]:
     """Write a folder for each artifact, and return them by name. `merged` folds each adapter in."""
+    if not isinstance(version, Version):
+        raise InputError(
+            f"Give a trained Version, such as store.version(team, name), and not {version!r:.60}."
+        )
     target, names = Path(folder).expanduser(), [agents] if isinstance(agents, str) else list(agents)
     for name in names:
         if name not in version.artifacts:
