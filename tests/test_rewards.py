@@ -97,6 +97,7 @@ def test_the_example_posts_are_short_and_have_references():
     ("first", "second", "points", "exact"),
     [
         (ROME, PARIS, 1.10, 1),
+        (f"functions.{ROME}", '{"name": "functions.weather", "arguments": {"city": "Paris"}}', 1.10, 1),
         (f"{PARIS} {PARIS} {PARIS}", ROME, 1.10 - 0.10 * 2 / 4, 1),
         (f"{PARIS} {ROME}", f"{PARIS} {ROME}", 1.10 - 0.20, 1),
         (f"{PARIS} {ROME}", "", 1.10 - 0.15 - 0.15, 1),

@@ -143,8 +143,9 @@ def _identity(call: ToolCall) -> Hashable:
 
 
 def _name(name: str) -> str:
-    # OpenAI forbids dots in a tool's name, so BFCL sends them as underscores.
-    return name.replace(".", "_")
+    # OpenAI forbids dots in a tool's name, so BFCL sends them as underscores. Its models also write the
+    # namespace in which they are shown their tools.
+    return name.replace(".", "_").removeprefix("functions_")
 
 
 def _canonical(value: Any) -> Hashable:

@@ -8,6 +8,7 @@ from typing import Any
 from math_verify import parse, verify
 
 from . import Channel
+from .math_signs import as_latex, with_delimiters
 
 _LEADING_NUMBER = re.compile(r"\$?-?\.?\d")
 _REASON = re.compile(r" (?:so|since|because|as|which|not|but)\b| \((?=[^()]*(?<![\\\w])[a-zA-Z]{3})")
@@ -28,8 +29,8 @@ def serve(channel: Channel) -> None:
         # math-verify's own time-out is a Python handler, which never runs during one long multiplication,
         # and counts clock time. This one counts processor time, and has no handler: it ends the process.
         signal.setitimer(signal.ITIMER_PROF, request["seconds"])
-        expected = _read(request["expected"])
-        given = (_read if request["marked"] else _search)(request["given"])
+        expected = _read(as_latex(request["expected"]))
+        given = (_read if request["marked"] else _in_sentence)(as_latex(request["given"]))
         channel.send(bool(verify(expected, given, timeout_seconds=None)) if expected else None)
         signal.setitimer(signal.ITIMER_PROF, 0)
 
@@ -44,12 +45,16 @@ def _read(answer: str) -> Any:
 def _in_prose(answer: str) -> Any:
     """math-verify takes the last number, which is wrong for "18, not 20" and "He runs 540 m in 1 week"."""
     if not _LEADING_NUMBER.match(answer):
-        return _search(_CIRCUMSTANCE.sub("", answer)) or _search(answer)
+        return _in_sentence(_CIRCUMSTANCE.sub("", answer)) or _in_sentence(answer)
     claim = _REASON.split(answer, maxsplit=1)[0]
     if _ALTERNATIVE.search(answer) or _LIST.search(claim):
         # Several guesses are one list, which math-verify sees only in formulas.
         return _search(answer) if re.search(r"\d\S*\$", answer) else None
-    return _search(f"The answer is {claim}")
+    return _in_sentence(f"The answer is {claim}")
+
+
+def _in_sentence(text: str) -> Any:
+    return _search(with_delimiters(text))
 
 
 def _search(text: str) -> Any:
