@@ -1,12 +1,13 @@
 """What a structure says of itself to the trainers and reports that are made for it."""
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mapl_flow.errors import InputError
 from mapl_flow.extras import require_extra
 from mapl_flow.scopes import job_of, teams_of
-from mapl_flow.versions import Version
+from mapl_flow.versions import Artifact, Version
 
 if TYPE_CHECKING:
     from mapl_flow.engine.gates import Gate
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 ROUTER, GATE = "router", "gate"
 # The share of a gate's probability that is spread evenly while it explores.
 GATE_EXPLORES = 0.05
+# The newest form of router.json and gate.json that this release can read.
+_FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,7 @@ def load_learned(version: Version, layout: Layout | None) -> "LearnedRouter | Ga
             continue
         what = f"The {artifact.kind} of version {version}"
         try:
+            _check_format(what, artifact)
             if artifact.kind == ROUTER and isinstance(layout, Routing):
                 from mapl_flow.routers.learned import LearnedRouter
 
@@ -89,6 +93,12 @@ def load_learned(version: Version, layout: Layout | None) -> "LearnedRouter | Ga
             f'{what} needs the structure "{structure}". Change it back, or use the version base.'
         )
     return None
+
+
+def _check_format(what: str, artifact: Artifact) -> None:
+    settings = json.loads((artifact.path / f"{artifact.kind}.json").read_text(encoding="utf-8"))
+    if settings["format"] > _FORMAT:
+        raise InputError(f"{what} was written by a newer mapl-flow. Upgrade to use it.")
 
 
 def _check_knows(what: str, known: tuple[str, ...], agents: tuple[str, ...]) -> None:

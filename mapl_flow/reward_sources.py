@@ -1,7 +1,7 @@
 """Rewards of different sources are on different scales, so whatever learns from logs reads one source."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from mapl_flow.errors import InputError, suggest
 from mapl_flow.records import Feedback, Run
@@ -19,6 +19,15 @@ def reward_from(run: Run, source: str, agent: str | None = None) -> float | None
     return next((value for value in given if value is not None), None)
 
 
+def sources_named(wanted: str | None, sources: Collection[str]) -> list[str]:
+    """A reward's name stands for each edit of it, and None for every source."""
+    named = [name for name in sources if wanted in (None, name, name.partition("@")[0])]
+    if wanted is not None and not named:
+        choices = suggest(wanted, sources) if sources else "No run has a reward."
+        raise InputError(f'No run has a reward from "{wanted}". {choices}')
+    return named
+
+
 def choose_source(
     runs: Sequence[Run],
     wanted: str | None,
@@ -29,10 +38,7 @@ def choose_source(
     """`wanted`, or if that is None, the source that makes the most runs usable. Empty if there is none."""
     given = (f for run in runs for f in run.feedback if f.value is not None and bool(f.agent) == of_agents)
     sources = sorted(set(map(source_of, given)), key=lambda name: (name != "person", name))
-    options = [name for name in sources if wanted in (None, name, name.partition("@")[0])]
-    if wanted is not None and not options:
-        choices = suggest(wanted, sources) if sources else "No run has a reward."
-        raise InputError(f'No run has a reward from "{wanted}". {choices}')
+    options = sources_named(wanted, sources)
 
     def rewarded(source: str) -> int:
         return sum(reward_from(run, source) is not None for run in runs)

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from mapl_flow.answers import answers_in, asked, corrected_calls, said
-from mapl_flow.errors import InputError, suggest
+from mapl_flow.errors import InputError
 from mapl_flow.logs import Logs, latest_preferences
 from mapl_flow.records import PARTIAL_PROMPTS, Call, Run
-from mapl_flow.reward_sources import reward_from, source_of
+from mapl_flow.reward_sources import reward_from, source_of, sources_named
 from mapl_flow.tally import counted
 
 Signal = Literal["thumb", "reward", "credit", "preference", "all"]
@@ -131,11 +131,7 @@ class Selector:
         return not self._agents or agent in self._agents
 
     def _choose_source(self, selection: Selection) -> str:
-        wanted = selection.reward_source
-        named = [name for name in self._scales if wanted in (None, name, name.partition("@")[0])]
-        if wanted and not named:
-            choices = suggest(wanted, self._scales) if self._scales else "No run has a reward."
-            raise InputError(f'No run has a reward from "{wanted}". {choices}')
+        named = sources_named(selection.reward_source, self._scales)
         others = [name for name in named if name != _PERSON or selection.select == "reward"]
         return max(others, key=lambda name: (name != _PERSON, self._scales[name].runs), default="")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mapl_flow import InputError, Store, Task, evaluate, record, replay, train
+from mapl_flow import CapError, InputError, Store, Task, evaluate, record, replay, train
 from mapl_flow.engine.gates import Gate
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.subsets import draw_subset, subset_probability
@@ -253,3 +253,28 @@ def test_scores_that_tie_or_fail_make_no_version(provider, store):
     ):
         with pytest.raises(InputError, match=message):
             train("mmoa", team, reward=reward, score_answers=True, **FAST)
+        with pytest.raises(InputError, match="no unfinished mmoa training"):
+            train("mmoa", team, reward=reward, resume=True)
+
+
+def test_a_resumed_training_scores_no_answer_twice(provider, store):
+    team = panel(provider, "ab", layers=2)
+    list(Rollouts(team, [Task(f"task {i}") for i in range(20)], store, "live"))
+    scored, caps = [], [CapError("The cap was reached.")]
+
+    def noisy(task, run):
+        if (task.input, run.output) == ("task 10", "b") and len(scored) >= 20 and caps:
+            raise caps.pop()
+        scored.append((task.input, run.output))
+        return (run.output == "b") + len(scored) / 100
+
+    settings = {**FAST, "steps": 12, "reward": noisy, "score_answers": True}
+    with pytest.raises(CapError):
+        train("mmoa", team, **settings)
+    assert 0 < len(scored) - 20 < 40
+    with pytest.raises(KeyboardInterrupt):
+        train("mmoa", team, resume=True, hooks=[StopAfter(7)], **settings)
+    version = train("mmoa", team, resume=True, **settings)
+    # Each run once as a whole, and then each of its two answers.
+    assert len(scored) == 20 + 40
+    assert [file.name for file in version.artifacts["gate"].path.parent.glob("(*")] == []

@@ -7,7 +7,7 @@ import pytest
 
 import mapl_graphs
 from judges import answers_in, by_length, verdict
-from mapl_flow import Agent, InputError, Judge, MaplFlowError, Run, Task, train
+from mapl_flow import Agent, EarlyStopping, InputError, Judge, MaplFlowError, Run, Task, train
 from mapl_flow.engine import engine_for
 from mapl_flow.rollouts import Rollouts
 from mapl_trainers import mapl
@@ -72,6 +72,13 @@ def test_steps_are_shared_among_all_rounds_and_a_resume_may_change_both(team):
     with pytest.raises(KeyboardInterrupt):
         train("mapl", team, hooks=[StopAfter(4)], **{**SMALL, "steps": 6}, iterations=2)
     assert iterations(resume=True, steps=8, iterations=6) == [2, 2, 3, 4]
+
+
+def test_a_training_that_stops_in_an_early_round_keeps_that_rounds_reward_model(team):
+    stop = EarlyStopping("iteration", best="min", patience=1, window=1)
+    version = train("mapl", team, objective="marlhf", hooks=[stop], **{**SMALL, "steps": 4})
+    assert version.steps == 2
+    assert (version.artifacts["reward_model"].path / "reward_model.json").exists()
 
 
 def test_runs_of_two_structures_are_never_paired(team, store, caplog):

@@ -350,6 +350,9 @@ def test_a_learned_router_takes_the_place_of_an_agent_that_picks(provider, store
     (version.artifacts["(router)"].path / "weights.npy").write_bytes(b"")
     with pytest.raises(InputError, match="router of version v1 cannot be read"):
         team.with_version(version)
+    (version.artifacts["(router)"].path / "router.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="router of version v1 was written by a newer"):
+        team.with_version(version)
 
 
 def test_the_commands_train_estimate_and_report(cli, provider):

@@ -9,8 +9,8 @@ from itertools import chain, combinations
 from mapl_flow.agent import Agent
 from mapl_flow.answers import answers_in, corrected_calls, is_cut_off, is_plain_draw, said
 from mapl_flow.logs import LOGGED, Logs, in_preferences, latest_preferences, settled_pairs
-from mapl_flow.records import Call, Preference, Run
-from mapl_flow.reward_sources import reward_from, source_of
+from mapl_flow.records import BASE, Call, Preference, Run
+from mapl_flow.reward_sources import reward_from, source_of, sources_named
 from mapl_flow.selection import Selection, Selector, value
 from mapl_flow.store import Store
 from mapl_flow.store.briefs import with_brief_calls
@@ -85,9 +85,8 @@ def survey(
     for rated in selector.rated():
         lengths[rated.call.agent, rated.good].append(_length(rated.call))
 
-    wanted = selection.reward_source
     given = {source_of(f) for run in ended.values() for f in run.feedback if f.value is not None}
-    sources = sorted(name for name in given if wanted in (None, name, name.partition("@")[0]))
+    sources = sources_named(selection.reward_source, sorted(given))
     groups = max((_groups(ended.values(), s) for s in sources), key=_untied, default=[])
     pairs = [(ended[p.winner], ended[p.loser]) for p in stated]
     settled = settled_pairs(stated, runs)
@@ -118,7 +117,7 @@ def survey(
                 for run in own
             ),
             cut_off=sum(map(is_cut_off, fresh)),
-            stale=sum((c.model, c.version or "base") != (agent.model, agent._weights.version) for c in fresh),
+            stale=sum((c.model, c.version or BASE) != (agent.model, agent._weights.version) for c in fresh),
             length_bias=_chance_longer(good, bad),
             overlap=sum(ended[run].input in evaluated for run in own),
         )

@@ -1,10 +1,9 @@
 """Which runs can train a gate, and by what: a score for each answer, or the team's reward."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,9 +14,10 @@ from mapl_flow.errors import InputError
 from mapl_flow.layouts import Layers
 from mapl_flow.records import Run
 from mapl_flow.reward_sources import choose_source, reward_from
-from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, score
+from mapl_flow.rewards import REWARDS_AT_ONCE
 from mapl_flow.routers.ridge import FOLDS, fit_ridge, fold_of
 from mapl_flow.trainer import Training
+from mapl_trainers.answer_scores import AnswerScores
 from mapl_trainers.gate_lessons import Lessons, answers_by_layer, explored_draws, lesson_of
 from mapl_trainers.groups import content_order
 
@@ -51,7 +51,7 @@ def read_signal(
     gate: Gate,
     layout: Layers,
     source: str | None,
-    scorer: Reward | None,
+    scorer: AnswerScores | None,
 ) -> Signal:
     """By `scorer` on each answer, else by rewards that name agents, else by the team's reward.
 
@@ -64,11 +64,10 @@ def read_signal(
     if not by_scores:
         check_skips(layout)
 
-    errors: Counter[str] = Counter()
     rows: list[tuple[Run, Lessons]] = []
     with training.progress("Reading runs", len(ended)) as bar:
         for run, scores in _scored(
-            training._with_calls(ended), layout, source if by_scores else None, scorer, errors
+            training._with_calls(ended), layout, source if by_scores else None, scorer
         ):
             bar.advance()
             rewarded = reward_from(run, source) is not None and explored_draws(run, layout)
@@ -77,8 +76,8 @@ def read_signal(
     lack = (
         "scores for two answers of a layer" if by_scores else "a reward, or draws in which the gate explored"
     )
-    if errors:
-        lack += f" (the reward failed: {errors.most_common(1)[0][0]})"
+    if scorer and scorer.errors:
+        lack += f" (the reward failed: {scorer.errors.most_common(1)[0][0]})"
     if len(rows) < FEWEST:
         raise InputError(
             f'Team "{training.team.name}" has {len(rows)} runs that can train a gate, which needs {FEWEST}.'
@@ -100,19 +99,11 @@ def read_signal(
 
 
 def _scored(
-    runs: Iterable[Run], layout: Layers, source: str | None, scorer: Reward | None, errors: Counter[str]
+    runs: Iterable[Run], layout: Layers, source: str | None, scorer: AnswerScores | None
 ) -> Iterator[tuple[Run, Scores]]:
     def scored(run: Run) -> tuple[Run, Scores]:
-        @cache
-        def as_the_teams(text: str) -> float | None:
-            assert scorer
-            outputs = {**run.outputs, layout.aggregator: text}
-            given = score(scorer, replace(run, output=text, outputs=outputs, feedback=()))
-            errors.update(filter(None, [given.error]))
-            return given.value
-
         def of_answer(agent: str, text: str) -> float | None:
-            return as_the_teams(text) if scorer else reward_from(run, source or "", agent)
+            return scorer.of(run, text) if scorer else reward_from(run, source or "", agent)
 
         history = [] if source is None else answers_by_layer(run, layout)
         given = [{agent: of_answer(agent, text) for agent, text in answers.items()} for answers in history]

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from mapl_flow.background import as_each_ends
 from mapl_flow.errors import CallError, InputError, MaplFlowError
-from mapl_flow.records import Run
+from mapl_flow.records import Preference, Run
 from mapl_flow.rewards import is_scored, reward_name
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.trainer import COLLECTED, Training, can_resume
@@ -18,6 +18,8 @@ from mapl_trainers.loop import STEPS, LoopSettings, make_learners, shuffled
 from mapl_trainers.pairs import Pair, Ranking, pairs_by_task
 
 logger = logging.getLogger(__name__)
+
+UNDECIDED = "The judge preferred no run in both orders. Check its rubric."
 
 _VERDICTS_AT_ONCE = 32
 _UNREADABLE = "it could not be read"
@@ -67,7 +69,7 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
     return [pairs[i] for i in sorted(pairs)]
 
 
-def by_task(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def runs_by_task(runs: Sequence[Run]) -> dict[str, list[Run]]:
     grouped: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         grouped[run.task.id].append(run)
@@ -76,12 +78,23 @@ def by_task(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 def neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
     """Each run of a task in one comparison, as each costs a judge two calls."""
-    return [pair for own in by_task(runs).values() for pair in zip(own[::2], own[1::2], strict=False)]
+    return [pair for own in runs_by_task(runs).values() for pair in zip(own[::2], own[1::2], strict=False)]
+
+
+def _preferences(training: Training, *, of_collected: bool) -> list[Preference]:
+    """The stored preferences that count: on logged runs, or on those that this training has collected."""
+    if training.tasks is None:
+        return training._preferences()
+    if of_collected:
+        # A training's own verdicts still hold if its judge was mended before a resume.
+        return training.store.preferences(team=training.team.name)
+    # Fresh runs take the place of an earlier judge's verdicts.
+    return [one for one in training._preferences() if not is_scored(one)]
 
 
 def stated_pairs(training: Training) -> dict[str, list[Pair]]:
-    """Stored preferences alone, by task. With --tasks, not the verdicts of some earlier judge."""
-    stated = [one for one in training._preferences() if training.tasks is None or not is_scored(one)]
+    """Stored preferences on logged runs, by task, without the pairs that rewards give."""
+    stated = _preferences(training, of_collected=False)
     return pairs_by_task(training.logged_runs(score=False), [], stated, 1, "winner") if stated else {}
 
 
@@ -101,10 +114,7 @@ class PairSource(LoopSettings):
         """By task: from logged runs, or from runs of the starting version that are made once."""
         runs = self._runs(training)
         groups, counts = group_runs(runs, self.reward_source)
-        # A training's own verdicts still hold if its judge was mended before a resume.
-        preferences = (
-            training.store.preferences(team=training.team.name) if training.tasks else training._preferences()
-        )
+        preferences = _preferences(training, of_collected=True)
         pairs = pairs_by_task(runs, groups, preferences, self.pairs_per_task, self.rank_pairs_by)
         for run in (run for run in runs if corrections and run.corrections):
             pairs.setdefault(run.task.id, []).append(Pair(run, run))
@@ -116,9 +126,7 @@ class PairSource(LoopSettings):
             logger.warning("The new runs give no pair. %s", counts.explain())
             return {}
         undecided = has_judge(training) and training.tasks is not None and counts.failed < counts.runs
-        why = (
-            "The judge preferred no run in both orders. Check its rubric." if undecided else counts.explain()
-        )
+        why = UNDECIDED if undecided else counts.explain()
         raise InputError(
             f'Team "{training.team.name}" has no pair of runs that {algorithm} can learn from. {why}'
         )

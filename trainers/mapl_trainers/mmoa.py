@@ -18,6 +18,7 @@ from mapl_flow.trainer import COLLECTED, Training
 from mapl_flow.units import units_of
 from mapl_flow.versions import Artifact
 from mapl_trainers import gate_losses
+from mapl_trainers.answer_scores import AnswerScores
 from mapl_trainers.gate_lessons import Lessons
 from mapl_trainers.gate_signals import FEWEST, check_skips, read_signal
 from mapl_trainers.loop import Metrics, Schedule, Step, optimize, shuffled
@@ -71,8 +72,15 @@ class MMoA(Schedule):
             if training.tasks is None
             else self._collect(training, training.tasks, layout)
         )
-        scorer = training.team.reward if self.score_answers else None
-        signal = read_signal(training, runs, gate, layout, self.reward_source, scorer)
+        reward = training.team.reward if self.score_answers else None
+        scorer = AnswerScores(training, reward, layout.aggregator) if reward else None
+        try:
+            signal = read_signal(training, runs, gate, layout, self.reward_source, scorer)
+        except InputError as error:
+            # With these scores, a resumed training would only be refused again. A key or a cap can be mended.
+            if scorer and type(error) is InputError:
+                scorer.discard()
+            raise
         if is_new:
             gate.standardize(signal.lessons.tasks, signal.lessons.slots)
         rows, held_out = self._split(signal.runs)
@@ -103,6 +111,8 @@ class MMoA(Schedule):
             )
         training.use(signal.runs)
         best.gate.save(folder := training._artifact_folder(GATE))
+        if scorer:
+            scorer.discard()
         return {folder.name: Artifact(GATE, folder)}
 
     def _loss(self, gate: Gate, lessons: Lessons, by_scores: bool) -> tuple[Tensor, Metrics]:

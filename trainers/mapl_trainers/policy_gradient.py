@@ -196,14 +196,13 @@ def sampled_by_start(
         silent += not calls
         if calls and all(is_plain_draw(call, agent) for call, agent in calls):
             fit.add(run.id)
+    left_out = len(ended) - len(fit) - silent
     others = (
-        f"A policy gradient cannot use {len(ended) - len(fit) - silent} of {len(logged)} runs: "
+        f"A policy gradient cannot use {left_out} of {len(logged)} runs: "
         f"{len(ended) - len(current)} are not of the version {start}, and {len(current) - len(fit) - silent} "
         "were sampled by another model, at temperature 0, or with top-p or top-k. madpo can."
     )
-    return [run for run in logged if run.status != "ok" or run.id in fit], others * (
-        len(fit) + silent < len(ended)
-    )
+    return [run for run in logged if run.status != "ok" or run.id in fit], others if left_out else ""
 
 
 def adapters_of(learners: Learners) -> dict[str, AgentWeights]:

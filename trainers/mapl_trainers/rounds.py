@@ -19,7 +19,7 @@ from mapl_trainers.buffers import draw, iteration_weights
 from mapl_trainers.comparators import PREVIOUS, as_ours, at_checkpoint, fixed_comparator
 from mapl_trainers.groups import group_runs
 from mapl_trainers.joint_dpo import reasons
-from mapl_trainers.labels import by_task, has_judge, judged, neighbours, stated_pairs
+from mapl_trainers.labels import UNDECIDED, has_judge, judged, neighbours, runs_by_task, stated_pairs
 from mapl_trainers.loop import Learners, batch_at
 from mapl_trainers.pairs import Pair, best_pairs
 from mapl_trainers.policy_gradient import adapters_of, mean_scores
@@ -46,7 +46,7 @@ class Rounds:
         )
         self._stated = list(stated_pairs(training).values())
         logged = [] if training.tasks else training.logged_runs(score=False)
-        self.tasks = training.tasks or [own[0].task for _, own in sorted(by_task(logged).items())]
+        self.tasks = training.tasks or [own[0].task for _, own in sorted(runs_by_task(logged).items())]
         if not self.tasks:
             raise InputError(
                 f'Team "{training.team.name}" has no logged runs to take tasks from. Give --tasks.'
@@ -104,7 +104,7 @@ class Rounds:
             if settings.paradigm != "dec-cen":
                 return ours, roll_out()
             theirs = roll_out(scored=False)
-        return ours, as_ours(training, theirs, by_task(ours), scored=not has_judge(training))
+        return ours, as_ours(training, theirs, runs_by_task(ours), scored=not has_judge(training))
 
     def _check_usable(self, iteration: int, ours: Sequence[Run], theirs: Sequence[Run]) -> None:
         """The buffer would hide a dead reward or comparator, as the steps could go on with older pairs."""
@@ -126,12 +126,12 @@ class Rounds:
 
     def _label(self, ours: Sequence[Run], theirs: Sequence[Run], *, seeding: bool) -> Groups:
         """The buffer is seeded with pairs from the team alone, where the comparator is another."""
-        settings, own, other = self._settings, by_task(ours), by_task(theirs)
+        settings, own, other = self._settings, runs_by_task(ours), runs_by_task(theirs)
         alone = seeding and self._fixed is not None
         if has_judge(self._training):
             candidates = [pair for task in own for pair in zip(own[task], other[task], strict=False)]
             pairs = judged(self._training, [*candidates, *(neighbours(ours) if alone else ())])
-            self.why_empty = "The judge preferred no run in both orders. Check its rubric."
+            self.why_empty = UNDECIDED
         else:
             top = partial(best_pairs, k=settings.pairs_per_task, by=settings.rank_pairs_by)
             pairs = [
@@ -182,7 +182,8 @@ class Rounds:
             logger.warning("%s", reasons(self.skipped))
         kept: dict[str, Artifact] = {}
         if self._settings.objective == "marlhf":
-            last = self._folder / f"{REWARD_MODEL}-{self.of_step(self._last)}"
+            # A hook may have stopped the training before its last round.
+            last = self._folder / f"{REWARD_MODEL}-{self.of_step(self._training._steps)}"
             kept[REWARD_MODEL] = Artifact(
                 REWARD_MODEL, Path(last.replace(self._training.folder / REWARD_MODEL))
             )
