@@ -293,9 +293,18 @@ def test_the_best_device_is_picked(cuda, mps, expected, monkeypatch):
     assert pick_device().type == expected
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_a_cpu_uses_bfloat16_only_if_it_is_native_and_loses_nothing(native, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+@pytest.mark.parametrize(
+    ("name", "flag", "native"),
+    [
+        ("AMD EPYC", "avx512_bf16", True),
+        ("AMD EPYC", "avx2", False),
+        ("Intel Xeon", "amx_bf16", True),
+        ("Intel Xeon", "avx512_bf16", False),
+        ("Neoverse V1", "bf16", True),
+    ],
+)
+def test_a_cpu_uses_bfloat16_only_if_it_is_faster_and_loses_nothing(name, flag, native, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, flag: True})
     cpu = torch.device("cpu")
     assert pick_dtype(cpu, torch.bfloat16) == (torch.bfloat16 if native else torch.float32)
     assert pick_dtype(cpu, torch.float32) == torch.float32

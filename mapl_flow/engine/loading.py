@@ -32,7 +32,7 @@ def pick_device() -> torch.device:
 
 
 def pick_dtype(device: torch.device, saved_as: torch.dtype | None) -> torch.dtype:
-    """bfloat16 where the hardware has it, unless that would round a checkpoint's weights."""
+    """bfloat16 where the hardware is faster in it, unless that would round a checkpoint's weights."""
     if (name := os.environ.get("MAPL_FLOW_DTYPE")) and name != FOUR_BIT:
         if name not in DTYPES:
             raise InputError(f'MAPL_FLOW_DTYPE is "{name}". {suggest(name, [*DTYPES, FOUR_BIT])}')
@@ -43,7 +43,9 @@ def pick_dtype(device: torch.device, saved_as: torch.dtype | None) -> torch.dtyp
         native = torch.backends.mps.is_macos_or_newer(14, 0)
     else:
         flags = torch.cpu.get_capabilities()
-        native = any(flags.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+        # Without AMX, Intel's processors multiply bfloat16 at about half the rate of float32.
+        is_intel = flags.get("cpu_name", "").startswith("Intel")
+        native = any(map(flags.get, ["amx_bf16"] if is_intel else ["avx512_bf16", "bf16"]))
     return torch.bfloat16 if native and saved_as == torch.bfloat16 else torch.float32
 
 
