@@ -27,7 +27,7 @@ from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.outages import run_to_label, write_label
 from mapl_flow.store.releases import ReleaseLog
-from mapl_flow.store.run_rows import from_row, read_runs, rows_with, to_row
+from mapl_flow.store.run_rows import UnknownRunError, from_row, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
@@ -279,7 +279,7 @@ class Store:
             )
             rows = connection.execute(query.limit(2)).mappings().all()
         if not rows:
-            raise InputError(
+            raise UnknownRunError(
                 f'There is no run "{run_id}" in {self._database.name}. List them with: mapl-flow runs list'
             )
         if len(rows) > 1:

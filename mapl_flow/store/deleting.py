@@ -14,6 +14,7 @@ from mapl_flow.store.deleting_bytes import compact
 from mapl_flow.store.deleting_choice import Selector, choose_runs, later_turns, same_task
 from mapl_flow.store.deleting_spooled import SpooledRuns
 from mapl_flow.store.deleting_text import remove_runs
+from mapl_flow.store.run_rows import UnknownRunError
 from mapl_flow.versions import Version
 
 _AGE = re.compile(r"(\d{1,6}) ?(h|hours?|d|days?|w|weeks?)")
@@ -89,8 +90,8 @@ def delete_runs(
 def _whole_id(connection: Connection, store: Store, spooled: SpooledRuns, start: str) -> str:
     try:
         return str(store._find(connection, start)["id"])
-    except InputError as error:
-        if str(error).startswith("There is no run") and (found := spooled.named(start)):
+    except UnknownRunError:
+        if found := spooled.named(start):
             return found
         raise
 

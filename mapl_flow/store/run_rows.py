@@ -9,12 +9,17 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, RowMapping, Table, bindparam, or_, select
 
+from mapl_flow.errors import InputError
 from mapl_flow.records import TIE, Call, Contribution, Correction, Feedback, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
 
 _TOKENS_PER_ITEM = 128
+
+
+class UnknownRunError(InputError):
+    """No run has an id that starts so."""
 
 
 def to_row(table: Table, record: Any, **changes: Any) -> dict[str, Any]:
