@@ -261,6 +261,11 @@ def test_in_a_pack_each_token_sees_exactly_its_own_past(sequences, budget):
                 assert [j for j, end in enumerate(packed.ends) if j <= slot < end] == path[: position + 1]
 
 
+def test_a_prompt_is_computed_once_though_the_pack_before_it_had_some_room():
+    sequences = [(prompt,) * 20 + (sample,) * 3 for prompt in range(3) for sample in range(10, 18)]
+    assert [len(packed.tokens) for packed in pack(sequences, 100, [20] * 24)] == [44, 44, 44]
+
+
 def test_an_adapter_that_peft_made_for_some_layers_is_read(model, tmp_path):
     config = LoraConfig(
         r=3, lora_alpha=5, target_modules=["q_proj"], use_rslora=True, init_lora_weights=False

@@ -78,8 +78,9 @@ def _sampling(load: Load, device: str, spare_bytes: float) -> tuple[float, float
 def _update(load: Load, device: str) -> tuple[float, float]:
     shape, budget = load.shape, load.micro_batch_tokens or usual_budget(device)
     sequence = load.prompt_tokens + load.answer_tokens
-    packed = load.prompt_tokens + min(load.samples * load.answer_tokens, budget // 2)
-    tokens = max(budget, sequence, packed)
+    answers = load.samples * load.answer_tokens
+    packed = load.prompt_tokens + min(answers, budget // 2)
+    tokens = max(min(budget, budget // 2 + answers), sequence, packed)
     whole = tokens * shape.activation_bytes(load.itemsize)
     logits = shape.vocabulary * 12 * (logit_rows(device) if load.rank else tokens)
     # Each layer's input, and one layer's activations with their gradients.

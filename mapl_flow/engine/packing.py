@@ -25,7 +25,8 @@ def pack(sequences: Sequence[Tokens], budget: int, prompts: Sequence[int] | None
     """Packs of up to `budget` slots. A longer sequence is never cut.
 
     `prompts` gives each sequence's prompt length. A prompt that takes most of the budget by itself
-    is allowed half a budget of completions, or it would be computed again for each of them.
+    is allowed half a budget of completions, or it would be computed again for each of them. And a prompt
+    joins no pack that is half full, so that its completions find room there.
     """
     packs: list[Pack] = []
     previous: Tokens = ()
@@ -34,7 +35,10 @@ def pack(sequences: Sequence[Tokens], budget: int, prompts: Sequence[int] | None
         sequence = sequences[index]
         shared = _shared_length(previous, sequence)
         prompt = prompts[index] if prompts else len(sequence)
-        limit = max(budget, prompt + budget // 2) if shared >= prompt else budget
+        if shared >= prompt:
+            limit = max(budget, prompt + budget // 2)
+        else:
+            limit = min(budget, shared + budget // 2) if prompts else budget
         if not packs or (shared < len(sequence) and len(packs[-1].tokens) + len(sequence) - shared > limit):
             packs.append(Pack())
             shared = 0
