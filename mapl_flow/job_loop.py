@@ -22,8 +22,9 @@ from mapl_flow.store import Store
 if TYPE_CHECKING:
     from mapl_flow.jobs import Attempt
 
-# Each run as it ends, with its attempt's place.
-Ends = Generator[tuple[int, Run], None, None]
+# A run and its attempt's place. One that a cap cut short has no place: it is stored, and given to no caller.
+Ended = tuple[int | None, Run]
+Ends = Generator[Ended, None, None]
 
 
 @dataclass
@@ -70,7 +71,7 @@ class _Job:
         signs: Signs,
     ) -> None:
         # None follows the last run.
-        self.ended: SimpleQueue[tuple[int, Run] | BaseException | None] = SimpleQueue()
+        self.ended: SimpleQueue[Ended | BaseException | None] = SimpleQueue()
         self._store, self._redact, self._signs = store, redact, signs
         self._meter = (outer := active_meter.get()) and Meter(outer=outer)
         # What each run in progress has spent, by its place.
@@ -168,7 +169,8 @@ class _Job:
                     if not (spent.stopped and attempt.run):
                         self._take_failure(attempt, error)
                 run = await self._finish(attempt, spent)
-            stored = writer.submit(run, self._redact) if writer and run else None
+            is_kept = not spent.stopped or _was_paid_for(run)
+            stored = writer.submit(run, self._redact) if writer and is_kept else None
         except asyncio.CancelledError:
             if attempt.run:
                 self._keep_what_was_paid_for(attempt.outcome(self._store, None))
@@ -178,14 +180,13 @@ class _Job:
                 writer.forget(started[0])
         if stored:
             await asyncio.wrap_future(stored)
-        if run:
-            self.ended.put((index, run))
+        if is_kept:
+            self.ended.put((None if spent.stopped else index, run))
         del self._running[index]
         self._dispatcher.live_runs -= 1
         self._one_ended.set()
 
-    async def _finish(self, attempt: "Attempt", spent: Meter) -> Run | None:
-        """None if a cap cut the run or its reward short. No caller may take that for a failure."""
+    async def _finish(self, attempt: "Attempt", spent: Meter) -> Run:
         run = attempt.outcome(self._store, spent.stopped)
         if run.status == "ok":
             self._signs.succeeded = True
@@ -195,10 +196,7 @@ class _Job:
                     self._keep_what_was_paid_for(run)
                 with suppress(CapError):
                     run = replace(run, feedback=(await self._score(attempt.team.reward, run),))
-        if spent.stopped:
-            self._keep_what_was_paid_for(run)
-            return None
-        if run.status == "ok":
+        if run.status in ("ok", "interrupted") and not spent.stopped:
             calls, cost = self._signs.dearest or (0, 0)
             self._signs.dearest = Amount(max(calls, spent.calls), max(cost, spent.cost))
         return run
@@ -213,7 +211,7 @@ class _Job:
             self._signs.unreachable = error
 
     def _keep_what_was_paid_for(self, run: Run) -> None:
-        if self._store and any(call.status == "ok" for call in run.calls):
+        if self._store and _was_paid_for(run):
             self._store._writer.offer(run, self._redact)
 
     async def _score(self, reward: Reward, run: Run) -> Feedback:
@@ -225,3 +223,7 @@ class _Job:
             return missing(reward, error)
         self._signs.scored |= feedback.value is not None
         return feedback
+
+
+def _was_paid_for(run: Run) -> bool:
+    return any(call.status == "ok" for call in run.calls)

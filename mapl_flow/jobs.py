@@ -14,7 +14,7 @@ from mapl_flow.encoders import encoder_for
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.dispatcher import Dispatcher
 from mapl_flow.errors import InputError
-from mapl_flow.job_loop import Ends, Signs, run_here
+from mapl_flow.job_loop import Ended, Ends, Signs, run_here
 from mapl_flow.recording import active_recorder
 from mapl_flow.recording.recorder import Recorder
 from mapl_flow.records import CONCURRENCY, Origin, Run
@@ -131,6 +131,8 @@ def run_job(
     index = 0
     with closing(ends):
         for place, run in ends:
+            if place is None:
+                continue
             early[place] = run
             if on_run:
                 on_run(run)
@@ -139,18 +141,15 @@ def run_job(
                 index += 1
 
 
-def _stored(
-    shares: Generator[list[tuple[int, Run]], None, None], store: Store | None, redact: Redact | None
-) -> Ends:
+def _stored(shares: Generator[list[Ended], None, None], store: Store | None, redact: Redact | None) -> Ends:
     """Runs that other processes have made."""
     with closing(shares):
         for share in shares:
-            runs = {
-                place: replace(run, _store=store._database.name if store else None) for place, run in share
-            }
-            for written in [store._writer.submit(run, redact) for run in runs.values()] if store else ():
+            name = store._database.name if store else None
+            ends = [(place, replace(run, _store=name)) for place, run in share]
+            for written in [store._writer.submit(run, redact) for _, run in ends] if store else ():
                 written.result()
-            yield from runs.items()
+            yield from ends
 
 
 def check_job_size(samples: int, concurrency: int) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 from mapl_flow.background import as_each_ends
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import Run
+from mapl_flow.records import Feedback, Run
 from mapl_flow.redaction import Cleaner
 from mapl_flow.rewards import REWARDS_AT_ONCE, reward_name
 from mapl_flow.rollouts import Rollouts
@@ -15,7 +15,7 @@ from mapl_flow.store.finished import finished_runs
 
 
 def stored_runs(job: Rollouts) -> dict[int, Run]:
-    """By their places in the job, and without their calls.
+    """By their places in the job, without their calls, and with no feedback but that of the job's reward.
 
     With a seed, a run is that of one sample. With none, a task's samples are alike, so its newest runs do.
     """
@@ -31,25 +31,31 @@ def stored_runs(job: Rollouts) -> dict[int, Run]:
         by_seed = {seed: run for runs in found.values() for run, seed in reversed(runs.items())}
         taken = [by_seed.get(seed) for _, seed in job.draws()]
     runs = job.store._by_id(filter(None, taken), calls=False)
+    name = reward_name(job.team.reward) if job.team.reward else None
     return {
-        place: replace(runs[run], task=task)
+        place: replace(runs[run], task=task, feedback=_given_by(name, runs[run]))
         for place, (run, (task, _)) in enumerate(zip(taken, job.draws(), strict=True))
         if run
     }
+
+
+def _given_by(reward: str | None, run: Run) -> tuple[Feedback, ...]:
+    """A person's rating, or another reward's value, would pass for this reward's in the job's mean."""
+    given = earlier_feedback(run, reward) if reward else None
+    return (given,) if given else ()
 
 
 def score_unscored(job: Rollouts, runs: dict[int, Run]) -> None:
     """Give the team's reward to those that it has not scored, or failed on, in `runs` and in the store."""
     if not (reward := job.team.reward):
         return
-    name = reward_name(reward)
 
     def score(place: int) -> None:
         run = runs[place]
         given = score_into(job.store, reward, replace(job.store.run(run.id), task=run.task))
-        runs[place] = replace(run, feedback=(*run.feedback, given))
+        runs[place] = replace(run, feedback=(given,))
 
-    bare = [place for place, run in runs.items() if run.status == "ok" and not earlier_feedback(run, name)]
+    bare = [place for place, run in runs.items() if run.status == "ok" and not run.feedback]
     with ProgressBar("Scoring finished runs", len(bare), show=len(bare) > 1) as bar:
         for _ in as_each_ends((partial(score, place) for place in bare), REWARDS_AT_ONCE):
             bar.advance()

@@ -1,5 +1,6 @@
 """--max-calls, --max-cost and `cap`. Calls are counted where they arrive, at the provider."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
@@ -10,10 +11,13 @@ import pytest
 import yaml
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
+from langgraph.types import interrupt
 
 from judges import answers_in, verdict
-from mapl_flow import CapError, InputError, Store, Team, cap, evaluate, train
+from mapl_flow import CapError, InputError, Store, Task, Team, cap, evaluate, train
+from mapl_flow.rollouts import Rollouts
 from mapl_graphs import single
 from toy_task import TASKS, toy_team, weights
 
@@ -153,6 +157,21 @@ def test_code_that_swallows_the_refusal_gives_no_answer_and_no_zero(provider, st
             evaluate(team, ["x"])
     assert [(run.status, run.feedback) for run in store.runs()] == [("cancelled", ()), ("ok", ())]
     assert len(provider.requests) == 3
+
+
+def test_runs_that_wait_for_a_person_are_not_made_one_at_a_time(store):
+    together = threading.Barrier(2, timeout=5)
+
+    def node(state):
+        if state["input"] != "first":
+            together.wait()
+        interrupt("May I?")
+
+    graph = StateGraph(State).add_node(node).add_edge(START, "node").compile(InMemorySaver())
+    tasks = [Task(text) for text in ("first", "second", "third")]
+    with cap(calls=100):
+        runs = list(Rollouts(Team(graph, name="t"), tasks, store, "live"))
+    assert [run.status for run in runs] == ["interrupted"] * 3
 
 
 def test_any_chat_model_counts_streamed_or_not_and_against_every_cap_around_it(provider):

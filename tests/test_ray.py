@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from judges import full_marks
 from mapl_flow import InputError, evaluate, load_team, on_ray, train
 from toy_task import TASKS, Steps, toy_team
 
@@ -88,6 +89,17 @@ def test_workers_share_one_cap_and_the_job_can_be_resumed(address, provider, sto
     assert stopped.lines and not list(store.runs(status="failed"))
     assert len(cli(*command, "--resume").lines) == 12
     assert len(provider.requests) == 11 + 2 * (12 - len(stopped.lines))
+
+
+def test_a_run_whose_judge_the_cap_refused_comes_back_from_its_worker(address, provider, cli):
+    judge = {"model": "openai/judge", "rubric": "Is it right?", "api_base": provider.url}
+    write_team(model="openai/m", api_base=provider.url, reward=judge)
+    provider.answer = full_marks
+    command = ("run", "team.yaml", "--input", "t", "--json")
+    stopped = cli(*command, "--ray", address, "--max-calls", 2)
+    assert (stopped.code, stopped.out) == (3, "")
+    assert cli(*command, "--resume").json["reward"] == 1
+    assert [request["model"] for request in provider.requests] == ["m", "m", "judge"]
 
 
 def test_training_evaluation_and_credit_on_workers_give_what_they_give_here(address, model, store):

@@ -106,3 +106,12 @@ def test_runs_of_another_team_seed_or_purpose_are_not_taken(provider, cli, store
     assert len(list(store.runs())) == 3
     for seed in ((), ("--seed", 1), ("--seed", 2)):
         assert not cli(*RUN, *seed, "--resume").json["reused"]
+
+
+def test_a_stored_run_shows_the_jobs_reward_and_no_other(provider, cli, store):
+    write_files(provider, ["a"], reward="r.py:one")
+    bodies = {"one": "1", "two": "2", "broken": "1 / 0"}
+    Path("r.py").write_text("".join(f"def {k}(task, run):\n    return {v}\n" for k, v in bodies.items()))
+    store.add_reward(cli(*RUN).json["id"], 5)
+    rewards = [cli(*RUN, "--resume", "--reward", f"r.py:{name}").json["reward"] for name in [*bodies, "one"]]
+    assert (rewards, len(provider.requests)) == ([1, 2, None, 1], 1)

@@ -20,9 +20,9 @@ from mapl_flow.cluster.ledger import shared
 from mapl_flow.cluster.shipping import Parcel, identity, pack
 from mapl_flow.cluster.worker import Outcome, Worker
 from mapl_flow.errors import InputError, MaplFlowError, describe
-from mapl_flow.job_loop import Signs
+from mapl_flow.job_loop import Ended, Signs
 from mapl_flow.jobs import Attempt
-from mapl_flow.records import Run, new_id
+from mapl_flow.records import new_id
 from mapl_flow.team import Team
 
 logger = logging.getLogger(__name__)
@@ -72,9 +72,7 @@ class Pool:
         if self._is_ours:
             self._ray.shutdown()
 
-    def runs(
-        self, attempts: Iterable[Attempt], concurrency: int
-    ) -> Generator[list[tuple[int, Run]], None, None]:
+    def runs(self, attempts: Iterable[Attempt], concurrency: int) -> Generator[list[Ended], None, None]:
         """Each share's runs as it ends, with their places among `attempts`."""
         if not self._size:
             raise InputError("The Ray cluster has no machine with a CPU or a GPU to run on.")
@@ -83,7 +81,7 @@ class Pool:
 
     def _spread(
         self, shares: Iterator[_Share], concurrency: int, meter: Meter | None
-    ) -> Iterator[list[tuple[int, Run]]]:
+    ) -> Iterator[list[Ended]]:
         signs = Signs()
         waiting = deque(islice(shares, 1))
         busy: dict[Any, tuple[Any, _Share]] = {}
@@ -110,7 +108,7 @@ class Pool:
                         waiting.appendleft(share)
                         continue
                     signs.add(outcome.signs)
-                    yield [(share.first + place, run) for place, run in outcome.runs]
+                    yield [(None if at is None else share.first + at, run) for at, run in outcome.runs]
                     error = error or outcome.error or (signs.hopeless if waiting else None)
             if error:
                 raise error

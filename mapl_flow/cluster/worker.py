@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from mapl_flow.caps import CapError, Meter, metered_by
 from mapl_flow.cluster.shipping import Parcel, unpack
 from mapl_flow.errors import InputError, MaplFlowError, describe
-from mapl_flow.job_loop import Signs, run_here
+from mapl_flow.job_loop import Ended, Signs, run_here
 from mapl_flow.jobs import load_models
-from mapl_flow.records import Run
 from mapl_flow.team import Team
 
 
@@ -16,7 +15,7 @@ from mapl_flow.team import Team
 class Outcome:
     """The runs have their places in the share."""
 
-    runs: list[tuple[int, Run]]
+    runs: list[Ended]
     signs: Signs
     error: MaplFlowError | None
 
@@ -32,7 +31,7 @@ class Worker:
         self, signs: Signs, meter: Meter | None, attempts: Parcel, keys: Sequence[str], *teams: Parcel
     ) -> Outcome:
         """An error is returned beside the runs that had ended. Only a worker's death is raised."""
-        runs: list[tuple[int, Run]] = []
+        runs: list[Ended] = []
         try:
             known: Mapping[str, Team] = self._teams
             self._teams = {key: known.get(key) or unpack(team) for key, team in zip(keys, teams, strict=True)}
