@@ -135,3 +135,29 @@ def test_an_agent_at_temperature_0_cannot_be_branched(provider, store, cli):
     write_team(model="openai/m", api_base=provider.url, temperature=0, reward="reward.py:length")
     serve(store, "1")
     assert "would answer the same again" in cli("branch", "team.yaml").err
+
+
+def test_the_command_that_check_suggests_has_the_settings_that_it_was_given(model, store, cli):
+    write_team(model=model, max_tokens=2, reward="reward.py:length")
+    serve(store, "1")
+    assert (
+        "train cofi team.yaml --tau '[2, 0.5]'" in cli("check", "cofi", "team.yaml", "--tau", "[2, 0.5]").err
+    )
+
+
+def test_runs_under_another_name_get_advice_that_the_command_can_follow(provider, store, cli):
+    write_team(model="openai/m", api_base=provider.url, reward="reward.py:length")
+    serve(store, "1")
+    Path("renamed.yaml").write_text(Path("team.yaml").read_text().replace("name: t", "name: renamed"))
+    assert "It has runs of: t. A team's name must match" in cli("branch", "renamed.yaml").err
+    assert "It has runs of: t. Choose one with --team" in cli("score", "renamed.yaml").err
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["runs list", "runs delete --older-than 0h --dry-run", "score team.yaml", "credit team.yaml --yes"],
+)
+def test_team_takes_a_file_as_it_does_a_name(provider, store, cli, command):
+    write_team(model="openai/m", api_base=provider.url, reward="reward.py:length")
+    (run,) = serve(store, "1")
+    assert run in cli(*command.split(), "--team", "team.yaml", "--json").out

@@ -10,19 +10,22 @@ import typer
 
 from mapl_flow.cli import (
     branch,
-    browse,
     check,
     compare,
-    counterfactual,
+    credit,
     demo,
     evaluate,
     evaluate_router,
     examples,
     export,
+    feedback,
     graph,
     import_logs,
+    plugins,
+    replay,
     report,
     run,
+    runs,
     schema,
     score,
     serve,
@@ -33,6 +36,7 @@ from mapl_flow.cli import (
 from mapl_flow.cli.guarding import GuardedGroup, guarded_output
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.log_records import OWN_LOGGERS
 
 app = typer.Typer(
     cls=GuardedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -41,12 +45,12 @@ app.command()(demo.demo)
 app.command()(examples.init)
 app.command()(run.run)
 app.command()(graph.graph)
-app.add_typer(browse.runs, name="runs")
-app.command()(run.feedback)
+app.add_typer(runs.app, name="runs")
+app.command()(feedback.feedback)
 app.command()(score.score)
 app.command("import")(import_logs.import_logs)
-app.command()(counterfactual.replay)
-app.command()(counterfactual.credit)
+app.command()(replay.replay)
+app.command()(credit.credit)
 app.command()(branch.branch)
 app.add_typer(check.app, name="check")
 app.add_typer(train.app, name="train")
@@ -54,13 +58,13 @@ app.command("eval")(evaluate.evaluate)
 app.command("eval-router")(evaluate_router.evaluate_router)
 app.command()(compare.compare)
 app.command()(report.report)
-app.add_typer(versions.versions, name="versions")
+app.add_typer(versions.app, name="versions")
 app.command()(versions.promote)
 app.command()(versions.rollback)
 app.command()(export.export)
 app.command()(serve.serve)
 app.add_typer(store.app, name="store")
-app.command()(browse.plugins)
+app.command()(plugins.plugins)
 app.command()(schema.schema)
 
 
@@ -80,11 +84,11 @@ def _program(
 
 
 def main() -> None:
-    """Exits with 1 for a failed job, 2 for bad input and 130 after Ctrl-C."""
+    """Exits with 1 for a failed job, 2 for bad input, 3 at a cap and 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     handler = StderrHandler()
-    loggers = [logging.getLogger(package) for package in ("mapl_flow", "mapl_graphs", "mapl_trainers")]
+    loggers = [logging.getLogger(package) for package in OWN_LOGGERS]
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

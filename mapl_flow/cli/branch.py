@@ -1,8 +1,8 @@
 """`branch`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import command, note, say, say_json
@@ -13,23 +13,21 @@ from mapl_flow.tally import counted
 
 def branch(
     team_file: options.TeamFile,
-    run_ids: Annotated[
-        list[str] | None, Argument(metavar="[RUN]...", help="By default the team's newest live runs.")
-    ] = None,
+    run_ids: logged.RunIds = None,
     agent: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Whose answer to draw again. By default each local agent's, in turn."),
     ] = None,
     samples: Annotated[int, Option(metavar="G", min=1, help="Branches of each run, for each agent.")] = 1,
     reward: options.RewardName = None,
-    limit: Annotated[int, Option(metavar="N", min=1, help="Take the newest N runs.")] = logged.NEWEST,
-    version: Annotated[str | None, Option(metavar="V", help="Only this version's runs.")] = None,
+    limit: logged.Newest = logged.NEWEST,
+    version: options.OfVersion = None,
     origin: Annotated[str, Option(metavar="KIND", help="live, or imported.")] = "live",
-    tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
+    tag: options.Tag = None,
     redact: options.Redact = None,
     normalize: options.Normalize = None,
-    yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
-    seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
+    yes: logged.Yes = False,
+    seed: options.Seed = None,
     concurrency: options.Concurrency = CONCURRENCY,
     max_calls: options.MaxCalls = None,
     max_cost: options.MaxCost = None,
@@ -43,11 +41,12 @@ def branch(
     from mapl_flow.counterfactual.replaying import Replayer
     from mapl_flow.team import with_reward
 
-    opened, team = Store(store), with_reward(load_team(team_file, version=BASE), reward)
-    filters: dict[str, Any] = {"team": team.name, "version": version, "origin": origin, "tag": tag}
-    runs = [opened.run(one) for one in run_ids] if run_ids else logged.newest(opened, filters, limit)
-    if not run_ids and len(runs) == limit:
-        note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
+    opened, declared = Store(store), load_team(team_file, version=BASE)
+    team = with_reward(declared, reward)
+    rename = "A team's name must match its runs'."
+    runs = logged.chosen_runs(
+        opened, run_ids, limit, other_team=rename, team=team.name, version=version, origin=origin, tag=tag
+    )
     with options.capped(
         max_calls, max_cost, "Finished branches and pairs are stored. Repeat the command to go on."
     ):
@@ -73,5 +72,5 @@ def branch(
     if not result.preferences + result.known:
         raise MaplFlowError("No branch gave a pair. Try more with --samples, or another agent or reward.")
     if not json:
-        own = ["--reward", reward] if reward and load_team(team_file, version=BASE).reward else []
+        own = ["--reward", reward] if reward and declared.reward else []
         note(f"Learn from them: {command('train', 'madpo', team_file, *own, store=store)}")

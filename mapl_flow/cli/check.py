@@ -1,5 +1,6 @@
-"""`check ALGO`: with the same flags as `train ALGO`."""
+"""`check ALGO`: with the same settings as `train ALGO`."""
 
+from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,12 +26,7 @@ def _check(
     team_file: options.TeamFile,
     eval_tasks: Annotated[
         Path | None,
-        Option(
-            "--eval-tasks",
-            "--tasks",
-            metavar="FILE",
-            help="The tasks to look for in the logs. By default those evaluated so far.",
-        ),
+        Option(metavar="FILE", help="The tasks to look for in the logs. By default those evaluated so far."),
     ] = None,
     input_field: options.InputField = None,
     start: options.Start = None,
@@ -85,10 +81,12 @@ def _as_flags(settings: dict[str, Any]) -> list[Any]:
         name = key.replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list) and all(isinstance(one, str) for one in value):
+            flags += [word for one in value for word in (f"--{name}", one)]
+        elif isinstance(value, list | dict):
+            flags += [f"--{name}", dumps(value, ensure_ascii=False)]
         elif value is not None:
-            flags += [
-                word for one in (value if isinstance(value, list) else [value]) for word in (f"--{name}", one)
-            ]
+            flags += [f"--{name}", value]
     return flags
 
 
@@ -101,33 +99,14 @@ def _show(found: "Check", algorithm: str) -> None:
     logged = ", ".join([counted(found.runs, "logged run"), *others])
     say(f"{found.team} has {logged}. Training would start from {found.version}.")
     if found.runs:
-        head = (
-            "agent",
-            "runs",
-            "good",
-            "bad",
-            "pairs",
-            "ties",
-            "no reward",
-            "cut off",
-            "stale",
-            "good is longer",
-        )
-        rows: list[tuple[str, ...]] = [(*head, "in eval")]
+        head = ("agent", "runs", "good", "bad", "pairs", "ties", "no reward", "cut off", "stale")
+        rows: list[tuple[str, ...]] = [(*head, "good is longer", "in eval")]
         for name, own in found.agents.items():
-            counts = (
-                own.runs,
-                own.good,
-                own.bad,
-                own.pairs,
-                own.ties,
-                own.missing_rewards,
-                own.cut_off,
-                own.stale,
-            )
+            counts = (own.runs, own.good, own.bad, own.pairs, own.ties)
+            weak = (own.missing_rewards, own.cut_off, own.stale)
             longer = "-" if own.length_bias is None else f"{own.length_bias:.0%}"
             label = name if own.trainable else f"{name} (not trained)"
-            rows.append((label, *(f"{n:,}" for n in counts), longer, f"{own.overlap:,}"))
+            rows.append((label, *(f"{n:,}" for n in (*counts, *weak)), longer, f"{own.overlap:,}"))
         say()
         table(rows)
         say(f"\n{found.rule}")

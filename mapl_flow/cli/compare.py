@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import UNFINISHED, standing
@@ -24,13 +24,13 @@ def compare(
             metavar="TEAM[@VERSION]...", help="Two or more team files, by default at their newest versions."
         ),
     ],
-    tasks: Annotated[Path, Option(metavar="FILE", help="Tasks that training has not seen.")],
+    tasks: options.UnseenTasks,
     input_field: options.InputField = None,
     skip: options.Skip = 0,
     limit: options.Limit = None,
     samples: options.Samples = 1,
     reward: options.RewardName = None,
-    seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
+    seed: options.FixedSeed = 0,
     concurrency: options.Concurrency = CONCURRENCY,
     max_calls: options.MaxCalls = None,
     max_cost: options.MaxCost = None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import clip, command, note, say, say_json, table
+from mapl_flow.cli.printing import agrees, clip, command, minute, note, say, say_json, table
 from mapl_flow.errors import InputError
 from mapl_flow.tally import counted
 
@@ -20,14 +20,16 @@ _SHOWN = 5
 
 def delete(
     run_ids: Annotated[
-        list[str] | None, Argument(metavar="[ID]...", help="Runs' ids, or their first characters.")
+        list[str] | None, Argument(metavar="[RUN]...", help="Runs' ids, or their first characters.")
     ] = None,
     thread: Annotated[list[str] | None, Option(metavar="ID", help="This conversation's runs.")] = None,
     tag: Annotated[list[str] | None, Option(metavar="TEXT", help="The runs with this tag.")] = None,
     older_than: Annotated[
         str | None, Option(metavar="AGE", help="The runs that started longer ago: 12h, 30d or 8w.")
     ] = None,
-    team: Annotated[list[str] | None, Option(metavar="NAME", help="Of those, only this team's.")] = None,
+    team: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Of those, only this team's. A name or a file.")
+    ] = None,
     keep_feedback: Annotated[
         bool, Option("--keep-feedback", help="Keep the runs that have feedback.")
     ] = False,
@@ -37,19 +39,16 @@ def delete(
     json: options.Json = False,
 ) -> None:
     """Delete runs and their text for good. A run must match all that is given."""
-    from mapl_flow.store import Store
     from mapl_flow.store.deleting import delete_runs
 
-    with Store(store) as opened:
-        if opened._database.file and not opened._database.file.exists():
-            raise InputError(f"There is no store at {opened._database.name}. Name one with --store.")
+    with options.existing_store(store) as opened:
         deleting = partial(
             delete_runs,
             run_ids or None,
             thread=_once("--thread", thread),
             tag=_once("--tag", tag),
             older_than=older_than,
-            team=_once("--team", team),
+            team=options.team_name(_once("--team", team)),
             keep_feedback=keep_feedback,
             store=opened,
         )
@@ -58,7 +57,8 @@ def delete(
         if not json or asks:
             _show(found, opened, done=yes and not dry_run)
         if asks and found.runs:
-            if not _agrees():
+            unanswered = "Nobody answered, so nothing was deleted. To delete without asking, add --yes."
+            if not agrees("Delete them for good?", unanswered):
                 note("Nothing was deleted.")
                 sys.exit(1)
             found = deleting()
@@ -81,18 +81,6 @@ def _once(flag: str, given: list[str] | None) -> str | None:
     return options.typed(given[0]) if given else None
 
 
-def _agrees() -> bool:
-    print("Delete them for good? [y/N] ", end="", file=sys.stderr, flush=True)
-    try:
-        answer = sys.stdin.readline()
-    except (OSError, ValueError, AttributeError):
-        answer = ""
-    if not answer:
-        note()
-        raise InputError("Nobody answered, so nothing was deleted. To delete without asking, add --yes.")
-    return answer.strip().lower() in ("y", "yes")
-
-
 def _amount(found: "Deletion") -> str:
     derived = f", and {len(found.derived):,} made from {_them(found.runs)} (replays, rollouts or evaluations)"
     return counted(len(found.runs), "run") + derived * bool(found.derived)
@@ -110,18 +98,7 @@ def _show(found: "Deletion", store: "Store", *, done: bool) -> None:
     else:
         say(f"This would delete {_amount(found)}:")
         newest = [run for run_id in found.runs[-_SHOWN:] if (run := _stored(store, run_id))]
-        table(
-            [
-                (
-                    "",
-                    r.id[:8],
-                    f"{r.started_at.astimezone():%Y-%m-%d %H:%M}",
-                    clip(r.team, 24),
-                    clip(r.input, 60),
-                )
-                for r in newest
-            ]
-        )
+        table([("", r.id[:8], minute(r.started_at), clip(r.team, 24), clip(r.input, 60)) for r in newest])
         if len(found.runs) > len(newest):
             say(f"  and {len(found.runs) - len(newest):,} more")
     if found.kept:

@@ -42,7 +42,7 @@ def evaluate(
     ] = None,
     samples: options.Samples = 1,
     reward: options.RewardName = None,
-    seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0,
+    seed: options.FixedSeed = 0,
     concurrency: options.Concurrency = CONCURRENCY,
     max_calls: options.MaxCalls = None,
     max_cost: options.MaxCost = None,

@@ -29,13 +29,13 @@ def export(
             help="A .jsonl, .jsonl.gz, .parquet or .csv file. {agent} in its name gives each agent one.",
         ),
     ] = None,
-    team: Annotated[str | None, Option(metavar="NAME", help="Only this team's. A name or a file.")] = None,
+    team: options.OfTeam = None,
     agent: options.Agents = None,
-    version: Annotated[str | None, Option(metavar="V", help="Only this version's runs.")] = None,
+    version: options.OfVersion = None,
     origin: Annotated[
         str | None, Option(metavar="KIND", help="live, imported, rollout, eval or counterfactual.")
     ] = None,
-    tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
+    tag: options.Tag = None,
     since: Annotated[
         str | None, Option(metavar="DATE", help="Only runs from then on, as 2026-01-31.")
     ] = None,
@@ -58,9 +58,8 @@ def export(
 ) -> None:
     """Write logged runs as a data set for TRL, OpenAI's fine-tuning, a data frame or a spreadsheet."""
     from mapl_flow.formats.exporting import endings, export_logs
-    from mapl_flow.promotion import name_of
 
-    name = name_of(options.team_or_name(team)) if team else None
+    name = options.team_name(team)
     if not output:
         kind = {"parquet": "calls", "csv": None}.get(format, format)
         stem = re.sub(r"[^\w-]+", "_", "-".join(filter(None, [name, *(agent or ()), kind, split])))

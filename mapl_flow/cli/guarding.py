@@ -58,4 +58,4 @@ def guarded_output() -> Iterator[None]:
 
 def _show(error: BaseException | None) -> None:
     if error and not isinstance(error, SystemExit):
-        note(harmless("".join(traceback.format_exception(error)).rstrip()))
+        note("".join(traceback.format_exception(error)).rstrip())

@@ -1,9 +1,10 @@
 """For commands that spend calls on logged runs: choosing the runs, and asking first."""
 
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from mapl_flow.cli.printing import note
+from typer import Argument, Option
+
+from mapl_flow.cli.printing import agrees, note
 from mapl_flow.errors import InputError
 from mapl_flow.records import Run
 
@@ -12,27 +13,37 @@ if TYPE_CHECKING:
 
 NEWEST = 100
 
+RunIds = Annotated[
+    list[str] | None, Argument(metavar="[RUN]...", help="By default the team's newest live runs.")
+]
+Newest = Annotated[int, Option("--limit", metavar="N", min=1, help="Take the newest N runs.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")]
 
-def newest(store: "Store", filters: dict[str, Any], limit: int) -> list[Run]:
+
+def chosen_runs(
+    store: "Store",
+    ids: list[str] | None,
+    limit: int,
+    *,
+    other_team: str = "Choose one with --team.",
+    **filters: Any,
+) -> list[Run]:
+    """The runs that are named, or else the newest. `other_team` is the fix if only other teams have any."""
+    if ids:
+        return [store.run(one) for one in ids]
     runs = list(store.runs(**filters, limit=limit, newest_first=True))
     if not runs:
         teams = store._teams()
         fix = "Check the filters." if filters["team"] in teams else "Record some, or use: mapl-flow run"
         if teams and filters["team"] not in teams:
-            fix = f"It has runs of: {', '.join(teams)}. Choose one with --team."
+            fix = f"It has runs of: {', '.join(teams)}. {other_team}"
         raise InputError(
             f'{store._database.name} has no {filters["origin"]} run of "{filters["team"]}". {fix}'
         )
+    if len(runs) == limit:
+        note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
     return runs
 
 
 def go_on() -> bool:
-    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    try:
-        answer = sys.stdin.readline()
-    except (OSError, ValueError, AttributeError):
-        answer = ""
-    if not answer:
-        note()
-        raise InputError("These calls may cost money, and nobody answered. To make them, add --yes.")
-    return answer.strip().lower() in ("y", "yes")
+    return agrees("Go on?", "These calls may cost money, and nobody answered. To make them, add --yes.")

@@ -23,6 +23,10 @@ TASK_SOURCES = "a text, Parquet or .xlsx file, hf:NAME:SPLIT, or logged, logged:
 _EXIT_AT_CAP = 3
 
 TeamFile = Annotated[Path, Argument(metavar="TEAM", help="A team file.")]
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or its first characters.")]
+UnseenTasks = Annotated[
+    Path, Option("--tasks", metavar="FILE", help=f"Tasks that training has not seen: {TASK_SOURCES}")
+]
 TaskFile = Annotated[Path | None, Option("--tasks", metavar="FILE", help=f"Tasks: {TASK_SOURCES}")]
 InputField = Annotated[
     str | None, Option(metavar="NAME", help="The column that holds the input, if not 'input'.")
@@ -30,6 +34,8 @@ InputField = Annotated[
 Skip = Annotated[int, Option(metavar="N", help="Pass over the first N tasks.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take at most N tasks.")]
 Samples = Annotated[int, Option(metavar="G", min=1, help="Runs of each task.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")]
+FixedSeed = Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")]
 Concurrency = Annotated[int, Option(metavar="N", min=1, help="Runs in progress at once.")]
 MaxCalls = Annotated[
     int | None, Option(metavar="N", min=0, help="Make at most N model calls, a judge's included.")
@@ -56,6 +62,11 @@ StoreUrl = Annotated[
 Start = Annotated[
     str | None, Option("--from", metavar="V", help="The version to start from. Default: the live one.")
 ]
+OfTeam = Annotated[
+    str | None, Option("--team", metavar="NAME", help="Only the runs of this team, by its name or its file.")
+]
+OfVersion = Annotated[str | None, Option("--version", metavar="V", help="Only this version's runs.")]
+Tag = Annotated[str | None, Option("--tag", metavar="TEXT", help="Only the runs with this tag.")]
 Agents = Annotated[
     list[str] | None, Option("--agent", metavar="NAME", help="Only this agent. Can be repeated.")
 ]
@@ -123,6 +134,21 @@ def team_or_name(given: str) -> "Team | str":
     from mapl_flow import load_team
 
     return load_team(given, version=BASE)
+
+
+def team_name(given: str | None) -> str | None:
+    team = team_or_name(given) if given else given
+    return team if isinstance(team, str | None) else team.name
+
+
+def existing_store(url: str | None) -> "Store":
+    """For a command that would otherwise make an empty store of a misspelt path, and report success."""
+    from mapl_flow.store import Store
+
+    store = Store(url)
+    if store._database.file and not store._database.file.exists():
+        raise InputError(f"There is no store at {store._database.name}. Name one with --store.")
+    return store
 
 
 def chosen_tasks(

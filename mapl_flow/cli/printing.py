@@ -20,7 +20,7 @@ from rich.cells import cell_len, set_cell_size
 from typer import Context
 
 from mapl_flow.credentials import hide, hide_in_message, known_secrets
-from mapl_flow.errors import harmless
+from mapl_flow.errors import InputError, harmless
 from mapl_flow.escapes import inert
 from mapl_flow.records import Run
 
@@ -33,6 +33,19 @@ def say(text: str = "") -> None:
 
 def note(text: str = "") -> None:
     print(harmless(text), file=sys.stderr)
+
+
+def agrees(question: str, unanswered: str) -> bool:
+    """`unanswered` is the error for a script, which has nobody at its input."""
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    try:
+        answer = sys.stdin.readline()
+    except (OSError, ValueError, AttributeError):
+        answer = ""
+    if not answer:
+        note()
+        raise InputError(unanswered)
+    return answer.strip().lower() in ("y", "yes")
 
 
 class StderrHandler(logging.Handler):
@@ -67,20 +80,9 @@ def say_json(value: Any) -> None:
 
 
 def run_summary(run: Run) -> dict[str, Any]:
-    names = (
-        "id",
-        "team",
-        "version",
-        "origin",
-        "status",
-        "input",
-        "output",
-        "outputs",
-        "reward",
-        "metrics",
-        "error",
-    )
-    return {name: getattr(run, name) for name in (*names, "thread", "tags", "started_at")}
+    answer = ("input", "output", "outputs", "reward", "metrics", "error")
+    names = ("id", "team", "version", "origin", "status", *answer, "thread", "tags", "started_at")
+    return {name: getattr(run, name) for name in names}
 
 
 def whole_run(run: Run) -> dict[str, Any]:
@@ -89,6 +91,10 @@ def whole_run(run: Run) -> dict[str, Any]:
 
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
+
+
+def minute(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def interval(ends: tuple[float, float] | None, sign: str = "") -> str:

@@ -15,7 +15,7 @@ from mapl_flow.versions import LATEST
 
 def report(
     team_file: options.TeamFile,
-    tasks: Annotated[Path, Option(metavar="FILE", help="Tasks that training has not seen.")],
+    tasks: options.UnseenTasks,
     input_field: options.InputField = None,
     skip: options.Skip = 0,
     limit: options.Limit = None,
@@ -31,7 +31,7 @@ def report(
     ] = None,
     samples: options.Samples = 1,
     reward: options.RewardName = None,
-    seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples and the draws.")] = 0,
+    seed: options.FixedSeed = 0,
     concurrency: options.Concurrency = CONCURRENCY,
     max_calls: options.MaxCalls = None,
     max_cost: options.MaxCost = None,
@@ -43,10 +43,8 @@ def report(
     from mapl_flow import Store, load_team, read_tasks, reports
     from mapl_flow.team import with_reward
 
-    team, file = (
-        with_reward(load_team(team_file, version=BASE), reward),
-        page or Path(f"{team_file.stem}.report.html"),
-    )
+    team = with_reward(load_team(team_file, version=BASE), reward)
+    file = page or Path(f"{team_file.stem}.report.html")
     if file.is_dir() or not file.parent.is_dir():
         raise InputError(f"The page cannot be written to {file}. Give --page a file in a folder that exists.")
     with options.capped(max_calls, max_cost, UNFINISHED):

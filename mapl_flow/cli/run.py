@@ -1,11 +1,10 @@
-"""`run` and `feedback`."""
+"""`run`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from mapl_flow.caps import CapError
 from mapl_flow.cli import options
@@ -13,6 +12,7 @@ from mapl_flow.cli.printing import (
     clip,
     command,
     labelled,
+    minute,
     note,
     number,
     run_summary,
@@ -43,7 +43,7 @@ def run(
         str | None, Option(metavar="V", help="v1, latest, base... By default the live one.")
     ] = None,
     reward: options.RewardName = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")] = None,
+    seed: options.Seed = None,
     resume: Annotated[
         bool, Option("--resume", help="Take the runs that are finished from the store, and make the others.")
     ] = False,
@@ -75,7 +75,7 @@ def run(
     stored = stored_runs(job) if resume else {}
     if resume:
         oldest = min((one.started_at for one in stored.values()), default=None)
-        since = f", the oldest from {oldest.astimezone():%Y-%m-%d %H:%M}" if oldest else ""
+        since = f", the oldest from {minute(oldest)}" if oldest else ""
         note(f"{len(stored):,} of {total:,} runs are in the store already{since}.")
     reused = {one.id for one in stored.values()}
 
@@ -145,66 +145,3 @@ def _show(run: Run, *, whole: bool) -> None:
         labelled(agent if together or text != run.output else f"{agent} (the output)", text)
     if not together and run.output not in (*run.outputs.values(), ""):
         labelled("output", run.output)
-
-
-def feedback(
-    run_id: Annotated[str, Argument(metavar="RUN", help="A run's id, or its first characters.")],
-    reward: Annotated[
-        float | None, Option(metavar="X", help="How good the run was. Higher is better.")
-    ] = None,
-    better_than: Annotated[str | None, Option(metavar="RUN", help="A worse run of the same task.")] = None,
-    correction: Annotated[
-        str | None, Option(metavar="TEXT", help="What the agent should have answered.")
-    ] = None,
-    agent: Annotated[
-        str | None, Option(metavar="NAME", help="The one agent that the reward or the correction is for.")
-    ] = None,
-    by: Annotated[str | None, Option(metavar="NAME", help="Who gives the feedback.")] = None,
-    team_file: Annotated[
-        Path | None, Option("--team", metavar="FILE", help="A team file whose hooks are to hear of it.")
-    ] = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
-) -> None:
-    """Attach a person's reward, preference or correction to a run."""
-    from mapl_flow.rewards import finite
-    from mapl_flow.store import Store
-
-    if reward is None and better_than is None and correction is None:
-        raise InputError("Give --reward X, --better-than RUN or --correction TEXT.")
-    if better_than is not None and (agent is not None or correction is not None):
-        raise InputError("--agent and --correction do not go with --better-than, which is of whole runs.")
-    opened = Store(store)
-    if team_file:
-        from mapl_flow import load_team
-
-        load_team(team_file, store=opened)
-    whole_id = opened.run(run_id).id
-    if reward is not None:
-        finite(reward, "A reward")
-    corrected = None
-    if correction is not None:
-        corrected = opened.add_correction(whole_id, options.typed(correction), agent=agent, name=by)
-    if better_than is not None:
-        better_than = opened.run(better_than).id
-        opened.add_preference(whole_id, better_than, name=by)
-    if reward is not None:
-        opened.add_reward(whole_id, reward, name=by, agent=agent)
-
-    if json:
-        say_json(
-            {
-                "id": whole_id,
-                "reward": reward,
-                "agent": agent,
-                "better_than": better_than,
-                "correction": corrected,
-            }
-        )
-        return
-    if corrected:
-        say(f"Corrected the answer of {corrected.agent} in run {whole_id[:8]}.")
-    if reward is not None:
-        say(f"Gave {f'{agent} in ' if agent else ''}run {whole_id[:8]} the reward {reward:g}.")
-    if better_than is not None:
-        say(f"Marked run {whole_id[:8]} as better than {better_than[:8]}.")

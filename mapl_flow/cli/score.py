@@ -1,11 +1,11 @@
 """`score`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from mapl_flow.cli import logged, options
-from mapl_flow.cli.printing import interval, note, number, say, say_json
+from mapl_flow.cli.printing import interval, number, say, say_json
 from mapl_flow.errors import MaplFlowError
 from mapl_flow.records import BASE
 from mapl_flow.rewards import REWARDS_AT_ONCE
@@ -18,23 +18,19 @@ if TYPE_CHECKING:
 
 def score(
     team_file: options.TeamFile,
-    run_ids: Annotated[
-        list[str] | None, Argument(metavar="[RUN]...", help="By default the team's newest live runs.")
-    ] = None,
+    run_ids: logged.RunIds = None,
     reward: options.RewardName = None,
-    limit: Annotated[int, Option(metavar="N", min=1, help="Take the newest N runs.")] = logged.NEWEST,
-    team_name: Annotated[
-        str | None, Option("--team", metavar="NAME", help="The name that the runs were recorded under.")
-    ] = None,
-    version: Annotated[str | None, Option(metavar="V", help="Only this version's runs.")] = None,
+    limit: logged.Newest = logged.NEWEST,
+    team_name: options.OfTeam = None,
+    version: options.OfVersion = None,
     origin: Annotated[
         str, Option(metavar="KIND", help="live, imported, eval, rollout or counterfactual.")
     ] = "live",
-    tag: Annotated[str | None, Option(metavar="TEXT", help="Only runs with this tag.")] = None,
+    tag: options.Tag = None,
     again: Annotated[
         bool, Option("--again", help="Also score the runs that this reward has scored.")
     ] = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False,
+    yes: logged.Yes = False,
     concurrency: Annotated[
         int, Option(metavar="N", min=1, help="Runs being scored at once.")
     ] = REWARDS_AT_ONCE,
@@ -49,15 +45,8 @@ def score(
     from mapl_flow.team import with_reward
 
     opened, team = Store(store), with_reward(load_team(team_file, version=BASE), reward)
-    filters: dict[str, Any] = {
-        "team": team_name or team.name,
-        "version": version,
-        "origin": origin,
-        "tag": tag,
-    }
-    runs = [opened.run(one) for one in run_ids] if run_ids else logged.newest(opened, filters, limit)
-    if not run_ids and len(runs) == limit:
-        note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")
+    name = options.team_name(team_name) or team.name
+    runs = logged.chosen_runs(opened, run_ids, limit, team=name, version=version, origin=origin, tag=tag)
     way_on = f"The scores so far are stored. Repeat the command{' without --again' * again} to go on."
     with options.capped(max_calls, max_cost, way_on):
         result = score_runs(

@@ -50,11 +50,8 @@ def copy(
 @app.command()
 def compact(store: options.StoreUrl = None) -> None:
     """Write the store anew, so that its files hold nothing that was deleted. Others wait meanwhile."""
-    from mapl_flow.store import Store, deleting_bytes
+    from mapl_flow.store import deleting_bytes
 
-    with Store(store) as opened:
-        database = opened._database
-        if database.file and not database.file.exists():
-            raise InputError(f"There is no store at {database.name}. Name one with --store.")
-        deleting_bytes.compact(database)
-    say(f"Compacted {database.name}.")
+    with options.existing_store(store) as opened:
+        deleting_bytes.compact(opened._database)
+    say(f"Compacted {opened._database.name}.")

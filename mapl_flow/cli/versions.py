@@ -7,14 +7,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import clip, command, interval, labelled, note, number, say, say_json, table
+from mapl_flow.cli.printing import (
+    clip,
+    command,
+    interval,
+    labelled,
+    minute,
+    note,
+    number,
+    say,
+    say_json,
+    table,
+)
 from mapl_flow.errors import InputError
 from mapl_flow.records import BASE
 
 if TYPE_CHECKING:
     from mapl_flow import Store, Team, Version
 
-versions = Typer(help="Browse and export a team's versions.", no_args_is_help=True)
+app = Typer(help="Browse and export a team's versions.", no_args_is_help=True)
 
 _Version = Annotated[str, Argument(metavar="V", help="v1, latest, live or base.")]
 _Team = Annotated[
@@ -64,14 +75,13 @@ def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
     return summaries
 
 
-@versions.command("list")
+@app.command("list")
 def list_versions(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
     """List versions, each with its parent and its newest evaluation."""
-    from mapl_flow import promotion
     from mapl_flow.store import Store
 
     opened = Store(store)
-    teams = [promotion.name_of(options.team_or_name(team))] if team else opened._trainings.teams()
+    teams = [only] if (only := options.team_name(team)) else opened._trainings.teams()
     summaries = [one for name in teams for one in _summaries(name, opened)]
     if json:
         for one in summaries:
@@ -80,24 +90,12 @@ def list_versions(team: _Team = None, store: options.StoreUrl = None, json: opti
         first = command("train", "ALGO", "TEAM", store=store)
         note(f"{opened._database.name} has no versions. Make one with: {first}")
     else:
-        head = (
-            "team",
-            "version",
-            "",
-            "from",
-            "trainer",
-            "steps",
-            "runs",
-            "made",
-            "reward",
-            "95% interval",
-            "on",
-        )
-        table([head, *map(_row, summaries)])
+        head = ("team", "version", "", "from", "trainer", "steps", "runs", "made")
+        table([(*head, "reward", "95% interval", "on"), *map(_row, summaries)])
 
 
 def _row(one: dict[str, Any]) -> tuple[str, ...]:
-    made = f"{one['created_at'].astimezone():%Y-%m-%d %H:%M}" if one["created_at"] else "-"
+    made = minute(one["created_at"]) if one["created_at"] else "-"
     scored = ("-", "-", "")
     if own := one["evaluation"]:
         by = f"as {own['agent']}" if own["agent"] else f"by {own['reward'].partition('@')[0]}"
@@ -106,7 +104,7 @@ def _row(one: dict[str, Any]) -> tuple[str, ...]:
     return (clip(one["team"], 24), one["version"], "live" * one["live"], *trained, made, *scored)
 
 
-@versions.command()
+@app.command()
 def show(
     version: _Version, team: _Team = None, store: options.StoreUrl = None, json: options.Json = False
 ) -> None:
@@ -122,7 +120,7 @@ def show(
         say_json({**vars(found), **summary, "runs": found.runs, "promotions": history})
         return
     say(f"{found.team} {found}{' (live)' * summary['live']}, from {', from '.join(summary['lineage'][1:])}")
-    made = f"{found.created_at.astimezone():%Y-%m-%d %H:%M}"
+    made = minute(found.created_at)
     labelled("trained", f"{made} by {found.algorithm}, {found.steps} steps on {len(found.runs)} runs")
     labelled("settings", ", ".join(f"{key} {v}" for key, v in found.config.items() if v not in (None, [])))
     for name, artifact in found.artifacts.items():
@@ -135,10 +133,10 @@ def show(
             say(f"  {standing}")
     for one in history:
         how = {"promote": "promoted", "force": "promoted by force", "rollback": "rolled back to"}[one.kind]
-        labelled(how, f"{one.created_at.astimezone():%Y-%m-%d %H:%M}")
+        labelled(how, minute(one.created_at))
 
 
-@versions.command()
+@app.command()
 def export(
     version: _Version,
     folder: Annotated[Path, Argument(metavar="FOLDER", help="A new or empty folder.")],

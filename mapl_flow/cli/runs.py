@@ -1,17 +1,17 @@
-"""`runs list`, `runs show` and `plugins`."""
+"""`runs list` and `runs show`."""
 
-import inspect
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
 from mapl_flow.cli import deleting, options
 from mapl_flow.cli.printing import (
     clip,
     command,
     labelled,
+    minute,
     note,
     number,
     run_summary,
@@ -21,19 +21,17 @@ from mapl_flow.cli.printing import (
     terminal_width,
     whole_run,
 )
-from mapl_flow.errors import InputError
-from mapl_flow.plugins import NOUNS, Group, load_plugin, plugin_names
 from mapl_flow.records import Call
 
-runs = Typer(help="Browse and delete the stored runs.", no_args_is_help=True)
+app = Typer(help="Browse and delete the stored runs.", no_args_is_help=True)
 
 _SHOWN = 20
 
 
-@runs.command("list")
+@app.command("list")
 def list_runs(
-    team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
-    version: Annotated[str | None, Option(metavar="V", help="Only this version's.")] = None,
+    team: options.OfTeam = None,
+    version: options.OfVersion = None,
     origin: Annotated[
         str | None,
         Option(metavar="KIND", help="live, imported, rollout, eval, or counterfactual for replays."),
@@ -42,7 +40,7 @@ def list_runs(
         str | None, Option(metavar="KIND", help="ok, failed, cancelled, interrupted, blocked or abandoned.")
     ] = None,
     thread: Annotated[str | None, Option(metavar="ID", help="Only this conversation's.")] = None,
-    tag: Annotated[str | None, Option(metavar="TEXT", help="Only those with this tag.")] = None,
+    tag: options.Tag = None,
     limit: Annotated[
         int | None, Option(metavar="N", min=1, help=f"By default {_SHOWN}, and all with --json.")
     ] = None,
@@ -52,8 +50,8 @@ def list_runs(
     """List runs, newest first."""
     from mapl_flow.store import Store
 
-    filters: dict[str, Any] = {"team": team, "version": version, "origin": origin, "status": status}
-    filters |= {"thread": thread, "tag": tag}
+    filters: dict[str, Any] = {"team": options.team_name(team), "version": version, "origin": origin}
+    filters |= {"status": status, "thread": thread, "tag": tag}
     opened = Store(store)
     # One `credit` makes hundreds of replays, which would hide every other run.
     usual: dict[str, Any] = {} if origin or json else {"origin": ("live", "rollout", "eval", "imported")}
@@ -66,19 +64,8 @@ def list_runs(
         return
     rows = [("run", "started", "team", "version", "origin", "status", "reward", "input")]
     for run in found:
-        started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}"
-        rows.append(
-            (
-                run.id[:8],
-                started,
-                clip(run.team, 24),
-                run.version,
-                run.origin,
-                run.status,
-                number(run.reward),
-                run.input,
-            )
-        )
+        facts = (clip(run.team, 24), run.version, run.origin, run.status, number(run.reward))
+        rows.append((run.id[:8], minute(run.started_at), *facts, run.input))
     if len(rows) == 1:
         first = command("run", "TEAM", "--input", "TEXT", store=store)
         place = opened._database.name
@@ -90,9 +77,9 @@ def list_runs(
         note(f"These are the newest {_SHOWN}. See more with --limit.")
 
 
-@runs.command()
+@app.command()
 def show(
-    run_id: Annotated[str, Argument(metavar="ID", help="A run's id, or its first characters.")],
+    run_id: options.RunId,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -133,7 +120,7 @@ def show(
             say(f"  {details}")
 
 
-runs.command()(deleting.delete)
+app.command()(deleting.delete)
 
 
 def _show_call(call: Call, calls: Sequence[Call]) -> None:
@@ -167,19 +154,3 @@ def _show_call(call: Call, calls: Sequence[Call]) -> None:
         labelled("result" if call.kind == "tool" else "answer", call.output)
     if call.status != "ok":
         labelled(call.status, call.error or "it did not count towards the run's answer")
-
-
-def plugins(json: options.Json = False) -> None:
-    """List the structures, rewards, trainers, credit rules and hooks that are installed."""
-    names = {group: plugin_names(group) for group in NOUNS}
-    if json:
-        say_json(names)
-    else:
-        table([(NOUNS[group], name, _summary(group, name)) for group in NOUNS for name in names[group]])
-
-
-def _summary(group: Group, name: str) -> str:
-    try:
-        return (inspect.getdoc(load_plugin(group, name)) or "").partition("\n")[0]
-    except InputError as error:
-        return str(error)

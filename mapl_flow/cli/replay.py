@@ -1,0 +1,83 @@
+"""`replay`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from mapl_flow.cli import options
+from mapl_flow.cli.printing import (
+    clip,
+    command,
+    labelled,
+    note,
+    number,
+    say,
+    say_json,
+    table,
+    terminal_width,
+    whole_run,
+)
+from mapl_flow.errors import MaplFlowError
+from mapl_flow.records import BASE, Call, Run
+
+
+def replay(
+    team_file: options.TeamFile,
+    run_id: options.RunId,
+    replace: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=TEXT", help="An agent or a call's id, and its answer. Can be repeated."),
+    ] = None,
+    resample: Annotated[
+        list[str] | None, Option(metavar="NAME", help="An agent or a call's id to draw afresh.")
+    ] = None,
+    reward: options.RewardName = None,
+    redact: options.Redact = None,
+    normalize: options.Normalize = None,
+    seed: options.Seed = None,
+    store: options.StoreUrl = None,
+    json: options.Json = False,
+) -> None:
+    """Run a logged run again with some answers changed. Only what depends on them is called."""
+    import mapl_flow
+    from mapl_flow.tally import why_unfinished
+
+    answers = options.pairs("--replace", replace or [], "NAME=TEXT")
+    logged = mapl_flow.Store(store).run(run_id)
+    team = mapl_flow.load_team(team_file, version=BASE)
+    functions = options.functions(redact=redact, normalize=normalize)
+    new = mapl_flow.replay(
+        team, logged, replace=answers, resample=resample or (), reward=reward, seed=seed, **functions
+    )
+    if json:
+        say_json(whole_run(new))
+    else:
+        _show_replay(logged, new)
+        note(f"See its calls: {command('runs', 'show', new.id[:8], store=store)}")
+    if new.status not in ("ok", logged.status):
+        raise MaplFlowError(f"The replay did not end. {why_unfinished(new)}")
+
+
+def _show_replay(logged: Run, new: Run) -> None:
+    def how(call: Call) -> str:
+        if call.status != "ok":
+            return call.status
+        return {"log": "from the log", "replacement": "replaced", None: "called"}.get(
+            call.answered_by, "stand-in"
+        )
+
+    def said(call: Call) -> str:
+        asked = [f"[calls {made['function']['name']}]" for made in call.tool_calls if call.kind == "model"]
+        return " ".join([call.output, *asked])
+
+    names = {feedback.name for feedback in new.feedback}
+    before = [f.value for f in logged.feedback if f.name in names and f.agent is None]
+    was = f" (was {number(before[-1])})" if before else ""
+    say(f"{new.id[:8]}  replay of {logged.id[:8]}  {new.status}  reward {number(new.reward)}{was}")
+    rows = [("", call.id[:8], call.agent, call.tool or call.kind, how(call)) for call in new.calls]
+    room = terminal_width() - sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True))
+    table([(*row, clip(said(call), max(room, 20))) for row, call in zip(rows, new.calls, strict=True)])
+    if new.status == "ok":
+        if new.output != logged.output:
+            labelled("output was", logged.output)
+        labelled("output, unchanged" if new.output == logged.output else "output is", new.output)
