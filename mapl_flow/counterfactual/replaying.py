@@ -21,7 +21,7 @@ from mapl_flow.counterfactual.changes import Changes
 from mapl_flow.counterfactual.prompts import Comparer
 from mapl_flow.counterfactual.script import LogScript
 from mapl_flow.errors import InputError, suggest
-from mapl_flow.jobs import MOST_GRAPH_STEPS, Attempt, run_job
+from mapl_flow.jobs import Attempt, run_job
 from mapl_flow.recording import check_text_function
 from mapl_flow.recording.places import node_of
 from mapl_flow.records import BASE, Origin, Run, derive_seed, new_id
@@ -29,7 +29,7 @@ from mapl_flow.redaction import Redact
 from mapl_flow.rewards import Reward
 from mapl_flow.sandbox import Sandbox, checked_stand_ins, tool_names
 from mapl_flow.store import Store, StoreLike, store_of
-from mapl_flow.team import Team, with_reward
+from mapl_flow.team import USUAL_STEPS, Team, with_reward
 from mapl_flow.values import Decoder
 
 logger = logging.getLogger(__name__)
@@ -269,7 +269,7 @@ class _Replay(Attempt):
         settings = {key: value for key, value in self.decode(start["config"]).items() if value is not None}
         config["configurable"] = {**settings, **given.get("configurable", {}), **config["configurable"]}
         config["metadata"] = {**self.decode(start["metadata"]), **given.get("metadata", {})}
-        config["recursion_limit"] = min(own["steps"], MOST_GRAPH_STEPS + start.get("steps", 0))
+        config["recursion_limit"] = min(own["steps"], USUAL_STEPS + start.get("steps", 0))
         context = self.decode(start["context"]) if self.by.context is None else self.by.context
         self.decode.missing.clear()
 

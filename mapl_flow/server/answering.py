@@ -2,40 +2,37 @@
 
 import asyncio
 import copy
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig
 
-from mapl_flow.agent import CALLER, Agent
+from mapl_flow.agent import Agent
 from mapl_flow.engine.dispatcher import Watcher
-from mapl_flow.errors import InputError, describe
-from mapl_flow.jobs import MOST_GRAPH_STEPS
+from mapl_flow.errors import describe
 from mapl_flow.recording import active_recorder
 from mapl_flow.recording.recorder import Recorder
-from mapl_flow.records import Call, Message, Run, Task, digest, new_id, now
-from mapl_flow.replies import json_object, sampling_settings
+from mapl_flow.records import Call, Run, new_id, now
+from mapl_flow.replies import sampling_settings
 from mapl_flow.scopes import RequestScope
-from mapl_flow.server.chat_request import ChatMessage, ChatRequest, unsupported
-from mapl_flow.server.wire import ApiError
+from mapl_flow.server.chat_request import ChatRequest, unsupported
+from mapl_flow.server.chat_tasks import agent_task, team_task
 from mapl_flow.streams import OnPiece, Piece
-from mapl_flow.team import Team
-from mapl_flow.templates import placeholders
-
-_SYSTEM = ("system", "developer")
+from mapl_flow.team import USUAL_STEPS, Team
 
 
 @dataclass(eq=False)
-class Answering:
+class Answering(ABC):
     """`run` has its id, thread and tags. However `play` ends, it has been filled in by then."""
 
     team: Team
     request: ChatRequest
     run: Run
 
-    async def play(self, on_piece: OnPiece | None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def play(self, on_piece: OnPiece | None) -> None: ...
 
 
 def answering(team: Team, agent: str | None, request: ChatRequest, run: Run) -> Answering:
@@ -57,7 +54,7 @@ class _AgentAnswering(Answering):
     ) -> None:
         if request.fields:
             raise unsupported("fields", '"fields" fill a team\'s prompts. An agent gets the messages alone.')
-        super().__init__(team, request, replace(run, task=_agent_task(team, agent, request.messages)))
+        super().__init__(team, request, replace(run, task=agent_task(team, agent, request.messages)))
         self._adds_system = adds_system
         self._agent = team.agents[agent]
         self._settings = self._agent._settings(None, request.settings_for(self._agent))
@@ -111,7 +108,7 @@ class _AgentAnswering(Answering):
 
 class _TeamAnswering(Answering):
     def __init__(self, team: Team, request: ChatRequest, run: Run) -> None:
-        super().__init__(team, request, replace(run, task=_team_task(team, request)))
+        super().__init__(team, request, replace(run, task=team_task(team, request)))
         self._only = _only_agent(team)
         self._settings = request.settings_for(self._only) if self._only else {}
         if not self._only and request.response_format and request.response_format.type != "text":
@@ -128,7 +125,7 @@ class _TeamAnswering(Answering):
             player = self._only._with_settings({**self._settings, "stream": bool(on_piece)})
             team = team._with_weights(team._version_name, lambda a: replace(a._weights, played_by=player))
             handlers += [_Listener(on_piece)] if on_piece else []
-        config = RunnableConfig(callbacks=handlers, recursion_limit=MOST_GRAPH_STEPS)
+        config = RunnableConfig(callbacks=handlers, recursion_limit=USUAL_STEPS)
         if asked.thread:
             config["configurable"] = {"thread_id": asked.thread}
         token = active_recorder.set(recorder)
@@ -170,52 +167,3 @@ def _only_agent(team: Team) -> Agent | None:
         (agent,) = team.agents.values()
         return None if agent.tools else agent
     return None
-
-
-def _task_in(messages: list[ChatMessage]) -> Task:
-    """The last thing that the user said, after the turns before it."""
-    said = [message for message in messages if message.role not in _SYSTEM]
-    last = max((i for i, message in enumerate(said) if message.role == "user"), default=None)
-    if last is None:
-        return Task(messages[-1].text)
-    return Task(said[last].text, messages=tuple(message.plain() for message in said[:last]))
-
-
-def _agent_task(team: Team, agent: str, messages: list[ChatMessage]) -> Task:
-    """Two requests have one task, and so can be compared, only if they ask one agent the same."""
-    task = _task_in(messages)
-    last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
-    rest = [one.plain() for one in messages[last:] if one.has_image or one.role not in ("user", *_SYSTEM)]
-    fields = {"agent": agent} if len(team.agents) > 1 else {}
-    fields |= {"rest": digest(rest)} if rest else {}
-    return Task(task.input, fields, (*_lead(messages), *task.messages))
-
-
-def _lead(messages: list[ChatMessage]) -> list[Message]:
-    system = "\n\n".join(message.text for message in messages if message.role in _SYSTEM)
-    return [{"role": "system", "name": CALLER, "content": system}] if system else []
-
-
-def _team_task(team: Team, request: ChatRequest) -> Task:
-    messages, fields = request.messages, request.fields or {}
-    if [message.role for message in messages if message.role not in _SYSTEM][-1:] != ["user"]:
-        raise ApiError(400, "A team answers the user, whose message must come last.", param="messages")
-    if any(message.has_image for message in messages):
-        raise unsupported("messages", f'A team reads text. Send images to one agent, as "{team.name}/AGENT".')
-    # Any other column could reach a key of the graph's state, or a reward.
-    named = {name.lower() for agent in team.agents.values() for name in placeholders(agent.prompt)}
-    for name in fields:
-        if name.lower() not in named - {"input", *map(str.lower, team.agents)}:
-            raise ApiError(400, f'No prompt of "{team.name}" names a column "{name:.60}".', param="fields")
-    for made in (made.function for message in messages for made in message.tool_calls or ()):
-        made.arguments = made.arguments.strip() or "{}"
-        if not made.arguments.startswith("{") or json_object(made.arguments) is None:
-            raise ApiError(400, "A tool call's arguments must be a JSON object.", param="messages")
-    task = _task_in(messages)
-    task = Task(task.input, fields, (*_lead(messages), *task.messages))
-    try:
-        if team._check_task:
-            team._check_task(task)
-    except InputError as error:
-        raise ApiError(400, f'{error} Send columns in "fields".', param="fields") from None
-    return task

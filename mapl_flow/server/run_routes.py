@@ -1,5 +1,7 @@
 """Reading runs, and giving them rewards, preferences and corrections."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -11,7 +13,8 @@ from mapl_flow.records import Origin, Run, Source, Status
 from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
 from mapl_flow.store import Store, tables
-from mapl_flow.store.run_rows import read_runs
+from mapl_flow.store.outages import run_to_label
+from mapl_flow.store.run_rows import UnknownRunError, read_runs
 
 _Name = Annotated[str, Field(max_length=200)]
 
@@ -63,14 +66,10 @@ class RunFilter(BaseModel):
 def run_routes(store: Store) -> APIRouter:
     router = api_router()
 
-    def find(run_id: str, param: str) -> Any:
-        store._writer.flush()
-        with store._database.transaction() as connection:
-            try:
-                return store._find(connection, run_id)
-            except InputError:
-                message = f'There is no run "{run_id:.60}". A run is there once its reply has ended.'
-                raise ApiError(404, message, "run_not_found", param=param) from None
+    def to_label(run_id: str, param: str) -> str:
+        """The whole id, also of a run that waits in the spool."""
+        with _known(run_id, param):
+            return run_to_label(store, run_id, whole=False).id
 
     @router.get("/v1/runs")
     def list_runs(wanted: Annotated[RunFilter, Query()]) -> Json:
@@ -81,10 +80,11 @@ def run_routes(store: Store) -> APIRouter:
         )
         if wanted.tag is not None:
             query = query.where(table.c.id.in_(select(tables.tags.c.run).filter_by(tag=wanted.tag)))
-        if wanted.after is not None:
-            query = query.where(table.c.serial < find(wanted.after, "after")["serial"])
         store._writer.flush()
         with store._database.transaction() as connection:
+            if wanted.after is not None:
+                with _known(wanted.after, "after"):
+                    query = query.where(table.c.serial < store._find(connection, wanted.after)["serial"])
             query = query.order_by(table.c.serial.desc()).limit(wanted.limit + 1)
             rows = connection.execute(query).mappings().all()
             runs = read_runs(connection, rows[: wanted.limit], store._database.name, whole=False)
@@ -94,26 +94,27 @@ def run_routes(store: Store) -> APIRouter:
     @router.get("/v1/runs/{run}")
     def get_run(run: str) -> Json:
         """A run with its calls and feedback."""
-        return Json(_shown(store.run(find(run, "run")["id"])))
+        with _known(run, "run"):
+            return Json(_shown(store.run(run)))
 
     @router.post("/v1/rewards")
     def add_reward(given: RewardGiven) -> Json:
         """Reward a run, or one agent in it."""
-        run, rest = find(given.run, "run")["id"], given.model_dump(exclude={"run"})
+        run, rest = to_label(given.run, "run"), given.model_dump(exclude={"run"})
         store.add_reward(run, **rest)
         return Json({"object": "reward", "run": run, **rest})
 
     @router.post("/v1/preferences")
     def add_preference(given: PreferenceGiven) -> Json:
         """Say that one run is better than another run of the same task."""
-        runs = {side: find(getattr(given, side), side)["id"] for side in ("winner", "loser")}
+        runs = {side: to_label(getattr(given, side), side) for side in ("winner", "loser")}
         store.add_preference(**runs, source=given.source, name=given.name)
         return Json({"object": "preference", **given.model_dump(), **runs})
 
     @router.post("/v1/corrections")
     def add_correction(given: CorrectionGiven) -> Json:
         """Say what an agent's last answer in a run should have been."""
-        run = find(given.run, "run")["id"]
+        run = to_label(given.run, "run")
         try:
             correction = store.add_correction(run, given.text, agent=given.agent, name=given.name)
         except InputError as error:
@@ -121,6 +122,15 @@ def run_routes(store: Store) -> APIRouter:
         return Json({"object": "correction", "run": run, **vars(correction)})
 
     return router
+
+
+@contextmanager
+def _known(run_id: str, param: str) -> Iterator[None]:
+    try:
+        yield
+    except UnknownRunError:
+        message = f'There is no run "{run_id:.60}". A run is there once its reply has ended.'
+        raise ApiError(404, message, "run_not_found", param=param) from None
 
 
 def _shown(run: Run, *without: str) -> dict[str, Any]:

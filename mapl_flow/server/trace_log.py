@@ -125,4 +125,4 @@ def _without_keys(span: Span, cleaner: Cleaner) -> Span:
 def _warn_once(reason: str) -> None:
     # Most of an app's traces have no model in them.
     if reason != NO_MODEL_CALL:
-        logger.warning("Left out of the traces that were sent: %s. See docs/import.md.", reason)
+        logger.warning("Left out of the traces that were sent: %s. See docs/traces.md.", reason)

@@ -110,7 +110,7 @@ def _version(visit: Visit, team: str) -> tuple[str, Version | None]:
 
 def _served(visit: Visit, name: str) -> Team | str:
     """With the team itself, a version that it could not run is refused."""
-    return next((team for team in visit.served.teams.values() if team.name == name), name)
+    return visit.served.teams.get(name, name)
 
 
 def _still_live(visit: Visit, team: str) -> str:

@@ -21,7 +21,6 @@ from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.server.pages.wording import function_of
 from mapl_flow.store.labels import preferences_of, stems_from_evaluation
 from mapl_flow.tally import blocking_tool
-from mapl_flow.team import Team
 
 _AT_ONCE = 4
 _TOOL_CALLS = 'Write the tool calls as a JSON list: [{"name": "track", "arguments": {"order": 7}}].'
@@ -48,7 +47,7 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
     def refuse(status: int, problem: str | None) -> Response:
         return _form(visit, run, call, text, tool_calls, status=status, problem=problem)
 
-    if not (team := _team_of(visit, run)):
+    if not (team := visit.served.teams.get(run.team)):
         return refuse(409, None)
     if not free.acquire(blocking=False):
         return refuse(429, f"{_AT_ONCE} replays are running already. Try again when one has ended.")
@@ -101,10 +100,6 @@ def prefer(visit: Visit) -> Response:
     return redirect(f"/ui/runs/{new.id}/changes")
 
 
-def _team_of(visit: Visit, run: Run) -> Team | None:
-    return next((team for team in visit.served.teams.values() if team.name == run.team), None)
-
-
 def _form(
     visit: Visit,
     run: Run,
@@ -122,7 +117,7 @@ def _form(
         tool_calls=tool_calls,
         graph=draw(run.calls),
         colours=colours(run.calls),
-        is_served=_team_of(visit, run) is not None,
+        is_served=run.team in visit.served.teams,
         is_of_graph=bool(run._start),
         status=status,
         problem=problem,
