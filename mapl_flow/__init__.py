@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mapl_flow.promotion import promote, rollback
     from mapl_flow.recording import record
     from mapl_flow.records import Call, Correction, Feedback, Preference, Run, Score, Task
+    from mapl_flow.rewards import checked_by
     from mapl_flow.rewards.judge import Judge
     from mapl_flow.routers.off_policy import RouterEvaluation, evaluate_router
     from mapl_flow.sandbox import is_live
@@ -66,6 +67,7 @@ __all__ = [
     "Training",
     "Version",
     "cap",
+    "checked_by",
     "choose",
     "credit",
     "delete_runs",
@@ -86,42 +88,48 @@ __all__ = [
     "train",
 ]
 
-# Names are imported on first use, cheapest module first, so that a command that only reads
-# the store does not wait for LangGraph.
-_MODULES = (
-    *(
-        "errors",
-        "records",
-        "versions",
-        "hooks",
-        "caps",
-        "cluster",
-        "tasks",
-        "store",
-        "promotion",
-        "store.deleting",
-        "formats.importing",
-    ),
-    *(
-        "formats.exporting",
-        "formats.version_folders",
-        "hooks.early_stopping",
-        "hooks.trackers",
-        "hooks.auto_train",
-    ),
-    *("agent", "recording", "sandbox", "choices", "team", "team_file", "evaluation", "trainer", "training"),
-    *("counterfactual.rules", "counterfactual.replaying", "counterfactual.crediting", "rewards.judge"),
-    "routers.off_policy",
-)
+# Each is imported on first use, so that a command that only reads the store does not wait for LangGraph.
+_MODULES = {
+    "agent": ("Agent",),
+    "caps": ("CapError", "cap"),
+    "choices": ("choose",),
+    "cluster": ("on_ray",),
+    "counterfactual.crediting": ("Credit", "credit"),
+    "counterfactual.replaying": ("replay",),
+    "counterfactual.rules": ("CallGraph",),
+    "errors": ("InputError", "MaplFlowError"),
+    "evaluation": ("Evaluation", "evaluate"),
+    "formats.exporting": ("export_logs", "to_dataset"),
+    "formats.importing": ("import_logs",),
+    "formats.version_folders": ("export_version",),
+    "hooks": ("Hooks",),
+    "hooks.auto_train": ("AutoTrain",),
+    "hooks.early_stopping": ("EarlyStopping",),
+    "hooks.trackers": ("Tracker",),
+    "promotion": ("promote", "rollback"),
+    "recording": ("record",),
+    "records": ("Call", "Correction", "Feedback", "Preference", "Run", "Score", "Task"),
+    "rewards": ("checked_by",),
+    "rewards.judge": ("Judge",),
+    "routers.off_policy": ("RouterEvaluation", "evaluate_router"),
+    "sandbox": ("is_live",),
+    "store": ("Store",),
+    "store.deleting": ("Deletion", "delete_runs"),
+    "tasks": ("read_tasks",),
+    "team": ("Team",),
+    "team_file": ("load_team",),
+    "trainer": ("Trainer", "Training"),
+    "training": ("train",),
+    "versions": ("Artifact", "Version"),
+}
 
 log_records.clean_records(lambda name: name.partition(".")[0] in log_records.OWN_LOGGERS)
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for module in _MODULES:
-            if value := getattr(import_module(f"mapl_flow.{module}"), name, None):
-                return value
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"mapl_flow.{module}"), name)
     raise AttributeError(f"module 'mapl_flow' has no attribute {name!r}")
 
 

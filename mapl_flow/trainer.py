@@ -105,7 +105,7 @@ class Training:
         self.folder = store._trainings.folder(record)
         self.checkpoint = self.folder / CHECKPOINT
         # The id of each run that the weights learned from, with the hash of its input.
-        self.used: dict[str, str] = {}
+        self._used: dict[str, str] = {}
         self._hooks, self._progress = hooks, progress
         self._record, self._only_reward = record, only_reward
         self._held_out_share = held_out_share
@@ -117,21 +117,25 @@ class Training:
     def progress(self, label: str, total: int, done: int = 0) -> ProgressBar:
         return ProgressBar(label, total, done=done, show=self._progress)
 
-    def restructure(self, structure: str) -> None:
+    def _restructure(self, structure: str) -> None:
         """Train the team's agents in another structure. The version runs in that one too."""
         if self.team.version:
             raise InputError(f'Version {self.team.version} is not "{structure}". Start from base.')
         self.team, self._structure = self.team._restructured(structure), structure
         self.team.check(self.tasks or ())
 
-    def require_reward(self) -> None:
+    def _require_reward(self) -> None:
         if not self.team.reward:
             raise InputError(
                 f'Team "{self.team.name}" has no reward to score new runs by. '
                 'Add "reward:" to its file, or give one.'
             )
 
-    def roll_out(
+    def roll_out(self, tasks: Sequence[Task], *, samples: int, seed: int) -> list[Run]:
+        """Fresh runs of the starting version, scored and stored."""
+        return self._roll_out(tasks, samples=samples, seed=seed)
+
+    def _roll_out(
         self,
         tasks: Sequence[Task],
         *,
@@ -144,7 +148,7 @@ class Training:
     ) -> list[Run]:
         """Stored runs of the starting version, of `adapters` as they are now, or of another `team`."""
         if scored:
-            self.require_reward()
+            self._require_reward()
 
         def ended(run: Run) -> None:
             self._tally.add(run)
@@ -254,7 +258,7 @@ class Training:
 
     def use(self, runs: Iterable[Run]) -> None:
         """Note runs that the version learns from."""
-        self.used |= {run.id: digest(run.input) for run in runs}
+        self._used |= {run.id: digest(run.input) for run in runs}
 
     def stop(self, reason: str) -> None:
         """Ask the trainer to end after this step, and to make a version of what it has."""
@@ -266,7 +270,7 @@ class Training:
             logger.info("Stopping early at step %d: %s.", self._steps, reason.rstrip("."))
         return reason is not None
 
-    def resumed_at(self, step: int) -> None:
+    def _resumed_at(self, step: int) -> None:
         self._steps = step
 
     def report(self, step: int, metrics: Mapping[str, float]) -> None:

@@ -221,6 +221,6 @@ def _version_of(training: Training, record: TrainingRecord, artifacts: Mapping[s
         reward=record.reward,
         training=record.id,
         parent=record.parent,
-        runs=tuple(training.used),
-        inputs=tuple(sorted({*training.used.values(), *(parent.inputs if parent else ())})),
+        runs=tuple(training._used),
+        inputs=tuple(sorted({*training._used.values(), *(parent.inputs if parent else ())})),
     )

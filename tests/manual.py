@@ -6,11 +6,17 @@ import shlex
 import sys
 import tomllib
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import typer
+
 from mapl_flow import Store
+from mapl_flow.cli import app
 
 ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+SOURCES = [file for folder in ("mapl_flow", "graphs", "trainers") for file in ROOT.glob(f"{folder}/**/*.py")]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.md")])
 LOCAL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -59,6 +65,20 @@ def links(page):
         if not re.match(r"\w+:", target):
             path, _, anchor = target.partition("#")
             yield (page.parent / path).resolve() if path else page, anchor
+
+
+@cache
+def commands():
+    """Each command's flags, by its words."""
+
+    def walk(command, words):
+        yield words, {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
+        context = typer.Context(command)
+        for name in command.list_commands(context) if hasattr(command, "list_commands") else ():
+            if not (child := command.get_command(context, name)).hidden:
+                yield from walk(child, (*words, name))
+
+    return dict(walk(typer.main.get_command(app), ()))
 
 
 class Reader:

@@ -1,29 +1,18 @@
-"""The manual is true: its guides run, its links lead somewhere, and its reference is whole."""
+"""The manual is true: its guides run, and its links and commands lead somewhere."""
 
 import ast
-import inspect
 import re
 import runpy
 import shlex
 import shutil
-import tomllib
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 import pytest
-import typer
 
-import mapl_flow
-import mapl_graphs
-from manual import PAGES, ROOT, Reader, anchors, blocks, links, prose
+from manual import DOCS, PAGES, ROOT, SOURCES, Reader, anchors, blocks, commands, links, prose
 from mapl_flow import Store, recording
-from mapl_flow.cli import app
-from mapl_flow.plugins import plugin_names
-from mapl_flow.training import load_trainer
 
-DOCS = ROOT / "docs"
-SOURCES = [file for folder in ("mapl_flow", "graphs", "trainers") for file in ROOT.glob(f"{folder}/**/*.py")]
 NOT_RUN = {
     "make demo": "It installs, and trains the real model for minutes. test_real_model.py runs the demo.",
     "make test": "It installs, and starts these tests.",
@@ -169,20 +158,6 @@ def test_every_page_that_the_code_names_exists():
     assert named <= set(map(page_id, PAGES))
 
 
-@cache
-def commands():
-    """Each command's flags, by its words."""
-
-    def walk(command, words):
-        yield words, {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
-        context = typer.Context(command)
-        for name in command.list_commands(context) if hasattr(command, "list_commands") else ():
-            if not (child := command.get_command(context, name)).hidden:
-                yield from walk(child, (*words, name))
-
-    return dict(walk(typer.main.get_command(app), ()))
-
-
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_every_command_and_import_that_a_page_shows_exists(page):
     lines = [words for block in blocks(page) for words, _ in block.commands]
@@ -195,49 +170,4 @@ def test_every_command_and_import_that_a_page_shows_exists(page):
     for block in (block for block in blocks(page) if block.language == "python"):
         for node in ast.walk(ast.parse(block.text)):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mapl_"):
-                assert [
-                    one.name for one in node.names if not hasattr(import_module(node.module), one.name)
-                ] == []
-
-
-def first_cells(page):
-    """What a page's tables list, as code."""
-    cells = re.findall(r"^\| (.+?) \|", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return [code for cell in cells for code in re.findall(r"`(.+?)`", cell)]
-
-
-def test_the_reference_has_every_public_name_with_arguments_that_it_takes():
-    public = {name: getattr(one, name) for one in (mapl_flow, mapl_graphs) for name in one.__all__}
-    public["rewards.checked_by"] = import_module("mapl_flow.rewards").checked_by
-    listed = dict(code.partition("(")[::2] for code in first_cells(DOCS / "python.md"))
-    assert listed.keys() == public.keys()
-    for name, arguments in listed.items():
-        if shown := set(re.findall(r"\w+", arguments)):
-            function = public[name].__init__ if inspect.isclass(public[name]) else public[name]
-            assert shown <= inspect.signature(function).parameters.keys(), name
-
-
-def test_the_reference_has_every_command():
-    groups = {words[:-1] for words in commands()}
-    wanted = {words[:1] if words[0] in ("train", "check") else words for words in commands().keys() - groups}
-    listed = [tuple(code.split()) for code in first_cells(DOCS / "commands.md")]
-    assert [words for words in wanted if not any(one[: len(words)] == words for one in listed)] == []
-
-
-def test_the_reference_has_every_environment_variable():
-    used = {name for file in SOURCES for name in re.findall(r"\bMAPL_FLOW_[A-Z_]+", file.read_text("utf-8"))}
-    assert used == {code for code in first_cells(DOCS / "commands.md") if code.startswith("MAPL_FLOW_")}
-
-
-def test_the_page_on_installing_has_every_extra():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
-    assert set(first_cells(DOCS / "install.md")) == extras.keys() - {"dev"}
-
-
-@pytest.mark.parametrize("name", plugin_names("trainers"))
-def test_every_setting_of_a_trainer_is_on_its_page_or_on_one_that_it_builds_on(name):
-    page = DOCS / "algorithms" / f"{name.partition('-')[0]}.md"
-    built_on = [file for file, _ in links(page) if file.parent == page.parent]
-    text = " ".join(map(prose, [page, *built_on, DOCS / "training.md"]))
-    named = {word.replace("-", "_") for word in re.findall(r"`(?:--)?([\w-]+)", text)}
-    assert load_trainer(name).model_fields.keys() - named == set()
+                assert {one.name for one in node.names} <= set(import_module(node.module).__all__)

@@ -14,6 +14,7 @@ from mapl_flow import Agent, Call, Feedback, InputError, Judge, Run, Store, Task
 from mapl_flow.engine import engine_for
 from mapl_flow.engine.heads import Scorer
 from mapl_flow.engine.work import Example
+from mapl_flow.rewards import reward_name
 from mapl_flow.rewards.learned import joint_history
 from mapl_flow.rollouts import Rollouts
 from mapl_trainers.buffers import draw, iteration_weights
@@ -29,7 +30,7 @@ TASK = ["1"]
 LETTERS = "a3012bB:"
 FAST = {"learning_rate": 0.01, "progress": False}
 MAPL = {"tasks": TASK, "steps": 12, "samples": 8, "pairs_per_task": 16, "beta": 0.5, **FAST}
-MARLHF = {"reward_learning_rate": 0.01, "reward_epochs": 5, "held_out": 0}
+MARLHF = {"reward_learning_rate": 0.01, "reward_epochs": 5, "reward_holdout": 0}
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +141,7 @@ def test_marlhf_learns_without_showing_the_policy_the_oracle(model, store, caplo
     hook, asked = Steps(), []
     team = team_of(model, reward=lambda task, run: asked.append(run) or cases(task, run))
     tasks = ["1", "2", "3", "0", "11"]
-    settings = {**MARLHF, "held_out": 0.2, "batch_size": 1}
+    settings = {**MARLHF, "reward_holdout": 0.2, "batch_size": 1}
     version = train("marlhf", team, tasks=tasks, steps=12, samples=16, hooks=[hook], **settings, **FAST)
     assert len(asked) == 5 * 16
     assert hook.metrics[0]["reward_model/accuracy"] > 0.6
@@ -225,7 +226,7 @@ def test_a_judge_labels_pairs_in_both_orders(model, provider, store, algorithm):
     size = {"samples": 32} if algorithm == "madpo" else {"samples": 12, "iterations": 2}
     version = train(algorithm, team, tasks=TASK, steps=10, beta=0.5, **size, **FAST)
     assert_learned(team, version, lambda task, run: run.output == "b")
-    assert {(p.source, p.name) for p in store.preferences()} == {("judge", judge.judge_name)}
+    assert {(p.source, p.name) for p in store.preferences()} == {("judge", reward_name(judge))}
 
 
 SMALL = {"tasks": TASK, "steps": 2, "samples": 4, **FAST}

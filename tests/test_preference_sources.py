@@ -228,7 +228,7 @@ def test_a_run_that_is_too_long_to_be_valued_is_left_out_with_a_warning(make_mod
         for name in ("b", "a")
     ]
     short = make_model(letters=LETTERS, max_position_embeddings=32)
-    settings = {"reward_model": short, "held_out": 0} if algorithm == "marlhf" else {}
+    settings = {"reward_model": short, "reward_holdout": 0} if algorithm == "marlhf" else {}
     train(
         algorithm,
         mapl_graphs.parallel(agents, reward=varied),
@@ -252,5 +252,12 @@ def test_marlhf_goes_on_with_peoples_pairs_when_the_new_runs_tie(model, store, c
     team = team_of(model, reward=lambda task, run: 1)
     runs = {run.output: run.id for run in Rollouts(team, [Task("1")], store, "live", 4, seed=0)}
     store.add_preference(*list(runs.values())[:2])
-    assert "reward_model" in train("marlhf", team, held_out=0, **SMALL).artifacts
+    assert "reward_model" in train("marlhf", team, reward_holdout=0, **SMALL).artifacts
     assert "The new runs give no pair" in caplog.text
+
+
+@pytest.mark.parametrize(("objective", "idle"), [("madpo", "kl, policy_samples"), ("marlhf", "beta")])
+def test_mapl_warns_of_settings_that_its_objective_does_not_use(caplog, objective, idle):
+    mapl.MAPL(objective=objective, steps=3, samples=2)
+    mapl.MAPL(objective=objective, kl=0.1, beta=0.5, policy_samples=3)
+    assert caplog.messages == [f"The objective {objective} does not use: {idle}."]

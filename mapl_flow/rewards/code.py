@@ -10,6 +10,8 @@ from mapl_flow.rewards import checked_by
 from mapl_flow.rewards.refusals import unsuitable
 from mapl_flow.rewards.sandbox import Limits, Sandbox, SandboxError, StoppedError, is_isolated, require_posix
 
+__all__ = ["Limits", "code"]
+
 WEIGHTS = {
     "helper": 0.4,
     "main": 0.6,

@@ -49,10 +49,10 @@ class Judge:
             raise SettingError(error.key, str(error).replace(f'Agent "{name}"', "The judge", 1)) from None
 
     def __repr__(self) -> str:
-        return f"Judge({self.agent.model!r}, name={self.judge_name!r})"
+        return f"Judge({self.agent.model!r}, name={self._judge_name!r})"
 
     @property
-    def judge_name(self) -> str:
+    def _judge_name(self) -> str:
         """The name that its feedback is stored under. It changes with whatever could change a verdict."""
         agent = self.agent
         sampling = sampling_settings(agent._settings(None, {}))
@@ -76,7 +76,7 @@ class Judge:
     def compare(self, task: Task, a: Run, b: Run) -> int | None:
         """1 if `a` wins in both orders, -1 if `b` does, 0 otherwise, and None if a verdict is unreadable.
 
-        Equal answers tie without a call. A failed call raises CallError, and a refused key InputError.
+        Equal answers tie without a call. A failed call raises MaplFlowError, and a refused key InputError.
         """
         rubric = self._rubric_for(task)
         if a.output == b.output:

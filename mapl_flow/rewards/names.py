@@ -20,7 +20,7 @@ def reward_name(reward: Callable[..., Any]) -> str:
     lambdas, or a function before and after an edit, are different rewards, whose values must not be
     compared. A judge names itself.
     """
-    if name := getattr(reward, "judge_name", None):
+    if name := getattr(reward, "_judge_name", None):
         return str(name)
     inner = getattr(reward, "func", reward)
     function = function_of(reward)
@@ -33,7 +33,7 @@ def reward_name(reward: Callable[..., Any]) -> str:
 
 
 def reward_source(reward: Callable[..., Any]) -> Source:
-    return "judge" if hasattr(reward, "judge_name") else "function"
+    return "judge" if hasattr(reward, "_judge_name") else "function"
 
 
 def function_of(reward: Callable[..., Any]) -> Any:

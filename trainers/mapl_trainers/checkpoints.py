@@ -30,7 +30,7 @@ def save_checkpoint(training: Training, learners: Iterable[Optimized], position:
     notes = {
         "format": str(_FORMAT),
         "position": json.dumps(vars(position)),
-        "used": json.dumps(training.used),
+        "used": json.dumps(training._used),
     }
     # A folder, as safetensors writes through a file of its own naming, which a kill leaves behind.
     partial = training.folder / PARTIAL
@@ -58,8 +58,8 @@ def load_checkpoint(training: Training, learners: Iterable[Optimized]) -> Positi
         tensors = load_file(training.checkpoint)
         for learner in learners:
             learner.restore(tensors)
-        training.used |= json.loads(_notes(training)["used"])
-        training.resumed_at(position.step)
+        training._used |= json.loads(_notes(training)["used"])
+        training._resumed_at(position.step)
     return position
 
 

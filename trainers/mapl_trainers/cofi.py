@@ -72,7 +72,7 @@ class CoFi(RoutingSettings):
         self, training: Training, tasks: Sequence[Task], replays: LeftOut | None
     ) -> Mapping[str, Artifact]:
         self.check_can_sample(training)
-        training.require_reward()
+        training._require_reward()
 
         def make_step(learners: Learners, batch: Sequence[Task], number: int) -> Step:
             runs = self.sample(training, learners, batch, number)

@@ -52,7 +52,7 @@ class _CoLLM(OnPolicy):
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         if training.tasks is None:
             raise InputError("A critic learns from fresh runs. Give --tasks, or use madpo for logged runs.")
-        training.require_reward()
+        training._require_reward()
         self.check_can_sample(training)
         agents = trainable_agents(training.team)
         owners = {agent.name: agents[0] if self.central else agent for agent in agents}

@@ -137,7 +137,7 @@ class PairSource(LoopSettings):
         if can_resume(training.folder):
             start = training.team._version_name
             return list(training.store.runs(training=training.id, version=start, calls=False))
-        training.require_reward()
+        training._require_reward()
         # Whatever would refuse the agents' weights does so before any run is paid for.
         make_learners(training, self)
         tasks = shuffled(training.tasks, self.seed, "collect")[: self.most_tasks]
@@ -145,7 +145,7 @@ class PairSource(LoopSettings):
         judge = has_judge(training)
         with training.progress("Collecting runs", len(tasks) * self.samples) as bar:
             collect = partial(
-                training.roll_out, samples=self.samples, seed=self.seed, bar=bar, scored=not judge
+                training._roll_out, samples=self.samples, seed=self.seed, bar=bar, scored=not judge
             )
             trial = self.patience * self.batch_size
             runs = collect(tasks[:trial])

@@ -26,7 +26,7 @@ class MAGRPO(GroupRelative):
         if training.tasks is None:
             return self._from_logs(training, trainable_agents(training.team))
         self.check_can_sample(training)
-        training.require_reward()
+        training._require_reward()
 
         def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
             return self.step_on_runs(learners, self.sample(training, learners, tasks, number))

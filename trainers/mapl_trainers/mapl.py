@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mapl_flow.errors import InputError
 from mapl_flow.records import Task
@@ -50,12 +50,22 @@ class MAPL(JointDPO, RewardModelling, PairSource):
     paradigm: Literal["dec-dec", "cen-cen", "dec-cen"] | None = None
     """Whether the agents, then the comparator, are decentralized or centralized. By default as the team."""
 
+    @model_validator(mode="after")
+    def _warn_of_idle_settings(self) -> Self:
+        of_marlhf = {*RewardModelling.model_fields, "policy_samples"}
+        of_madpo = set(JointDPO.model_fields)
+        fields = type(self).model_fields
+        idle = of_marlhf - of_madpo if self.objective == "madpo" else of_madpo - of_marlhf
+        if changed := sorted(name for name in idle if getattr(self, name) != fields[name].default):
+            logger.warning("The objective %s does not use: %s.", self.objective, ", ".join(changed))
+        return self
+
     @property
     def group_size(self) -> int:
         return self.policy_samples
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
-        training.require_reward()
+        training._require_reward()
         self._set_paradigm(training)
         self.check_can_sample(training)
         if self.objective == "marlhf":
@@ -84,6 +94,6 @@ class MAPL(JointDPO, RewardModelling, PairSource):
         if centralized and self.paradigm not in (None, "cen-cen"):
             raise InputError(f"The team is centralized, so its paradigm is cen-cen and not {self.paradigm}.")
         if self.paradigm == "cen-cen" and not centralized:
-            training.restructure(CENTRALIZED)
+            training._restructure(CENTRALIZED)
         if self.paradigm == "dec-cen":
             logger.warning("In the MAPL paper, dec-cen was usually the worst of the three paradigms.")

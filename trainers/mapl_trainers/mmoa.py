@@ -65,7 +65,7 @@ class MMoA(Schedule):
                 f'Team "{training.team.name}" has no gate to train. Give it the structure "mmoa".'
             )
         if self.score_answers:
-            training.require_reward()
+            training._require_reward()
         gate, is_new = self._first_gate(training, layout)
         runs = (
             training.logged_runs()
@@ -152,7 +152,7 @@ class MMoA(Schedule):
 
     def _collect(self, training: Training, tasks: Sequence[Task], layout: Layers) -> list[Run]:
         """A resumed training runs only the tasks that it has not."""
-        training.require_reward()
+        training._require_reward()
         if not self.score_answers:
             check_skips(layout)
         if len(tasks) * self.samples < FEWEST or len({task.input for task in tasks}) < 2:
@@ -163,7 +163,7 @@ class MMoA(Schedule):
         done = {run.task.id for run in training.store.runs(training=training.id, status="ok", calls=False)}
         if left := [task for task in tasks if task.id not in done]:
             with training.progress("Collecting runs", len(left) * self.samples) as bar:
-                training.roll_out(left, samples=self.samples, seed=self.seed, bar=bar)
+                training._roll_out(left, samples=self.samples, seed=self.seed, bar=bar)
         return list(training.store.runs(training=training.id, calls=False))
 
     def _split(self, runs: Sequence[Run]) -> tuple[list[int], list[int]]:

@@ -72,7 +72,7 @@ class OnTRL(Trainer, Selection):
             )
         artifacts: dict[str, Artifact] = {}
         done = read_position(training)
-        training.resumed_at(done.updated)
+        training._resumed_at(done.updated)
         for turn in self._turns(training):
             if done.step < turn.first + turn.steps or not (training.folder / turn.name).exists():
                 train_turn(training, self, turn)

@@ -118,7 +118,7 @@ class OnPolicy(LoopSettings):
         team: Team | None = None,
     ) -> list[Run]:
         seed, adapters = derive_seed(self.seed, number), adapters_of(learners)
-        runs = training.roll_out(
+        runs = training._roll_out(
             tasks, samples=self.group_size, seed=seed, adapters=adapters, scored=scored, team=team
         )
         if any(NOT_FINITE in (one.error or "") for run in runs for one in run.calls):

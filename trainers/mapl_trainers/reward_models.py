@@ -63,7 +63,7 @@ class RewardModelling(GroupRelative):
     """The reward model's passes over its pairs."""
     reward_learning_rate: float = Field(default=1e-3, gt=0)
     """The reward model's learning rate."""
-    held_out: float = Field(default=0.15, ge=0, lt=1)
+    reward_holdout: float = Field(default=0.15, ge=0, lt=1)
     """The share of tasks whose pairs only measure the reward model's accuracy."""
 
     @field_validator("reward_model")
@@ -85,7 +85,11 @@ class RewardModelling(GroupRelative):
 
         draws = sorted(map(draw, groups))
         # With few tasks, chance could leave a side empty.
-        bound = min(max(self.held_out, math.nextafter(draws[0], 1)), draws[-1]) if self.held_out else 0
+        bound = (
+            min(max(self.reward_holdout, math.nextafter(draws[0], 1)), draws[-1])
+            if self.reward_holdout
+            else 0
+        )
         held_out: dict[str, list[Pair]] = defaultdict(list)
         for pairs in (pairs for pairs in groups if draw(pairs) < bound):
             held_out[task_of(pairs)] += pairs

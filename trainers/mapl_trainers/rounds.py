@@ -93,7 +93,7 @@ class Rounds:
         settings, training = self._settings, self._training
         comparator = self._fixed or self._previous(iteration, learners)
         with training.progress(f"Round {iteration + 1}", 2 * len(tasks) * settings.samples) as bar:
-            roll_out = partial(training.roll_out, tasks, bar=bar, scored=not has_judge(training))
+            roll_out = partial(training._roll_out, tasks, bar=bar, scored=not has_judge(training))
             seed = derive_seed(settings.seed, "round", iteration)
             if not comparator:
                 # In one job, so that a task's prompts are read once.

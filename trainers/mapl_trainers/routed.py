@@ -98,7 +98,7 @@ class RoutedTraining:
     def on_tasks(self, tasks: Sequence[Task]) -> Mapping[str, Artifact]:
         training, settings = self._training, self._settings
         settings.check_can_sample(training, self._agents)
-        training.require_reward()
+        training._require_reward()
         encoder_for(self._start.encoder)
         steps = settings.steps or STEPS
 
@@ -153,7 +153,7 @@ class RoutedTraining:
     def _decisions(self) -> list[Decision]:
         """The latest of this training. A resumed one reads them from the store."""
         if self._seen is None:
-            runs = self._training.store._by_id(list(self._training.used)[-_WINDOW:]).values()
+            runs = self._training.store._by_id(list(self._training._used)[-_WINDOW:]).values()
             self._seen = [decision for _, decision in decided_in(runs)]
         del self._seen[:-_WINDOW]
         return self._seen

@@ -62,7 +62,7 @@ class SCMA(GroupRelative):
             raise InputError(
                 f'The reasoner "{reasoner.name}" needs a model that starts with local/, not frozen.'
             )
-        training.require_reward()
+        training._require_reward()
         if self.penalty == "importance":
             team = in_three_roles(training.team, frozen=self.frozen_scorer)
             team.check(training.tasks)

@@ -11,6 +11,8 @@ from mapl_flow.rewards.travel.plans import merge, read_draft
 from mapl_flow.rewards.travel.queries import read_wishes
 from mapl_flow.rewards.travel.tables import Tables, read_tables
 
+__all__ = ["problems"]
+
 
 def _needs_tables(agents: Sequence[str], tasks: Sequence[Task]) -> None:
     for task in tasks:
