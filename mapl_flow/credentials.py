@@ -34,6 +34,8 @@ _NAMED_PASSWORD = re.compile(
     r"""((?:[?&;](?:ssl)?|(?:host|port|user|dbname)=[^\s,]{1,256} )[Pp]assword=)('[^'\n]+'|[^\s&;"']+)"""
 )
 _TOKEN = re.compile(r"(Bearer |[?&](?:access_)?token=)(?=[\w.~+/=%-]*\d)([\w.~+/=%-]{16,})")
+# A field of JSON or of a printed dict, such as a tool's result. Its name decides.
+_FIELD = re.compile(r"""(["']([\w.-]{1,64}+)["']: ?["'])(?=[^\s"'\\]*\d)[^\s"'\\]{6,}+(?=["'])""")
 _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
 _PLACEHOLDER = re.compile(r"(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$\w+|%s|\$?[{<\[].*[}>\]]")
 
@@ -96,7 +98,7 @@ def known_secrets() -> list[str]:
     exported = [
         key
         for name in os.environ
-        if name.endswith(_VARIABLE) and len(key := os.environ[name]) >= 12 and _is_unusual(key)
+        if name.endswith(_VARIABLE) and len(key := os.environ.get(name, "")) >= 12 and _is_unusual(key)
     ]
     return sorted([*exported, *_remembered], key=len, reverse=True)
 
@@ -117,6 +119,8 @@ def hide(text: str, secrets: Iterable[str]) -> str:
     for mark, pattern in _AFTER.items():
         if mark in text:
             text = pattern.sub(_unless_placeholder, text)
+    if '":' in text or "':" in text:
+        text = _FIELD.sub(lambda match: match[1] + HIDDEN if names_a_key(match[2]) else match[0], text)
     return text
 
 

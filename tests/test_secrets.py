@@ -55,6 +55,8 @@ def kept(folder=".mapl-flow"):
         f"Authorization: Bearer {MARK}0123456789ab",
         f"GET /v1?access_token={MARK}0123456789ab",
         f'{{"api_key": "{MARK}-key"}}',
+        f'{{"user":"ann","access_token":"ya29.{MARK}"}}',
+        f"{{'db_password': '{MARK}!'}}",
     ],
 )
 def test_a_secrets_form_is_hidden_in_any_text(text):
@@ -82,6 +84,7 @@ def test_a_message_loses_more(text):
     [
         "postgresql://user:password@localhost/db, mysql://u:${DB_PASSWORD}@h/db or amqp://u:<password>@h",
         "postgresql://app:***@db/shop",
+        '{"password": "string", "api_key": "The key of 1 user", "next_page_token": "abc123"}',
         "http://localhost:8000/@ann, http://localhost:8000?to=ann@mail.test and https://blog.test/@ann",
         "I forgot my password: where is the key? Bearer bonds. reward.py:length@0a1b2c",
     ],
