@@ -177,6 +177,12 @@ def test_forked_workers_record_beside_their_parent(store, url):
     assert {run.id for run in store.runs(status="ok")} == set(said)
 
 
+def test_a_worker_that_is_forked_during_a_write_stores_its_own_runs_before_it_exits(store, url):
+    assert killed(victims.forking_in_a_write, url) == [0]
+    ended = [(run.input, run.status) for run in store.runs() if run.status != "abandoned"]
+    assert ended == [("worker", "ok")]
+
+
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_a_full_disk_stops_no_app_and_the_next_process_stores_what_the_spool_took(store, url):
     *kept, lost = killed(victims.on_a_full_disk, url, 20_000)

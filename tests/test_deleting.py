@@ -309,9 +309,10 @@ def test_bytes_that_a_reader_holds_are_reported_and_go_with_compact(cli, monkeyp
     monkeypatch.setattr(database, "_BUSY_SECONDS", 0.05)
     with Store() as store:
         run = add(store, run_about("SENTINEL"))
+        trained(store, "base", run)
         with closing(sqlite3.connect(store._database.file)) as reader:
             reader.executescript("BEGIN; SELECT * FROM runs")
-            with pytest.raises(MaplFlowError, match=r"still reading.*store compact"):
+            with pytest.raises(MaplFlowError, match=r"team v1.*still reading.*store compact"):
                 delete_runs(run, store=store)
         assert not list(store.runs()) and b"SENTINEL" in on_disk(store)
         assert cli("store", "compact").code == 0

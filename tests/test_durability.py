@@ -1,5 +1,6 @@
 """What is refused untouched, what is on disk before it is listed, and what a long-lived process holds."""
 
+import atexit
 import gc
 import os
 import shutil
@@ -21,7 +22,7 @@ from mapl_flow.records import Call, Feedback
 from mapl_flow.store import curves, in_flight, tables
 from mapl_flow.store.database import VERSION_TABLE, parse_url
 from mapl_flow.trainer import CHECKPOINT
-from test_outages import ask, until
+from test_outages import ask, only_postgresql, until
 from test_store import add, url  # noqa: F401
 from test_training import StopAfter
 from toy_task import TASKS, toy_team
@@ -158,6 +159,9 @@ def test_a_version_is_on_disk_before_it_is_listed_and_learns_from_no_abandoned_r
     folder = store._trainings.weights
     assert {path.stat().st_ino for path in (folder, *folder.rglob("*"))} <= in_time
     assert version.runs == (kept.id,)
+    # As after Ctrl-C just past the commit.
+    store._trainings.stop(version.training, "interrupted", None)
+    assert not store._trainings.unfinished("toy", version.algorithm)
 
 
 def test_a_checkpoint_is_on_disk_when_it_is_announced_and_a_bad_one_is_explained(store, model, synced):
@@ -224,6 +228,20 @@ def test_memory_stays_flat_while_a_process_records(store, monkeypatch):
         recording.stop()
     # A leak of one object for each of these 200 runs would show.
     assert blocks_later - blocks < 200 and records_later <= records
+
+
+@only_postgresql
+def test_an_app_that_opens_its_store_for_each_request_piles_up_no_connections_or_exit_hooks(url):
+    stores = [Store(url) for _ in range(5)]
+    ask(stores[0], "first")
+    slots = atexit._ncallbacks()
+    for store in stores:
+        ask(store, "next")
+    with store, store._database.transaction() as connection:
+        held = connection.scalar(
+            text("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")
+        )
+    assert held <= 2 and atexit._ncallbacks() == slots
 
 
 def test_memory_stays_flat_while_a_process_trains(store, model):

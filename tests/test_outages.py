@@ -1,9 +1,11 @@
 """The database goes away, hangs or fills up. The app goes on, and each run reaches the store once."""
 
+import errno
 import json
 import math
 import shutil
 import sqlite3
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -17,14 +19,18 @@ from sqlalchemy import event, make_url
 
 import apps
 from mapl_flow import Call, InputError, MaplFlowError, Run, Store, Task, record
+from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Feedback, new_id
 from mapl_flow.store import backlog
+from mapl_flow.store.lists import ListWriter
+from mapl_flow.store.run_rows import write_runs
 from mapl_flow.store.spool_entries import Spooled
 from relay import Relay
 from test_store import add, url  # noqa: F401
 
 LLM = FakeListChatModel(responses=["An answer."])
 APP = apps.chain(("reply", lambda state: {"output": LLM.invoke(state["input"]).text}))
+WAITS_FOR_ME = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
 only_postgresql = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
 only_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 
@@ -210,6 +216,80 @@ def test_a_bad_entry_is_set_aside_and_a_newer_one_is_left_and_neither_holds_up_t
         with spool.locked():
             assert spool.remove({run.id for run in runs}) == 3
         assert spool_text(store) == ""
+
+
+def spooled_run(store):
+    run = Run(new_id(), "t", Task("x"))
+    store._writer.spool.add(Spooled("run", run.id, run))
+    return run
+
+
+def test_an_outage_ends_though_other_processes_keep_adding_to_the_spool(store):
+    assert not list(store.runs())
+    store._writer.backlog.begin_outage("Away")
+    event.listen(store._database.engine, "commit", lambda _: spooled_run(store))
+    store._writer.backlog.move()
+    assert store._writer.spool.waiting() and not store._writer.backlog.outage
+
+
+def test_feedback_is_kept_for_a_run_that_is_behind_it_in_the_spool_or_cannot_be_read(store, monkeypatch):
+    monkeypatch.setattr(backlog, "_BATCH", 1)
+    spool, (behind, newer) = store._writer.spool, (spooled_run(store), spooled_run(store))
+    for run in (behind, newer):
+        spool.add(Spooled.of(run.id, Feedback(1.0)))
+    first, second, _, last = spool.waiting()
+    # As when the clock is set back between the two.
+    first.rename(first.with_name(f"9{first.name[1:]}"))
+    second.write_text(json.dumps({"mapl_flow_spool": 2}))
+    assert [(run.id, run.reward) for run in store.runs()] == [(behind.id, 1)]
+    assert (spool.waiting(), store._writer.lost) == ([second, last], 0)
+
+
+@only_postgresql
+def test_a_run_whose_first_write_commits_late_is_not_taken_for_lost(url):  # noqa: F811
+    with Store(url) as store:
+        add(store)
+        run, reader = spooled_run(store), threading.Thread(target=store._writer.flush)
+        with store._database.transaction(write=True) as late:
+            write_runs(late, [run], ListWriter(Prefixes()))
+            reader.start()
+            until(lambda: late.exec_driver_sql(WAITS_FOR_ME).scalar())
+        reader.join()
+        assert (store.run(run.id), store._writer.lost, spool_text(store)) == (run, 0, "")
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EMFILE, "Too many open files")])
+def test_a_passing_fault_in_reading_the_spool_is_logged_and_outlasted(store, monkeypatch, caplog, error):
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr(backlog, "_RETRY_SECONDS", 0.01)
+    run = spooled_run(store)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", fail)
+        store._writer.backlog.move_soon()
+        until(lambda: "cannot be emptied yet" in caplog.text)
+    until(lambda: not store._writer.backlog._thread)
+    assert (spool_text(store), store.run(run.id), caplog.text.count("cannot be emptied")) == ("", run, 1)
+
+
+def test_a_lock_that_another_user_leaves_in_the_spool_keeps_only_strangers_out(store):
+    spooled_run(store)
+    with store._writer.spool.locked():
+        folder = store._writer.spool.folder
+        assert [path.stat().st_mode & 0o777 for path in (folder, folder / "moving.lock")] == [0o700, 0o666]
+
+
+def test_a_run_is_stored_when_no_thread_can_be_started(store, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    run = Run(new_id(), "t", Task("x"))
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        store._writer.expect(run)
+        store._writer.offer(run)
+    assert list(store.runs()) == [run]
 
 
 @only_sqlite

@@ -237,12 +237,22 @@ def test_an_unusable_url_is_refused(url):
 
 @pytest.mark.parametrize(
     "url",
-    ["postgresql://me:hun@ter2@127.0.0.1/db", "postgresql:me:hunter2@127.0.0.1", "dbname=x password=hunter2"],
+    [
+        "postgresql://me:hun@ter2@127.0.0.1/db",
+        "postgresql://me:hun@ter2?x@127.0.0.1/db",
+        "postgresql:me:hunter2@127.0.0.1",
+        "dbname=x password=hunter2",
+    ],
 )
 def test_a_url_whose_password_would_be_taken_for_a_name_is_refused_unquoted(url):
     with pytest.raises(InputError, match="URL") as refusal:
         Store(url)
     assert "ter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("rest", ["me@host:word@127.0.0.1/db", "me@/db?host=/run/a@b", "/db?user=me@host"])
+def test_a_user_or_a_socket_may_have_an_at_sign(rest):
+    assert parse_url(f"postgresql://{rest}").get_backend_name() == "postgresql"
 
 
 def test_a_password_is_not_shown():

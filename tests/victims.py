@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
 import alembic.command  # noqa: F401
 import peft  # noqa: F401
@@ -175,6 +176,32 @@ def forking_workers(tell, url):
         os.waitpid(worker, 0)
     tell(_ask(store, "parent"))
     assert not list(store.runs(status="abandoned"))
+
+
+def forking_in_a_write(tell, url):
+    """The worker records until it exits, while its parent has a run going and was in a write at the fork."""
+    store, writing = Store(url), threading.Event()
+
+    def write():
+        with store._database.transaction(write=True):
+            writing.set()
+            time.sleep(0.2)
+
+    def work():
+        going._recorder.end_in_progress()
+        record(store, redact=lambda text: (time.sleep(0.02), text)[1]).start()
+        APP.invoke({"messages": ["worker"]})
+
+    going = record(store)
+    going.handler.on_chain_start({}, {"input": "parent"}, run_id=uuid4())
+    threading.Thread(target=write).start()
+    writing.wait()
+    multiprocessing.current_process().daemon = False
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    tell(len(store._writer.spool.waiting()))
+    die()
 
 
 def on_a_full_disk(tell, url, most_bytes):

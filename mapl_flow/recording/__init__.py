@@ -15,6 +15,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
 from mapl_flow.errors import InputError, MaplFlowError, accepts
+from mapl_flow.forking import around_forks
 from mapl_flow.recording.recorder import Recorder
 from mapl_flow.records import Run, derive_seed
 from mapl_flow.redaction import Redact
@@ -52,6 +53,7 @@ class _LiveRecorder(Recorder):
         super().__init__(lambda run: store._writer.offer(run, redact), self._unfinished_run, team)
         self.run_ids: list[str] = []
         self._store, self._tags, self._sample, self._redact = store, tags, sample, redact
+        around_forks(self, in_child=Recorder.leave_to_parent)
 
     def admit(self, run: Run) -> Run | None:
         if job_of() or not self._is_sampled(run.thread):

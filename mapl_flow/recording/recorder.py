@@ -74,6 +74,10 @@ class Recorder(GraphObserver):
                 if trace.root in self._traces and not trace.wraps_team:
                     self._on_end(trace.finished("", "cancelled", "It had not ended when recording stopped."))
 
+    def leave_to_parent(self) -> None:
+        """In a forked process. At its exit, it would store its parent's runs as cancelled."""
+        self._traces = dict.fromkeys(self._traces)
+
     def start_choice(self, agent: str | None, settings: Mapping[str, Any]) -> UUID | None:
         """A draw is a call of the node that makes it. Outside any run, it is not recorded."""
         around = enclosing()

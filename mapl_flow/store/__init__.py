@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self, get_args
 
-from sqlalchemy import Connection, RowMapping, func, or_, select
+from sqlalchemy import Connection, RowMapping, func, select
 
 from mapl_flow.errors import InputError, suggest
 from mapl_flow.hooks import tell_listeners
@@ -25,6 +25,7 @@ from mapl_flow.redaction import Cleaner
 from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
+from mapl_flow.store.label_rows import LABEL_TABLES, is_given
 from mapl_flow.store.outages import run_to_label, write_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import UnknownRunError, from_row, read_runs, rows_with, to_row
@@ -159,12 +160,10 @@ class Store:
         """The rewards, preferences and corrections of a team's runs, but for those of its own reward."""
         runs, total = tables.runs, 0
         with self._database.transaction() as connection:
-            for column in (tables.rewards.c.run, tables.preferences.c.winner, tables.corrections.c.run):
-                own = column.table.c
-                query = select(func.count()).select_from(column.table.join(runs, runs.c.id == column))
-                if "source" in own:
-                    unnamed = or_(own.name.is_(None), own.name.not_like("%@______"))
-                    query = query.where(or_(own.source == "person", unnamed))
+            for table, column in LABEL_TABLES.values():
+                query = select(func.count()).select_from(table.join(runs, runs.c.id == table.c[column]))
+                if "source" in table.c:
+                    query = query.where(is_given(table.c))
                 total += connection.scalar(query.where(runs.c.team == team)) or 0
         return total
 

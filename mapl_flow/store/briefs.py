@@ -8,9 +8,8 @@ from sqlalchemy import select
 
 from mapl_flow.records import Call, Run
 from mapl_flow.store import tables
-from mapl_flow.store.database import Database
+from mapl_flow.store.database import Database, rows_in
 
-_PAGE = 2000
 _COLUMNS = ("id", "agent", "address", "kind", "status", "answered_by", "settings", "model", "version")
 _ANSWER = ("output", "tool_calls", "finish_reason")
 
@@ -21,9 +20,8 @@ def with_brief_calls(database: Database, runs: Sequence[Run]) -> list[Run]:
     query = select(table.c.run, table.c.logprobs.is_not(None), *(table.c[c] for c in (*_COLUMNS, *_ANSWER)))
     calls: dict[str, list[Call]] = defaultdict(list)
     with database.transaction() as connection:
-        for start in range(0, len(runs), _PAGE):
-            page = query.where(table.c.run.in_([run.id for run in runs[start : start + _PAGE]]))
-            for run, scored, *values in connection.execute(page.order_by(table.c.serial)):
-                given = dict(zip((*_COLUMNS, *_ANSWER), values, strict=True))
-                calls[run].append(Call(**given, logprobs=() if scored else None))
+        rows = rows_in(connection, query.order_by(table.c.serial), table.c.run, {run.id for run in runs})
+        for run, scored, *values in rows:
+            given = dict(zip((*_COLUMNS, *_ANSWER), values, strict=True))
+            calls[run].append(Call(**given, logprobs=() if scored else None))
     return [replace(run, calls=tuple(calls[run.id])) for run in runs]

@@ -3,25 +3,26 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Connection, RowMapping, Select, Table, or_, select
+from sqlalchemy import Connection, or_, select
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 
 from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Contribution, Correction, Feedback, Preference, Run
 from mapl_flow.store import Store, tables
-from mapl_flow.store.database import insert_all, lock
+from mapl_flow.store.database import insert_all, lock, rows_in
+from mapl_flow.store.label_rows import LABEL_TABLES, Label, runs_of
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.run_rows import from_row, read_runs, to_row, write_runs
 
-Judgement = Feedback | Correction | Preference
+Judgement = Label
 
-# Each kind's table, the column of its run, and the fields that tell two of them apart.
-_KINDS: dict[type, tuple[Table, str, tuple[str, ...]]] = {
-    Feedback: (tables.rewards, "run", ("value", "source", "name", "agent", "error")),
-    Correction: (tables.corrections, "run", ("call", "text", "name")),
-    Preference: (tables.preferences, "winner", ("loser", "source", "name")),
+# The fields that tell two labels of a kind apart.
+_TELLING: dict[type, tuple[str, ...]] = {
+    Feedback: ("value", "source", "name", "agent", "error"),
+    Correction: ("call", "text", "name"),
+    Preference: ("loser", "source", "name"),
 }
 _PAGE = 1000
 # Under SQLite's limit on the depth of an expression.
@@ -34,7 +35,7 @@ class Given(NamedTuple):
     """Feedback on a run. `repeat` is how many just like it came earlier in the same file."""
 
     run: str
-    record: Judgement
+    record: Label
     repeat: int = 0
 
 
@@ -90,11 +91,13 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql(f"PRAGMA cache_size = -{_CACHE_KIB}")
     named = {run.id for entry in entries for run in entry.runs}
-    named.update(run for entry in entries for given in entry.given for run in _runs_of(given))
+    named.update(
+        run for entry in entries for given in entry.given for run in runs_of(given.run, given.record)
+    )
     query = select(tables.runs.c.id, tables.runs.c.task, tables.runs.c.status)
-    stored = list(_matching(connection, query, tables.runs.c.id, named))
-    tasks = {row["id"]: row["task"] for row in stored}
-    unfinished = {row["id"] for row in stored if row["status"] == "interrupted"}
+    stored = list(rows_in(connection, query, tables.runs.c.id, named))
+    tasks = {row.id: row.task for row in stored}
+    unfinished = {row.id for row in stored if row.status == "interrupted"}
     known = _Known(connection, list(tasks))
     calls = _call_ids(
         connection, [r.id for e in entries for r in e.runs if r.origin == "imported" and r.id in tasks]
@@ -126,7 +129,7 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
 
     runs = [replace(run, feedback=()) if run.feedback else run for run in added.runs]
     write_runs(connection, runs, ListWriter(Prefixes()))
-    for kind, (table, column, _) in _KINDS.items():
+    for kind, (table, column) in LABEL_TABLES.items():
         rows = [to_row(table, g.record, **{column: g.run}) for g in added.given if type(g.record) is kind]
         insert_all(connection, table, rows)
     _merge_credits(connection, [run for entry in entries for run in entry.runs if run.credits])
@@ -135,17 +138,13 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
 
 def _call_ids(connection: Connection, runs: Collection[str]) -> dict[str, set[str]]:
     found: dict[str, set[str]] = {run: set() for run in runs}
-    for row in _matching(connection, select(tables.calls.c.run, tables.calls.c.id), tables.calls.c.run, runs):
-        found[row["run"]].add(row["id"])
+    for row in rows_in(connection, select(tables.calls.c.run, tables.calls.c.id), tables.calls.c.run, runs):
+        found[row.run].add(row.id)
     return found
 
 
-def _runs_of(given: Given) -> tuple[str, ...]:
-    return (given.run, given.record.loser) if isinstance(given.record, Preference) else (given.run,)
-
-
 def _misfit(given: Sequence[Given], tasks: dict[str, str]) -> str | None:
-    for runs in map(_runs_of, given):
+    for runs in (runs_of(one.run, one.record) for one in given):
         if not all(run in tasks for run in runs):
             return "it names a run that is not in the store"
         if len(set(runs)) < len(runs):
@@ -156,14 +155,14 @@ def _misfit(given: Sequence[Given], tasks: dict[str, str]) -> str | None:
 
 
 def _given_within(run: Run) -> Iterator[Given]:
-    records: tuple[Judgement, ...] = (*run.feedback, *run.corrections)
+    records: tuple[Label, ...] = (*run.feedback, *run.corrections)
     for index, record in enumerate(records):
         yield Given(run.id, record, records[:index].count(record))
 
 
-def likeness(run: str, record: Judgement) -> tuple[Hashable, ...]:
+def likeness(run: str, record: Label) -> tuple[Hashable, ...]:
     """What two pieces of feedback share if they differ in their time alone."""
-    return (run, type(record).__name__, *(getattr(record, name) for name in _KINDS[type(record)][2]))
+    return (run, type(record).__name__, *(getattr(record, name) for name in _TELLING[type(record)]))
 
 
 class _Known:
@@ -171,10 +170,10 @@ class _Known:
 
     def __init__(self, connection: Connection, runs: Collection[str]) -> None:
         self._counts: Counter[Hashable] = Counter()
-        for kind, (table, column, _) in _KINDS.items():
-            for row in _matching(connection, select(table), table.c[column], runs):
-                record = from_row(kind, row)
-                alike = likeness(row[column], record)
+        for kind, (table, column) in LABEL_TABLES.items():
+            for row in rows_in(connection, select(table), table.c[column], runs):
+                record = from_row(kind, row._mapping)
+                alike = likeness(row._mapping[column], record)
                 self._counts.update([alike, (alike, record.created_at)])
 
     def admit(self, given: Given, *, dated: bool) -> bool:
@@ -189,7 +188,7 @@ class _Known:
 def _merge_credits(connection: Connection, runs: Sequence[Run]) -> None:
     """Of an agent's credits by the same rule, baseline and reward, the store keeps the newest."""
     table, names = tables.credits, ("agent", "rule", "baseline", "reward")
-    rows = _matching(connection, select(table), table.c.run, {run.id for run in runs})
+    rows = (row._mapping for row in rows_in(connection, select(table), table.c.run, {run.id for run in runs}))
     stored = {(row["run"], *(row[name] for name in names)): row for row in rows}
     newer: dict[tuple[str, ...], Contribution] = {}
     for run in runs:
@@ -201,14 +200,6 @@ def _merge_credits(connection: Connection, runs: Sequence[Run]) -> None:
     for key in newer.keys() & stored.keys():
         connection.execute(table.delete().filter_by(serial=stored[key]["serial"]))
     insert_all(connection, table, [to_row(table, credit, run=key[0]) for key, credit in newer.items()])
-
-
-def _matching(
-    connection: Connection, query: Select[*tuple[Any, ...]], column: Any, values: Collection[str]
-) -> Iterator[RowMapping]:
-    listed = sorted(values)
-    for start in range(0, len(listed), _PAGE):
-        yield from connection.execute(query.where(column.in_(listed[start : start + _PAGE]))).mappings()
 
 
 def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str, list[Run]]:

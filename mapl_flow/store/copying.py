@@ -3,13 +3,12 @@
 import shutil
 from pathlib import Path
 
-from sqlalchemy import Connection, Table, func, select, text
+from sqlalchemy import Connection, Table, func, select
 
 from mapl_flow.durability import sync_tree
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.progress import ProgressBar
 from mapl_flow.store import Store, tables
-from mapl_flow.store.database import lock
 
 _ROWS_AT_ONCE = 2000
 
@@ -22,10 +21,7 @@ def copy_store(source: Store, target: Store, *, progress: bool = True) -> dict[s
     if theirs.file and not theirs.file.is_file():
         raise InputError(f"There is no store at {theirs.name}.")
     source._writer.flush()
-    with theirs.transaction() as reading, ours.transaction(write=True) as writing:
-        if not theirs.file:
-            reading.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
-        lock(writing, "copy")
+    with theirs.transaction() as reading, ours.transaction(write=True, alone=True) as writing:
         if any(_count(writing, table) for table in tables.metadata.sorted_tables):
             raise InputError(
                 f"{ours.name} is not empty. Copy into a new store, or add runs to this one with: "

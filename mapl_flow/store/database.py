@@ -3,13 +3,27 @@
 import re
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, event, inspect, make_url, text
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    NullPool,
+    Row,
+    Select,
+    Table,
+    create_engine,
+    event,
+    inspect,
+    make_url,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
@@ -18,7 +32,7 @@ from mapl_flow.background import settle
 from mapl_flow.credentials import remember
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.extras import require_extra
-from mapl_flow.forking import around_forks
+from mapl_flow.forking import around_forks, between_forks
 
 T = TypeVar("T")
 
@@ -36,6 +50,11 @@ _PATIENCE = {
 }
 _WRONG_PLACE = re.compile("unable to open|is not a database|already exists")
 _MEANT_FOR_POSTGRES = re.compile(r"password=|^postgres(ql)?(\+\w+)?:")
+_USER = re.compile(r"^[^/]*//[^:/]*(:[^@]*)?@")
+# A Unix socket's name, or a user's, may rightly hold an @.
+_MAY_HOLD_AT = re.compile(r"[?&](host|user|password)=[^&]*")
+# Under either database's limit on a statement's parameters.
+_PAGE = 2000
 _migrating = threading.Lock()
 
 
@@ -56,15 +75,28 @@ def parse_url(location: str) -> URL:
             )
         return url.set(database=str(Path(url.database).expanduser().resolve()))
     if url.get_backend_name() in ("postgres", "postgresql"):
-        # A Unix socket's name, or a user's, may rightly hold one.
-        rest = (
-            f"{key}={value}" for key, value in url.query.items() if key not in ("host", "user", "password")
-        )
-        if any("@" in part for part in (url.host or "", url.database or "", *rest)):
+        if "@" in _MAY_HOLD_AT.sub("", _USER.sub("", location)):
             raise InputError("The store's URL cannot be read. In a password, write @ as %40 and / as %2F.")
         require_extra("postgres", "A PostgreSQL store")
         return url.set(drivername="postgresql+psycopg")
     raise InputError(f'A store cannot be "{url.drivername}". Use a sqlite:/// or postgresql:// URL.')
+
+
+def _new_engine(url: URL) -> Engine:
+    if url.get_backend_name() == "sqlite":
+        engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, max_overflow=-1)
+        event.listen(engine, "connect", _set_up_sqlite)
+    else:
+        patience = {key: url.query.get(key, default) for key, default in _PATIENCE.items()}
+        engine = create_engine(url, connect_args=patience, pool_pre_ping=True, max_overflow=-1)
+    # Two processes must not share a connection, and SQLite's locks do not pass to a child.
+    around_forks(engine, before=Engine.dispose, in_child=lambda own: own.dispose(close=False))
+    return engine
+
+
+# An app that opens its store for each request would use up the server's connections. A file is opened
+# anew, as another may have taken its place.
+_server_engine = lru_cache(maxsize=16)(_new_engine)
 
 
 class Database:
@@ -74,33 +106,29 @@ class Database:
         remember(url.password, url.query.get("password"), url.query.get("sslpassword"))
         self.file = Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
         self.name = str(self.file or url.set(query={}).render_as_string(hide_password=True))
-        patience = {key: url.query.get(key, default) for key, default in _PATIENCE.items()}
-        arguments = {"timeout": _BUSY_SECONDS} if self.file else patience
-        self.engine = create_engine(url, connect_args=arguments, pool_pre_ping=not self.file, max_overflow=-1)
+        self.engine = _new_engine(url) if self.file else _server_engine(url)
         self.was_reached = False
-        self._lock = threading.Lock()
-        if self.file:
-            event.listen(self.engine, "connect", _set_up_sqlite)
-        # Two processes must not share a connection, and SQLite's locks do not pass to a child.
-        around_forks(self, before=lambda own: own.engine.dispose(), in_child=Database._start_afresh)
+        self._start_afresh()
+        around_forks(self, in_child=Database._start_afresh)
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self.engine.dispose(close=False)
 
     @contextmanager
     def transaction(self, *, write: bool = False, alone: bool = False) -> Iterator[Connection]:
         """A read sees the store at one moment. A write that is `alone` keeps every other write out."""
         try:
-            with self._lock:
-                if not self.was_reached:
-                    self._migrate()
-                    self.was_reached = True
-            with self._begin(write, alone) as connection:
-                if write:
-                    # A newer release may have migrated the store since it was opened.
-                    self._revision(connection)
-                yield connection
+            # SQLite keeps its locks in the process's memory, too.
+            with between_forks() if self.file else nullcontext():
+                with self._lock:
+                    if not self.was_reached:
+                        self._migrate()
+                        self.was_reached = True
+                with self._begin(write, alone) as connection:
+                    if write:
+                        # A newer release may have migrated the store since it was opened.
+                        self._revision(connection)
+                    yield connection
         except (DBAPIError, OSError) as error:
             # SQLAlchemy's own message quotes the statement, with the user's text in it.
             cause = getattr(error, "orig", error)
@@ -163,10 +191,10 @@ class Database:
             _turn_wal_on(self.engine)
         if found == REVISION:
             return
-        from alembic import command
-
         # Alembic keeps its context in a module, so two stores cannot migrate at once.
-        with _migrating, self._begin(write=True, alone=True) as connection:
+        with between_forks(), _migrating, self._begin(write=True, alone=True) as connection:
+            from alembic import command
+
             if self._revision_if_any(connection) != REVISION:
                 command.upgrade(alembic_config(connection), "head")
 
@@ -213,6 +241,20 @@ def lock(connection: Connection, name: str) -> None:
         connection.execute(
             text("SELECT pg_advisory_xact_lock(hashtext(:name))"), {"name": f"mapl_flow {name}"}
         )
+
+
+def pages(values: Collection[str]) -> Iterator[list[str]]:
+    """In order, as many at a time as one statement can name."""
+    listed = sorted(values)
+    return (listed[start : start + _PAGE] for start in range(0, len(listed), _PAGE))
+
+
+def rows_in(
+    connection: Connection, query: Select[*tuple[Any, ...]], column: Any, values: Collection[str]
+) -> Iterator[Row[Any]]:
+    """The query's rows in which the column has one of the values, however many those are."""
+    for some in pages(values):
+        yield from connection.execute(query.where(column.in_(some))).all()
 
 
 def insert_new(connection: Connection, table: Table, rows: Mapping[str, Mapping[str, Any]]) -> None:

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.errors import InputError
+from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import Run, now
 from mapl_flow.store import Store, StoreLike, as_store, store_of, tables
 from mapl_flow.store.deleting_bytes import compact
@@ -83,7 +83,12 @@ def delete_runs(
             spool.remove(gone)
     # On PostgreSQL this would lock readers out, so it is left to the operator.
     if gone and database.file:
-        compact(database)
+        try:
+            compact(database)
+        except MaplFlowError as error:
+            # The runs are gone, so this is the last chance to tell.
+            names = ", ".join(f"{one.team} {one.name}" for one in deletion.versions) or "no version"
+            raise MaplFlowError(f"The runs are deleted. Trained on them: {names}. {error}") from None
     return deletion
 
 

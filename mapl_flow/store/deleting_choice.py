@@ -1,16 +1,17 @@
 """Which runs a deletion takes, and which of the others still hold some of their text."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, select
 
 from mapl_flow.records import TIE, digest
 from mapl_flow.store import tables
+from mapl_flow.store.database import rows_in
+from mapl_flow.store.label_rows import is_given
 
-_PAGE = 2000
 # The runs that brought their text into the store. The others were made from a task or a run that was there.
 _LOGGED = ("live", "imported")
 _runs = tables.runs.c
@@ -44,18 +45,6 @@ class Choice:
         return self.matched | self.derived
 
 
-def pages(values: Collection[str]) -> Iterator[list[str]]:
-    listed = sorted(values)
-    return (listed[start : start + _PAGE] for start in range(0, len(listed), _PAGE))
-
-
-def _rows(
-    connection: Connection, query: Select[*tuple[Any, ...]], column: Any, values: Collection[str]
-) -> Iterator[Row[Any]]:
-    for some in pages(values):
-        yield from connection.execute(query.where(column.in_(some))).all()
-
-
 def choose_runs(connection: Connection, selector: Selector) -> Choice:
     given = {"thread": selector.thread, "team": selector.team}
     query = _BRIEF.filter_by(**{name: value for name, value in given.items() if value is not None})
@@ -63,7 +52,7 @@ def choose_runs(connection: Connection, selector: Selector) -> Choice:
         query = query.where(_runs.id.in_(select(tables.tags.c.run).filter_by(tag=selector.tag)))
     if selector.before is not None:
         query = query.where(_runs.started_at < selector.before)
-    rows = _rows(connection, query, _runs.id, selector.ids) if selector.ids else connection.execute(query)
+    rows = rows_in(connection, query, _runs.id, selector.ids) if selector.ids else connection.execute(query)
     found = {row.id: row for row in sorted(rows, key=lambda row: row.serial)}
     spared = _with_feedback(connection) if selector.keep_feedback else set()
     matched = {run: row for run, row in found.items() if run not in spared}
@@ -71,7 +60,7 @@ def choose_runs(connection: Connection, selector: Selector) -> Choice:
     new = matched | {row.id: row for row in _made_from_tasks(connection, matched) if row.id not in spared}
     while new:
         derived |= {run: row for run, row in new.items() if run not in matched}
-        replays = _rows(connection, _BRIEF, _runs.source, new)
+        replays = rows_in(connection, _BRIEF, _runs.source, new)
         new = {row.id: row for row in replays if row.id not in matched and row.id not in derived}
     return Choice(matched, derived, {run: row for run, row in found.items() if run in spared})
 
@@ -83,7 +72,7 @@ def _made_from_tasks(connection: Connection, matched: Briefs) -> Iterator[Row[An
     """
     by_task: dict[str, list[Row[Any]]] = {}
     tasks = {row.task for row in matched.values() if row.origin in _LOGGED}
-    for row in _rows(connection, _BRIEF.order_by(_runs.serial), _runs.task, tasks):
+    for row in rows_in(connection, _BRIEF.order_by(_runs.serial), _runs.task, tasks):
         by_task.setdefault(row.task, []).append(row)
     for own in by_task.values():
         if own[0].origin in _LOGGED and all(row.id in matched for row in own if row.origin in _LOGGED):
@@ -104,21 +93,20 @@ def _with_feedback(connection: Connection) -> set[str]:
     new = {run for query in queries for run in connection.scalars(query)}
     while new:
         found |= new
-        sources = _rows(connection, select(_runs.source).where(_runs.source.is_not(None)), _runs.id, new)
+        sources = rows_in(connection, select(_runs.source).where(_runs.source.is_not(None)), _runs.id, new)
         new = {row.source for row in sources} - found
     return found
 
 
 def _is_feedback(own: Any) -> ColumnElement[bool]:
-    """A training gives every run its reward's score, so that would keep them all. See `is_scored`."""
-    judged = (own.source == "judge") & _runs.origin.in_(_LOGGED)
-    return or_(own.source == "person", own.name.is_(None), own.name.not_like("%@______"), judged)
+    """A training gives every run its reward's score, so that would keep them all."""
+    return is_given(own) | ((own.source == "judge") & _runs.origin.in_(_LOGGED))
 
 
 def same_task(connection: Connection, gone: Briefs) -> list[str]:
     """The runs that stay and keep the task of one that goes. A replay's task was its source's."""
     tasks = {row.task for row in gone.values() if row.origin != "counterfactual"}
-    rows = _rows(connection, _BRIEF.where(_runs.source.is_(None)), _runs.task, tasks)
+    rows = rows_in(connection, _BRIEF.where(_runs.source.is_(None)), _runs.task, tasks)
     return [row.id for row in sorted(rows, key=lambda row: row.serial) if row.id not in gone]
 
 
@@ -131,7 +119,7 @@ def later_turns(connection: Connection, gone: Briefs) -> list[str]:
     query = _BRIEF.where(_runs.origin.in_(_LOGGED))
     found = {
         row.id: row
-        for row in _rows(connection, query, _runs.thread, {thread for _, thread in began})
+        for row in rows_in(connection, query, _runs.thread, {thread for _, thread in began})
         if (start := began.get((row.team, row.thread))) and row.started_at >= start
     }
     found |= _by_history(connection, {run for run, row in logged.items() if not row.thread})
@@ -150,10 +138,10 @@ def _by_history(connection: Connection, runs: set[str]) -> Briefs:
     while runs and by_history:
         heads = {
             _extended(row.messages, {"user": row.input, "assistant": row.output})
-            for row in _rows(connection, turns, _runs.id, runs)
+            for row in rows_in(connection, turns, _runs.id, runs)
         }
         following = [task for head in heads for task in by_history.pop(head, ())]
-        rows = _rows(connection, _BRIEF.where(_runs.origin.in_(_LOGGED)), _runs.task, following)
+        rows = rows_in(connection, _BRIEF.where(_runs.origin.in_(_LOGGED)), _runs.task, following)
         new = {row.id: row for row in rows}
         found, runs = found | new, set(new)
     return found

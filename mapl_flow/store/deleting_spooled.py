@@ -25,7 +25,7 @@ class SpooledRuns:
                 if path.parent != spool.folder:
                     self.in_progress.add(entry.run)
             else:
-                self._labelled.add(entry.run)
+                self._labelled.update(entry.runs)
 
     def named(self, start: object) -> str | None:
         found = [

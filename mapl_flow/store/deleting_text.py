@@ -19,7 +19,7 @@ from sqlalchemy import (
 
 from mapl_flow.records import TIE
 from mapl_flow.store import tables
-from mapl_flow.store.deleting_choice import pages
+from mapl_flow.store.database import pages
 from mapl_flow.store.labels import read_tie
 from mapl_flow.store.lists import heads_within
 from mapl_flow.store.tables import calls, contents, links, runs, tasks

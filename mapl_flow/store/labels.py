@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, sel
 
 from mapl_flow.records import PARTIAL_PROMPTS, TIE, Origin, Preference
 from mapl_flow.store import Store, tables
-from mapl_flow.store.database import insert_all
+from mapl_flow.store.database import insert_all, rows_in
 from mapl_flow.store.run_rows import from_row
 
 _STRETCH = 2_000
@@ -77,7 +77,7 @@ def _answered(connection: Connection, tasks: Select[str]) -> list[Answered]:
         .subquery()
     )
     newest = select(ranked.c.id, ranked.c.source).where(ranked.c.place <= _RUNS_PER_TASK, ranked.c.rivals > 1)
-    ids = sorted({one for row in connection.execute(newest) for one in row if one})
+    ids = {one for row in connection.execute(newest) for one in row if one}
 
     rewards, tags = tables.rewards.c, tables.tags.c
     reward = (
@@ -93,11 +93,7 @@ def _answered(connection: Connection, tasks: Select[str]) -> list[Answered]:
         reward.scalar_subquery().label("reward"),
         (answers & ~partial).label("trainable"),
     ).where(*usable)
-    return [
-        from_row(Answered, row)
-        for start in range(0, len(ids), _STRETCH)
-        for row in connection.execute(query.where(_runs.id.in_(ids[start : start + _STRETCH]))).mappings()
-    ]
+    return [from_row(Answered, row._mapping) for row in rows_in(connection, query, _runs.id, ids)]
 
 
 def _labelled(connection: Connection, tasks: set[str]) -> dict[frozenset[str], str]:

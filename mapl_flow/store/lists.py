@@ -8,11 +8,9 @@ from sqlalchemy import Connection, Executable, bindparam, select
 
 from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import digest
-from mapl_flow.store.database import insert_new
+from mapl_flow.store.database import insert_new, pages, rows_in
 from mapl_flow.store.tables import contents, links
 
-# Under SQLite's limit on a statement's parameters.
-_HEADS_PER_QUERY = 5000
 _LEAST_SHARED = 4
 
 
@@ -61,11 +59,8 @@ class ListWriter:
 
     def write(self, connection: Connection) -> None:
         # What was seen may not have been committed. A link that is there has all before it.
-        ends = list({chain[known - 1].id for _, chain, known in self._lists if known})
-        stored: set[str] = set()
-        for start in range(0, len(ends), _HEADS_PER_QUERY):
-            some = ends[start : start + _HEADS_PER_QUERY]
-            stored.update(connection.scalars(select(links.c.id).where(links.c.id.in_(some))))
+        ends = {chain[known - 1].id for _, chain, known in self._lists if known}
+        stored = {row.id for row in rows_in(connection, select(links.c.id), links.c.id, ends)}
         new: dict[str, tuple[Link, Any]] = {}
         for items, chain, known in self._lists:
             there = known and (chain[known - 1].id in stored or chain[known - 1].id in new)
@@ -89,9 +84,8 @@ def _chains() -> Executable:
 class ListReader:
     def __init__(self, connection: Connection, heads: Iterable[str | None]) -> None:
         self._links: dict[str, tuple[str | None, Any]] = {}
-        wanted = list({head for head in heads if head})
-        for start in range(0, len(wanted), _HEADS_PER_QUERY):
-            rows = connection.execute(_chains(), {"heads": wanted[start : start + _HEADS_PER_QUERY]})
+        for some in pages({head for head in heads if head}):
+            rows = connection.execute(_chains(), {"heads": some})
             self._links |= {link: (previous, value) for link, previous, value in rows}
 
     def get(self, head: str | None) -> tuple[Any, ...]:

@@ -10,8 +10,9 @@ from mapl_flow.errors import MaplFlowError
 from mapl_flow.records import Run
 from mapl_flow.store import backlog, tables
 from mapl_flow.store.database import is_outage
+from mapl_flow.store.label_rows import Label, add_label
 from mapl_flow.store.run_rows import read_runs
-from mapl_flow.store.spool_entries import Label, Spooled, add_label
+from mapl_flow.store.spool_entries import Spooled
 
 if TYPE_CHECKING:
     from mapl_flow.store import Store

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from mapl_flow.durability import sync
 from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import Preference, Run, digest, new_id
+from mapl_flow.records import Run, digest, new_id
 from mapl_flow.store.database import Database
 from mapl_flow.store.spool_entries import NewerFormatError, Spooled
 
@@ -77,14 +77,13 @@ class Spool:
                         shutil.rmtree(folder, ignore_errors=True)
                     folder.with_suffix(".lock").unlink(missing_ok=True)
 
-    def waiting(self) -> list[Path]:
-        """Oldest first."""
-        return _within(self.folder, ".json")
+    def waiting(self, named: str = "") -> list[Path]:
+        """Oldest first. `named` is the start of a part of their names, such as a run's id."""
+        return _within(self.folder, ".json", holding=named and f"_{named}")
 
     def find(self, *, run: str = "", thread: str | None = None) -> list[Spooled]:
         """The waiting entries of runs whose id starts so, or of a thread. Oldest first."""
-        part = f"_{run}" if thread is None else f"_{_short(thread)}_"
-        found = (entry for _, entry in _read([path for path in self.waiting() if part in path.name]))
+        found = (entry for _, entry in _read(self.waiting(run if thread is None else _short(thread))))
         return [entry for entry in found if entry and entry.run.startswith(run)]
 
     def entries(self) -> Iterator[tuple[Path, Spooled | None]]:
@@ -97,10 +96,7 @@ class Spool:
         """Remove the files of some runs and their feedback, and count them. The caller holds `locked`."""
         removed = 0
         for path, entry in self.entries():
-            named = set(path.stem.split("_")[1:2])
-            if entry and isinstance(entry.record, Preference):
-                named.add(entry.record.loser)
-            if any(run in runs for run in named):
+            if any(run in runs for run in (entry.runs if entry else path.stem.split("_")[1:2])):
                 path.unlink(missing_ok=True)
                 removed += 1
         if removed:
@@ -114,7 +110,8 @@ class Spool:
             yield
             return
         try:
-            held = FileLock(self.folder / "moving.lock").acquire(timeout=_LOCK_SECONDS)
+            # The folder keeps others out. A lock that root's cron job has made must not keep the app out.
+            held = FileLock(self.folder / "moving.lock", mode=0o666).acquire(timeout=_LOCK_SECONDS)
         except Timeout:
             raise MaplFlowError(f"The spool {self.folder} is busy. Try again.") from None
         except OSError as error:
@@ -193,12 +190,12 @@ def _short(thread: str | None) -> str:
     return digest(thread)[:8]
 
 
-def _within(folder: Path, *suffixes: str) -> list[Path]:
+def _within(folder: Path, *suffixes: str, holding: str = "") -> list[Path]:
     try:
         names = os.listdir(folder)  # noqa: PTH208
     except OSError:
         return []
-    return [folder / name for name in sorted(names) if name.endswith(suffixes or "")]
+    return [folder / name for name in sorted(n for n in names if holding in n and n.endswith(suffixes or ""))]
 
 
 def _read(paths: list[Path]) -> Iterator[tuple[Path, Spooled | None]]:

@@ -16,15 +16,15 @@ from sqlalchemy import Connection, select
 from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Call, Contribution, Correction, Feedback, Preference, Run, Task
 from mapl_flow.store import tables
-from mapl_flow.store.database import insert_all, lock
+from mapl_flow.store.database import lock
 from mapl_flow.store.joining import join_run
+from mapl_flow.store.label_rows import Label, add_label, has_label, runs_of
 from mapl_flow.store.lists import ListWriter
-from mapl_flow.store.run_rows import from_row, rows_with, to_row, write_runs
+from mapl_flow.store.run_rows import write_runs
 
 FORMAT = 1
 _MARK = "mapl_flow_spool"
 
-Label = Feedback | Correction | Preference
 # A part is joined to the run with its id.
 Kind = Literal["run", "part", "reward", "correction", "preference"]
 
@@ -41,7 +41,6 @@ _WITHIN: dict[str, type] = {
     "credits": Contribution,
     "corrections": Correction,
 }
-_LABEL_TABLES = {Feedback: tables.rewards, Correction: tables.corrections, Preference: tables.preferences}
 _RECORDS = (Run, Task, Preference, *_WITHIN.values())
 
 
@@ -60,6 +59,10 @@ class Spooled:
     @staticmethod
     def of(run: str, label: Label) -> "Spooled":
         return Spooled(next(kind for kind, own in _KINDS.items() if own is type(label)), run, label)
+
+    @property
+    def runs(self) -> tuple[str, ...]:
+        return runs_of(self.run, self.record)
 
     def encoded(self) -> bytes:
         entry = {_MARK: FORMAT, "kind": self.kind, "run": self.run, "record": self.record}
@@ -121,7 +124,7 @@ def add_spooled(connection: Connection, entries: Sequence[Spooled]) -> None:
         if isinstance(record, Run) and (write := _way_in(connection, record, is_part=entry.kind == "part")):
             write(connection, replace(record, feedback=()), ListWriter(Prefixes()))
         for label in record.feedback if isinstance(record, Run) else [record]:
-            if not _has_label(connection, entry.run, label):
+            if not has_label(connection, entry.run, label):
                 add_label(connection, entry.run, label)
     write_new()
 
@@ -138,17 +141,3 @@ def _way_in(
     if run.status == "abandoned" or not stored <= own or run.latency < latency:
         return None
     return lambda connection, run, lists: write_runs(connection, [run], lists)
-
-
-def _has_label(connection: Connection, run: str, label: Label) -> bool:
-    rows = rows_with(connection, _LABEL_TABLES[type(label)], _run_column(label), [run])
-    return any(from_row(type(label), row) == label for row in rows)
-
-
-def add_label(connection: Connection, run: str, label: Label) -> None:
-    table = _LABEL_TABLES[type(label)]
-    insert_all(connection, table, [to_row(table, label, **{_run_column(label): run})])
-
-
-def _run_column(label: Label) -> str:
-    return "winner" if isinstance(label, Preference) else "run"

@@ -92,15 +92,8 @@ class TrainingLog:
         """Nothing can be told of a training whose lock is on another machine's disk, so it is left."""
         for record in self._running():
             if (path := self._lock_file(record)).exists():
-                with (
-                    suppress(OSError, MaplFlowError),
-                    FileLock(path, timeout=0),
-                    self._database.transaction(write=True) as connection,
-                ):
-                    dead = tables.trainings.update().filter_by(id=record.id, status="running")
-                    connection.execute(
-                        dead.values(status="abandoned", error="Its process ended before it did.")
-                    )
+                with suppress(OSError, MaplFlowError), FileLock(path, timeout=0):
+                    self.stop(record.id, "abandoned", "Its process ended before it did.")
 
     def begin(self, record: TrainingRecord) -> None:
         """Add a training, or mark one as running again."""
@@ -110,10 +103,10 @@ class TrainingLog:
                 connection.execute(tables.trainings.insert(), row)
 
     def stop(self, training: str, status: TrainingStatus, error: str | None) -> None:
+        """One that has listed its version stays finished. To resume it would write over that version."""
+        running = tables.trainings.update().filter_by(id=training, status="running")
         with self._database.transaction(write=True) as connection:
-            connection.execute(
-                tables.trainings.update().filter_by(id=training).values(status=status, error=error)
-            )
+            connection.execute(running.values(status=status, error=error))
 
     def unfinished(self, team: str, algorithm: str) -> list[TrainingRecord]:
         """Newest first."""

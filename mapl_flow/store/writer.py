@@ -1,6 +1,5 @@
 """Writing runs in batches, off the caller's thread, to the store or else to its spool."""
 
-import atexit
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from mapl_flow.errors import InputError, MaplFlowError, describe
-from mapl_flow.forking import around_forks
+from mapl_flow.forking import around_forks, at_exit
 from mapl_flow.prefixes import Prefixes
 from mapl_flow.records import Run
 from mapl_flow.redaction import Cleaner, Redact
@@ -54,8 +53,8 @@ class Writer:
 
     def _begin(self) -> None:
         """A forked process leaves what was waiting to its parent."""
-        self.spool = Spool(self._folder)
-        self.backlog = backlog.Backlog.of(self._database, self.spool)
+        self.backlog = backlog.Backlog.of(self._database, Spool(self._folder))
+        self.spool = self.backlog.spool
         self._in_flight = InFlight(self.spool)
         self._lock = threading.Condition()
         self._waiting: deque[_Waiting] = deque()
@@ -132,42 +131,49 @@ class Writer:
             if len(self._waiting) < _MOST_WAITING:
                 self._waiting.append(item)
                 self._newest = item.future
-                self._start()
+                if not self._start():
+                    self._write_next()
                 self._lock.notify()
                 return item.future
         item.error = MaplFlowError(f"{_MOST_WAITING} runs are already waiting for the store.")
         self._settle(item)
         return item.future
 
-    def _start(self) -> None:
+    def _start(self) -> bool:
+        """False if no thread can be had, as at the system's limit or while Python 3.12 exits."""
         if not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._work, name="mapl-flow-store", daemon=True)
-            self._thread.start()
-            atexit.register(self.secure)
+            try:
+                self._thread.start()
+            except RuntimeError:
+                return False
+            at_exit(self, Writer.secure)
+        return True
 
     def _work(self) -> None:
-        if not self.backlog.is_empty():
-            self.backlog.move_soon()
+        self.backlog.move_leftovers()
         while True:
             with self._lock:
                 if not (self._waiting or self._in_flight):
                     self._thread = None
-                    atexit.unregister(self.secure)
                     return
                 if not self._waiting:
                     self._lock.wait(NOTE_SECONDS)
-                batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
-                self._batch = batch
-            for _, alike in groupby(batch, lambda item: item.watched):
-                self._write(list(alike))
-            with self._lock:
-                self._batch = []
-            self._in_flight.remove_notes(lambda: {run.id for run in self.unwritten()})
-            if not self._in_flight:
-                self.spool.leave()
-            for item in batch:
-                self._settle(item)
+            self._write_next()
             self._in_flight.write_notes(lambda run, redact: Cleaner(redact, self._cleaned).run(run))
+
+    def _write_next(self) -> None:
+        with self._lock:
+            batch = self._batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
+        for _, alike in groupby(batch, lambda item: item.watched):
+            self._write(list(alike))
+        with self._lock:
+            self._batch = []
+        self._in_flight.remove_notes(lambda: {run.id for run in self.unwritten()})
+        if not self._in_flight:
+            self.spool.leave()
+        for item in batch:
+            self._settle(item)
 
     def _write(self, batch: Sequence[_Waiting]) -> None:
         watched, entries = batch[0].watched, []
