@@ -1,9 +1,7 @@
 """The rows of a task file, which are held in memory. Its name says what kind of text it is."""
 
-import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from os import PathLike
 
 from mapl_flow import file_limits
@@ -17,10 +15,17 @@ from mapl_flow.formats.workbooks import is_workbook, split_sheet, workbook_rows
 from mapl_flow.row_files import Row
 from mapl_flow.text_files import UserFile, ending_of, opened
 
+# What files commonly call a task's input.
+INPUT_NAMES = ("input", "question", "prompt", "query", "problem", "instruction")
+
 _JSON = (".json", ".jsonl", ".ndjson")
 _CSV = (".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 _BINARY = {".parquet": "a Parquet file"} | dict.fromkeys(_WORKBOOKS, "an Excel workbook")
+# Each line of their markup would pass for a task.
+_UNREAD = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf")
+# A header's names. In prose, several words come between commas that have a space after them.
+_NAMES = re.compile(r'[\w"]*([,;] ?[\w"]*)+|(?!.*[,;] )[\w\t ",;-]*')
 
 
 def is_table(path: str | PathLike[str]) -> bool:
@@ -60,6 +65,10 @@ def _rows(file: UserFile, sheet: str | None, is_header: IsHeader) -> Iterator[Ro
         return workbook_rows(file, sheet, is_header)
     if (ending := file.ending) in _BINARY:
         raise InputError(f"{file.name} is not {_BINARY[ending]}. Export it again, or mend its name's ending.")
+    if ending in _UNREAD:
+        raise InputError(
+            f"{file.name} cannot be read as tasks. Save them as .jsonl or .csv, or a line for each in a .txt."
+        )
     if ending not in (*_JSON, *_CSV):
         ending = _ending_by_content(next(filter(str.strip, file.lines()), "").strip(), is_header)
     if ending in _JSON:
@@ -72,14 +81,11 @@ def _rows(file: UserFile, sheet: str | None, is_header: IsHeader) -> Iterator[Ro
 
 def _ending_by_content(line: str, is_header: IsHeader) -> str:
     """Notepad adds ".txt" to a name, Excel saves tables as "Unicode text", and a pipe has no ending."""
-    with suppress(ValueError, RecursionError):
-        if line.startswith("{") and json.loads(line):
-            return ".jsonl"
-    if line in ("[", "{") or re.match(r'\[\s*\{\s*"', line):
+    if line in ("[", "{", "[{") or re.match(r'(\[\s*)?\{\s*"', line):
         return ".json"
-    if re.fullmatch(r"[\w -]*(\t[\w -]*)+|\w*([,;]\w*)+", line[:10_000]):
-        return ".csv" if is_header([name.strip().lower() for name in re.split("[\t,;]", line)]) else ".txt"
-    return ".txt"
+    names = [name.strip(' "').lower() for name in re.split("[\t,;]", line[:10_000])]
+    is_table = _NAMES.fullmatch(line[:10_000]) and is_header(names)
+    return ".csv" if is_table or re.fullmatch('"?sep=."?', line) else ".txt"
 
 
 def _too_large(name: str, most: str) -> InputError:

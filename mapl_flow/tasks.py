@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from mapl_flow.benchmark_files import completed, known_input, with_briefs
 from mapl_flow.errors import InputError
 from mapl_flow.field_names import spelled
+from mapl_flow.formats.json_values import is_missing
 from mapl_flow.records import Message, Task
 from mapl_flow.row_files import Row
-from mapl_flow.task_files import is_table, read_rows
+from mapl_flow.task_files import INPUT_NAMES, is_table, read_rows
 from mapl_flow.task_sources import data_set_rows, logged_tasks, names_data_set, names_logs
 
 if TYPE_CHECKING:
@@ -115,6 +116,11 @@ def _input_field(path: str | PathLike[str], rows: list[Row], chosen: str | None)
             not re.fullmatch(r"[\w-]+( [\w-]+){0,2}", names[0]) or re.search(r"[;\t|]", records[0][names[0]])
         )
         if not doubtful:
+            if is_table(path) and names[0].removesuffix("s") not in (*INPUT_NAMES, "task", "text"):
+                logger.warning(
+                    '%s: "%s" is taken as the header. If it is a task or a title, start with "input".',
+                    *(path, names[0]),
+                )
             return str(names[0])
         fix = 'Make the first line a header, such as "input", or choose this column with --input-field.'
     noun = "column" if is_table(path) else "field"
@@ -137,9 +143,8 @@ def _task(row: Row, field: str) -> Task:
     earlier: tuple[Message, ...] = ()
     if isinstance(value, list | tuple) and value:
         value, earlier = _split_chat(value, f'{row.place}: "{field}"')
-    # A data frame's missing value is NaN, the one number that differs from itself.
     if type(value) in (int, float):
-        value = str(value) if value == value else ""
+        value = "" if is_missing(value) else str(value)
     if value and not isinstance(value, str):
         raise InputError(f'{row.place}: "{field}" is {value!r:.60}. Make it text or a list of chat messages.')
     if not value or not value.strip():

@@ -780,3 +780,46 @@ def test_more_of_a_trace_replaces_its_run_and_another_part_alone_is_counted(stor
         import_logs(traced(second))
     assert import_logs(traced(first, second)).runs == 1 and import_logs(traced(first)).duplicates == 1
     assert [(len(run.calls), run.output, run.reward) for run in store.runs()] == [(2, "b", 1)]
+
+
+@pytest.mark.parametrize("teams", [(None, "trace"), ("trace", None), ("support", None)])
+def test_a_trace_that_names_no_team_is_stored_once_with_or_without_one(store, teams):
+    name = traced(generation("1", "a"))
+    assert [import_logs(name, team=team).runs for team in teams] == [1, 0]
+    assert import_logs(Path(name).rename("renamed.json")).duplicates == 1
+    assert import_logs("renamed.json", team="another").runs == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"instruction": "Add", "input": math.nan, "system": math.nan, "label": math.nan}, "Add"),
+        ({"Instruction": "Add", "Input ": "1 and 2"}, "Add\n1 and 2"),
+        ({"instruction": "Add", "input": 0}, "Add\n0"),
+        ({"instruction": "Add", "input": {"a": True}}, 'Add\n{"a": true}'),
+    ],
+)
+def test_a_rows_values_are_read_as_the_file_has_them(load, row, prompt):
+    (run,) = load({**row, "output": "3"})
+    assert run.calls[0].messages == (said("user", prompt),)
+
+
+def test_a_data_frames_gaps_and_printed_lists_are_no_text(store):
+    rows = [{"prompt": "q", "completion": math.nan}, chat("q", math.nan), chat("q", "a")]
+    rows.append({"prompt": str([said("user", "q")]), "completion": str([said("assistant", "a")])})
+    imported = import_logs(saved(lines(*rows)))
+    assert (imported.runs, imported.skipped) == (1, 3)
+    assert "as Python prints them" in list(imported.reasons)[-1]
+    (run,) = store.runs()
+    labels = [
+        {"run": run.id, "rating": 1, "correction": math.nan, "by": math.nan},
+        {"run": run.id, "rating": math.nan, "correction": {"ok": True}},
+    ]
+    assert import_logs(saved(lines(*labels))).summary == "1 reward and 1 correction"
+    run = store.run(run.id)
+    assert (run.feedback[0].name, run.corrections[0].text) == (None, '{"ok": true}')
+
+
+def test_a_weight_of_0_may_be_in_quotes(load):
+    messages = [said("user", "q"), said("assistant", "a", weight="0"), *chat("r", "b")["messages"]]
+    assert [run.output for run in load({"messages": messages})] == ["b"]

@@ -206,6 +206,8 @@ def test_rows_beyond_a_sheets_declared_size_are_read():
         ("t.json", '[{"input": "a", "x": {"k": 1, "k": 2}}]', 'item 1 has the key "k" twice'),
         ("t.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "is an old .xls workbook, or has a password"),
         ("t.xlsx", "input\na\n", "is not an Excel workbook"),
+        ("t.yaml", "- input: a\n", "cannot be read as tasks. Save them as .jsonl or .csv"),
+        ("t.txt", '{"input": "a",}\n{"input": "b"}\n', "line 1 is not valid JSON"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_cause(name, content, message):
@@ -216,7 +218,9 @@ def test_what_is_ambiguous_is_refused_with_its_cause(name, content, message):
     ("content", "fields", "warning"),
     [
         ("Report\ninput;n\na;1\n", {"n": "1"}, "line 2 is taken as the header"),
-        ("Report\n\na\nb\n", {}, "line 1 is taken as the header. If it is a title"),
+        ("Report\n\na\nb\n", {}, '"report" is taken as the header. If it is a task or a title'),
+        ("Write a poem\na\n", {}, '"write a poem" is taken as the header'),
+        ("Questions\na\n", {}, ""),
         ("input;n\na;1.234,5\n", {"n": "1.234,5"}, 'line 2: "1.234,5" stays text'),
         ("input,n,\na,1,note\n", {"n": "1"}, "line 1 has a column with no name"),
         ("input,n\na,1\nTotal,1\n", {"n": "1"}, "line 3 looks like a row of totals"),
@@ -230,13 +234,34 @@ def test_what_may_not_be_meant_is_pointed_out_once(caplog, content, fields, warn
 
 @pytest.mark.parametrize(
     "content",
-    ['{"input": "a", "n": "1"}\n', '[{"input": "a", "n": "1"}]', "Input\tn\r\na\t1\r\n".encode("utf-16")],
+    [
+        '{"input": "a", "n": "1"}\n',
+        '[{"input": "a", "n": "1"}]',
+        '[{\n"input": "a", "n": "1"}]',
+        "Input\tn\r\na\t1\r\n".encode("utf-16"),
+        '"input","n"\n"a","1"\n',
+        "input, n\na, 1\n",
+        "sep=;\ninput;n\na;1\n",
+    ],
 )
 def test_json_or_a_table_in_a_txt_file_or_a_pipe_is_not_taken_for_lines(content):
     assert read_tasks(saved("t.txt", content)) == [Task("a", {"n": "1"})]
     os.mkfifo("pipe")
     threading.Thread(target=saved, args=("pipe", content), daemon=True).start()
     assert read_tasks("pipe") == [Task("a", {"n": "1"})]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "task"),
+    [
+        ("t.txt", "Input\na, b\n", Task("a, b")),
+        ("t.csv", "sep=;\ninput\na, b\n", Task("a, b")),
+        ("t.txt", "input,right answer\na,b\n", Task("a", {"right answer": "b"})),
+        ("t.txt", "Explain a process, input, output\n", Task("Explain a process, input, output")),
+    ],
+)
+def test_a_header_is_told_from_a_task(name, content, task):
+    assert read_tasks(saved(name, content)) == [task]
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,7 @@ def test_aliases_and_merges_share_settings():
         ("chat_template_kwargs: {share: 0,5}", "In braces, a comma ends a value"),
         ("presence_penalty: 0,5", 'Write 0.5, or "0,5" in quotes'),
         ("system: You are the #1 fan", '"#" starts a comment'),
+        ("system: Rule #1 is to be brief", '"#" starts a comment'),
         ("system: *Be* brief", "put quotes around text"),
         ("system: *brief", "* starts an alias"),
         ("system: !important Be brief", "! starts a YAML tag"),

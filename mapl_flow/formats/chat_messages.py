@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from mapl_flow.formats.json_values import as_text, is_missing
 from mapl_flow.records import Message
 from mapl_flow.replies import tool_call
 
@@ -101,20 +102,20 @@ def _read_message(given: Any) -> Said:
         content = _content(
             [p for p in content if p["type"] not in ("tool_call", "reasoning", "thinking")], role
         )
-    elif content is None or (content == [] and role != "tool"):
+    elif is_missing(content) or (content == [] and role != "tool"):
         content = given.get("refusal") or ""
         if not (content or requests or role == "tool"):
             raise BadRowError("a message has no content")
     if not (isinstance(content, str) or _is_parts(content)):
         if role != "tool" and isinstance(content, list | dict):
             raise BadRowError("a message's content is neither text nor a list of parts")
-        content = json.dumps(content, ensure_ascii=False, default=str)
+        content = as_text(content)
 
     message: Message = {"role": role, "content": content}
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if given.get(key)}
     if requests:
         message["tool_calls"] = [_tool_call(request) for request in requests]
-    learned = given.get("weight", given.get("loss_weight")) != 0
+    learned = given.get("weight", given.get("loss_weight")) not in (0, "0")
     return Said(message, learned, reasoning if reasoning and isinstance(reasoning, str) else None)
 
 
@@ -140,7 +141,7 @@ def _content(parts: list[dict[str, Any]], role: str) -> Any:
     if role == "assistant":
         raise BadRowError("an answer has a part that is not text")
     if role == "tool":
-        return json.dumps(parts, ensure_ascii=False, default=str)
+        return as_text(parts)
     return [
         {"type": "text", "text": t} if isinstance(t, str) else p for p, t in zip(parts, texts, strict=True)
     ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mapl_flow.formats.chat_messages import BadRowError, Said, decoded, read_messages, read_tools
+from mapl_flow.formats.json_values import as_text, is_missing
 from mapl_flow.formats.typed_numbers import typed_number
 
 _PAIRS = (
@@ -17,6 +18,8 @@ _CHATS = ("messages", "conversations", "conversation")
 _SETTINGS = ("parallel_tool_calls", "tool_choice", "chat_template_kwargs")
 # As in Anthropic's HH-RLHF, and the many data sets that copy it.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+# What pandas and datasets write in a table's cell for a list of messages.
+_PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,11 @@ def recognise(value: Any) -> str | None:
 
 
 def _filled(row: dict[str, Any]) -> dict[str, Any]:
-    """A table of mixed rows gives each of them every column."""
+    """With its keys as a table's are read. A table of mixed rows gives each of them every column."""
+    row = {key: value for key, value in row.items() if not is_missing(value)}
+    row = {key.strip().lower(): value for key, value in row.items()} | row
     no_pair = not (row.get("chosen") or row.get("rejected")) and any(map(row.get, ("completion", *_CHATS)))
-    return {k: v for k, v in row.items() if v is not None and not (no_pair and k in ("chosen", "rejected"))}
+    return {k: v for k, v in row.items() if not (no_pair and k in ("chosen", "rejected"))}
 
 
 def read(row: dict[str, Any]) -> ChatRow:
@@ -111,7 +116,8 @@ def _prompt(row: dict[str, Any]) -> list[Any]:
         if not isinstance(listed := decoded(row[key]), list):
             raise BadRowError("its messages are not a list")
         return listed
-    asked = [str(row[key]) for key in ("instruction", "question", "input") if row.get(key)]
+    parts = [row.get(key, "") for key in ("instruction", "question", "input")]
+    asked = [as_text(part) for part in parts if part not in ("", [], {})]
     return [*_history(row), _message("user", "\n".join(asked))] if asked else []
 
 
@@ -132,6 +138,8 @@ def _as_messages(value: Any, role: str) -> list[Any]:
     listed = [decoded(item) for item in parsed] if isinstance(parsed, list) else [parsed]
     if listed and all(map(_is_message, listed)):
         return listed
+    if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
+        raise BadRowError("its messages are written as Python prints them, and not as JSON")
     if isinstance(value, str) and _SPEAKER.match(value):
         _, *parts = _SPEAKER.split(value)
         return [_message(*one) for one in zip(parts[::2], parts[1::2], strict=True) if one[1]]

@@ -27,13 +27,16 @@ def csv_rows(file: UserFile, is_header: IsHeader) -> Iterator[Row]:
 
 def _dialect(file: UserFile, is_header: IsHeader) -> tuple[str, bool]:
     """The separator that gives the header, or else the first line's commonest. And if a space follows it."""
-    head = _HINT.sub("", file.text().read(_HEAD)).lstrip("\n ")
+    hint = _HINT.match(head := file.text().read(_HEAD))
+    head = _HINT.sub("", head).lstrip("\n ")
     if head.startswith("```"):
         raise InputError(f"{file.name} starts with a code fence. Remove the ``` lines around the table.")
     first_line = re.sub(r'"[^"]*"', '""', head.partition("\n")[0])
-    is_tsv = file.ending == ".tsv"
+    is_tsv = file.ending in (".tsv", ".txt")
     likeliest = sorted("\t,;" if is_tsv else ",;\t|", key=first_line.count, reverse=True)
-    if is_tsv and "\t" in first_line:
+    if hint and hint[1] in ",;\t|":
+        likeliest = [hint[1]]
+    elif is_tsv and "\t" in first_line:
         likeliest = ["\t"]
     for separator in likeliest:
         records = (("", cells) for cells in csv.reader(io.StringIO(head), delimiter=separator))

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,11 @@ from mapl_flow.redaction import Redact
 from mapl_flow.row_files import Row
 from mapl_flow.store import Store
 from mapl_flow.store.bulk import Entry, find_runs
+from mapl_flow.task_files import INPUT_NAMES
 
 logger = logging.getLogger(__name__)
 
 _ROWS_LOOKED_AT = 1000
-_TASK_KEYS = {"turns", "question", "input", "prompt", "query", "problem", "instruction"}
 
 
 def open_document(path: Path) -> Document:
@@ -96,8 +97,15 @@ class EntryReader:
         else:
             self._warn_unused(name, "agent", "labelled_by")
             self.holds_traces = True
-            for run in traces.read_traces(everything, choices.team, stem):
+            others = [team for team in self._store._teams() if team != stem]
+            for run in traces.read_traces(everything, choices.team, partial(self._team_of, stem, others)):
                 yield run if isinstance(run, Skipped) else Entry(f"{self._path}, run {run.id[:8]}", (run,))
+
+    def _team_of(self, guess: str, others: list[str], trace: str) -> str:
+        """A file's name is only a guess, so a trace that another team has stays with that team."""
+        teams = {traces.run_id_of(trace, team): team for team in (guess, *others)}
+        stored = find_runs(self._store, teams, calls=False) if others else {}
+        return next((team for run, team in teams.items() if stored.get(run)), guess)
 
     def _of_rows(self, rows: Iterable[Row], chats: ChatReader) -> Iterator[Entry | Skipped]:
         has_team = self._choices.team is not None
@@ -143,7 +151,7 @@ def _why_unknown(row: Row) -> str:
     if not isinstance(value, dict):
         return f"{row.place} is not in a known format: it is not an object with keys."
     keys = ", ".join(f"{key:.30}" for key in islice(value, 12)) or "nothing"
-    if value.keys() & _TASK_KEYS:
+    if value.keys() & {*INPUT_NAMES, "turns"}:
         return (
             f"{row.place} has {keys}, and no answer in a known format, so the file seems to hold tasks "
             "and not logs. To have a team answer them, use: mapl-flow run TEAM --tasks FILE."

@@ -9,6 +9,7 @@ from typing import get_args
 from mapl_flow.answers import answers_in
 from mapl_flow.errors import InputError
 from mapl_flow.formats.chat_messages import BadRowError
+from mapl_flow.formats.json_values import as_text, is_missing
 from mapl_flow.formats.occurrences import Occurrences
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.formats.typed_numbers import typed_number
@@ -42,9 +43,8 @@ def _cells(row: Row) -> dict[str, str]:
     """A row of JSON or Parquet as a table would have it."""
     if not isinstance(row.value, dict):
         return {}
-    return {
-        name: str(value) for name, header in _columns(row).items() if (value := row.value[header]) is not None
-    }
+    values = {name: row.value[header] for name, header in _columns(row).items()}
+    return {name: as_text(value) for name, value in values.items() if not is_missing(value)}
 
 
 def _columns(row: Row) -> dict[str, str]:

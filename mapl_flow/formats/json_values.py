@@ -9,6 +9,18 @@ from mapl_flow.row_files import Row
 from mapl_flow.text_files import UNDECODED
 
 
+def is_missing(value: Any) -> bool:
+    """A data frame writes NaN for an empty cell, and that is the one value that differs from itself."""
+    return value is None or bool(value != value)
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and any other value as the file spells it, which `str` would not."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 class Decoder:
     """Remembers a fault of the values that it decodes, until `row` makes a row of them."""
 

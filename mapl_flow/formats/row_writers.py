@@ -4,7 +4,6 @@ import csv
 import gzip
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -16,12 +15,12 @@ from mapl_flow.escapes import inert, inert_json
 from mapl_flow.extras import require_extra
 from mapl_flow.formats.formulas import guarded
 from mapl_flow.records import new_id
+from mapl_flow.surrogates import encodable
 
 Row = dict[str, Any]
 Columns = Mapping[str, str]
 
 _BATCH = 1000
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager
@@ -91,11 +90,11 @@ def csv_writer(path: Path) -> Iterator[Callable[[Row], None]]:
 
 
 def _csv_cell(value: Any) -> Any:
-    return guarded(inert(_encodable(value))) if isinstance(value, str) else value
+    return guarded(inert(encodable(value))) if isinstance(value, str) else value
 
 
 def _json_line(row: Row) -> str:
-    return inert_json(_encodable(json.dumps(row, ensure_ascii=False, default=str)))
+    return inert_json(encodable(json.dumps(row, ensure_ascii=False, default=str)))
 
 
 def as_dataset(rows: Iterable[Row], columns: Columns) -> Any:
@@ -125,13 +124,7 @@ def _table(rows: list[Row], columns: Columns, features: Any) -> Any:
     def cell(value: Any, kind: str) -> Any:
         if kind == "messages":
             return [cell(message, "json") for message in value]
-        value = json.dumps(value, ensure_ascii=False, default=str) if kind == "json" else value
-        return _encodable(value) if isinstance(value, str) else value
+        return encodable(json.dumps(value, ensure_ascii=False, default=str) if kind == "json" else value)
 
     table = pyarrow.table({name: [cell(row[name], kind) for row in rows] for name, kind in columns.items()})
     return table_cast(table, features.arrow_schema) if rows else features.arrow_schema.empty_table()
-
-
-def _encodable(text: str) -> str:
-    """Other tools cannot read a lone surrogate. Our own format keeps it."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -37,11 +37,8 @@ def run_rows(run: Run, agents: Sequence[str]) -> Iterator[dict[str, Any]]:
         }
 
 
-def is_exported(row: Row) -> bool:
-    return _REWARD in row.value and "run" in row.value
-
-
 def as_written(rows: Iterable[Row]) -> Iterator[Row]:
     """A table that we exported loses its guards against formulas. In any other, an apostrophe is text."""
     for row in rows:
-        yield Row(row.place, {k: unguarded(v) for k, v in row.value.items()}) if is_exported(row) else row
+        is_ours = _REWARD in row.value and "run" in row.value
+        yield Row(row.place, {k: unguarded(v) for k, v in row.value.items()}) if is_ours else row

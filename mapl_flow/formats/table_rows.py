@@ -76,10 +76,7 @@ def table_rows(file: UserFile, rows: Iterator[Cells], is_header: IsHeader, *, pa
 
 def _below_title(file: UserFile, rows: Sequence[Cells], is_header: IsHeader) -> int:
     """The header's index. A title is told from rows of data by having fewer cells, or a gap below it."""
-    index = header_among(rows, is_header)
-    if index is None and len(rows) > 2 and rows[0].filled == 1 and rows[1].set_off and not rows[2].set_off:
-        file.warn(f"{rows[0].place} is taken as the header. If it is a title, remove it.")
-    if not index:
+    if not (index := header_among(rows, is_header)):
         return 0
     header = rows[index]
     if not header.set_off and any(row.filled >= header.filled for row in rows[:index]):

@@ -175,7 +175,9 @@ class _Composer:
     def _scalar(self, event: Any, place: Place) -> Any:
         if event.style or event.tag:
             return Scalar(event.value, place, quoted=True)
-        if " " in event.value and re.match(r" #\S", self._after(event, 3)):
+        # After one word it is usually a comment, but not in "Rule #1: be brief".
+        cut = r" #\S" if " " in event.value else r" #\d" if event.value.isalpha() else None
+        if cut and re.match(cut, self._after(event, 3)):
             raise place.error(
                 '"#" starts a comment, which would cut this text short. '
                 'Put the text in quotes, or a space after the "#" of a comment.'

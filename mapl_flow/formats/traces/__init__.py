@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.formats.traces.containers import SPAN_LISTS, recognise, spans_of
 from mapl_flow.formats.traces.grouping import by_trace
-from mapl_flow.formats.traces.runs import read_trace
+from mapl_flow.formats.traces.runs import DefaultTeam, read_trace, run_id_of
 from mapl_flow.formats.traces.spans import Span
 from mapl_flow.records import Run
 from mapl_flow.row_files import Row
 
-__all__ = ["SPAN_LISTS", "Span", "read_trace", "read_traces", "recognise", "spans_of"]
+__all__ = ["SPAN_LISTS", "Span", "read_trace", "read_traces", "recognise", "run_id_of", "spans_of"]
 
 
-def read_traces(rows: Iterable[Row], team: str | None, default_team: str) -> Iterator[Run | Skipped]:
+def read_traces(rows: Iterable[Row], team: str | None, default_team: DefaultTeam) -> Iterator[Run | Skipped]:
     """No run comes before the last row is read, since any row may hold a span of any trace."""
     for found in by_trace(span for row in rows for span in spans_of(row)):
         if isinstance(found, Skipped):

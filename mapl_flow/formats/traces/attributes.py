@@ -59,12 +59,6 @@ def labels(value: Any) -> tuple[str, ...]:
     return tuple(filter(None, map(label, value if isinstance(value, list) else [value])))
 
 
-def as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
-
-
 def number(value: Any) -> float | None:
     if value is not None and not math.isfinite(float(value)):
         raise ValueError("A finite number was expected.")

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from mapl_flow.formats.traces.attributes import as_text, first, label, mapping, sequence
+from mapl_flow.formats.json_values import as_text
+from mapl_flow.formats.traces.attributes import first, label, mapping, sequence
 from mapl_flow.formats.traces.tool_calls import call_in_repr, call_of
 from mapl_flow.records import Message
 

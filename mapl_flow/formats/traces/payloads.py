@@ -6,16 +6,8 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from mapl_flow.formats.traces.attributes import (
-    as_text,
-    count,
-    decoded,
-    first,
-    label,
-    loose_mapping,
-    mapping,
-    sequence,
-)
+from mapl_flow.formats.json_values import as_text
+from mapl_flow.formats.traces.attributes import count, decoded, first, label, loose_mapping, mapping, sequence
 from mapl_flow.formats.traces.messages import joined, messages_of, unwrapped
 from mapl_flow.formats.traces.readings import Exchange, merged
 from mapl_flow.formats.traces.tool_calls import tools_of

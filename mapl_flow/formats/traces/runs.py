@@ -1,6 +1,6 @@
 """The run that the spans of one trace make."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mapl_flow.formats.skipped import Skipped
 from mapl_flow.formats.traces.agents import name_agents
@@ -14,9 +14,15 @@ from mapl_flow.lineage import with_quoted_parents
 from mapl_flow.records import PARTIAL_PROMPTS, Call, Feedback, Run, Status, digest
 
 NO_MODEL_CALL = "trace with no model call"
+# For a trace that names no team: a name, or what gives one from the trace's id.
+DefaultTeam = str | Callable[[str], str]
 
 
-def read_trace(spans: Sequence[Span], team: str | None, default_team: str) -> list[Run | Skipped]:
+def run_id_of(trace: str, team: str) -> str:
+    return digest(["trace", team, trace])
+
+
+def read_trace(spans: Sequence[Span], team: str | None, default_team: DefaultTeam) -> list[Run | Skipped]:
     """What was left out of a trace, and then its run if it has one. The spans may be in any order."""
     place = f"{min(spans, key=lambda span: (span.start, span.id)).place}, trace {spans[0].trace}"
     top = tree_of(spans)
@@ -30,7 +36,7 @@ def read_trace(spans: Sequence[Span], team: str | None, default_team: str) -> li
             node.parent = None
 
 
-def _read(top: Node, place: str, team: str | None, default_team: str) -> Iterator[Run | Skipped]:
+def _read(top: Node, place: str, team: str | None, default_team: DefaultTeam) -> Iterator[Run | Skipped]:
     nodes = top.below()[1:]
     models = [node for node in nodes if node.is_call and node.reading.kind == "model"]
     problems = [node.problem for node in nodes if node.problem]
@@ -43,8 +49,8 @@ def _read(top: Node, place: str, team: str | None, default_team: str) -> Iterato
         return
 
     team = team or _team_of(models[0], nodes)
-    # The default is a file's name, and a renamed file must add nothing.
-    run_id, team = digest(["trace", team, top.span.trace]), team or default_team
+    team = team or (default_team if isinstance(default_team, str) else default_team(top.span.trace))
+    run_id = run_id_of(top.span.trace, team)
     name_agents(top)
     calls = calls_of(top, run_id, team)
     models = [node for node, call in calls.items() if call.kind == "model"]

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from mapl_flow.formats.json_values import as_text
 from mapl_flow.formats.skipped import Skipped
-from mapl_flow.formats.traces.attributes import MALFORMED, as_text, first, label
+from mapl_flow.formats.traces.attributes import MALFORMED, first, label
 
 MALFORMED_SPAN = "malformed span"
 

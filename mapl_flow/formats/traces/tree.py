@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from mapl_flow.formats.json_values import as_text
 from mapl_flow.formats.traces import genai
-from mapl_flow.formats.traces.attributes import MALFORMED, as_text, loose_mapping
+from mapl_flow.formats.traces.attributes import MALFORMED, loose_mapping
 from mapl_flow.formats.traces.conventions import exchange_of, reading_of
 from mapl_flow.formats.traces.messages import text_in
 from mapl_flow.formats.traces.readings import Exchange, Reading, merged
