@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from langchain_core.caches import BaseCache
 from langchain_core.language_models import LanguageModelInput
@@ -127,6 +128,11 @@ class Agent(ReplyingModel):
     def _check_api_base(cls, url: str | None) -> str | None:
         if url is not None and not url.startswith(("http://", "https://")):
             raise ValueError("Start it with http:// or https://")
+        try:
+            # Asking for the port checks it. The error would quote a password that passes for one.
+            _ = urlsplit(url or "").port
+        except ValueError:
+            raise ValueError("Check its port, and percent-encode any of / ? # [ ] in a password") from None
         return url
 
     @field_validator("tools")

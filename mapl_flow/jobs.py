@@ -25,8 +25,6 @@ from mapl_flow.scopes import JobScope, active_job
 from mapl_flow.store import Store
 from mapl_flow.team import USUAL_STEPS, Team
 
-MOST_GRAPH_STEPS = USUAL_STEPS
-
 
 @dataclass(eq=False)
 class Attempt:
@@ -68,7 +66,7 @@ class Attempt:
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
         job, recording = active_job.set(scope), active_recorder.set(recorder)
         try:
-            await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=MOST_GRAPH_STEPS))
+            await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
         finally:
             active_job.reset(job)
             active_recorder.reset(recording)

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 BROKEN_STREAM = "its stream ended before its answer did"
 _QUOTED_CHARACTERS = 400
+# The statuses that litellm gives to a reply that it cannot read, which depends on the provider.
+_UNREAD = (200, 500)
 # litellm names each of the errors that it has wrapped around the cause.
-_WRAPPERS = re.compile(r"^(?:(?:litellm\.)?\w+(?:Error|Exception)(?:: | - )|LiteLLM: )+")
+_WRAPPERS = re.compile(r"^(?:(?:litellm\.)?\w+(?:Error|Exception)(?:: | - | (?=\w+Error\b))|LiteLLM: )+")
 # Its words for some causes, and ours.
 _CAUSES = {
     "Stream ended before": BROKEN_STREAM,
@@ -29,7 +31,11 @@ _CAUSES = {
 
 def is_transient(error: BaseException) -> bool:
     status = getattr(error, "status_code", None) or 0
-    return isinstance(error, TimeoutError | BrokenReplyError) or status in (408, 409, 429) or status >= 500
+    return (
+        isinstance(error, TimeoutError | BrokenReplyError)
+        or status in (*_UNREAD, 408, 409, 429)
+        or status >= 500
+    )
 
 
 def asked_wait(error: BaseException | None) -> float | None:
@@ -79,12 +85,12 @@ def _cause(error: Exception, text: str, status: int | None) -> str:
     line = _WRAPPERS.sub("", text.strip().partition("\n")[0]).partition(" Original exception: ")[0]
     if known := next((ours for theirs, ours in _CAUSES.items() if line.startswith(theirs)), None):
         return known
-    if status == 500 and any(isinstance(one, json.JSONDecodeError) for one in _chain(error)):
-        return f"its reply is not valid JSON ({line})"
     line = line if len(line) <= _QUOTED_CHARACTERS else f"{line[:_QUOTED_CHARACTERS]}..."
-    # litellm also gives 500 to what it cannot read, so only the provider's own error tells the status.
+    if status in _UNREAD and any(isinstance(one, json.JSONDecodeError) for one in _chain(error)):
+        return f"its reply is not valid JSON ({line})"
+    # Only the provider's own error tells a 500 that it sent from one of litellm's.
     sent = any(type(one).__module__ == "openai" and hasattr(one, "status_code") for one in _chain(error))
-    return f"{line} (status {status})" if sent or status not in (None, 500) else line
+    return f"{line} (status {status})" if sent or status not in (None, *_UNREAD) else line
 
 
 def _never_connected(error: BaseException) -> bool:

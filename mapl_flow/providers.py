@@ -5,6 +5,7 @@ and a call can be cancelled in flight.
 """
 
 import asyncio
+import base64
 import inspect
 import os
 import warnings
@@ -14,6 +15,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from tenacity import (
     AsyncRetrying,
@@ -30,6 +32,7 @@ from mapl_flow.provider_replies import BrokenReplyError, check_ending, to_reply
 from mapl_flow.records import Message
 from mapl_flow.replies import Reply
 from mapl_flow.streams import OnPiece, Piece, Splitter
+from mapl_flow.surrogates import encodable
 
 _LONGEST_WAIT = 60.0
 _back_off = wait_random_exponential(multiplier=1, min=0.25, max=_LONGEST_WAIT / 2)
@@ -127,7 +130,8 @@ def complete(
 async def _complete(
     endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any], splitter: Splitter | None
 ) -> Reply:
-    arguments = {**settings, **check_endpoint(endpoint, settings), "messages": messages}
+    arguments = _with_login_as_header({**settings, **check_endpoint(endpoint, settings)})
+    arguments["messages"] = encodable(messages)
     if "tools" in arguments:
         # For some providers litellm edits the schemas, which all of an agent's calls share.
         arguments["tools"] = deepcopy(arguments["tools"])
@@ -166,6 +170,18 @@ async def _complete(
         raise explain(error, endpoint, settings, retrying.statistics["attempt_number"]) from None
 
 
+def _with_login_as_header(arguments: dict[str, Any]) -> dict[str, Any]:
+    """litellm's client refuses a URL that has a user and a password, as it always sends a key too."""
+    url = urlsplit(arguments["api_base"] or "")
+    login, _, host = url.netloc.rpartition("@")
+    if not login:
+        return arguments
+    pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+    headers = {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
+    headers |= arguments.get("extra_headers", {})
+    return {**arguments, "api_base": url._replace(netloc=host).geturl(), "extra_headers": headers}
+
+
 async def _streamed(
     arguments: Mapping[str, Any], settings: Mapping[str, Any], splitter: Splitter, deadline: asyncio.Timeout
 ) -> Reply:
@@ -189,8 +205,10 @@ async def _streamed(
                 splitter.add(text)
     finally:
         await stream.aclose()
-    # litellm ends a stream that broke off as if the model had stopped.
-    if not (stream.received_finish_reason or stream.received_any_finish_reason):
+    # litellm ends a stream that broke off as if the model had stopped, and takes [DONE] for a finish reason.
+    if not (
+        stream.received_any_finish_reason if stream.uses_openai_chat_stream else stream.received_finish_reason
+    ):
         raise BrokenReplyError(BROKEN_STREAM)
     check_ending(stream.received_finish_reason)
     response = litellm.stream_chunk_builder(chunks, messages=arguments["messages"])

@@ -32,7 +32,7 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.answer = lambda request: f"echo: {request['messages'][-1]['content']}"
         self.after_chunk = lambda choice: None
-        self.requests, self.times, self.paths = [], [], []
+        self.requests, self.times, self.paths, self.headers = [], [], [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
 
@@ -49,6 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(request)
             server.paths.append(self.path)
+            server.headers.append(self.headers)
             server.times.append(time.monotonic())
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)

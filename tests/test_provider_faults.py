@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from judges import full_marks
-from mapl_flow import Judge, Task, record
+from mapl_flow import InputError, Judge, Task, record
 from mapl_flow.errors import CallError
 from mapl_flow.rollouts import Rollouts
 from mapl_graphs import single
@@ -203,3 +203,36 @@ def test_a_tool_is_converted_once_and_again_when_it_is_swapped(provider, monkeyp
         invoked(one)
     assert converted == schemas
     assert [request["tools"] for request in provider.requests] == [schemas[:1], schemas[:1], schemas[1:]]
+
+
+@pytest.mark.parametrize("ask", [invoked, streamed])
+def test_a_login_in_the_api_base_is_sent_as_basic_authentication(provider, ask):
+    url = provider.url.replace("://", "://ann:p%40ss@")
+    assert ask(provider.agent("a", api_base=url, extra_headers={"X-Desk": "1"})) == "echo: Hi"
+    (headers,) = provider.headers
+    assert (headers.get_all("Authorization"), headers["X-Desk"]) == (["Basic YW5uOnBAc3M="], "1")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:port", "127.0.0.1:99999", "[::1", "ann:hun/ter2@127.0.0.1"])
+def test_an_api_base_that_is_no_url_is_refused_before_any_call(provider, host):
+    with pytest.raises(InputError, match="Check its port") as raised:
+        provider.agent("a", api_base=f"http://{host}/v1")
+    assert "hun" not in str(raised.value)
+
+
+@pytest.mark.parametrize("model", ["hosted_vllm/m", "azure/m"])
+def test_litellms_other_clients_follow_the_same_rules(provider, model):
+    agent = provider.agent("a", model=model, api_key="key", max_retries=1)
+    provider.answer = lambda _: Raw(['{"choices": [{' + " " * 999 + "!"])
+    with pytest.raises(CallError, match="after 2 attempts: its reply is not valid JSON") as raised:
+        invoked(agent)
+    assert len(str(raised.value)) < 600
+    provider.answer = lambda _: events(HALF, DONE)
+    with pytest.raises(CallError, match="failed: its stream ended before its answer did"):
+        streamed(agent)
+    provider.answer = lambda _: "Whole."
+    assert streamed(agent) == "Whole."
+
+
+def test_half_an_emoji_in_a_prompt_is_sent_as_a_replacement_character(provider):
+    assert provider.agent("a", max_retries=0).invoke("é\ud83d").content == "echo: é\ufffd"
