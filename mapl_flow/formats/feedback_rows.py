@@ -16,7 +16,8 @@ from mapl_flow.formats.typed_numbers import typed_number
 from mapl_flow.records import Correction, Feedback, Preference, Run, Source, digest
 from mapl_flow.row_files import Row
 from mapl_flow.store import Store
-from mapl_flow.store.bulk import Entry, Given, Judgement, find_runs, likeness
+from mapl_flow.store.bulk import Entry, Given, find_runs, likeness
+from mapl_flow.store.label_rows import Label
 
 NAME = "feedback"
 
@@ -82,10 +83,10 @@ class FeedbackReader:
                 except BadRowError as error:
                     yield Skipped(row.place, str(error))
 
-    def _numbered(self, run: Run, record: Judgement) -> Given:
+    def _numbered(self, run: Run, record: Label) -> Given:
         return Given(run.id, record, self.seen.add(digest(likeness(run.id, record))))
 
-    def _records(self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]]) -> list[Judgement]:
+    def _records(self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]]) -> list[Label]:
         reward, agent, by, source, loser, rewritten = (
             cells.get(name, "").strip() or None for name in ("reward", *_OTHERS)
         )
@@ -95,7 +96,7 @@ class FeedbackReader:
             raise BadRowError("its run has no agent of that name")
         if agent and loser:
             raise BadRowError("it names an agent, and a preference is between whole runs")
-        records: list[Judgement] = []
+        records: list[Label] = []
         if reward:
             records.append(Feedback(_reward(reward), giver, by, agent))
         if loser:

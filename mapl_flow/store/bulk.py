@@ -16,8 +16,6 @@ from mapl_flow.store.label_rows import LABEL_TABLES, Label, runs_of
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.run_rows import from_row, read_runs, to_row, write_runs
 
-Judgement = Label
-
 # The fields that tell two labels of a kind apart.
 _TELLING: dict[type, tuple[str, ...]] = {
     Feedback: ("value", "source", "name", "agent", "error"),
