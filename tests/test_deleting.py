@@ -23,6 +23,7 @@ from mapl_flow.store.releases import Promotion, Scores
 from mapl_flow.store.run_rows import write_runs
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.trainings import TrainingRecord
+from test_outages import spool_text
 from test_store import url  # noqa: F401
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -228,8 +229,8 @@ def test_retention_keeps_recent_runs_and_those_with_feedback(either):
     assert delete_runs(older_than=timedelta(days=32), store=either) == Deletion()
 
 
-def test_runs_in_the_spool_go_too(store):
-    spool = store._writer.spool
+def test_runs_in_the_spool_go_too(either):
+    store, spool = either, either._writer.spool
     waiting, refused, going = (run_about("SENTINEL", tags=("ann",)) for _ in range(3))
     replay = run_about("SENTINEL", origin="counterfactual", source=refused.id)
     other = run_about("other")
@@ -244,7 +245,8 @@ def test_runs_in_the_spool_go_too(store):
     found = delete_runs(tag="ann", store=store)
     assert found == Deletion(ids(waiting, refused), ids(replay), in_progress=ids(going))
     note.unlink()
-    assert b"SENTINEL" not in on_disk(store) and b"other answer" in on_disk(store)
+    left = on_disk(store) + spool_text(store).encode()
+    assert b"SENTINEL" not in left and b"other answer" in left
 
 
 def trained(store, parent, *runs):

@@ -232,6 +232,13 @@ def test_an_outage_ends_though_other_processes_keep_adding_to_the_spool(store):
     assert store._writer.spool.waiting() and not store._writer.backlog.outage
 
 
+def test_feedback_on_a_stored_run_does_not_wait_for_the_spool(store):
+    run = add(store)
+    spooled_run(store)
+    store.add_reward(run.id, 1)
+    assert (len(store._writer.spool.waiting()), store.run(run.id).reward) == (1, 1)
+
+
 def test_feedback_is_kept_for_a_run_that_is_behind_it_in_the_spool_or_cannot_be_read(store, monkeypatch):
     monkeypatch.setattr(backlog, "_BATCH", 1)
     spool, (behind, newer) = store._writer.spool, (spooled_run(store), spooled_run(store))

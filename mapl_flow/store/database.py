@@ -251,7 +251,7 @@ def pages(values: Collection[str]) -> Iterator[list[str]]:
 
 def rows_in(
     connection: Connection, query: Select[*tuple[Any, ...]], column: Any, values: Collection[str]
-) -> Iterator[Row[Any]]:
+) -> Iterator[Row[*tuple[Any, ...]]]:
     """The query's rows in which the column has one of the values, however many those are."""
     for some in pages(values):
         yield from connection.execute(query.where(column.in_(some))).all()

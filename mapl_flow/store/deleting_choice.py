@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, select
+from sqlalchemy import ColumnElement, Connection, Row, or_, select
 
 from mapl_flow.records import TIE, digest
 from mapl_flow.store import tables
@@ -100,7 +100,7 @@ def _with_feedback(connection: Connection) -> set[str]:
 
 def _is_feedback(own: Any) -> ColumnElement[bool]:
     """A training gives every run its reward's score, so that would keep them all."""
-    return is_given(own) | ((own.source == "judge") & _runs.origin.in_(_LOGGED))
+    return or_(is_given(own), (own.source == "judge") & _runs.origin.in_(_LOGGED))
 
 
 def same_task(connection: Connection, gone: Briefs) -> list[str]:

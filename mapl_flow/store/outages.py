@@ -22,15 +22,19 @@ def run_to_label(store: "Store", run_id: str, *, whole: bool = True) -> Run:
     """From the store, or else from its spool."""
     writer, database = store._writer, store._database
     writer.secure()
-    if writer.backlog.outage and (run := _spooled(store, run_id)):
-        return run
-    writer.flush()
+    writer.spool.adopt()
+    spooled = _spooled(store, run_id)
+    if spooled and writer.backlog.outage:
+        return spooled
+    # Only then, as a request must not wait for the whole of a long spool.
+    if spooled:
+        writer.flush()
     try:
         with database.transaction() as connection:
             return read_runs(connection, [store._find(connection, run_id)], database.name, whole=whole)[0]
     except MaplFlowError:
-        if run := _spooled(store, run_id):
-            return run
+        if spooled:
+            return spooled
         raise
 
 
