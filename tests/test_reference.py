@@ -148,3 +148,10 @@ def test_every_setting_of_a_trainer_is_on_its_page_or_on_one_that_it_builds_on(n
     text = " ".join(map(prose, [page, *built_on, DOCS / "training.md"]))
     named = {word.replace("-", "_") for word in re.findall(r"`(?:--)?([\w-]+)", text)}
     assert load_trainer(name).model_fields.keys() - named == set()
+
+
+@pytest.mark.parametrize("group", [(), ("runs",), ("versions",), ("store",)])
+def test_help_cuts_no_commands_summary_short(cli, monkeypatch, group):
+    monkeypatch.setenv("COLUMNS", "80")
+    summaries = cli(*group, "--help").out.partition("Commands:")[2].splitlines()
+    assert summaries and [line for line in summaries if line.endswith("...")] == []

@@ -35,7 +35,7 @@ def branch(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Make preference pairs: replay runs with one agent's answer drawn again, and score both."""
+    """Make preference pairs of logged runs. Each is replayed with one answer drawn again, and scored."""
     from mapl_flow import Store, load_team
     from mapl_flow.counterfactual import branching
     from mapl_flow.counterfactual.replaying import Replayer

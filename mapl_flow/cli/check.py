@@ -117,5 +117,5 @@ def _show(found: "Check", algorithm: str) -> None:
 
 app = for_each_trainer(
     _check,
-    "Say whether the logs can train a team with a trainer, which trainers fit them, and the memory needed.",
+    "Say whether a trainer can learn from the logs. It also says which fit, and the memory needed.",
 )

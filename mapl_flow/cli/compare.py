@@ -21,7 +21,7 @@ def compare(
     teams: Annotated[
         list[str],
         Argument(
-            metavar="TEAM[@VERSION]...", help="Two or more team files, by default at their newest versions."
+            metavar="TEAM[@VERSION]", help="Two or more team files, by default at their newest versions."
         ),
     ],
     tasks: options.UnseenTasks,
@@ -38,7 +38,7 @@ def compare(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Score several teams or versions on the same tasks, beside their calls, tokens, cost and latency."""
+    """Score several teams or versions on the same tasks. It also gives their cost and latency."""
     from mapl_flow import Store, read_tasks
     from mapl_flow.comparison import score_teams
 

@@ -46,7 +46,7 @@ def credit(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Find what each agent adds to the reward, by replaying runs without it."""
+    """Find what each agent adds to the reward. Runs are replayed without it."""
     import mapl_flow
 
     opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)

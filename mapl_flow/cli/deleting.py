@@ -20,7 +20,7 @@ _SHOWN = 5
 
 def delete(
     run_ids: Annotated[
-        list[str] | None, Argument(metavar="[RUN]...", help="Runs' ids, or their first characters.")
+        list[str] | None, Argument(metavar="RUN", help="Runs' ids, or their first characters.")
     ] = None,
     thread: Annotated[list[str] | None, Option(metavar="ID", help="This conversation's runs.")] = None,
     tag: Annotated[list[str] | None, Option(metavar="TEXT", help="The runs with this tag.")] = None,

@@ -33,7 +33,7 @@ def evaluate_router(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Estimate what another router would have scored on the logged runs. No agent is called."""
+    """Estimate another router's score from the logs. No agent is called."""
     import mapl_flow
 
     result = mapl_flow.evaluate_router(

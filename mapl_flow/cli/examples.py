@@ -57,7 +57,7 @@ def init(
     folder: Annotated[Path, Option("--dir", metavar="FOLDER", help="Where to write the files.")] = Path(),
     json: options.Json = False,
 ) -> None:
-    """Write a working team file, sample tasks, and a schema for your editor."""
+    """Write a working team file and sample tasks. A schema for your editor comes with them."""
     written = copy_example(example, folder)
     if json:
         say_json({"files": written})

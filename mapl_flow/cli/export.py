@@ -56,7 +56,7 @@ def export(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Write logged runs as a data set for TRL, OpenAI's fine-tuning, a data frame or a spreadsheet."""
+    """Write logged runs as a data set. It may be for TRL, OpenAI, a data frame or a spreadsheet."""
     from mapl_flow.formats.exporting import endings, export_logs
 
     name = options.team_name(team)

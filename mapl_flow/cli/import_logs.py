@@ -18,7 +18,7 @@ _TEAMS_SHOWN = 10
 
 def import_logs(
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Chats, preferences, traces, exported runs or feedback.")
+        list[Path], Argument(metavar="FILE", help="Chats, preferences, traces, exported runs or feedback.")
     ],
     team: Annotated[
         str | None, Option(metavar="NAME", help="The runs' team, or a team file. By default the file's name.")

@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 
 NEWEST = 100
 
-RunIds = Annotated[
-    list[str] | None, Argument(metavar="[RUN]...", help="By default the team's newest live runs.")
-]
+RunIds = Annotated[list[str] | None, Argument(metavar="RUN", help="By default the team's newest live runs.")]
 Newest = Annotated[int, Option("--limit", metavar="N", min=1, help="Take the newest N runs.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")]
 

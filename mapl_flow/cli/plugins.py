@@ -9,7 +9,7 @@ from mapl_flow.plugins import NOUNS, Group, load_plugin, plugin_names
 
 
 def plugins(json: options.Json = False) -> None:
-    """List the structures, rewards, trainers, credit rules and hooks that are installed."""
+    """List the installed plugins. They are structures, rewards, trainers, credit rules and hooks."""
     names = {group: plugin_names(group) for group in NOUNS}
     if json:
         say_json(names)

@@ -39,7 +39,7 @@ def report(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """A router's regret, a reasoner's accuracy against length, or a gate's savings beside MoA."""
+    """Measure a router, a reasoner or a gate. That is regret, accuracy against length, or savings."""
     from mapl_flow import Store, load_team, read_tasks, reports
     from mapl_flow.team import with_reward
 

@@ -39,7 +39,7 @@ def score(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Apply a reward or a judge to stored runs, and see how well it agrees with people."""
+    """Apply a reward or a judge to stored runs. It also says how well that agrees with people."""
     from mapl_flow import Store, load_team
     from mapl_flow.scoring import score_runs
     from mapl_flow.team import with_reward

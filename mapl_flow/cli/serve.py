@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 def serve(
     team_files: Annotated[
         list[Path] | None,
-        Argument(
-            metavar="[TEAM...]", help="Team files. With none, it serves the pages, feedback and traces."
-        ),
+        Argument(metavar="TEAM", help="Team files. With none, it serves the pages, feedback and traces."),
     ] = None,
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs a token.")
@@ -49,7 +47,7 @@ def serve(
     ] = GRACE_SECONDS,
     store: options.StoreUrl = None,
 ) -> None:
-    """Serve teams behind an OpenAI-compatible API, with the web pages."""
+    """Serve an OpenAI-compatible API and the web pages."""
     require_extra("serve", "mapl-flow serve")
     from mapl_flow import Store
     from mapl_flow.server.access import Access

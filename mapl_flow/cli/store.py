@@ -25,7 +25,7 @@ def copy(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Copy a whole store into an empty one, such as from SQLite to PostgreSQL. The source is kept."""
+    """Copy a whole store into an empty one. It may go from SQLite to PostgreSQL. The source is kept."""
     from mapl_flow.store import Store
     from mapl_flow.store.copying import copy_store
 
@@ -49,7 +49,7 @@ def copy(
 
 @app.command()
 def compact(store: options.StoreUrl = None) -> None:
-    """Write the store anew, so that its files hold nothing that was deleted. Others wait meanwhile."""
+    """Clear what was deleted from the store's files. They are written anew, and others wait meanwhile."""
     from mapl_flow.store import deleting_bytes
 
     with options.existing_store(store) as opened:

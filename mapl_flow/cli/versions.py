@@ -108,7 +108,7 @@ def _row(one: dict[str, Any]) -> tuple[str, ...]:
 def show(
     version: _Version, team: _Team = None, store: options.StoreUrl = None, json: options.Json = False
 ) -> None:
-    """Show what a version was made from, how it scored, and when it was live."""
+    """Show a version's lineage, scores and promotions."""
     from mapl_flow import promotion
     from mapl_flow.store import Store
 
@@ -146,7 +146,7 @@ def export(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Write a version as PEFT folders or merged weights, each with a model card."""
+    """Write a version as PEFT folders or merged weights. Each has a model card."""
     from mapl_flow.formats.version_folders import export_version
     from mapl_flow.store import Store
 
@@ -167,7 +167,7 @@ def promote(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Make a version the live one, which run and load_team use. Running apps take it up between runs."""
+    """Make a version the live one. run and load_team use it, and running apps take it up between runs."""
     from mapl_flow import promotion
     from mapl_flow.store import Store
 
@@ -181,7 +181,7 @@ def promote(
 
 
 def rollback(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
-    """Go back to the version that was live before the last promotion."""
+    """Undo the last promotion. The version before it is live again."""
     from mapl_flow import promotion
     from mapl_flow.store import Store
 
