@@ -1,7 +1,6 @@
 """A local model's chat template: messages to tokens, and tokens to an answer."""
 
 import json
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,8 +16,7 @@ from mapl_flow.engine.tool_text import with_tools_as_text
 from mapl_flow.engine.work import Example
 from mapl_flow.errors import CallError, InputError
 from mapl_flow.records import Message
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from mapl_flow.surrogates import encodable
 
 
 class ChatFormat:
@@ -70,7 +68,7 @@ class ChatFormat:
         else:
             # The template writes a past turn differently from the way that it opens a new one.
             with self._lock:
-                text = self._tokenizer.encode(_encodable(answer["content"]), add_special_tokens=False)
+                text = self._tokenizer.encode(encodable(answer["content"]), add_special_tokens=False)
             completion = (*text, *[token for token in whole if token in self.stop_ids][-1:])
         end = next((i for i, token in enumerate(completion) if token in self.stop_ids), len(completion))
         return prompt, completion[: end + finished]
@@ -81,7 +79,7 @@ class ChatFormat:
             first, second = (
                 tuple(
                     self._tokenizer.encode(
-                        _encodable(part), add_special_tokens=start, split_special_tokens=True
+                        encodable(part), add_special_tokens=start, split_special_tokens=True
                     )
                 )
                 for part, start in ((before, True), (text, False))
@@ -92,7 +90,7 @@ class ChatFormat:
 
     def count_tokens(self, text: str) -> int:
         with self._lock:
-            return len(self._tokenizer.encode(_encodable(text), add_special_tokens=False, verbose=False))
+            return len(self._tokenizer.encode(encodable(text), add_special_tokens=False, verbose=False))
 
     @cached_property
     def numbers(self) -> NumberTokens:
@@ -136,17 +134,13 @@ class ChatFormat:
         return tuple(ids)
 
 
-def _encodable(text: str) -> str:
-    return _SURROGATE.sub("\ufffd", text)
-
-
 def _for_template(message: Message) -> Message:
     content = message.get("content") or ""
     if isinstance(content, list):
         if other := [part.get("type") for part in content if part.get("type") != "text"]:
             raise CallError(f'Local models read text only, and a message has a part of type "{other[0]}".')
         content = "".join(part["text"] for part in content)
-    ready = {**message, "content": _encodable(content)}
+    ready = {**message, "content": encodable(content)}
     if calls := message.get("tool_calls"):
         ready["tool_calls"] = [{**call, "function": _with_object(call["function"])} for call in calls]
     return ready

@@ -41,6 +41,12 @@ class Adapter:
     def parameters(self) -> list[Tensor]:
         return [matrix for pair in self.weights.values() for matrix in pair]
 
+    def reserve_gradient(self) -> None:
+        """Made during a backward pass, it would lie scattered among the activations and split the heap."""
+        for matrix in self.parameters():
+            if matrix.grad is None:
+                matrix.grad = torch.zeros_like(matrix)
+
     def copy(self, *, trainable: bool) -> "Adapter":
         def copied(matrix: Tensor) -> Tensor:
             return matrix.detach().clone().requires_grad_(trainable)

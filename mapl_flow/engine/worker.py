@@ -20,7 +20,7 @@ from mapl_flow.background import settle
 from mapl_flow.engine.chat import ChatFormat
 from mapl_flow.engine.full_weights import FullWeights
 from mapl_flow.engine.loading import load_model, pick_device
-from mapl_flow.engine.lora import AgentWeights
+from mapl_flow.engine.lora import Adapter, AgentWeights
 from mapl_flow.engine.memory import is_out_of_memory
 from mapl_flow.engine.paths import Paths, wants_tuned
 from mapl_flow.engine.sampler import Sampler
@@ -165,6 +165,8 @@ class Engine:
             parts.clear()
             for parameter, gradient in zip(parameters, before, strict=True):
                 parameter.grad = None if gradient is None else gradient.clone()
+            if examples and isinstance(adapter, Adapter):
+                adapter.reserve_gradient()
             try:
                 self._each_micro_batch(adapter, examples, budget, states, add_gradient)
             except RuntimeError as error:
