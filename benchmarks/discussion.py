@@ -1,17 +1,20 @@
 """Times a discussion team whose answers stop by themselves, with and without what makes that fast.
 
 The ways take turns in one process, in alternating order, on the same questions with the same seed. Their
-texts can still part, so speed is sampled tokens a second. A short job is run first and not counted.
+texts can still part, so speed is sampled tokens a second. The counts of decode steps and of prefilled tokens
+do not depend on the machine. A short job is run first and not counted.
 """
 
 import argparse
 import logging
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from statistics import fmean, geometric_mean
+from typing import Any
 from unittest.mock import patch
 
 from mapl_flow import Agent, Store, Task, Team
@@ -28,15 +31,23 @@ RULES = (
 )
 ASKS = ("What does {} eat?", "Where does {} live?", "How big is {}?", "Can {} swim?", "When does {} sleep?")
 ANIMALS = ("a fox", "an owl", "a whale", "a bee", "a camel", "a frog", "a tiger", "a crab", "a goat", "a bat")
-WAYS = ("all", "no reuse of prompts", "whole waves", "neither", "plain path")
+WAYS = ("all", "no reuse of prompts", "whole waves", "plain path")
 
 
 def tokens_a_second(team: Team, tasks: list[Task], way: str, concurrency: int, seed: int) -> float:
     engine = engine_for(next(iter(team.agents.values())).model)
+    work: Counter[str] = Counter()
+
+    def count(_: Any, given: Any) -> None:
+        is_step = given[0].shape[1] == 1
+        work.update({"decode steps": 1} if is_step else {"prefilled tokens": given[0].numel()})
+
     with ExitStack() as stack:
-        if way in ("no reuse of prompts", "neither"):
+        embedding = engine.paths.plain._model.get_input_embeddings()
+        stack.enter_context(embedding.register_forward_pre_hook(count))
+        if way == "no reuse of prompts":
             stack.enter_context(patch.object(PrefixCache, "add", lambda *_: None))
-        if way in ("whole waves", "neither"):
+        if way == "whole waves":
             stack.enter_context(patch.object(dispatcher, "_SHARE_TO_GO_ON", 1))
         stack.enter_context(patch.object(engine.paths, "is_tuned", way != "plain path"))
         store = stack.enter_context(
@@ -48,7 +59,7 @@ def tokens_a_second(team: Team, tasks: list[Task], way: str, concurrency: int, s
     calls = [call for run in runs for call in run.calls]
     lengths, stopped = [call.output_tokens for call in calls], fmean(c.finish_reason == "stop" for c in calls)
     answers = f"answers of {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average"
-    print(f"{way}: {seconds:.1f} s, {answers}, {stopped:.0%} stopped by themselves", flush=True)
+    print(f"{way}: {seconds:.1f} s, {answers}, {stopped:.0%} stopped by themselves, {dict(work)}", flush=True)
     return sum(lengths) / seconds
 
 
@@ -57,10 +68,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ways", nargs="+", choices=WAYS[1:], default=WAYS[1:])
     for flag, default in {
-        "tasks": 24,
+        "tasks": 16,
         "concurrency": 8,
         "rounds": 2,
-        "max-tokens": 128,
+        "max-tokens": 256,
         "repeats": 2,
     }.items():
         parser.add_argument(f"--{flag}", type=int, default=default)

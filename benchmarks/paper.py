@@ -98,7 +98,8 @@ def sizes(method: str, arguments: argparse.Namespace) -> dict[str, int]:
     size = {"steps": arguments.steps, "batch_size": arguments.batch_size, "samples": arguments.samples}
     if method.startswith("mapl"):
         each_side = 20 if arguments.preset else arguments.samples // 2
-        return size | {"samples": each_side, "policy_samples": arguments.samples}
+        fresh = {"policy_samples": arguments.samples} if method == "mapl-marlhf" else {}
+        return size | {"samples": each_side} | fresh
     return size | {"samples": 80} if arguments.preset and method in ("madpo", "marlhf") else size
 
 

@@ -75,7 +75,7 @@ def main() -> None:
         "samples": 8,
         "prompt-tokens": 200,
         "new-tokens": 32,
-        "trl-batch": 8,
+        "trl-batch": 1,
         "repeats": 3,
     }.items():
         parser.add_argument(f"--{flag}", type=int, default=default)

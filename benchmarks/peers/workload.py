@@ -25,7 +25,7 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     # TRL's sequences in one forward pass.
-    trl_batch: int = 8
+    trl_batch: int = 1
 
     @property
     def episodes(self) -> int:
