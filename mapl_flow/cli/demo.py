@@ -22,7 +22,7 @@ _SHOWN = 3
 
 
 def demo(
-    steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 20,
+    steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 12,
     seed: Annotated[int, Option(metavar="N", help="Fixes every sample.")] = 0,
     folder: Annotated[
         Path, Option("--dir", metavar="FOLDER", help="Where to write the team and its tasks.")
@@ -48,9 +48,10 @@ def demo(
             "\n1. The untrained team, on cities that training will not see. (The model is a 270 MB download.)"
         )
         before = evaluate(team, unseen, store=opened, seed=seed)
-        note(f"\n2. Training with MAGRPO: {steps} steps of 8 tasks x 8 samples.")
+        note(f"\n2. Training with MAGRPO: {steps} steps of 4 tasks x 16 samples.")
+        # With 8 samples of each task, some seeds settle on copying the prompt's example, and stay there.
         version = train(
-            "magrpo", team, tasks=tasks, store=opened, steps=steps, batch_size=8, samples=8, seed=seed
+            "magrpo", team, tasks=tasks, store=opened, steps=steps, batch_size=4, samples=16, seed=seed
         )
         note("\n3. The trained team, on the same unseen tasks.")
         after = evaluate(team, unseen, version=version, store=opened, seed=seed)
