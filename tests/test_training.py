@@ -205,6 +205,19 @@ def test_the_same_seed_gives_the_same_weights(model, algorithm):
     assert trained("a.db", 1) == trained("b.db", 1) != trained("a.db", 2)
 
 
+def watch_waves(model, monkeypatch):
+    """How many requests join the engine's batch, each time that any do."""
+    engine, waves = engine_for(model), []
+    advance = engine.advance
+
+    def watched(sampler, rows, until):
+        waves.extend(filter(None, [len(rows)]))
+        return advance(sampler, rows, until)
+
+    monkeypatch.setattr(engine, "advance", watched)
+    return waves
+
+
 def test_a_graph_with_sync_nodes_is_batched_whole_and_trains_repeatably(model, monkeypatch):
     class State(TypedDict):
         input: str
@@ -217,18 +230,14 @@ def test_a_graph_with_sync_nodes_is_batched_whole_and_trains_repeatably(model, m
 
     graph = StateGraph(State).add_node(both).add_edge(START, "both").compile()
     team = Team(graph, name="own", agents=list(agents.values()), reward=cases)
-    engine, waves = engine_for(model), []
-    submit = engine.submit
-    monkeypatch.setattr(engine, "submit", lambda requests: waves.append(len(requests)) or submit(requests))
+    waves = watch_waves(model, monkeypatch)
     first, second = (weights(train("magrpo", team, tasks=TASKS, steps=2, **FAST)) for _ in range(2))
     assert first == second
     assert waves == [32] * 8
 
 
 def test_a_steps_requests_go_in_one_batch_across_runs_and_agents(model, monkeypatch):
-    engine, waves = engine_for(model), []
-    submit = engine.submit
-    monkeypatch.setattr(engine, "submit", lambda requests: waves.append(len(requests)) or submit(requests))
+    waves = watch_waves(model, monkeypatch)
     train("magrpo", toy_team(model), tasks=TASKS, steps=2, **FAST)
     assert waves == [64, 64]
 
