@@ -51,16 +51,17 @@ def memory_for(trainer: Trainer, team: Team, store: Store) -> Memory:
     for agent in (agent for agent in team.agents.values() if agent.is_local):
         by_model[agent.model].append(agent)
     device, logged = pick_device(), _longest_prompt(team, store)
-    free = free_bytes(device)
-    loads = [_load(trainer, agents, logged or _USUAL_PROMPT) for agents in by_model.values()]
+    free, prompt_tokens = free_bytes(device), logged or _USUAL_PROMPT
+    loads = [_load(trainer, agents, prompt_tokens) for agents in by_model.values()]
     needs = [need(load, device.type, free) for load in loads]
     # The models are all loaded, and work one at a time.
+    held = sum(one.held for one in needs) / 1e9
     return Memory(
         "machine" if device.type == "cpu" else "GPU",
-        round(sum(one.held for one in needs) / 1e9 + max(one.usual for one in needs) / 1e9, 1),
-        round(sum(one.held for one in needs) / 1e9 + max(one.least for one in needs) / 1e9, 1),
+        round(held + max(one.usual for one in needs) / 1e9, 1),
+        round(held + max(one.least for one in needs) / 1e9, 1),
         round(free / 1e9, 1),
-        logged or _USUAL_PROMPT,
+        prompt_tokens,
         assumed=not logged,
     )
 

@@ -1,4 +1,7 @@
-"""The memory that a training step takes, before any weight is loaded. benchmarks/memory.py measures it."""
+"""The memory that a training step takes, before any weight is loaded.
+
+benchmarks/peers/memory.py measures it.
+"""
 
 from dataclasses import dataclass
 
