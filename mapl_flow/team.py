@@ -52,6 +52,7 @@ class Team(Runnable[Any, Any]):
     task's text, or a function from a task to the state, and `output` a key or a function of the last state.
 
     A run that is not live runs only `safe_tools`. `stand_ins` gives others a function or a text, by name.
+    Only the code of `safe_nodes` may send a request that writes, or a mail, or start a process in such a run.
     In an evaluation or a rollout, `resume` answers each interrupt: a value, or a function of the question.
     `check_task` raises InputError for a task that the graph could not run, before a job starts.
     A run fails if it takes more than `max_steps` steps of the graph, by default 200.
@@ -70,6 +71,7 @@ class Team(Runnable[Any, Any]):
         input: str | Callable[[Task], Any] | None = None,
         output: str | Callable[[Any], Any] | None = None,
         safe_tools: Iterable[Any] = (),
+        safe_nodes: Iterable[Any] = (),
         stand_ins: Mapping[str, Any] | None = None,
         resume: Any = None,
         check_task: Callable[[Task], None] | None = None,
@@ -88,6 +90,7 @@ class Team(Runnable[Any, Any]):
         self._input = checked_end("input", input, graph)
         self._output = checked_end("output", output, graph)
         self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
+        self.safe_nodes = node_names(safe_nodes)
         self._resume = resume
         self._max_steps = checked_steps(max_steps)
         self._needs_sync = False
@@ -167,6 +170,7 @@ class Team(Runnable[Any, Any]):
         make = partial(load_plugin("graphs", structure), **options)
         team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.graph.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
+        team.safe_nodes = self.safe_nodes
         team._as_declared, team._structure, team._resume = self, (structure, options), self._resume
         return team
 
@@ -281,6 +285,14 @@ def _compiled(graph: Any) -> Pregel[Any, Any, Any, Any]:
     if not isinstance(graph, Pregel):
         raise InputError(f"A team needs a compiled LangGraph graph, and not {graph!r:.60}.")
     return graph
+
+
+def node_names(nodes: Iterable[Any]) -> frozenset[str]:
+    """Each node is given as its name, or as the function that LangGraph names it after."""
+    try:
+        return tool_names(nodes)
+    except InputError:
+        raise InputError(f"safe_nodes must be a list of nodes' names, and is {nodes!r:.60}.") from None
 
 
 def checked_steps(steps: Any) -> int | None:
