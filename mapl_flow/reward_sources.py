@@ -13,10 +13,15 @@ def source_of(feedback: Feedback) -> str:
     return "person" if feedback.source == "person" else feedback.name or feedback.source
 
 
+def latest_from(run: Run, source: str | None, agent: str | None = None) -> Feedback | None:
+    """The source's latest reward for the team, or for one agent. None stands for any source."""
+    given = (f for f in reversed(run.feedback) if f.agent == agent and source in (None, source_of(f)))
+    return next((feedback for feedback in given if feedback.value is not None), None)
+
+
 def reward_from(run: Run, source: str, agent: str | None = None) -> float | None:
-    """The source's latest reward for the team, or for one agent."""
-    given = (f.value for f in reversed(run.feedback) if (f.agent, source_of(f)) == (agent, source))
-    return next((value for value in given if value is not None), None)
+    latest = latest_from(run, source, agent)
+    return latest.value if latest else None
 
 
 def sources_named(wanted: str | None, sources: Collection[str]) -> list[str]:
