@@ -14,10 +14,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mapl_flow.background import as_each_ends
 from mapl_flow.errors import InputError
+from mapl_flow.failures import outages
 from mapl_flow.hooks import Hooks, call_hooks
 from mapl_flow.logs import LOGGED, Logs, in_preferences
 from mapl_flow.progress import ProgressBar
-from mapl_flow.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
+from mapl_flow.records import CONCURRENCY, Call, Correction, Feedback, Preference, Run, Task, digest
 from mapl_flow.rewards import REWARDS_AT_ONCE, check_reward, counts_under, is_scored
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.scoring import score_into
@@ -190,7 +191,7 @@ class Training:
         later = self.store._stored_after(int((self.folder / BEGAN).read_text()), self.team.name)
         runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
         share = self._held_out_share(len(runs))
-        runs = [run for run in runs if not is_held_out(run, share)]
+        runs = self._with_outages([run for run in runs if not is_held_out(run, share)])
         if not score or not (reward := self.team.reward):
             return runs
 
@@ -216,6 +217,18 @@ class Training:
                     self.notify("on_feedback", run, run.feedback[0])
                     bar.add_run(run)
         return runs
+
+    def _own_runs(self, version: str | None = None) -> list[Run]:
+        """What this training has rolled out so far, as `logged_runs` would give it."""
+        return self._with_outages(list(self.store.runs(training=self.id, version=version, calls=False)))
+
+    def _with_outages(self, runs: Sequence[Run]) -> list[Run]:
+        """A failed run keeps the calls that show a provider's fault, or the fault would seem the team's."""
+
+        def causes(run: Run) -> tuple[Call, ...]:
+            return tuple(replace(c, messages=(), prompt_ids=None) for c in outages(self.store.run(run.id)))
+
+        return [replace(run, calls=causes(run)) if run.status == "failed" else run for run in runs]
 
     def dataset(self, format: str, agent: str, **selection: Any) -> Any:
         """An agent's "sft", "kto" or "dpo" rows of `logged_runs`, as a `datasets.Dataset`. It calls `use`."""

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from mapl_flow.costs import cost_of
 from mapl_flow.engine import LOCAL
+from mapl_flow.failures import fault_of, floor
 from mapl_flow.layouts import ROUTER
 from mapl_flow.records import Call, Run, Task
 from mapl_flow.reward_sources import reward_from
@@ -86,22 +87,28 @@ def decided_in(runs: Iterable[Run]) -> Decided:
 
 
 def logged_decisions(runs: Iterable[Run], source: str, name: str = ROUTER) -> tuple[Decided, Counter[str]]:
-    """With the rewards of one source, and a count of the other runs by what is wrong with them."""
+    """With the rewards of one source, and a count of the other runs by what is wrong with them.
+
+    A run that the team failed after its choice counts at the floor.
+    """
     decided: Decided = []
     lost: Counter[str] = Counter()
     for run in runs:
-        if run.status != "ok":
-            choice = choice_in(run, name)
+        choice, fault = choice_in(run, name), fault_of(run)
+        if fault and not (choice and fault == "team"):
             lost[f"failed after choosing {choice.output}" if choice else "failed"] += 1
-        elif not choice_in(run, name):
+        elif not choice:
             lost["did not make exactly one such choice"] += 1
-        elif (reward := reward_from(run, source)) is None:
+        elif (reward := 0.0 if fault else reward_from(run, source)) is None:
             lost["have no reward"] += 1
         elif not (decision := decision_in(run, reward, name)):
             lost["offered one option twice"] += 1
         else:
             decided.append((replace(run, calls=()), decision))
-    return decided, lost
+    if not any(run.status == "ok" for run, _ in decided):
+        return [], lost + Counter(failed=len(decided))
+    lowest = floor(decision.reward for _, decision in decided)
+    return [(run, one if run.status == "ok" else replace(one, reward=lowest)) for run, one in decided], lost
 
 
 def counts_of(lost: Counter[str]) -> str:

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from mapl_flow.counterfactual.baselines import EMPTY, baseline_of
 from mapl_flow.errors import InputError
+from mapl_flow.failures import fault_of, floored
 from mapl_flow.layouts import Routing
 from mapl_flow.records import Run, Task
 from mapl_flow.scoring import feedback_by
@@ -96,7 +97,7 @@ class CoFi(RoutingSettings):
                 'Add "reward:" to its file or give --reward, and leave out --reward-source.'
             )
         runs, others = sampled_by_start(training, training.logged_runs(score=False), agents)
-        if not (groups := by_task(run for run in runs if run.status == "ok")):
+        if not (groups := by_task(run for run in runs if fault_of(run) in (None, "team"))):
             advice = others or "Record some with: mapl-flow run TEAM --tasks FILE, or give --tasks here."
             raise InputError(
                 f'Team "{training.team.name}" has no logged runs that cofi can learn from. {advice}'
@@ -107,10 +108,14 @@ class CoFi(RoutingSettings):
 
         def scored(run: Run) -> Run:
             whole = training.store.run(run.id)
-            return replace(whole, feedback=(feedback_by(training.store, reward, whole),))
+            return (
+                whole
+                if fault_of(whole)
+                else replace(whole, feedback=(feedback_by(training.store, reward, whole),))
+            )
 
         def make_step(learners: Learners, batch: Sequence[Sequence[Run]], _: int) -> Step:
-            whole = [scored(run) for group in batch for run in group]
+            whole = floored([scored(run) for group in batch for run in group])
             new, metrics = _credits(training.team, [r for r in whole if r.id not in known], learners, replays)
             known.update(new)
             step = self.step_on_episodes(learners, centred(whole, known), fresh=False)

@@ -121,5 +121,6 @@ def as_ours(
             attempts.append(replayer.attempt(replace(own, version=start), answers, seed=0, scored=scored))
             sources.append(run)
     replays = run_job(attempts, training.store)
-    failed = [run for run in theirs if run.status != "ok"]
+    # These were never put into our graph, so they have no answer of our agents to count against.
+    failed = [replace(run, status="cancelled") for run in theirs if run.status != "ok"]
     return [*(replace(new, seed=run.seed) for new, run in zip(replays, sources, strict=True)), *failed]

@@ -11,6 +11,7 @@ import torch
 from mapl_flow.background import as_each_ends
 from mapl_flow.engine.gates import Gate
 from mapl_flow.errors import InputError
+from mapl_flow.failures import floored
 from mapl_flow.layouts import Layers
 from mapl_flow.records import Run
 from mapl_flow.reward_sources import choose_source, reward_from
@@ -63,6 +64,7 @@ def read_signal(
     source = "" if scorer else choose_source(ended, source, of_agents=by_scores)
     if not by_scores:
         check_skips(layout)
+        ended = [run for run in floored(logged, source) if run.status == "ok" or run.feedback]
 
     rows: list[tuple[Run, Lessons]] = []
     with training.progress("Reading runs", len(ended)) as bar:

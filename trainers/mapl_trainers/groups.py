@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import groupby
 
+from mapl_flow.failures import floored
 from mapl_flow.records import Run, digest
 from mapl_flow.reward_sources import choose_source, reward_from
 
@@ -25,6 +26,8 @@ class Counts:
     runs: int = 0
     source: str = ""
     failed: int = 0
+    # Those of the failed runs that are in a group, at its floor.
+    penalized: int = 0
     unrewarded: int = 0
     alone: int = 0
     tied: int = 0
@@ -33,7 +36,7 @@ class Counts:
 
     @property
     def usable(self) -> int:
-        return self.runs - self.failed - self.unrewarded - self.alone - self.tied
+        return self.runs - self.failed + self.penalized - self.unrewarded - self.alone - self.tied
 
     def explain(self) -> str:
         """Why there is nothing to learn from, and what to do about it."""
@@ -68,25 +71,25 @@ def group_runs(runs: Sequence[Run], source: str | None = None) -> tuple[list[Gro
 def _group(runs: Sequence[Run], source: str) -> tuple[list[Group], Counts]:
     counts = Counts(len(runs), source)
     of_task: dict[str, list[tuple[Run, float]]] = defaultdict(list)
-    for run in sorted(runs, key=content_order):
+    for run in sorted(floored(runs, source), key=content_order):
         reward = reward_from(run, source)
         counts.errors.update(filter(None, [run.error, *(f.error for f in run.feedback)]))
-        if run.status != "ok":
-            counts.failed += 1
-        elif reward is None:
-            counts.unrewarded += 1
-        else:
+        counts.failed += run.status != "ok"
+        counts.unrewarded += run.status == "ok" and reward is None
+        if reward is not None:
             of_task[run.task.id].append((run, reward))
     groups = []
     for rewarded in of_task.values():
         own, rewards = zip(*rewarded, strict=True)
-        if len(own) == 1:
-            counts.alone += 1
-        elif len(set(rewards)) == 1:
-            counts.tied += len(own)
-            counts.tied_at.add(rewards[0])
-        else:
+        ended = sum(run.status == "ok" for run in own)
+        if len(set(rewards)) > 1:
             groups.append(Group(own, rewards))
+            counts.penalized += len(own) - ended
+        elif len(own) == 1:
+            counts.alone += ended
+        elif ended:
+            counts.tied += ended
+            counts.tied_at.add(rewards[0])
     return groups, counts
 
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from mapl_flow.background import as_each_ends
 from mapl_flow.errors import CallError, InputError, MaplFlowError
+from mapl_flow.failures import fault_of
 from mapl_flow.records import Preference, Run
 from mapl_flow.rewards import is_scored, reward_name
 from mapl_flow.rewards.judge import Judge
@@ -32,15 +33,25 @@ def has_judge(training: Training) -> bool:
 
 
 def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pair]:
-    """The judge's verdicts, which are also stored. A tie or an unreadable verdict gives no pair."""
+    """The judge's verdicts, which are also stored. A tie or an unreadable verdict gives no pair.
+
+    A run that the team failed loses to one that ended well, and the judge is not asked.
+    """
     judge = training.team.reward
     assert isinstance(judge, Judge)
-    usable = [(a, b) for a, b in candidates if a.status == b.status == "ok" and a.output != b.output]
+    usable = [
+        (a, b)
+        for a, b in candidates
+        if (faults := {fault_of(a), fault_of(b)}) == {None, "team"}
+        or (faults == {None} and a.output != b.output)
+    ]
     pairs: dict[int, Pair] = {}
     lost: Counter[str] = Counter()
 
     def ask(a: Run, b: Run) -> int | str:
         """The verdict, or why there is none."""
+        if a.status != b.status:
+            return 1 if a.status == "ok" else -1
         try:
             verdict = judge.compare(a.task, a, b)
         except CallError as error:
@@ -59,7 +70,9 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
             bar.advance()
     if missing := lost.total():
         reason = lost.most_common(1)[0][0].rstrip(".")
-        if missing == len(usable) and (missing >= _MANY or not lost[_UNREADABLE]):
+        if missing == sum(a.status == b.status for a, b in usable) and (
+            missing >= _MANY or not lost[_UNREADABLE]
+        ):
             raise MaplFlowError(
                 f"All {missing} of the judge's verdicts are missing. The commonest reason: {reason}."
             )
@@ -135,8 +148,7 @@ class PairSource(LoopSettings):
         if training.tasks is None:
             return training.logged_runs()
         if can_resume(training.folder):
-            start = training.team._version_name
-            return list(training.store.runs(training=training.id, version=start, calls=False))
+            return training._own_runs(training.team._version_name)
         training._require_reward()
         # Whatever would refuse the agents' weights does so before any run is paid for.
         make_learners(training, self)

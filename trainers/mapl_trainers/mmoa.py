@@ -164,7 +164,7 @@ class MMoA(Schedule):
         if left := [task for task in tasks if task.id not in done]:
             with training.progress("Collecting runs", len(left) * self.samples) as bar:
                 training._roll_out(left, samples=self.samples, seed=self.seed, bar=bar)
-        return list(training.store.runs(training=training.id, calls=False))
+        return training._own_runs()
 
     def _split(self, runs: Sequence[Run]) -> tuple[list[int], list[int]]:
         of_runs = units_of([(run.thread, run.task) for run in runs])

@@ -9,6 +9,7 @@ from typing import Literal
 from mapl_flow.agent import Agent
 from mapl_flow.answers import answers_in
 from mapl_flow.engine.work import Example
+from mapl_flow.failures import fault_of, floored
 from mapl_flow.logs import latest_preferences, settled_pairs
 from mapl_flow.records import Preference, Run
 from mapl_trainers.examples import to_example
@@ -32,7 +33,10 @@ def top_pairs(group: Group, k: int, by: Ranking) -> list[Pair]:
 
 def best_pairs(ours: Sequence[Run], theirs: Sequence[Run], k: int, by: Ranking) -> list[Pair]:
     """The k best pairs of one run from each side, whichever side wins."""
-    left, right = ([(run, run.reward) for run in side if run.reward is not None] for side in (ours, theirs))
+    rewards = {run.id: run.reward for run in floored([*ours, *theirs])}
+    left, right = (
+        [(run, reward) for run in side if (reward := rewards[run.id]) is not None] for side in (ours, theirs)
+    )
     return _top([*product(left, right), *(() if ours is theirs else product(right, left))], k, by)
 
 
@@ -49,10 +53,11 @@ def pairs_by_task(
     runs: Sequence[Run], groups: Sequence[Group], preferences: Sequence[Preference], k: int, by: Ranking
 ) -> dict[str, list[Pair]]:
     """A stored preference is always kept. On its two runs it overrules rewards, and its giver's last."""
-    usable = {run.id: run for run in runs if run.status == "ok"}
+    ended = {run.id: run for run in runs if run.status == "ok"}
+    usable = {run.id: run for run in runs if fault_of(run) in (None, "team")}
     latest = latest_preferences(preferences)
     stated = [
-        Pair(usable[p.winner], usable[p.loser]) for p in latest if p.winner in usable and p.loser in usable
+        Pair(ended[p.winner], usable[p.loser]) for p in latest if p.winner in ended and p.loser in usable
     ]
     settled = settled_pairs(latest, runs)
     derived = [pair for group in groups for pair in top_pairs(group, k, by)]

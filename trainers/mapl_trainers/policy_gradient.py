@@ -13,6 +13,7 @@ from mapl_flow.answers import answers_in, is_plain_draw
 from mapl_flow.engine.lora import AgentWeights
 from mapl_flow.engine.sampling import NOT_FINITE
 from mapl_flow.errors import InputError
+from mapl_flow.failures import fault_of, floored
 from mapl_flow.records import Run, Task, derive_seed
 from mapl_flow.team import Team
 from mapl_flow.trainer import Training
@@ -123,7 +124,7 @@ class OnPolicy(LoopSettings):
         )
         if any(NOT_FINITE in (one.error or "") for run in runs for one in run.calls):
             raise NotFinite("A token's probability", number)
-        return runs
+        return floored(runs)
 
     def step_on_episodes(self, learners: Learners, episodes: Sequence[Episode], *, fresh: bool) -> Step:
         updates = [
@@ -186,9 +187,9 @@ def centred(runs: Sequence[Run], credits: Mapping[str, Mapping[str, float]]) -> 
 def sampled_by_start(
     training: Training, logged: Sequence[Run], agents: Sequence[Agent]
 ) -> tuple[list[Run], str]:
-    """The logged runs that a policy gradient may use or that failed, and what is wrong with any others."""
+    """The logged runs, less those that a policy gradient cannot use, and what is wrong with these."""
     start = training.team._version_name
-    ended = [run for run in logged if run.status == "ok"]
+    ended = [run for run in logged if fault_of(run) in (None, "team")]
     current = [run for run in ended if run.version == start]
     fit, silent = set(), 0
     for run in training._with_calls(current):
@@ -202,7 +203,8 @@ def sampled_by_start(
         f"{len(ended) - len(current)} are not of the version {start}, and {len(current) - len(fit) - silent} "
         "were sampled by another model, at temperature 0, or with top-p or top-k. madpo can."
     )
-    return [run for run in logged if run.status != "ok" or run.id in fit], others if left_out else ""
+    unfit = {run.id for run in ended} - fit
+    return [run for run in logged if run.id not in unfit], others if left_out else ""
 
 
 def adapters_of(learners: Learners) -> dict[str, AgentWeights]:

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from mapl_flow.agent import Agent
 from mapl_flow.encoders import SENTENCES, encoder_for
 from mapl_flow.errors import InputError
+from mapl_flow.failures import floored
 from mapl_flow.layouts import ROUTER, Routing
 from mapl_flow.records import Run, Task
 from mapl_flow.rewards import reward_source
@@ -154,7 +155,7 @@ class RoutedTraining:
         """The latest of this training. A resumed one reads them from the store."""
         if self._seen is None:
             runs = self._training.store._by_id(list(self._training._used)[-_WINDOW:]).values()
-            self._seen = [decision for _, decision in decided_in(runs)]
+            self._seen = [decision for _, decision in decided_in(floored(list(runs)))]
         del self._seen[:-_WINDOW]
         return self._seen
 

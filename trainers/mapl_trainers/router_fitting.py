@@ -38,7 +38,7 @@ def decisions_to_learn(training: Training, router: LearnedRouter, source: str | 
             "Record some with: mapl-flow run TEAM --tasks FILE, or give --tasks here."
         )
     if lost:
-        unseen = " A failure does not count against an agent." * ("after choosing" in reasons)
+        unseen = " A provider's fault does not count against an agent." * ("after choosing" in reasons)
         logger.warning("The router learns from %d runs. Of the others, %s.%s", len(decided), reasons, unseen)
     return sorted(decided, key=lambda pair: content_order(pair[0]))
 

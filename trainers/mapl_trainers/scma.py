@@ -76,8 +76,9 @@ class SCMA(GroupRelative):
         def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
             runs = self.sample(training, learners, tasks, number, team=team)
             rewarded = [run for run in runs if run.reward is not None]
-            chains = {run.id: chain_in(run, roles) for run in rewarded if isinstance(roles, Roles)}
-            lengths = {run.id: reasoner_tokens(run, reasoner.name) for run in rewarded}
+            ended = [run for run in rewarded if run.status == "ok"]
+            chains = {run.id: chain_in(run, roles) for run in ended if isinstance(roles, Roles)}
+            lengths = {run.id: reasoner_tokens(run, reasoner.name) for run in ended}
             wastes = {
                 run: waste(list(map(count_tokens, c.chunks)), c.importance) for run, c in chains.items()
             }
@@ -100,7 +101,8 @@ class SCMA(GroupRelative):
         return {reasoner.name: artifacts[reasoner.name]}
 
     def _group(self, runs: Sequence[Run], wastes: Mapping[str, int]) -> Group:
-        rewards, own = [run.reward or 0.0 for run in runs], [wastes[run.id] for run in runs]
+        most = max(wastes.get(run.id, 0) for run in runs)
+        rewards, own = [run.reward or 0.0 for run in runs], [wastes.get(run.id, most) for run in runs]
         alpha = 0 if self.penalty == "none" else self.alpha
         return Group(tuple(runs), tuple(penalized(rewards, own, alpha, self.correct_at)))
 
