@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -18,11 +19,27 @@ _NAME = re.compile(
 )
 _VARIABLE = ("_API_KEY", "_TOKEN", "_SECRET", "_SECRET_KEY", "_ACCESS_KEY", "PASSWORD")
 # The forms of common providers' keys. Each pattern starts with a literal, which makes the search fast.
+# A key does not start within a word, but may follow an escape, such as JSON's \n or a URL's %20.
+_ESCAPED = r"(?<=\\[nrt]...)|(?<=%[0-9A-F]{2}...)"
 _FORMS = {
-    "sk-": re.compile(r"sk-(?<![\w-]sk-)(?=[\w-]*\d)[\w-]{20,}"),
-    "hf_": re.compile(r"hf_(?<!\whf_)[A-Za-z0-9]{30,}"),
-    "AIza": re.compile(r"AIza[\w-]{35}"),
+    "sk-": re.compile(rf"sk-(?:(?<![\w-]sk-)|{_ESCAPED})(?=[\w-]*\d)[\w-]{{20,}}", re.ASCII),
+    "hf_": re.compile(rf"hf_(?:(?<!\whf_)|{_ESCAPED})[A-Za-z0-9]{{30,}}", re.ASCII),
+    # Its length is fixed, so in the middle of a longer word it is no key.
+    "AIza": re.compile(r"AIza(?!(?<=[\w+/-]AIza)[\w-]{35}[A-Za-z0-9])[\w-]{35}", re.ASCII),
 }
+# Base64 spells those forms by chance: a Google key in 1 of 50 megabytes. No key has 200 characters.
+_BASE64 = re.compile(
+    r"""
+      (?:[A-Za-z0-9+/]{60,76}+(?:\r?\n|(?:\\r)?\\n)){3,}+       # In lines, as in a mail,
+        (?:(?:[A-Za-z0-9+/]{4})++(?![\w+/-])|[A-Za-z0-9+/]++=)? # and the last of them.
+    | [\w-]{200,}+                                              # URL-safe.
+    | (?:[A-Za-z0-9+/]|\\/|%2[BF]){200,}+                       # Standard, also as JSON or a URL escapes it.
+    | (?<=;base64,)[\w+/-]++
+    """,
+    re.VERBOSE | re.ASCII,
+)
+# Bytes, raw or as Python or JSON writes them, spell a URL with a password by chance.
+_BINARY = re.compile(r"[\x00-\x1f\x7f-\x9f]|\\x[0-9a-f]{2}|\\u00[01]")
 # From here on, a pattern's first group is what comes before the secret, and its second the secret.
 # As in JSON or a URL. A digit or a hyphen tells a key from a placeholder such as YOUR_API_KEY.
 _NAMED_KEY = re.compile(
@@ -112,8 +129,8 @@ def hide(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     for start, form in _FORMS.items():
-        if start in text:
-            text = form.sub(HIDDEN, text)
+        if start in text and form.search(text):
+            text = _hide_outside_base64(form, text)
     if "key" in text or "Key" in text or "KEY" in text:
         text = _NAMED_KEY.sub(_unless_placeholder, text)
     for mark, pattern in _AFTER.items():
@@ -124,8 +141,21 @@ def hide(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
+def _hide_outside_base64(form: re.Pattern[str], text: str) -> str:
+    spans = [(0, 0), *(data.span() for data in _BASE64.finditer(text))]
+
+    def unless_within(match: re.Match[str]) -> str:
+        _, end = spans[bisect(spans, match.start(), key=lambda span: span[0]) - 1]
+        return match[0] if match.end() <= end else HIDDEN
+
+    return form.sub(unless_within, text)
+
+
 def _unless_placeholder(match: re.Match[str]) -> str:
-    return match[0] if _PLACEHOLDER.fullmatch(match[2]) else match[1] + HIDDEN
+    is_no_secret = _PLACEHOLDER.fullmatch(match[2]) or (
+        match.re is _URL_PASSWORD and _BINARY.search(match[0])
+    )
+    return match[0] if is_no_secret else match[1] + HIDDEN
 
 
 def hide_in_message(text: str, secrets: Iterable[str] = ()) -> str:

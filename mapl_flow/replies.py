@@ -1,5 +1,6 @@
 """A model's reply, whether it came from a provider or from the engine, and messages in OpenAI's form."""
 
+import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,8 @@ from mapl_flow.records import Message
 
 _REASONING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)", re.DOTALL)
 _PLAIN_ROLES: dict[type, str] = {SystemMessage: "system", HumanMessage: "user", AIMessage: "assistant"}
+_NO_FORM = (ValueError, TypeError, KeyError)
+_KEPT = "mapl_flow_kept"
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
     return (match[1].strip(), match[2].lstrip()) if match else (None, text)
 
 
-def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
+def to_openai(messages: Sequence[BaseMessage], *, to_send: bool = False) -> list[Message]:
+    """A block that OpenAI has no form for, such as a video, stays as it is, or raises if it is `to_send`."""
     converted: list[Message] = []
     for message in messages:
         role, own = _PLAIN_ROLES.get(type(message)), message.__dict__
@@ -64,9 +68,40 @@ def to_openai(messages: Sequence[BaseMessage]) -> list[Message]:
         # LangChain's converter takes ten times as long, for each message of each prompt.
         if role and not extras and type(own["content"]) is str:
             converted.append({"role": role, "content": own["content"]})
-        else:
+        elif to_send or isinstance(own["content"], str):
             converted += convert_to_openai_messages([message])
+        else:
+            converted += _keeping_blocks(message)
     return converted
+
+
+def _keeping_blocks(message: BaseMessage) -> list[Message]:
+    try:
+        converted = convert_to_openai_messages([message])
+    except _NO_FORM:
+        # LangChain passes on a block of a type that it does not know.
+        blocks = [one if _has_form(message, one) else {"type": _KEPT, _KEPT: one} for one in message.content]
+        converted = convert_to_openai_messages([message.model_copy(update={"content": blocks})])
+    for one in converted:
+        if isinstance(one["content"], list):
+            one["content"] = [_bytes_as_base64(block.get(_KEPT, block)) for block in one["content"]]
+    return converted
+
+
+def _has_form(message: BaseMessage, block: Any) -> bool:
+    try:
+        convert_to_openai_messages([message.model_copy(update={"content": [block]})])
+    except _NO_FORM:
+        return False
+    return True
+
+
+def _bytes_as_base64(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _bytes_as_base64(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_bytes_as_base64(item) for item in value]
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
 
 
 def _has_extras(message: BaseMessage) -> bool:

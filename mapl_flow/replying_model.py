@@ -64,7 +64,7 @@ class ReplyingModel(BaseChatModel):
                 chunk.message.id = f"lc_run--{run_manager.run_id}"
                 run_manager.on_llm_new_token(chunk.text, chunk=chunk)
             return _result(chunk.reply, chunk.message.id)
-        return _result(self._reply_now(to_openai(messages), self._settings(stop, kwargs), run_manager))
+        return _result(self._reply_now(_as_sent(messages), self._settings(stop, kwargs), run_manager))
 
     async def _agenerate(
         self,
@@ -81,7 +81,7 @@ class ReplyingModel(BaseChatModel):
                     chunk.message.id = f"lc_run--{run_manager.run_id}"
                     await run_manager.on_llm_new_token(chunk.text, chunk=chunk)
             return _result(chunk.reply, chunk.message.id)
-        return _result(await self._reply(to_openai(messages), self._settings(stop, kwargs), run_manager))
+        return _result(await self._reply(_as_sent(messages), self._settings(stop, kwargs), run_manager))
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -121,7 +121,7 @@ class ReplyingModel(BaseChatModel):
     ) -> Iterator[ReplyChunk]:
         scopes = run_manager or self._streamed_with
         player = self._player_in(scopes)
-        work = partial(player._reply, to_openai(messages), player._settings(stop, kwargs), scopes)
+        work = partial(player._reply, _as_sent(messages), player._settings(stop, kwargs), scopes)
         watcher = watcher_of(scopes) or Watcher()
         with closing(
             pieces_of(lambda put: watcher.watch(lambda: run_on_loop("streams", work(put))))
@@ -137,10 +137,14 @@ class ReplyingModel(BaseChatModel):
     ) -> AsyncGenerator[ReplyChunk]:
         scopes = run_manager or self._streamed_with
         player = self._player_in(scopes)
-        work = partial(player._reply, to_openai(messages), player._settings(stop, kwargs), scopes)
+        work = partial(player._reply, _as_sent(messages), player._settings(stop, kwargs), scopes)
         async with aclosing(apieces_of(work)) as parts:
             async for part in parts:
                 yield to_chunk(part)
+
+
+def _as_sent(messages: list[BaseMessage]) -> list[Message]:
+    return to_openai(messages, to_send=True)
 
 
 def _result(reply: Reply | None, message_id: str | None = None) -> ChatResult:

@@ -92,6 +92,8 @@ def _encode_message(message: BaseMessage) -> dict[str, Any]:
         message = message_chunk_to_message(message)
     own = vars(message).copy()
     own["$"] = "message"
+    if type(own["content"]) is list and _holds_bytes(own["content"]):
+        own |= {"content": encode(own["content"]), "holds_bytes": True}
     if own.get("artifact") is not None:
         own["artifact"] = encode(own["artifact"])
     if extra := own["additional_kwargs"]:
@@ -101,6 +103,12 @@ def _encode_message(message: BaseMessage) -> dict[str, Any]:
     if "headers" in own["response_metadata"]:
         own["response_metadata"] = {k: v for k, v in message.response_metadata.items() if k != "headers"}
     return own
+
+
+def _holds_bytes(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_bytes, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bytes)
 
 
 def _fields_of(value: Any) -> dict[str, Any] | None:
@@ -189,6 +197,8 @@ class Decoder:
 
     def _message(self, value: dict[str, Any]) -> BaseMessage:
         data = deepcopy({"content": "", **{k: v for k, v in value.items() if k not in ("$", "artifact")}})
+        if data.pop("holds_bytes", False):
+            data["content"] = self(data["content"])
         if value.get("artifact") is not None:
             data["artifact"] = self(value["artifact"])
         if data["type"] == "tool":

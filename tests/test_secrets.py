@@ -1,19 +1,34 @@
 """No key or password reaches the store, a log, an error or a page. Each one here holds "S3CR3T"."""
 
+import base64
 import json
 import logging
+import random
 import socket
 import sys
 import traceback
 import warnings
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
-from langchain_core.messages import AIMessage
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableLambda
 from langgraph.graph import START, MessagesState, StateGraph
 
-from mapl_flow import Agent, Artifact, MaplFlowError, Store, Trainer, credentials, record, train, training
+from mapl_flow import (
+    Agent,
+    Artifact,
+    MaplFlowError,
+    Store,
+    Trainer,
+    credentials,
+    record,
+    replay,
+    train,
+    training,
+)
 from mapl_flow.cli import app
 from mapl_flow.cli.printing import command
 from mapl_flow.credentials import hide, hide_in_message, secrets_within
@@ -23,6 +38,12 @@ from serving import http, serving
 
 MARK = "S3CR3T"
 DSN = f"postgresql://app:{MARK}dsn@db.test/shop"
+KEYS = [
+    f"AIza{MARK}{'k' * 29}",
+    f"hf_{MARK}{'k' * 28}",
+    f"sk-{MARK}{'k' * 42}",
+    f"sk-proj-{MARK}{'k_-' * 50}",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +113,128 @@ def test_a_message_loses_more(text):
 def test_ordinary_text_stays(text):
     assert hide(text, ()) == text
     assert hide("connect(user=name, password=given)", ()) == "connect(user=name, password=given)"
+
+
+def media(seed, size=3000):
+    """Random bytes whose URL-safe base64 has the form of each key, and whose standard one has Google's."""
+    draw = random.Random(seed)
+    spelled = (f"AIza{'k' * 35}-", f"-hf_{'k' * 35}-", f"-sk-{'k1' * 18}")
+    parts = [base64.urlsafe_b64decode(one) + draw.randbytes(draw.randrange(size // 9) * 3) for one in spelled]
+    return draw.randbytes(size // 3 * 3) + b"".join(parts) + draw.randbytes(seed % 3)
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+WRITERS = {
+    "bare": encoded,
+    "data URL": lambda data: f"data:image/png;base64,{encoded(data)}",
+    "URL-safe": lambda data: base64.urlsafe_b64encode(data).decode(),
+    "URL-safe with no padding": lambda data: base64.urlsafe_b64encode(data).decode().rstrip("="),
+    "in lines": lambda data: base64.encodebytes(data).decode(),
+    "in lines, in JSON": lambda data: json.dumps(base64.encodebytes(data).decode().replace("\n", "\r\n")),
+    "slashes escaped": lambda data: encoded(data).replace("/", "\\/"),
+    "in a URL": lambda data: quote(encoded(data), safe=""),
+    "raw": lambda data: (data + b"://\x9a:\x01Q@").decode("latin-1"),
+    "printed": lambda data: repr(data + b"://Q:\xe9Q@"),
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_binary_data_stays_whole_and_a_key_beside_it_goes(write):
+    for seed in range(20):
+        text = write(media(seed))
+        assert hide(text, ()) == text
+        gap = ' \n",:&'[seed % 6]
+        for key in KEYS:
+            assert hide(gap.join([key, text, key, text]), ()) == gap.join(["[key]", text] * 2)
+
+
+@pytest.mark.parametrize("text", [f"EqQB{KEYS[0]}CkYI", f"data:image/gif;base64,R0lG{KEYS[0]}/"])
+def test_a_short_signature_or_image_stays_whole(text):
+    assert hide(text, ()) == text
+
+
+@pytest.mark.parametrize("key", KEYS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://api.test/v1beta/projects/shop/locations/global/keys/{0}/models/generate",
+        '"Use this:\\n{0}\\nand that:\\t{0}"',
+        "next=Bearer%20{0}%26page",
+        "密钥是{0}请保密",
+        "{0}\n{0}\n{0}\n{0}\n{0}",
+    ],
+)
+def test_a_key_goes_from_a_path_an_escaped_text_and_a_list(text, key):
+    assert hide(text.format(key), ()) == text.format("[key]")
+
+
+def test_a_known_secret_goes_though_it_is_long_base64():
+    token = encoded(media(0))
+    assert hide(f"Signed with {token}.", [token]) == "Signed with [key]."
+
+
+def test_media_is_recorded_exported_and_imported_as_it_was_sent(store, cli):
+    data = [encoded(media(seed)) for seed in range(7)]
+    blocks = [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data[0]}"}},
+        {"type": "input_audio", "input_audio": {"format": "wav", "data": data[1]}},
+        {
+            "type": "file",
+            "file": {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{data[2]}"},
+        },
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data[3]}},
+        {"type": "image", "base64": data[4], "mime_type": "image/png"},
+        {"type": "media", "mime_type": "image/png", "data": data[5]},
+        {"type": "text", "text": f"My key is {KEYS[0]}"},
+    ]
+    answer = AIMessage([{"type": "thinking", "thinking": "Hm.", "signature": data[6]}, "A cat."])
+    llm = GenericFakeChatModel(messages=iter([answer]))
+    graph = StateGraph(MessagesState).add_node("look", lambda s: {"messages": llm.invoke(s["messages"])})
+    with record(store):
+        graph.add_edge(START, "look").compile().invoke({"messages": [HumanMessage(blocks)]})
+    assert cli("export", "runs", "--output", "runs.jsonl").code == 0
+    assert cli("import", "runs.jsonl", "--store", "other.db").code == 0
+    assert cli("export", "runs", "--store", "other.db", "--output", "again.jsonl").code == 0
+    stored = Path("again.jsonl").read_text()
+    assert [one in stored for one in data] == [True] * 7 and MARK not in stored
+    assert stored.count("[key]") == stored.count("My key is [key]") > 0
+    (run,) = store.runs()
+    assert data[0] in cli("runs", "show", run.id, "--json").out
+
+
+PICTURE = media(0) + b"://\x9a:\x01Q@"
+
+
+@pytest.mark.parametrize(
+    ("block", "logged"),
+    [
+        ({"type": "media", "mime_type": "image/png", "data": PICTURE}, encoded(PICTURE)),
+        ({"type": "media", "mime_type": "audio/wav", "data": PICTURE}, encoded(PICTURE)),
+        ({"type": "document", "document": {"source": {"bytes": PICTURE}}}, encoded(PICTURE)),
+        ({"type": "video", "mime_type": "video/mp4", "base64": encoded(PICTURE)}, encoded(PICTURE)),
+        ({"type": "image", "source": {"type": "url", "url": "https://shop.test/a.png"}}, "shop.test/a.png"),
+        ({"type": "file", "url": "https://shop.test/a.pdf"}, "shop.test/a.pdf"),
+    ],
+    ids=["image bytes", "audio bytes", "document bytes", "video", "image URL", "file URL"],
+)
+def test_any_providers_media_is_recorded_and_given_to_a_replay(store, block, logged):
+    llm, seen = GenericFakeChatModel(messages=iter(["A cat."])), []
+
+    def look(state):
+        seen.append(state["messages"][0].content)
+        return {"messages": llm.invoke(state["messages"])}
+
+    graph = StateGraph(MessagesState).add_node(look).add_edge(START, "look").compile()
+    with record(store):
+        graph.invoke({"messages": [HumanMessage([block, {"type": "text", "text": KEYS[0]}])]})
+    (run,) = store.runs()
+    kept_block, text = run.calls[0].messages[0]["content"]
+    assert logged in json.dumps(kept_block) and text == {"type": "text", "text": "[key]"}
+    again = replay(graph, run)
+    assert (again.output, again.drift, seen[-1]) == ("A cat.", (), [block, text])
 
 
 def test_a_urls_password_is_hidden_in_the_forms_that_it_is_sent_in():
