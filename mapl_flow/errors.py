@@ -39,7 +39,7 @@ class SettingError(InputError):
 
 
 class AccessError(InputError):
-    """A model's name or key is wrong or missing, so every call to it would fail alike."""
+    """A model's name or key, or a reward's sandbox, is wrong or missing, so every call would fail alike."""
 
     status: int | None = None
 

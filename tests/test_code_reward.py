@@ -1,7 +1,7 @@
 import contextlib
 import functools
 import itertools
-import logging
+import json
 import shutil
 import socket
 import sys
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mapl_flow import Agent, train
+from mapl_flow import Agent, evaluate, train
 from mapl_flow.errors import InputError
 from mapl_flow.records import Run, Task
 from mapl_flow.rewards import sandbox, score
@@ -54,6 +54,11 @@ def right_after(statements):
     """A right answer that first does something else."""
     body = "".join(f"    {line}\n" for line in statements.splitlines())
     return f"import os, sys, time\ndef double(x):\n{body}    return x * 2"
+
+
+@pytest.fixture(autouse=True)
+def _also_where_bubblewrap_does_not_work(_isolated, monkeypatch):
+    monkeypatch.setenv("MAPL_FLOW_UNCONFINED_CODE", "1")
 
 
 @pytest.fixture(params=["bubblewrap", "bare"])
@@ -267,17 +272,73 @@ def test_a_process_that_the_code_leaves_behind_is_killed(either_way, monkeypatch
         time.sleep(0.02)
 
 
+def test_bubblewrap_shows_only_the_libraries_under_usr_and_pythons_folder(bubblewrap):
+    checks = f"""
+import decimal, ssl, sqlite3, zlib
+for prefix in ("/usr", "/usr/local", {sys.base_prefix!r}):
+    assert not any(os.path.exists(f"{{prefix}}/{{name}}") for name in ("src", "include", "share/man"))
+"""
+    assert scored(right_after(checks)).metrics["passed"] == 1
+
+
+@pytest.fixture
+def no_bubblewrap(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("MAPL_FLOW_UNCONFINED_CODE")
+    monkeypatch.setattr(sandbox, "_probe", functools.cache(sandbox._probe.__wrapped__))
+
+
 @pytest.mark.parametrize("installed", [False, True])
-def test_without_a_working_bubblewrap_there_is_one_warning(monkeypatch, tmp_path, caplog, installed):
+def test_without_a_working_bubblewrap_code_runs_only_by_consent(
+    no_bubblewrap, monkeypatch, tmp_path, installed
+):
     if installed:
         (tmp_path / "bwrap").write_text("#!/bin/sh\necho No permission >&2\nexit 1\n")
         (tmp_path / "bwrap").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(sandbox, "_probe", functools.cache(sandbox._probe.__wrapped__))
-    with caplog.at_level(logging.WARNING), ThreadPoolExecutor(2) as pool:
-        assert [result.value for result in pool.map(scored, [AUX] * 2, [MAIN] * 2)] == [1, 1]
-    (warning,) = caplog.messages
-    assert ("No permission" if installed else "is not installed") in warning
+    answer = right_after(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    monkeypatch.setenv("MAPL_FLOW_UNCONFINED_CODE", "0")
+    with pytest.raises(InputError, match="No permission" if installed else "is not installed"):
+        scored(answer)
+    assert not (tmp_path / "ran").exists()
+    monkeypatch.setenv("MAPL_FLOW_UNCONFINED_CODE", "1")
+    assert scored(answer).metrics["passed"] == 1 and (tmp_path / "ran").exists()
+
+
+def test_without_bubblewrap_a_command_is_refused_before_any_call(no_bubblewrap, provider, cli, monkeypatch):
+    provider.answer = lambda _: ALONE
+    team = {"model": "openai/test-model", "api_base": provider.url, "agents": {"a": None}, "reward": "code"}
+    Path("team.yaml").write_text(json.dumps(team))
+    Path("tasks.jsonl").write_text(json.dumps({"input": PROMPT, **run_of().task.fields}))
+    for command in ("run", "eval"):
+        result = cli(command, "team.yaml", "--tasks", "tasks.jsonl")
+        assert (result.code, provider.requests) == (2, []) and "MAPL_FLOW_UNCONFINED_CODE=1" in result.err
+    monkeypatch.setenv("MAPL_FLOW_UNCONFINED_CODE", "1")
+    assert cli("run", "team.yaml", "--tasks", "tasks.jsonl", "--json").json["metrics"]["passed"] == 1
+
+
+def test_without_bubblewrap_a_wrapped_reward_stops_the_job_at_its_first_run(
+    no_bubblewrap, provider, tmp_path
+):
+    provider.answer = lambda _: right_after(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    team = parallel([provider.agent("main")], name="coders", reward=lambda task, run: code(task, run))
+    with pytest.raises(InputError, match="bubblewrap"):
+        evaluate(team, [run_of().task], samples=3, concurrency=1, progress=False)
+    assert len(provider.requests) == 1 and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "share"),
+    [("x.sort(); seen['n'] += 1", 1), ("x = sorted(x)", 0), ("x.sort(); raise KeyError", 1 / 3)],
+)
+def test_a_test_sees_what_the_code_changed_in_place(body, share):
+    test = """
+def check(candidate):
+    numbers, seen = [2, 1], {"n": 0}
+    candidate(numbers, seen=seen)
+    assert numbers == [1, 2]
+    assert seen == {"n": 1}
+"""
+    assert scored(f"def double(x, seen):\n    {body}", test=test).metrics["assertions"] == share
 
 
 @pytest.mark.parametrize(

@@ -144,3 +144,18 @@ def test_math500_solutions_are_right_however_their_answer_is_set(shared_data):
     assert [scored(task.fields["solution"], task).value for task in tasks] == [1] * 500
     # Identical text is accepted without math-verify, and this is not identical.
     assert all(scored(f"The answer is ${task.fields['answer']}$.", task).value for task in tasks[::5])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}",
+        "The answer is {}",
+        "\\boxed{{{}}}",
+        "\\boxed{{\\text{{{}}}, 2}}",
+        "Answer: $1 < \\text{{{}}} < 3$",
+    ],
+)
+def test_an_answer_is_never_run_as_python(tmp_path, form):
+    result = scored(form.format(f"open({str(tmp_path / 'ran')!r},'w')"), "18")
+    assert result.value == 0 and not (tmp_path / "ran").exists()

@@ -1,7 +1,6 @@
 """A child process under limits, for work that a model's answer could make endless or harmful."""
 
 import json
-import logging
 import os
 import selectors
 import shutil
@@ -18,9 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from mapl_flow.errors import InputError, MaplFlowError
-
-logger = logging.getLogger(__name__)
+from mapl_flow.errors import AccessError, InputError, MaplFlowError
 
 _PROGRAMS = Path(__file__).resolve().with_name("confined")
 _START = "import sys; sys.path.append(sys.argv[1]); import confined; confined.start(*sys.argv[2:])"
@@ -149,44 +146,44 @@ def require_posix(reward: str) -> None:
 
 
 def is_isolated() -> bool:
-    """Whether bubblewrap works here. If not, the first call warns."""
+    """Whether bubblewrap works here. If not, this raises unless the user has agreed to do without it."""
     with _probing:
-        return _probe()
+        problem = _probe()
+    if problem and os.environ.get("MAPL_FLOW_UNCONFINED_CODE") != "1":
+        # Of this type, as every run would meet it: it stops a job even from within a reward of the user's.
+        raise AccessError(
+            f"The code reward runs generated code only within bubblewrap, which {problem}. "
+            "Install it and allow user namespaces. Or, on a machine that you can throw away, set "
+            "MAPL_FLOW_UNCONFINED_CODE=1 to let that code reach your files and the network."
+        )
+    return not problem
 
 
 @cache
-def _probe() -> bool:
+def _probe() -> str | None:
     """Containers and some distributions install bubblewrap, and then forbid the namespaces that it needs."""
-    problem = "is not installed"
-    if shutil.which("bwrap"):
-        with tempfile.TemporaryDirectory(prefix="mapl-flow-") as folder:
-            command = [*_wrapper(folder), *_python("import json, resource")]
-            try:
-                trial = subprocess.run(
-                    command, env=_environment(), capture_output=True, timeout=_START_SECONDS
-                )
-                if trial.returncode == 0:
-                    return True
-                problem = f"does not work here ({' '.join(trial.stderr.decode(errors='replace').split())})"
-            except (OSError, subprocess.TimeoutExpired) as error:
-                problem = f"does not work here ({error})"
-    logger.warning(
-        "Generated code can reach the network and your files, because bubblewrap %s. "
-        "Install it and allow user namespaces, or use a container that you can throw away.",
-        problem,
-    )
-    return False
+    if not shutil.which("bwrap"):
+        return "is not installed"
+    with tempfile.TemporaryDirectory(prefix="mapl-flow-") as folder:
+        command = [*_wrapper(folder), *_python("import json, resource")]
+        try:
+            trial = subprocess.run(command, env=_environment(), capture_output=True, timeout=_START_SECONDS)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"does not work here ({error})"
+    said = " ".join(trial.stderr.decode(errors="replace").split())
+    return f"does not work here ({said})" if trial.returncode else None
 
 
 def _wrapper(folder: str) -> list[str]:
-    """No network, no other process, and no files but the system's, Python's and a temporary folder."""
+    """No network, no other process, no files but the system's libraries, Python's and a temporary folder."""
     command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
     command += ["--dev", "/dev", "--bind", folder, "/tmp", "--chdir", "/tmp"]
-    system = ["/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store"]
-    python = [sys.base_prefix, os.path.realpath(sys.base_prefix), _python("")[0], str(_PROGRAMS)]
-    for visible in dict.fromkeys(system + python):
-        if visible != "/":
-            command += ["--ro-bind-try", visible, visible]
+    # Not all of a prefix: a container's project, with its keys and its tests, is often in /usr/src/app.
+    prefixes = ["/", "/usr", "/usr/local", sys.base_prefix, os.path.realpath(sys.base_prefix)]
+    libraries = [str(Path(prefix, name)) for prefix in prefixes for name in ("lib", "lib64")]
+    system = ["/etc/ld.so.cache", "/nix/store", "/usr/share/zoneinfo", f"{sys.base_prefix}/share/zoneinfo"]
+    for visible in dict.fromkeys([*libraries, *system, _python("")[0], str(_PROGRAMS)]):
+        command += ["--ro-bind-try", visible, visible]
     return [*command, "--remount-ro", "/dev", "--remount-ro", "/"]
 
 

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +27,8 @@ def serve(channel: Channel) -> None:
     channel.send("ready")
     main = None
     while True:
-        arguments, keywords = decode(channel.receive())
+        given = channel.receive()
+        arguments, keywords = decode(given)
         try:
             main = main or _load(**program)
             reply = {"value": encode(main(*arguments, **keywords))}
@@ -35,6 +37,10 @@ def serve(channel: Channel) -> None:
             os._exit(1)
         except Exception as error:
             reply = {"raised": next(k.__name__ for k in type(error).__mro__ if k.__module__ == "builtins")}
+        # An argument that is no longer plain data stays as the test gave it.
+        with suppress(TypeError, ValueError, RecursionError):
+            if json.dumps(left := encode((arguments, keywords))) != json.dumps(given):
+                reply["arguments"] = left
         channel.send(reply)
 
 

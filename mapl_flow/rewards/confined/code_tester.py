@@ -32,7 +32,7 @@ def serve(channel: Channel) -> None:
             channel.send({"call": encode((arguments, keywords))})
         except TypeError as error:
             raise _TaskError(error) from None
-        return _result(channel.receive())
+        return _result(channel.receive(), (*arguments, *keywords.values()))
 
     try:
         channel.send({"results": _run_tests(prelude, task["test"], entry_point, candidate)})
@@ -40,16 +40,33 @@ def serve(channel: Channel) -> None:
         channel.send({"fault": f"{type(error).__name__.removeprefix('_')}: {error}"})
 
 
-def _result(line: str) -> Any:
+def _result(line: str, arguments: tuple[Any, ...]) -> Any:
     """The value in a reply, or its error as the built-in type, which a test may be expecting."""
     try:
         reply = json.loads(line)
+        if "arguments" in reply:
+            positional, named = decode(reply["arguments"])
+            _change_in_place(arguments, (*positional, *named.values()))
         if "value" in reply:
             return decode(reply["value"])
         error = type("Raised", (_AnswerError, getattr(builtins, reply["raised"])), {})()
     except Exception:
         error = _AnswerError()
     raise error
+
+
+def _change_in_place(own: Any, changed: Any) -> None:
+    """Make a test's argument what the generated code made of its copy."""
+    if encode(own) == encode(changed):
+        return
+    if isinstance(own, tuple):
+        for item, other in zip(own, changed, strict=True):
+            _change_in_place(item, other)
+    elif isinstance(own, list):
+        own[:] = changed
+    elif isinstance(own, dict | set):
+        own.clear()
+        own.update(changed)
 
 
 def _run_tests(prelude: str, test: str, entry_point: str, candidate: Any) -> list[bool]:
