@@ -390,3 +390,14 @@ def test_a_file_is_not_given_another_kinds_ending(store, format, name):
     stored(store, "q")
     with pytest.raises(InputError, match=f'The format "{format}" goes in a '):
         export_logs(format, name)
+
+
+def test_a_cell_that_is_merged_over_rows_is_read_in_each():
+    rows = [["input", "language"], ["a", "Greek"], ["b"], ["c"], ["d", "Latin"], [], ["e"]]
+    book = openpyxl.load_workbook(workbook(notes=[["Read me"]], tasks=rows))
+    for cells in ("B2:B3", "A5:A6", "B5:B7"):
+        book["tasks"].merge_cells(cells)
+    book.save("t.xlsx")
+    read = {task.input: task.fields["language"] for task in read_tasks("t.xlsx")}
+    assert read == {"a": "Greek", "b": "Greek", "c": "", "d": "Latin", "e": "Latin"}
+    assert len(read_tasks("t.xlsx")) == 5

@@ -22,6 +22,7 @@ from mapl_flow.text_files import UserFile
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _CONTENTS = "xl/workbook.xml"
 _EXCELS_LAST_ROW = 1 << 20
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _SAVE_AS_CSV = "save the sheet as CSV"
 
 
@@ -122,11 +123,12 @@ class _Workbook:
     def rows(self, title: str) -> Iterator[tuple[str, list[str]]]:
         where = f'{self._file.name}, sheet "{title}"'
         formulas = _Formulas(lambda: self._formulas[title])
+        merged = _MergedCells(self._file, title)
         size = 0
         for number, row in enumerate(_quietly(self._values[title].iter_rows()), 1):
             if number > _EXCELS_LAST_ROW:
                 raise InputError(f"{where} has more rows than Excel allows. Save it again, or as CSV.")
-            cells = [self._text(where, cell, formulas) for cell in row]
+            cells = merged.filled(number, [self._text(where, cell, formulas) for cell in row])
             # A text is stored once, however many cells show it.
             size += len(cells) + sum(map(len, cells))
             self._file.check_inflation(size, self._file.size, _SAVE_AS_CSV)
@@ -145,6 +147,42 @@ class _Workbook:
                 'a spreadsheet and save it. If it is text that starts with "=", store it as text.'
             )
         return "" if value is None else cell_text(value, cell.number_format)
+
+
+class _MergedCells:
+    """A cell that is merged over several rows shows in each of them, and is stored in the first."""
+
+    def __init__(self, file: UserFile, title: str) -> None:
+        from openpyxl.reader.excel import ExcelReader
+        from openpyxl.utils import range_boundaries
+
+        # First row -> column -> last row.
+        self._starts: dict[int, dict[int, int]] = {}
+        # Column -> last row and text.
+        self._open: dict[int, tuple[int, str]] = {}
+        # openpyxl tells of them only if it holds the whole sheet in memory.
+        reader = ExcelReader(file.raw, read_only=True, keep_links=False)
+        with warnings.catch_warnings(action="ignore"):
+            reader.read_manifest()
+            reader.read_workbook()
+            path = next(link.target for sheet, link in reader.parser.find_sheets() if sheet.name == title)
+        with reader.archive.open(path) as xml:
+            text = b""
+            while more := xml.read(1 << 20):
+                text = text[-100:] + more
+                for cells in _MERGED.findall(text):
+                    column, first, _, last = range_boundaries(cells.decode())
+                    self._starts.setdefault(first, {})[column - 1] = last
+
+    def filled(self, number: int, cells: list[str]) -> list[str]:
+        self._open = {column: held for column, held in self._open.items() if held[0] >= number}
+        # A row with nothing of its own is only the lower part of a tall one.
+        for column, (_, text) in self._open.items() if any(cells) else ():
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = text
+        starts = self._starts.get(number, {}).items()
+        self._open |= {column: (last, cells[column]) for column, last in starts if column < len(cells)}
+        return cells
 
 
 class _Formulas:
