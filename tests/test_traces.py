@@ -463,6 +463,20 @@ def test_earlier_turns_instructions_reasoning_and_settings_are_kept_apart():
     assert call.settings == {"stop": ["END"]}
 
 
+def test_a_trace_of_several_turns_pairs_its_answer_with_the_last_question():
+    def turns(second):
+        prompt = [says("user", "Hi"), says("assistant", "Hello"), says("user", second)]
+        return span("first", 1, 2, chat()), span("second", 5, 6, chat("Paris", prompt))
+
+    run = only_run(*turns("And the capital?"))
+    assert (run.input, run.output) == ("And the capital?", "Paris")
+    assert run.task.messages == (USER, {"role": "assistant", "content": "Hello"})
+    tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "map"}
+    looked_up = span("tool", 3, 4, tool | {"gen_ai.tool.call.result": "Paris, France"})
+    assert only_run(*turns("Observation: Paris, France"), looked_up).input == "Hi"
+    assert only_run(*turns("Improve this: Hello")).input == "Hi"
+
+
 def test_a_result_logged_under_another_id_than_its_call_is_tied_to_the_right_call():
     def requests(*ids):
         parts = [{"type": "tool_call", "id": one, "name": "add", "arguments": {"a": one[-1]}} for one in ids]

@@ -35,21 +35,33 @@ def around(top: Node, calls: Sequence[Node]) -> list[Node]:
     return shared[::-1] or spanning[::-1]
 
 
-def task_of(outer: Sequence[Node], call: Call) -> Task:
+def task_of(outer: Sequence[Node], first: Call, last: Call, calls: Sequence[Call]) -> Task:
     """The first call's prompt may be a template around what the user wrote, so it comes second."""
-    prompt = _turns(call.messages)
+    prompt = _turns(first.messages)
     for node in outer:
         if turns := _turns(_conversation(node.reading.input, _INPUTS, "user")):
             if len(turns) == 1 and prompt and text_in(turns[0]) in text_in(prompt[-1]):
                 turns = [*prompt[:-1], *turns]
             break
     else:
-        turns = prompt
+        turns = _turns(last.messages) if _is_a_later_turn(last, first, calls) else prompt
     if not turns:
-        return Task(text_in(call.messages[-1]))
+        return Task(text_in(first.messages[-1]))
     # With no answer among them, they are instructions in the user's role.
     earlier = turns[:-1] if any(turn["role"] == "assistant" for turn in turns) else []
     return Task(text_in(turns[-1]), messages=tuple(earlier))
+
+
+def _is_a_later_turn(last: Call, first: Call, calls: Sequence[Call]) -> bool:
+    """Whether the user wrote again. A tool's result or a teammate's answer can come in that role too."""
+    before, turns = _turns(first.messages), _turns(last.messages)
+    since = turns[len(before) :]
+    return (
+        last.agent == first.agent
+        and turns[: len(before)] == before
+        and any(turn["role"] == "assistant" for turn in since)
+        and not any(one.output and one.output in text_in(since[-1]) for one in calls if one is not last)
+    )
 
 
 def output_of(outer: Sequence[Node]) -> str | None:

@@ -61,7 +61,7 @@ def _read(top: Node, place: str, team: str | None, default_team: DefaultTeam) ->
         reversed(own or models), key=lambda node: calls[node].started_at.timestamp() + calls[node].latency
     )
     status, error = _status([*outer, last])
-    task = task_of(outer, calls[models[0]])
+    task = task_of(outer, calls[models[0]], calls[last], list(calls.values()))
     scores = list(scores_of(nodes, _scored_agents(nodes, calls, outer), place))
     yield from (score for score in scores if isinstance(score, Skipped))
 
