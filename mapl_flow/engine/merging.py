@@ -10,12 +10,12 @@ from mapl_flow.engine.loading import DTYPES, _no_progress_bars, from_pretrained,
 
 
 def save_merged(model: str, adapter: Path, folder: Path) -> None:
-    """Summed in float32, and saved at the base's own precision unless MAPL_FLOW_DTYPE says another."""
+    """In float32 unless MAPL_FLOW_DTYPE says otherwise, as bfloat16 rounds most of a small update away."""
     from peft import PeftModel
 
     chat = chat_format(model)
     chosen = os.environ.get("MAPL_FLOW_DTYPE") in DTYPES
-    dtype = pick_dtype(torch.device("cpu"), None) if chosen else chat.config.dtype or torch.float32
+    dtype = pick_dtype(torch.device("cpu"), None) if chosen else torch.float32
     base = from_pretrained("AutoModelForCausalLM", chat.name, dtype=torch.float32, use_safetensors=True)
     merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
     with _no_progress_bars():
