@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
 from langchain_core.caches import BaseCache
@@ -29,6 +29,9 @@ from mapl_flow.replies import Reply, sampling_settings
 from mapl_flow.replying_model import ReplyingModel, RunManager
 from mapl_flow.scopes import AGENT_KEY, Weights, job_of, teams_of, watcher_of
 from mapl_flow.streams import OnPiece
+
+if TYPE_CHECKING:
+    from mapl_flow.following import Source
 
 # A first system message of this name adds to the agent's own, which any other takes the place of.
 CALLER = "mapl_flow_caller"
@@ -76,6 +79,10 @@ class Agent(ReplyingModel):
     _weights: Weights = PrivateAttr(default_factory=Weights)
     # The agent that the team declares, if this one is a student in its role.
     _teacher: "Agent | None" = PrivateAttr(default=None)
+    # For an agent of a team that follows its live version.
+    _source: "Source | None" = PrivateAttr(default=None)
+    # Whether this copy is for one call, whose weights have been looked up.
+    _is_settled: bool = PrivateAttr(default=False)
     # Some tools, and their schemas.
     _converted: tuple[list[Any], list[dict[str, Any]]] = PrivateAttr(default=([], []))
 
@@ -179,7 +186,7 @@ class Agent(ReplyingModel):
 
     def _with_weights(self, weights: Weights) -> Self:
         copy = self.model_copy()
-        copy._weights = weights
+        copy._weights, copy._source = weights, None
         return copy
 
     def _with_settings(self, settings: dict[str, Any]) -> Self:
@@ -283,12 +290,24 @@ class Agent(ReplyingModel):
 
     def _listed_in(self, run_manager: RunManager) -> "Agent":
         """This agent as the run's team has it, with that version's weights."""
-        listed = (team.agents.get(self.name) for team in teams_of(run_manager))
+        teams = [] if self._is_settled else teams_of(run_manager)
+        listed = (team.agents.get(self.name) for team in teams)
         return next((one for one in listed if one and one._declared.model == self._declared.model), self)
 
     def _player_in(self, run_manager: RunManager) -> "Agent":
         listed = self._listed_in(run_manager)
+        if source := listed._source:
+            live = source.team_for(run_manager).agents.get(self.name, self._declared._with_weights(Weights()))
+            return (self if live.model == self.model else live)._as_settled(live._weights)
         return listed._weights.played_by or (self if listed.model == self.model else listed)
+
+    def _asks_store(self, run_manager: RunManager) -> bool:
+        return bool(self._listed_in(run_manager)._source)
+
+    def _as_settled(self, weights: Weights) -> Self:
+        copy = self._with_weights(weights)
+        copy._is_settled = True
+        return copy
 
     def _is_served(self, run_manager: RunManager) -> bool:
         """A training samples here, as it needs probabilities, and its adapters are in no folder."""

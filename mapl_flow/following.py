@@ -4,6 +4,8 @@ import copy
 import logging
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -11,8 +13,11 @@ from langchain_core.runnables.config import ensure_config
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.types import Command
 
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.scopes import TEAM_KEY, VERSION_KEY
+from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.graph_ends import Graph
+from mapl_flow.recording.recorder import Recorder
+from mapl_flow.records import BASE
+from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, enclosing, handlers_of, teams_of
 from mapl_flow.store import Store, backlog
 
 if TYPE_CHECKING:
@@ -21,8 +26,29 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _AnyTeam = TypeVar("_AnyTeam", bound="Team")
-# A store that is down may take seconds to say so, which not every run should wait for.
-_RETRY_SECONDS = 30
+_RETRY_SECONDS = 1.0
+# A store that is down may take seconds to say so. A run waits this long for a retry, which then goes on.
+_GLANCE_SECONDS = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The team that an agent was taken from, for a graph that runs the agent without it."""
+
+    team: str
+    store: Store
+    pin: Callable[[], "Team"]
+
+    def __deepcopy__(self, _: Any) -> "Source":
+        return self
+
+    def team_for(self, run_manager: Any) -> "Team":
+        """Only a recorder knows which calls make up one run of such a graph."""
+        runnable = getattr(run_manager, "run_id", None) or getattr(enclosing(), "parent_run_id", None)
+        for recorder in handlers_of(Recorder, run_manager):
+            if (known := recorder.teams_within(runnable)) is not None:
+                return known.get(self.team) or known.setdefault(self.team, self.pin())
+        return self.pin()
 
 
 class Following:
@@ -30,42 +56,108 @@ class Following:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._lock = threading.Lock()
+        self._lock, self._changing = threading.Lock(), threading.Lock()
+        # Why the last attempt to catch up failed, if it did.
+        self._fault: str | None = None
         self._ask_after = 0.0
+        self._is_known = True
 
     def __deepcopy__(self, _: Any) -> "Following":
         return self
 
+    def start(self, team: "Team") -> None:
+        """Put the team at the live version, or at the last that is known to have been."""
+        try:
+            self._take_up(team)
+        except InputError:
+            raise
+        except MaplFlowError as outage:
+            self._fault = str(outage)
+            try:
+                last = self.store._releases.remembered(team.name)
+            except MaplFlowError:
+                last, self._is_known = None, not self._may_be_trained(team)
+            self._become(team, team.with_version(last or BASE))
+            logger.error("%s %s", self._standing(team, "starts"), outage)
+
     def pinned(self, team: _AnyTeam, paused: CheckpointTuple | None = None) -> _AnyTeam:
         """A copy of the team for one run. A run that is resumed keeps the version that it began with."""
         metadata: Any = paused.metadata if paused else {}
-        if metadata.get(TEAM_KEY) == team.name and (began := metadata.get(VERSION_KEY)):
-            return team.with_version(began, self.store)
-        if time.monotonic() >= self._ask_after:
-            try:
-                self.catch_up(team, backlog.PATIENCE)
-            except MaplFlowError as error:
-                self._ask_after = time.monotonic() + _RETRY_SECONDS
-                logger.error('Team "%s" stays at %s for now. %s', team.name, team._version_name, error)
+        began = metadata.get(VERSION_KEY) if metadata.get(TEAM_KEY) == team.name else _replayed_version()
+        if not began:
+            self._refresh(team)
         with self._lock:
-            fixed = copy.copy(team)
-        fixed._follows = None
-        return fixed
+            fixed, is_known = copy.copy(team), self._is_known
+        if began and began != fixed._version_name:
+            return fixed.with_version(began, self.store)
+        if not (began or is_known):
+            raise MaplFlowError(f"{self._standing(team, 'stays')} {self._fault}")
+        return fixed._with_weights(fixed._version_name, lambda agent: agent._weights)
 
-    def catch_up(self, team: "Team", patience: float | None = None) -> None:
-        if self.store._releases.live(team.name, patience=patience) != team._version_name:
-            # Asked again, or a thread that read an older answer could undo a newer one's work.
+    def _refresh(self, team: "Team") -> None:
+        if not self._fault:
+            self._catch_up(team)
+        elif time.monotonic() >= self._ask_after:
+            self._ask_after = time.monotonic() + _RETRY_SECONDS
+            retry = threading.Thread(target=self._catch_up, args=(team,), name="mapl-flow-live", daemon=True)
+            retry.start()
+            retry.join(_GLANCE_SECONDS if self._is_known else backlog.PATIENCE)
+
+    def _catch_up(self, team: "Team") -> None:
+        try:
+            live = self.store._releases.live(team.name, patience=backlog.PATIENCE)
+            if live != team._version_name or not self._is_known:
+                self._take_up(team)
+            self._fault = None
+        except MaplFlowError as error:
+            was, self._fault = self._fault, str(error)
+            if was != self._fault:
+                logger.error("%s %s", self._standing(team, "stays"), error)
+
+    def _take_up(self, team: "Team") -> None:
+        # Asked under the lock, or a thread that read an older answer could undo a newer one's work.
+        with self._changing:
             with self._lock:
-                live = team.with_version(self.store._releases.live(team.name), self.store)
-                vars(team).update(vars(live), _follows=self)
+                current = copy.copy(team)
+            live = current.with_version(self.store._releases.live(team.name), self.store)
+            if self._may_be_trained(live):
+                self.store._releases.remember(team.name, live.version)
+            self._become(team, live)
+            self._is_known = True
+
+    def _become(self, team: "Team", live: "Team") -> None:
+        source = Source(team.name, self.store, team._for_run)
+        for agent in live.agents.values():
+            agent._source = source
+        with self._lock:
+            vars(team).update(vars(live), _follows=self)
+
+    def _may_be_trained(self, team: "Team") -> bool:
+        """A team of API agents can have a student or a router, but only with its weights at hand."""
+        local = any(agent.trainable for agent in team.agents.values())
+        return local or self.store._releases.has_weights(team.name)
+
+    def _standing(self, team: "Team", verb: str) -> str:
+        if self._is_known:
+            return f'Team "{team.name}" {verb} at {team._version_name} for now.'
+        return (
+            f'Team "{team.name}" cannot answer until its store says which version is live. '
+            'To answer meanwhile, name a version, as in load_team(path, version="base").'
+        )
+
+
+def _replayed_version() -> str | None:
+    """In a replay of a graph that is no team, the run's version is that of the team within it."""
+    bare = (team._version_name for team in teams_of() if not team.agents)
+    return next((version for version in bare if version != BASE), None)
 
 
 def saver_of_resumed(
-    team: "Team", input: Any, config: RunnableConfig | None
+    graph: Graph, input: Any, config: RunnableConfig | None
 ) -> BaseCheckpointSaver[Any] | None:
     """The checkpointer, if this input goes on with a run that has begun."""
     resumes = input is None or (isinstance(input, Command) and input.resume is not None)
-    saver = team.graph.checkpointer
+    saver = graph.checkpointer
     if resumes and isinstance(saver, BaseCheckpointSaver):
         return saver if "thread_id" in ensure_config(config).get("configurable", {}) else None
     return None

@@ -1,5 +1,6 @@
 """LangChain's ways of calling a chat model, whole or streamed, over one that gives a `Reply`."""
 
+import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, closing
@@ -35,6 +36,15 @@ class ReplyingModel(BaseChatModel):
     @abstractmethod
     def _player_in(self, run_manager: RunManager) -> "ReplyingModel":
         """The model that answers for this one in the run's version."""
+
+    @abstractmethod
+    def _asks_store(self, run_manager: RunManager) -> bool:
+        """Whether `_player_in` may have to wait."""
+
+    async def _aplayer_in(self, run_manager: RunManager) -> "ReplyingModel":
+        if self._asks_store(run_manager):
+            return await asyncio.to_thread(self._player_in, run_manager)
+        return self._player_in(run_manager)
 
     @abstractmethod
     def _reply_now(
@@ -73,7 +83,7 @@ class ReplyingModel(BaseChatModel):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        if (other := self._player_in(run_manager)) is not self:
+        if (other := await self._aplayer_in(run_manager)) is not self:
             return await other._agenerate(messages, stop, run_manager, **kwargs)
         if run_manager and self._is_listened_to(run_manager, kwargs):
             async with aclosing(self._astream(messages, stop, run_manager, **kwargs)) as chunks:
@@ -136,7 +146,7 @@ class ReplyingModel(BaseChatModel):
         **kwargs: Any,
     ) -> AsyncGenerator[ReplyChunk]:
         scopes = run_manager or self._streamed_with
-        player = self._player_in(scopes)
+        player = await self._aplayer_in(scopes)
         work = partial(player._reply, _as_sent(messages), player._settings(stop, kwargs), scopes)
         async with aclosing(apieces_of(work)) as parts:
             async for part in parts:

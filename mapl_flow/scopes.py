@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
@@ -55,6 +56,10 @@ class TeamScope(_Scope):
     team: "Team"
     # Where teams are nested, the outermost decides. Handlers come in no fixed order.
     order: int = field(default_factory=count().__next__)
+    ended: bool = False
+
+    def has_going(self, _runnable: UUID | None) -> bool:
+        return not self.ended
 
 
 @dataclass(eq=False)
@@ -85,6 +90,8 @@ class RequestScope(_Scope):
 
 # A call that is given callbacks of its own loses the handlers, and keeps this.
 active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
+# In a thread that a run started. They give it its weights also after the run has ended.
+thread_teams: ContextVar[tuple["Team", ...]] = ContextVar("mapl_flow_teams", default=())
 
 
 def enclosing() -> BaseCallbackManager | None:
@@ -102,7 +109,8 @@ def handlers_of(kind: type[_Handler], callbacks: Any = None) -> list[_Handler]:
 
 def teams_of(callbacks: Any = None) -> list["Team"]:
     """The teams that a call is made within, outermost first."""
-    return [scope.team for scope in sorted(handlers_of(TeamScope, callbacks), key=lambda scope: scope.order)]
+    scopes = sorted(handlers_of(TeamScope, callbacks), key=lambda scope: scope.order)
+    return [scope.team for scope in scopes] or list(thread_teams.get())
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:

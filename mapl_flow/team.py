@@ -4,7 +4,7 @@ import asyncio
 import copy
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,17 +17,19 @@ from langgraph.pregel import Pregel
 
 from mapl_flow.agent import Agent
 from mapl_flow.casting import cast_in, check_adapters_have_agents, weights_in
-from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.errors import InputError
 from mapl_flow.following import Following, saver_of_resumed
-from mapl_flow.graph_ends import checked_end, state_for
+from mapl_flow.graph_ends import Graph, checked_end, state_for
 from mapl_flow.hooks import Hooks, listeners
 from mapl_flow.layouts import Layout, Roles, load_learned
 from mapl_flow.plugins import load_plugin, load_reward
 from mapl_flow.records import BASE, Task
 from mapl_flow.rewards import Reward, check_reward
+from mapl_flow.run_threads import follow_threads
 from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, TeamScope, Weights
 from mapl_flow.store import StoreLike, as_store
+from mapl_flow.team_graph import as_graph_of, plain_graph
 from mapl_flow.templates import placeholders
 from mapl_flow.versions import LIVE, Version
 
@@ -79,7 +81,7 @@ class Team(Runnable[Any, Any]):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"A team's name must be some text, not {name!r}.")
-        self.graph = _compiled(graph)
+        self._graph = plain_graph(_compiled(graph))
         self.name = name
         self.agents: Mapping[str, Agent] = by_name(agents)
         self.reward = None if reward is None else load_reward(reward)
@@ -105,6 +107,19 @@ class Team(Runnable[Any, Any]):
         self._layout: Layout | None = None
         self._learned: LearnedRouter | Gate | None = None
         self._follows: Following | None = None
+        # Agents that follow this team's live version in one graph do so in another.
+        sources = (agent._source for agent in self.agents.values())
+        if source := next((one for one in sources if one and one.team == name), None):
+            Following(source.store).start(self)
+
+    @property
+    def graph(self) -> Graph:
+        """The compiled graph. It answers at the team's version, as the team does."""
+        return as_graph_of(self, self._graph)
+
+    @graph.setter
+    def graph(self, graph: Graph) -> None:
+        self._graph = plain_graph(graph)
 
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self._version_name!r})"
@@ -136,27 +151,23 @@ class Team(Runnable[Any, Any]):
 
     def _following(self, following: Following) -> Self:
         team = copy.copy(self)
-        team._follows = following
-        try:
-            following.catch_up(team)
-        except InputError:
-            raise
-        except MaplFlowError as error:
-            logger.error('Team "%s" starts at %s. %s', team.name, team._version_name, error)
+        following.start(team)
         listeners[following.store._database.name, team.name] = team
         return team
 
-    def _for_run(self, input: Any = "", config: RunnableConfig | None = None) -> Self:
+    def _for_run(
+        self, input: Any = "", config: RunnableConfig | None = None, graph: Graph | None = None
+    ) -> Self:
         """This team at the one version that a run or a job is to use."""
         if not self._follows:
             return self
-        saver = saver_of_resumed(self, input, config)
+        saver = saver_of_resumed(graph or self._graph, input, config)
         return self._follows.pinned(self, saver.get_tuple(ensure_config(config)) if saver else None)
 
-    async def _afor_run(self, input: Any, config: RunnableConfig | None) -> Self:
+    async def _afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
         if not self._follows:
             return self
-        saver = saver_of_resumed(self, input, config)
+        saver = saver_of_resumed(graph or self._graph, input, config)
         paused = await saver.aget_tuple(ensure_config(config)) if saver else None
         return await asyncio.to_thread(self._follows.pinned, self, paused)
 
@@ -168,7 +179,7 @@ class Team(Runnable[Any, Any]):
         if structure == "single" and isinstance(self._layout, Roles):
             agents = [agent for agent in agents if agent.name == self._layout.reasoner]
         make = partial(load_plugin("graphs", structure), **options)
-        team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.graph.checkpointer)
+        team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self._graph.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
         team.safe_nodes = self.safe_nodes
         team._as_declared, team._structure, team._resume = self, (structure, options), self._resume
@@ -228,15 +239,23 @@ class Team(Runnable[Any, Any]):
 
     def _as_state(self, input: Any) -> Any:
         task = Task(input) if isinstance(input, str) else input
-        return state_for(task, self.graph, self._input, self.name) if isinstance(task, Task) else input
+        return state_for(task, self._graph, self._input, self.name) if isinstance(task, Task) else input
 
-    def _config(self, config: RunnableConfig | None) -> RunnableConfig:
-        own = config.copy() if config else RunnableConfig()
+    @contextmanager
+    def _scope(self, config: RunnableConfig | None) -> Iterator[RunnableConfig]:
+        """The config for one run of this team, which is at one version. The run ends with the block."""
+        follow_threads()
+        own, scope = config.copy() if config else RunnableConfig(), TeamScope(self)
         given = RunnableConfig(callbacks=own.get("callbacks"))
-        own["callbacks"] = merge_configs(given, {"callbacks": [TeamScope(self)]})["callbacks"]
+        own["callbacks"] = merge_configs(given, {"callbacks": [scope]})["callbacks"]
         own["metadata"] = {**own.get("metadata", {}), TEAM_KEY: self.name, VERSION_KEY: self._version_name}
-        own["recursion_limit"] = self._step_limit(own.get("recursion_limit"))
-        return own
+        try:
+            yield own
+        finally:
+            scope.ended = True
+
+    def _limited(self, config: RunnableConfig) -> RunnableConfig:
+        return {**config, "recursion_limit": self._step_limit(config.get("recursion_limit"))}
 
     def _step_limit(self, asked: int | None) -> int:
         if self._max_steps:
@@ -244,28 +263,37 @@ class Team(Runnable[Any, Any]):
         # `batch` and chains fill in LangChain's default, which nobody asked for.
         if asked and asked != DEFAULT_RECURSION_LIMIT:
             return asked
-        return min((self.graph.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS)
+        return min((self._graph.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         team = self._for_run(input, config)
-        return team.graph.invoke(team._as_state(input), team._config(config), **kwargs)
+        with team._scope(config) as own:
+            return team._graph.invoke(team._as_state(input), team._limited(own), **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         team = await self._afor_run(input, config)
-        return await team.graph.ainvoke(team._as_state(input), team._config(config), **kwargs)
+        with team._scope(config) as own:
+            return await team._graph.ainvoke(team._as_state(input), team._limited(own), **kwargs)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
         team = self._for_run(input, config)
-        return team.graph.stream(team._as_state(input), team._config(config), **kwargs)
+        state = team._as_state(input)
+
+        def chunks() -> Iterator[Any]:
+            with team._scope(config) as own:
+                yield from team._graph.stream(state, team._limited(own), **kwargs)
+
+        return chunks()
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         team = await self._afor_run(input, config)
-        chunks: Any = team.graph.astream(team._as_state(input), team._config(config), **kwargs)
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                yield chunk
+        with team._scope(config) as own:
+            chunks: Any = team._graph.astream(team._as_state(input), team._limited(own), **kwargs)
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
 
 
 def with_reward(team: Team, reward: Reward | str | None) -> Team:

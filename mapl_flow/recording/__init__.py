@@ -19,7 +19,7 @@ from mapl_flow.forking import around_forks
 from mapl_flow.recording.recorder import Recorder
 from mapl_flow.records import Run, derive_seed
 from mapl_flow.redaction import Redact
-from mapl_flow.scopes import active_job, job_of
+from mapl_flow.scopes import active_job, handlers_of, job_of, thread_teams
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.outages import unfinished_run
 
@@ -40,7 +40,13 @@ class _ActiveOrStarted:
     """LangChain asks this for a handler. A context variable set at start-up would not reach requests."""
 
     def get(self) -> Recorder | None:
-        return active_recorder.get(_started[-1] if _started else None)
+        try:
+            return active_recorder.get()
+        except LookupError:
+            # A thread that a live run started knows its recorder only as a handler.
+            around = handlers_of(Recorder)
+            started = _started[-1] if _started else None
+            return around[0] if around and started not in around else started
 
 
 register_configure_hook(cast(Any, _ActiveOrStarted()), inheritable=True)
@@ -95,7 +101,8 @@ class _LiveRecorder(Recorder):
 class Recording:
     """`run_ids` lists the runs in the order that they started.
 
-    A thread of your own does not inherit a block. Give its calls `config={"callbacks": [recording.handler]}`.
+    A thread that no run started does not inherit a block. Give its calls
+    `config={"callbacks": [recording.handler]}`.
     """
 
     def __init__(self, store: Store, recorder: _LiveRecorder) -> None:
@@ -184,6 +191,7 @@ def detached_context() -> Context:
     context = copy_context()
     for variable in (active_recorder, active_job, var_child_runnable_config):
         context.run(variable.set, None)
+    context.run(thread_teams.set, ())
     return context
 
 

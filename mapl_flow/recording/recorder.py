@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID, uuid4
 
 from langchain_core.messages import BaseMessage, ToolMessage
@@ -19,8 +19,12 @@ from mapl_flow.recording.trace import Trace
 from mapl_flow.records import BASE, Call, Run, Status, new_id
 from mapl_flow.redaction import without_keys_of
 from mapl_flow.replies import from_generation, sampling_settings, to_openai, tool_call
+from mapl_flow.run_threads import follow_threads
 from mapl_flow.scopes import AGENT_KEY, TEAM_KEY, VERSION_KEY, enclosing
 from mapl_flow.values import encode, encode_error
+
+if TYPE_CHECKING:
+    from mapl_flow.team import Team
 
 _LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
 _MOST_CUT_SHORT = 20_000
@@ -41,6 +45,7 @@ class Recorder(GraphObserver):
         team: str | None = None,
     ) -> None:
         observe_graphs()
+        follow_threads()
         self._on_end, self._unfinished, self._team = on_end, unfinished, team
         # None for the runnables of a run that is not recorded.
         self._traces: dict[UUID, Trace | None] = {}
@@ -53,6 +58,14 @@ class Recorder(GraphObserver):
 
     def withdraw(self, run: Run) -> None:
         """What was admitted as a run turned out to be a wrapper around one."""
+
+    def has_going(self, runnable: UUID | None) -> bool:
+        return runnable in self._traces
+
+    def teams_within(self, runnable: UUID | None) -> dict[str, "Team"] | None:
+        """By name, the teams whose agents have answered in this run without them."""
+        trace = self._traces.get(runnable) if runnable else None
+        return trace.teams if trace else None
 
     def call(self, own: UUID) -> Call | None:
         trace = self._traces.get(own)

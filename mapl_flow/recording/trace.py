@@ -12,8 +12,8 @@ from mapl_flow.lineage import in_causal_order, with_quoted_parents
 from mapl_flow.recording.places import Graph, Place
 from mapl_flow.recording.starts import checkpoint_of, memory_of, start_of
 from mapl_flow.recording.states import as_text, output_of, task_of, with_history
-from mapl_flow.records import Call, Run, Status, new_id, now
-from mapl_flow.scopes import teams_of
+from mapl_flow.records import BASE, Call, Run, Status, new_id, now
+from mapl_flow.scopes import TEAM_KEY, VERSION_KEY, teams_of
 from mapl_flow.values import encode
 
 if TYPE_CHECKING:
@@ -30,6 +30,9 @@ class Trace:
         self.lock = threading.Lock()
         self.root, self.run, self.is_team = root, run, is_team
         self.wraps_team = False
+        self.teams: dict[str, Team] = {}
+        # By name, the version of each team that ran within a graph that is none.
+        self._inner_versions: dict[str, str] = {}
         self.pieces: dict[UUID, list[str]] = defaultdict(list)
         self.notes: dict[UUID, Mapping[str, Any]] = {}
 
@@ -74,6 +77,8 @@ class Trace:
     def enter(self, own: UUID, parent: UUID, event: Mapping[str, Any], inputs: Any) -> None:
         place, metadata = self._places[parent], event.get("metadata") or {}
         namespace = metadata.get("langgraph_checkpoint_ns")
+        if not self.is_team and TEAM_KEY in metadata:
+            self._inner_versions.setdefault(metadata[TEAM_KEY], metadata.get(VERSION_KEY, BASE))
         if namespace not in (None, place.namespace) and event.get("name") == metadata.get("langgraph_node"):
             outer, place = place, place.node(metadata)
             self._open.add(own)
@@ -192,8 +197,12 @@ class Trace:
             output = output_of(result, self._team._output if self._team and status == "ok" else None)
         except ValueError as problem:
             output, status, error = "", "failed", str(problem)
+        version = self.run.version if self.is_team else self._inner_version(calls)
+        if start and not self.is_team and version != BASE:
+            start = {**start, "inner_version": True}
         return replace(
             self.run,
+            version=version,
             status=status,
             error=error,
             output=output,
@@ -203,6 +212,12 @@ class Trace:
             latency=self.run.latency + (now() - self._began).total_seconds(),
             _start=start,
         )
+
+    def _inner_version(self, calls: list[Call]) -> str:
+        """A graph that is no team has no version but that of the team, or the agents, within it."""
+        named = {name: team._version_name for name, team in self.teams.items()} | self._inner_versions
+        found = [named.get(self.run.team), *named.values(), *(call.version for call in reversed(calls))]
+        return next((version for version in found if version and version != BASE), self.run.version)
 
 
 def _abandoned(call: Call) -> Call:

@@ -26,8 +26,8 @@ from mapl_flow.rewards import finite
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.label_rows import LABEL_TABLES, is_given
+from mapl_flow.store.last_live import LastLive
 from mapl_flow.store.outages import run_to_label, write_label
-from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import UnknownRunError, from_row, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
 from mapl_flow.store.trainings import TrainingLog
@@ -60,7 +60,7 @@ class Store:
         folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
         self._writer = Writer(self._database, spool_folder(self._database, home))
         self._trainings = TrainingLog(self._database, Path(folder).expanduser().resolve())
-        self._releases = ReleaseLog(self._database)
+        self._releases = LastLive(self._database, self._trainings)
         _opened[self._database.name] = self
 
     def __repr__(self) -> str:
