@@ -6,12 +6,14 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
 from mapl_flow.errors import InputError, describe
 from mapl_flow.jobs import Attempt, load_models, run_job
+from mapl_flow.logged_tools import LoggedTools, Results, logged_results
 from mapl_flow.records import CONCURRENCY, Origin, Run, Task, derive_seed, new_id
 from mapl_flow.sandbox import Sandbox
 from mapl_flow.store import Store
@@ -35,6 +37,8 @@ class Rollouts:
     on_run: Callable[[Run], None] | None = None
     # The places among `draws` that are not to be run.
     without: Container[int] = ()
+    # The team's fingerprint, which each run's start keeps, so that a resume can tell an edit.
+    fingerprint: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[Run]:
         load_models(self.team)
@@ -50,22 +54,41 @@ class Rollouts:
                 drawn[task.id] += 1
 
     def _attempts(self) -> Iterator[Attempt]:
-        for place, (task, seed) in enumerate(self.draws()):
+        by_task = (
+            repeat(()) if self.origin == "live" else logged_results(self.store, self.team.name, self.tasks)
+        )
+        by_draw = (results for results in by_task for _ in range(self.samples))
+        for place, ((task, seed), results) in enumerate(zip(self.draws(), by_draw, strict=False)):
             if place not in self.without:
-                yield _rollout(self.origin, seed, task, self.training, self.team)
+                yield _rollout(self.origin, seed, task, self.training, self.fingerprint, results, self.team)
 
 
-def _rollout(origin: Origin, seed: int, task: Task, training: str | None, team: Team) -> Attempt:
-    return _Rollout(team, origin, seed, None if origin == "live" else Sandbox(), task=task, training=training)
+def _rollout(
+    origin: Origin,
+    seed: int,
+    task: Task,
+    training: str | None,
+    fingerprint: Sequence[str],
+    results: Results,
+    team: Team,
+) -> Attempt:
+    sandbox = None if origin == "live" else Sandbox(LoggedTools(results, team) if results else None)
+    return _Rollout(
+        team, origin, seed, sandbox, task=task, training=training, fingerprint=fingerprint, results=results
+    )
 
 
 @dataclass(eq=False, kw_only=True)
 class _Rollout(Attempt):
     task: Task
     training: str | None
+    fingerprint: Sequence[str]
+    results: Results
 
     def maker(self) -> Callable[[Team], Attempt]:
-        return partial(_rollout, self.origin, self.seed, self.task, self.training)
+        return partial(
+            _rollout, self.origin, self.seed, self.task, self.training, self.fingerprint, self.results
+        )
 
     async def play(self, config: RunnableConfig) -> None:
         sync = self.team._needs_sync
@@ -98,4 +121,7 @@ class _Rollout(Attempt):
             state = await self.invoke(Command(resume=answers) if answers else None, config, sync=sync)
 
     def labelled(self, run: Run) -> Run:
-        return replace(run, task=self.task, training=self.training)
+        start = (
+            {**run._start, "team": list(self.fingerprint)} if run._start and self.fingerprint else run._start
+        )
+        return replace(run, task=self.task, training=self.training, _start=start)

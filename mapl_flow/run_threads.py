@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from multiprocessing.pool import ThreadPool
 from queue import LifoQueue, Queue
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -25,8 +26,8 @@ from mapl_flow.scopes import active_job, enclosing, handlers_of, job_of, teams_o
 
 _Work = Callable[..., Any]
 
-# The packages whose threads serve the whole process, whichever run first needed them.
-_POOLS = ("concurrent", "multiprocessing", "anyio")
+# The modules and packages whose threads serve the whole process, whichever run first needed them.
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio._backends._asyncio")
 _TRACERS = (
     *("langsmith", "langfuse", "opentelemetry", "sentry_sdk", "ddtrace", "newrelic", "logfire"),
     *("mlflow", "wandb", "weave", "braintrust", "opik", "posthog"),
@@ -139,10 +140,12 @@ def follow_threads() -> None:
     _wrap(Queue, "get", _get)
 
 
-def within_this_run(work: _Work) -> _Work:
+def _within_this_run(work: _Work) -> _Work:
     """`work`, for another thread to do."""
     run = _Membership.here()
-    return partial(run.run, work) if run.is_run and _package_of(work) not in _TRACERS else work
+    # Other tracers wrap the app's own work in functions of theirs.
+    is_upload = _module_of(work).startswith("langsmith.")
+    return partial(run.run, work) if run.is_run and not is_upload else work
 
 
 def _wrap(kind: type, name: str, wrapper: _Work) -> None:
@@ -160,32 +163,35 @@ def _start(original: _Work, thread: threading.Thread) -> None:
     if run.is_run and not thread.ident and not _serves_the_process(thread):
         body = thread.run
 
-        def within_run() -> None:
+        def within_run(_: threading.Thread) -> None:
             vars(thread).pop("run", None)
             _this.started_in, _this.leave = run, run.enter()
             body()
 
-        vars(thread)["run"] = within_run
+        # A method, as Sentry unbinds it to wrap it in its turn.
+        vars(thread)["run"] = MethodType(within_run, thread)
     original(thread)
 
 
 def _serves_the_process(thread: threading.Thread) -> bool:
     # A thread keeps its target under no public name.
     work = vars(thread).get("_target") or vars(thread).get("function") or type(thread)
-    return thread.name.startswith("mapl-flow-") or _package_of(work) in (*_POOLS, *_TRACERS)
+    module = _module_of(work)
+    return thread.name.startswith("mapl-flow-") or module in _POOLS or module.partition(".")[0] in _TRACERS
 
 
 def _submit(original: _Work, pool: Any, work: _Work, /, *arguments: Any, **options: Any) -> Any:
-    return original(pool, under_this_cap(within_this_run(work)), *arguments, **options)
+    return original(pool, under_this_cap(_within_this_run(work)), *arguments, **options)
 
 
 def _hand_over(original: _Work, owner: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Each function among the arguments is the work or a callback."""
+    """Each function among the arguments is the work or a callback, but for the second, which is its input."""
 
-    def handed(given: Any) -> Any:
-        return within_this_run(given) if callable(given) and not hasattr(given, "__iter__") else given
+    def handed(key: int | str, given: Any) -> Any:
+        return _within_this_run(given) if callable(given) and key not in (1, "iterable") else given
 
-    return original(owner, *map(handed, arguments), **{key: handed(one) for key, one in options.items()})
+    positional = [handed(index, one) for index, one in enumerate(arguments)]
+    return original(owner, *positional, **{key: handed(key, one) for key, one in options.items()})
 
 
 def _put(original: _Work, queue: Queue[Any], item: Any, *arguments: Any, **options: Any) -> None:
@@ -245,7 +251,7 @@ def _is_ours(handler: object) -> bool:
     return any(kind.__module__.startswith("mapl_flow.") for kind in type(handler).__mro__)
 
 
-def _package_of(work: Any) -> str:
+def _module_of(work: Any) -> str:
     while isinstance(work, partial):
         work = work.func
-    return str(getattr(work, "__module__", "")).partition(".")[0]
+    return str(getattr(work, "__module__", ""))
