@@ -5,13 +5,17 @@ from dataclasses import replace
 from functools import partial
 
 from mapl_flow.background import as_each_ends
+from mapl_flow.errors import InputError
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Feedback, Run
 from mapl_flow.redaction import Cleaner
 from mapl_flow.rewards import REWARDS_AT_ONCE, reward_name
 from mapl_flow.rollouts import Rollouts
 from mapl_flow.scoring import earlier_feedback, score_into
-from mapl_flow.store.finished import finished_runs
+from mapl_flow.store.finished import Finished, finished_runs
+from mapl_flow.team_edits import edits_shown_by, edits_since, listed
+
+_READ_AT_ONCE = 200
 
 
 def stored_runs(job: Rollouts) -> dict[int, Run]:
@@ -23,12 +27,16 @@ def stored_runs(job: Rollouts) -> dict[int, Run]:
     cleaner = Cleaner()
     ids = {task.id: cleaner.run(Run("", "", task)).task.id for task in job.tasks}
     found = finished_runs(job.store, job.team.name, job.team._version_name, set(ids.values()))
+    if job.seed is not None:
+        seeds = {seed for _, seed in job.draws()}
+        found = {task: [run for run in runs if run.seed in seeds] for task, runs in found.items()}
+    found = _of_this_team(job, found)
     if job.seed is None:
         wanted = Counter(ids[task.id] for task, _ in job.draws())
-        newest = {task: list(runs)[: wanted[task]] for task, runs in found.items()}
+        newest = {task: [run.id for run in runs[: wanted[task]]] for task, runs in found.items()}
         taken = [own.pop() if (own := newest.get(ids[task.id])) else None for task, _ in job.draws()]
     else:
-        by_seed = {seed: run for runs in found.values() for run, seed in reversed(runs.items())}
+        by_seed = {run.seed: run.id for runs in found.values() for run in reversed(runs)}
         taken = [by_seed.get(seed) for _, seed in job.draws()]
     runs = job.store._by_id(filter(None, taken), calls=False)
     name = reward_name(job.team.reward) if job.team.reward else None
@@ -37,6 +45,23 @@ def stored_runs(job: Rollouts) -> dict[int, Run]:
         for place, (run, (task, _)) in enumerate(zip(taken, job.draws(), strict=True))
         if run
     }
+
+
+def _of_this_team(job: Rollouts, found: dict[str, list[Finished]]) -> dict[str, list[Finished]]:
+    """Once the edited team has made runs, the job to go on with is its own. Until then there is none."""
+    every = [run for runs in found.values() for run in runs]
+    since = {one: edits_since(one, job.fingerprint) for one in {run.fingerprint for run in every}}
+    edits = {run.id: since[run.fingerprint] for run in every if run.fingerprint}
+    old = [run.id for run in every if not run.fingerprint]
+    for start in range(0, len(old), _READ_AT_ONCE):
+        whole = job.store._by_id(old[start : start + _READ_AT_ONCE])
+        edits |= {run.id: edits_shown_by(run, job.team) for run in whole.values()}
+    if every and all(edits.values()):
+        raise InputError(
+            f'Team "{job.team.name}" has changed since its stored runs were made: '
+            f"{listed(edits[every[0].id])}. Undo that to go on, or leave out --resume to run all tasks again."
+        )
+    return {task: [run for run in runs if not edits[run.id]] for task, runs in found.items()}
 
 
 def _given_by(reward: str | None, run: Run) -> tuple[Feedback, ...]:

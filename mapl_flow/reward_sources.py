@@ -16,7 +16,9 @@ def source_of(feedback: Feedback) -> str:
 def latest_from(run: Run, source: str | None, agent: str | None = None) -> Feedback | None:
     """The source's latest reward for the team, or for one agent. None stands for any source."""
     given = (f for f in reversed(run.feedback) if f.agent == agent and source in (None, source_of(f)))
-    return next((feedback for feedback in given if feedback.value is not None), None)
+    # A reward that is asked again and gives no value has taken its earlier one back. One that fails has not.
+    latest = next((f for f in given if f.value is not None or (source and not f.error)), None)
+    return latest if latest and latest.value is not None else None
 
 
 def reward_from(run: Run, source: str, agent: str | None = None) -> float | None:

@@ -12,12 +12,15 @@ from mapl_flow.background import as_each_ends
 from mapl_flow.caps import CapError, all_or_nothing
 from mapl_flow.errors import InputError, MaplFlowError, describe
 from mapl_flow.escapes import inert
+from mapl_flow.logs import in_preferences
 from mapl_flow.progress import ProgressBar
 from mapl_flow.records import Feedback, Run
 from mapl_flow.redaction import Cleaner
 from mapl_flow.rewards import NO_MODEL, Reward, check_reward, reward_name, score
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.store import Store
+from mapl_flow.store.labels import remove_verdicts
+from mapl_flow.store.renaming import adopt_old_scores
 from mapl_flow.tally import counted
 from mapl_flow.team import Team
 
@@ -76,7 +79,7 @@ def score_runs(
         raise InputError(
             f'Team "{team.name}" has no reward to score by. Add "reward:" to its file, or give --reward.'
         )
-    name, given = reward_name(reward), {run.id: run for run in runs}
+    name, given = reward_name(reward), {run.id: _renamed(store, reward, run) for run in runs}
     ended = {run.id: run for run in given.values() if run.status == "ok"}
     if not ended:
         raise MaplFlowError("None of these runs ended well, so there is no answer to score.")
@@ -88,6 +91,11 @@ def score_runs(
         run.id: earlier for run in needed.values() if not again and (earlier := earlier_feedback(run, name))
     }
     bare = [run for run in needed.values() if run.id not in known]
+    # What the reward's earlier values decided, as in `branch`, stands or falls with the new ones.
+    own = [one for one in store.preferences() if one.name == name] if again and not pairwise else []
+    decided = [one for one in own if one.winner in ended or one.loser in ended]
+    others = store._by_id(in_preferences(decided) - ended.keys())
+    bare += [run for run in others.values() if run.id not in needed]
     asked = [pair for pair in pairs if pairwise and pair[0].output != pair[1].output]
 
     job = _Job(reward, store)
@@ -99,7 +107,7 @@ def score_runs(
             print(inert(str(plan)), file=sys.stderr)
         if confirm and not confirm(plan):
             raise MaplFlowError("The plan was refused, and nothing was spent on it.")
-        work = [partial(job.score, run, keep=run.id in ended) for run in bare]
+        work = [partial(job.score, run, keep=run.id in ended or run.id in others) for run in bare]
         work += [partial(job.compare, pair) for pair in asked]
         with ProgressBar("Scoring", len(work), show=progress and len(work) > 1) as bar:
             for _ in as_each_ends(work, concurrency):
@@ -111,6 +119,10 @@ def score_runs(
             store._add_feedback({run: known[run]})
     feedback = known | job.feedback
     values = {run: feedback[run].value for run in ended}
+    checked = (one for one in decided if not (feedback[one.winner].error or feedback[one.loser].error))
+    remove_verdicts(
+        store, [p for p in checked if _order(feedback[p.winner].value, feedback[p.loser].value) != 1]
+    )
     present = {run: value for run, value in values.items() if value is not None}
     outcomes = [
         job.outcomes.get((a.id, b.id), 0) if pairwise else _order(feedback[a.id].value, feedback[b.id].value)
@@ -142,7 +154,17 @@ def score_into(store: Store | None, reward: Reward, run: Run) -> Feedback:
 
 def feedback_by(store: Store, reward: Reward, run: Run) -> Feedback:
     """What this reward has given the run, which is scored now if it has nothing."""
-    return earlier_feedback(run, reward_name(reward)) or score_into(store, reward, run)
+    return earlier_feedback(_renamed(store, reward, run), reward_name(reward)) or score_into(
+        store, reward, run
+    )
+
+
+def _renamed(store: Store, reward: Reward, run: Run) -> Run:
+    """The run may have been read before its old scores were taken over."""
+    old = adopt_old_scores(store, run.team, reward)
+    if all(feedback.name != old for feedback in run.feedback):
+        return run
+    return run if old == reward_name(reward) else replace(run, feedback=store.run(run.id).feedback)
 
 
 class _Job:

@@ -1,5 +1,6 @@
 """`train`: a training from its checks to its version."""
 
+import json
 import logging
 import os
 import shutil
@@ -19,17 +20,22 @@ from mapl_flow.hooks import Hooks, check_hooks
 from mapl_flow.launch import process_count
 from mapl_flow.plugins import load_plugin
 from mapl_flow.records import digest, new_id
-from mapl_flow.rewards import Reward, reward_name
+from mapl_flow.rewards import Reward, reward_name, reward_source
 from mapl_flow.store import Store, StoreLike, as_store
+from mapl_flow.store.renaming import adopt_old_scores
 from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team, with_reward
+from mapl_flow.team_edits import edits_shown_by, edits_since, listed, team_fingerprint
 from mapl_flow.trainer import BEGAN, COLLECTED, PARTIAL, Trainer, Training, can_resume
 from mapl_flow.versions import Artifact, Version
 
 logger = logging.getLogger(__name__)
 
 _KEPT_SETTINGS = {"model", "system", "prompt", "temperature", "max_tokens", "top_p"}
+# A file of an unfinished training, with the fingerprint of its team.
+_TEAM = "(team)"
+_RUNS_AS_EVIDENCE = 50
 
 
 def train(
@@ -55,6 +61,7 @@ def train(
     hooks = [*check_hooks(team.hooks), *check_hooks(hooks)]
     chosen = None if tasks is None else as_tasks(tasks, team.name, store)
     tasks_hash = None if chosen is None else digest([task.id for task in chosen])
+    adopt_old_scores(store, team.name, team.reward)
     stopped = _stopped_training(store, team, algorithm, tasks_hash) if resume else None
     if stopped:
         start, settings = stopped.parent, _resumed_settings(stopped.config, settings)
@@ -71,8 +78,10 @@ def train(
     config = hide_within(given)
     scored_by = reward_name(team.reward) if team.reward else None
     record = TrainingRecord(new_id(), team.name, algorithm, team._version_name, config, tasks_hash, scored_by)
+    made_by = team_fingerprint(team, training=True)
     if stopped:
-        _check_same_reward(stopped.reward, scored_by)
+        _check_same_team(stopped, team, made_by, store)
+        _check_same_reward(stopped, team, store)
         record = replace(record, id=stopped.id, started_at=stopped.started_at)
     training = Training(
         record,
@@ -90,6 +99,7 @@ def train(
             shutil.rmtree(training.folder / PARTIAL, ignore_errors=True)
             if not (training.folder / BEGAN).exists():
                 write_durably(training.folder / BEGAN, str(store._last_serial()))
+            write_durably(training.folder / _TEAM, json.dumps(made_by))
             training.notify("on_train_start", training)
             version = store._trainings.finish(record, _version_of(training, record, trainer.fit(training)))
         except BaseException as error:
@@ -98,7 +108,7 @@ def train(
                 raise InputError(f"{error} {advice}") from error
             raise
     training.checkpoint.unlink(missing_ok=True)
-    for mark in (COLLECTED, BEGAN):
+    for mark in (COLLECTED, BEGAN, _TEAM):
         (training.folder / mark).unlink(missing_ok=True)
     training._tally.warn()
     training.notify("on_train_end", version)
@@ -165,13 +175,40 @@ def _resumed_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> di
     return {**stored, **given}
 
 
-def _check_same_reward(before: str | None, after: str | None) -> None:
+def _check_same_team(stopped: TrainingRecord, team: Team, now: Sequence[str], store: Store) -> None:
+    if (file := store._trainings.folder(stopped) / _TEAM).exists():
+        edits = edits_since(json.loads(file.read_text()), now)
+    else:
+        # Some of a training's runs may be another team's, which it is compared with.
+        runs = store.runs(training=stopped.id, status="ok", limit=_RUNS_AS_EVIDENCE)
+        edits = min((edits_shown_by(run, team) for run in runs), key=len, default=[])
+    if edits:
+        raise InputError(
+            f'Team "{team.name}" has changed since the training stopped: {listed(edits)}. '
+            "Undo that to go on, or leave out --resume to start again."
+        )
+
+
+def _check_same_reward(stopped: TrainingRecord, team: Team, store: Store) -> None:
     """A reward may be mended between the two parts of a training, but not forgotten or swapped."""
-    old, new = ((name or "none").partition("@")[0] for name in (before, after))
+    scored_by = reward_name(team.reward) if team.reward else None
+    old, new = ((name or "none").partition("@")[0] for name in (stopped.reward, scored_by))
     if old != new:
         raise InputError(f'The training to resume had the reward "{old}", not "{new}". Give it the same one.')
-    if before != after:
-        logger.warning('The reward "%s" has changed since the training stopped.', old)
+    if not team.reward or stopped.reward == scored_by:
+        return
+    changed, folder = (
+        f'The reward "{old}" has changed since the training stopped',
+        store._trainings.folder(stopped),
+    )
+    # With no fingerprint the name is of release 0.1, which Python's version changes too.
+    is_sure = (folder / _TEAM).exists() and reward_source(team.reward) == "function"
+    if is_sure and stopped.tasks and (folder / COLLECTED).exists():
+        raise InputError(
+            f"{changed}, and the runs that it collected were ranked by the old one. "
+            "Undo that to go on, or leave out --resume to start again."
+        )
+    logger.warning("%s.", changed)
 
 
 def _leave(training: Training, error: BaseException) -> None:
@@ -187,7 +224,8 @@ def _leave(training: Training, error: BaseException) -> None:
             "The runs that were collected are kept. To use them, repeat the command with --resume."
         )
     else:
-        (training.folder / BEGAN).unlink(missing_ok=True)
+        for mark in (BEGAN, _TEAM):
+            (training.folder / mark).unlink(missing_ok=True)
         with suppress(OSError):
             training.folder.rmdir()
 

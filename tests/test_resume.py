@@ -9,9 +9,14 @@ from pathlib import Path
 
 import pytest
 import yaml
+from sqlalchemy import select
 
 from judges import full_marks
 from mapl_flow import Store, load_team, record
+from mapl_flow.plugins import plugin_names
+from mapl_flow.records import new_id
+from mapl_flow.store import tables
+from mapl_flow.team_edits import edits_shown_by
 from provider import error
 from test_store import url  # noqa: F401
 
@@ -115,3 +120,144 @@ def test_a_stored_run_shows_the_jobs_reward_and_no_other(provider, cli, store):
     store.add_reward(cli(*RUN).json["id"], 5)
     rewards = [cli(*RUN, "--resume", "--reward", f"r.py:{name}").json["reward"] for name in [*bodies, "one"]]
     assert (rewards, len(provider.requests)) == ([1, 2, None, 1], 1)
+
+
+TOOL = 'def look_up(word: str) -> str:\n    """Look it up."""\n    return "found"\n'
+TWO = {"structure": "discussion", "agents": {"a": {}, "b": {}}}
+
+
+def forget_fingerprints(store):
+    """As release 0.1 stored them."""
+    with store._database.transaction(write=True) as connection:
+        for run, start in connection.execute(select(tables.runs.c.id, tables.runs.c.start)).all():
+            del start["team"]
+            connection.execute(tables.runs.update().filter_by(id=run).values(start=start))
+
+
+@pytest.mark.parametrize("of_the_release", [False, True])
+def test_an_edited_agent_stops_a_resume_and_its_plumbing_does_not(provider, cli, store, of_the_release):
+    Path("tools.py").write_text(TOOL)
+    before = {"prompt": "Old {input}", "system": "Be kind.", "temperature": 0.5}
+    write_files(provider, ["a", "b"], **before)
+    first = cli(*RUN, "--limit", 1).json
+    if of_the_release:
+        forget_fingerprints(store)
+    provider.requests.clear()
+    edits = {"prompt": "New {input}", "system": None, "model": "openai/other", "temperature": None}
+    for key, value in (
+        *edits.items(),
+        ("prompt", "{input}"),
+        ("top_p", 0.5),
+        ("tools", ["tools.py:look_up"]),
+    ):
+        write_files(provider, ["a", "b"], **before | {key: value})
+        refused = cli(*RUN, "--resume")
+        assert (refused.code, refused.out, provider.requests) == (2, "", [])
+        assert f'were made: "{key}" of agent "a". Undo' in " ".join(refused.err.split())
+    write_files(provider, ["a", "b"], **before, timeout=9, api_key="other", max_concurrency=1, max_retries=1)
+    resumed = cli(*RUN, "--resume").lines
+    assert (resumed[0]["id"], asked(provider)[0]) == (first["id"], {"Old b": 1})
+
+
+def test_another_structure_option_or_tools_code_stops_a_resume(provider, cli):
+    Path("tools.py").write_text(TOOL)
+    before = {**TWO, "tools": ["tools.py:look_up"]}
+    write_files(provider, ["a"], **before)
+    cli(*RUN)
+    edits = {"the structure": {"structure": "parallel"}, 'the option "vote"': {"options": {"vote": True}}}
+    for said, edit in edits.items():
+        write_files(provider, ["a"], **before | edit)
+        assert said in cli(*RUN, "--resume").err
+    write_files(provider, ["a"], **before, options={"rounds": 2})
+    assert cli(*RUN, "--resume").json["reused"]
+    Path("tools.py").write_text(TOOL.replace("found", "missing"))
+    assert "look_up in tools.py" in cli(*RUN, "--resume").err
+
+
+@pytest.mark.parametrize("seed", [(), ("--seed", 1)])
+def test_the_edited_teams_own_job_resumes_without_the_runs_from_before(provider, cli, seed):
+    provider.answer = lambda request: request["messages"][-1]["content"]
+    write_files(provider, ["a", "b"], prompt="Old {input}")
+    cli(*RUN, *seed)
+    write_files(provider, ["a", "b"], prompt="New {input}")
+    cli(*RUN, *seed, "--limit", 1)
+    resumed = cli(*RUN, *seed, "--resume").lines
+    assert [(run["output"], run["reused"]) for run in resumed] == [("New a", True), ("New b", False)]
+
+
+APP = '''
+from pathlib import Path
+
+from langchain.agents import create_agent
+from langchain_core.messages import SystemMessage
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from langgraph.graph import START, MessagesState, StateGraph
+
+llm = ChatOpenAI(model="agent", temperature=0.5, base_url="URL", api_key="first", timeout=30)
+chain = ChatPromptTemplate.from_template("Sum up {text}") | llm
+rules = SystemMessage((Path(__file__).parent / "rules.txt").read_text())
+seen = []
+
+@tool
+def look_up(word: str) -> str:
+    """Look it up."""
+    return "found"
+
+def write(state):
+    # A comment.
+    seen.append(state)
+    return {"messages": [rules, chain.invoke({"text": f"in short: {state['messages'][-1].text}"})]}
+
+builder = StateGraph(MessagesState)
+builder.add_node("research", create_agent(llm, [look_up], system_prompt="Research."))
+builder.add_node(write)
+builder.add_edge(START, "research")
+builder.add_conditional_edges("research", lambda state: "write", ["write"])
+graph = builder.compile()
+'''
+
+
+def test_an_apps_edited_python_stops_a_resume_and_a_comment_a_key_or_a_move_does_not(provider, cli):
+    Path("tasks.txt").write_text("a")
+
+    def run(*flags, old="", new=""):
+        folder = Path(new_id())
+        folder.mkdir()
+        files = {"app.py": APP, "rules.txt": "Be brief.", "team.yaml": "name: t\ngraph: app.py:graph\n"}
+        for name, text in files.items():
+            (folder / name).write_text(text.replace(old, new).replace("URL", provider.url))
+        return cli("run", folder / "team.yaml", *RUN[2:], *flags)
+
+    assert run().json["status"] == "ok"
+    for old, new in [
+        ("A comment.", "Another."),
+        ("timeout=30", "timeout=60, max_retries=1"),
+        ("first", "2nd"),
+    ]:
+        assert run("--resume", old=old, new=new).json["reused"]
+    edits = ["Research.", "Sum up", "Be brief.", "Look it up.", "found", "agent"]
+    for old, new in [
+        *((f'{text}"', 'other"') for text in edits[4:]),
+        *((text, "Other") for text in edits[:4]),
+    ]:
+        assert "were made: the graph" in run("--resume", old=old, new=new).err, old
+    assert "the graph" in run("--resume", old="0.5", new="0.7").err
+    assert "the graph" in run("--resume", old='state: "write"', new='state: "__end__"').err
+    assert "write in app.py" in " ".join(run("--resume", old="in short", new="at length").err.split())
+    assert len(provider.requests) == 2
+
+
+@pytest.mark.parametrize("structure", plugin_names("graphs"))
+def test_no_structures_unedited_runs_of_the_release_pass_for_edited(provider, store, structure):
+    Path("tools.py").write_text(TOOL)
+    own = {"prompt": '{input} as {"a": {{b}}}', "system": "Be kind.", "stop": "END", "top_p": 0.9, "seed": 3}
+    names = {"single": "a", "scma": "a"}.get(structure, "abc")
+    agents = {name: {**own, "tools": ["tools.py:look_up"]} if name == "a" else {} for name in names}
+    write_files(provider, [], structure=structure, agents=agents, max_tokens=9)
+    team = load_team("team.yaml")
+    with record(store):
+        team.invoke("A task with sk-proj-0123456789abcdefghijklmnopqrstuvwxyz")
+    (run,) = store.runs()
+    assert run.calls and edits_shown_by(run, team) == []

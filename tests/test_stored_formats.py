@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from mapl_flow import Store, load_team, replay, train
+from mapl_flow import InputError, Store, evaluate, load_team, replay, train
+from mapl_flow.rewards import reward_name
 from mapl_flow.store import curves
 from test_store import url  # noqa: F401
 from toy_task import Steps, weights
@@ -71,3 +73,22 @@ def test_the_team_runs_at_its_live_version_replays_and_resumes_its_training(stor
     )
     assert (resumed.name, resumed.parent, resumed.steps, len(steps.metrics)) == ("v2", "v1", 2, 1)
     assert weights(resumed).keys() == weights(trained).keys() and weights(resumed) != weights(trained)
+
+
+def test_its_training_is_not_resumed_over_an_edit(store):
+    file = Path("team/team.yaml")
+    file.write_text(file.read_text().replace('system: "A"', 'system: "B"'))
+    with pytest.raises(InputError, match='stopped: "system" of agent "up"'):
+        train("magrpo", load_team(file, store=store), tasks="tasks.csv", store=store, resume=True)
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="The names of release 0.1 hash this Python's bytecode."
+)
+def test_its_evaluations_trainings_and_scores_count_beside_new_ones(store):
+    team = load_team("team/team.yaml", store=store)
+    evaluate(team, ["012"], version="base", store=store, progress=False)
+    evaluations, name = store._releases.scores("cases"), reward_name(team.reward)
+    assert [(one.version, one.reward) for one in evaluations] == [("base", name), ("v1", name)]
+    assert {one.reward for one in store._trainings.unfinished("cases", "magrpo")} == {name}
+    assert {given.name for run in store.runs(origin="rollout") for given in run.feedback} == {name}

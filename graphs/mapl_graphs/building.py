@@ -1,9 +1,10 @@
 """What the structures share: the node that an agent becomes, and the team around the graph."""
 
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, RunnableLambda
@@ -41,6 +42,21 @@ Update = dict[str, Any]
 Prompt = Callable[[Task, Mapping[str, str]], str]
 # A prompt, with settings for that call alone.
 Question = tuple[str, Mapping[str, Any]]
+_Arguments = ParamSpec("_Arguments")
+
+
+def structure(build: Callable[_Arguments, Team]) -> Callable[_Arguments, Team]:
+    """Has the team note its structure and the options not at their defaults, which a resume checks."""
+    parameters = inspect.signature(build).parameters
+
+    @wraps(build)
+    def noting(*arguments: _Arguments.args, **given: _Arguments.kwargs) -> Team:
+        team = build(*arguments, **given)
+        options = given.keys() - {"agents", "name", "reward", "checkpointer"}
+        team._structure = build.__name__, {k: given[k] for k in options if given[k] != parameters[k].default}
+        return team
+
+    return noting
 
 
 class TeamBuilder:

@@ -10,7 +10,7 @@ from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
 from mapl_flow.scopes import AGENT_KEY
 from mapl_flow.team import Team, by_name
-from mapl_graphs.building import TeamBuilder, Update, answers_of, warn_if_blind
+from mapl_graphs.building import TeamBuilder, Update, answers_of, structure, warn_if_blind
 from mapl_graphs.options import check_enough
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.sections import BLANK, read_sections, tags_for
@@ -21,6 +21,7 @@ _WRITER = "all-roles"
 _LOCAL_MAX_TOKENS = 256
 
 
+@structure
 def centralized(
     agents: Sequence[Agent],
     *,

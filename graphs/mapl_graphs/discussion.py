@@ -5,7 +5,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.errors import SettingError
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
-from mapl_graphs.building import TeamBuilder, answers_of
+from mapl_graphs.building import TeamBuilder, answers_of, structure
 from mapl_graphs.options import Rounds, cast_role, check_count, check_enough, check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState
@@ -16,6 +16,7 @@ _BALLOT = "End with your final answer on a line of its own."
 _JUDGE = "Judge which of the answers above is right, and give the final answer."
 
 
+@structure
 def discussion(
     agents: Sequence[Agent],
     *,

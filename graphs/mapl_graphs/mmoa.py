@@ -10,7 +10,7 @@ from mapl_flow.layouts import GATE, GATE_EXPLORES, Layers, learned_by, origin_of
 from mapl_flow.rewards import Reward
 from mapl_flow.subsets import LARGEST
 from mapl_flow.team import MOST_AGENTS, Team
-from mapl_graphs.building import Question, TeamBuilder, Update, answers_of
+from mapl_graphs.building import Question, TeamBuilder, Update, answers_of, structure
 from mapl_graphs.failures import FAILURES, Failures, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.options import LayerCount, bad_option, cast_aggregator, check_count, check_flag
@@ -18,6 +18,7 @@ from mapl_graphs.prompts import COMBINE, Briefing
 from mapl_graphs.state import TeamState, task_in
 
 
+@structure
 def mmoa(
     agents: Sequence[Agent],
     *,

@@ -5,7 +5,7 @@ from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
-from mapl_graphs.building import ANSWER, TeamBuilder, answers_of
+from mapl_graphs.building import ANSWER, TeamBuilder, answers_of, structure
 from mapl_graphs.inline import inline
 from mapl_graphs.options import Revisions, check_count
 from mapl_graphs.prompts import Briefing
@@ -19,6 +19,7 @@ _REVISE = "Mend what the criticism found, and write the whole solution again."
 _VERDICT = "If the solution is right and complete, reply ACCEPT. If not, reply REVISE and say what to change."
 
 
+@structure
 def planner_solver_critic(
     agents: Sequence[Agent],
     *,

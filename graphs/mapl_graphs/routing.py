@@ -14,7 +14,7 @@ from mapl_flow.layouts import ROUTER, Routing, learned_by, origin_of_run
 from mapl_flow.records import Task
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
-from mapl_graphs.building import ANSWER, BEGIN, Question, TeamBuilder, Update, warn_if_blind
+from mapl_graphs.building import ANSWER, BEGIN, Question, TeamBuilder, Update, structure, warn_if_blind
 from mapl_graphs.failures import FAILURES, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.options import bad_option, cast_role, check_enough, check_flag
@@ -28,6 +28,7 @@ Router = Callable[[Task, Mapping[str, str | None]], Probabilities | Awaitable[Pr
 _DRAW = "(router)"
 
 
+@structure
 def routing(
     agents: Sequence[Agent],
     *,

@@ -12,7 +12,7 @@ from mapl_flow.replies import NUMBER_LIST
 from mapl_flow.rewards import Reward
 from mapl_flow.scopes import AGENT_KEY
 from mapl_flow.team import Team, by_name
-from mapl_graphs.building import BEGIN, Question, TeamBuilder, Update, answers_of, warn_if_blind
+from mapl_graphs.building import BEGIN, Question, TeamBuilder, Update, answers_of, structure, warn_if_blind
 from mapl_graphs.options import check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState, task_in
@@ -27,6 +27,7 @@ _SCORE = (
 )
 
 
+@structure
 def scma(
     agents: Sequence[Agent],
     *,

@@ -4,10 +4,11 @@ from typing import Any
 from mapl_flow.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
-from mapl_graphs.building import BEGIN, TeamBuilder, answers_of
+from mapl_graphs.building import BEGIN, TeamBuilder, answers_of, structure
 from mapl_graphs.prompts import Briefing
 
 
+@structure
 def sequential(
     agents: Sequence[Agent],
     *,

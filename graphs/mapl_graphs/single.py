@@ -5,9 +5,11 @@ from mapl_flow.agent import Agent
 from mapl_flow.errors import InputError
 from mapl_flow.rewards import Reward
 from mapl_flow.team import Team
+from mapl_graphs.building import structure
 from mapl_graphs.sequential import sequential
 
 
+@structure
 def single(
     agents: Sequence[Agent],
     *,

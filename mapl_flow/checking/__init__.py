@@ -13,6 +13,7 @@ from mapl_flow.rewards import counts_under, reward_name
 from mapl_flow.selection import Selection, wants_scores
 from mapl_flow.splits import is_held_out
 from mapl_flow.store import Store
+from mapl_flow.store.renaming import adopt_old_scores
 from mapl_flow.tally import counted
 from mapl_flow.team import Team
 from mapl_flow.trainer import Trainer
@@ -54,6 +55,7 @@ class Check:
 
 def check_logs(trainer: Trainer, team: Team, store: Store, evaluated: Sequence[Task] | None = None) -> Check:
     """`team` is as the trainer would train it. `evaluated` are by default the tasks of its evaluations."""
+    adopt_old_scores(store, team.name, team.reward)
     reward = reward_name(team.reward) if team.reward else None
     preferences = [one for one in store.preferences(team=team.name) if counts_under(one, reward)]
     logged = newest_logged(team.name, store, preferences)

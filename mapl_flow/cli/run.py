@@ -1,6 +1,7 @@
 """`run`."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -58,7 +59,9 @@ def run(
     from mapl_flow import Store, load_team
     from mapl_flow.resuming import score_unscored, stored_runs
     from mapl_flow.rollouts import Rollouts
+    from mapl_flow.store.renaming import adopt_old_scores
     from mapl_flow.team import with_reward
+    from mapl_flow.team_edits import team_fingerprint
 
     if (text is None) == (tasks is None) or (tasks and field):
         raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
@@ -70,7 +73,11 @@ def run(
     # A task typed by hand has no expected answer. Its reward may be missing, and it is still worth running.
     team.check(chosen, reward=tasks is not None)
 
-    job = Rollouts(team, chosen, opened, "live", samples, seed, None, concurrency)
+    # A job can start while the store is down. The next command takes them over then.
+    with suppress(MaplFlowError):
+        adopt_old_scores(opened, team.name, team.reward)
+    made_by = team_fingerprint(team)
+    job = Rollouts(team, chosen, opened, "live", samples, seed, None, concurrency, fingerprint=made_by)
     tally, total = Tally(), len(chosen) * samples
     stored = stored_runs(job) if resume else {}
     if resume:

@@ -39,7 +39,7 @@ def checked_by(check: RewardCheck) -> Callable[[Reward], Reward]:
 
 
 def check_reward(reward: Reward | None, agents: Sequence[str], tasks: Sequence[Task]) -> None:
-    if check := getattr(reward, "check", None):
+    if check := getattr(reward, "check", None) or getattr(getattr(reward, "func", None), "check", None):
         check(agents, tasks)
 
 

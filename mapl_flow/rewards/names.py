@@ -1,35 +1,33 @@
 """The name and source that a reward's values are stored under, and telling those values from people's."""
 
-import dis
 import inspect
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import fields
-from functools import lru_cache
-from types import CodeType
 from typing import Any
 
+from mapl_flow.code_text import text_of
+from mapl_flow.fingerprints import fingerprint
 from mapl_flow.records import Feedback, Preference, Source, digest
 
 
 def reward_name(reward: Callable[..., Any]) -> str:
     """The name that a reward's values are stored under, such as `tldr@3fa9c2`.
 
-    It ends in a hash of the function's own code, and its arguments and constants that cannot change. Two
-    lambdas, or a function before and after an edit, are different rewards, whose values must not be
-    compared. A judge names itself.
+    It ends in a hash of the function, and of the user's code and values that it leads to. Two lambdas, or a
+    function before and after an edit, are different rewards, whose values must not be compared. A judge
+    names itself.
     """
-    if name := getattr(reward, "_judge_name", None):
-        return str(name)
-    inner = getattr(reward, "func", reward)
-    function = function_of(reward)
-    settings = [*getattr(reward, "args", ()), *getattr(reward, "keywords", {}).values()]
-    settings += getattr(function, "__defaults__", None) or ()
-    settings += [*(getattr(function, "__kwdefaults__", None) or {}).values(), *_constants(function)]
-    simple = [_content(value) for value in settings if _is_fixed(value)]
-    code = _content(getattr(function, "__code__", None))
-    return f"{getattr(inner, '__name__', type(inner).__name__)}@{digest([code, simple])[:6]}"
+    if judge := getattr(reward, "_judge_name", None):
+        # Of a subclass, the code counts too.
+        own = _own_mark(reward) or digest([judge, fingerprint(type(reward)).hash])[:6]
+        return f"{judge.rpartition('@')[0]}@{own[-6:]}"
+    inner, function = getattr(reward, "func", reward), function_of(reward)
+    # A plugin's package is installed, and is the reward's own code all the same.
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    said = [fingerprint(reward, package=package, known=_own_mark).hash]
+    if package == "mapl_flow":
+        said += [text_of(function.__code__).hash, fingerprint(function.__defaults__).hash]
+    return f"{getattr(inner, '__name__', type(inner).__name__)}@{digest(said)[:6]}"
 
 
 def reward_source(reward: Callable[..., Any]) -> Source:
@@ -52,38 +50,9 @@ def counts_under(preference: Preference, reward: str | None) -> bool:
     return not is_scored(preference) or reward in (None, preference.name)
 
 
-def _constants(function: Any) -> list[Any]:
-    """The globals in capitals that a function reads, and what it closes over, unless it assigns them."""
-    if not (code := getattr(function, "__code__", None)):
-        return []
-    steps = _instructions(code)
-    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    found = [function.__globals__.get(name) for name in read if name.isupper() and name not in assigned]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            found += [] if name in assigned else [cell.cell_contents]
-    return found
-
-
-@lru_cache(maxsize=256)
-def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
-    """Kept, as a reward is named each time that it scores a run."""
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return (*dis.get_instructions(code), *(step for one in inner for step in _instructions(one)))
-
-
-def _is_fixed(value: Any) -> bool:
-    """A list or a dictionary may be a cache, which would rename the reward as it runs."""
-    if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
-        value = tuple(getattr(value, field.name) for field in fields(value))
-    if isinstance(value, tuple):
-        return all(item is None or _is_fixed(item) for item in value)
-    return isinstance(value, str | int | float)
-
-
-def _content(value: Any) -> Any:
-    """Compiled code without its file, lines or addresses."""
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, [_content(constant) for constant in value.co_consts]]
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+def _own_mark(value: Any) -> Any:
+    """A judge and a reward model tell themselves from others of their kind."""
+    kind = type(value)
+    if kind.__module__.startswith("mapl_flow.rewards."):
+        return getattr(value, "_judge_name", None) or getattr(value, "args", None)
+    return None

@@ -1,7 +1,7 @@
 """What labelling reads and writes: runs that share a task, ties, and taking a label back."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, select
@@ -135,6 +135,15 @@ def remove_preference(store: Store, winner: str, loser: str, name: str) -> None:
     )
     with store._database.transaction(write=True) as connection:
         connection.execute(table.delete().filter_by(serial=connection.scalar(newest)))
+
+
+def remove_verdicts(store: Store, preferences: Sequence[Preference]) -> None:
+    """Preferences that a reward gave, and no longer gives."""
+    if preferences:
+        with store._database.transaction(write=True) as connection:
+            for one in preferences:
+                same = {key: getattr(one, key) for key in ("winner", "loser", "source", "name")}
+                connection.execute(tables.preferences.delete().filter_by(**same))
 
 
 def preferences_of(store: Store, run: str) -> list[Preference]:

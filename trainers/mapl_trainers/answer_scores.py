@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from mapl_flow.records import Run, digest
 from mapl_flow.rewards import Reward, reward_name, score
+from mapl_flow.rewards.old_names import old_name
 from mapl_flow.trainer import COLLECTED, Training
 
 
@@ -16,6 +17,7 @@ class AnswerScores:
 
     def __init__(self, training: Training, reward: Reward, aggregator: str) -> None:
         self._reward, self._name, self._aggregator = reward, reward_name(reward), aggregator
+        self._old_name = old_name(reward)
         self._file, self._mark = training.folder / "(scores)", training.folder / COLLECTED
         self._has_runs = training.tasks is not None
         self._lock = threading.Lock()
@@ -28,6 +30,8 @@ class AnswerScores:
     def of(self, run: Run, text: str) -> float | None:
         """As if the text were the team's answer. A reward that failed is tried again after a resume."""
         key = digest([self._name, run.id, text])
+        if (old := digest([self._old_name, run.id, text])) in self._known and key not in self._known:
+            return self._known[old]
         if key not in self._known:
             outputs = {**run.outputs, self._aggregator: text}
             given = score(self._reward, replace(run, output=text, outputs=outputs, feedback=()))
