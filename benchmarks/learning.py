@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from mapl_flow import Hooks, Run
-from mapl_flow.intervals import interval
+from mapl_flow.intervals import student
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -40,7 +40,7 @@ def by_task(runs: Iterable[Run], value: Callable[[Run], float | None]) -> dict[s
 
 
 def with_interval(values: Sequence[float], form: str = ".3f") -> str:
-    ends = interval(values)
+    ends = student(values)
     return f"{fmean(values):{form}}" + (f" ({ends[0]:{form}} to {ends[1]:{form}})" if ends else "")
 
 

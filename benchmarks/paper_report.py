@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from statistics import fmean
 
-from mapl_flow.intervals import interval
+from mapl_flow.intervals import student
 
 BASELINE, ORACLE = "parallel", "magrpo"
 
@@ -34,7 +34,7 @@ def gains(seeds: Sequence[Result], against: Sequence[Result]) -> list[float]:
 
 
 def spread(values: Sequence[float]) -> tuple[float, float, float]:
-    low, high = interval(values) or (values[0], values[0])
+    low, high = student(values) or (values[0], values[0])
     return low, fmean(values), high
 
 

@@ -25,7 +25,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from mapl_flow import Store, record
-from mapl_flow.intervals import interval
+from mapl_flow.intervals import student
 
 NUMBERS = count()
 # A pass returns the number of model calls that it made.
@@ -102,7 +102,7 @@ def compare(work: Pass, ways: list[str], repeats: int) -> None:
 
 
 def shown(values: list[float]) -> str:
-    low, high = interval(values) or (float("nan"),) * 2
+    low, high = student(values) or (float("nan"),) * 2
     return f"{fmean(values):.2f} ({low:.2f} to {high:.2f})"
 
 

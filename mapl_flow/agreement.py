@@ -1,18 +1,16 @@
 """How well a reward agrees with people: on which of two runs is better, and on their ratings."""
 
-import math
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean
+from statistics import fmean
 
-from mapl_flow.intervals import Interval
+from mapl_flow.intervals import Interval, share_interval
 from mapl_flow.records import Preference, Run
 
 # With fewer independent pairs, an interval spans most of the scale.
 ENOUGH_PAIRS = 10
-_Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def on_preferences(outcomes: Sequence[int | None]) -> PreferenceAgreement:
     count = Counter(outcomes)
     decided = count[1] + count[-1]
     share = count[1] / decided if decided else None
-    ci95 = None if share is None else wilson(share, decided)
+    ci95 = None if share is None else share_interval(share, decided)
     return PreferenceAgreement(
         len(outcomes), count[1], count[-1], count[0], count[None], share, ci95, decided >= ENOUGH_PAIRS
     )
@@ -89,13 +87,5 @@ def on_ratings(rated: Sequence[tuple[float, float]]) -> RatingAgreement:
     # Unlike a bootstrap, this leaves room for doubt when a few runs are in perfect order.
     separate = min(len(rated) // 2, len(rated) - max(map(len, by_rating.values())))
     share = in_order / pairs
-    low, high = wilson(share, separate)
+    low, high = share_interval(share, separate)
     return RatingAgreement(len(rated), 2 * share - 1, (2 * low - 1, 2 * high - 1), separate >= ENOUGH_PAIRS)
-
-
-def wilson(share: float, n: int) -> Interval:
-    """Wilson's 95% interval for a share of `n` trials."""
-    pull = _Z**2 / n
-    centre = (share + pull / 2) / (1 + pull)
-    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return max(centre - half, 0.0), min(centre + half, 1.0)

@@ -1,25 +1,21 @@
 """Several teams or versions on the same tasks, seeds and reward: how each scores, and what a run costs."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import median
 
 from mapl_flow.costs import cost_of, tokens_of
 from mapl_flow.engine import LOCAL
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.evaluation import evaluation_runs, keep_scores, paired_difference, summarize_runs
+from mapl_flow.errors import InputError
+from mapl_flow.evaluation import Side, evaluation_runs, judge
 from mapl_flow.intervals import Difference, Interval
 from mapl_flow.jobs import check_job_size, load_models
 from mapl_flow.plugins import load_reward
-from mapl_flow.records import CONCURRENCY, Run, Task
+from mapl_flow.records import CONCURRENCY, Run
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.store import StoreLike, as_store
 from mapl_flow.tasks import Tasks, as_tasks
 from mapl_flow.team import Team, with_reward
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,8 +44,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Comparison:
+    """`problems` say why a team has no score, or no verdict against the first."""
+
     reward: str
     teams: tuple[Entry, ...]
+    problems: tuple[str, ...] = ()
 
 
 def score_teams(
@@ -80,15 +79,12 @@ def score_teams(
     for team in ready.values():
         load_models(team)
 
-    entries: list[Entry] = []
-    versions = [(team.name, team._version_name) for team in ready.values()]
-    for label, team in ready.items():
-        runs = evaluation_runs(label, team, chosen, opened, samples, seed, concurrency, progress)
-        # Two files may give their teams one name, and a score must be that of the version alone.
-        if versions.count((team.name, team._version_name)) == 1:
-            keep_scores(opened, team, reward_name(shared), runs)
-        entries.append(_entry(label, team, chosen, runs, entries[0].runs if entries else ()))
-    return Comparison(reward_name(shared), tuple(entries))
+    def run(label: str, team: Team) -> tuple[Run, ...]:
+        return evaluation_runs(label, team, chosen, opened, samples, seed, concurrency, progress)
+
+    sides = judge(ready, run, chosen, opened, reward_name(shared))
+    problems = tuple(side.problem for side in sides if side.problem)
+    return Comparison(reward_name(shared), tuple(map(_entry, sides)), problems)
 
 
 def _shared_reward(teams: Mapping[str, Team]) -> Reward:
@@ -103,32 +99,24 @@ def _shared_reward(teams: Mapping[str, Team]) -> Reward:
     return reward
 
 
-def _entry(
-    label: str, team: Team, tasks: Sequence[Task], runs: tuple[Run, ...], first: Sequence[Run]
-) -> Entry:
+def _entry(side: Side) -> Entry:
     """A team that could not be scored keeps its row, as the others' runs were paid for."""
-    own = difference = None
-    try:
-        own = summarize_runs(label, team, tasks, runs)
-    except MaplFlowError as error:
-        logger.warning("%s", error)
-    with suppress(MaplFlowError):
-        difference = paired_difference(runs, first)
+    team, runs, own = side.team, side.runs, side.evaluation
     # A run that failed early would make its team look cheap and quick.
     ended = [run for run in runs if run.status == "ok"]
     calls = [call for run in ended for call in run.calls if call.kind == "model" and call.status == "ok"]
     paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
     return Entry(
-        label=label,
+        label=side.label,
         team=team.name,
         version=team._version_name,
         n=own.n if own else 0,
-        failed=own.failed if own else len(runs),
+        failed=sum(run.reward is None for run in runs),
         seen=own.seen if own else 0,
         mean=own.mean if own else None,
         ci95=own.ci95 if own else None,
         metrics=own.metrics if own else {},
-        difference=difference,
+        difference=own.difference if own else None,
         calls=len(calls) / len(ended) if ended else None,
         tokens=_per_run([tokens_of(call) for call in calls], len(ended)),
         cost=_per_run([cost_of(call) for call in paid], len(ended)),

@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.intervals import Difference, paired
 from mapl_flow.records import BASE
+from mapl_flow.standings import standings, unsettled
 from mapl_flow.store import Store, StoreLike, as_store
-from mapl_flow.store.releases import Promotion, Scores
-from mapl_flow.tally import counted
+from mapl_flow.store.releases import Promotion
 from mapl_flow.versions import Version
 
 if TYPE_CHECKING:
@@ -19,54 +17,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class WorseError(MaplFlowError):
-    """A version evaluated worse than the live one, and was not promoted."""
-
-
-@dataclass(frozen=True)
-class Standing:
-    """Two versions' evaluations by one reward, over the tasks that both were given."""
-
-    ours: Scores
-    theirs: Scores
-    difference: Difference | None
-    # How many more of those tasks got no score with ours.
-    more_failed: int
-
-    @property
-    def worse(self) -> bool:
-        return self.more_failed > 0 or bool(self.difference and self.difference.mean < -1e-12)
-
-    def __str__(self) -> str:
-        found = []
-        if gap := self.difference:
-            ends = f" ({gap.ci95[0]:+.3f} to {gap.ci95[1]:+.3f})" if gap.ci95 else ""
-            found.append(f"scored {gap.mean:+.3f}{ends} on {counted(gap.n, 'task')}")
-        if self.more_failed > 0:
-            found.append(f"failed on {counted(self.more_failed, 'more task')}")
-        by = f"as agent {self.ours.agent}" if self.ours.agent else f"by {self.ours.reward.partition('@')[0]}"
-        return f"Against {self.theirs.version}, {self.ours.version} {' and '.join(found)}, {by}."
-
-
-def standings(evaluations: Sequence[Scores], version: str, against: str) -> list[Standing]:
-    """For each reward that has scored both versions on some tasks. `evaluations` are newest first."""
-    found, others = [], _merged(evaluations, against)
-    for key, ours in _merged(evaluations, version).items():
-        if theirs := others.get(key):
-            shared = ours.scores.keys() & theirs.scores.keys()
-            more = sum((ours.scores[task] is None) - (theirs.scores[task] is None) for task in shared)
-            if (gap := paired(ours.values, theirs.values)) or more > 0:
-                found.append(Standing(ours, theirs, gap, more))
-    return found
-
-
-def _merged(evaluations: Sequence[Scores], version: str) -> dict[tuple[str, str | None], Scores]:
-    """Each task's newest score, so that a quick look at a few tasks does not undo a large evaluation."""
-    merged: dict[tuple[str, str | None], Scores] = {}
-    for one in (one for one in evaluations if one.version == version):
-        newer = merged.get((one.reward, one.agent), one)
-        merged[one.reward, one.agent] = replace(newer, scores={**one.scores, **newer.scores})
-    return merged
+class RefusedError(MaplFlowError):
+    """A version was not promoted, as it evaluated worse than the live one or got no verdict."""
 
 
 def promote(
@@ -74,7 +26,7 @@ def promote(
 ) -> str:
     """Make a version the live one, and return its name. `team` is a team or a team's name.
 
-    One that evaluated worse than the live version is refused, unless forced.
+    One that evaluated worse than the live version, or got no verdict, is refused unless forced.
     """
     opened = as_store(store)
     return replace_live(team, version, opened._releases.live(name_of(team)), opened, force=force)
@@ -89,18 +41,30 @@ def replace_live(team: "Team | str", version: Version | str, live: str, store: S
     if chosen == live:
         logger.info("%s is live already.", chosen)
         return chosen
-    compared = standings(store._releases.scores(name), chosen, live)
-    worse = " ".join(str(standing) for standing in compared if standing.worse)
-    if worse and not force:
-        raise WorseError(
-            f"{chosen} evaluated worse than the live version. {worse} To promote it, add --force."
-        )
-    store._releases.add(Promotion(name, chosen, "force" if worse else "promote"), replacing=live)
-    for standing in compared:
-        logger.log(logging.WARNING if standing.worse else logging.INFO, "%s", standing)
-    if not compared:
+    against = objections(store, name, chosen, live)
+    if against and not force:
+        raise RefusedError(f"{' '.join(against)} To promote it all the same, add --force.")
+    store._releases.add(Promotion(name, chosen, "force" if against else "promote"), replacing=live)
+    if against:
+        logger.warning("%s", " ".join(against))
+    elif compared := standings(store._releases.scores(name), chosen, live):
+        logger.info("%s", "\n".join(map(str, compared)))
+    else:
         logger.warning("%s and %s have not been evaluated on the same tasks by one reward.", chosen, live)
     return chosen
+
+
+def objections(store: Store, team: str, version: str, live: str) -> list[str]:
+    """Why a version should not take the live one's place."""
+    evaluations = store._releases.scores(team)
+    found = [
+        str(one) if one.verdict.problem else f"{version} evaluated worse than the live version. {one}"
+        for one in standings(evaluations, version, live)
+        if one.verdict.holds_back
+    ]
+    if problem := unsettled(evaluations, version):
+        found.append(f"{problem} Mend that, and evaluate it again.")
+    return found
 
 
 def rollback(team: "Team | str", *, store: StoreLike = None) -> str:

@@ -43,8 +43,9 @@ def test_teams_are_paired_with_the_first_on_the_same_tasks_and_seeds(cli, store)
         2,
         20,
     )
-    # The gaps are 1, 2 and 3, and 4.3027 / sqrt(3) = 2.4841.
-    assert two["difference"]["ci95"] == pytest.approx([-0.4841, 4.4841], abs=1e-4)
+    # The gaps are 1, 2 and 3. Student's upper end is 2 + 4.3027 / sqrt(3). With a gap of -3 among them,
+    # the chance of a weighted mean below x is (x + 3)^3 / (4 * 5 * 6), which is 2.5% at 3^(1/3) - 3.
+    assert two["difference"]["ci95"] == pytest.approx([3 ** (1 / 3) - 3, 4.4841], abs=1e-4)
     # 7 tokens in at $0.15 a million, and 3 out at $0.60.
     assert [one["cost"], two["cost"]] == pytest.approx([2.85e-6, 5.7e-6])
     assert one["latency"] == sorted(run.latency for run in store.runs(team="one"))[1]
@@ -57,7 +58,7 @@ def test_teams_are_paired_with_the_first_on_the_same_tasks_and_seeds(cli, store)
 def test_one_reward_can_be_given_for_all(cli):
     edit("mine.py:value", "tldr")
     shown = cli(*COMPARE, "--reward", "mine.py:less").out
-    row = "two.yaml@base 3 0 -4.000 -8.968 to 0.968 -2.000 -4.484 to +0.484 2 20 $0.0000057"
+    row = "two.yaml@base 3 0 -4.000 -8.968 to 0.968 -2.000 -4.484 to +1.558 2 20 $0.0000057"
     assert row in " ".join(shown.split())
     assert "two.yaml@base cannot be told apart from one.yaml@base, on 3 tasks." in shown
 

@@ -55,13 +55,17 @@ def test_shapley_values_split_what_two_agents_back_each_other_up_on(team, runs):
     assert result == pytest.approx({"rider": 0, "twin1": 0.5, "twin2": 0.5, "star": 2})
 
 
-def test_many_runs_give_intervals_verdicts_costs_and_the_worst_runs(team, runs):
-    agents = credit(team, runs).agents
+def test_many_runs_give_intervals_verdicts_costs_and_the_worst_runs(team, runs, store):
+    # Five credits have one sign by chance too often.
+    assert credit(team, runs, agents=["star"]).agents["star"].verdict == "unclear"
+    with record(store):
+        for harm in "12321":
+            team.invoke(harm + "\n" * len(list(store.runs())))
+    agents = credit(team, store.runs()).agents
     saboteur = agents["saboteur"]
-    # The harms 1, 2, 3, 2, 1 have a standard error of 0.37417, and t is 2.77645 with 4 degrees of freedom.
-    assert (saboteur.n, saboteur.mean, *saboteur.ci95) == pytest.approx(
-        (5, -1.8, -2.83885, -0.76115), abs=1e-4
-    )
+    # The harms have a standard error of 0.24944, and t is 2.26216 with 9 degrees of freedom.
+    assert (saboteur.n, saboteur.mean, saboteur.ci95[0]) == pytest.approx((10, -1.8, -2.36428), abs=1e-4)
+    assert agents["rider"].ci95[0] < 0 < agents["rider"].ci95[1]
     assert saboteur.worst[0] == (runs[2].id, -3)
     assert [agents[name].verdict for name in ("rider", "saboteur", "star", "joiner")] == [
         *("adds nothing", "harms", "helps", "helps")
@@ -227,9 +231,10 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
             in refused.err
         )
 
+    assert cli("run", team_file, "--input", "3\n").code == cli("run", team_file, "--input", "2\n").code == 0
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     shown = cli("credit", team_file).out
-    assert re.search(r"saboteur +5 +-1.800 +-2.839 to -0.761 +0% +10 +\$0.000002[89] +harms", shown)
+    assert re.search(r"saboteur +7 +-2.000 +-2.7\d\d to -0.0\d\d +0% +10 +\$0.000002[89] +harms", shown)
     for remark in (
         "saboteur does harm",
         "rider adds nothing",
@@ -238,7 +243,7 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
     ):
         assert remark in shown
     star = cli("credit", team_file, runs[0].id[:8], runs[1].id, "--yes", "--json").json["agents"]["star"]
-    assert (star["n"], star["mean"], star["ci95"]) == (2, 2, [2, 2])
+    assert (star["n"], star["mean"]) == (2, 2) and star["ci95"] == pytest.approx([4 * 0.025**0.5 - 2, 2])
     own = cli(
         "credit", team_file, runs[0].id, "--baseline", "star=gold", "--baseline", "a=b", "-y", "--json"
     ).json

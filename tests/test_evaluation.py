@@ -15,30 +15,25 @@ def scored(*values):
     return [Run(new_id(), "t", Task(str(i)), feedback=(Feedback(value),)) for i, value in enumerate(values)]
 
 
-def test_the_mean_and_interval_leave_out_what_is_missing(store, provider):
+def test_the_mean_and_interval_leave_out_what_is_not_the_teams_fault(store, provider):
     def reward(task, run):
         return None if task.input == "none" else Score(int(task.input), {"odd": int(task.input) % 2})
 
-    provider.answer = lambda request: error(400) if request["messages"][0]["content"] == "fail" else "ok"
-    result = evaluate(single([provider.agent("a")]), ["1", "2", "3", "6", "none", "fail"], reward=reward)
-    assert (result.version, result.n, result.failed, result.mean, result.metrics) == (
-        "base",
-        4,
-        2,
-        3,
-        {"odd": 0.5},
-    )
+    provider.answer = lambda request: error(500) if request["messages"][0]["content"] == "fail" else "ok"
+    tasks = [*"1236" * 5, "none", "fail"]
+    result = evaluate(single([provider.agent("a", max_retries=0)]), tasks, reward=reward)
+    assert (result.version, result.n, result.failed, result.mean) == ("base", 4, 2, 3)
+    assert result.metrics == {"odd": 0.5}
     # t(3) = 3.182446, and the standard error is sqrt(14 / 3) / 2.
     assert result.ci95 == pytest.approx((3 - 3.437435, 3 + 3.437435), abs=1e-5)
-    assert [run.origin for run in store.runs()] == ["eval"] * 6
+    assert [run.origin for run in store.runs()] == ["eval"] * 22
 
 
 def test_the_difference_is_paired_over_tasks_that_both_versions_scored():
     difference = paired_difference(scored(1, 5, 9, 4, 7), scored(0.5, 4, 8.75, None, 7)[::-1])
     assert (difference.n, difference.mean) == (4, 0.4375)
-    assert difference.ci95 == pytest.approx(
-        tuple(ttest_rel([1, 5, 9, 7], [0.5, 4, 8.75, 7]).confidence_interval())
-    )
+    students = ttest_rel([1, 5, 9, 7], [0.5, 4, 8.75, 7]).confidence_interval()
+    assert difference.ci95[0] < students.low and difference.ci95[1] == pytest.approx(students.high)
 
 
 def test_more_samples_of_a_task_do_not_count_as_more_tasks():
@@ -52,7 +47,8 @@ def test_versions_get_the_same_random_numbers(model):
     version = train("magrpo", team, tasks=TASKS, steps=1, learning_rate=1e-12)
     result = evaluate(team, UNSEEN, version=version, against="base")
     assert result.ci95[0] < result.ci95[1]
-    assert result.difference.ci95 == (0, 0)
+    assert [run.output for run in result.runs] == [run.output for run in result.against.runs]
+    assert result.difference.ci95[0] < result.difference.mean == 0 < result.difference.ci95[1]
     assert evaluate(team, UNSEEN, seed=1).mean != result.mean
 
 
@@ -66,7 +62,7 @@ def test_tasks_that_an_ancestor_trained_on_are_pointed_out(model, caplog):
 
 
 def test_an_evaluation_with_no_score_is_an_error_and_not_zero(provider):
-    with pytest.raises(MaplFlowError, match=r"No run of base could be scored.*KeyError: 'answer'"):
+    with pytest.raises(MaplFlowError, match=r"no verdict on base.*KeyError: 'answer'"):
         evaluate(single([provider.agent("a")]), ["x"], reward=lambda task, run: task.fields["answer"])
 
 

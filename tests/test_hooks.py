@@ -67,8 +67,18 @@ def test_only_a_gain_whose_interval_is_above_zero_is_promoted(model, store, rewa
     serve(write_team(model), store, 2)
     job = {"algorithm": "sft", "tasks": "unseen.txt", "agent": None, "settings": {"steps": 1, "holdout": 0}}
     improve(Path("app/team.yaml"), store, reward=f"reward.py:{reward}", **job)
-    theirs, ours = (sum(one.values.values()) for one in store._releases.scores("t"))
+    ours, theirs = (sum(map(sum, one.outcomes.values())) for one in store._releases.scores("t"))
     assert ours > theirs and store._releases.live("t") == live
+
+
+def test_a_later_round_needs_a_surer_gain_also_after_a_restart(model, store, caplog):
+    caplog.set_level("INFO", "mapl_flow")
+    serve(write_team(model), store, 2)
+    for number in range(29):
+        Rounds(store, "t").count_test(f"v{number}")
+    job = {"algorithm": "sft", "tasks": "unseen.txt", "agent": None, "settings": {"steps": 1, "holdout": 0}}
+    assert not improve(Path("app/team.yaml"), store, reward="reward.py:newer", **job)
+    assert "Test 30 needs a 99.964% interval above 0" in caplog.text
 
 
 def test_a_hook_that_fails_on_feedback_is_named_and_loses_nothing(model, store, cli, caplog):

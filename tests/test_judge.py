@@ -205,5 +205,5 @@ def test_a_judge_that_has_answered_may_fail_without_stopping_the_job(judge, prov
 
     provider.answer = answer
     team = mapl_graphs.single([provider.agent("a")], reward=judge)
-    result = evaluate(team, ["a", "bb", "ccc"], concurrency=1, progress=False)
-    assert [run.reward for run in result.runs] == [0.1, None, 0.3]
+    result = evaluate(team, ["a", "bb", *["ccc"] * 8], concurrency=1, progress=False)
+    assert [run.reward for run in result.runs] == [0.1, None, *[0.3] * 8]

@@ -451,13 +451,19 @@ def test_versions_are_compared_promoted_refused_forced_and_rolled_back(reader, s
         finish(store, training(store, parent=parent))
     for version, scores in {"base": (0.0, 0.2), "v1": (0.6, 1.0), "v2": (0.1, 0.1)}.items():
         store._releases.add_scores(
-            Scores("team", version, "length@abcdef", None, dict(zip("ab", scores, strict=True)))
+            Scores(
+                "team",
+                version,
+                "length@abcdef",
+                None,
+                {Task(f"task-{t}").id: s for t, s in zip("ab", scores, strict=True)},
+            )
         )
         for task, reward in zip("ab", scores, strict=True):
             answered(store, f"task-{task}", f"from {version}", reward, origin="eval", version=version)
     page = reader.get("/ui/versions")
     assert re.findall(r"/ui/versions/(\w+)\?", page.source) == ["base", "v1", "v3", "v2"]
-    assert "0.80 -1.74 to 3.34" in page.text
+    assert "0.80 0.12 to 1.00" in page.text
     one = reader.get("/ui/versions/v1", team="team").text
     assert "scored +0.700" in one and "2 better, 0 worse" in one and one.index("task-b") < one.index("task-a")
 
@@ -472,6 +478,30 @@ def test_versions_are_compared_promoted_refused_forced_and_rolled_back(reader, s
     assert post("versions/v2/promote", "v1", force="yes") == (200, "v2")
     assert post("rollback", "v2") == (200, "v1")
     assert post("rollback", "v2") == (409, "v1")
+
+
+def test_a_versions_page_shows_the_verdict_over_every_sample_and_one_reward(reader, store):
+    finish(store, training(store))
+    tasks = [Task(f"task-{i}").id for i in range(30)]
+    for version, outcomes in {
+        "base": [[1, 1, 0, 0]] * 30,
+        "v1": [[1] * 4] * 10 + [["failed"] * 4] * 20,
+    }.items():
+        store._releases.add_scores(
+            Scores("team", version, "right", None, dict(zip(tasks, outcomes, strict=True)))
+        )
+    answered(store, "task-29", "old", 0, origin="eval", version="base")
+    answered(store, "task-29", "new", 70, origin="eval", version="v1")
+    shown = reader.get("/ui/versions/v1", team="team").text
+    assert "scored -0.167" in shown and "It failed 80 of 120 runs, and base 0 of 120." in shown
+    assert (
+        "10 better, 20 worse" in shown and "-0.50" in shown and "Better" not in shown and "+70" not in shown
+    )
+
+    store._releases.add_scores(Scores("team", "v1", "right", None, {"other": ["uncalled"]}))
+    assert "no verdict" in reader.get("/ui/versions").text
+    refused = reader.post("/ui/versions/v1/promote", team="team", live="base")
+    assert refused.status == 409 and "what it changes was never called" in refused.text
 
 
 def test_an_empty_page_names_the_command_that_fills_it(reader):

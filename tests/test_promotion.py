@@ -155,15 +155,6 @@ def test_a_version_that_evaluated_worse_than_the_live_one_needs_force(trained, s
     assert "promoted by force" in cli("versions", "show", "live").out
 
 
-def test_a_version_that_fails_more_often_is_worse_however_well_it_scores(trained, store):
-    def reward(task, run):
-        return 0 if run.version == "base" else None if task.input == "b" else 1
-
-    evaluate(trained, ["a", "b"], reward=reward, version="v1", against="base")
-    with pytest.raises(MaplFlowError, match="failed on 1 more task"):
-        promote(trained, "v1")
-
-
 def test_each_tasks_newest_score_decides_so_a_quick_look_does_not_undo_a_large_evaluation(
     trained, store, caplog
 ):

@@ -29,17 +29,17 @@ def stored(store, *outputs, **settings):
     return [run.id for run in runs]
 
 
-def test_the_share_agreed_leaves_out_ties_and_has_wilsons_interval():
+def test_the_share_agreed_leaves_out_ties_and_has_the_exact_interval():
     own = on_preferences([1] * 8 + [-1] * 2 + [0] * 3 + [None])
     assert (own.n, own.ties, own.missing, own.share, own.enough) == (14, 3, 1, 0.8, True)
-    assert own.ci95 == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert own.ci95 == pytest.approx((0.4439, 0.9748), abs=1e-4)
     assert on_preferences([0]).share is None
 
 
 def test_a_reward_that_separates_thumbs_correlates_fully_and_still_has_an_interval():
     own = on_ratings([(0, i) for i in range(10)] + [(1, 10 + i) for i in range(30)])
-    # Wilson's lower end for 10 of 10 is 10 / (10 + 1.96^2) = 0.7225.
-    assert (own.correlation, own.enough, own.ci95) == (1, True, pytest.approx((0.4449, 1), abs=1e-4))
+    # The lower end for 10 of 10 is 0.025^(1/10) = 0.6915.
+    assert (own.correlation, own.enough, own.ci95) == (1, True, pytest.approx((0.3830, 1), abs=1e-4))
 
 
 def test_the_correlation_counts_only_pairs_that_were_rated_differently():
@@ -109,7 +109,7 @@ def test_agreement_is_with_each_persons_latest_word(cli, store):
     assert agreement("--reward", "mine.py:short") == ([1, 3, 1], 3, -1)
     assert (store.run(replay).feedback, len(store.preferences())) == ((), 9)
     shown = cli("score", "team.yaml", "--reward", "mine.py:short").out
-    assert "25% (95% interval 5% to 70%)" in shown
+    assert "25% (95% interval 1% to 81%)" in shown
     assert shown.count("too little feedback") == 2
 
 

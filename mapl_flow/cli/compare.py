@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from mapl_flow.cli import options
-from mapl_flow.cli.evaluate import UNFINISHED, standing
+from mapl_flow.cli.evaluate import METRICS_LEAVE_OUT, UNFINISHED
 from mapl_flow.cli.printing import interval, number, say, say_json, table
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.records import CONCURRENCY
@@ -70,8 +70,8 @@ def as_json(result: "Comparison") -> dict[str, Any]:
 
 
 def require_scores(result: "Comparison") -> None:
-    if unscored := [one.label for one in result.teams if one.mean is None]:
-        raise MaplFlowError(f"There is no score for {', '.join(unscored)}.")
+    if result.problems:
+        raise MaplFlowError(" ".join(result.problems))
 
 
 def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
@@ -97,6 +97,8 @@ def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
 
 
 def show(result: "Comparison") -> None:
+    from mapl_flow.verdicts import in_words
+
     first, *others = result.teams
     say(f"Scored by {result.reward}. Calls, tokens, cost and latency are for one run.\n")
     head = ("team", "tasks", "failed", "reward", "95% interval", "difference", "95% interval")
@@ -110,8 +112,10 @@ def show(result: "Comparison") -> None:
         say()
         rows = [(name, *(number(one.metrics.get(name)) for one in result.teams)) for name in names]
         table([("metric", *(one.label for one in result.teams)), *rows])
+        if any(one.failed for one in result.teams):
+            say(METRICS_LEAVE_OUT)
     remarks = [
-        f"{one.label} {standing(one.difference)} {first.label}, on {one.difference.n} tasks."
+        f"{one.label} {in_words(one.difference)} {first.label}, on {one.difference.n} tasks."
         for one in others
         if one.difference and one.difference.ci95
     ]

@@ -8,7 +8,6 @@ from typer import Option
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import interval, number, say, say_json, table
 from mapl_flow.errors import InputError
-from mapl_flow.intervals import Difference, sure_sign
 from mapl_flow.records import BASE, CONCURRENCY
 from mapl_flow.versions import LATEST
 
@@ -19,6 +18,7 @@ UNFINISHED = (
     "Part of an evaluation is no score. Its finished runs are stored. "
     "Repeat the command with a higher cap, or with fewer tasks by --limit."
 )
+METRICS_LEAVE_OUT = "Unlike the reward, the metrics leave out the runs that failed."
 
 
 def evaluate(
@@ -86,6 +86,8 @@ def as_json(result: "Evaluation") -> dict[str, Any]:
 
 
 def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
+    from mapl_flow.verdicts import in_words
+
     other, gain = result.against, result.difference
     table(
         [("version", "tasks", "failed", "reward", "95% interval")]
@@ -107,9 +109,7 @@ def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
             table(rows)
         else:
             table([("metric", result.version), *((name, number(result.metrics[name])) for name in names)])
+        if result.failed or (other and other.failed):
+            say(METRICS_LEAVE_OUT)
     if other and gain and gain.ci95:
-        say(f"\nOn these tasks, {result.version} {standing(gain)} {other.version}.")
-
-
-def standing(difference: Difference) -> str:
-    return ("cannot be told apart from", "scores higher than", "scores lower than")[sure_sign(difference)]
+        say(f"\nOn these tasks, {result.version} {in_words(gain)} {other.version}.")

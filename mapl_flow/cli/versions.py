@@ -1,7 +1,7 @@
 """`versions list`, `versions show`, `versions export`, `promote` and `rollback`."""
 
+from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
@@ -54,9 +54,9 @@ def _trained(name: str, team: str | None, store: "Store") -> "Version":
 
 
 def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
-    """Base first. `evaluation` is the newest."""
-    from mapl_flow import intervals
+    """Base first. `evaluation` is the newest that gave a score."""
     from mapl_flow.splits import ancestry
+    from mapl_flow.standings import scored, unsettled
 
     trained, live, scores = store.versions(team), store._releases.live(team), store._releases.scores(team)
     summaries = []
@@ -67,10 +67,10 @@ def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
         }
         own["lineage"] = [*(one.name for one in (ancestry(version, trained) if version else ())), BASE]
         own["runs"], own["evaluation"] = len(version.runs) if version else None, None
-        if newest := next((one for one in scores if one.version == name and one.values), None):
-            values = list(newest.values.values())
-            own["evaluation"] = {"reward": newest.reward, "agent": newest.agent, "n": len(values)}
-            own["evaluation"] |= {"mean": fmean(values), "ci95": intervals.interval(values)}
+        for newest, result in islice(scored(scores, name), 1):
+            own["evaluation"] = {"reward": newest.reward, "agent": newest.agent, "n": result.n}
+            own["evaluation"] |= {"mean": result.mean, "ci95": result.ci95}
+        own["problem"] = unsettled(scores, name)
         summaries.append({"team": team, "version": name, "live": name == live, **own})
     return summaries
 
@@ -96,8 +96,8 @@ def list_versions(team: _Team = None, store: options.StoreUrl = None, json: opti
 
 def _row(one: dict[str, Any]) -> tuple[str, ...]:
     made = minute(one["created_at"]) if one["created_at"] else "-"
-    scored = ("-", "-", "")
-    if own := one["evaluation"]:
+    scored = ("-", "-", "no verdict" if one["problem"] else "")
+    if (own := one["evaluation"]) and not one["problem"]:
         by = f"as {own['agent']}" if own["agent"] else f"by {own['reward'].partition('@')[0]}"
         scored = (number(own["mean"]), interval(own["ci95"]), f"{own['n']} tasks, {clip(by, 30)}")
     trained = ("-" if one[key] is None else str(one[key]) for key in ("parent", "algorithm", "steps", "runs"))
@@ -109,7 +109,7 @@ def show(
     version: _Version, team: _Team = None, store: options.StoreUrl = None, json: options.Json = False
 ) -> None:
     """Show a version's lineage, scores and promotions."""
-    from mapl_flow import promotion
+    from mapl_flow.standings import standings
     from mapl_flow.store import Store
 
     opened = Store(store)
@@ -129,8 +129,10 @@ def show(
         labelled(name, f"{artifact.kind}{model}, in {artifact.path}")
     scores = opened._releases.scores(found.team)
     for other in dict.fromkeys([found.parent, opened._releases.live(found.team)]):
-        for standing in promotion.standings(scores, found.name, other) if other != found.name else ():
+        for standing in standings(scores, found.name, other) if other != found.name else ():
             say(f"  {standing}")
+    if summary["problem"]:
+        say(f"  {summary['problem']}")
     for one in history:
         how = {"promote": "promoted", "force": "promoted by force", "rollback": "rolled back to"}[one.kind]
         labelled(how, minute(one.created_at))
@@ -162,7 +164,7 @@ def export(
 
 def promote(
     version: _Version,
-    force: Annotated[bool, Option("--force", help="Even if it evaluated worse than the live one.")] = False,
+    force: Annotated[bool, Option("--force", help="Even if it evaluated worse, or got no verdict.")] = False,
     team: _Team = None,
     store: options.StoreUrl = None,
     json: options.Json = False,

@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import Literal
 
 from mapl_flow.costs import cost_of, tokens_of
-from mapl_flow.intervals import Interval, interval
+from mapl_flow.intervals import Interval, gap_interval, sure_sign
 from mapl_flow.records import Run
 
 Verdict = Literal["helps", "harms", "adds nothing", "unclear"]
 
-# Two equal values give an interval of no width, and are no evidence.
+# One or two runs in which nothing changed are no evidence.
 _LEAST_FOR_A_VERDICT = 3
 # "Nothing" is less than this share of the largest reward.
 _NEGLIGIBLE = 0.01
@@ -58,14 +58,18 @@ def summarize(
     spread = (
         [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()] if mean is not None else []
     )
-    ci95 = interval(spread)
+    largest = max(map(abs, values.values()), default=0.0)
+    ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale or 1.0)
+    # The residual of a long thread can be larger than any credit.
+    if ci95 and max(scale or 1.0, largest) <= 1:
+        ci95 = max(ci95[0], -1.0), min(ci95[1], 1.0)
     harmed = sorted((item for item in values.items() if item[1] < -_ROUNDING), key=lambda item: item[1])
     return AgentCredit(
         n=len(values),
         missing=len(given) - len(values),
         mean=mean,
         ci95=ci95,
-        verdict=_verdict(ci95, scale)
+        verdict=_verdict(ci95, largest, scale)
         if ci95 and scale is not None and len(spread) >= _LEAST_FOR_A_VERDICT
         else None,
         failure_rate=fmean(any(call.status == "failed" for call in calls) for calls in taken)
@@ -77,11 +81,12 @@ def summarize(
     )
 
 
-def _verdict(ci95: Interval, scale: float) -> Verdict:
-    low, high = ci95
-    if max(-low, high) <= _NEGLIGIBLE * scale + _ROUNDING:
+def _verdict(ci95: Interval, largest: float, scale: float) -> Verdict:
+    """The interval leaves room for runs that were not seen, and "adds nothing" may be of these alone."""
+    if min(largest, max(map(abs, ci95))) <= _NEGLIGIBLE * scale + _ROUNDING:
         return "adds nothing"
-    return "helps" if low > 0 else "harms" if high < 0 else "unclear"
+    verdicts: tuple[Verdict, ...] = ("unclear", "helps", "harms")
+    return verdicts[sure_sign(ci95)]
 
 
 def _mean_total(per_run: Sequence[Sequence[float | None]]) -> float | None:

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Collection, Sequence
 from os import PathLike
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import yaml
@@ -15,8 +14,8 @@ from mapl_flow.engine import LOCAL
 from mapl_flow.errors import InputError, suggest
 from mapl_flow.escapes import inert, inert_json
 from mapl_flow.extras import require_extra
-from mapl_flow.intervals import interval
 from mapl_flow.splits import ancestry
+from mapl_flow.standings import scored, unsettled
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.releases import Scores
 from mapl_flow.versions import OF_AN_AGENT, Version
@@ -115,24 +114,18 @@ def _card(version: Version, name: str, store: Store, *, is_adapter: bool) -> str
 
 
 def _evaluations(stored: Sequence[Scores], version: Version, name: str) -> str:
-    newest = {
-        (s.reward, s.agent): s
-        for s in reversed(stored)
-        if s.version == version.name and s.agent in (None, name)
-    }
-    rows = []
-    for one in (one for one in newest.values() if one.values):
-        values = list(one.values.values())
-        ends = "{:.3f} to {:.3f}".format(*found) if (found := interval(values)) else "-"
-        scored, failed = "this agent" if one.agent else "the whole team", len(one.scores) - len(values)
-        rows.append(
-            f"| {scored} | {_text(one.reward)} | {len(values)} | {failed} | {fmean(values):.3f} | {ends} |"
-        )
-    if not rows:
-        return "This version has not been evaluated.\n"
-    return "\n".join(
-        ["| Of | Reward | Tasks | Failed | Mean | 95% interval |\n|---|---|---|---|---|---|", *rows, ""]
-    )
+    rows: dict[tuple[str, str | None], str] = {}
+    for one, own in scored(stored, version.name):
+        if one.agent in (None, name) and (one.reward, one.agent) not in rows:
+            ends = "{:.3f} to {:.3f}".format(*own.ci95) if own.ci95 else "-"
+            of = "this agent" if one.agent else "the whole team"
+            rows[one.reward, one.agent] = (
+                f"| {of} | {_text(one.reward)} | {own.n} | {own.failed} | {own.mean:.3f} | {ends} |\n"
+            )
+    head = "| Of | Reward | Tasks | Failed runs | Mean | 95% interval |\n|---|---|---|---|---|---|\n"
+    problem = unsettled(stored, version.name)
+    parts = [head + "".join(rows.values()) if rows else "", f"{problem}\n" if problem else ""]
+    return "\n".join(filter(None, parts)) or "This version has not been evaluated.\n"
 
 
 def _text(words: str) -> str:

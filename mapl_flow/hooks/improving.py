@@ -13,16 +13,17 @@ from filelock import Timeout
 from mapl_flow.errors import InputError, MaplFlowError
 from mapl_flow.evaluation import evaluate
 from mapl_flow.formats.workbooks import split_sheet
-from mapl_flow.hooks.rounds import Rounds
-from mapl_flow.intervals import sure_sign
+from mapl_flow.hooks.rounds import Rounds, passes, risk_of
 from mapl_flow.plugins import load_reward
 from mapl_flow.promotion import replace_live
-from mapl_flow.records import BASE, digest
+from mapl_flow.records import BASE, derive_seed, digest
 from mapl_flow.splits import HELD_OUT
 from mapl_flow.store import Store
+from mapl_flow.tally import counted
 from mapl_flow.tasks import read_tasks
 from mapl_flow.team_file import load_team
 from mapl_flow.training import train
+from mapl_flow.verdicts import Verdict, outcomes_of
 
 logger = logging.getLogger("mapl_flow.auto_train")
 
@@ -52,12 +53,21 @@ def improve(
         seen = {*version.inputs, *(team.version.inputs if team.version else ())}
         if not (chosen := [task for task in chosen if digest(task.input) not in seen]):
             raise InputError(f"{version} or {live} was trained on every task of the evaluation.")
-    result = evaluate(team, chosen, agent=agent, reward=scored_by, version=version, against=live, store=store)
-    assert result.difference
-    gain = result.difference
-    figures = f"{gain.mean:+.3f} on {gain.n} tasks, with the interval {gain.ci95}"
-    if sure_sign(gain) <= 0:
-        logger.info("%s stays live: %s scored %s.", live, version, figures)
+    # A new seed for each version, or the live one's bad luck would be repeated in every round.
+    seed = derive_seed(version.name)
+    result = evaluate(
+        team, chosen, agent=agent, reward=scored_by, version=version, against=live, store=store, seed=seed
+    )
+    assert result.against
+    verdict = Verdict.of(outcomes_of(result.runs), outcomes_of(result.against.runs))
+    test = Rounds(store, team.name).count_test(version.name)
+    if not passes(verdict, test):
+        gain, ends = verdict.difference, verdict.interval(risk_of(test))
+        logger.info(
+            "%s stays live: %s scored %+.3f on %s. Test %d needs a %.3f%% interval above 0, and got %s.",
+            *(live, version, gain.mean, counted(gain.n, "task"), test, 100 - 200 * risk_of(test)),
+            "{:+.3f} to {:+.3f}".format(*ends) if ends else "unknown",
+        )
         return False
     replace_live(team, version, live, store, force=False)
     logger.info("%s is live, in place of %s.", version, live)

@@ -1,11 +1,13 @@
 """What a router would have scored on decisions that another router made."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
 
+from mapl_flow.intervals import Interval, interval, share_interval
 from mapl_flow.routers.decisions import Decision
 from mapl_flow.routers.ridge import Array
 from mapl_flow.units import units_of
@@ -14,7 +16,7 @@ from mapl_flow.units import units_of
 @dataclass(frozen=True)
 class Estimate:
     mean: float
-    ci95: tuple[float, float] | None
+    ci95: Interval | None
 
 
 def doubly_robust(decision: Decision, predicted: Array) -> Array:
@@ -51,14 +53,26 @@ def estimates(
         "difference": robust - rewards,
     }
     units = np.unique(units_of([(one.thread, one.task) for one in decisions]), return_inverse=True)[1]
-    return {name: _mean(own, units) for name, own in terms.items()}
+    count, bounded = int(units.max()) + 1, bool(((rewards >= 0) & (rewards <= 1)).all())
+    scale = 1.0 if bounded else float(np.ptp([0.0, *rewards]))
+    # However well the logs agree, this share of the router's own runs could go the other way.
+    least = scale * share_interval(0, max(min(effective_size(weights), count), 1))[1]
+    found = {}
+    for name, own in terms.items():
+        limits = (-1.0 if name == "difference" else 0.0, 1.0) if bounded else (-math.inf, math.inf)
+        found[name] = _mean(own, units, least, limits)
+    if count == len(rewards):
+        found["logged"] = Estimate(found["logged"].mean, interval(rewards.tolist()))
+    return found
 
 
-def _mean(terms: Array, units: np.ndarray) -> Estimate:
+def _mean(terms: Array, units: np.ndarray, least: float, limits: Interval) -> Estimate:
     """Runs of one thread or task are not independent, so their errors are summed before squaring."""
     mean = float(terms.mean())
     errors = np.bincount(units, terms - mean)
     if (count := len(errors)) < 2:
         return Estimate(mean, None)
-    half = float(stdtrit(count - 1, 0.975) * np.sqrt(errors @ errors * count / (count - 1)) / len(terms))
-    return Estimate(mean, (mean - half, mean + half))
+    error = float(stdtrit(count - 1, 0.975) * np.sqrt(errors @ errors * count / (count - 1)) / len(terms))
+    # Weights can take an estimate past the limits, which the truth cannot pass.
+    centre, half = float(np.clip(mean, *limits)), math.hypot(error, least)
+    return Estimate(mean, (max(centre - half, limits[0]), min(centre + half, limits[1])))

@@ -1,9 +1,9 @@
 """How each version scored, and which one is live."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from sqlalchemy import Connection, select
 
@@ -16,18 +16,24 @@ from mapl_flow.store.run_rows import from_row, to_row
 
 @dataclass(frozen=True)
 class Scores:
-    """One evaluation of a version, or of one agent in it. A task on which no run was scored has None."""
+    """One evaluation of a version, or of one agent in it. `scores` has each task's outcomes, by its id.
+
+    Release 0.1 kept a task's mean in their place, or None if none of its runs was scored.
+    """
 
     team: str
     version: str
     reward: str
     agent: str | None
-    scores: Mapping[str, float | None]
+    scores: Mapping[str, Sequence[float | str] | float | None]
     created_at: datetime = field(default_factory=now)
 
     @property
-    def values(self) -> dict[str, float]:
-        return {task: value for task, value in self.scores.items() if value is not None}
+    def outcomes(self) -> dict[str, Sequence[Any]]:
+        return {
+            task: own if isinstance(own, Sequence) else ["failed" if own is None else own]
+            for task, own in self.scores.items()
+        }
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """Versions: how they scored, what they answer, and which one is live."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from starlette.responses import Response
 
 from mapl_flow import promotion
-from mapl_flow.intervals import Interval, sure_sign
+from mapl_flow.intervals import Interval
 from mapl_flow.records import BASE
 from mapl_flow.server.pages import scoreboard
 from mapl_flow.server.pages.rendering import link, redirect, render
 from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.splits import ancestry
+from mapl_flow.standings import scored, standings, unsettled
 from mapl_flow.store import Store
 from mapl_flow.store.curves import evaluated_teams
 from mapl_flow.store.releases import Promotion
@@ -46,10 +48,14 @@ def show(visit: Visit) -> Response:
     others = [other for other in (BASE, *(one.name for one in versions)) if other != name]
     against = visit.choice("against", others) or (version.parent if version else None)
     evaluations = store._releases.scores(team)
-    results = list(scoreboard.results(evaluations, name))[:_EVALUATIONS]
+    results = list(islice(scored(evaluations, name), _EVALUATIONS))
     if results and against:
-        results += list(scoreboard.results(evaluations, against))[:_EVALUATIONS]
-    answers = scoreboard.answers(store, team, name, against) if against else []
+        results += islice(scored(evaluations, against), _EVALUATIONS)
+    compared = standings(evaluations, name, against) if against else []
+    newest = min(
+        (one for one in compared if not one.verdict.problem), key=lambda one: bool(one.agent), default=None
+    )
+    answers = scoreboard.answers(store, team, name, against, newest) if against else []
     start = visit.serial("from") or 0
     return render(
         "version.html",
@@ -61,9 +67,10 @@ def show(visit: Visit) -> Response:
         others=others,
         against=against,
         results=results,
-        scale=scoreboard.scale(results),
-        standings=promotion.standings(evaluations, name, against) if against else [],
-        sure_sign=sure_sign,
+        scale=scoreboard.scale(result for _, result in results),
+        problem=unsettled(evaluations, name),
+        standings=compared,
+        newest=newest,
         answers=answers,
         start=start,
         end=start + _ANSWERS,
@@ -76,9 +83,9 @@ def promote(visit: Visit) -> Response:
     force = visit.choice("force", ("yes",)) is not None
     try:
         promotion.replace_live(_served(visit, team), name, live, store, force=force)
-    except promotion.WorseError:
-        worse = [one for one in promotion.standings(store._releases.scores(team), name, live) if one.worse]
-        return render("refused.html", status=409, team=team, name=name, live=live, standings=worse)
+    except promotion.RefusedError:
+        objections = promotion.objections(store, team, name, live)
+        return render("refused.html", status=409, team=team, name=name, live=live, objections=objections)
     return redirect(link("/ui/versions", team=team))
 
 
@@ -124,5 +131,5 @@ def _board(store: Store, team: str) -> Board:
     rows = scoreboard.family_tree(store.versions(team), store._releases.scores(team))
     history = store._releases.history(team)
     *earlier, _ = promotion.live_in_turn(history)
-    scale = scoreboard.scale([row.result for row in rows if row.result])
+    scale = scoreboard.scale(row.newest[1] for row in rows if row.newest)
     return Board(team, rows, scale, store._releases.live(team), earlier[-1] if earlier else None, history)

@@ -1,0 +1,48 @@
+"""How often auto-train promotes, and how often an interval holds the truth, on simulated pass/fail tasks.
+
+python benchmarks/verdicts.py
+"""
+
+import numpy as np
+
+from mapl_flow.hooks.rounds import passes
+from mapl_flow.verdicts import Verdict
+
+APPS = 300
+
+
+def drawn(rng: np.random.Generator, chances: np.ndarray, samples: int = 1) -> dict[str, list[float]]:
+    passed = rng.random((len(chances), samples)) < chances[:, None]
+    return {str(task): own for task, own in enumerate(passed.astype(float).tolist())}
+
+
+def promotes(rng: np.random.Generator, tasks: int, gain: float, rounds: range) -> bool:
+    """The live version passes a task with a chance from 0.3 to 0.7. The tasks stay from round to round."""
+    chances = rng.uniform(0.3, 0.7, tasks)
+    return any(passes(Verdict.of(drawn(rng, chances + gain), drawn(rng, chances)), test) for test in rounds)
+
+
+def covers(rng: np.random.Generator, tasks: int, samples: int, chance: float, gain: float) -> list[bool]:
+    """Whether the score's interval holds the truth, and whether the difference's does."""
+    chances = rng.beta(2 * chance, 2 * (1 - chance), tasks)
+    better = chances + (1 - chances) * gain / (1 - chance)
+    verdict = Verdict.of(drawn(rng, better, samples), drawn(rng, chances, samples))
+    found = [(verdict.theirs.ci95, chance), (verdict.difference.ci95, gain)]
+    return [ends is not None and ends[0] <= truth <= ends[1] for ends, truth in found]
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    print("| Tasks | True gain | In round 1 | In round 30 | Within rounds 1 to 30 |\n|---|---|---|---|---|")
+    for tasks, gain in [(100, 0), (100, 0.1), (100, 0.2), (100, 0.3), (400, 0.1)]:
+        spans = range(1, 2), range(30, 31), range(1, 31)
+        rates = [np.mean([promotes(rng, tasks, gain, span) for _ in range(APPS)]) for span in spans]
+        print(f"| {tasks} | {gain} | {' | '.join(f'{rate:.1%}' for rate in rates)} |", flush=True)
+    print("\n| Tasks | Samples | Pass rate | Score covered | Difference covered |\n|---|---|---|---|---|")
+    for case in [(tasks, k, chance) for tasks in (5, 16, 100) for k in (1, 4) for chance in (0.05, 0.5)]:
+        rates = np.mean([covers(rng, *case, 0.1) for _ in range(APPS)], axis=0).tolist()
+        print(f"| {' | '.join([*map(str, case), *(f'{rate:.1%}' for rate in rates)])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
