@@ -1,6 +1,8 @@
 """What litellm hands back, as a `Reply`. Whatever is not a whole answer is refused."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from mapl_flow.errors import CallError
@@ -46,6 +48,30 @@ def to_reply(response: Any, messages: Sequence[Message], settings: Mapping[str, 
         output_tokens=tokens[1] if counted else None,
         cost=response._hidden_params.get("response_cost") if counted else None,
     )
+
+
+async def until_broken(lines: AsyncIterable[Any], faults: list[BrokenReplyError]) -> AsyncIterator[Any]:
+    """A stream's lines, up to a fault. It is noted and not raised, as litellm would make it another error."""
+    async for line in lines:
+        try:
+            _check_event(line)
+        except BrokenReplyError as fault:
+            faults.append(fault)
+            return
+        yield line
+
+
+def _check_event(line: Any) -> None:
+    if not isinstance(line, str) or not line.startswith("data:"):
+        return
+    if (data := line.removeprefix("data:").strip()) in ("", "[DONE]"):
+        return
+    try:
+        event = json.loads(data)
+    except ValueError:
+        raise BrokenReplyError("a line of its stream is not valid JSON") from None
+    with suppress(LookupError, TypeError):
+        check_ending(event["choices"][0]["finish_reason"])
 
 
 def check_ending(said: str | None) -> None:

@@ -28,7 +28,7 @@ from tenacity import (
 from mapl_flow.background import run_on_loop
 from mapl_flow.errors import AccessError
 from mapl_flow.provider_errors import BROKEN_STREAM, asked_wait, explain, is_transient
-from mapl_flow.provider_replies import BrokenReplyError, check_ending, to_reply
+from mapl_flow.provider_replies import BrokenReplyError, check_ending, to_reply, until_broken
 from mapl_flow.records import Message
 from mapl_flow.replies import Reply
 from mapl_flow.streams import OnPiece, Piece, Splitter
@@ -191,6 +191,11 @@ async def _streamed(
     stream = await litellm.acompletion(
         **{**arguments, "stream": True, "stream_options": {"include_usage": True}}
     )
+    # litellm's own clients drop a line that they cannot read, and take an unknown finish reason for "stop".
+    faults: list[BrokenReplyError] = []
+    events = stream.completion_stream
+    if isinstance(events, litellm.llms.base_llm.base_model_iterator.BaseModelResponseIterator):
+        events.streaming_response = until_broken(events.streaming_response, faults)
     try:
         async for chunk in stream:
             chunks.append(chunk)
@@ -203,8 +208,13 @@ async def _streamed(
                     deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
                 splitter.send(Piece(reasoning=reasoning))
                 splitter.add(text)
+    except Exception:
+        if not faults:
+            raise
     finally:
         await stream.aclose()
+    if faults:
+        raise faults[0]
     # litellm ends a stream that broke off as if the model had stopped, and takes [DONE] for a finish reason.
     if not (
         stream.received_any_finish_reason if stream.uses_openai_chat_stream else stream.received_finish_reason

@@ -234,5 +234,17 @@ def test_litellms_other_clients_follow_the_same_rules(provider, model):
     assert streamed(agent) == "Whole."
 
 
+@pytest.mark.parametrize("model", ["hosted_vllm/m", "openrouter/m"])
+@pytest.mark.parametrize("name", ["a page within", "aborted", "gave up", "an error event"])
+def test_half_a_stream_is_no_answer_in_litellms_other_clients(provider, model, name):
+    agent = provider.agent("a", model=model, api_key="key", max_retries=0)
+    fault, cause = BROKEN_STREAMS[name]
+    provider.answer = lambda _: fault
+    with pytest.raises(CallError, match=cause):
+        streamed(agent)
+    provider.answer = lambda _: events(": ping\n\n", HALF, event(content="it."), event("stop"), DONE)
+    assert streamed(agent) == "Half of it."
+
+
 def test_half_an_emoji_in_a_prompt_is_sent_as_a_replacement_character(provider):
     assert provider.agent("a", max_retries=0).invoke("é\ud83d").content == "echo: é\ufffd"
