@@ -29,13 +29,13 @@ _FORMS = {
 }
 # Base64 spells those forms by chance: a Google key in 1 of 50 megabytes. No key has 200 characters.
 _BASE64 = re.compile(
-    r"""
+    r"""(?:(?<![A-Za-z0-9])|(?<=\\n))(?:
       (?:[A-Za-z0-9+/]{60,76}+(?:\r?\n|(?:\\r)?\\n)){3,}+       # In lines, as in a mail,
         (?:(?:[A-Za-z0-9+/]{4})++(?![\w+/-])|[A-Za-z0-9+/]++=)? # and the last of them.
     | [\w-]{200,}+                                              # URL-safe.
     | (?:[A-Za-z0-9+/]|\\/|%2[BF]){200,}+                       # Standard, also as JSON or a URL escapes it.
     | (?<=;base64,)[\w+/-]++
-    """,
+    )""",
     re.VERBOSE | re.ASCII,
 )
 # Bytes, raw or as Python or JSON writes them, spell a URL with a password by chance.
