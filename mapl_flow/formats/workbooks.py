@@ -22,7 +22,7 @@ from mapl_flow.text_files import UserFile
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _CONTENTS = "xl/workbook.xml"
 _EXCELS_LAST_ROW = 1 << 20
-_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+):[A-Z]+(\d+)"')
 _SAVE_AS_CSV = "save the sheet as CSV"
 
 
@@ -154,7 +154,7 @@ class _MergedCells:
 
     def __init__(self, file: UserFile, title: str) -> None:
         from openpyxl.reader.excel import ExcelReader
-        from openpyxl.utils import range_boundaries
+        from openpyxl.utils import coordinate_to_tuple
 
         # First row -> column -> last row.
         self._starts: dict[int, dict[int, int]] = {}
@@ -170,9 +170,9 @@ class _MergedCells:
             text = b""
             while more := xml.read(1 << 20):
                 text = text[-100:] + more
-                for cells in _MERGED.findall(text):
-                    column, first, _, last = range_boundaries(cells.decode())
-                    self._starts.setdefault(first, {})[column - 1] = last
+                for corner, last in _MERGED.findall(text):
+                    first, column = coordinate_to_tuple(corner.decode())
+                    self._starts.setdefault(first, {})[column - 1] = int(last)
 
     def filled(self, number: int, cells: list[str]) -> list[str]:
         self._open = {column: held for column, held in self._open.items() if held[0] >= number}
