@@ -26,11 +26,14 @@ _MOST_NAMED = 5
 
 def team_fingerprint(team: Team, *, training: bool = False) -> list[str]:
     """An entry for each thing that shapes the team's answers: its hash, a space, and what it is called."""
-    parts: dict[str, Any] = {"the list of agents": tuple(team.agents)}
-    for name, agent in team.agents.items():
+    structure, given = team._structure
+    options = dict(given)
+    # A structure may take agents as roles, which then are none of the team's.
+    agents = {agent.name: agent for agent in options.pop("agents", ())} | dict(team.agents)
+    parts: dict[str, Any] = {"the list of agents": tuple(agents)}
+    for name, agent in agents.items():
         own = _settings(agent) | ({"frozen": agent.frozen, "adapter": agent.adapter} if training else {})
         parts |= {f'"{key}" of agent "{name}"': value for key, value in own.items()}
-    structure, options = team._structure
     if structure:
         parts |= {"the structure": structure, **{f'the option "{key}"': one for key, one in options.items()}}
     else:
@@ -55,7 +58,7 @@ def edits_since(before: Sequence[str], now: Sequence[str]) -> list[str]:
 def edits_shown_by(run: Run, team: Team) -> list[str]:
     """For a run of release 0.1, which kept no fingerprint: what its calls prove to have been edited."""
     # Any other graph may send an agent what it likes.
-    is_plain = bool(team._structure[0]) and not team._layout
+    is_plain = bool(team._structure[0]) and not team._layout and team._roles == list(team.agents)
     calls = {call.agent: call for call in reversed(run.calls) if call.kind == "model" and call.status == "ok"}
     edits = ["the list of agents"] if is_plain and calls.keys() - team.agents.keys() else []
     for name in calls.keys() & team.agents.keys():

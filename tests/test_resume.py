@@ -16,7 +16,7 @@ from mapl_flow import Store, load_team, record
 from mapl_flow.plugins import plugin_names
 from mapl_flow.records import new_id
 from mapl_flow.store import tables
-from mapl_flow.team_edits import edits_shown_by
+from mapl_flow.team_edits import edits_shown_by, edits_since, team_fingerprint
 from provider import error
 from test_store import url  # noqa: F401
 
@@ -250,14 +250,22 @@ def test_an_apps_edited_python_stops_a_resume_and_a_comment_a_key_or_a_move_does
 
 
 @pytest.mark.parametrize("structure", plugin_names("graphs"))
-def test_no_structures_unedited_runs_of_the_release_pass_for_edited(provider, store, structure):
+def test_in_every_structure_an_edited_prompt_shows_and_no_edit_is_made_up(provider, store, structure):
     Path("tools.py").write_text(TOOL)
     own = {"prompt": '{input} as {"a": {{b}}}', "system": "Be kind.", "stop": "END", "top_p": 0.9, "seed": 3}
     names = {"single": "a", "scma": "a"}.get(structure, "abc")
-    agents = {name: {**own, "tools": ["tools.py:look_up"]} if name == "a" else {} for name in names}
+    own |= {} if structure == "scma" else {"tools": ["tools.py:look_up"]}
+    agents = {name: own if name == "a" else {} for name in names}
     write_files(provider, [], structure=structure, agents=agents, max_tokens=9)
     team = load_team("team.yaml")
     with record(store):
         team.invoke("A task with sk-proj-0123456789abcdefghijklmnopqrstuvwxyz")
     (run,) = store.runs()
     assert run.calls and edits_shown_by(run, team) == []
+    assert edits_since(team_fingerprint(team), team_fingerprint(load_team("team.yaml"))) == []
+    write_files(
+        provider, [], structure=structure, agents=agents | {"a": own | {"prompt": "{input}?"}}, max_tokens=9
+    )
+    assert '"prompt" of agent "a"' in edits_since(
+        team_fingerprint(team), team_fingerprint(load_team("team.yaml"))
+    )

@@ -46,14 +46,17 @@ _Arguments = ParamSpec("_Arguments")
 
 
 def structure(build: Callable[_Arguments, Team]) -> Callable[_Arguments, Team]:
-    """Has the team note its structure and the options not at their defaults, which a resume checks."""
-    parameters = inspect.signature(build).parameters
+    """Has the team note its structure and the arguments not at their defaults, which a resume checks."""
+    signature = inspect.signature(build)
 
     @wraps(build)
     def noting(*arguments: _Arguments.args, **given: _Arguments.kwargs) -> Team:
         team = build(*arguments, **given)
-        options = given.keys() - {"agents", "name", "reward", "checkpointer"}
-        team._structure = build.__name__, {k: given[k] for k in options if given[k] != parameters[k].default}
+        options = dict(signature.bind(*arguments, **given).arguments)
+        for key, parameter in signature.parameters.items():
+            if key in ("name", "reward", "checkpointer") or options.get(key) == parameter.default:
+                options.pop(key, None)
+        team._structure = build.__name__, options
         return team
 
     return noting
