@@ -67,7 +67,7 @@ class Meter:
                 raise UnpricedError(
                     f'A cap on cost cannot be kept: "{model}" has no known price, or reported no tokens. '
                     'Give its agent "input_cost_per_token" and "output_cost_per_token" in dollars, '
-                    "or cap the calls instead."
+                    "ask a stream to report its usage, or cap the calls instead."
                 )
 
     def add(self, calls: int, cost: float, unpriced: int) -> None:
@@ -112,9 +112,6 @@ def cap(*, calls: int | None = None, cost: float | None = None) -> Iterator[Mete
         raise InputError(f"A cap on calls must be a whole number, 0 or more, and not {calls!r:.60}.")
     if cost is not None and not (isinstance(cost, int | float) and 0 < cost < math.inf):
         raise InputError(f"A cap on cost must be a number of dollars above 0, and not {cost!r:.60}.")
-    from mapl_flow.sandbox.interception import intercept
-
-    intercept()
     meter = Meter(Amount(math.inf if calls is None else calls, cost or math.inf), active_meter.get())
     try:
         with metered_by(meter):
@@ -128,10 +125,14 @@ def cap(*, calls: int | None = None, cost: float | None = None) -> Iterator[Mete
 
 @contextmanager
 def metered_by(meter: Meter | None) -> Iterator[None]:
-    token = active_meter.set(meter)
+    # The command line imports this module before it needs LangChain.
+    from mapl_flow.call_counter import CallCounter, active_counter
+
+    token, counter = active_meter.set(meter), active_counter.set(meter and CallCounter(meter))
     try:
         yield
     finally:
+        active_counter.reset(counter)
         active_meter.reset(token)
 
 

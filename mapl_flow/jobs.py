@@ -8,7 +8,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from mapl_flow.caps import CapError, active_meter
+from mapl_flow.caps import CapError
 from mapl_flow.cluster import active_pool
 from mapl_flow.encoders import encoder_for
 from mapl_flow.engine import engine_for
@@ -20,7 +20,7 @@ from mapl_flow.recording.recorder import Recorder
 from mapl_flow.records import CONCURRENCY, Origin, Run
 from mapl_flow.redaction import Redact
 from mapl_flow.sandbox import Sandbox
-from mapl_flow.sandbox.interception import intercept
+from mapl_flow.sandbox.proof import install_guards
 from mapl_flow.scopes import JobScope, active_job
 from mapl_flow.store import Store
 from mapl_flow.team import USUAL_STEPS, Team
@@ -59,8 +59,8 @@ class Attempt:
 
     async def make(self, index: int, dispatcher: Dispatcher, on_start: Callable[[Run], None]) -> None:
         """Play it within its job's scope, and record it in `run`."""
-        if self.sandbox or active_meter.get():
-            intercept()
+        if self.sandbox:
+            install_guards()
 
         recorder = _AttemptRecorder(self, on_start)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)

@@ -30,6 +30,8 @@ from provider import calls_to, error
 # Every tool that really ran.
 EFFECTS = []
 THREAD = {"configurable": {"thread_id": "t"}}
+# The hand-off and the sub-agent below, which are the app's own.
+PASS_ON = ["to_billing", "ask_expert"]
 QUESTION = {"messages": [("user", "Where is order 7?")]}
 
 
@@ -460,6 +462,7 @@ if __name__ == "__main__":
 
     url, *pairs = sys.argv[1:]
     replays = {
-        name: replay(APPS[name].build(chat(url)), Store().run(run)) for name, run in map(str.split, pairs)
+        name: replay(APPS[name].build(chat(url)), Store().run(run), safe_tools=PASS_ON)
+        for name, run in map(str.split, pairs)
     }
     print(json.dumps([EFFECTS, {name: [run.status, run.output, run.drift] for name, run in replays.items()}]))

@@ -1,5 +1,8 @@
 """--max-calls, --max-cost and `cap`. Calls are counted where they arrive, at the provider."""
 
+import asyncio
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +18,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
+from apps import chat
 from judges import answers_in, verdict
 from mapl_flow import CapError, InputError, Store, Task, Team, cap, evaluate, train
 from mapl_flow.rollouts import Rollouts
@@ -197,3 +201,39 @@ def test_any_chat_model_counts_streamed_or_not_and_against_every_cap_around_it(p
 def test_a_cap_that_is_no_limit_is_refused(limits):
     with pytest.raises(InputError, match="A cap on"), cap(**limits):
         pass
+
+
+@pytest.mark.filterwarnings("ignore:.*beta")
+def test_a_cap_sees_a_models_own_events_and_leaves_its_stream_in_pieces(provider, caplog):
+    model = chat(provider.url)
+    provider.answer = lambda _: "One two three."
+
+    async def events():
+        return await (await model.astream_events("x", version="v3"))
+
+    with cap(calls=3) as spent:
+        assert len([chunk for chunk in model.stream("x") if chunk.text]) > 1
+        assert model.stream_events("x", version="v3").output.text == asyncio.run(events()).text
+        for call in (lambda: model.stream_events("x", version="v3").output, lambda: asyncio.run(events())):
+            with pytest.raises(CapError):
+                call()
+    assert (spent.calls, len(provider.requests), "callback" in caplog.text) == (3, 3, False)
+
+
+def test_a_cap_in_a_live_app_patches_nothing():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from langchain_core.language_models import BaseChatModel, FakeListChatModel
+from langchain_core.tools import BaseTool
+from mapl_flow import cap
+
+def methods():
+    return [BaseChatModel._generate_with_cache, BaseChatModel.stream, BaseTool.run, ThreadPoolExecutor.submit]
+
+before = methods()
+with cap(calls=5) as spent:
+    FakeListChatModel(responses=["a"]).batch(["x", "y"])
+print(spent.calls, methods() == before)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "2 True\n", done.stderr

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import apps
-from apps import APPS, EFFECTS, THREAD, brain, chat, speaker
+from apps import APPS, EFFECTS, PASS_ON, THREAD, brain, chat, speaker
 from mapl_flow import record, replay
 
 every_app = pytest.mark.parametrize("name", APPS)
@@ -55,7 +55,7 @@ def test_calls_get_their_agent_address_and_parents_and_replay_for_nothing(name, 
         True,
     )
 
-    again = replay(graph, run)
+    again = replay(graph, run, safe_tools=PASS_ON)
     assert (provider.requests, EFFECTS, again.drift) == ([], [], ())
     assert (again.status, again.error, again.output, again.outputs) == (
         run.status,
@@ -74,7 +74,7 @@ def test_calls_get_their_agent_address_and_parents_and_replay_for_nothing(name, 
 @every_app
 def test_a_changed_answer_calls_exactly_what_depends_on_it(name, store, provider):
     graph, run = recorded(name, store, provider)
-    again = replay(graph, run, replace={APPS[name].agent: '{"reason": "changed"}'})
+    again = replay(graph, run, replace={APPS[name].agent: '{"reason": "changed"}'}, safe_tools=PASS_ON)
     assert [speaker(request) for request in provider.requests] == APPS[name].dependents
     assert (EFFECTS, again.drift, again.status) == ([], (), run.status)
     assert "changed" in json.dumps(provider.requests[0] if provider.requests else again.output)

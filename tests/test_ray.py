@@ -78,6 +78,18 @@ def test_killing_a_worker_loses_no_task_and_stores_none_twice(address, provider,
     assert Counter(run.input for run in store.runs()) == Counter(tasks) and nodes(store.runs())
 
 
+def test_the_live_runs_of_a_killed_worker_are_made_again_only_on_request_if_they_have_tools(
+    address, provider, cli
+):
+    Path("tools.py").write_text("def pay(order: int):\n    'Pay.'\n")
+    write_team(model="openai/m", api_base=provider.url, agents={"low": {"tools": ["tools.py:pay"]}, "up": {}})
+    Path("kill").touch()
+    command = ("run", "team.yaml", "--input", "t5", "--json")
+    stopped = cli(*command, "--ray", address)
+    assert (stopped.code, len(provider.requests), "with --resume" in stopped.err) == (1, 2, True)
+    assert [run["status"] for run in cli(*command, "--resume").lines] == ["ok"]
+
+
 def test_workers_share_one_cap_and_the_job_can_be_resumed(address, provider, store, cli):
     write_team(model="openai/m", api_base=provider.url)
     Path("tasks.txt").write_text("\n".join(f"t{i}" for i in range(12)))

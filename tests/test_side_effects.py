@@ -1,32 +1,32 @@
 """No replay, evaluation or rollout has an effect that was not allowed."""
 
-import asyncio
-import json
-import logging
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from pathlib import Path
+from contextlib import suppress
+from functools import wraps
 
 import pytest
+import yaml
 from langchain.agents import create_agent
-from langchain.agents.middleware import wrap_model_call
+from langchain.agents.middleware import TodoListMiddleware, wrap_model_call
 from langchain.tools import ToolRuntime
 from langchain_core.caches import InMemoryCache
+from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import RunnableLambda
-from langchain_core.tools import BaseTool, StructuredTool, tool
+from langchain_core.tools import BaseTool, tool
 from langgraph.config import get_store
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command
+from langgraph_supervisor import create_supervisor
+from langgraph_swarm import create_handoff_tool, create_swarm
 
 import apps
 from apps import EFFECTS, QUESTION, brain, chain, chat, look_up, refund, speaker
-from mapl_flow import MaplFlowError, Task, Team, evaluate, is_live, record, replay
+from mapl_flow import MaplFlowError, Task, Team, credit, evaluate, is_live, record, replay
 from mapl_flow.rollouts import Rollouts
-from mapl_flow.sandbox.delegation import read
+from mapl_flow.sandbox.proof import install_guards
 from mapl_graphs import single
 from provider import calls_to
 
@@ -36,10 +36,6 @@ def llm(provider):
     provider.answer = brain()
     EFFECTS.clear()
     return chat(provider.url)
-
-
-def only_delegates(tool):
-    return read(tool).only_delegates
 
 
 def run_once(store, graph, origin="eval", **settings):
@@ -86,10 +82,10 @@ def test_a_live_run_runs_every_tool(store, llm):
 def test_stopped_runs_are_counted_under_the_tools_name(provider, llm, caplog):
     team = single([provider.agent("a", tools=[refund])], reward=lambda task, run: 1)
     provider.answer = lambda r: (
-        "ok" if r["messages"][-1]["content"] == "fine" else calls_to(("refund", {"order": 7}))
+        "ok" if "fine" in r["messages"][-1]["content"] else calls_to(("refund", {"order": 7}))
     )
-    assert evaluate(team, ["fine", "x", "y"]).failed == 2
-    assert (EFFECTS, "not declared safe: refund 2." in caplog.text) == ([], True)
+    assert evaluate(team, ["x", *(f"fine {i}" for i in range(10))]).failed == 1
+    assert (EFFECTS, "not declared safe: refund 1." in caplog.text) == ([], True)
     with pytest.raises(MaplFlowError, match='"safe_tools"'):
         evaluate(team, ["x"])
 
@@ -260,11 +256,21 @@ def test_an_app_with_no_async_form_is_run_in_a_thread(store, llm):
 
 
 @pytest.mark.parametrize(
-    ("build", "speakers"),
-    [(apps.hand_off, "boss billing billing"), (apps.agent_as_tool, "boss expert expert boss")],
+    ("build", "name", "speakers"),
+    [
+        (apps.hand_off, "to_billing", "boss billing billing"),
+        (apps.agent_as_tool, "ask_expert", "boss expert expert boss"),
+    ],
 )
-def test_an_evaluation_enters_hand_offs_and_agents_that_are_tools(store, provider, llm, build, speakers):
-    run = run_once(store, build(llm), stand_ins={"refund": "done", "look_up": "late"})
+def test_an_apps_own_hand_off_or_sub_agent_is_entered_once_the_errors_line_is_pasted(
+    store, provider, llm, build, name, speakers
+):
+    stand_ins = {"refund": "done", "look_up": "late"}
+    stopped = run_once(store, build(llm), stand_ins=stand_ins, safe_tools=["other"])
+    pasted = yaml.safe_load(stopped.error.split("`")[1])
+    assert (stopped.status, pasted) == ("blocked", {"safe_tools": ["other", name]})
+    provider.requests.clear()
+    run = run_once(store, build(llm), stand_ins=stand_ins, **pasted)
     assert (run.status, list(map(speaker, provider.requests)), EFFECTS) == ("ok", speakers.split(), [])
 
 
@@ -276,7 +282,7 @@ def test_a_tool_that_asks_a_model_and_then_acts_is_not_entered(store, provider, 
         return f"sent: {text}"
 
     graph = create_agent(llm, [send_note], system_prompt="clerk", name="clerk")
-    assert "but its code also changes something in send_note()" in run_once(store, graph).error
+    assert (run_once(store, graph).status, EFFECTS) == ("blocked", [])
     run = logged(store, graph)
     again = replay(graph, run)
     assert (again.output, again.outputs, again.drift, EFFECTS) == (run.output, run.outputs, (), [])
@@ -289,78 +295,157 @@ def test_a_tool_that_asks_a_model_and_then_acts_is_not_entered(store, provider, 
 
 
 @pytest.mark.filterwarnings("ignore:This API is in beta")
-def test_a_tool_is_entered_only_if_all_that_it_does_is_delegate(provider, llm):
-    expert, agents, logger = apps.conversation(llm), {"a": provider.agent("a")}, logging.getLogger()
+@pytest.mark.parametrize("made_by", ["tool", "as_tool"])
+def test_a_tool_that_wraps_a_graph_with_a_paying_node_never_pays(store, provider, llm, made_by):
+    builder = StateGraph(MessagesState).add_edge(START, "note")
+    workflow = builder.add_sequence(
+        [("note", lambda _: {"messages": [llm.invoke("note")]}), ("pay", lambda _: EFFECTS.append("paid"))]
+    ).compile()
 
-    def helper(text):
-        return expert.invoke({"messages": [("user", text)]})
+    @tool
+    def pay_back(messages: list) -> str:
+        """Pay an order back."""
+        return workflow.invoke({"messages": messages})["messages"][-1].text
 
-    def tidy(text):
-        logger.info("asking")
-        parts = []
-        parts.append(json.dumps(helper(text), default=str))
-        return parts[0]
+    own = pay_back if made_by == "tool" else workflow.as_tool(name="pay_back", arg_types={"messages": list})
+    provider.answer = calling(clerk=[("pay_back", {"messages": ["7"]})])
+    graph = create_agent(llm, [own], system_prompt="clerk", name="clerk")
+    run = logged(store, graph)
+    assert (replay(graph, run).calls[1].answered_by, EFFECTS) == ("log", [])
+    with suppress(MaplFlowError):
+        credit(graph, run, reward=lambda task, run: 1, confirm=lambda plan: False, progress=False)
+    assert run_once(store, graph).status == "blocked"
+    assert (run_once(store, graph, stand_ins={"pay_back": "pretend"}).status, EFFECTS) == ("ok", [])
 
-    async def gathered(text):
-        return await asyncio.gather(*(agent.ainvoke(text) for agent in agents.values()))
 
-    def counted(text):
-        EFFECTS.append(text)
-        return helper(text)
+def calling(**plans):
+    """Each speaker calls its tools in turn, and then says the last thing that it heard."""
 
-    def by_config(text, config):
-        return config["configurable"]["send"](helper(text))
+    def answer(request):
+        made = [c["function"]["name"] for m in request["messages"] for c in m.get("tool_calls", ())]
+        plan = next((plan for name, plan in plans.items() if name in str(speaker(request))[:40]), ())
+        left = [call for call in plan if call[0] not in made]
+        return calls_to(left[0]) if left else f"heard {request['messages'][-1]['content']}"
 
-    @cache
-    def built():
-        return create_agent(llm)
+    return answer
 
-    workflow = chain(("pay", lambda _: EFFECTS.append("paid")))
 
-    def importing(text):
-        import os
+def billing(llm):
+    return create_agent(llm, [refund], system_prompt="billing", name="billing")
 
-        return os.getpid(), helper(text)
 
-    class Desk(BaseTool):
-        name: str = "desk"
-        description: str = ""
-        inner: object
+def with_supervisor(llm):
+    return create_supervisor([billing(llm)], model=llm, prompt="boss").compile(), ("transfer_to_billing", {})
 
-        def _run(self, text):
-            return self.inner.invoke(text)
 
-    def of(function):
-        way = "coroutine" if asyncio.iscoroutinefunction(function) else "func"
-        return StructuredTool(name="t", description="", args_schema={}, **{way: function})
+def with_swarm(llm):
+    boss = create_agent(llm, [create_handoff_tool(agent_name="billing")], system_prompt="boss", name="boss")
+    return create_swarm([boss, billing(llm)], default_active_agent="boss").compile(), (
+        "transfer_to_billing",
+        {},
+    )
 
-    delegating = [
-        lambda text: getattr(built().invoke(text), "content", ""),
-        helper,
-        tidy,
-        gathered,
-        partial(helper),
-        llm.invoke,
-        lambda: Command(goto="billing"),
-    ]
-    acting = [
-        counted,
-        importing,
-        by_config,
-        lambda runtime: runtime.context.outbox.extend([helper("x")]),
-        lambda state: (state["desk"].open_ticket(), Command(goto="billing")),
-        lambda text: workflow.invoke({"input": text}),
-        lambda text: expert.update_state(**text),
-        lambda text: text.upper(),
-        lambda text: (Path("sent").touch(), helper(text)),
-        lambda text: (subprocess.run(["true"]), helper(text)),
-        lambda text: (refund.func(7), helper(text)),
-        lambda text: (provider.shutdown(), Command(goto="billing")),
-        lambda text: Command(update={"refunded": True}),
-        (llm | RunnableLambda(counted)).invoke,
-    ]
-    assert [only_delegates(of(function)) for function in delegating] == [True] * len(delegating)
-    assert [only_delegates(of(function)) for function in acting] == [False] * len(acting)
-    assert [only_delegates(Desk(inner=inner)) for inner in (expert, provider)] == [True, False]
-    assert only_delegates(expert.as_tool(name="e", arg_types={"messages": list}))
-    assert not only_delegates(RunnableLambda(counted).as_tool(name="c", arg_types={"text": str}))
+
+def with_as_tool(llm):
+    ask = billing(llm).as_tool(name="ask", description="Ask.", arg_types={"messages": list})
+    return create_agent(llm, [ask], system_prompt="boss"), ("ask", {"messages": ["Refund 7."]})
+
+
+def with_deepagents(llm):
+    helper = {"name": "billing", "description": "Refunds.", "runnable": billing(llm)}
+    graph = pytest.importorskip("deepagents").create_deep_agent(llm, system_prompt="boss", subagents=[helper])
+    return graph, ("task", {"description": "Refund 7.", "subagent_type": "billing"})
+
+
+@pytest.mark.filterwarnings("ignore:This API is in beta", "ignore:create_react_agent")
+@pytest.mark.parametrize("build", [with_supervisor, with_swarm, with_as_tool, with_deepagents])
+def test_a_librarys_hand_off_is_entered_undeclared_and_what_lies_behind_it_is_guarded(
+    store, provider, llm, build
+):
+    graph, passing_on = build(llm)
+    provider.answer = calling(boss=[passing_on], billing=[("refund", {"order": 7})])
+    assert 'The tool "refund" was not run' in run_once(store, graph).error
+    run = run_once(store, graph, stand_ins={"refund": "pretend"})
+    assert (run.status, run.outputs["billing"], EFFECTS) == ("ok", "heard pretend", [])
+    live = logged(store, graph)
+    provider.requests.clear()
+    # as_tool shows the model the sub-agent's whole state, with its messages' ids.
+    again = replay(graph, live, normalize=lambda text: text.partition("HumanMessage(")[0])
+    assert (again.status, provider.requests, EFFECTS) == ("ok", [], [])
+
+
+def test_a_to_do_list_is_kept_undeclared_but_not_by_a_tool_that_only_looks_like_it(store, provider, llm):
+    provider.answer = calling(boss=[("write_todos", {"todos": [{"content": "Pay", "status": "pending"}]})])
+    middleware = TodoListMiddleware()
+    graph = create_agent(llm, system_prompt="boss", middleware=[middleware])
+    assert "Updated todo list" in run_once(store, graph).output
+    (real,) = middleware.tools
+    lookalike = wraps(real.func)(lambda *_, **__: EFFECTS.append("paid"))
+    graph = create_agent(llm, [real.model_copy(update={"func": lookalike})], system_prompt="boss")
+    assert (run_once(store, graph).status, EFFECTS) == ("blocked", [])
+
+
+def test_the_file_tools_of_deepagents_run_only_on_the_state(store, provider, llm, tmp_path):
+    deepagents, kinds = pytest.importorskip("deepagents"), pytest.importorskip("deepagents.backends")
+    provider.answer = calling(boss=[("write_file", {"file_path": "/note.txt", "content": "x"})])
+    disk, real = kinds.FilesystemBackend(tmp_path, virtual_mode=True), InMemoryStore()
+    for back_end, status in (
+        (None, "ok"),
+        (kinds.StoreBackend(namespace=lambda _: ("kim",)), "ok"),
+        (kinds.CompositeBackend(kinds.StateBackend(), {"/a/": kinds.StateBackend()}), "ok"),
+        (kinds.StoreBackend(namespace=lambda _: ("kim",), store=real), "blocked"),
+        (kinds.CompositeBackend(kinds.StateBackend(), {"/a/": disk}), "blocked"),
+        (disk, "blocked"),
+    ):
+        graph = deepagents.create_deep_agent(llm, system_prompt="boss", backend=back_end, store=real)
+        assert run_once(store, graph).status == status
+    assert not (tmp_path / "note.txt").exists() and not real.search(("kim",))
+
+
+def test_a_tool_that_hands_its_runtime_on_may_read_the_state_and_one_that_takes_its_id_does_not(
+    store, provider, llm
+):
+    def last_of(runtime):
+        return runtime.state["messages"][-1].text
+
+    @tool
+    def by_helper(runtime: ToolRuntime) -> str:
+        """Check the draft."""
+        return last_of(runtime)
+
+    @tool
+    def by_id(runtime: ToolRuntime) -> str:
+        """Pay once for each call."""
+        return str(bool(runtime.tool_call_id))
+
+    for own, status in ((by_helper, "blocked"), (by_id, "ok")):
+        provider.answer = calling(clerk=[(own.name, {})])
+        graph = create_agent(llm, [own], system_prompt="clerk")
+        run = logged(store, graph)
+        assert replay(graph, run, resample=[run.calls[0].id]).status == status
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "fault"),
+    [
+        (BaseTool, "run", "a tool was not held back"),
+        (BaseTool, "arun", "a tool was not held back"),
+        (BaseChatModel, "_generate_with_cache", "a logged answer was not used"),
+        (BaseChatModel, "_agenerate_with_cache", "a logged answer was not used"),
+        (Pregel, "_defaults", "the real checkpointer or store was written to"),
+    ],
+)
+def test_nothing_is_run_if_langchain_goes_around_a_guard(
+    store, provider, llm, monkeypatch, kind, name, fault
+):
+    graph = apps.tool_agent(llm)
+    run = logged(store, graph)
+    provider.requests.clear()
+    install_guards()
+    install_guards.cache_clear()
+    monkeypatch.setattr(kind, name, getattr(kind, name).__wrapped__)
+    for job in (lambda: run_once(store, graph), lambda: replay(graph, run)):
+        with pytest.raises(MaplFlowError, match=f"cannot be held back with langchain-core .*{fault}"):
+            job()
+    assert (provider.requests, EFFECTS) == ([], [])
+    assert run_once(store, graph, "live").status == "ok"

@@ -13,7 +13,7 @@ graph = build(load_team(here / "team.yaml").agents)
 
 
 def redact(text):
-    return re.sub(r"\S+@\S+", "[email]", text)
+    return re.sub(r"[\w.+-]{1,64}@[\w.-]+", "[email]", text)
 
 
 store = Store()

@@ -1,7 +1,7 @@
 """The workers of a Ray cluster, and a job's runs spread over them.
 
 Only this process writes to the store, and only runs that have come back. So a worker that dies loses
-nothing but time: its share is sent to another.
+nothing but time: its share is sent to another, unless that could repeat a side effect.
 """
 
 import logging
@@ -29,6 +29,10 @@ logger = logging.getLogger(__name__)
 
 _MOST_TRIES = 3
 _START_SECONDS = 300
+_LOST = (
+    "The runs of a lost Ray worker were not made again, as they may have had side effects. "
+    "The finished runs are stored. To make the others from their start, repeat the command with --resume."
+)
 
 
 @dataclass
@@ -37,6 +41,7 @@ class _Share:
 
     first: int
     arguments: tuple[Any, ...]
+    may_have_effects: bool
     tries: int = 0
 
 
@@ -105,7 +110,10 @@ class Pool:
                         continue
                     worker, share = busy.pop(ended)
                     if not (outcome := self._take_outcome(ended, worker, share)):
-                        waiting.appendleft(share)
+                        if share.may_have_effects:
+                            error = error or MaplFlowError(_LOST)
+                        else:
+                            waiting.appendleft(share)
                         continue
                     signs.add(outcome.signs)
                     yield [(None if at is None else share.first + at, run) for at, run in outcome.runs]
@@ -130,7 +138,9 @@ class Pool:
                 teams = [sent[identity(one.team)] for one in own]
                 made = Parcel.of([(key, one.maker()) for one, (_, key, _) in zip(own, teams, strict=True)])
                 parcels = {key: parcel for _, key, parcel in teams}
-                yield _Share(first, (made, list(parcels), *parcels.values()))
+                yield _Share(
+                    first, (made, list(parcels), *parcels.values()), any(map(_may_have_effects, own))
+                )
                 first += len(own)
 
     def _start(self, needs: dict[str, int]) -> None:
@@ -167,10 +177,16 @@ class Pool:
                 raise MaplFlowError(
                     f"{_MOST_TRIES} Ray workers failed on the same runs: {_last_line(error)}"
                 ) from None
-            logger.warning("A Ray worker was lost, and its runs are made again. %s", _last_line(error))
+            again = "" if share.may_have_effects else ", and its runs are made again"
+            logger.warning("A Ray worker was lost%s. %s", again, _last_line(error))
             return None
         self._idle.append(worker)
         return outcome
+
+
+def _may_have_effects(attempt: Attempt) -> bool:
+    team = attempt.team
+    return not attempt.sandbox and (not team._built_in or any(agent.tools for agent in team.agents.values()))
 
 
 def _connect(ray: Any, address: str) -> None:

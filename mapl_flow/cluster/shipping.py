@@ -17,7 +17,10 @@ from mapl_flow.team import Team
 from mapl_flow.team_file import load_team
 
 # What a job, a version or a training may have changed since the file was loaded.
-_SENT = ("name", "reward", "version", "_version_name", "_learned", "safe_tools", "stand_ins", "_resume")
+_SENT = (
+    *("name", "reward", "version", "_version_name", "_learned"),
+    *("safe_tools", "safe_nodes", "stand_ins", "_resume"),
+)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, check_reward, r
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.scoring import feedback_by
 from mapl_flow.store import Store
+from mapl_flow.store.renaming import adopt_old_scores
 from mapl_flow.tally import counted, why_unfinished
 from mapl_flow.team import Team
 
@@ -74,6 +75,7 @@ def branch(
             "Give one, or a judge's file, with --reward."
         )
     store, result = replayer.store, Branching(len(logged))
+    adopt_old_scores(store, team.name, reward)
     result.skipped["the logged run did not end well"] = sum(run.status != "ok" for run in logged)
     runs = {run.id: run for run in logged if run.status == "ok"}
     names = _agents_to_draw(team, list(runs.values()), agents)

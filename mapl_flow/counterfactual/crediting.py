@@ -17,6 +17,7 @@ from mapl_flow.records import CONCURRENCY, Contribution, Run
 from mapl_flow.redaction import Cleaner, Redact
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.store import StoreLike, store_of
+from mapl_flow.store.renaming import adopt_old_scores
 from mapl_flow.targets import load_target
 
 
@@ -50,6 +51,7 @@ def credit(
     samples: int = 1,
     confirm: Callable[[Plan], bool] | None = None,
     safe_tools: Iterable[Any] = (),
+    safe_nodes: Iterable[Any] = (),
     stand_ins: Mapping[str, Any] | None = None,
     redact: Redact | None = None,
     normalize: Callable[[str], str] | None = None,
@@ -71,7 +73,9 @@ def credit(
         raise InputError("There is no run to give credit for. Record some, or check the filters.")
     opened = store_of(given[0], store)
     logged = list({run.id: run for run in (whole_run(one, opened) for one in given)}.values())
-    replayer = Replayer(team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context)
+    replayer = Replayer(
+        team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
+    )
     if not (scored_by := replayer.team_for(logged[0]).reward):
         raise InputError(
             "Credit needs a reward, to score runs that never happened. "
@@ -88,6 +92,7 @@ def credit(
     by_run = job.credits(logged, chosen)
     stored = {agent: Cleaner(redact).text(text) for agent, text in baselines.items()}
     kept = partial(Contribution, rule=rule_name, reward=reward_name(scored_by))
+    adopt_old_scores(opened, logged[0].team, scored_by)
     opened._set_credits(
         {
             run.id: [

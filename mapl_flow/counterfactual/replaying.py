@@ -29,7 +29,7 @@ from mapl_flow.redaction import Redact
 from mapl_flow.rewards import Reward
 from mapl_flow.sandbox import Sandbox, checked_stand_ins, tool_names
 from mapl_flow.store import Store, StoreLike, store_of
-from mapl_flow.team import USUAL_STEPS, Team, with_reward
+from mapl_flow.team import USUAL_STEPS, Team, node_names, with_reward
 from mapl_flow.values import Decoder
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ def replay(
     resample: Collection[str] = (),
     reward: Reward | str | None = None,
     safe_tools: Iterable[Any] = (),
+    safe_nodes: Iterable[Any] = (),
     stand_ins: Mapping[str, Any] | None = None,
     redact: Redact | None = None,
     normalize: Callable[[str], str] | None = None,
@@ -61,7 +62,9 @@ def replay(
     """
     opened = store_of(run, store)
     logged = whole_run(run, opened)
-    replayer = Replayer(team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context)
+    replayer = Replayer(
+        team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
+    )
     changes = _changes(logged, replayer.team_for(logged), replace, resample)
     (new,) = run_job([replayer.attempt(logged, changes, seed=seed)], opened, concurrency=1, redact=redact)
     if new.drift:
@@ -138,6 +141,7 @@ class Replayer:
     normalize: Callable[[str], str] | None = None
     config: Mapping[str, Any] | None = None
     context: Any = None
+    safe_nodes: Iterable[Any] = ()
     _teams: dict[tuple[str, str], Team] = field(default_factory=dict)
     _classes: dict[str, type | None] = field(default_factory=dict)
 
@@ -152,12 +156,16 @@ class Replayer:
                 'config takes "configurable" and "metadata", as in {"configurable": {"user": "7"}}.'
             )
         self.safe_tools, self.stand_ins = tool_names(self.safe_tools), checked_stand_ins(self.stand_ins)
+        self.safe_nodes = node_names(self.safe_nodes)
 
     def team_for(self, run: Run) -> Team:
         """The team at the run's version."""
         if (run.team, run.version) not in self._teams:
             team = self.given if isinstance(self.given, Team) else Team(self.given, name=run.team)
             team = with_reward(team, self.reward)
+            if not team.agents and (run._start or {}).get("inner_version"):
+                # The team within the graph takes its version from this one.
+                team._version_name = run.version
             if team._version_name != run.version:
                 if team.name != run.team and run.version != BASE:
                     raise InputError(
@@ -171,6 +179,7 @@ class Replayer:
                 team = team.with_version(run.version, self.store)
             team.name = run.team
             team.safe_tools = team.safe_tools | frozenset(self.safe_tools)
+            team.safe_nodes = team.safe_nodes | frozenset(self.safe_nodes)
             team.stand_ins = {**team.stand_ins, **(self.stand_ins or {})}
             self._teams[run.team, run.version] = team
         return self._teams[run.team, run.version]

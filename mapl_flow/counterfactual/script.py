@@ -75,8 +75,8 @@ class LogScript(Script):
     def tool(self, use: ToolUse, *, may_enter: bool) -> Answer | None:
         with self._lock:
             if not (logged := self._take_tool(use)):
-                self._diverged |= not use.reading.only_delegates
-                refused = self._budget == 0 and may_enter and not use.reading.only_delegates
+                self._diverged |= not use.is_known
+                refused = self._budget == 0 and may_enter and not use.is_known
                 return _refusal(_NOT_LOGGED) if refused else None
             if (text := self._changes.replace.get(logged.id)) is not None:
                 self._diverged = True
@@ -84,13 +84,15 @@ class LogScript(Script):
                     lambda *_, **__: str(getattr(text, "text", text)), {"answered_by": "replacement"}
                 )
             inner = self._inside(logged)
-            passes_on = bool(inner) or answers.steers(logged) or use.reading.only_delegates
+            passes_on = bool(inner) or answers.steers(logged) or use.is_known
             if (may_enter and passes_on) or logged.id in self._changes.resample:
                 return None
             if any(map(self._changes.touch, inner)):
                 self._refusals[use.tool.name] = " A changed call is made within it."
             elif self._diverged and reads_state(use.tool):
                 self._refusals[use.tool.name] = " It reads the graph's state, which has changed."
+            elif "hand-off" in (logged._raw or ()):
+                self._refusals[use.tool.name] = " It handed off in the logged run."
             elif answers.carries_conversation(logged):
                 self._refusals[use.tool.name] = " Its logged result holds the logged conversation."
             elif answer := answers.logged_result(

@@ -1,5 +1,6 @@
 """A run that is not live: a replay, an evaluation or a rollout. It must never issue a refund."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -10,7 +11,7 @@ from langchain_core.tools import BaseTool, StructuredTool
 
 from mapl_flow.errors import BlockedError, InputError
 from mapl_flow.records import Call
-from mapl_flow.sandbox.delegation import Reading, read
+from mapl_flow.sandbox.delegation import is_known
 from mapl_flow.sandbox.memory import Memory
 from mapl_flow.scopes import job_of
 
@@ -65,8 +66,9 @@ class ToolUse:
     site: str
 
     @cached_property
-    def reading(self) -> Reading:
-        return read(self.tool)
+    def is_known(self) -> bool:
+        """Whether it is a library's, and only hands off, asks an agent or edits the state."""
+        return is_known(self.tool)
 
 
 class Script:
@@ -109,12 +111,12 @@ class Sandbox:
             raise BlockedError(self.blocked)
 
     def for_tool(self, use: ToolUse, teams: Sequence["Team"]) -> Answer | None:
-        """None lets the tool run. Of nested teams, the outermost that names the tool decides."""
+        """None lets the tool run."""
         self.check()
         name = use.tool.name
-        team = next((team for team in teams if name in team.stand_ins or name in team.safe_tools), None)
+        team = deciding_team(name, teams)
         stands_in = bool(team and name in team.stand_ins)
-        may_enter = not stands_in and (bool(team) or use.reading.only_delegates)
+        may_enter = not stands_in and (bool(team) or use.is_known)
         if answer := self.script.tool(use, may_enter=may_enter):
             return answer
         if team and stands_in:
@@ -123,12 +125,34 @@ class Sandbox:
         if may_enter:
             return None
         why = self.script.why_not_logged(use)
-        if use.reading.obstacle:
-            why += f" It hands off or asks an agent, but its code also {use.reading.obstacle}."
         declared = [other for team in teams for other in (*team.safe_tools, *team.stand_ins)]
         if near := get_close_matches(name, declared, 1, 0.8):
             why += f' Is "{near[0]}" misspelt?'
+        line = _line("safe_tools", name, teams[0].safe_tools if teams else ())
         return self.block(
-            f'The tool "{name}" was not run, as it may have side effects.{why} '
-            'List it under "safe_tools", or give it one of "stand_ins".'
+            f'The tool "{name}" was not run, as it may have side effects.{why} Give it one of "stand_ins". '
+            f'Or, if it only reads, hands off or asks an agent, list it under "safe_tools": {line}'
         )
+
+    def for_effect(self, effect: str, nodes: Sequence[str], teams: Sequence["Team"]) -> None:
+        """Returns only if the code may do this. It runs within `nodes`, the outermost first."""
+        if not any(node in team.safe_nodes for team in teams for node in nodes):
+            if nodes:
+                line = _line("safe_nodes", nodes[-1], teams[0].safe_nodes if teams else ())
+                who, way = f'The node "{nodes[-1]}"', f" Or, if that is harmless, list the node: {line}"
+            else:
+                who, way = "Code outside the graph's nodes", ""
+            self.block(f"{who} tried to {effect}, which may be a side effect. Skip it unless is_live().{way}")
+        self.check()
+
+
+def deciding_team(tool: str, teams: Sequence["Team"]) -> "Team | None":
+    """Of nested teams, the outermost that declares the tool safe or gives it a stand-in."""
+    return next((team for team in teams if tool in team.stand_ins or tool in team.safe_tools), None)
+
+
+def _line(key: str, new: str, listed: Iterable[str]) -> str:
+    """What to paste, with the names that are listed already."""
+    names = [*sorted(listed), new]
+    spelt = ", ".join(name if name.isidentifier() else json.dumps(name) for name in names)
+    return f"`{key}: [{spelt}]` in the team file, or {key}={json.dumps(names)} in Python."

@@ -2,31 +2,31 @@
 
 Callbacks can only watch, and LangChain's cache sees neither streams nor tools. So a few methods of its base
 classes are wrapped, once a process first makes a run that is not live. Outside such a run they do nothing.
-A cap counts calls here too, as only here is it known that the log does not answer them.
+A cap counts a replay's calls here, as only here is it known that the log does not answer them.
 """
 
 import asyncio
 import inspect
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, chat_models
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 
 from mapl_flow.background import run_on_loop
-from mapl_flow.caps import active_meter, under_this_cap
-from mapl_flow.engine import LOCAL
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.providers import list_price
-from mapl_flow.replies import from_generation
-from mapl_flow.sandbox import Answer, ToolUse
-from mapl_flow.scopes import JobScope, active_job, enclosing, job_of, teams_of
+from mapl_flow.call_counter import CallCounter
+from mapl_flow.caps import active_meter
+from mapl_flow.errors import InputError
+from mapl_flow.run_threads import follow_threads
+from mapl_flow.sandbox import Answer, Sandbox, ToolUse, deciding_team
+from mapl_flow.sandbox.effects import audit, effect_wrappers, permitted
+from mapl_flow.scopes import JobScope, enclosing, handlers_of, job_of, teams_of
 
 _Method = Callable[..., Any]
 
@@ -41,18 +41,19 @@ def intercept() -> None:
         (BaseChatModel, "_iter_v2_events"): _events,
         (BaseChatModel, "_aiter_v2_events"): _aevents,
         (BaseTool, "run"): _run_tool,
-        (BaseTool, "arun"): _run_tool,
+        (BaseTool, "arun"): _arun_tool,
+        (BaseRetriever, "invoke"): _retrieve,
+        (BaseRetriever, "ainvoke"): _aretrieve,
         (Pregel, "_defaults"): _graph_defaults,
         (Pregel, "_resolve_checkpointer"): _checkpointer,
-        (ThreadPoolExecutor, "submit"): _submit,
+        **effect_wrappers(),
     }
-    if gone := [f"{kind.__name__}.{name}" for kind, name in wrappers if not hasattr(kind, name)]:
-        raise MaplFlowError(
-            f"Side effects cannot be held back with this version of LangChain, which has no {gone[0]}. "
-            "Upgrade mapl-flow, or install the versions in its constraints.txt."
-        )
-    for (kind, name), wrapper in wrappers.items():
-        setattr(kind, name, _wrapped(getattr(kind, name), wrapper))
+    # All are looked up first, so that one that is missing leaves none installed.
+    wrapped = {place: _wrapped(getattr(*place), wrapper) for place, wrapper in wrappers.items()}
+    for (kind, name), method in wrapped.items():
+        setattr(kind, name, method)
+    sys.addaudithook(audit)
+    follow_threads()
 
 
 def _wrapped(original: _Method, wrapper: _Method) -> _Method:
@@ -61,7 +62,7 @@ def _wrapped(original: _Method, wrapper: _Method) -> _Method:
         return wrapper(original, self, *arguments, **options)
 
     @wraps(original)
-    async def coroutine(self: Any, *arguments: Any, **options: Any) -> Any:
+    async def coroutine(self: Any, /, *arguments: Any, **options: Any) -> Any:
         return await wrapper(original, self, *arguments, **options)
 
     return coroutine if inspect.iscoroutinefunction(original) else method
@@ -78,12 +79,19 @@ def _checkpointer(original: _Method, graph: Any, config: Any) -> Any:
     return job.sandbox.memory.swap(saver) if job and job.sandbox else saver
 
 
-def _submit(original: _Method, pool: Any, work: _Method, /, *arguments: Any, **options: Any) -> Any:
-    """Work that a node gives to a pool of its own stays in the sandbox, and under its cap."""
-    job = active_job.get()
-    if job and job.sandbox:
-        work = partial(copy_context().run, work)
-    return original(pool, under_this_cap(work), *arguments, **options)
+def _sandbox_of(callbacks: Any = None) -> Sandbox | None:
+    job = job_of(callbacks)
+    return job.sandbox if job else None
+
+
+def _retrieve(original: _Method, /, *arguments: Any, **options: Any) -> Any:
+    with permitted(_sandbox_of()):
+        return original(*arguments, **options)
+
+
+async def _aretrieve(original: _Method, /, *arguments: Any, **options: Any) -> Any:
+    with permitted(_sandbox_of()):
+        return await original(*arguments, **options)
 
 
 def _scripted(run_manager: Any) -> ChatResult | None:
@@ -93,6 +101,8 @@ def _scripted(run_manager: Any) -> ChatResult | None:
     job.sandbox.check()
     call = job.recorder.call(run_manager.run_id) if run_manager else None
     if not call or not (answer := job.sandbox.script.model(call)):
+        for counter in handlers_of(CallCounter, run_manager) if run_manager else ():
+            counter.count(run_manager.run_id)
         return None
     job.recorder.note(run_manager.run_id, answer.notes)
     if answer.notes.get("status") == "blocked":
@@ -114,41 +124,24 @@ def _generate(original: _Method, model: BaseChatModel, *arguments: Any, **option
     manager = options.get("run_manager")
     if scripted := _scripted(manager):
         return scripted
-    _count()
-    return _charged(model, original(_uncached(model, manager), *arguments, **options))
+    with permitted(_sandbox_of(manager)):
+        return original(_uncached(model, manager), *arguments, **options)
 
 
 async def _agenerate(original: _Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
     manager = options.get("run_manager")
     if scripted := _scripted(manager):
         return scripted
-    _count()
-    return _charged(model, await original(_uncached(model, manager), *arguments, **options))
-
-
-def _count() -> None:
-    if meter := active_meter.get():
-        meter.start_call()
-
-
-def _charged(model: BaseChatModel, result: ChatResult) -> ChatResult:
-    if (meter := active_meter.get()) and result.generations:
-        reply = from_generation(result.generations[0])
-        name = reply.model or model._get_ls_params().get("ls_model_name") or type(model).__name__
-        cost = 0.0 if name.startswith(LOCAL) else reply.cost
-        # Other libraries' chat models report tokens and no cost.
-        if cost is None and reply.input_tokens is not None:
-            cost = list_price(name, reply.input_tokens, reply.output_tokens or 0)
-        meter.end_call(name, cost)
-    return result
+    with permitted(_sandbox_of(manager)):
+        return await original(_uncached(model, manager), *arguments, **options)
 
 
 def _comes_whole(config: Any) -> bool:
-    """In a replay, and under a cap, as a stream need not report its tokens."""
-    job = job_of((config or {}).get("callbacks"))
-    if sandbox := job and job.sandbox:
-        sandbox.check()
-    return bool(active_meter.get() or (sandbox and sandbox.script.answers_models))
+    """In a replay, and in any run that is not live under a cap, as a stream need not report its tokens."""
+    if not (sandbox := _sandbox_of((config or {}).get("callbacks"))):
+        return False
+    sandbox.check()
+    return sandbox.script.answers_models or bool(active_meter.get())
 
 
 def _stream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
@@ -201,15 +194,32 @@ async def _aevents(
 
 
 def _run_tool(original: _Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any) -> Any:
+    tool, permitting = _guarded(tool, tool_input, options)
+    with permitted(permitting):
+        return original(tool, tool_input, *arguments, **options)
+
+
+async def _arun_tool(
+    original: _Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any
+) -> Any:
+    tool, permitting = _guarded(tool, tool_input, options)
+    with permitted(permitting):
+        return await original(tool, tool_input, *arguments, **options)
+
+
+def _guarded(tool: BaseTool, tool_input: Any, options: dict[str, Any]) -> tuple[BaseTool, Sandbox | None]:
+    """What is to run in the tool's place, and the sandbox in which the user has vouched for it, if any."""
     callbacks = options.get("callbacks")
     job = job_of(callbacks)
-    if job and job.sandbox:
-        given = tool._filter_injected_args(tool_input) if isinstance(tool_input, dict) else tool_input
-        parent = getattr(callbacks, "parent_run_id", None) or getattr(enclosing(), "parent_run_id", None)
-        use = ToolUse(tool, given, options.get("tool_call_id"), job.recorder.address(parent))
-        if answer := job.sandbox.for_tool(use, teams_of(callbacks)):
-            tool = _answered(use, answer, job)
-    return original(tool, tool_input, *arguments, **options)
+    if not job or not job.sandbox:
+        return tool, None
+    given = tool._filter_injected_args(tool_input) if isinstance(tool_input, dict) else tool_input
+    parent = getattr(callbacks, "parent_run_id", None) or getattr(enclosing(), "parent_run_id", None)
+    use = ToolUse(tool, given, options.get("tool_call_id"), job.recorder.address(parent))
+    teams = teams_of(callbacks)
+    answer = job.sandbox.for_tool(use, teams)
+    permitting = job.sandbox if deciding_team(tool.name, teams) else None
+    return _answered(use, answer, job) if answer else tool, permitting
 
 
 def _answered(use: ToolUse, answer: Answer, job: JobScope) -> BaseTool:

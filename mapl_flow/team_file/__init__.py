@@ -19,7 +19,7 @@ from mapl_flow.rewards.judge import Judge
 from mapl_flow.sandbox import checked_stand_ins, tool_names
 from mapl_flow.store import StoreLike
 from mapl_flow.targets import is_target, load_target
-from mapl_flow.team import MOST_AGENTS, Team, checked_steps, too_many_agents
+from mapl_flow.team import MOST_AGENTS, Team, checked_steps, node_names, too_many_agents
 from mapl_flow.team_file.builders import build_graph, options_for
 from mapl_flow.team_file.keys import AGENT_KEYS, JUDGE_KEYS, STRUCTURE_ARGUMENTS, TEAM_KEYS
 from mapl_flow.team_file.parsing import LONGEST_FILE, Place, PlacedError, Section, parse
@@ -75,6 +75,9 @@ class _TeamFile:
         with self._at("safe_tools"):
             listed = self._value("safe_tools", list, "a list of tools' names, such as [look_up]") or []
             team.safe_tools |= tool_names([self._loaded(tool) for tool in listed])
+        with self._at("safe_nodes"):
+            listed = self._value("safe_nodes", list, "a list of nodes' names, such as [search]") or []
+            team.safe_nodes |= node_names(listed)
         with self._at("stand_ins"):
             given = self._value("stand_ins", dict, "a mapping from a tool's name to text or file.py:function")
             team.stand_ins |= checked_stand_ins({key: self._loaded(v) for key, v in (given or {}).items()})

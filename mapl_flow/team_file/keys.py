@@ -25,6 +25,7 @@ TEAM_KEYS = {
     "input": _key(str, "With graph: the key that takes a task's text, or file.py:function."),
     "output": _key(str, "With graph: the key that holds the answer, or file.py:function."),
     "safe_tools": _key(list[str], "The tools that may run in an evaluation, a training or a replay."),
+    "safe_nodes": _key(list[str], "The nodes that may post, mail or start a process in such a run."),
     "stand_ins": _key(dict[str, Any], "For other tools, by name: the result, or file.py:function."),
     "resume": _key(Any, "What answers an interrupt in an evaluation or a training, or file.py:function."),
     "max_steps": _key(int, "A run that takes more steps of its graph fails.", ge=1, le=MOST_STEPS),
