@@ -48,7 +48,8 @@ def team(store):
     store._trainings.begin(started)
     store._trainings.folder(started).mkdir(parents=True)
     store._trainings.finish(started, Version("t", "", "script", 1, {}, {}, {}, started.id))
-    Path("team.yaml").write_text(f"name: t\ngraph: {__name__}:graph\nreward: {__name__}:said\n")
+    Path("app.py").write_text(f"from {__name__} import graph, said\n")
+    Path("team.yaml").write_text("name: t\ngraph: app.py:graph\nreward: app.py:said\n")
     Path("tasks.txt").write_text("\n".join(TASKS))
     ASKED.clear()
     return Team(graph, name="t", reward=said)
@@ -120,7 +121,7 @@ NO_VERDICT = [
     (lost(BLOCK, range(3)), lost(CRASH, ()), "3 of its 20 runs were blocked"),
     (lost(UNSCORED, range(3)), lost(CRASH, ()), "3 of its 20 runs were left out"),
     (lost(UNSCORED, (0, 1)), lost(UNSCORED, (2,)), "6 of the two versions' 40 runs were left out"),
-    (lost(CRASH, ()), lost(CRASH, range(20)), "no verdict on base"),
+    (lost(CRASH, ()), lost(CRASH, range(20)), "base: none of its runs"),
 ]
 
 

@@ -25,7 +25,7 @@ sup{font-weight:bold}
 def page(
     team: str, entries: Sequence[Entry], lengths: Mapping[str, Lengths], rated: Mapping[str, Sequence[Rated]]
 ) -> str:
-    scored = [one for one in entries if lengths[one.label]]
+    scored = [one for one in entries if one.mean is not None]
     key = " ".join(f'<span style="background:{shade}">{rating}</span>' for rating, shade in _SHADES.items())
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(team)}</title>',
