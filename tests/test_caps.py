@@ -13,14 +13,15 @@ from typing import TypedDict
 import pytest
 import yaml
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
 from apps import chat
 from judges import answers_in, verdict
-from mapl_flow import CapError, InputError, Store, Task, Team, cap, evaluate, train
+from mapl_flow import CapError, InputError, Store, Task, Team, cap, evaluate, record, train
 from mapl_flow.rollouts import Rollouts
 from mapl_graphs import single
 from toy_task import TASKS, toy_team, weights
@@ -184,7 +185,12 @@ def test_any_chat_model_counts_streamed_or_not_and_against_every_cap_around_it(p
     class Other(GenericFakeChatModel):
         model_name: str = "gpt-4o-mini"
 
-    other = Other(messages=iter([AIMessage("An answer", usage_metadata=usage)]))
+        def _stream(self, *arguments, reports=True, **options):
+            yield from super()._stream(*arguments, **options)
+            if reports:
+                yield ChatGenerationChunk(message=AIMessageChunk("", usage_metadata=usage))
+
+    other = Other(messages=iter(["An answer"] * 2))
     team = single([provider.agent("a", **PRICED)])
     with cap(calls=2) as outer:
         with cap(calls=5, cost=5) as inner:
@@ -195,6 +201,22 @@ def test_any_chat_model_counts_streamed_or_not_and_against_every_cap_around_it(p
             team.invoke("x")
     assert (outer.calls, outer.cost) == (2, pytest.approx(1.00015))
     assert team.invoke("x")["output"]
+    with pytest.raises(CapError, match="ask a stream to report its usage"), cap(cost=5):
+        list(other.stream("x", reports=False))
+
+
+def test_a_recorded_call_that_a_cap_refused_has_not_failed(provider, store):
+    model = chat(provider.url)
+
+    def node(state):
+        with suppress(CapError):
+            model.invoke("x")
+            model.invoke("y")
+        return {"output": ""}
+
+    with record(store) as recording, cap(calls=1):
+        StateGraph(State).add_node(node).add_edge(START, "node").compile().invoke({"input": "x"})
+    assert [call.status for call in store.run(recording.run_ids[0]).calls] == ["ok", "cancelled"]
 
 
 @pytest.mark.parametrize("limits", [{"calls": -1}, {"calls": 2.5}, {"cost": 0}, {"cost": float("nan")}])
