@@ -5,6 +5,7 @@ import dis
 import linecache
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
@@ -50,8 +51,16 @@ def _text_of(code: CodeType, file: str, ignored: frozenset[str]) -> Text:
     """`file` is part of the key, as code objects of two files can be equal."""
     linecache.checkcache(file)
     functions, clocked = _index("".join(linecache.getlines(file)))
-    if not (node := functions.get(digest(_shape(code)))):
-        return _without_source(code)
+    if node := functions.get(digest(_shape(code))):
+        # Hundreds of `elif`s in a row are too deep to walk.
+        with suppress(RecursionError):
+            return _with_source(code, node, clocked, ignored)
+    return _without_source(code)
+
+
+def _with_source(
+    code: CodeType, node: _Function, clocked: Mapping[str, Text], ignored: frozenset[str]
+) -> Text:
     arguments = node.args
     names = [
         *arguments.posonlyargs,
@@ -123,7 +132,7 @@ def _index(source: str) -> tuple[Mapping[str, _Function], Mapping[str, Text]]:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
             module = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError):
         return {}, {}
     starting: dict[tuple[str, int], list[_Function]] = {}
     for node in ast.walk(tree):

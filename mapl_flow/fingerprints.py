@@ -336,7 +336,9 @@ def _attributes(value: Any, is_users: bool) -> dict[str, Any]:
     else:
         return {}
     if "BaseTool" in family:
-        found["args_schema"] = digest(value.args)
+        # An argument that is injected may have a type with no schema.
+        with suppress(Exception):
+            found["args_schema"] = digest(value.args)
     if "ToolNode" in family:
         found["tools"] = value.tools_by_name
     return {

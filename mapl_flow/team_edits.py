@@ -87,7 +87,7 @@ def _as_agent(team: Team, value: Any) -> Any:
 
 
 def _settings(agent: Agent) -> dict[str, Any]:
-    settings = {"model": _model(agent.model), "system": agent.system, "prompt": agent.prompt}
+    settings: dict[str, Any] = {"model": _model(agent.model), "system": agent.system, "prompt": agent.prompt}
     settings |= agent._settings(None, {})
     if agent.tools:
         settings["tools"] = digest(settings["tools"]), tuple(agent.tools)

@@ -200,6 +200,12 @@ def test_a_typed_in_reward_follows_its_helpers_and_not_its_caches(notebook, monk
     assert len({first, *later}) == 3
 
 
+def test_a_very_long_reward_has_a_name():
+    branches = "".join(f"    elif run.output == '{n}': return {n}\n" for n in range(400))
+    Path("r.py").write_text(f"def reward(task, run):\n    if not task: return 0\n{branches}")
+    assert score(load_reward("r.py:reward"), replace(RUN, output="399")).value == 399
+
+
 def test_an_installed_librarys_code_counts_only_for_its_own_rewards(monkeypatch):
     found = []
     for n in (1, 2):
