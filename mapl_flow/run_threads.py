@@ -18,20 +18,17 @@ from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from langchain_core.callbacks import CallbackManager
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, CallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.caps import under_this_cap
 from mapl_flow.scopes import active_job, enclosing, handlers_of, job_of, teams_of, thread_teams
+from mapl_flow.tracers import TRACERS
 
 _Work = Callable[..., Any]
 
-# The modules and packages whose threads serve the whole process, whichever run first needed them.
+# The modules whose threads serve the whole process, whichever run first needed them.
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio._backends._asyncio")
-_TRACERS = (
-    *("langsmith", "langfuse", "opentelemetry", "sentry_sdk", "ddtrace", "newrelic", "logfire"),
-    *("mlflow", "wandb", "weave", "braintrust", "opik", "posthog"),
-)
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 # These would outlast a live run. What they hold is among its handlers, too.
 _NOT_FOR_LIVE = ("mapl_flow_job", "mapl_flow_recorder", "mapl_flow_tracked")
@@ -40,7 +37,7 @@ _NOT_FOR_LIVE = ("mapl_flow_job", "mapl_flow_recorder", "mapl_flow_tracked")
 class _Config(dict[str, Any]):
     """LangChain takes a config that is false for none. So a thread leaves a live run when that ends."""
 
-    def __init__(self, around: CallbackManager | None, *, guarded: bool) -> None:
+    def __init__(self, around: BaseCallbackManager | None, *, guarded: bool) -> None:
         super().__init__({"callbacks": around, "metadata": dict(around.metadata)} if around else {})
         self._around, self.guarded = around, guarded
 
@@ -66,7 +63,7 @@ class _Membership:
     @staticmethod
     def here() -> "_Membership":
         around, job = enclosing(), job_of()
-        handlers = [one for one in handlers_of(object) if _is_ours(one)]
+        handlers = [one for one in handlers_of(BaseCallbackHandler) if _is_ours(one)]
         if not (handlers or job or thread_teams.get()):
             return _Membership()
         guarded = bool(job and job.sandbox)
@@ -177,7 +174,7 @@ def _serves_the_process(thread: threading.Thread) -> bool:
     # A thread keeps its target under no public name.
     work = vars(thread).get("_target") or vars(thread).get("function") or type(thread)
     module = _module_of(work)
-    return thread.name.startswith("mapl-flow-") or module in _POOLS or module.partition(".")[0] in _TRACERS
+    return thread.name.startswith("mapl-flow-") or module in _POOLS or module.partition(".")[0] in TRACERS
 
 
 def _submit(original: _Work, pool: Any, work: _Work, /, *arguments: Any, **options: Any) -> Any:

@@ -8,9 +8,10 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.tools import tool
 
 from apps import chain
-from mapl_flow import Task, Team, evaluate, record
+from mapl_flow import Store, Task, Team, evaluate, record
 from mapl_flow.jobs import run_job
 from mapl_flow.rollouts import Rollouts
+from test_store import url  # noqa: F401
 
 PAID = []
 
@@ -75,6 +76,15 @@ def test_only_the_same_team_task_tool_and_arguments_are_answered(logged, store):
     assert outcome(store, desk(7, 7, 7)) == "receipt 1, receipt 2, receipt 2"
     assert outcome(store, desk(8)) == outcome(store, desk(7), "refund c") == "blocked"
     assert (outcome(store, desk(7, name="other")), PAID) == ("blocked", [])
+
+
+def test_the_newest_result_is_used(url):  # noqa: F811
+    PAID.clear()
+    with Store(url) as store:
+        with record(store):
+            for order in (7, 7, 8):
+                desk(order).invoke("refund a")
+        assert outcome(store, desk(7, 8)) == "receipt 2, receipt 3"
 
 
 def test_a_stand_in_and_a_safe_tool_come_before_the_log(logged, store):

@@ -157,3 +157,20 @@ def test_a_wrapped_team_is_recorded_as_itself(store, provider, wrap):
     assert [(run.id, run.team, run.output) for run in store.runs()] == [
         (*recording.run_ids, "mine", "echo: x")
     ]
+
+
+def test_overlapping_blocks_of_one_recording_each_end_by_themselves(store):
+    recording, model = record(store), FakeListChatModel(responses=["ok"])
+
+    async def request(name, steps):
+        with recording:
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            model.invoke(f"within {name}")
+        model.invoke(f"after {name}")
+
+    async def both():
+        await asyncio.gather(request("a", 1), request("b", 2))
+
+    asyncio.run(both())
+    assert [run.input for run in store.runs()] == ["within a", "within b"]

@@ -110,9 +110,10 @@ def test_a_thread_is_recorded_replayed_and_guarded_with_its_run(store, way):
     assert (seen, PAID) == ([False, True, False], [7])
 
 
-def test_a_thread_counts_against_its_runs_cap():
+@pytest.mark.parametrize("way", [in_thread, in_executor, in_pool])
+def test_a_thread_counts_against_its_runs_cap(way):
     with cap(calls=5) as spent:
-        team_of(lambda: in_thread(lambda: LLM.invoke("x"))).invoke("x")
+        team_of(lambda: way(lambda: LLM.invoke("x"))).invoke("x")
     assert spent.calls == 1
 
 

@@ -31,6 +31,8 @@ _NEWEST_IDS = 1000
 # Set to None, it also turns off a recording that was started for the whole process.
 active_recorder: ContextVar[Recorder | None] = ContextVar("mapl_flow_recorder")
 _started: list[Recorder] = []
+# The blocks that this thread or task is in. Several may be in one recording's at once.
+_blocks: ContextVar[tuple[tuple["Recording", Token[Any]], ...]] = ContextVar("mapl_flow_blocks", default=())
 _tracked: ContextVar[tuple[tuple[list[str], Sequence[str]], ...]] = ContextVar(
     "mapl_flow_tracked", default=()
 )
@@ -111,18 +113,18 @@ class Recording:
         self._store, self._recorder = store, recorder
 
     def __enter__(self) -> Self:
-        self._token = active_recorder.set(self._recorder)
+        _blocks.set((*_blocks.get(), (self, active_recorder.set(self._recorder))))
         return self
 
     def __exit__(self, *_: object) -> None:
-        _leave(active_recorder, self._token)
+        self._leave_block()
         self._make_durable()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
-        _leave(active_recorder, self._token)
+        self._leave_block()
         await asyncio.to_thread(self._make_durable)
 
     def start(self) -> Self:
@@ -151,6 +153,13 @@ class Recording:
             yield ids
         finally:
             _leave(_tracked, token)
+
+    def _leave_block(self) -> None:
+        blocks = list(_blocks.get())
+        if own := [block for block in blocks if block[0] is self]:
+            blocks.remove(own[-1])
+            _blocks.set(tuple(blocks))
+            _leave(active_recorder, own[-1][1])
 
     def _make_durable(self) -> None:
         # Such as a stream that its reader dropped. If it ends after all, it is stored again.
