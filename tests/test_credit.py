@@ -61,7 +61,7 @@ def test_many_runs_give_intervals_verdicts_costs_and_the_worst_runs(team, runs, 
     with record(store):
         for harm in "12321":
             team.invoke(harm + "\n" * len(list(store.runs())))
-    agents = credit(team, store.runs()).agents
+    agents = credit(team, store.runs(origin="live")).agents
     saboteur = agents["saboteur"]
     # The harms have a standard error of 0.24944, and t is 2.26216 with 9 degrees of freedom.
     assert (saboteur.n, saboteur.mean, saboteur.ci95[0]) == pytest.approx((10, -1.8, -2.36428), abs=1e-4)
@@ -231,10 +231,11 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
             in refused.err
         )
 
-    assert cli("run", team_file, "--input", "3\n").code == cli("run", team_file, "--input", "2\n").code == 0
+    for harm in ("3\n", "2\n", "3\n\n"):
+        assert cli("run", team_file, "--input", harm).code == 0
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     shown = cli("credit", team_file).out
-    assert re.search(r"saboteur +7 +-2.000 +-2.7\d\d to -0.0\d\d +0% +10 +\$0.000002[89] +harms", shown)
+    assert re.search(r"saboteur +8 +-2.125 +-2.823 to -0.\d\d\d +0% +10 +\$0.000002[89] +harms", shown)
     for remark in (
         "saboteur does harm",
         "rider adds nothing",

@@ -463,7 +463,7 @@ def test_versions_are_compared_promoted_refused_forced_and_rolled_back(reader, s
             answered(store, f"task-{task}", f"from {version}", reward, origin="eval", version=version)
     page = reader.get("/ui/versions")
     assert re.findall(r"/ui/versions/(\w+)\?", page.source) == ["base", "v1", "v3", "v2"]
-    assert "0.80 0.12 to 1.00" in page.text
+    assert "0.80 0.12 to 0.99" in page.text
     one = reader.get("/ui/versions/v1", team="team").text
     assert "scored +0.700" in one and "2 better, 0 worse" in one and one.index("task-b") < one.index("task-a")
 

@@ -137,6 +137,16 @@ def test_the_estimators_have_their_hand_worked_values():
     assert effective_size(np.array([0.0, 2, 2])) == 2
 
 
+def test_logs_in_which_every_run_passed_leave_room_for_doubt_within_0_and_1():
+    log = [decision(i % 3, 1.0, task=Task(str(i))) for i in range(30)]
+    found = dict(estimates(log, [np.array([0, 0, 1.0])] * 30, [np.ones(3)] * 30))
+    # Ten of the runs made that router's choice.
+    assert found["doubly_robust"].ci95 == pytest.approx((0.025 ** (1 / 10), 1))
+    assert found["logged"].ci95 == pytest.approx((0.025 ** (1 / 30), 1))
+    assert found.pop("difference").ci95[0] < 0
+    assert all(0 <= one.ci95[0] < one.ci95[1] <= 1 for one in found.values())
+
+
 def test_over_200_logs_the_doubly_robust_interval_covers_the_truth_and_errs_less(shared_data):
     """On GSM8K's real solutions. The predictor is wrong, and each question is asked twice."""
     lines = (shared_data / "gsm8k" / "example_model_solutions.jsonl").read_text().splitlines()

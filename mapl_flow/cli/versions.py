@@ -97,9 +97,10 @@ def list_versions(team: _Team = None, store: options.StoreUrl = None, json: opti
 def _row(one: dict[str, Any]) -> tuple[str, ...]:
     made = minute(one["created_at"]) if one["created_at"] else "-"
     scored = ("-", "-", "no verdict" if one["problem"] else "")
-    if (own := one["evaluation"]) and not one["problem"]:
+    if own := one["evaluation"]:
         by = f"as {own['agent']}" if own["agent"] else f"by {own['reward'].partition('@')[0]}"
-        scored = (number(own["mean"]), interval(own["ci95"]), f"{own['n']} tasks, {clip(by, 30)}")
+        on = f"{own['n']} tasks, {clip(by, 30)}{'; no verdict on others' * bool(one['problem'])}"
+        scored = (number(own["mean"]), interval(own["ci95"]), on)
     trained = ("-" if one[key] is None else str(one[key]) for key in ("parent", "algorithm", "steps", "runs"))
     return (clip(one["team"], 24), one["version"], "live" * one["live"], *trained, made, *scored)
 

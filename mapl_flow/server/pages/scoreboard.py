@@ -18,7 +18,7 @@ _MOST_RUNS = 1_000
 
 @dataclass(frozen=True)
 class Row:
-    """A version's newest score, unless an evaluation of it has a `problem`."""
+    """A version's newest score. `problem` says why another evaluation of it gave no verdict."""
 
     name: str
     version: Version | None
@@ -48,10 +48,8 @@ def family_tree(versions: Sequence[Version], evaluations: Sequence[Scores]) -> l
     while waiting:
         version, depth = waiting.pop()
         name = version.name if version else BASE
-        problem = unsettled(evaluations, name)
-        rows.append(
-            Row(name, version, depth, None if problem else next(scored(evaluations, name), None), problem)
-        )
+        newest = next(scored(evaluations, name), None)
+        rows.append(Row(name, version, depth, newest, unsettled(evaluations, name)))
         children = [one for one in versions if (one.parent if one.parent in names else BASE) == name]
         waiting += [(child, depth + 1) for child in reversed(children)]
     return rows
