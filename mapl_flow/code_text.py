@@ -3,6 +3,7 @@
 import ast
 import dis
 import linecache
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -24,6 +25,8 @@ _CLOCKS = {
     *("time", "time_ns", "monotonic", "perf_counter", "now", "utcnow", "today"),
     *("uuid1", "uuid4", "token_hex", "getpid", "mkdtemp"),
 }
+# In Python 3.11, `ast.parse` fails if two threads are within it at once.
+_parsing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class Text:
 
 def text_of(code: CodeType, ignored: frozenset[str] = frozenset()) -> Text:
     """Keyword arguments that are `ignored` are left out of the calls in it."""
-    return _text_of(code, code.co_filename, ignored)
+    with _parsing:
+        return _text_of(code, code.co_filename, ignored)
 
 
 @lru_cache(maxsize=4096)
