@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 
+from mapl_flow.failures import fault_of, floor
 from mapl_flow.records import Run
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Tally:
     def __init__(self, runs: Iterable[Run] = ()) -> None:
         self.runs = self.failed = self.unscored = 0
         self._scored, self._total = 0, 0.0
+        self._floored, self._floor = 0, floor(())
         self._first_error = self._first_reward_error = ""
         self._answers: Counter[str] = Counter()
         self._cut: Counter[str] = Counter()
@@ -49,6 +51,9 @@ class Tally:
         if run.reward is not None:
             self._scored += 1
             self._total += run.reward
+            self._floor = floor((self._floor, run.reward))
+        elif fault_of(run) in ("team", "blocked"):
+            self._floored += 1
         for call in run.calls:
             self._answers[call.agent] += call.kind == "model"
             self._cut[call.agent] += call.finish_reason == "length"
@@ -58,7 +63,9 @@ class Tally:
 
     @property
     def mean_reward(self) -> float | None:
-        return self._total / self._scored if self._scored else None
+        """As in a verdict, a run that the team failed counts at the floor."""
+        total = self._total + self._floored * self._floor
+        return total / (self._scored + self._floored) if self._scored else None
 
     def problems(self) -> list[str]:
         found = []

@@ -83,7 +83,7 @@ def test_each_sample_that_crashes_counts(team, cli):
     PLAYS.update(base=lambda _, sample: int(sample < 3), v1=lambda _, sample: CRASH if sample else 1)
     shown = cli(*EVAL, "--samples", 4, "--concurrency", 1)
     assert "v1 scores lower than base" in shown.out and "-0.500" in shown.out
-    assert "counts 60 failed runs as 0" in shown.err
+    assert "counts 60 failed runs as 0" in shown.err and "reward 0.250  60 failed" in shown.err
     assert "It failed 60 of 80 runs, and base 0 of 80." in cli("promote", "v1").err
 
 
