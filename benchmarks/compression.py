@@ -12,7 +12,7 @@ from typing import Any
 from learning import EXAMPLES, Steps, by_task, kept, markdown, with_interval
 
 from mapl_flow import Store, Task, Team, evaluate, load_team, read_tasks, train
-from mapl_flow.chains import chain_in, reasoner_tokens, usable_replies
+from mapl_flow.teams.structures.scma_chain import chain_in, reasoner_tokens, usable_replies
 from mapl_graphs import scma, single
 
 METHODS: dict[str, dict[str, Any]] = {
@@ -44,7 +44,7 @@ def measure(method: str, team: Team, given: argparse.Namespace) -> dict[str, Any
 def unconstrained(team: Team, tasks: list[Task], out: Path) -> dict[str, list[bool]]:
     free = scma([team.agents["reasoner"]], reward=team.reward, constrain=False)
     runs = evaluate(free, tasks, store=out / "unconstrained" / "store.db").runs
-    return usable_replies([chain_in(run, free._layout) for run in runs])
+    return usable_replies([chain_in(run, free.layout) for run in runs])
 
 
 def row(method: str, own: dict[str, Any], base: dict[str, Any]) -> dict[str, object]:

@@ -17,18 +17,18 @@ from learning import EXAMPLES, Steps, by_task, kept, markdown, with_interval
 from safetensors.torch import load_file
 
 from mapl_flow import Store, Task, Team, evaluate, load_team, read_tasks, train
-from mapl_flow.encoders import SENTENCES
-from mapl_flow.layouts import Routing
-from mapl_flow.reports.routing import routing_row
-from mapl_flow.rollouts import Rollouts
-from mapl_flow.routers.decisions import decided_in
-from mapl_flow.routers.learned import LearnedRouter
-from mapl_trainers.cofi import CoFi
-from mapl_trainers.groups import by_task as groups_of
-from mapl_trainers.learner import Learner
-from mapl_trainers.left_out import LeftOut
-from mapl_trainers.policy_gradient import Episode, PolicyGradient, adapters_of, centred
-from mapl_trainers.routing_credit import doubly_robust_credit, winner_take_all
+from mapl_flow.evaluation.reports.routing import routing_row
+from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.models.encoders import SENTENCES
+from mapl_flow.teams.structures.layouts import Routing
+from mapl_flow.teams.structures.router.decisions import decided_in
+from mapl_flow.teams.structures.router.learned import LearnedRouter
+from mapl_trainers.cofi.leave_one_out import LeftOut
+from mapl_trainers.cofi.routing_credit import doubly_robust_credit, winner_take_all
+from mapl_trainers.cofi.trainer import CoFi
+from mapl_trainers.loop.learner import Learner
+from mapl_trainers.objectives.groups import by_task as groups_of
+from mapl_trainers.objectives.policy_gradient import Episode, PolicyGradient, adapters_of, centred
 
 TEAMS = {
     "routing": ("cofi", "doubly-robust", "winner-take-all"),
@@ -55,12 +55,12 @@ class Midway(Steps):
             learners = learners_for(self._team, 0)
             for learner in learners.values():
                 learner.restore(load_file(path))
-            self.team = self._team._with_adapters(f"step {step}", adapters_of(learners))
+            self.team = self._team.with_adapters(f"step {step}", adapters_of(learners))
 
 
 def scored(team: Team, tasks: list[Task], store: Store, seed: int, samples: int) -> dict[str, Any]:
     runs = evaluate(team, tasks, store=store, seed=seed, samples=samples).runs
-    measures = routing_row(team, runs, "category") if isinstance(team._layout, Routing) else {}
+    measures = routing_row(team, runs, "category") if isinstance(team.layout, Routing) else {}
     return {"scores": by_task(runs, lambda run: run.reward), "measures": measures}
 
 
@@ -90,14 +90,14 @@ def trained(team: Team, credit: str, seed: int, given: argparse.Namespace) -> di
 def gradient_noise(team: Team, given: argparse.Namespace) -> dict[str, dict[str, float]]:
     """At the starting weights: each task's gradient from 4 runs, under both credits from the same runs."""
     learners, store = learners_for(team, 0), Store(given.out / "noise" / "store.db")
-    team = team._with_adapters("start", adapters_of(learners))
+    team = team.with_adapters("start", adapters_of(learners))
     tasks, (_, ours, theirs) = given.tasks[: given.noise_tasks], TEAMS[given.team]
-    if isinstance(layout := team._layout, Routing):
+    if isinstance(layout := team.layout, Routing):
         # As after a training's warm-up.
         early = given.tasks[-4 * CoFi(**given.settings).warmup :]
-        router = team._learned = LearnedRouter(layout.candidates, True, SENTENCES, tau=1, epsilon=0.05)
+        router = team.learned = LearnedRouter(layout.candidates, True, SENTENCES, tau=1, epsilon=0.05)
         warm = decided_in(Rollouts(team, early, store, "rollout", 4, 0))
-        router = team._learned = router.fitted([decision for _, decision in warm])
+        router = team.learned = router.fitted([decision for _, decision in warm])
     runs = list(Rollouts(team, tasks, store, "rollout", 4, 1))
     if isinstance(layout, Routing):
         decided = decided_in(runs)

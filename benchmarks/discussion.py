@@ -18,9 +18,9 @@ from typing import Any
 from unittest.mock import patch
 
 from mapl_flow import Agent, Store, Task, Team
-from mapl_flow.engine import dispatcher, engine_for
-from mapl_flow.engine.prefix_cache import PrefixCache
-from mapl_flow.rollouts import Rollouts
+from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.models.engine import dispatcher, engine_for
+from mapl_flow.models.engine.decoding.prefix_cache import PrefixCache
 from mapl_graphs import discussion
 
 ROLES = {"teacher": "You are a patient teacher.", "skeptic": "You doubt what others say, and check it."}

@@ -17,8 +17,8 @@ from learning import markdown, with_interval
 from recorded_answers import recorded_agents
 
 from mapl_flow import Store, Task, train
-from mapl_flow.encoders import SENTENCES
-from mapl_flow.rollouts import Rollouts
+from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.models.encoders import SENTENCES
 from mapl_graphs import mmoa
 
 TRAININGS = {
@@ -79,7 +79,7 @@ def main() -> None:
                 train("mmoa", team, store=store, encoder=given.encoder, seed=seed, **settings)
                 for seed in given.seeds
             ]
-            gates = [team.with_version(version)._learned for version in versions]
+            gates = [team.with_version(version).learned for version in versions]
 
             def by_gates(row, gates=gates):
                 first = {model: row["answers"][model]["output"] for model in models}

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from mapl_flow import Hooks, Run
-from mapl_flow.intervals import student
+from mapl_flow.core.stats import student
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -23,7 +23,7 @@ from paper_report import Result, against_mapl, plot, table
 
 import mapl_graphs
 from mapl_flow import Hooks, InputError, Store, Task, Team, evaluate, load_team, read_tasks, train
-from mapl_flow.trainer import can_resume
+from mapl_flow.training.trainer import can_resume
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

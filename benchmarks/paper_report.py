@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from statistics import fmean
 
-from mapl_flow.intervals import student
+from mapl_flow.core.stats import student
 
 BASELINE, ORACLE = "parallel", "magrpo"
 

@@ -25,7 +25,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from mapl_flow import Store, record
-from mapl_flow.intervals import student
+from mapl_flow.core.stats import student
 
 NUMBERS = count()
 # A pass returns the number of model calls that it made.

@@ -15,11 +15,11 @@ from learning import markdown, with_interval
 from recorded_answers import recorded_agents
 
 from mapl_flow import Store, Task, train
-from mapl_flow.encoders import SENTENCES
-from mapl_flow.rollouts import Rollouts
-from mapl_flow.routers.decisions import Decision
-from mapl_flow.routers.estimators import estimates
-from mapl_flow.routers.learned import LearnedRouter
+from mapl_flow.evaluation.routers.estimators import estimates
+from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.models.encoders import SENTENCES
+from mapl_flow.teams.structures.router.decisions import Decision
+from mapl_flow.teams.structures.router.learned import LearnedRouter
 from mapl_graphs import routing
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
@@ -43,7 +43,7 @@ def trained_router(rows: list[dict], encoder: str, seed: int) -> LearnedRouter:
             Store(Path(folder, "store.db")),
         )
         list(Rollouts(team, [Task(question) for question in asked], store, "live", seed=seed))
-        return team.with_version(train("cofi", team, store=store, encoder=encoder))._learned
+        return team.with_version(train("cofi", team, store=store, encoder=encoder)).learned
 
 
 def main() -> None:

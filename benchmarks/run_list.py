@@ -20,7 +20,7 @@ import httpx
 import uvicorn
 
 from mapl_flow import Call, Run, Store, Task
-from mapl_flow.records import Feedback, new_id
+from mapl_flow.core.records import Feedback, new_id
 from mapl_flow.server.app import create_app
 from mapl_flow.server.served import Served
 from mapl_flow.store.bulk import Entry, add_entries

@@ -22,7 +22,7 @@ from typing import Any
 from sqlalchemy import Column, Connection, create_engine, func, select, text
 
 from mapl_flow import Call, Run, Store, Task
-from mapl_flow.records import Feedback, new_id
+from mapl_flow.core.records import Feedback, new_id
 from mapl_flow.store import tables
 from mapl_flow.store.database import parse_url
 from mapl_flow.store.search import Search, search_runs
@@ -82,7 +82,7 @@ def write(url: str, goes_on: Callable[[int], bool]) -> None:
         for number in count():
             if not goes_on(number):
                 break
-            waiting.append(store._writer.submit(run(number, draw)))
+            waiting.append(store.writer.submit(run(number, draw)))
             if len(waiting) > IN_FLIGHT:
                 waiting.popleft().result()
         for future in waiting:

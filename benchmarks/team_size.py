@@ -19,7 +19,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from mapl_flow import Agent, Store, load_team, record
-from mapl_flow.replies import Reply
+from mapl_flow.runtime.replies import Reply
 
 LOOP = """\
 from typing import TypedDict

@@ -17,7 +17,7 @@ from statistics import geometric_mean
 import torch
 
 from mapl_flow import Hooks, Run, Store, Task, Team, load_team, read_tasks, train
-from mapl_flow.engine import engine_for
+from mapl_flow.models.engine import engine_for
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "tldr"
 

@@ -5,8 +5,8 @@ python benchmarks/verdicts.py
 
 import numpy as np
 
-from mapl_flow.hooks.rounds import passes
-from mapl_flow.verdicts import Verdict
+from mapl_flow.evaluation.verdicts import Verdict
+from mapl_flow.training.hooks.auto_train_schedule import passes
 
 APPS = 300
 

@@ -1,16 +1,25 @@
 import json
 import os
+import sqlite3
 import sys
 import threading
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from sqlalchemy import create_engine, make_url, text
 
 from mapl_flow import Store
 from mapl_flow.cli import main
+from mapl_flow.core.records import new_id
+from mapl_flow.store import backlog
+from mapl_flow.store.database import parse_url
+from outages import until
 from provider import Provider
+from relay import Relay
 from tiny_models import save_tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -101,3 +110,46 @@ def cli(monkeypatch, capsys):
         return Result(end.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path}/runs.db"
+        return
+    if not (server := os.environ.get("TEST_POSTGRES_URL")):
+        assert "CI" not in os.environ, "CI must start a PostgreSQL server."
+        pytest.skip("TEST_POSTGRES_URL is not set.")
+    name, admin = f"test_{new_id()}", create_engine(parse_url(server), isolation_level="AUTOCOMMIT")
+    with admin.connect() as connection:
+        connection.execute(text(f"CREATE DATABASE {name}"))
+        yield make_url(server).set(database=name).render_as_string(hide_password=False)
+        connection.execute(text(f"DROP DATABASE {name} WITH (FORCE)"))
+    admin.dispose()
+
+
+@pytest.fixture
+def either_store(url):
+    with Store(url) as opened:
+        yield opened
+
+
+@pytest.fixture
+def fault(url, monkeypatch):
+    """An open store that can be made to hang: by a relay, or by another program's lock on the file."""
+    monkeypatch.setattr(backlog, "_RETRY_SECONDS", 0.02)
+    parsed = make_url(url)
+    if parsed.get_backend_name() == "sqlite":
+        other = sqlite3.connect(parsed.database, isolation_level=None)
+        fault = SimpleNamespace(
+            hang=lambda: other.execute("BEGIN IMMEDIATE"), restore=other.rollback, close=other.close
+        )
+    else:
+        fault = Relay(parsed.host, parsed.port or 5432)
+        parsed = parsed.set(host="127.0.0.1", port=fault.port, query={"sslmode": "disable"})
+    fault.url = parsed.render_as_string(hide_password=False)
+    with closing(fault), Store(fault.url) as fault.store:
+        list(fault.store.runs())
+        yield fault
+        fault.restore()
+        until(lambda: not fault.store.writer.backlog._thread)

@@ -14,11 +14,12 @@ from our_step import our_step
 from random_model import SHAPES, config_of
 from workload import RANK, Workload, peak_gb
 
-from mapl_flow.engine import LOCAL, chat_format
-from mapl_flow.engine.estimate import Load, need
-from mapl_flow.engine.loading import in_four_bits, pick_device
-from mapl_flow.engine.memory import free_bytes
-from mapl_flow.engine.sizes import Shape
+from mapl_flow.core.records import LOCAL
+from mapl_flow.models.engine import chat_format
+from mapl_flow.models.engine.scoring.estimate import Load, need
+from mapl_flow.models.engine.weights.loading import in_four_bits, pick_device
+from mapl_flow.models.engine.weights.memory import free_bytes
+from mapl_flow.models.engine.weights.sizes import Shape
 
 
 def estimate(shape: Shape, work: Workload, agents: int, device: str, free: float, **how: int) -> list[float]:
@@ -59,7 +60,7 @@ def main() -> None:
     if options.only:
         logging.disable(logging.WARNING)
         if options.recompute:
-            from mapl_flow.engine import recomputing
+            from mapl_flow.models.engine.scoring import recomputing
 
             recomputing.free_bytes = lambda _: 0
         our_step("magrpo", work_of(options.only), [f"agent{i}" for i in range(options.only)], options.steps)

@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 from workload import AGENTS, ALPHA, LEARNING_RATE, RANK, Workload, clock, reward_of
 
-from mapl_flow.engine import LOCAL, chat_format, engine_for
+from mapl_flow.core.records import LOCAL
+from mapl_flow.models.engine import chat_format, engine_for
 
 
 def our_step(
@@ -19,10 +20,10 @@ def our_step(
 ) -> dict[str, float]:
     """Of several steps, the last is timed. madpo learns from a log of disjoint pairs, which is made first."""
     from mapl_flow import Agent, Hooks, Run, Store, Task, train
-    from mapl_flow.engine import decoding
-    from mapl_flow.engine.sampler import Sampler
-    from mapl_flow.engine.worker import Engine
-    from mapl_flow.rollouts import Rollouts
+    from mapl_flow.jobs.rollouts import Rollouts
+    from mapl_flow.models.engine.decoding import batch as decoding
+    from mapl_flow.models.engine.decoding.paths import Sampler
+    from mapl_flow.models.engine.worker import Engine
     from mapl_graphs import parallel
 
     spent: Counter[str] = Counter()
@@ -74,7 +75,7 @@ def our_step(
         ]
         for owner, name, part in parts:
             stack.enter_context(patch.object(owner, name, timed(part, getattr(owner, name))))
-        stack.enter_context(patch("mapl_trainers.loop.batch_at", _from_here(spent)))
+        stack.enter_context(patch("mapl_trainers.loop.loop.batch_at", _from_here(spent)))
         train(algorithm, team, store=store, hooks=[Meter()], progress=False, **options, **settings)
     paths = engine_for(LOCAL + work.model).paths
     if not paths.is_tuned or (paths.tuned.capture is not None and paths.tuned.capture.broken):
@@ -88,7 +89,7 @@ def our_step(
 
 def _from_here(spent: Counter[str]) -> Callable[..., Any]:
     """A step begins by choosing its batch. The engine's work on new adapters comes before that."""
-    from mapl_trainers.loop import batch_at
+    from mapl_trainers.loop.loop import batch_at
 
     def choose(*given: Any) -> Any:
         spent["update"] = 0

@@ -22,7 +22,7 @@ import magrpo_steps
 import torch
 from workload import AGENTS, Workload, clock, peak_gb
 
-from mapl_flow.engine.loading import pick_device
+from mapl_flow.models.engine.weights.loading import pick_device
 
 OURS = "mapl-flow"
 CONTESTS = {"magrpo": magrpo_steps.CONTESTANTS, "madpo": madpo_steps.CONTESTANTS}

@@ -4,7 +4,7 @@ from typing import Any
 
 from workload import LEARNING_RATE, Workload, clock
 
-from mapl_flow.engine.loading import pick_device
+from mapl_flow.models.engine.weights.loading import pick_device
 
 
 def trl_arguments(folder: str, work: Workload, rows: int, sequences_in_a_row: int = 1) -> dict[str, Any]:

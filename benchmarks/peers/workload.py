@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from mapl_flow.engine import LOCAL, chat_format
-from mapl_flow.engine.loading import from_pretrained, pick_device, pick_dtype
+from mapl_flow.core.records import LOCAL
+from mapl_flow.models.engine import chat_format
+from mapl_flow.models.engine.weights.loading import from_pretrained, pick_device, pick_dtype
 
 AGENTS = ("first", "second")
 RANK, ALPHA, LEARNING_RATE = 16, 32, 1e-5

@@ -13,14 +13,15 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.pregel import Pregel
 from langgraph.types import Overwrite
 
-from mapl_flow.agent import Agent
-from mapl_flow.errors import InputError
-from mapl_flow.layouts import Layout
-from mapl_flow.records import Task
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Task
+from mapl_flow.core.text.limits import USUAL_STEPS
+from mapl_flow.core.text.templates import fill, placeholders
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.scopes import AGENT_KEY
-from mapl_flow.team import USUAL_STEPS, Team, by_name
-from mapl_flow.templates import fill, placeholders
+from mapl_flow.runtime.scopes import AGENT_KEY
+from mapl_flow.teams.structures.layouts import Layout
+from mapl_flow.teams.team import Team, by_name
 from mapl_graphs.failures import Failures, left_out
 from mapl_graphs.inline import inline
 from mapl_graphs.prompts import Briefing
@@ -56,7 +57,7 @@ def structure(build: Callable[_Arguments, Team]) -> Callable[_Arguments, Team]:
         for key, parameter in signature.parameters.items():
             if key in ("name", "reward", "checkpointer") or options.get(key) == parameter.default:
                 options.pop(key, None)
-        team._structure = build.__name__, options
+        team.structure = build.__name__, options
         return team
 
     return noting
@@ -246,7 +247,7 @@ class TeamBuilder:
             check_task=self.check,
             max_steps=steps if steps > USUAL_STEPS else None,
         )
-        team._layout, team._roles, team._built_in = layout, roles, True
+        team.layout, team.roles, team.built_in = layout, roles, True
         return team
 
     def check(self, task: Task) -> None:

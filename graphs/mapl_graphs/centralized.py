@@ -4,12 +4,12 @@ from typing import Any
 
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from mapl_flow.agent import Agent
-from mapl_flow.errors import InputError
-from mapl_flow.records import Task
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Task
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.scopes import AGENT_KEY
-from mapl_flow.team import Team, by_name
+from mapl_flow.runtime.scopes import AGENT_KEY
+from mapl_flow.teams.team import Team, by_name
 from mapl_graphs.building import TeamBuilder, Update, answers_of, structure, warn_if_blind
 from mapl_graphs.options import check_enough
 from mapl_graphs.prompts import Briefing

@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mapl_flow.agent import Agent
-from mapl_flow.errors import SettingError
+from mapl_flow.core.errors import SettingError
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.team import Team
+from mapl_flow.teams.team import Team
 from mapl_graphs.building import TeamBuilder, answers_of, structure
 from mapl_graphs.options import Rounds, cast_role, check_count, check_enough, check_flag
 from mapl_graphs.prompts import Briefing

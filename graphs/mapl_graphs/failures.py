@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from mapl_flow.errors import AccessError, CallError, UnreachableError
-from mapl_flow.scopes import job_of
+from mapl_flow.core.errors import AccessError, CallError, UnreachableError
+from mapl_flow.runtime.job_scope import job_of
 from mapl_graphs.state import TeamState
 
 logger = logging.getLogger(__name__)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from mapl_flow.agent import Agent
-from mapl_flow.choices import draw
-from mapl_flow.layouts import GATE, GATE_EXPLORES, Layers, learned_by, origin_of_run
+from mapl_flow.core.text.limits import MOST_AGENTS
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.subsets import LARGEST
-from mapl_flow.team import MOST_AGENTS, Team
+from mapl_flow.runtime.choose import draw
+from mapl_flow.runtime.subsets import LARGEST
+from mapl_flow.teams.structures.layouts import GATE, GATE_EXPLORES, Layers, learned_by, origin_of_run
+from mapl_flow.teams.team import Team
 from mapl_graphs.building import Question, TeamBuilder, Update, answers_of, structure
 from mapl_graphs.failures import FAILURES, Failures, survivors
 from mapl_graphs.inline import inline

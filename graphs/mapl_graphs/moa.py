@@ -1,9 +1,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mapl_flow.agent import Agent
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.team import Team
+from mapl_flow.teams.team import Team
 from mapl_graphs.building import TeamBuilder, answers_of, structure
 from mapl_graphs.options import LayerCount, cast_aggregator, check_count
 from mapl_graphs.prompts import COMBINE, Briefing

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from mapl_flow.agent import Agent
-from mapl_flow.errors import InputError, SettingError, suggest
-from mapl_flow.team import by_name
+from mapl_flow.core.errors import InputError, SettingError, suggest
+from mapl_flow.models.agent import Agent
+from mapl_flow.teams.team import by_name
 
 # Of rounds, layers and revisions.
 MOST_REPEATS = 100

@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mapl_flow.agent import Agent
-from mapl_flow.errors import InputError
+from mapl_flow.core.errors import InputError
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.team import Team
+from mapl_flow.teams.team import Team
 from mapl_graphs.building import ANSWER, TeamBuilder, answers_of, structure
 from mapl_graphs.inline import inline
 from mapl_graphs.options import Revisions, check_count

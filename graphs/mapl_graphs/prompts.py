@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mapl_flow.agent import Agent
-from mapl_flow.field_names import spelled
-from mapl_flow.records import Task
-from mapl_flow.templates import fill, placeholders
+from mapl_flow.core.records import Task
+from mapl_flow.core.text.field_names import spelled
+from mapl_flow.core.text.templates import fill, placeholders
+from mapl_flow.models.agent import Agent
 
 COMBINE = "Combine the answers above into one best answer. Some may be wrong. Reply with that answer alone."
 

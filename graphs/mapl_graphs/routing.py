@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from mapl_flow.agent import Agent
-from mapl_flow.background import run_on_loop
-from mapl_flow.choices import Probabilities, among, draw
-from mapl_flow.errors import accepts
-from mapl_flow.layouts import ROUTER, Routing, learned_by, origin_of_run
-from mapl_flow.records import Task
+from mapl_flow.core.errors import accepts
+from mapl_flow.core.process.threads import run_on_loop
+from mapl_flow.core.records import Task
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.team import Team
+from mapl_flow.runtime.choose import Probabilities, among, draw
+from mapl_flow.teams.structures.layouts import ROUTER, Routing, learned_by, origin_of_run
+from mapl_flow.teams.team import Team
 from mapl_graphs.building import ANSWER, BEGIN, Question, TeamBuilder, Update, structure, warn_if_blind
 from mapl_graphs.failures import FAILURES, survivors
 from mapl_graphs.inline import inline

@@ -4,14 +4,14 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from mapl_flow.agent import Agent
-from mapl_flow.chains import LEAST, MOST, chain_text, chunks_to_score, sentences
-from mapl_flow.errors import CallError, InputError
-from mapl_flow.layouts import Roles
-from mapl_flow.replies import NUMBER_LIST
+from mapl_flow.core.errors import CallError, InputError
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
-from mapl_flow.scopes import AGENT_KEY
-from mapl_flow.team import Team, by_name
+from mapl_flow.runtime.replies import NUMBER_LIST
+from mapl_flow.runtime.scopes import AGENT_KEY
+from mapl_flow.teams.structures.layouts import Roles
+from mapl_flow.teams.structures.scma_chain import LEAST, MOST, chain_text, chunks_to_score, sentences
+from mapl_flow.teams.team import Team, by_name
 from mapl_graphs.building import BEGIN, Question, TeamBuilder, Update, answers_of, structure, warn_if_blind
 from mapl_graphs.options import check_flag
 from mapl_graphs.prompts import Briefing

@@ -4,9 +4,9 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 from langchain_core.messages import convert_to_messages
 
-from mapl_flow.errors import InputError
-from mapl_flow.records import Task
-from mapl_flow.replies import to_openai
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Task
+from mapl_flow.runtime.replies import to_openai
 
 
 def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

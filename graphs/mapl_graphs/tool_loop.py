@@ -17,9 +17,9 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Send
 
-from mapl_flow.agent import Agent
-from mapl_flow.background import run_on_loop
-from mapl_flow.errors import InputError
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.threads import run_on_loop
+from mapl_flow.models.agent import Agent
 from mapl_graphs.inline import inline
 
 logger = logging.getLogger(__name__)

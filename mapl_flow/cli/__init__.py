@@ -35,8 +35,8 @@ from mapl_flow.cli import (
 )
 from mapl_flow.cli.guarding import GuardedGroup, guarded_output
 from mapl_flow.cli.printing import StderrHandler, note
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.log_records import OWN_LOGGERS
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.log_filter import OWN_LOGGERS
 
 app = typer.Typer(
     cls=GuardedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

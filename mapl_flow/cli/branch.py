@@ -6,9 +6,9 @@ from typer import Option
 
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import command, note, say, say_json
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import BASE, CONCURRENCY
-from mapl_flow.tally import counted
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import BASE, CONCURRENCY
+from mapl_flow.core.tally import counted
 
 
 def branch(
@@ -37,9 +37,9 @@ def branch(
 ) -> None:
     """Make preference pairs of logged runs. Each is replayed with one answer drawn again, and scored."""
     from mapl_flow import Store, load_team
-    from mapl_flow.counterfactual import branching
-    from mapl_flow.counterfactual.replaying import Replayer
-    from mapl_flow.team import with_reward
+    from mapl_flow.evaluation.counterfactual import branching
+    from mapl_flow.evaluation.counterfactual.replaying import Replayer
+    from mapl_flow.teams.team import with_reward
 
     opened, declared = Store(store), load_team(team_file, version=BASE)
     team = with_reward(declared, reward)

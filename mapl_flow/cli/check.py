@@ -10,14 +10,14 @@ from typer import Option
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
-from mapl_flow.errors import InputError
-from mapl_flow.extras import require_extra
-from mapl_flow.tally import counted
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.extras import require_extra
+from mapl_flow.core.tally import counted
 
 if TYPE_CHECKING:
     from mapl_flow import Store, Team, Trainer
-    from mapl_flow.checking import Check
-    from mapl_flow.checking.memory import Memory
+    from mapl_flow.training.check import Check
+    from mapl_flow.training.check.memory import Memory
 
 
 def _check(
@@ -35,9 +35,9 @@ def _check(
     json: options.Json = False,
 ) -> None:
     from mapl_flow import Store, load_team
-    from mapl_flow.checking import check_logs
-    from mapl_flow.team import with_reward
-    from mapl_flow.training import load_trainer, make_trainer, team_to_train
+    from mapl_flow.teams.team import with_reward
+    from mapl_flow.training.check import check_logs
+    from mapl_flow.training.train import load_trainer, make_trainer, team_to_train
 
     opened, trainer = Store(store), make_trainer(algorithm, settings)
     team = with_reward(load_team(team_file, version=start, store=opened), reward)
@@ -45,7 +45,7 @@ def _check(
     team = team_to_train(trainer, team, None, opened)
     found, memory = check_logs(trainer, team, opened, evaluated), _memory(trainer, team, opened)
     if json:
-        say_json({**{k: v for k, v in vars(found).items() if k[0] != "_"}, "memory": memory})
+        say_json({**{k: v for k, v in vars(found).items() if k != "cautions"}, "memory": memory})
     else:
         _show(found, algorithm)
         if memory:
@@ -67,7 +67,7 @@ def _memory(trainer: "Trainer", team: "Team", store: "Store") -> "Memory | None"
         return None
     try:
         require_extra("train", "It")
-        from mapl_flow.checking.memory import memory_for
+        from mapl_flow.training.check.memory import memory_for
 
         return memory_for(trainer, team, store)
     except InputError as error:

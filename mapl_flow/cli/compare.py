@@ -8,13 +8,13 @@ from typer import Argument
 from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import METRICS_LEAVE_OUT, UNFINISHED
 from mapl_flow.cli.printing import interval, number, say, say_json, table
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import CONCURRENCY
-from mapl_flow.versions import LATEST
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.records import CONCURRENCY
+from mapl_flow.core.versions import LATEST
 
 if TYPE_CHECKING:
     from mapl_flow import Store, Team
-    from mapl_flow.comparison import Comparison, Entry
+    from mapl_flow.evaluation.compare import Comparison, Entry
 
 
 def compare(
@@ -40,7 +40,7 @@ def compare(
 ) -> None:
     """Score several teams or versions on the same tasks. It also gives their cost and latency."""
     from mapl_flow import Store, read_tasks
-    from mapl_flow.comparison import score_teams
+    from mapl_flow.evaluation.compare import score_teams
 
     if len(teams) < 2:
         raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
@@ -85,7 +85,7 @@ def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
         if not file or "/" in version or Path(text).is_file():
             file, version = text, LATEST
         team = load_team(file, version=version, store=store)
-        label, identity = f"{file}@{team._version_name}", (Path(file).resolve(), team._version_name)
+        label, identity = f"{file}@{team.version_name}", (Path(file).resolve(), team.version_name)
         if identity in seen:
             raise InputError(
                 f"{label} is given twice. Without @VERSION a team is at its newest version, "
@@ -97,7 +97,7 @@ def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
 
 
 def show(result: "Comparison") -> None:
-    from mapl_flow.verdicts import in_words
+    from mapl_flow.evaluation.verdicts import in_words
 
     first, *others = result.teams
     say(f"Scored by {result.reward}. Calls, tokens, cost and latency are for one run.\n")
@@ -124,7 +124,7 @@ def show(result: "Comparison") -> None:
 
 
 def _row(one: "Entry", *, first: bool) -> tuple[str, ...]:
-    from mapl_flow.costs import dollars
+    from mapl_flow.core.costs import dollars
 
     gap, blank = one.difference, "" if first else "-"
     return (

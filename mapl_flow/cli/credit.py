@@ -6,8 +6,8 @@ from typer import Option
 
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import clip, interval, say, say_json, table
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import BASE, CONCURRENCY
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import BASE, CONCURRENCY
 
 if TYPE_CHECKING:
     from mapl_flow import Credit
@@ -84,7 +84,7 @@ def credit(
 
 
 def _show_credit(result: "Credit", rule: str, baseline: str) -> None:
-    from mapl_flow.costs import dollars
+    from mapl_flow.core.costs import dollars
 
     against = {"empty": "the empty message", "resample": "a fresh sample"}.get(
         baseline, f'"{clip(baseline, 40)}"'

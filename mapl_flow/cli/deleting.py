@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import agrees, clip, command, minute, note, say, say_json, table
-from mapl_flow.errors import InputError
-from mapl_flow.tally import counted
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.tally import counted
 
 if TYPE_CHECKING:
     from mapl_flow import Deletion, Run, Store
@@ -65,11 +65,11 @@ def delete(
             say(f"Deleted {_amount(found)}.")
         if json:
             versions = [
-                {"team": one.team, "version": one.name, "live": opened._releases.live(one.team) == one.name}
+                {"team": one.team, "version": one.name, "live": opened.releases.live(one.team) == one.name}
                 for one in found.versions
             ]
             say_json({**vars(found), "versions": versions, "dry_run": dry_run})
-        if found.runs and not dry_run and not opened._database.file:
+        if found.runs and not dry_run and not opened.database.file:
             rewrite = command("store", "compact", store=store)
             note(f"PostgreSQL keeps deleted rows in its files until they are written anew, with: {rewrite}")
 
@@ -92,7 +92,7 @@ def _them(runs: Sequence[str]) -> str:
 
 def _show(found: "Deletion", store: "Store", *, done: bool) -> None:
     if not found.runs:
-        say(f"No run in {store._database.name} is to be deleted.")
+        say(f"No run in {store.database.name} is to be deleted.")
     elif done:
         say(f"Deleted {_amount(found)}.")
     else:
@@ -114,7 +114,7 @@ def _show(found: "Deletion", store: "Store", *, done: bool) -> None:
         say(f"Runs of the same task stay, and keep its text: {_some(found.same_task)}.")
     if found.versions:
         names = [
-            f"{one.team} {one.name}{' (live)' * (store._releases.live(one.team) == one.name)}"
+            f"{one.team} {one.name}{' (live)' * (store.releases.live(one.team) == one.name)}"
             for one in found.versions
         ]
         say(f"Trained on {_them(found.runs)}: {', '.join(names)}. Weights stay, and may repeat the text.")

@@ -12,11 +12,11 @@ from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import as_json, show
 from mapl_flow.cli.examples import copy_example
 from mapl_flow.cli.printing import clip, command, note, say, say_json, table
-from mapl_flow.extras import EXTRAS, install_command, require_extra
-from mapl_flow.records import BASE
+from mapl_flow.core.process.extras import EXTRAS, install_command, require_extra
+from mapl_flow.core.records import BASE
 
 if TYPE_CHECKING:
-    from mapl_flow.evaluation import Evaluation
+    from mapl_flow.evaluation.evaluate import Evaluation
 
 _SHOWN = 3
 
@@ -33,7 +33,7 @@ def demo(
     """Watch two small agents learn to work together. It needs no key, GPU or server."""
     require_extra("train", "The demo")
     from mapl_flow import Store, evaluate, load_team, train
-    from mapl_flow.evaluation import paired_difference
+    from mapl_flow.evaluation.evaluate import paired_difference
 
     copy_example("tools", folder)
     team_file, tasks, unseen = folder / "team.yaml", folder / "tasks.jsonl", folder / "unseen.jsonl"

@@ -7,12 +7,12 @@ from typer import Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import interval, number, say, say_json, table
-from mapl_flow.errors import InputError
-from mapl_flow.records import BASE, CONCURRENCY
-from mapl_flow.versions import LATEST
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import BASE, CONCURRENCY
+from mapl_flow.core.versions import LATEST
 
 if TYPE_CHECKING:
-    from mapl_flow.evaluation import Evaluation
+    from mapl_flow.evaluation.evaluate import Evaluation
 
 UNFINISHED = (
     "Part of an evaluation is no score. Its finished runs are stored. "
@@ -86,7 +86,7 @@ def as_json(result: "Evaluation") -> dict[str, Any]:
 
 
 def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
-    from mapl_flow.verdicts import in_words
+    from mapl_flow.evaluation.verdicts import in_words
 
     other, gain = result.against, result.difference
     table(

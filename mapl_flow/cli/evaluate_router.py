@@ -6,11 +6,11 @@ from typer import Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import interval, number, say, say_json, table
-from mapl_flow.records import BASE
-from mapl_flow.versions import LATEST
+from mapl_flow.core.records import BASE
+from mapl_flow.core.versions import LATEST
 
 if TYPE_CHECKING:
-    from mapl_flow.routers.off_policy import RouterEvaluation
+    from mapl_flow.evaluation.routers.off_policy import RouterEvaluation
 
 
 def evaluate_router(
@@ -52,7 +52,7 @@ def evaluate_router(
 
 
 def _show(result: "RouterEvaluation") -> None:
-    from mapl_flow.costs import dollars
+    from mapl_flow.core.costs import dollars
 
     say(
         f'The router "{result.router}", not exploring, on {result.n:,} logged runs, which count as '

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json
-from mapl_flow.errors import InputError, suggest
+from mapl_flow.core.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # They are inside the package in a wheel, and beside it in a checkout.

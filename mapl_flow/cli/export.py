@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json
-from mapl_flow.errors import InputError
-from mapl_flow.tally import counted
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.tally import counted
 
 
 def export(
@@ -57,7 +57,7 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write logged runs as a data set. It may be for TRL, OpenAI, a data frame or a spreadsheet."""
-    from mapl_flow.formats.exporting import endings, export_logs
+    from mapl_flow.data.exporters.exporting import endings, export_logs
 
     name = options.team_name(team)
     if not output:

@@ -7,7 +7,7 @@ from typer import Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import say, say_json
-from mapl_flow.errors import InputError
+from mapl_flow.core.errors import InputError
 
 
 def feedback(
@@ -30,7 +30,7 @@ def feedback(
     json: options.Json = False,
 ) -> None:
     """Attach a person's reward, preference or correction to a run."""
-    from mapl_flow.rewards import finite
+    from mapl_flow.core.errors import finite
     from mapl_flow.store import Store
 
     if reward is None and better_than is None and correction is None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import say, say_json
-from mapl_flow.records import BASE
+from mapl_flow.core.records import BASE
 
 if TYPE_CHECKING:
     from langgraph.pregel import Pregel

@@ -12,8 +12,8 @@ from typing import Any
 from typer.core import TyperGroup
 
 from mapl_flow.cli.printing import note
-from mapl_flow.errors import harmless
-from mapl_flow.log_records import clean_records
+from mapl_flow.core.errors import harmless
+from mapl_flow.core.log_filter import clean_records
 
 
 class GuardedGroup(TyperGroup):

@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import clip, command, note, say, say_json
-from mapl_flow.errors import InputError
+from mapl_flow.core.errors import InputError
 
 if TYPE_CHECKING:
-    from mapl_flow.formats.imported import Imported
+    from mapl_flow.data.importers.imported import Imported
 
 _TEAMS_SHOWN = 10
 
@@ -40,10 +40,10 @@ def import_logs(
     json: options.Json = False,
 ) -> None:
     """Bring logs or feedback into the store. The format is found from the content."""
-    from mapl_flow.formats import importing
-    from mapl_flow.formats.imported import Imported, IncompleteImportError
+    from mapl_flow.core.process.user_code import load_target
+    from mapl_flow.data.importers import importing
+    from mapl_flow.data.importers.imported import Imported, IncompleteImportError
     from mapl_flow.store import Store
-    from mapl_flow.targets import load_target
 
     settings: dict[str, Any] = {
         "team": team and options.typed(team),

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mapl_flow.cli.printing import agrees, note
-from mapl_flow.errors import InputError
-from mapl_flow.records import Run
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Run
 
 if TYPE_CHECKING:
     from mapl_flow import Store
@@ -31,12 +31,12 @@ def chosen_runs(
         return [store.run(one) for one in ids]
     runs = list(store.runs(**filters, limit=limit, newest_first=True))
     if not runs:
-        teams = store._teams()
+        teams = store.teams()
         fix = "Check the filters." if filters["team"] in teams else "Record some, or use: mapl-flow run"
         if teams and filters["team"] not in teams:
             fix = f"It has runs of: {', '.join(teams)}. {other_team}"
         raise InputError(
-            f'{store._database.name} has no {filters["origin"]} run of "{filters["team"]}". {fix}'
+            f'{store.database.name} has no {filters["origin"]} run of "{filters["team"]}". {fix}'
         )
     if len(runs) == limit:
         note(f"Taking the newest {limit:,} of the runs. For more, raise --limit.")

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
-from mapl_flow.caps import CapError, cap
+import mapl_flow
 from mapl_flow.cli.printing import keep_stdout_for_json, note
-from mapl_flow.cluster import on_ray
-from mapl_flow.errors import InputError
-from mapl_flow.records import BASE, Task
-from mapl_flow.targets import load_target
-from mapl_flow.tasks import read_tasks
+from mapl_flow.core.caps import CapError
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.user_code import load_target
+from mapl_flow.core.records import BASE, Task
+from mapl_flow.data.tasks.read import read_tasks
+from mapl_flow.jobs.ray.on_ray import on_ray
 
 if TYPE_CHECKING:
     from mapl_flow import Store, Team
@@ -102,7 +103,7 @@ def capped(calls: int | None, cost: float | None, way_on: str | Callable[[], str
         yield
         return
     try:
-        with cap(calls=calls, cost=cost) as spent:
+        with mapl_flow.cap(calls=calls, cost=cost) as spent:
             yield
     except CapError as error:
         if isinstance(error, InputError):
@@ -146,8 +147,8 @@ def existing_store(url: str | None) -> "Store":
     from mapl_flow.store import Store
 
     store = Store(url)
-    if store._database.file and not store._database.file.exists():
-        raise InputError(f"There is no store at {store._database.name}. Name one with --store.")
+    if store.database.file and not store.database.file.exists():
+        raise InputError(f"There is no store at {store.database.name}. Name one with --store.")
     return store
 
 

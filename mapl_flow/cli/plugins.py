@@ -4,8 +4,8 @@ import inspect
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import say_json, table
-from mapl_flow.errors import InputError
-from mapl_flow.plugins import NOUNS, Group, load_plugin, plugin_names
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.plugins import NOUNS, Group, load_plugin, plugin_names
 
 
 def plugins(json: options.Json = False) -> None:

@@ -19,10 +19,10 @@ from typing import Any, TextIO
 from rich.cells import cell_len, set_cell_size
 from typer import Context
 
-from mapl_flow.credentials import hide, hide_in_message, known_secrets
-from mapl_flow.errors import InputError, harmless
-from mapl_flow.escapes import inert
-from mapl_flow.records import Run
+from mapl_flow.core.credentials import hide, hide_in_message, known_secrets
+from mapl_flow.core.errors import InputError, harmless
+from mapl_flow.core.escapes import inert
+from mapl_flow.core.records import Run
 
 _json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 

@@ -17,8 +17,8 @@ from mapl_flow.cli.printing import (
     terminal_width,
     whole_run,
 )
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import BASE, Call, Run
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import BASE, Call, Run
 
 
 def replay(
@@ -40,7 +40,7 @@ def replay(
 ) -> None:
     """Run a logged run again with some answers changed. Only what depends on them is called."""
     import mapl_flow
-    from mapl_flow.tally import why_unfinished
+    from mapl_flow.core.tally import why_unfinished
 
     answers = options.pairs("--replace", replace or [], "NAME=TEXT")
     logged = mapl_flow.Store(store).run(run_id)

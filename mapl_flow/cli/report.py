@@ -8,9 +8,9 @@ from typer import Option
 from mapl_flow.cli import compare, options
 from mapl_flow.cli.evaluate import UNFINISHED
 from mapl_flow.cli.printing import number, say, say_json, table
-from mapl_flow.errors import InputError
-from mapl_flow.records import BASE, CONCURRENCY
-from mapl_flow.versions import LATEST
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import BASE, CONCURRENCY
+from mapl_flow.core.versions import LATEST
 
 
 def report(
@@ -40,8 +40,9 @@ def report(
     json: options.Json = False,
 ) -> None:
     """Measure a router, a reasoner or a gate. That is regret, accuracy against length, or savings."""
-    from mapl_flow import Store, load_team, read_tasks, reports
-    from mapl_flow.team import with_reward
+    from mapl_flow import Store, load_team, read_tasks
+    from mapl_flow.evaluation import reports
+    from mapl_flow.teams.team import with_reward
 
     team = with_reward(load_team(team_file, version=BASE), reward)
     file = page or Path(f"{team_file.stem}.report.html")

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mapl_flow.caps import CapError
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import (
     clip,
@@ -21,12 +20,13 @@ from mapl_flow.cli.printing import (
     say_json,
     terminal_width,
 )
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import CONCURRENCY, Run, Task
-from mapl_flow.tally import Tally
+from mapl_flow.core.caps import CapError
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.records import CONCURRENCY, Run, Task
+from mapl_flow.core.tally import Tally
 
 if TYPE_CHECKING:
-    from mapl_flow.rollouts import Rollouts
+    from mapl_flow.jobs.rollouts import Rollouts
 
 
 def run(
@@ -57,11 +57,11 @@ def run(
 ) -> None:
     """Run a team, score its runs and record them."""
     from mapl_flow import Store, load_team
-    from mapl_flow.resuming import score_unscored, stored_runs
-    from mapl_flow.rollouts import Rollouts
-    from mapl_flow.store.renaming import adopt_old_scores
-    from mapl_flow.team import with_reward
-    from mapl_flow.team_edits import team_fingerprint
+    from mapl_flow.jobs.resume import score_unscored, stored_runs
+    from mapl_flow.jobs.rollouts import Rollouts
+    from mapl_flow.rewards.renaming import adopt_old_scores
+    from mapl_flow.teams.edits import team_fingerprint
+    from mapl_flow.teams.team import with_reward
 
     if (text is None) == (tasks is None) or (tasks and field):
         raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
@@ -112,7 +112,7 @@ def run(
 
 def _whole_job(job: "Rollouts", stored: Mapping[int, Run], total: int) -> Iterator[Run]:
     """The stored runs and the new ones, in the tasks' order. After a cap, all that have finished."""
-    from mapl_flow.progress import ProgressBar
+    from mapl_flow.core.progress import ProgressBar
 
     # New runs that wait for an earlier one to end.
     early: dict[str, Run] = {}

@@ -21,7 +21,7 @@ from mapl_flow.cli.printing import (
     terminal_width,
     whole_run,
 )
-from mapl_flow.records import Call
+from mapl_flow.core.records import Call
 
 app = Typer(help="Browse and delete the stored runs.", no_args_is_help=True)
 
@@ -68,7 +68,7 @@ def list_runs(
         rows.append((run.id[:8], minute(run.started_at), *facts, run.input))
     if len(rows) == 1:
         first = command("run", "TEAM", "--input", "TEXT", store=store)
-        place = opened._database.name
+        place = opened.database.name
         note(f"No run in {place} matches." if any(filters.values()) else f"{place} has no runs. Try: {first}")
         return
     taken = sum(max(map(len, column)) + 2 for column in list(zip(*rows, strict=True))[:-1])

@@ -6,14 +6,14 @@ from typer import Option
 
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import interval, number, say, say_json
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import BASE
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import BASE
 from mapl_flow.rewards import REWARDS_AT_ONCE
 
 if TYPE_CHECKING:
-    from mapl_flow.agreement import PreferenceAgreement, RatingAgreement
-    from mapl_flow.intervals import Interval
-    from mapl_flow.scoring import Scoring
+    from mapl_flow.core.stats import Interval
+    from mapl_flow.jobs.agreement import PreferenceAgreement, RatingAgreement
+    from mapl_flow.jobs.scoring import Scoring
 
 
 def score(
@@ -41,8 +41,8 @@ def score(
 ) -> None:
     """Apply a reward or a judge to stored runs. It also says how well that agrees with people."""
     from mapl_flow import Store, load_team
-    from mapl_flow.scoring import score_runs
-    from mapl_flow.team import with_reward
+    from mapl_flow.jobs.scoring import score_runs
+    from mapl_flow.teams.team import with_reward
 
     opened, team = Store(store), with_reward(load_team(team_file, version=BASE), reward)
     name = options.team_name(team_name) or team.name
@@ -81,7 +81,7 @@ def _show(result: "Scoring") -> None:
 
 
 def _show_preferences(own: "PreferenceAgreement") -> None:
-    from mapl_flow.agreement import ENOUGH_PAIRS
+    from mapl_flow.jobs.agreement import ENOUGH_PAIRS
 
     if not own.n:
         say("People's preferences: there are none among these runs.")
@@ -97,8 +97,8 @@ def _show_preferences(own: "PreferenceAgreement") -> None:
 
 
 def _show_ratings(own: "RatingAgreement") -> None:
-    from mapl_flow.agreement import ENOUGH_PAIRS
-    from mapl_flow.tally import counted
+    from mapl_flow.core.tally import counted
+    from mapl_flow.jobs.agreement import ENOUGH_PAIRS
 
     if not own.n:
         say("People's ratings: there are none among the scored runs.")

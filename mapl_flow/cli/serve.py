@@ -14,8 +14,8 @@ from typer import Argument, Option
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import note, say
-from mapl_flow.errors import InputError
-from mapl_flow.extras import require_extra
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.extras import require_extra
 from mapl_flow.server.limits import GRACE_SECONDS, MAX_BODY, MAX_REQUESTS
 
 if TYPE_CHECKING:
@@ -82,10 +82,10 @@ def serve(
 
 def _loaded(files: list[Path], store: "Store") -> dict[str, "Team"]:
     from mapl_flow import load_team
-    from mapl_flow.jobs import load_models
+    from mapl_flow.jobs.attempt import load_models
 
     # A store that cannot be opened is an error now, and not a lost run later.
-    with store._database.transaction():
+    with store.database.transaction():
         teams: dict[str, Team] = {}
     for file in files:
         team = load_team(file, store=store)
@@ -104,7 +104,7 @@ def _announce(url: str, teams: Mapping[str, "Team"], *, needs_token: bool) -> No
     say(f"Ready at {url}")
     note(f"  Pages: {url}/\n  API:   {url}/v1")
     for team in teams.values():
-        note(f"  {team.name} is at {team._version_name}. Its agents: {', '.join(team.agents) or 'none'}")
+        note(f"  {team.name} is at {team.version_name}. Its agents: {', '.join(team.agents) or 'none'}")
     curl = 'curl -H "Authorization: Bearer $MAPL_FLOW_TOKEN"' if needs_token else "curl"
     if not teams:
         note(f"No team is served. Read the runs with:\n  {curl} {url}/v1/runs")

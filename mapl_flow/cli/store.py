@@ -7,8 +7,8 @@ from typer import Argument, Option, Typer
 
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import note, say, say_json
-from mapl_flow.errors import InputError
-from mapl_flow.tally import counted
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.tally import counted
 
 app = Typer(help="Look after a store.", no_args_is_help=True)
 
@@ -36,14 +36,14 @@ def copy(
         Store(stores[-1], weights=weights) as target,
     ):
         rows = copy_store(source, target)
-    folder = target._trainings.weights
+    folder = target.trainings.weights
     if json:
         say_json(
             {"runs": rows["runs"], "calls": rows["calls"], "versions": rows["versions"], "weights": folder}
         )
         return
     copied = ", ".join(counted(rows[f"{noun}s"], noun) for noun in ("run", "call", "version"))
-    say(f"Copied {copied} to {target._database.name}.")
+    say(f"Copied {copied} to {target.database.name}.")
     note(f"To use it, set MAPL_FLOW_STORE to its URL and MAPL_FLOW_WEIGHTS to {folder}, on every machine.")
 
 
@@ -53,5 +53,5 @@ def compact(store: options.StoreUrl = None) -> None:
     from mapl_flow.store import deleting_bytes
 
     with options.existing_store(store) as opened:
-        deleting_bytes.compact(opened._database)
-    say(f"Compacted {opened._database.name}.")
+        deleting_bytes.compact(opened.database)
+    say(f"Compacted {opened.database.name}.")

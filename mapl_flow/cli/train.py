@@ -7,8 +7,8 @@ from typer import Option
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
-from mapl_flow.plugins import load_hook
-from mapl_flow.tally import counted
+from mapl_flow.core.tally import counted
+from mapl_flow.teams.hooks import load_hook
 
 
 def _train(
@@ -32,13 +32,13 @@ def _train(
     json: options.Json = False,
 ) -> None:
     from mapl_flow import Store, load_team, train
-    from mapl_flow.trainer import can_resume
+    from mapl_flow.training.trainer import can_resume
 
     opened = Store(store)
     team = load_team(team_file, version=start, store=opened)
 
     def way_on() -> str:
-        log = opened._trainings
+        log = opened.trainings
         if any(can_resume(log.folder(record)) for record in list(log.unfinished(team.name, algorithm))[:1]):
             return "No version was made yet. Repeat the command with --resume to go on."
         return "That was too early for a checkpoint. Repeat the command with a higher cap."

@@ -10,8 +10,8 @@ import typer
 from typer import Option
 from typer.core import TyperCommand, TyperGroup
 
-from mapl_flow.errors import InputError
-from mapl_flow.plugins import plugin_names
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.plugins import plugin_names
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
@@ -52,7 +52,7 @@ def _refusal(error: InputError) -> Callable[[], None]:
 
 
 def _command_for(algorithm: str, action: Callable[..., None]) -> Callable[..., None]:
-    from mapl_flow.training import load_trainer
+    from mapl_flow.training.train import load_trainer
 
     kind = load_trainer(algorithm)
 

@@ -19,8 +19,8 @@ from mapl_flow.cli.printing import (
     say_json,
     table,
 )
-from mapl_flow.errors import InputError
-from mapl_flow.records import BASE
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import BASE
 
 if TYPE_CHECKING:
     from mapl_flow import Store, Team, Version
@@ -37,16 +37,16 @@ _Team = Annotated[
 def _team(given: str | None, store: "Store") -> "Team | str":
     if given is not None:
         return options.team_or_name(given)
-    teams = store._trainings.teams()
+    teams = store.trainings.teams()
     if not teams:
-        raise InputError(f"{store._database.name} has no versions. Make one with: mapl-flow train")
+        raise InputError(f"{store.database.name} has no versions. Make one with: mapl-flow train")
     if len(teams) > 1:
         raise InputError(f"Several teams have versions. Choose one with --team: {', '.join(teams)}.")
     return teams[0]
 
 
 def _trained(name: str, team: str | None, store: "Store") -> "Version":
-    from mapl_flow import promotion
+    from mapl_flow.evaluation import promotion
 
     if not (found := store.version(promotion.name_of(_team(team, store)), name)):
         raise InputError(f'"{name}" is the untrained team, which has no weights or training of its own.')
@@ -55,10 +55,10 @@ def _trained(name: str, team: str | None, store: "Store") -> "Version":
 
 def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
     """Base first. `evaluation` is the newest that gave a score."""
-    from mapl_flow.splits import ancestry
-    from mapl_flow.standings import scored, unsettled
+    from mapl_flow.data.feedback.splits import ancestry
+    from mapl_flow.evaluation.standings import scored, unsettled
 
-    trained, live, scores = store.versions(team), store._releases.live(team), store._releases.scores(team)
+    trained, live, scores = store.versions(team), store.releases.live(team), store.releases.scores(team)
     summaries = []
     for version in [None, *trained]:
         name = version.name if version else BASE
@@ -81,14 +81,14 @@ def list_versions(team: _Team = None, store: options.StoreUrl = None, json: opti
     from mapl_flow.store import Store
 
     opened = Store(store)
-    teams = [only] if (only := options.team_name(team)) else opened._trainings.teams()
+    teams = [only] if (only := options.team_name(team)) else opened.trainings.teams()
     summaries = [one for name in teams for one in _summaries(name, opened)]
     if json:
         for one in summaries:
             say_json(one)
     elif not summaries:
         first = command("train", "ALGO", "TEAM", store=store)
-        note(f"{opened._database.name} has no versions. Make one with: {first}")
+        note(f"{opened.database.name} has no versions. Make one with: {first}")
     else:
         head = ("team", "version", "", "from", "trainer", "steps", "runs", "made")
         table([(*head, "reward", "95% interval", "on"), *map(_row, summaries)])
@@ -110,13 +110,13 @@ def show(
     version: _Version, team: _Team = None, store: options.StoreUrl = None, json: options.Json = False
 ) -> None:
     """Show a version's lineage, scores and promotions."""
-    from mapl_flow.standings import standings
+    from mapl_flow.evaluation.standings import standings
     from mapl_flow.store import Store
 
     opened = Store(store)
     found = _trained(version, team, opened)
     summary = next(one for one in _summaries(found.team, opened) if one["version"] == found.name)
-    history = [one for one in opened._releases.history(found.team) if one.version == found.name]
+    history = [one for one in opened.releases.history(found.team) if one.version == found.name]
     if json:
         say_json({**vars(found), **summary, "runs": found.runs, "promotions": history})
         return
@@ -128,8 +128,8 @@ def show(
         own = found.agents.get(name, {})
         model = f" of {own['model']}{', a student' * bool(own.get('student'))}" if own else ""
         labelled(name, f"{artifact.kind}{model}, in {artifact.path}")
-    scores = opened._releases.scores(found.team)
-    for other in dict.fromkeys([found.parent, opened._releases.live(found.team)]):
+    scores = opened.releases.scores(found.team)
+    for other in dict.fromkeys([found.parent, opened.releases.live(found.team)]):
         for standing in standings(scores, found.name, other) if other != found.name else ():
             say(f"  {standing}")
     if summary["problem"]:
@@ -150,8 +150,8 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a version as PEFT folders or merged weights. Each has a model card."""
-    from mapl_flow.formats.version_folders import export_version
     from mapl_flow.store import Store
+    from mapl_flow.training.export import export_version
 
     opened = Store(store)
     found = _trained(version, team, opened)
@@ -171,12 +171,12 @@ def promote(
     json: options.Json = False,
 ) -> None:
     """Make a version the live one. run and load_team use it, and running apps take it up between runs."""
-    from mapl_flow import promotion
+    from mapl_flow.evaluation import promotion
     from mapl_flow.store import Store
 
     opened = Store(store)
     chosen = _team(team, opened)
-    before = opened._releases.live(promotion.name_of(chosen))
+    before = opened.releases.live(promotion.name_of(chosen))
     live = promotion.replace_live(chosen, version, before, opened, force=force)
     _say_live(promotion.name_of(chosen), live, before, json=json)
     if live != before and not json:
@@ -185,12 +185,12 @@ def promote(
 
 def rollback(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
     """Undo the last promotion. The version before it is live again."""
-    from mapl_flow import promotion
+    from mapl_flow.evaluation import promotion
     from mapl_flow.store import Store
 
     opened = Store(store)
     chosen = _team(team, opened)
-    before = opened._releases.live(promotion.name_of(chosen))
+    before = opened.releases.live(promotion.name_of(chosen))
     _say_live(promotion.name_of(chosen), promotion.rollback(chosen, store=opened), before, json=json)
 
 

@@ -1,16 +1,14 @@
 """Rewards: functions that score a run. Each built-in one is a file here."""
 
 import inspect
-import math
 from collections.abc import Awaitable, Callable, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from mapl_flow.background import run_on_loop
-from mapl_flow.caps import CapError, all_or_nothing
-from mapl_flow.errors import AccessError, InputError, UnreachableError, describe, last_line
-from mapl_flow.records import Feedback, Run, Score, Task
+from mapl_flow.core.caps import CapError, all_or_nothing
+from mapl_flow.core.errors import AccessError, InputError, UnreachableError, describe, finite, last_line
+from mapl_flow.core.process.threads import run_on_loop
+from mapl_flow.core.records import Feedback, Run, Score, Task
 from mapl_flow.rewards.names import counts_under as counts_under
 from mapl_flow.rewards.names import function_of
 from mapl_flow.rewards.names import is_scored as is_scored
@@ -74,11 +72,3 @@ def _place(error: BaseException, reward: Reward) -> str:
     file = getattr(getattr(function_of(reward), "__code__", None), "co_filename", "")
     line = last_line(error, file)
     return f" ({Path(file).name}, line {line})" if line and not isinstance(error, InputError) else ""
-
-
-def finite(value: Any, what: str) -> float:
-    # NumPy's booleans and one-element tensors are not `Real`, but have `item`.
-    number = value.item() if hasattr(value, "item") else value
-    if not isinstance(number, Real) or not math.isfinite(number):
-        raise InputError(f"{what} must be a finite number, not {value!r:.60}.")
-    return float(number)

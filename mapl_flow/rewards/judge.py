@@ -5,16 +5,16 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from mapl_flow.agent import Agent
-from mapl_flow.credentials import HIDDEN
-from mapl_flow.errors import InputError, MaplFlowError, SettingError
-from mapl_flow.field_names import spelled
-from mapl_flow.recording import detached_context
-from mapl_flow.records import Run, Task, digest
-from mapl_flow.redaction import Cleaner
-from mapl_flow.replies import sampling_settings
+from mapl_flow.core.credentials import HIDDEN
+from mapl_flow.core.errors import InputError, MaplFlowError, SettingError
+from mapl_flow.core.records import Run, Task, digest
+from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.text.field_names import spelled
+from mapl_flow.core.text.templates import fill, placeholders
+from mapl_flow.models.agent import Agent
 from mapl_flow.rewards.judge_prompts import WORDING, Question, choice_question, score_question
-from mapl_flow.templates import fill, placeholders
+from mapl_flow.runtime.record import detached_context
+from mapl_flow.runtime.replies import sampling_settings
 
 _QUOTED_CHARACTERS = 80
 
@@ -55,7 +55,7 @@ class Judge:
     def _judge_name(self) -> str:
         """The name that its feedback is stored under. It changes with whatever could change a verdict."""
         agent = self.agent
-        sampling = sampling_settings(agent._settings(None, {}))
+        sampling = sampling_settings(agent.call_settings(None, {}))
         # More room only lets a verdict arrive that was cut off, so the others still hold.
         kept = {key: value for key, value in sampling.items() if not key.startswith("max_")}
         return f"{agent.name}@{digest([agent.model, self.rubric, agent.system, kept, WORDING])[:6]}"

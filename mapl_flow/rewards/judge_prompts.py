@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from mapl_flow.records import Message, Task, digest
+from mapl_flow.core.records import Message, Task, digest
 
 _FRAME = """\
 Judge {subject} by this rubric:

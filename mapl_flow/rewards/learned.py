@@ -5,15 +5,15 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mapl_flow.engine import chat_format, engine_for
-from mapl_flow.engine.work import Example
-from mapl_flow.errors import InputError
-from mapl_flow.lineage import in_causal_order, text_of
-from mapl_flow.records import Call, Run, Task, digest
-from mapl_flow.text_files import read_text
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.lineage import in_causal_order, text_of
+from mapl_flow.core.records import Call, Run, Task, digest
+from mapl_flow.core.text.files import read_text
+from mapl_flow.models.engine import chat_format, engine_for
+from mapl_flow.models.engine.requests import Example
 
 if TYPE_CHECKING:
-    from mapl_flow.engine.heads import Scorer
+    from mapl_flow.models.engine.heads import Scorer
 
 MANIFEST = "reward_model.json"
 FORMAT = 1
@@ -45,7 +45,7 @@ class RewardModel:
         chat_format(self._model)
 
     def __call__(self, task: Task, run: Run) -> float:
-        from mapl_flow.engine.heads import Scorer
+        from mapl_flow.models.engine.heads import Scorer
 
         with self._lock:
             self._scorer = self._scorer or Scorer.load(engine_for(self._model), self._folder)

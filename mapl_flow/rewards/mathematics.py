@@ -15,12 +15,12 @@ from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
 
-from mapl_flow.extras import missing_extra
-from mapl_flow.records import Run, Score, Task
+from mapl_flow.core.process.extras import missing_extra
+from mapl_flow.core.records import Run, Score, Task
 from mapl_flow.rewards import checked_by
+from mapl_flow.rewards.child_process import Limits, Sandbox, SandboxError, StoppedError, require_posix
 from mapl_flow.rewards.final_answers import final_answer
 from mapl_flow.rewards.refusals import unsuitable
-from mapl_flow.rewards.sandbox import Limits, Sandbox, SandboxError, StoppedError, require_posix
 
 _LIMITS = Limits(cpu_seconds=None, wait_seconds=300, memory_bytes=2**30)
 _WHOLE_NUMBER = re.compile(r"\\?\$?(-?(?:[1-9]\d{0,2}(?:,\d{3}){1,9}|\d{1,30}))")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from mapl_flow.code_text import text_of
-from mapl_flow.fingerprints import fingerprint
-from mapl_flow.records import Feedback, Preference, Source, digest
+from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.fingerprints import fingerprint
+from mapl_flow.core.records import Feedback, Preference, Source, digest
 
 
 def reward_name(reward: Callable[..., Any]) -> str:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from mapl_flow.records import digest
+from mapl_flow.core.records import digest
 from mapl_flow.rewards.names import function_of
 
 

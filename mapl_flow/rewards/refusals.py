@@ -1,7 +1,7 @@
 """The message for a task that a reward cannot score."""
 
-from mapl_flow.errors import InputError
-from mapl_flow.records import Task
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Task
 
 
 def unsuitable(task: Task, field: str, reward: str, fix: str) -> InputError:

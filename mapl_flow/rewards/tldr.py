@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from mapl_flow.errors import InputError
-from mapl_flow.records import Run, Score, Task
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Run, Score, Task
 from mapl_flow.rewards import checked_by
 
 TRANSITIONS = {

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from mapl_flow.records import Run, Score, Task
+from mapl_flow.core.records import Run, Score, Task
 from mapl_flow.rewards import checked_by
 from mapl_flow.rewards.call_parsing import ToolCall, from_mapping, parse_calls
 from mapl_flow.rewards.refusals import unsuitable

@@ -24,7 +24,7 @@ class Admission:
         """For the current task."""
         if len(self._tasks) >= self._most:
             raise _full(f"{self._most} requests are in progress. Try again soon, or raise --max-requests.")
-        if self._store._writer.waiting >= _MOST_UNWRITTEN:
+        if self._store.writer.waiting >= _MOST_UNWRITTEN:
             raise _full("The store is behind with its writing. Try again soon.")
         task = asyncio.current_task()
         assert task

@@ -9,18 +9,19 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig
 
-from mapl_flow.agent import Agent
-from mapl_flow.engine.dispatcher import Watcher
-from mapl_flow.errors import describe
-from mapl_flow.recording import active_recorder
-from mapl_flow.recording.recorder import Recorder
-from mapl_flow.records import Call, Run, new_id, now
-from mapl_flow.replies import sampling_settings
-from mapl_flow.scopes import RequestScope
+from mapl_flow.core.errors import describe
+from mapl_flow.core.process.threads import Watcher
+from mapl_flow.core.records import Call, Run, new_id, now
+from mapl_flow.core.text.limits import USUAL_STEPS
+from mapl_flow.models.agent import Agent
+from mapl_flow.models.streams import OnPiece, Piece
+from mapl_flow.runtime.job_scope import RequestScope
+from mapl_flow.runtime.record import active_recorder
+from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.replies import sampling_settings
 from mapl_flow.server.chat_request import ChatRequest, unsupported
 from mapl_flow.server.chat_tasks import agent_task, team_task
-from mapl_flow.streams import OnPiece, Piece
-from mapl_flow.team import USUAL_STEPS, Team
+from mapl_flow.teams.team import Team
 
 
 @dataclass(eq=False)
@@ -57,7 +58,7 @@ class _AgentAnswering(Answering):
         super().__init__(team, request, replace(run, task=agent_task(team, agent, request.messages)))
         self._adds_system = adds_system
         self._agent = team.agents[agent]
-        self._settings = self._agent._settings(None, request.settings_for(self._agent))
+        self._settings = self._agent.call_settings(None, request.settings_for(self._agent))
 
     async def play(self, on_piece: OnPiece | None) -> None:
         agent, settings = self._agent, self._settings
@@ -87,7 +88,7 @@ class _AgentAnswering(Answering):
 
         try:
             # litellm edits the messages that it is given.
-            reply = await agent._reply(copy.deepcopy(messages), settings, None, note if on_piece else None)
+            reply = await agent.reply(copy.deepcopy(messages), settings, None, note if on_piece else None)
             call = replace(call, **vars(reply))
         except asyncio.CancelledError:
             call = replace(call, status="cancelled", output="".join(pieces))
@@ -122,8 +123,8 @@ class _TeamAnswering(Answering):
         recorder = Recorder(self._keep, unfinished=lambda *_: None)
         handlers: list[BaseCallbackHandler] = [recorder, RequestScope(watcher)]
         if self._only:
-            player = self._only._with_settings({**self._settings, "stream": bool(on_piece)})
-            team = team._with_weights(team._version_name, lambda a: replace(a._weights, played_by=player))
+            player = self._only.with_settings({**self._settings, "stream": bool(on_piece)})
+            team = team.with_weights(team.version_name, lambda a: replace(a.weights, played_by=player))
             handlers += [_Listener(on_piece)] if on_piece else []
         config = RunnableConfig(callbacks=handlers, recursion_limit=USUAL_STEPS)
         if asked.thread:
@@ -143,7 +144,7 @@ class _TeamAnswering(Answering):
 
     def _keep(self, run: Run) -> None:
         # A thread that outlives the graph may go on to call a model, and that is no run of the team's.
-        if not self.run._start and (run._start or not self.run.calls):
+        if not self.run.start and (run.start or not self.run.calls):
             own = self.run
             self.run = replace(
                 run, id=own.id, thread=own.thread, tags=tuple(dict.fromkeys((*own.tags, *run.tags)))
@@ -163,7 +164,7 @@ class _Listener(BaseCallbackHandler):
 
 def _only_agent(team: Team) -> Agent | None:
     """The agent of a team whose answer is one call's. The other nodes are its start, beginning and end."""
-    if team._built_in and len(team.agents) == 1 and len(team.graph.nodes) == 4:
+    if team.built_in and len(team.agents) == 1 and len(team.graph.nodes) == 4:
         (agent,) = team.agents.values()
         return None if agent.tools else agent
     return None

@@ -12,9 +12,9 @@ from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse, Response
 
-from mapl_flow.background import DaemonThreads
-from mapl_flow.credentials import remember
-from mapl_flow.errors import MaplFlowError
+from mapl_flow.core.credentials import remember
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.process.threads import DaemonThreads
 from mapl_flow.server.access import Access
 from mapl_flow.server.admission import Admission
 from mapl_flow.server.chat_routes import chat_routes
@@ -60,7 +60,7 @@ def create_app(
         # Requests that outlasted the grace period have been cancelled, and are storing their runs.
         await admission.emptied()
         await _settle(traces, timedelta(0))
-        await asyncio.to_thread(store._writer.secure)
+        await asyncio.to_thread(store.writer.secure)
 
     # FastAPI's own documentation pages load scripts from another site.
     app = FastAPI(
@@ -89,7 +89,7 @@ def _status_routes(store: Store, metrics: Metrics) -> APIRouter:
     @router.get("/healthz")
     def check_health() -> dict[str, str]:
         """503 if the store cannot be reached. It needs no token."""
-        with store._database.transaction():
+        with store.database.transaction():
             return {"status": "ok"}
 
     @router.get("/metrics", response_class=PlainTextResponse)

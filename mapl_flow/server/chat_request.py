@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from mapl_flow.agent import Agent
-from mapl_flow.records import Message
+from mapl_flow.core.records import Message
+from mapl_flow.models.agent import Agent
 from mapl_flow.server.wire import ApiError
 
 _INLINE_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,[A-Za-z0-9+/=\s]+", re.ASCII)

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Header
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import Run, Task
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import Run, Task
 from mapl_flow.server.admission import Admission
 from mapl_flow.server.answering import answering
 from mapl_flow.server.chat_request import ChatRequest
@@ -45,7 +45,7 @@ class _Deferred(Response):
 
 def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRouter:
     router, models, created = api_router(), Models(served), int(time.time())
-    joined_runs, writer = JoinedRuns(served.store, models), served.store._writer
+    joined_runs, writer = JoinedRuns(served.store, models), served.store.writer
 
     async def respond(
         request: ChatRequest, key: str, thread: str, tags: str, scope: Scope, receive: Receive, send: Send
@@ -62,7 +62,7 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
             except MaplFlowError as error:
                 raise refusal_of(error) from None
             listed = tuple(dict.fromkeys(filter(None, map(str.strip, tags.split(",")))))
-            run = Run(opened.id, team.name, Task(""), team._version_name, thread=thread or None, tags=listed)
+            run = Run(opened.id, team.name, Task(""), team.version_name, thread=thread or None, tags=listed)
             answer = answering(team, name.agent, request, run)
             # A joined run's other parts have the same id, and do not depend on this one's end.
             if not opened.is_joined:

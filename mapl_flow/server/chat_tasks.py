@@ -1,13 +1,13 @@
 """The task that a chat request sets an agent or a team."""
 
-from mapl_flow.agent import CALLER
-from mapl_flow.errors import InputError
-from mapl_flow.records import Message, Task, digest
-from mapl_flow.replies import json_object
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Message, Task, digest
+from mapl_flow.core.text.templates import placeholders
+from mapl_flow.models.agent import CALLER
+from mapl_flow.runtime.replies import json_object
 from mapl_flow.server.chat_request import ChatMessage, ChatRequest, unsupported
 from mapl_flow.server.wire import ApiError
-from mapl_flow.team import Team
-from mapl_flow.templates import placeholders
+from mapl_flow.teams.team import Team
 
 _SYSTEM = ("system", "developer")
 
@@ -54,8 +54,8 @@ def team_task(team: Team, request: ChatRequest) -> Task:
     task = _task_in(messages)
     task = Task(task.input, fields, (*_lead(messages), *task.messages))
     try:
-        if team._check_task:
-            team._check_task(task)
+        if team.check_task:
+            team.check_task(task)
     except InputError as error:
         raise ApiError(400, f'{error} Send columns in "fields".', param="fields") from None
     return task

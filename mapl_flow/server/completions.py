@@ -4,11 +4,11 @@ import logging
 import re
 from typing import Any
 
-from mapl_flow.credentials import hide_in_message
-from mapl_flow.errors import AccessError, CallError, describe
-from mapl_flow.records import Call, Run
+from mapl_flow.core.credentials import hide_in_message
+from mapl_flow.core.errors import AccessError, CallError, describe
+from mapl_flow.core.records import Call, Run
+from mapl_flow.models.streams import Piece
 from mapl_flow.server.wire import ApiError, to_json
-from mapl_flow.streams import Piece
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def _head(run: Run, model: str, kind: str) -> dict[str, Any]:
 
 def _answering_call(run: Run) -> Call | None:
     """The call whose text is the run's answer. A team's tool calls are its own affair."""
-    if run.calls and not run._start:
+    if run.calls and not run.start:
         return run.calls[-1]
     own = (c for c in reversed(run.calls) if c.kind == "model" and c.status == "ok" and not c.tool_calls)
     return next((call for call in own if call.output == run.output), None)

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from starlette.types import Receive, Scope, Send
 
-from mapl_flow.records import Run
+from mapl_flow.core.records import Run
+from mapl_flow.models.streams import Piece, on_this_loop
 from mapl_flow.server.answering import Answering
 from mapl_flow.server.completions import DONE, KEEP_ALIVE, Chunks, completion, event, failure
 from mapl_flow.server.wire import ApiError, Json
-from mapl_flow.streams import Piece, on_this_loop
 
 RUN_HEADER = "X-Mapl-Flow-Run"
 _KEEP_ALIVE_SECONDS = 10.0

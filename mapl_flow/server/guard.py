@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mapl_flow.errors import describe
+from mapl_flow.core.errors import describe
 from mapl_flow.server import sign_in
 from mapl_flow.server.access import Access
 from mapl_flow.server.bodies import read_body

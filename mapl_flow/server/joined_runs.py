@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import Run, digest, new_id
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import Run, digest, new_id
 from mapl_flow.server.models import ModelName, Models
 from mapl_flow.server.wire import ApiError
 from mapl_flow.store import Store, backlog, tables
-from mapl_flow.team import Team
+from mapl_flow.teams.team import Team
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -49,11 +49,11 @@ class JoinedRuns:
         try:
             async with run.lock:
                 team = await asyncio.to_thread(self._models.team, name, None if name.version else run.version)
-                if run.version not in (None, team._version_name):
+                if run.version not in (None, team.version_name):
                     problem = f"This run began at version {run.version}, and keeps it."
                     fix = "Name no version, or start another run."
                     raise ApiError(400, f"{problem} {fix}", "version_mismatch", param="model")
-                run.version = team._version_name
+                run.version = team.version_name
             yield run, team
         finally:
             run.users -= 1
@@ -74,14 +74,14 @@ class JoinedRuns:
 
     def _stored(self, team: str, run_id: str) -> OpenRun:
         # In the order that runs move in: from memory to the spool, and from there to the database.
-        writer, own = self._store._writer, tables.runs.c
+        writer, own = self._store.writer, tables.runs.c
         waiting = [*writer.unwritten(), *(entry.record for entry in writer.spool.find(run=run_id))]
         found = [(r.team, r.origin, r.version) for r in waiting if isinstance(r, Run) and r.id == run_id]
         if not found and not writer.backlog.outage:
             query = select(own.team, own.origin, own.version).filter_by(id=run_id)
             # A store that is down must not stop the app.
             with suppress(MaplFlowError):
-                rows = self._store._database.within(
+                rows = self._store.database.within(
                     backlog.PATIENCE, lambda opened: opened.execute(query).all()
                 )
                 found = [(row.team, row.origin, row.version) for row in rows]

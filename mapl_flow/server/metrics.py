@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from mapl_flow.records import Run
+from mapl_flow.core.records import Run
 from mapl_flow.store import Store
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -32,10 +32,10 @@ class Metrics:
         self._cost = counter("cost_dollars", "The cost of model calls whose price is known.", "team")
         self.spans = counter("spans", "Spans that were sent to /v1/traces.", "outcome")
         self.in_progress = gauge("requests_in_progress", "Chat and trace requests that were admitted.")
-        gauge("runs_unwritten", "Runs that wait for the store.").set_function(lambda: store._writer.waiting)
+        gauge("runs_unwritten", "Runs that wait for the store.").set_function(lambda: store.writer.waiting)
         spooled = gauge("runs_spooled", "Runs and labels that wait on disk until the store is back.")
-        spooled.set_function(lambda: len(store._writer.spool.waiting()))
-        gauge("runs_lost", "Runs that could not be stored.").set_function(lambda: store._writer.lost)
+        spooled.set_function(lambda: len(store.writer.spool.waiting()))
+        gauge("runs_lost", "Runs that could not be stored.").set_function(lambda: store.writer.lost)
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from mapl_flow.errors import InputError, suggest
-from mapl_flow.records import BASE
+from mapl_flow.core.errors import InputError, suggest
+from mapl_flow.core.records import BASE
+from mapl_flow.core.versions import LATEST, LIVE
 from mapl_flow.server.served import Served
 from mapl_flow.server.wire import ApiError
-from mapl_flow.team import Team
-from mapl_flow.versions import LATEST, LIVE
+from mapl_flow.teams.team import Team
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Models:
         """The team at one version, which is `version` if that is given. It may ask the store."""
         version = version or name.version or LIVE
         if version == LIVE:
-            team = self._served.teams[name.team]._for_run()
+            team = self._served.teams[name.team].for_run()
         else:
             team = (self._at if version == LATEST else self._fixed)(name.team, version)
         if name.agent is not None and name.agent not in team.agents:
@@ -63,7 +63,7 @@ class Models:
         if version not in known:
             raise _unknown(f'Team "{name}" has no version "{version:.200}". {suggest(version[:200], known)}')
         try:
-            return self._served.teams[name]._for_run().with_version(version, store)
+            return self._served.teams[name].for_run().with_version(version, store)
         except InputError as error:
             logger.error("%s", error)
             raise _unknown(f"Version {version} cannot be used. The server's log has the cause.") from None

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from mapl_flow.errors import InputError, MaplFlowError
+from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.server.wire import ApiError, Failure, Json
 
 logger = logging.getLogger(__name__)

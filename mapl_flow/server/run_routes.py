@@ -8,13 +8,13 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import select
 
-from mapl_flow.errors import InputError
-from mapl_flow.records import Origin, Run, Source, Status
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Origin, Run, Source, Status
 from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
 from mapl_flow.store import Store, tables
 from mapl_flow.store.outages import run_to_label
-from mapl_flow.store.run_rows import UnknownRunError, read_runs
+from mapl_flow.store.run_rows import UnknownRunError, find_run, read_runs
 
 _Name = Annotated[str, Field(max_length=200)]
 
@@ -69,7 +69,7 @@ def run_routes(store: Store) -> APIRouter:
     def to_label(run_id: str, param: str) -> str:
         """The whole id, also of a run that waits in the spool."""
         with _known(run_id, param):
-            return run_to_label(store, run_id, whole=False).id
+            return run_to_label(store.writer, run_id, whole=False).id
 
     @router.get("/v1/runs")
     def list_runs(wanted: Annotated[RunFilter, Query()]) -> Json:
@@ -80,14 +80,16 @@ def run_routes(store: Store) -> APIRouter:
         )
         if wanted.tag is not None:
             query = query.where(table.c.id.in_(select(tables.tags.c.run).filter_by(tag=wanted.tag)))
-        store._writer.flush()
-        with store._database.transaction() as connection:
+        store.writer.flush()
+        with store.database.transaction() as connection:
             if wanted.after is not None:
                 with _known(wanted.after, "after"):
-                    query = query.where(table.c.serial < store._find(connection, wanted.after)["serial"])
+                    query = query.where(
+                        table.c.serial < find_run(connection, wanted.after, store.database.name)["serial"]
+                    )
             query = query.order_by(table.c.serial.desc()).limit(wanted.limit + 1)
             rows = connection.execute(query).mappings().all()
-            runs = read_runs(connection, rows[: wanted.limit], store._database.name, whole=False)
+            runs = read_runs(connection, rows[: wanted.limit], store.database.name, whole=False)
         page = {"has_more": len(rows) > len(runs), "last_id": runs[-1].id if runs else None}
         return Json({"object": "list", "data": [_shown(run, "calls") for run in runs], **page})
 

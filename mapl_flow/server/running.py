@@ -7,7 +7,7 @@ from collections.abc import Callable
 import uvicorn
 from fastapi import FastAPI
 
-from mapl_flow.errors import InputError
+from mapl_flow.core.errors import InputError
 from mapl_flow.server.limits import GRACE_SECONDS
 
 _BACKLOG = 2048

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mapl_flow.store import Store
-from mapl_flow.team import Team
+from mapl_flow.teams.team import Team
 
 
 @dataclass(frozen=True)

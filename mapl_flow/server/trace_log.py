@@ -11,12 +11,12 @@ from typing import Any
 from sqlalchemy import Connection, select
 from sqlalchemy.exc import OperationalError
 
-from mapl_flow.formats.skipped import Skipped
-from mapl_flow.formats.traces import Span, read_trace
-from mapl_flow.formats.traces.runs import NO_MODEL_CALL
-from mapl_flow.prefixes import Prefixes
-from mapl_flow.records import Feedback, Run, digest, now
-from mapl_flow.redaction import Cleaner
+from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.records import Feedback, Run, digest, now
+from mapl_flow.core.redaction import Cleaner
+from mapl_flow.data.importers.traces import Span, read_trace
+from mapl_flow.data.importers.traces.runs import NO_MODEL_CALL
+from mapl_flow.data.readers.skipped import Skipped
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import insert_new, lock
 from mapl_flow.store.lists import ListWriter
@@ -36,7 +36,7 @@ _traces, _spans = tables.traces, tables.spans
 
 class TraceLog:
     def __init__(self, store: Store) -> None:
-        self._database = store._database
+        self._database = store.database
 
     def add(self, spans: Sequence[Span], team: str | None) -> None:
         """When it returns the spans are durable, and each trace that has its root is a run."""

@@ -14,8 +14,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 )
 from starlette.responses import Response
 
-from mapl_flow.formats.traces import Span, otlp, spans_of
-from mapl_flow.row_files import Row
+from mapl_flow.data.importers.traces import Span, otlp, spans_of
+from mapl_flow.data.readers.row import Row
 from mapl_flow.server.admission import Admission
 from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.refusals import api_router

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self, get_args
 
-from sqlalchemy import Connection, RowMapping, func, select
+from sqlalchemy import func, select
 
-from mapl_flow.errors import InputError, suggest
-from mapl_flow.hooks import tell_listeners
-from mapl_flow.records import (
+from mapl_flow.core.errors import InputError, finite, suggest
+from mapl_flow.core.records import (
     BASE,
     Contribution,
     Correction,
@@ -21,18 +20,18 @@ from mapl_flow.records import (
     Source,
     Status,
 )
-from mapl_flow.redaction import Cleaner
-from mapl_flow.rewards import finite
+from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.label_rows import LABEL_TABLES, is_given
 from mapl_flow.store.last_live import LastLive
+from mapl_flow.store.listeners import tell_listeners
 from mapl_flow.store.outages import run_to_label, write_label
-from mapl_flow.store.run_rows import UnknownRunError, from_row, read_runs, rows_with, to_row
+from mapl_flow.store.run_rows import find_run, from_row, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
-from mapl_flow.versions import LATEST, LIVE, Version
 
 _HOME = Path(".mapl-flow")
 _PAGE = 200
@@ -55,16 +54,16 @@ class Store:
                 f"A store is given as a Store, a URL or a path, and not as a {type(url).__name__}."
             )
         location = url or os.environ.get("MAPL_FLOW_STORE") or _HOME / "store.db"
-        self._database = Database(parse_url(os.fspath(location)))
-        home = self._database.file.parent if self._database.file else _HOME.resolve()
+        self.database = Database(parse_url(os.fspath(location)))
+        home = self.database.file.parent if self.database.file else _HOME.resolve()
         folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
-        self._writer = Writer(self._database, spool_folder(self._database, home))
-        self._trainings = TrainingLog(self._database, Path(folder).expanduser().resolve())
-        self._releases = LastLive(self._database, self._trainings)
-        _opened[self._database.name] = self
+        self.writer = Writer(self.database, spool_folder(self.database, home))
+        self.trainings = TrainingLog(self.database, Path(folder).expanduser().resolve())
+        self.releases = LastLive(self.database, self.trainings)
+        _opened[self.database.name] = self
 
     def __repr__(self) -> str:
-        return f"Store({self._database.name!r})"
+        return f"Store({self.database.name!r})"
 
     def __enter__(self) -> Self:
         return self
@@ -74,13 +73,15 @@ class Store:
 
     def close(self) -> None:
         """Write what is waiting, and close the connections. The store opens again if it is used."""
-        self._writer.secure()
-        self._database.engine.dispose()
+        self.writer.secure()
+        self.database.engine.dispose()
 
     def run(self, run_id: str) -> Run:
-        self._writer.flush()
-        with self._database.transaction() as connection:
-            return read_runs(connection, [self._find(connection, run_id)], self._database.name, whole=True)[0]
+        self.writer.flush()
+        with self.database.transaction() as connection:
+            return read_runs(
+                connection, [find_run(connection, run_id, self.database.name)], self.database.name, whole=True
+            )[0]
 
     def runs(
         self,
@@ -116,11 +117,11 @@ class Store:
                 table.c.origin.in_([_check_choice("origin", o, get_args(Origin)) for o in origins])
             )
         page = query = query.order_by(table.c.serial.desc() if newest_first else table.c.serial)
-        self._writer.flush()
+        self.writer.flush()
         while limit is None or limit > 0:
-            with self._database.transaction() as connection:
+            with self.database.transaction() as connection:
                 rows = connection.execute(page.limit(min(limit or _PAGE, _PAGE))).mappings().all()
-                runs = read_runs(connection, rows, self._database.name, whole=calls)
+                runs = read_runs(connection, rows, self.database.name, whole=calls)
             yield from runs
             if len(rows) < _PAGE:
                 return
@@ -128,38 +129,36 @@ class Store:
             page = query.where(table.c.serial < last if newest_first else table.c.serial > last)
             limit = limit and limit - len(rows)
 
-    def _by_id(self, ids: Iterable[str], *, calls: bool = True) -> dict[str, Run]:
+    def by_id(self, ids: Iterable[str], *, calls: bool = True) -> dict[str, Run]:
         """Some runs by their whole ids, in a few queries for them all."""
         wanted = list(dict.fromkeys(ids))
         found: dict[str, Run] = {}
-        self._writer.flush()
-        with self._database.transaction() as connection:
+        self.writer.flush()
+        with self.database.transaction() as connection:
             for start in range(0, len(wanted), _PAGE):
                 rows = rows_with(connection, tables.runs, "id", wanted[start : start + _PAGE])
-                found |= {
-                    run.id: run for run in read_runs(connection, rows, self._database.name, whole=calls)
-                }
+                found |= {run.id: run for run in read_runs(connection, rows, self.database.name, whole=calls)}
         return {run_id: found.get(run_id) or self.run(run_id) for run_id in wanted}
 
-    def _teams(self) -> list[str]:
-        with self._database.transaction() as connection:
+    def teams(self) -> list[str]:
+        with self.database.transaction() as connection:
             return sorted(connection.scalars(select(tables.runs.c.team).distinct()))
 
-    def _last_serial(self) -> int:
-        self._writer.flush()
-        with self._database.transaction() as connection:
+    def last_serial(self) -> int:
+        self.writer.flush()
+        with self.database.transaction() as connection:
             return connection.scalar(select(func.max(tables.runs.c.serial))) or 0
 
-    def _stored_after(self, serial: int, team: str) -> set[str]:
-        """The ids of a team's runs that came later than `_last_serial` gave this."""
+    def stored_after(self, serial: int, team: str) -> set[str]:
+        """The ids of a team's runs that came later than `last_serial` gave this."""
         query = select(tables.runs.c.id).filter_by(team=team).where(tables.runs.c.serial > serial)
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             return set(connection.scalars(query))
 
-    def _feedback_count(self, team: str) -> int:
+    def feedback_count(self, team: str) -> int:
         """The rewards, preferences and corrections of a team's runs, but for those of its own reward."""
         runs, total = tables.runs, 0
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             for table, column in LABEL_TABLES.values():
                 query = select(func.count()).select_from(table.join(runs, runs.c.id == table.c[column]))
                 if "source" in table.c:
@@ -167,10 +166,10 @@ class Store:
                 total += connection.scalar(query.where(runs.c.team == team)) or 0
         return total
 
-    def _set_credits(self, by_run: Mapping[str, Sequence[Contribution]]) -> None:
+    def set_credits(self, by_run: Mapping[str, Sequence[Contribution]]) -> None:
         """A credit takes the place of the agent's earlier one by the same rule, baseline and reward."""
         table = tables.credits
-        with self._database.transaction(write=True) as connection:
+        with self.database.transaction(write=True) as connection:
             for run, credits in by_run.items():
                 for credit in credits:
                     same = {key: getattr(credit, key) for key in ("agent", "rule", "baseline", "reward")}
@@ -191,14 +190,14 @@ class Store:
         _check_choice("source", source, get_args(Source))
         numbers = {key: finite(number, f'The metric "{key}"') for key, number in (metrics or {}).items()}
         feedback = Feedback(finite(value, "A reward"), source, name, agent, numbers)
-        run = run_to_label(self, run_id)
+        run = run_to_label(self.writer, run_id)
         if agent is not None:
             _check_choice("agent", agent, list(dict.fromkeys([*run.outputs, *(c.agent for c in run.calls)])))
-        write_label(self, feedback, run)
+        write_label(self.writer, feedback, run)
         tell_listeners("on_feedback", replace(run, feedback=(*run.feedback, feedback)), feedback)
 
-    def _add_feedback(self, by_run: Mapping[str, Feedback]) -> None:
-        with self._database.transaction(write=True) as connection:
+    def add_feedback(self, by_run: Mapping[str, Feedback]) -> None:
+        with self.database.transaction(write=True) as connection:
             insert_all(
                 connection, tables.rewards, [to_row(tables.rewards, f, run=run) for run, f in by_run.items()]
             )
@@ -209,7 +208,7 @@ class Store:
         """Say what an agent's last answer in a run should have been. A run of one agent needs no `agent`."""
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"A correction is the answer as it should have been, and not {text!r:.60}.")
-        run = run_to_label(self, run_id)
+        run = run_to_label(self.writer, run_id)
         last = {call.agent: call for call in run.calls if call.kind == "model" and call.status == "ok"}
         if not last:
             raise InputError(f"No agent answered in run {run.id[:8]}, so there is nothing to correct.")
@@ -219,7 +218,7 @@ class Store:
         if text == call.output and not call.tool_calls:
             raise InputError(f'That is what "{call.agent}" answered. To approve it, give it a reward.')
         correction = Correction(call.id, call.agent, Cleaner().text(text), name)
-        write_label(self, correction, run)
+        write_label(self.writer, correction, run)
         tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
 
@@ -228,7 +227,7 @@ class Store:
     ) -> None:
         """Say that one run is better than another run of the same task."""
         _check_choice("source", source, get_args(Source))
-        won, lost = (run_to_label(self, run_id, whole=False) for run_id in (winner, loser))
+        won, lost = (run_to_label(self.writer, run_id, whole=False) for run_id in (winner, loser))
         if won.id == lost.id:
             raise InputError(f"Run {winner} cannot be better than itself. Name two different runs.")
         if won.task.id != lost.task.id:
@@ -237,7 +236,7 @@ class Store:
                 "Get several answers to one task with: mapl-flow run TEAM --samples 2"
             )
         preference = Preference(won.id, lost.id, source, name)
-        write_label(self, preference, won, lost)
+        write_label(self.writer, preference, won, lost)
         tell_listeners("on_label", won, preference)
 
     def preferences(self, *, team: str | None = None) -> list[Preference]:
@@ -248,42 +247,24 @@ class Store:
             query = query.join(tables.runs, tables.runs.c.id == table.c.winner).where(
                 tables.runs.c.team == team
             )
-        self._writer.flush()
-        with self._database.transaction() as connection:
+        self.writer.flush()
+        with self.database.transaction() as connection:
             return [from_row(Preference, row) for row in connection.execute(query).mappings()]
 
     def versions(self, team: str) -> list[Version]:
         """A team's versions, oldest first."""
-        return self._trainings.versions(team)
+        return self.trainings.versions(team)
 
     def version(self, team: str, name: str) -> Version | None:
         """A version by its name, or `latest` or `live`. None is the untrained team, `base`."""
         named: dict[str, Version | None] = {BASE: None, **{v.name: v for v in self.versions(team)}}
         named[LATEST] = list(named.values())[-1]
-        named[LIVE] = named.get(self._releases.live(team)) if name == LIVE else None
+        named[LIVE] = named.get(self.releases.live(team)) if name == LIVE else None
         if name not in named:
             raise InputError(
-                f'Team "{team}" has no version "{name}" in {self._database.name}. {suggest(name, named)}'
+                f'Team "{team}" has no version "{name}" in {self.database.name}. {suggest(name, named)}'
             )
         return named[name]
-
-    def _find(self, connection: Connection, run_id: str) -> RowMapping:
-        if not isinstance(run_id, str):
-            raise InputError(f"Give a run's id, such as run.id, and not a {type(run_id).__name__}.")
-        start = run_id.lower()
-        rows: Sequence[RowMapping] = []
-        if start.isascii() and start.isalnum():
-            query = select(tables.runs).where(
-                tables.runs.c.id.between(start.ljust(32, "0"), start.ljust(32, "f"))
-            )
-            rows = connection.execute(query.limit(2)).mappings().all()
-        if not rows:
-            raise UnknownRunError(
-                f'There is no run "{run_id}" in {self._database.name}. List them with: mapl-flow runs list'
-            )
-        if len(rows) > 1:
-            raise InputError(f'Several runs start with "{run_id}". Give more of the id.')
-        return rows[0]
 
 
 StoreLike = Store | str | os.PathLike[str] | None
@@ -295,7 +276,7 @@ def as_store(store: StoreLike) -> Store:
 
 def store_of(run: Run | str, given: StoreLike) -> Store:
     """The store that was given, or else the one that the run was read from."""
-    known = _opened.get(run._store or "") if isinstance(run, Run) else None
+    known = _opened.get(run.store or "") if isinstance(run, Run) else None
     return known if known and given is None else as_store(given)
 
 

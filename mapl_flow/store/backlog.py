@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from mapl_flow.errors import describe
-from mapl_flow.forking import at_exit
+from mapl_flow.core.errors import describe
+from mapl_flow.core.process.fork_safety import at_exit
 from mapl_flow.store.database import Database, is_outage
 from mapl_flow.store.spool import Spool
 from mapl_flow.store.spool_entries import NewerFormatError, Spooled, add_spooled
@@ -33,7 +33,7 @@ class Backlog:
     def __init__(self, database: Database, spool: Spool) -> None:
         self.outage: str | None = None
         self.lost = 0
-        self._database, self.spool = database, spool
+        self.database, self.spool = database, spool
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._wanted = False
@@ -44,7 +44,7 @@ class Backlog:
         """One for each store in a process, as an app may open its store anew for every request."""
         key = (os.getpid(), database.engine.url, spool.folder)
         backlog = _shared.setdefault(key, Backlog(database, spool))
-        backlog._database = database
+        backlog.database = database
         return backlog
 
     def count_loss(self, what: str, reason: str) -> None:
@@ -62,7 +62,7 @@ class Backlog:
         """Raises MaplFlowError if the store is still down."""
         if outage := self.outage:
             # Before a long spool is listed and read, or its lock is held through a hang.
-            with self._database.transaction(write=True):
+            with self.database.transaction(write=True):
                 pass
         paths = self._waiting()
         for start in range(0, len(paths), _BATCH):
@@ -74,7 +74,7 @@ class Backlog:
                 return
             self.outage = None
         if paths:
-            logger.warning("The store %s is back, and the runs that waited are in it.", self._database.name)
+            logger.warning("The store %s is back, and the runs that waited are in it.", self.database.name)
 
     def move_leftovers(self) -> None:
         """Those of other processes, unless the spool is being moved already. A long one is slow to list."""
@@ -133,7 +133,7 @@ class Backlog:
     def _add(self, entries: Mapping[Path, Spooled]) -> Exception | None:
         """All or none of them. Returns the store's refusal, and raises an outage."""
         try:
-            with self._database.transaction(write=True) as connection:
+            with self.database.transaction(write=True) as connection:
                 add_spooled(connection, list(entries.values()))
         except Exception as error:
             if is_outage(error):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sqlalchemy import select
 
-from mapl_flow.records import Call, Run
+from mapl_flow.core.records import Call, Run
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, rows_in
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from sqlalchemy import Connection, or_, select
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 
-from mapl_flow.prefixes import Prefixes
-from mapl_flow.records import Contribution, Correction, Feedback, Preference, Run
+from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.records import Contribution, Correction, Feedback, Preference, Run
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import insert_all, lock, rows_in
 from mapl_flow.store.label_rows import LABEL_TABLES, Label, runs_of
@@ -65,9 +65,9 @@ class _UnstorableError(Exception):
 
 def add_entries(store: Store, entries: Sequence[Entry]) -> Iterator[Added]:
     """One transaction. If the database refuses a value, halves are tried until its entry is alone."""
-    store._writer.flush()
+    store.writer.flush()
     try:
-        with store._database.transaction(write=True) as connection:
+        with store.database.transaction(write=True) as connection:
             try:
                 added = _add(connection, entries)
             except (StatementError, OverflowError, UnicodeError, RecursionError) as error:
@@ -170,8 +170,8 @@ class _Known:
         self._counts: Counter[Hashable] = Counter()
         for kind, (table, column) in LABEL_TABLES.items():
             for row in rows_in(connection, select(table), table.c[column], runs):
-                record = from_row(kind, row._mapping)
-                alike = likeness(row._mapping[column], record)
+                record = from_row(kind, row._asdict())
+                alike = likeness(row._asdict()[column], record)
                 self._counts.update([alike, (alike, record.created_at)])
 
     def admit(self, given: Given, *, dated: bool) -> bool:
@@ -186,7 +186,9 @@ class _Known:
 def _merge_credits(connection: Connection, runs: Sequence[Run]) -> None:
     """Of an agent's credits by the same rule, baseline and reward, the store keeps the newest."""
     table, names = tables.credits, ("agent", "rule", "baseline", "reward")
-    rows = (row._mapping for row in rows_in(connection, select(table), table.c.run, {run.id for run in runs}))
+    rows = (
+        row._asdict() for row in rows_in(connection, select(table), table.c.run, {run.id for run in runs})
+    )
     stored = {(row["run"], *(row[name] for name in names)): row for row in rows}
     newer: dict[tuple[str, ...], Contribution] = {}
     for run in runs:
@@ -204,15 +206,15 @@ def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str
     """For each of some ids, or their first hex digits in lower case, the runs that it could name."""
     found: dict[str, list[Run]] = {start: [] for start in starts}
     listed, lengths, ids = sorted(found), set(map(len, found)), tables.runs.c.id
-    store._writer.flush()
-    with store._database.transaction() as connection:
+    store.writer.flush()
+    with store.database.transaction() as connection:
         for first in range(0, len(listed), _PREFIXES_PER_QUERY):
             some = listed[first : first + _PREFIXES_PER_QUERY]
             spans = [
                 ids.between(start.ljust(32, "0"), start.ljust(32, "f")) for start in some if len(start) < 32
             ]
             rows = connection.execute(select(tables.runs).where(or_(ids.in_(some), *spans))).mappings().all()
-            for run in read_runs(connection, rows, store._database.name, whole=calls):
+            for run in read_runs(connection, rows, store.database.name, whole=calls):
                 for start in {run.id[:length] for length in lengths}.intersection(some):
                     found[start].append(run)
     return found
@@ -223,7 +225,7 @@ def all_preferences(store: Store) -> Iterator[Preference]:
     table = tables.preferences
     page = query = select(table).order_by(table.c.serial).limit(_PAGE)
     while True:
-        with store._database.transaction() as connection:
+        with store.database.transaction() as connection:
             rows = connection.execute(page).mappings().all()
         yield from (from_row(Preference, row) for row in rows)
         if len(rows) < _PAGE:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from sqlalchemy import Connection, Table, func, select
 
-from mapl_flow.durability import sync_tree
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.progress import ProgressBar
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.process.fsync import sync_tree
+from mapl_flow.core.progress import ProgressBar
 from mapl_flow.store import Store, tables
 
 _ROWS_AT_ONCE = 2000
@@ -15,12 +15,12 @@ _ROWS_AT_ONCE = 2000
 
 def copy_store(source: Store, target: Store, *, progress: bool = True) -> dict[str, int]:
     """The number of rows in each table. It is read at one moment, and copied whole or not at all."""
-    theirs, ours = source._database, target._database
+    theirs, ours = source.database, target.database
     if theirs.name == ours.name:
         raise InputError(f"{ours.name} cannot be copied onto itself.")
     if theirs.file and not theirs.file.is_file():
         raise InputError(f"There is no store at {theirs.name}.")
-    source._writer.flush()
+    source.writer.flush()
     with theirs.transaction() as reading, ours.transaction(write=True, alone=True) as writing:
         if any(_count(writing, table) for table in tables.metadata.sorted_tables):
             raise InputError(
@@ -37,12 +37,12 @@ def copy_store(source: Store, target: Store, *, progress: bool = True) -> dict[s
                     bar.advance()
                 _continue_serials(writing, table)
         # Before the commit, so that no version is ever listed without its weights.
-        weights = target._trainings.weights
-        _copy_weights(source._trainings.weights, weights)
+        weights = target.trainings.weights
+        _copy_weights(source.trainings.weights, weights)
         for manifest in reading.scalars(select(tables.versions.c.manifest)):
             if not all((weights / own["path"]).exists() for own in manifest["artifacts"].values()):
                 raise InputError(
-                    f"The weights of {manifest['name']} are not in {source._trainings.weights}, "
+                    f"The weights of {manifest['name']} are not in {source.trainings.weights}, "
                     "so nothing was copied. Unset MAPL_FLOW_WEIGHTS, or set it to the source's folder."
                 )
     return counts

@@ -25,7 +25,7 @@ class Progress:
 
 def trainings(store: Store, *, size: int, before: int | None = None, id: str | None = None) -> list[Progress]:
     """Newest first."""
-    store._trainings.mark_abandoned()
+    store.trainings.mark_abandoned()
     table, steps, versions = tables.trainings, tables.training_steps, tables.versions
     earlier = steps.alias()
     last = select(func.max(earlier.c.step)).where(earlier.c.training == table.c.id).scalar_subquery()
@@ -39,7 +39,7 @@ def trainings(store: Store, *, size: int, before: int | None = None, id: str | N
         query = query.where(table.c.serial < before)
     if id is not None:
         query = query.where(table.c.id == id)
-    with store._database.transaction() as connection:
+    with store.database.transaction() as connection:
         return [
             Progress(
                 row["serial"],
@@ -58,7 +58,7 @@ def curves(store: Store, training: str) -> dict[str, list[tuple[int, float]]]:
     steps = tables.training_steps.c
     query = select(steps.step, steps.metrics).filter_by(training=training).order_by(steps.step)
     found: dict[str, list[tuple[int, float]]] = {}
-    with store._database.transaction() as connection:
+    with store.database.transaction() as connection:
         for step, metrics in connection.execute(query):
             for name, value in metrics.items():
                 found.setdefault(name, []).append((step, value))
@@ -66,5 +66,5 @@ def curves(store: Store, training: str) -> dict[str, list[tuple[int, float]]]:
 
 
 def evaluated_teams(store: Store) -> list[str]:
-    with store._database.transaction() as connection:
+    with store.database.transaction() as connection:
         return sorted(connection.scalars(select(tables.evaluations.c.team).distinct()))

@@ -28,11 +28,11 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
 
-from mapl_flow.background import settle
-from mapl_flow.credentials import remember
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.extras import require_extra
-from mapl_flow.forking import around_forks, between_forks
+from mapl_flow.core.credentials import remember
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.process.extras import require_extra
+from mapl_flow.core.process.fork_safety import around_forks, between_forks
+from mapl_flow.core.process.threads import settle
 
 T = TypeVar("T")
 

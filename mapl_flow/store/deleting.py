@@ -7,15 +7,15 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import Run, now
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.records import Run, now
+from mapl_flow.core.versions import Version
 from mapl_flow.store import Store, StoreLike, as_store, store_of, tables
 from mapl_flow.store.deleting_bytes import compact
 from mapl_flow.store.deleting_choice import Selector, choose_runs, later_turns, same_task
 from mapl_flow.store.deleting_spooled import SpooledRuns
 from mapl_flow.store.deleting_text import remove_runs
-from mapl_flow.store.run_rows import UnknownRunError
-from mapl_flow.versions import Version
+from mapl_flow.store.run_rows import UnknownRunError, find_run
 
 _AGE = re.compile(r"(\d{1,6}) ?(h|hours?|d|days?|w|weeks?)")
 _HOURS = {"h": 1, "d": 24, "w": 7 * 24}
@@ -67,8 +67,8 @@ def delete_runs(
     if runs is not None and not listed:
         return Deletion()
     opened = store_of(listed[0], store) if listed else as_store(store)
-    database, spool = opened._database, opened._writer.spool
-    opened._writer.flush()
+    database, spool = opened.database, opened.writer.spool
+    opened.writer.flush()
     with spool.locked():
         spooled = SpooledRuns(spool)
         with database.transaction(write=not dry_run, alone=not dry_run) as connection:
@@ -94,7 +94,7 @@ def delete_runs(
 
 def _whole_id(connection: Connection, store: Store, spooled: SpooledRuns, start: str) -> str:
     try:
-        return str(store._find(connection, start)["id"])
+        return str(find_run(connection, start, store.database.name)["id"])
     except UnknownRunError:
         if found := spooled.named(start):
             return found
@@ -133,7 +133,7 @@ def _trained_on(connection: Connection, store: Store, runs: Collection[str]) -> 
     table = tables.versions
     found: dict[tuple[str, str], Version] = {}
     for manifest in connection.scalars(select(table.c.manifest).order_by(table.c.team, table.c.number)):
-        version = store._trainings._from_manifest(manifest)
+        version = store.trainings.from_manifest(manifest)
         if (version.team, version.parent) in found or any(run in runs for run in version.runs):
             found[version.team, version.name] = version
     return list(found.values())

@@ -5,7 +5,7 @@ import time
 from sqlalchemy import Connection, text
 from sqlalchemy.exc import DBAPIError
 
-from mapl_flow.errors import MaplFlowError
+from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, or_, select
 
-from mapl_flow.records import TIE, digest
+from mapl_flow.core.records import TIE, digest
 from mapl_flow.store import tables
 from mapl_flow.store.database import rows_in
 from mapl_flow.store.label_rows import is_given

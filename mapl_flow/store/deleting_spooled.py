@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from mapl_flow.records import Run
+from mapl_flow.core.records import Run
 from mapl_flow.store.deleting_choice import Selector
 from mapl_flow.store.spool import Spool
 

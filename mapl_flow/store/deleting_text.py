@@ -17,7 +17,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from mapl_flow.records import TIE
+from mapl_flow.core.records import TIE
 from mapl_flow.store import tables
 from mapl_flow.store.database import pages
 from mapl_flow.store.labels import read_tie

@@ -29,8 +29,8 @@ def finished_runs(store: Store, team: str, version: str, tasks: Collection[str])
     )
     query = query.where(runs.status.in_(("ok", "interrupted")), runs.seed.is_not(None))
     found: dict[str, list[Finished]] = defaultdict(list)
-    store._writer.flush()
-    with store._database.transaction() as connection:
+    store.writer.flush()
+    with store.database.transaction() as connection:
         newest = rows_in(connection, query.order_by(runs.serial.desc()), runs.task, tasks)
         rows = [(task, run, seed, (start or {}).get("team", [])) for task, run, seed, start in newest]
         lists = ListReader(connection, heads_within([made_by for *_, made_by in rows]))

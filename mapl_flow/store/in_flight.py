@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mapl_flow.records import Run
-from mapl_flow.redaction import Redact
+from mapl_flow.core.records import Run
+from mapl_flow.core.redaction import Redact
 from mapl_flow.store.spool import Spool
 
 # A run is noted once it has lasted this long.

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, func, select
 
-from mapl_flow.records import Call, Run
+from mapl_flow.core.records import Call, Run
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new, lock
 from mapl_flow.store.lists import ListWriter
@@ -56,7 +56,7 @@ def _placed(connection: Connection, part: Run) -> list[Call]:
     latest = connection.execute(query.order_by(own.serial.desc()).limit(_MOST_LOOKED_AT)).mappings().all()
     tips = _tips(latest[::-1], part.started_at)
     count = select(func.count()).select_from(tables.calls).filter_by(run=part.id)
-    if part._start:
+    if part.start:
         visit = f"{part.team}#{connection.scalar(count)}"
         return [replace(c, address=f"{visit}/{c.address}", parents=c.parents or tips) for c in part.calls]
     return [

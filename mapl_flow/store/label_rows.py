@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, or_
 
-from mapl_flow.records import Correction, Feedback, Preference, Run
+from mapl_flow.core.records import Correction, Feedback, Preference, Run
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all
 from mapl_flow.store.run_rows import from_row, rows_with, to_row

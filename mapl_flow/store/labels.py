@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, select
 
-from mapl_flow.records import PARTIAL_PROMPTS, TIE, Origin, Preference
+from mapl_flow.core.records import PARTIAL_PROMPTS, TIE, Origin, Preference
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import insert_all, rows_in
 from mapl_flow.store.run_rows import from_row
@@ -45,11 +45,11 @@ class Pool:
 
 def pools(store: Store, team: str | None) -> Iterator[Pool]:
     """The tasks of the newest runs, then those of the runs before them, and so on up to a limit."""
-    store._writer.flush()
+    store.writer.flush()
     own: list[ColumnElement[bool]] = [] if team is None else [_runs.team == team]
     within = own
     for _ in range(_STRETCHES):
-        with store._database.transaction() as connection:
+        with store.database.transaction() as connection:
             serials = select(_runs.serial).where(*within).order_by(_runs.serial.desc())
             floor = connection.scalar(serials.offset(_STRETCH - 1).limit(1))
             tasks = select(_runs.task).where(*within, _runs.serial >= (floor or 0), _runs.origin != "eval")
@@ -93,7 +93,7 @@ def _answered(connection: Connection, tasks: Select[str]) -> list[Answered]:
         reward.scalar_subquery().label("reward"),
         (answers & ~partial).label("trainable"),
     ).where(*usable)
-    return [from_row(Answered, row._mapping) for row in rows_in(connection, query, _runs.id, ids)]
+    return [from_row(Answered, row._asdict()) for row in rows_in(connection, query, _runs.id, ids)]
 
 
 def _labelled(connection: Connection, tasks: set[str]) -> dict[frozenset[str], str]:
@@ -117,12 +117,12 @@ def _tie_rows(one: str, other: str, name: str) -> list[dict[str, str]]:
 
 
 def add_tie(store: Store, one: str, other: str, name: str) -> None:
-    with store._database.transaction(write=True) as connection:
+    with store.database.transaction(write=True) as connection:
         insert_all(connection, tables.tags, _tie_rows(one, other, name))
 
 
 def remove_tie(store: Store, one: str, other: str, name: str) -> None:
-    with store._database.transaction(write=True) as connection:
+    with store.database.transaction(write=True) as connection:
         for row in _tie_rows(one, other, name):
             connection.execute(tables.tags.delete().filter_by(**row))
 
@@ -133,14 +133,14 @@ def remove_preference(store: Store, winner: str, loser: str, name: str) -> None:
     newest = select(func.max(table.c.serial)).filter_by(
         winner=winner, loser=loser, source="person", name=name
     )
-    with store._database.transaction(write=True) as connection:
+    with store.database.transaction(write=True) as connection:
         connection.execute(table.delete().filter_by(serial=connection.scalar(newest)))
 
 
 def remove_verdicts(store: Store, preferences: Sequence[Preference]) -> None:
     """Preferences that a reward gave, and no longer gives."""
     if preferences:
-        with store._database.transaction(write=True) as connection:
+        with store.database.transaction(write=True) as connection:
             for one in preferences:
                 same = {key: getattr(one, key) for key in ("winner", "loser", "source", "name")}
                 connection.execute(tables.preferences.delete().filter_by(**same))
@@ -150,14 +150,14 @@ def preferences_of(store: Store, run: str) -> list[Preference]:
     """Those that the run won or lost, oldest first."""
     table = tables.preferences
     query = select(table).where(or_(table.c.winner == run, table.c.loser == run)).order_by(table.c.serial)
-    with store._database.transaction() as connection:
+    with store.database.transaction() as connection:
         return [from_row(Preference, row) for row in connection.execute(query).mappings()]
 
 
 def stems_from_evaluation(store: Store, run: str) -> bool:
     """Whether it is an evaluation's run, or a replay of one at any remove."""
     seen: set[str] = set()
-    with store._database.transaction() as connection:
+    with store.database.transaction() as connection:
         while run and run not in seen:
             seen.add(run)
             row = connection.execute(select(_runs.origin, _runs.source).filter_by(id=run)).first()

@@ -5,13 +5,13 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from mapl_flow.durability import replace_durably
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import BASE, digest, new_id
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.process.fsync import replace_durably
+from mapl_flow.core.records import BASE, digest, new_id
+from mapl_flow.core.versions import Version
 from mapl_flow.store.database import Database
 from mapl_flow.store.releases import Promotion, ReleaseLog
 from mapl_flow.store.trainings import TrainingLog
-from mapl_flow.versions import Version
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class LastLive(ReleaseLog):
             if note["version"] == BASE:
                 return None
             for file in self._trainings.team_folder(team).glob(f"*-{note['training'][:8]}/version.json"):
-                return self._trainings._from_manifest(json.loads(file.read_text(encoding="utf-8")))
+                return self._trainings.from_manifest(json.loads(file.read_text(encoding="utf-8")))
         raise MaplFlowError(f"{self._trainings.weights} has no note of it.")
 
     def has_weights(self, team: str) -> bool:

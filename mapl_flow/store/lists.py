@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Executable, bindparam, select
 
-from mapl_flow.prefixes import Prefixes
-from mapl_flow.records import digest
+from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.records import digest
 from mapl_flow.store.database import insert_new, pages, rows_in
 from mapl_flow.store.tables import contents, links
 

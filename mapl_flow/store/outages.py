@@ -2,28 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import Run
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import Run
 from mapl_flow.store import backlog, tables
 from mapl_flow.store.database import is_outage
 from mapl_flow.store.label_rows import Label, add_label
-from mapl_flow.store.run_rows import read_runs
+from mapl_flow.store.run_rows import find_run, read_runs
 from mapl_flow.store.spool_entries import Spooled
-
-if TYPE_CHECKING:
-    from mapl_flow.store import Store
+from mapl_flow.store.writer import Writer
 
 
-def run_to_label(store: "Store", run_id: str, *, whole: bool = True) -> Run:
+def run_to_label(writer: Writer, run_id: str, *, whole: bool = True) -> Run:
     """From the store, or else from its spool."""
-    writer, database = store._writer, store._database
+    database = writer.database
     writer.secure()
     writer.spool.adopt()
-    spooled = _spooled(store, run_id)
+    spooled = _spooled(writer, run_id)
     if spooled and writer.backlog.outage:
         return spooled
     # Only then, as a request must not wait for the whole of a long spool.
@@ -31,38 +28,40 @@ def run_to_label(store: "Store", run_id: str, *, whole: bool = True) -> Run:
         writer.flush()
     try:
         with database.transaction() as connection:
-            return read_runs(connection, [store._find(connection, run_id)], database.name, whole=whole)[0]
+            return read_runs(
+                connection, [find_run(connection, run_id, database.name)], database.name, whole=whole
+            )[0]
     except MaplFlowError:
         if spooled:
             return spooled
         raise
 
 
-def _spooled(store: "Store", run_id: str) -> Run | None:
+def _spooled(writer: Writer, run_id: str) -> Run | None:
     if not (isinstance(run_id, str) and run_id):
         return None
-    entries = store._writer.spool.find(run=run_id.lower())
+    entries = writer.spool.find(run=run_id.lower())
     runs = {entry.run: entry.record for entry in entries if isinstance(entry.record, Run)}
-    return replace(runs.popitem()[1], _store=store._database.name) if len(runs) == 1 else None
+    return replace(runs.popitem()[1], _store=writer.database.name) if len(runs) == 1 else None
 
 
-def write_label(store: "Store", label: Label, *runs: Run) -> None:
+def write_label(writer: Writer, label: Label, *runs: Run) -> None:
     """On runs from `run_to_label`. It waits in the spool if one of them does, or if the store goes down."""
-    if not any(store._writer.spool.find(run=run.id) for run in runs):
+    if not any(writer.spool.find(run=run.id) for run in runs):
         try:
-            with store._database.transaction(write=True) as connection:
+            with writer.database.transaction(write=True) as connection:
                 add_label(connection, runs[0].id, label)
             return
         except MaplFlowError as error:
             if not is_outage(error):
                 raise
-            store._writer.backlog.begin_outage(str(error))
-    store._writer.spill(Spooled.of(runs[0].id, label))
+            writer.backlog.begin_outage(str(error))
+    writer.spill(Spooled.of(runs[0].id, label))
 
 
-def unfinished_run(store: "Store", team: str, thread: str) -> Run | None:
+def unfinished_run(writer: Writer, team: str, thread: str) -> Run | None:
     """A thread's last live run, if it has not ended well. It waits for no commit, and not long for a read."""
-    writer, database = store._writer, store._database
+    database = writer.database
 
     def last_of(runs: Iterable[object]) -> Run | None:
         own = [

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.errors import MaplFlowError
-from mapl_flow.records import BASE, now
+from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.records import BASE, now
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
 from mapl_flow.store.run_rows import from_row, to_row

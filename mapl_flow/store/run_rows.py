@@ -1,7 +1,7 @@
 """Runs, with their tasks, calls and rewards, to and from rows."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from itertools import chain
@@ -9,8 +9,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, RowMapping, Table, bindparam, or_, select
 
-from mapl_flow.errors import InputError
-from mapl_flow.records import TIE, Call, Contribution, Correction, Feedback, Run, Task
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
@@ -27,7 +27,7 @@ def to_row(table: Table, record: Any, **changes: Any) -> dict[str, Any]:
     return {key: value for key, value in vars(record).items() if key in columns} | changes
 
 
-def from_row(kind: Any, row: RowMapping, **changes: Any) -> Any:
+def from_row(kind: Any, row: Mapping[Any, Any], **changes: Any) -> Any:
     return kind(**{name: row[name] for name in _field_names(kind).intersection(row)} | changes)
 
 
@@ -46,7 +46,7 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
     runs = {run.id: run for run in given}.values()
     tasks = {run.task.id: task_row(run.task, lists) for run in runs}
     rows = {
-        run.id: to_row(tables.runs, run, task=run.task.id, start=lists.add_within(run._start)) for run in runs
+        run.id: to_row(tables.runs, run, task=run.task.id, start=lists.add_within(run.start)) for run in runs
     }
     calls = [call_row(run, call, lists) for run in runs for call in run.calls]
     lists.write(connection)
@@ -80,7 +80,7 @@ def call_row(run: Run, call: Call, lists: ListWriter) -> dict[str, Any]:
         run=run.id,
         messages=lists.add(call.messages),
         tools=lists.add(call.tools),
-        raw=lists.add_within(call._raw),
+        raw=lists.add_within(call.raw),
         prompt_ids=lists.add(ids[i : i + _TOKENS_PER_ITEM] for i in range(0, len(ids), _TOKENS_PER_ITEM)),
     )
 
@@ -149,3 +149,21 @@ def _query(table: Table, column: str) -> Executable:
     """Building a statement takes longer than running it."""
     query = select(table).where(table.c[column].in_(bindparam("values", expanding=True)))
     return query.order_by(table.c.serial) if column == "run" else query
+
+
+def find_run(connection: Connection, run_id: str, store: str) -> RowMapping:
+    """The row of the one run whose id starts so."""
+    if not isinstance(run_id, str):
+        raise InputError(f"Give a run's id, such as run.id, and not a {type(run_id).__name__}.")
+    start = run_id.lower()
+    rows: Sequence[RowMapping] = []
+    if start.isascii() and start.isalnum():
+        query = select(tables.runs).where(
+            tables.runs.c.id.between(start.ljust(32, "0"), start.ljust(32, "f"))
+        )
+        rows = connection.execute(query.limit(2)).mappings().all()
+    if not rows:
+        raise UnknownRunError(f'There is no run "{run_id}" in {store}. List them with: mapl-flow runs list')
+    if len(rows) > 1:
+        raise InputError(f'Several runs start with "{run_id}". Give more of the id.')
+    return rows[0]

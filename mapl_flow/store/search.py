@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, exists, func, literal, or_, select
 
-from mapl_flow.records import Origin, Run, Status
+from mapl_flow.core.records import Origin, Run, Status
 from mapl_flow.store import Store, tables
 from mapl_flow.store.run_rows import read_runs
 
@@ -46,9 +46,9 @@ class Found:
 
 def search_runs(store: Store, search: Search, *, size: int, before: int | None = None) -> Found:
     """A page is short, and still has `older`, if `MOST_SCANNED` runs did not fill it."""
-    store._writer.flush()
+    store.writer.flush()
     rows: list[RowMapping] = []
-    with store._database.transaction() as connection:
+    with store.database.transaction() as connection:
         indexed, others = _conditions(connection, search)
         for stretch in (_FIRST_STRETCH, MOST_SCANNED - _FIRST_STRETCH):
             within = [*indexed] if before is None else [*indexed, _runs.serial < before]
@@ -60,14 +60,14 @@ def search_runs(store: Store, search: Search, *, size: int, before: int | None =
                 before = rows[size - 1]["serial"]
             if len(rows) > size or before is None:
                 break
-        return Found(read_runs(connection, rows[:size], store._database.name, whole=False), before)
+        return Found(read_runs(connection, rows[:size], store.database.name, whole=False), before)
 
 
 def team_names(store: Store) -> list[str]:
     """One step in the index for each team, where DISTINCT would read all of it."""
     names: list[str] = []
     first = select(func.min(_runs.team))
-    with store._database.transaction() as connection:
+    with store.database.transaction() as connection:
         name = connection.scalar(first)
         while name is not None and len(names) < _MOST_TEAMS:
             names.append(name)

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mapl_flow.durability import sync
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import Run, digest, new_id
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.process.fsync import sync
+from mapl_flow.core.records import Run, digest, new_id
 from mapl_flow.store.database import Database
 from mapl_flow.store.spool_entries import NewerFormatError, Spooled
 

@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.prefixes import Prefixes
-from mapl_flow.records import Call, Contribution, Correction, Feedback, Preference, Run, Task
+from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.records import Call, Contribution, Correction, Feedback, Preference, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import lock
 from mapl_flow.store.joining import join_run

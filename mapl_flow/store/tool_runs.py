@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import func, select
 
-from mapl_flow.records import Run
+from mapl_flow.core.records import Run
 from mapl_flow.store import tables
 from mapl_flow.store.run_rows import read_runs, rows_with
 
@@ -19,7 +19,7 @@ _NEWEST = 10
 
 def runs_with_tools(store: "Store", team: str, tasks: Collection[str]) -> dict[str, list[Run]]:
     """By a task's id, the team's newest live and imported runs of it that called a tool. Newest first."""
-    runs, calls, database = tables.runs.c, tables.calls.c, store._database
+    runs, calls, database = tables.runs.c, tables.calls.c, store.database
     has_tool = select(calls.id).where(calls.run == runs.id, calls.kind == "tool").exists()
     age = func.row_number().over(partition_by=runs.task, order_by=runs.serial.desc())
     # "IS TRUE" keeps SQLite from searching by the team, where the tasks narrow far more.
@@ -30,7 +30,7 @@ def runs_with_tools(store: "Store", team: str, tasks: Collection[str]) -> dict[s
         .subquery()
     )
     found: dict[str, list[Run]] = defaultdict(list)
-    store._writer.flush()
+    store.writer.flush()
     with database.transaction() as connection:
         ids = list(connection.scalars(select(logged.c.id).where(logged.c.age <= _NEWEST)))
         rows = sorted(rows_with(connection, tables.runs, "id", ids), key=lambda row: -row["serial"])

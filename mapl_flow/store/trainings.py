@@ -12,13 +12,13 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 from sqlalchemy import func, select
 
-from mapl_flow.durability import sync, sync_tree, write_durably
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.records import now
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.process.fsync import sync, sync_tree, write_durably
+from mapl_flow.core.records import now
+from mapl_flow.core.versions import Artifact, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
 from mapl_flow.store.run_rows import from_row, to_row
-from mapl_flow.versions import Artifact, Version
 
 # A training is abandoned when its process dies without a word.
 TrainingStatus = Literal["running", "finished", "failed", "interrupted", "abandoned"]
@@ -148,7 +148,7 @@ class TrainingLog:
     def versions(self, team: str) -> list[Version]:
         query = select(tables.versions.c.manifest).filter_by(team=team).order_by(tables.versions.c.number)
         with self._database.transaction() as connection:
-            return [self._from_manifest(manifest) for manifest in connection.scalars(query)]
+            return [self.from_manifest(manifest) for manifest in connection.scalars(query)]
 
     def teams(self) -> list[str]:
         """Those that have a version."""
@@ -168,7 +168,7 @@ class TrainingLog:
             "created_at": version.created_at.isoformat(),
         }
 
-    def _from_manifest(self, manifest: Any) -> Version:
+    def from_manifest(self, manifest: Any) -> Version:
         if manifest["format"] > _MANIFEST_FORMAT:
             raise InputError(f"Version {manifest['name']} was made by a newer mapl-flow. Upgrade to use it.")
         version: Version = from_row(

@@ -12,11 +12,11 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from mapl_flow.errors import InputError, MaplFlowError, describe
-from mapl_flow.forking import around_forks, at_exit
-from mapl_flow.prefixes import Prefixes
-from mapl_flow.records import Run
-from mapl_flow.redaction import Cleaner, Redact
+from mapl_flow.core.errors import InputError, MaplFlowError, describe
+from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.process.fork_safety import around_forks, at_exit
+from mapl_flow.core.records import Run
+from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.store import backlog
 from mapl_flow.store.database import Database, is_outage
 from mapl_flow.store.in_flight import NOTE_SECONDS, InFlight
@@ -47,13 +47,13 @@ class Writer:
     """Its thread lives only while runs are going or waiting. Handing it a run never blocks."""
 
     def __init__(self, database: Database, spool: Path) -> None:
-        self._database, self._folder = database, spool
+        self.database, self._folder = database, spool
         self._begin()
         around_forks(self, in_child=Writer._begin)
 
     def _begin(self) -> None:
         """A forked process leaves what was waiting to its parent."""
-        self.backlog = backlog.Backlog.of(self._database, Spool(self._folder))
+        self.backlog = backlog.Backlog.of(self.database, Spool(self._folder))
         self.spool = self.backlog.spool
         self._in_flight = InFlight(self.spool)
         self._lock = threading.Condition()
@@ -198,7 +198,7 @@ class Writer:
             # A job stops. What it has paid for is kept, unless it was never pointed at a store.
             for item in batch if watched else ():
                 item.error = error
-            if watched and (isinstance(error, InputError) or not self._database.was_reached):
+            if watched and (isinstance(error, InputError) or not self.database.was_reached):
                 return
             self.backlog.begin_outage(str(error))
         for item, entry in zip(batch, entries, strict=True):
@@ -217,7 +217,7 @@ class Writer:
             for part in (run for kind, run in runs if kind == "part"):
                 join_run(connection, part, ListWriter(linked))
 
-        self._database.within(patience, write, write=True)
+        self.database.within(patience, write, write=True)
         # A write that was given up on may still be using it.
         self._linked = linked
 

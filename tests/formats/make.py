@@ -11,18 +11,19 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "store"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
+from test_stored_formats import summary
 
 from mapl_flow import Hooks, Store, credit, evaluate, load_team, promote, record, train
-from mapl_flow.records import Correction, Feedback, Preference, new_id
+from mapl_flow.core.records import Correction, Feedback, Preference, new_id
 from mapl_flow.store.spool_entries import Spooled
-from test_stored_formats import summary
 from tiny_models import save_tiny_model
 
 # The model is not beside the team file, so its name stays as it is written, as a hub's would.
@@ -102,8 +103,8 @@ def fill(store):
         Spooled.of(waiting.id, Correction(waiting.calls[0].id, call.agent, "Bye.")),
         Spooled.of(waiting.id, Preference(waiting.id, second)),
     ):
-        store._writer.spool.add(entry)
-    store._writer.spool.leave()
+        store.writer.spool.add(entry)
+    store.writer.spool.leave()
 
 
 def main(name):

@@ -9,22 +9,22 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from mapl_flow.agent import Agent
-from mapl_flow.answers import answers_in
-from mapl_flow.engine import chat_format, engine_for
-from mapl_flow.engine.heads import Scorer
-from mapl_flow.engine.work import Example
-from mapl_flow.errors import CallError, InputError
-from mapl_flow.lineage import descendants, in_causal_order, text_of
-from mapl_flow.records import Call, Run, Task, derive_seed
-from mapl_flow.trainer import Training
-from mapl_flow.versions import Artifact
-from mapl_trainers.examples import trainable_agents
-from mapl_trainers.groups import group_runs
-from mapl_trainers.loop import STEPS, Learners, Metrics, Step, run_loop
-from mapl_trainers.losses import critic_loss
-from mapl_trainers.optimized import Optimized
-from mapl_trainers.policy_gradient import Episode, OnPolicy, PolicyGradient, mean_scores
+from mapl_flow.core.answers import answers_in
+from mapl_flow.core.errors import CallError, InputError
+from mapl_flow.core.lineage import descendants, in_causal_order, text_of
+from mapl_flow.core.records import Call, Run, Task, derive_seed
+from mapl_flow.core.versions import Artifact
+from mapl_flow.models.agent import Agent
+from mapl_flow.models.engine import chat_format, engine_for
+from mapl_flow.models.engine.heads import Scorer
+from mapl_flow.models.engine.requests import Example
+from mapl_flow.training.trainer import Training
+from mapl_trainers.loop.loop import STEPS, Learners, Metrics, Step, run_loop
+from mapl_trainers.loop.optimizer import Optimized
+from mapl_trainers.loop.tokens import trainable_agents
+from mapl_trainers.objectives.groups import group_runs
+from mapl_trainers.objectives.losses import critic_loss
+from mapl_trainers.objectives.policy_gradient import Episode, OnPolicy, PolicyGradient, mean_scores
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class _CoLLM(OnPolicy):
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         if training.tasks is None:
             raise InputError("A critic learns from fresh runs. Give --tasks, or use madpo for logged runs.")
-        training._require_reward()
+        training.require_reward()
         self.check_can_sample(training)
         agents = trainable_agents(training.team)
         owners = {agent.name: agents[0] if self.central else agent for agent in agents}

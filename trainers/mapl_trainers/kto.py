@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mapl_trainers.on_trl import OnTRL
-from mapl_trainers.trl_runs import Lesson, OwnTokens, Turn, on_one_device, rows_of
+from mapl_trainers.on_trl.run import Lesson, OwnTokens, Turn, on_one_device, rows_of
+from mapl_trainers.on_trl.settings import OnTRL
 
 
 class KTO(OnTRL):

@@ -7,13 +7,13 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from mapl_flow.errors import InputError
-from mapl_flow.trainer import Training
-from mapl_flow.versions import Artifact
-from mapl_trainers.examples import trainable_agents
-from mapl_trainers.joint_dpo import JointDPO, TaskPairs, reasons, task_pairs
-from mapl_trainers.labels import PairSource
-from mapl_trainers.loop import STEPS, run_loop, shuffled
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.versions import Artifact
+from mapl_flow.training.trainer import Training
+from mapl_trainers.loop.loop import STEPS, run_loop, shuffled
+from mapl_trainers.loop.tokens import trainable_agents
+from mapl_trainers.objectives.joint_dpo import JointDPO, TaskPairs, reasons, task_pairs
+from mapl_trainers.objectives.labels import PairSource
 
 logger = logging.getLogger(__name__)
 

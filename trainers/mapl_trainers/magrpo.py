@@ -4,15 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from mapl_flow.agent import Agent
-from mapl_flow.errors import InputError
-from mapl_flow.records import Task
-from mapl_flow.trainer import Training
-from mapl_flow.versions import Artifact
-from mapl_trainers.examples import trainable_agents
-from mapl_trainers.groups import Group, group_runs
-from mapl_trainers.loop import STEPS, Learners, Step, run_loop
-from mapl_trainers.policy_gradient import GroupRelative, sampled_by_start
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Task
+from mapl_flow.core.versions import Artifact
+from mapl_flow.models.agent import Agent
+from mapl_flow.training.trainer import Training
+from mapl_trainers.loop.loop import STEPS, Learners, Step, run_loop
+from mapl_trainers.loop.tokens import trainable_agents
+from mapl_trainers.objectives.groups import Group, group_runs
+from mapl_trainers.objectives.policy_gradient import GroupRelative, sampled_by_start
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class MAGRPO(GroupRelative):
         if training.tasks is None:
             return self._from_logs(training, trainable_agents(training.team))
         self.check_can_sample(training)
-        training._require_reward()
+        training.require_reward()
 
         def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
             return self.step_on_runs(learners, self.sample(training, learners, tasks, number))
@@ -45,7 +45,7 @@ class MAGRPO(GroupRelative):
             logger.warning("%s", others)
 
         def make_step(learners: Learners, batch: Sequence[Group], _: int) -> Step:
-            whole = training.store._by_id(run.id for group in batch for run in group.runs)
+            whole = training.store.by_id(run.id for group in batch for run in group.runs)
             groups = [Group(tuple(whole[run.id] for run in own.runs), own.rewards) for own in batch]
             return self.step_on_groups(learners, groups, fresh=False)
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from mapl_flow.records import Task
-from mapl_flow.trainer import Training
-from mapl_flow.versions import Artifact
-from mapl_trainers.labels import PairSource, stated_pairs
-from mapl_trainers.loop import STEPS, Learners, Step, run_loop, shuffled
-from mapl_trainers.reward_models import REWARD_MODEL, RewardModelling
+from mapl_flow.core.records import Task
+from mapl_flow.core.versions import Artifact
+from mapl_flow.training.trainer import Training
+from mapl_trainers.loop.loop import STEPS, Learners, Step, run_loop, shuffled
+from mapl_trainers.objectives.labels import PairSource, stated_pairs
+from mapl_trainers.objectives.reward_models import REWARD_MODEL, RewardModelling
 
 
 class MARLHF(RewardModelling, PairSource):

@@ -8,17 +8,24 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from mapl_flow.chains import LEAST, MOST, Chain, chain_in, reasoner_tokens, usable_replies
-from mapl_flow.engine import chat_format
-from mapl_flow.errors import InputError
-from mapl_flow.layouts import Roles
-from mapl_flow.reasoners import in_three_roles, reasoner_of
-from mapl_flow.records import Run, Task
-from mapl_flow.trainer import Training
-from mapl_flow.versions import Artifact
-from mapl_trainers.groups import Group, by_task
-from mapl_trainers.loop import STEPS, Learners, Metrics, Step, run_loop
-from mapl_trainers.policy_gradient import GroupRelative, reported
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Run, Task
+from mapl_flow.core.versions import Artifact
+from mapl_flow.models.engine import chat_format
+from mapl_flow.teams.scma_roles import in_three_roles, reasoner_of
+from mapl_flow.teams.structures.layouts import Roles
+from mapl_flow.teams.structures.scma_chain import (
+    LEAST,
+    MOST,
+    Chain,
+    chain_in,
+    reasoner_tokens,
+    usable_replies,
+)
+from mapl_flow.training.trainer import Training
+from mapl_trainers.loop.loop import STEPS, Learners, Metrics, Step, run_loop
+from mapl_trainers.objectives.groups import Group, by_task
+from mapl_trainers.objectives.policy_gradient import GroupRelative, reported
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +69,7 @@ class SCMA(GroupRelative):
             raise InputError(
                 f'The reasoner "{reasoner.name}" needs a model that starts with local/, not frozen.'
             )
-        training._require_reward()
+        training.require_reward()
         if self.penalty == "importance":
             team = in_three_roles(training.team, frozen=self.frozen_scorer)
             team.check(training.tasks)
@@ -70,7 +77,7 @@ class SCMA(GroupRelative):
             team = in_three_roles(training.team, frozen=True, alone=True)
         agents = [agent for agent in team.agents.values() if agent.trainable]
         self.check_can_sample(training, agents)
-        roles, count_tokens = team._layout, chat_format(reasoner.model).count_tokens
+        roles, count_tokens = team.layout, chat_format(reasoner.model).count_tokens
         watch = _Watch(learns=isinstance(roles, Roles) and team.agents[roles.scorer].trainable)
 
         def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
@@ -97,7 +104,7 @@ class SCMA(GroupRelative):
                 "No run's reward reached %g, so length never counted. See --correct-at.", self.correct_at
             )
         watch.warn_of_form(1)
-        training._structure = "single"
+        training.structure = "single"
         return {reasoner.name: artifacts[reasoner.name]}
 
     def _group(self, runs: Sequence[Run], wastes: Mapping[str, int]) -> Group:

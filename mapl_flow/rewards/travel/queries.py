@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mapl_flow.records import Task
+from mapl_flow.core.records import Task
 from mapl_flow.rewards.refusals import unsuitable
 
 _NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from mapl_flow.lineage import in_causal_order
-from mapl_flow.records import Call
+from mapl_flow.core.lineage import in_causal_order
+from mapl_flow.core.records import Call
 
 COLOURS = 8
 MOST_DRAWN = 500

@@ -7,8 +7,8 @@ from difflib import SequenceMatcher
 from itertools import groupby
 from typing import Literal
 
-from mapl_flow.lineage import in_causal_order
-from mapl_flow.records import Call, Run
+from mapl_flow.core.lineage import in_causal_order
+from mapl_flow.core.records import Call, Run
 from mapl_flow.server.pages.wording import said
 
 # Matching costs the square of the length, or worse. Past this, all between the equal ends is one change.

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 from starlette.responses import Response
 
-from mapl_flow.errors import InputError
-from mapl_flow.lineage import in_causal_order
-from mapl_flow.records import Run
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.lineage import in_causal_order
+from mapl_flow.core.records import Run
 from mapl_flow.server.pages.differences import Marked, compare_if_alike
 from mapl_flow.server.pages.label_desk import Desk, Offer, Verdict
 from mapl_flow.server.pages.rendering import link, redirect, render

@@ -6,9 +6,9 @@ from datetime import timedelta
 
 from starlette.responses import Response
 
-from mapl_flow.answers import answers_in
-from mapl_flow.costs import cost_of, tokens_of
-from mapl_flow.records import TIE, Call, Contribution, Run
+from mapl_flow.core.answers import answers_in
+from mapl_flow.core.costs import cost_of, tokens_of
+from mapl_flow.core.records import TIE, Call, Contribution, Run
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 from starlette.responses import Response
 
-from mapl_flow.errors import InputError
-from mapl_flow.records import TIE, Origin, Status
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import TIE, Origin, Status
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit
 from mapl_flow.store.search import MOST_SCANNED, Rated, Search, search_runs, team_names

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mapl_flow.intervals import Interval
-from mapl_flow.records import BASE, Run
+from mapl_flow.core.records import BASE, Run
+from mapl_flow.core.stats import Interval
+from mapl_flow.core.versions import Version
+from mapl_flow.evaluation.standings import Standing, scored, unsettled
+from mapl_flow.evaluation.verdicts import Result
 from mapl_flow.server.pages.differences import Texts, compare_if_alike
-from mapl_flow.standings import Standing, scored, unsettled
 from mapl_flow.store import Store
 from mapl_flow.store.releases import Scores
 from mapl_flow.store.search import Search, search_runs
-from mapl_flow.verdicts import Result
-from mapl_flow.versions import Version
 
 _MOST_RUNS = 1_000
 

@@ -5,19 +5,19 @@ from itertools import islice
 
 from starlette.responses import Response
 
-from mapl_flow import promotion
-from mapl_flow.intervals import Interval
-from mapl_flow.records import BASE
+from mapl_flow.core.records import BASE
+from mapl_flow.core.stats import Interval
+from mapl_flow.core.versions import Version
+from mapl_flow.data.feedback.splits import ancestry
+from mapl_flow.evaluation import promotion
+from mapl_flow.evaluation.standings import scored, standings, unsettled
 from mapl_flow.server.pages import scoreboard
 from mapl_flow.server.pages.rendering import link, redirect, render
 from mapl_flow.server.pages.visits import RefusalError, Visit
-from mapl_flow.splits import ancestry
-from mapl_flow.standings import scored, standings, unsettled
 from mapl_flow.store import Store
 from mapl_flow.store.curves import evaluated_teams
 from mapl_flow.store.releases import Promotion
-from mapl_flow.team import Team
-from mapl_flow.versions import Version
+from mapl_flow.teams.team import Team
 
 _ANSWERS = 25
 _EVALUATIONS = 10
@@ -47,7 +47,7 @@ def show(visit: Visit) -> Response:
     name, version = _version(visit, team)
     others = [other for other in (BASE, *(one.name for one in versions)) if other != name]
     against = visit.choice("against", others) or (version.parent if version else None)
-    evaluations = store._releases.scores(team)
+    evaluations = store.releases.scores(team)
     results = list(islice(scored(evaluations, name), _EVALUATIONS))
     if results and against:
         results += islice(scored(evaluations, against), _EVALUATIONS)
@@ -63,7 +63,7 @@ def show(visit: Visit) -> Response:
         name=name,
         version=version,
         lineage=[BASE, *(one.name for one in reversed(ancestry(version, versions)))] if version else [],
-        live=store._releases.live(team),
+        live=store.releases.live(team),
         others=others,
         against=against,
         results=results,
@@ -97,7 +97,7 @@ def roll_back(visit: Visit) -> Response:
 
 
 def _teams(store: Store) -> list[str]:
-    return sorted({*store._trainings.teams(), *evaluated_teams(store)})
+    return sorted({*store.trainings.teams(), *evaluated_teams(store)})
 
 
 def _team_name(visit: Visit) -> str:
@@ -122,14 +122,14 @@ def _served(visit: Visit, name: str) -> Team | str:
 
 def _still_live(visit: Visit, team: str) -> str:
     """The form names the version that was live when its page was made."""
-    if (live := visit.store._releases.live(team)) != visit.need("live"):
+    if (live := visit.store.releases.live(team)) != visit.need("live"):
         raise RefusalError(409, f"{live} has become live since that page was loaded. Open Versions again.")
     return live
 
 
 def _board(store: Store, team: str) -> Board:
-    rows = scoreboard.family_tree(store.versions(team), store._releases.scores(team))
-    history = store._releases.history(team)
+    rows = scoreboard.family_tree(store.versions(team), store.releases.scores(team))
+    history = store.releases.history(team)
     *earlier, _ = promotion.live_in_turn(history)
     scale = scoreboard.scale(row.newest[1] for row in rows if row.newest)
-    return Board(team, rows, scale, store._releases.live(team), earlier[-1] if earlier else None, history)
+    return Board(team, rows, scale, store.releases.live(team), earlier[-1] if earlier else None, history)

@@ -9,8 +9,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mapl_flow.errors import InputError, MaplFlowError, suggest
-from mapl_flow.records import Call, Run
+from mapl_flow.core.errors import InputError, MaplFlowError, suggest
+from mapl_flow.core.records import Call, Run
 from mapl_flow.server.pages.rendering import render
 from mapl_flow.server.served import Served
 from mapl_flow.store import Store

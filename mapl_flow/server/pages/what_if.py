@@ -8,19 +8,19 @@ from typing import Any
 from langchain_core.messages import AIMessage
 from starlette.responses import Response
 
-from mapl_flow.counterfactual import replaying
-from mapl_flow.errors import InputError, MaplFlowError
-from mapl_flow.logs import latest_preferences
-from mapl_flow.records import Call, Feedback, Run, new_id
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.records import Call, Feedback, Run, new_id
+from mapl_flow.core.tally import blocking_tool
+from mapl_flow.data.feedback.logs import latest_preferences
+from mapl_flow.evaluation.counterfactual import replaying
+from mapl_flow.jobs.scoring import feedback_by
 from mapl_flow.rewards import is_scored
-from mapl_flow.scoring import feedback_by
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.differences import compare_calls, compare_texts
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.server.pages.wording import function_of
 from mapl_flow.store.labels import preferences_of, stems_from_evaluation
-from mapl_flow.tally import blocking_tool
 
 _AT_ONCE = 4
 _TOOL_CALLS = 'Write the tool calls as a JSON list: [{"name": "track", "arguments": {"order": 7}}].'
@@ -118,7 +118,7 @@ def _form(
         graph=draw(run.calls),
         colours=colours(run.calls),
         is_served=run.team in visit.served.teams,
-        is_of_graph=bool(run._start),
+        is_of_graph=bool(run.start),
         status=status,
         problem=problem,
     )

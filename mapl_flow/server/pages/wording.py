@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mapl_flow.costs import cost_of, dollars
-from mapl_flow.records import Call, Correction, Feedback, Preference
-from mapl_flow.tally import counted
+from mapl_flow.core.costs import cost_of, dollars
+from mapl_flow.core.records import Call, Correction, Feedback, Preference
+from mapl_flow.core.tally import counted
 
 _MISSING = "\N{EN DASH}"
 

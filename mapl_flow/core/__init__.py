@@ -1,0 +1,1 @@
+"""The records, the errors, and help with text and processes."""

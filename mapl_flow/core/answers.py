@@ -1,0 +1,65 @@
+"""An agent's answers in a run: as they were, as a person corrected them, and in pairs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mapl_flow.core.records import Call, Message, Run, digest
+
+
+def answers_in(run: Run, agent: str | None = None) -> list[Call]:
+    return [c for c in run.calls if c.kind == "model" and c.status == "ok" and agent in (None, c.agent)]
+
+
+def is_cut_off(call: Call) -> bool:
+    return call.finish_reason in ("length", "content_filter")
+
+
+def as_message(call: Call) -> Message:
+    answer: Message = {"role": "assistant", "content": call.output}
+    if call.tool_calls:
+        answer["tool_calls"] = list(call.tool_calls)
+    if call.reasoning:
+        answer["reasoning_content"] = call.reasoning
+    return answer
+
+
+def corrected_calls(run: Run) -> dict[str, Call]:
+    """By its id, each corrected call with its latest correction as its answer."""
+    texts = {correction.call: correction.text for correction in run.corrections}
+    return {call.id: _rewritten(call, texts[call.id]) for call in run.calls if call.id in texts}
+
+
+def as_corrected(run: Run) -> Run:
+    """The run with its corrected answers swapped in, and every other call as it was."""
+    better = corrected_calls(run)
+    return replace(run, calls=tuple(better.get(call.id, call) for call in run.calls))
+
+
+def _rewritten(call: Call, text: str) -> Call:
+    return replace(
+        call,
+        output=text,
+        reasoning=None,
+        tool_calls=(),
+        finish_reason="stop",
+        answered_by="replacement",
+        completion_ids=None,
+        logprobs=None,
+    )
+
+
+def asked(call: Call) -> str:
+    return digest([call.agent, call.messages, call.tools])
+
+
+def said(call: Call) -> str:
+    """A tool call's id is random, and is no part of the answer."""
+    return digest([call.output, call.reasoning, [made["function"] for made in call.tool_calls]])
+
+
+def rival_answers(winner: Run, loser: Run) -> Iterator[tuple[Call, Call]]:
+    """Where an agent was asked the same in both runs, and answered differently."""
+    theirs = {asked(call): call for call in answers_in(loser)}
+    for question, call in {asked(call): call for call in answers_in(winner)}.items():
+        if (other := theirs.get(question)) and said(other) != said(call):
+            yield call, other

@@ -1,0 +1,83 @@
+"""Whose fault it is that a run did not end well, and what a run that the team failed is worth."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from mapl_flow.core.records import Call, Feedback, Run
+from mapl_flow.core.sources import latest_from
+
+# "blocked" is a run that waits for something that the user has not given: a tool's result, or a `resume`.
+Fault = Literal["team", "blocked", "outside"]
+
+# A provider refuses with these what the team sent it, such as a prompt that has grown too long.
+_REFUSED = (400, 413, 422)
+# Some clients parse a structured answer within the call, so the call fails although the model answered.
+_UNUSABLE_ANSWER = re.compile(r"\w*(Validation|Parser|FinishReason|Refusal|ContextOverflow)\w*:")
+# Providers' own clients raise these where no call is recorded, as for an embedding.
+_OUTAGE = re.compile(r"\w*(RateLimit|APIConnection|APITimeout|InternalServer|Unavailable|Overloaded)Error\b")
+
+
+def fault_of(run: Run) -> Fault | None:
+    """None for a run that ended well. A failed run must have its calls, or at least its `outages`."""
+    if run.status == "ok":
+        return None
+    if run.status in ("blocked", "interrupted"):
+        return "blocked"
+    if run.status != "failed" or outages(run) or _OUTAGE.match(run.error or ""):
+        return "outside"
+    return "team"
+
+
+def outages(run: Run) -> tuple[Call, ...]:
+    """The calls that a provider failed, and that no retry or fallback made up for."""
+    asked = [call for call in run.calls if call.kind == "model"]
+    return tuple(
+        call
+        for call in asked
+        if call.status == "failed"
+        and not _is_teams(call)
+        and not any(other.status == "ok" and _repeats(other, call) for other in asked)
+    )
+
+
+def _repeats(later: Call, call: Call) -> bool:
+    return later.started_at >= call.started_at and (later.agent, later.messages) == (
+        call.agent,
+        call.messages,
+    )
+
+
+def _is_teams(call: Call) -> bool:
+    said = (call.raw or {}).get("error", {}).get("fields", {}).get("attributes", {})
+    statuses = (said.get(name) for name in ("status", "status_code", "code"))
+    return any(status in _REFUSED for status in statuses) or bool(_UNUSABLE_ANSWER.match(call.error or ""))
+
+
+def floor(rewards: Iterable[float]) -> float:
+    """What a run that the team failed counts as, among runs with these rewards."""
+    return min([0.0, *rewards])
+
+
+def floored(runs: Sequence[Run], source: str | None = None) -> list[Run]:
+    """For training: each run that the team failed gets the floor of its task, as a reward from `source`.
+
+    Any other run that did not end well has no reward. A blocked one is among those, as a penalty would teach
+    agents to shun a tool only because it was not declared. With no source, any feedback counts.
+    """
+    rewards: dict[str, list[float]] = defaultdict(list)
+    like: Feedback | None = None
+    for run in runs:
+        if run.status == "ok" and (given := latest_from(run, source)) and given.value is not None:
+            like = given
+            rewards[run.task.id].append(given.value)
+
+    def counted(run: Run) -> Run:
+        # Where nothing at all was rewarded, a floor would hide that the team or its reward is broken.
+        if not like or fault_of(run) != "team":
+            return replace(run, feedback=())
+        return replace(run, feedback=(Feedback(floor(rewards[run.task.id]), like.source, like.name),))
+
+    return [run if run.status == "ok" else counted(run) for run in runs]

@@ -1,0 +1,35 @@
+"""Work on a list that is done only for its new end. Each turn of a conversation repeats all before it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+from mapl_flow.core.records import digest
+
+T = TypeVar("T")
+
+_LEAST_ITEMS = 8
+_MOST_LISTS = 256
+
+
+class Prefixes(Generic[T]):
+    """Remembers the latest long lists, with a result for each item. It is for one thread."""
+
+    def __init__(self) -> None:
+        self._lists: dict[Hashable, tuple[list[Any], list[T]]] = {}
+
+    def fold(
+        self, items: Sequence[Any], step: Callable[[T | None, Any], T], kind: Hashable = None
+    ) -> tuple[list[T], int]:
+        """`step(result before, item)` for each item, and how many of the results were remembered."""
+        key = (kind, digest(items[:3])) if len(items) >= _LEAST_ITEMS else None
+        old, results = self._lists.pop(key, ([], []))
+        same = (i for i, (was, item) in enumerate(zip(old, items, strict=False)) if was != item)
+        known = next(same, min(len(old), len(items)))
+        results = results[:known]
+        for item in items[known:]:
+            results.append(step(results[-1] if results else None, item))
+        if key:
+            self._lists[key] = (list(items), results)
+            if len(self._lists) > _MOST_LISTS:
+                del self._lists[next(iter(self._lists))]
+        return results, known

@@ -1,0 +1,1 @@
+"""This process: its threads, forks, plugins, extras, and the user's code in it."""

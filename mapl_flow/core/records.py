@@ -1,0 +1,247 @@
+"""The records that pass between running, storing and training."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, Literal
+
+from mapl_flow.core.text.field_names import spelled
+
+# A chat message in OpenAI's form: `role`, `content`, and perhaps `tool_calls` or `tool_call_id`.
+Message = dict[str, Any]
+
+Origin = Literal["live", "rollout", "eval", "counterfactual", "imported"]
+# A run is abandoned when its process ends before it does.
+Status = Literal["ok", "failed", "cancelled", "interrupted", "blocked", "abandoned"]
+# A call is abandoned when its node starts again, after an interrupt or a failure.
+CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
+Source = Literal["person", "judge", "function"]
+
+BASE = "base"
+# A person's tie is the tag "tie:OTHER:NAME" on both runs, so nothing takes it for a preference or a reward.
+TIE = "tie:"
+# The tag of an imported run whose calls lack part of what the model was sent.
+PARTIAL_PROMPTS = "partial-prompts"
+# How many runs a job has in progress at once, unless it is told.
+CONCURRENCY = 64
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def digest(value: Any, *, sort_keys: bool = True) -> str:
+    """A hash of JSON content that is the same in every process and release."""
+    text = json.dumps(value, sort_keys=sort_keys, separators=(",", ":"), default=str)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def derive_seed(*parts: Any) -> int:
+    """A seed of 63 bits, which fits a database integer."""
+    return int(digest(parts)[:16], 16) >> 1
+
+
+class _Fields(dict[str, Any]):
+    """A column is found in any letter case, and without the spaces that a file has around its name."""
+
+    def __missing__(self, key: str) -> Any:
+        if (name := spelled(str(key), self.keys())) is None:
+            raise KeyError(key)
+        return self[name]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or spelled(str(key), self.keys()) is not None
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a team is asked: the text, the other columns, and any earlier turns."""
+
+    input: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    messages: tuple[Message, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", _Fields(self.fields))
+
+    @cached_property
+    def id(self) -> str:
+        return digest([self.input, dict(self.fields), self.messages])
+
+
+@dataclass(frozen=True)
+class Score:
+    """What a reward returns when it has named metrics beside its value."""
+
+    value: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """One reward given to a run. A `value` of None is missing, and `error` may say why."""
+
+    value: float | None
+    source: Source = "person"
+    name: str | None = None
+    agent: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Preference:
+    """One run was judged better than another run of the same task."""
+
+    winner: str
+    loser: str
+    source: Source = "person"
+    name: str | None = None
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What a person says that an agent should have answered in one call."""
+
+    call: str
+    agent: str
+    text: str
+    name: str | None = None
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """One agent's credit for one run: by which rule, against which baseline, and under which reward."""
+
+    agent: str
+    value: float
+    rule: str
+    baseline: str
+    reward: str
+    created_at: datetime = field(default_factory=now)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a model or a tool within a run, or one draw by `choose`."""
+
+    id: str
+    agent: str
+    address: str
+    kind: Literal["model", "tool", "choice"] = "model"
+    parents: tuple[str, ...] = ()
+    status: CallStatus = "ok"
+    error: str | None = None
+    # What answered, if the model or the tool did not.
+    answered_by: Literal["log", "replacement", "stand-in"] | None = None
+
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    version: str | None = None
+    seed: int | None = None
+
+    output: str = ""
+    reasoning: str | None = None
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    finish_reason: str | None = None
+    # A field with an underscore is kept in spools and exports under that name, and is in no JSON for users.
+    _raw: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
+    completion_ids: tuple[int, ...] | None = field(default=None, repr=False)
+    logprobs: tuple[float, ...] | None = field(default=None, repr=False)
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    started_at: datetime = field(default_factory=now)
+    latency: float = 0.0
+
+    @property
+    def raw(self) -> Mapping[str, Any] | None:
+        """Exactly what the graph was handed, for a replay: its "result", "error" or "interrupt"."""
+        return self._raw
+
+    @property
+    def tool(self) -> str | None:
+        """The name of the tool, for a call of that kind."""
+        return str(self.tool_calls[0]["function"]["name"]) if self.kind == "tool" else None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pass of a team over a task: one turn of a conversation, with any interrupts within it."""
+
+    id: str
+    team: str
+    task: Task
+    version: str = BASE
+    origin: Origin = "live"
+    status: Status = "ok"
+    error: str | None = None
+    output: str = ""
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    calls: tuple[Call, ...] = ()
+    feedback: tuple[Feedback, ...] = ()
+    seed: int | None = None
+    thread: str | None = None
+    training: str | None = None
+    tags: tuple[str, ...] = ()
+    # For a replay: the run that it replays, and where it differed from that run before any change.
+    source: str | None = None
+    drift: tuple[str, ...] = ()
+    credits: tuple[Contribution, ...] = ()
+    corrections: tuple[Correction, ...] = ()
+    started_at: datetime = field(default_factory=now)
+    latency: float = 0.0
+    _start: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    _store: str | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def input(self) -> str:
+        return self.task.input
+
+    @property
+    def start(self) -> Mapping[str, Any] | None:
+        """What a replay starts from. runtime/recording/starts.py has its form."""
+        return self._start
+
+    @property
+    def store(self) -> str | None:
+        """The name of the store that it was read from or written to."""
+        return self._store
+
+    @property
+    def reward(self) -> float | None:
+        """The latest reward for the whole team, a person's first."""
+        latest = self._latest_feedback()
+        return latest.value if latest else None
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The named metrics that came with `reward`."""
+        latest = self._latest_feedback()
+        return latest.metrics if latest else {}
+
+    def _latest_feedback(self) -> Feedback | None:
+        given = [f for f in self.feedback if f.agent is None and f.value is not None]
+        return max(reversed(given), key=lambda f: f.source == "person", default=None)
+
+
+LOCAL = "local/"

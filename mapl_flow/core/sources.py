@@ -1,0 +1,60 @@
+"""Rewards of different sources are on different scales, so whatever learns from logs reads one source."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+
+from mapl_flow.core.errors import InputError, suggest
+from mapl_flow.core.records import Feedback, Run
+
+logger = logging.getLogger(__name__)
+
+
+def source_of(feedback: Feedback) -> str:
+    return "person" if feedback.source == "person" else feedback.name or feedback.source
+
+
+def latest_from(run: Run, source: str | None, agent: str | None = None) -> Feedback | None:
+    """The source's latest reward for the team, or for one agent. None stands for any source."""
+    given = (f for f in reversed(run.feedback) if f.agent == agent and source in (None, source_of(f)))
+    # A reward that is asked again and gives no value has taken its earlier one back. One that fails has not.
+    latest = next((f for f in given if f.value is not None or (source and not f.error)), None)
+    return latest if latest and latest.value is not None else None
+
+
+def reward_from(run: Run, source: str, agent: str | None = None) -> float | None:
+    latest = latest_from(run, source, agent)
+    return latest.value if latest else None
+
+
+def sources_named(wanted: str | None, sources: Collection[str]) -> list[str]:
+    """A reward's name stands for each edit of it, and None for every source."""
+    named = [name for name in sources if wanted in (None, name, name.partition("@")[0])]
+    if wanted is not None and not named:
+        choices = suggest(wanted, sources) if sources else "No run has a reward."
+        raise InputError(f'No run has a reward from "{wanted}". {choices}')
+    return named
+
+
+def choose_source(
+    runs: Sequence[Run],
+    wanted: str | None,
+    usable: Callable[[str], int] | None = None,
+    *,
+    of_agents: bool = False,
+) -> str:
+    """`wanted`, or if that is None, the source that makes the most runs usable. Empty if there is none."""
+    given = (f for run in runs for f in run.feedback if f.value is not None and bool(f.agent) == of_agents)
+    sources = sorted(set(map(source_of, given)), key=lambda name: (name != "person", name))
+    options = sources_named(wanted, sources)
+
+    def rewarded(source: str) -> int:
+        return sum(reward_from(run, source) is not None for run in runs)
+
+    chosen = max(options, key=usable or rewarded, default="")
+    if len(options) > 1:
+        logger.warning(
+            'Using the rewards from "%s" and not those from %s. Choose with --reward-source.',
+            chosen,
+            ", ".join(f'"{name}"' for name in options if name != chosen),
+        )
+    return chosen

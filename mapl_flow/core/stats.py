@@ -1,0 +1,123 @@
+"""95% intervals for a mean and for a paired difference. None has width 0, and small samples are exact."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+from mapl_flow.core.records import Task, digest
+
+Interval = tuple[float, float]
+
+# How often the truth may lie beyond one end of an interval.
+RISK = 0.025
+# The exact form takes time in the square of the number of values.
+_MOST_EXACT = 500
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A version less the one that it is set against, over the `n` tasks that count for both."""
+
+    n: int
+    mean: float
+    ci95: Interval | None
+    metrics: Mapping[str, "Difference"] = field(default_factory=dict)
+
+
+def sure_sign(ends: Interval | None) -> int:
+    """1 for a gain and -1 for a loss. 0 if the difference could be chance."""
+    return (ends[0] > 0) - (ends[1] < 0) if ends else 0
+
+
+def interval(values: Sequence[float]) -> Interval | None:
+    """For a mean of rewards. It stays within their range if that is 0 to 1, or pass and fail."""
+    if len(values) < 2:
+        return None
+    if min(values) >= 0 and max(values) <= 1:
+        return _bounded(values, 0, 1, RISK)
+    if _of_one_size(values):
+        return _bounded(values, min(0, *values), max(0, *values), RISK)
+    return student(values)
+
+
+def gap_interval(
+    gaps: Sequence[float], scale: float, *, pass_or_fail: bool = False, risk: float = RISK
+) -> Interval | None:
+    """For a mean of paired differences, of rewards that span `scale`.
+
+    It allows for a task that was not drawn, with the largest gap the other way. So a few wins among
+    ties are no sure gain: on wins, losses and ties alone, it is clear of 0 just when the sign test is.
+    """
+    if len(gaps) < 2:
+        return None
+    largest = max(map(abs, gaps))
+    reach = (scale if pass_or_fail else largest) or scale or 1
+    low, high = _bounded(gaps, -reach, reach, risk)
+    if pass_or_fail or _of_one_size(gaps):
+        return low, high
+    # A graded reward can have larger gaps than any that was seen.
+    lower, higher = student(gaps, risk) or (low, high)
+    most = 1.0 if max(scale, largest) <= 1 else math.inf
+    return max(min(low, lower), -most), min(max(high, higher), most)
+
+
+def student(values: Sequence[float], risk: float = RISK) -> Interval | None:
+    """Student's interval, for measurements that vary and have no bounds."""
+    from scipy.special import stdtrit
+
+    if len(values) < 2:
+        return None
+    half = float(stdtrit(len(values) - 1, 1 - risk)) * stdev(values) / len(values) ** 0.5
+    return fmean(values) - half, fmean(values) + half
+
+
+def share_interval(share: float, trials: float) -> Interval:
+    """Clopper and Pearson's exact interval."""
+    from scipy.special import betaincinv
+
+    passed, failed = share * trials, (1 - share) * trials
+    low = float(betaincinv(passed, failed + 1, RISK)) if share > 0 else 0.0
+    return low, float(betaincinv(passed + 1, failed, 1 - RISK)) if share < 1 else 1.0
+
+
+def _of_one_size(values: Collection[float]) -> bool:
+    sizes = [abs(value) for value in values if value]
+    return not sizes or math.isclose(min(sizes), max(sizes))
+
+
+def _bounded(values: Sequence[float], least: float, most: float, risk: float) -> Interval:
+    """Gaffke's interval, for values between two bounds. On passes and fails it is Clopper and Pearson's."""
+    span = most - least
+    low = _lower_end([(value - least) / span for value in values], risk)
+    high = _lower_end([(most - value) / span for value in values], risk)
+    return least + span * low, most - span * high
+
+
+def _lower_end(shares: Sequence[float], risk: float) -> float:
+    """A quantile of the mean of `shares` and one more 0, under weights that are drawn evenly at random."""
+    import numpy as np
+    from scipy.interpolate import BSpline
+    from scipy.optimize import brentq
+    from scipy.special import betaincinv
+
+    knots = np.sort([0.0, *shares])
+    if not (top := float(knots[-1])):
+        return 0.0
+    knots /= top
+    if len(shares) > _MOST_EXACT:
+        # The beta distribution with that mean's own mean and variance.
+        mean = knots.mean()
+        weight = mean * (1 - mean) * (len(knots) + 1) / knots.var() - 1
+        return top * float(betaincinv(weight * mean, weight * (1 - mean), risk))
+    # That mean's density is the B-spline on these knots (Curry and Schoenberg), and this is its integral.
+    n = len(shares)
+    below = BSpline(np.r_[[-1.0] * n, knots, [2.0] * (n + 1)], np.r_[np.zeros(n), np.ones(n + 1)], n)
+    return top * float(brentq(lambda end: below(end) - risk, 0, 1))
+
+
+def units_of(runs: Sequence[tuple[str | None, Task]]) -> list[str]:
+    """From each run's thread and task. A thread of one run, as a job makes, is no conversation."""
+    turns = Counter(thread for thread, _ in runs)
+    return [thread if thread and turns[thread] > 1 else digest(task.input) for thread, task in runs]

@@ -1,0 +1,53 @@
+"""A version: what one training made, and what it was made from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from mapl_flow.core.records import BASE, now
+
+LATEST = "latest"
+LIVE = "live"
+# The kinds of artifact that are listed under an agent's name.
+OF_AN_AGENT = ("adapter", "weights")
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A folder that a trainer wrote. An `adapter` is a PEFT folder and `weights` a whole model.
+
+    Both are listed under their agent's name.
+    """
+
+    kind: str
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class Version:
+    team: str
+    name: str
+    algorithm: str
+    steps: int
+    artifacts: Mapping[str, Artifact]
+    # Each agent's settings at the time, by name. Its model and chat_template_kwargs bind its adapter.
+    # A "student" has taken over the role from the model that the team declares.
+    agents: Mapping[str, Mapping[str, Any]] = field(repr=False)
+    config: Mapping[str, Any] = field(repr=False)
+    training: str = field(repr=False)
+    parent: str = BASE
+    # The structure that its agents were trained in, if that is not the team's own.
+    structure: str | None = field(default=None, repr=False)
+    reward: str | None = field(default=None, repr=False)
+    runs: tuple[str, ...] = field(default=(), repr=False)
+    # Hashes of the inputs that it or an ancestor trained on, so that an evaluation can notice them.
+    inputs: tuple[str, ...] = field(default=(), repr=False)
+    created_at: datetime = field(default_factory=now, repr=False)
+
+    def __str__(self) -> str:
+        return self.name

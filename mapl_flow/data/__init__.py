@@ -1,0 +1,1 @@
+"""Tasks and logs in, data sets out, and which answers are good."""

@@ -1,0 +1,48 @@
+"""A flat table with a row for each call, for a data frame or a warehouse."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from mapl_flow.core.records import Run
+
+_OF_RUN = dict.fromkeys(("team", "version", "origin", "thread", "input"), "string") | {"reward": "float64"}
+_OF_CALL = {
+    **dict.fromkeys(("agent", "kind", "address", "status", "error", "model"), "string"),
+    **dict.fromkeys(("output", "reasoning", "finish_reason"), "string"),
+    "input_tokens": "int64",
+    "output_tokens": "int64",
+    "cost": "float64",
+    "latency": "float64",
+    "started_at": "timestamp[us, tz=UTC]",
+}
+_AS_JSON = ("parents", "messages", "tools", "tool_calls", "settings")
+COLUMNS = {
+    "run": "string",
+    "call": "string",
+    "task": "string",
+    "tags": "string",
+    "correction": "string",
+    **_OF_RUN,
+    **_OF_CALL,
+    **dict.fromkeys(_AS_JSON, "string"),
+}
+
+
+def call_rows(run: Run) -> Iterator[dict[str, Any]]:
+    corrections = {correction.call: correction.text for correction in run.corrections}
+    for call in run.calls:
+        yield {
+            "run": run.id,
+            "call": call.id,
+            "task": run.task.id,
+            "tags": _json(run.tags),
+            "correction": corrections.get(call.id),
+            **{name: getattr(run, name) for name in _OF_RUN},
+            **{name: getattr(call, name) for name in _OF_CALL},
+            **{name: _json(getattr(call, name)) for name in _AS_JSON},
+        }
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,80 @@
+"""Which of a store's runs an export reads."""
+
+from collections.abc import Iterator, Mapping
+from datetime import date, datetime
+from itertools import islice
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from mapl_flow.core.errors import InputError, explain_invalid, suggest
+from mapl_flow.core.records import Origin, Run
+from mapl_flow.data.exporters.export_rows import UNSELECTED, Format
+from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences
+from mapl_flow.data.feedback.selection import Selection
+from mapl_flow.data.feedback.splits import HELD_OUT, is_held_out
+from mapl_flow.store import Store
+
+
+class Filters(Selection):
+    team: str | None = None
+    version: str | None = None
+    origin: Origin | None = None
+    tag: str | None = None
+    since: datetime | date | None = None
+    split: Literal["train", "held-out"] | None = None
+    limit: int | None = Field(default=None, ge=1)
+
+
+def checked_filters(filters: Mapping[str, Any], kind: Format, store: Store) -> Filters:
+    try:
+        chosen = Filters(**filters)
+    except ValidationError as error:
+        key, problem = explain_invalid(error, Filters.model_fields)
+        raise InputError(f'The filter "{key}" {problem}') from None
+    by_answer = ("select", "threshold")
+    unused: dict[str, tuple[str, ...]] = dict.fromkeys(UNSELECTED, ("reward_source", *by_answer))
+    unused["runs"] += ("agent",)
+    for key in unused.get(kind.takes, by_answer if kind.takes == "pairs" else ()):
+        if getattr(chosen, key) not in (None, ()):
+            raise InputError(f"--{key.replace('_', '-')} does not apply to a format that holds {kind.takes}.")
+    teams = store.teams()
+    if not teams:
+        raise InputError(f"{store.database.name} has no runs to export.")
+    if chosen.team is not None and chosen.team not in teams:
+        raise InputError(
+            f'{store.database.name} has no run of "{chosen.team}". {suggest(chosen.team, teams)}'
+        )
+    if chosen.team is None and len(teams) > 1 and kind.takes not in UNSELECTED:
+        raise InputError(f"The store has runs of several teams. Choose one with --team: {', '.join(teams)}.")
+    return chosen
+
+
+def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
+    """Training data leaves out evaluations, and the replays that are in no preference, unless asked."""
+    everything = bool(chosen.origin) or kind.takes in UNSELECTED
+    preferences = [] if kind.takes in UNSELECTED else store.preferences(team=chosen.team)
+    compared = in_preferences(preferences)
+    since = chosen.since and datetime.fromisoformat(chosen.since.isoformat()).astimezone()
+    stored: dict[str, Any] = {"team": chosen.team, "version": chosen.version, "tag": chosen.tag}
+    stored["origin"] = chosen.origin if everything else (*LOGGED, "counterfactual")
+
+    def is_wanted(run: Run) -> bool:
+        return (
+            (everything or run.origin in LOGGED or run.id in compared)
+            and (not since or run.started_at >= since)
+            and (not chosen.split or is_held_out(run, HELD_OUT) == (chosen.split == "held-out"))
+        )
+
+    trained_on: set[str] = set()
+    if chosen.split == "held-out":
+        logged = store.runs(team=chosen.team, origin=LOGGED, calls=False)
+        trained_on = {run.input for run in logged if not is_held_out(run, HELD_OUT)}
+
+    def read(calls: bool) -> Iterator[Run]:
+        runs = store.runs(**stored, calls=calls, newest_first=bool(chosen.limit))
+        return islice((run for run in runs if is_wanted(run) and run.input not in trained_on), chosen.limit)
+
+    if next(read(False), None) is None:
+        raise InputError(f"No run in {store.database.name} matches these filters.")
+    return Logs(read, preferences, store.run)

@@ -1,0 +1,1 @@
+"""Chats, traces and feedback into the store."""

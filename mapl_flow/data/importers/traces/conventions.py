@@ -1,0 +1,71 @@
+"""One reading of a span, which may follow several conventions at once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mapl_flow.data.importers.traces import adk, genai, observations, openinference
+from mapl_flow.data.importers.traces.attributes import MALFORMED, REDACTED, first, label, loose_mapping
+from mapl_flow.data.importers.traces.messages import text_in, unwrapped
+from mapl_flow.data.importers.traces.readings import Exchange, Reading, merged
+from mapl_flow.data.importers.traces.spans import Span
+from mapl_flow.runtime.scopes import AGENT_KEY
+
+_CONVENTIONS = (observations, openinference, adk, genai)
+_EXCHANGES = (observations.exchange, openinference.exchange, genai.exchange, adk.exchange)
+# What frameworks call an agent, a workflow or a service that the user did not name.
+_UNNAMED = (
+    *("", "openai agent", "agent workflow", "invoke_agent", "langgraph", "runnablesequence"),
+    *("unknown_service", "unknown", "default", "openai-generation"),
+)
+
+
+def meaningful(name: str | None) -> str | None:
+    return None if (name or "").lower().partition(":")[0].strip() in _UNNAMED else name
+
+
+def reading_of(span: Span) -> Reading:
+    reading = merged(Reading, (convention.reading(span) for convention in _CONVENTIONS))
+    metadata = reading.metadata
+    agent = label(first(metadata, AGENT_KEY, "lc_agent_name")) or reading.agent
+    if reading.kind == "agent" and "langgraph_node" in metadata:
+        # LangChain's instruments take any runnable with "agent" in its name for one.
+        reading = replace(reading, kind=None)
+    elif reading.kind == "agent":
+        agent = agent or span.name.removesuffix(".run")
+    result = unwrapped(loose_mapping(reading.output)) if reading.kind in (None, "tool") else {}
+    if result.get("tool_call_id") and "content" in result and (reading.kind or result.get("type") == "tool"):
+        # LangChain's message for a tool's result, which is all that marks a tool in older exports.
+        reading = replace(
+            reading,
+            kind="tool",
+            output=result["content"],
+            tool=reading.tool or label(result.get("name")),
+            tool_call_id=label(result["tool_call_id"]),
+        )
+    if reading.tool in ("(merged tools)", "(merged)"):
+        # ADK sums up parallel tool calls in one more span.
+        reading = Reading()
+    thread = reading.thread or label(first(metadata, "thread_id", "session_id"))
+    return replace(reading, agent=meaningful(agent), thread=thread)
+
+
+def exchange_of(spans: Sequence[Span]) -> tuple[Exchange, bool]:
+    """The exchange that the spans of one call describe, and whether any account of it was unreadable."""
+    found, unreadable = [], False
+    for span in spans:
+        for read in _EXCHANGES:
+            try:
+                found.append(_captured(read(span)))
+            except MALFORMED:
+                unreadable = True
+    return merged(Exchange, found), unreadable
+
+
+def _captured(exchange: Exchange) -> Exchange:
+    """With content capture off, instruments still log roles, or a mark in place of each text."""
+    messages, answer = exchange.messages, exchange.answer
+    if not any(m["content"] for m in messages) or any(REDACTED in text_in(m) for m in messages):
+        messages = ()
+    if answer and (REDACTED in text_in(answer) or (exchange.messages and not messages)):
+        answer = None
+    return replace(exchange, messages=messages, answer=answer)

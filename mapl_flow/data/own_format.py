@@ -1,0 +1,183 @@
+"""Our own format, which loses nothing: JSON Lines, with a whole run or a preference on each line.
+
+    {"mapl_flow": 1, "run": {...}}
+    {"mapl_flow": 1, "preference": {...}}
+
+Each line has the format's version, so that files can be split and joined. JSON has no NaN or infinity, so
+such a number is written as null, and "non_finite" lists the path to each with its value.
+"""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import fields
+from datetime import datetime
+from functools import cache
+from typing import Any, TextIO
+
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import Call, Message, Preference, Run
+from mapl_flow.core.text import limits
+from mapl_flow.data.occurrences import Occurrences
+from mapl_flow.data.readers.row import Row
+from mapl_flow.data.readers.skipped import Skipped
+from mapl_flow.store import Store
+from mapl_flow.store.bulk import Entry, Given, all_preferences
+from mapl_flow.store.lists import heads_within
+
+logger = logging.getLogger(__name__)
+
+NAME = "mapl-flow"
+VERSION = 1
+
+_MARK = "mapl_flow"
+_ID = re.compile("[0-9a-f]{32}")
+
+
+def write(store: Store, runs: Iterable[Run], file: TextIO) -> dict[str, int]:
+    """Write whole runs, and then the preferences among them. Returns how many of each, and of calls."""
+    counts = {"runs": 0, "calls": 0, "preferences": 0}
+    with closing(Occurrences()) as written:
+        for run in runs:
+            if file.write(_line({_MARK: VERSION, "run": run})) > limits.LONGEST + 1:
+                logger.warning("Run %s is too long for import to read. To move it, use: store copy", run.id)
+            written.add(run.id)
+            counts["runs"] += 1
+            counts["calls"] += len(run.calls)
+        for preference in all_preferences(store):
+            if written.count(preference.winner) and written.count(preference.loser):
+                file.write(_line({_MARK: VERSION, "preference": preference}))
+                counts["preferences"] += 1
+    return counts
+
+
+def _line(value: Any) -> str:
+    try:
+        return _ENCODER.encode(value) + "\n"
+    except ValueError:
+        found: list[Any] = []
+        finite = _without_non_finite(json.loads(json.dumps(value, default=_plain)), [], found)
+        return _ENCODER.encode(finite | {"non_finite": found}) + "\n"
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, datetime):
+        return item.isoformat()
+    return {name: getattr(item, name) for name in _written_fields(item.__class__)}
+
+
+@cache
+def _written_fields(record: Any) -> list[str]:
+    return [field.name for field in fields(record) if field.name != "_store"]
+
+
+# It writes ASCII, which carries NUL and lone surrogates whatever the file's encoding.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_plain)
+
+
+def _without_non_finite(value: Any, path: list[str | int], found: list[Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item, [*path, key], found) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_non_finite(item, [*path, index], found) for index, item in enumerate(value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        found.append([path, str(value)])
+        return None
+    return value
+
+
+def recognise(value: Any) -> bool:
+    return isinstance(value, dict) and type(value.get(_MARK)) is int
+
+
+def read(row: Row) -> Entry | Skipped:
+    from pydantic import ValidationError
+
+    line = row.value
+    if line[_MARK] > VERSION:
+        raise InputError(
+            f"{row.place} is in version {line[_MARK]} of mapl-flow's format, and this mapl-flow reads up to "
+            f"version {VERSION}. Upgrade mapl-flow to read it."
+        )
+    try:
+        _restore_non_finite(line)
+    except (LookupError, TypeError, ValueError):
+        return _damaged(row, "non_finite")
+    kind = "preference" if "preference" in line else "run"
+    try:
+        record = _adapter(kind).validate_python(line.get(kind))
+    except ValidationError as error:
+        return _damaged(row, ".".join([kind, *(p for p in error.errors()[0]["loc"] if isinstance(p, str))]))
+    if isinstance(record, Preference):
+        return Entry(row.place, given=(Given(record.winner, record),), dated=True)
+    if field := _unsound_field(record):
+        return _damaged(row, f"run.{field}")
+    return Entry(row.place, (record,), dated=True)
+
+
+def _damaged(row: Row, field: str) -> Skipped:
+    return Skipped(row.place, f'its "{field}" is missing or damaged')
+
+
+@cache
+def _adapter(kind: str) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Run if kind == "run" else Preference)
+
+
+def _restore_non_finite(line: dict[str, Any]) -> None:
+    for (*path, last), number in line.get("non_finite", ()):
+        holder = line
+        for step in path:
+            holder = holder[step]
+        holder[last] = float(number)
+
+
+def _unsound_field(run: Run) -> str | None:
+    """What has the right types, and would still break whatever reads the run from the store."""
+    ids = {call.id for call in run.calls}
+    numbers = [n for f in run.feedback for n in (f.value or 0, *f.metrics.values())]
+    sound = {
+        "id": _ID.fullmatch(run.id),
+        "team": run.team.strip(),
+        "task.messages": all(map(_is_message, run.task.messages)),
+        "calls": len(ids) == len(run.calls) and all(_is_call(call, ids) for call in run.calls),
+        "feedback": all(map(math.isfinite, numbers)),
+        "credits": all(math.isfinite(credit.value) for credit in run.credits),
+        "_start": not _names_a_list(run.start),
+    }
+    return next((field for field, holds in sound.items() if not holds), None)
+
+
+def _is_call(call: Call, ids: set[str]) -> bool:
+    options, odds = call.settings.get("options"), call.settings.get("probabilities")
+    drawn = isinstance(options, list) and isinstance(odds, list) and len(options) == len(odds)
+    return (
+        {"model": True, "tool": bool(call.tool_calls), "choice": drawn}[call.kind]
+        and ids.issuperset(call.parents)
+        and all(map(_is_message, call.messages))
+        and all(map(_is_tool_call, call.tool_calls))
+        and not _names_a_list(call.raw)
+    )
+
+
+def _is_message(message: Message) -> bool:
+    made = message.get("tool_calls", [])
+    return isinstance(message.get("role"), str) and isinstance(made, list) and all(map(_is_tool_call, made))
+
+
+def _is_tool_call(made: Any) -> bool:
+    function = made.get("function") if isinstance(made, Mapping) else None
+    return isinstance(function, Mapping) and {"name", "arguments"} <= function.keys()
+
+
+def _names_a_list(value: Any) -> bool:
+    """The store keeps this form for its own lists, and would look for one that is not there."""
+    try:
+        return value is not None and bool(list(heads_within(value)))
+    except KeyError:
+        return True

@@ -1,0 +1,1 @@
+"""Users' files as rows: a module for each kind of file."""

@@ -1,0 +1,1 @@
+"""Tasks from files, data sets and logs."""

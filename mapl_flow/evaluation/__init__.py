@@ -1,0 +1,1 @@
+"""How good a version, an agent or a router is, and which version goes live."""

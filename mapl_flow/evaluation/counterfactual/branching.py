@@ -1,0 +1,228 @@
+"""`branch`: a preference pair from one logged run, by drawing one agent's answer again."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from mapl_flow.core.answers import answers_in, said
+from mapl_flow.core.errors import CallError, InputError, MaplFlowError, suggest
+from mapl_flow.core.escapes import inert
+from mapl_flow.core.lineage import descendants
+from mapl_flow.core.process.threads import as_each_ends
+from mapl_flow.core.progress import ProgressBar
+from mapl_flow.core.records import Run, derive_seed
+from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.tally import counted, why_unfinished
+from mapl_flow.evaluation.counterfactual.changes import Changes
+from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.jobs.attempt import Attempt, load_models
+from mapl_flow.jobs.job import check_job_size, run_job
+from mapl_flow.jobs.scoring import feedback_by
+from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, check_reward, reward_name, reward_source
+from mapl_flow.rewards.judge import Judge
+from mapl_flow.rewards.renaming import adopt_old_scores
+from mapl_flow.store import Store
+from mapl_flow.teams.team import Team
+
+logger = logging.getLogger(__name__)
+
+_TAG = "branch:"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Calls are counted as if each branch took the logged run's path. A judge's are among `api_calls`."""
+
+    branches: int
+    calls: int
+    api_calls: int
+
+    def __str__(self) -> str:
+        paid = f", and about {counted(self.api_calls, 'API call')} in all" * bool(self.api_calls)
+        return f"{self.branches:,} new branches need about {counted(self.calls, 'agent call')}{paid}."
+
+
+@dataclass
+class Branching:
+    """`preferences` were stored now, and `known` before. In `improved` of the former the branch won."""
+
+    runs: int
+    branches: int = 0
+    preferences: int = 0
+    improved: int = 0
+    known: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+
+
+def branch(
+    replayer: Replayer,
+    team: Team,
+    logged: Sequence[Run],
+    *,
+    agents: Sequence[str],
+    samples: int,
+    seed: int | None,
+    concurrency: int,
+    confirm: Callable[[Plan], bool],
+) -> Branching:
+    """Give each run `samples` branches for each agent, counting those that it has, and judge each pair."""
+    check_job_size(samples, concurrency)
+    if not (reward := team.reward):
+        raise InputError(
+            f'Team "{team.name}" has no reward to tell which of two runs is better. '
+            "Give one, or a judge's file, with --reward."
+        )
+    store, result = replayer.store, Branching(len(logged))
+    adopt_old_scores(store, team.name, reward)
+    result.skipped["the logged run did not end well"] = sum(run.status != "ok" for run in logged)
+    runs = {run.id: run for run in logged if run.status == "ok"}
+    names = _agents_to_draw(team, list(runs.values()), agents)
+    check_reward(reward, team.roles, [run.task for run in runs.values()])
+
+    # Each branch, with the agent that was drawn again in it.
+    branches: list[tuple[str, Run]] = []
+    wanted: list[tuple[Run, str, int]] = []
+    for run in runs.values():
+        stored = list(store.runs(source=run.id, status="ok"))
+        for name in (name for name in names if answers_in(run, name)):
+            own = [one for one in stored if _TAG + name in one.tags and _isolates(run, one)]
+            branches += [(name, one) for one in own]
+            wanted += [(run, name, draw) for draw in range(len(own), samples)]
+
+    def attempt(run: Run, name: str, draw: int) -> Attempt:
+        changes = Changes(resample={name})
+        own = None if seed is None else derive_seed(seed, name)
+        return replayer.attempt(run, changes, seed=own, draw=draw, scored=False, tags=(_TAG + name,))
+
+    pairs = _comparable(runs, branches, reward, store, result)
+    for version in {run.version: run for run, _, _ in wanted}.values():
+        replayer.team_for(version).check(reward=False)
+    if (plan := _plan(replayer, reward, wanted, len(pairs))).branches or plan.api_calls:
+        print(inert(str(plan)), file=sys.stderr)
+        if not confirm(plan):
+            raise MaplFlowError("The plan was refused, and nothing was spent on it.")
+    if wanted:
+        load_models(replayer.team_for(wanted[0][0]))
+        with ProgressBar("Branching", len(wanted)) as bar:
+            attempts = (attempt(*one) for one in wanted)
+            made = run_job(
+                attempts, store, concurrency=concurrency, on_run=bar.add_run, redact=replayer.redact
+            )
+            fresh = [(name, new) for (_, name, _), new in zip(wanted, made, strict=True)]
+        pairs += _comparable(runs, fresh, reward, store, result)
+    result.branches = len(wanted)
+    _judge(reward, pairs, store, result)
+    result.skipped = +result.skipped
+    return result
+
+
+def _agents_to_draw(team: Team, runs: Sequence[Run], given: Sequence[str]) -> list[str]:
+    """By default those that can be trained, or else all."""
+    spoke = list(dict.fromkeys(call.agent for run in runs for call in answers_in(run)))
+    if not spoke:
+        raise InputError("No agent answered in these runs, or none of them ended well.")
+    for name in given:
+        if name not in spoke:
+            raise InputError(f'No agent "{name}" answered in these runs. {suggest(name, spoke)}')
+    trainable = [name for name in spoke if name in team.agents and team.agents[name].trainable]
+    names = list(dict.fromkeys(given)) or trainable or spoke
+    greedy = [name for name in names if name in team.agents and team.agents[name].temperature == 0]
+    if greedy == names:
+        raise InputError(
+            f"At temperature 0, {', '.join(greedy)} would answer the same again. "
+            "Branch with a copy of the team file that has a higher one."
+        )
+    if greedy:
+        logger.warning(
+            "At temperature 0, %s would answer the same again, and is left out.", ", ".join(greedy)
+        )
+    return [name for name in names if name not in greedy]
+
+
+def _plan(replayer: Replayer, reward: Reward, wanted: Sequence[tuple[Run, str, int]], undecided: int) -> Plan:
+    calls = paid = 0
+    for run, name, _ in wanted:
+        drawn = {call.id for call in answers_in(run, name)}
+        drawn |= descendants(run.calls, drawn)
+        agents = replayer.team_for(run).agents
+        for call in answers_in(run):
+            if call.id in drawn or run.origin == "imported":
+                calls += 1
+                paid += not (call.agent in agents and agents[call.agent].is_local)
+    judged = 2 * (len(wanted) + undecided) * (isinstance(reward, Judge) and not reward.agent.is_local)
+    return Plan(len(wanted), calls, paid + judged)
+
+
+def _isolates(logged: Run, new: Run) -> bool:
+    """An imported run was not made by this graph, so its branch is a whole new run of its task."""
+    return not new.drift or logged.origin == "imported"
+
+
+def _comparable(
+    runs: dict[str, Run], branches: Sequence[tuple[str, Run]], reward: Reward, store: Store, result: Branching
+) -> list[tuple[Run, Run]]:
+    name = reward_name(reward)
+    known = {frozenset((p.winner, p.loser)) for p in store.preferences() if p.name == name}
+    pairs, problems = [], []
+    for agent, new in branches:
+        logged = runs[new.source or ""]
+        if new.status != "ok":
+            result.skipped["the branch did not end well"] += 1
+            problems.append(why_unfinished(new))
+        elif not _isolates(logged, new):
+            result.skipped["the branch differs from the log before the change"] += 1
+            problems.append(new.drift[0])
+        elif list(map(said, answers_in(new, agent))) == list(map(said, answers_in(logged, agent))):
+            result.skipped["the agent answered the same again"] += 1
+        elif frozenset((logged.id, new.id)) in known:
+            result.known += 1
+        else:
+            pairs.append((logged, new))
+    if problems:
+        logger.warning("%d of the branches cannot be used. The first: %s", len(problems), problems[0])
+    return pairs
+
+
+def _judge(reward: Reward, pairs: Sequence[tuple[Run, Run]], store: Store, result: Branching) -> None:
+    """Each verdict is stored as soon as it is known."""
+    values: dict[str, float | None] = {}
+    errors: list[str] = []
+    if not isinstance(reward, Judge):
+        runs = list({run.id: run for pair in pairs for run in pair}.values())
+        with ProgressBar("Scoring", len(runs), show=bool(runs)) as bar:
+            for i, given in as_each_ends(
+                (partial(feedback_by, store, reward, r) for r in runs), REWARDS_AT_ONCE
+            ):
+                values[runs[i].id] = given.value
+                errors += filter(None, [given.error])
+                bar.advance()
+
+    def verdict(logged: Run, new: Run) -> int | None:
+        if not isinstance(reward, Judge):
+            old, fresh = values[logged.id], values[new.id]
+            return None if old is None or fresh is None else (old > fresh) - (old < fresh)
+        try:
+            return 0 if logged.output == new.output else reward.compare(logged.task, logged, new)
+        except NO_MODEL:
+            raise
+        except CallError as error:
+            errors.append(Cleaner().text(str(error)))
+            return None
+
+    with ProgressBar("Judging", len(pairs), show=bool(pairs) and isinstance(reward, Judge)) as bar:
+        for i, outcome in as_each_ends((partial(verdict, *pair) for pair in pairs), REWARDS_AT_ONCE):
+            if outcome:
+                winner, loser = pairs[i][::outcome]
+                store.add_preference(
+                    winner.id, loser.id, source=reward_source(reward), name=reward_name(reward)
+                )
+                result.preferences += 1
+                result.improved += outcome < 0
+            else:
+                result.skipped["the two runs tie" if outcome == 0 else "the reward gave no value"] += 1
+            bar.advance()
+    if errors:
+        logger.warning("The reward failed %s. The first: %s", counted(len(errors), "time"), errors[0])

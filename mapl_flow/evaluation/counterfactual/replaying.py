@@ -1,0 +1,342 @@
+"""`replay`: a logged run again, with some answers changed and only what depends on them paid for."""
+
+import copy
+import json
+import logging
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from dataclasses import replace as changed
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.pregel import Pregel
+from langgraph.types import Command
+
+from mapl_flow.core.errors import InputError, suggest
+from mapl_flow.core.records import BASE, Origin, Run, derive_seed, new_id
+from mapl_flow.core.redaction import Redact
+from mapl_flow.core.text.limits import USUAL_STEPS
+from mapl_flow.evaluation.counterfactual.changes import Changes
+from mapl_flow.evaluation.counterfactual.script import LogScript
+from mapl_flow.jobs.attempt import Attempt
+from mapl_flow.jobs.job import run_job
+from mapl_flow.rewards import Reward
+from mapl_flow.runtime.choose import named_in
+from mapl_flow.runtime.prompt_comparer import Comparer
+from mapl_flow.runtime.record import check_text_function
+from mapl_flow.runtime.recording.places import node_of
+from mapl_flow.runtime.sandbox.guard import Sandbox, checked_stand_ins, tool_names
+from mapl_flow.runtime.state_codec import Decoder
+from mapl_flow.store import Store, StoreLike, store_of
+from mapl_flow.teams.team import Team, node_names, with_reward
+
+logger = logging.getLogger(__name__)
+
+TeamOrGraph = Team | Pregel[Any, Any, Any, Any]
+
+
+def replay(
+    team: TeamOrGraph,
+    run: Run | str,
+    *,
+    replace: Mapping[str, str | dict[str, Any] | AIMessage] | None = None,
+    resample: Collection[str] = (),
+    reward: Reward | str | None = None,
+    safe_tools: Iterable[Any] = (),
+    safe_nodes: Iterable[Any] = (),
+    stand_ins: Mapping[str, Any] | None = None,
+    redact: Redact | None = None,
+    normalize: Callable[[str], str] | None = None,
+    config: Mapping[str, Any] | None = None,
+    context: Any = None,
+    seed: int | None = None,
+    store: StoreLike = None,
+) -> Run:
+    """Run a team or a graph again from a run's start. The new run is scored, and stored beside the old.
+
+    `replace` gives answers, and `resample` asks for fresh ones, by an agent, a tool or a call's id.
+    Prompts are compared with the log's after `redact` and `normalize`. `config` and `context` take the
+    place of what the run was given, of which credentials and live objects are not stored.
+    """
+    opened = store_of(run, store)
+    logged = whole_run(run, opened)
+    replayer = Replayer(
+        team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
+    )
+    changes = _changes(logged, replayer.team_for(logged), replace, resample)
+    (new,) = run_job([replayer.attempt(logged, changes, seed=seed)], opened, concurrency=1, redact=redact)
+    if new.drift:
+        logger.warning("%s", explain_drift(logged, new))
+    return new
+
+
+def whole_run(run: Run | str, store: Store) -> Run:
+    if isinstance(run, Run) and (run.calls or run.start or not run.store):
+        return run
+    return store.run(run.id if isinstance(run, Run) else run)
+
+
+def has_diverged(run: Run) -> bool:
+    return any(call.answered_by != "log" for call in run.calls if call.kind != "tool" or call.answered_by)
+
+
+def explain_drift(logged: Run, new: Run) -> str:
+    more = f" So do {len(new.drift) - 1} more calls." * (len(new.drift) > 1)
+    return (
+        f"The replay of run {logged.id[:8]} differs from it before any change. {new.drift[0]}{more} "
+        'If the graph was not edited, give "normalize" for dates and ids, or the recording\'s "redact".'
+    )
+
+
+def _changes(run: Run, team: Team, replace: Any, resample: Any) -> Changes:
+    if not isinstance(replace, Mapping | None):
+        raise InputError('replace must map an agent\'s name or a call\'s id to text: {"drafter": "..."}.')
+    texts = {
+        key: json.dumps(text) if isinstance(text, dict) else text for key, text in (replace or {}).items()
+    }
+    given = {key: text for name, text in texts.items() for key in _keys(run, team, name)}
+    names = [resample] if isinstance(resample, str) else resample
+    again = {key for name in names for key in _keys(run, team, name)}
+    for key, text in given.items():
+        if not isinstance(text, str | AIMessage):
+            raise InputError(f'The replacement for "{key}" must be text or an AIMessage, not {text!r:.60}.')
+        if key in again:
+            raise InputError(f'"{key}" cannot be both replaced and resampled.')
+        calls = [call for call in run.calls if key in (call.id, call.agent) and call.kind != "tool"]
+        if calls and all(c.kind == "choice" and named_in(c, text) is None for c in calls):
+            count = calls[0].settings.get("count")
+            several = f" Name {count}, with commas between." if count else ""
+            raise InputError(
+                f'"{key}" cannot choose "{text}".{several} {suggest(str(text), calls[0].settings["options"])}'
+            )
+    return Changes(given, again)
+
+
+def _keys(run: Run, team: Team, key: Any) -> list[str]:
+    """An agent's name, the ids of a tool's calls, or the id of the call with this address or start."""
+    agents = dict.fromkeys([*(call.agent for call in run.calls if call.kind != "tool"), *team.agents])
+    if key in agents:
+        return [key]
+    if of_tool := [call.id for call in run.calls if call.tool == key]:
+        return of_tool
+    named = [c for c in run.calls if key == c.address or (len(str(key)) >= 4 and c.id.startswith(str(key)))]
+    if len(named) != 1:
+        choices = suggest(str(key), agents) if agents else "It made no model call."
+        raise InputError(f'Run {run.id[:8]} has no agent or call "{key}". {choices}')
+    return [named[0].id]
+
+
+@dataclass
+class Replayer:
+    """What is the same for every replay of a team's runs."""
+
+    given: TeamOrGraph
+    store: Store
+    reward: Reward | str | None = None
+    safe_tools: Iterable[Any] = ()
+    stand_ins: Mapping[str, Any] | None = None
+    redact: Redact | None = None
+    normalize: Callable[[str], str] | None = None
+    config: Mapping[str, Any] | None = None
+    context: Any = None
+    safe_nodes: Iterable[Any] = ()
+    _teams: dict[tuple[str, str], Team] = field(default_factory=dict)
+    _classes: dict[str, type | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_text_function("redact", self.redact)
+        check_text_function("normalize", self.normalize)
+        if not isinstance(self.config, Mapping | None) or set(self.config or ()) - {
+            "configurable",
+            "metadata",
+        }:
+            raise InputError(
+                'config takes "configurable" and "metadata", as in {"configurable": {"user": "7"}}.'
+            )
+        self.safe_tools, self.stand_ins = tool_names(self.safe_tools), checked_stand_ins(self.stand_ins)
+        self.safe_nodes = node_names(self.safe_nodes)
+
+    def team_for(self, run: Run) -> Team:
+        """The team at the run's version."""
+        if (run.team, run.version) not in self._teams:
+            team = self.given if isinstance(self.given, Team) else Team(self.given, name=run.team)
+            team = with_reward(team, self.reward)
+            if not team.agents and (run.start or {}).get("inner_version"):
+                # The team within the graph takes its version from this one.
+                team.version_name = run.version
+            if team.version_name != run.version:
+                if team.name != run.team and run.version != BASE:
+                    raise InputError(
+                        f'Run {run.id[:8]} is of {run.team} {run.version}, and not of "{team.name}".'
+                    )
+                if not team.agents:
+                    raise InputError(
+                        f"Run {run.id[:8]} used the version {run.version}, which a bare graph cannot. "
+                        "Give the Team, with its agents."
+                    )
+                team = team.with_version(run.version, self.store)
+            team.name = run.team
+            team.safe_tools = team.safe_tools | frozenset(self.safe_tools)
+            team.safe_nodes = team.safe_nodes | frozenset(self.safe_nodes)
+            team.stand_ins = {**team.stand_ins, **(self.stand_ins or {})}
+            self._teams[run.team, run.version] = team
+        return self._teams[run.team, run.version]
+
+    def attempt(
+        self,
+        run: Run,
+        changes: Changes,
+        *,
+        seed: int | None = None,
+        draw: int = 0,
+        budget: int | None = None,
+        scored: bool = True,
+        tags: tuple[str, ...] = (),
+    ) -> Attempt:
+        """Draw 0 gives each redrawn call the random numbers that it had, so that its noise cancels."""
+        team = copy.copy(self.team_for(run))
+        team.reward = team.reward if scored else None
+        nodes = {re.sub(r"(\[\d+\])?#.*", "", call.address) for call in run.calls if "#" in call.address}
+        if nodes and not nodes & team.graph.nodes.keys():
+            raise InputError(
+                f'Run {run.id[:8]} is of "{run.team}", with the nodes {", ".join(sorted(nodes))}. '
+                "This graph has none of them. Give the team that made the run."
+            )
+        redrawn = Changes(resample=changes.resample)
+        kept = (call for call in run.calls if not draw and not redrawn.touch(call))
+        seeds = {call.address: call.seed for call in kept if call.seed is not None}
+        own = secrets.randbits(63) if seed is None else derive_seed(seed, run.id, draw)
+        order = _Order(run, changes, budget, tags, self.redact, self.normalize, self.config, self.context)
+        return order.attempt(own, seeds, team, self._classes)
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What one replay is asked to do, apart from its team and its random numbers."""
+
+    logged: Run
+    changes: Changes
+    budget: int | None
+    tags: tuple[str, ...]
+    redact: Redact | None
+    normalize: Callable[[str], str] | None
+    config: Mapping[str, Any] | None
+    context: Any
+
+    def attempt(
+        self, seed: int, seeds: Mapping[str, int], team: Team, classes: dict[str, type | None] | None = None
+    ) -> Attempt:
+        schemas = getattr(getattr(team.graph, "builder", None), "schemas", ())
+        decode = Decoder([*schemas, team.graph.context_schema], {} if classes is None else classes)
+        comparer = Comparer(self.redact, self.normalize)
+        script = LogScript(self.logged, self.changes, comparer, decode, budget=self.budget)
+        own: dict[str, Any] = {"logged": self.logged, "script": script, "decode": decode, "by": self}
+        # A replay may give the team's graph a checkpointer.
+        return _Replay(copy.copy(team), "counterfactual", seed, Sandbox(script), seeds, **own)
+
+
+@dataclass(eq=False, kw_only=True)
+class _Replay(Attempt):
+    logged: Run
+    script: LogScript
+    decode: Decoder
+    by: _Order
+
+    @property
+    def purpose(self) -> Origin:
+        return self.logged.origin
+
+    def maker(self) -> Callable[[Team], Attempt]:
+        return partial(self.by.attempt, self.seed, self.seeds)
+
+    async def play(self, config: RunnableConfig) -> None:
+        start, thread = self.logged.start, self.logged.thread
+        config["configurable"] = (
+            {"thread_id": thread or new_id()} if thread or self.team.graph.checkpointer else {}
+        )
+        if not start:
+            await self.invoke(self.logged.task, config, sync=self.team.needs_sync)
+            return
+        input, options = self._restore(start, config)
+        resumes = list(start["resumes"])
+        while True:
+            try:
+                await self.invoke(input, config, sync=not start["options"]["async"], **options)
+            except Exception:
+                if not (resume := self._next_resume(resumes)):
+                    raise
+            else:
+                if not (resume := self._next_resume(resumes)):
+                    return
+            input = self._resume_input(resume)
+
+    def _restore(self, start: Mapping[str, Any], config: RunnableConfig) -> tuple[Any, dict[str, Any]]:
+        assert self.sandbox
+        own, given = start["options"], self.by.config or {}
+        settings = {key: value for key, value in self.decode(start["config"]).items() if value is not None}
+        config["configurable"] = {**settings, **given.get("configurable", {}), **config["configurable"]}
+        config["metadata"] = {**self.decode(start["metadata"]), **given.get("metadata", {})}
+        config["recursion_limit"] = min(own["steps"], USUAL_STEPS + start.get("steps", 0))
+        context = self.decode(start["context"]) if self.by.context is None else self.by.context
+        self.decode.missing.clear()
+
+        saver = self.sandbox.memory.saver(self.team.graph.checkpointer)
+        for checkpoint in start["checkpoints"]:
+            self.sandbox.memory.restore(checkpoint, self.decode(checkpoint["values"]))
+            # A server often adds its checkpointer to a graph that is built without one.
+            if checkpoint["memory"] == [self.logged.thread, ""] and not self.team.graph.checkpointer:
+                self.team.graph = self.team.graph.copy({"checkpointer": saver})
+        input = self.decode(start["input"])
+        if self.decode.missing:
+            names = ", ".join(dict.fromkeys(self.decode.missing))
+            logger.warning(
+                "Run %s started with objects that cannot be restored: %s.", self.logged.id[:8], names
+            )
+        pauses = {f"interrupt_{key}": self.decode(own[key]) or None for key in ("before", "after")}
+        return input, {"context": context, **pauses}
+
+    def _next_resume(self, resumes: list[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+        """The logged run's answer at the same node, whatever was asked there now."""
+        run = self.run
+        if not run or not run.start or "pause" not in run.start or (self.sandbox and self.sandbox.blocked):
+            return None
+        waiting = {node_of(address) for address in run.start["pause"]["waiting"].values()}
+        for resume in resumes:
+            if resume["after"] == run.status and waiting == set(map(node_of, resume["waiting"].values())):
+                # What a person wrote into the state holds only for the state that they saw.
+                if "checkpoint" in resume and has_diverged(run):
+                    return None
+                resumes.remove(resume)
+                return resume
+        return None
+
+    def _resume_input(self, resume: Mapping[str, Any]) -> Any:
+        assert self.sandbox and self.run and self.run.start
+        if checkpoint := resume.get("checkpoint"):
+            self.sandbox.memory.restore(checkpoint, self.decode(checkpoint["values"]))
+        input = self.decode(resume["input"])
+        if isinstance(input, Command) and isinstance(input.resume, dict) and input.resume:
+            old = resume["waiting"]
+            if input.resume.keys() <= old.keys():
+                new = {node_of(address): own for own, address in self.run.start["pause"]["waiting"].items()}
+                return changed(
+                    input, resume={new[node_of(old[key])]: value for key, value in input.resume.items()}
+                )
+        return input
+
+    def labelled(self, run: Run) -> Run:
+        run = self.script.finished(run)
+        # A team's own `output` may read the state differently than the recording did.
+        if run.status == self.logged.status == "ok" and not (
+            run.drift or has_diverged(run) or self.team.output
+        ):
+            run = changed(run, drift=Comparer(self.by.redact, self.by.normalize).outputs(self.logged, run))
+        if run.status == "interrupted":
+            error = "The graph was interrupted, and the logged run has no answer that holds there."
+            run = changed(run, error=error if self.logged.status != "interrupted" else None)
+        run = changed(run, tags=(*run.tags, *self.by.tags))
+        return changed(run, task=self.logged.task, source=self.logged.id, thread=self.logged.thread)

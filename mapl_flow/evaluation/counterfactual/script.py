@@ -1,0 +1,213 @@
+"""A replay's script: which logged call answers each new one, and which calls are changed."""
+
+import threading
+from collections import defaultdict
+from dataclasses import replace
+
+from langchain_core.messages import AIMessage
+
+from mapl_flow.core.errors import BlockedError
+from mapl_flow.core.records import Call, Run, new_id
+from mapl_flow.evaluation.counterfactual.changes import Changes
+from mapl_flow.evaluation.counterfactual.drift import Matching, drift
+from mapl_flow.runtime import logged_answers
+from mapl_flow.runtime.choose import named_in
+from mapl_flow.runtime.prompt_comparer import Comparer
+from mapl_flow.runtime.recording.places import site_of
+from mapl_flow.runtime.replies import tool_call
+from mapl_flow.runtime.sandbox.guard import Answer, Script, ToolUse
+from mapl_flow.runtime.sandbox.known_tools import reads_state
+from mapl_flow.runtime.state_codec import Decoder
+
+_OVER_BUDGET = "The replay was stopped after {} model calls. A loop may be waiting for a silenced agent."
+_NOT_LOGGED = "The log has no answer for this call."
+
+
+class LogScript(Script):
+    """`budget` is the most model calls that may be made. With 0, no tool that the log lacks is run either."""
+
+    answers_models = True
+
+    def __init__(
+        self, run: Run, changes: Changes, comparer: Comparer, decode: Decoder, *, budget: int | None
+    ) -> None:
+        self._run, self._changes, self._comparer, self._decode = run, changes, comparer, decode
+        self._lock = threading.RLock()
+        self._by_site: dict[str, list[Call]] = defaultdict(list)
+        for call in run.calls:
+            self._by_site[site_of(call.address)].append(call)
+        self._matching = Matching(run, changes, comparer)
+        self._used, self._fresh = self._matching.used, self._matching.fresh
+        self._budget, self._paid, self._diverged = budget, 0, False
+        # Tools that were answered from the log, whose inner calls did not happen again.
+        self._skipped: list[Call] = []
+        self._refusals: dict[str, str] = {}
+
+    def model(self, call: Call) -> Answer | None:
+        with self._lock:
+            if call.id in self._fresh:
+                return None
+            logged, matches = self._take(call)
+            if (text := self._replacement(call, logged)) is not None:
+                self._diverged = True
+                return logged_answers.replaced_answer(text, call)
+            if (
+                logged
+                and matches
+                and self._matching.can_answer(logged)
+                and not self._is_resampled(call, logged)
+            ):
+                self._matching.answered.append((call, logged))
+                return logged_answers.logged_answer(logged, self._decode)
+            return self._draw(call, logged)
+
+    def choice(self, call: Call) -> Answer | None:
+        with self._lock:
+            logged, matches = self._take(call)
+            if (forced := named_in(call, self._replacement(call, logged))) is not None:
+                self._diverged = True
+                return Answer(lambda: forced, {"answered_by": "replacement"})
+            if logged and matches and logged.raw and not self._is_resampled(call, logged):
+                index = logged.raw["result"]
+                return Answer(lambda: index, {"answered_by": "log", "seed": logged.seed})
+            return self._draw(call, logged)
+
+    def tool(self, use: ToolUse, *, may_enter: bool) -> Answer | None:
+        with self._lock:
+            if not (logged := self._take_tool(use)):
+                self._diverged |= not use.is_known
+                refused = self._budget == 0 and may_enter and not use.is_known
+                return _refusal(_NOT_LOGGED) if refused else None
+            if (text := self._changes.replace.get(logged.id)) is not None:
+                self._diverged = True
+                return Answer(
+                    lambda *_, **__: str(getattr(text, "text", text)), {"answered_by": "replacement"}
+                )
+            inner = self._inside(logged)
+            passes_on = bool(inner) or logged_answers.steers(logged) or use.is_known
+            if (may_enter and passes_on) or logged.id in self._changes.resample:
+                return None
+            if any(map(self._changes.touch, inner)):
+                self._refusals[use.tool.name] = " A changed call is made within it."
+            elif self._diverged and reads_state(use.tool):
+                self._refusals[use.tool.name] = " It reads the graph's state, which has changed."
+            elif "hand-off" in (logged.raw or ()):
+                self._refusals[use.tool.name] = " It handed off in the logged run."
+            elif logged_answers.carries_conversation(logged):
+                self._refusals[use.tool.name] = " Its logged result holds the logged conversation."
+            elif answer := logged_answers.logged_result(
+                logged, use.call_id, self._waits_before(logged), self._decode
+            ):
+                self._used.update(call.id for call in inner)
+                self._skipped.append(logged)
+                return answer
+            else:
+                self._refusals[use.tool.name] = " Its logged result is an object that cannot be restored."
+            return None
+
+    def why_not_logged(self, use: ToolUse) -> str:
+        return self._refusals.get(use.tool.name, " The log has no result for these arguments.")
+
+    def _take(self, call: Call) -> tuple[Call | None, bool]:
+        """The logged call that a new one stands for, and whether it was asked the same."""
+        unused = [
+            c for c in self._by_site[site_of(call.address)] if c.kind == call.kind and c.id not in self._used
+        ]
+        # Calls that start together may be asked the same, of different models.
+        asked = (call.agent, call.model, call.settings.get("temperature"))
+        unused.sort(
+            key=lambda c: (
+                (c.agent, c.model, c.settings.get("temperature")) != asked,
+                c.address != call.address,
+            )
+        )
+        forms = list(self._comparer.forms(call)) if unused else []
+        for logged in unused:
+            if self._comparer.logged(logged) in forms:
+                self._used.add(logged.id)
+                return logged, True
+        return self._matching.at(call.address), False
+
+    def _take_tool(self, use: ToolUse) -> Call | None:
+        """Equal arguments can give different results, so the nearest unused call is taken."""
+        asked = Call("", "", "", "tool", tool_calls=(tool_call(None, use.tool.name, use.arguments),))
+        same = [
+            c
+            for c in self._matching.alike(asked)
+            if self._matching.can_answer(c) and (c.raw or c.status == "ok")
+        ]
+        if not (unused := [call for call in same if call.id not in self._used]):
+            return next((call for call in reversed(same) if call.status == "ok"), None)
+        site = site_of(use.site)
+        logged = max(
+            unused,
+            key=lambda c: (
+                site_of(c.address.rpartition("/")[0]) == site,
+                c.tool_calls[0]["id"] == use.call_id,
+            ),
+        )
+        self._used.add(logged.id)
+        return logged
+
+    def _inside(self, tool: Call) -> list[Call]:
+        inner = tuple(tool.address + mark for mark in "/:~")
+        return [call for call in self._run.calls if call.address.startswith(inner)]
+
+    def _waits_before(self, tool: Call) -> int:
+        earlier = self._run.calls[: self._run.calls.index(tool)]
+        return sum(c.tool_calls == tool.tool_calls and "interrupt" in (c.raw or ()) for c in earlier)
+
+    def _replacement(self, call: Call, logged: Call | None) -> str | AIMessage | None:
+        given = self._changes.replace
+        return given[logged.id] if logged and logged.id in given else given.get(call.agent)
+
+    def _is_resampled(self, call: Call, logged: Call | None) -> bool:
+        return call.agent in self._changes.resample or bool(logged and logged.id in self._changes.resample)
+
+    def _draw(self, call: Call, logged: Call | None) -> Answer | None:
+        self._fresh[call.id] = self._is_resampled(call, logged)
+        self._diverged = True
+        self._paid += call.kind == "model"
+        if call.kind != "model" or self._budget is None or self._paid <= self._budget:
+            return None
+        return _refusal(_OVER_BUDGET.format(self._budget) if self._budget else _NOT_LOGGED)
+
+    def finished(self, run: Run) -> Run:
+        """The replay, with where it drifted, and with the calls within each tool that the log answered."""
+        calls: list[Call] = []
+        skipped = list(self._skipped)
+        for call in run.calls:
+            calls.append(call)
+            same = (
+                c
+                for c in skipped
+                if call.answered_by == "log" and (c.tool, c.output) == (call.tool, call.output)
+            )
+            if logged := next(same, None):
+                skipped.remove(logged)
+                calls += self._moved(logged, call)
+        inner = {c.agent: c.output for c in calls if c.kind == "model" and c.status == "ok"}
+        carried = {agent: text for agent, text in inner.items() if agent in self._run.outputs}
+        outputs = {**carried, **run.outputs} if len(calls) > len(run.calls) else run.outputs
+        return replace(run, calls=tuple(calls), outputs=outputs, drift=drift(run, self._matching))
+
+    def _moved(self, logged: Call, new: Call) -> list[Call]:
+        inner = self._inside(logged)
+        ids = {logged.id: new.id, **{call.id: new_id() for call in inner}}
+        return [
+            replace(
+                call,
+                id=ids[call.id],
+                address=new.address + call.address.removeprefix(logged.address),
+                parents=tuple(ids[parent] for parent in call.parents if parent in ids),
+                answered_by="log",
+            )
+            for call in inner
+        ]
+
+
+def _refusal(reason: str) -> Answer:
+    def refuse(*_: object, **__: object) -> None:
+        raise BlockedError(reason)
+
+    return Answer(refuse, {"status": "blocked", "error": reason})

@@ -1,0 +1,94 @@
+"""Credit over many runs: each agent's mean with an interval, beside what it costs and how often it fails."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from mapl_flow.core.costs import cost_of, tokens_of
+from mapl_flow.core.records import Run
+from mapl_flow.core.stats import Interval, gap_interval, sure_sign
+
+Verdict = Literal["helps", "harms", "adds nothing", "unclear"]
+
+# One or two runs in which nothing changed are no evidence.
+_LEAST_FOR_A_VERDICT = 3
+# "Nothing" is less than this share of the largest reward.
+_NEGLIGIBLE = 0.01
+_WORST_SHOWN = 3
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class AgentCredit:
+    """`n` counts the runs with a credit, and `missing` those in which its replays gave no reward.
+
+    `failure_rate`, `tokens` and `cost` are per run that the agent took part in, failed runs included.
+    `worst` has the id and the credit of the runs in which it did most harm.
+    """
+
+    n: int
+    missing: int
+    mean: float | None
+    ci95: Interval | None
+    verdict: Verdict | None
+    failure_rate: float
+    tokens: float | None
+    cost: float | None
+    worst: tuple[tuple[str, float], ...]
+
+
+def summarize(
+    agent: str, runs: Sequence[Run], by_run: Mapping[str, Mapping[str, float | None]], scale: float | None
+) -> AgentCredit:
+    """With no `scale`, the size of a reward, there is no verdict."""
+    taken = [[call for call in run.calls if call.agent == agent] for run in runs]
+    taken = [calls for calls in taken if calls]
+    given = {run: credits[agent] for run, credits in by_run.items() if agent in credits}
+    values = {run: value for run, value in given.items() if value is not None}
+    # The turns of a conversation, and the runs of one task, are not independent.
+    clusters: dict[str, list[float]] = defaultdict(list)
+    for run in runs:
+        if run.id in values:
+            clusters[run.thread or run.task.id].append(values[run.id])
+    mean = fmean(values.values()) if values else None
+    # Each cluster's residual, scaled so that their interval is that of the mean over runs.
+    share = len(clusters) / max(len(values), 1)
+    spread = (
+        [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()] if mean is not None else []
+    )
+    largest = max(map(abs, values.values()), default=0.0)
+    ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale or 1.0)
+    # The residual of a long thread can be larger than any credit.
+    if ci95 and max(scale or 1.0, largest) <= 1:
+        ci95 = max(ci95[0], -1.0), min(ci95[1], 1.0)
+    harmed = sorted((item for item in values.items() if item[1] < -_ROUNDING), key=lambda item: item[1])
+    return AgentCredit(
+        n=len(values),
+        missing=len(given) - len(values),
+        mean=mean,
+        ci95=ci95,
+        verdict=_verdict(ci95, largest, scale)
+        if ci95 and scale is not None and len(spread) >= _LEAST_FOR_A_VERDICT
+        else None,
+        failure_rate=fmean(any(call.status == "failed" for call in calls) for calls in taken)
+        if taken
+        else 0.0,
+        tokens=_mean_total([[tokens_of(call) for call in calls] for calls in taken]),
+        cost=_mean_total([[cost_of(call) for call in calls] for calls in taken]),
+        worst=tuple(harmed[:_WORST_SHOWN]),
+    )
+
+
+def _verdict(ci95: Interval, largest: float, scale: float) -> Verdict:
+    """The interval leaves room for runs that were not seen, and "adds nothing" may be of these alone."""
+    if min(largest, max(map(abs, ci95))) <= _NEGLIGIBLE * scale + _ROUNDING:
+        return "adds nothing"
+    verdicts: tuple[Verdict, ...] = ("unclear", "helps", "harms")
+    return verdicts[sure_sign(ci95)]
+
+
+def _mean_total(per_run: Sequence[Sequence[float | None]]) -> float | None:
+    totals = [sum(known) for values in per_run if (known := [value for value in values if value is not None])]
+    return fmean(totals) if totals else None

@@ -1,0 +1,63 @@
+"""How well a router did on some decisions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+from scipy.special import entr
+
+from mapl_flow.core.process.threads import as_each_ends
+from mapl_flow.core.records import Run
+from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, score
+from mapl_flow.teams.structures.router.decisions import Decided, Decision, choice_in
+
+
+def best_rewards(reward: Reward, decided: Decided) -> list[float | None]:
+    """For each run, the reward of its best proposal. None if any is missing. They are not stored."""
+
+    def best(run: Run, decision: Decision) -> float | None:
+        if not decision.has_proposals:
+            return None
+        choice, found = choice_in(run), [decision.reward]
+        for name, text in decision.options.items():
+            if name != decision.chosen:
+                calls = tuple(replace(call, output=name) if call is choice else call for call in run.calls)
+                value = score(reward, replace(run, output=text or "", calls=calls, feedback=())).value
+                if value is None:
+                    return None
+                found.append(value)
+        return max(found)
+
+    work = (partial(best, *pair) for pair in decided)
+    return [value for _, value in sorted(as_each_ends(work, REWARDS_AT_ONCE), key=lambda done: done[0])]
+
+
+def routing_measures(
+    decisions: Sequence[Decision], best: Sequence[float | None] | None, category: str
+) -> dict[str, float]:
+    """What cannot be measured is left out. `category` is the column of a task that says its kind."""
+    if not decisions:
+        return {}
+    found = {"accuracy": fmean(one.reward for one in decisions)}
+    known = [(top, one.reward) for top, one in zip(best or (), decisions, strict=False) if top is not None]
+    if known:
+        found |= {"oracle": fmean(top for top, _ in known), "regret": fmean(top - got for top, got in known)}
+    if errors := [(one.values[one.index] - one.reward) ** 2 for one in decisions if one.values]:
+        found["brier"] = fmean(errors)
+
+    agents = list(dict.fromkeys(name for one in decisions for name in one.options))
+    of_task = [str(one.task.fields.get(category)) for one in decisions]
+    kinds = {kind: row for row, kind in enumerate(dict.fromkeys(of_task))}
+    joint = np.zeros((len(kinds), len(agents)))
+    for one, kind in zip(decisions, of_task, strict=True):
+        joint[kinds[kind], [agents.index(name) for name in one.options]] += one.probabilities
+    joint /= joint.sum()
+    shares = joint.sum(axis=0)
+    of_agents, of_kinds = float(entr(shares).sum()), float(entr(joint.sum(axis=1)).sum())
+    found["entropy"] = max(of_agents, 0.0)
+    if len(kinds) > 1:
+        mutual, most = max(of_agents + of_kinds - float(entr(joint).sum()), 0.0), min(of_agents, of_kinds)
+        found["specialization"] = mutual / most if most > 1e-12 else 0.0
+    return found | {f"share/{name}": float(share) for name, share in zip(agents, shares, strict=True)}

@@ -1,0 +1,170 @@
+"""The one verdict on two versions, from what became of each sample of each task."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Literal, Self
+
+from mapl_flow.core import failures
+from mapl_flow.core.records import Run
+from mapl_flow.core.stats import RISK, Difference, Interval, gap_interval, interval, sure_sign
+
+# A sample's reward, or why it has none. The last two mark a whole evaluation, whatever its runs scored:
+# what the version changes was never called, or the comparison that it was part of gave no verdict.
+Outcome = float | Literal["failed", "blocked", "left out", "uncalled", "void"]
+# By the task's id, in the order of the samples.
+Outcomes = Mapping[str, Sequence[Outcome]]
+
+FAILURES = ("failed", "blocked")
+_MOST_LOST = 0.1
+_LEFT_OUT = "left out, for a provider's fault or a missing reward"
+
+
+def outcomes_of(runs: Iterable[Run]) -> Outcomes:
+    found: dict[str, list[Outcome]] = defaultdict(list)
+    for run in runs:
+        found[run.task.id].append(_outcome(run))
+    return dict(found)
+
+
+def _outcome(run: Run) -> Outcome:
+    match failures.fault_of(run):
+        case "team":
+            return "failed"
+        case "blocked":
+            return "blocked"
+        case None if run.reward is not None:
+            return float(run.reward)
+    return "left out"
+
+
+def problem_of(outcomes: Outcomes) -> str | None:
+    """Why one version's evaluation can give no verdict, if it cannot."""
+    count = Counter(one if isinstance(one, str) else "scored" for one in _samples(outcomes))
+    if count["uncalled"]:
+        return "what it changes was never called"
+    if count["void"]:
+        return "its evaluation was cut short, or the version that it was set against got no score"
+    if not count["scored"]:
+        return "none of its runs ended with a reward"
+    for kind, what in (("blocked", "blocked"), ("left out", _LEFT_OUT)):
+        if count[kind] > _MOST_LOST * count.total():
+            return f"{count[kind]} of its {count.total()} runs were {what}"
+    return None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A version's score. Samples of one task are not independent, so the task is the unit.
+
+    `failed` counts the runs that went in at the `floor`, of all the `runs` that went in.
+    """
+
+    by_task: Mapping[str, float]
+    runs: int
+    failed: int
+    floor: float
+
+    @property
+    def n(self) -> int:
+        return len(self.by_task)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.by_task.values())
+
+    @cached_property
+    def ci95(self) -> Interval | None:
+        return interval(list(self.by_task.values()))
+
+
+def results(*sides: Outcomes) -> list[Result]:
+    """Each side's score, with one floor for all, and without any sample that one of them left out."""
+    shared = [task for task in sides[0] if all(task in side for side in sides)]
+    kept = {task: own for task in shared if all(own := _kept([side[task] for side in sides]))}
+    floor = failures.floor(_rewards(*sides))
+    found = []
+    for place in range(len(sides)):
+        side = {task: own[place] for task, own in kept.items()}
+        means = {task: fmean(floor if isinstance(x, str) else x for x in own) for task, own in side.items()}
+        samples = _samples(side)
+        found.append(Result(means, len(samples), sum(one in FAILURES for one in samples), floor))
+    return found
+
+
+def _kept(sides: Sequence[Sequence[Outcome]]) -> list[list[Outcome]]:
+    """Of one task. Samples are partners only if there are as many on each side."""
+    if len(set(map(len, sides))) > 1:
+        return [[one for one in side if one != "left out"] for side in sides]
+    whole = [partners for partners in zip(*sides, strict=True) if "left out" not in partners]
+    return [[partners[place] for partners in whole] for place in range(len(sides))]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One version against another, over the tasks that both were given. With a `problem` there is none."""
+
+    ours: Result
+    theirs: Result
+    problem: str | None
+    _rewards: frozenset[float]
+
+    @classmethod
+    def of(cls, ours: Outcomes, theirs: Outcomes) -> Self:
+        """Neither side may have a problem of its own."""
+        shared = [task for task in ours if task in theirs]
+        sides = [{task: side[task] for task in shared} for side in (ours, theirs)]
+        new, old = results(*sides)
+        given = sum(len(_samples(side)) for side in sides)
+        lost = given - new.runs - old.runs
+        problem = f"{lost} of the two versions' {given} runs were {_LEFT_OUT}"
+        return cls(new, old, problem if lost > _MOST_LOST * given else None, frozenset(_rewards(*sides)))
+
+    @cached_property
+    def gaps(self) -> dict[str, float]:
+        pairs = ((task, new, self.theirs.by_task[task]) for task, new in self.ours.by_task.items())
+        # Rounding in a mean is no win.
+        return {task: 0.0 if math.isclose(new, old) else new - old for task, new, old in pairs}
+
+    @cached_property
+    def difference(self) -> Difference:
+        return Difference(len(self.gaps), fmean(self.gaps.values()), self.interval(RISK))
+
+    def interval(self, risk: float) -> Interval | None:
+        """The true difference lies below it with a chance of at most `risk`, and likewise above it."""
+        low, high = min([0.0, *self._rewards]), max([0.0, *self._rewards])
+        pass_or_fail = self._rewards <= {0, 1}
+        scale = 1.0 if low == 0 and high <= 1 else high - low
+        return gap_interval(list(self.gaps.values()), scale, pass_or_fail=pass_or_fail, risk=risk)
+
+    @property
+    def sign(self) -> int:
+        return 0 if self.problem else sure_sign(self.difference.ci95)
+
+    @property
+    def fails_more(self) -> bool:
+        return self.ours.failed * self.theirs.runs > self.theirs.failed * self.ours.runs
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether `promote` refuses. Failing more often is made up for only by a sure gain."""
+        return (
+            bool(self.problem) or math.fsum(self.gaps.values()) < -1e-9 or (self.fails_more and self.sign < 1)
+        )
+
+
+def in_words(difference: Difference) -> str:
+    return ("cannot be told apart from", "scores higher than", "scores lower than")[
+        sure_sign(difference.ci95)
+    ]
+
+
+def _samples(outcomes: Outcomes) -> list[Outcome]:
+    return [one for own in outcomes.values() for one in own]
+
+
+def _rewards(*sides: Outcomes) -> list[float]:
+    return [one for side in sides for one in _samples(side) if not isinstance(one, str)]

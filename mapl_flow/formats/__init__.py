@@ -1,1 +1,0 @@
-"""Logs in, and data sets out: one file for each format."""

@@ -1,0 +1,1 @@
+"""Many runs at once, here or on Ray."""

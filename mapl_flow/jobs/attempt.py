@@ -1,0 +1,125 @@
+"""One run that a job is to make, here or on a pool of workers."""
+
+import asyncio
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from langchain_core.runnables import RunnableConfig
+
+from mapl_flow.core.caps import CapError
+from mapl_flow.core.records import Origin, Run
+from mapl_flow.core.text.limits import USUAL_STEPS
+from mapl_flow.models.encoders import encoder_for
+from mapl_flow.models.engine import engine_for
+from mapl_flow.models.engine.dispatcher import Dispatcher
+from mapl_flow.runtime.job_scope import JobScope, active_job
+from mapl_flow.runtime.proof import install_guards
+from mapl_flow.runtime.record import active_recorder
+from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.sandbox.guard import Sandbox
+from mapl_flow.store import Store
+from mapl_flow.teams.team import Team
+
+# A run and its attempt's place. One that a cap cut short has no place: it is stored, and given to no caller.
+Ended = tuple[int | None, Run]
+Ends = Generator[Ended, None, None]
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One run that a job is to make. A subclass says how the graph is invoked."""
+
+    team: Team
+    origin: Origin
+    seed: int
+    sandbox: Sandbox | None
+    seeds: Mapping[str, int] = field(default_factory=dict)
+    # The team's run so far: it is recorded each time that the graph stops.
+    run: Run | None = None
+
+    @property
+    def purpose(self) -> Origin:
+        return self.origin
+
+    async def play(self, config: RunnableConfig) -> None:
+        raise NotImplementedError
+
+    def maker(self) -> Callable[[Team], "Attempt"]:
+        """What makes this attempt again from its team, and can be pickled for another process."""
+        raise NotImplementedError
+
+    def labelled(self, run: Run) -> Run:
+        return run
+
+    async def invoke(self, input: Any, config: RunnableConfig, *, sync: bool, **options: Any) -> Any:
+        if sync:
+            return await asyncio.to_thread(self.team.invoke, input, config, **options)
+        return await self.team.ainvoke(input, config, **options)
+
+    async def make(self, index: int, dispatcher: Dispatcher, on_start: Callable[[Run], None]) -> None:
+        """Play it within its job's scope, and record it in `run`."""
+        if self.sandbox:
+            install_guards()
+
+        recorder = _AttemptRecorder(self, on_start)
+        scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
+        job, recording = active_job.set(scope), active_recorder.set(recorder)
+        try:
+            await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
+        finally:
+            active_job.reset(job)
+            active_recorder.reset(recording)
+
+    def outcome(self, store: Store | None, capped: CapError | None) -> Run:
+        """The run as it is to be stored. One that a cap or the sandbox cut short has no answer."""
+        assert self.run
+        name = store.database.name if store else None
+        run = replace(self.run, origin=self.origin, seed=self.seed, _store=name)
+        if self.sandbox and self.sandbox.blocked:
+            run = replace(run, status="blocked", error=self.sandbox.blocked, output="")
+        if capped:
+            calls = tuple(
+                replace(call, status="cancelled", _raw=None) if call.error == str(capped) else call
+                for call in run.calls
+            )
+            run = replace(run, status="cancelled", error=str(capped), output="", calls=calls)
+        return self.labelled(run)
+
+
+class _AttemptRecorder(Recorder):
+    """A thread that outlives the graph may go on to call a model, and that is no run of the team's."""
+
+    def __init__(self, attempt: Attempt, on_start: Callable[[Run], None]) -> None:
+        super().__init__(self._ended, unfinished=lambda *_: attempt.run)
+        self._attempt = attempt
+        self._on_start: Callable[[Run], None] | None = on_start
+
+    def admit(self, run: Run) -> Run:
+        on_start, self._on_start = self._on_start, None
+        if on_start:
+            on_start(replace(run, origin=self._attempt.origin, seed=self._attempt.seed))
+        return run
+
+    def _ended(self, run: Run) -> None:
+        if run.start or not self._attempt.run:
+            self._attempt.run = run
+
+
+class Workers(Protocol):
+    def runs(self, attempts: Iterable[Attempt], concurrency: int) -> Generator[list[Ended], None, None]: ...
+
+
+active_pool: ContextVar[Workers | None] = ContextVar("mapl_flow_pool", default=None)
+
+
+def load_models(team: Team) -> None:
+    """Before a job starts, so that a model that cannot be loaded is one error."""
+    if active_pool.get():
+        return
+    for agent in team.agents.values():
+        if agent.is_local and not agent.served_by:
+            engine_for(agent.model)
+    if team.learned:
+        encoder_for(team.learned.encoder)

@@ -1,0 +1,222 @@
+"""The event loop on which one process makes a job's runs: which to start, and when to stop."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+
+from mapl_flow.core.caps import Amount, CapError, Meter, active_meter, metered_by
+from mapl_flow.core.errors import AccessError, InputError, UnreachableError
+from mapl_flow.core.process.threads import DaemonThreads
+from mapl_flow.core.records import Feedback, Run
+from mapl_flow.core.redaction import Redact
+from mapl_flow.jobs.attempt import Attempt, Ended, Ends
+from mapl_flow.models.engine.dispatcher import Dispatcher
+from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, missing, score
+from mapl_flow.runtime.record import detached_context
+from mapl_flow.store import Store
+
+
+@dataclass
+class Signs:
+    """What a job has shown so far. Until a run ends well, an error is taken for one that all would meet."""
+
+    succeeded: bool = False
+    scored: bool = False
+    unreachable: UnreachableError | None = None
+    no_judge: Exception | None = None
+    # Under a cap: the most that a whole run has spent, with its reward.
+    dearest: Amount | None = None
+
+    @property
+    def hopeless(self) -> Exception | None:
+        return (None if self.scored else self.no_judge) or (None if self.succeeded else self.unreachable)
+
+    def add(self, other: "Signs") -> None:
+        vars(self).update({name: value for name, value in vars(other).items() if value})
+
+
+def run_here(
+    attempts: Iterable[Attempt], store: Store | None, concurrency: int, redact: Redact | None, signs: Signs
+) -> Ends:
+    job = _Job(attempts, store, concurrency, redact, signs)
+    try:
+        while ended := job.ended.get():
+            if isinstance(ended, BaseException):
+                raise ended
+            yield ended
+    finally:
+        job.stop()
+
+
+class _Job:
+    """The runs' event loop has its own thread, so the caller may be a notebook, and gets Ctrl-C."""
+
+    def __init__(
+        self,
+        attempts: Iterable[Attempt],
+        store: Store | None,
+        concurrency: int,
+        redact: Redact | None,
+        signs: Signs,
+    ) -> None:
+        # None follows the last run.
+        self.ended: SimpleQueue[Ended | BaseException | None] = SimpleQueue()
+        self._store, self._redact, self._signs = store, redact, signs
+        self._meter = (outer := active_meter.get()) and Meter(outer=outer)
+        # What each run in progress has spent, by its place.
+        self._running: dict[int, Meter] = {}
+        self._one_ended = asyncio.Event()
+        self._dispatcher = Dispatcher()
+        self._scoring = asyncio.Semaphore(REWARDS_AT_ONCE)
+        self._dispatcher.set_default_executor(DaemonThreads())
+        # A model that a reward calls makes no run, and belongs to no graph that started the job.
+        context = detached_context()
+        self._main = self._dispatcher.create_task(self._run_all(attempts, concurrency), context=context)
+        self._thread = threading.Thread(target=self._serve, name="mapl-flow-job", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        with suppress(RuntimeError):
+            self._dispatcher.call_soon_threadsafe(self._main.cancel)
+        self._thread.join()
+        if self._store:
+            self._store.writer.secure()
+
+    def _serve(self) -> None:
+        dispatcher = self._dispatcher
+        try:
+            dispatcher.run_until_complete(self._main)
+            self.ended.put(None)
+        except BaseException as error:
+            self.ended.put(error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error)
+        finally:
+            dispatcher.release_threads()
+            while left := asyncio.all_tasks(dispatcher):
+                for task in left:
+                    task.cancel()
+                dispatcher.run_until_complete(asyncio.wait(left))
+            dispatcher.run_until_complete(dispatcher.shutdown_asyncgens())
+            dispatcher.close()
+
+    @property
+    def _capped(self) -> CapError | None:
+        return self._meter.stopped if self._meter else None
+
+    async def _run_all(self, attempts: Iterable[Attempt], concurrency: int) -> None:
+        signs, error = self._signs, None
+        async with asyncio.TaskGroup() as group:
+            for index, attempt in enumerate(attempts):
+                while self._running and (
+                    len(self._running) >= concurrency or signs.hopeless or not self._can_afford(attempt)
+                ):
+                    await self._one_ended.wait()
+                    self._one_ended.clear()
+                if error := self._capped or signs.hopeless:
+                    break
+                self._running[index] = Meter(outer=self._meter)
+                self._dispatcher.live_runs += 1
+                self._dispatcher.stops_early &= all(
+                    agent.is_local and not (agent.served_by or agent.tools)
+                    for agent in attempt.team.agents.values()
+                )
+                group.create_task(self._run_one(index, attempt))
+        # The runs that had started have ended by now, and are stored.
+        if isinstance(signs.no_judge, AccessError) and not signs.scored:
+            raise signs.no_judge
+        if error := error or self._capped:
+            raise error
+
+    def _can_afford(self, attempt: Attempt) -> bool:
+        """Whether another run would leave enough for those in progress to end.
+
+        With every run started at once, a small cap would buy the first call of each and finish none.
+        """
+        # A training's batches must not depend on a cap, and part of one is of no use.
+        if not self._meter or attempt.purpose == "rollout" or min(left := self._meter.left()) == math.inf:
+            return True
+        if not (each := self._signs.dearest):
+            return False
+        calls = each.calls + sum(max(each.calls - one.calls, 0) for one in self._running.values())
+        cost = each.cost + sum(max(each.cost - one.cost, 0) for one in self._running.values())
+        return calls <= left.calls and cost <= left.cost
+
+    async def _run_one(self, index: int, attempt: Attempt) -> None:
+        spent, writer = self._running[index], self._store.writer if self._store else None
+        started: list[str] = []
+
+        def on_start(run: Run) -> None:
+            # If the process is killed, the store shows it as abandoned.
+            if writer and attempt.origin in ("live", "eval"):
+                started.append(run.id)
+                writer.expect(attempt.labelled(run), self._redact)
+
+        try:
+            with metered_by(spent if self._meter else None):
+                try:
+                    await attempt.make(index, self._dispatcher, on_start)
+                except Exception as error:
+                    if not (spent.stopped and attempt.run):
+                        self._take_failure(attempt, error)
+                run = await self._finish(attempt, spent)
+            is_kept = not spent.stopped or _was_paid_for(run)
+            stored = writer.submit(run, self._redact) if writer and is_kept else None
+        except asyncio.CancelledError:
+            if attempt.run:
+                self._keep_what_was_paid_for(attempt.outcome(self._store, None))
+            raise
+        finally:
+            if writer and started:
+                writer.forget(started[0])
+        if stored:
+            await asyncio.wrap_future(stored)
+        if is_kept:
+            self.ended.put((None if spent.stopped else index, run))
+        del self._running[index]
+        self._dispatcher.live_runs -= 1
+        self._one_ended.set()
+
+    async def _finish(self, attempt: Attempt, spent: Meter) -> Run:
+        run = attempt.outcome(self._store, spent.stopped)
+        if run.status == "ok":
+            self._signs.succeeded = True
+            if attempt.team.reward:
+                if attempt.origin == "live":
+                    # A judge may take long, and `run --resume` must not pay for the answers again.
+                    self._keep_what_was_paid_for(run)
+                with suppress(CapError):
+                    run = replace(run, feedback=(await self._score(attempt.team.reward, run),))
+        if run.status in ("ok", "interrupted") and not spent.stopped:
+            calls, cost = self._signs.dearest or (0, 0)
+            self._signs.dearest = Amount(max(calls, spent.calls), max(cost, spent.cost))
+        return run
+
+    def _take_failure(self, attempt: Attempt, error: Exception) -> None:
+        # A wrong key or model name would fail every run alike, so it stops the job with one message.
+        # A logged error that a replay raises again is no such fault.
+        new = not hasattr(error, "replayed")
+        if not attempt.run or (new and isinstance(error, InputError) and not self._signs.succeeded):
+            raise error
+        if new and isinstance(error, UnreachableError):
+            self._signs.unreachable = error
+
+    def _keep_what_was_paid_for(self, run: Run) -> None:
+        if self._store and _was_paid_for(run):
+            self._store.writer.offer(run, self._redact)
+
+    async def _score(self, reward: Reward, run: Run) -> Feedback:
+        try:
+            async with self._scoring:
+                feedback = await asyncio.to_thread(score, reward, run)
+        except NO_MODEL as error:
+            self._signs.no_judge = type(error)(f"The reward cannot be given. {error}")
+            return missing(reward, error)
+        self._signs.scored |= feedback.value is not None
+        return feedback
+
+
+def _was_paid_for(run: Run) -> bool:
+    return any(call.status == "ok" for call in run.calls)

@@ -1,0 +1,1 @@
+"""A job's runs on the workers of a Ray cluster."""

@@ -1,0 +1,26 @@
+"""`on_ray`: within the block, jobs spread their runs over the workers of a Ray cluster."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mapl_flow.core.process.extras import require_extra
+from mapl_flow.core.process.rank import process_index
+from mapl_flow.jobs.attempt import active_pool
+
+
+@contextmanager
+def on_ray(address: str | None) -> Iterator[None]:
+    """`address` is the cluster's HOST:PORT, or "auto". With None, runs stay in this process."""
+    # Of the processes of one launch, only the first runs the team.
+    if address is None or process_index():
+        yield
+        return
+    require_extra("ray", "A Ray cluster")
+    from mapl_flow.jobs.ray.pool import Pool
+
+    with Pool(address) as pool:
+        token = active_pool.set(pool)
+        try:
+            yield
+        finally:
+            active_pool.reset(token)

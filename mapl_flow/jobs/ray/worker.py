@@ -1,0 +1,49 @@
+"""A Ray worker: it makes the runs that it is sent, and sends them back. It never touches the store."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mapl_flow.core.caps import CapError, Meter, metered_by
+from mapl_flow.core.errors import InputError, MaplFlowError, describe
+from mapl_flow.jobs.attempt import Ended, load_models
+from mapl_flow.jobs.loop import Signs, run_here
+from mapl_flow.jobs.ray.shipping import Parcel, unpack
+from mapl_flow.teams.team import Team
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The runs have their places in the share."""
+
+    runs: list[Ended]
+    signs: Signs
+    error: MaplFlowError | None
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._teams: dict[str, Team] = {}
+
+    def ready(self) -> None:
+        """Returns once the worker has started."""
+
+    def run(
+        self, signs: Signs, meter: Meter | None, attempts: Parcel, keys: Sequence[str], *teams: Parcel
+    ) -> Outcome:
+        """An error is returned beside the runs that had ended. Only a worker's death is raised."""
+        runs: list[Ended] = []
+        try:
+            known: Mapping[str, Team] = self._teams
+            self._teams = {key: known.get(key) or unpack(team) for key, team in zip(keys, teams, strict=True)}
+            for team in self._teams.values():
+                load_models(team)
+            made = [make(self._teams[key]) for key, make in attempts.open()]
+            with metered_by(meter):
+                for ended in run_here(made, None, len(made), None, signs):
+                    runs.append(ended)
+        except CapError as error:
+            return Outcome(runs, signs, error)
+        except Exception as error:
+            kind = InputError if isinstance(error, InputError) else MaplFlowError
+            return Outcome(runs, signs, kind(describe(error)))
+        return Outcome(runs, signs, None)

@@ -1,0 +1,86 @@
+"""Going on with a job that stopped: which of its runs are in the store, and the rewards that they lack."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.threads import as_each_ends
+from mapl_flow.core.progress import ProgressBar
+from mapl_flow.core.records import Feedback, Run
+from mapl_flow.core.redaction import Cleaner
+from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.jobs.scoring import earlier_feedback, score_into
+from mapl_flow.rewards import REWARDS_AT_ONCE, reward_name
+from mapl_flow.store.finished import Finished, finished_runs
+from mapl_flow.teams.edits import edits_shown_by, edits_since, listed
+
+_READ_AT_ONCE = 200
+
+
+def stored_runs(job: Rollouts) -> dict[int, Run]:
+    """By their places in the job, without their calls, and with no feedback but that of the job's reward.
+
+    With a seed, a run is that of one sample. With none, a task's samples are alike, so its newest runs do.
+    """
+    # A key in a task is taken out before it is stored, which gives it another id.
+    cleaner = Cleaner()
+    ids = {task.id: cleaner.run(Run("", "", task)).task.id for task in job.tasks}
+    found = finished_runs(job.store, job.team.name, job.team.version_name, set(ids.values()))
+    if job.seed is not None:
+        seeds = {seed for _, seed in job.draws()}
+        found = {task: [run for run in runs if run.seed in seeds] for task, runs in found.items()}
+    found = _of_this_team(job, found)
+    if job.seed is None:
+        wanted = Counter(ids[task.id] for task, _ in job.draws())
+        newest = {task: [run.id for run in runs[: wanted[task]]] for task, runs in found.items()}
+        taken = [own.pop() if (own := newest.get(ids[task.id])) else None for task, _ in job.draws()]
+    else:
+        by_seed = {run.seed: run.id for runs in found.values() for run in reversed(runs)}
+        taken = [by_seed.get(seed) for _, seed in job.draws()]
+    runs = job.store.by_id(filter(None, taken), calls=False)
+    name = reward_name(job.team.reward) if job.team.reward else None
+    return {
+        place: replace(runs[run], task=task, feedback=_given_by(name, runs[run]))
+        for place, (run, (task, _)) in enumerate(zip(taken, job.draws(), strict=True))
+        if run
+    }
+
+
+def _of_this_team(job: Rollouts, found: dict[str, list[Finished]]) -> dict[str, list[Finished]]:
+    """Once the edited team has made runs, the job to go on with is its own. Until then there is none."""
+    every = [run for runs in found.values() for run in runs]
+    since = {one: edits_since(one, job.fingerprint) for one in {run.fingerprint for run in every}}
+    edits = {run.id: since[run.fingerprint] for run in every if run.fingerprint}
+    old = [run.id for run in every if not run.fingerprint]
+    for start in range(0, len(old), _READ_AT_ONCE):
+        whole = job.store.by_id(old[start : start + _READ_AT_ONCE])
+        edits |= {run.id: edits_shown_by(run, job.team) for run in whole.values()}
+    if every and all(edits.values()):
+        raise InputError(
+            f'Team "{job.team.name}" has changed since its stored runs were made: '
+            f"{listed(edits[every[0].id])}. Undo that to go on, or leave out --resume to run all tasks again."
+        )
+    return {task: [run for run in runs if not edits[run.id]] for task, runs in found.items()}
+
+
+def _given_by(reward: str | None, run: Run) -> tuple[Feedback, ...]:
+    """A person's rating, or another reward's value, would pass for this reward's in the job's mean."""
+    given = earlier_feedback(run, reward) if reward else None
+    return (given,) if given else ()
+
+
+def score_unscored(job: Rollouts, runs: dict[int, Run]) -> None:
+    """Give the team's reward to those that it has not scored, or failed on, in `runs` and in the store."""
+    if not (reward := job.team.reward):
+        return
+
+    def score(place: int) -> None:
+        run = runs[place]
+        given = score_into(job.store, reward, replace(job.store.run(run.id), task=run.task))
+        runs[place] = replace(run, feedback=(given,))
+
+    bare = [place for place, run in runs.items() if run.status == "ok" and not run.feedback]
+    with ProgressBar("Scoring finished runs", len(bare), show=len(bare) > 1) as bar:
+        for _ in as_each_ends((partial(score, place) for place in bare), REWARDS_AT_ONCE):
+            bar.advance()

@@ -1,0 +1,126 @@
+"""Running a team over many tasks: through its graph, scored by its reward, and into the store."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
+
+from mapl_flow.core.errors import InputError, describe
+from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed, new_id
+from mapl_flow.jobs.attempt import Attempt, load_models
+from mapl_flow.jobs.job import run_job
+from mapl_flow.jobs.logged_tools import LoggedTools, Results, logged_results
+from mapl_flow.runtime.sandbox.guard import Sandbox
+from mapl_flow.store import Store
+from mapl_flow.teams.team import Team
+
+_MOST_RESUMES = 20
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Iterating runs each task `samples` times, as one job, and gives the runs in that order."""
+
+    team: Team
+    tasks: Sequence[Task]
+    store: Store
+    origin: Origin
+    samples: int = 1
+    seed: int | None = None
+    training: str | None = None
+    concurrency: int = CONCURRENCY
+    on_run: Callable[[Run], None] | None = None
+    # The places among `draws` that are not to be run.
+    without: Container[int] = ()
+    # The team's fingerprint, which each run's start keeps, so that a resume can tell an edit.
+    fingerprint: Sequence[str] = ()
+
+    def __iter__(self) -> Iterator[Run]:
+        load_models(self.team)
+        return run_job(self._attempts(), self.store, concurrency=self.concurrency, on_run=self.on_run)
+
+    def draws(self) -> Iterator[tuple[Task, int]]:
+        """Each run's task and seed. No seed depends on a task's place, so a subset repeats its runs."""
+        seed = secrets.randbits(63) if self.seed is None else self.seed
+        drawn: Counter[str] = Counter()
+        for task in self.tasks:
+            for _ in range(self.samples):
+                yield task, derive_seed(seed, task.id, drawn[task.id])
+                drawn[task.id] += 1
+
+    def _attempts(self) -> Iterator[Attempt]:
+        by_task = (
+            repeat(()) if self.origin == "live" else logged_results(self.store, self.team.name, self.tasks)
+        )
+        by_draw = (results for results in by_task for _ in range(self.samples))
+        for place, ((task, seed), results) in enumerate(zip(self.draws(), by_draw, strict=False)):
+            if place not in self.without:
+                yield _rollout(self.origin, seed, task, self.training, self.fingerprint, results, self.team)
+
+
+def _rollout(
+    origin: Origin,
+    seed: int,
+    task: Task,
+    training: str | None,
+    fingerprint: Sequence[str],
+    results: Results,
+    team: Team,
+) -> Attempt:
+    sandbox = None if origin == "live" else Sandbox(LoggedTools(results, team) if results else None)
+    return _Rollout(
+        team, origin, seed, sandbox, task=task, training=training, fingerprint=fingerprint, results=results
+    )
+
+
+@dataclass(eq=False, kw_only=True)
+class _Rollout(Attempt):
+    task: Task
+    training: str | None
+    fingerprint: Sequence[str]
+    results: Results
+
+    def maker(self) -> Callable[[Team], Attempt]:
+        return partial(
+            _rollout, self.origin, self.seed, self.task, self.training, self.fingerprint, self.results
+        )
+
+    async def play(self, config: RunnableConfig) -> None:
+        sync = self.team.needs_sync
+        try:
+            await self._on_new_thread(config, sync=sync)
+        except NotImplementedError:
+            # Some checkpointers and middleware have no async form, which shows only when they are reached.
+            effects = not self.sandbox and self.run and any(call.kind == "tool" for call in self.run.calls)
+            if sync or effects:
+                raise
+            self.team.needs_sync = True
+            await self._on_new_thread(config, sync=True)
+
+    async def _on_new_thread(self, config: RunnableConfig, *, sync: bool) -> None:
+        resume = self.team.resume if self.sandbox else None
+        if self.sandbox and resume is not None and not self.team.graph.checkpointer:
+            self.team = copy(self.team)
+            self.team.graph = self.team.graph.copy({"checkpointer": self.sandbox.memory.saver()})
+        if self.team.graph.checkpointer:
+            config = {**config, "configurable": {"thread_id": new_id()}}
+        state = await self.invoke(self.task, config, sync=sync)
+        for _ in range(_MOST_RESUMES):
+            if resume is None or not self.run or self.run.status != "interrupted":
+                return
+            asked = state.get("__interrupt__", ()) if isinstance(state, dict) else ()
+            try:
+                answers = {one.id: resume(one.value) if callable(resume) else resume for one in asked}
+            except Exception as error:
+                raise InputError(f"The team's resume function failed: {describe(error)}") from error
+            state = await self.invoke(Command(resume=answers) if answers else None, config, sync=sync)
+
+    def labelled(self, run: Run) -> Run:
+        start = {**run.start, "team": list(self.fingerprint)} if run.start and self.fingerprint else run.start
+        return replace(run, task=self.task, training=self.training, _start=start)

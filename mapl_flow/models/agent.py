@@ -1,0 +1,342 @@
+"""An agent: a named model with its settings, as a LangChain chat model."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from langchain_core.caches import BaseCache
+from langchain_core.language_models import LanguageModelInput
+from langchain_core.messages import AIMessage, SystemMessage
+from langchain_core.prompt_values import ChatPromptValue, PromptValue
+from langchain_core.runnables import Runnable
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator
+
+from mapl_flow.core.credentials import remember_within
+from mapl_flow.core.errors import SettingError, explain_invalid, suggest
+from mapl_flow.core.process.threads import run_on_loop, wait_for
+from mapl_flow.core.records import LOCAL, Call, Message
+from mapl_flow.models.agent_weights import Source, Weights
+from mapl_flow.models.api import client, vllm
+from mapl_flow.models.api.endpoint import Endpoint
+from mapl_flow.models.chat_model import ReplyingModel, RunManager
+from mapl_flow.models.engine import chat_format
+from mapl_flow.models.local_call import LocalCall
+from mapl_flow.models.streams import OnPiece
+from mapl_flow.runtime.job_scope import job_of, watcher_of
+from mapl_flow.runtime.replies import Reply, sampling_settings
+from mapl_flow.runtime.scopes import AGENT_KEY, teams_of
+
+# A first system message of this name adds to the agent's own, which any other takes the place of.
+CALLER = "mapl_flow_caller"
+# A name is also a graph node and a folder.
+_NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
+_SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed")
+# An API model answers at any length unless told, where a local one stops after 256 tokens.
+_STUDENT_TOKENS = 1024
+_OWN_SETTINGS = (
+    *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", "adapter", *_SAMPLING_SETTINGS),
+    *("served_by", "api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
+)
+
+
+class Agent(ReplyingModel):
+    """`invoke` is exactly one model call. The `prompt` template belongs to the node that a structure makes.
+
+    `model` is a litellm name, or `local/<hub id or folder>`. Other keyword arguments go to litellm.
+    """
+
+    name: str
+    model: str = Field(min_length=1)
+    system: str | None = None
+    prompt: str = "{input}"
+    tools: Sequence[Any] = ()
+    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    max_tokens: int | None = Field(default=None, ge=1)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=1)
+    stop: list[str] | str | None = None
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    frozen: bool = False
+    adapter: str | None = None
+    # LangChain's global cache knows nothing of versions, and would give every sample the same answer.
+    cache: BaseCache | bool | None = Field(default=False, exclude=True)
+
+    served_by: str | None = Field(default=None, repr=False)
+    api_base: str | None = Field(default=None, repr=False)
+    api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    timeout: float = Field(default=120, gt=0)
+    max_retries: int = Field(default=4, ge=0)
+    max_concurrency: int = Field(default=8, ge=1)
+
+    _weights: Weights = PrivateAttr(default_factory=Weights)
+    # The agent that the team declares, if this one is a student in its role.
+    _teacher: "Agent | None" = PrivateAttr(default=None)
+    # For an agent of a team that follows its live version.
+    _source: Source | None = PrivateAttr(default=None)
+    # Whether this copy is for one call, whose weights have been looked up.
+    _is_settled: bool = PrivateAttr(default=False)
+    # Some tools, and their schemas.
+    _converted: tuple[list[Any], list[dict[str, Any]]] = PrivateAttr(default=([], []))
+
+    def __init__(self, name: str, model: str | None = None, **settings: Any) -> None:
+        if model is not None:
+            settings["model"] = model
+        # litellm's own name for it would start a second layer of retries.
+        if "num_retries" in settings:
+            settings["max_retries"] = settings.pop("num_retries")
+        others = {key: settings.pop(key) for key in list(settings) if key not in type(self).model_fields}
+        if "model" in settings or not others:
+            try:
+                super().__init__(name=name, **settings)
+            except ValidationError as error:
+                key, problem = explain_invalid(error, _OWN_SETTINGS)
+                raise SettingError(key, f'Agent "{name}": "{key}" {problem}') from None
+        self._refuse_unknown(name, str(settings.get("model", LOCAL)), others)
+        if self.served_by and not self.is_local:
+            raise SettingError(
+                "served_by", f'Agent "{name}": "served_by" goes with a local/ model. Use "api_base".'
+            )
+        self._others = others
+        self.metadata = {**(self.metadata or {}), AGENT_KEY: name}
+        key_text = self.api_key.get_secret_value() if self.api_key else None
+        remember_within(
+            {"api_key": key_text, "api_base": self.api_base, "served_by": self.served_by, **others}
+        )
+
+    @staticmethod
+    def _refuse_unknown(name: str, model: str, others: dict[str, Any]) -> None:
+        if not others:
+            return
+        local = model.startswith(LOCAL)
+        for key in others.keys() - ({"tool_choice"} if local else client.litellm_arguments()):
+            choices = suggest(key, _OWN_SETTINGS)
+            more = "" if local else " So are litellm's arguments, and a provider's own go under extra_body."
+            raise SettingError(key, f'Agent "{name}" has no setting "{key}". {choices}{more}')
+
+    @field_validator("name", "adapter")
+    @classmethod
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is not None and not _NAME.fullmatch(name):
+            raise ValueError(
+                "Use up to 64 letters, digits, spaces and . _ -, and start with a letter or digit"
+            )
+        return name
+
+    @field_validator("api_base", "served_by")
+    @classmethod
+    def _check_api_base(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise ValueError("Start it with http:// or https://")
+        try:
+            # Asking for the port checks it. The error would quote a password that passes for one.
+            _ = urlsplit(url or "").port
+        except ValueError:
+            raise ValueError("Check its port, and percent-encode any of / ? # [ ] in a password") from None
+        return url
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tools(cls, tools: Sequence[Any]) -> Sequence[Any]:
+        for tool in tools:
+            if isinstance(tool, str):
+                raise ValueError(
+                    "Give each tool as a function, a LangChain tool or an OpenAI tool schema, "
+                    "and in a team file as file.py:function"
+                )
+            convert_to_openai_tool(tool)
+        return tools
+
+    @property
+    def is_local(self) -> bool:
+        return self.model.startswith(LOCAL)
+
+    @property
+    def trainable(self) -> bool:
+        return self.is_local and not self.frozen
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """Its `chat_template_kwargs`, over those that its version was trained with."""
+        return {**self._weights.chat_template_kwargs, **self.chat_template_kwargs}
+
+    def check(self) -> None:
+        """Raise InputError for an unknown model, or a missing API key or extra. No call is made."""
+        if self.is_local and not self.served_by:
+            chat_format(self.model)
+        elif not self.is_local:
+            client.check_endpoint(self._endpoint(), self._others)
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        if tool_choice in [schema["function"]["name"] for schema in schemas if "function" in schema]:
+            tool_choice = {"type": "function", "function": {"name": tool_choice}}
+        if tool_choice:
+            kwargs["tool_choice"] = "required" if tool_choice in ("any", True) else tool_choice
+        return self.bind(tools=schemas, **kwargs)
+
+    @property
+    def weights(self) -> Weights:
+        return self._weights
+
+    @property
+    def teacher(self) -> "Agent | None":
+        return self._teacher
+
+    @property
+    def source(self) -> Source | None:
+        return self._source
+
+    def follow(self, source: Source) -> None:
+        self._source = source
+
+    def with_weights(self, weights: Weights) -> Self:
+        return self.with_private(_weights=weights, _source=None)
+
+    def with_settings(self, settings: dict[str, Any]) -> Self:
+        return self.with_private(_others={**self._others, **settings})
+
+    @property
+    def declared(self) -> "Agent":
+        return self._teacher or self
+
+    def as_student(self, model: str) -> "Agent":
+        """A local model in this agent's role, with its prompts, tools and sampling settings."""
+        teacher = self.declared
+        kept = teacher.model_dump(include={"system", "prompt", *_SAMPLING_SETTINGS})
+        kept |= {key: value for key, value in teacher.others.items() if key == "tool_choice"}
+        kept["max_tokens"] = teacher.max_tokens or _STUDENT_TOKENS
+        student = Agent(self.name, model, tools=teacher.tools, **kept)
+        student.chat_template_kwargs = teacher.chat_template_kwargs
+        return student.with_private(_teacher=teacher)
+
+    @property
+    def _llm_type(self) -> str:
+        return "mapl-flow"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        settings = self.call_settings(None, {})
+        return {"model": self.model, "tools": settings.get("tools"), **sampling_settings(settings)}
+
+    def _convert_input(self, model_input: LanguageModelInput) -> PromptValue:
+        # Done here, before callbacks start, so that they see the messages that the model sees.
+        messages = super()._convert_input(model_input).to_messages()
+        if messages and isinstance(messages[0], SystemMessage) and messages[0].name == CALLER:
+            both = "\n\n".join(filter(None, [self.system, str(messages[0].text)]))
+            messages = [SystemMessage(both), *messages[1:]]
+        elif self.system and not any(isinstance(message, SystemMessage) for message in messages):
+            messages = [SystemMessage(self.system), *messages]
+        return ChatPromptValue(messages=messages)
+
+    def _reply_now(
+        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
+    ) -> Reply:
+        watcher = watcher_of(run_manager)
+        if self._is_served(run_manager):
+            return wait_for(
+                lambda: run_on_loop("streams", self.reply(messages, settings, run_manager)), watcher
+            )
+        if self.is_local:
+            reply = self._local_call(messages, settings, run_manager).result(watcher)
+        else:
+            reply = wait_for(partial(client.complete, self._endpoint(), messages, settings), watcher)
+        return replace(reply, model=self.model)
+
+    async def reply(
+        self,
+        messages: Sequence[Message],
+        settings: dict[str, Any],
+        run_manager: RunManager = None,
+        on_piece: OnPiece | None = None,
+    ) -> Reply:
+        on_piece = None if self.disable_streaming is True else on_piece
+        if self._is_served(run_manager):
+            weights = self._listed_in(run_manager).weights
+            reply = await vllm.complete(self._endpoint(), weights, messages, settings, on_piece)
+        elif self.is_local:
+            call = await asyncio.to_thread(self._local_call, messages, settings, run_manager)
+            reply = await (call.streamed(on_piece) if on_piece else call.aresult())
+        else:
+            future = client.complete(self._endpoint(), messages, settings, on_piece)
+            reply = await asyncio.wrap_future(future)
+        return replace(reply, model=self.model)
+
+    def call_settings(self, stop: list[str] | None, overrides: dict[str, Any]) -> dict[str, Any]:
+        own = {
+            **{name: getattr(self, name) for name in _SAMPLING_SETTINGS},
+            "chat_template_kwargs": self.chat_template_kwargs or None,
+            "tools": self._tool_schemas() if self.tools else None,
+        }
+        merged = {**own, **self._others, **overrides, **({"stop": stop} if stop else {})}
+        return {key: value for key, value in merged.items() if value is not None and key != "stream"}
+
+    def _tool_schemas(self) -> list[dict[str, Any]]:
+        """Kept, as converting is slow, and LangChain asks for the settings again to tell its callbacks."""
+        tools, schemas = self._converted
+        if list(map(id, tools)) != list(map(id, self.tools)):
+            schemas = [convert_to_openai_tool(tool) for tool in self.tools]
+            self._converted = list(self.tools), schemas
+        return schemas
+
+    def _endpoint(self) -> Endpoint:
+        key = self.api_key.get_secret_value() if self.api_key else None
+        return Endpoint(
+            self.model,
+            self.served_by or self.api_base,
+            key,
+            self.timeout,
+            self.max_retries,
+            self.max_concurrency,
+        )
+
+    def _listed_in(self, run_manager: RunManager) -> "Agent":
+        """This agent as the run's team has it, with that version's weights."""
+        teams = [] if self._is_settled else teams_of(run_manager)
+        listed = (team.agents.get(self.name) for team in teams)
+        return next((one for one in listed if one and one.declared.model == self.declared.model), self)
+
+    def _player_in(self, run_manager: RunManager) -> ReplyingModel:
+        listed = self._listed_in(run_manager)
+        if source := listed.source:
+            live = source.team_for(run_manager).agents.get(self.name, self.declared.with_weights(Weights()))
+            player = self if live.model == self.model else live
+            return player.with_private(_weights=live.weights, _source=None, _is_settled=True)
+        return listed.weights.played_by or (self if listed.model == self.model else listed)
+
+    def _asks_store(self, run_manager: RunManager) -> bool:
+        return bool(self._listed_in(run_manager).source)
+
+    def _is_served(self, run_manager: RunManager) -> bool:
+        """A training samples here, as it needs probabilities, and its adapters are in no folder."""
+        if not self.served_by:
+            return False
+        job, adapter = job_of(run_manager), self._listed_in(run_manager).weights.adapter
+        return isinstance(adapter, Path | None) and not (job and job.origin == "rollout" and self.trainable)
+
+    def _local_call(
+        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
+    ) -> LocalCall:
+        weights, job = self._listed_in(run_manager).weights, job_of(run_manager)
+        call = job.recorder.call(run_manager.run_id) if job and run_manager else None
+        address = call.address if call else ""
+        return LocalCall(self.name, self.model, messages, settings, weights, job, address)
+
+
+def is_plain_draw(call: Call, agent: Agent) -> bool:
+    """Whether the call is a draw from the agent's present weights, whose probabilities are known."""
+    return bool(
+        (call.model, call.version) == (agent.model, agent.weights.version)
+        and call.logprobs is not None
+        and call.settings.get("temperature")
+        and call.settings.get("top_p", 1) == 1
+        and not call.settings.get("top_k")
+    )

@@ -1,0 +1,193 @@
+"""Calls to API models through litellm, with a limit on concurrency, a time-out and back-off.
+
+Every call runs on one background event loop. So one limit covers callers in any thread or loop,
+and a call can be cancelled in flight.
+"""
+
+import asyncio
+import base64
+import inspect
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import Future
+from copy import deepcopy
+from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from tenacity import (
+    AsyncRetrying,
+    RetryCallState,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_random_exponential,
+)
+
+from mapl_flow.core.costs import quiet_litellm
+from mapl_flow.core.errors import AccessError
+from mapl_flow.core.escapes import encodable
+from mapl_flow.core.process.threads import run_on_loop
+from mapl_flow.core.records import Message
+from mapl_flow.models.api.endpoint import Endpoint
+from mapl_flow.models.api.errors import BROKEN_STREAM, asked_wait, explain, is_transient
+from mapl_flow.models.api.replies import BrokenReplyError, check_ending, to_reply, until_broken
+from mapl_flow.models.streams import OnPiece, Piece, Splitter
+from mapl_flow.runtime.replies import Reply
+
+_LONGEST_WAIT = 60.0
+_back_off = wait_random_exponential(multiplier=1, min=0.25, max=_LONGEST_WAIT / 2)
+_limits: dict[Hashable, asyncio.Semaphore] = {}
+
+
+def litellm_arguments() -> set[str]:
+    litellm = quiet_litellm()
+    named = inspect.signature(litellm.completion).parameters
+    return {*named, *litellm.types.utils.all_litellm_params, "extra_body"} - {
+        "kwargs",
+        "messages",
+        "stream",
+        "n",
+    }
+
+
+def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse an unknown provider or a missing key, and return the arguments that reach the server."""
+    litellm = quiet_litellm()
+    arguments = {"model": endpoint.model, "api_base": endpoint.api_base, "api_key": endpoint.api_key}
+    try:
+        _, provider, _, _ = litellm.get_llm_provider(
+            **arguments, custom_llm_provider=settings.get("custom_llm_provider")
+        )
+    except litellm.BadRequestError as error:
+        raise AccessError(
+            f'The model "{endpoint.model}" is unknown. Write it as provider/name, such as '
+            f"openai/gpt-4o-mini, or as local/{endpoint.model} to run it here."
+        ) from error
+    # Clouds also take credentials from files and roles, which cannot be checked from here.
+    unset = litellm.validate_environment(**arguments)["missing_keys"]
+    keys = [name for name in unset if name.endswith("_API_KEY") and not name.startswith("AZURE")]
+    if not keys or endpoint.api_key or litellm.api_key:
+        return arguments
+    if endpoint.api_base or (
+        provider == "openai" and os.getenv("OPENAI_BASE_URL", os.getenv("OPENAI_API_BASE"))
+    ):
+        # A server of the user's own may need no key, but the client will not start without one.
+        return {**arguments, "api_key": "none"}
+    raise AccessError(
+        f'The model "{endpoint.model}" needs an API key. Set the environment variable {" or ".join(keys)}.'
+    )
+
+
+def complete(
+    endpoint: Endpoint,
+    messages: Sequence[Message],
+    settings: Mapping[str, Any],
+    on_piece: OnPiece | None = None,
+) -> Future[Reply]:
+    splitter = Splitter(on_piece) if on_piece else None
+    return run_on_loop("providers", _complete(endpoint, messages, settings, splitter))
+
+
+async def _complete(
+    endpoint: Endpoint, messages: Sequence[Message], settings: Mapping[str, Any], splitter: Splitter | None
+) -> Reply:
+    arguments = _with_login_as_header({**settings, **check_endpoint(endpoint, settings)})
+    arguments["messages"] = encodable(messages)
+    if "tools" in arguments:
+        # For some providers litellm edits the schemas, which all of an agent's calls share.
+        arguments["tools"] = deepcopy(arguments["tools"])
+    if template_kwargs := arguments.pop("chat_template_kwargs", None):
+        arguments["extra_body"] = {**arguments.get("extra_body", {}), "chat_template_kwargs": template_kwargs}
+    key = (asyncio.get_running_loop(), endpoint.model, endpoint.api_base, endpoint.max_concurrency)
+    limit = _limits.setdefault(key, asyncio.Semaphore(endpoint.max_concurrency))
+
+    # The client's own retries are off, or they would multiply with ours.
+    arguments |= {"timeout": endpoint.timeout, "max_retries": 0}
+
+    async def attempt() -> Reply:
+        async with limit, asyncio.timeout(endpoint.timeout) as deadline:
+            try:
+                if splitter:
+                    return await _streamed(arguments, settings, splitter, deadline)
+            except (quiet_litellm().BadRequestError, BrokenReplyError):
+                # Some servers cannot stream, or refuse to count a stream's tokens.
+                if splitter and splitter.started:
+                    raise
+            reply = to_reply(await quiet_litellm().acompletion(**arguments), messages, settings)
+        if splitter:
+            splitter.finish(reply)
+        return reply
+
+    retrying = AsyncRetrying(
+        stop=stop_after_attempt(endpoint.max_retries + 1),
+        wait=_wait,
+        retry=retry_if_exception(lambda error: is_transient(error) and not (splitter and splitter.started)),
+        reraise=True,
+    )
+    try:
+        return await retrying(attempt)
+    except Exception as error:
+        # The provider's own error can quote the key, so it is not chained.
+        raise explain(error, endpoint, settings, retrying.statistics["attempt_number"]) from None
+
+
+def _with_login_as_header(arguments: dict[str, Any]) -> dict[str, Any]:
+    """litellm's client refuses a URL that has a user and a password, as it always sends a key too."""
+    url = urlsplit(arguments["api_base"] or "")
+    login, _, host = url.netloc.rpartition("@")
+    if not login:
+        return arguments
+    pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+    headers = {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
+    headers |= arguments.get("extra_headers", {})
+    return {**arguments, "api_base": url._replace(netloc=host).geturl(), "extra_headers": headers}
+
+
+async def _streamed(
+    arguments: Mapping[str, Any], settings: Mapping[str, Any], splitter: Splitter, deadline: asyncio.Timeout
+) -> Reply:
+    """The time-out is on each silence, so an answer that keeps coming is not cut. Blanks are silence."""
+    litellm, chunks = quiet_litellm(), []
+    splitter.restart()
+    stream = await litellm.acompletion(
+        **{**arguments, "stream": True, "stream_options": {"include_usage": True}}
+    )
+    # litellm's own clients drop a line that they cannot read, and take an unknown finish reason for "stop".
+    faults: list[BrokenReplyError] = []
+    events = stream.completion_stream
+    if isinstance(events, litellm.llms.base_llm.base_model_iterator.BaseModelResponseIterator):
+        events.streaming_response = until_broken(events.streaming_response, faults)
+    try:
+        async for chunk in stream:
+            chunks.append(chunk)
+            for choice in chunk.choices[:1]:
+                reasoning, text = (
+                    getattr(choice.delta, "reasoning_content", None) or "",
+                    choice.delta.content or "",
+                )
+                if (reasoning + text).strip() or choice.delta.tool_calls:
+                    deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
+                splitter.send(Piece(reasoning=reasoning))
+                splitter.add(text)
+    except Exception:
+        if not faults:
+            raise
+    finally:
+        await stream.aclose()
+    if faults:
+        raise faults[0]
+    # litellm ends a stream that broke off as if the model had stopped, and takes [DONE] for a finish reason.
+    if not (
+        stream.received_any_finish_reason if stream.uses_openai_chat_stream else stream.received_finish_reason
+    ):
+        raise BrokenReplyError(BROKEN_STREAM)
+    check_ending(stream.received_finish_reason)
+    response = litellm.stream_chunk_builder(chunks, messages=arguments["messages"])
+    response._hidden_params["response_cost"] = stream.logging_obj.response_cost_calculator(result=response)  # noqa: SLF001
+    reply = to_reply(response, arguments["messages"], settings)
+    splitter.finish(reply)
+    return reply
+
+
+def _wait(state: RetryCallState) -> float:
+    asked = asked_wait(state.outcome.exception() if state.outcome else None)
+    return _back_off(state) if asked is None else min(asked, _LONGEST_WAIT)

@@ -1,0 +1,1 @@
+"""Sampling: which rows share a batch, their cache, and each next token."""

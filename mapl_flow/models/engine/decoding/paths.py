@@ -1,0 +1,152 @@
+"""A model's two paths, and the guards that give up the tuned one where a device cannot run it."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from mapl_flow.core.errors import CallError, InputError, describe, suggest
+from mapl_flow.models.engine.chat import ChatFormat
+from mapl_flow.models.engine.decoding.batch import Decoding
+from mapl_flow.models.engine.decoding.draws import Row
+from mapl_flow.models.engine.decoding.plain import PlainPath
+from mapl_flow.models.engine.requests import Example, Request
+from mapl_flow.models.engine.scoring.recomputing import Recomputing
+from mapl_flow.models.engine.scoring.tuned import TunedPath, fits
+from mapl_flow.models.engine.weights.full_weights import FullWeights
+from mapl_flow.models.engine.weights.lora import AdaptedModel
+from mapl_flow.models.engine.weights.memory import Ceiling, is_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Rounding in bfloat16 moves a log-probability by some hundredths, and a wrong mask by whole nats.
+_MOST_DIFFERENCE = 0.25
+
+
+def wants_tuned() -> bool:
+    wanted = os.environ.get("MAPL_FLOW_ENGINE") or "tuned"
+    if wanted not in ("tuned", "plain"):
+        raise InputError(f'MAPL_FLOW_ENGINE is "{wanted}". {suggest(wanted, ["tuned", "plain"])}')
+    return wanted == "tuned"
+
+
+class Paths:
+    def __init__(self, model: Any, chat: ChatFormat, *, tuned: bool) -> None:
+        self.name = chat.name
+        self.is_tuned = tuned and fits(chat.config)
+        self.adapted = AdaptedModel(model, chat.name)
+        self.recomputing = Recomputing(model)
+        self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
+        self.tuned = TunedPath(model, self.adapted, self.recomputing, chat.stop_ids)
+        self.rows, self.tokens = Ceiling("sequences"), Ceiling("tokens")
+        # On a CPU the tests hold the two paths equal, so a failure there is a fault to be seen.
+        self.is_proven = model.device.type == "cpu"
+
+    def guarded(self, work: Callable[[], T]) -> T:
+        """If the tuned path fails, `work` is done again on the plain one, so it must be safe to do twice."""
+        try:
+            return work()
+        except RuntimeError as error:
+            if self.is_proven or not self.is_tuned or is_out_of_memory(error):
+                raise
+            self._give_up(describe(error))
+        return work()
+
+    @torch.no_grad()
+    def compare(self) -> None:
+        """Sample a few tokens on the tuned path, and score them on both."""
+        if self.is_proven or not self.is_tuned:
+            return
+        prompts = [tuple(i % 5 for i in range(length)) for length in (24, 24, 9)]
+        rows = [Row(Request(prompt, 8, seed=seed)) for seed, prompt in enumerate(prompts)]
+        try:
+            Sampler(self).advance(rows, lambda: False)
+            drawn = [row.future.result() for row in rows]
+            examples = [Example(prompt, own.ids) for prompt, own in zip(prompts, drawn, strict=True)]
+            tuned, plain = (
+                torch.cat([own for _, own in sorted(next(path.logprobs(None, examples, 1024)).items())]).cpu()
+                for path in (self.tuned, self.plain)
+            )
+            sampled = torch.tensor([logprob for own in drawn for logprob in own.logprobs])
+            if not all((found - plain).abs().mean() <= _MOST_DIFFERENCE for found in (tuned, sampled)):
+                self._give_up("its log-probabilities are not those of transformers")
+        except (RuntimeError, CallError) as error:
+            self._give_up(describe(error))
+
+    def _give_up(self, reason: str) -> None:
+        if self.is_tuned:
+            logger.warning('"local/%s" takes the plain path, as the tuned one failed: %s', self.name, reason)
+        self.is_tuned = False
+
+
+class Sampler:
+    """A job has its own, so that no other caller changes its batches. It is used on the engine's thread."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._rows: list[Row] = []
+        self._decoding: Decoding | None = None
+
+    def forget_weights(self) -> None:
+        if self._decoding:
+            self._decoding.forget_weights()
+
+    def advance(self, new: Sequence[Row], until: Callable[[], bool]) -> None:
+        """Take in new rows, and sample until all have ended or, after some step, `until` is true."""
+        self._rows = [row for row in (*self._rows, *new) if not row.done]
+        unplaced = list(new)
+
+        def work(most_rows: int) -> None:
+            nonlocal unplaced
+            try:
+                with torch.no_grad():
+                    self._sample([row for row in unplaced if not row.done], most_rows, until)
+            except BaseException:
+                self._decoding, unplaced = None, self._rows
+                for row in (row for row in self._rows if row.ids and not row.done):
+                    row.restart()
+                raise
+
+        try:
+            self._paths.guarded(lambda: self._paths.rows.within(max(len(self._rows), 1), work))
+        except Exception as error:
+            for row in self._rows:
+                row.fail(CallError(f'Sampling from "local/{self._paths.name}" failed: {describe(error)}'))
+
+    def _sample(self, rows: Sequence[Row], most_rows: int, until: Callable[[], bool]) -> None:
+        paths = self._paths
+        # Greedy requests that have an adapter each share nothing. On the plain path their text is
+        # what transformers and PEFT give, even in bfloat16, where another order of sums can flip a tie.
+        alone = len({row.request.adapter for row in rows}) == len(rows) == len(self._rows)
+        plain = not paths.is_tuned or (alone and all(row.request.temperature == 0 for row in rows))
+        for weights, own in _by_full_weights(rows).items():
+            with paths.adapted.using(weights):
+                if plain:
+                    for start in range(0, len(own), most_rows):
+                        paths.plain.sample(own[start : start + most_rows])
+                elif weights:
+                    apart = Decoding(paths.tuned)
+                    apart.add(own, most_rows)
+                    while apart.busy:
+                        apart.step(most_rows)
+                else:
+                    self._decoding = self._decoding or Decoding(paths.tuned)
+                    self._decoding.add(own, most_rows)
+        while self._decoding and self._decoding.busy:
+            self._decoding.step(most_rows)
+            if until() and not all(row.done for row in self._rows):
+                break
+
+
+def _by_full_weights(rows: Sequence[Row]) -> dict[FullWeights | None, list[Row]]:
+    """Rows with adapters can share a batch. An agent with weights of its own cannot."""
+    groups: dict[FullWeights | None, list[Row]] = defaultdict(list)
+    for row in rows:
+        weights = row.request.adapter
+        groups[weights if isinstance(weights, FullWeights) else None].append(row)
+    return groups

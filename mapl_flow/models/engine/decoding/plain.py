@@ -1,0 +1,112 @@
+"""The plain path: transformers' `generate` and padded batches. It works for any architecture."""
+
+from collections import defaultdict
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mapl_flow.models.engine.decoding.draws import Row, draw
+from mapl_flow.models.engine.number_lists import restricted
+from mapl_flow.models.engine.requests import Example
+from mapl_flow.models.engine.scoring.recomputing import Recomputing
+from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
+
+
+class PlainPath:
+    def __init__(
+        self, model: Any, adapted: AdaptedModel, recomputing: Recomputing, stop_ids: Collection[int]
+    ) -> None:
+        from transformers import GenerationConfig
+
+        # The model's own defaults, such as a repetition penalty, would change what is sampled.
+        model.generation_config = GenerationConfig(pad_token_id=0, do_sample=False)
+        self._model = model
+        self._adapted, self._recomputing = adapted, recomputing
+        self._stop_ids = stop_ids
+        self._batch_tokens = 16_384 if model.device.type == "cpu" else 65_536
+
+    def sample(self, rows: Sequence[Row]) -> None:
+        by_adapter: dict[AgentWeights | None, list[Row]] = defaultdict(list)
+        for row in rows:
+            by_adapter[row.request.adapter].append(row)
+        for adapter, own in by_adapter.items():
+            lengths = [len(row.request.prompt) + row.request.max_tokens for row in own]
+            for batch in _batches(lengths, self._batch_tokens):
+                if live := [own[i] for i in batch if not own[i].done]:
+                    with self._adapted.using(adapter, as_peft=True):
+                        self._generate(live)
+
+    def _generate(self, rows: list[Row]) -> None:
+        def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
+            forced = torch.zeros_like(logits)
+            if live := [i for i, row in enumerate(rows) if not row.done]:
+                forced[live, draw(logits[live], [rows[i] for i in live], self._stop_ids)] = 1
+            return forced
+
+        def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.tensor([row.done for row in rows], device=ids.device)
+
+        ids, mask = self._pad_left([row.request.prompt for row in rows])
+        self._model.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=max(row.request.max_tokens for row in rows),
+            logits_processor=[force_our_draw],
+            stopping_criteria=[finished],
+        )
+
+    def logprobs(
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
+    ) -> Generator[dict[int, Tensor], None, None]:
+        """For each micro-batch, its examples' token log-probabilities, by their index."""
+        sequences = [(example.prompt + example.completion)[:-1] for example in examples]
+        for batch in _batches([len(sequence) for sequence in sequences], budget):
+            with self._inputs(adapter, [sequences[i] for i in batch]) as inputs:
+                longest = max(len(examples[i].completion) for i in batch)
+                rows = zip(batch, self._model(**inputs, logits_to_keep=longest).logits.unbind(), strict=True)
+                yield {i: _scores(own, examples[i]) for i, own in rows}
+
+    def states(
+        self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
+    ) -> Generator[dict[int, Tensor], None, None]:
+        sequences = [example.prompt + example.completion for example in examples]
+        for batch in _batches([len(sequence) for sequence in sequences], budget):
+            with self._inputs(adapter, [sequences[i] for i in batch]) as inputs:
+                hidden = self._model.get_decoder()(**inputs).last_hidden_state.float()
+                rows = zip(batch, hidden.unbind(), strict=True)
+                yield {i: own[-len(examples[i].completion) :].mean(dim=0) for i, own in rows}
+
+    @contextmanager
+    def _inputs(
+        self, adapter: AgentWeights | None, sequences: Sequence[tuple[int, ...]]
+    ) -> Iterator[dict[str, Any]]:
+        """The backward pass belongs within it, as that may compute the layers again."""
+        ids, mask = self._pad_left(sequences)
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        with self._adapted.using(adapter, as_peft=True), self._recomputing.if_needed(ids.numel()):
+            yield {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": False}
+
+    def _pad_left(self, sequences: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
+        longest = max(map(len, sequences))
+        ids = [[0] * (longest - len(s)) + list(s) for s in sequences]
+        mask = [[0] * (longest - len(s)) + [1] * len(s) for s in sequences]
+        return torch.tensor(ids, device=self._model.device), torch.tensor(mask, device=self._model.device)
+
+
+def _scores(logits: Tensor, example: Example) -> Tensor:
+    targets = torch.tensor(example.completion, device=logits.device)[:, None]
+    scaled = restricted(logits[-len(targets) :].float(), example.allowed) / example.temperature
+    return scaled.log_softmax(dim=-1).gather(1, targets)[:, 0]
+
+
+def _batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Indices, in batches of like length that hold up to `budget` tokens with their padding."""
+    batches: list[list[int]] = []
+    for i in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if not batches or (len(batches[-1]) + 1) * lengths[i] > budget:
+            batches.append([])
+        batches[-1].append(i)
+    return batches

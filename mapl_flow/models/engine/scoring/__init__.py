@@ -1,0 +1,1 @@
+"""Log-probabilities of given tokens, from packed sequences."""

@@ -1,0 +1,142 @@
+"""The tuned path's attention, plugged into transformers' own model code.
+
+A forward pass is given a `layout`, which says which tokens see which: `TreeLayout` for a pack,
+and `StepLayout` while decoding.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from mapl_flow.models.engine.scoring.packing import Pack
+
+ATTENTION = "mapl_flow"
+
+# The longest leading chain that is cut into masked blocks. A longer one uses the causal kernel.
+MASKED_CHAIN = 1024
+
+
+class Layout(Protocol):
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor: ...
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    layout: Layout,
+    scaling: float,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, tokens, size) and returns (batch, tokens, heads, size)."""
+    dtype = attention_dtype(query.device, query.dtype)
+    output = layout.attend(
+        module.layer_idx, query.to(dtype), key.to(dtype), value.to(dtype), scaling, sliding_window
+    )
+    return output.transpose(1, 2).to(query.dtype), None
+
+
+def attention_dtype(device: torch.device, model_dtype: torch.dtype) -> torch.dtype:
+    # torch's CPU attention kernel is faster in float32, even where bfloat16 products are native.
+    return torch.float32 if device.type == "cpu" else model_dtype
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+@dataclass(frozen=True)
+class Past:
+    """Keys and values that need not be computed again, and for each slot that has them, their column."""
+
+    tensor: Tensor  # (2, layers, key heads, columns, size)
+    columns: Mapping[int, int]
+
+
+class TreeLayout:
+    """Attention within a pack, a block of slots at a time, with no mask over the whole of it.
+
+    In depth-first order, a block can see only itself and the ancestors of its first slot.
+    The forward pass holds the slots of `computed`, which are those that have no past.
+    """
+
+    def __init__(
+        self,
+        pack: Pack,
+        device: torch.device,
+        keep: Callable[[int, Tensor, Tensor], None] | None = None,
+        past: Past | None = None,
+    ) -> None:
+        self._keep, self._past = keep, past
+        self._ends = torch.tensor(pack.ends, device=device)
+        self._positions = torch.tensor(pack.positions, device=device)
+        self._chain = 0 if past else sum(slot == position for slot, position in enumerate(pack.positions))
+        self._smallest_block = 64 if device.type == "cpu" else 1024
+        self._blocks: dict[int | None, list[tuple[int, Tensor, Tensor | None]]] = {}
+        self.computed = torch.arange(len(pack.tokens), device=device)
+        if past:
+            # Where each slot's key is, once the new ones are put behind the past.
+            self._order = torch.tensor(
+                [past.columns.get(s, -1) for s in range(len(pack.ends))], device=device
+            )
+            self.computed = self.computed[self._order < 0]
+            self._order[self.computed] = past.tensor.shape[3] + torch.arange(
+                len(self.computed), device=device
+            )
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        if self._past:
+            key, value = (
+                torch.cat([old[None].to(new.dtype), new], dim=2).index_select(2, self._order)
+                for old, new in zip(self._past.tensor[:, layer], (key, value), strict=True)
+            )
+        if self._keep:
+            self._keep(layer, key, value)
+        if window not in self._blocks:
+            self._blocks[window] = self._plan(window, query.dtype)
+        if query.device.type != "cpu":
+            # With grouped heads and a mask, CUDA falls back to a kernel that holds every score.
+            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        blocks = self._blocks[window]
+        outputs = [
+            sdpa(
+                part,
+                key.index_select(2, seen),
+                value.index_select(2, seen),
+                attn_mask=mask,
+                is_causal=mask is None,
+                scale=scale,
+                enable_gqa=key.shape[1] != query.shape[1],
+            )
+            for part, (_, seen, mask) in zip(query.split([b[0] for b in blocks], 2), blocks, strict=True)
+        ]
+        return torch.cat(outputs, dim=2)
+
+    def _plan(self, window: int | None, dtype: torch.dtype) -> list[tuple[int, Tensor, Tensor | None]]:
+        """For each block: its size, the slots that it may see, and its mask over those."""
+        slots = torch.arange(len(self._ends), device=self._ends.device)
+        lead = min(self._chain, window or self._chain)
+        lead = lead if lead > MASKED_CHAIN else 0
+        blocks: list[tuple[int, Tensor, Tensor | None]] = [(lead, slots[:lead], None)] if lead else []
+        # Backward keeps a copy of each block's keys, so their number is bounded.
+        size = max(self._smallest_block, (len(self.computed) - lead) // 24)
+        for start in range(lead, len(self.computed), size):
+            block = self.computed[start : start + size, None]
+            visible = (slots <= block) & (block < self._ends)
+            if window:
+                visible &= self._positions[block] - self._positions < window
+            seen = slots[visible.any(dim=0)]
+            blocks.append((len(block), seen, additive(visible[:, seen], dtype)))
+        return blocks

@@ -1,0 +1,118 @@
+"""Where a model runs, at what precision, and how its files are read."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mapl_flow.core.errors import InputError, suggest
+from mapl_flow.core.process.extras import require_extra
+from mapl_flow.core.records import LOCAL
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+FOUR_BIT = "4bit"
+TRUSTED = "MAPL_FLOW_TRUST_REMOTE_CODE"
+
+
+def pick_device() -> torch.device:
+    if name := os.environ.get("MAPL_FLOW_DEVICE"):
+        try:
+            return torch.empty(0, device=name).device
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f'MAPL_FLOW_DEVICE is "{name}", which torch cannot use here. Unset it, or set it to cpu.'
+            ) from error
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def pick_dtype(device: torch.device, saved_as: torch.dtype | None) -> torch.dtype:
+    """bfloat16 where the hardware is faster in it, unless that would round a checkpoint's weights."""
+    if (name := os.environ.get("MAPL_FLOW_DTYPE")) and name != FOUR_BIT:
+        if name not in DTYPES:
+            raise InputError(f'MAPL_FLOW_DTYPE is "{name}". {suggest(name, [*DTYPES, FOUR_BIT])}')
+        return DTYPES[name]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        flags = torch.cpu.get_capabilities()
+        # Without AMX, Intel's processors multiply bfloat16 at about half the rate of float32.
+        is_intel = flags.get("cpu_name", "").startswith("Intel")
+        native = any(map(flags.get, ["amx_bf16"] if is_intel else ["avx512_bf16", "bf16"]))
+    return torch.bfloat16 if native and saved_as == torch.bfloat16 else torch.float32
+
+
+def in_four_bits() -> bool:
+    return os.environ.get("MAPL_FLOW_DTYPE") == FOUR_BIT
+
+
+def load_model(name: str, config: Any, device: torch.device) -> Any:
+    """A causal model on its device, at the precision that is asked for or suits it."""
+    options: dict[str, Any] = {"dtype": pick_dtype(device, config.dtype), "use_safetensors": True}
+    if not in_four_bits():
+        model = from_pretrained("AutoModelForCausalLM", name, **options).to(device)
+    else:
+        require_extra("4bit", f"MAPL_FLOW_DTYPE={FOUR_BIT}")
+        from transformers import BitsAndBytesConfig
+
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=options["dtype"],
+        )
+        model = from_pretrained("AutoModelForCausalLM", name, device_map={"": device}, **options)
+    for layer in model.modules():
+        # On some CPUs, bitsandbytes repacks a layer at its first inference, in a form that has no backward.
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = False
+    return model
+
+
+def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
+    """Load through a transformers auto class. Cached files are used without asking the hub."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    import transformers
+
+    trusted = name in {one.strip().removeprefix(LOCAL) for one in os.environ.get(TRUSTED, "").split(",")}
+    loader = partial(getattr(transformers, auto_class).from_pretrained, trust_remote_code=trusted)
+    try:
+        try:
+            with _no_progress_bars():
+                return loader(name, local_files_only=True, **options)
+        except (OSError, ValueError):
+            if Path(name).is_dir():
+                raise
+            return loader(name, **options)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f'The model "local/{name}" needs code of its own to be run on this machine. '
+                f"If you have read that code and trust it, set {TRUSTED}={name}"
+            ) from error
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(
+            f'Cannot load the model "local/{name}": {reason} '
+            "After local/, give a model folder or a Hugging Face id, "
+            "such as local/HuggingFaceTB/SmolLM2-135M-Instruct."
+        ) from error
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()

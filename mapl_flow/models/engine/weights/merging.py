@@ -1,0 +1,23 @@
+"""An adapter folded into its base model, as a transformers folder that needs no PEFT."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from mapl_flow.models.engine import chat_format
+from mapl_flow.models.engine.weights.loading import DTYPES, _no_progress_bars, from_pretrained, pick_dtype
+
+
+def save_merged(model: str, adapter: Path, folder: Path) -> None:
+    """In float32 unless MAPL_FLOW_DTYPE says otherwise, as bfloat16 rounds most of a small update away."""
+    from peft import PeftModel
+
+    chat = chat_format(model)
+    chosen = os.environ.get("MAPL_FLOW_DTYPE") in DTYPES
+    dtype = pick_dtype(torch.device("cpu"), None) if chosen else torch.float32
+    base = from_pretrained("AutoModelForCausalLM", chat.name, dtype=torch.float32, use_safetensors=True)
+    merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+    with _no_progress_bars():
+        merged.to(dtype).save_pretrained(folder)
+    chat.save_tokenizer(folder)

@@ -1,0 +1,1 @@
+"""What happens around a running graph: recording, the sandbox, caps and draws."""

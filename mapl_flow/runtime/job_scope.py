@@ -1,0 +1,59 @@
+"""What a call learns from the job or the request that it is made for."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from mapl_flow.core.process.threads import Watcher
+from mapl_flow.core.records import Origin, derive_seed
+from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.sandbox.guard import Sandbox
+from mapl_flow.runtime.scopes import Scope, handlers_of
+
+
+@dataclass(eq=False)
+class JobScope(Scope):
+    """Set on each run of a job: a command's run, an evaluation, a rollout or a replay."""
+
+    index: int
+    # The job's event loop, with which a local call takes turns.
+    watcher: Watcher
+    recorder: Recorder
+    seed: int
+    # A replay gives a call the random numbers that the logged call at its address had.
+    seeds: Mapping[str, int]
+    # A replay has the origin of the run that it replays, so that it samples and explores in the same way.
+    origin: Origin
+    # None in a live run.
+    sandbox: Sandbox | None
+
+    def seed_at(self, address: str) -> int:
+        return self.seeds.get(address, derive_seed(self.seed, address))
+
+
+@dataclass(eq=False)
+class RequestScope(Scope):
+    """Set by the server, so that a client that leaves also ends the calls that sync nodes wait for."""
+
+    watcher: Watcher
+
+
+# A call that is given callbacks of its own loses the handlers, and keeps this.
+active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
+
+
+def job_of(callbacks: Any = None) -> JobScope | None:
+    return active_job.get() or next(iter(handlers_of(JobScope, callbacks)), None)
+
+
+def watcher_of(callbacks: Any = None) -> Watcher | None:
+    if job := job_of(callbacks):
+        return job.watcher
+    return next((scope.watcher for scope in handlers_of(RequestScope, callbacks)), None)
+
+
+def is_live() -> bool:
+    """False within a replay, an evaluation or a rollout. A node asks this before it has an effect."""
+    job = job_of()
+    return not (job and job.sandbox)

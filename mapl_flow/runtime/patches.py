@@ -1,0 +1,254 @@
+"""Putting a sandbox between any graph and its models, tools and memory.
+
+Callbacks can only watch, and LangChain's cache sees neither streams nor tools. So a few methods of its base
+classes are wrapped, once a process first makes a run that is not live. Outside such a run they do nothing.
+A cap counts a replay's calls here, as only here is it known that the log does not answer them.
+"""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache, wraps
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel, chat_models
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.tools import BaseTool
+from langgraph.pregel import Pregel
+
+from mapl_flow.core.caps import active_meter
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.threads import run_on_loop
+from mapl_flow.runtime.cap import CallCounter
+from mapl_flow.runtime.effects import audit, effect_wrappers, permitted
+from mapl_flow.runtime.job_scope import JobScope, job_of
+from mapl_flow.runtime.run_threads import follow_threads
+from mapl_flow.runtime.sandbox.guard import Answer, Sandbox, ToolUse, deciding_team
+from mapl_flow.runtime.scopes import enclosing, handlers_of, teams_of
+
+_Method = Callable[..., Any]
+
+
+@cache
+def intercept() -> None:
+    wrappers: dict[tuple[type, str], _Method] = {
+        (BaseChatModel, "_generate_with_cache"): _generate,
+        (BaseChatModel, "_agenerate_with_cache"): _agenerate,
+        (BaseChatModel, "stream"): _stream,
+        (BaseChatModel, "astream"): _astream,
+        (BaseChatModel, "_iter_v2_events"): _events,
+        (BaseChatModel, "_aiter_v2_events"): _aevents,
+        (BaseTool, "run"): _run_tool,
+        (BaseTool, "arun"): _arun_tool,
+        (BaseRetriever, "invoke"): _retrieve,
+        (BaseRetriever, "ainvoke"): _aretrieve,
+        (Pregel, "_defaults"): _graph_defaults,
+        (Pregel, "_resolve_checkpointer"): _checkpointer,
+        **effect_wrappers(),
+    }
+    # All are looked up first, so that one that is missing leaves none installed.
+    wrapped = {place: _wrapped(getattr(*place), wrapper) for place, wrapper in wrappers.items()}
+    for (kind, name), method in wrapped.items():
+        setattr(kind, name, method)
+    sys.addaudithook(audit)
+    follow_threads()
+
+
+def _wrapped(original: _Method, wrapper: _Method) -> _Method:
+    @wraps(original)
+    def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        return wrapper(original, self, *arguments, **options)
+
+    @wraps(original)
+    async def coroutine(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        return await wrapper(original, self, *arguments, **options)
+
+    return coroutine if inspect.iscoroutinefunction(original) else method
+
+
+def _graph_defaults(original: _Method, graph: Any, config: Any, **options: Any) -> Any:
+    parts, job = original(graph, config, **options), job_of(config.get("callbacks"))
+    return tuple(map(job.sandbox.memory.swap, parts)) if job and job.sandbox else parts
+
+
+def _checkpointer(original: _Method, graph: Any, config: Any) -> Any:
+    """For a node or a tool that calls `get_state` or `update_state`."""
+    saver, job = original(graph, config), job_of(config.get("callbacks"))
+    return job.sandbox.memory.swap(saver) if job and job.sandbox else saver
+
+
+def _sandbox_of(callbacks: Any = None) -> Sandbox | None:
+    job = job_of(callbacks)
+    return job.sandbox if job else None
+
+
+def _retrieve(original: _Method, /, *arguments: Any, **options: Any) -> Any:
+    with permitted(_sandbox_of()):
+        return original(*arguments, **options)
+
+
+async def _aretrieve(original: _Method, /, *arguments: Any, **options: Any) -> Any:
+    with permitted(_sandbox_of()):
+        return await original(*arguments, **options)
+
+
+def _scripted(run_manager: Any) -> ChatResult | None:
+    job = job_of(run_manager)
+    if not job or not job.sandbox:
+        return None
+    job.sandbox.check()
+    call = job.recorder.call(run_manager.run_id) if run_manager else None
+    if not call or not (answer := job.sandbox.script.model(call)):
+        for counter in handlers_of(CallCounter, run_manager) if run_manager else ():
+            counter.count(run_manager.run_id)
+        return None
+    job.recorder.note(run_manager.run_id, answer.notes)
+    if answer.notes.get("status") == "blocked":
+        job.sandbox.block(answer.notes["error"])
+    return ChatResult(generations=[ChatGeneration(message=message) for message in answer.give()])
+
+
+def _uncached(model: BaseChatModel, run_manager: Any) -> BaseChatModel:
+    """An app's cache would give every sample the same answer, and keep it for live runs."""
+    job = job_of(run_manager)
+    return (
+        model.model_copy(update={"cache": False})
+        if job and job.sandbox and model.cache is not False
+        else model
+    )
+
+
+def _generate(original: _Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
+    manager = options.get("run_manager")
+    if scripted := _scripted(manager):
+        return scripted
+    with permitted(_sandbox_of(manager)):
+        return original(_uncached(model, manager), *arguments, **options)
+
+
+async def _agenerate(original: _Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
+    manager = options.get("run_manager")
+    if scripted := _scripted(manager):
+        return scripted
+    with permitted(_sandbox_of(manager)):
+        return await original(_uncached(model, manager), *arguments, **options)
+
+
+def _comes_whole(config: Any) -> bool:
+    """In a replay, and in any run that is not live under a cap, as a stream need not report its tokens."""
+    if not (sandbox := _sandbox_of((config or {}).get("callbacks"))):
+        return False
+    sandbox.check()
+    return sandbox.script.answers_models or bool(active_meter.get())
+
+
+def _stream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
+    def whole() -> Iterator[AIMessageChunk]:
+        yield _as_chunk(model.invoke(input, config, **_unstreamed(options)))
+
+    return whole() if _comes_whole(config) else original(model, input, config, **options)
+
+
+def _astream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
+    async def whole() -> AsyncIterator[AIMessageChunk]:
+        yield _as_chunk(await model.ainvoke(input, config, **_unstreamed(options)))
+
+    return whole() if _comes_whole(config) else original(model, input, config, **options)
+
+
+def _unstreamed(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if not key.startswith("stream")}
+
+
+def _as_chunk(message: AIMessage) -> AIMessageChunk:
+    own = {key: value for key, value in vars(message).items() if key != "type"}
+    return AIMessageChunk(**own, chunk_position="last")
+
+
+def _scripted_events(options: dict[str, Any]) -> Iterator[Any] | None:
+    if not (result := _scripted(options["run_manager"])):
+        return None
+    message = result.generations[0].message
+    return chat_models.message_to_events(message, message_id=message.id)  # type: ignore[attr-defined]
+
+
+def _events(original: _Method, model: BaseChatModel, messages: Any, **options: Any) -> Iterator[Any]:
+    if not (events := _scripted_events(options)):
+        yield from original(model, messages, **options)
+    for event in events or ():
+        options["stream"].dispatch(event)
+        yield event
+
+
+async def _aevents(
+    original: _Method, model: BaseChatModel, messages: Any, **options: Any
+) -> AsyncIterator[Any]:
+    if not (events := _scripted_events(options)):
+        async for event in original(model, messages, **options):
+            yield event
+    for event in events or ():
+        options["stream"].dispatch(event)
+        yield event
+
+
+def _run_tool(original: _Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any) -> Any:
+    tool, permitting = _guarded(tool, tool_input, options)
+    with permitted(permitting):
+        return original(tool, tool_input, *arguments, **options)
+
+
+async def _arun_tool(
+    original: _Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any
+) -> Any:
+    tool, permitting = _guarded(tool, tool_input, options)
+    with permitted(permitting):
+        return await original(tool, tool_input, *arguments, **options)
+
+
+def _guarded(tool: BaseTool, tool_input: Any, options: dict[str, Any]) -> tuple[BaseTool, Sandbox | None]:
+    """What is to run in the tool's place, and the sandbox in which the user has vouched for it, if any."""
+    callbacks = options.get("callbacks")
+    job = job_of(callbacks)
+    if not job or not job.sandbox:
+        return tool, None
+    given = tool._filter_injected_args(tool_input) if isinstance(tool_input, dict) else tool_input
+    parent = getattr(callbacks, "parent_run_id", None) or getattr(enclosing(), "parent_run_id", None)
+    use = ToolUse(tool, given, options.get("tool_call_id"), job.recorder.address(parent))
+    teams = teams_of(callbacks)
+    answer = job.sandbox.for_tool(use, teams)
+    permitting = job.sandbox if deciding_team(tool.name, teams) else None
+    return _answered(use, answer, job) if answer else tool, permitting
+
+
+def _answered(use: ToolUse, answer: Answer, job: JobScope) -> BaseTool:
+    """A copy of the tool with another body. It checks its arguments and handles errors as the tool does."""
+
+    def give(positional: Any, named: dict[str, Any], run_manager: Any) -> Any:
+        job.recorder.note(run_manager.run_id, answer.notes)
+        hidden = named.keys() - use.tool._filter_injected_args(named).keys()
+        named = {key: value for key, value in named.items() if key not in hidden}
+        try:
+            inspect.signature(answer.give).bind(*positional, **named)
+        except TypeError as error:
+            raise InputError(
+                f'The stand-in for "{use.tool.name}" must take its arguments: {error}.'
+            ) from None
+        return answer.give(*positional, **named)
+
+    def run(*positional: Any, run_manager: Any, **named: Any) -> Any:
+        result = give(positional, named, run_manager)
+        return run_on_loop("stand-ins", result).result() if inspect.iscoroutine(result) else result
+
+    async def arun(*positional: Any, run_manager: Any, **named: Any) -> Any:
+        result = await asyncio.to_thread(give, positional, named, run_manager)
+        return await result if inspect.iscoroutine(result) else result
+
+    copy = use.tool.model_copy(update={"response_format": "content"})
+    vars(copy).update(_run=run, _arun=arun)
+    if answer.notes.get("answered_by") == "log" and answer.notes.get("status") == "ok":
+        # They passed once, and may since have been redacted.
+        vars(copy)["_to_args_and_kwargs"] = lambda *_: ((), {})
+    return copy

@@ -1,0 +1,219 @@
+"""`record`: every graph that is invoked inside the block, or after `start`, becomes a run in the store."""
+
+import asyncio
+import atexit
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar, Token, copy_context
+from dataclasses import replace
+from typing import Any, Self, cast
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tracers.context import register_configure_hook
+
+from mapl_flow.core.errors import InputError, MaplFlowError, accepts
+from mapl_flow.core.process.fork_safety import around_forks
+from mapl_flow.core.records import Run, derive_seed
+from mapl_flow.core.redaction import Redact
+from mapl_flow.runtime.job_scope import active_job, job_of
+from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.run_threads import follow_threads
+from mapl_flow.runtime.scopes import handlers_of, thread_teams
+from mapl_flow.store import Store, StoreLike, as_store
+from mapl_flow.store.outages import unfinished_run
+
+logger = logging.getLogger(__name__)
+
+# A recording that lasts as long as its process keeps this many ids, so that memory stays flat.
+_NEWEST_IDS = 1000
+
+# Set to None, it also turns off a recording that was started for the whole process.
+active_recorder: ContextVar[Recorder | None] = ContextVar("mapl_flow_recorder")
+_started: list[Recorder] = []
+# The blocks that this thread or task is in. Several may be in one recording's at once.
+_blocks: ContextVar[tuple[tuple["Recording", Token[Any]], ...]] = ContextVar("mapl_flow_blocks", default=())
+_tracked: ContextVar[tuple[tuple[list[str], Sequence[str]], ...]] = ContextVar(
+    "mapl_flow_tracked", default=()
+)
+
+
+class _ActiveOrStarted:
+    """LangChain asks this for a handler. A context variable set at start-up would not reach requests."""
+
+    def get(self) -> Recorder | None:
+        try:
+            return active_recorder.get()
+        except LookupError:
+            # A thread that a live run started knows its recorder only as a handler.
+            around = handlers_of(Recorder)
+            started = _started[-1] if _started else None
+            return around[0] if around and started not in around else started
+
+
+register_configure_hook(cast(Any, _ActiveOrStarted()), inheritable=True)
+
+
+class _LiveRecorder(Recorder):
+    def __init__(
+        self, store: Store, team: str | None, tags: Sequence[str], sample: float, redact: Redact | None
+    ) -> None:
+        super().__init__(lambda run: store.writer.offer(run, redact), self._unfinished_run, team)
+        follow_threads()
+        self.run_ids: list[str] = []
+        self._store, self._tags, self._sample, self._redact = store, tags, sample, redact
+        around_forks(self, in_child=Recorder.leave_to_parent)
+
+    def admit(self, run: Run) -> Run | None:
+        if job_of() or not self._is_sampled(run.thread):
+            return None
+        tags = [*self._tags, *run.tags]
+        for ids, own in ((self.run_ids, ()), *_tracked.get()):
+            tags += own
+            if not (run.start and run.id in ids):
+                ids.append(run.id)
+        if self in _started:
+            del self.run_ids[:-_NEWEST_IDS]
+        admitted = replace(run, tags=tuple(dict.fromkeys(tags)))
+        # A run that is resumed is in the store already, and stays as it is if this attempt dies.
+        if not run.start:
+            self._store.writer.expect(admitted, self._redact)
+        return admitted
+
+    def withdraw(self, run: Run) -> None:
+        self._store.writer.forget(run.id)
+        for ids, _ in ((self.run_ids, ()), *_tracked.get()):
+            with suppress(ValueError):
+                ids.remove(run.id)
+
+    def _is_sampled(self, thread: str | None) -> bool:
+        """Every process decides alike for a thread, so a conversation is kept whole or not at all."""
+        if self._sample == 1:
+            return True
+        draw = random.SystemRandom().random() if thread is None else derive_seed("sample", thread) / 2**63
+        return draw < self._sample
+
+    def _unfinished_run(self, team: str, thread: str) -> Run | None:
+        try:
+            return unfinished_run(self._store.writer, team, thread) if self._is_sampled(thread) else None
+        except MaplFlowError as error:
+            logger.error("A resumed graph is recorded as a new run. %s", error)
+            return None
+
+
+class Recording:
+    """`run_ids` lists the runs in the order that they started.
+
+    A thread that no run started does not inherit a block. Give its calls
+    `config={"callbacks": [recording.handler]}`.
+    """
+
+    def __init__(self, store: Store, recorder: _LiveRecorder) -> None:
+        self.run_ids = recorder.run_ids
+        self.handler: BaseCallbackHandler = recorder
+        self._store, self._recorder = store, recorder
+
+    def __enter__(self) -> Self:
+        _blocks.set((*_blocks.get(), (self, active_recorder.set(self._recorder))))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leave_block()
+        self._make_durable()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._leave_block()
+        await asyncio.to_thread(self._make_durable)
+
+    def start(self) -> Self:
+        """Record in every thread and task of this process, until `stop` or exit."""
+        if self._recorder not in _started:
+            _started.append(self._recorder)
+            atexit.register(self.stop)
+        return self
+
+    def stop(self) -> None:
+        """End what `start` began, and wait until its runs are on disk."""
+        with suppress(ValueError):
+            _started.remove(self._recorder)
+        atexit.unregister(self.stop)
+        self._make_durable()
+
+    @contextmanager
+    def track(self, *tags: str) -> Iterator[list[str]]:
+        """Gives the ids of the runs that start in this block, such as one request's, and tags them.
+
+        It waits for no commit. A run that is left out by sampling has no id.
+        """
+        ids: list[str] = []
+        token = _tracked.set((*_tracked.get(), (ids, _checked_tags(tags))))
+        try:
+            yield ids
+        finally:
+            _leave(_tracked, token)
+
+    def _leave_block(self) -> None:
+        blocks = list(_blocks.get())
+        if own := [block for block in blocks if block[0] is self]:
+            blocks.remove(own[-1])
+            _blocks.set(tuple(blocks))
+            _leave(active_recorder, own[-1][1])
+
+    def _make_durable(self) -> None:
+        # Such as a stream that its reader dropped. If it ends after all, it is stored again.
+        self._recorder.end_in_progress()
+        self._store.writer.secure()
+
+
+def record(
+    store: StoreLike = None,
+    *,
+    team: str | None = None,
+    tags: Sequence[str] = (),
+    sample: float = 1.0,
+    redact: Redact | None = None,
+) -> Recording:
+    """Use with `with` or `async with`, after which the runs are durable, or call `start` on it.
+
+    `team` names the runs of graphs that are no `Team`. `sample` is the share of threads to keep.
+    `redact` is given each text, off the caller's thread, and returns what may be stored.
+    """
+    if not isinstance(sample, int | float) or not 0 <= sample <= 1:
+        raise InputError(f"sample is the share of threads to record, from 0 to 1, and cannot be {sample!r}.")
+    if team is not None and not (isinstance(team, str) and team.strip()):
+        raise InputError(f"team must be a name, and not {team!r:.60}.")
+    check_text_function("redact", redact)
+    opened = as_store(store)
+    return Recording(opened, _LiveRecorder(opened, team, _checked_tags(tags), sample, redact))
+
+
+def _leave(variable: ContextVar[Any], token: Token[Any]) -> None:
+    # A server runs each step of a response's generator in a copy of the context, which it then drops.
+    with suppress(ValueError):
+        variable.reset(token)
+
+
+def detached_context() -> Context:
+    """A copy of this context in which a model call belongs to no recording, job or graph."""
+    context = copy_context()
+    for variable in (active_recorder, active_job, var_child_runnable_config):
+        context.run(variable.set, None)
+    context.run(thread_teams.set, ())
+    return context
+
+
+def check_text_function(name: str, function: Any) -> None:
+    if function is not None and not (callable(function) and accepts(function, 1)):
+        raise InputError(f"{name} must be a function from text to text. Write it as: def {name}(text)")
+
+
+def _checked_tags(tags: Sequence[str]) -> Sequence[str]:
+    listed = [tags] if isinstance(tags, str) else list(tags)
+    if isinstance(tags, dict) or not all(isinstance(tag, str) for tag in listed):
+        raise InputError(f'Tags are a list of text, such as ["prod", "plan:free"], and not {tags!r:.60}.')
+    return listed

@@ -1,0 +1,279 @@
+"""The callback handler that turns LangChain's events into runs and calls."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+from uuid import UUID, uuid4
+
+from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.types import Command
+
+from mapl_flow.core.errors import BlockedError, describe
+from mapl_flow.core.records import BASE, Call, Run, Status, new_id
+from mapl_flow.core.redaction import without_keys_of
+from mapl_flow.runtime.recording.starts import GraphObserver, observe_graphs
+from mapl_flow.runtime.recording.states import task_of, tool_text
+from mapl_flow.runtime.recording.trace import Trace
+from mapl_flow.runtime.replies import from_generation, sampling_settings, to_openai, tool_call
+from mapl_flow.runtime.scopes import AGENT_KEY, TEAM_KEY, VERSION_KEY, RunningTeam, enclosing
+from mapl_flow.runtime.state_codec import encode, encode_error
+
+_LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
+_MOST_CUT_SHORT = 20_000
+
+
+class Recorder(GraphObserver):
+    """Each runnable that starts with no known parent is a run. `on_end` gets it, whole, when it ends.
+
+    `unfinished` is given a team and a thread whose graph is being resumed, and returns the run to carry on.
+    """
+
+    run_inline = True
+
+    def __init__(
+        self,
+        on_end: Callable[[Run], None],
+        unfinished: Callable[[str, str], Run | None],
+        team: str | None = None,
+    ) -> None:
+        observe_graphs()
+        self._on_end, self._unfinished, self._team = on_end, unfinished, team
+        # None for the runnables of a run that is not recorded.
+        self._traces: dict[UUID, Trace | None] = {}
+        # The latest runnables of runs that were cut short. What they still start is no new run.
+        self._cut_short: OrderedDict[UUID, None] = OrderedDict()
+
+    def admit(self, run: Run) -> Run | None:
+        """A run is starting. Return it, or None to leave it unrecorded."""
+        return run
+
+    def withdraw(self, run: Run) -> None:
+        """What was admitted as a run turned out to be a wrapper around one."""
+
+    def has_going(self, runnable: UUID | None) -> bool:
+        return runnable in self._traces
+
+    def teams_within(self, runnable: UUID | None) -> dict[str, RunningTeam] | None:
+        """By name, the teams whose agents have answered in this run without them."""
+        trace = self._traces.get(runnable) if runnable else None
+        return trace.teams if trace else None
+
+    def call(self, own: UUID) -> Call | None:
+        trace = self._traces.get(own)
+        return trace.call(own) if trace else None
+
+    def address(self, runnable: UUID | None) -> str:
+        trace = self._traces.get(runnable) if runnable else None
+        return trace.address(runnable) if trace and runnable else ""
+
+    def note(self, own: UUID, fields: Mapping[str, Any]) -> None:
+        """Give a call in progress fields that its end does not overwrite."""
+        if trace := self._traces.get(own):
+            trace.notes[own] = fields
+
+    def end_in_progress(self) -> None:
+        """Hand over the runs that have not ended, as they stand."""
+        for trace in dict.fromkeys(filter(None, self._traces.copy().values())):
+            with trace.lock:
+                if trace.root in self._traces and not trace.wraps_team:
+                    self._on_end(trace.finished("", "cancelled", "It had not ended when recording stopped."))
+
+    def leave_to_parent(self) -> None:
+        """In a forked process. At its exit, it would store its parent's runs as cancelled."""
+        self._traces = dict.fromkeys(self._traces)
+
+    def start_choice(self, agent: str | None, settings: Mapping[str, Any]) -> UUID | None:
+        """A draw is a call of the node that makes it. Outside any run, it is not recorded."""
+        around = enclosing()
+        if not around or not around.parent_run_id or not self._traces.get(around.parent_run_id):
+            return None
+        event = {
+            "run_id": (own := uuid4()),
+            "parent_run_id": around.parent_run_id,
+            "metadata": around.metadata,
+        }
+        self._start_call(event, None, kind="choice", agent=agent, settings=settings)
+        return own
+
+    def end_choice(self, own: UUID, **fields: Any) -> None:
+        self._end(own, None, **fields)
+
+    def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
+        self._start(event, inputs)
+
+    def on_retriever_start(self, serialized: Any, query: str, **event: Any) -> None:
+        self._start(event, query)
+
+    def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
+        if trace := self._traces.get(run_id):
+            with trace.lock:
+                trace.enter_graph(run_id, loop)
+
+    def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **event: Any) -> None:
+        if not (trace := self._start(event, messages[0])):
+            return
+        parameters, metadata = event.get("invocation_params") or {}, event.get("metadata") or {}
+        fields = {
+            "messages": tuple(to_openai(messages[0])),
+            "tools": tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
+            "settings": sampling_settings(parameters),
+            "model": parameters.get("model") or metadata.get("ls_model_name"),
+        }
+        with trace.lock:
+            trace.start_call(event["run_id"], metadata, **fields)
+
+    def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
+        arguments = input_str if event.get("inputs") is None else event["inputs"]
+        made = tool_call(event.get("tool_call_id"), serialized["name"], arguments)
+        self._start_call(event, arguments, kind="tool", tool_calls=(made,))
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
+        if trace := self._traces.get(run_id):
+            with trace.lock:
+                trace.pieces[run_id].append(token if isinstance(token, str) else getattr(chunk, "text", ""))
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
+        self._end(run_id, outputs)
+
+    def on_retriever_end(self, documents: Any, *, run_id: UUID, **_: Any) -> None:
+        self._end(run_id, documents)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        fields = _answer(response) if self.call(run_id) else {}
+        self._end(run_id, fields.get("output", ""), **fields)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        if not (call := self.call(run_id)):
+            self._end(run_id, "")
+            return
+        text = tool_text(output, call.tool_calls[0]["id"])
+        fields: dict[str, Any] = {"output": text, "_raw": {"result": encode(output)}}
+        if isinstance(output, ToolMessage) and output.status == "error":
+            fields |= {"status": "failed", "error": text}
+        self._end(run_id, text, **fields)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        if isinstance(error, ParentCommand):
+            self._end(run_id, "", _raw={"hand-off": None})
+        elif isinstance(error, GraphInterrupt):
+            asked = error.args[0] if error.args else ()
+            raw = {"interrupt": encode(asked[0].value if asked else None)}
+            self._end(run_id, "", ending="interrupted", interrupts=asked, status="abandoned", _raw=raw)
+        else:
+            self._fail(run_id, error)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, response: Any = None, **_: Any) -> None:
+        # A reader that stopped early was handed part of an answer, and no error.
+        stopped = isinstance(error, GeneratorExit) and response and self.call(run_id)
+        self._fail(run_id, error, **(_answer(response) if stopped else {}))
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self.on_chain_error(error, run_id=run_id)
+
+    def on_retriever_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._fail(run_id, error)
+
+    def _fail(self, own: UUID, error: BaseException, **fields: Any) -> None:
+        status: Status = "cancelled"
+        if isinstance(error, BlockedError):
+            status = "blocked"
+        elif isinstance(error, Exception):
+            status, fields["_raw"] = "failed", {"error": encode_error(error)}
+            said = fields["_raw"]["error"]["fields"]
+            said |= {key: without_keys_of(error, said[key]) for key in ("text", "repr")}
+            said["attributes"] = {
+                key: without_keys_of(error, value) if isinstance(value, str) else value
+                for key, value in said["attributes"].items()
+            }
+        text = (
+            without_keys_of(error, describe(error)) if isinstance(error, Exception) else type(error).__name__
+        )
+        self._end(own, "", ending=status, status=status, error=text, **fields)
+
+    def _start(self, event: Mapping[str, Any], inputs: Any) -> Trace | None:
+        own, parent = event["run_id"], event.get("parent_run_id")
+        if parent in self._cut_short:
+            self._traces[own] = None
+            return None
+        if parent not in self._traces:
+            # A call that is given callbacks of its own still belongs to the node that makes it.
+            parent = getattr(enclosing(), "parent_run_id", None)
+        trace = self._traces.get(parent) if parent else None
+        if trace and parent and self._is_wrapped_team(trace, parent, event):
+            if not trace.wraps_team:
+                trace.wraps_team = True
+                self.withdraw(trace.run)
+            trace = self._new_trace(event, inputs)
+        elif trace and parent:
+            with trace.lock:
+                trace.enter(own, parent, event, inputs)
+        elif parent not in self._traces:
+            trace = self._new_trace(event, inputs)
+        self._traces[own] = trace
+        return trace
+
+    @staticmethod
+    def _is_wrapped_team(trace: Trace, parent: UUID, event: Mapping[str, Any]) -> bool:
+        """As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's."""
+        return not trace.is_team and TEAM_KEY in (event.get("metadata") or ()) and not trace.address(parent)
+
+    def _new_trace(self, event: Mapping[str, Any], inputs: Any) -> Trace | None:
+        metadata = event.get("metadata") or {}
+        team = (
+            metadata.get(TEAM_KEY) or self._team or metadata.get(AGENT_KEY) or event.get("name") or "unnamed"
+        )
+        thread = None if metadata.get("thread_id") is None else str(metadata["thread_id"])
+        tags = [str(tag) for tag in event.get("tags") or () if not str(tag).startswith(_LANGCHAIN_TAGS)]
+        run = None
+        if thread is not None and (inputs is None or isinstance(inputs, Command)):
+            run = self._unfinished(team, thread)
+        if not (run and run.start and "pause" in run.start):
+            run = Run(new_id(), team, task_of(inputs), metadata.get(VERSION_KEY, BASE), thread=thread)
+        run = self.admit(replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags]))))
+        namespace = metadata.get("langgraph_checkpoint_ns")
+        return Trace(event["run_id"], run, namespace, is_team=TEAM_KEY in metadata) if run else None
+
+    def _start_call(self, event: Mapping[str, Any], inputs: Any, **fields: Any) -> None:
+        if trace := self._start(event, inputs):
+            with trace.lock:
+                trace.start_call(event["run_id"], event.get("metadata") or {}, **fields)
+
+    def _end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
+        if not (trace := self._traces.get(own)):
+            self._traces.pop(own, None)
+            return
+        with trace.lock:
+            trace.end(own, finished=ending == "ok", **{"status": "ok", **fields})
+            if own != trace.root:
+                return
+            if ending != "ok":
+                self._cut_short.update(dict.fromkeys(trace.runnables))
+                while len(self._cut_short) > _MOST_CUT_SHORT:
+                    self._cut_short.popitem(last=False)
+            for runnable in trace.runnables:
+                self._traces.pop(runnable, None)
+            if trace.wraps_team and not (trace.has_calls and self.admit(trace.run)):
+                return
+            run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
+        self._on_end(run)
+
+
+def _answer(response: LLMResult) -> dict[str, Any]:
+    generations = [one for one in (response.generations or [[]])[0] if isinstance(one, ChatGeneration)]
+    if not generations:
+        return {}
+    reply = from_generation(generations[0])
+    messages = [encode(generation.message) for generation in generations]
+    for message in messages:
+        # A node may go on to edit these in place.
+        message |= {key: deepcopy(message[key]) for key in ("content", "tool_calls") if message.get(key)}
+    # The text is the call's output, and is stored once.
+    if messages[0].get("content") == reply.output:
+        del messages[0]["content"]
+    return {key: value for key, value in vars(reply).items() if value not in ({}, None)} | {
+        "_raw": {"result": messages}
+    }

@@ -1,0 +1,122 @@
+"""What a run starts from, which callbacks do not tell: the state from a checkpointer, and the config.
+
+A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.state_codec`:
+
+    input, config, metadata   as the graph was given them, and so is its context
+steps                     how many steps the graph took
+    options                   the step limit, interrupt_before and interrupt_after, and whether it was async
+    checkpoints               of the graph, and of each subgraph that has a memory of its own
+    resumes                   each later input, how and where the run had stopped, and any edited checkpoint
+    pause                     if it has not ended well: what its next resume needs
+"""
+
+import logging
+import re
+from collections.abc import Mapping
+from functools import cache, wraps
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+
+from mapl_flow.runtime.state_codec import encode
+
+logger = logging.getLogger(__name__)
+
+# A config is where apps pass credentials, so a name only has to hint at one.
+_PRIVATE = re.compile(
+    r"key$|token$|secret|passw|auth(?!or)|credential|cookie|header|dsn|^x-",
+    re.IGNORECASE,
+)
+_NOT_THE_USERS = re.compile(r"^(__|checkpoint_|langgraph_|lc_|ls_|mapl_flow_|(thread|run)_id$)")
+
+
+class GraphObserver(BaseCallbackHandler):
+    def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
+        """LangGraph's loop has loaded its checkpoint, and has not applied its input."""
+
+
+@cache
+def observe_graphs() -> None:
+    """LangGraph has no event for this, so one private method is wrapped. A fault here breaks no app."""
+    try:
+        from langgraph.pregel._loop import PregelLoop
+
+        first = PregelLoop._first
+    except (ImportError, AttributeError):
+        logger.warning("With this version of LangGraph, runs are recorded without their starting state.")
+        return
+
+    @wraps(first)
+    def observed(loop: Any, *arguments: Any, **options: Any) -> Any:
+        for handler in getattr(getattr(loop, "manager", None), "handlers", ()):
+            if isinstance(handler, GraphObserver):
+                try:
+                    handler.on_graph_start(loop, run_id=loop.manager.run_id)
+                except Exception:
+                    logger.warning("A run's starting state could not be recorded.", exc_info=True)
+        return first(loop, *arguments, **options)
+
+    PregelLoop._first = observed  # type: ignore[method-assign, assignment]
+
+
+def start_of(loop: Any) -> dict[str, Any]:
+    configurable = loop.config["configurable"]
+    metadata = loop.config.get("metadata") or {}
+    runtime = configurable.get("__pregel_runtime")
+    return {
+        "input": encode(loop.input),
+        "config": _public(encode({k: v for k, v in configurable.items() if not _NOT_THE_USERS.search(k)})),
+        "metadata": _public(encode({k: v for k, v in metadata.items() if not _NOT_THE_USERS.search(k)})),
+        "context": _public(encode(getattr(runtime, "context", None))),
+        "options": {
+            "async": type(loop).__name__.startswith("Async"),
+            "steps": loop.config["recursion_limit"],
+            "before": encode(loop.interrupt_before),
+            "after": encode(loop.interrupt_after),
+        },
+        "checkpoints": [],
+        "resumes": [],
+    }
+
+
+def _public(value: Any) -> Any:
+    """Encoded settings, with None for whatever may be a credential."""
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    if isinstance(value, Mapping):
+        return {
+            key: None if _PRIVATE.search(key) and not isinstance(item, int | float) else _public(item)
+            for key, item in value.items()
+        }
+    return re.sub(r"(?<=://)[^/@\s]+@", "", value) if isinstance(value, str) else value
+
+
+def memory_of(loop: Any) -> list[str] | None:
+    """The thread and namespace of a state that outlives the run. A colon marks a single task's."""
+    own = loop.checkpoint_config["configurable"]
+    namespace = own.get("checkpoint_ns", "")
+    return [str(own.get("thread_id")), namespace] if loop.checkpointer and ":" not in namespace else None
+
+
+def checkpoint_of(loop: Any) -> dict[str, Any]:
+    checkpoint = loop.checkpoint
+    versions, seen = checkpoint["channel_versions"], checkpoint["versions_seen"]
+    # Each checkpointer numbers versions in its own way, and only their order matters.
+    every = {*versions.values(), *(version for own in seen.values() for version in own.values())}
+    rank = {version: i + 1 for i, version in enumerate(sorted(every))}
+    values = {}
+    for name in versions:
+        if channel := loop.channels.get(name):
+            # These keep their value outside the checkpoint.
+            if type(channel).__name__ in ("DeltaChannel", "TranscriptChannel"):
+                values[name] = channel.get()
+            elif name in checkpoint["channel_values"]:
+                values[name] = checkpoint["channel_values"][name]
+    return {
+        "memory": memory_of(loop),
+        "step": loop.checkpoint_metadata["step"],
+        "values": {name: encode(value) for name, value in values.items()},
+        "versions": {name: rank[version] for name, version in versions.items()},
+        "seen": {node: {name: rank[version] for name, version in own.items()} for node, own in seen.items()},
+    }

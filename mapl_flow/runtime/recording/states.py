@@ -1,0 +1,124 @@
+"""Reading a task from a graph's input, and an answer from its output."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from langchain_core.messages import BaseMessage, convert_to_messages
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from mapl_flow.core.credentials import HIDDEN, names_a_key
+from mapl_flow.core.errors import InputError, describe
+from mapl_flow.core.records import Message, Task
+from mapl_flow.runtime.replies import to_openai
+from mapl_flow.runtime.state_codec import as_json, encode
+
+
+def task_of(state: Any, key: str = "input") -> Task:
+    """The state's `key`, or else the last of `messages`, or its only text, or the whole state as JSON."""
+    state = _as_mapping(state)
+    if not isinstance(state, Mapping):
+        state = {"messages": state} if isinstance(state, list) else {key: state}
+    messages = _messages(state.get("messages"))
+    if key in state and key != "messages":
+        fields = state.get("fields")
+        if not isinstance(fields, Mapping):
+            fields = _others(state, key, "messages", "fields")
+        return Task(as_text(state[key]), _plain(fields), messages)
+    if messages:
+        return Task(as_text(messages[-1].get("content")), _plain(_others(state, "messages")), messages[:-1])
+    plain = _plain(state)
+    texts = [name for name, value in plain.items() if isinstance(value, str) and value not in ("", HIDDEN)]
+    return Task(plain[texts[0]], _others(plain, texts[0])) if len(texts) == 1 else Task(as_text(plain), plain)
+
+
+def with_history(task: Task, state: Any) -> Task:
+    """The task of a turn, given the state that its graph restored from a checkpoint."""
+    keys = ("input", "fields", "messages")
+    if isinstance(state, Mapping):
+        restored = task_of({key: state[key] for key in keys if key in state})
+    else:
+        restored = task_of({key: getattr(state, key) for key in keys if hasattr(state, key)})
+    if restored.input != task.input:
+        return task
+    return Task(task.input, {**restored.fields, **task.fields}, restored.messages or task.messages)
+
+
+def output_of(state: Any, where: str | Callable[[Any], Any] | None = None) -> str:
+    """Raises InputError if the key or the function that a team names gives no answer."""
+    if callable(where):
+        try:
+            return as_text(where(state))
+        except Exception as error:
+            raise InputError(f"The team's output function failed: {describe(error)}") from error
+    state = _as_mapping(state)
+    if where and where != "messages":
+        if not isinstance(state, Mapping) or where not in state:
+            raise InputError(f'The graph ended with no "{where}", which is the team\'s output.')
+        return as_text(state[where])
+    if isinstance(state, Mapping):
+        if "output" in state and not where:
+            return as_text(state["output"])
+        if state.get("structured_response") is not None and not where:
+            return as_text(state["structured_response"])
+        messages = state.get("messages")
+        if last := _messages(messages[-1:] if isinstance(messages, list) else messages):
+            return as_text(last[-1].get("content"))
+    return as_text(state)
+
+
+def tool_text(result: Any, call_id: str | None) -> str:
+    """A hand-off may carry the whole conversation. Its text is the message that answers the call."""
+    if not isinstance(result, Command):
+        return as_text(result)
+    update = result.update.get("messages") if isinstance(result.update, Mapping) else None
+    for message in reversed(_messages(update[-2:] if isinstance(update, list) else update)):
+        if message.get("tool_call_id") == call_id:
+            return as_text(message["content"])
+    targets = result.goto if isinstance(result.goto, list | tuple) else [result.goto]
+    return ", ".join(f"Go to {getattr(target, 'node', target)}" for target in targets)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, BaseMessage):
+        return str(value.text)
+    return value if isinstance(value, str) else json.dumps(_plain(value), ensure_ascii=False, default=str)
+
+
+def _as_mapping(state: Any) -> Any:
+    if isinstance(state, BaseModel) and not isinstance(state, BaseMessage):
+        return dict(state)
+    if is_dataclass(state) and not isinstance(state, type):
+        return {field.name: getattr(state, field.name) for field in fields(state)}
+    return state
+
+
+def _others(state: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in keys}
+
+
+def _messages(value: Any) -> tuple[Message, ...]:
+    if not value:
+        return ()
+    try:
+        listed = value if isinstance(value, list | tuple) else [value]
+        ready = all(issubclass(kind, BaseMessage) for kind in set(map(type, listed)))
+        return tuple(to_openai(listed if ready else convert_to_messages(listed)))
+    except (ValueError, NotImplementedError):
+        return ()
+
+
+def _plain(value: Any) -> Any:
+    """A copy in JSON's types. The graph may change the original after the run has started."""
+    return _without_keys(as_json(encode(value)))
+
+
+def _without_keys(value: Any) -> Any:
+    """Here, as a whole state may next become one text."""
+    if isinstance(value, dict):
+        return {
+            k: HIDDEN if isinstance(v, str) and names_a_key(k) else _without_keys(v) for k, v in value.items()
+        }
+    return [_without_keys(item) for item in value] if isinstance(value, list) else value

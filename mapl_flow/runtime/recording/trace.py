@@ -1,0 +1,221 @@
+"""One run while it is in progress."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from typing import Any
+from uuid import UUID
+
+from mapl_flow.core.lineage import in_causal_order, with_quoted_parents
+from mapl_flow.core.records import BASE, Call, Run, Status, new_id, now
+from mapl_flow.runtime.recording.places import Graph, Place
+from mapl_flow.runtime.recording.starts import checkpoint_of, memory_of, start_of
+from mapl_flow.runtime.recording.states import as_text, output_of, task_of, with_history
+from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, teams_of
+from mapl_flow.runtime.state_codec import encode
+
+
+class Trace:
+    """Runnables are known by the ids that LangChain gives them. The recorder holds `lock` around each method.
+
+    A `run` that was stored unfinished is carried on.
+    """
+
+    def __init__(self, root: UUID, run: Run, namespace: str | None, *, is_team: bool) -> None:
+        self.lock = threading.Lock()
+        self.root, self.run, self.is_team = root, run, is_team
+        self.wraps_team = False
+        self.teams: dict[str, RunningTeam] = {}
+        # By name, the version of each team that ran within a graph that is none.
+        self._inner_versions: dict[str, str] = {}
+        self.pieces: dict[UUID, list[str]] = defaultdict(list)
+        self.notes: dict[UUID, Mapping[str, Any]] = {}
+
+        self._start = dict(run.start) if run.start else None
+        self._pause: Mapping[str, Any] | None = self._start.pop("pause", None) if self._start else None
+        redone = set(self._pause["unfinished"] if self._pause else ())
+        self._calls = {c.id: _abandoned(c) if c.id in redone else c for c in run.calls}
+        kept = [call for call in self._calls.values() if call.id not in redone]
+        followed = {parent for call in kept for parent in call.parents}
+        self._top = Place(namespace=namespace, tips=tuple(c.id for c in kept if c.id not in followed))
+        self._places = {root: self._top}
+        # The runnables that have a place to themselves, until they end.
+        self._open: set[UUID] = set()
+        self._ids: dict[UUID, str] = {}
+        # For the id of each tool call: the model calls that asked for it, and its index in each.
+        self._asked: dict[str | None, dict[str, int]] = defaultdict(dict)
+        for call in kept:
+            self._note_requests(call)
+        self._graph: Graph | None = None
+        self._first_step = 0
+        self._team: RunningTeam | None = None
+        self._unfinished: list[Place] = []
+        self._waiting: dict[str, str] = {}
+        self._began = now()
+        # On a thread, the input is only the new turn. The first node is given the earlier ones too.
+        self._needs_history = run.thread is not None and not self._pause
+
+    @property
+    def runnables(self) -> list[UUID]:
+        return list(self._places)
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
+    def call(self, own: UUID) -> Call | None:
+        return self._calls.get(self._ids.get(own, ""))
+
+    def address(self, runnable: UUID) -> str:
+        return self._places[runnable].address
+
+    def enter(self, own: UUID, parent: UUID, event: Mapping[str, Any], inputs: Any) -> None:
+        place, metadata = self._places[parent], event.get("metadata") or {}
+        namespace = metadata.get("langgraph_checkpoint_ns")
+        if not self.is_team and TEAM_KEY in metadata:
+            self._inner_versions.setdefault(metadata[TEAM_KEY], metadata.get(VERSION_KEY, BASE))
+        if namespace not in (None, place.namespace) and event.get("name") == metadata.get("langgraph_node"):
+            outer, place = place, place.node(metadata)
+            self._open.add(own)
+            if isinstance(outer, Graph):
+                for call in outer.attempts.get(namespace, place).calls:
+                    self._calls[call] = _abandoned(self._calls[call])
+                outer.attempts[namespace] = place
+            if self._needs_history and event["name"] != "__start__":
+                self._needs_history = False
+                self.run = replace(self.run, task=with_history(self.run.task, inputs))
+        elif place.agent == "__start__" and not event.get("invocation_params"):
+            # The function of a conditional entry point is no node, and may call a model.
+            place.agent = event.get("name") or place.agent
+        self._places[own] = place
+
+    def enter_graph(self, own: UUID, loop: Any) -> None:
+        graph = self._places[own] = self._places[own].graph(loop, loop.config.get("metadata") or {})
+        self._open.add(own)
+        if not self._graph:
+            self._graph, self._first_step = graph, loop.step
+            self._begin(graph, loop)
+        if self._start is not None and (memory := memory_of(loop)):
+            known = self._start["checkpoints"]
+            if not any(checkpoint["memory"] == memory for checkpoint in known):
+                self._start["checkpoints"] = [*known, checkpoint_of(loop)]
+
+    def _begin(self, graph: Graph, loop: Any) -> None:
+        self._team = next(iter(teams_of(loop.manager)), None) if self.is_team else None
+        if self._start is None or self._pause is None:
+            self._start = start_of(loop)
+            # LangGraph leaves a thread's id out of the metadata if it is 0.
+            if memory := memory_of(loop):
+                self.run = replace(self.run, thread=memory[0])
+            if self._team and isinstance(self._team.input, str):
+                self.run = replace(self.run, task=task_of(loop.input, self._team.input))
+            return
+        graph.visits = Counter(self._pause["visits"])
+        resume = {"input": encode(loop.input), "after": self.run.status, "waiting": self._pause["waiting"]}
+        if loop.checkpoint["id"] != self._pause["checkpoint"]:
+            resume["checkpoint"] = checkpoint_of(loop)
+        self._start["resumes"] = [*self._start["resumes"], resume]
+
+    def start_call(self, own: UUID, metadata: Mapping[str, Any], **fields: Any) -> None:
+        place, call_id = self._places[own], new_id()
+        agent, parents = place.agent_for(metadata) or place.agent or self.run.team, place.tips
+        if fields.get("kind") == "tool":
+            (made,) = fields["tool_calls"]
+            index = None
+            if askers := self._asked.get(made["id"]):
+                # Some servers give every call the same id.
+                asker = max(reversed(askers), key=lambda one: one in place.tips)
+                agent, parents, index = self._calls[asker].agent, (asker,), askers[asker]
+            inner = self._places[own] = place.tool(made["function"]["name"], index, metadata, parents)
+            inner.tips = (call_id,)
+            self._open.add(own)
+            address = inner.address
+        else:
+            address = place.next_address()
+        # A call that never reports its end was cancelled with its run.
+        agent = fields.pop("agent", None) or agent
+        self._calls[call_id] = Call(call_id, agent, address, parents=parents, status="cancelled", **fields)
+        self._ids[own] = call_id
+        place.calls.append(call_id)
+
+    def end(self, own: UUID, *, finished: bool = True, interrupts: Any = (), **fields: Any) -> None:
+        """`fields` are the call's, if the runnable is one."""
+        place = self._places[own]
+        if call := self.call(own):
+            latency = (now() - call.started_at).total_seconds()
+            fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
+            call = self._calls[call.id] = copy(call)
+            # A tenth of the time that `replace` takes.
+            vars(call).update(fields, latency=latency)
+            self._note_requests(call)
+            if call.kind == "tool":
+                place.advance((), (call.id,))
+            else:
+                place.advance(call.parents, (call.id,))
+        if own in self._open:
+            self._open.remove(own)
+            place.leave()
+            if not finished and not call:
+                self._unfinished.append(place)
+                for interrupt in interrupts:
+                    self._waiting.setdefault(interrupt.id, place.address)
+
+    def _note_requests(self, call: Call) -> None:
+        for index, made in enumerate(call.tool_calls):
+            if call.kind == "model" and made["id"]:
+                self._asked[made["id"]][call.id] = index
+
+    def finished(self, result: Any, status: Status, error: str | None) -> Run:
+        loop = self._graph.loop if self._graph else None
+        if status == "ok" and loop and loop.status != "done":
+            status = "interrupted"
+        start = self._start
+        if start and loop:
+            start = {**start, "steps": start.get("steps", 0) + loop.step - self._first_step}
+        if status != "ok" and start and self._graph and loop and memory_of(loop):
+            places = [*self._unfinished, *(self._places[own] for own in self._open)]
+            pause = {
+                "checkpoint": loop.checkpoint["id"],
+                "waiting": self._waiting,
+                "visits": dict(self._graph.visits),
+                "unfinished": [call for place in places for call in place.calls],
+            }
+            start = {**start, "pause": pause}
+        streaming = {self._ids[own]: "".join(text) for own, text in self.pieces.items() if own in self._ids}
+        calls = [replace(c, output=streaming[c.id]) if c.id in streaming else c for c in self._calls.values()]
+        outputs = result.get("outputs") if isinstance(result, Mapping) else None
+        if not isinstance(outputs, Mapping):
+            outputs = {
+                c.agent: c.output for c in in_causal_order(calls) if c.kind == "model" and c.status == "ok"
+            }
+        try:
+            output = output_of(result, self._team.output if self._team and status == "ok" else None)
+        except ValueError as problem:
+            output, status, error = "", "failed", str(problem)
+        version = self.run.version if self.is_team else self._inner_version(calls)
+        if start and not self.is_team and version != BASE:
+            start = {**start, "inner_version": True}
+        return replace(
+            self.run,
+            version=version,
+            status=status,
+            error=error,
+            output=output,
+            outputs={str(agent): as_text(text) for agent, text in outputs.items()},
+            calls=with_quoted_parents(calls, self.run.task),
+            feedback=(),
+            latency=self.run.latency + (now() - self._began).total_seconds(),
+            _start=start,
+        )
+
+    def _inner_version(self, calls: list[Call]) -> str:
+        """A graph that is no team has no version but that of the team, or the agents, within it."""
+        named = {name: team.version_name for name, team in self.teams.items()} | self._inner_versions
+        found = [named.get(self.run.team), *named.values(), *(call.version for call in reversed(calls))]
+        return next((version for version in found if version and version != BASE), self.run.version)
+
+
+def _abandoned(call: Call) -> Call:
+    return replace(call, status="abandoned") if call.status == "ok" else call

@@ -1,0 +1,197 @@
+"""A model's reply, whether it came from a provider or from the engine, and messages in OpenAI's form."""
+
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    convert_to_openai_messages,
+)
+from langchain_core.messages.ai import UsageMetadata
+from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
+from langchain_core.outputs import ChatGeneration
+from pydantic import Field, InstanceOf
+
+from mapl_flow.core.records import Message
+
+_REASONING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)", re.DOTALL)
+_PLAIN_ROLES: dict[type, str] = {SystemMessage: "system", HumanMessage: "user", AIMessage: "assistant"}
+_NO_FORM = (ValueError, TypeError, KeyError)
+_KEPT = "mapl_flow_kept"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The fields of a `Call` that are known when it ends."""
+
+    output: str
+    finish_reason: str | None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    version: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    prompt_ids: tuple[int, ...] | None = None
+    completion_ids: tuple[int, ...] | None = None
+    logprobs: tuple[float, ...] | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    seed: int | None = None
+    model: str | None = None
+
+
+class ReplyGeneration(ChatGeneration):
+    """Carries the reply to the recorder. Token ids on the message would fill the user's checkpoints."""
+
+    reply: InstanceOf[Reply] = Field(exclude=True, repr=False)
+
+
+def split_reasoning(text: str) -> tuple[str | None, str]:
+    """The reasoning and the answer. Reasoning that was cut off leaves an empty answer."""
+    match = _REASONING.fullmatch(text)
+    return (match[1].strip(), match[2].lstrip()) if match else (None, text)
+
+
+def to_openai(messages: Sequence[BaseMessage], *, to_send: bool = False) -> list[Message]:
+    """A block that OpenAI has no form for, such as a video, stays as it is, or raises if it is `to_send`."""
+    converted: list[Message] = []
+    for message in messages:
+        role, own = _PLAIN_ROLES.get(type(message)), message.__dict__
+        extras = own["name"] or own.get("tool_calls") or (own["additional_kwargs"] and _has_extras(message))
+        # LangChain's converter takes ten times as long, for each message of each prompt.
+        if role and not extras and type(own["content"]) is str:
+            converted.append({"role": role, "content": own["content"]})
+        elif to_send or isinstance(own["content"], str):
+            converted += convert_to_openai_messages([message])
+        else:
+            converted += _keeping_blocks(message)
+    return converted
+
+
+def _keeping_blocks(message: BaseMessage) -> list[Message]:
+    try:
+        converted = convert_to_openai_messages([message])
+    except _NO_FORM:
+        # LangChain passes on a block of a type that it does not know.
+        blocks = [one if _has_form(message, one) else {"type": _KEPT, _KEPT: one} for one in message.content]
+        converted = convert_to_openai_messages([message.model_copy(update={"content": blocks})])
+    for one in converted:
+        if isinstance(one["content"], list):
+            one["content"] = [_bytes_as_base64(block.get(_KEPT, block)) for block in one["content"]]
+    return converted
+
+
+def _has_form(message: BaseMessage, block: Any) -> bool:
+    try:
+        convert_to_openai_messages([message.model_copy(update={"content": [block]})])
+    except _NO_FORM:
+        return False
+    return True
+
+
+def _bytes_as_base64(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _bytes_as_base64(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_bytes_as_base64(item) for item in value]
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+def _has_extras(message: BaseMessage) -> bool:
+    return any(message.additional_kwargs.values())
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """The object that a text is, perhaps inside a code fence."""
+    try:
+        value = json.loads(text.strip().removeprefix("```json").strip("`"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def forced_tool(tools: Sequence[Mapping[str, Any]], choice: Any) -> str | None:
+    """The one tool that a model was told to call, which is how structured output is often asked for."""
+    if isinstance(choice, Mapping):
+        if name := choice.get("function", choice).get("name"):
+            return str(name)
+        choice = choice.get("type")
+    if len(tools) == 1 and choice not in (None, "auto", "none"):
+        return str(tools[0].get("function", tools[0]).get("name"))
+    return None
+
+
+def tool_call(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def to_generation(reply: Reply, model: str) -> ReplyGeneration:
+    valid, invalid = [], []
+    for call in reply.tool_calls:
+        try:
+            parsed = parse_tool_call(call, return_id=True)
+            if not parsed or not isinstance(parsed["args"], dict):
+                raise ValueError("The arguments must be a JSON object.")
+            valid.append(parsed)
+        except ValueError as error:
+            invalid.append(make_invalid_tool_call(call, str(error)))
+    usage = None
+    if reply.input_tokens is not None and reply.output_tokens is not None:
+        total = reply.input_tokens + reply.output_tokens
+        usage = UsageMetadata(
+            input_tokens=reply.input_tokens, output_tokens=reply.output_tokens, total_tokens=total
+        )
+    message = AIMessage(
+        reply.output,
+        tool_calls=valid,
+        invalid_tool_calls=invalid,
+        usage_metadata=usage,
+        additional_kwargs={"reasoning_content": reply.reasoning} if reply.reasoning else {},
+        response_metadata={"finish_reason": reply.finish_reason, "model_name": model},
+    )
+    return ReplyGeneration(message=message, reply=reply)
+
+
+def from_generation(generation: ChatGeneration) -> Reply:
+    """The reply of any LangChain chat model. Only an `Agent`'s has token ids."""
+    if isinstance(reply := getattr(generation, "reply", None), Reply):
+        return reply
+    message = generation.message
+    usage = getattr(message, "usage_metadata", None) or {}
+    calls = [*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ())]
+    reasoning, output = split_reasoning(str(message.text))
+    return Reply(
+        output,
+        _finish_reason(message.response_metadata),
+        reasoning=message.additional_kwargs.get("reasoning_content") or reasoning,
+        tool_calls=tuple(tool_call(call["id"], call["name"], call["args"]) for call in calls),
+        input_tokens=usage.get("input_tokens"),
+        output_tokens=usage.get("output_tokens"),
+    )
+
+
+def _finish_reason(metadata: Mapping[str, Any]) -> str | None:
+    reason = next(filter(None, map(metadata.get, ("finish_reason", "stop_reason", "done_reason"))), None)
+    return reason and ("length" if str(reason).lower() == "max_tokens" else str(reason))
+
+
+# The settings that are stored. Others may hold secrets, so this is a list of what to keep.
+# A setting of one call to a local model. engine/number_lists.py says what it can be.
+NUMBER_LIST = "number_list"
+_SAMPLING = (
+    NUMBER_LIST,
+    *("temperature", "max_tokens", "max_completion_tokens", "top_p", "top_k", "stop", "seed"),
+    *("frequency_penalty", "presence_penalty", "reasoning_effort", "tool_choice", "chat_template_kwargs"),
+)
+
+
+def sampling_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: settings[key] for key in _SAMPLING if settings.get(key) not in (None, {})}

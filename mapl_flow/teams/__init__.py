@@ -1,0 +1,1 @@
+"""A graph with its agents and reward, at a version, and its file."""

@@ -1,0 +1,157 @@
+"""A team that follows its live version: which version each run gets."""
+
+import copy
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, Self, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import ensure_config
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.types import Command
+
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.records import BASE
+from mapl_flow.core.versions import Version
+from mapl_flow.models.agent import Agent
+from mapl_flow.models.agent_weights import Source, Weights
+from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, teams_of
+from mapl_flow.store import Store, backlog
+from mapl_flow.teams.graph_io import Graph
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+# A store that is down may take seconds to say so. A run waits this long for a retry, which then goes on.
+_GLANCE_SECONDS = 0.25
+
+
+class VersionedTeam(RunningTeam, Protocol):
+    """A `Team`, as the code that picks a run's version sees it."""
+
+    version: Version | None
+    plain: Graph
+
+    def with_version(self, version: Version | str, store: Store = ...) -> Self: ...
+    def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self: ...
+    def for_run(self, input: Any = ..., config: RunnableConfig | None = ..., graph: Graph = ...) -> Self: ...
+    async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph = ...) -> Self: ...
+    def scope(self, config: RunnableConfig | None) -> AbstractContextManager[RunnableConfig]: ...
+
+
+_AnyTeam = TypeVar("_AnyTeam", bound=VersionedTeam)
+
+
+class Following:
+    """The store is asked at the start of every run, so a promotion holds from the next one."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._lock, self._changing = threading.Lock(), threading.Lock()
+        # Why the last attempt to catch up failed, if it did.
+        self._fault: str | None = None
+        self._ask_after = 0.0
+        self._is_known = True
+
+    def __deepcopy__(self, _: Any) -> "Following":
+        return self
+
+    def start(self, team: VersionedTeam) -> None:
+        """Put the team at the live version, or at the last that is known to have been."""
+        try:
+            self._take_up(team)
+        except InputError:
+            raise
+        except MaplFlowError as outage:
+            self._fault = str(outage)
+            try:
+                last = self.store.releases.remembered(team.name)
+            except MaplFlowError:
+                last, self._is_known = None, not self._may_be_trained(team)
+            self._become(team, team.with_version(last or BASE))
+            logger.error("%s %s", self._standing(team, "starts"), outage)
+
+    def pinned(self, team: _AnyTeam, paused: CheckpointTuple | None = None) -> _AnyTeam:
+        """A copy of the team for one run. A run that is resumed keeps the version that it began with."""
+        metadata: Any = paused.metadata if paused else {}
+        began = metadata.get(VERSION_KEY) if metadata.get(TEAM_KEY) == team.name else _replayed_version()
+        if not began:
+            self._refresh(team)
+        with self._lock:
+            fixed, is_known = copy.copy(team), self._is_known
+        if began and began != fixed.version_name:
+            return fixed.with_version(began, self.store)
+        if not (began or is_known):
+            raise MaplFlowError(f"{self._standing(team, 'stays')} {self._fault}")
+        return fixed.with_weights(fixed.version_name, lambda agent: agent.weights)
+
+    def _refresh(self, team: VersionedTeam) -> None:
+        if not self._fault:
+            self._catch_up(team)
+        elif time.monotonic() >= self._ask_after:
+            self._ask_after = time.monotonic() + _RETRY_SECONDS
+            retry = threading.Thread(target=self._catch_up, args=(team,), name="mapl-flow-live", daemon=True)
+            retry.start()
+            retry.join(_GLANCE_SECONDS if self._is_known else backlog.PATIENCE)
+
+    def _catch_up(self, team: VersionedTeam) -> None:
+        try:
+            live = self.store.releases.live(team.name, patience=backlog.PATIENCE)
+            if live != team.version_name or not self._is_known:
+                self._take_up(team)
+            self._fault = None
+        except MaplFlowError as error:
+            was, self._fault = self._fault, str(error)
+            if was != self._fault:
+                logger.error("%s %s", self._standing(team, "stays"), error)
+
+    def _take_up(self, team: VersionedTeam) -> None:
+        # Asked under the lock, or a thread that read an older answer could undo a newer one's work.
+        with self._changing:
+            with self._lock:
+                current = copy.copy(team)
+            live = current.with_version(self.store.releases.live(team.name), self.store)
+            if self._may_be_trained(live):
+                self.store.releases.remember(team.name, live.version)
+            self._become(team, live)
+            self._is_known = True
+
+    def _become(self, team: VersionedTeam, live: VersionedTeam) -> None:
+        source = Source(team.name, self.store, team.for_run)
+        for agent in live.agents.values():
+            agent.follow(source)
+        with self._lock:
+            vars(team).update(vars(live), follows=self)
+
+    def _may_be_trained(self, team: VersionedTeam) -> bool:
+        """A team of API agents can have a student or a router, but only with its weights at hand."""
+        local = any(agent.trainable for agent in team.agents.values())
+        return local or self.store.releases.has_weights(team.name)
+
+    def _standing(self, team: VersionedTeam, verb: str) -> str:
+        if self._is_known:
+            return f'Team "{team.name}" {verb} at {team.version_name} for now.'
+        return (
+            f'Team "{team.name}" cannot answer until its store says which version is live. '
+            'To answer meanwhile, name a version, as in load_team(path, version="base").'
+        )
+
+
+def _replayed_version() -> str | None:
+    """In a replay of a graph that is no team, the run's version is that of the team within it."""
+    bare = (team.version_name for team in teams_of() if not team.agents)
+    return next((version for version in bare if version != BASE), None)
+
+
+def saver_of_resumed(
+    graph: Graph, input: Any, config: RunnableConfig | None
+) -> BaseCheckpointSaver[Any] | None:
+    """The checkpointer, if this input goes on with a run that has begun."""
+    resumes = input is None or (isinstance(input, Command) and input.resume is not None)
+    saver = graph.checkpointer
+    if resumes and isinstance(saver, BaseCheckpointSaver):
+        return saver if "thread_id" in ensure_config(config).get("configurable", {}) else None
+    return None

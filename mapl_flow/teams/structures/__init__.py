@@ -1,0 +1,1 @@
+"""What structures tell trainers and reports of themselves."""

@@ -1,0 +1,1 @@
+"""Learned routers: logged decisions, and the reward predictor."""

@@ -1,0 +1,53 @@
+"""What the reward predictor reads of a task and its proposals. Saved routers depend on this order."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from mapl_flow.core.records import Task
+from mapl_flow.models.encoders import Encoder
+from mapl_flow.rewards.final_answers import final_answer
+from mapl_flow.teams.structures.router.decisions import Options
+from mapl_flow.teams.structures.router.ridge import Array
+
+
+def few_features(agents: int, reads_proposals: bool) -> int:
+    """How many features come before those that are embeddings."""
+    return 1 + agents + (5 + agents**2) * reads_proposals
+
+
+def features_of(
+    task: Task, options: Options, agents: Sequence[str], encoder: Encoder, reads_proposals: bool
+) -> Array:
+    """A row for each option. A task's other columns are not read, as they may hold its answer."""
+    asked, rows = encoder(task.input), []
+    for name in options:
+        agent = np.array([name == one for one in agents], float)
+        few, many = [np.ones(1), agent], [asked, np.outer(agent, asked).ravel()]
+        if reads_proposals:
+            text = options[name] or ""
+            said = encoder(text)
+            others = {other: theirs or "" for other, theirs in options.items() if other != name}
+            agrees = np.array(
+                [one in others and _conclusion(others[one]) == _conclusion(text) for one in agents]
+            )
+            company = max(len(others), 1)
+            likeness = sum(float(said @ encoder(theirs)) for theirs in others.values()) / company
+            facts = [
+                said @ asked,
+                math.log1p(len(text)) / 4,
+                not text.strip(),
+                agrees.sum() / company,
+                likeness,
+            ]
+            few += [np.array(facts, float), np.outer(agent, agrees).ravel() / 2]
+            many += [said, said * asked * math.sqrt(encoder.width) / 2]
+        rows.append(np.concatenate([*few, *many]))
+    return np.stack(rows)
+
+
+@lru_cache(maxsize=256)
+def _conclusion(text: str) -> str:
+    return " ".join((final_answer(text) or text).casefold().split()).rstrip(".")

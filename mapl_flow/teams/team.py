@@ -1,0 +1,346 @@
+"""A team: a compiled LangGraph graph with a name, its agents, a reward and a version."""
+
+import asyncio
+import copy
+import logging
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT, ensure_config, merge_configs
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.plugins import load_plugin
+from mapl_flow.core.records import BASE, Task
+from mapl_flow.core.text.limits import MOST_AGENTS, MOST_STEPS, USUAL_STEPS
+from mapl_flow.core.text.templates import placeholders
+from mapl_flow.core.versions import LIVE, Version
+from mapl_flow.models.agent import Agent
+from mapl_flow.models.agent_weights import Weights
+from mapl_flow.rewards import Reward, check_reward
+from mapl_flow.runtime.run_threads import follow_threads
+from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
+from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, TeamScope
+from mapl_flow.store import StoreLike, as_store
+from mapl_flow.store.listeners import listeners
+from mapl_flow.teams.graph_io import Graph, checked_end, state_for
+from mapl_flow.teams.hooks import Hooks, call_hooks
+from mapl_flow.teams.live_version import Following, saver_of_resumed
+from mapl_flow.teams.load_reward import load_reward
+from mapl_flow.teams.structures.layouts import Layout, Roles
+from mapl_flow.teams.team_graph import as_graph_of, plain_graph
+from mapl_flow.teams.weights import cast_in, check_adapters_have_agents, load_learned, weights_in
+
+if TYPE_CHECKING:
+    from mapl_flow.models.engine.weights.lora import AgentWeights
+    from mapl_flow.models.gates import Gate
+    from mapl_flow.teams.structures.router.learned import LearnedRouter
+
+logger = logging.getLogger(__name__)
+
+
+class Team(Runnable[Any, Any]):
+    """Runs like its graph. Each agent in it answers with the weights of the team's version.
+
+    The graph takes `input`, with optional `fields` and `messages`, and returns `output` and `outputs`.
+    Or its state has `messages`, and the last is its answer. For any other, `input` is the key that takes a
+    task's text, or a function from a task to the state, and `output` a key or a function of the last state.
+
+    A run that is not live runs only `safe_tools`. `stand_ins` gives others a function or a text, by name.
+    Only the code of `safe_nodes` may send a request that writes, or a mail, or start a process in such a run.
+    In an evaluation or a rollout, `resume` answers each interrupt: a value, or a function of the question.
+    `check_task` raises InputError for a task that the graph could not run, before a job starts.
+    A run fails if it takes more than `max_steps` steps of the graph, by default 200.
+    """
+
+    name: str
+
+    def __init__(
+        self,
+        graph: Pregel[Any, Any, Any, Any],
+        *,
+        name: str,
+        agents: Sequence[Agent] = (),
+        reward: Reward | str | None = None,
+        hooks: Sequence[Hooks] = (),
+        input: str | Callable[[Task], Any] | None = None,
+        output: str | Callable[[Any], Any] | None = None,
+        safe_tools: Iterable[Any] = (),
+        safe_nodes: Iterable[Any] = (),
+        stand_ins: Mapping[str, Any] | None = None,
+        resume: Any = None,
+        check_task: Callable[[Task], None] | None = None,
+        max_steps: int | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"A team's name must be some text, not {name!r}.")
+        self.plain = plain_graph(_compiled(graph))
+        self.name = name
+        self.agents: Mapping[str, Agent] = by_name(agents)
+        self.reward = None if reward is None else load_reward(reward)
+        self.hooks = tuple(hooks)
+        self.version: Version | None = None
+        self.version_name = BASE
+        self.check_task = check_task
+        self.input = checked_end("input", input, graph)
+        self.output = checked_end("output", output, graph)
+        self.safe_tools, self.stand_ins = tool_names(safe_tools), checked_stand_ins(stand_ins)
+        self.safe_nodes = node_names(safe_nodes)
+        self.resume = resume
+        self.max_steps = checked_steps(max_steps)
+        self.needs_sync = False
+        # For a team that was made from another: that one, and the structure with its options.
+        self.as_declared: Self | None = None
+        self.structure: tuple[str, Mapping[str, Any]] = ("", {})
+        # For a team from a file: its path, and a hash of its text.
+        self.source: tuple[Path, str] | None = None
+        # The keys of `outputs`, which a reward scores.
+        self.roles = list(self.agents)
+        self.built_in = False
+        self.layout: Layout | None = None
+        self.learned: LearnedRouter | Gate | None = None
+        self.follows: Following | None = None
+        # Agents that follow this team's live version in one graph do so in another.
+        sources = (agent.source for agent in self.agents.values())
+        if source := next((one for one in sources if one and one.team == name), None):
+            Following(source.store).start(self)
+
+    @property
+    def graph(self) -> Graph:
+        """The compiled graph. It answers at the team's version, as the team does."""
+        return as_graph_of(self, self.plain)
+
+    @graph.setter
+    def graph(self, graph: Graph) -> None:
+        self.plain = plain_graph(graph)
+
+    def __repr__(self) -> str:
+        return f"Team({self.name!r}, agents={list(self.agents)}, version={self.version_name!r})"
+
+    def with_version(self, version: Version | str, store: StoreLike = None) -> Self:
+        """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`.
+
+        At `live`, each run gets the version that is live when it starts, and the hooks hear of feedback.
+        """
+        if version == LIVE:
+            return self._following(Following(as_store(store)))
+        if isinstance(version, str):
+            found = None if version == BASE else as_store(store).version(self.name, version)
+        else:
+            found = version
+        own = copy.copy(self.as_declared or self)
+        own.agents = declared = {name: cast_in(found, agent) for name, agent in own.agents.items()}
+        if found and found.structure:
+            # scma's version only drops the segmenter and the scorer, whatever else the team has become.
+            alone = found.structure == "single"
+            if isinstance(own.layout, Roles) if alone else own.roles == list(own.agents):
+                own = own.restructured(found.structure)
+        if found:
+            check_adapters_have_agents(found, {**declared, **own.agents})
+        team = own.with_weights(found.name if found else BASE, lambda agent: weights_in(found, agent))
+        team.version, team.reward, team.hooks = found, self.reward, self.hooks
+        team.learned = load_learned(found, own.layout) if found else None
+        return team
+
+    def _following(self, following: Following) -> Self:
+        team = copy.copy(self)
+        following.start(team)
+        listeners[following.store.database.name, team.name] = lambda *told: call_hooks(team.hooks, *told)
+        return team
+
+    def for_run(
+        self, input: Any = "", config: RunnableConfig | None = None, graph: Graph | None = None
+    ) -> Self:
+        """This team at the one version that a run or a job is to use."""
+        if not self.follows:
+            return self
+        saver = saver_of_resumed(graph or self.plain, input, config)
+        return self.follows.pinned(self, saver.get_tuple(ensure_config(config)) if saver else None)
+
+    async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
+        if not self.follows:
+            return self
+        saver = saver_of_resumed(graph or self.plain, input, config)
+        paused = await saver.aget_tuple(ensure_config(config)) if saver else None
+        return await asyncio.to_thread(self.follows.pinned, self, paused)
+
+    def restructured(self, structure: str, **options: Any) -> Self:
+        """The same agents in another structure, untrained."""
+        if not self.built_in:
+            raise InputError(f'Only the agents of a built-in structure can be made "{structure}".')
+        agents = [agent.with_weights(Weights()) for agent in self.agents.values()]
+        if structure == "single" and isinstance(self.layout, Roles):
+            agents = [agent for agent in agents if agent.name == self.layout.reasoner]
+        make = partial(load_plugin("graphs", structure), **options)
+        team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.plain.checkpointer)
+        team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
+        team.safe_nodes = self.safe_nodes
+        team.as_declared, team.structure, team.resume = self, (structure, options), self.resume
+        return team
+
+    def with_students(self, names: Collection[str], model: str) -> Self:
+        """This team with a local model in some agents' roles. One that has it keeps its weights."""
+        team = copy.copy(self)
+        team.agents = {
+            name: agent.as_student(model)
+            if name in names and (agent.model != model or agent.frozen)
+            else agent
+            for name, agent in self.agents.items()
+        }
+        return team
+
+    @property
+    def students(self) -> set[str]:
+        """The models that have taken over a role."""
+        return {
+            agent.model
+            for agent in self.agents.values()
+            if agent.teacher and agent.teacher.model != agent.model
+        }
+
+    def with_adapters(self, name: str, adapters: Mapping[str, "AgentWeights | Path"]) -> Self:
+        """This team in the middle of a training."""
+        return self.with_weights(
+            name,
+            lambda a: (
+                replace(a.weights, version=name, adapter=adapters[a.name])
+                if a.name in adapters
+                else a.weights
+            ),
+        )
+
+    def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self:
+        team = copy.copy(self)
+        team.agents = {key: agent.with_weights(weights(agent)) for key, agent in self.agents.items()}
+        team.version_name, team.follows = name, None
+        return team
+
+    def check(self, tasks: Sequence[Task] = (), *, reward: bool = True) -> None:
+        """Raise InputError for whatever would stop a job on these tasks, without loading any weights."""
+        for task in tasks:
+            self.as_state(task)
+            if self.check_task:
+                self.check_task(task)
+        if reward:
+            check_reward(self.reward, self.roles, tasks)
+        for agent in self.agents.values():
+            agent.check()
+            if tasks and {"input", *tasks[0].fields} & set(placeholders(agent.system or "")):
+                logger.warning(
+                    'Agent "%s" names a column in "system", which is sent as it is. Use "prompt".', agent.name
+                )
+
+    def as_state(self, input: Any) -> Any:
+        task = Task(input) if isinstance(input, str) else input
+        return state_for(task, self.plain, self.input, self.name) if isinstance(task, Task) else input
+
+    @contextmanager
+    def scope(self, config: RunnableConfig | None) -> Iterator[RunnableConfig]:
+        """The config for one run of this team, which is at one version. The run ends with the block."""
+        follow_threads()
+        own, scope = config.copy() if config else RunnableConfig(), TeamScope(self)
+        given = RunnableConfig(callbacks=own.get("callbacks"))
+        own["callbacks"] = merge_configs(given, {"callbacks": [scope]})["callbacks"]
+        own["metadata"] = {**own.get("metadata", {}), TEAM_KEY: self.name, VERSION_KEY: self.version_name}
+        try:
+            yield own
+        finally:
+            scope.ended = True
+
+    def limited(self, config: RunnableConfig) -> RunnableConfig:
+        return {**config, "recursion_limit": self._step_limit(config.get("recursion_limit"))}
+
+    def _step_limit(self, asked: int | None) -> int:
+        if self.max_steps:
+            return self.max_steps
+        # `batch` and chains fill in LangChain's default, which nobody asked for.
+        if asked and asked != DEFAULT_RECURSION_LIMIT:
+            return asked
+        return min((self.plain.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS)
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        team = self.for_run(input, config)
+        with team.scope(config) as own:
+            return team.plain.invoke(team.as_state(input), team.limited(own), **kwargs)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        team = await self.afor_run(input, config)
+        with team.scope(config) as own:
+            return await team.plain.ainvoke(team.as_state(input), team.limited(own), **kwargs)
+
+    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
+        team = self.for_run(input, config)
+        state = team.as_state(input)
+
+        def chunks() -> Iterator[Any]:
+            with team.scope(config) as own:
+                yield from team.plain.stream(state, team.limited(own), **kwargs)
+
+        return chunks()
+
+    async def astream(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        team = await self.afor_run(input, config)
+        with team.scope(config) as own:
+            chunks: Any = team.plain.astream(team.as_state(input), team.limited(own), **kwargs)
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
+
+
+def with_reward(team: Team, reward: Reward | str | None) -> Team:
+    """The team for one job, with the job's own reward if it has one."""
+    if not isinstance(team, Team):
+        raise InputError(
+            f"Give a Team, such as load_team(path) or Team(graph, ...), not a {type(team).__name__}."
+        )
+    team = copy.copy(team.for_run())
+    team.reward = load_reward(reward) if reward else team.reward
+    return team
+
+
+def _compiled(graph: Any) -> Pregel[Any, Any, Any, Any]:
+    if isinstance(graph, StateGraph):
+        raise InputError("The graph is not compiled. Give graph.compile().")
+    if not isinstance(graph, Pregel):
+        raise InputError(f"A team needs a compiled LangGraph graph, and not {graph!r:.60}.")
+    return graph
+
+
+def node_names(nodes: Iterable[Any]) -> frozenset[str]:
+    """Each node is given as its name, or as the function that LangGraph names it after."""
+    try:
+        return tool_names(nodes)
+    except InputError:
+        raise InputError(f"safe_nodes must be a list of nodes' names, and is {nodes!r:.60}.") from None
+
+
+def checked_steps(steps: Any) -> int | None:
+    if steps is None or (type(steps) is int and 1 <= steps <= MOST_STEPS):
+        return steps
+    raise InputError(f'"max_steps" cannot be {steps!r:.60}. Give a whole number from 1 to {MOST_STEPS}.')
+
+
+def too_many_agents(count: int) -> InputError:
+    return InputError(f"A team can have {MOST_AGENTS} agents, and this one has {count:,}. Split it up.")
+
+
+def by_name(agents: Sequence[Agent]) -> dict[str, Agent]:
+    # Each adapter gets a folder, and some file systems ignore letter case.
+    caseless: dict[str, Agent] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise InputError(f"agents must be a list of Agent objects, and holds {agent!r:.60}.")
+        if agent.name.casefold() in caseless:
+            raise InputError(f'Two agents are named "{agent.name}". Give each its own name.')
+        caseless[agent.name.casefold()] = agent
+    if len(caseless) > MOST_AGENTS:
+        raise too_many_agents(len(caseless))
+    return {agent.name: agent for agent in caseless.values()}

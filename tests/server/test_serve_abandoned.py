@@ -1,0 +1,53 @@
+"""What a server leaves of a request that it did not live to end, and of one that the store could not take."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from browsing import Reader
+from mapl_flow.store import backlog
+from mapl_graphs import single
+from serving import http, serving, until
+
+
+def test_a_request_in_progress_is_noted_until_it_ends_and_an_abandoned_run_is_shown(provider, store, cli):
+    go_on = threading.Event()
+    provider.answer = lambda _: "Hello." if go_on.wait(60) else ""
+    spool, body = store.writer.spool, {"model": "t", "messages": [{"role": "user", "content": "Anyone?"}]}
+    with serving(store, single([provider.agent("a")], name="t")) as address, ThreadPoolExecutor() as pool:
+        asked = pool.submit(http.post, f"{address}/v1/chat/completions", json=body)
+        ((_, noted),) = until(lambda: list(spool.entries()))
+        go_on.set()
+        assert asked.result().headers["X-Mapl-Flow-Run"] == noted.run
+        until(lambda: not list(spool.entries()))
+        assert [run.status for run in store.runs()] == ["ok"]
+
+        store.writer.submit(noted.record).result()
+        assert noted.run[:8] in cli("runs", "list", "--status", "abandoned").out
+        assert "abandoned" in cli("runs", "show", noted.run).out
+        assert "Anyone?" in Reader(address).get("/ui/runs", status="abandoned").text
+        assert "Its process ended" in Reader(address).get(f"/ui/runs/{noted.run}").text
+        assert "mapl_flow_runs_spooled 0.0" in http.get(f"{address}/metrics").text
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_feedback_is_taken_while_its_run_waits_for_the_store(provider, fault, monkeypatch):
+    body = {"model": "t", "messages": [{"role": "user", "content": "Anyone?"}]}
+    with (
+        serving(fault.store, single([provider.agent("a")], name="t")) as address,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(backlog, "PATIENCE", 0.05)
+        fault.hang()
+        good, bad = (http.post(f"{address}/v1/chat/completions", json=body).json()["id"] for _ in range(2))
+        given = {
+            "rewards": {"run": good, "value": 1},
+            "corrections": {"run": bad, "text": "Better."},
+            "preferences": {"winner": good, "loser": bad},
+        }
+        statuses = [http.post(f"{address}/v1/{kind}", json=one).status_code for kind, one in given.items()]
+        fault.restore()
+    assert statuses == [200] * 3
+    until(fault.store.preferences)
+    assert (fault.store.run(good).reward, len(fault.store.run(bad).corrections)) == (1, 1)

@@ -1,0 +1,274 @@
+"""The database goes away, hangs or fills up. The app goes on, and each run reaches the store once."""
+
+import errno
+import json
+import math
+import shutil
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from langgraph.types import Command
+from sqlalchemy import event
+
+import apps
+from mapl_flow import Call, InputError, MaplFlowError, Run, Store, Task, record
+from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.records import Feedback, new_id
+from mapl_flow.store import backlog
+from mapl_flow.store.lists import ListWriter
+from mapl_flow.store.run_rows import write_runs
+from mapl_flow.store.spool_entries import Spooled
+from outages import (
+    LLM,
+    ask,
+    only_postgresql,
+    spool_text,
+    until,
+)
+from stores import add
+
+WAITS_FOR_ME = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+only_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+
+
+def call(**fields):
+    return Call(new_id(), "a", "a#0:0", **fields)
+
+
+@only_postgresql
+def test_runs_wait_redacted_while_the_database_is_away_and_go_in_by_themselves(fault, caplog):
+    store = fault.store
+    ids = [ask(store, "before")]
+    fault.cut()
+    # By its URL, so that each block opens the store anew.
+    ids += [
+        ask(fault.url, f"{i} private", redact=lambda text: text.replace("private", "-")) for i in range(5)
+    ]
+    assert ("4 -" in spool_text(store), "private" in spool_text(store)) == (True, False)
+    with pytest.raises(MaplFlowError, match="could not be used"):
+        list(store.runs())
+    fault.restore()
+    until(lambda: "runs that waited are in it" in caplog.text)
+    assert (spool_text(store), store.writer.lost, caplog.text.count("Runs wait in")) == ("", 0, 1)
+    ids.append(ask(store, "after"))
+    assert spool_text(store) == ""
+    assert [(run.id, len(run.calls)) for run in store.runs()] == [(one, 1) for one in ids]
+
+
+def test_a_store_that_hangs_holds_up_no_block_and_takes_feedback(fault, monkeypatch, caplog):
+    store = fault.store
+    with monkeypatch.context() as patch:
+        patch.setattr(backlog, "PATIENCE", 0.05)
+        fault.hang()
+        good, bad = ask(store, "same"), ask(store, "same")
+        store.add_reward(good[:8], 1)
+        store.add_correction(bad, "Better.")
+        store.add_preference(good, bad)
+        with pytest.raises(InputError, match='no agent "nobody"'):
+            store.add_reward(good, 1, agent="nobody")
+    assert "has not answered" in caplog.text and len(store.writer.spool.waiting()) == 5
+    fault.restore()
+    assert [(run.id, len(run.feedback), len(run.corrections)) for run in store.runs()] == [
+        (good, 1, 0),
+        (bad, 0, 1),
+    ]
+    assert [(one.winner, one.loser) for one in store.preferences()] == [(good, bad)]
+
+
+@only_postgresql
+def test_a_commit_whose_answer_never_comes_is_not_made_twice(fault):
+    run = Run(new_id(), "t", Task("x"), calls=(call(),), feedback=(Feedback(1.0),))
+    for write, sent in ((fault.store.writer.offer, run), (fault.store.writer.join, run)):
+        fault.cut_after = b"COMMIT"
+        write(sent if write.__name__ == "offer" else replace(sent, calls=(call(),), feedback=()))
+        fault.store.writer.secure()
+        until(lambda: not fault.store.writer.backlog.outage)
+        assert fault.cut_after is None
+    assert [(len(run.calls), len(run.feedback)) for run in fault.store.runs()] == [(2, 1)]
+
+
+@only_postgresql
+def test_an_app_starts_and_resumes_a_graph_while_its_store_is_away(fault):
+    fault.cut()
+    graph, store = apps.approval(LLM), Store(fault.url)
+    with record(store) as first:
+        graph.invoke({"input": "x"}, apps.THREAD)
+    with record(store) as second:
+        graph.invoke(Command(resume="yes"), apps.THREAD)
+    fault.restore()
+    assert [(run.id, run.status) for run in fault.store.runs()] == [(first.run_ids[0], "ok")]
+    assert second.run_ids == first.run_ids
+    until(lambda: not store.writer.backlog._thread)
+
+
+@only_postgresql
+def test_a_job_stops_when_its_store_goes_away_and_keeps_what_it_paid_for(fault):
+    run = Run(new_id(), "t", Task("x"), calls=(call(),))
+    scored = replace(run, feedback=(Feedback(1.0, "function"),))
+    fault.cut()
+    for one in (run, scored):
+        with pytest.raises(MaplFlowError, match="could not be used"):
+            fault.store.writer.submit(one).result()
+    fault.restore()
+    assert list(fault.store.runs()) == [scored]
+
+
+@only_sqlite
+def test_a_full_database_fills_the_spool_up_to_its_bound_and_then_counts_each_loss(
+    fault, monkeypatch, caplog
+):
+    monkeypatch.setenv("MAPL_FLOW_SPOOL_MB", "0.2")
+    monkeypatch.setenv("MAPL_FLOW_SPOOL", "other-disk")
+    store = Store(fault.url)
+
+    def no_more_pages(connection, _):
+        connection.execute("PRAGMA max_page_count = 1")
+
+    event.listen(store.database.engine, "connect", no_more_pages)
+    ids = [ask(store, str(i) * 20_000) for i in range(5)]
+    assert 100_000 < sum(file.stat().st_size for file in Path("other-disk").rglob("*.json")) <= 200_000
+    assert "database or disk is full" in caplog.text and store.writer.lost == 2
+    assert f"Run {ids[-1]} was not stored (2 lost so far)" in caplog.text and "SPOOL_MB" in caplog.text
+    event.remove(store.database.engine, "connect", no_more_pages)
+    store.close()
+    assert [run.id for run in Store(fault.url).runs()] == ids[:3]
+    until(lambda: not store.writer.backlog._thread)
+
+
+def test_an_entry_that_is_added_again_or_late_changes_nothing(url):
+    paused = Run(new_id(), "t", Task("x"), status="interrupted", calls=(call(),), latency=1)
+    ended = replace(paused, status="ok", calls=(*paused.calls, call()), feedback=(Feedback(1.0),), latency=2)
+    label = Feedback(0.5)
+    with Store(url) as store:
+        for _ in range(2):
+            for run in (paused, ended, paused, replace(paused, status="abandoned", calls=(), latency=0)):
+                store.writer.spool.add(Spooled("run", run.id, run))
+            store.writer.spool.add(Spooled.of(ended.id, label))
+            assert list(store.runs()) == [replace(ended, feedback=(*ended.feedback, label))]
+
+
+def test_odd_text_and_numbers_pass_through_the_spool_as_they_do_without_it(url):
+    text = "\0 \ud800 \x01json: é"
+    made = call(
+        messages=({"role": "user", "content": text},), output=text, prompt_ids=(1, 2), logprobs=(-0.5,)
+    )
+    run = Run(new_id(), text, Task(text, {"gap": math.nan}), thread=text, tags=(text,), calls=(made,))
+    with Store(url) as store:
+        store.writer.spool.add(Spooled("run", run.id, run))
+        back = store.run(run.id)
+    assert math.isnan(back.task.fields["gap"]) and back.task.id == run.task.id
+    assert replace(back, task=run.task) == run
+
+
+def test_a_bad_entry_is_set_aside_and_a_newer_one_is_left_and_neither_holds_up_the_rest(url, caplog):
+    with Store(url) as store:
+        taken, spool = add(store, calls=(call(),)), store.writer.spool
+        runs = [Run(new_id(), "t", Task("x"), calls=calls) for calls in ((), (), taken.calls, ())]
+        for run in runs:
+            spool.add(Spooled("run", run.id, run))
+        damaged, newer, *_ = spool.waiting()
+        damaged.write_bytes(damaged.read_bytes()[:50])
+        newer.write_text(json.dumps({"mapl_flow_spool": 2}))
+        assert [run.id for run in store.runs()] == [taken.id, runs[3].id]
+        assert (spool.waiting(), store.writer.lost, caplog.text.count("newer mapl-flow")) == ([newer], 2, 1)
+        with spool.locked():
+            assert spool.remove({run.id for run in runs}) == 3
+        assert spool_text(store) == ""
+
+
+def spooled_run(store):
+    run = Run(new_id(), "t", Task("x"))
+    store.writer.spool.add(Spooled("run", run.id, run))
+    return run
+
+
+def test_an_outage_ends_though_other_processes_keep_adding_to_the_spool(store):
+    assert not list(store.runs())
+    store.writer.backlog.begin_outage("Away")
+    event.listen(store.database.engine, "commit", lambda _: spooled_run(store))
+    store.writer.backlog.move()
+    assert store.writer.spool.waiting() and not store.writer.backlog.outage
+
+
+def test_feedback_on_a_stored_run_does_not_wait_for_the_spool(store):
+    run = add(store)
+    spooled_run(store)
+    store.add_reward(run.id, 1)
+    assert (len(store.writer.spool.waiting()), store.run(run.id).reward) == (1, 1)
+
+
+def test_feedback_is_kept_for_a_run_that_is_behind_it_in_the_spool_or_cannot_be_read(store, monkeypatch):
+    monkeypatch.setattr(backlog, "_BATCH", 1)
+    spool, (behind, newer) = store.writer.spool, (spooled_run(store), spooled_run(store))
+    for run in (behind, newer):
+        spool.add(Spooled.of(run.id, Feedback(1.0)))
+    first, second, _, last = spool.waiting()
+    # As when the clock is set back between the two.
+    first.rename(first.with_name(f"9{first.name[1:]}"))
+    second.write_text(json.dumps({"mapl_flow_spool": 2}))
+    assert [(run.id, run.reward) for run in store.runs()] == [(behind.id, 1)]
+    assert (spool.waiting(), store.writer.lost) == ([second, last], 0)
+
+
+@only_postgresql
+def test_a_run_whose_first_write_commits_late_is_not_taken_for_lost(url):
+    with Store(url) as store:
+        add(store)
+        run, reader = spooled_run(store), threading.Thread(target=store.writer.flush)
+        with store.database.transaction(write=True) as late:
+            write_runs(late, [run], ListWriter(Prefixes()))
+            reader.start()
+            until(lambda: late.exec_driver_sql(WAITS_FOR_ME).scalar())
+        reader.join()
+        assert (store.run(run.id), store.writer.lost, spool_text(store)) == (run, 0, "")
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EMFILE, "Too many open files")])
+def test_a_passing_fault_in_reading_the_spool_is_logged_and_outlasted(store, monkeypatch, caplog, error):
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr(backlog, "_RETRY_SECONDS", 0.01)
+    run = spooled_run(store)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", fail)
+        store.writer.backlog.move_soon()
+        until(lambda: "cannot be emptied yet" in caplog.text)
+    until(lambda: not store.writer.backlog._thread)
+    assert (spool_text(store), store.run(run.id), caplog.text.count("cannot be emptied")) == ("", run, 1)
+
+
+def test_a_lock_that_another_user_leaves_in_the_spool_keeps_only_strangers_out(store):
+    spooled_run(store)
+    with store.writer.spool.locked():
+        folder = store.writer.spool.folder
+        assert [path.stat().st_mode & 0o777 for path in (folder, folder / "moving.lock")] == [0o700, 0o666]
+
+
+def test_a_run_is_stored_when_no_thread_can_be_started(store, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    run = Run(new_id(), "t", Task("x"))
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        store.writer.expect(run)
+        store.writer.offer(run)
+    assert list(store.runs()) == [run]
+
+
+@only_sqlite
+def test_a_spool_that_is_removed_under_a_running_app_is_made_again(fault):
+    spool, run = fault.store.writer.spool, Run(new_id(), "t", Task("x"))
+    spool.add(Spooled("run", run.id, replace(run, output="removed")))
+    shutil.rmtree(spool.folder)
+    spool.add(Spooled("run", run.id, run))
+    assert list(fault.store.runs()) == [run]
+
+
+def test_a_bound_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("MAPL_FLOW_SPOOL_MB", "1GB")
+    with pytest.raises(InputError, match="number of megabytes"):
+        Store()

@@ -1,0 +1,155 @@
+"""However an app reaches a team's agents, the live version answers, and is the one that is logged."""
+
+import asyncio
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph.state import CompiledStateGraph
+
+from apps import chain
+from mapl_flow import Agent, MaplFlowError, Store, Team, load_team, promote, record, replay, rollback, train
+from mapl_flow.teams import live_version
+from toy_task import TASKS, toy_team
+
+ASKED = {"input": "one"}
+
+
+@pytest.fixture(scope="module")
+def home(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("home")
+    with Store(folder / "store.db") as store:
+        train("magrpo", toy_team(model), tasks=TASKS[:2], steps=1, learning_rate=0.05, store=store)
+    return folder
+
+
+@pytest.fixture
+def said(home, model, monkeypatch):
+    """What "low" answers at each version."""
+    shutil.copytree(home, ".mapl-flow")
+    monkeypatch.setattr(live_version, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(live_version, "_GLANCE_SECONDS", 30)
+    Path("team.yaml").write_text(
+        f"name: toy\nstructure: parallel\nmodel: {model}\nmax_tokens: 6\ntemperature: 0\n"
+        "agents: {low: , up: }"
+    )
+    found = {name: low(load_team("team.yaml", version=name).invoke(ASKED)) for name in ("base", "v1")}
+    assert found["base"] != found["v1"]
+    return found
+
+
+def low(state):
+    return state["outputs"]["low"]
+
+
+def graph_of(ask):
+    return chain(("ask", lambda state: {"output": ask(state["input"]).text}))
+
+
+@contextmanager
+def outage(store):
+    def rename(old, new):
+        with store.database.transaction(write=True) as connection:
+            connection.exec_driver_sql(f"ALTER TABLE {old} RENAME TO {new}")
+
+    for table in ("promotions", "versions"):
+        rename(table, f"{table}_gone")
+    yield
+    for table in ("promotions", "versions"):
+        rename(f"{table}_gone", table)
+
+
+def test_every_way_to_the_agents_follows_promotions_and_is_logged_so(said, store, model):
+    team = load_team("team.yaml")
+    graph, agent = team.graph, team.agents["low"]
+    served = graph.copy({"checkpointer": InMemorySaver()}).with_config(configurable={"thread_id": "t"})
+    assert isinstance(served, CompiledStateGraph)
+    declared = [Agent(name, model, max_tokens=6, temperature=0) for name in ("low", "up")]
+
+    def pooled(text):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(declared[0].invoke, text).result()
+
+    in_pool = Team(graph_of(pooled), name="toy", agents=declared).with_version("live")
+    rebuilt = Team(graph_of(agent.invoke), name="toy", agents=list(team.agents.values()))
+    outer = chain(("inner", lambda state: {"output": low(graph.invoke(ASKED))}))
+    ways = {
+        "invoke": lambda: low(graph.invoke(ASKED)),
+        "ainvoke": lambda: low(asyncio.run(graph.ainvoke(ASKED))),
+        "stream": lambda: low(list(graph.stream(ASKED, stream_mode="values"))[-1]),
+        "subgraph": lambda: outer.invoke(ASKED)["output"],
+        "pool": lambda: in_pool.invoke(ASKED)["output"],
+        "own graph": lambda: graph_of(agent.invoke).invoke(ASKED)["output"],
+        "own team": lambda: rebuilt.invoke(ASKED)["output"],
+        "agent": lambda: asyncio.run(agent.ainvoke("one")).text,
+        "agent's stream": lambda: "".join(chunk.text for chunk in agent.stream("one")),
+    }
+    for live, change in (("v1", lambda: promote("toy", "v1", force=True)), ("base", lambda: rollback("toy"))):
+        change()
+        with record(store) as recording:
+            assert {name: way() for name, way in ways.items()} == dict.fromkeys(ways, said[live])
+            served.invoke(ASKED)
+        runs = [store.run(run) for run in recording.run_ids]
+        versions = [{run.version, *(call.version for call in run.calls)} for run in runs]
+        assert versions == [{live}] * (len(ways) + 1)
+    assert served.get_state({"configurable": {"thread_id": "t"}}).values["input"] == "one"
+    assert team.graph.checkpointer is None
+
+
+def test_a_graph_around_a_team_is_replayed_at_the_version_that_answered(said, store):
+    promote("toy", "v1", force=True)
+    graph = load_team("team.yaml").graph
+    outer = chain(("inner", graph))
+    with record(store) as recording:
+        outer.invoke(ASKED)
+    rollback("toy")
+    again = replay(outer, store.run(recording.run_ids[0]), resample="low")
+    assert (again.version, again.outputs["low"]) == ("v1", said["v1"])
+
+
+def test_a_recorded_run_of_a_graph_of_agents_keeps_one_version(said, store):
+    agent = load_team("team.yaml").agents["low"]
+    graph = graph_of(
+        lambda text: (agent.invoke(text), promote("toy", "v1", force=True), agent.invoke(text))[2]
+    )
+    with record(store) as recording:
+        assert graph.invoke(ASKED)["output"] == said["base"]
+    assert store.run(recording.run_ids[0]).version == "base"
+
+
+def test_an_app_that_starts_in_an_outage_answers_at_the_last_live_version(said, store, cli):
+    promote("toy", "v1", force=True)
+    with outage(store):
+        app = load_team("team.yaml")
+        assert low(app.invoke(ASKED)) == said["v1"]
+        assert cli("run", "team.yaml", "--input", "one", "--json").json["version"] == "v1"
+    rollback("toy")
+    assert low(app.invoke(ASKED)) == said["base"]
+    with outage(store):
+        assert low(load_team("team.yaml").invoke(ASKED)) == said["base"]
+
+
+def test_an_app_that_cannot_know_the_live_version_refuses_until_the_store_is_back(said, store, cli):
+    promote("toy", "v1", force=True)
+    for note in Path(".mapl-flow/weights").glob(".live-*"):
+        note.write_text("{")
+    with outage(store):
+        app = load_team("team.yaml")
+        for way in (app.invoke, app.graph.invoke, lambda _: app.agents["low"].invoke("one")):
+            with pytest.raises(MaplFlowError, match="cannot answer until its store says which version"):
+                way(ASKED)
+        refused = cli("run", "team.yaml", "--input", "one")
+        assert refused.code == 1 and "cannot answer until" in refused.err
+        assert low(load_team("team.yaml", version="base").invoke(ASKED)) == said["base"]
+    assert low(app.invoke(ASKED)) == said["v1"]
+    with outage(store):
+        assert low(load_team("team.yaml").invoke(ASKED)) == said["v1"]
+
+
+def test_a_team_of_api_agents_starts_and_answers_in_an_outage(provider, store):
+    Path("team.yaml").write_text(f"model: openai/m\napi_base: {provider.url}\nagents:\n  a:\n")
+    with outage(store):
+        assert load_team("team.yaml").invoke("hi")["output"] == "echo: hi"

@@ -1,0 +1,280 @@
+"""The mmoa structure, its gate, and the trainer that fits it."""
+
+import itertools
+import math
+import random
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from mapl_flow import CapError, InputError, Store, Task, evaluate, record, replay, train
+from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.models.gates import Gate
+from mapl_flow.runtime.subsets import draw_subset, subset_probability
+from mapl_graphs import mmoa, moa
+from mapl_trainers.mmoa import losses
+from provider import error
+from toy_task import StopAfter
+
+FAST = {"encoder": "words", "steps": 60, "learning_rate": 0.01, "progress": False}
+
+
+def speaker(request):
+    return request["messages"][0]["content"]
+
+
+def shown(request):
+    """The answers in a prompt, in their order."""
+    return re.findall(r"(?:Your answer|Answer from \w+).*:\n(.*)", request["messages"][-1]["content"])
+
+
+def panel(provider, names, structure=mmoa, **options):
+    """Each proposer says its name, and the aggregator repeats the first answer that it is shown."""
+    provider.answer = lambda request: shown(request)[0] if speaker(request) == "last" else speaker(request)
+    agents = [provider.agent(name, system=name, max_retries=0) for name in (*names, "last")]
+    return structure(agents, name="panel", **options)
+
+
+def draws(run):
+    return [call for call in run.calls if call.kind == "choice"]
+
+
+def test_a_sets_probability_is_that_of_all_its_orders():
+    assert subset_probability([0.5, 0.3]) == pytest.approx(0.5 * 0.3 / 0.5 + 0.3 * 0.5 / 0.7)
+    weights = [0.4, 0.3, 0.15, 0.1, 0.05]
+    expected = {
+        own: subset_probability([weights[i] for i in own]) for own in itertools.combinations(range(5), 3)
+    }
+    drawn = Counter(tuple(draw_subset(weights, 3, seed)) for seed in range(5000))
+    assert sum(expected.values()) == pytest.approx(1)
+    assert {own: drawn[own] / 5000 for own in expected} == pytest.approx(expected, abs=0.02)
+
+
+def test_the_terms_of_the_loss_have_their_hand_worked_values():
+    logits = torch.tensor([[0.5, 0.3, 0.2], [0.6, 0.2, 0.2]]).log()
+    scores = torch.tensor([[1, 0, 0.5], [1, math.nan, 0]])
+    assert losses.score_loss(logits, scores) == pytest.approx((0.4 + 0.25) / 2)
+    assert losses.entropy(torch.zeros(2, 3)) == pytest.approx(math.log(3))
+    assert losses.imbalance(logits) == pytest.approx(3 * 0.55)
+    offered, drawn = torch.tensor([[[1, 1, 1], [1, 1, 0]], [[1, 1, 0], [0, 1, 0]]]).bool()
+    first = subset_probability([0.95 * 0.5 + 0.05 / 3, 0.95 * 0.3 + 0.05 / 3])
+    found = losses.log_set_probabilities(logits, offered, drawn).exp()
+    assert found.tolist() == pytest.approx([first, 0.95 * 0.25 + 0.025])
+
+    # The ratios are 2 and, clipped, 5. They scale the gradient and add none.
+    now = torch.tensor([0.2, 0.8]).log().requires_grad_()
+    losses.reward_loss(now, torch.tensor([0.1, 0.1]).log(), torch.tensor([1.0, -0.5]), 5).backward()
+    assert now.grad.tolist() == pytest.approx([-1, 1.25])
+
+
+def test_six_agents_in_four_layers_make_13_calls_where_moa_makes_19(provider, store):
+    panel(provider, "abcdef", moa, layers=4).invoke("x")
+    assert len(provider.requests) == 19
+    provider.requests.clear()
+    team = panel(provider, "abcdef", layers=4)
+    with record(store) as recording:
+        team.invoke("x")
+    run = store.run(recording.run_ids[0])
+    second, third = (call.output.split(", ") for call in draws(run))
+    assert len(provider.requests) == 13
+    assert [call.settings["probability"] for call in draws(run)] == pytest.approx([1 / 20] * 2)
+    assert [sorted(map(speaker, provider.requests[i : i + 3])) for i in (6, 9)] == [second, third]
+    assert [shown(provider.requests[i]) for i in (6, 9, 12)] == [list("abcdef"), second, third]
+
+    assert replay(team, run).drift == () and len(provider.requests) == 13
+    assert replay(team, run, replace={draws(run)[1].id: "f, e, d"}).output == "d"
+    with pytest.raises(InputError, match="Name 3, with commas"):
+        replay(team, run, replace={"gate": "a"})
+
+
+def test_with_all_agents_active_and_no_gate_it_is_moa(provider):
+    asked = []
+    for team in (panel(provider, "abc", moa, layers=4), panel(provider, "abc", layers=4, active=3)):
+        provider.requests.clear()
+        team.invoke("x")
+        asked.append(sorted(str(request["messages"]) for request in provider.requests))
+    assert asked[0] == asked[1]
+
+
+@pytest.mark.parametrize("status", [500, 408])
+def test_a_proposer_that_fails_or_times_out_is_left_out_of_the_draws_and_the_prompts(
+    provider, caplog, status
+):
+    team = panel(provider, "abcd", layers=4, reward=lambda *_: 1)
+    others = provider.answer
+    provider.answer = lambda request: error(status) if speaker(request) == "b" else others(request)
+    (run,) = evaluate(team, ["x"], progress=False).runs
+    for call in draws(run):
+        assert (call.settings["options"], call.settings["probability"]) == (list("acd"), pytest.approx(1 / 3))
+    assert [shown(request) for request in provider.requests if speaker(request) == "b"] == [[]]
+    assert shown(provider.requests[4]) == list("acd")
+    assert "Calls failed in runs that went on: 1 by b" in caplog.text
+
+
+@pytest.mark.parametrize("active", [1, 2])
+def test_if_whole_layers_fail_the_answers_before_them_stand(provider, active):
+    team = panel(provider, "ab", layers=5, active=active)
+    others = provider.answer
+    provider.answer = lambda r: error(500) if shown(r) and speaker(r) != "last" else others(r)
+    assert team.invoke("x")["output"] == "a"
+    assert (len(provider.requests), shown(provider.requests[-1])) == (5, ["a", "b"])
+
+
+def topics(numbers):
+    return [Task(f"about {name} number {i}", {"best": name}) for i in numbers for name in "abc"]
+
+
+def is_best(task, run):
+    return float(run.output == task.fields["best"])
+
+
+def test_a_gate_that_has_only_its_own_runs_and_the_teams_rewards_beats_uniform_choice(provider, store):
+    team = panel(provider, "abc", active=1, reward=is_best)
+    list(Rollouts(team, topics(range(25)), store, "live", seed=0))
+    version = train("mmoa", team, **FAST)
+    result = evaluate(team, topics(range(90, 95)), version=version, against="base", progress=False)
+    assert result.mean > 0.9 and result.difference.ci95[0] > 0
+    assert {call.settings["probability"] for run in result.runs for call in draws(run)} == {1}
+    prompt = next(call for call in result.runs[0].calls if "layer 2" in call.address).messages[-1]["content"]
+    labels = [float(weight) for weight in re.findall(r"\(weight (.*?)\)", prompt)]
+    assert labels == sorted(labels, reverse=True) and sum(labels) == pytest.approx(1, abs=0.02)
+
+    # Its own live runs explore only if the team is told to.
+    exploring = panel(provider, "abc", active=1, reward=is_best, explore=True).with_version(version)
+    (run,) = Rollouts(exploring, topics([7])[:1], store, "live")
+    (draw,) = draws(run)
+    assert draw.settings["probabilities"] == pytest.approx(
+        [0.95 * g + 0.05 / 3 for g in draw.settings["gate"]]
+    )
+    list(Rollouts(team.with_version(version), topics([7]), other := Store("other.db"), "live"))
+    with pytest.raises(
+        InputError, match=r'3 lack a reward, or draws in which the gate explored.*"explore: true"'
+    ):
+        train("mmoa", team, store=other, **FAST)
+
+
+def test_only_the_lstm_finds_an_agent_that_depends_on_an_earlier_layer(provider, store):
+    """The first layer's answers say who will be right in the second, whose answers do not."""
+    rng = random.Random(0)
+    cues = {f"task {i}": cue for i, cue in enumerate([*rng.sample("ab" * 15, 30), *rng.sample("ab" * 8, 16)])}
+    team = panel(provider, "ab", active=2, reward=lambda task, run: float(run.output == cues[task.input]))
+    others = provider.answer
+    provider.answer = lambda r: others(r) if shown(r) else f"trust {cues[r['messages'][-1]['content']]} later"
+    list(Rollouts(team, [Task(text) for text in list(cues)[:30]], store, "live"))
+    with pytest.raises(InputError, match=r"skips no agent.*--score-answers"):
+        train("mmoa", team, **FAST)
+    found = {}
+    for gate in ("lstm", "linear"):
+        version = train("mmoa", team, gate=gate, score_answers=True, **FAST)
+        found[gate] = evaluate(team, list(cues)[30:], version=version, progress=False).mean
+    assert found["lstm"] == 1 and found["linear"] <= 0.75
+
+
+def test_ratings_of_agents_train_a_gate_and_a_resumed_training_equals_an_unbroken_one(provider, store):
+    team = panel(provider, "ab", layers=2)
+    for run in Rollouts(team, [Task(f"task {i}") for i in range(20)], store, "live"):
+        for agent in "ab":
+            store.add_reward(run.id, agent == "b", agent=agent)
+    settings = {**FAST, "steps": 12, "batch_size": 4}
+    unbroken = train("mmoa", team, **settings)
+    with pytest.raises(KeyboardInterrupt):
+        train("mmoa", team, hooks=[StopAfter(7)], **settings)
+    resumed = train("mmoa", team, resume=True, **settings)
+    files = [(one.artifacts["gate"].path / "gate.safetensors").read_bytes() for one in (unbroken, resumed)]
+    assert files[0] == files[1]
+    assert [one.invoke("new")["output"] for one in (team, team.with_version(resumed))] == ["a", "b"]
+
+
+def test_the_commands_collect_runs_train_a_gate_and_set_it_beside_moa(cli, provider):
+    panel(provider, "ab")
+    Path("reward.py").write_text("def second(task, run):\n    return run.output == 'b'\n")
+    Path("team.yaml").write_text(
+        f"structure: mmoa\nmodel: openai/test-model\napi_base: {provider.url}\nreward: reward.py:second\n"
+        "agents:\n  a: {system: a}\n  b: {system: b}\n  last: {system: last}\n"
+    )
+    Path("tasks.txt").write_text("\n".join(f"task {i}" for i in range(14)))
+    given = ("team.yaml", "--tasks", "tasks.txt")
+    assert cli("train", "mmoa", *given, "--limit", 10, "--encoder", "words", "--steps", 20).code == 0
+    teams = cli("report", *given, "--skip", 10, "--json").json["teams"]
+    assert [(one["label"], one["calls"], one["tokens"]) for one in teams] == [
+        ("moa", 5, 50),
+        ("base", 4, 40),
+        ("v1", 4, 40),
+    ]
+    assert teams[-1]["mean"] == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        ("a", {}, "at least 2 agents"),
+        ("ab", {"active": 3}, "from 1 to 2"),
+        ("ab", {"explore": 0.1}, "true or false"),
+    ],
+)
+def test_unsuitable_options_are_refused(provider, names, options, message):
+    with pytest.raises(InputError, match=message):
+        panel(provider, names, **options)
+
+
+def test_a_team_with_no_gate_is_refused(provider):
+    with pytest.raises(InputError, match='Give it the structure "mmoa"'):
+        train("mmoa", panel(provider, "ab", moa))
+
+
+def test_a_collection_that_could_not_train_a_gate_is_refused_before_any_call(provider):
+    for options, count, message in (({"layers": 2}, 20, "skips no agent"), ({}, 9, "raise --samples")):
+        with pytest.raises(InputError, match=message):
+            train(
+                "mmoa",
+                panel(provider, "ab", reward=is_best, **options),
+                tasks=topics(range(9))[:count],
+                **FAST,
+            )
+    assert not provider.requests
+
+
+def test_a_gate_that_has_learned_nothing_still_draws_uniformly(provider, store):
+    team = panel(provider, "ab")
+    team.learned = Gate("ab", "words", 512, memory=True)
+    (run,) = Rollouts(team, [Task("x")], store, "eval")
+    assert draws(run)[0].settings["probabilities"] == [0.5, 0.5]
+
+
+def test_scores_that_tie_or_fail_make_no_version(provider, store):
+    team = panel(provider, "ab", layers=2)
+    list(Rollouts(team, [Task(f"task {i}") for i in range(20)], store, "live"))
+    for reward, message in (
+        (lambda *_: 0, "answers of each layer tie"),
+        (is_best, "the reward failed: KeyError"),
+    ):
+        with pytest.raises(InputError, match=message):
+            train("mmoa", team, reward=reward, score_answers=True, **FAST)
+        with pytest.raises(InputError, match="no unfinished mmoa training"):
+            train("mmoa", team, reward=reward, resume=True)
+
+
+def test_a_resumed_training_scores_no_answer_twice(provider, store):
+    team = panel(provider, "ab", layers=2)
+    list(Rollouts(team, [Task(f"task {i}") for i in range(20)], store, "live"))
+    scored, caps = [], [CapError("The cap was reached.")]
+
+    def noisy(task, run):
+        if (task.input, run.output) == ("task 10", "b") and len(scored) >= 20 and caps:
+            raise caps.pop()
+        scored.append((task.input, run.output))
+        return (run.output == "b") + len(scored) / 100
+
+    settings = {**FAST, "steps": 12, "reward": noisy, "score_answers": True}
+    with pytest.raises(CapError):
+        train("mmoa", team, **settings)
+    assert 0 < len(scored) - 20 < 40
+    with pytest.raises(KeyboardInterrupt):
+        train("mmoa", team, resume=True, hooks=[StopAfter(7)], **settings)
+    version = train("mmoa", team, resume=True, **settings)
+    # Each run once as a whole, and then each of its two answers.
+    assert len(scored) == 20 + 40
+    assert [file.name for file in version.artifacts["gate"].path.parent.glob("(*")] == []

@@ -1,0 +1,1 @@
+"""CoFi-PGMA: counterfactual credit."""

@@ -1,0 +1,1 @@
+"""The one training loop, and the weights that it trains."""

@@ -1,0 +1,1 @@
+"""MAPL: preference learning in rounds."""

@@ -1,0 +1,1 @@
+"""MMoA: a learned gate for a mixture of agents."""

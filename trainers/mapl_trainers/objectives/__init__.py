@@ -1,0 +1,1 @@
+"""What several algorithms optimize, and the groups and pairs that it takes."""

@@ -1,0 +1,1 @@
+"""What `sft` and `kto` share, which run on TRL's loop."""

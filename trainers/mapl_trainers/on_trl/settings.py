@@ -1,0 +1,185 @@
+"""What sft and kto share: each agent in turn, on its own rated answers from the logs."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from mapl_flow.core.errors import CallError, InputError, suggest
+from mapl_flow.core.process.extras import require_extra
+from mapl_flow.core.records import LOCAL, Run, Task
+from mapl_flow.core.versions import Artifact
+from mapl_flow.data.feedback.selection import Selection, Selector, wants_scores
+from mapl_flow.data.feedback.splits import HELD_OUT
+from mapl_flow.models.agent import Agent
+from mapl_flow.models.engine.weights.full_weights import WEIGHTS_FILE
+from mapl_flow.teams.team import Team
+from mapl_flow.training.trainer import Trainer, Training
+from mapl_trainers.loop.checkpoints import read_position
+from mapl_trainers.loop.tokens import to_example, trainable_agents
+from mapl_trainers.on_trl.run import Lesson, Turn, train_turn
+
+logger = logging.getLogger(__name__)
+
+# With fewer logged runs, a held-out tenth would be too small to tell anything.
+_ENOUGH_TO_SPLIT = 50
+
+
+class OnTRL(Trainer, Selection):
+    student: str | None = None
+    """A local model that takes over the role of --agent, in place of the model that it has."""
+    holdout: float | None = Field(default=None, ge=0, lt=1)
+    """The share of logged tasks and threads to keep out of training. By default 0.1, from 50 runs up."""
+    epochs: float = Field(default=3, gt=0)
+    """Passes over each agent's answers."""
+    steps: int | None = Field(default=None, ge=1)
+    """Batches for each agent, in place of --epochs."""
+    batch_size: int = Field(default=8, ge=1)
+    """Answers in a step."""
+    learning_rate: float = Field(default=5e-4, gt=0)
+    """AdamW's learning rate at the start. It falls in a straight line to 0."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """The gradient is clipped to this norm."""
+    lora_rank: int = Field(default=16, ge=1)
+    """The rank of a new adapter."""
+    lora_alpha: int = Field(default=32, ge=1)
+    """A new adapter is scaled by alpha / rank."""
+    checkpoint_every: int = Field(default=20, ge=1)
+    """Steps between checkpoints. One is also written when a training is stopped."""
+
+    @abstractmethod
+    def usable(self, lessons: Sequence[Lesson]) -> Sequence[Lesson]:
+        """Those of an agent's lessons that the objective takes. None, if it could not learn from them."""
+
+    @abstractmethod
+    def trl_trainer(
+        self, turn: Turn, lessons: Sequence[Lesson], arguments: dict[str, Any], **parts: Any
+    ) -> Any:
+        """TRL's trainer for these lessons in order, with the `arguments` and `parts` that all have."""
+
+    def fit(self, training: Training) -> Mapping[str, Artifact]:
+        require_extra("train", "This trainer", "trl", "datasets")
+        if training.tasks is not None:
+            raise InputError(
+                "This trainer learns from logged answers, and takes no --tasks. "
+                "Log some with: mapl-flow run TEAM --tasks FILE"
+            )
+        artifacts: dict[str, Artifact] = {}
+        done = read_position(training)
+        training.resumed_at(done.updated)
+        for turn in self._turns(training):
+            if done.step < turn.first + turn.steps or not (training.folder / turn.name).exists():
+                train_turn(training, self, turn)
+            training.use(lesson.run for lesson in turn.lessons_used)
+            artifacts |= dict.fromkeys(turn.sharers, Artifact("adapter", training.folder / turn.name))
+        return artifacts
+
+    def _turns(self, training: Training) -> list[Turn]:
+        selection = self.selection(training.team)
+        agents = {a.name: a for a in trainable_agents(training.team) if a.name in (self.agent or [a.name])}
+        lessons, rule = self._lessons(training, agents, selection)
+        turns: list[Turn] = []
+        idle = []
+        for name, sharers in _by_adapter(training.team, agents).items():
+            own = [lesson for agent in sharers for lesson in lessons.get(agent.name, ())]
+            counts = (
+                f"{name} has {sum(one.good for one in own)} good and {sum(not one.good for one in own)} bad"
+            )
+            if not (usable := self.usable(own)):
+                idle.append(counts)
+                continue
+            logger.info("%s answers.", counts)
+            size = min(self.batch_size, len(usable))
+            steps = self.steps or math.ceil(self.epochs * len(usable) / size)
+            first = turns[-1].first + turns[-1].steps if turns else 0
+            turns.append(
+                Turn(name, sharers[0], [a.name for a in sharers], usable, size, steps, first, self.seed)
+            )
+        if not turns or (idle and self.student):
+            raise InputError(
+                f'Team "{training.team.name}" lacks {self.learns_from}: {", ".join(idle)}. {rule}'
+            )
+        logger.info("%s", rule)
+        if idle:
+            logger.warning(
+                "Some agents have too little to learn from, and are left out: %s.", ", ".join(idle)
+            )
+        return turns
+
+    def _lessons(
+        self, training: Training, agents: Mapping[str, Agent], selection: Selection
+    ) -> tuple[dict[str, list[Lesson]], str]:
+        logs, own = training.logs(score=False), selection.model_copy(update={"agent": tuple(agents)})
+        if training.team.reward and wants_scores(selection, logs.read(False)):
+            logs = training.logs()
+        selector = Selector(logs, own, training.team.students)
+        lessons: dict[str, list[Lesson]] = {name: [] for name in agents}
+        skipped: Counter[str] = Counter()
+        for rated in selector.rated():
+            try:
+                example = to_example(rated.call, agents[rated.call.agent])
+            except CallError as error:
+                skipped[str(error)] += 1
+            else:
+                lessons[rated.call.agent].append(Lesson(example, rated.good, _bare(rated.run)))
+        if skipped:
+            logger.warning(
+                "Answers were left out: %s.", "; ".join(f"{n} because {why}" for why, n in skipped.items())
+            )
+        return lessons, selector.explain()
+
+    def selection(self, team: Team) -> Selection:
+        """A student is to do all that its teacher did, and not only what somebody has rated."""
+        own = Selection(**{name: getattr(self, name) for name in Selection.model_fields})
+        unsaid = not (self.select or self.reward_source) and self.threshold is None
+        return own.model_copy(update={"select": "all"}) if self.student and unsaid else own
+
+    def held_out_share(self, runs: int) -> float:
+        return HELD_OUT * (runs >= _ENOUGH_TO_SPLIT) if self.holdout is None else self.holdout
+
+    def team_to_train(self, team: Team) -> Team:
+        for name in self.agent:
+            if name not in team.agents:
+                raise InputError(f'Team "{team.name}" has no agent "{name}". {suggest(name, team.agents)}')
+            if not self.student and not team.agents[name].trainable:
+                raise InputError(
+                    f'Agent "{name}" is frozen or has an API model. '
+                    "To have a local model take over its role, add --student MODEL."
+                )
+        if not self.student:
+            return team
+        if not self.agent and len(team.agents) != 1:
+            raise InputError(f"Say whose role the student takes, with --agent: {', '.join(team.agents)}.")
+        name = self.student.removeprefix(LOCAL)
+        folder = Path(name).expanduser()
+        model = LOCAL + (str(folder.resolve()) if folder.is_dir() else name)
+        return team.with_students(self.agent or team.agents, model)
+
+
+def _by_adapter(team: Team, agents: Mapping[str, Agent]) -> dict[str, list[Agent]]:
+    """The adapters that these agents have, each with all the agents that share it."""
+    shared: dict[str, list[Agent]] = {}
+    for agent in trainable_agents(team):
+        shared.setdefault((agent.adapter or agent.name).casefold(), []).append(agent)
+    groups = {
+        own[0].adapter or own[0].name: own for own in shared.values() if any(a.name in agents for a in own)
+    }
+    for name, own in groups.items():
+        start = own[0].weights.adapter
+        if len({(agent.model, agent.weights.adapter) for agent in own}) > 1:
+            raise InputError(f'The agents that share the adapter "{name}" need the same model and weights.')
+        if isinstance(start, Path) and (start / WEIGHTS_FILE).exists():
+            raise InputError(
+                f'Agent "{own[0].name}" has weights of its own, and this trainer trains adapters.'
+            )
+    return groups
+
+
+def _bare(run: Run) -> Run:
+    """All that a version keeps of a run."""
+    return Run(run.id, run.team, Task(run.input))
