@@ -73,11 +73,14 @@ def floored(runs: Sequence[Run], source: str | None = None) -> list[Run]:
         if run.status == "ok" and (given := latest_from(run, source)) and given.value is not None:
             like = given
             rewards[run.task.id].append(given.value)
+    # Critics, routers and gates compare across tasks, and 0 may be above every reward.
+    lowest_of_all = floor(map(min, rewards.values()))
 
     def counted(run: Run) -> Run:
         # Where nothing at all was rewarded, a floor would hide that the team or its reward is broken.
         if not like or fault_of(run) != "team":
             return replace(run, feedback=())
-        return replace(run, feedback=(Feedback(floor(rewards[run.task.id]), like.source, like.name),))
+        lowest = floor(rewards[run.task.id]) if run.task.id in rewards else lowest_of_all
+        return replace(run, feedback=(Feedback(lowest, like.source, like.name),))
 
     return [run if run.status == "ok" else counted(run) for run in runs]

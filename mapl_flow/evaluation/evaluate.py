@@ -9,7 +9,7 @@ from statistics import fmean
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.errors import InputError, MaplFlowError, suggest
 from mapl_flow.core.progress import ProgressBar
-from mapl_flow.core.records import CONCURRENCY, Run, Task, digest
+from mapl_flow.core.records import CONCURRENCY, Run, Task, digest, now
 from mapl_flow.core.stats import Difference, Interval
 from mapl_flow.core.tally import Tally, counted
 from mapl_flow.core.versions import LIVE, Version
@@ -92,6 +92,13 @@ def evaluate(
             raise InputError(f'Team "{team.name}" has no agent "{agent}". {suggest(agent, teams[0].agents)}')
         found = single_agent.references(agent, teams, given, store)
         units = [(single_agent.task_of(one), one.run.task) for one in found[: limit or _MOST_PROMPTS]]
+        if teams[0].version and not single_agent.is_in_graph(teams[0], agent):
+            uncalled: Outcomes = {unit.id: ["uncalled"] for _, unit in units}
+            _keep(store, {agent: teams[0]}, {agent: uncalled}, reward_name(team.reward), agent)
+            raise MaplFlowError(
+                f'There is no verdict on {teams[0].version}: the graph does not use the Agent "{agent}". Have it '
+                "call that in place of its own chat model. If it does, evaluate the whole team with --tasks."
+            )
         teams = [single_agent.alone(one, agent) for one in teams]
         logger.info("Asking %d of the %d logged prompts that no training saw.", len(units), len(found))
     chosen, counts_as = [task for task, _ in units], {task.id: unit for task, unit in units}
@@ -169,13 +176,8 @@ def judge(
             raise
         except MaplFlowError:
             # Or a version whose only evaluation broke off would pass for one that has had none.
-            _keep(
-                store,
-                list(teams.values()),
-                [{task.id: ["void"] for task in tasks}] * len(teams),
-                reward,
-                agent,
-            )
+            void: Outcomes = {task.id: ["void"] for task in tasks}
+            _keep(store, teams, dict.fromkeys(list(teams)[len(teams) > 1 :], void), reward, agent)
             raise
         sides.append(Side(label, team, runs, outcomes_of(runs)))
     for side, changed in zip(sides, _changes(list(teams.values()), store), strict=True):
@@ -195,24 +197,26 @@ def judge(
             side.evaluation = replace(side.evaluation, difference=paired_difference(side.runs, first.runs))
             decided += [first, side]
 
-    kept: list[Outcomes] = [
-        side.outcomes
-        if side in decided or problem_of(side.outcomes)
-        else {task: ["void"] for task in side.outcomes}
-        for side in sides
-    ]
-    _keep(store, list(teams.values()), kept, reward, agent)
+    kept: dict[str, Outcomes] = {}
+    for side in sides:
+        if side in decided or problem_of(side.outcomes):
+            kept[side.label] = side.outcomes
+        # That the others got no verdict is no mark against the one that they were set against.
+        elif side is not first:
+            kept[side.label] = {task: ["void"] for task in side.outcomes}
+    _keep(store, teams, kept, reward, agent)
     return sides
 
 
 def _keep(
-    store: Store, teams: Sequence[Team], outcomes: Sequence[Outcomes], reward: str, agent: str | None
+    store: Store, teams: Mapping[str, Team], outcomes: Mapping[str, Outcomes], reward: str, agent: str | None
 ) -> None:
-    versions = [(team.name, team.version_name) for team in teams]
-    for version, own in zip(versions, outcomes, strict=True):
+    """They get one time, which shows that they were run side by side."""
+    versions, ended = {label: (team.name, team.version_name) for label, team in teams.items()}, now()
+    for label, own in outcomes.items():
         # Two files may give their teams one name, and a score must be that of the version alone.
-        if versions.count(version) == 1:
-            store.releases.add_scores(Scores(*version, reward, agent, own))
+        if list(versions.values()).count(versions[label]) == 1:
+            store.releases.add_scores(Scores(*versions[label], reward, agent, own, ended))
 
 
 def _changes(teams: Sequence[Team], store: Store) -> list[list[str]]:

@@ -63,7 +63,7 @@ def objections(store: Store, team: str, version: str, live: str) -> list[str]:
         if one.verdict.holds_back
     ]
     if problem := unsettled(evaluations, version):
-        found.append(f"{problem} Mend that, and evaluate it again.")
+        found.append(problem)
     return found
 
 

@@ -10,6 +10,7 @@ from langgraph.graph import START, StateGraph
 
 from mapl_flow.core.answers import answers_in, is_cut_off
 from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.records import Message, Run, Score, Task, digest
 from mapl_flow.data.feedback.logs import Logs
 from mapl_flow.data.feedback.selection import Rated, Selection, Selector
@@ -59,6 +60,20 @@ def task_of(rated: Rated) -> Task:
     logged = {"answer": call.output, "tool_calls": [made["function"] for made in call.tool_calls]}
     fields = {**rated.run.task.fields, _LOGGED: logged | {"tools": list(call.tools)}}
     return Task(rated.run.input, fields, call.messages)
+
+
+def is_in_graph(team: Team, name: str) -> bool:
+    """Whether the graph's code leads to that `Agent`. Asked alone, it answers even if the app never calls it."""
+    found: set[str] = set()
+
+    def note(value: Any) -> str | None:
+        if not issubclass(type(value), Agent):
+            return None
+        found.add(value.name)
+        return str(value.name)
+
+    fingerprint(team.plain, known=note)
+    return team.built_in or name in found
 
 
 def alone(team: Team, name: str) -> Team:

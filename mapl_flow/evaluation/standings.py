@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from mapl_flow.core.tally import counted
 from mapl_flow.evaluation.verdicts import FAILURES, Outcome, Result, Verdict, in_words, problem_of, results
@@ -39,7 +40,9 @@ def scored(evaluations: Sequence[Scores], version: str) -> Iterator[tuple[Scores
     """The version's evaluations that gave a score. Here and below, `evaluations` are newest first."""
     for one in evaluations:
         if one.version == version and not problem_of(one.outcomes):
-            yield one, results(one.outcomes)[0]
+            # Versions are shown side by side, so they share a floor.
+            alike = (other.outcomes for other in evaluations if other.reward == one.reward)
+            yield one, results(one.outcomes, beside=alike)[0]
 
 
 def standings(evaluations: Sequence[Scores], version: str, against: str) -> list[Standing]:
@@ -52,23 +55,33 @@ def standings(evaluations: Sequence[Scores], version: str, against: str) -> list
     return [one for one in found if one]
 
 
+def _newest(evaluations: Sequence[Scores]) -> dict[str, Sequence[Outcome]]:
+    """Each task's newest outcomes, so a quick look at a few tasks does not undo a large evaluation."""
+    found: dict[str, Sequence[Outcome]] = {}
+    for one in reversed(evaluations):
+        found |= {
+            task: own for task, own in one.outcomes.items() if task not in found or set(own) != {"left out"}
+        }
+    return found
+
+
 def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Standing | None:
-    """By each task's newest outcomes, so a quick look at a few tasks does not undo a large evaluation."""
-    ours: dict[str, Sequence[Outcome]] = {}
+    own = [one for one in evaluations if one.version == version]
+    ours = _newest(own)
     theirs: dict[str, Sequence[Outcome]] = {}
     earlier: set[str] = set()
-    for one in reversed(evaluations):
-        side = ours if one.version == version else theirs
-        new = {
-            task: own for task, own in one.outcomes.items() if task not in side or set(own) != {"left out"}
-        }
-        if side is theirs:
-            # An outage can look like the team's own fault, and must not let a worse version through.
-            failing = {task for task, own in new.items() if task in theirs and set(own) & set(FAILURES)}
-            held = failing if failing and Verdict.of(ours, theirs).holds_back else set()
-            earlier = (earlier - new.keys()) | {task for task in held if new[task] != theirs[task]}
-            new = {task: own for task, own in new.items() if task not in held}
-        side.update(new)
+    for one in (one for one in reversed(evaluations) if one.version == against):
+        # Release 0.1 did not say why a task had no score, and a doubt must not flatter the new version.
+        new = {task: ["left out"] if one.scores[task] is None else was for task, was in one.outcomes.items()}
+        new = {task: was for task, was in new.items() if task not in theirs or set(was) != {"left out"}}
+        # An outage can look like the team's own fault, and must not let a worse version through. Failures in
+        # a comparison with this version are believed, unless the older scores had held it back by then.
+        is_beside = any(other.created_at == one.created_at for other in own)
+        then = _newest([other for other in own if other.created_at < one.created_at]) if is_beside else ours
+        failing = {task for task, was in new.items() if task in theirs and set(was) & set(FAILURES)}
+        held = failing if failing and Verdict.of(then, theirs).holds_back else set()
+        earlier = (earlier - new.keys()) | {task for task in held if new[task] != theirs[task]}
+        theirs |= {task: was for task, was in new.items() if task not in held}
     if not ours.keys() & theirs.keys():
         return None
     reward, agent = evaluations[0].reward, evaluations[0].agent
@@ -76,7 +89,7 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
 
 
 def unsettled(evaluations: Sequence[Scores], version: str) -> str | None:
-    """Why an evaluation of the version gave no verdict, unless a later one or one of the same tasks did."""
+    """Why an evaluation of the version gave no verdict, unless another has made up for it."""
     own = [(one, problem_of(one.outcomes)) for one in evaluations if one.version == version]
     for place, (one, problem) in enumerate(own):
         if not problem:
@@ -86,6 +99,14 @@ def unsettled(evaluations: Sequence[Scores], version: str) -> str | None:
             (at, other) for at, (other, bad) in enumerate(own) if not bad and other.agent in (None, one.agent)
         ]
         covered = {task for _, other in sound for task in other.scores}
-        if not any(at < place for at, _ in sound) and not one.scores.keys() <= covered:
-            return f"There is no verdict on {version}: {problem}."
+        is_followed, kinds = any(at < place for at, _ in sound), {*chain(*one.outcomes.values())}
+        failed = {task for task, outcomes in one.outcomes.items() if set(outcomes) & set(FAILURES)}
+        if "uncalled" in kinds:
+            is_settled = is_followed
+        else:
+            # Other tasks say nothing of those that it failed.
+            is_settled = one.scores.keys() <= covered or (is_followed and failed <= covered)
+        if not is_settled:
+            again = " Evaluate it again, on the same tasks." if failed else " Evaluate it again."
+            return f"There is no verdict on {version}: {problem}.{again}"
     return None

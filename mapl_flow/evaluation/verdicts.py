@@ -81,11 +81,14 @@ class Result:
         return interval(list(self.by_task.values()))
 
 
-def results(*sides: Outcomes) -> list[Result]:
-    """Each side's score, with one floor for all, and without any sample that one of them left out."""
+def results(*sides: Outcomes, beside: Iterable[Outcomes] = ()) -> list[Result]:
+    """Each side's score, with one floor for all, and without any sample that one of them left out.
+
+    The floor also covers the rewards `beside` them.
+    """
     shared = [task for task in sides[0] if all(task in side for side in sides)]
     kept = {task: own for task in shared if all(own := _kept([side[task] for side in sides]))}
-    floor = failures.floor(_rewards(*sides))
+    floor = failures.floor(_rewards(*sides, *beside))
     found = []
     for place in range(len(sides)):
         side = {task: own[place] for task, own in kept.items()}

@@ -9,7 +9,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
-from mapl_flow import Agent, MaplFlowError, Team, Version, evaluate, promote, train
+from mapl_flow import Agent, MaplFlowError, Team, Version, evaluate, promote, record, train
 from mapl_flow.core.records import new_id
 from mapl_flow.evaluation.verdicts import Verdict
 from mapl_flow.store.releases import Scores
@@ -134,8 +134,47 @@ def test_a_version_whose_evaluation_gave_no_verdict_is_not_promoted_until_one_do
     refused = cli("promote", "v1")
     assert refused.code == 1 and "There is no verdict on v1" in refused.err
     assert "no verdict" in cli("versions", "list").out
-    scored(team, TASKS[:5], v1=lambda *_: 1, base=lambda *_: 1)
+    scored(team, v1=lambda *_: 1, base=lambda *_: 1)
     assert promote(team, "v1") == "v1"
+
+
+def test_other_tasks_do_not_make_up_for_those_that_a_version_crashed_on(team, cli):
+    with pytest.raises(MaplFlowError):
+        scored(team, TASKS[:15], v1=lambda *_: CRASH, base=lambda *_: 1)
+    assert cli("versions", "list", "--json").lines[0]["problem"] is None
+    scored(team, TASKS[15:], v1=lambda *_: 1, base=lambda *_: 1)
+    with pytest.raises(MaplFlowError, match="Evaluate it again, on the same tasks"):
+        promote(team, "v1")
+
+
+def test_an_earlier_score_does_not_make_up_for_a_version_that_is_never_called(team, store):
+    for version, outcome in [("base", 1.0), ("v1", 1.0), ("v1", ["uncalled"])]:
+        store.releases.add_scores(Scores("t", version, "r", None, dict.fromkeys("ab", outcome)))
+    with pytest.raises(MaplFlowError, match="never called"):
+        promote(team, "v1")
+
+
+def test_an_outage_before_the_candidates_evaluation_erases_no_baseline(team):
+    scored(team, base=lambda *_: 1)
+    scored(team, base=lost(CRASH, range(18)))
+    scored(team, v1=lambda task, _: int(task % 2))
+    with pytest.raises(MaplFlowError, match=r"scored -0\.500"):
+        promote(team, "v1")
+
+
+def test_a_gap_in_the_live_versions_released_scores_is_no_win_for_another(team, store):
+    for version, scores in [("base", [1.0] * 5 + [None] * 15), ("v1", [0.7] * 20)]:
+        store.releases.add_scores(Scores("t", version, "r", None, dict(zip(TASKS, scores, strict=True))))
+    with pytest.raises(MaplFlowError, match="no verdict on v1 against base"):
+        promote(team, "v1")
+
+
+def test_the_list_of_versions_has_one_floor_for_all(team, cli):
+    result = scored(
+        team, v1=lambda task, _: CRASH if task < 10 else -1, base=lambda task, _: -2 if task else -9
+    )
+    listed = [line["evaluation"]["mean"] for line in cli("versions", "list", "--json").lines]
+    assert listed == [result.against.mean, result.mean] == [-2.35, -5]
 
 
 @pytest.mark.parametrize(("v1", "base", "why"), NO_VERDICT)
@@ -192,3 +231,24 @@ def test_a_verdict_needs_a_call_to_what_the_version_changes(model, provider, sto
 
     assert evaluate(app(low=low), ["a", "b"], version="v1", against="base").mean == 1
     assert "No run called up" in caplog.text and promote("toy", "v1") == "v1"
+
+
+def test_a_student_that_the_graph_never_calls_does_not_pass_on_its_logged_prompts(model, provider, store):
+    declared = provider.agent("billing", max_tokens=2)
+    own = ChatOpenAI(model="gpt-4o-mini", base_url=provider.url, api_key="none")
+
+    def app(chat):
+        built = StateGraph(MessagesState).add_node(
+            "billing", lambda s: {"messages": chat.invoke(s["messages"])}
+        )
+        return Team(built.add_edge(START, "billing").compile(), name="desk", agents=[declared])
+
+    with record(store):
+        app(own).batch([*"abcdefgh"])
+    train("sft", app(own), agent="billing", student=model, steps=1, holdout=0.5, progress=False)
+    with pytest.raises(MaplFlowError, match='does not use the Agent "billing"'):
+        evaluate(app(own), agent="billing", version="v1", progress=False)
+    with pytest.raises(MaplFlowError, match="never called"):
+        promote("desk", "v1")
+    assert evaluate(app(declared), agent="billing", version="v1", progress=False).n
+    assert promote("desk", "v1") == "v1"

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from judges import by_length
 from mapl_flow import Agent, Call, Feedback, Judge, Preference, Run, Task, Team, record, train
-from mapl_flow.core.failures import fault_of
+from mapl_flow.core.failures import fault_of, floored
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.teams.structures.router.decisions import logged_decisions
 from mapl_trainers.objectives.groups import group_runs
@@ -101,6 +101,11 @@ def test_a_failed_run_gets_the_floor_and_wins_nothing_whatever_its_reward(low, f
     for found in (pairs, best_pairs(ended, others, 9, "gap")):
         assert {pair.winner.id for pair in found} <= {"high", "low"}
         assert {pair.loser.id for pair in found} - {"low"} == {"crash"}
+
+
+def test_a_crash_on_a_task_of_its_own_is_worth_no_more_than_any_answer():
+    crash = replace(run_of("crash", None, "failed"), task=Task("another"))
+    assert [run.reward for run in floored([run_of("a", -1), run_of("b", -3), crash])] == [-1, -3, -3]
 
 
 def test_a_crash_after_a_routers_choice_counts_against_the_chosen_agent():
