@@ -8,13 +8,14 @@ from typing import Any, Literal
 from mapl_flow.core.errors import InputError, describe, suggest
 from mapl_flow.core.process.extras import EXTRAS, missing_extra
 
-Group = Literal["graphs", "rewards", "trainers", "credit", "hooks"]
+Group = Literal["graphs", "rewards", "trainers", "credit", "hooks", "artifacts"]
 NOUNS: dict[Group, str] = {
     "graphs": "structure",
     "rewards": "reward",
     "trainers": "trainer",
     "credit": "credit rule",
     "hooks": "hook",
+    "artifacts": "artifact",
 }
 
 
