@@ -17,6 +17,7 @@ quick = settings(derandomize=True, database=None, max_examples=60, deadline=None
 CSV = 'input,code\n"Café, then\nhome",007\nTea,1.50\n'
 LINES = '{"input": "Café, then\\nhome", "code": "007"}\n{"input": "Tea", "code": "1.50"}\n'
 ARRAY = json.dumps([json.loads(line) for line in LINES.splitlines()], indent=2)
+POLISH = "Ile to będzie kosztować?\nGdzie mogę znaleźć najbliższą stację kolejową?\nDziękuję za pomoc.\n"
 TASKS = [Task("Café, then\nhome", {"code": "007"}), Task("Tea", {"code": "1.50"})]
 
 
@@ -68,6 +69,22 @@ def test_every_way_of_saving_gives_the_same_tasks(read, name, content):
 )
 def test_a_file_with_only_inputs_needs_no_flag(read, name, content):
     assert read(name, content) == [Task("a, b"), Task("c")]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("José Peña", "é ñ"),
+        ("È già così", "È à ì"),
+        ("½ m² for £5", "½ ² £"),
+        ("Så er det ÆØÅæøå", "å Æ Ø Å æ ø"),
+    ],
+)
+def test_windows_1252_is_read_wherever_it_starts_and_says_how(read, caplog, text, shown):
+    tasks = read("t.txt", f"{'a' * 2_000_000}\n{text}\n".encode("cp1252"))
+    assert tasks[1] == Task(text)
+    (warning,) = caplog.messages
+    assert f"is read as Windows-1252. If its text does not have {shown}, save it" in warning
 
 
 def test_the_input_field_skip_and_limit_choose_the_tasks(read):
@@ -127,7 +144,8 @@ def test_a_chat_gives_its_last_user_message_and_those_before(read, in_turns):
         ("t.xlsx", b"PK\x03\x04\x14\x00\xff", {}, "t.xlsx is a cut off or damaged workbook"),
         ("t.txt.gz", gzip.compress(b"abc", mtime=0)[:-5], {}, "t.txt.gz: the gzip data is cut off"),
         ("t.txt", "é\n".encode() + "é\n".encode("cp1252"), {}, "t.txt, line 2 is neither UTF-8"),
-        ("t.txt", "привет".encode("cp1251"), {}, "t.txt, line 1 is neither UTF-8"),
+        ("t.txt", "привет".encode("cp1251"), {}, "t.txt is not UTF-8, and looks like Windows-1251"),
+        ("t.txt", POLISH.encode("cp1250"), {}, "t.txt is not UTF-8, and looks like Windows-1250"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(read, name, content, options, message):

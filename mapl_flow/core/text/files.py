@@ -6,9 +6,8 @@ import json
 import logging
 import re
 import tempfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
 from os import PathLike
@@ -17,6 +16,7 @@ from typing import IO, Any, TextIO
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.text import limits
+from mapl_flow.core.text.encoding import DAMAGED_GZIP, check_windows_1252, lines_outside_utf8
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ UNDECODED = re.compile("[\udc80-\udcff]")
 _CHUNK = 1 << 20
 _PIECE = 1 << 16
 _HEAD = 4096
-_DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
 class UserFile:
@@ -70,11 +69,7 @@ class UserFile:
 
     def text(self) -> TextIO:
         """From its start, with no byte-order mark, and with lines that end in "\\n"."""
-        if not self._text:
-            self._text = io.TextIOWrapper(self._unpacked, self._encoding(), errors="surrogateescape")
-            head = self._text.read(_HEAD)
-            if re.search("[\0-\b]", head) and (UNDECODED.search(head) or head.count("\0") > len(head) / 10):
-                raise InputError(f"{self.name} is not a text file. Save or export it as UTF-8 text.")
+        self._text = self._text or self._decoded()
         self._text.seek(0)
         return self._text
 
@@ -97,22 +92,19 @@ class UserFile:
             # Files that were joined end to end have a byte-order mark at each seam.
             yield line.removeprefix("\ufeff")
 
-    def _encoding(self) -> str:
+    def _decoded(self) -> TextIO:
         binary = self._unpacked
         # Despite its module, this looks only at the byte-order mark and at where the zero bytes are.
-        encoding: str = json.detect_encoding(binary.read(4))
-        binary.seek(0)
-        if encoding != "utf-8":
-            return encoding
-        # Damage is reported where the reading of lines meets it.
-        with suppress(*_DAMAGED_GZIP):
-            while chunk := binary.read(_CHUNK) + binary.readline(_CHUNK):
-                if not chunk.isascii():
-                    encoding = "cp1252" if _is_windows_1252(chunk) else "utf-8"
-                    if encoding == "utf-8":
-                        break
-        binary.seek(0)
-        return encoding
+        text = io.TextIOWrapper(binary, json.detect_encoding(binary.read(4)), "surrogateescape")
+        text.seek(0)
+        head = text.read(_HEAD)
+        if re.search("[\0-\b]", head) and (UNDECODED.search(head) or head.count("\0") > len(head) / 10):
+            raise InputError(f"{self.name} is not a text file. Save or export it as UTF-8 text.")
+        text.seek(0)
+        if text.encoding == "utf-8" and (sample := lines_outside_utf8(binary)):
+            check_windows_1252(self.name, sample)
+            return io.TextIOWrapper(text.detach(), "cp1252", "surrogateescape")
+        return text
 
 
 class _Gunzipped(gzip.GzipFile):
@@ -144,7 +136,7 @@ def opened(path: str | PathLike[str]) -> Iterator[UserFile]:
             yield UserFile(str(path), raw)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
-    except _DAMAGED_GZIP:
+    except DAMAGED_GZIP:
         raise InputError(f"{path}: the gzip data is cut off or damaged. Copy or compress it again.") from None
     except UnicodeError:
         raise InputError(f"{path}: the text is cut off or damaged. Save the file as UTF-8.") from None
@@ -182,10 +174,3 @@ def _copied(path: str | PathLike[str], pipe: IO[bytes], copy: IO[bytes]) -> IO[b
             )
         copy.write(chunk)
     return copy
-
-
-def _is_windows_1252(data: bytes) -> bool:
-    # Nearly any bytes decode as Windows-1252, so look for signs that they would come out garbled: UTF-8
-    # elsewhere in the file, a byte that it leaves undefined or no text has, or a word in another alphabet.
-    has_utf8 = not data.decode(errors="ignore").isascii()
-    return not has_utf8 and not re.search(rb"[\0-\x08\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}", data)
