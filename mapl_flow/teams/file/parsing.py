@@ -19,8 +19,12 @@ MOST_CHARACTERS = 20_000_000
 # libyaml takes a tab after a colon or at the end of a line, as the standard does. PyYAML's does not.
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NOTHING = ("", "~", "null", "Null", "NULL")
-_TOO_DEEP = f"This is nested more than {MOST_DEPTH} levels deep. Flatten it."
-_QUOTE = "Indent with spaces, and put quotes around text that has a colon or starts with a brace or a sign."
+# A key with no colon, or a quote that is never closed, is only found out on a later line.
+_FOUND_LATE = ("while scanning a simple key", "while scanning a quoted scalar")
+_RULES = (
+    "Indent with ordinary spaces, and put a space after a key's colon. "
+    "Put single quotes around text that has a colon or a backslash, or starts with a brace or a sign."
+)
 
 
 class PlacedError(InputError):
@@ -72,67 +76,28 @@ class Section(dict[str, Any]):
 
 def parse(text: str, path: Path) -> Any:
     """Sections, lists, scalars and None."""
-    lines = re.split("[\n\x85\u2028\u2029]", text)
     # An error's own text quotes the line, which may hold a key.
     try:
-        return _Composer(yaml.parse(text, _PARSER), path, lines).document()
+        return _Composer(text, path).document()
     except yaml.MarkedYAMLError as error:
-        raise _explained(error, path, lines) from None
-    except yaml.YAMLError as error:
-        found = yaml.reader.Reader.NON_PRINTABLE.search(text)
-        place = Place(path, text.count("\n", 0, found.start()) + 1 if found else None)
-        code = f" U+{ord(found[0]):04X}" if found else ""
-        raise place.not_yaml(f"{getattr(error, 'reason', '')}. Delete the hidden character{code}.") from None
-
-
-def _explained(error: yaml.MarkedYAMLError, path: Path, lines: list[str]) -> PlacedError:
-    end = error.problem_mark.line if error.problem_mark else 0
-    start = error.context_mark.line if error.context_mark else end
-    problem = error.problem or ""
-    # A key with no colon, or a quote that is never closed, is only found out on a later line.
-    if "quoted scalar" in (error.context or "") and problem.startswith("found unexpected"):
-        return Place(path, start + 1).not_yaml("a quote is not closed. Close it.")
-    at = min(start if "simple key" in (error.context or "") else end, len(lines) - 1)
-    place = Place(path, at + 1)
-    if "nesting depth" in problem:
-        return place.error(_TOO_DEEP)
-    if lines[at].startswith("```"):
-        return place.not_yaml("it is a Markdown fence. Delete the lines that start with ```.")
-    if re.match(r" *\t", lines[at]):
-        return place.not_yaml("it is indented with a tab. Indent with spaces.")
-    for number in (at, max(at - 1, 0)):
-        if odd := re.search(r"(?:^ *|:)([^\S \t])", lines[number]):
-            return _odd_space(Place(path, number + 1), odd[1])
-    if "escape" in problem or "hex" in problem:
-        return place.not_yaml(
-            "a backslash in double quotes starts an escape. Use single quotes, or write \\\\."
-        )
-    if "flow" in (error.context or "") and start < at:
-        return place.not_yaml(f"{problem}. Close the bracket or brace that opens on line {start + 1}.")
-    if "expected ':'" in problem:
-        return place.not_yaml("a key needs a colon and a space after it. Write it as key: value.")
-    return place.not_yaml(f"{problem}. {_QUOTE}")
-
-
-def _odd_space(place: Place, space: str) -> PlacedError:
-    return place.not_yaml(f"it has a special space, U+{ord(space):04X}. Replace it with an ordinary one.")
-
-
-@dataclass(frozen=True)
-class _Anchor:
-    value: Any
-    values: int
-    characters: int
-    depth: int
+        mark = error.context_mark if error.context in _FOUND_LATE else error.problem_mark
+        within = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        raise Place(path, mark.line + 1 if mark else None).not_yaml(
+            f"{error.problem}{within}. {_RULES}"
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, text.find(chr(error.character))) + 1
+        raise Place(path, line).not_yaml(f"it has the hidden character U+{error.character:04X}.") from None
 
 
 class _Composer:
     """PyYAML's own composer sets no limits, and would let an alias hold itself."""
 
-    def __init__(self, events: Iterator[Any], path: Path, lines: list[str]) -> None:
-        self._events, self._path, self._lines = events, path, lines
-        self._anchors: dict[str, _Anchor] = {}
-        self._values = self._characters = self._deepest = 0
+    def __init__(self, text: str, path: Path) -> None:
+        self._events: Iterator[Any] = yaml.parse(text, _PARSER)
+        self._path, self._lines = path, re.split("[\n\x85\u2028\u2029]", text)
+        self._anchors: dict[str, Any] = {}
+        self._values = self._characters = 0
 
     def document(self) -> Any:
         found = None
@@ -147,19 +112,17 @@ class _Composer:
     def _value(self, event: Any, depth: int) -> Any:
         place = self._place(event)
         if isinstance(event, yaml.AliasEvent):
-            if not (anchor := self._anchors.get(event.anchor or "")):
+            if event.anchor not in self._anchors:
                 raise place.not_yaml(
                     "* starts an alias, and no finished value above has that &name. "
                     "If it is text, put it in quotes."
                 )
-            self._count(place, anchor.values, anchor.characters, depth + anchor.depth)
-            return anchor.value
+            self._count_copy(self._anchors[event.anchor], place, depth)
+            return self._anchors[event.anchor]
         if event.tag and not (event.tag == "tag:yaml.org,2002:str" and isinstance(event, yaml.ScalarEvent)):
             raise place.error("! starts a YAML tag, and only !!str is read. If it is text, put it in quotes.")
 
-        values, characters, deepest = self._values, self._characters, self._deepest
-        self._deepest = depth
-        self._count(place, 1, len(getattr(event, "value", "")), depth)
+        self._count(getattr(event, "value", ""), place, depth)
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event, place)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -167,9 +130,7 @@ class _Composer:
         else:
             value = self._section(depth + 1, in_braces=event.flow_style)
         if event.anchor:
-            size = self._values - values, self._characters - characters, self._deepest - depth
-            self._anchors[event.anchor] = _Anchor(value, *size)
-        self._deepest = max(self._deepest, deepest)
+            self._anchors[event.anchor] = value
         return value
 
     def _scalar(self, event: Any, place: Place) -> Any:
@@ -191,8 +152,8 @@ class _Composer:
             if not isinstance(key, yaml.ScalarEvent):
                 raise place.not_yaml("a key must be plain text. Put quotes around text that has braces.")
             if not key.style and key.value[:1].isspace():
-                raise _odd_space(place, key.value[0])
-            self._count(place, 1, len(key.value), depth)
+                raise place.not_yaml(f"it is indented with a special space, U+{ord(key.value[0]):04X}.")
+            self._count(key.value, place, depth)
             value = self._value(next(self._events), depth)
             if in_braces and value is None and key.value.isdigit() and self._follows_a_digit(key):
                 raise place.error("In braces, a comma ends a value. Write a number as 0.7, or as 1000.")
@@ -210,12 +171,18 @@ class _Composer:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _count(self, place: Place, values: int, characters: int, depth: int) -> None:
-        self._values += values
-        self._characters += characters
-        self._deepest = max(self._deepest, depth)
+    def _count_copy(self, value: Any, place: Place, depth: int) -> None:
+        self._count(value.text if isinstance(value, Scalar) else "", place, depth)
+        if isinstance(value, Section):
+            value = [*map(Scalar, value, value.places.values()), *value.values()]
+        for item in value if isinstance(value, list) else ():
+            self._count_copy(item, place, depth + 1)
+
+    def _count(self, text: str, place: Place, depth: int) -> None:
+        self._values += 1
+        self._characters += len(text)
         if depth > MOST_DEPTH:
-            raise place.error(_TOO_DEEP)
+            raise place.error(f"This is nested more than {MOST_DEPTH} levels deep. Flatten it.")
         if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
             raise place.error(
                 f"With its aliases written out, the file has more than {MOST_VALUES:,} keys and values, "
