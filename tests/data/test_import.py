@@ -375,7 +375,7 @@ def test_an_import_that_was_killed_left_whole_rows_and_is_finished_by_the_next(s
     # It dies inside the third transaction, between that batch's runs and its preferences.
     script = """
 import os, signal
-from mapl_flow.formats import importing
+from mapl_flow.data.importers import importing
 from mapl_flow.store import bulk
 importing._BATCH_RECORDS, write, written = 10, bulk.write_runs, []
 def dying(*arguments):

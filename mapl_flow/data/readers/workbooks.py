@@ -2,9 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -84,26 +83,23 @@ class _Workbook:
                 )
             # Libraries that write formulas give them no result, or 0, and ask Excel to work them out.
             self._is_uncalculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', archive.read(_CONTENTS)))
-        self._values = self._load(data_only=True)
+        self._reader = self._load(data_only=True)
 
     def _load(self, *, data_only: bool) -> Any:
-        from openpyxl import load_workbook
+        from openpyxl.reader.excel import ExcelReader
 
+        reader = ExcelReader(self._file.raw, read_only=True, data_only=data_only, keep_links=False)
         # Its warnings are about styles and drawings that it would not write back.
         with warnings.catch_warnings(action="ignore"):
-            book = load_workbook(self._file.raw, read_only=True, data_only=data_only, keep_links=False)
-        for sheet in book.worksheets:
+            reader.read()
+        for sheet in reader.wb.worksheets:
             # Some programs declare too few rows, and the rest would be dropped.
             sheet.reset_dimensions()
-        return book
-
-    @cached_property
-    def _formulas(self) -> Any:
-        return self._load(data_only=False)
+        return reader
 
     def choose(self, wanted: str | None, is_header: IsHeader) -> str:
         """The sheet that is named, or the only one that has the header, or the only one with anything."""
-        sheets, name = self._values.worksheets, self._file.name
+        sheets, name = self._reader.wb.worksheets, self._file.name
         titles: dict[str, str] = {sheet.title.lower(): sheet.title for sheet in sheets}
         if wanted is not None:
             if wanted.lower() not in titles:
@@ -129,10 +125,9 @@ class _Workbook:
 
     def rows(self, title: str) -> Iterator[tuple[str, list[str]]]:
         where = f'{self._file.name}, sheet "{title}"'
-        formulas = _Formulas(lambda: self._formulas[title])
-        merged = _MergedCells(self._file, title)
+        formulas, merged = self._formulas(title), _MergedCells(self._reader, title)
         size = 0
-        for number, row in enumerate(_quietly(self._values[title].iter_rows()), 1):
+        for number, row in enumerate(_quietly(self._reader.wb[title].iter_rows()), 1):
             if number > _EXCELS_LAST_ROW:
                 raise InputError(f"{where} has more rows than Excel allows. Save it again, or as CSV.")
             cells = merged.filled(number, [self._text(where, cell, formulas) for cell in row])
@@ -142,13 +137,19 @@ class _Workbook:
             self._file.count(size, min(size / self._size, 1))
             yield f"{where}, row {number}", cells
 
-    def _text(self, where: str, cell: Any, formulas: "_Formulas") -> str:
+    def _formulas(self, title: str) -> Iterator[Any]:
+        """openpyxl gives results or formulas, so this is a second pass, made only as far as it is asked."""
+        for row in _quietly(self._load(data_only=False).wb[title].iter_rows()):
+            yield from filter(_is_stored, row)
+
+    def _text(self, where: str, cell: Any, formulas: Iterator[Any]) -> str:
         value = cell.value
         if cell.data_type == "e":
             raise InputError(f"{where}, cell {cell.coordinate} holds the error {value}. Mend or empty it.")
-        # A formula whose result is empty text has another type, and a cell that is not there no row.
+        # A formula whose result is empty text has another type.
         is_doubtful = cell.data_type == "n" and (value is None or (value == 0 and self._is_uncalculated))
-        if is_doubtful and hasattr(cell, "row") and formulas.has(cell.row, cell.column):
+        twins = (one for one in formulas if (one.row, one.column) == (cell.row, cell.column))
+        if is_doubtful and _is_stored(cell) and next(twins).data_type == "f":
             raise InputError(
                 f"{where}, cell {cell.coordinate} is a formula whose result was not saved. Open the file in "
                 'a spreadsheet and save it. If it is text that starts with "=", store it as text.'
@@ -159,8 +160,7 @@ class _Workbook:
 class _MergedCells:
     """A cell that is merged over several rows shows in each of them, and is stored in the first."""
 
-    def __init__(self, file: UserFile, title: str) -> None:
-        from openpyxl.reader.excel import ExcelReader
+    def __init__(self, reader: Any, title: str) -> None:
         from openpyxl.utils import coordinate_to_tuple
 
         # First row -> column -> last row.
@@ -168,11 +168,7 @@ class _MergedCells:
         # Column -> last row and text.
         self._open: dict[int, tuple[int, str]] = {}
         # openpyxl tells of them only if it holds the whole sheet in memory.
-        reader = ExcelReader(file.raw, read_only=True, keep_links=False)
-        with warnings.catch_warnings(action="ignore"):
-            reader.read_manifest()
-            reader.read_workbook()
-            path = next(link.target for sheet, link in reader.parser.find_sheets() if sheet.name == title)
+        path = next(link.target for sheet, link in reader.parser.find_sheets() if sheet.name == title)
         with reader.archive.open(path) as xml:
             text = b""
             while more := xml.read(1 << 20):
@@ -192,22 +188,9 @@ class _MergedCells:
         return cells
 
 
-class _Formulas:
-    """openpyxl gives results or formulas, so this is a second pass, made only as far as it is asked."""
-
-    def __init__(self, sheet: Callable[[], Any]) -> None:
-        self._sheet = sheet
-        self._number = 0
-        self._row: Sequence[Any] = ()
-
-    @cached_property
-    def _rows(self) -> Iterator[Any]:
-        return _quietly(self._sheet().iter_rows())
-
-    def has(self, row: int, column: int) -> bool:
-        while self._number < row:
-            self._number, self._row = self._number + 1, next(self._rows)
-        return bool(self._row[column - 1].data_type == "f")
+def _is_stored(cell: Any) -> bool:
+    """What openpyxl puts in a row's gaps has no place of its own."""
+    return hasattr(cell, "row")
 
 
 def _quietly(rows: Iterator[Any]) -> Iterator[Any]:

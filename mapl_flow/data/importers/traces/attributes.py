@@ -72,6 +72,31 @@ def count(value: Any) -> int | None:
     return None if found is None else int(found)
 
 
+def attributes_of(pairs: Any) -> dict[str, Any]:
+    """From an object, or from OTLP's list of keys with typed values."""
+    if isinstance(pairs, dict):
+        return pairs
+    return {str(pair["key"]): _typed_value(pair.get("value")) for pair in sequence(pairs)}
+
+
+def _typed_value(typed: Any) -> Any:
+    if not isinstance(typed, dict) or not typed:
+        return typed if typed != {} else None
+    ((kind, value),) = typed.items()
+    match kind.replace("_", "").lower():
+        case "intvalue":
+            return int(value)
+        case "doublevalue":
+            return float(value)
+        case "arrayvalue":
+            return [_typed_value(item) for item in sequence(value.get("values"))]
+        case "kvlistvalue":
+            return attributes_of(value.get("values"))
+        case "stringvalue" | "boolvalue" | "bytesvalue":
+            return value
+    raise ValueError("The type of an attribute is unknown.")
+
+
 def python_value(source: str) -> ast.expr | None:
     """Some instruments log a Python object's `repr`. It is parsed, and never run."""
     try:

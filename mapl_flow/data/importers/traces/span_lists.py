@@ -1,10 +1,16 @@
-"""Spans as plain objects, among them those that the Python SDK's `to_json` and console exporter write."""
+"""Spans as plain objects: OTLP's, and those that the Python SDK's `to_json` and console exporter write."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from mapl_flow.data.importers.traces.attributes import first, label, loose_mapping, mapping, sequence
-from mapl_flow.data.importers.traces.otlp import attributes_of
+from mapl_flow.data.importers.traces.attributes import (
+    attributes_of,
+    first,
+    label,
+    loose_mapping,
+    mapping,
+    sequence,
+)
 from mapl_flow.data.importers.traces.spans import Event, Span, error_of, nanoseconds, read_span
 from mapl_flow.data.readers.skipped import Skipped
 
@@ -14,22 +20,22 @@ _END = ("end_time", "endTime", "end_time_unix_nano", "endTimeUnixNano")
 
 def holds(value: dict[str, Any]) -> bool:
     """A logged chat may have ids of a trace and a span too, but it has its messages at the top."""
-    trace, own, _ = _ids(value)
+    trace, own, _ = ids(value)
     timed = any(key in value for key in (*_START, "attributes"))
     return bool(trace and own) and timed and not {"messages", "conversations"} & value.keys()
 
 
 def spans(place: str, raw: dict[str, Any]) -> Iterator[Span | Skipped]:
-    yield read_span(place, raw, _ids, _content)
+    yield read_span(place, raw, ids, content)
 
 
-def _ids(raw: Any) -> tuple[Any, Any, Any]:
-    ids = raw | raw["context"] if isinstance(raw.get("context"), dict) else raw
+def ids(raw: Any) -> tuple[Any, Any, Any]:
+    held = raw | raw["context"] if isinstance(raw.get("context"), dict) else raw
     parent = first(raw, "parent_span_id", "parentSpanId", "parent_id", "parentId")
-    return first(ids, "trace_id", "traceId"), first(ids, "span_id", "spanId"), parent
+    return first(held, "trace_id", "traceId"), first(held, "span_id", "spanId"), parent
 
 
-def _content(raw: Any) -> dict[str, Any]:
+def content(raw: Any) -> dict[str, Any]:
     attributes = attributes_of(raw.get("attributes"))
     events = tuple(map(_event, sequence(first(raw, "span_events", "events"))))
     resource = mapping(raw.get("resource"))
