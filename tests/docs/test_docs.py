@@ -78,7 +78,7 @@ def test_the_guide_to_building_a_team_runs(reader, provider, capsys):
 
 
 def test_the_guide_to_recording_runs_and_quotes_the_examples_team_file(reader, store):
-    page = DOCS / "guide-record.md"
+    page = DOCS / "guide-recording.md"
     follow(reader, page)
     assert [bool(run.credits) for run in store.runs(tag="prod", origin="live")] == [True] * 3
     assert versions("support") == ["sft"]
