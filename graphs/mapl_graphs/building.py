@@ -20,7 +20,6 @@ from mapl_flow.core.text.templates import fill, placeholders
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.scopes import AGENT_KEY
-from mapl_flow.teams.structures.layouts import Layout
 from mapl_flow.teams.team import Team, by_name
 from mapl_graphs.failures import Failures, left_out
 from mapl_graphs.inline import inline
@@ -230,7 +229,7 @@ class TeamBuilder:
         name: str,
         reward: Reward | str | None,
         checkpointer: Any,
-        layout: Layout | None = None,
+        layout: object = None,
         roles: Sequence[str] = (),
         repeated: int = 0,
     ) -> Team:

@@ -9,11 +9,11 @@ from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import draw
 from mapl_flow.runtime.subsets import LARGEST
-from mapl_flow.teams.structures.layouts import GATE, GATE_EXPLORES, Layers, learned_by, origin_of_run
 from mapl_flow.teams.team import Team
 from mapl_graphs.building import Question, TeamBuilder, Update, answers_of, structure
 from mapl_graphs.failures import FAILURES, Failures, survivors
 from mapl_graphs.inline import inline
+from mapl_graphs.layouts import GATE, GATE_EXPLORES, Layers, learned_by, origin_of_run
 from mapl_graphs.options import LayerCount, bad_option, cast_aggregator, check_count, check_flag
 from mapl_graphs.prompts import COMBINE, Briefing
 from mapl_graphs.state import TeamState, task_in

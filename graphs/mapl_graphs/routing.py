@@ -12,11 +12,11 @@ from mapl_flow.core.records import Task
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import Probabilities, among, draw
-from mapl_flow.teams.structures.layouts import ROUTER, Routing, learned_by, origin_of_run
 from mapl_flow.teams.team import Team
 from mapl_graphs.building import ANSWER, BEGIN, Question, TeamBuilder, Update, structure, warn_if_blind
 from mapl_graphs.failures import FAILURES, survivors
 from mapl_graphs.inline import inline
+from mapl_graphs.layouts import ROUTER, Routing, learned_by, origin_of_run
 from mapl_graphs.options import bad_option, cast_role, check_enough, check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState, task_in

@@ -10,7 +10,7 @@ from mapl_flow.core.records import BASE
 from mapl_flow.core.versions import LATEST
 
 if TYPE_CHECKING:
-    from mapl_flow.evaluation.routers.off_policy import RouterEvaluation
+    from mapl_flow.evaluation.analyses import RouterEvaluation
 
 
 def evaluate_router(

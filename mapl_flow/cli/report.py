@@ -41,7 +41,7 @@ def report(
 ) -> None:
     """Measure a router, a reasoner or a gate. That is regret, accuracy against length, or savings."""
     from mapl_flow import Store, load_team, read_tasks
-    from mapl_flow.evaluation import reports
+    from mapl_flow.evaluation.analyses import Report, load_analysis
     from mapl_flow.teams.team import with_reward
 
     team = with_reward(load_team(team_file, version=BASE), reward)
@@ -49,7 +49,7 @@ def report(
     if file.is_dir() or not file.parent.is_dir():
         raise InputError(f"The page cannot be written to {file}. Give --page a file in a folder that exists.")
     with options.capped(max_calls, max_cost, UNFINISHED):
-        result = reports.report(
+        result: Report = load_analysis("report")(
             team,
             [BASE, *(version or [LATEST])],
             read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=team.name, store=store),

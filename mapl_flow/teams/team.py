@@ -33,14 +33,11 @@ from mapl_flow.teams.graph_io import Graph, checked_end, state_for
 from mapl_flow.teams.hooks import Hooks, call_hooks
 from mapl_flow.teams.live_version import Following, saver_of_resumed
 from mapl_flow.teams.load_reward import load_reward
-from mapl_flow.teams.structures.layouts import Layout, Roles
 from mapl_flow.teams.team_graph import as_graph_of, plain_graph
-from mapl_flow.teams.weights import cast_in, check_adapters_have_agents, load_learned, weights_in
+from mapl_flow.teams.weights import Learned, cast_in, check_adapters_have_agents, load_learned, weights_in
 
 if TYPE_CHECKING:
     from mapl_flow.models.engine.weights.lora import AgentWeights
-    from mapl_flow.models.gates import Gate
-    from mapl_flow.teams.structures.router.learned import LearnedRouter
 
 logger = logging.getLogger(__name__)
 
@@ -103,8 +100,9 @@ class Team(Runnable[Any, Any]):
         # The keys of `outputs`, which a reward scores.
         self.roles = list(self.agents)
         self.built_in = False
-        self.layout: Layout | None = None
-        self.learned: LearnedRouter | Gate | None = None
+        # What a structure says of itself to its trainers, and what the version's artifact for it loads as.
+        self.layout: Any = None
+        self.learned: Learned | None = None
         self.follows: Following | None = None
         # Agents that follow this team's live version in one graph do so in another.
         sources = (agent.source for agent in self.agents.values())
@@ -136,17 +134,20 @@ class Team(Runnable[Any, Any]):
             found = version
         own = copy.copy(self.as_declared or self)
         own.agents = declared = {name: cast_in(found, agent) for name, agent in own.agents.items()}
-        if found and found.structure:
-            # scma's version only drops the segmenter and the scorer, whatever else the team has become.
-            alone = found.structure == "single"
-            if isinstance(own.layout, Roles) if alone else own.roles == list(own.agents):
-                own = own.restructured(found.structure)
+        if found and found.structure and own.takes(found.structure):
+            own = own.restructured(found.structure)
         if found:
             check_adapters_have_agents(found, {**declared, **own.agents})
         team = own.with_weights(found.name if found else BASE, lambda agent: weights_in(found, agent))
         team.version, team.reward, team.hooks = found, self.reward, self.hooks
         team.learned = load_learned(found, own.layout) if found else None
         return team
+
+    def takes(self, structure: str) -> bool:
+        """Whether a version's structure replaces its own. "single" only drops agents that have no role."""
+        if structure == "single":
+            return len(self.roles) == 1 and set(self.roles) < set(self.agents)
+        return self.roles == list(self.agents)
 
     def _following(self, following: Following) -> Self:
         team = copy.copy(self)
@@ -174,9 +175,8 @@ class Team(Runnable[Any, Any]):
         """The same agents in another structure, untrained."""
         if not self.built_in:
             raise InputError(f'Only the agents of a built-in structure can be made "{structure}".')
-        agents = [agent.with_weights(Weights()) for agent in self.agents.values()]
-        if structure == "single" and isinstance(self.layout, Roles):
-            agents = [agent for agent in agents if agent.name == self.layout.reasoner]
+        names = self.roles if self.takes(structure) else self.agents
+        agents = [self.agents[name].with_weights(Weights()) for name in names]
         make = partial(load_plugin("graphs", structure), **options)
         team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.plain.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins

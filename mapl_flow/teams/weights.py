@@ -1,20 +1,15 @@
-"""What a version makes of each of a team's agents: which model plays it, and with which weights."""
+"""What a version gives a team: each agent's model and weights, and what its structure has learned."""
 
-import json
 import logging
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.process.extras import require_extra
-from mapl_flow.core.versions import OF_AN_AGENT, Artifact, Version
+from mapl_flow.core.process.plugins import load_plugin, plugin_names
+from mapl_flow.core.versions import OF_AN_AGENT, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
-from mapl_flow.teams.structures.layouts import GATE, ROUTER, Layers, Layout, Routing
-
-if TYPE_CHECKING:
-    from mapl_flow.models.gates import Gate
-    from mapl_flow.teams.structures.router.learned import LearnedRouter
 
 logger = logging.getLogger(__name__)
 
@@ -56,55 +51,26 @@ def weights_in(version: Version | None, agent: Agent) -> Weights:
     return Weights(version.name, artifact.path, trained.get("chat_template_kwargs", {}))
 
 
-# The newest form of router.json and gate.json that this release can read.
-_FORMAT = 1
+class Learned(Protocol):
+    """An artifact that is no agent's, as the plugin for its kind loads it."""
+
+    def prepare(self) -> None:
+        """Load any model that it needs. A job calls this first, so that a failure is one error."""
 
 
-def load_learned(version: Version, layout: Layout | None) -> "LearnedRouter | Gate | None":
+def load_learned(version: Version, layout: object) -> Learned | None:
     for artifact in version.artifacts.values():
-        if artifact.kind not in (ROUTER, GATE):
+        if artifact.kind not in plugin_names("artifacts"):
             continue
-        what = f"The {artifact.kind} of version {version}"
+        load: Callable[[Path, object, str], Learned] = load_plugin("artifacts", artifact.kind)
+        label = f"The {artifact.kind} of version {version}"
         try:
-            _check_format(what, artifact)
-            if artifact.kind == ROUTER and isinstance(layout, Routing):
-                from mapl_flow.teams.structures.router.learned import LearnedRouter
-
-                router = LearnedRouter.load(artifact.path)
-                if router.reads_proposals and not layout.propose:
-                    raise InputError(f'{what} reads proposals. Set "propose: true", or use the version base.')
-                _check_knows(what, router.agents, layout.candidates)
-                return router
-            if artifact.kind == GATE and isinstance(layout, Layers):
-                require_extra("train", what)
-                from mapl_flow.models.gates import Gate
-
-                gate = Gate.load(artifact.path)
-                _check_knows(what, gate.agents, layout.proposers)
-                return gate
+            return load(artifact.path, layout, label)
         except InputError:
             raise
         except Exception as error:
             raise InputError(
-                f"{what} cannot be read from {artifact.path}: {error}. "
+                f"{label} cannot be read from {artifact.path}: {error}. "
                 'Keep the "weights" folder beside the store.'
             ) from error
-        structure = "routing" if artifact.kind == ROUTER else "mmoa"
-        raise InputError(
-            f'{what} needs the structure "{structure}". Change it back, or use the version base.'
-        )
     return None
-
-
-def _check_format(what: str, artifact: Artifact) -> None:
-    settings = json.loads((artifact.path / f"{artifact.kind}.json").read_text(encoding="utf-8"))
-    if settings["format"] > _FORMAT:
-        raise InputError(f"{what} was written by a newer mapl-flow. Upgrade to use it.")
-
-
-def _check_knows(what: str, known: tuple[str, ...], agents: tuple[str, ...]) -> None:
-    if new := [name for name in agents if name not in known]:
-        raise InputError(
-            f"{what} chooses among {', '.join(known)}, and knows nothing of {', '.join(new)}. "
-            "Use the version base, and train from that."
-        )

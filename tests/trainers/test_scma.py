@@ -1,4 +1,4 @@
-"""SCMA: the three roles, constrained replies, the penalty, and the report."""
+"""SCMA's training: constrained replies, and the penalty."""
 
 import re
 from itertools import combinations, product
@@ -7,16 +7,14 @@ from statistics import fmean
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from engines import assert_same, gradient, random_adapter
-from mapl_flow import Agent, InputError, Task, Team, evaluate, read_tasks, record, train
+from mapl_flow import Agent, InputError, Task, Team, evaluate, read_tasks, train
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.number_lists import NumberTokens
-from mapl_flow.teams.structures.scma_chain import Chain, chain_in, chunks_from, importance_from, sentences
 from mapl_graphs import parallel, scma, single
+from mapl_graphs.reasoners.chain import chain_in
 from mapl_trainers.loop.tokens import to_example
 from mapl_trainers.scma import penalized, waste
 from provider import error
@@ -37,57 +35,6 @@ def test_the_penalty_has_its_hand_worked_values():
     # A wrong run gains nothing by being short, and does not set the scale by being long.
     assert penalized([0, 0, 1, 1], [0, 900, 40, 80], 0.1, 1) == pytest.approx([-0.1, -0.1, 0.95, 0.9])
     assert penalized([1, 1, 0], [0, 0, 5], 0.1, 1) == [1, 1, -0.1]
-
-
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.text("ab1 .!\n。"), st.sets(st.integers(1, 5), min_size=1))
-def test_chunks_join_back_to_the_text(text, starts):
-    parts = sentences(text)
-    assert "".join(parts) == text and (len(parts) < 2 or all(part.strip() for part in parts))
-    chunks = chunks_from(parts, ",".join(map(str, sorted(starts))))
-    assert chunks is None if max(starts) > len(parts) else "".join(chunks) == text
-
-
-def test_a_decimal_a_title_and_a_lists_number_end_no_sentence():
-    assert sentences("Mr. Li has 2.5 kg. So:\n1. Add 3. Done") == [
-        "Mr. Li has 2.5 kg. ",
-        "So:\n",
-        "1. Add 3. ",
-        "Done",
-    ]
-
-
-@pytest.mark.parametrize("reply", ["5,1", "[5, 1]", "Ratings: 5 1.", "Step 1 matters.\n**5, 1**"])
-def test_a_list_of_numbers_is_read_as_models_write_it(reply):
-    assert importance_from("ab", reply) == [5, 1]
-
-
-@pytest.mark.parametrize("reply", ["", "5", "5,1,1", "6,1", "0,1", "4.5", "-1,2", "five, one", "9" * 5000])
-def test_malformed_ratings_are_not_read(reply):
-    assert importance_from("ab", reply) is None
-
-
-@pytest.mark.parametrize(
-    ("segmenter", "scorer", "chain"),
-    [
-        ("1,3", "2,5", Chain(("One. Two.\n\n", "So 3."), (2, 5), True, True)),
-        ("3", "2,5", Chain(("One. Two.\n\n", "So 3."), (2, 5), True, True)),
-        ("1,3", "2", Chain(("One. Two.\n\nSo 3.",), (1,), True, False)),
-        ("3,2", "2,5", Chain(("One. Two.\n\nSo 3.",), (1,), False, None)),
-        (error(400), "2,5", Chain(("One. Two.\n\nSo 3.",), (1,), False, None)),
-    ],
-)
-def test_the_roles_read_the_reasoning_and_a_bad_reply_is_one_chunk_of_importance_1(
-    provider, store, segmenter, scorer, chain
-):
-    replies = iter(["<think>One. Two.</think>So 3.", segmenter, scorer])
-    provider.answer = lambda _: next(replies)
-    team = scma([provider.agent("solver")])
-    with record(store) as recording:
-        assert team.invoke("x") == {"output": "So 3.", "outputs": {"solver": "So 3."}}
-    assert chain_in(store.run(recording.run_ids[0]), team.layout) == chain
-    assert provider.requests[1]["messages"][-1]["content"].endswith("[1] One.\n[2] Two.\n[3] So 3.")
-    assert len(provider.requests) == (3 if chain.segmenter_usable else 2)
 
 
 @pytest.mark.parametrize("form", [{"most": 11}, {"most": 5, "count": 3}])
@@ -209,35 +156,6 @@ def test_unusable_replies_and_rewards_that_are_never_correct_are_warned_of(model
         **FAST,
     )
     assert "replies were usable" in caplog.text and "No run's reward reached 1" in caplog.text
-
-
-def test_the_report_colours_a_chain_and_keeps_text_as_text(cli, provider):
-    def answer(request):
-        asked = request["messages"][-1]["content"]
-        return (
-            "1,2" if asked.startswith("Group") else "1,5" if asked.startswith("Rate") else "<b>Hm. So </p>4."
-        )
-
-    provider.answer = answer
-    Path("team.yaml").write_text(
-        f"name: <i>\nmodel: openai/test-model\napi_base: {provider.url}\n"
-        "reward: reward.py:one\nagents:\n  a:\n"
-    )
-    Path("reward.py").write_text("def one(task, run):\n    return 1\n")
-    Path("tasks.txt").write_text("<script>\nWhat is 2 & 2?\n")
-    result = cli("report", "team.yaml", "--tasks", "tasks.txt", "--json").json
-    assert result["teams"][0]["measures"] == {
-        "length": 3,
-        "importance/frozen": 3,
-        "usable/frozen segmenter": 1,
-        "usable/frozen scorer": 1,
-    }
-    page = Path(result["page"]).read_text()
-    assert re.findall(r"<sup>(\d) </sup>(.*?)</span>", page) == [
-        ("1", "&lt;b&gt;Hm."),
-        ("5", "So &lt;/p&gt;4."),
-    ]
-    assert "<script" not in page and "<h1>&lt;i&gt;</h1>" in page and "<circle" in page
 
 
 def test_a_trained_scorer_is_reported_beside_a_frozen_one(cli, model):

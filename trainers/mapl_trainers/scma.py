@@ -12,9 +12,9 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Run, Task
 from mapl_flow.core.versions import Artifact
 from mapl_flow.models.engine import chat_format
-from mapl_flow.teams.scma_roles import in_three_roles, reasoner_of
-from mapl_flow.teams.structures.layouts import Roles
-from mapl_flow.teams.structures.scma_chain import (
+from mapl_flow.training.trainer import Training
+from mapl_graphs.layouts import Roles
+from mapl_graphs.reasoners.chain import (
     LEAST,
     MOST,
     Chain,
@@ -22,7 +22,7 @@ from mapl_flow.teams.structures.scma_chain import (
     reasoner_tokens,
     usable_replies,
 )
-from mapl_flow.training.trainer import Training
+from mapl_graphs.reasoners.roles import in_three_roles, reasoner_of
 from mapl_trainers.loop.loop import STEPS, Learners, Metrics, Step, run_loop
 from mapl_trainers.objectives.groups import Group, by_task
 from mapl_trainers.objectives.policy_gradient import GroupRelative, reported

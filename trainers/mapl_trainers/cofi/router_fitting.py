@@ -8,15 +8,15 @@ from statistics import fmean
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.sources import choose_source
 from mapl_flow.core.tally import counted
-from mapl_flow.teams.structures.router.decisions import (
+from mapl_flow.training.trainer import Training
+from mapl_graphs.routers.decisions import (
     Decided,
     Decision,
     counts_of,
     logged_decisions,
     mean_costs,
 )
-from mapl_flow.teams.structures.router.learned import LearnedRouter
-from mapl_flow.training.trainer import Training
+from mapl_graphs.routers.learned import LearnedRouter
 from mapl_trainers.objectives.groups import content_order
 
 logger = logging.getLogger(__name__)

@@ -11,14 +11,14 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import floored
 from mapl_flow.core.records import Run, Task
 from mapl_flow.core.versions import Artifact
-from mapl_flow.evaluation.routers.measures import best_rewards, routing_measures
 from mapl_flow.models.agent import Agent
-from mapl_flow.models.encoders import SENTENCES, encoder_for
 from mapl_flow.rewards import reward_source
-from mapl_flow.teams.structures.layouts import ROUTER, Routing
-from mapl_flow.teams.structures.router.decisions import Decided, Decision, decided_in
-from mapl_flow.teams.structures.router.learned import LearnedRouter
 from mapl_flow.training.trainer import Training
+from mapl_graphs.encoders import SENTENCES, encoder_for
+from mapl_graphs.layouts import ROUTER, Routing
+from mapl_graphs.routers.decisions import Decided, Decision, decided_in
+from mapl_graphs.routers.learned import LearnedRouter
+from mapl_graphs.routers.measures import best_rewards, routing_measures
 from mapl_trainers.cofi.router_fitting import check_prices, decisions_to_learn, held_out_brier, with_handicaps
 from mapl_trainers.cofi.routing_credit import doubly_robust_credit, winner_take_all
 from mapl_trainers.loop.loop import STEPS, Learners, Step, batch_at, run_loop
@@ -81,13 +81,14 @@ class RoutedTraining:
         proposers = (training.team.agents[name] for name in layout.candidates)
         self._agents: list[Agent] = [one for one in proposers if one.trainable and not settings.router_only]
         version, parent = training.team.version, training.team.learned
+        assert isinstance(parent, LearnedRouter | None)
         if version and version.config.get("cost_weight") and not settings.cost_weight:
             logger.warning(
                 "%s was trained with --cost-weight. Without it, the new router ignores cost.", version
             )
         encoder = settings.encoder or (parent.encoder if parent else SENTENCES)
         self._blank = self._start = LearnedRouter(layout.candidates, layout.propose, encoder)
-        if isinstance(parent, LearnedRouter) and parent.reads_as(self._blank):
+        if parent and parent.reads_as(self._blank):
             self._start = replace(parent, handicaps={})
         self._seen: list[Decision] | None = None
 

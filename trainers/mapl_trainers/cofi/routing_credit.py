@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mapl_flow.evaluation.routers.estimators import doubly_robust
-from mapl_flow.teams.structures.router.decisions import Decision
-from mapl_flow.teams.structures.router.learned import LearnedRouter
-from mapl_flow.teams.structures.router.ridge import Array
+from mapl_graphs.routers.decisions import Decision
+from mapl_graphs.routers.estimators import doubly_robust
+from mapl_graphs.routers.learned import LearnedRouter
+from mapl_graphs.routers.ridge import Array
 
 
 def marginal_contributions(values: Array, probabilities: Array, without: Sequence[Array]) -> Array:

@@ -14,9 +14,9 @@ from mapl_flow.core.records import Run, Task
 from mapl_flow.core.versions import Artifact
 from mapl_flow.evaluation.counterfactual.baselines import EMPTY, baseline_of
 from mapl_flow.jobs.scoring import feedback_by
-from mapl_flow.teams.structures.layouts import Routing
 from mapl_flow.teams.team import Team
 from mapl_flow.training.trainer import Training
+from mapl_graphs.layouts import Routing
 from mapl_trainers.cofi.leave_one_out import Credits, LeftOut
 from mapl_trainers.cofi.routing import RoutedTraining, RoutingSettings
 from mapl_trainers.loop.loop import STEPS, Learners, Metrics, Step, run_loop
@@ -37,6 +37,7 @@ class CoFi(RoutingSettings):
     """Counterfactual credit: a routing team's router and proposers, or any team's agents through replay."""
 
     learns_from: ClassVar = "draws or replays"
+    made_for: ClassVar = "routing"
 
     credit: Literal["doubly-robust", "winner-take-all", "leave-one-out", "shared"] | None = None
     """By default doubly-robust in a routing team and leave-one-out in any other.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mapl_flow.core.records import Call, Run
-from mapl_flow.models.gates import Gate
-from mapl_flow.teams.structures.layouts import GATE, Layers
+from mapl_graphs.gate import Gate
+from mapl_graphs.layouts import GATE, Layers
 
 _LAYER = re.compile(r"[^#]* \(layer (\d+)\)#")
 

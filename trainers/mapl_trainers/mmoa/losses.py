@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from mapl_flow.runtime.subsets import subset_probability
-from mapl_flow.teams.structures.layouts import GATE_EXPLORES
+from mapl_graphs.layouts import GATE_EXPLORES
 
 
 def score_loss(logits: Tensor, scores: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Run, Task, derive_seed
 from mapl_flow.core.stats import units_of
 from mapl_flow.core.versions import Artifact
-from mapl_flow.models.encoders import SENTENCES, encoder_for
-from mapl_flow.models.gates import Gate
-from mapl_flow.teams.structures.layouts import GATE, Layers
 from mapl_flow.training.trainer import COLLECTED, Training
+from mapl_graphs.encoders import SENTENCES, encoder_for
+from mapl_graphs.gate import Gate
+from mapl_graphs.layouts import GATE, Layers
 from mapl_trainers.loop.loop import Metrics, Schedule, Step, optimize, shuffled
 from mapl_trainers.loop.optimizer import Optimized
 from mapl_trainers.mmoa import losses
@@ -32,7 +32,8 @@ _STEPS, _CHECK_EVERY, _MOST_HELD_OUT = 300, 5, 1000
 class MMoA(Schedule):
     """Fit the gate of an mmoa team from its runs. The agents are not trained, and may be API models."""
 
-    learns_from: ClassVar = "gated runs"
+    learns_from: ClassVar = "draws"
+    made_for: ClassVar = "mmoa"
 
     steps: int | None = Field(default=_STEPS, ge=1)
     """How many batches to train on. The gate that does best on a held-out fifth of the tasks is kept."""
@@ -137,9 +138,10 @@ class MMoA(Schedule):
     def _first_gate(self, training: Training, layout: Layers) -> tuple[Gate, bool]:
         """The starting version's, if it is of the same kind, and whether it is new."""
         parent = training.team.learned
-        memory = self.gate == "lstm" if self.gate else not isinstance(parent, Gate) or parent.memory
+        assert isinstance(parent, Gate | None)
+        memory = self.gate == "lstm" if self.gate else not parent or parent.memory
         encoder = encoder_for(self.encoder or (parent.encoder if parent else SENTENCES))
-        if isinstance(parent, Gate) and (parent.encoder, parent.memory) == (encoder.name, memory):
+        if parent and (parent.encoder, parent.memory) == (encoder.name, memory):
             return copy.deepcopy(parent), False
         if parent:
             logger.warning(

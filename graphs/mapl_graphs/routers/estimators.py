@@ -2,20 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
 
 from mapl_flow.core.stats import Interval, interval, share_interval, units_of
-from mapl_flow.teams.structures.router.decisions import Decision
-from mapl_flow.teams.structures.router.ridge import Array
-
-
-@dataclass(frozen=True)
-class Estimate:
-    mean: float
-    ci95: Interval | None
+from mapl_flow.evaluation.analyses import Estimate
+from mapl_graphs.routers.decisions import Decision
+from mapl_graphs.routers.ridge import Array
 
 
 def doubly_robust(decision: Decision, predicted: Array) -> Array:

@@ -7,10 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from mapl_flow.core.records import Task
-from mapl_flow.models.encoders import Encoder
 from mapl_flow.rewards.final_answers import final_answer
-from mapl_flow.teams.structures.router.decisions import Options
-from mapl_flow.teams.structures.router.ridge import Array
+from mapl_graphs.encoders import Encoder
+from mapl_graphs.routers.decisions import Options
+from mapl_graphs.routers.ridge import Array
 
 
 def few_features(agents: int, reads_proposals: bool) -> int:

@@ -4,16 +4,16 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import softmax
 
 from mapl_flow.core.records import Task
-from mapl_flow.models.encoders import encoder_for
-from mapl_flow.teams.structures.router.decisions import Decision, Options
-from mapl_flow.teams.structures.router.features import features_of, few_features
-from mapl_flow.teams.structures.router.ridge import FOLDS, Array, fit_ridge, fold_of
+from mapl_graphs.encoders import encoder_for
+from mapl_graphs.routers.decisions import Decision, Options
+from mapl_graphs.routers.features import features_of, few_features
+from mapl_graphs.routers.ridge import FOLDS, Array, fit_ridge, fold_of
 
 _SETTINGS, _WEIGHTS = "router.json", "weights.npy"
 _MOST_COUNTED = 100
@@ -32,6 +32,9 @@ class LearnedRouter:
     weights: Array | None = None  # as `fit_ridge` gives them
     tau: float = 0.0
     epsilon: float = 0.0
+
+    def prepare(self) -> None:
+        encoder_for(self.encoder)
 
     def values(self, task: Task, options: Options, *, unseen: bool = False) -> Array:
         """Each option's predicted reward. `unseen` takes the weights that were fitted without this task."""
@@ -82,8 +85,7 @@ class LearnedRouter:
         np.save(folder / _WEIGHTS, self.weights)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        kept = json.loads((folder / _SETTINGS).read_text(encoding="utf-8"))
+    def load(cls, folder: Path, kept: Mapping[str, Any]) -> Self:
         weights = np.load(folder / _WEIGHTS, allow_pickle=False)
         return cls(
             tuple(kept["agents"]), kept["reads_proposals"], kept["encoder"], kept["handicaps"], weights

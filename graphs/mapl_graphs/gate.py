@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from mapl_flow.core.records import Task
-from mapl_flow.models.encoders import encoder_for
+from mapl_graphs.encoders import encoder_for
 
 HIDDEN = 128
 # An answer's embedding is projected to this width. Beside it stand a 1, for having run, and its length.
@@ -41,6 +41,9 @@ class Gate(nn.Module):
         self.out = nn.Linear(HIDDEN if memory else joined, len(agents))
         for parameter in self.out.parameters():
             nn.init.zeros_(parameter)
+
+    def prepare(self) -> None:
+        encoder_for(self.encoder)
 
     def read(self, task: Task, history: History, layers: int) -> tuple[Tensor, Tensor]:
         """The task's embedding, and slots of shape (layers, agents, width + 2) that are 0 where none ran."""
@@ -78,8 +81,7 @@ class Gate(nn.Module):
         save_file(self.state_dict(), folder / _WEIGHTS)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        kept = json.loads((folder / _SETTINGS).read_text(encoding="utf-8"))
+    def load(cls, folder: Path, kept: Mapping[str, Any]) -> Self:
         gate = cls(kept["agents"], kept["encoder"], kept["width"], memory=kept["memory"])
         gate.load_state_dict(load_file(folder / _WEIGHTS))
         return gate

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mapl_flow.core.records import Run
-from mapl_flow.teams.structures.layouts import Roles
+from mapl_graphs.layouts import Roles
 
 LEAST, MOST = 1, 5
 

@@ -7,8 +7,8 @@ from itertools import cycle, pairwise
 from statistics import fmean
 
 from mapl_flow.evaluation.compare import Entry
-from mapl_flow.evaluation.reports.reasoning import Rated
-from mapl_flow.teams.structures.scma_chain import LEAST
+from mapl_graphs.reasoners.chain import LEAST
+from mapl_graphs.reasoners.measures import Rated
 
 Lengths = Sequence[tuple[int, float]]
 

@@ -1,32 +1,23 @@
 """What `report` shows of a routing team, a reasoner and an mmoa team, beside each version's score."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
 
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import Run, Task
-from mapl_flow.evaluation.compare import Comparison, score_teams
+from mapl_flow.evaluation.analyses import Report
+from mapl_flow.evaluation.compare import score_teams
 from mapl_flow.evaluation.evaluate import evaluation_runs
-from mapl_flow.evaluation.reports.reasoning import lengths_of, rate, reasoning_row
-from mapl_flow.evaluation.reports.reasoning_page import page
-from mapl_flow.evaluation.reports.routing import routing_row
 from mapl_flow.store import Store
-from mapl_flow.teams.scma_roles import in_three_roles, is_reasoner
-from mapl_flow.teams.structures.layouts import Layers, Routing
 from mapl_flow.teams.team import Team
+from mapl_graphs.layouts import Layers, Routing
+from mapl_graphs.reasoners.measures import lengths_of, rate, reasoning_row
+from mapl_graphs.reasoners.page import page
+from mapl_graphs.reasoners.roles import in_three_roles, is_reasoner
+from mapl_graphs.routers.measures import routing_row
 
 # How many tasks' reasoning is cut up and rated.
 _RATED = 8
-
-
-@dataclass(frozen=True)
-class Report:
-    """`measures` are by a team's label. `page` is HTML."""
-
-    comparison: Comparison
-    measures: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    page: str | None = None
 
 
 def report(

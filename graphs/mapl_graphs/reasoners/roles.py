@@ -3,8 +3,8 @@
 from mapl_flow.core.errors import InputError
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
-from mapl_flow.teams.structures.layouts import Roles
 from mapl_flow.teams.team import Team
+from mapl_graphs.layouts import Roles
 
 
 def is_reasoner(team: Team) -> bool:

@@ -11,7 +11,8 @@ from scipy.special import entr
 from mapl_flow.core.process.threads import as_each_ends
 from mapl_flow.core.records import Run
 from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, score
-from mapl_flow.teams.structures.router.decisions import Decided, Decision, choice_in
+from mapl_flow.teams.team import Team
+from mapl_graphs.routers.decisions import Decided, Decision, choice_in, decided_in
 
 
 def best_rewards(reward: Reward, decided: Decided) -> list[float | None]:
@@ -61,3 +62,10 @@ def routing_measures(
         mutual, most = max(of_agents + of_kinds - float(entr(joint).sum()), 0.0), min(of_agents, of_kinds)
         found["specialization"] = mutual / most if most > 1e-12 else 0.0
     return found | {f"share/{name}": float(share) for name, share in zip(agents, shares, strict=True)}
+
+
+def routing_row(team: Team, runs: Sequence[Run], category: str) -> dict[str, float]:
+    """For evaluation runs. The team's reward also scores each proposal that was not chosen."""
+    assert team.reward
+    decided = decided_in(runs)
+    return routing_measures([one for _, one in decided], best_rewards(team.reward, decided), category)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from mapl_flow.core.records import Run
-from mapl_flow.teams.scma_roles import in_three_roles, reasoner_of
-from mapl_flow.teams.structures.layouts import Roles
-from mapl_flow.teams.structures.scma_chain import Chain, chain_in, reasoner_tokens, usable_replies
 from mapl_flow.teams.team import Team
+from mapl_graphs.layouts import Roles
+from mapl_graphs.reasoners.chain import Chain, chain_in, reasoner_tokens, usable_replies
+from mapl_graphs.reasoners.roles import in_three_roles, reasoner_of
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""SCMA's reasoner: its three roles, its chain of reasoning, and its report."""

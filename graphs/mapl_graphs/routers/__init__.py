@@ -1,0 +1,1 @@
+"""Routers: their logged choices, the one that is learned from those, and what a router is worth."""
