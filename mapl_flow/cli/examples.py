@@ -13,7 +13,7 @@ _PACKAGE = Path(__file__).parents[1]
 # They are inside the package in a wheel, and beside it in a checkout.
 _EXAMPLES = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "examples"
 # What `mapl-flow schema` prints with no plugins. Making it takes seconds, as it imports litellm.
-_SCHEMA = _PACKAGE / "team_file" / "team.schema.json"
+_SCHEMA = _PACKAGE / "teams" / "file" / "team.schema.json"
 
 
 def example_names() -> list[str]:
