@@ -58,7 +58,7 @@ def branch(
             samples=samples,
             seed=seed,
             concurrency=concurrency,
-            confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
+            confirm=logged.asking_first(yes),
         )
     if json:
         say_json(vars(result) | {"skipped": result.skipped.total(), "reasons": dict(result.skipped)})

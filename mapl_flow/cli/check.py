@@ -43,11 +43,11 @@ def _check(
     team = with_reward(load_team(team_file, version=start, store=opened), reward)
     evaluated = options.chosen_tasks(eval_tasks, input_field, 0, None, team.name, opened)
     team = team_to_train(trainer, team, None, opened)
-    found, memory = check_logs(trainer, team, opened, evaluated), _memory(trainer, team, opened)
+    found, memory = check_logs(trainer, team, opened, evaluated, prompts=True), _memory(trainer, team, opened)
     if json:
         say_json({**{k: v for k, v in vars(found).items() if k != "cautions"}, "memory": memory})
     else:
-        _show(found, algorithm)
+        _show(found, algorithm, trainer.learns_from)
         if memory:
             say(str(memory))
         if found.fits:
@@ -90,7 +90,7 @@ def _as_flags(settings: dict[str, Any]) -> list[Any]:
     return flags
 
 
-def _show(found: "Check", algorithm: str) -> None:
+def _show(found: "Check", algorithm: str, needs: str | None) -> None:
     others = [
         f"{n:,} {what}"
         for what, n in (("of them failed", found.failed), ("more held out", found.held_out))
@@ -110,7 +110,8 @@ def _show(found: "Check", algorithm: str) -> None:
         say()
         table(rows)
         say(f"\n{found.rule}")
-    say(f"\n{algorithm} can{'not' * (not found.usable)} learn from these logs.")
+    pairs = f" They give it {counted(found.pairs, 'pair')} of runs." * bool(needs == "pairs" and found.pairs)
+    say(f"\n{algorithm} can{'not' * (not found.usable)} learn from these logs.{pairs}")
     for problem in found.problems:
         say(f"  - {problem}")
 

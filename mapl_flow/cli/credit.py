@@ -70,7 +70,7 @@ def credit(
             rule=rule,
             agents=agent,
             samples=samples,
-            confirm=lambda plan: yes or not plan.uses_api or logged.go_on(),
+            confirm=logged.asking_first(yes),
             seed=seed,
             concurrency=concurrency,
             **options.functions(redact=redact, normalize=normalize),

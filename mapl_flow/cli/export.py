@@ -53,6 +53,10 @@ def export(
     reward_source: Annotated[
         str | None, Option(metavar="NAME", help="Whose rewards to go by: person, or a reward's name.")
     ] = None,
+    pairs_per_task: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="How many pairs a task's rewards may give. By default 16."),
+    ] = None,
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -81,6 +85,7 @@ def export(
         select=select,
         threshold=threshold,
         reward_source=reward_source,
+        pairs_per_task=pairs_per_task,
     )
     if json:
         say_json(result)

@@ -1,5 +1,6 @@
 """For commands that spend calls on logged runs: choosing the runs, and asking first."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -43,5 +44,7 @@ def chosen_runs(
     return runs
 
 
-def go_on() -> bool:
-    return agrees("Go on?", "These calls may cost money, and nobody answered. To make them, add --yes.")
+def asking_first(yes: bool) -> Callable[[Any], bool]:
+    """Confirms a job's plan. Only one that uses an API is asked about."""
+    unanswered = "These calls may cost money, and nobody answered. To make them, add --yes."
+    return lambda plan: yes or not plan.uses_api or agrees("Go on?", unanswered)

@@ -9,7 +9,7 @@ from mapl_flow.core.process.plugins import NOUNS, Group, load_plugin, plugin_nam
 
 
 def plugins(json: options.Json = False) -> None:
-    """List the installed plugins. They are structures, rewards, trainers, credit rules and hooks."""
+    """List the installed plugins. Each is a structure, reward, trainer, credit rule, hook or artifact."""
     names = {group: plugin_names(group) for group in NOUNS}
     if json:
         say_json(names)

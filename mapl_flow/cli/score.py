@@ -50,12 +50,7 @@ def score(
     way_on = f"The scores so far are stored. Repeat the command{' without --again' * again} to go on."
     with options.capped(max_calls, max_cost, way_on):
         result = score_runs(
-            team,
-            runs,
-            opened,
-            concurrency=concurrency,
-            again=again,
-            confirm=lambda plan: yes or not plan.api_calls or logged.go_on(),
+            team, runs, opened, concurrency=concurrency, again=again, confirm=logged.asking_first(yes)
         )
     if json:
         say_json(result)
@@ -92,7 +87,7 @@ def _show_preferences(own: "PreferenceAgreement") -> None:
     if own.ci95:
         low, high = own.ci95
         say(f"  Agreement without ties: {own.share:.0%} (95% interval {low:.0%} to {high:.0%}).")
-    lacking = f"{ENOUGH_PAIRS} pairs that the reward tells apart"
+    lacking = f"{ENOUGH_PAIRS} pairs that the reward tells apart, of as many tasks"
     say(f"  {_conclusion(own.ci95 if own.enough else None, 0.5, lacking)}")
 
 
@@ -107,7 +102,7 @@ def _show_ratings(own: "RatingAgreement") -> None:
     if own.ci95:
         ends = interval(own.ci95, "+")
         say(f"  Rank correlation (Somers' D): {own.correlation:+.3f} (95% interval {ends}).")
-    lacking = f"{2 * ENOUGH_PAIRS} rated runs, {ENOUGH_PAIRS} of them without the most common rating"
+    lacking = f"{2 * ENOUGH_PAIRS} rated tasks, {ENOUGH_PAIRS} of them without the most common rating"
     say(f"  {_conclusion(own.ci95 if own.enough else None, 0, lacking)}")
 
 

@@ -1,7 +1,8 @@
 """Rewards of different sources are on different scales, so whatever learns from logs reads one source."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import Feedback, Run
@@ -35,26 +36,31 @@ def sources_named(wanted: str | None, sources: Collection[str]) -> list[str]:
     return named
 
 
-def choose_source(
-    runs: Sequence[Run],
-    wanted: str | None,
-    usable: Callable[[str], int] | None = None,
-    *,
-    of_agents: bool = False,
+def best_source(
+    sources: Collection[str], wanted: str | None, worth: Callable[[str], Any], *, warn: bool = True
 ) -> str:
-    """`wanted`, or if that is None, the source that makes the most runs usable. Empty if there is none."""
-    given = (f for run in runs for f in run.feedback if f.value is not None and bool(f.agent) == of_agents)
-    sources = sorted(set(map(source_of, given)), key=lambda name: (name != "person", name))
+    """Of the sources that `wanted` names, the first that is worth the most. Empty if there is none."""
     options = sources_named(wanted, sources)
-
-    def rewarded(source: str) -> int:
-        return sum(reward_from(run, source) is not None for run in runs)
-
-    chosen = max(options, key=usable or rewarded, default="")
-    if len(options) > 1:
+    chosen = max(options, key=worth, default="")
+    if warn and len(options) > 1:
         logger.warning(
             'Using the rewards from "%s" and not those from %s. Choose with --reward-source.',
             chosen,
             ", ".join(f'"{name}"' for name in options if name != chosen),
         )
     return chosen
+
+
+def sources_in(runs: Iterable[Run], *, of_agents: bool = False) -> list[str]:
+    """Those of the team's rewards, or of single agents'. People come first."""
+    given = (f for run in runs for f in run.feedback if f.value is not None and bool(f.agent) == of_agents)
+    return sorted(set(map(source_of, given)), key=lambda name: (name != "person", name))
+
+
+def choose_source(runs: Sequence[Run], wanted: str | None, *, of_agents: bool = False) -> str:
+    """`wanted`, or if that is None, the source that has rewarded the most runs."""
+
+    def rewarded(source: str) -> int:
+        return sum(reward_from(run, source) is not None for run in runs)
+
+    return best_source(sources_in(runs, of_agents=of_agents), wanted, rewarded)

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from mapl_flow.core.records import Preference, Run
-from mapl_flow.core.stats import Interval, share_interval
+from mapl_flow.core.records import Preference, Run, digest
+from mapl_flow.core.stats import Interval, share_interval, units_of
+from mapl_flow.jobs.comparisons import Comparison
 
 # With fewer independent pairs, an interval spans most of the scale.
 ENOUGH_PAIRS = 10
@@ -47,32 +48,38 @@ def preferred_by_people(preferences: Iterable[Preference]) -> list[tuple[str, st
     return [(winner, loser) for (winner, loser), count in votes.items() if count > votes[loser, winner]]
 
 
-def rating_by_people(run: Run) -> float | None:
+def _rating_by_people(run: Run) -> float | None:
     """The mean of each person's latest rating of the whole run."""
     own = (f for f in run.feedback if f.source == "person" and f.agent is None)
     latest = {f.name: f.value for f in own if f.value is not None}
     return fmean(latest.values()) if latest else None
 
 
-def on_preferences(outcomes: Sequence[int | None]) -> PreferenceAgreement:
-    """An outcome is 1 if the reward chose the run that people did, -1 if the other, and 0 for a tie."""
-    count = Counter(outcomes)
-    decided = count[1] + count[-1]
-    share = count[1] / decided if decided else None
-    ci95 = None if share is None else share_interval(share, decided)
-    return PreferenceAgreement(
-        len(outcomes), count[1], count[-1], count[0], count[None], share, ci95, decided >= ENOUGH_PAIRS
-    )
+def on_preferences(compared: Sequence[Comparison]) -> PreferenceAgreement:
+    """In each comparison, the first run is the one that people preferred."""
+    count = Counter(one.outcome for one in compared)
+    counts = (len(compared), count[1], count[-1], count[0], count[None])
+    if not (decided := [(one.first, one.second) for one in compared if one.outcome]):
+        return PreferenceAgreement(*counts, None, None, False)
+    units = _units([run for pair in decided for run in pair])
+    involved = Counter(unit for first, second in decided for unit in units[first.id] | units[second.id])
+    share, trials = count[1] / len(decided), _trials(len(decided), involved.values())
+    return PreferenceAgreement(*counts, share, share_interval(share, trials), trials >= ENOUGH_PAIRS)
 
 
-def on_ratings(rated: Sequence[tuple[float, float]]) -> RatingAgreement:
-    """For (rating, reward): among pairs rated differently, the share in that order less the share reversed.
+def on_ratings(scored: Sequence[tuple[Run, float]]) -> RatingAgreement:
+    """Among pairs of runs that people rated differently, the share in that order less the share reversed.
 
     Spearman's and Kendall's correlations cannot reach 1 against thumbs up and down, and this can.
     """
+    rated = [(run, rating, value) for run, value in scored if (rating := _rating_by_people(run)) is not None]
+    units = _units([run for run, _, _ in rated])
     by_rating: dict[float, list[float]] = defaultdict(list)
-    for rating, reward in rated:
-        by_rating[rating].append(reward)
+    by_unit: dict[str, Counter[float]] = defaultdict(Counter)
+    for run, rating, value in rated:
+        by_rating[rating].append(value)
+        for unit in units[run.id]:
+            by_unit[unit][rating] += 1
     if len(by_rating) < 2:
         return RatingAgreement(len(rated), None, None, False)
     lower: list[float] = []
@@ -83,9 +90,29 @@ def on_ratings(rated: Sequence[tuple[float, float]]) -> RatingAgreement:
         in_order += sum(bisect_left(lower, reward) + bisect_right(lower, reward) for reward in rewards) / 2
         for reward in rewards:
             insort(lower, reward)
-    # Pairs that share a run are not independent, so count only as many as can be made without sharing.
-    # Unlike a bootstrap, this leaves room for doubt when a few runs are in perfect order.
-    separate = min(len(rated) // 2, len(rated) - max(map(len, by_rating.values())))
-    share = in_order / pairs
-    low, high = share_interval(share, separate)
-    return RatingAgreement(len(rated), 2 * share - 1, (2 * low - 1, 2 * high - 1), separate >= ENOUGH_PAIRS)
+
+    def involved(own: Counter[float]) -> float:
+        # A pair within the unit is met from both of its runs, so each meeting counts half.
+        total = own.total()
+        return sum(n * (len(rated) - len(by_rating[rating]) - (total - n) / 2) for rating, n in own.items())
+
+    share, trials = in_order / pairs, _trials(pairs, list(map(involved, by_unit.values())))
+    low, high = share_interval(share, trials)
+    return RatingAgreement(len(rated), 2 * share - 1, (2 * low - 1, 2 * high - 1), trials >= ENOUGH_PAIRS)
+
+
+def _units(runs: Iterable[Run]) -> dict[str, set[str]]:
+    """By each run's id, what it may share with others: its task, and its conversation if it is in one."""
+    distinct = {run.id: run for run in runs}.values()
+    units = units_of([(run.thread, run.task) for run in distinct])
+    return {run.id: {unit, digest(run.input)} for run, unit in zip(distinct, units, strict=True)}
+
+
+def _trials(pairs: int, involved: Collection[float]) -> float:
+    """How many independent pairs these are worth, if those that share a unit always come out alike.
+
+    `involved` counts the pairs that each unit is in. Either term bounds the share's variance: the first by
+    the unit with the most pairs, and the second (Kish's) by the chance that two pairs share a unit.
+    Unlike a bootstrap, this leaves room for doubt when a few runs are in perfect order.
+    """
+    return max(pairs / max(involved), pairs**2 / sum(n**2 for n in involved))

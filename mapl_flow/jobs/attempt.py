@@ -11,7 +11,6 @@ from langchain_core.runnables import RunnableConfig
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.records import Origin, Run
 from mapl_flow.core.text.limits import USUAL_STEPS
-from mapl_flow.models.encoders import encoder_for
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.runtime.job_scope import JobScope, active_job
@@ -122,4 +121,4 @@ def load_models(team: Team) -> None:
         if agent.is_local and not agent.served_by:
             engine_for(agent.model)
     if team.learned:
-        encoder_for(team.learned.encoder)
+        team.learned.prepare()

@@ -2,16 +2,13 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.process.threads import as_each_ends
-from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.jobs.scoring import earlier_feedback, score_into
-from mapl_flow.rewards import REWARDS_AT_ONCE, reward_name
+from mapl_flow.jobs.scores import earlier_feedback, score_all
+from mapl_flow.rewards import reward_name
 from mapl_flow.store.finished import Finished, finished_runs
 from mapl_flow.teams.edits import edits_shown_by, edits_since, listed
 
@@ -74,13 +71,7 @@ def score_unscored(job: Rollouts, runs: dict[int, Run]) -> None:
     """Give the team's reward to those that it has not scored, or failed on, in `runs` and in the store."""
     if not (reward := job.team.reward):
         return
-
-    def score(place: int) -> None:
-        run = runs[place]
-        given = score_into(job.store, reward, replace(job.store.run(run.id), task=run.task))
-        runs[place] = replace(run, feedback=(given,))
-
     bare = [place for place, run in runs.items() if run.status == "ok" and not run.feedback]
-    with ProgressBar("Scoring finished runs", len(bare), show=len(bare) > 1) as bar:
-        for _ in as_each_ends((partial(score, place) for place in bare), REWARDS_AT_ONCE):
-            bar.advance()
+    scores = score_all(reward, [runs[place] for place in bare], job.store, label="Scoring finished runs")
+    for place, given in zip(bare, scores, strict=True):
+        runs[place] = replace(runs[place], feedback=(given,))

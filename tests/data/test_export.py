@@ -19,8 +19,11 @@ from mapl_flow import (
     to_dataset,
 )
 from mapl_flow.core.records import Contribution, new_id
+from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.pairs import pairs_by_task
 from mapl_flow.data.feedback.splits import held_out, is_held_out
 from mapl_flow.runtime.replies import tool_call
+from mapl_flow.store.labels import add_tie
 from tiny_models import published_template
 
 
@@ -119,14 +122,15 @@ def test_pairs_come_from_corrections_and_from_rewards_of_one_task(store):
     ] == [
         ("better", "to x"),
         ("0.9", "0.1"),
+        ("0.9", "0.5"),
+        ("0.5", "0.1"),
     ]
+    assert [row["rejected"][0]["content"] for row in rows("dpo", pairs_per_task=1)] == ["to x", "0.1"]
+    with pytest.raises(InputError, match="--pairs-per-task does not apply"):
+        rows("sft", pairs_per_task=1)
 
 
 def test_a_persons_tie_overrules_the_rewards_of_its_two_runs(store):
-    from mapl_flow.store.labels import add_tie
-    from mapl_trainers.objectives.groups import group_runs
-    from mapl_trainers.objectives.pairs import pairs_by_task
-
     def pairs():
         runs = list(store.runs())
         return pairs_by_task(runs, group_runs(runs)[0], [], 16, "winner")

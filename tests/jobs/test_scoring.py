@@ -1,14 +1,17 @@
 import io
 import signal
 import threading
+from itertools import combinations, product
+from math import prod
 from pathlib import Path
 
 import pytest
 
 from judges import answers_in, by_length
 from mapl_flow import Run, Task
-from mapl_flow.core.records import new_id
+from mapl_flow.core.records import Feedback, new_id
 from mapl_flow.jobs.agreement import on_preferences, on_ratings
+from mapl_flow.jobs.comparisons import Comparison
 from provider import error
 
 
@@ -29,24 +32,70 @@ def stored(store, *outputs, **settings):
     return [run.id for run in runs]
 
 
+def run_of(task=None, rating=None, thread=None):
+    given = () if rating is None else (Feedback(rating, "person"),)
+    return Run(new_id(), "team", Task(task or new_id()), thread=thread, feedback=given)
+
+
+def compared(outcomes, task=None):
+    """Each pair is of a task of its own, unless one is given."""
+    tasks = [task or new_id() for _ in outcomes]
+    return [Comparison(run_of(one), run_of(one), won) for one, won in zip(tasks, outcomes, strict=True)]
+
+
+def rated(ratings_and_rewards, task=None):
+    return [(run_of(task, rating), reward) for rating, reward in ratings_and_rewards]
+
+
 def test_the_share_agreed_leaves_out_ties_and_has_the_exact_interval():
-    own = on_preferences([1] * 8 + [-1] * 2 + [0] * 3 + [None])
+    own = on_preferences(compared([1] * 8 + [-1] * 2 + [0] * 3 + [None]))
     assert (own.n, own.ties, own.missing, own.share, own.enough) == (14, 3, 1, 0.8, True)
     assert own.ci95 == pytest.approx((0.4439, 0.9748), abs=1e-4)
-    assert on_preferences([0]).share is None
+    assert on_preferences(compared([0])).share is None
 
 
 def test_a_reward_that_separates_thumbs_correlates_fully_and_still_has_an_interval():
-    own = on_ratings([(0, i) for i in range(10)] + [(1, 10 + i) for i in range(30)])
+    own = on_ratings(rated([(0, i) for i in range(10)] + [(1, 10 + i) for i in range(30)]))
     # The lower end for 10 of 10 is 0.025^(1/10) = 0.6915.
     assert (own.correlation, own.enough, own.ci95) == (1, True, pytest.approx((0.3830, 1), abs=1e-4))
 
 
 def test_the_correlation_counts_only_pairs_that_were_rated_differently():
     # Of 5 such pairs, 3 are in order, 1 is reversed and 1 is tied.
-    own = on_ratings([(1, 0.1), (2, 0.5), (2, 0.9), (3, 0.5)])
+    own = on_ratings(rated([(1, 0.1), (2, 0.5), (2, 0.9), (3, 0.5)]))
     assert (own.correlation, own.enough) == (pytest.approx(0.4), False)
-    assert on_ratings([(1, 0.1), (1, 0.2)]).correlation is None
+    assert on_ratings(rated([(1, 0.1), (1, 0.2)])).correlation is None
+
+
+def test_pairs_of_one_task_or_conversation_count_as_one():
+    ranked = [[run_of(task) for _ in range(5)] for task in "xyz"]
+    of_tasks = [Comparison(a, b, 1) for runs in ranked for a, b in combinations(runs, 2)]
+    turns = [(thread, new_id()) for thread in "xyz" for _ in range(10)]
+    of_threads = [Comparison(run_of(task, thread=thread), run_of(task), 1) for thread, task in turns]
+    for own in map(on_preferences, (of_tasks, of_threads)):
+        # The lower end for 3 of 3 is 0.025^(1/3) = 0.2924.
+        assert (own.agreed, own.enough, own.ci95) == (30, False, pytest.approx((0.2924, 1), abs=1e-4))
+
+
+def test_thumbs_down_on_one_task_count_as_one():
+    own = on_ratings(rated([(0, 0)] * 20, task="hard") + rated([(1, 1)] * 21))
+    assert (own.correlation, own.enough, own.ci95) == (1, False, pytest.approx((-0.95, 1)))
+
+
+@pytest.mark.parametrize("sizes", [(10,) * 8, (40, 1, 1, 1, 1, 1, 1, 1), (1, 2, 3, 5, 8, 13, 21, 34)])
+def test_the_intervals_cover_the_truth_when_a_reward_is_right_or_wrong_for_a_whole_task(sizes):
+    by_outcome = {}
+    for rights in product((1, -1), repeat=len(sizes)):
+        tasks = [(str(i), size, right) for i, (size, right) in enumerate(zip(sizes, rights, strict=True))]
+        pairs = [one for task, size, right in tasks for one in compared([right] * size, task)]
+        downs = [one for task, size, right in tasks for one in rated([(0, -right)] * size, task)]
+        ups = rated([(1, 0)] * 100)
+        by_outcome[rights] = on_preferences(pairs).ci95, [(d + 1) / 2 for d in on_ratings(downs + ups).ci95]
+    for truth, measure in product((0.2, 0.5, 0.7, 0.9), (0, 1)):
+        covered = (
+            rights for rights, ends in by_outcome.items() if ends[measure][0] <= truth <= ends[measure][1]
+        )
+        assert sum(prod(truth if r == 1 else 1 - truth for r in rights) for rights in covered) >= 0.95
 
 
 def test_scores_are_stored_once_and_anew_for_another_rubric(cli, provider, store):
@@ -109,7 +158,7 @@ def test_agreement_is_with_each_persons_latest_word(cli, store):
     assert agreement("--reward", "mine.py:short") == ([1, 3, 1], 3, -1)
     assert (store.run(replay).feedback, len(store.preferences())) == ((), 9)
     shown = cli("score", "team.yaml", "--reward", "mine.py:short").out
-    assert "25% (95% interval 1% to 81%)" in shown
+    assert "25% (95% interval 0% to 99%)" in shown
     assert shown.count("too little feedback") == 2
 
 

@@ -1,3 +1,4 @@
+import json
 from itertools import count
 from pathlib import Path
 
@@ -5,7 +6,9 @@ import pytest
 
 from judges import by_length
 from logged_teams import check, serve, write_team
-from mapl_flow import load_team, train
+from mapl_flow import Call, Run, Task, export_logs, load_team, train
+from mapl_flow.core.records import new_id
+from mapl_flow.store.labels import add_tie
 from toy_task import Steps
 
 
@@ -35,12 +38,90 @@ def test_thumbs_on_inputs_that_never_repeat_point_to_kto_and_branch_makes_them_f
 
     found = check(cli, "madpo")
     assert found["usable"] and [own["pairs"] for own in found["agents"].values()] == [0, pairs]
+    assert found["pairs"] == pairs
     steps = Steps()
     train("madpo", load_team("team.yaml"), steps=2, batch_size=6, hooks=[steps])
     assert (
         steps.metrics[1]["pairs"] == pairs
         and steps.metrics[1]["margin/b"] > 0 == steps.metrics[1]["margin/a"]
     )
+
+
+def logged(store, task, answer, reward=None, *, then=(), **more):
+    asked = ({"role": "user", "content": task},)
+    calls = (Call(new_id(), "a", "a", messages=asked, output=answer), *then)
+    run = Run(new_id(), "t", Task(task), output=answer, outputs={"a": answer}, calls=calls, **more)
+    store.writer.submit(run).result()
+    if reward is not None:
+        store.add_reward(run.id, reward)
+    return run.id
+
+
+def exported_pairs(**filters):
+    export_logs("dpo", "pairs.jsonl", **filters)
+    rows = map(json.loads, Path("pairs.jsonl").read_text().splitlines())
+    return sorted((row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in rows)
+
+
+def test_check_counts_the_pairs_that_export_gives_and_that_a_training_uses(model, store, cli):
+    write_team(["a"], model=model)
+    for answer, reward in (("best", 1), ("fair", 0.5), ("poor", 0)):
+        logged(store, "ranked", answer, reward)
+    # A failed run loses whatever its reward, unless a provider failed it.
+    logged(store, "failing", "ended", 0.2)
+    logged(store, "failing", "crashed", 1, status="failed", error="ValueError: no")
+    outage = Call(new_id(), "a", "a#2", status="failed", error="It timed out.")
+    logged(store, "failing", "unlucky", 1, status="failed", error="It timed out.", then=(outage,))
+    # Equal rewards, a person's tie and equal answers give no pair.
+    for answer in ("one", "other"):
+        logged(store, "equal", answer, 1)
+    add_tie(store, logged(store, "tied", "high", 1), logged(store, "tied", "low", 0), "me")
+    for reward in (0, 1):
+        logged(store, "same", "same", reward)
+    # Each person's preference counts, and overrules the rewards.
+    liked, rated_up = logged(store, "overruled", "liked", 0), logged(store, "overruled", "rated up", 1)
+    for person in ("ann", "bob"):
+        store.add_preference(liked, rated_up, name=person)
+    store.add_correction(logged(store, "corrected", "wrong"), "right")
+    # A replay is in the pair that it was made for, and in no other.
+    original = logged(store, "replayed", "original", 0.5)
+    logged(store, "replayed", "sibling", 0.5)
+    store.add_preference(logged(store, "replayed", "redrawn", 1, origin="counterfactual"), original)
+    logged(store, "replayed", "unasked", 1, origin="counterfactual")
+    logged(store, "replayed", "evaluated", 1, origin="eval")
+
+    expected = [("best", "fair"), ("best", "poor"), ("ended", "crashed"), ("fair", "poor")]
+    expected += [("liked", "rated up"), ("liked", "rated up"), ("redrawn", "original"), ("right", "wrong")]
+    assert exported_pairs() == expected
+    for most, pairs in ((16, 8), (1, 6)):
+        found, steps = check(cli, "madpo", "--pairs-per-task", most), Steps()
+        team = load_team("team.yaml", version="base")
+        train("madpo", team, steps=1, batch_size=5, pairs_per_task=most, hooks=[steps])
+        counts = [found["pairs"], found["agents"]["a"]["pairs"], len(exported_pairs(pairs_per_task=most))]
+        assert [*counts, steps.metrics[0]["pairs"]] == [pairs] * 4
+    assert check(cli, "marlhf")["pairs"] == 7
+
+
+def test_an_agent_that_was_asked_differently_has_no_rows_to_export_and_still_learns_jointly(
+    model, store, cli
+):
+    write_team({"a": {"frozen": True}, "b": {}}, model=model)
+    for draft, reward in (("good", 1), ("bad", 0)):
+        after = Call(new_id(), "b", "b", messages=({"role": "user", "content": draft},), output=f"{draft}!")
+        logged(store, "x", draft, reward, then=(after,))
+    found = check(cli, "madpo")
+    assert exported_pairs() == [("good", "bad")]
+    assert [own["pairs"] for own in found["agents"].values()] == [1, 0]
+    assert found["usable"] and "They give it 1 pair of runs." in cli("check", "madpo", "team.yaml").out
+
+
+def test_check_goes_by_the_teams_present_reward_as_a_training_does(model, store, cli):
+    write_team(["a"], model=model, reward="reward.py:length")
+    for answer, reward in (("one", 1), ("other", 0)):
+        store.add_reward(logged(store, "x", answer), reward, source="function", name="earlier@123456")
+    found = check(cli, "madpo")
+    assert (found["usable"], found["pairs"]) == (True, 0)
+    assert "2 runs with no feedback will be scored" in found["problems"][0]
 
 
 def test_check_counts_ties_samples_stale_answers_and_overlap(model, store, cli):
@@ -50,7 +131,7 @@ def test_check_counts_ties_samples_stale_answers_and_overlap(model, store, cli):
     Path("eval.txt").write_text("z\nnew\n")
     found = check(cli, "magrpo", "--eval-tasks", "eval.txt")
     assert found["usable"] and any("evaluation's tasks" in problem for problem in found["problems"])
-    assert found["agents"]["b"].items() >= {"ties": 2, "samples": 2, "pairs": 1, "overlap": 1}.items()
+    assert found["agents"]["a"].items() >= {"ties": 2, "samples": 2, "pairs": 1, "overlap": 1}.items()
     assert "ties" in cli("check", "magrpo", "team.yaml").out
 
     train("magrpo", load_team("team.yaml"), steps=1)

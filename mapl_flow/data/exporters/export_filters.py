@@ -1,6 +1,7 @@
 """Which of a store's runs an export reads."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import date, datetime
 from itertools import islice
 from typing import Any, Literal
@@ -24,6 +25,7 @@ class Filters(Selection):
     since: datetime | date | None = None
     split: Literal["train", "held-out"] | None = None
     limit: int | None = Field(default=None, ge=1)
+    pairs_per_task: int | None = Field(default=None, ge=1)
 
 
 def checked_filters(filters: Mapping[str, Any], kind: Format, store: Store) -> Filters:
@@ -35,7 +37,7 @@ def checked_filters(filters: Mapping[str, Any], kind: Format, store: Store) -> F
     by_answer = ("select", "threshold")
     unused: dict[str, tuple[str, ...]] = dict.fromkeys(UNSELECTED, ("reward_source", *by_answer))
     unused["runs"] += ("agent",)
-    for key in unused.get(kind.takes, by_answer if kind.takes == "pairs" else ()):
+    for key in by_answer if kind.takes == "pairs" else (*unused.get(kind.takes, ()), "pairs_per_task"):
         if getattr(chosen, key) not in (None, ()):
             raise InputError(f"--{key.replace('_', '-')} does not apply to a format that holds {kind.takes}.")
     teams = store.teams()
@@ -73,8 +75,11 @@ def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
 
     def read(calls: bool) -> Iterator[Run]:
         runs = store.runs(**stored, calls=calls, newest_first=bool(chosen.limit))
-        return islice((run for run in runs if is_wanted(run) and run.input not in trained_on), chosen.limit)
+        for run in islice((r for r in runs if is_wanted(r) and r.input not in trained_on), chosen.limit):
+            # As in a training, a replay is in the pair that it was made for, and its reward makes no other.
+            in_one_pair = kind.takes == "pairs" and not everything and run.origin not in LOGGED
+            yield replace(run, feedback=()) if in_one_pair else run
 
     if next(read(False), None) is None:
         raise InputError(f"No run in {store.database.name} matches these filters.")
-    return Logs(read, preferences, store.run)
+    return Logs(read, preferences, store.by_id)

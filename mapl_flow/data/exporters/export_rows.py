@@ -2,20 +2,28 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal
 
 from mapl_flow.core.answers import is_cut_off
 from mapl_flow.core.errors import InputError, suggest
-from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Message, Run
+from mapl_flow.core.records import Call, Message, Run
 from mapl_flow.core.tally import counted
 from mapl_flow.data import run_sheet
 from mapl_flow.data.exporters import call_rows, openai_rows, trl_rows
 from mapl_flow.data.exporters.row_writers import Columns, Row
-from mapl_flow.data.feedback.logs import Logs
-from mapl_flow.data.feedback.pairs import AnswerPair, answer_pairs
+from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.logs import Logs, has_prompt, with_outages
+from mapl_flow.data.feedback.pairs import (
+    PAIRS_PER_TASK,
+    AnswerPair,
+    Pair,
+    answer_pairs,
+    pairs_by_task,
+    whole_pairs,
+)
 from mapl_flow.data.feedback.selection import Rated, Selection, Selector
 
 logger = logging.getLogger(__name__)
@@ -51,16 +59,28 @@ def format_named(name: str) -> Format:
 
 
 def rows_of(
-    format: str, logs: Logs, selection: Selection, skipped: Counter[str]
+    format: str, logs: Logs, selection: Selection, skipped: Counter[str], pairs_per_task: int | None = None
 ) -> Iterator[tuple[Run, str, Row]]:
     """Each row, with its run and its agent. Raises InputError at the end if there was none."""
     kind, found = FORMATS[format], False
-    selector = None if kind.takes in UNSELECTED else Selector(logs, selection)
-    for row in _answer_rows(kind, logs, selector, skipped) if selector else _flat_rows(kind, logs, selection):
+    selector = None
+    if kind.takes in UNSELECTED:
+        rows = _flat_rows(kind, logs, selection)
+    elif kind.takes == "pairs":
+        runs = with_outages(logs.read(False), logs.whole)
+        groups, _ = group_runs(runs, selection.reward_source)
+        most = pairs_per_task or PAIRS_PER_TASK
+        pairs = chain(*pairs_by_task(runs, groups, logs.preferences, most, corrections=True).values())
+        rows = (row for one in whole_pairs(pairs, logs) for row in _pair_rows(kind, one, selection, skipped))
+    else:
+        selector = Selector(logs, selection)
+        rated = (one for one in selector.rated() if one.good or kind.takes == "rated answers")
+        rows = _answer_rows(kind, ((one, one.call, one.good) for one in rated), skipped)
+    for row in rows:
         found = True
         yield row
     left_out = "".join(f" {counted(n, 'row')} left out, as {why}." for why, n in (+skipped).items())
-    rule = selector.explain() if selector and kind.takes != "pairs" else ""
+    rule = selector.explain() if selector else ""
     if not found:
         agents = sorted({call.agent for run in islice(logs.read(True), 200) for call in run.calls})
         if agents and (unknown := [name for name in selection.agent if name not in agents]):
@@ -83,20 +103,22 @@ def _flat_rows(kind: Format, logs: Logs, selection: Selection) -> Iterator[tuple
                 yield run, row["agent"], row
 
 
-def _answer_rows(
-    kind: Format, logs: Logs, selector: Selector, skipped: Counter[str]
+def _pair_rows(
+    kind: Format, pair: Pair, selection: Selection, skipped: Counter[str]
 ) -> Iterator[tuple[Run, str, Row]]:
-    found: Iterator[tuple[AnswerPair | Rated, Call, bool]]
-    if kind.takes == "pairs":
-        found = ((pair, pair.chosen, True) for pair in answer_pairs(logs, selector, skipped))
-    else:
-        found = (
-            (one, one.call, one.good) for one in selector.rated() if one.good or kind.takes == "rated answers"
-        )
+    own = [one for one in answer_pairs(pair) if not selection.agent or one.chosen.agent in selection.agent]
+    skipped["no agent was asked the same in both runs and answered differently"] += not own
+    return _answer_rows(kind, ((one, one.chosen, True) for one in own), skipped)
+
+
+def _answer_rows(
+    kind: Format, found: Iterable[tuple[AnswerPair | Rated, Call, bool]], skipped: Counter[str]
+) -> Iterator[tuple[Run, str, Row]]:
+    """Each of `found` has the answer that is to be learned or unlearned, and whether that is good."""
     for item, call, good in found:
         if good and is_cut_off(call):
             skipped["a good answer was cut off, and a trainer would end it as if it were whole"] += 1
-        elif not call.messages or PARTIAL_PROMPTS in item.run.tags:
+        elif not has_prompt(item.run, call):
             skipped["the log lacks the prompt, or part of it"] += 1
         elif not kind.takes_prompt(call.messages):
             skipped["a tool call in the prompt lacks its result, or a result its call"] += 1

@@ -39,7 +39,7 @@ def export_logs(
     """Write runs to a file, replaced only once it is whole. `{agent}` in `path` gives each agent one.
 
     The filters are the flags of `mapl-flow export`: team, agent, version, origin, tag, since, split,
-    limit, select, threshold and reward_source.
+    limit, select, threshold, reward_source and pairs_per_task.
     """
     kind, opened, file = format_named(format), as_store(store), Path(path).expanduser()
     chosen = checked_filters(filters, kind, opened)
@@ -58,7 +58,7 @@ def export_logs(
     with ExitStack() as files:
         writers: dict[str, Callable[[Row], None]] = {}
         # An imported agent's name is any text, and must not choose a folder.
-        for run, agent, row in rows_of(format, logs, chosen, skipped):
+        for run, agent, row in rows_of(format, logs, chosen, skipped, chosen.pairs_per_task):
             name = str(file).replace(_AGENT, re.sub(r"[^\w-]+", "_", agent or "team"))
             if name not in writers:
                 partial = files.enter_context(replacing(Path(name)))
@@ -82,14 +82,15 @@ def to_dataset(format: str, *, store: StoreLike = None, **filters: Any) -> Any:
     """The rows of "sft", "kto", "dpo" or "parquet" as a `datasets.Dataset`. It filters as `export_logs`."""
     kind, opened = format_named(format), as_store(store)
     chosen = checked_filters(filters, kind, opened)
-    return dataset_of(format, filtered_logs(opened, chosen, kind), chosen)
+    return dataset_of(format, filtered_logs(opened, chosen, kind), chosen, chosen.pairs_per_task)
 
 
-def dataset_of(format: str, logs: Logs, selection: Selection) -> Any:
+def dataset_of(format: str, logs: Logs, selection: Selection, pairs_per_task: int | None = None) -> Any:
     if not (columns := format_named(format).columns):
         tables = [name for name, kind in FORMATS.items() if kind.columns]
         raise InputError(f'The format "{format}" is a file alone. A data set is one of: {", ".join(tables)}.')
-    return as_dataset((row for _, _, row in rows_of(format, logs, selection, Counter())), columns)
+    rows = rows_of(format, logs, selection, Counter(), pairs_per_task)
+    return as_dataset((row for _, _, row in rows), columns)
 
 
 def endings(format: str) -> tuple[str, ...]:

@@ -1,22 +1,26 @@
 """A team's logged runs, for whatever reads them more than once: first without their calls, then whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from itertools import islice
+from typing import Self, TypeVar
 
-from mapl_flow.core.records import TIE, Origin, Preference, Run
+from mapl_flow.core.failures import outages
+from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Origin, Preference, Run
 from mapl_flow.store import Store
+
+T = TypeVar("T")
 
 LOGGED: tuple[Origin, ...] = ("live", "rollout", "imported")
 
 
 @dataclass(frozen=True)
 class Logs:
-    """`read(calls)` gives the runs anew each time. `whole` gives one, with its calls, by its id."""
+    """`read(calls)` gives the runs anew each time. `whole` gives some, with their calls, by their ids."""
 
     read: Callable[[bool], Iterator[Run]]
     preferences: Sequence[Preference]
-    whole: Callable[[str], Run]
+    whole: Callable[[Iterable[str]], Mapping[str, Run]]
 
     @classmethod
     def of(cls, runs: Sequence[Run], preferences: Sequence[Preference], store: Store) -> Self:
@@ -32,7 +36,20 @@ class Logs:
                 if run := wanted.pop(whole.id, None):
                     yield replace(run, calls=whole.calls, _start=whole.start)
 
-        return cls(read, preferences, store.run)
+        return cls(read, preferences, store.by_id)
+
+
+def logged_runs(
+    store: Store, team: str, preferences: Sequence[Preference], newest: int | None = None
+) -> list[Run]:
+    """What a training reads, without the calls: the logged runs, and then the replays in a preference.
+
+    A replay is in the pair that it was made for. Its feedback is left off, so that it is in no other.
+    """
+    runs = list(store.runs(team=team, origin=LOGGED, calls=False, newest_first=True, limit=newest))
+    compared = in_preferences(preferences)
+    replays = store.runs(team=team, origin="counterfactual", calls=False) if compared else ()
+    return [*reversed(runs), *(replace(run, feedback=()) for run in replays if run.id in compared)]
 
 
 def in_preferences(preferences: Sequence[Preference]) -> set[str]:
@@ -44,7 +61,23 @@ def latest_preferences(preferences: Sequence[Preference]) -> list[Preference]:
     return list({(frozenset((p.winner, p.loser)), p.source, p.name): p for p in preferences}.values())
 
 
-def settled_pairs(preferences: Iterable[Preference], runs: Iterable[Run]) -> set[frozenset[str]]:
-    """The two runs of each preference, and of each tie. Their rewards make no pair of them."""
-    ties = ((run.id, tag.split(":")[1]) for run in runs for tag in run.tags if tag.startswith(TIE))
-    return {*(frozenset((one.winner, one.loser)) for one in preferences), *map(frozenset, ties)}
+def has_prompt(run: Run, call: Call) -> bool:
+    return bool(call.messages) and PARTIAL_PROMPTS not in run.tags
+
+
+def with_outages(runs: Iterable[Run], whole: Callable[[Iterable[str]], Mapping[str, Run]]) -> list[Run]:
+    """A failed run gets the calls that show a provider's fault, or the fault would seem the team's."""
+    given = list(runs)
+    failed = (run.id for run in given if run.status == "failed")
+    causes = {
+        run.id: tuple(replace(call, messages=(), prompt_ids=None) for call in outages(run))
+        for page in in_pages(failed)
+        for run in whole(page).values()
+    }
+    return [replace(run, calls=causes[run.id]) if run.id in causes else run for run in given]
+
+
+def in_pages(items: Iterable[T]) -> Iterator[list[T]]:
+    """As many at a time as can be read whole."""
+    waiting = iter(items)
+    return iter(lambda: list(islice(waiting, 100)), [])

@@ -1,48 +1,113 @@
-"""Two answers of one agent to the same prompt, of which one is better: what DPO learns from."""
+"""Preference pairs: two runs of which one is better. Trainers, `export dpo` and `check` all take these."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
+from itertools import chain, permutations, product
+from typing import Literal
 
-from mapl_flow.core.answers import corrected_calls, rival_answers
-from mapl_flow.core.records import Call, Run
-from mapl_flow.core.sources import reward_from
-from mapl_flow.data.feedback.logs import Logs, latest_preferences, settled_pairs
-from mapl_flow.data.feedback.selection import Selector
+from mapl_flow.core.answers import as_corrected, rival_answers, said
+from mapl_flow.core.failures import fault_of, floored
+from mapl_flow.core.records import TIE, Call, Preference, Run
+from mapl_flow.data.feedback.groups import Group, content_order
+from mapl_flow.data.feedback.logs import Logs, in_pages, latest_preferences
+
+Ranking = Literal["winner", "gap"]
+
+PAIRS_PER_TASK = 16
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A run that is on both sides stands for itself with a person's corrections, and without."""
+
+    winner: Run
+    loser: Run
+
+    @property
+    def is_correction(self) -> bool:
+        return self.winner.id == self.loser.id
 
 
 @dataclass(frozen=True)
 class AnswerPair:
+    """Two answers of one agent to the same prompt. `run` is the better one's."""
+
     run: Run
     chosen: Call
     rejected: Call
 
 
-def answer_pairs(logs: Logs, selector: Selector, skipped: Counter[str]) -> Iterator[AnswerPair]:
-    """From corrections, from preferences, and from the best and the worst rewarded run of each task."""
-    source = selector.source or "person"
-    ended: set[str] = set()
-    settled = settled_pairs(logs.preferences, ())
-    ends: dict[str, list[tuple[float, str]]] = {}
-    for summary in logs.read(False):
-        if summary.corrections:
-            run = logs.whole(summary.id)
-            better = corrected_calls(run)
-            for call in (call for call in run.calls if call.id in better and selector.takes(call.agent)):
-                yield AnswerPair(run, better[call.id], call)
-        if summary.status == "ok":
-            ended.add(summary.id)
-            settled |= settled_pairs((), [summary])
-            if (reward := reward_from(summary, source)) is not None:
-                seen = [*ends.get(summary.task.id, ()), (reward, summary.id)]
-                ends[summary.task.id] = [max(seen), min(seen)]
+def top_pairs(group: Group, k: int, by: Ranking) -> list[Pair]:
+    """The k best pairs, by the winner's reward or by the gap. Ties are no pairs."""
+    return _top(permutations(zip(group.runs, group.rewards, strict=True), 2), k, by)
 
-    pairs = [
-        (p.winner, p.loser) for p in latest_preferences(logs.preferences) if {p.winner, p.loser} <= ended
+
+def best_pairs(ours: Sequence[Run], theirs: Sequence[Run], k: int, by: Ranking) -> list[Pair]:
+    """The k best pairs of one run from each side, whichever side wins."""
+    rewards = {run.id: run.reward for run in floored([*ours, *theirs])}
+    left, right = (
+        [(run, reward) for run in side if (reward := rewards[run.id]) is not None] for side in (ours, theirs)
+    )
+    return _top([*product(left, right), *(() if ours is theirs else product(right, left))], k, by)
+
+
+def _top(candidates: Iterable[Sequence[tuple[Run, float]]], k: int, by: Ranking) -> list[Pair]:
+    def rank(pair: Sequence[tuple[Run, float]]) -> tuple[float, float]:
+        (_, won), (_, lost) = pair
+        return (won, won - lost) if by == "winner" else (won - lost, won)
+
+    ordered = (pair for pair in candidates if pair[0][1] > pair[1][1])
+    return [Pair(won, lost) for (won, _), (lost, _) in nlargest(k, ordered, key=rank)]
+
+
+def pairs_by_task(
+    runs: Sequence[Run],
+    groups: Sequence[Group],
+    preferences: Sequence[Preference],
+    k: int = PAIRS_PER_TASK,
+    by: Ranking = "winner",
+    *,
+    corrections: bool = False,
+) -> dict[str, list[Pair]]:
+    """Every stored preference, the k best pairs of each group, and if asked each corrected run.
+
+    On its two runs, a preference or a tie overrules their rewards.
+    """
+    ended = {run.id: run for run in runs if run.status == "ok"}
+    usable = {run.id: run for run in runs if fault_of(run) in (None, "team")}
+    latest = latest_preferences(preferences)
+    stated = [
+        Pair(ended[p.winner], usable[p.loser]) for p in latest if p.winner in ended and p.loser in usable
     ]
-    by_reward = [(won, lost) for (high, won), (low, lost) in ends.values() if high > low]
-    for won, lost in dict.fromkeys([*pairs, *(pair for pair in by_reward if frozenset(pair) not in settled)]):
-        run = logs.whole(won)
-        rivals = [pair for pair in rival_answers(run, logs.whole(lost)) if selector.takes(pair[0].agent)]
-        skipped["no agent was asked the same in both runs and answered differently"] += not rivals
-        yield from (AnswerPair(run, *pair) for pair in rivals)
+    stated.sort(key=lambda pair: (content_order(pair.winner), content_order(pair.loser)))
+    ties = ((run.id, tag.split(":")[1]) for run in runs for tag in run.tags if tag.startswith(TIE))
+    settled = {*(frozenset((p.winner, p.loser)) for p in latest), *map(frozenset, ties)}
+    ranked = (pair for group in groups for pair in top_pairs(group, k, by))
+    derived = (pair for pair in ranked if frozenset((pair.winner.id, pair.loser.id)) not in settled)
+    corrected = (Pair(run, run) for run in runs if corrections and run.corrections)
+
+    by_task: dict[str, list[Pair]] = defaultdict(list)
+    for pair in chain(stated, derived, corrected):
+        by_task[pair.winner.task.id].append(pair)
+    return dict(by_task)
+
+
+def whole_pairs(pairs: Iterable[Pair], logs: Logs) -> Iterator[Pair]:
+    """With their calls, and a corrected run's corrections swapped into the winner. Those come first."""
+    for page in in_pages(sorted(pairs, key=lambda pair: not pair.is_correction)):
+        whole = logs.whole(run.id for pair in page for run in (pair.winner, pair.loser))
+        for pair in page:
+            won, lost = whole[pair.winner.id], whole[pair.loser.id]
+            yield Pair(as_corrected(won) if pair.is_correction else won, lost)
+
+
+def answer_pairs(pair: Pair) -> list[AnswerPair]:
+    """Where an agent was asked the same on both sides of a whole pair, and answered differently."""
+    won, lost = pair.winner, pair.loser
+    if pair.is_correction:
+        # By place, as an agent may have been asked the same more than once.
+        calls = zip(won.calls, lost.calls, strict=True)
+        return [AnswerPair(won, better, call) for better, call in calls if said(better) != said(call)]
+    return [AnswerPair(won, *rivals) for rivals in rival_answers(won, lost)]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from mapl_flow.core.answers import answers_in, asked, corrected_calls, said
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Run
-from mapl_flow.core.sources import reward_from, source_of, sources_named
+from mapl_flow.core.sources import best_source, reward_from, source_of
 from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import Logs, latest_preferences
 
@@ -131,9 +131,11 @@ class Selector:
         return not self._agents or agent in self._agents
 
     def _choose_source(self, selection: Selection) -> str:
-        named = sources_named(selection.reward_source, self._scales)
-        others = [name for name in named if name != _PERSON or selection.select == "reward"]
-        return max(others, key=lambda name: (name != _PERSON, self._scales[name].runs), default="")
+        def worth(name: str) -> tuple[bool, int]:
+            return name != _PERSON, self._scales[name].runs
+
+        best = best_source(self._scales, selection.reward_source, worth, warn=False)
+        return best if best != _PERSON or selection.select == "reward" else ""
 
     def _choose_signal(self, selection: Selection, *, corrected: bool) -> Signal:
         if selection.select in ("preference", "all") and self._threshold is not None:
@@ -224,8 +226,10 @@ class Selector:
     def _wins(self, run: Run) -> Counter[str]:
         """By call: comparisons won less those lost. An answer that both runs share decided nothing."""
         wins: Counter[str] = Counter()
-        for rival, outcome in self._rivals.get(run.id, ()):
-            shared = {(asked(call), said(call)) for call in answers_in(self._logs.whole(rival))}
+        rivals = self._rivals.get(run.id, ())
+        whole = self._logs.whole(rival for rival, _ in rivals) if rivals else {}
+        for rival, outcome in rivals:
+            shared = {(asked(call), said(call)) for call in answers_in(whole[rival])}
             for call in answers_in(run):
                 wins[call.id] += outcome * ((asked(call), said(call)) not in shared)
         return wins

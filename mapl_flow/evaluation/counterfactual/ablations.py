@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,6 @@ from functools import partial
 from statistics import fmean
 
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
-from mapl_flow.core.escapes import inert
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run
 from mapl_flow.core.tally import Tally, why_unfinished
@@ -20,6 +18,7 @@ from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.evaluation.counterfactual.rules import CallGraph, CreditRule
 from mapl_flow.evaluation.counterfactual.spending import Plan, budget_for, calls_made, plan_for
 from mapl_flow.jobs.job import run_job
+from mapl_flow.jobs.plans import agree_on
 
 logger = logging.getLogger(__name__)
 
@@ -128,10 +127,7 @@ class Ablations:
             return
         wanted = [(graphs[run], without) for run, without in self._wanted]
         plan = plan_for(self.replayer.team_for(wanted[0][0].run), wanted, self.baselines, self.samples)
-        if self.progress:
-            print(inert(str(plan)), file=sys.stderr)
-        if self.confirm and not self.confirm(plan):
-            raise MaplFlowError("The plan was refused, and nothing was spent on it.")
+        agree_on(plan, self.confirm, show=self.progress)
         self._agreed |= self._wanted.keys()
 
     def _replay_wanted(self, graphs: Mapping[str, CallGraph]) -> None:

@@ -1,27 +1,24 @@
 """`branch`: a preference pair from one logged run, by drawing one agent's answer again."""
 
 import logging
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from mapl_flow.core.answers import answers_in, said
-from mapl_flow.core.errors import CallError, InputError, MaplFlowError, suggest
-from mapl_flow.core.escapes import inert
+from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.lineage import descendants
-from mapl_flow.core.process.threads import as_each_ends
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run, derive_seed
-from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.tally import counted, why_unfinished
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.jobs.attempt import Attempt, load_models
+from mapl_flow.jobs.comparisons import compare_all
 from mapl_flow.jobs.job import check_job_size, run_job
-from mapl_flow.jobs.scoring import feedback_by
-from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, check_reward, reward_name, reward_source
+from mapl_flow.jobs.plans import Plan, agree_on, is_api_judge
+from mapl_flow.jobs.scores import score_all
+from mapl_flow.rewards import Reward, check_reward, reward_name
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
@@ -30,19 +27,6 @@ from mapl_flow.teams.team import Team
 logger = logging.getLogger(__name__)
 
 _TAG = "branch:"
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Calls are counted as if each branch took the logged run's path. A judge's are among `api_calls`."""
-
-    branches: int
-    calls: int
-    api_calls: int
-
-    def __str__(self) -> str:
-        paid = f", and about {counted(self.api_calls, 'API call')} in all" * bool(self.api_calls)
-        return f"{self.branches:,} new branches need about {counted(self.calls, 'agent call')}{paid}."
 
 
 @dataclass
@@ -100,10 +84,8 @@ def branch(
     pairs = _comparable(runs, branches, reward, store, result)
     for version in {run.version: run for run, _, _ in wanted}.values():
         replayer.team_for(version).check(reward=False)
-    if (plan := _plan(replayer, reward, wanted, len(pairs))).branches or plan.api_calls:
-        print(inert(str(plan)), file=sys.stderr)
-        if not confirm(plan):
-            raise MaplFlowError("The plan was refused, and nothing was spent on it.")
+    if (plan := _plan(replayer, reward, wanted, len(pairs))).uses_api or wanted:
+        agree_on(plan, confirm)
     if wanted:
         load_models(replayer.team_for(wanted[0][0]))
         with ProgressBar("Branching", len(wanted)) as bar:
@@ -143,6 +125,7 @@ def _agents_to_draw(team: Team, runs: Sequence[Run], given: Sequence[str]) -> li
 
 
 def _plan(replayer: Replayer, reward: Reward, wanted: Sequence[tuple[Run, str, int]], undecided: int) -> Plan:
+    """Calls are counted as if each branch took the logged run's path."""
     calls = paid = 0
     for run, name, _ in wanted:
         drawn = {call.id for call in answers_in(run, name)}
@@ -152,8 +135,10 @@ def _plan(replayer: Replayer, reward: Reward, wanted: Sequence[tuple[Run, str, i
             if call.id in drawn or run.origin == "imported":
                 calls += 1
                 paid += not (call.agent in agents and agents[call.agent].is_local)
-    judged = 2 * (len(wanted) + undecided) * (isinstance(reward, Judge) and not reward.agent.is_local)
-    return Plan(len(wanted), calls, paid + judged)
+    paid += 2 * (len(wanted) + undecided) * is_api_judge(reward)
+    in_all = f", and about {counted(paid, 'API call')} in all" * bool(paid)
+    summary = f"{len(wanted):,} new branches need about {counted(calls, 'agent call')}{in_all}."
+    return Plan(summary, bool(paid))
 
 
 def _isolates(logged: Run, new: Run) -> bool:
@@ -188,41 +173,11 @@ def _comparable(
 
 def _judge(reward: Reward, pairs: Sequence[tuple[Run, Run]], store: Store, result: Branching) -> None:
     """Each verdict is stored as soon as it is known."""
-    values: dict[str, float | None] = {}
-    errors: list[str] = []
-    if not isinstance(reward, Judge):
-        runs = list({run.id: run for pair in pairs for run in pair}.values())
-        with ProgressBar("Scoring", len(runs), show=bool(runs)) as bar:
-            for i, given in as_each_ends(
-                (partial(feedback_by, store, reward, r) for r in runs), REWARDS_AT_ONCE
-            ):
-                values[runs[i].id] = given.value
-                errors += filter(None, [given.error])
-                bar.advance()
-
-    def verdict(logged: Run, new: Run) -> int | None:
-        if not isinstance(reward, Judge):
-            old, fresh = values[logged.id], values[new.id]
-            return None if old is None or fresh is None else (old > fresh) - (old < fresh)
-        try:
-            return 0 if logged.output == new.output else reward.compare(logged.task, logged, new)
-        except NO_MODEL:
-            raise
-        except CallError as error:
-            errors.append(Cleaner().text(str(error)))
-            return None
-
-    with ProgressBar("Judging", len(pairs), show=bool(pairs) and isinstance(reward, Judge)) as bar:
-        for i, outcome in as_each_ends((partial(verdict, *pair) for pair in pairs), REWARDS_AT_ONCE):
-            if outcome:
-                winner, loser = pairs[i][::outcome]
-                store.add_preference(
-                    winner.id, loser.id, source=reward_source(reward), name=reward_name(reward)
-                )
-                result.preferences += 1
-                result.improved += outcome < 0
-            else:
-                result.skipped["the two runs tie" if outcome == 0 else "the reward gave no value"] += 1
-            bar.advance()
-    if errors:
-        logger.warning("The reward failed %s. The first: %s", counted(len(errors), "time"), errors[0])
+    runs = {} if isinstance(reward, Judge) else {run.id: run for pair in pairs for run in pair}
+    given = score_all(reward, list(runs.values()), store, reuse=True, label="Scoring")
+    compared = compare_all(reward, pairs, store, scores=dict(zip(runs, given, strict=True)), label="Judging")
+    outcomes = Counter(one.outcome for one in compared)
+    result.preferences, result.improved = outcomes[1] + outcomes[-1], outcomes[-1]
+    result.skipped.update({"the two runs tie": outcomes[0], "the reward gave no value": outcomes[None]})
+    if errors := [one.error for one in compared if one.error]:
+        logger.warning("The reward failed on %s. The first: %s", counted(len(errors), "pair"), errors[0])

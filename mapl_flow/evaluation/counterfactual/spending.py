@@ -8,7 +8,7 @@ from mapl_flow.core.records import LOCAL, Call, Run
 from mapl_flow.core.tally import counted
 from mapl_flow.evaluation.counterfactual.baselines import RESAMPLE
 from mapl_flow.evaluation.counterfactual.rules import CallGraph
-from mapl_flow.rewards.judge import Judge
+from mapl_flow.jobs.plans import is_api_judge
 from mapl_flow.teams.team import Team
 
 
@@ -58,9 +58,8 @@ def plan_for(
     paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
     costs = [cost for call in paid if (cost := cost_of(call)) is not None]
     runs = {graph.run.id: graph.run for graph, _ in wanted}.values()
-    judges = [team.reward.agent] if isinstance(team.reward, Judge) else []
     models = {call.model or "" for run in runs for call in run.calls if call.kind == "model"}
-    models |= {agent.model for agent in (*team.agents.values(), *judges)}
+    models |= {agent.model for agent in team.agents.values()}
     scored = len(changed) * samples + len(wanted) - len(changed)
     return Plan(
         runs=len(runs),
@@ -69,8 +68,8 @@ def plan_for(
         api_calls=len(paid) * samples,
         cost=sum(costs) * samples if costs else None,
         most_calls=sum(budget_for(graph.run) for graph, _ in changed) * samples,
-        uses_api=not all(model.startswith(LOCAL) for model in models),
-        judge_calls=scored if any(not judge.is_local for judge in judges) else 0,
+        uses_api=is_api_judge(team.reward) or not all(model.startswith(LOCAL) for model in models),
+        judge_calls=scored * is_api_judge(team.reward),
     )
 
 

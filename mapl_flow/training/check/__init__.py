@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.plugins import load_plugin, plugin_names
-from mapl_flow.core.records import Task
+from mapl_flow.core.records import Run, Task
 from mapl_flow.core.tally import counted
+from mapl_flow.data.feedback.logs import Logs, logged_runs
 from mapl_flow.data.feedback.selection import Selection, wants_scores
 from mapl_flow.data.feedback.splits import is_held_out
-from mapl_flow.rewards import counts_under, reward_name
+from mapl_flow.rewards import counts_under, is_scored, reward_name
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
-from mapl_flow.teams.structures.layouts import Layers, Routing
 from mapl_flow.teams.team import Team
-from mapl_flow.training.check.survey import MOST_RUNS, AgentLogs, Survey, newest_logged, survey
-from mapl_flow.training.trainer import Trainer
+from mapl_flow.training.check.survey import AgentLogs, Survey, survey
+from mapl_flow.training.trainer import Trainer, held_out_share, selection_of
 
+MOST_RUNS = 20_000
 # From this far off 0.5, length alone tells good answers from bad.
 _BIASED = 0.25
 _CUT_SHARE = 0.1
@@ -29,15 +30,18 @@ _MENDS = {
     "mapl-flow branch makes them. So do corrections, and: mapl-flow feedback RUN --better-than RUN",
     "samples": "It takes several runs of a task that differ in reward, sampled by the starting version at a "
     "temperature above 0. Log some with: mapl-flow run TEAM --tasks FILE --samples 4, or give --tasks.",
-    "draws or replays": "It takes a routing team's rewarded runs, or a reward to score replays by.",
-    "gated runs": 'It takes rewarded runs of a team with the structure "mmoa".',
+    "draws or replays": "It takes a {} team's rewarded runs, or a reward to score replays by.",
+    "draws": 'It takes rewarded runs of a team with the structure "{}".',
     "tasks": "It learns from fresh runs, so give it a reward and --tasks. --tasks logged takes the logs'.",
 }
 
 
 @dataclass(frozen=True)
 class Check:
-    """`problems` has what stops the trainer, if anything does, and then what would weaken it."""
+    """`problems` has what stops the trainer, if anything does, and then what would weaken it.
+
+    `pairs` counts the pairs of runs that it would learn from, if it learns from pairs.
+    """
 
     team: str
     version: str
@@ -47,35 +51,47 @@ class Check:
     runs: int
     held_out: int
     failed: int
+    pairs: int
     agents: dict[str, AgentLogs]
     rule: str
     # Those of `problems` that do not stop it.
     cautions: list[str] = field(default_factory=list, repr=False)
 
 
-def check_logs(trainer: Trainer, team: Team, store: Store, evaluated: Sequence[Task] | None = None) -> Check:
-    """`team` is as the trainer would train it. `evaluated` are by default the tasks of its evaluations."""
+def check_logs(
+    trainer: Trainer,
+    team: Team,
+    store: Store,
+    evaluated: Sequence[Task] | None = None,
+    *,
+    prompts: bool = False,
+) -> Check:
+    """`team` is as the trainer would train it. `evaluated` are by default the tasks of its evaluations.
+
+    Pairs are counted exactly only with `prompts`.
+    """
     adopt_old_scores(store, team.name, team.reward)
     reward = reward_name(team.reward) if team.reward else None
     preferences = [one for one in store.preferences(team=team.name) if counts_under(one, reward)]
-    logged = newest_logged(team.name, store, preferences)
-    share = trainer.held_out_share(len(logged))
+    logged = logged_runs(store, team.name, preferences, MOST_RUNS)
+    share = held_out_share(trainer, len(logged))
     kept = [run for run in logged if not is_held_out(run, share)]
     if evaluated is None:
         runs = store.runs(team=team.name, origin="eval", calls=False, newest_first=True, limit=MOST_RUNS)
         evaluated = [run.task for run in runs]
     own = Selection(reward_source=getattr(trainer, "reward_source", None))
-    selection = trainer.selection(team) or own
+    selection = selection_of(trainer, team) or own
     scores = bool(reward) and (selection is own or wants_scores(selection, kept))
+    if scores:
+        kept = [_as_scored_by(reward, run) for run in kept]
     is_the_teams = reward and selection.reward_source in (reward, reward.partition("@")[0])
     if is_the_teams and not any(feedback.name == reward for run in kept for feedback in run.feedback):
         # The runs get their scores only when the training starts.
         selection = selection.model_copy(update={"reward_source": None})
-    found = survey(
-        team, kept, preferences, selection, {task.input for task in evaluated}, store, scores=scores
-    )
+    logs, inputs = Logs.of(kept, preferences, store), {task.input for task in evaluated}
+    found = survey(trainer, team, logs, selection, inputs, store, scores=scores, prompts=prompts)
 
-    stops = _stop(trainer.learns_from, found, team, store)
+    stops = _stop(type(trainer), found, team, store)
     cautions = _cautions(found, trainer.learns_from) if found.runs else []
     if team.students and found.runs == len(logged) > 0 and trainer.holdout is None and selection is not own:
         cautions.append("No run is held out. To evaluate the student on logged prompts, add --holdout 0.2.")
@@ -86,50 +102,63 @@ def check_logs(trainer: Trainer, team: Team, store: Store, evaluated: Sequence[T
         version=team.version_name,
         usable=not stops,
         problems=[*filter(None, [stops]), *cautions],
-        fits=[name for name, needs in _needs().items() if _amount(needs, found, team)],
+        fits=[name for name, kind in _trainers().items() if _amount(kind, found, team)],
         runs=found.runs,
         held_out=len(logged) - len(kept),
         failed=found.failed,
+        pairs=_pairs(type(trainer), found),
         agents=found.agents,
         rule=found.rule,
         cautions=cautions,
     )
 
 
-def _needs() -> dict[str, str | None]:
+def _as_scored_by(reward: str | None, run: Run) -> Run:
+    """In a training, the team's reward takes the place of any that it had before."""
+    kept = (given for given in run.feedback if given.name == reward or not is_scored(given))
+    return replace(run, feedback=tuple(kept))
+
+
+def _trainers() -> dict[str, type]:
     """A broken plugin fits nothing, and stops nothing."""
-    needs = {}
+    found = {}
     for name in plugin_names("trainers"):
         with suppress(InputError):
-            needs[name] = getattr(load_plugin("trainers", name), "learns_from", None)
-    return needs
+            found[name] = load_plugin("trainers", name)
+    return found
 
 
-def _amount(needs: str | None, found: Survey, team: Team) -> int:
+def _pairs(kind: type, found: Survey) -> int:
+    return found.pairs + found.corrections * getattr(kind, "takes_corrections", True)
+
+
+def _amount(kind: type, found: Survey, team: Team) -> int:
+    is_its_own = team.structure[0] == getattr(kind, "made_for", None)
     learners = [own for own in found.agents.values() if own.trainable]
     replays = sum(own.samples or own.runs - own.stale > 0 for own in learners) * bool(team.reward)
     return {
         "good answers": sum(own.good for own in learners),
         "rated answers": sum(min(own.good, own.bad) for own in learners),
-        "pairs": sum(own.pairs for own in learners),
+        "pairs": _pairs(kind, found),
         "samples": sum(own.samples for own in learners),
-        "draws or replays": found.choices if isinstance(team.layout, Routing) else replays,
-        "gated runs": found.choices * isinstance(team.layout, Layers),
-    }.get(needs or "", 0)
+        "draws or replays": found.choices if is_its_own else replays,
+        "draws": found.choices * is_its_own,
+    }.get(getattr(kind, "learns_from", ""), 0)
 
 
-def _stop(needs: str | None, found: Survey, team: Team, store: Store) -> str | None:
+def _stop(kind: type[Trainer], found: Survey, team: Team, store: Store) -> str | None:
+    needs = kind.learns_from
     if needs == "tasks":
         return _MENDS[needs]
     if not found.runs:
         others = [name for name in store.teams() if name != team.name]
         fix = f"It has runs of: {', '.join(others)}. A team's name must match its runs'." if others else ""
         return f'The store has no logged run of "{team.name}". {fix or "Record or import some."}'
-    if needs is None or _amount(needs, found, team):
+    if needs is None or _amount(kind, found, team):
         return None
     learners = [own for own in found.agents.values() if own.trainable]
-    if needs in ("draws or replays", "gated runs"):
-        return _MENDS[needs]
+    if needs in ("draws or replays", "draws"):
+        return _MENDS[needs].format(getattr(kind, "made_for", ""))
     if not learners:
         return (
             "No agent can be trained, as none has a local/ model that is not frozen. "

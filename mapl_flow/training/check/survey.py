@@ -1,30 +1,39 @@
-"""Counting what a team's logs hold for each agent. No model is loaded, and no prompt is read."""
+"""Counting what a team's logs hold for each agent. No model is loaded."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, combinations
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 
-from mapl_flow.core.answers import answers_in, corrected_calls, is_cut_off, said
-from mapl_flow.core.records import BASE, Call, Preference, Run
-from mapl_flow.core.sources import reward_from, source_of, sources_named
-from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, latest_preferences, settled_pairs
+from mapl_flow.core.answers import answers_in, asked, is_cut_off, said
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import BASE, Call, Run
+from mapl_flow.core.sources import source_of, sources_named
+from mapl_flow.data.feedback.groups import Counts, Group, group_runs
+from mapl_flow.data.feedback.logs import (
+    Logs,
+    has_prompt,
+    in_preferences,
+    latest_preferences,
+    with_outages,
+)
+from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, answer_pairs, pairs_by_task, whole_pairs
 from mapl_flow.data.feedback.selection import Selection, Selector, value
 from mapl_flow.models.agent import Agent, is_plain_draw
 from mapl_flow.store import Store
 from mapl_flow.store.briefs import with_brief_calls
 from mapl_flow.teams.team import Team
+from mapl_flow.training.trainer import Trainer
 
-MOST_RUNS = 20_000
-_PAIRS_PER_TASK = 16
 # Fewer good or bad answers than this say nothing of their lengths.
 _FEW = 5
 
 
 @dataclass(frozen=True)
 class AgentLogs:
-    """`good`, `bad`, `cut_off` and `stale` count answers, `pairs` pairs, and the others runs.
+    """`good`, `bad`, `cut_off` and `stale` count answers, `pairs` pairs of answers, and the others runs.
 
     `samples` are runs that the agent's present weights drew, beside another of the same task with another
     reward. `length_bias` is the chance that a good answer is longer than a bad one, so 0.5 is none.
@@ -46,72 +55,81 @@ class AgentLogs:
 
 @dataclass(frozen=True)
 class Survey:
-    """`runs` are those that a training would read. `choices` counts the rewarded ones that hold a draw."""
+    """`runs` are those that a training would read. `choices` counts the rewarded ones that hold a draw.
+
+    `pairs` and `corrections` count the pairs of runs, and the corrected runs, that a joint trainer can use.
+    """
 
     runs: int
     failed: int
     unscored: int
     repeats: int
     choices: int
+    pairs: int
+    corrections: int
     agents: dict[str, AgentLogs]
     # The agents that answered in the logs, and that the team does not have.
     strangers: list[str]
     rule: str
 
 
-def newest_logged(team: str, store: Store, preferences: Sequence[Preference]) -> list[Run]:
-    compared = in_preferences(preferences)
-    runs = list(store.runs(team=team, origin=LOGGED, calls=False, newest_first=True, limit=MOST_RUNS))
-    replays = store.runs(team=team, origin="counterfactual", calls=False) if compared else ()
-    return [*runs, *(replace(run, feedback=()) for run in replays if run.id in compared)]
-
-
 def survey(
+    trainer: Trainer,
     team: Team,
-    logged: Sequence[Run],
-    preferences: Sequence[Preference],
+    logs: Logs,
     selection: Selection,
     evaluated: Collection[str],
     store: Store,
     *,
     scores: bool,
+    prompts: bool,
 ) -> Survey:
-    """`evaluated` are the evaluation's inputs. `scores` says that the training would score runs."""
+    """`evaluated` are the evaluation's inputs. `scores` says that the training would score runs.
+
+    Without `prompts`, which are slow to read, pairs are told by their answers alone, and agents get none.
+    """
+    logged = with_outages(logs.read(False), logs.whole)
     runs = with_brief_calls(store.database, logged)
+    briefs = {run.id: run for run in runs}
     ended = {run.id: run for run in runs if run.status == "ok"}
-    stated = [p for p in latest_preferences(preferences) if p.winner in ended and p.loser in ended]
-    selector = Selector(Logs(lambda _: iter(runs), stated, ended.__getitem__), selection, team.students)
+    stated = [p for p in latest_preferences(logs.preferences) if p.winner in ended and p.loser in ended]
+    brief_logs = Logs(lambda _: iter(runs), stated, lambda _: briefs)
+    selector = Selector(brief_logs, selection, team.students)
     lengths: dict[tuple[str, bool], list[int]] = defaultdict(list)
     for rated in selector.rated():
         lengths[rated.call.agent, rated.good].append(_length(rated.call))
 
     given = {source_of(f) for run in ended.values() for f in run.feedback if f.value is not None}
     sources = sources_named(selection.reward_source, sorted(given))
-    groups = max((_groups(ended.values(), s) for s in sources), key=_untied, default=[])
-    pairs = [(ended[p.winner], ended[p.loser]) for p in stated]
-    settled = settled_pairs(stated, runs)
-    pairs += [(a, b) for own in groups for a, b in _unequal(own) if frozenset((a.id, b.id)) not in settled]
-    tied = {run.id for own in groups if len({reward for _, reward in own}) == 1 for run, _ in own}
     compared = in_preferences(stated)
+    groups, counts = list[Group](), Counts()
+    # The source that is named may have rewarded single agents alone.
+    with suppress(InputError):
+        groups, counts = group_runs(logged, selection.reward_source, warn=False)
+
+    kept = getattr(trainer, "pairs_per_task", PAIRS_PER_TASK), getattr(trainer, "rank_pairs_by", "winner")
+    by_task = pairs_by_task(logged, groups, logs.preferences, *kept, corrections=True)
+    learners = {name for name, agent in team.agents.items() if agent.trainable and selector.takes(name)}
+    rows: Counter[str] = Counter()
+    joint: Counter[bool] = Counter()
+    for pair in whole_pairs(chain(*by_task.values()), logs if prompts else brief_logs):
+        rows.update(one.chosen.agent for one in answer_pairs(pair) if has_prompt(one.run, one.chosen))
+        joint[pair.is_correction] += _differs(pair, learners)
 
     def of_agent(agent: Agent) -> AgentLogs:
         own = {run.id: calls for run in ended.values() if (calls := answers_in(run, agent.name))}
         fresh = [call for call in chain(*own.values()) if call.answered_by != "log"]
         good, bad = lengths[agent.name, True], lengths[agent.name, False]
-        differing = sum(
-            list(map(said, own.get(a.id, ()))) != list(map(said, own.get(b.id, ()))) for a, b in pairs
-        )
-        drawn = {run for run, calls in own.items() if all(is_plain_draw(call, agent) for call in calls)}
-        sampled = [[one for one in group if one[0].id in drawn] for group in groups]
+        drawn = {run.id for run in runs if _is_sample(run, agent)}
+        sampled = [[r for run, r in zip(g.runs, g.rewards, strict=True) if run.id in drawn] for g in groups]
         return AgentLogs(
-            trainable=agent.trainable and selector.takes(agent.name),
+            trainable=agent.name in learners,
             runs=len(own),
             good=len(good),
             bad=len(bad),
-            pairs=differing
-            + sum(any(c.agent == agent.name for c in corrected_calls(r).values()) for r in ended.values()),
-            samples=_untied(sampled),
-            ties=len(tied & own.keys()),
+            pairs=rows[agent.name],
+            samples=sum(len(rewards) for rewards in sampled if len(set(rewards)) > 1),
+            ties=len(counts.ties.keys() & own.keys()),
             missing_rewards=sum(
                 run not in compared and all(value(ended[run], s, agent.name) is None for s in sources)
                 for run in own
@@ -129,34 +147,26 @@ def survey(
         unscored=scores * sum(not run.feedback and run.id not in compared for run in ended.values()),
         repeats=len(ended) - len({run.task.id for run in ended.values()}),
         choices=sum(run.reward is not None and any(c.kind == "choice" for c in run.calls) for run in runs),
+        pairs=joint[False],
+        corrections=joint[True],
         agents={name: of_agent(agent) for name, agent in team.agents.items()},
         strangers=[name for name, _ in speakers.most_common() if name not in team.agents],
         rule=selector.explain(),
     )
 
 
-_Group = list[tuple[Run, float]]
-
-
-def _groups(runs: Collection[Run], source: str) -> list[_Group]:
-    """The tasks that have several runs with a reward from this source."""
-    by_task: dict[str, _Group] = defaultdict(list)
-    for run in runs:
-        if (reward := reward_from(run, source)) is not None:
-            by_task[run.task.id].append((run, reward))
-    return [own for own in by_task.values() if len(own) > 1]
-
-
-def _untied(groups: Sequence[_Group]) -> int:
-    return sum(len(own) for own in groups if len({reward for _, reward in own}) > 1)
-
-
-def _unequal(group: _Group) -> list[tuple[Run, Run]]:
-    ranked = sorted(group, key=lambda one: -one[1])
-    ends = (
-        ranked if len(ranked) <= 2 * _PAIRS_PER_TASK else ranked[:_PAIRS_PER_TASK] + ranked[-_PAIRS_PER_TASK:]
+def _differs(pair: Pair, agents: Collection[str]) -> bool:
+    """A call that both runs share cancels out of a joint loss."""
+    won, lost = (
+        Counter((asked(call), said(call)) for call in answers_in(run) if call.agent in agents)
+        for run in (pair.winner, pair.loser)
     )
-    return [(a, b) for (a, high), (b, low) in combinations(ends, 2) if high > low][:_PAIRS_PER_TASK]
+    return won != lost
+
+
+def _is_sample(run: Run, agent: Agent) -> bool:
+    calls = answers_in(run, agent.name)
+    return bool(calls) and all(is_plain_draw(call, agent) for call in calls)
 
 
 def _length(call: Call) -> int:
