@@ -4,13 +4,12 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypedDict
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.constants import TAG_HIDDEN
 from langgraph.graph import END, START, StateGraph
-from langgraph.pregel import Pregel
 from langgraph.types import Overwrite
 
 from mapl_flow.core.errors import InputError
@@ -45,28 +44,48 @@ Question = tuple[str, Mapping[str, Any]]
 _Arguments = ParamSpec("_Arguments")
 
 
+class Common(TypedDict, total=False):
+    """What every structure takes besides its agents and its options."""
+
+    name: str
+    reward: Reward | str | None
+    checkpointer: Any
+
+
 def structure(build: Callable[_Arguments, Team]) -> Callable[_Arguments, Team]:
-    """Has the team note its structure and the arguments not at their defaults, which a resume checks."""
-    signature = inspect.signature(build)
+    """Spells out `**common` in the signature, with its defaults, for team files and their schema.
+
+    The team notes its structure and the options that are not at their defaults, which a resume checks.
+    """
+    defaults: dict[str, Any] = {
+        "name": build.__name__.replace("_", "-"),
+        "reward": None,
+        "checkpointer": None,
+    }
+    *own, _ = inspect.signature(build).parameters.values()
+    common = [
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=defaults[key], annotation=kind)
+        for key, kind in Common.__annotations__.items()
+    ]
+    signature = inspect.Signature([*own, *common], return_annotation=Team)
 
     @wraps(build)
     def noting(*arguments: _Arguments.args, **given: _Arguments.kwargs) -> Team:
-        team = build(*arguments, **given)
-        options = dict(signature.bind(*arguments, **given).arguments)
-        for key, parameter in signature.parameters.items():
-            if key in ("name", "reward", "checkpointer") or options.get(key) == parameter.default:
-                options.pop(key, None)
-        team.structure = build.__name__, options
+        bound = signature.bind(*arguments, **given).arguments
+        team = build(*arguments, **defaults | given)
+        changed = [one.name for one in own if bound.get(one.name, one.default) != one.default]
+        team.structure = build.__name__, {key: bound[key] for key in changed}
         return team
 
+    noting.__signature__ = signature  # type: ignore[attr-defined]
     return noting
 
 
 class TeamBuilder:
     """A structure adds its nodes and calls `finish`. A node runs once all of its `after` have run."""
 
-    def __init__(self, agents: Sequence[Agent]) -> None:
-        self._agents = by_name(agents)
+    def __init__(self, agents: Sequence[Agent], common: Common) -> None:
+        self._agents, self._common = by_name(agents), common
         if not self._agents:
             raise InputError("A team needs at least one agent.")
         self.graph = StateGraph(TeamState, input_schema=TeamInput, output_schema=TeamOutput)
@@ -100,35 +119,19 @@ class TeamBuilder:
         briefing = briefing or Briefing()
         if not briefing.sees:
             warn_if_blind(agent)
-        return self.add_model(
+        return self.add_call(
             f"{agent.name} ({visit})" if visit else agent.name,
             agent,
-            partial(briefing.prompt, agent),
-            lambda state, text: {"outputs": {agent.name: text}, **also(state)},
+            self.asking(partial(briefing.prompt, agent)),
+            lambda state, reply: {"outputs": {agent.name: str(reply.text)}, **also(state)},
             after=after,
             may_fail=may_fail,
         )
 
-    def add_model(
-        self,
-        node: str,
-        agent: Agent,
-        prompt: Prompt,
-        read: Callable[[TeamState, str], Update],
-        *,
-        after: Sequence[str] = (BEGIN,),
-        may_fail: Failures = (),
-    ) -> str:
-        """Add a node that asks `prompt(task, answers)`, and writes what `read` makes of the reply."""
+    def asking(self, prompt: Prompt) -> Callable[[TeamState], Question]:
+        """The question `prompt(task, answers)`, which is checked as by `checks`."""
         self.checks(prompt)
-        return self.add_call(
-            node,
-            agent,
-            lambda state: (prompt(task_in(state), state["outputs"]), {}),
-            lambda state, reply: read(state, str(reply.text)),
-            after=after,
-            may_fail=may_fail,
-        )
+        return lambda state: (prompt(task_in(state), state["outputs"]), {})
 
     def checks(self, prompt: Prompt) -> None:
         """Have a prompt filled in for each task before any call is made, to find a missing column."""
@@ -191,15 +194,20 @@ class TeamBuilder:
             nodes = [self.add_agent(agent, later, after=nodes, visit=f"{word} {number}") for agent in agents]
         return nodes
 
-    def _compile(
+    def finish(
         self,
         after: Sequence[str],
         output: Callable[[TeamState], str],
-        order: Sequence[str],
-        name: str,
-        checkpointer: Any,
-    ) -> Pregel[Any, Any, Any, Any]:
-        """End the graph at the node `ANSWER`, which puts `outputs` in `order` and adds `output`."""
+        *,
+        layout: object = None,
+        roles: Sequence[str] = (),
+        repeated: int = 0,
+    ) -> Team:
+        """End the graph at the node `ANSWER`, which adds `output` and puts `outputs` in order.
+
+        `roles` are the keys of `outputs`, if those are not the agents. A loop may add `repeated` steps.
+        """
+        name, order = self._common["name"], list(roles or self._agents)
 
         def conclude(state: TeamState) -> Update:
             task, text = task_in(state), output(state)
@@ -216,37 +224,20 @@ class TeamBuilder:
 
         self.add_node(ANSWER, conclude, after=after)
         self.graph.add_edge(ANSWER, END)
-        graph = self.graph.compile(checkpointer, name=name)
+        graph = self.graph.compile(self._common["checkpointer"], name=name)
         # Keeps it out of streams and drawings. `add_node` takes no tags.
         graph.nodes[BEGIN].tags = [TAG_HIDDEN]
-        return graph.with_config(max_concurrency=max(_THREADS, len(self._agents)))
-
-    def finish(
-        self,
-        after: Sequence[str],
-        output: Callable[[TeamState], str],
-        *,
-        name: str,
-        reward: Reward | str | None,
-        checkpointer: Any,
-        layout: object = None,
-        roles: Sequence[str] = (),
-        repeated: int = 0,
-    ) -> Team:
-        """`roles` are the keys of `outputs`, if those are not the agents. A loop may add `repeated` steps."""
-        roles = list(roles or self._agents)
-        graph = self._compile(after, output, roles, name, checkpointer)
         # The graph is sure to end, so the usual limit must not cut it short.
         steps = len(graph.nodes) + repeated
         team = Team(
-            graph,
+            graph.with_config(max_concurrency=max(_THREADS, len(self._agents))),
             name=name,
             agents=list(self._agents.values()),
-            reward=reward,
+            reward=self._common["reward"],
             check_task=self.check,
             max_steps=steps if steps > USUAL_STEPS else None,
         )
-        team.layout, team.roles, team.built_in = layout, roles, True
+        team.layout, team.roles, team.built_in = layout, order, True
         return team
 
     def check(self, task: Task) -> None:

@@ -1,16 +1,16 @@
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Unpack
 
+from langchain_core.messages import AIMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Task
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward
 from mapl_flow.runtime.scopes import AGENT_KEY
 from mapl_flow.teams.team import Team, by_name
-from mapl_graphs.building import TeamBuilder, Update, answers_of, structure, warn_if_blind
+from mapl_graphs.building import BEGIN, Common, TeamBuilder, Update, answers_of, structure, warn_if_blind
 from mapl_graphs.options import check_enough
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.sections import BLANK, read_sections, tags_for
@@ -22,13 +22,7 @@ _LOCAL_MAX_TOKENS = 256
 
 
 @structure
-def centralized(
-    agents: Sequence[Agent],
-    *,
-    name: str = "centralized",
-    reward: Reward | str | None = None,
-    checkpointer: Any = None,
-) -> Team:
+def centralized(agents: Sequence[Agent], **common: Unpack[Common]) -> Team:
     """One model call sees every role's prompt, and writes all roles in tagged sections.
 
     `agents` are the roles, and are the keys of `outputs`. The team's one agent is named all-roles.
@@ -48,14 +42,13 @@ def centralized(
         form = "\n".join(f"<{tag}>{BLANK}</{tag}>" for tag in tags.values())
         return f"Answer for each of these roles.\n\n{briefs}\n\nPut each answer between its tags:\n{form}"
 
-    def read(state: TeamState, reply: str) -> Update:
+    def read(state: TeamState, reply: AIMessage) -> Update:
         _, tags = briefs_and_tags(task_in(state))
-        return {"outputs": read_sections(reply, tags)}
+        return {"outputs": read_sections(str(reply.text), tags)}
 
-    builder = TeamBuilder([writer])
-    builder.add_model(_WRITER, writer, prompt, read)
-    output = answers_of(agents)
-    return builder.finish([_WRITER], output, name=name, reward=reward, checkpointer=checkpointer, roles=roles)
+    builder = TeamBuilder([writer], common)
+    builder.add_call(_WRITER, writer, builder.asking(prompt), read, after=[BEGIN])
+    return builder.finish([_WRITER], answers_of(agents), roles=roles)
 
 
 def _brief(role: Agent, task: Task) -> str:

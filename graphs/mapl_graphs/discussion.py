@@ -1,11 +1,10 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 from mapl_flow.core.errors import SettingError
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward
 from mapl_flow.teams.team import Team
-from mapl_graphs.building import TeamBuilder, answers_of, structure
+from mapl_graphs.building import Common, TeamBuilder, answers_of, structure
 from mapl_graphs.options import Rounds, cast_role, check_count, check_enough, check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState
@@ -20,12 +19,10 @@ _JUDGE = "Judge which of the answers above is right, and give the final answer."
 def discussion(
     agents: Sequence[Agent],
     *,
-    name: str = "discussion",
-    reward: Reward | str | None = None,
-    checkpointer: Any = None,
     rounds: Rounds = 2,
     judge: Agent | str | None = None,
     vote: bool = False,
+    **common: Unpack[Common],
 ) -> Team:
     """All answer, then revise in rounds after seeing the others' answers. A judge or a vote may decide.
 
@@ -43,9 +40,9 @@ def discussion(
         # Small models repeat the request, which would otherwise be the line that they agree on.
         return majority([state["outputs"][speaker].replace(_BALLOT, "").rstrip() for speaker in names])
 
-    builder = TeamBuilder(everyone)
+    builder = TeamBuilder(everyone, common)
     last = builder.add_rounds(speakers, rounds, "round", _REVISE, _BALLOT if vote else "")
     if judge:
         last = [builder.add_agent(judge, Briefing(names, _JUDGE), after=last)]
     output = winner if vote else answers_of([judge] if judge else speakers)
-    return builder.finish(last, output, name=name, reward=reward, checkpointer=checkpointer)
+    return builder.finish(last, output)

@@ -4,7 +4,7 @@ import re
 import threading
 import zlib
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -23,7 +23,6 @@ _BUCKETS = 512
 _REMEMBERED = 8192
 
 _lock = threading.Lock()
-_encoders: dict[str, "Encoder"] = {}
 
 
 class Encoder:
@@ -44,11 +43,10 @@ class Encoder:
 def encoder_for(name: str) -> Encoder:
     """The process's one encoder of this name: `words`, or `local/<hub id or folder>`."""
     with _lock:
-        if name not in _encoders:
-            _encoders[name] = _load(name)
-        return _encoders[name]
+        return _load(name)
 
 
+@cache
 def _load(name: str) -> Encoder:
     if name == WORDS:
         return Encoder(name, _BUCKETS, _hashed_words)

@@ -2,15 +2,14 @@ import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Unpack
 
 from mapl_flow.core.text.limits import MOST_AGENTS
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import draw
 from mapl_flow.runtime.subsets import LARGEST
 from mapl_flow.teams.team import Team
-from mapl_graphs.building import Question, TeamBuilder, Update, answers_of, structure
+from mapl_graphs.building import Common, Question, TeamBuilder, Update, answers_of, structure
 from mapl_graphs.failures import FAILURES, Failures, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.layouts import GATE, GATE_EXPLORES, Layers, learned_by, origin_of_run
@@ -23,13 +22,11 @@ from mapl_graphs.state import TeamState, task_in
 def mmoa(
     agents: Sequence[Agent],
     *,
-    name: str = "mmoa",
-    reward: Reward | str | None = None,
-    checkpointer: Any = None,
     layers: LayerCount = 3,
     aggregator: Agent | str | None = None,
     active: int | None = None,
     explore: bool = False,
+    **common: Unpack[Common],
 ) -> Team:
     """Mixture of agents with a gate, which weighs each layer's answers and picks who runs in the next.
 
@@ -49,7 +46,7 @@ def mmoa(
         raise bad_option("active", active, f"Give a number from 1 to {most}{everyone_runs}.")
     layout, last = Layers(tuple(names), aggregator.name, layers, active), aggregator.name
 
-    builder = TeamBuilder(everyone)
+    builder = TeamBuilder(everyone, common)
 
     def add_reader(node: str, agent: Agent, after: Sequence[str], *, may_fail: Failures) -> str:
         builder.checks(partial(Briefing(names).prompt, agent))
@@ -78,9 +75,7 @@ def mmoa(
         builder.graph.add_conditional_edges(gate, inline(runs_next), [*nodes, following])
         gate = following
     add_reader(last, aggregator, [gate], may_fail=())
-    return builder.finish(
-        [last], answers_of([aggregator]), name=name, reward=reward, checkpointer=checkpointer, layout=layout
-    )
+    return builder.finish([last], answers_of([aggregator]), layout=layout)
 
 
 def _weigh(layout: Layers, explore: bool, number: int, state: TeamState) -> Update:
@@ -109,9 +104,8 @@ def _weigh(layout: Layers, explore: bool, number: int, state: TeamState) -> Upda
 def _question(agent: Agent, names: Sequence[str], state: TeamState) -> Question:
     answers, weights = _latest(state["layers"]), state["weights"]
     order = sorted(answers, key=lambda one: -weights.get(one, 0))
-    return Briefing(order, COMBINE, may_name=names, weights=weights).prompt(
-        agent, task_in(state), answers
-    ), {}
+    briefing = Briefing(order, COMBINE, may_name=names, weights=weights)
+    return briefing.prompt(agent, task_in(state), answers), {}
 
 
 def _latest(history: Sequence[Mapping[str, str]]) -> Mapping[str, str]:

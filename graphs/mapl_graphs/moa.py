@@ -1,10 +1,9 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward
 from mapl_flow.teams.team import Team
-from mapl_graphs.building import TeamBuilder, answers_of, structure
+from mapl_graphs.building import Common, TeamBuilder, answers_of, structure
 from mapl_graphs.options import LayerCount, cast_aggregator, check_count
 from mapl_graphs.prompts import COMBINE, Briefing
 
@@ -13,11 +12,9 @@ from mapl_graphs.prompts import COMBINE, Briefing
 def moa(
     agents: Sequence[Agent],
     *,
-    name: str = "moa",
-    reward: Reward | str | None = None,
-    checkpointer: Any = None,
     layers: LayerCount = 3,
     aggregator: Agent | str | None = None,
+    **common: Unpack[Common],
 ) -> Team:
     """Mixture of agents: each layer builds on the answers of the one before, and an aggregator ends.
 
@@ -26,9 +23,7 @@ def moa(
     """
     check_count("layers", layers, least=2)
     everyone, proposers, aggregator = cast_aggregator("moa", aggregator, agents, least=1)
-    builder = TeamBuilder(everyone)
+    builder = TeamBuilder(everyone, common)
     proposed = builder.add_rounds(proposers, layers - 1, "layer", COMBINE)
     last = builder.add_agent(aggregator, Briefing([a.name for a in proposers], COMBINE), after=proposed)
-    return builder.finish(
-        [last], answers_of([aggregator]), name=name, reward=reward, checkpointer=checkpointer
-    )
+    return builder.finish([last], answers_of([aggregator]))

@@ -1,11 +1,10 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward
 from mapl_flow.teams.team import Team
-from mapl_graphs.building import ANSWER, TeamBuilder, answers_of, structure
+from mapl_graphs.building import ANSWER, Common, TeamBuilder, answers_of, structure
 from mapl_graphs.inline import inline
 from mapl_graphs.options import Revisions, check_count
 from mapl_graphs.prompts import Briefing
@@ -21,12 +20,7 @@ _VERDICT = "If the solution is right and complete, reply ACCEPT. If not, reply R
 
 @structure
 def planner_solver_critic(
-    agents: Sequence[Agent],
-    *,
-    name: str = "planner-solver-critic",
-    reward: Reward | str | None = None,
-    checkpointer: Any = None,
-    max_revisions: Revisions = 2,
+    agents: Sequence[Agent], *, max_revisions: Revisions = 2, **common: Unpack[Common]
 ) -> Team:
     """A planner plans, a solver solves, and a critic accepts or sends the solver back, up to a limit.
 
@@ -38,7 +32,7 @@ def planner_solver_critic(
             f'The structure "planner-solver-critic" takes three agents, not {len(agents)}. '
             "Give a planner, a solver and a critic, in that order."
         )
-    builder = TeamBuilder(agents)
+    builder = TeamBuilder(agents, common)
     planner, solver, critic = _cast(agents)
     names = [planner.name, solver.name, critic.name]
 
@@ -62,14 +56,7 @@ def planner_solver_critic(
     )
     builder.graph.add_edge(revision, critic.name)
     builder.graph.add_conditional_edges(critic.name, inline(decide), {"revise": revision, "done": ANSWER})
-    return builder.finish(
-        [],
-        answers_of([solver]),
-        name=name,
-        reward=reward,
-        checkpointer=checkpointer,
-        repeated=2 * max_revisions,
-    )
+    return builder.finish([], answers_of([solver]), repeated=2 * max_revisions)
 
 
 def _cast(agents: Sequence[Agent]) -> list[Agent]:

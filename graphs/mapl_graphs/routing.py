@@ -1,8 +1,8 @@
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 from pydantic import Field
 
@@ -10,10 +10,18 @@ from mapl_flow.core.errors import accepts
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.core.records import Task
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward
-from mapl_flow.runtime.choose import Probabilities, among, draw
+from mapl_flow.runtime.choose import Probabilities, as_probabilities, draw
 from mapl_flow.teams.team import Team
-from mapl_graphs.building import ANSWER, BEGIN, Question, TeamBuilder, Update, structure, warn_if_blind
+from mapl_graphs.building import (
+    ANSWER,
+    BEGIN,
+    Common,
+    Question,
+    TeamBuilder,
+    Update,
+    structure,
+    warn_if_blind,
+)
 from mapl_graphs.failures import FAILURES, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.layouts import ROUTER, Routing, learned_by, origin_of_run
@@ -32,12 +40,10 @@ _DRAW = "(router)"
 def routing(
     agents: Sequence[Agent],
     *,
-    name: str = "routing",
-    reward: Reward | str | None = None,
-    checkpointer: Any = None,
     router: Router | Agent | str | None = None,
     propose: bool = True,
     explore: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    **common: Unpack[Common],
 ) -> Team:
     """A router chooses whose answer is the team's, after all have proposed or before any is called.
 
@@ -60,19 +66,17 @@ def routing(
     def options_in(state: TeamState) -> dict[str, str | None]:
         return {key: state["outputs"].get(key) for key in survivors(names, state)}
 
-    builder = TeamBuilder(everyone)
+    builder = TeamBuilder(everyone, common)
     before = [builder.add_agent(agent, may_fail=FAILURES) for agent in candidates] if propose else [BEGIN]
     if picker:
         if not propose:
             warn_if_blind(picker)
 
         def question(state: TeamState) -> Question | None:
+            if learned_by(layout):
+                return None
             briefing = _question(candidates, list(options_in(state)), propose)
-            return (
-                None
-                if learned_by(layout)
-                else (briefing.prompt(picker, task_in(state), state["outputs"]), {})
-            )
+            return briefing.prompt(picker, task_in(state), state["outputs"]), {}
 
         builder.checks(partial(_question(candidates, names, propose).prompt, picker))
         before = [builder.add_call(picker.name, picker, question, after=before)]
@@ -115,13 +119,19 @@ def routing(
             builder.graph.add_edge(builder.add_agent(agent, after=[]), ANSWER)
         builder.graph.add_conditional_edges(_DRAW, inline(_chosen), names)
     return builder.finish(
-        [_DRAW] if propose else [],
-        lambda state: state["outputs"][state["chosen"]],
-        name=name,
-        reward=reward,
-        checkpointer=checkpointer,
-        layout=layout,
+        [_DRAW] if propose else [], lambda state: state["outputs"][state["chosen"]], layout=layout
     )
+
+
+def among(left: Sequence[str], everyone: Sequence[str], given: Any) -> list[float]:
+    """A router's probabilities for those who are `left`. Any that it gave to the others are shared out."""
+    for_all = isinstance(given, Mapping) or (isinstance(given, Sized) and len(given) == len(everyone))
+    names = everyone if for_all else left
+    by_name = dict(zip(names, as_probabilities(given, names, "The router returned"), strict=True))
+    own = [by_name[name] for name in left]
+    if len(left) == len(names):
+        return own
+    return [p / sum(own) for p in own] if any(own) else [1 / len(left)] * len(left)
 
 
 def _chosen(state: TeamState) -> str:

@@ -1,21 +1,29 @@
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from langchain_core.messages import AIMessage
 
 from mapl_flow.core.errors import CallError, InputError
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward
 from mapl_flow.runtime.replies import NUMBER_LIST
 from mapl_flow.runtime.scopes import AGENT_KEY
 from mapl_flow.teams.team import Team, by_name
-from mapl_graphs.building import BEGIN, Question, TeamBuilder, Update, answers_of, structure, warn_if_blind
+from mapl_graphs.building import (
+    BEGIN,
+    Common,
+    Question,
+    TeamBuilder,
+    Update,
+    answers_of,
+    structure,
+    warn_if_blind,
+)
 from mapl_graphs.layouts import Roles
 from mapl_graphs.options import check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.reasoners.chain import LEAST, MOST, chain_text, chunks_to_score, sentences
-from mapl_graphs.state import TeamState, task_in
+from mapl_graphs.state import TeamState
 from mapl_graphs.tool_loop import is_runnable
 
 _SEGMENTER, _SCORER = "segmenter", "scorer"
@@ -28,14 +36,7 @@ _SCORE = (
 
 
 @structure
-def scma(
-    agents: Sequence[Agent],
-    *,
-    name: str = "scma",
-    reward: Reward | str | None = None,
-    checkpointer: Any = None,
-    constrain: bool = True,
-) -> Team:
+def scma(agents: Sequence[Agent], *, constrain: bool = True, **common: Unpack[Common]) -> Team:
     """A reasoner answers, a segmenter cuts its reasoning into chunks, and a scorer rates each chunk.
 
     Give the reasoner, and agents named segmenter and scorer if they are not to be its copies. On its model
@@ -79,9 +80,8 @@ def scma(
         text = f"{_SCORE}\n\nProblem: {state['input']}\n\n{_numbered(chunks)}"
         return text, in_form(scorer, len(chunks), most=MOST, count=len(chunks))
 
-    builder = TeamBuilder([reasoner, segmenter, scorer])
-    builder.checks(prompt)
-    builder.add_call(reasoner.name, reasoner, lambda s: (prompt(task_in(s), {}), {}), reasoned, after=[BEGIN])
+    builder = TeamBuilder([reasoner, segmenter, scorer], common)
+    builder.add_call(reasoner.name, reasoner, builder.asking(prompt), reasoned, after=[BEGIN])
     builder.add_call(
         _SEGMENTER,
         segmenter,
@@ -92,15 +92,7 @@ def scma(
     )
     builder.add_call(_SCORER, scorer, score, lambda *_: {}, after=[_SEGMENTER], may_fail=(CallError,))
     layout = Roles(reasoner.name, _SEGMENTER, _SCORER)
-    return builder.finish(
-        [_SCORER],
-        answers_of([reasoner]),
-        name=name,
-        reward=reward,
-        checkpointer=checkpointer,
-        layout=layout,
-        roles=[reasoner.name],
-    )
+    return builder.finish([_SCORER], answers_of([reasoner]), layout=layout, roles=[reasoner.name])
 
 
 def _in_role(role: str, given: Agent | None, reasoner: Agent) -> Agent:

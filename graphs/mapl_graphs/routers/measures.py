@@ -2,37 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import chain, islice
 from statistics import fmean
 
 import numpy as np
 from scipy.special import entr
 
-from mapl_flow.core.process.threads import as_each_ends
 from mapl_flow.core.records import Run
-from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, score
+from mapl_flow.jobs.scores import score_all
+from mapl_flow.rewards import Reward
 from mapl_flow.teams.team import Team
 from mapl_graphs.routers.decisions import Decided, Decision, choice_in, decided_in
 
 
 def best_rewards(reward: Reward, decided: Decided) -> list[float | None]:
     """For each run, the reward of its best proposal. None if any is missing. They are not stored."""
+    others = [_unchosen(*pair) for pair in decided]
+    scores = iter(score_all(reward, list(chain(*others)), None))
+    best: list[float | None] = []
+    for (_, decision), own in zip(decided, others, strict=True):
+        values = [given.value for given in islice(scores, len(own)) if given.value is not None]
+        best.append(
+            max([decision.reward, *values]) if decision.has_proposals and len(values) == len(own) else None
+        )
+    return best
 
-    def best(run: Run, decision: Decision) -> float | None:
-        if not decision.has_proposals:
-            return None
-        choice, found = choice_in(run), [decision.reward]
-        for name, text in decision.options.items():
-            if name != decision.chosen:
-                calls = tuple(replace(call, output=name) if call is choice else call for call in run.calls)
-                value = score(reward, replace(run, output=text or "", calls=calls, feedback=())).value
-                if value is None:
-                    return None
-                found.append(value)
-        return max(found)
 
-    work = (partial(best, *pair) for pair in decided)
-    return [value for _, value in sorted(as_each_ends(work, REWARDS_AT_ONCE), key=lambda done: done[0])]
+def _unchosen(run: Run, decision: Decision) -> list[Run]:
+    """The run as it would have been with each of the other proposals."""
+    choice, runs = choice_in(run), []
+    for name, text in decision.options.items():
+        if decision.has_proposals and name != decision.chosen:
+            calls = tuple(replace(call, output=name) if call is choice else call for call in run.calls)
+            runs.append(replace(run, output=text or "", calls=calls, feedback=()))
+    return runs
 
 
 def routing_measures(

@@ -18,7 +18,6 @@ from mapl_flow.core.records import BASE, digest
 from mapl_flow.core.sources import choose_source
 from mapl_flow.core.versions import LATEST, Version
 from mapl_flow.evaluation.analyses import RouterEvaluation
-from mapl_flow.runtime.choose import among
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 from mapl_graphs.encoders import WORDS
@@ -27,6 +26,7 @@ from mapl_graphs.routers.decisions import Decision, counts_of, logged_decisions,
 from mapl_graphs.routers.estimators import effective_size, estimates, importance_weights
 from mapl_graphs.routers.learned import LearnedRouter
 from mapl_graphs.routers.ridge import Array
+from mapl_graphs.routing import among
 
 logger = logging.getLogger(__name__)
 
