@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ class _TeamFile:
         self._source = path.resolve(), digest(text)
 
     def team(self) -> Team:
-        self._refuse_misspelt_team_keys()
+        self._refuse_unread_keys()
         agents = self._agents()
         reward = self._reward()
         with self._at("hooks"):
@@ -135,14 +134,10 @@ class _TeamFile:
                 options[key] = self._loaded(value)
         return options
 
-    def _refuse_misspelt_team_keys(self) -> None:
-        for key, place in self._top.places.items():
-            if key in TEAM_KEYS or key in AGENT_KEYS:
-                continue
-            # With no agents, nothing else would look at the key.
-            is_for_no_one = "graph" in self._top and not self._top.get("agents")
-            nearest = get_close_matches(key.lower(), [*TEAM_KEYS, *AGENT_KEYS], n=1, cutoff=0.75)
-            if is_for_no_one or TEAM_KEYS.keys() & nearest:
+    def _refuse_unread_keys(self) -> None:
+        """A key that is not the team's is a default for its agents, which check it. A graph may have none."""
+        for key, place in self._top.without([*TEAM_KEYS, *AGENT_KEYS]).places.items():
+            if "graph" in self._top and not self._top.get("agents"):
                 raise place.error(f'A team has no setting "{key}". {suggest(key, TEAM_KEYS)}')
 
     def _agents(self) -> list[Agent]:
