@@ -12,8 +12,8 @@ from typing import Any
 from learning import EXAMPLES, Steps, by_task, kept, markdown, with_interval
 
 from mapl_flow import Store, Task, Team, evaluate, load_team, read_tasks, train
-from mapl_flow.teams.structures.scma_chain import chain_in, reasoner_tokens, usable_replies
 from mapl_graphs import scma, single
+from mapl_graphs.reasoners.chain import chain_in, reasoner_tokens, usable_replies
 
 METHODS: dict[str, dict[str, Any]] = {
     "untrained": {},

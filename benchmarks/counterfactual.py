@@ -17,18 +17,19 @@ from learning import EXAMPLES, Steps, by_task, kept, markdown, with_interval
 from safetensors.torch import load_file
 
 from mapl_flow import Store, Task, Team, evaluate, load_team, read_tasks, train
-from mapl_flow.evaluation.reports.routing import routing_row
+from mapl_flow.data.feedback.groups import by_task as groups_of
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.models.encoders import SENTENCES
-from mapl_flow.teams.structures.layouts import Routing
-from mapl_flow.teams.structures.router.decisions import decided_in
-from mapl_flow.teams.structures.router.learned import LearnedRouter
+from mapl_graphs.encoders import SENTENCES
+from mapl_graphs.layouts import Routing
+from mapl_graphs.routers.decisions import decided_in
+from mapl_graphs.routers.learned import LearnedRouter
+from mapl_graphs.routers.measures import routing_row
+from mapl_trainers import Episode, Learner, policy_step
+from mapl_trainers.cofi.advantages import centred
 from mapl_trainers.cofi.leave_one_out import LeftOut
 from mapl_trainers.cofi.routing_credit import doubly_robust_credit, winner_take_all
 from mapl_trainers.cofi.trainer import CoFi
-from mapl_trainers.loop.learner import Learner
-from mapl_trainers.objectives.groups import by_task as groups_of
-from mapl_trainers.objectives.policy_gradient import Episode, PolicyGradient, adapters_of, centred
+from mapl_trainers.loop.learner import adapters_of
 
 TEAMS = {
     "routing": ("cofi", "doubly-robust", "winner-take-all"),
@@ -39,8 +40,7 @@ CALLS_WITH_REPLAYS = 5 / 3
 
 
 def learners_for(team: Team, seed: int) -> dict[str, Learner]:
-    shape = {"rank": 16, "alpha": 32, "learning_rate": 1, "seed": seed, "micro_batch_tokens": None}
-    return {name: Learner(agent, **shape) for name, agent in team.agents.items()}
+    return {name: Learner(agent, CoFi(seed=seed)) for name, agent in team.agents.items()}
 
 
 class Midway(Steps):
@@ -111,7 +111,10 @@ def gradient_noise(team: Team, given: argparse.Namespace) -> dict[str, dict[str,
     for credit, episodes in {ours: centred(runs, own), theirs: other}.items():
         total, squares = 0, 0.0
         for group in groups_of(runs):
-            PolicyGradient(learners, [e for e in episodes if e.run in group], 0.2, 0, True)()
+            for update in policy_step(
+                CoFi(kl=0), learners, [e for e in episodes if e.run in group], group
+            ).updates:
+                update()
             parameters = [p for learner in learners.values() for p in learner.adapter.parameters()]
             gradient = torch.cat(
                 [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]

@@ -18,8 +18,8 @@ from recorded_answers import recorded_agents
 
 from mapl_flow import Store, Task, train
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.models.encoders import SENTENCES
 from mapl_graphs import mmoa
+from mapl_graphs.encoders import SENTENCES
 
 TRAININGS = {
     "LSTM gate, from scores": {"score_answers": True},

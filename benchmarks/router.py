@@ -15,12 +15,12 @@ from learning import markdown, with_interval
 from recorded_answers import recorded_agents
 
 from mapl_flow import Store, Task, train
-from mapl_flow.evaluation.routers.estimators import estimates
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.models.encoders import SENTENCES
-from mapl_flow.teams.structures.router.decisions import Decision
-from mapl_flow.teams.structures.router.learned import LearnedRouter
 from mapl_graphs import routing
+from mapl_graphs.encoders import SENTENCES
+from mapl_graphs.routers.decisions import Decision
+from mapl_graphs.routers.estimators import estimates
+from mapl_graphs.routers.learned import LearnedRouter
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 # The simulated logs lean to the small models, as a router that saves money would.

@@ -14,8 +14,13 @@ from .core.versions import Artifact as Artifact
 from .core.versions import Version as Version
 from .data.exporters.exporting import export_logs as export_logs
 from .data.exporters.exporting import to_dataset as to_dataset
+from .data.feedback.groups import Group as Group
+from .data.feedback.groups import group_runs as group_runs
+from .data.feedback.pairs import Pair as Pair
 from .data.importers.importing import import_logs as import_logs
 from .data.tasks.read import read_tasks as read_tasks
+from .evaluation.analyses import RouterEvaluation as RouterEvaluation
+from .evaluation.analyses import evaluate_router as evaluate_router
 from .evaluation.counterfactual.crediting import Credit as Credit
 from .evaluation.counterfactual.crediting import credit as credit
 from .evaluation.counterfactual.replaying import replay as replay
@@ -24,8 +29,6 @@ from .evaluation.evaluate import Evaluation as Evaluation
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.promotion import promote as promote
 from .evaluation.promotion import rollback as rollback
-from .evaluation.routers.off_policy import RouterEvaluation as RouterEvaluation
-from .evaluation.routers.off_policy import evaluate_router as evaluate_router
 from .jobs.ray.on_ray import on_ray as on_ray
 from .models.agent import Agent as Agent
 from .rewards import checked_by as checked_by

@@ -89,7 +89,7 @@ def our_step(
 
 def _from_here(spent: Counter[str]) -> Callable[..., Any]:
     """A step begins by choosing its batch. The engine's work on new adapters comes before that."""
-    from mapl_trainers.loop.loop import batch_at
+    from mapl_trainers.loop.batches import batch_at
 
     def choose(*given: Any) -> Any:
         spent["update"] = 0

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -28,7 +29,17 @@ from mapl_flow.teams.edits import edits_shown_by, edits_since, listed, team_fing
 from mapl_flow.teams.hooks import Hooks, check_hooks
 from mapl_flow.teams.team import Team, with_reward
 from mapl_flow.training.check import check_logs
-from mapl_flow.training.trainer import BEGAN, COLLECTED, PARTIAL, Trainer, Training, can_resume
+from mapl_flow.training.trainer import (
+    BEGAN,
+    COLLECTED,
+    PARTIAL,
+    Trainer,
+    Training,
+    can_resume,
+    held_out_share,
+    share_work,
+    team_for,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +78,7 @@ def train(
         start, settings = stopped.parent, _resumed_settings(stopped.config, settings)
     trainer = make_trainer(algorithm, settings)
     if process_count() > 1:
-        trainer.share_work()
+        share_work(trainer)
     team = team_to_train(trainer, team, start, store)
     if chosen and trainer.holdout:
         raise InputError("--holdout splits logged runs. With --tasks, keep some back with --skip or --limit.")
@@ -91,7 +102,7 @@ def train(
         hooks,
         progress=progress,
         only_reward=bool(reward),
-        held_out_share=trainer.held_out_share,
+        held_out_share=partial(held_out_share, trainer),
     )
     with store.trainings.running(record):
         try:
@@ -125,7 +136,7 @@ def make_trainer(algorithm: str, settings: Mapping[str, Any]) -> Trainer:
 
 
 def team_to_train(trainer: Trainer, team: Team, start: Version | str | None, store: Store) -> Team:
-    return trainer.team_to_train(team if start is None else team.with_version(start, store).for_run())
+    return team_for(trainer, team if start is None else team.with_version(start, store).for_run())
 
 
 def _check_first(trainer: Trainer, algorithm: str, team: Team, store: Store) -> str:

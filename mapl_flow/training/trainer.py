@@ -5,7 +5,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import singledispatch
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -13,18 +13,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.failures import outages
-from mapl_flow.core.process.threads import as_each_ends
 from mapl_flow.core.progress import ProgressBar
-from mapl_flow.core.records import CONCURRENCY, Call, Correction, Feedback, Preference, Run, Task, digest
+from mapl_flow.core.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
 from mapl_flow.core.tally import Tally
 from mapl_flow.core.versions import Artifact
-from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences
+from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, with_outages
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import is_held_out
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.jobs.scoring import score_into
-from mapl_flow.rewards import REWARDS_AT_ONCE, check_reward, counts_under, is_scored
+from mapl_flow.jobs.scores import score_all
+from mapl_flow.rewards import check_reward, counts_under, is_scored
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.teams.hooks import Hooks, call_hooks
@@ -43,9 +41,7 @@ BEGAN = "(began)"
 # A folder of what is being written. Whatever a killed training left in it is thrown away.
 PARTIAL = "(partial)"
 
-Needs = Literal[
-    "good answers", "rated answers", "pairs", "samples", "draws or replays", "gated runs", "tasks"
-]
+Needs = Literal["good answers", "rated answers", "pairs", "samples", "draws or replays", "draws", "tasks"]
 
 
 def can_resume(folder: Path) -> bool:
@@ -69,18 +65,31 @@ class Trainer(BaseModel):
     def fit(self, training: "Training") -> Mapping[str, Artifact]:
         """Train, write each artifact under `training.folder`, and return them by name."""
 
-    def share_work(self) -> None:
-        """Called in each process of a launch of several. It must return in the first one alone."""
-        raise InputError('This trainer runs in one process. Start it without "accelerate launch".')
 
-    def team_to_train(self, team: Team) -> Team:
-        return team
+# What the core asks of a trainer. They are not methods, as a plugin may give a setting any name.
 
-    def selection(self, team: Team) -> Selection | None:
-        return None
 
-    def held_out_share(self, runs: int) -> float:
-        return self.holdout or 0.0
+@singledispatch
+def share_work(trainer: Trainer) -> None:
+    """Called in each process of a launch of several. It must return in the first one alone."""
+    raise InputError('This trainer runs in one process. Start it without "accelerate launch".')
+
+
+@singledispatch
+def team_for(trainer: Trainer, team: Team) -> Team:
+    """The team as the trainer will train it."""
+    return team
+
+
+@singledispatch
+def selection_of(trainer: Trainer, team: Team) -> Selection | None:
+    """Which answers are good, for a trainer that learns from single answers."""
+    return None
+
+
+@singledispatch
+def held_out_share(trainer: Trainer, runs: int) -> float:
+    return trainer.holdout or 0.0
 
 
 class Training:
@@ -107,16 +116,16 @@ class Training:
         self.checkpoint = self.folder / CHECKPOINT
         # The id of each run that the weights learned from, with the hash of its input.
         self.used: dict[str, str] = {}
-        self._hooks, self._progress = hooks, progress
+        self._hooks, self.shows_progress = hooks, progress
         self.record, self._only_reward = record, only_reward
-        self.held_out_share = held_out_share
+        self._held_out_share = held_out_share
         self._stop_reason: str | None = None
         self.steps = 0
         self.structure = team.version.structure if team.version else None
         self.tally = Tally()
 
     def progress(self, label: str, total: int, done: int = 0) -> ProgressBar:
-        return ProgressBar(label, total, done=done, show=self._progress)
+        return ProgressBar(label, total, done=done, show=self.shows_progress)
 
     def restructure(self, structure: str) -> None:
         """Train the team's agents in another structure. The version runs in that one too."""
@@ -156,8 +165,7 @@ class Training:
             if bar:
                 bar.add_run(run)
             self.notify("on_run_end", run)
-            for feedback in run.feedback:
-                self.notify("on_feedback", run, feedback)
+            self._notify_feedback(run)
 
         team = copy.copy(team or self.team)
         team.reward = self.team.reward if scored else None
@@ -190,8 +198,8 @@ class Training:
         found = list(chain(logged, asked_for))
         later = self.store.stored_after(int((self.folder / BEGAN).read_text()), self.team.name)
         runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
-        share = self.held_out_share(len(runs))
-        runs = self._with_outages([run for run in runs if not is_held_out(run, share)])
+        share = self._held_out_share(len(runs))
+        runs = with_outages([run for run in runs if not is_held_out(run, share)], self.store.by_id)
         if not score or not (reward := self.team.reward):
             return runs
 
@@ -202,33 +210,23 @@ class Training:
 
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
         rated = {run.id for run in runs if run.source} if self._only_reward else compared
-        bare = [i for i, r in enumerate(runs) if r.status == "ok" and not r.feedback and r.id not in rated]
-
-        def scored(run_id: str) -> Run:
-            whole = self.store.run(run_id)
-            return replace(whole, feedback=(score_into(self.store, reward, whole),))
-
+        bare = [run for run in runs if run.status == "ok" and not run.feedback and run.id not in rated]
         if bare:
             # Not against the tasks: logs are mixed, and a run that the reward cannot score is only left out.
             check_reward(reward, self.team.roles, ())
-            with self.progress("Scoring logged runs", len(bare)) as bar:
-                for done, run in as_each_ends((partial(scored, runs[i].id) for i in bare), REWARDS_AT_ONCE):
-                    runs[bare[done]] = replace(runs[bare[done]], feedback=run.feedback)
-                    self.notify("on_feedback", run, run.feedback[0])
-                    bar.add_run(run)
-        return runs
+        label = "Scoring logged runs" if self.shows_progress else None
+        scores = score_all(reward, bare, self.store, label=label, on_scored=self._notify_feedback)
+        scored = {run.id: replace(run, feedback=(score,)) for run, score in zip(bare, scores, strict=True)}
+        return [scored.get(run.id, run) for run in runs]
+
+    def _notify_feedback(self, run: Run) -> None:
+        for feedback in run.feedback:
+            self.notify("on_feedback", run, feedback)
 
     def own_runs(self, version: str | None = None) -> list[Run]:
         """What this training has rolled out so far, as `logged_runs` would give it."""
-        return self._with_outages(list(self.store.runs(training=self.id, version=version, calls=False)))
-
-    def _with_outages(self, runs: Sequence[Run]) -> list[Run]:
-        """A failed run keeps the calls that show a provider's fault, or the fault would seem the team's."""
-
-        def causes(run: Run) -> tuple[Call, ...]:
-            return tuple(replace(c, messages=(), prompt_ids=None) for c in outages(self.store.run(run.id)))
-
-        return [replace(run, calls=causes(run)) if run.status == "failed" else run for run in runs]
+        runs = self.store.runs(training=self.id, version=version, calls=False)
+        return with_outages(list(runs), self.store.by_id)
 
     def dataset(self, format: str, agent: str, **selection: Any) -> Any:
         """An agent's "sft", "kto" or "dpo" rows of `logged_runs`, as a `datasets.Dataset`. It calls `use`."""

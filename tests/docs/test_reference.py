@@ -3,11 +3,13 @@
 import inspect
 import re
 import tomllib
+from pathlib import Path
 
 import pytest
 
 import mapl_flow
 import mapl_graphs
+import mapl_trainers
 from manual import DOCS, ROOT, SOURCES, anchors, commands, links, prose
 from mapl_flow.core.process.plugins import plugin_names
 from mapl_flow.rewards import code as code_reward
@@ -16,7 +18,7 @@ from mapl_flow.server.app import create_app
 from mapl_flow.server.served import Served
 from mapl_flow.training.train import load_trainer
 
-MODULES = (mapl_flow, mapl_graphs, code_reward, travel)
+MODULES = (mapl_flow, mapl_graphs, mapl_trainers, code_reward, travel)
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 
 
@@ -59,9 +61,7 @@ def members_of(kind):
         for base in bases:
             yield from (*vars(base), *vars(base).get("__annotations__", ()))
             if made := getattr(vars(base).get("__init__"), "__code__", None):
-                source = (
-                    inspect.getsource(made) if made.co_filename.startswith(str(ROOT / "mapl_flow")) else ""
-                )
+                source = inspect.getsource(made) if Path(made.co_filename) in SOURCES else ""
                 yield from re.findall(r"self\.(\w+)", source)
 
     is_ours = [

@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from judges import by_length
 from mapl_flow import Agent, Call, Feedback, Judge, Preference, Run, Task, Team, record, train
 from mapl_flow.core.failures import fault_of, floored
+from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.pairs import best_pairs, pairs_by_task
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.teams.structures.router.decisions import logged_decisions
-from mapl_trainers.objectives.groups import group_runs
-from mapl_trainers.objectives.pairs import best_pairs, pairs_by_task
+from mapl_graphs.routers.decisions import logged_decisions
 from provider import error
 from toy_task import Steps
 

@@ -9,8 +9,8 @@ from letter_task import LETTERS, assert_learned, cases
 from mapl_flow import Agent, InputError, Run, Store, Task, Team, train
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_graphs import sequential
+from mapl_trainers.cofi.advantages import centred
 from mapl_trainers.cofi.leave_one_out import LeftOut
-from mapl_trainers.objectives.policy_gradient import centred
 from toy_task import Steps, StopAfter, weights
 
 FAST = {"learning_rate": 0.01, "kl": 0, "progress": False}

@@ -1,13 +1,17 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from mapl_flow import Run, Task
 from mapl_flow.core.records import Feedback, Preference, new_id
-from mapl_trainers.objectives.groups import group_runs
-from mapl_trainers.objectives.losses import clipped_policy_loss, group_advantages, joint_dpo_loss, kl_penalty
-from mapl_trainers.objectives.pairs import pairs_by_task, top_pairs
+from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.pairs import pairs_by_task, top_pairs
+from mapl_trainers.madpo import joint_dpo_loss
+from mapl_trainers.magrpo import advantages
+from mapl_trainers.mapl.trainer import MAPL
+from mapl_trainers.objectives.losses import clipped_policy_loss, group_advantages, kl_penalty
 
 
 def rewarded(*values, task="x", source="function"):
@@ -16,10 +20,11 @@ def rewarded(*values, task="x", source="function"):
     ]
 
 
-def test_an_advantage_is_the_reward_less_the_mean_of_the_others():
+@pytest.mark.parametrize("rule", [advantages, group_advantages])
+def test_an_advantage_is_the_reward_less_the_mean_of_the_others(rule):
     rewards = torch.tensor([1.0, 2.0, 3.0, 6.0])
-    assert group_advantages(rewards).tolist() == pytest.approx([-8 / 3, -4 / 3, 0, 4])
-    assert group_advantages(rewards, normalize=True)[3].item() == pytest.approx(4 / math.sqrt(14 / 3))
+    assert rule(rewards).tolist() == pytest.approx([-8 / 3, -4 / 3, 0, 4])
+    assert rule(rewards, normalize=True)[3].item() == pytest.approx(4 / math.sqrt(14 / 3))
 
 
 def test_equal_rewards_give_no_advantage_despite_rounding():
@@ -30,9 +35,10 @@ def test_equal_rewards_give_no_advantage_despite_rounding():
     ]
 
 
-def test_the_joint_dpo_loss_has_its_worked_values():
-    assert joint_dpo_loss(torch.zeros(3, 2), 0.1).item() == pytest.approx(math.log(2))
-    assert joint_dpo_loss(torch.tensor([[1.0, 2.0]]), 0.1).item() == pytest.approx(0.554355, abs=1e-6)
+@pytest.mark.parametrize("loss", [partial(joint_dpo_loss, beta=0.1), MAPL(beta=0.1)._madpo_loss])
+def test_the_joint_dpo_loss_has_its_worked_values(loss):
+    assert loss(torch.zeros(3, 2)).item() == pytest.approx(math.log(2))
+    assert loss(torch.tensor([[1.0, 2.0]])).item() == pytest.approx(0.554355, abs=1e-6)
 
 
 @pytest.mark.parametrize(("advantage", "loss", "slopes"), [(2, -5.4, [-1, -2, 0]), (-2, 6.6, [0, 2, 3])])

@@ -12,16 +12,16 @@ import mapl_graphs
 from judges import answers_in, verdict
 from letter_task import FAST, LETTERS, SMALL, TASK, assert_learned, cases, team_of, varied
 from mapl_flow import Agent, Call, Feedback, InputError, Judge, Run, Store, Task, evaluate, record, train
+from mapl_flow.data.feedback.pairs import best_pairs
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.heads import Scorer
 from mapl_flow.models.engine.requests import Example
 from mapl_flow.rewards import reward_name
 from mapl_flow.rewards.learned import joint_history
-from mapl_trainers.collm import observation
+from mapl_trainers.collm import critic_loss, observation
 from mapl_trainers.mapl.buffers import draw, iteration_weights
-from mapl_trainers.objectives.losses import bradley_terry_loss, critic_loss
-from mapl_trainers.objectives.pairs import best_pairs
+from mapl_trainers.objectives.losses import bradley_terry_loss
 from provider import error
 from toy_task import Steps, StopAfter, toy_team, weights
 

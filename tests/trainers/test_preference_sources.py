@@ -9,13 +9,13 @@ import mapl_graphs
 from judges import answers_in, by_length, verdict
 from letter_task import LETTERS, SMALL, team_of, varied
 from mapl_flow import Agent, EarlyStopping, InputError, Judge, MaplFlowError, Run, Task, train
+from mapl_flow.data.feedback.pairs import Pair
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import engine_for
 from mapl_trainers.mapl import trainer
 from mapl_trainers.marlhf import MARLHF
-from mapl_trainers.objectives.joint_dpo import task_pairs
-from mapl_trainers.objectives.pairs import Pair
-from mapl_trainers.objectives.reward_models import task_of
+from mapl_trainers.objectives.preferences import usable_pairs
+from mapl_trainers.objectives.reward_models import split_pairs, task_of
 from provider import error
 from toy_task import Steps, StopAfter
 
@@ -41,7 +41,10 @@ def team(model):
 )
 def test_the_last_round_trains_on_the_rounds_that_its_buffer_keeps(team, monkeypatch, settings, rounds):
     drawn = []
-    monkeypatch.setattr(trainer, "task_pairs", lambda *given: drawn.append(given[1]) or task_pairs(*given))
+    monkeypatch.setattr(
+        "mapl_trainers.mapl.rounds.usable_pairs",
+        lambda *given: drawn.append(given[1]) or usable_pairs(*given),
+    )
     train("mapl", team, **{**SMALL, "steps": 3}, batch_size=12, pairs_per_task=1, **settings)
     assert {int(pairs[0].winner.version.partition("@")[2]) for pairs in drawn[-12:]} == rounds
 
@@ -188,7 +191,7 @@ def test_a_wrong_reward_model_costs_no_run(team, store, tmp_path, algorithm):
 def test_no_task_and_no_thread_is_both_held_out_and_trained_on():
     logged = [Run(str(i), "t", Task(str(i)), thread=f"thread {i // 2}") for i in range(100)]
     fresh = [replace(run, thread=None, training="x") for run in logged]
-    split = MARLHF().split([[Pair(run, run)] for run in [*fresh, *logged]])
+    split = split_pairs(MARLHF(), [[Pair(run, run)] for run in [*fresh, *logged]])
     threads = {run.task.id: run.thread for run in logged}
     trained, held_out = (
         {threads[task_of(pairs)] for pairs in side} for side in (split.train, split.held_out)

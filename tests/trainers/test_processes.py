@@ -15,7 +15,7 @@ import json, sys
 from pathlib import Path
 sys.path.insert(0, {tests!r})
 from mapl_flow import train
-from mapl_trainers import processes
+from mapl_trainers.loop import processes
 from mapl_trainers.loop.optimizer import Optimized
 from toy_task import TASKS, toy_team
 

@@ -169,7 +169,7 @@ def test_tensorboard_gets_every_steps_metrics_and_a_missing_tracker_stops_nothin
 @pytest.mark.filterwarnings("ignore")
 def test_the_example_plugin_installs_with_pip_gets_its_flags_and_trains(model, store, cli, monkeypatch):
     example = ROOT / "examples" / "plugin"
-    assert len((example / "agent_dpo.py").read_text().splitlines()) < 60
+    assert max(len(file.read_text().splitlines()) for file in example.glob("*.py")) < 60
     pip = [
         sys.executable,
         "-m",
@@ -182,7 +182,8 @@ def test_the_example_plugin_installs_with_pip_gets_its_flags_and_trains(model, s
     ]
     subprocess.run([*pip, "--target", "site", example], check=True)
     monkeypatch.syspath_prepend(Path("site").resolve())
-    assert "DPO for one agent alone" in cli("plugins").out
+    listed = cli("plugins").out
+    assert "DPO for one agent alone" in listed and "REINFORCE, with" in listed
     assert "How sharply" in cli("train", "agent-dpo", "--help").out
     team = write_team(model)
     assert "agent-dpo" not in cli("check", "sft", "app/team.yaml", "--json").lines[0]["fits"]

@@ -2,6 +2,7 @@ import asyncio
 import copy
 import math
 import shutil
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -20,9 +21,10 @@ from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.requests import Example
 from mapl_graphs import parallel, sequential
-from mapl_trainers.loop.learner import Learner
-from mapl_trainers.madpo import MADPO
-from mapl_trainers.objectives.policy_gradient import Episode, PolicyGradient
+from mapl_trainers import Episode, Learner, policy_step
+from mapl_trainers.madpo import joint_dpo_loss
+from mapl_trainers.magrpo import MAGRPO
+from mapl_trainers.objectives import preferences
 from provider import error
 from tiny_models import published_template
 from toy_task import TASKS, UNSEEN, Steps, StopAfter, cases, share, toy_team, weights
@@ -38,8 +40,13 @@ def log_runs(team, store, tasks=TASKS, samples=8, origin="live"):
 
 
 def learners_of(team, budget=None):
-    options = {"rank": 4, "alpha": 8, "learning_rate": 0.01, "seed": 0, "micro_batch_tokens": budget}
-    return {name: Learner(agent, **options) for name, agent in team.agents.items()}
+    settings = MAGRPO(lora_rank=4, lora_alpha=8, learning_rate=0.01, micro_batch_tokens=budget)
+    return {name: Learner(agent, settings) for name, agent in team.agents.items()}
+
+
+def add_policy_gradient(learners, episodes):
+    (update,) = policy_step(MAGRPO(), learners, episodes, sampled=[one.run for one in episodes]).updates
+    return update()
 
 
 def gradient(learners):
@@ -106,11 +113,11 @@ def test_madpos_gradient_is_that_of_one_backward_pass_over_the_joint_loss(model,
     learners = learners_of(toy_team(model))
     win, lose = Example((1, 2), (3, 4)), Example((1, 2), (5,))
     pairs = [{"low": {win: 1, lose: -1}, "up": {lose: 1, win: -1}}, {"up": {win: 2, lose: -1}}]
-    trainer = MADPO(beta=0.5)
-    trainer.update(learners, pairs)
+    update = partial(preferences.update, learners, pairs, partial(joint_dpo_loss, beta=0.5), reference=True)
+    update()
     for learner in learners.values():
         learner.step()
-    loss = trainer.update(learners, pairs)["loss"]
+    loss = update()["loss"]
 
     def logprob(network, example):
         logits = network(torch.tensor([example.prompt + example.completion])).logits[0, 1:-1]
@@ -152,9 +159,7 @@ def test_the_policy_gradient_is_of_the_mean_advantage_weighted_logprob_at_any_mi
             )
     for budget in (1, 10_000):
         learners = learners_of(team, budget)
-        assert PolicyGradient(learners, episodes, 0.2, 0.0, fresh=True)()["ratio"] == pytest.approx(
-            1, abs=1e-4
-        )
+        assert add_policy_gradient(learners, episodes)["ratio"] == pytest.approx(1, abs=1e-4)
         torch.testing.assert_close(gradient(learners), gradient(expected), atol=1e-4, rtol=1e-3)
 
 
@@ -163,7 +168,7 @@ def test_updating_one_agent_leaves_the_others_weights_and_optimizer_bit_for_bit(
     learners, runs = learners_of(team), log_runs(team, store, samples=1)
 
     def update(advantages):
-        PolicyGradient(learners, [Episode(run, advantages) for run in runs], 0.2, 0.0, fresh=True)()
+        add_policy_gradient(learners, [Episode(run, advantages) for run in runs])
         for learner in learners.values():
             learner.clip_gradient(1.0)
             learner.step()

@@ -2,34 +2,41 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import fmean, pstdev
 from typing import ClassVar
 
 from pydantic import Field
+from torch import Tensor
 
 from mapl_flow.core.answers import answers_in
-from mapl_flow.core.errors import CallError, InputError
+from mapl_flow.core.errors import CallError
 from mapl_flow.core.lineage import descendants, in_causal_order, text_of
 from mapl_flow.core.records import Call, Run, Task, derive_seed
 from mapl_flow.core.versions import Artifact
+from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.heads import Scorer
 from mapl_flow.models.engine.requests import Example
 from mapl_flow.training.trainer import Training
-from mapl_trainers.loop.loop import STEPS, Learners, Metrics, Step, run_loop
-from mapl_trainers.loop.optimizer import Optimized
+from mapl_trainers.loop.batches import Batch, tasks_to_run
+from mapl_trainers.loop.loop import run_loop
+from mapl_trainers.loop.optimizer import OnEngine
+from mapl_trainers.loop.steps import Metrics, Step, mean_scores
 from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.groups import group_runs
-from mapl_trainers.objectives.losses import critic_loss
-from mapl_trainers.objectives.policy_gradient import Episode, OnPolicy, PolicyGradient, mean_scores
+from mapl_trainers.objectives.policy_gradient import Episode, PolicySettings, policy_step
 
 logger = logging.getLogger(__name__)
 
 # What a critic reads for one call, and the reward that followed.
 _Judged = tuple[Call, Example, float]
+
+
+def critic_loss(value: Tensor, reward: float) -> Tensor:
+    """CoLLM's weight of 0.6 on the squared error."""
+    return 0.6 * (value - reward) ** 2
 
 
 def observation(run: Run, call: Call, *, central: bool) -> str:
@@ -39,7 +46,36 @@ def observation(run: Run, call: Call, *, central: bool) -> str:
     return "\n\n".join(f"{one.agent}: {text_of(one.messages)}" for one in (others if central else [call]))
 
 
-class _CoLLM(OnPolicy):
+class _Critic(OnEngine):
+    """An agent's model with a scalar head, which estimates the reward that will follow a call."""
+
+    def __init__(self, agent: Agent, settings: PolicySettings, learning_rate: float) -> None:
+        self.encode = partial(chat_format(agent.model).encode_text, "")
+        self._budget = settings.micro_batch_tokens
+        engine, seed = engine_for(agent.model), derive_seed(settings.seed, "critic", agent.name)
+        self._scorer = Scorer.new(engine, settings.lora_rank, settings.lora_alpha, seed).trainable()
+        self._first: list[float] = []
+        super().__init__(f"(critic of {agent.name})", engine, self._scorer.parameters(), learning_rate)
+
+    def advantages(self, judged: Sequence[_Judged]) -> dict[str, float]:
+        """`R - V_old`, by call. A new critic starts at the mean of its first rewards, once they differ."""
+        scorer, first = self._scorer, self._first
+        if not scorer.head.any():
+            first += [reward for _, _, reward in judged]
+            scorer.units.copy_(scorer.units.new_tensor([fmean(first), pstdev(first) or 1.0]))
+            if len(set(first)) == 1:
+                return {call.id: 0.0 for call, _, _ in judged}
+        values = scorer.values([example for _, example, _ in judged], self._budget)
+        return {call.id: reward - value for (call, _, reward), value in zip(judged, values, strict=True)}
+
+    def backward(self, judged: Sequence[_Judged]) -> float:
+        _, examples, rewards = zip(*judged, strict=True)
+        return self._scorer.backward(
+            examples, lambda i, value: critic_loss(value, rewards[i]) / len(judged), self._budget
+        )
+
+
+class _CoLLM(PolicySettings):
     learns_from: ClassVar = "tasks"
 
     central: ClassVar[bool]
@@ -50,89 +86,54 @@ class _CoLLM(OnPolicy):
     """The critics' learning rate."""
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
-        if training.tasks is None:
-            raise InputError("A critic learns from fresh runs. Give --tasks, or use madpo for logged runs.")
-        training.require_reward()
-        self.check_can_sample(training)
-        agents = trainable_agents(training.team)
-        owners = {agent.name: agents[0] if self.central else agent for agent in agents}
-        critics = {owner.name: self._critic(owner) for owner in {o.name: o for o in owners.values()}.values()}
-
-        first_rewards: dict[str, list[float]] = defaultdict(list)
-
-        def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
-            runs = self.sample(training, learners, tasks, number)
-            judged: dict[str, list[_Judged]] = defaultdict(list)
-            unread: list[str] = []
-            fix = " collm-dc reads one prompt." * self.central
-            for run in runs:
-                try:
-                    for owner, one in self._observations(run, agents, owners):
-                        judged[owner].append(one)
-                except CallError as error:
-                    unread.append(f"The critic cannot read a run: {error}.{fix}")
-            if unread:
-                logger.warning("%d of %d runs are left out. %s", len(unread), len(runs), unread[0])
-            advantages: dict[str, float] = {}
-            for owner, own in judged.items():
-                advantages |= self._advantages(critics[owner], own, first_rewards[owner])
-            usable = [run for run in runs if any(call.id in advantages for call in run.calls)]
-            episodes = [Episode(run, advantages) for run in usable]
-            actors = [
-                PolicyGradient(learners, episodes, self.clip, self.kl, not i) for i in range(self.updates)
-            ]
-            updates = [
-                partial(self._update, actor, critics, judged) for actor in actors if any(advantages.values())
-            ]
-            counts = group_runs(runs)[1]
-            metrics = {**mean_scores(runs), "failed": counts.failed, "unrewarded": counts.unrewarded}
-            return Step(updates, usable, metrics, unread[0] if unread else counts.explain(), not usable)
-
-        optimized = [
-            Optimized(f"(critic of {name})", critic.engine, critic.parameters(), self.critic_learning_rate)
-            for name, critic in critics.items()
+        tasks, agents = tasks_to_run(training), trainable_agents(training.team)
+        critics = [
+            _Critic(one, self, self.critic_learning_rate) for one in (agents[:1] if self.central else agents)
         ]
-        return run_loop(training, self, training.tasks, self.steps or STEPS, make_step, others=optimized)
+        critic_of = {agent.name: critics[0 if self.central else i] for i, agent in enumerate(agents)}
+        return run_loop(training, self, tasks, partial(self._step, critic_of), others=critics)
 
-    def _critic(self, agent: Agent) -> Scorer:
-        seed = derive_seed(self.seed, "critic", agent.name)
-        return Scorer.new(engine_for(agent.model), self.lora_rank, self.lora_alpha, seed).trainable()
+    def _step(self, critic_of: Mapping[str, _Critic], batch: Batch[Task]) -> Step:
+        runs = batch.sample()
+        judged, unread = self._read(runs, critic_of)
+        advantages = {
+            call: value for critic, own in judged.items() for call, value in critic.advantages(own).items()
+        }
+        usable = [run for run in runs if any(call.id in advantages for call in run.calls)]
+        actors = policy_step(self, batch.learners, [Episode(run, advantages) for run in usable], runs)
 
-    def _observations(
-        self, run: Run, agents: Sequence[Agent], owners: Mapping[str, Agent]
-    ) -> list[tuple[str, _Judged]]:
-        found = []
-        for agent in agents if run.reward is not None else ():
-            owner = owners[agent.name]
-            for call in answers_in(run, agent.name):
-                example = chat_format(owner.model).encode_text(
-                    "", observation(run, call, central=self.central)
-                )
-                found.append((owner.name, (call, example, run.reward or 0.0)))
-        return found
+        def update(actor: Callable[[], Metrics]) -> Metrics:
+            losses = [critic.backward(own) for critic, own in judged.items()]
+            return {**actor(), "critic_loss": fmean(losses)}
 
-    def _advantages(self, critic: Scorer, judged: Sequence[_Judged], first: list[float]) -> dict[str, float]:
-        """`R - V_old`, by call. A new critic starts at the mean of its `first` rewards, once they differ."""
-        if not critic.head.any():
-            first += [reward for _, _, reward in judged]
-            critic.units.copy_(critic.units.new_tensor([fmean(first), pstdev(first) or 1.0]))
-            if len(set(first)) == 1:
-                return {call.id: 0.0 for call, _, _ in judged}
-        values = critic.values([example for _, example, _ in judged], self.micro_batch_tokens)
-        return {call.id: reward - value for (call, _, reward), value in zip(judged, values, strict=True)}
+        updates = [partial(update, actor) for actor in actors.updates if any(advantages.values())]
+        # A tie is no loss here, as the critic is the baseline.
+        counts = group_runs(runs)[1]
+        metrics = {**mean_scores(runs), "failed": counts.failed, "unrewarded": counts.unrewarded}
+        return Step(updates, usable, metrics=metrics, idle=unread or counts.explain(), broken=not usable)
 
-    def _update(
-        self, actor: PolicyGradient, critics: Mapping[str, Scorer], judged: Mapping[str, Sequence[_Judged]]
-    ) -> Metrics:
-        losses = [
-            critics[owner].backward(
-                [example for _, example, _ in own],
-                lambda i, value, own=own: critic_loss(value, own[i][2]) / len(own),  # type: ignore[misc]
-                self.micro_batch_tokens,
-            )
-            for owner, own in judged.items()
-        ]
-        return {**actor(), "critic_loss": fmean(losses)}
+    def _read(
+        self, runs: Sequence[Run], critic_of: Mapping[str, _Critic]
+    ) -> tuple[dict[_Critic, list[_Judged]], str]:
+        """What each critic is to judge, and why a run could not be read, if one could not."""
+        judged: dict[_Critic, list[_Judged]] = defaultdict(list)
+        unread: list[str] = []
+        for run, reward in ((run, run.reward) for run in runs if run.reward is not None):
+            try:
+                read = [
+                    (critic, call, critic.encode(observation(run, call, central=self.central)))
+                    for agent, critic in critic_of.items()
+                    for call in answers_in(run, agent)
+                ]
+            except CallError as error:
+                fix = " collm-dc reads one prompt." * self.central
+                unread.append(f"The critic cannot read a run: {error}.{fix}")
+                continue
+            for critic, call, example in read:
+                judged[critic].append((call, example, reward))
+        if unread:
+            logger.warning("%d of %d runs are left out. %s", len(unread), len(runs), unread[0])
+        return judged, unread[0] if unread else ""
 
 
 class CoLLMCC(_CoLLM):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from mapl_trainers.on_trl.run import Lesson, OwnTokens, Turn, on_one_device, rows_of
-from mapl_trainers.on_trl.settings import OnTRL
+from mapl_trainers.on_trl.trainer import OnTRL
 
 
 class KTO(OnTRL):

@@ -1,57 +1,47 @@
 """MADPO (arXiv 2609.32827): DPO for a team, with all agents' margins inside one sigmoid."""
 
-import logging
-from collections import Counter
 from collections.abc import Mapping
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, Literal
 
 from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from mapl_flow.core.errors import InputError
-from mapl_flow.core.versions import Artifact
-from mapl_flow.training.trainer import Training
-from mapl_trainers.loop.loop import STEPS, run_loop, shuffled
-from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.joint_dpo import JointDPO, TaskPairs, reasons, task_pairs
-from mapl_trainers.objectives.labels import PairSource
-
-logger = logging.getLogger(__name__)
+from mapl_flow import Artifact, Pair, Training
+from mapl_trainers import Batch, LoopSettings, Step, offline_pairs, preference_step, run_loop
 
 
-class MADPO(JointDPO, PairSource):
+def joint_dpo_loss(margins: Tensor, beta: float) -> Tensor:
+    """MADPO's loss for `margins` of shape (pairs, agents).
+
+    Agent i's margin is `(lp_i(win) - ref_i(win)) - (lp_i(lose) - ref_i(lose))`. One sigmoid covers their
+    sum, so a pair that the team already ranks rightly pushes no agent further.
+    """
+    return -logsigmoid(beta * margins.sum(dim=1)).mean()
+
+
+class MADPO(LoopSettings):
     """Joint DPO, from logged rewards, preferences and corrections. With --tasks it collects them first."""
 
     learns_from: ClassVar = "pairs"
 
     learning_rate: float = Field(default=2e-4, gt=0)
     """AdamW's learning rate."""
+    pairs_per_task: int = Field(default=16, ge=1)
+    """How many of the pairs that rewards give are kept for a task. Other preferences are all kept."""
+    rank_pairs_by: Literal["winner", "gap"] = "winner"
+    """Keep the pairs with the best winner, or with the widest gap."""
+    beta: float = Field(default=0.1, gt=0)
+    """How sharply the loss turns on the team's margin."""
+    reference: bool = True
+    """Measure margins from the starting version. Without, they are raw log-probabilities."""
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
-        trainable_agents(training.team)
-        tasks = self._usable_pairs(training)
-        steps = self.steps_for_logs(len(tasks))
-        return run_loop(
-            training, self, tasks, steps, lambda learners, batch, _: self.preference_step(learners, batch)
-        )
+        by_task = offline_pairs(training, self, self.pairs_per_task, self.rank_pairs_by)
+        return run_loop(training, self, by_task, self._step)
 
-    def _usable_pairs(self, training: Training) -> list[TaskPairs]:
-        by_task = self.offline_pairs(training, "madpo", corrections=True)
-        usable: list[TaskPairs] = []
-        skipped: Counter[str] = Counter()
-        for task in shuffled(sorted(by_task), self.seed, "choose"):
-            if len(usable) == self.most_tasks:
-                self.note_unused(self.steps or STEPS, len(by_task))
-                break
-            if found := task_pairs(training, by_task[task], skipped):
-                usable.append(found)
-
-        if not usable:
-            raise InputError(
-                f'Team "{training.team.name}" has no pair of runs that madpo can learn from. '
-                f"{reasons(skipped)} Check the agents' names and models."
-            )
-        if skipped:
-            logger.warning("%s", reasons(skipped))
-        pairs = sum(len(task.contrasts) for task in usable)
-        logger.info("Learning from %d pairs of %d tasks.", pairs, len(usable))
-        return usable
+    def _step(self, batch: Batch[list[Pair]]) -> Step:
+        pairs = [pair for of_task in batch.items for pair in of_task]
+        loss = partial(joint_dpo_loss, beta=self.beta)
+        return preference_step(batch.learners, pairs, loss, reference=self.reference)

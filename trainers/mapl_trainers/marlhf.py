@@ -1,36 +1,46 @@
 """MARLHF (arXiv 2609.32827): a reward model from preferences, and then MAGRPO on its scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import ClassVar
 
-from mapl_flow.core.records import Task
-from mapl_flow.core.versions import Artifact
-from mapl_flow.training.trainer import Training
-from mapl_trainers.loop.loop import STEPS, Learners, Step, run_loop, shuffled
-from mapl_trainers.objectives.labels import PairSource, stated_pairs
-from mapl_trainers.objectives.reward_models import REWARD_MODEL, RewardModelling
+from mapl_flow import Artifact, Training
+from mapl_trainers.loop.batches import check_can_sample, shuffled
+from mapl_trainers.loop.loop import run_loop
+from mapl_trainers.loop.tokens import trainable_agents
+from mapl_trainers.objectives.labels import labelled_pairs, stated_pairs
+from mapl_trainers.objectives.reward_models import (
+    REWARD_MODEL,
+    RewardModelSettings,
+    base_model,
+    fit_reward_model,
+    split_pairs,
+    step_on_scores,
+)
 
 
-class MARLHF(RewardModelling, PairSource):
+class MARLHF(RewardModelSettings):
     """A reward model from logged rewards and preferences, or from --tasks, and then MAGRPO on it."""
 
     learns_from: ClassVar = "pairs"
+    takes_corrections: ClassVar = False
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
-        self.check_can_sample(training)
-        self.reward_models_base(training)
+        check_can_sample(trainable_agents(training.team))
+        base_model(training, self)
         by_task = stated_pairs(training) if training.tasks else {}
         # With people's preferences and no reward, --tasks are only for the policy to practise on.
         if training.team.reward or not by_task:
-            for task, pairs in self.offline_pairs(training, "marlhf", required=not by_task).items():
+            more = labelled_pairs(
+                training, self, self.pairs_per_task, self.rank_pairs_by, required=not by_task
+            )
+            for task, pairs in more.items():
                 by_task[task] = [*by_task.get(task, ()), *pairs]
         groups = [by_task[task] for task in shuffled(sorted(by_task), self.seed, "choose")]
+
         folder = training.folder / REWARD_MODEL
-        model = self.reward_model_of(training, self.split(groups), folder)
+        fitted = fit_reward_model(training, self, split_pairs(self, groups), folder)
+
         tasks = training.tasks or [pairs[0].winner.task for pairs in groups]
-
-        def make_step(learners: Learners, batch: Sequence[Task], number: int) -> Step:
-            return self.step_on_scores(training, learners, batch, number, model)
-
-        adapters = run_loop(training, self, tasks, self.steps or STEPS, make_step)
+        adapters = run_loop(training, self, tasks, partial(step_on_scores, self, fitted, self.samples))
         return {**adapters, REWARD_MODEL: Artifact(REWARD_MODEL, folder)}

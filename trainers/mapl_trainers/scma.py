@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import ClassVar, Literal
 
@@ -11,6 +12,7 @@ from pydantic import Field
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Run, Task
 from mapl_flow.core.versions import Artifact
+from mapl_flow.data.feedback.groups import Group, by_task
 from mapl_flow.models.engine import chat_format
 from mapl_flow.training.trainer import Training
 from mapl_graphs.layouts import Roles
@@ -23,9 +25,10 @@ from mapl_graphs.reasoners.chain import (
     usable_replies,
 )
 from mapl_graphs.reasoners.roles import in_three_roles, reasoner_of
-from mapl_trainers.loop.loop import STEPS, Learners, Metrics, Step, run_loop
-from mapl_trainers.objectives.groups import Group, by_task
-from mapl_trainers.objectives.policy_gradient import GroupRelative, reported
+from mapl_trainers.loop.batches import Batch, check_can_sample
+from mapl_trainers.loop.loop import run_loop
+from mapl_trainers.loop.steps import Metrics, Step
+from mapl_trainers.objectives.policy_gradient import PolicySettings, policy_step, shared_episodes
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +50,13 @@ def penalized(
     return [reward - alpha * (own / most if reward >= correct_at else 1) for reward, own in runs]
 
 
-class SCMA(GroupRelative):
+class SCMA(PolicySettings):
     """Shorter reasoning: a penalty on the tokens that the model itself rates as unimportant."""
 
     learns_from: ClassVar = "tasks"
 
+    normalize: bool = False
+    """Divide advantages by the group's standard deviation."""
     penalty: Literal["importance", "flat", "none"] = "importance"
     """flat counts every token alike, and none is plain GRPO. Neither calls the segmenter or the scorer."""
     alpha: float = Field(default=0.1, ge=0)
@@ -76,12 +81,12 @@ class SCMA(GroupRelative):
         else:
             team = in_three_roles(training.team, frozen=True, alone=True)
         agents = [agent for agent in team.agents.values() if agent.trainable]
-        self.check_can_sample(training, agents)
+        check_can_sample(agents)
         roles, count_tokens = team.layout, chat_format(reasoner.model).count_tokens
         watch = _Watch(learns=isinstance(roles, Roles) and team.agents[roles.scorer].trainable)
 
-        def make_step(learners: Learners, tasks: Sequence[Task], number: int) -> Step:
-            runs = self.sample(training, learners, tasks, number, team=team)
+        def make_step(batch: Batch[Task]) -> Step:
+            runs = batch.sample(team=team)
             rewarded = [run for run in runs if run.reward is not None]
             ended = [run for run in rewarded if run.status == "ok"]
             chains = {run.id: chain_in(run, roles) for run in ended if isinstance(roles, Roles)}
@@ -91,14 +96,15 @@ class SCMA(GroupRelative):
             }
             groups = [self._group(own, wastes or lengths) for own in by_task(rewarded)]
             untied = [group for group in groups if len(set(group.rewards)) > 1]
-            step = self.step_on_groups(learners, untied, fresh=True)
+            episodes = shared_episodes(untied, batch.learners, normalize=self.normalize)
             watch.correct |= any((run.reward or 0) >= self.correct_at for run in rewarded)
             metrics = {"tokens": fmean(lengths.values())} if lengths else {}
             metrics["tied"] = sum(len(g.runs) for g in groups if len(g.runs) > 1 and len(set(g.rewards)) == 1)
             watch.warn_of_form(_LATEST_RATINGS)
-            return reported(step, runs, {**metrics, **watch.rated(list(chains.values()), number)})
+            metrics |= watch.rated(list(chains.values()), batch.number)
+            return replace(policy_step(self, batch.learners, episodes, runs), metrics=metrics)
 
-        artifacts = run_loop(training, self, training.tasks, self.steps or STEPS, make_step, agents=agents)
+        artifacts = run_loop(training, self, training.tasks, make_step, agents=agents)
         if self.penalty != "none" and not watch.correct:
             logger.warning(
                 "No run's reward reached %g, so length never counted. See --correct-at.", self.correct_at

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from mapl_trainers.on_trl.run import Lesson, OwnTokens, Turn, on_one_device, rows_of
-from mapl_trainers.on_trl.settings import OnTRL
+from mapl_trainers.on_trl.trainer import OnTRL
 
 _IGNORED = -100
 _TOKENS_AT_ONCE = 2048

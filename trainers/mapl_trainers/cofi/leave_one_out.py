@@ -7,6 +7,7 @@ from statistics import fmean
 
 from mapl_flow.core.records import CONCURRENCY, Run, derive_seed
 from mapl_flow.core.tally import why_unfinished
+from mapl_flow.data.feedback.groups import by_task
 from mapl_flow.evaluation.counterfactual.ablations import speakers
 from mapl_flow.evaluation.counterfactual.baselines import changes_for
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
@@ -15,7 +16,6 @@ from mapl_flow.jobs.attempt import Attempt
 from mapl_flow.jobs.job import run_job
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
-from mapl_trainers.objectives.groups import by_task
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from statistics import fmean
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.sources import choose_source
 from mapl_flow.core.tally import counted
+from mapl_flow.data.feedback.groups import content_order
 from mapl_flow.training.trainer import Training
 from mapl_graphs.routers.decisions import (
     Decided,
@@ -17,7 +18,6 @@ from mapl_graphs.routers.decisions import (
     mean_costs,
 )
 from mapl_graphs.routers.learned import LearnedRouter
-from mapl_trainers.objectives.groups import content_order
 
 logger = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import floored
 from mapl_flow.core.records import Run, Task
 from mapl_flow.core.versions import Artifact
+from mapl_flow.data.feedback.groups import by_task
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import reward_source
 from mapl_flow.training.trainer import Training
@@ -19,11 +20,14 @@ from mapl_graphs.layouts import ROUTER, Routing
 from mapl_graphs.routers.decisions import Decided, Decision, decided_in
 from mapl_graphs.routers.learned import LearnedRouter
 from mapl_graphs.routers.measures import best_rewards, routing_measures
+from mapl_trainers.cofi.advantages import centred, why_no_credit
 from mapl_trainers.cofi.router_fitting import check_prices, decisions_to_learn, held_out_brier, with_handicaps
 from mapl_trainers.cofi.routing_credit import doubly_robust_credit, winner_take_all
-from mapl_trainers.loop.loop import STEPS, Learners, Step, batch_at, run_loop
-from mapl_trainers.objectives.groups import by_task
-from mapl_trainers.objectives.policy_gradient import Episode, OnPolicy, centred, reported, sampled_by_start
+from mapl_trainers.loop.batches import Batch, batch_at, tasks_to_run
+from mapl_trainers.loop.loop import run_loop
+from mapl_trainers.loop.settings import STEPS
+from mapl_trainers.loop.steps import Step
+from mapl_trainers.objectives.policy_gradient import Episode, PolicySettings, policy_step, sampled_by_start
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +35,7 @@ logger = logging.getLogger(__name__)
 _WINDOW = 1000
 
 
-class RoutingSettings(OnPolicy):
+class RoutingSettings(PolicySettings):
     router_only: bool = False
     """Routing: train the router, and leave the agents as they are."""
     encoder: str | None = None
@@ -92,28 +96,25 @@ class RoutedTraining:
             self._start = replace(parent, handicaps={})
         self._seen: list[Decision] | None = None
 
-    def on_tasks(self, tasks: Sequence[Task]) -> Mapping[str, Artifact]:
+    def on_tasks(self) -> Mapping[str, Artifact]:
         training, settings = self._training, self._settings
-        settings.check_can_sample(training, self._agents)
-        training.require_reward()
+        tasks = tasks_to_run(training, self._agents)
         encoder_for(self._start.encoder)
         steps = settings.steps or STEPS
 
-        def make_step(learners: Learners, batch: Sequence[Task], number: int) -> Step:
+        def make_step(batch: Batch[Task]) -> Step:
             warm: list[Run] = []
-            for extra in range(settings.warmup * (number == 1)):
-                early = batch_at(tasks, steps + 1 + extra, settings)
-                warm += [run for run, _ in self._decide(learners, early, -extra, 0)[2]]
-            router, runs, decided = self._decide(learners, batch, number, (number - 1) / max(steps - 1, 1))
-            step = settings.step_on_episodes(learners, self._episodes(decided, router, False), fresh=True)
-            measures = self._measures(decided)
-            if not learners and decided:
-                step = replace(step, updates=[lambda: {"loss": measures["brier"]}])
-            return replace(
-                reported(step, runs, measures, by_credit=True), runs=[*warm, *(run for run, _ in decided)]
-            )
+            for extra in range(settings.warmup * (batch.number == 1)):
+                early = replace(batch, items=batch_at(tasks, steps + 1 + extra, settings), number=-extra)
+                warm += [run for run, _ in self._decide(early, 0)[2]]
+            router, runs, decided = self._decide(batch, (batch.number - 1) / max(steps - 1, 1))
+            episodes, measures = self._episodes(decided, router, False), self._measures(decided)
+            updates = policy_step(settings, batch.learners, episodes, runs).updates
+            if not batch.learners and decided:
+                updates = [lambda: {"loss": measures["brier"]}]
+            return Step(updates, [*warm, *(run for run, _ in decided)], runs, measures, why_no_credit(runs))
 
-        adapters = run_loop(training, settings, tasks, steps, make_step, agents=self._agents)
+        adapters = run_loop(training, settings, tasks, make_step, agents=self._agents)
         decisions = self._decisions()
         return {**adapters, **self._saved(self._start.fitted(decisions), decisions)}
 
@@ -133,15 +134,15 @@ class RoutedTraining:
             of_run = {run.id: decision for run, decision in decided}
             soft = replace(router, tau=settings.tau[1], epsilon=settings.epsilon[1])
 
-            def make_step(learners: Learners, batch: Sequence[Sequence[Run]], _: int) -> Step:
-                whole = [(training.store.run(run.id), of_run[run.id]) for group in batch for run in group]
-                step = settings.step_on_episodes(learners, self._episodes(whole, soft, True), fresh=False)
+            def make_step(batch: Batch[list[Run]]) -> Step:
+                whole = [
+                    (training.store.run(run.id), of_run[run.id]) for group in batch.items for run in group
+                ]
+                step = policy_step(settings, batch.learners, self._episodes(whole, soft, True))
                 idle = "No agent had an advantage. To train the router alone, add --router-only."
                 return replace(step, metrics={"brier": brier}, idle=idle)
 
-            groups = by_task(sampled)
-            steps = settings.steps_for_logs(len(groups))
-            artifacts |= run_loop(training, settings, groups, steps, make_step, agents=self._agents)
+            artifacts |= run_loop(training, settings, by_task(sampled), make_step, agents=self._agents)
         else:
             training.report(1, {"loss": brier, "brier": brier, "runs": len(runs)})
         training.use(runs)
@@ -155,13 +156,11 @@ class RoutedTraining:
         del self._seen[:-_WINDOW]
         return self._seen
 
-    def _decide(
-        self, learners: Learners, tasks: Sequence[Task], number: int, progress: float
-    ) -> tuple[LearnedRouter, list[Run], Decided]:
+    def _decide(self, batch: Batch[Task], progress: float) -> tuple[LearnedRouter, list[Run], Decided]:
         settings, team = self._settings, copy.copy(self._training.team)
         tau, epsilon = (first + progress * (last - first) for first, last in (settings.tau, settings.epsilon))
         router = team.learned = replace(self._start.fitted(self._decisions()), tau=tau, epsilon=epsilon)
-        runs = settings.sample(self._training, learners, tasks, number, team=team)
+        runs = batch.sample(team=team)
         decided = decided_in(runs)
         self._decisions().extend(decision for _, decision in decided)
         if settings.cost_weight:

@@ -12,23 +12,21 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import fault_of, floored
 from mapl_flow.core.records import Run, Task
 from mapl_flow.core.versions import Artifact
+from mapl_flow.data.feedback.groups import by_task, group_runs
 from mapl_flow.evaluation.counterfactual.baselines import EMPTY, baseline_of
-from mapl_flow.jobs.scoring import feedback_by
+from mapl_flow.jobs.scores import score_all
 from mapl_flow.teams.team import Team
 from mapl_flow.training.trainer import Training
 from mapl_graphs.layouts import Routing
+from mapl_trainers.cofi.advantages import NO_CREDIT, centred, why_no_credit
 from mapl_trainers.cofi.leave_one_out import Credits, LeftOut
 from mapl_trainers.cofi.routing import RoutedTraining, RoutingSettings
-from mapl_trainers.loop.loop import STEPS, Learners, Metrics, Step, run_loop
+from mapl_trainers.loop.batches import Batch, tasks_to_run
+from mapl_trainers.loop.learner import Learners, adapters_of
+from mapl_trainers.loop.loop import run_loop
+from mapl_trainers.loop.steps import Metrics, Step, nothing_to_learn
 from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.groups import by_task, group_runs
-from mapl_trainers.objectives.policy_gradient import (
-    NO_CREDIT,
-    adapters_of,
-    centred,
-    reported,
-    sampled_by_start,
-)
+from mapl_trainers.objectives.policy_gradient import policy_step, sampled_by_start
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +59,7 @@ class CoFi(RoutingSettings):
                     f'--credit {credit} needs the structure "routing". Use leave-one-out or shared.'
                 )
             routed = RoutedTraining(training, self, layout, robust=credit == "doubly-robust")
-            return routed.on_logs() if training.tasks is None else routed.on_tasks(training.tasks)
+            return routed.on_logs() if training.tasks is None else routed.on_tasks()
         if self.router_only or self.cost_weight:
             raise InputError(
                 f"--credit {credit} trains no router, so --router-only and --cost-weight do not apply. "
@@ -72,28 +70,19 @@ class CoFi(RoutingSettings):
         try:
             if training.tasks is None:
                 return self._from_logs(training, replays)
-            return self._from_tasks(training, training.tasks, replays)
+            return self._from_tasks(training, replays)
         finally:
             left_out.warn()
 
-    def _from_tasks(
-        self, training: Training, tasks: Sequence[Task], replays: LeftOut | None
-    ) -> Mapping[str, Artifact]:
-        self.check_can_sample(training)
-        training.require_reward()
+    def _from_tasks(self, training: Training, replays: LeftOut | None) -> Mapping[str, Artifact]:
+        def make_step(batch: Batch[Task]) -> Step:
+            runs = batch.sample()
+            team = training.team.with_adapters(runs[0].version, adapters_of(batch.learners))
+            credits, metrics = _credits(team, runs, batch.learners, replays)
+            step = policy_step(self, batch.learners, centred(runs, credits), runs)
+            return replace(step, metrics=metrics, idle=why_no_credit(runs) if replays else "")
 
-        def make_step(learners: Learners, batch: Sequence[Task], number: int) -> Step:
-            runs = self.sample(training, learners, batch, number)
-            team = training.team.with_adapters(runs[0].version, adapters_of(learners))
-            credits, metrics = _credits(team, runs, learners, replays)
-            return reported(
-                self.step_on_episodes(learners, centred(runs, credits), fresh=True),
-                runs,
-                metrics,
-                by_credit=bool(replays),
-            )
-
-        return run_loop(training, self, tasks, self.steps or STEPS, make_step)
+        return run_loop(training, self, tasks_to_run(training), make_step)
 
     def _from_logs(self, training: Training, replays: LeftOut | None) -> Mapping[str, Artifact]:
         """No task has to repeat, as a run is compared with its own replay."""
@@ -106,33 +95,28 @@ class CoFi(RoutingSettings):
         runs, others = sampled_by_start(training, training.logged_runs(score=False), agents)
         if not (groups := by_task(run for run in runs if fault_of(run) in (None, "team"))):
             advice = others or "Record some with: mapl-flow run TEAM --tasks FILE, or give --tasks here."
-            raise InputError(
-                f'Team "{training.team.name}" has no logged runs that cofi can learn from. {advice}'
-            )
+            raise nothing_to_learn(training, "logged runs", advice)
         if others:
             logger.warning("%s", others)
         known: Credits = {}
 
-        def scored(run: Run) -> Run:
-            whole = training.store.run(run.id)
-            return (
-                whole
-                if fault_of(whole)
-                else replace(whole, feedback=(feedback_by(training.store, reward, whole),))
+        def make_step(batch: Batch[list[Run]]) -> Step:
+            whole = [training.store.run(run.id) for group in batch.items for run in group]
+            scores = iter(
+                score_all(reward, [r for r in whole if not fault_of(r)], training.store, reuse=True)
             )
-
-        def make_step(learners: Learners, batch: Sequence[Sequence[Run]], _: int) -> Step:
-            whole = floored([scored(run) for group in batch for run in group])
-            new, metrics = _credits(training.team, [r for r in whole if r.id not in known], learners, replays)
-            known.update(new)
-            step = self.step_on_episodes(learners, centred(whole, known), fresh=False)
+            whole = floored([r if fault_of(r) else replace(r, feedback=(next(scores),)) for r in whole])
             if not any(run.reward is not None for run in whole):
-                return reported(step, whole)
+                return Step([], [], sampled=whole)
+            uncredited = [run for run in whole if run.id not in known]
+            new, metrics = _credits(training.team, uncredited, batch.learners, replays)
+            known.update(new)
+            idle = NO_CREDIT if replays else group_runs(whole)[1].explain()
             return replace(
-                step, metrics=metrics, idle=NO_CREDIT if replays else group_runs(whole)[1].explain()
+                policy_step(self, batch.learners, centred(whole, known)), metrics=metrics, idle=idle
             )
 
-        return run_loop(training, self, groups, self.steps_for_logs(len(groups)), make_step)
+        return run_loop(training, self, groups, make_step)
 
 
 def _credits(

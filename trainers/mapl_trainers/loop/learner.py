@@ -1,53 +1,47 @@
 """One agent in training: its weights, its frozen reference, and an optimizer of its own."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor
 
+from mapl_flow.core.answers import answers_in
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import derive_seed
+from mapl_flow.core.records import Run, derive_seed
 from mapl_flow.core.versions import Artifact
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.requests import Example
 from mapl_flow.models.engine.weights.full_weights import FullWeights
+from mapl_flow.models.engine.weights.lora import AgentWeights
+from mapl_flow.teams.team import Team
 from mapl_trainers.loop import processes
-from mapl_trainers.loop.optimizer import Optimized
+from mapl_trainers.loop.optimizer import OnEngine
+from mapl_trainers.loop.settings import LoopSettings
+from mapl_trainers.loop.tokens import to_example, trainable_agents
 
 
-class Learner(Optimized):
+class Learner(OnEngine):
     """The reference is the version that the agent starts from. An adapter that it has keeps its rank.
 
-    With `full`, or if the agent already has weights of its own, every weight is trained.
+    With the setting `full`, every weight is trained.
     """
 
-    def __init__(
-        self,
-        agent: Agent,
-        *,
-        rank: int,
-        alpha: float,
-        learning_rate: float,
-        seed: int,
-        micro_batch_tokens: int | None,
-        full: bool = False,
-    ) -> None:
-        self.agent, self._budget = agent, micro_batch_tokens
+    def __init__(self, agent: Agent, settings: LoopSettings) -> None:
+        self.agent, self._budget = agent, settings.micro_batch_tokens
         name, engine, start = agent.adapter or agent.name, engine_for(agent.model), agent.weights.adapter
         self._engine = engine
         first = self._reference = engine.adapter_at(start) if isinstance(start, Path) else start
         if isinstance(first, FullWeights):
-            if not full:
+            if not settings.full:
                 raise InputError(f'Agent "{agent.name}" has weights of its own, and no adapter. Add --full.')
-        elif full:
+        elif settings.full:
             first = engine.call(lambda: engine.adapters.merged(self._reference))
-        start_from = first or engine.call(
-            lambda: engine.adapters.new_adapter(rank, alpha, derive_seed(seed, name))
-        )
+        shape = (settings.lora_rank, settings.lora_alpha, derive_seed(settings.seed, name))
+        start_from = first or engine.call(lambda: engine.adapters.new_adapter(*shape))
         self.adapter = engine.call(lambda: start_from.copy(trainable=True))
-        super().__init__(name, engine, self.adapter.parameters(), learning_rate)
+        super().__init__(name, engine, self.adapter.parameters(), settings.learning_rate)
 
     def shared_with(self, agent: Agent) -> "Learner":
         """The same weights and optimizer, for another agent's calls."""
@@ -60,10 +54,24 @@ class Learner(Optimized):
         other.agent = agent
         return other
 
+    def examples(self, run: Run, temperature: float | None = None) -> list[Example]:
+        """The agent's answers in a run, as tokens to score at `temperature`.
+
+        By default each has the temperature that it was sampled at, and those that were not sampled are
+        left out.
+        """
+        return [
+            to_example(call, self.agent, scored_at)
+            for call in answers_in(run, self.agent.name)
+            if (scored_at := temperature or call.settings.get("temperature"))
+        ]
+
     def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """For each example, the log-probability of each token of its answer, with no gradient."""
         return processes.logprobs(self._engine, self.adapter, examples, self._budget)
 
     def reference_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """The same under the version that the training started from."""
         return processes.logprobs(self._engine, self._reference, examples, self._budget)
 
     def backward(self, examples: Sequence[Example], loss: Callable[[int, Tensor], Tensor]) -> float:
@@ -77,3 +85,20 @@ class Learner(Optimized):
             self._engine.chat.save_tokenizer(folder)
             return Artifact("weights", folder)
         return Artifact("adapter", folder)
+
+
+# By the agent's name.
+Learners = Mapping[str, Learner]
+
+
+def make_learners(team: Team, settings: LoopSettings, agents: Sequence[Agent] | None = None) -> Learners:
+    learners: dict[str, Learner] = {}
+    for agent in trainable_agents(team) if agents is None else agents:
+        name = (agent.adapter or agent.name).casefold()
+        sharing = next((one for one in learners.values() if one.name.casefold() == name), None)
+        learners[agent.name] = sharing.shared_with(agent) if sharing else Learner(agent, settings)
+    return learners
+
+
+def adapters_of(learners: Learners) -> dict[str, AgentWeights]:
+    return {name: learner.adapter for name, learner in learners.items()}

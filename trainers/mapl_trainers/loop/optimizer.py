@@ -1,6 +1,6 @@
 """Some parameters with an optimizer of their own: an agent's, a critic's, a reward model's or a gate's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,13 +11,11 @@ from mapl_flow.models.engine.worker import Engine
 
 
 class Optimized:
-    """Work on them is done on the thread of their `engine`, if they have one."""
+    """Tensors that the loop clips, steps with AdamW and keeps in its checkpoints, under `name`."""
 
-    def __init__(
-        self, name: str, engine: Engine | None, parameters: Sequence[Tensor], learning_rate: float
-    ) -> None:
+    def __init__(self, name: str, parameters: Iterable[Tensor], learning_rate: float) -> None:
         self.name, self._parameters = name, list(parameters)
-        self._call: Callable[[Callable[[], Any]], Any] = engine.call if engine else lambda work: work()
+        self._call: Callable[[Callable[[], Any]], Any] = lambda work: work()
         self.optimizer = torch.optim.AdamW(self._parameters, lr=learning_rate, weight_decay=0.0)
 
     def clip_gradient(self, max_norm: float) -> float:
@@ -54,3 +52,11 @@ class Optimized:
             if f"{prefix}step" in tensors:
                 moments[i] = {key: tensors[prefix + key] for key in ("step", "exp_avg", "exp_avg_sq")}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+
+
+class OnEngine(Optimized):
+    """Parameters that an engine computes with, so that all work on them is done on its thread."""
+
+    def __init__(self, name: str, engine: Engine, parameters: Iterable[Tensor], learning_rate: float) -> None:
+        super().__init__(name, parameters, learning_rate)
+        self._call = engine.call

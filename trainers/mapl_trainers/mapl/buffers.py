@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Literal, TypeVar
 
 from mapl_flow.core.records import derive_seed
-from mapl_trainers.loop.loop import shuffled
+from mapl_trainers.loop.batches import shuffled
 
 Item = TypeVar("Item")
 Buffer = Literal["current", "nearest-k", "all", "decay"]

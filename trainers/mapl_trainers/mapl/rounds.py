@@ -6,20 +6,22 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import Run, Task, derive_seed
 from mapl_flow.core.tally import Tally
 from mapl_flow.core.versions import Artifact
+from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.pairs import Pair, best_pairs
 from mapl_flow.teams.team import Team
 from mapl_flow.training.trainer import COLLECTED, Training
-from mapl_trainers.loop.loop import Learners, batch_at
+from mapl_trainers.loop.batches import batch_at
+from mapl_trainers.loop.learner import Learners, adapters_of
+from mapl_trainers.loop.settings import STEPS
+from mapl_trainers.loop.steps import mean_scores
 from mapl_trainers.mapl.buffers import draw, iteration_weights
 from mapl_trainers.mapl.comparators import PREVIOUS, as_ours, at_checkpoint, fixed_comparator
-from mapl_trainers.objectives.groups import group_runs
-from mapl_trainers.objectives.joint_dpo import reasons
+from mapl_trainers.mapl.settings import RoundSettings
 from mapl_trainers.objectives.labels import (
     UNDECIDED,
     has_judge,
@@ -28,12 +30,16 @@ from mapl_trainers.objectives.labels import (
     runs_by_task,
     stated_pairs,
 )
-from mapl_trainers.objectives.pairs import Pair, best_pairs
-from mapl_trainers.objectives.policy_gradient import adapters_of, mean_scores
-from mapl_trainers.objectives.reward_models import REWARD_MODEL, Fitted, Groups, Split, task_of
-
-if TYPE_CHECKING:
-    from mapl_trainers.mapl.trainer import MAPL
+from mapl_trainers.objectives.preferences import reasons, usable_pairs
+from mapl_trainers.objectives.reward_models import (
+    REWARD_MODEL,
+    Fitted,
+    Groups,
+    Split,
+    fit_reward_model,
+    split_pairs,
+    task_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +47,8 @@ logger = logging.getLogger(__name__)
 class Rounds:
     """Each round's pairs and models are files, so that a resumed training pays for none of them twice."""
 
-    def __init__(self, settings: "MAPL", training: Training, steps: int) -> None:
-        self._settings, self._training, self._last = settings, training, steps
+    def __init__(self, settings: RoundSettings, training: Training) -> None:
+        self._settings, self._training, self._last = settings, training, settings.steps or STEPS
         self._folder = training.folder / "(rounds)"
         self.steps = self._share_steps()
         self._fixed = fixed_comparator(
@@ -58,9 +64,9 @@ class Rounds:
             raise InputError(
                 f'Team "{training.team.name}" has no logged runs to take tasks from. Give --tasks.'
             )
-        self.skipped: Counter[str] = Counter()
+        self._skipped: Counter[str] = Counter()
         self.why_empty = "The buffer holds no pair."
-        self.pairs, self.sample = cache(self._pairs), cache(self._sample)
+        self._pairs, self._sample = cache(self._read_pairs), cache(self._draw_round)
         self._fitted: tuple[int, Fitted] | None = None
 
     def _share_steps(self) -> list[range]:
@@ -147,7 +153,7 @@ class Rounds:
             self.why_empty = group_runs([*ours, *theirs])[1].explain()
         return [found for task in own if (found := [pair for pair in pairs if pair.winner.task.id == task])]
 
-    def _pairs(self, iteration: int) -> Groups:
+    def _read_pairs(self, iteration: int) -> Groups:
         ids = json.loads((self._folder / f"{iteration}.json").read_text())["pairs"]
         runs = self._training.store.by_id(
             (run for pairs in ids for pair in pairs for run in pair), calls=False
@@ -162,37 +168,39 @@ class Rounds:
         )
         return draw(by_age, weights, count, settings.seed, "buffer", len(by_age))
 
-    def _sample(self, iteration: int) -> Groups:
-        by_age = [self.pairs(i) for i in range(iteration, -1, -1)]
+    def _draw_round(self, iteration: int) -> Groups:
+        by_age = [self._pairs(i) for i in range(iteration, -1, -1)]
         return self._draw(by_age, len(self.steps[iteration]) * self._settings.batch_size)
+
+    def drawn_for(self, number: int) -> list[Pair]:
+        """A step's share of its round's sample of the buffer."""
+        iteration, size = self.of_step(number), self._settings.batch_size
+        drawn = self._sample(iteration)[self.steps[iteration].index(number) * size :][:size]
+        return [pair for pairs in drawn for pair in usable_pairs(self._training, pairs, self._skipped)]
 
     def reward_model(self, iteration: int) -> Fitted:
         """Each round goes on from the last one's reward model."""
         if not self._fitted or self._fitted[0] != iteration:
             before = self.reward_model(iteration - 1) if iteration else None
-            by_age = [self.pairs(i) for i in range(iteration, -1, -1)]
+            by_age = [self._pairs(i) for i in range(iteration, -1, -1)]
             if not (every := [pairs for groups in by_age for pairs in groups]):
                 raise InputError(f"The reward model has no pair to learn from. {self.why_empty}")
-            held_out = self._settings.split(every).held_out
+            held_out = split_pairs(self._settings, every).held_out
             unseen = set(map(task_of, held_out))
             train = [[pairs for pairs in groups if task_of(pairs) not in unseen] for groups in by_age]
             drawn = self._draw(train, max(map(len, train))) or [pairs for groups in train for pairs in groups]
             folder = self._folder / f"{REWARD_MODEL}-{iteration}"
-            self._fitted = (
-                iteration,
-                self._settings.reward_model_of(self._training, Split(drawn, held_out), folder, before),
-            )
+            fitted = fit_reward_model(self._training, self._settings, Split(drawn, held_out), folder, before)
+            self._fitted = iteration, fitted
         return self._fitted[1]
 
     def finish(self) -> dict[str, Artifact]:
-        if self.skipped:
-            logger.warning("%s", reasons(self.skipped))
+        if self._skipped:
+            logger.warning("%s", reasons(self._skipped))
         kept: dict[str, Artifact] = {}
         if self._settings.objective == "marlhf":
             # A hook may have stopped the training before its last round.
             last = self._folder / f"{REWARD_MODEL}-{self.of_step(self._training.steps)}"
-            kept[REWARD_MODEL] = Artifact(
-                REWARD_MODEL, Path(last.replace(self._training.folder / REWARD_MODEL))
-            )
+            kept[REWARD_MODEL] = Artifact(REWARD_MODEL, last.replace(self._training.folder / REWARD_MODEL))
         shutil.rmtree(self._folder)
         return kept

@@ -13,6 +13,7 @@ from mapl_flow.core.failures import floored
 from mapl_flow.core.process.threads import as_each_ends
 from mapl_flow.core.records import Run
 from mapl_flow.core.sources import choose_source, reward_from
+from mapl_flow.data.feedback.groups import content_order
 from mapl_flow.rewards import REWARDS_AT_ONCE
 from mapl_flow.training.trainer import Training
 from mapl_graphs.gate import Gate
@@ -20,7 +21,6 @@ from mapl_graphs.layouts import Layers
 from mapl_graphs.routers.ridge import FOLDS, fit_ridge, fold_of
 from mapl_trainers.mmoa.answer_scores import AnswerScores
 from mapl_trainers.mmoa.examples import Lessons, answers_by_layer, explored_draws, lesson_of
-from mapl_trainers.objectives.groups import content_order
 
 logger = logging.getLogger(__name__)
 

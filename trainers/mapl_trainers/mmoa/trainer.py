@@ -17,8 +17,11 @@ from mapl_flow.training.trainer import COLLECTED, Training
 from mapl_graphs.encoders import SENTENCES, encoder_for
 from mapl_graphs.gate import Gate
 from mapl_graphs.layouts import GATE, Layers
-from mapl_trainers.loop.loop import Metrics, Schedule, Step, optimize, shuffled
+from mapl_trainers.loop.batches import shuffled
+from mapl_trainers.loop.loop import optimize
 from mapl_trainers.loop.optimizer import Optimized
+from mapl_trainers.loop.settings import Schedule
+from mapl_trainers.loop.steps import Metrics, Step
 from mapl_trainers.mmoa import losses
 from mapl_trainers.mmoa.answer_scores import AnswerScores
 from mapl_trainers.mmoa.examples import Lessons
@@ -100,12 +103,11 @@ class MMoA(Schedule):
                 loss.backward()
                 return {"loss": loss.item(), **metrics}
 
-            return Step([update], (), {} if (number - 1) % _CHECK_EVERY else check(number - 1))
+            return Step([update], (), metrics={} if (number - 1) % _CHECK_EVERY else check(number - 1))
 
-        steps = self.steps or _STEPS
-        optimized = Optimized(GATE, None, [*gate.parameters(), *best.state()], self.learning_rate)
-        optimize(training, self, [optimized], rows, steps, make_step)
-        check(steps)
+        optimized = Optimized(GATE, [*gate.parameters(), *best.state()], self.learning_rate)
+        optimize(training, self, [optimized], rows, self.steps or _STEPS, make_step)
+        check(self.steps or _STEPS)
         if not best.step:
             logger.warning(
                 "No step did better on held-out tasks, so the gate is as it was. Record more runs."

@@ -1,1 +1,1 @@
-"""What several algorithms optimize, and the groups and pairs that it takes."""
+"""What several algorithms optimize, and where their groups and pairs come from."""

@@ -1,4 +1,4 @@
-"""Losses and advantages, as pure functions of tensors."""
+"""Losses and advantages that several algorithms share, as pure functions of tensors."""
 
 import torch
 from torch import Tensor
@@ -26,20 +26,6 @@ def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     return (log_u.exp() - log_u - 1).sum()
 
 
-def joint_dpo_loss(margins: Tensor, beta: float) -> Tensor:
-    """MADPO's loss for `margins` of shape (pairs, agents).
-
-    The agents' margins are summed inside one sigmoid, so a pair that the team already ranks
-    rightly pushes none of them further.
-    """
-    return -logsigmoid(beta * margins.sum(dim=1)).mean()
-
-
 def bradley_terry_loss(winners: Tensor, losers: Tensor) -> Tensor:
     """A reward model's loss, for its values of each pair's winner and loser."""
     return -logsigmoid(winners - losers).mean()
-
-
-def critic_loss(value: Tensor, reward: float) -> Tensor:
-    """CoLLM's weight of 0.6 on the squared error."""
-    return 0.6 * (value - reward) ** 2

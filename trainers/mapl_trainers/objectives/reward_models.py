@@ -19,17 +19,19 @@ from mapl_flow.core.errors import CallError, InputError
 from mapl_flow.core.records import LOCAL, Feedback, Task, derive_seed
 from mapl_flow.core.stats import interval
 from mapl_flow.core.tally import counted
+from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, Ranking
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.heads import Scorer
 from mapl_flow.models.engine.requests import Example
 from mapl_flow.rewards.learned import FORMAT, MANIFEST, joint_history
 from mapl_flow.training.trainer import Training
-from mapl_trainers.loop.loop import Learners, Metrics, NotFinite, Step, shuffled
-from mapl_trainers.loop.optimizer import Optimized
+from mapl_trainers.loop.batches import Batch, shuffled
+from mapl_trainers.loop.optimizer import OnEngine
+from mapl_trainers.loop.steps import Metrics, NotFinite, Step
 from mapl_trainers.loop.tokens import trainable_agents
 from mapl_trainers.objectives.losses import bradley_terry_loss
-from mapl_trainers.objectives.pairs import Pair
-from mapl_trainers.objectives.policy_gradient import GroupRelative
+from mapl_trainers.objectives.policy_gradient import PolicySettings, policy_step, shared_episodes
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ REWARD_MODEL = "reward_model"
 
 # Each task's pairs.
 Groups = Sequence[Sequence[Pair]]
+# Some pairs' winners and losers, as the reward model reads them.
+_Read = Sequence[tuple[Example, Example]]
 
 
 def task_of(pairs: Sequence[Pair]) -> str:
@@ -56,7 +60,13 @@ class Fitted:
     metrics: Metrics
 
 
-class RewardModelling(GroupRelative):
+class RewardModelSettings(PolicySettings):
+    normalize: bool = False
+    """Divide advantages by the group's standard deviation."""
+    pairs_per_task: int = Field(default=PAIRS_PER_TASK, ge=1)
+    """How many of the pairs that rewards give are kept for a task. Other preferences are all kept."""
+    rank_pairs_by: Ranking = "winner"
+    """Keep the pairs with the best winner, or with the widest gap."""
     reward_model: str | None = None
     """The local/ model that the reward model is built on. By default the first trainable agent's."""
     reward_epochs: int = Field(default=2, ge=1)
@@ -73,147 +83,139 @@ class RewardModelling(GroupRelative):
             raise ValueError("It is trained, so start it with local/")
         return model
 
-    def split(self, groups: Groups) -> Split:
-        """A task falls on one side, with the other turns of its thread. Held-out pairs are joined by task."""
-        threads: dict[str, str] = {}
-        for run in (pair.winner for pairs in groups for pair in pairs):
-            if run.thread and not run.training:
-                threads.setdefault(run.task.id, run.thread)
 
-        def draw(pairs: Sequence[Pair]) -> float:
-            return derive_seed(self.seed, "held out", threads.get(task_of(pairs), task_of(pairs))) / 2**63
+def split_pairs(settings: RewardModelSettings, groups: Groups) -> Split:
+    """A task falls on one side, with the other turns of its thread. Held-out pairs are joined by task."""
+    threads: dict[str, str] = {}
+    for run in (pair.winner for pairs in groups for pair in pairs):
+        if run.thread and not run.training:
+            threads.setdefault(run.task.id, run.thread)
 
-        draws = sorted(map(draw, groups))
-        # With few tasks, chance could leave a side empty.
-        bound = (
-            min(max(self.reward_holdout, math.nextafter(draws[0], 1)), draws[-1])
-            if self.reward_holdout
-            else 0
-        )
-        held_out: dict[str, list[Pair]] = defaultdict(list)
-        for pairs in (pairs for pairs in groups if draw(pairs) < bound):
-            held_out[task_of(pairs)] += pairs
-        return Split([pairs for pairs in groups if draw(pairs) >= bound], list(held_out.values()))
+    def draw(pairs: Sequence[Pair]) -> float:
+        return derive_seed(settings.seed, "held out", threads.get(task_of(pairs), task_of(pairs))) / 2**63
 
-    def reward_models_base(self, training: Training) -> str:
-        """The model that it is built on. Asked for first, so that a mistake costs no run."""
-        if REWARD_MODEL in training.team.agents:
-            raise InputError(
-                f'"{REWARD_MODEL}" is the name of the reward model\'s folder. Rename that agent.'
-            )
-        model = self.reward_model or trainable_agents(training.team)[0].model
-        chat_format(model)
-        return model
+    draws = sorted(map(draw, groups))
+    # With few tasks, chance could leave a side empty.
+    share = settings.reward_holdout
+    bound = min(max(share, math.nextafter(draws[0], 1)), draws[-1]) if share else 0
+    held_out: dict[str, list[Pair]] = defaultdict(list)
+    for pairs in (pairs for pairs in groups if draw(pairs) < bound):
+        held_out[task_of(pairs)] += pairs
+    return Split([pairs for pairs in groups if draw(pairs) >= bound], list(held_out.values()))
 
-    def reward_model_of(
-        self, training: Training, split: Split, folder: Path, start: Fitted | None = None
-    ) -> Fitted:
-        """Fit a reward model and save it, unless a stopped training has left it in `folder`."""
-        model = self.reward_models_base(training)
-        engine = engine_for(model)
-        if not (folder / MANIFEST).exists():
-            seed = derive_seed(self.seed, REWARD_MODEL)
-            scorer = (
-                start.scorer if start else Scorer.new(engine, self.lora_rank, self.lora_alpha, seed)
-            ).trainable()
-            metrics = self._fit(training, scorer, model, split)
-            shutil.rmtree(folder, ignore_errors=True)
-            scorer.save(folder)
-            manifest = {"format": FORMAT, "model": model, "training": training.id, "metrics": metrics}
-            (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-        training.use(run for pairs in split.train for pair in pairs for run in (pair.winner, pair.loser))
-        saved = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["metrics"]
-        return Fitted(
-            model, Scorer.load(engine, folder), {f"{REWARD_MODEL}/{k}": v for k, v in saved.items()}
-        )
 
-    def _fit(self, training: Training, scorer: Scorer, model: str, split: Split) -> dict[str, float]:
-        @cache
-        def history(run: str) -> Example | None:
-            with suppress(CallError):
-                return joint_history(training.store.run(run), model)
-            return None
+def base_model(training: Training, settings: RewardModelSettings) -> str:
+    """The model that it is built on. Asked for first, so that a mistake costs no run."""
+    if REWARD_MODEL in training.team.agents:
+        raise InputError(f'"{REWARD_MODEL}" is the name of the reward model\'s folder. Rename that agent.')
+    model = settings.reward_model or trainable_agents(training.team)[0].model
+    chat_format(model)
+    return model
 
-        def readable(groups: Groups) -> list[list[tuple[Example, Example]]]:
-            texts = [
-                [(history(pair.winner.id), history(pair.loser.id)) for pair in pairs] for pairs in groups
-            ]
-            return [own for pairs in texts if (own := [(w, l) for w, l in pairs if w and l and w != l])]  # noqa: E741
 
-        train, held_out = readable(split.train), readable(split.held_out)
-        if lost := sum(map(len, [*split.train, *split.held_out])) - sum(map(len, [*train, *held_out])):
-            logger.warning(
-                '%d pairs are left out: their runs read alike, or are too long for "%s".', lost, model
-            )
-        if not train:
-            raise InputError("The reward model has no pair to learn from. Give more tasks or preferences.")
-        optimized = Optimized(REWARD_MODEL, scorer.engine, scorer.parameters(), self.reward_learning_rate)
-        order = [task for epoch in range(self.reward_epochs) for task in shuffled(train, self.seed, epoch)]
-        starts = range(0, len(order), self.batch_size)
-        with training.progress("Fitting the reward model", len(starts)) as bar:
-            for number, start in enumerate(starts, 1):
-                loss = self._backward(
-                    scorer, [p for task in order[start : start + self.batch_size] for p in task]
-                )
-                if not math.isfinite(loss + optimized.clip_gradient(self.max_grad_norm)):
-                    raise NotFinite("The reward model's loss", number)
-                optimized.step()
-                bar.advance(f"loss {loss:.3f}")
-        return {"pairs": sum(map(len, train)), **self._accuracy(scorer, held_out)}
+def fit_reward_model(
+    training: Training, settings: RewardModelSettings, split: Split, folder: Path, start: Fitted | None = None
+) -> Fitted:
+    """Fit a reward model and save it, unless a stopped training has left it in `folder`."""
+    model = base_model(training, settings)
+    engine = engine_for(model)
+    if not (folder / MANIFEST).exists():
+        seed = derive_seed(settings.seed, REWARD_MODEL)
+        scorer = (
+            start.scorer if start else Scorer.new(engine, settings.lora_rank, settings.lora_alpha, seed)
+        ).trainable()
+        metrics = _fit(training, settings, scorer, model, split)
+        shutil.rmtree(folder, ignore_errors=True)
+        scorer.save(folder)
+        manifest = {"format": FORMAT, "model": model, "training": training.id, "metrics": metrics}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+    training.use(run for pairs in split.train for pair in pairs for run in (pair.winner, pair.loser))
+    saved = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["metrics"]
+    return Fitted(model, Scorer.load(engine, folder), {f"{REWARD_MODEL}/{k}": v for k, v in saved.items()})
 
-    def _backward(self, scorer: Scorer, pairs: Sequence[tuple[Example, Example]]) -> float:
-        """A pair's runs may fall in different micro-batches, so the loss's slopes are found first."""
-        index = {example: i for i, example in enumerate(dict.fromkeys(e for pair in pairs for e in pair))}
-        values = torch.tensor(scorer.values(list(index), self.micro_batch_tokens), requires_grad=True)
-        won, lost = ([index[example] for example in side] for side in zip(*pairs, strict=True))
-        loss = bradley_terry_loss(values[won], values[lost])
-        slopes = torch.autograd.grad(loss, values)[0].tolist()
-        scorer.backward(list(index), lambda i, value: slopes[i] * value, self.micro_batch_tokens)
-        return loss.item()
 
-    def _accuracy(
-        self, scorer: Scorer, tasks: Sequence[Sequence[tuple[Example, Example]]]
-    ) -> dict[str, float]:
-        """The task is the unit, as its pairs share runs."""
-        if not tasks:
-            logger.warning("No task is held out, so the reward model's accuracy is unknown.")
-            return {}
-        examples = list(dict.fromkeys(example for pairs in tasks for pair in pairs for example in pair))
-        value = dict(zip(examples, scorer.values(examples, self.micro_batch_tokens), strict=True))
-        shares = [
-            fmean((value[a] > value[b]) + (value[a] == value[b]) / 2 for a, b in pairs) for pairs in tasks
-        ]
-        ends = interval(shares)
-        within = f" ({max(ends[0], 0):.0%} to {min(ends[1], 1):.0%})" if ends else ""
-        pairs = sum(map(len, tasks))
-        logger.log(
-            logging.INFO if fmean(shares) > 0.5 else logging.WARNING,
-            "The reward model ranks %s%s of %d held-out pairs rightly, from %s. Chance is 50%%.",
-            *(f"{fmean(shares):.0%}", within, pairs, counted(len(tasks), "task")),
-        )
-        return {"accuracy": fmean(shares), "held_out_pairs": pairs}
+def _fit(
+    training: Training, settings: RewardModelSettings, scorer: Scorer, model: str, split: Split
+) -> dict[str, float]:
+    @cache
+    def history(run: str) -> Example | None:
+        with suppress(CallError):
+            return joint_history(training.store.run(run), model)
+        return None
 
-    def step_on_scores(
-        self, training: Training, learners: Learners, tasks: Sequence[Task], number: int, fitted: Fitted
-    ) -> Step:
-        """The team's own reward is not called, so the policy sees only the reward model."""
-        runs = self.sample(training, learners, tasks, number, scored=False)
-        histories: dict[str, Example] = {}
-        unread: dict[str, str] = {}
-        for run in (run for run in runs if run.status == "ok"):
-            try:
-                histories[run.id] = joint_history(run, fitted.model)
-            except CallError as error:
-                unread[run.id] = f"The reward model cannot read the run: {error}"
-        if unread:
-            logger.warning(
-                "%d of %d runs are left out. %s", len(unread), len(runs), next(iter(unread.values()))
-            )
-        found = fitted.scorer.values(list(histories.values()), self.micro_batch_tokens)
-        values = dict(zip(histories, found, strict=True))
-        given = {
-            run.id: Feedback(values.get(run.id), "function", REWARD_MODEL, error=unread.get(run.id))
-            for run in runs
-        }
-        step = self.step_on_runs(learners, [replace(run, feedback=(given[run.id],)) for run in runs])
-        return replace(step, metrics={**step.metrics, **fitted.metrics})
+    def readable(groups: Groups) -> list[_Read]:
+        texts = [[(history(pair.winner.id), history(pair.loser.id)) for pair in pairs] for pairs in groups]
+        return [own for pairs in texts if (own := [(w, l) for w, l in pairs if w and l and w != l])]  # noqa: E741
+
+    train, held_out = readable(split.train), readable(split.held_out)
+    if lost := sum(map(len, [*split.train, *split.held_out])) - sum(map(len, [*train, *held_out])):
+        logger.warning('%d pairs are left out: their runs read alike, or are too long for "%s".', lost, model)
+    if not train:
+        raise InputError("The reward model has no pair to learn from. Give more tasks or preferences.")
+    optimized = OnEngine(REWARD_MODEL, scorer.engine, scorer.parameters(), settings.reward_learning_rate)
+    order = [
+        task for epoch in range(settings.reward_epochs) for task in shuffled(train, settings.seed, epoch)
+    ]
+    starts = range(0, len(order), settings.batch_size)
+    with training.progress("Fitting the reward model", len(starts)) as bar:
+        for number, start in enumerate(starts, 1):
+            pairs = [pair for task in order[start : start + settings.batch_size] for pair in task]
+            loss = _backward(scorer, pairs, settings.micro_batch_tokens)
+            if not math.isfinite(loss + optimized.clip_gradient(settings.max_grad_norm)):
+                raise NotFinite("The reward model's loss", number)
+            optimized.step()
+            bar.advance(f"loss {loss:.3f}")
+    return {"pairs": sum(map(len, train)), **_accuracy(scorer, held_out, settings.micro_batch_tokens)}
+
+
+def _backward(scorer: Scorer, pairs: _Read, budget: int | None) -> float:
+    """A pair's runs may fall in different micro-batches, so the loss's slopes are found first."""
+    index = {example: i for i, example in enumerate(dict.fromkeys(e for pair in pairs for e in pair))}
+    values = torch.tensor(scorer.values(list(index), budget), requires_grad=True)
+    won, lost = ([index[example] for example in side] for side in zip(*pairs, strict=True))
+    loss = bradley_terry_loss(values[won], values[lost])
+    slopes = torch.autograd.grad(loss, values)[0].tolist()
+    scorer.backward(list(index), lambda i, value: slopes[i] * value, budget)
+    return loss.item()
+
+
+def _accuracy(scorer: Scorer, tasks: Sequence[_Read], budget: int | None) -> dict[str, float]:
+    """The task is the unit, as its pairs share runs."""
+    if not tasks:
+        logger.warning("No task is held out, so the reward model's accuracy is unknown.")
+        return {}
+    examples = list(dict.fromkeys(example for pairs in tasks for pair in pairs for example in pair))
+    value = dict(zip(examples, scorer.values(examples, budget), strict=True))
+    shares = [fmean((value[a] > value[b]) + (value[a] == value[b]) / 2 for a, b in pairs) for pairs in tasks]
+    ends = interval(shares)
+    within = f" ({max(ends[0], 0):.0%} to {min(ends[1], 1):.0%})" if ends else ""
+    pairs = sum(map(len, tasks))
+    logger.log(
+        logging.INFO if fmean(shares) > 0.5 else logging.WARNING,
+        "The reward model ranks %s%s of %d held-out pairs rightly, from %s. Chance is 50%%.",
+        *(f"{fmean(shares):.0%}", within, pairs, counted(len(tasks), "task")),
+    )
+    return {"accuracy": fmean(shares), "held_out_pairs": pairs}
+
+
+def step_on_scores(settings: RewardModelSettings, fitted: Fitted, samples: int, batch: Batch[Task]) -> Step:
+    """The team's own reward is not called, so the policy sees only the reward model."""
+    runs = batch.sample(samples, scored=False)
+    histories: dict[str, Example] = {}
+    unread: dict[str, str] = {}
+    for run in (run for run in runs if run.status == "ok"):
+        try:
+            histories[run.id] = joint_history(run, fitted.model)
+        except CallError as error:
+            unread[run.id] = f"The reward model cannot read the run: {error}"
+    if unread:
+        logger.warning("%d of %d runs are left out. %s", len(unread), len(runs), next(iter(unread.values())))
+    found = fitted.scorer.values(list(histories.values()), settings.micro_batch_tokens)
+    values = dict(zip(histories, found, strict=True))
+    given = {
+        run.id: Feedback(values.get(run.id), "function", REWARD_MODEL, error=unread.get(run.id))
+        for run in runs
+    }
+    scored = [replace(run, feedback=(given[run.id],)) for run in runs]
+    episodes = shared_episodes(group_runs(scored)[0], batch.learners, normalize=settings.normalize)
+    return replace(policy_step(settings, batch.learners, episodes, scored), metrics=fitted.metrics)

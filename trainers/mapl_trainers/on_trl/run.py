@@ -7,15 +7,17 @@ order, and its optimizer, so that a resumed training needs only the weights, the
 import math
 import shutil
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from pydantic import Field
 
 from mapl_flow.core.process.fsync import sync_tree
 from mapl_flow.core.progress import ProgressBar
@@ -24,13 +26,11 @@ from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine import chat_format
 from mapl_flow.models.engine.requests import Example
 from mapl_flow.models.engine.weights.loading import from_pretrained, load_model, pick_device
-from mapl_flow.training.trainer import PARTIAL, Training
+from mapl_flow.training.trainer import PARTIAL, Trainer, Training
+from mapl_trainers.loop.batches import shuffled
 from mapl_trainers.loop.checkpoints import Position, load_checkpoint, read_position, save_checkpoint
-from mapl_trainers.loop.loop import NotFinite, shuffled
 from mapl_trainers.loop.optimizer import Optimized
-
-if TYPE_CHECKING:
-    from mapl_trainers.on_trl.settings import OnTRL
+from mapl_trainers.loop.steps import NotFinite
 
 _METRICS = ("loss", "grad_norm", "mean_token_accuracy", "kl", "rewards/chosen", "rewards/rejected")
 
@@ -63,6 +63,31 @@ class Turn:
         return list(islice(passes, self.steps * self.batch_size))
 
 
+class TRLSettings(Trainer):
+    epochs: float = Field(default=3, gt=0)
+    """Passes over each agent's answers."""
+    steps: int | None = Field(default=None, ge=1)
+    """Batches for each agent, in place of --epochs."""
+    batch_size: int = Field(default=8, ge=1)
+    """Answers in a step."""
+    learning_rate: float = Field(default=5e-4, gt=0)
+    """AdamW's learning rate at the start. It falls in a straight line to 0."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """The gradient is clipped to this norm."""
+    lora_rank: int = Field(default=16, ge=1)
+    """The rank of a new adapter."""
+    lora_alpha: int = Field(default=32, ge=1)
+    """A new adapter is scaled by alpha / rank."""
+    checkpoint_every: int = Field(default=20, ge=1)
+    """Steps between checkpoints. One is also written when a training is stopped."""
+
+    @abstractmethod
+    def trl_trainer(
+        self, turn: Turn, lessons: Sequence[Lesson], arguments: dict[str, Any], **parts: Any
+    ) -> Any:
+        """TRL's trainer for these lessons in order, with the `arguments` and `parts` that all have."""
+
+
 class OwnTokens:
     """Mixed into a trainer of TRL's, whose rows are tokens already, and which must not report to the hub."""
 
@@ -92,11 +117,11 @@ def on_one_device(config: Any) -> Any:
     return config
 
 
-def train_turn(training: Training, settings: "OnTRL", turn: Turn) -> None:
+def train_turn(training: Training, settings: TRLSettings, turn: Turn) -> None:
     """Train the adapter from where the checkpoint stands, and save it in the training's folder."""
     position, model = read_position(training), _adapted_model(turn, settings)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    weights = Optimized(turn.name, None, trained, settings.learning_rate)
+    weights = Optimized(turn.name, trained, settings.learning_rate)
     if position.step < turn.first + turn.steps:
         position = _take_steps(training, settings, turn, model, weights, position)
     else:
@@ -112,7 +137,7 @@ def train_turn(training: Training, settings: "OnTRL", turn: Turn) -> None:
 
 
 def _take_steps(
-    training: Training, settings: "OnTRL", turn: Turn, model: Any, weights: Optimized, position: Position
+    training: Training, settings: TRLSettings, turn: Turn, model: Any, weights: Optimized, position: Position
 ) -> Position:
     from transformers import PrinterCallback, TrainerCallback
 
@@ -144,7 +169,7 @@ def _take_steps(
     return reached
 
 
-def _adapted_model(turn: Turn, settings: "OnTRL") -> Any:
+def _adapted_model(turn: Turn, settings: TRLSettings) -> Any:
     """A model of its own, as the engine's may be serving."""
     from peft import LoraConfig, PeftModel, get_peft_model
 
@@ -162,7 +187,7 @@ def _adapted_model(turn: Turn, settings: "OnTRL") -> Any:
     return get_peft_model(model, config).to(device)
 
 
-def _arguments(folder: str, device: torch.device, settings: "OnTRL") -> dict[str, Any]:
+def _arguments(folder: str, device: torch.device, settings: TRLSettings) -> dict[str, Any]:
     return {
         "output_dir": folder,
         "save_strategy": "no",
@@ -185,26 +210,19 @@ def _arguments(folder: str, device: torch.device, settings: "OnTRL") -> dict[str
     }
 
 
+@dataclass(eq=False)
 class _Watch:
     """A callback of transformers' trainer. It gets its base class late, which takes seconds to import."""
 
-    def __init__(
-        self,
-        training: Training,
-        settings: "OnTRL",
-        turn: Turn,
-        weights: Optimized,
-        at: Position,
-        bar: ProgressBar,
-    ) -> None:
-        self._training, self._settings, self._turn, self._weights, self._bar = (
-            training,
-            settings,
-            turn,
-            weights,
-            bar,
-        )
-        self.position = self._saved = at
+    _training: Training
+    _settings: TRLSettings
+    _turn: Turn
+    _weights: Optimized
+    position: Position
+    _bar: ProgressBar
+
+    def __post_init__(self) -> None:
+        self._saved = self.position
         self._is_whole = True
         self._started = time.monotonic()
 

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field
 
@@ -19,10 +18,10 @@ from mapl_flow.data.feedback.splits import HELD_OUT
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine.weights.full_weights import WEIGHTS_FILE
 from mapl_flow.teams.team import Team
-from mapl_flow.training.trainer import Trainer, Training
+from mapl_flow.training.trainer import Training, held_out_share, selection_of, team_for
 from mapl_trainers.loop.checkpoints import read_position
 from mapl_trainers.loop.tokens import to_example, trainable_agents
-from mapl_trainers.on_trl.run import Lesson, Turn, train_turn
+from mapl_trainers.on_trl.run import Lesson, TRLSettings, Turn, train_turn
 
 logger = logging.getLogger(__name__)
 
@@ -30,37 +29,15 @@ logger = logging.getLogger(__name__)
 _ENOUGH_TO_SPLIT = 50
 
 
-class OnTRL(Trainer, Selection):
+class OnTRL(TRLSettings, Selection):
     student: str | None = None
     """A local model that takes over the role of --agent, in place of the model that it has."""
     holdout: float | None = Field(default=None, ge=0, lt=1)
     """The share of logged tasks and threads to keep out of training. By default 0.1, from 50 runs up."""
-    epochs: float = Field(default=3, gt=0)
-    """Passes over each agent's answers."""
-    steps: int | None = Field(default=None, ge=1)
-    """Batches for each agent, in place of --epochs."""
-    batch_size: int = Field(default=8, ge=1)
-    """Answers in a step."""
-    learning_rate: float = Field(default=5e-4, gt=0)
-    """AdamW's learning rate at the start. It falls in a straight line to 0."""
-    max_grad_norm: float = Field(default=1.0, gt=0)
-    """The gradient is clipped to this norm."""
-    lora_rank: int = Field(default=16, ge=1)
-    """The rank of a new adapter."""
-    lora_alpha: int = Field(default=32, ge=1)
-    """A new adapter is scaled by alpha / rank."""
-    checkpoint_every: int = Field(default=20, ge=1)
-    """Steps between checkpoints. One is also written when a training is stopped."""
 
     @abstractmethod
     def usable(self, lessons: Sequence[Lesson]) -> Sequence[Lesson]:
         """Those of an agent's lessons that the objective takes. None, if it could not learn from them."""
-
-    @abstractmethod
-    def trl_trainer(
-        self, turn: Turn, lessons: Sequence[Lesson], arguments: dict[str, Any], **parts: Any
-    ) -> Any:
-        """TRL's trainer for these lessons in order, with the `arguments` and `parts` that all have."""
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         require_extra("train", "This trainer", "trl", "datasets")
@@ -80,7 +57,7 @@ class OnTRL(Trainer, Selection):
         return artifacts
 
     def _turns(self, training: Training) -> list[Turn]:
-        selection = self.selection(training.team)
+        selection = _selection(self, training.team)
         agents = {a.name: a for a in trainable_agents(training.team) if a.name in (self.agent or [a.name])}
         lessons, rule = self._lessons(training, agents, selection)
         turns: list[Turn] = []
@@ -133,32 +110,38 @@ class OnTRL(Trainer, Selection):
             )
         return lessons, selector.explain()
 
-    def selection(self, team: Team) -> Selection:
-        """A student is to do all that its teacher did, and not only what somebody has rated."""
-        own = Selection(**{name: getattr(self, name) for name in Selection.model_fields})
-        unsaid = not (self.select or self.reward_source) and self.threshold is None
-        return own.model_copy(update={"select": "all"}) if self.student and unsaid else own
 
-    def held_out_share(self, runs: int) -> float:
-        return HELD_OUT * (runs >= _ENOUGH_TO_SPLIT) if self.holdout is None else self.holdout
+@selection_of.register
+def _selection(trainer: OnTRL, team: Team) -> Selection:
+    """A student is to do all that its teacher did, and not only what somebody has rated."""
+    own = Selection(**{name: getattr(trainer, name) for name in Selection.model_fields})
+    unsaid = not (trainer.select or trainer.reward_source) and trainer.threshold is None
+    return own.model_copy(update={"select": "all"}) if trainer.student and unsaid else own
 
-    def team_to_train(self, team: Team) -> Team:
-        for name in self.agent:
-            if name not in team.agents:
-                raise InputError(f'Team "{team.name}" has no agent "{name}". {suggest(name, team.agents)}')
-            if not self.student and not team.agents[name].trainable:
-                raise InputError(
-                    f'Agent "{name}" is frozen or has an API model. '
-                    "To have a local model take over its role, add --student MODEL."
-                )
-        if not self.student:
-            return team
-        if not self.agent and len(team.agents) != 1:
-            raise InputError(f"Say whose role the student takes, with --agent: {', '.join(team.agents)}.")
-        name = self.student.removeprefix(LOCAL)
-        folder = Path(name).expanduser()
-        model = LOCAL + (str(folder.resolve()) if folder.is_dir() else name)
-        return team.with_students(self.agent or team.agents, model)
+
+@held_out_share.register
+def _held_out_share(trainer: OnTRL, runs: int) -> float:
+    return HELD_OUT * (runs >= _ENOUGH_TO_SPLIT) if trainer.holdout is None else trainer.holdout
+
+
+@team_for.register
+def _with_student(trainer: OnTRL, team: Team) -> Team:
+    for name in trainer.agent:
+        if name not in team.agents:
+            raise InputError(f'Team "{team.name}" has no agent "{name}". {suggest(name, team.agents)}')
+        if not trainer.student and not team.agents[name].trainable:
+            raise InputError(
+                f'Agent "{name}" is frozen or has an API model. '
+                "To have a local model take over its role, add --student MODEL."
+            )
+    if not trainer.student:
+        return team
+    if not trainer.agent and len(team.agents) != 1:
+        raise InputError(f"Say whose role the student takes, with --agent: {', '.join(team.agents)}.")
+    name = trainer.student.removeprefix(LOCAL)
+    folder = Path(name).expanduser()
+    model = LOCAL + (str(folder.resolve()) if folder.is_dir() else name)
+    return team.with_students(trainer.agent or team.agents, model)
 
 
 def _by_adapter(team: Team, agents: Mapping[str, Agent]) -> dict[str, list[Agent]]:

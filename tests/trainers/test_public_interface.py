@@ -1,0 +1,154 @@
+"""An outsider can write a trainer from the names in the reference alone."""
+
+import ast
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from letter_task import FAST, LETTERS, SMALL, TASK, assert_learned, team_of, varied
+from manual import DOCS, ROOT, blocks
+from mapl_flow import Artifact, InputError, Trainer, train
+from mapl_flow.training.train import load_trainer
+from mapl_trainers import LoopSettings, Optimized, Step, run_loop
+from toy_task import Steps, StopAfter, weights
+
+EXAMPLE = ROOT / "examples" / "plugin" / "reinforce.py"
+BUILT_IN = ROOT / "trainers" / "mapl_trainers"
+
+
+@pytest.fixture(scope="module")
+def model(make_model):
+    return make_model(letters=LETTERS)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes a class the trainer "mine". test_hooks.py installs the example for real."""
+    return lambda kind: monkeypatch.setattr("mapl_flow.training.train.load_plugin", lambda *_: kind)
+
+
+@pytest.mark.parametrize(
+    "file", [BUILT_IN / "magrpo.py", BUILT_IN / "madpo.py", EXAMPLE], ids=lambda f: f.name
+)
+def test_a_trainer_imports_only_names_in_the_reference(file):
+    named = set(
+        re.findall(r"`(\w+)[`(]", (DOCS / "python.md").read_text("utf-8").partition("## Attributes")[0])
+    )
+    nodes = list(ast.walk(ast.parse(file.read_text("utf-8"))))
+    ours = [
+        node for node in nodes if isinstance(node, ast.ImportFrom) and (node.level or "mapl_" in node.module)
+    ]
+    assert {node.module for node in ours} == {"mapl_flow", "mapl_trainers"}
+    assert {one.name for node in ours for one in node.names} <= named
+    assert not [
+        one for node in nodes if isinstance(node, ast.Import) for one in node.names if "mapl_" in one.name
+    ]
+
+
+def test_the_example_learns(model, install):
+    install(runpy.run_path(str(EXAMPLE))["Reinforce"])
+    team, steps = team_of(model), Steps()
+    assert_learned(team, train("mine", team, tasks=TASK, steps=10, samples=16, hooks=[steps], **FAST))
+    assert steps.metrics[-1]["reward"] > steps.metrics[0]["reward"]
+
+
+def test_a_resumed_training_of_the_example_equals_an_unbroken_one(model, install):
+    install(runpy.run_path(str(EXAMPLE))["Reinforce"])
+    team, settings = team_of(model, reward=varied), {**SMALL, "steps": 4, "kl": 0.5}
+    unbroken = train("mine", team, store="whole.db", **settings)
+    with pytest.raises(KeyboardInterrupt):
+        train("mine", team, hooks=[StopAfter(2)], **settings)
+    resumed = train("mine", team, tasks=TASK, resume=True, hooks=[steps := Steps()], progress=False)
+    assert len(steps.metrics) == 2
+    assert weights(resumed) == weights(unbroken) != weights(train("mine", team, **{**settings, "kl": 0}))
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "samples"), [("best_of_n.py", "BestOfN", 16), ("hinge.py", "Hinge", 32)]
+)
+def test_a_trainer_of_the_manual_learns(model, install, file, name, samples):
+    (block,) = (block for block in blocks(DOCS / "plugins.md") if block.file == file)
+    Path(file).write_text(block.text, "utf-8")
+    install(runpy.run_path(file)[name])
+    assert_learned(team := team_of(model), train("mine", team, tasks=TASK, steps=12, samples=samples, **FAST))
+
+
+def test_a_learner_scores_an_answer_as_it_was_sampled_and_the_reference_stays(model, install):
+    gaps = []
+
+    class Watcher(runpy.run_path(str(EXAMPLE))["Reinforce"]):
+        def make_step(self, batch):
+            step, learner = super().make_step(batch), batch.learners["low"]
+            (call,) = (call for call in step.runs[0].calls if call.agent == "low")
+            examples = learner.examples(step.runs[0])
+            scores = (*learner.logprobs(examples), *learner.reference_logprobs(examples))
+            gaps.append([abs(score.item() - call.logprobs[0]) > 1e-4 for score in scores])
+            return step
+
+    install(Watcher)
+    train("mine", team_of(model, reward=varied, temperature=0.8), **SMALL)
+    assert gaps == [[False, False], [False, True]]
+
+
+class Counting(LoopSettings):
+    """Its own tensor rises by the learning rate in each step, as Adam does on a constant slope."""
+
+    kept_as: str = "count"
+
+    def fit(self, training):
+        count = torch.zeros(1, requires_grad=True)
+
+        def update():
+            (-count).sum().backward()
+            return {"loss": -count.item()}
+
+        others = [Optimized(self.kept_as, [count], 1)]
+        return run_loop(training, self, training.tasks, lambda batch: Step([update], []), others=others)
+
+
+def test_a_trainers_own_tensors_are_stepped_and_resumed(model, install):
+    install(Counting)
+    team, steps = team_of(model), Steps()
+    with pytest.raises(KeyboardInterrupt):
+        train("mine", team, tasks=TASK, steps=4, hooks=[steps, StopAfter(2)], progress=False)
+    train("mine", team, tasks=TASK, resume=True, hooks=[steps], progress=False)
+    assert [step["loss"] for step in steps.metrics] == pytest.approx([0, -1, -2, -3], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({}, "has nothing to train on"), ({"tasks": TASK, "kept_as": "up"}, "name of its own")],
+)
+def test_the_loop_refuses_no_items_and_a_name_that_is_taken(model, install, settings, message):
+    install(Counting)
+    with pytest.raises(InputError, match=message):
+        train("mine", team_of(model), **settings)
+
+
+def test_a_plugins_setting_may_have_any_name_that_the_reference_does_not_list(model, install):
+    def added(kind):
+        return {name for name in dir(kind) if name[0] != "_"} - set(dir(Trainer.__base__))
+
+    assert added(Trainer) == added(LoopSettings) == {"fit", "learns_from"}
+
+    class Mine(Trainer):
+        selection: str = "best"
+        held_out_share: float = 0.5
+        team_to_train: str = "toy"
+
+        def fit(self, training):
+            training.logged_runs()
+            (training.folder / "notes").mkdir()
+            return {"notes": Artifact("notes", training.folder / "notes")}
+
+    install(Mine)
+    assert train("mine", team_of(model), selection="worst").config["selection"] == "worst"
+
+
+@pytest.mark.parametrize("name", ["magrpo", "madpo", "marlhf", "mapl", "collm-cc", "cofi", "scma", "mmoa"])
+def test_a_trainers_settings_come_down_one_line(name):
+    line = load_trainer(name).__mro__
+    assert [len(kind.__bases__) for kind in line[:-1]] == [1] * (len(line) - 1)
