@@ -11,6 +11,12 @@ _LEAST_ITEMS = 8
 _MOST_LISTS = 256
 
 
+def shared_length(ours: Sequence[Any], theirs: Sequence[Any]) -> int:
+    """How many items two lists start with alike."""
+    unequal = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+    return next(unequal, min(len(ours), len(theirs)))
+
+
 class Prefixes(Generic[T]):
     """Remembers the latest long lists, with a result for each item. It is for one thread."""
 
@@ -23,8 +29,7 @@ class Prefixes(Generic[T]):
         """`step(result before, item)` for each item, and how many of the results were remembered."""
         key = (kind, digest(items[:3])) if len(items) >= _LEAST_ITEMS else None
         old, results = self._lists.pop(key, ([], []))
-        same = (i for i, (was, item) in enumerate(zip(old, items, strict=False)) if was != item)
-        known = next(same, min(len(old), len(items)))
+        known = shared_length(old, items)
         results = results[:known]
         for item in items[known:]:
             results.append(step(results[-1] if results else None, item))

@@ -67,30 +67,25 @@ class ChatFormat:
             completion = whole[len(prompt) :]
         else:
             # The template writes a past turn differently from the way that it opens a new one.
-            with self._lock:
-                text = self._tokenizer.encode(encodable(answer["content"]), add_special_tokens=False)
+            text = self._encode(answer["content"], add_special_tokens=False)
             completion = (*text, *[token for token in whole if token in self.stop_ids][-1:])
         end = next((i for i, token in enumerate(completion) if token in self.stop_ids), len(completion))
         return prompt, completion[: end + finished]
 
     def encode_text(self, before: str, text: str) -> Example:
         """Plain text for a scalar head, which reads `text` in the light of what is `before` it."""
-        with self._lock:
-            first, second = (
-                tuple(
-                    self._tokenizer.encode(
-                        encodable(part), add_special_tokens=start, split_special_tokens=True
-                    )
-                )
-                for part, start in ((before, True), (text, False))
-            )
+        first = self._encode(before, add_special_tokens=True, split_special_tokens=True)
+        second = self._encode(text, add_special_tokens=False, split_special_tokens=True)
         if len(first) + len(second) > self.context:
             raise CallError(f'it is longer than the {self.context} tokens that "local/{self.name}" reads')
         return Example(first, second)
 
     def count_tokens(self, text: str) -> int:
+        return len(self._encode(text, add_special_tokens=False, verbose=False))
+
+    def _encode(self, text: str, **options: bool) -> tuple[int, ...]:
         with self._lock:
-            return len(self._tokenizer.encode(encodable(text), add_special_tokens=False, verbose=False))
+            return tuple(self._tokenizer.encode(encodable(text), **options))
 
     @cached_property
     def numbers(self) -> NumberTokens:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.process.threads import Watcher, wait_for
 from mapl_flow.models.engine.requests import Completion, Request
 
@@ -52,9 +53,7 @@ class _Stream:
         for held, row in zip(wave, new, strict=True):
             self.sent.append((held, row))
             held.future.add_done_callback(partial(_drop, row))
-        by_run: dict[int, list[Row]] = {}
-        for held, row in self.sent:
-            by_run.setdefault(held.run, []).append(row)
+        by_run = grouped((held.run, row) for held, row in self.sent)
         self._most_runs = max(self._most_runs, len(by_run))
         enough = math.ceil(self._most_runs * share)
 

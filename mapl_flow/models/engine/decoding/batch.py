@@ -1,13 +1,15 @@
 """The tuned path's sampling: one batch for all agents, which rows join and leave as it goes."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.capturing import Captures
 from mapl_flow.models.engine.decoding.draws import Row, draw
 from mapl_flow.models.engine.decoding.lanes import Lane, LaneCache, StepLayout
@@ -20,6 +22,11 @@ from mapl_flow.models.engine.weights.sizes import WIDEST_LANE
 
 # A captured step serves one shape, so columns are counted in these, and rows and lanes in powers of two.
 _CAPTURED_COLUMNS = 256
+
+
+class _Output(NamedTuple):
+    rows: list[Row]
+    logits: Tensor  # (rows, vocabulary)
 
 
 class Decoding:
@@ -50,26 +57,30 @@ class Decoding:
         self._mix = self._captures = None
 
     def add(self, rows: Sequence[Row], most_rows: int) -> None:
-        by_prompt: dict[Hashable, list[Row]] = defaultdict(list)
-        for row in rows:
-            by_prompt[row.request.adapter, row.request.prompt].append(row)
+        by_prompt = grouped(((row.request.adapter, row.request.prompt), row) for row in rows)
         width = min(math.ceil(len(rows) / len(by_prompt)), WIDEST_LANE, most_rows)
         lanes = [Lane(own[i : i + width]) for own in by_prompt.values() for i in range(0, len(own), width)]
         # Every lane is as long as the longest, so like lengths go together.
         self._queue += sorted(lanes, key=lambda lane: lane.most_columns)
 
     def step(self, most_rows: int) -> None:
-        """Give every row that is in the batch one more token, and start those that there is room for."""
-        if live := [row for lane in self._lanes for row in lane.rows if not row.done]:
-            self._decode(live)
+        """Schedule, run, finish: first for the rows in the batch, and then for those that can join it."""
+        running = self._running()
+        self._finish(self._decode(running) if running else None)
+        if joining := self._admitted(most_rows):
+            self._finish(self._prefill(joining))
+
+    def _running(self) -> list[Row]:
+        return [row for lane in self._lanes for row in lane.rows if not row.done]
+
+    def _finish(self, output: _Output | None) -> None:
+        """Give each row its next token, and free the lanes that have ended."""
+        if output:
+            draw(output.logits, output.rows, self._path.stop_ids)
         self._drop_finished()
-        if new := self._admitted(most_rows):
-            self._start(new)
-            self._drop_finished()
 
     def _admitted(self, most_rows: int) -> list[Lane]:
-        lanes = len(self._lanes)
-        rows = sum(not row.done for lane in self._lanes for row in lane.rows)
+        lanes, rows = len(self._lanes), len(self._running())
         columns = max((lane.most_columns for lane in self._lanes), default=0)
         new: list[Lane] = []
         for lane in self._queue:
@@ -91,7 +102,7 @@ class Decoding:
             return True
         return lanes * columns <= self._most_columns - (old.lanes * old.columns if old else 0)
 
-    def _start(self, new: list[Lane]) -> None:
+    def _prefill(self, new: list[Lane]) -> _Output | None:
         numbered = dict(enumerate(new, start=len(self._lanes)))
         cache = self._with_room_for([*self._lanes, *new])
         self._lanes += new
@@ -100,9 +111,10 @@ class Decoding:
         last = prefill(self._path, numbered, cache, self._earlier)
         rows = {row: i for i, number in enumerate(last) for row in numbered[number].rows if not row.done}
         self._kin |= {row: lane for lane in new for row in lane.rows}
-        if rows:
-            logits = self._path.head(torch.stack(list(last.values())))
-            draw(logits[self._path.tensor(list(rows.values()))], list(rows), self._path.stop_ids)
+        if not rows:
+            return None
+        logits = self._path.head(torch.stack(list(last.values())))
+        return _Output(list(rows), logits[self._path.tensor(list(rows.values()))])
 
     def _with_room_for(self, lanes: Sequence[Lane]) -> LaneCache:
         old, path = self._cache, self._path
@@ -134,7 +146,7 @@ class Decoding:
             self._cache = self._mix = self._captures = None
             self._kin = {}
 
-    def _decode(self, live: list[Row]) -> None:
+    def _decode(self, live: list[Row]) -> _Output:
         cache, path = self._cache, self._path
         assert cache
         mix = self._mix = self._mix or path.adapted.mix([row.request.adapter for row in live])
@@ -169,7 +181,7 @@ class Decoding:
         else:
             hidden = forward(*inputs)
         logits = path.head(hidden)
-        draw(logits if len(computed) == len(live) else logits[list(kin.values())], live, path.stop_ids)
+        return _Output(live, logits if len(computed) == len(live) else logits[list(kin.values())])
 
 
 def _forward(path: TunedPath, cache: LaneCache, mix: Mix, used: int, rows: Tensor, lanes: Tensor) -> Tensor:

@@ -2,13 +2,13 @@
 
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from mapl_flow.core.errors import CallError, InputError, describe, suggest
+from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.decoding.batch import Decoding
 from mapl_flow.models.engine.decoding.draws import Row
@@ -145,8 +145,6 @@ class Sampler:
 
 def _by_full_weights(rows: Sequence[Row]) -> dict[FullWeights | None, list[Row]]:
     """Rows with adapters can share a batch. An agent with weights of its own cannot."""
-    groups: dict[FullWeights | None, list[Row]] = defaultdict(list)
-    for row in rows:
-        weights = row.request.adapter
-        groups[weights if isinstance(weights, FullWeights) else None].append(row)
-    return groups
+    return grouped(
+        (row.request.adapter if isinstance(row.request.adapter, FullWeights) else None, row) for row in rows
+    )

@@ -1,6 +1,5 @@
 """The plain path: transformers' `generate` and padded batches. It works for any architecture."""
 
-from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.decoding.draws import Row, draw
 from mapl_flow.models.engine.number_lists import restricted
 from mapl_flow.models.engine.requests import Example
@@ -29,10 +29,7 @@ class PlainPath:
         self._batch_tokens = 16_384 if model.device.type == "cpu" else 65_536
 
     def sample(self, rows: Sequence[Row]) -> None:
-        by_adapter: dict[AgentWeights | None, list[Row]] = defaultdict(list)
-        for row in rows:
-            by_adapter[row.request.adapter].append(row)
-        for adapter, own in by_adapter.items():
+        for adapter, own in grouped((row.request.adapter, row) for row in rows).items():
             lengths = [len(row.request.prompt) + row.request.max_tokens for row in own]
             for batch in _batches(lengths, self._batch_tokens):
                 if live := [own[i] for i in batch if not own[i].done]:

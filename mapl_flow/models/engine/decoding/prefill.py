@@ -1,30 +1,28 @@
 """Filling lanes with their prompts. What prompts share, with each other or earlier ones, is computed once."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.decoding.lanes import Lane, LaneCache
 from mapl_flow.models.engine.decoding.prefix_cache import BLOCK, PrefixCache
 from mapl_flow.models.engine.scoring.attention import MASKED_CHAIN, Past, TreeLayout
 from mapl_flow.models.engine.scoring.packing import Pack, pack
 from mapl_flow.models.engine.scoring.tuned import TunedPath
-from mapl_flow.models.engine.weights.lora import AgentWeights
 
 
 def prefill(
     path: TunedPath, lanes: Mapping[int, Lane], cache: LaneCache, earlier: PrefixCache
 ) -> dict[int, Tensor]:
     """Each lane's last hidden state, by its number. One whose rows were all cancelled may have none."""
-    by_adapter: dict[AgentWeights | None, list[int]] = defaultdict(list)
     for number, lane in lanes.items():
-        by_adapter[lane.rows[0].request.adapter].append(number)
         lane.used = len(lane.prompt)
         cache.begin(number, lane.used)
 
     last: dict[int, Tensor] = {}
+    by_adapter = grouped((lane.rows[0].request.adapter, number) for number, lane in lanes.items())
     for adapter, numbers in by_adapter.items():
         prompts = [lanes[number].prompt for number in numbers]
         for packed in pack(prompts, 1024 if path.device.type == "cpu" else 8192):

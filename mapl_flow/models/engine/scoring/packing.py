@@ -7,6 +7,8 @@ its completions, a system message once for all its prompts, and equal completion
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from mapl_flow.core.prefixes import shared_length
+
 Tokens = tuple[int, ...]
 
 
@@ -33,7 +35,7 @@ def pack(sequences: Sequence[Tokens], budget: int, prompts: Sequence[int] | None
     path: list[int] = []
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
-        shared = _shared_length(previous, sequence)
+        shared = shared_length(previous, sequence)
         prompt = prompts[index] if prompts else len(sequence)
         if shared >= prompt:
             limit = max(budget, prompt + budget // 2)
@@ -53,7 +55,3 @@ def pack(sequences: Sequence[Tokens], budget: int, prompts: Sequence[int] | None
         current.paths[index] = path
         previous = sequence
     return packs
-
-
-def _shared_length(a: Tokens, b: Tokens) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

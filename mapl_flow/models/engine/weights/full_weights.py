@@ -1,6 +1,6 @@
 """Full fine-tuning: an agent's own copy of every weight, which takes the model's place while it is used."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +25,11 @@ class FullWeights:
     def parameters(self) -> list[Tensor]:
         return list(self.tensors.values())
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "FullWeights":
+        return FullWeights({name: change(tensor) for name, tensor in self.tensors.items()})
+
     def copy(self, *, trainable: bool) -> "FullWeights":
-        return FullWeights({n: t.detach().clone().requires_grad_(trainable) for n, t in self.tensors.items()})
+        return self.map(lambda tensor: tensor.detach().clone().requires_grad_(trainable))
 
 
 class SwappedModel:

@@ -85,7 +85,7 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     loader = partial(getattr(transformers, auto_class).from_pretrained, trust_remote_code=trusted)
     try:
         try:
-            with _no_progress_bars():
+            with no_progress_bars():
                 return loader(name, local_files_only=True, **options)
         except (OSError, ValueError):
             if Path(name).is_dir():
@@ -106,7 +106,7 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     from transformers.utils import logging
 
     was_enabled = logging.is_progress_bar_enabled()

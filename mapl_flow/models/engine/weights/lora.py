@@ -6,9 +6,9 @@ or per row of a batch, and keep each adapter's tensors apart for an optimizer of
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +47,21 @@ class Adapter:
             if matrix.grad is None:
                 matrix.grad = torch.zeros_like(matrix)
 
-    def copy(self, *, trainable: bool) -> "Adapter":
-        def copied(matrix: Tensor) -> Tensor:
-            return matrix.detach().clone().requires_grad_(trainable)
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Adapter":
+        return replace(self, weights={name: (change(a), change(b)) for name, (a, b) in self.weights.items()})
 
-        weights = {name: (copied(a), copied(b)) for name, (a, b) in self.weights.items()}
-        return Adapter(weights, self.rank, self.alpha)
+    def copy(self, *, trainable: bool) -> "Adapter":
+        return self.map(lambda matrix: matrix.detach().clone().requires_grad_(trainable))
 
 
 AgentWeights = Adapter | FullWeights
+
+
+def moved(
+    weights: AgentWeights | None, device: torch.device | str, *, trainable: bool = False
+) -> AgentWeights | None:
+    """On another device, with no gradients. What is on that device already is shared, and not copied."""
+    return weights and weights.map(lambda tensor: tensor.detach().to(device).requires_grad_(trainable))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from mapl_flow.models.engine import chat_format
-from mapl_flow.models.engine.weights.loading import DTYPES, _no_progress_bars, from_pretrained, pick_dtype
+from mapl_flow.models.engine.weights.loading import DTYPES, from_pretrained, no_progress_bars
 
 
 def save_merged(model: str, adapter: Path, folder: Path) -> None:
@@ -14,10 +14,9 @@ def save_merged(model: str, adapter: Path, folder: Path) -> None:
     from peft import PeftModel
 
     chat = chat_format(model)
-    chosen = os.environ.get("MAPL_FLOW_DTYPE") in DTYPES
-    dtype = pick_dtype(torch.device("cpu"), None) if chosen else torch.float32
+    dtype = DTYPES.get(os.environ.get("MAPL_FLOW_DTYPE", ""), torch.float32)
     base = from_pretrained("AutoModelForCausalLM", chat.name, dtype=torch.float32, use_safetensors=True)
     merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
-    with _no_progress_bars():
+    with no_progress_bars():
         merged.to(dtype).save_pretrained(folder)
     chat.save_tokenizer(folder)
