@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from importlib.metadata import version
-from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
 from mapl_flow.core.credentials import remember
@@ -22,13 +22,12 @@ from mapl_flow.server.guard import Guard
 from mapl_flow.server.limits import MAX_BODY, MAX_REQUESTS
 from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.pages import add_pages
-from mapl_flow.server.refusals import answer_strays, api_router
+from mapl_flow.server.refusals import answer_stray, api_router
 from mapl_flow.server.run_routes import run_routes
 from mapl_flow.server.served import Served
 from mapl_flow.server.sign_in import sign_in_routes
 from mapl_flow.server.trace_log import QUIET, TraceLog
 from mapl_flow.server.trace_routes import trace_routes
-from mapl_flow.server.wire import ApiError
 from mapl_flow.store import Store
 
 logger = logging.getLogger(__name__)
@@ -67,20 +66,14 @@ def create_app(
         title="mapl-flow", version=version("mapl-flow"), docs_url=None, redoc_url=None, lifespan=lifespan
     )
     app.add_middleware(Guard, access=access, max_body=max_body, metrics=metrics)
-    app.add_exception_handler(ApiError, _refuse)
     app.include_router(chat_routes(served, admission, metrics))
     app.include_router(run_routes(store))
     app.include_router(trace_routes(traces, admission, metrics))
     app.include_router(_status_routes(store, metrics))
     app.include_router(sign_in_routes(access))
     add_pages(app, served)
-    answer_strays(app)
+    app.add_exception_handler(HTTPException, answer_stray)
     return app
-
-
-async def _refuse(_: Request, error: Any) -> Response:
-    response: Response = error.response()
-    return response
 
 
 def _status_routes(store: Store, metrics: Metrics) -> APIRouter:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from mapl_flow.core.records import Run
@@ -15,6 +16,7 @@ from mapl_flow.server.wire import ApiError, Json
 
 RUN_HEADER = "X-Mapl-Flow-Run"
 _KEEP_ALIVE_SECONDS = 10.0
+_OF_A_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _LEFT, _STOPPED = "The client disconnected.", "The server was stopped."
 
 
@@ -96,11 +98,6 @@ class Exchange:
     async def _write(self, body: bytes, *, more: bool = True) -> None:
         if not self._streaming:
             self._streaming, body = True, self._chunks.first() + body
-            own = {
-                "Content-Type": "text/event-stream",
-                "Cache-Control": "no-cache",
-                "X-Accel-Buffering": "no",
-            }
-            headers = [(k.lower().encode(), v.encode()) for k, v in (own | self._headers).items()]
+            headers = Headers(_OF_A_STREAM | self._headers).raw
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body, "more_body": more})

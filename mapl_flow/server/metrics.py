@@ -1,5 +1,7 @@
 """Prometheus metrics. No label's value comes from a request, so their number is bounded."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from mapl_flow.core.records import Run
@@ -12,25 +14,16 @@ class Metrics:
     def __init__(self, store: Store) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        counter = partial(Counter, namespace="mapl_flow", registry=registry)
+        gauge = partial(Gauge, namespace="mapl_flow", registry=registry)
+        histogram = partial(Histogram, namespace="mapl_flow", registry=registry)
 
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"mapl_flow_{name}", about, labels, registry=registry)
-
-        def gauge(name: str, about: str) -> Gauge:
-            return Gauge(f"mapl_flow_{name}", about, registry=registry)
-
-        self._requests = counter("requests", "HTTP requests that have ended.", "route", "status")
-        self._seconds = Histogram(
-            "mapl_flow_request_seconds",
-            "Time to the last byte.",
-            ["route"],
-            registry=registry,
-            buckets=_SECONDS,
-        )
-        self._completions = counter("completions", "Recorded chat requests.", "team", "version", "status")
-        self._tokens = counter("tokens", "Tokens of model calls.", "team", "kind")
-        self._cost = counter("cost_dollars", "The cost of model calls whose price is known.", "team")
-        self.spans = counter("spans", "Spans that were sent to /v1/traces.", "outcome")
+        self._requests = counter("requests", "HTTP requests that have ended.", ["route", "status"])
+        self._seconds = histogram("request_seconds", "Time to the last byte.", ["route"], buckets=_SECONDS)
+        self._completions = counter("completions", "Recorded chat requests.", ["team", "version", "status"])
+        self._tokens = counter("tokens", "Tokens of model calls.", ["team", "kind"])
+        self._cost = counter("cost_dollars", "The cost of model calls whose price is known.", ["team"])
+        self.spans = counter("spans", "Spans that were sent to /v1/traces.", ["outcome"])
         self.in_progress = gauge("requests_in_progress", "Chat and trace requests that were admitted.")
         gauge("runs_unwritten", "Runs that wait for the store.").set_function(lambda: store.writer.waiting)
         spooled = gauge("runs_spooled", "Runs and labels that wait on disk until the store is back.")

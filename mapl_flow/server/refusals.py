@@ -1,16 +1,14 @@
 """Whatever goes wrong in a route of the API, as an error in OpenAI's form."""
 
-import inspect
 import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, Request
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from mapl_flow.core.errors import InputError, MaplFlowError
@@ -43,19 +41,13 @@ class _ApiRoute(APIRoute):
         return answer
 
 
-def answer_strays(app: FastAPI) -> None:
-    """An unknown path or method under /v1 gets an error in the same form. Others are the pages' to answer."""
-    otherwise: Any = app.exception_handlers.get(HTTPException, http_exception_handler)
-
-    async def answer(request: Request, error: Any) -> Any:
-        path = request.scope["path"]
-        if path != "/v1" and not path.startswith("/v1/"):
-            response = otherwise(request, error)
-            return await response if inspect.isawaitable(response) else response
-        message = f"{error.detail}: {request.method} {path:.200}. The routes are listed at /openapi.json."
-        return ApiError(error.status_code, message, headers=error.headers).response()
-
-    app.add_exception_handler(HTTPException, answer)
+async def answer_stray(request: Request, error: Any) -> Response:
+    """An unknown path or method under /v1 gets an error in the same form."""
+    path = request.scope["path"]
+    if path != "/v1" and not path.startswith("/v1/"):
+        return await http_exception_handler(request, error)
+    message = f"{error.detail}: {request.method} {path:.200}. The routes are listed at /openapi.json."
+    return ApiError(error.status_code, message, headers=error.headers).response()
 
 
 def refusal_of(error: MaplFlowError) -> ApiError:

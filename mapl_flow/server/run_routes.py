@@ -14,7 +14,7 @@ from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
 from mapl_flow.store import Store, tables
 from mapl_flow.store.outages import run_to_label
-from mapl_flow.store.run_rows import UnknownRunError, find_run, read_runs
+from mapl_flow.store.run_rows import UnknownRunError, find_run, narrowed, read_runs
 
 _Name = Annotated[str, Field(max_length=200)]
 
@@ -75,11 +75,7 @@ def run_routes(store: Store) -> APIRouter:
     def list_runs(wanted: Annotated[RunFilter, Query()]) -> Json:
         """Runs without their calls, newest first."""
         table = tables.runs
-        query = select(table).filter_by(
-            **wanted.model_dump(exclude={"tag", "limit", "after"}, exclude_none=True)
-        )
-        if wanted.tag is not None:
-            query = query.where(table.c.id.in_(select(tables.tags.c.run).filter_by(tag=wanted.tag)))
+        query = narrowed(select(table), **wanted.model_dump(exclude={"limit", "after"}))
         store.writer.flush()
         with store.database.transaction() as connection:
             if wanted.after is not None:

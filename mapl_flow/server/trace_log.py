@@ -1,17 +1,15 @@
 """Spans as they arrive. They wait in the store, so a trace may span requests, restarts and servers."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any
 
 from sqlalchemy import Connection, select
 from sqlalchemy.exc import OperationalError
 
-from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Feedback, Run, digest, now
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.data.importers.traces import Span, read_trace
@@ -40,10 +38,8 @@ class TraceLog:
 
     def add(self, spans: Sequence[Span], team: str | None) -> None:
         """When it returns the spans are durable, and each trace that has its root is a run."""
-        by_trace: dict[str, list[Span]] = defaultdict(list)
         cleaner = Cleaner()
-        for span in spans:
-            by_trace[digest(span.trace)].append(_without_keys(span, cleaner))
+        by_trace = grouped((digest(span.trace), _without_keys(span, cleaner)) for span in spans)
         with self._database.transaction(write=True) as connection:
             lock(connection, "traces")
             for trace, own in by_trace.items():
@@ -54,16 +50,12 @@ class TraceLog:
         own = _traces.c
         waiting = select(own.id).where(own.state == "waiting", own.updated_at <= now() - quiet)
         old = select(own.id).where(own.state.in_(("read", "whole")), own.updated_at < now() - KEPT)
-        while self._any(waiting) or self._any(old):
+        while any(self._database.scalars(query.limit(1)) for query in (waiting, old)):
             with self._database.transaction(write=True) as connection:
                 lock(connection, "traces")
                 for trace in connection.scalars(waiting.limit(_PER_TRANSACTION)).all():
                     _read(connection, trace, "read")
                 connection.execute(_traces.delete().where(own.id.in_(old.limit(_PER_TRANSACTION))))
-
-    def _any(self, query: Any) -> bool:
-        with self._database.transaction() as connection:
-            return connection.scalar(query.limit(1)) is not None
 
 
 def _add(connection: Connection, trace: str, spans: Sequence[Span], team: str | None) -> None:
@@ -109,7 +101,7 @@ def _write(connection: Connection, run: Run) -> None:
     known = [from_row(Feedback, row) for row in rows]
     run = Cleaner().run(run)
     run = replace(run, feedback=tuple(one for one in run.feedback if one not in known))
-    write_runs(connection, [run], ListWriter(Prefixes()))
+    write_runs(connection, [run], ListWriter())
 
 
 def _without_keys(span: Span, cleaner: Cleaner) -> Span:

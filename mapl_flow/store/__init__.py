@@ -24,11 +24,11 @@ from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
-from mapl_flow.store.label_rows import LABEL_TABLES, is_given
-from mapl_flow.store.last_live import LastLive
+from mapl_flow.store.label_rows import LABEL_TABLES, add_label, is_given
 from mapl_flow.store.listeners import tell_listeners
 from mapl_flow.store.outages import run_to_label, write_label
-from mapl_flow.store.run_rows import find_run, from_row, read_runs, rows_with, to_row
+from mapl_flow.store.releases import ReleaseLog
+from mapl_flow.store.run_rows import from_row, narrowed, read_run, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
@@ -59,7 +59,7 @@ class Store:
         folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
         self.writer = Writer(self.database, spool_folder(self.database, home))
         self.trainings = TrainingLog(self.database, Path(folder).expanduser().resolve())
-        self.releases = LastLive(self.database, self.trainings)
+        self.releases = ReleaseLog(self.database, self.trainings)
         _opened[self.database.name] = self
 
     def __repr__(self) -> str:
@@ -78,10 +78,7 @@ class Store:
 
     def run(self, run_id: str) -> Run:
         self.writer.flush()
-        with self.database.transaction() as connection:
-            return read_runs(
-                connection, [find_run(connection, run_id, self.database.name)], self.database.name, whole=True
-            )[0]
+        return read_run(self.database, run_id, whole=True)
 
     def runs(
         self,
@@ -102,13 +99,11 @@ class Store:
         """Runs in the order that they were stored, a page at a time. `calls=False` leaves out their calls."""
         table = tables.runs
         given = {"team": team, "version": version, "status": status, "task": task, "training": training}
-        given |= {"thread": thread, "source": source}
-        for key, value in {**given, "tag": tag}.items():
+        given |= {"thread": thread, "source": source, "tag": tag}
+        for key, value in given.items():
             if not isinstance(value, str | None):
                 raise InputError(f"{key} must be a name or an id, and not a {type(value).__name__}.")
-        query = select(table).filter_by(**{key: value for key, value in given.items() if value is not None})
-        if tag is not None:
-            query = query.where(table.c.id.in_(select(tables.tags.c.run).filter_by(tag=tag)))
+        query = narrowed(select(table), **given)
         if status is not None:
             _check_choice("status", status, get_args(Status))
         if origin is not None:
@@ -141,19 +136,16 @@ class Store:
         return {run_id: found.get(run_id) or self.run(run_id) for run_id in wanted}
 
     def teams(self) -> list[str]:
-        with self.database.transaction() as connection:
-            return sorted(connection.scalars(select(tables.runs.c.team).distinct()))
+        return sorted(self.database.scalars(select(tables.runs.c.team).distinct()))
 
     def last_serial(self) -> int:
         self.writer.flush()
-        with self.database.transaction() as connection:
-            return connection.scalar(select(func.max(tables.runs.c.serial))) or 0
+        return self.database.scalars(select(func.max(tables.runs.c.serial)))[0] or 0
 
     def stored_after(self, serial: int, team: str) -> set[str]:
         """The ids of a team's runs that came later than `last_serial` gave this."""
         query = select(tables.runs.c.id).filter_by(team=team).where(tables.runs.c.serial > serial)
-        with self.database.transaction() as connection:
-            return set(connection.scalars(query))
+        return set(self.database.scalars(query))
 
     def feedback_count(self, team: str) -> int:
         """The rewards, preferences and corrections of a team's runs, but for those of its own reward."""
@@ -198,9 +190,8 @@ class Store:
 
     def add_feedback(self, by_run: Mapping[str, Feedback]) -> None:
         with self.database.transaction(write=True) as connection:
-            insert_all(
-                connection, tables.rewards, [to_row(tables.rewards, f, run=run) for run, f in by_run.items()]
-            )
+            for run, feedback in by_run.items():
+                add_label(connection, run, feedback)
 
     def add_correction(
         self, run_id: str, text: str, *, agent: str | None = None, name: str | None = None
@@ -244,12 +235,9 @@ class Store:
         table = tables.preferences
         query = select(table).order_by(table.c.serial)
         if team is not None:
-            query = query.join(tables.runs, tables.runs.c.id == table.c.winner).where(
-                tables.runs.c.team == team
-            )
+            query = query.join(tables.runs, tables.runs.c.id == table.c.winner).filter_by(team=team)
         self.writer.flush()
-        with self.database.transaction() as connection:
-            return [from_row(Preference, row) for row in connection.execute(query).mappings()]
+        return [from_row(Preference, row) for row in self.database.rows(query)]
 
     def versions(self, team: str) -> list[Version]:
         """A team's versions, oldest first."""

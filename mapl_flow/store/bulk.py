@@ -8,13 +8,12 @@ from typing import NamedTuple
 from sqlalchemy import Connection, or_, select
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 
-from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Contribution, Correction, Feedback, Preference, Run
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import insert_all, lock, rows_in
 from mapl_flow.store.label_rows import LABEL_TABLES, Label, runs_of
 from mapl_flow.store.lists import ListWriter
-from mapl_flow.store.run_rows import from_row, read_runs, to_row, write_runs
+from mapl_flow.store.run_rows import from_row, id_starts, read_runs, to_row, write_runs
 
 # The fields that tell two labels of a kind apart.
 _TELLING: dict[type, tuple[str, ...]] = {
@@ -126,7 +125,7 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         added.duplicates += len(entry.runs) - len(new) if entry.runs else len(offered) - len(fresh)
 
     runs = [replace(run, feedback=()) if run.feedback else run for run in added.runs]
-    write_runs(connection, runs, ListWriter(Prefixes()))
+    write_runs(connection, runs, ListWriter())
     for kind, (table, column) in LABEL_TABLES.items():
         rows = [to_row(table, g.record, **{column: g.run}) for g in added.given if type(g.record) is kind]
         insert_all(connection, table, rows)
@@ -210,9 +209,7 @@ def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str
     with store.database.transaction() as connection:
         for first in range(0, len(listed), _PREFIXES_PER_QUERY):
             some = listed[first : first + _PREFIXES_PER_QUERY]
-            spans = [
-                ids.between(start.ljust(32, "0"), start.ljust(32, "f")) for start in some if len(start) < 32
-            ]
+            spans = [id_starts(start) for start in some if len(start) < 32]
             rows = connection.execute(select(tables.runs).where(or_(ids.in_(some), *spans))).mappings().all()
             for run in read_runs(connection, rows, store.database.name, whole=calls):
                 for start in {run.id[:length] for length in lengths}.intersection(some):
@@ -225,8 +222,7 @@ def all_preferences(store: Store) -> Iterator[Preference]:
     table = tables.preferences
     page = query = select(table).order_by(table.c.serial).limit(_PAGE)
     while True:
-        with store.database.transaction() as connection:
-            rows = connection.execute(page).mappings().all()
+        rows = store.database.rows(page)
         yield from (from_row(Preference, row) for row in rows)
         if len(rows) < _PAGE:
             return

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import func, select
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.store import Store, tables
 from mapl_flow.store.run_rows import from_row
 from mapl_flow.store.trainings import TrainingRecord
@@ -39,32 +40,22 @@ def trainings(store: Store, *, size: int, before: int | None = None, id: str | N
         query = query.where(table.c.serial < before)
     if id is not None:
         query = query.where(table.c.id == id)
-    with store.database.transaction() as connection:
-        return [
-            Progress(
-                row["serial"],
-                from_row(TrainingRecord, row),
-                row["step"] or 0,
-                row["metrics"] or {},
-                row["created_at"],
-                f"v{row['number']}" if row["number"] else None,
-            )
-            for row in connection.execute(query.order_by(table.c.serial.desc()).limit(size)).mappings()
-        ]
+    return [
+        Progress(
+            row["serial"],
+            from_row(TrainingRecord, row),
+            row["step"] or 0,
+            row["metrics"] or {},
+            row["created_at"],
+            f"v{row['number']}" if row["number"] else None,
+        )
+        for row in store.database.rows(query.order_by(table.c.serial.desc()).limit(size))
+    ]
 
 
 def curves(store: Store, training: str) -> dict[str, list[tuple[int, float]]]:
     """Each metric's steps and values."""
     steps = tables.training_steps.c
     query = select(steps.step, steps.metrics).filter_by(training=training).order_by(steps.step)
-    found: dict[str, list[tuple[int, float]]] = {}
-    with store.database.transaction() as connection:
-        for step, metrics in connection.execute(query):
-            for name, value in metrics.items():
-                found.setdefault(name, []).append((step, value))
-    return found
-
-
-def evaluated_teams(store: Store) -> list[str]:
-    with store.database.transaction() as connection:
-        return sorted(connection.scalars(select(tables.evaluations.c.team).distinct()))
+    rows = store.database.rows(query)
+    return grouped((name, (row["step"], value)) for row in rows for name, value in row["metrics"].items())

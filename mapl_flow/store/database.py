@@ -14,8 +14,10 @@ from sqlalchemy import (
     URL,
     Connection,
     Engine,
+    Executable,
     NullPool,
     Row,
+    RowMapping,
     Select,
     Table,
     create_engine,
@@ -137,11 +139,24 @@ class Database:
                 fix = "Choose a file or database of its own with --store."
                 raise InputError(f"{self.name} cannot hold a store: {reason}. {fix}") from None
             # PostgreSQL's class 54 is for a value past a limit, such as one too long for an index.
-            if isinstance(error, IntegrityError | DataError) or str(
-                getattr(cause, "sqlstate", "")
-            ).startswith("54"):
+            past_a_limit = str(getattr(cause, "sqlstate", "")).startswith("54")
+            if past_a_limit or isinstance(error, IntegrityError | DataError):
                 raise _RefusedValueError(f"The store {self.name} refused a value: {reason}") from None
             raise MaplFlowError(f"The store {self.name} could not be used: {reason}") from None
+
+    def rows(self, query: Executable) -> Sequence[RowMapping]:
+        with self.transaction() as connection:
+            return connection.execute(query).mappings().all()
+
+    def scalars(self, query: Executable) -> Sequence[Any]:
+        with self.transaction() as connection:
+            return connection.scalars(query).all()
+
+    def write(self, *statements: Executable) -> None:
+        """All of them or none."""
+        with self.transaction(write=True) as connection:
+            for statement in statements:
+                connection.execute(statement)
 
     def within(self, seconds: float, work: Callable[[Connection], T], *, write: bool = False) -> T:
         """A transaction that is given up on after a while, and rolled back unless it is committing."""

@@ -12,8 +12,7 @@ from mapl_flow.core.records import Run, now
 from mapl_flow.core.versions import Version
 from mapl_flow.store import Store, StoreLike, as_store, store_of, tables
 from mapl_flow.store.deleting_bytes import compact
-from mapl_flow.store.deleting_choice import Selector, choose_runs, later_turns, same_task
-from mapl_flow.store.deleting_spooled import SpooledRuns
+from mapl_flow.store.deleting_choice import Selector, SpooledRuns, choose_runs, later_turns, same_task
 from mapl_flow.store.deleting_text import remove_runs
 from mapl_flow.store.run_rows import UnknownRunError, find_run
 

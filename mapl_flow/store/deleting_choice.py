@@ -1,16 +1,22 @@
 """Which runs a deletion takes, and which of the others still hold some of their text."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, or_, select
 
-from mapl_flow.core.records import TIE, digest
+from mapl_flow.core.grouping import grouped
+from mapl_flow.core.records import TIE, Run, digest
 from mapl_flow.store import tables
 from mapl_flow.store.database import rows_in
 from mapl_flow.store.label_rows import is_given
+from mapl_flow.store.run_rows import narrowed
+from mapl_flow.store.spool import Spool
+
+logger = logging.getLogger(__name__)
 
 # The runs that brought their text into the store. The others were made from a task or a run that was there.
 _LOGGED = ("live", "imported")
@@ -46,10 +52,7 @@ class Choice:
 
 
 def choose_runs(connection: Connection, selector: Selector) -> Choice:
-    given = {"thread": selector.thread, "team": selector.team}
-    query = _BRIEF.filter_by(**{name: value for name, value in given.items() if value is not None})
-    if selector.tag is not None:
-        query = query.where(_runs.id.in_(select(tables.tags.c.run).filter_by(tag=selector.tag)))
+    query = narrowed(_BRIEF, thread=selector.thread, team=selector.team, tag=selector.tag)
     if selector.before is not None:
         query = query.where(_runs.started_at < selector.before)
     rows = rows_in(connection, query, _runs.id, selector.ids) if selector.ids else connection.execute(query)
@@ -70,11 +73,9 @@ def _made_from_tasks(connection: Connection, matched: Briefs) -> Iterator[Row[An
 
     A task that a rollout or an evaluation had first came from a file.
     """
-    by_task: dict[str, list[Row[Any]]] = {}
     tasks = {row.task for row in matched.values() if row.origin in _LOGGED}
-    for row in rows_in(connection, _BRIEF.order_by(_runs.serial), _runs.task, tasks):
-        by_task.setdefault(row.task, []).append(row)
-    for own in by_task.values():
+    rows = rows_in(connection, _BRIEF.order_by(_runs.serial), _runs.task, tasks)
+    for own in grouped((row.task, row) for row in rows).values():
         if own[0].origin in _LOGGED and all(row.id in matched for row in own if row.origin in _LOGGED):
             yield from (row for row in own if row.origin in ("rollout", "eval"))
 
@@ -131,9 +132,7 @@ def _by_history(connection: Connection, runs: set[str]) -> Briefs:
     tasks = tables.tasks.c
     turns = select(tasks.messages, tasks.input, _runs.output).where(tasks.id == _runs.task)
     with_history = select(tasks.messages, tasks.id).where(tasks.messages.is_not(None))
-    by_history: dict[str, list[str]] = {}
-    for head, task in connection.execute(with_history) if runs else ():
-        by_history.setdefault(head, []).append(task)
+    by_history = grouped(connection.execute(with_history) if runs else ())
     found: Briefs = {}
     while runs and by_history:
         heads = {
@@ -152,3 +151,49 @@ def _extended(head: str | None, said: Mapping[str, str]) -> str:
     for role, content in said.items():
         head = digest((head, digest({"role": role, "content": content}, sort_keys=False)))
     return str(head)
+
+
+class SpooledRuns:
+    """Runs that the database did not take, and those in progress. The caller holds the spool's lock."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._runs: dict[str, Run] = {}
+        self._labelled: set[str] = set()
+        self.in_progress: set[str] = set()
+        for path, entry in spool.entries():
+            if entry is None:
+                logger.warning("%s cannot be read, and may hold a run's text. Remove it yourself.", path)
+            elif isinstance(entry.record, Run):
+                self._runs[entry.run] = entry.record
+                if path.parent != spool.folder:
+                    self.in_progress.add(entry.run)
+            else:
+                self._labelled.update(entry.runs)
+
+    def named(self, start: object) -> str | None:
+        found = [
+            run for run in self._runs if isinstance(start, str) and start and run.startswith(start.lower())
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def matching(self, selector: Selector) -> list[str]:
+        return [
+            run.id
+            for run in self._runs.values()
+            if (not selector.ids or run.id in selector.ids)
+            and selector.thread in (None, run.thread)
+            and selector.team in (None, run.team)
+            and selector.tag in (None, *run.tags)
+            and (selector.before is None or run.started_at < selector.before)
+        ]
+
+    def has_feedback(self, run: str) -> bool:
+        return run in self._labelled or any(one.value is not None for one in self._runs[run].feedback)
+
+    def replays_of(self, runs: Collection[str]) -> list[str]:
+        found: dict[str, None] = {}
+        # Oldest first, so a replay comes after the one that it was made from.
+        for run in self._runs.values():
+            if run.id not in runs and (run.source in runs or run.source in found):
+                found[run.id] = None
+        return list(found)

@@ -1,11 +1,11 @@
 """The runs that a job need not make again."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 from sqlalchemy import select
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import rows_in
 from mapl_flow.store.lists import ListReader, heads_within
@@ -28,12 +28,11 @@ def finished_runs(store: Store, team: str, version: str, tasks: Collection[str])
         team=team, version=version, origin="live"
     )
     query = query.where(runs.status.in_(("ok", "interrupted")), runs.seed.is_not(None))
-    found: dict[str, list[Finished]] = defaultdict(list)
     store.writer.flush()
     with store.database.transaction() as connection:
         newest = rows_in(connection, query.order_by(runs.serial.desc()), runs.task, tasks)
         rows = [(task, run, seed, (start or {}).get("team", [])) for task, run, seed, start in newest]
         lists = ListReader(connection, heads_within([made_by for *_, made_by in rows]))
-    for task, run, seed, made_by in rows:
-        found[task].append(Finished(run, seed, tuple(lists.get_within(made_by))))
-    return found
+    return grouped(
+        (task, Finished(run, seed, tuple(lists.get_within(made_by)))) for task, run, seed, made_by in rows
+    )

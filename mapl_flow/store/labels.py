@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, sel
 
 from mapl_flow.core.records import PARTIAL_PROMPTS, TIE, Origin, Preference
 from mapl_flow.store import Store, tables
-from mapl_flow.store.database import insert_all, rows_in
+from mapl_flow.store.database import rows_in
 from mapl_flow.store.run_rows import from_row
 
 _STRETCH = 2_000
@@ -117,14 +117,11 @@ def _tie_rows(one: str, other: str, name: str) -> list[dict[str, str]]:
 
 
 def add_tie(store: Store, one: str, other: str, name: str) -> None:
-    with store.database.transaction(write=True) as connection:
-        insert_all(connection, tables.tags, _tie_rows(one, other, name))
+    store.database.write(tables.tags.insert().values(_tie_rows(one, other, name)))
 
 
 def remove_tie(store: Store, one: str, other: str, name: str) -> None:
-    with store.database.transaction(write=True) as connection:
-        for row in _tie_rows(one, other, name):
-            connection.execute(tables.tags.delete().filter_by(**row))
+    store.database.write(*(tables.tags.delete().filter_by(**row) for row in _tie_rows(one, other, name)))
 
 
 def remove_preference(store: Store, winner: str, loser: str, name: str) -> None:
@@ -133,8 +130,7 @@ def remove_preference(store: Store, winner: str, loser: str, name: str) -> None:
     newest = select(func.max(table.c.serial)).filter_by(
         winner=winner, loser=loser, source="person", name=name
     )
-    with store.database.transaction(write=True) as connection:
-        connection.execute(table.delete().filter_by(serial=connection.scalar(newest)))
+    store.database.write(table.delete().filter_by(serial=newest.correlate(None).scalar_subquery()))
 
 
 def remove_verdicts(store: Store, preferences: Sequence[Preference]) -> None:
@@ -150,8 +146,7 @@ def preferences_of(store: Store, run: str) -> list[Preference]:
     """Those that the run won or lost, oldest first."""
     table = tables.preferences
     query = select(table).where(or_(table.c.winner == run, table.c.loser == run)).order_by(table.c.serial)
-    with store.database.transaction() as connection:
-        return [from_row(Preference, row) for row in connection.execute(query).mappings()]
+    return [from_row(Preference, row) for row in store.database.rows(query)]
 
 
 def stems_from_evaluation(store: Store, run: str) -> bool:

@@ -23,8 +23,8 @@ class Link(NamedTuple):
 class ListWriter:
     """For one transaction. `seen` outlives it, and saves hashing and sending a conversation at every turn."""
 
-    def __init__(self, seen: Prefixes[Link]) -> None:
-        self._seen = seen
+    def __init__(self, seen: Prefixes[Link] | None = None) -> None:
+        self._seen = seen or Prefixes()
         self._lists: list[tuple[list[Any], list[Link], int]] = []
         # By the item's identity, which lasts because `_lists` holds the item.
         self._contents: dict[int, str] = {}

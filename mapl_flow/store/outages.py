@@ -10,14 +10,13 @@ from mapl_flow.core.records import Run
 from mapl_flow.store import backlog, tables
 from mapl_flow.store.database import is_outage
 from mapl_flow.store.label_rows import Label, add_label
-from mapl_flow.store.run_rows import find_run, read_runs
+from mapl_flow.store.run_rows import read_run, read_runs
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.writer import Writer
 
 
 def run_to_label(writer: Writer, run_id: str, *, whole: bool = True) -> Run:
     """From the store, or else from its spool."""
-    database = writer.database
     writer.secure()
     writer.spool.adopt()
     spooled = _spooled(writer, run_id)
@@ -27,10 +26,7 @@ def run_to_label(writer: Writer, run_id: str, *, whole: bool = True) -> Run:
     if spooled:
         writer.flush()
     try:
-        with database.transaction() as connection:
-            return read_runs(
-                connection, [find_run(connection, run_id, database.name)], database.name, whole=whole
-            )[0]
+        return read_run(writer.database, run_id, whole=whole)
     except MaplFlowError:
         if spooled:
             return spooled

@@ -1,18 +1,28 @@
 """Runs, with their tasks, calls and rewards, to and from rows."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Connection, Executable, RowMapping, Table, bindparam, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    RowMapping,
+    Select,
+    Table,
+    bindparam,
+    or_,
+    select,
+)
 
 from mapl_flow.core.errors import InputError
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Run, Task
 from mapl_flow.store import tables
-from mapl_flow.store.database import insert_all, insert_new
+from mapl_flow.store.database import Database, insert_all, insert_new
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
 
 _TOKENS_PER_ITEM = 128
@@ -61,11 +71,8 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
     insert_all(connection, tables.runs, list(rows.values()))
     insert_all(connection, tables.calls, calls)
     insert_all(connection, tables.tags, [{"run": run.id, "tag": tag} for run in runs for tag in run.tags])
-    insert_all(
-        connection,
-        tables.rewards,
-        [to_row(tables.rewards, f, run=run.id) for run in runs for f in run.feedback],
-    )
+    rewards = [to_row(tables.rewards, one, run=run.id) for run in runs for one in run.feedback]
+    insert_all(connection, tables.rewards, rewards)
 
 
 def task_row(task: Task, lists: ListWriter) -> dict[str, Any]:
@@ -130,10 +137,7 @@ def _call(row: RowMapping, lists: ListReader) -> Any:
 
 
 def _by_run(connection: Connection, table: Table, ids: Sequence[str]) -> dict[str, list[RowMapping]]:
-    found: dict[str, list[RowMapping]] = defaultdict(list)
-    for row in rows_with(connection, table, "run", ids):
-        found[row["run"]].append(row)
-    return found
+    return grouped((row["run"], row) for row in rows_with(connection, table, "run", ids))
 
 
 def rows_with(
@@ -151,6 +155,26 @@ def _query(table: Table, column: str) -> Executable:
     return query.order_by(table.c.serial) if column == "run" else query
 
 
+def narrowed(
+    query: Select[*tuple[Any, ...]], *, tag: str | None = None, **columns: str | None
+) -> Select[*tuple[Any, ...]]:
+    """A query of runs, for those with a tag and with these values. None asks for nothing."""
+    query = query.filter_by(**{name: value for name, value in columns.items() if value is not None})
+    tagged = select(tables.tags.c.run).filter_by(tag=tag)
+    return query if tag is None else query.where(tables.runs.c.id.in_(tagged))
+
+
+def read_run(database: Database, run_id: str, *, whole: bool) -> Run:
+    with database.transaction() as connection:
+        row = find_run(connection, run_id, database.name)
+        return read_runs(connection, [row], database.name, whole=whole)[0]
+
+
+def id_starts(start: str) -> ColumnElement[bool]:
+    """As a range, which the index answers."""
+    return tables.runs.c.id.between(start.ljust(32, "0"), start.ljust(32, "f"))
+
+
 def find_run(connection: Connection, run_id: str, store: str) -> RowMapping:
     """The row of the one run whose id starts so."""
     if not isinstance(run_id, str):
@@ -158,10 +182,7 @@ def find_run(connection: Connection, run_id: str, store: str) -> RowMapping:
     start = run_id.lower()
     rows: Sequence[RowMapping] = []
     if start.isascii() and start.isalnum():
-        query = select(tables.runs).where(
-            tables.runs.c.id.between(start.ljust(32, "0"), start.ljust(32, "f"))
-        )
-        rows = connection.execute(query.limit(2)).mappings().all()
+        rows = connection.execute(select(tables.runs).where(id_starts(start)).limit(2)).mappings().all()
     if not rows:
         raise UnknownRunError(f'There is no run "{run_id}" in {store}. List them with: mapl-flow runs list')
     if len(rows) > 1:

@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Call, Contribution, Correction, Feedback, Preference, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import lock
@@ -108,7 +107,7 @@ def add_spooled(connection: Connection, entries: Sequence[Spooled]) -> None:
     new: dict[str, Run] = {}
 
     def write_new() -> None:
-        write_runs(connection, list(new.values()), ListWriter(Prefixes()))
+        write_runs(connection, list(new.values()), ListWriter())
         new.clear()
 
     ids = tables.runs.c.id
@@ -122,7 +121,7 @@ def add_spooled(connection: Connection, entries: Sequence[Spooled]) -> None:
         if new:
             write_new()
         if isinstance(record, Run) and (write := _way_in(connection, record, is_part=entry.kind == "part")):
-            write(connection, replace(record, feedback=()), ListWriter(Prefixes()))
+            write(connection, replace(record, feedback=()), ListWriter())
         for label in record.feedback if isinstance(record, Run) else [record]:
             if not has_label(connection, entry.run, label):
                 add_label(connection, entry.run, label)

@@ -94,6 +94,11 @@ def _required(name: str, *kind: Any, **options: Any) -> Column[Any]:
     return Column(name, *kind, nullable=False, **options)
 
 
+def _log(name: str, *columns: Column[Any] | Index) -> Table:
+    """A table whose rows are numbered and dated as they are added."""
+    return Table(name, metadata, _serial(), *columns, _required("created_at", Moment))
+
+
 metadata = MetaData(
     naming_convention={
         "pk": "pk_%(table_name)s",
@@ -201,10 +206,8 @@ calls = Table(
     Column("raw", Json),
 )
 
-rewards = Table(
+rewards = _log(
     "rewards",
-    metadata,
-    _serial(),
     _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     Column("value", Double),
     _required("source", Text),
@@ -212,43 +215,33 @@ rewards = Table(
     Column("agent", AnyText),
     _required("metrics", Json),
     Column("error", AnyText),
-    _required("created_at", Moment),
 )
 
-credits = Table(
+credits = _log(
     "credits",
-    metadata,
-    _serial(),
     _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("agent", AnyText),
     _required("value", Double),
     _required("rule", AnyText),
     _required("baseline", AnyText),
     _required("reward", AnyText),
-    _required("created_at", Moment),
 )
 
-corrections = Table(
+corrections = _log(
     "corrections",
-    metadata,
-    _serial(),
     _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("call", String(32)),
     _required("agent", AnyText),
     _required("text", AnyText),
     Column("name", AnyText),
-    _required("created_at", Moment),
 )
 
-preferences = Table(
+preferences = _log(
     "preferences",
-    metadata,
-    _serial(),
     _required("winner", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("loser", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("source", Text),
     Column("name", AnyText),
-    _required("created_at", Moment),
 )
 
 trainings = Table(
@@ -285,27 +278,21 @@ versions = Table(
     _required("manifest", Json),
 )
 
-evaluations = Table(
+evaluations = _log(
     "evaluations",
-    metadata,
-    _serial(),
     _required("team", AnyText, index=True),
     _required("version", Text),
     _required("reward", AnyText),
     Column("agent", AnyText),
     _required("scores", Json),
-    _required("created_at", Moment),
 )
 
 # A team's last row names its live version.
-promotions = Table(
+promotions = _log(
     "promotions",
-    metadata,
-    _serial(),
     _required("team", AnyText),
     _required("version", Text),
     _required("kind", Text),
-    _required("created_at", Moment),
     Index("ix_promotions_team", "team", "serial"),
 )
 

@@ -1,23 +1,19 @@
 """The logged runs in which some tasks used tools."""
 
-from collections import defaultdict
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from sqlalchemy import func, select
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Run
-from mapl_flow.store import tables
+from mapl_flow.store import Store, tables
 from mapl_flow.store.run_rows import read_runs, rows_with
-
-if TYPE_CHECKING:
-    from mapl_flow.store import Store
 
 # A common task may have been logged a million times.
 _NEWEST = 10
 
 
-def runs_with_tools(store: "Store", team: str, tasks: Collection[str]) -> dict[str, list[Run]]:
+def runs_with_tools(store: Store, team: str, tasks: Collection[str]) -> dict[str, list[Run]]:
     """By a task's id, the team's newest live and imported runs of it that called a tool. Newest first."""
     runs, calls, database = tables.runs.c, tables.calls.c, store.database
     has_tool = select(calls.id).where(calls.run == runs.id, calls.kind == "tool").exists()
@@ -29,11 +25,9 @@ def runs_with_tools(store: "Store", team: str, tasks: Collection[str]) -> dict[s
         .where(runs.origin.in_(("live", "imported")), has_tool)
         .subquery()
     )
-    found: dict[str, list[Run]] = defaultdict(list)
     store.writer.flush()
     with database.transaction() as connection:
         ids = list(connection.scalars(select(logged.c.id).where(logged.c.age <= _NEWEST)))
         rows = sorted(rows_with(connection, tables.runs, "id", ids), key=lambda row: -row["serial"])
-        for row, run in zip(rows, read_runs(connection, rows, database.name, whole=True), strict=True):
-            found[row["task"]].append(run)
-    return found
+        found = read_runs(connection, rows, database.name, whole=True)
+    return grouped((row["task"], run) for row, run in zip(rows, found, strict=True))

@@ -84,9 +84,8 @@ class TrainingLog:
                         path.unlink()
 
     def _running(self) -> list[TrainingRecord]:
-        with self._database.transaction() as connection:
-            rows = connection.execute(select(tables.trainings).filter_by(status="running")).mappings()
-            return [from_row(TrainingRecord, row) for row in rows]
+        rows = self._database.rows(select(tables.trainings).filter_by(status="running"))
+        return [from_row(TrainingRecord, row) for row in rows]
 
     def mark_abandoned(self) -> None:
         """Nothing can be told of a training whose lock is on another machine's disk, so it is left."""
@@ -105,25 +104,22 @@ class TrainingLog:
     def stop(self, training: str, status: TrainingStatus, error: str | None) -> None:
         """One that has listed its version stays finished. To resume it would write over that version."""
         running = tables.trainings.update().filter_by(id=training, status="running")
-        with self._database.transaction(write=True) as connection:
-            connection.execute(running.values(status=status, error=error))
+        self._database.write(running.values(status=status, error=error))
 
     def unfinished(self, team: str, algorithm: str) -> list[TrainingRecord]:
         """Newest first."""
         table = tables.trainings
         query = select(table).filter_by(team=team, algorithm=algorithm).where(table.c.status != "finished")
-        with self._database.transaction() as connection:
-            rows = connection.execute(query.order_by(table.c.serial.desc())).mappings()
-            return [from_row(TrainingRecord, row) for row in rows]
+        rows = self._database.rows(query.order_by(table.c.serial.desc()))
+        return [from_row(TrainingRecord, row) for row in rows]
 
     def add_step(self, training: str, step: int, metrics: Mapping[str, float]) -> None:
         table = tables.training_steps
-        with self._database.transaction(write=True) as connection:
+        self._database.write(
             # A resumed training repeats the steps after its checkpoint.
-            connection.execute(table.delete().where(table.c.training == training, table.c.step >= step))
-            connection.execute(
-                table.insert().values(training=training, step=step, metrics=dict(metrics), created_at=now())
-            )
+            table.delete().where(table.c.training == training, table.c.step >= step),
+            table.insert().values(training=training, step=step, metrics=dict(metrics), created_at=now()),
+        )
 
     def finish(self, record: TrainingRecord, unnamed: Version) -> Version:
         """Name the version and list it. Its files are on disk first, so it is never half there."""
@@ -133,9 +129,8 @@ class TrainingLog:
             sync(above)
         with self._database.transaction(write=True) as connection:
             lock(connection, "versions")
-            number = 1 + (
-                connection.scalar(select(func.max(table.c.number)).filter_by(team=record.team)) or 0
-            )
+            last = connection.scalar(select(func.max(table.c.number)).filter_by(team=record.team))
+            number = (last or 0) + 1
             version = replace(unnamed, name=f"v{number}")
             manifest = self._to_manifest(version)
             write_durably(folder / "version.json", json.dumps(manifest, indent=1))
@@ -147,13 +142,11 @@ class TrainingLog:
 
     def versions(self, team: str) -> list[Version]:
         query = select(tables.versions.c.manifest).filter_by(team=team).order_by(tables.versions.c.number)
-        with self._database.transaction() as connection:
-            return [self.from_manifest(manifest) for manifest in connection.scalars(query)]
+        return [self.from_manifest(manifest) for manifest in self._database.scalars(query)]
 
     def teams(self) -> list[str]:
         """Those that have a version."""
-        with self._database.transaction() as connection:
-            return sorted(connection.scalars(select(tables.versions.c.team).distinct()))
+        return sorted(self._database.scalars(select(tables.versions.c.team).distinct()))
 
     def _to_manifest(self, version: Version) -> dict[str, Any]:
         # Paths are relative, so that a store can be moved together with its weights.

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 
-from mapl_flow.server.pages import assets, label, run, run_list, trainings, versions, what_if
+from mapl_flow.server.pages import label, run, run_list, trainings, versions, what_if
 from mapl_flow.server.pages.label_desk import Desk
-from mapl_flow.server.pages.rendering import redirect
-from mapl_flow.server.pages.visits import Page, endpoint, nowhere
+from mapl_flow.server.pages.rendering import STATIC_TYPES, redirect, static_file
+from mapl_flow.server.pages.visits import Page, Visit, endpoint, nowhere
 from mapl_flow.server.served import Served
 
 
@@ -16,7 +16,7 @@ def add_pages(app: FastAPI, served: Served) -> None:
     pages: list[tuple[str, str, Page]] = [
         ("GET", "/", lambda visit: redirect("/ui/runs")),
         ("GET", "/ui/", lambda visit: redirect("/ui/runs")),
-        ("GET", "/static/{name:path}", assets.send),
+        ("GET", "/static/{name:path}", _static),
         ("GET", "/ui/runs", run_list.show),
         ("GET", "/ui/runs/{run}", run.show),
         ("GET", "/ui/runs/{run}/calls/{call}", run.show_call),
@@ -40,3 +40,9 @@ def add_pages(app: FastAPI, served: Served) -> None:
     ]
     for method, path, page in pages:
         app.add_route(path, endpoint(page, served), methods=[method], include_in_schema=False)
+
+
+def _static(visit: Visit) -> Response:
+    """A request names a key of a table, and never a path."""
+    name = visit.get("name") or ""
+    return static_file(name) if name in STATIC_TYPES else nowhere(visit)

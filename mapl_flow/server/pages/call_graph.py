@@ -3,11 +3,11 @@
 A call stands one column after its last parent. Columns wrap into bands, like words into lines.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.lineage import in_causal_order
 from mapl_flow.core.records import Call
 
@@ -106,10 +106,9 @@ def _nearest_parents(calls: Sequence[Call]) -> dict[str, list[str]]:
 def _columns(parents: Mapping[str, Sequence[str]], rows: int) -> Iterator[dict[str, float]]:
     """Each call's row, counted from the middle of its band."""
     depth: dict[str, int] = {}
-    layers: dict[int, list[str]] = defaultdict(list)
     for call, own in parents.items():
         depth[call] = 1 + max((depth[parent] for parent in own), default=-1)
-        layers[depth[call]].append(call)
+    layers = grouped((level, call) for call, level in depth.items())
     row: dict[str, float] = {}
     for _, layer in sorted(layers.items()):
         # Beside its parents, so that few lines cross.

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Literal
 
 from mapl_flow.core.lineage import in_causal_order
+from mapl_flow.core.prefixes import shared_length
 from mapl_flow.core.records import Call, Run
 from mapl_flow.server.pages.wording import said
 
@@ -40,8 +41,8 @@ class Step:
 def compare_texts(before: str, after: str) -> Texts:
     old, new = _WORD.findall(before), _WORD.findall(after)
     ours, theirs = ([word.rstrip() for word in words] for words in (old, new))
-    head = _equal_start(ours, theirs)
-    tail = _equal_start(ours[head:][::-1], theirs[head:][::-1])
+    head = shared_length(ours, theirs)
+    tail = shared_length(ours[head:][::-1], theirs[head:][::-1])
     changed = [[head <= i < len(words) - tail for i in range(len(words))] for words in (old, new)]
     if max(len(old), len(new)) - head - tail <= _MOST_WORDS:
         middles = ours[head : len(old) - tail], theirs[head : len(new) - tail]
@@ -57,11 +58,6 @@ def compare_if_alike(before: str, after: str) -> Texts:
     if shared >= _ALIKE * (len(before) + len(after)):
         return texts
     return Texts([(before, False)] * bool(before), [(after, False)] * bool(after))
-
-
-def _equal_start(ours: Sequence[str], theirs: Sequence[str]) -> int:
-    unequal = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    return next(unequal, min(len(ours), len(theirs)))
 
 
 def _stretches(words: Sequence[str], changed: Sequence[bool]) -> Marked:

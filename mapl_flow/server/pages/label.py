@@ -13,7 +13,7 @@ from mapl_flow.server.pages.differences import Marked, compare_if_alike
 from mapl_flow.server.pages.label_desk import Desk, Offer, Verdict
 from mapl_flow.server.pages.rendering import link, redirect, render
 from mapl_flow.server.pages.visits import LONGEST_NAME, NAME_COOKIE, RefusalError, Visit
-from mapl_flow.server.pages.wording import invocation, said, title
+from mapl_flow.server.pages.wording import call_title, invocation, said
 from mapl_flow.store.search import team_names
 
 _YEAR = 365 * 24 * 3600
@@ -88,7 +88,7 @@ def _blind(visit: Visit, offer: Offer) -> dict[str, Any]:
 def _steps(run: Run) -> list[tuple[str, str]]:
     return [
         (
-            invocation(call.tool_calls[0]) if call.kind == "tool" and call.tool_calls else title(call),
+            invocation(call.tool_calls[0]) if call.kind == "tool" and call.tool_calls else call_title(call),
             said(call),
         )
         for call in in_causal_order(run.calls)

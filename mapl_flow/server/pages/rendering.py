@@ -1,5 +1,6 @@
 """Templates to responses. Every value is escaped, and no template marks one as safe."""
 
+import inspect
 import re
 from functools import cache
 from hashlib import blake2b
@@ -8,10 +9,12 @@ from typing import Any
 from urllib.parse import urlencode
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
 
 from mapl_flow.server.pages import wording
 
+STATIC_TYPES = {"pages.css": "text/css", "pages.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_KEPT_A_DAY = {"Cache-Control": "max-age=86400"}
 _HERE = Path(__file__).parent
 # Control characters are invisible, and a lone surrogate cannot be sent.
 _UNSHOWABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
@@ -31,15 +34,14 @@ def render(template: str, *, status: int = 200, **values: Any) -> Response:
     return HTMLResponse(_UNSHOWABLE.sub("\ufffd", html), status, {"Cache-Control": "no-store"})
 
 
-@cache
-def static_files() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in (_HERE / "static").iterdir()}
+def static_file(name: str) -> Response:
+    return FileResponse(_HERE / "static" / name, headers=_KEPT_A_DAY, media_type=STATIC_TYPES[name])
 
 
 @cache
 def _static(name: str) -> str:
     """An address that changes with the file, so that a browser can keep it."""
-    return f"/static/{name}?{blake2b(static_files()[name], digest_size=4).hexdigest()}"
+    return f"/static/{name}?{blake2b((_HERE / 'static' / name).read_bytes(), digest_size=4).hexdigest()}"
 
 
 @cache
@@ -53,5 +55,5 @@ def _templates() -> Environment:
         auto_reload=False,
     )
     templates.globals.update(link=link, static=_static)
-    templates.filters.update(wording.FILTERS)
+    templates.filters.update(inspect.getmembers(wording, inspect.isfunction))
     return templates

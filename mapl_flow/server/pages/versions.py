@@ -15,7 +15,6 @@ from mapl_flow.server.pages import scoreboard
 from mapl_flow.server.pages.rendering import link, redirect, render
 from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.store import Store
-from mapl_flow.store.curves import evaluated_teams
 from mapl_flow.store.releases import Promotion
 from mapl_flow.teams.team import Team
 
@@ -97,7 +96,7 @@ def roll_back(visit: Visit) -> Response:
 
 
 def _teams(store: Store) -> list[str]:
-    return sorted({*store.trainings.teams(), *evaluated_teams(store)})
+    return sorted({*store.trainings.teams(), *store.releases.teams()})
 
 
 def _team_name(visit: Visit) -> str:

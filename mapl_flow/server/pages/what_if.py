@@ -13,7 +13,7 @@ from mapl_flow.core.records import Call, Feedback, Run, new_id
 from mapl_flow.core.tally import blocking_tool
 from mapl_flow.data.feedback.logs import latest_preferences
 from mapl_flow.evaluation.counterfactual import replaying
-from mapl_flow.jobs.scoring import feedback_by
+from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import is_scored
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.differences import compare_calls, compare_texts
@@ -58,7 +58,7 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
         new = replaying.replay(team, run, store=visit.store, **change)
         # A live run is seldom scored, and the replay's reward says nothing alone.
         if team.reward and new.reward is not None and run.status == "ok":
-            feedback_by(visit.store, team.reward, run)
+            score_all(team.reward, [run], visit.store, reuse=True)
     except MaplFlowError as error:
         return refuse(400, str(error))
     finally:

@@ -1,13 +1,17 @@
-"""Numbers, messages and calls as the pages write them. Imported runs can hold nearly any shape."""
+"""Numbers, messages and calls as the pages write them. Imported runs can hold nearly any shape.
+
+Each function here, imported ones too, is a filter of the templates.
+"""
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from mapl_flow.core.costs import cost_of, dollars
+from mapl_flow.core.costs import cost_of as cost_of
+from mapl_flow.core.costs import dollars
 from mapl_flow.core.records import Call, Correction, Feedback, Preference
-from mapl_flow.core.tally import counted
+from mapl_flow.core.tally import counted as counted
 
 _MISSING = "\N{EN DASH}"
 
@@ -71,7 +75,7 @@ def invocation(made: Any) -> str:
     return f"{function.get('name', 'tool')}({as_text(function.get('arguments', ''))})"
 
 
-def title(call: Call) -> str:
+def call_title(call: Call) -> str:
     if call.kind == "tool" and call.tool_calls:
         return str(function_of(call.tool_calls[0]).get("name", "tool"))
     return call.agent
@@ -98,23 +102,3 @@ def giver(given: Feedback | Preference | Correction) -> str:
     if not given.name:
         return f"a {source}"
     return given.name if source == "person" else f"the {source} {reward_label(given.name)}"
-
-
-FILTERS: dict[str, Callable[..., Any]] = {
-    "as_text": as_text,
-    "call_title": title,
-    "clip": clip,
-    "content": content,
-    "cost": cost_of,
-    "counted": counted,
-    "function_of": function_of,
-    "giver": giver,
-    "invocation": invocation,
-    "money": money,
-    "number": number,
-    "odds": odds,
-    "reward_label": reward_label,
-    "said": said,
-    "seconds": seconds,
-    "signed": signed,
-}
