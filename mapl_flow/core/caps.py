@@ -3,13 +3,14 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from mapl_flow.core.costs import dollars
 from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.process.variables import holding
 from mapl_flow.core.tally import counted
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class Meter:
     def start_call(self) -> None:
         """Count a call that is about to be made, or refuse it."""
         with _lock, self._noting_stop():
-            if isinstance(self.stopped, UnpricedError):
+            if self.limit.cost < math.inf and isinstance(self.stopped, UnpricedError):
                 raise UnpricedError(str(self.stopped))
             if self.calls >= self.limit.calls:
                 raise CapError(f"The cap of {counted(int(self.limit.calls), 'model call')} was reached.")
@@ -101,13 +102,8 @@ class Meter:
 active_meter: ContextVar[Meter | None] = ContextVar("mapl_flow_meter", default=None)
 
 
-@contextmanager
-def metered_by(meter: Meter | None) -> Iterator[None]:
-    token = active_meter.set(meter)
-    try:
-        yield
-    finally:
-        active_meter.reset(token)
+def metered_by(meter: Meter | None) -> AbstractContextManager[None]:
+    return holding(active_meter, meter)
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from mapl_flow.models.local_call import LocalCall
 from mapl_flow.models.streams import OnPiece
 from mapl_flow.runtime.job_scope import job_of, watcher_of
 from mapl_flow.runtime.replies import Reply, sampling_settings
-from mapl_flow.runtime.scopes import AGENT_KEY, teams_of
+from mapl_flow.runtime.scopes import AGENT_KEY, RunningTeam, teams_of
 
 # A first system message of this name adds to the agent's own, which any other takes the place of.
 CALLER = "mapl_flow_caller"
@@ -198,6 +198,14 @@ class Agent(ReplyingModel):
     def follow(self, source: Source) -> None:
         self._source = source
 
+    def __getstate__(self) -> dict[Any, Any]:
+        """A pickle holds no store, so it keeps the version that is live when it is made."""
+        return self._as_in(self._source.pin()).__getstate__() if self._source else super().__getstate__()
+
+    def _as_in(self, team: RunningTeam) -> "Agent":
+        live: Agent = team.agents.get(self.name, self.declared.with_weights(Weights()))
+        return (self if live.model == self.model else live).with_weights(live.weights)
+
     def with_weights(self, weights: Weights) -> Self:
         return self.with_private(_weights=weights, _source=None)
 
@@ -307,9 +315,7 @@ class Agent(ReplyingModel):
     def _player_in(self, run_manager: RunManager) -> ReplyingModel:
         listed = self._listed_in(run_manager)
         if source := listed.source:
-            live = source.team_for(run_manager).agents.get(self.name, self.declared.with_weights(Weights()))
-            player = self if live.model == self.model else live
-            return player.with_private(_weights=live.weights, _source=None, _is_settled=True)
+            return self._as_in(source.team_for(run_manager)).with_private(_is_settled=True)
         return listed.weights.played_by or (self if listed.model == self.model else listed)
 
     def _asks_store(self, run_manager: RunManager) -> bool:

@@ -18,7 +18,7 @@ from mapl_flow.core.caps import Amount, CapError, Meter, active_meter, metered_b
 from mapl_flow.core.costs import list_price
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import LOCAL
-from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.replies import from_generation
 
 
@@ -42,9 +42,9 @@ class CallCounter(BaseCallbackHandler):
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **event: Any) -> None:
         model = (event.get("metadata") or {}).get("ls_model_name") or (serialized or {}).get("name")
         self._calls[run_id] = _Call(active_meter.get() or self._meter, str(model))
-        job = job_of()
+        sandbox = sandbox_of()
         # A replay counts a call itself, once it knows that its log has no answer.
-        if not (job and job.sandbox and job.sandbox.script.answers_models):
+        if not (sandbox and sandbox.script.answers_models):
             self.count(run_id)
 
     def count(self, run_id: UUID) -> None:
@@ -98,11 +98,15 @@ def cap(*, calls: int | None = None, cost: float | None = None) -> Iterator[Mete
     if cost is not None and not (isinstance(cost, int | float) and 0 < cost < math.inf):
         raise InputError(f"A cap on cost must be a number of dollars above 0, and not {cost!r:.60}.")
     meter = Meter(Amount(math.inf if calls is None else calls, cost or math.inf), active_meter.get())
+    # Threads and tasks that start in the block keep this link, which is then led past the cap.
+    link = Meter(outer=meter)
     try:
-        with metered_by(meter):
+        with metered_by(link):
             yield meter
     except CapError as error:
         # Only now have the calls that were in flight ended. The outermost cap knows the whole.
         if not meter.outer:
             error.args = (f"{error} Spent: {meter}.",)
         raise
+    finally:
+        link.outer = meter.outer

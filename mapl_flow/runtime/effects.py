@@ -3,32 +3,32 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from http.client import HTTPConnection
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import takewhile
 from multiprocessing.process import BaseProcess
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
 from urllib.parse import urlsplit
 
+from langchain_core.callbacks import manager
 from langchain_core.documents import BaseDocumentCompressor
 from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.vectorstores import VectorStore
 
-from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.core.process.variables import holding
+from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.sandbox.guard import Sandbox
-from mapl_flow.runtime.scopes import teams_of
+from mapl_flow.runtime.scopes import enclosing_nodes, teams_of
 from mapl_flow.runtime.tracers import TRACERS
-
-_Method = Callable[..., Any]
+from mapl_flow.runtime.wrapping import Method, Wrappers
 
 _MAIL, _PROCESS = "send a mail", "start a process"
 _AUDITED = {
@@ -41,14 +41,8 @@ _READS = ("GET", "HEAD", "CONNECT")
 
 # No node's code runs below these, so whatever happens there is their own doing, or a reward's.
 _OWN_BUSINESS = (
-    *(
-        "mapl_flow.models.engine.weights.loading",
-        "mapl_flow.models.engine.worker",
-        "mapl_flow.models.encoders",
-        "mapl_flow.store",
-    ),
-    *("mapl_flow.models.api.vllm", "mapl_flow.models.api.client", "mapl_flow.rewards"),
-    "mapl_flow.runtime.sandbox.memory",
+    *("mapl_flow.models.engine.weights", "mapl_flow.models.engine.worker", "mapl_flow.models.api"),
+    *("mapl_flow.rewards", "mapl_flow.store", "mapl_flow.runtime.sandbox.memory"),
 )
 # These start a process to learn about the machine, or to compile for it.
 _ASK_THE_MACHINE = (
@@ -68,8 +62,10 @@ _MODEL_PATH = re.compile(
     r"|:(generateContent|streamGenerateContent|embedContent|batchEmbedContents|countTokens))$"
 )
 # Any service may have these, so they are a model's only if a provider's client asks for them.
+# Below an API's root, as in /v1/threads/7/messages, the commonest words name something that is stored.
 _CLIENTS_MODEL_PATH = re.compile(
-    r"(/(completions|responses|messages|chat|generate|embed|embeddings|rerank|moderations|count_tokens)"
+    r"(/(completions|responses|embeddings|rerank|moderations|count_tokens)"
+    r"|/(v\d+|api)/(messages|chat|generate|embed)"
     r"|/model/.+/(converse|invoke)[a-z-]*|:(predict|rawPredict|streamRawPredict))$"
 )
 _MODEL_CLIENTS = (
@@ -81,24 +77,21 @@ _ASKED = (BaseLanguageModel, Embeddings, BaseRetriever, BaseDocumentCompressor)
 _permitted_in: ContextVar[Sandbox | None] = ContextVar("mapl_flow_permitted_in", default=None)
 
 
-@contextmanager
-def permitted(sandbox: Sandbox | None) -> Iterator[None]:
+def permitted(sandbox: Sandbox | None) -> AbstractContextManager[None]:
     """Within a model's call, a safe tool or a stand-in, with the threads and tasks that it starts."""
-    token = _permitted_in.set(sandbox or _permitted_in.get())
-    try:
-        yield
-    finally:
-        _permitted_in.reset(token)
+    return holding(_permitted_in, sandbox or _permitted_in.get())
 
 
-def effect_wrappers() -> dict[tuple[type, str], _Method]:
+def effect_wrappers() -> Wrappers:
     """Each client is imported here, as a node may import it later."""
-    wrappers: dict[tuple[type, str], _Method] = {
+    wrappers: Wrappers = {
+        (manager, "handle_event"): _call_back,
+        (manager, "ahandle_event"): _acall_back,
         (HTTPConnection, "putrequest"): _put_request,
         (BaseProcess, "start"): _use_process,
         (ProcessPoolExecutor, "submit"): _use_process,
     }
-    senders: list[tuple[str, str, _Method]] = [
+    senders: list[tuple[str, str, Method]] = [
         *((package, name, _send) for package in ("httpx", "httpx2") for name in ("Client", "AsyncClient")),
         ("requests", "Session", _send),
         ("aiohttp", "ClientRequest", _send_itself),
@@ -114,40 +107,52 @@ def audit(event: str, _: tuple[Any, ...]) -> None:
         _judge(_AUDITED[event])
 
 
-def _use_process(original: _Method, /, *arguments: Any, **options: Any) -> Any:
+def _call_back(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    """A callback is the app's own code, though it runs within a model's call or a safe tool."""
+    with holding(_permitted_in, None):
+        return original(*arguments, **options)
+
+
+async def _acall_back(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    with holding(_permitted_in, None):
+        return await original(*arguments, **options)
+
+
+def _use_process(original: Method, /, *arguments: Any, **options: Any) -> Any:
     _judge(_PROCESS)
     return original(*arguments, **options)
 
 
-def _send(original: _Method, client: Any, request: Any, *arguments: Any, **options: Any) -> Any:
+def _send(original: Method, client: Any, request: Any, *arguments: Any, **options: Any) -> Any:
     _judge_request(request.method, request.url)
     return original(client, request, *arguments, **options)
 
 
-def _send_itself(original: _Method, request: Any, *arguments: Any, **options: Any) -> Any:
+def _send_itself(original: Method, request: Any, *arguments: Any, **options: Any) -> Any:
     _judge_request(request.method, request.url)
     return original(request, *arguments, **options)
 
 
 def _put_request(
-    original: _Method, connection: HTTPConnection, method: str, url: str, *arguments: Any, **options: Any
+    original: Method, connection: HTTPConnection, method: str, url: str, *arguments: Any, **options: Any
 ) -> Any:
     _judge_request(method, url if "://" in url.partition("?")[0] else f"//{connection.host}{url}")
     return original(connection, method, url, *arguments, **options)
 
 
 def _judge_request(method: Any, url: Any) -> None:
-    if (job := job_of()) and job.sandbox and (method := str(method).upper()) not in _READS:
+    if sandbox_of() and (method := str(method).upper()) not in _READS:
         parts = urlsplit(str(url))
         # The path is left out of the message, as a webhook's is its secret.
         _judge(f"send a {method} request to {parts.hostname}", parts.path if method == "POST" else "")
 
 
 def _judge(effect: str, posted_to: str = "") -> None:
-    job = job_of()
-    if not job or not job.sandbox or _permitted_in.get() is job.sandbox:
+    if not (sandbox := sandbox_of()) or _permitted_in.get() is sandbox:
         return
-    frames = [frame for frame, _ in walk_stack(inspect.currentframe())]
+    stack = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    # What has called a callback does not speak for it.
+    frames = list(takewhile(lambda frame: frame.f_globals is not vars(manager), stack))
     modules = [str(frame.f_globals.get("__name__")) for frame in frames]
     if (
         _any_within(modules, _OWN_BUSINESS)
@@ -158,11 +163,7 @@ def _judge(effect: str, posted_to: str = "") -> None:
         or any(map(_asks, frames))
     ):
         return
-    metadata = (var_child_runnable_config.get() or {}).get("metadata", {})
-    nodes = [
-        part.partition(":")[0] for part in metadata.get("langgraph_checkpoint_ns", "").split("|") if part
-    ]
-    job.sandbox.for_effect(effect, nodes, teams_of())
+    sandbox.for_effect(effect, enclosing_nodes(), teams_of())
 
 
 def _any_within(modules: list[str], packages: tuple[str, ...]) -> bool:

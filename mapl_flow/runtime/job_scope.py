@@ -53,7 +53,11 @@ def watcher_of(callbacks: Any = None) -> Watcher | None:
     return next((scope.watcher for scope in handlers_of(RequestScope, callbacks)), None)
 
 
+def sandbox_of(callbacks: Any = None) -> Sandbox | None:
+    job = job_of(callbacks)
+    return job.sandbox if job else None
+
+
 def is_live() -> bool:
     """False within a replay, an evaluation or a rollout. A node asks this before it has an effect."""
-    job = job_of()
-    return not (job and job.sandbox)
+    return not sandbox_of()

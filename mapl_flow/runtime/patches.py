@@ -8,8 +8,8 @@ A cap counts a replay's calls here, as only here is it known that the log does n
 import asyncio
 import inspect
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
-from functools import cache, wraps
+from collections.abc import AsyncIterator, Iterator
+from functools import cache
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, chat_models
@@ -24,17 +24,16 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.runtime.cap import CallCounter
 from mapl_flow.runtime.effects import audit, effect_wrappers, permitted
-from mapl_flow.runtime.job_scope import JobScope, job_of
+from mapl_flow.runtime.job_scope import JobScope, job_of, sandbox_of
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import Answer, Sandbox, ToolUse, deciding_team
 from mapl_flow.runtime.scopes import enclosing, handlers_of, teams_of
-
-_Method = Callable[..., Any]
+from mapl_flow.runtime.wrapping import Method, Wrappers, wrap_methods
 
 
 @cache
 def intercept() -> None:
-    wrappers: dict[tuple[type, str], _Method] = {
+    wrappers: Wrappers = {
         (BaseChatModel, "_generate_with_cache"): _generate,
         (BaseChatModel, "_agenerate_with_cache"): _agenerate,
         (BaseChatModel, "stream"): _stream,
@@ -49,49 +48,29 @@ def intercept() -> None:
         (Pregel, "_resolve_checkpointer"): _checkpointer,
         **effect_wrappers(),
     }
-    # All are looked up first, so that one that is missing leaves none installed.
-    wrapped = {place: _wrapped(getattr(*place), wrapper) for place, wrapper in wrappers.items()}
-    for (kind, name), method in wrapped.items():
-        setattr(kind, name, method)
+    wrap_methods(wrappers)
     sys.addaudithook(audit)
     follow_threads()
 
 
-def _wrapped(original: _Method, wrapper: _Method) -> _Method:
-    @wraps(original)
-    def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        return wrapper(original, self, *arguments, **options)
-
-    @wraps(original)
-    async def coroutine(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        return await wrapper(original, self, *arguments, **options)
-
-    return coroutine if inspect.iscoroutinefunction(original) else method
+def _graph_defaults(original: Method, graph: Any, config: Any, **options: Any) -> Any:
+    parts, sandbox = original(graph, config, **options), sandbox_of(config.get("callbacks"))
+    return tuple(map(sandbox.memory.swap, parts)) if sandbox else parts
 
 
-def _graph_defaults(original: _Method, graph: Any, config: Any, **options: Any) -> Any:
-    parts, job = original(graph, config, **options), job_of(config.get("callbacks"))
-    return tuple(map(job.sandbox.memory.swap, parts)) if job and job.sandbox else parts
-
-
-def _checkpointer(original: _Method, graph: Any, config: Any) -> Any:
+def _checkpointer(original: Method, graph: Any, config: Any) -> Any:
     """For a node or a tool that calls `get_state` or `update_state`."""
-    saver, job = original(graph, config), job_of(config.get("callbacks"))
-    return job.sandbox.memory.swap(saver) if job and job.sandbox else saver
+    saver, sandbox = original(graph, config), sandbox_of(config.get("callbacks"))
+    return sandbox.memory.swap(saver) if sandbox else saver
 
 
-def _sandbox_of(callbacks: Any = None) -> Sandbox | None:
-    job = job_of(callbacks)
-    return job.sandbox if job else None
-
-
-def _retrieve(original: _Method, /, *arguments: Any, **options: Any) -> Any:
-    with permitted(_sandbox_of()):
+def _retrieve(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    with permitted(sandbox_of()):
         return original(*arguments, **options)
 
 
-async def _aretrieve(original: _Method, /, *arguments: Any, **options: Any) -> Any:
-    with permitted(_sandbox_of()):
+async def _aretrieve(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    with permitted(sandbox_of()):
         return await original(*arguments, **options)
 
 
@@ -113,46 +92,42 @@ def _scripted(run_manager: Any) -> ChatResult | None:
 
 def _uncached(model: BaseChatModel, run_manager: Any) -> BaseChatModel:
     """An app's cache would give every sample the same answer, and keep it for live runs."""
-    job = job_of(run_manager)
-    return (
-        model.model_copy(update={"cache": False})
-        if job and job.sandbox and model.cache is not False
-        else model
-    )
+    is_cached = model.cache is not False and sandbox_of(run_manager)
+    return model.model_copy(update={"cache": False}) if is_cached else model
 
 
-def _generate(original: _Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
+def _generate(original: Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
     manager = options.get("run_manager")
     if scripted := _scripted(manager):
         return scripted
-    with permitted(_sandbox_of(manager)):
+    with permitted(sandbox_of(manager)):
         return original(_uncached(model, manager), *arguments, **options)
 
 
-async def _agenerate(original: _Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
+async def _agenerate(original: Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
     manager = options.get("run_manager")
     if scripted := _scripted(manager):
         return scripted
-    with permitted(_sandbox_of(manager)):
+    with permitted(sandbox_of(manager)):
         return await original(_uncached(model, manager), *arguments, **options)
 
 
 def _comes_whole(config: Any) -> bool:
     """In a replay, and in any run that is not live under a cap, as a stream need not report its tokens."""
-    if not (sandbox := _sandbox_of((config or {}).get("callbacks"))):
+    if not (sandbox := sandbox_of((config or {}).get("callbacks"))):
         return False
     sandbox.check()
     return sandbox.script.answers_models or bool(active_meter.get())
 
 
-def _stream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
+def _stream(original: Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
     def whole() -> Iterator[AIMessageChunk]:
         yield _as_chunk(model.invoke(input, config, **_unstreamed(options)))
 
     return whole() if _comes_whole(config) else original(model, input, config, **options)
 
 
-def _astream(original: _Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
+def _astream(original: Method, model: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Any:
     async def whole() -> AsyncIterator[AIMessageChunk]:
         yield _as_chunk(await model.ainvoke(input, config, **_unstreamed(options)))
 
@@ -175,7 +150,7 @@ def _scripted_events(options: dict[str, Any]) -> Iterator[Any] | None:
     return chat_models.message_to_events(message, message_id=message.id)  # type: ignore[attr-defined]
 
 
-def _events(original: _Method, model: BaseChatModel, messages: Any, **options: Any) -> Iterator[Any]:
+def _events(original: Method, model: BaseChatModel, messages: Any, **options: Any) -> Iterator[Any]:
     if not (events := _scripted_events(options)):
         yield from original(model, messages, **options)
     for event in events or ():
@@ -184,7 +159,7 @@ def _events(original: _Method, model: BaseChatModel, messages: Any, **options: A
 
 
 async def _aevents(
-    original: _Method, model: BaseChatModel, messages: Any, **options: Any
+    original: Method, model: BaseChatModel, messages: Any, **options: Any
 ) -> AsyncIterator[Any]:
     if not (events := _scripted_events(options)):
         async for event in original(model, messages, **options):
@@ -194,14 +169,14 @@ async def _aevents(
         yield event
 
 
-def _run_tool(original: _Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any) -> Any:
+def _run_tool(original: Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any) -> Any:
     tool, permitting = _guarded(tool, tool_input, options)
     with permitted(permitting):
         return original(tool, tool_input, *arguments, **options)
 
 
 async def _arun_tool(
-    original: _Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any
+    original: Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any
 ) -> Any:
     tool, permitting = _guarded(tool, tool_input, options)
     with permitted(permitting):

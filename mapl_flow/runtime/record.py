@@ -16,12 +16,13 @@ from langchain_core.tracers.context import register_configure_hook
 
 from mapl_flow.core.errors import InputError, MaplFlowError, accepts
 from mapl_flow.core.process.fork_safety import around_forks
+from mapl_flow.core.process.variables import holding
 from mapl_flow.core.records import Run, derive_seed
 from mapl_flow.core.redaction import Redact
 from mapl_flow.runtime.job_scope import active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.run_threads import follow_threads
-from mapl_flow.runtime.scopes import handlers_of, thread_teams
+from mapl_flow.runtime.scopes import thread_origin
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.outages import unfinished_run
 
@@ -33,6 +34,8 @@ _NEWEST_IDS = 1000
 # Set to None, it also turns off a recording that was started for the whole process.
 active_recorder: ContextVar[Recorder | None] = ContextVar("mapl_flow_recorder")
 _started: list[Recorder] = []
+# A recorder for each block that any thread is in.
+_open: list[Recorder] = []
 # The blocks that this thread or task is in. Several may be in one recording's at once.
 _blocks: ContextVar[tuple[tuple["Recording", Token[Any]], ...]] = ContextVar("mapl_flow_blocks", default=())
 _tracked: ContextVar[tuple[tuple[list[str], Sequence[str]], ...]] = ContextVar(
@@ -47,16 +50,30 @@ class _ActiveOrStarted:
         try:
             return active_recorder.get()
         except LookupError:
-            # A thread that a live run started knows its recorder only as a handler.
-            around = handlers_of(Recorder)
-            started = _started[-1] if _started else None
-            return around[0] if around and started not in around else started
+            around = _thread_recorders()
+            return _started[-1] if _started and (not around or _started[-1] in around) else None
+
+
+class _OfThread:
+    def get(self) -> Recorder | None:
+        return next((one for one in _thread_recorders() if one not in _started[-1:]), None)
+
+
+def _thread_recorders() -> list[Recorder]:
+    """Those of the run that started this thread. Once that has ended, those whose blocks are still open."""
+    if not (origin := thread_origin.get()):
+        return []
+    recorders = (one for one in origin.callbacks.handlers if isinstance(one, Recorder))
+    return [one for one in recorders if origin.goes_on or one in _open]
 
 
 register_configure_hook(cast(Any, _ActiveOrStarted()), inheritable=True)
+register_configure_hook(cast(Any, _OfThread()), inheritable=True)
 
 
 class _LiveRecorder(Recorder):
+    keeps_background = True
+
     def __init__(
         self, store: Store, team: str | None, tags: Sequence[str], sample: float, redact: Redact | None
     ) -> None:
@@ -116,6 +133,7 @@ class Recording:
         self._store, self._recorder = store, recorder
 
     def __enter__(self) -> Self:
+        _open.append(self._recorder)
         _blocks.set((*_blocks.get(), (self, active_recorder.set(self._recorder))))
         return self
 
@@ -151,18 +169,18 @@ class Recording:
         It waits for no commit. A run that is left out by sampling has no id.
         """
         ids: list[str] = []
-        token = _tracked.set((*_tracked.get(), (ids, _checked_tags(tags))))
-        try:
+        with holding(_tracked, (*_tracked.get(), (ids, _checked_tags(tags)))):
             yield ids
-        finally:
-            _leave(_tracked, token)
 
     def _leave_block(self) -> None:
+        _open.remove(self._recorder)
         blocks = list(_blocks.get())
         if own := [block for block in blocks if block[0] is self]:
             blocks.remove(own[-1])
             _blocks.set(tuple(blocks))
-            _leave(active_recorder, own[-1][1])
+            # The block may have been entered in a context of which this one is a copy.
+            with suppress(ValueError):
+                active_recorder.reset(own[-1][1])
 
     def _make_durable(self) -> None:
         # Such as a stream that its reader dropped. If it ends after all, it is stored again.
@@ -192,18 +210,11 @@ def record(
     return Recording(opened, _LiveRecorder(opened, team, _checked_tags(tags), sample, redact))
 
 
-def _leave(variable: ContextVar[Any], token: Token[Any]) -> None:
-    # A server runs each step of a response's generator in a copy of the context, which it then drops.
-    with suppress(ValueError):
-        variable.reset(token)
-
-
 def detached_context() -> Context:
     """A copy of this context in which a model call belongs to no recording, job or graph."""
     context = copy_context()
-    for variable in (active_recorder, active_job, var_child_runnable_config):
+    for variable in (active_recorder, active_job, thread_origin, var_child_runnable_config):
         context.run(variable.set, None)
-    context.run(thread_teams.set, ())
     return context
 
 

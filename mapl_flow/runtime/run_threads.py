@@ -11,22 +11,30 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
-from functools import cache, partial, wraps
+from functools import cache, partial
 from multiprocessing.pool import ThreadPool
-from queue import LifoQueue, Queue
+from queue import PriorityQueue, Queue
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, CallbackManager
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.core.caps import under_this_cap
 from mapl_flow.runtime.job_scope import active_job, job_of
-from mapl_flow.runtime.scopes import enclosing, handlers_of, teams_of, thread_teams
+from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.scopes import (
+    Scope,
+    ThreadOrigin,
+    enclosing,
+    enclosing_nodes,
+    handlers_of,
+    teams_of,
+    thread_origin,
+)
 from mapl_flow.runtime.tracers import TRACERS
-
-_Work = Callable[..., Any]
+from mapl_flow.runtime.wrapping import Method, Wrappers, wrap_methods
 
 # The modules whose threads serve the whole process, whichever run first needed them.
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio._backends._asyncio")
@@ -35,37 +43,18 @@ _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", 
 _NOT_FOR_LIVE = ("mapl_flow_job", "mapl_flow_recorder", "mapl_flow_tracked")
 
 
-class _Config(dict[str, Any]):
-    """LangChain takes a config that is false for none. So a thread leaves a live run when that ends."""
-
-    def __init__(self, around: BaseCallbackManager | None, *, guarded: bool) -> None:
-        super().__init__({"callbacks": around, "metadata": dict(around.metadata)} if around else {})
-        self._around, self.guarded = around, guarded
-
-    @property
-    def goes_on(self) -> bool:
-        if not (around := self._around):
-            return False
-        return any(
-            one.has_going(around.parent_run_id) for one in around.handlers if hasattr(one, "has_going")
-        )
-
-    def __bool__(self) -> bool:
-        return bool(self._around) and (self.guarded or self.goes_on)
-
-
 @dataclass(frozen=True)
 class _Membership:
     """What makes code part of a run. An empty one is for code outside any."""
 
-    config: _Config | None = None
+    origin: ThreadOrigin | None = None
     values: dict[ContextVar[Any], Any] = field(default_factory=dict)
 
     @staticmethod
     def here() -> "_Membership":
-        around, job = enclosing(), job_of()
-        handlers = [one for one in handlers_of(BaseCallbackHandler) if _is_ours(one)]
-        if not (handlers or job or thread_teams.get()):
+        handlers = [one for one in handlers_of(BaseCallbackHandler) if isinstance(one, Scope | Recorder)]
+        job = job_of()
+        if not (handlers or job or thread_origin.get()):
             return _Membership()
         guarded = bool(job and job.sandbox)
         values = {
@@ -73,29 +62,14 @@ class _Membership:
             for variable, value in copy_context().items()
             if variable.name.startswith("mapl_flow_") and (guarded or variable.name not in _NOT_FOR_LIVE)
         }
-        values[thread_teams] = tuple(teams_of())
         if guarded:
             values[active_job] = job
-        ours = around and CallbackManager(
-            handlers,
-            list(handlers),
-            around.parent_run_id,
-            metadata=dict(around.metadata),
-            inheritable_metadata=dict(around.inheritable_metadata),
-        )
-        return _Membership(_Config(ours, guarded=guarded), values)
-
-    @property
-    def is_run(self) -> bool:
-        return self.config is not None
-
-    @property
-    def goes_on(self) -> bool:
-        return self.config is not None and self.config.goes_on
+        ours = BaseCallbackManager([*handlers], parent_run_id=getattr(enclosing(), "parent_run_id", None))
+        return _Membership(ThreadOrigin(ours, enclosing_nodes(), teams_of(), guarded), values)
 
     def enter(self) -> Callable[[], None]:
         """Returns what leaves it again."""
-        values = {**self.values, var_child_runnable_config: self.config}
+        values = {**self.values, thread_origin: self.origin, var_child_runnable_config: None}
         tokens = [variable.set(value) for variable, value in values.items()]
 
         def leave() -> None:
@@ -104,7 +78,7 @@ class _Membership:
 
         return leave
 
-    def run(self, work: _Work, /, *arguments: Any, **options: Any) -> Any:
+    def run(self, work: Method, /, *arguments: Any, **options: Any) -> Any:
         leave = self.enter()
         try:
             return work(*arguments, **options)
@@ -113,57 +87,50 @@ class _Membership:
 
 
 class _ThisThread(threading.local):
-    """A thread that a run started may be a worker, which goes on to serve others through a queue."""
+    """A thread may be a worker, which serves one run after another through a queue."""
 
     def __init__(self) -> None:
-        self.started_in: _Membership | None = None
+        self.started_in: ThreadOrigin | None = None
         self.leave: Callable[[], None] = lambda: None
         self.takes_from: WeakSet[Queue[Any]] = WeakSet()
         self.works_for: WeakSet[Queue[Any]] = WeakSet()
 
 
 _this = _ThisThread()
-# For each queue that a run's thread takes from: who put each item there, by the item's id.
+# For each queue that a run has used: who put each item there, by the item's id.
 _senders: WeakKeyDictionary[Queue[Any], dict[int, deque[_Membership]]] = WeakKeyDictionary()
 
 
 @cache
 def follow_threads() -> None:
-    _wrap(threading.Thread, "start", _start)
-    _wrap(ThreadPoolExecutor, "submit", _submit)
-    _wrap(Future, "add_done_callback", _hand_over)
-    for name in _POOL_METHODS:
-        _wrap(ThreadPool, name, _hand_over)
-    _wrap(Queue, "put", _put)
-    _wrap(Queue, "get", _get)
+    wrappers: Wrappers = {
+        (threading.Thread, "start"): _start,
+        (ThreadPoolExecutor, "submit"): _submit,
+        (Future, "add_done_callback"): _hand_over,
+        **{(ThreadPool, name): _hand_over for name in _POOL_METHODS},
+    }
+    # Not `get`, in which a worker may be waiting already. Nor `LifoQueue`, as connection pools are stacks.
+    for kind in (Queue, PriorityQueue):
+        wrappers |= {(kind, "_put"): _put, (kind, "_get"): _get}
+    wrap_methods(wrappers)
 
 
-def _within_this_run(work: _Work) -> _Work:
+def _within_this_run(work: Method) -> Method:
     """`work`, for another thread to do."""
     run = _Membership.here()
     # Other tracers wrap the app's own work in functions of theirs.
     is_upload = _module_of(work).startswith("langsmith.")
-    return partial(run.run, work) if run.is_run and not is_upload else work
+    return partial(run.run, work) if run.origin and not is_upload else work
 
 
-def _wrap(kind: type, name: str, wrapper: _Work) -> None:
-    original = getattr(kind, name)
-
-    @wraps(original)
-    def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        return wrapper(original, self, *arguments, **options)
-
-    setattr(kind, name, method)
-
-
-def _start(original: _Work, thread: threading.Thread) -> None:
+def _start(original: Method, thread: threading.Thread) -> None:
     run = _Membership.here()
-    if run.is_run and not thread.ident and not _serves_the_process(thread):
+    if run.origin and not thread.ident and not _serves_the_process(thread):
         body = thread.run
 
         def within_run(_: threading.Thread) -> None:
             vars(thread).pop("run", None)
-            _this.started_in, _this.leave = run, run.enter()
+            _this.started_in, _this.leave = run.origin, run.enter()
             body()
 
         # A method, as Sentry unbinds it to wrap it in its turn.
@@ -178,11 +145,11 @@ def _serves_the_process(thread: threading.Thread) -> bool:
     return thread.name.startswith("mapl-flow-") or module in _POOLS or module.partition(".")[0] in TRACERS
 
 
-def _submit(original: _Work, pool: Any, work: _Work, /, *arguments: Any, **options: Any) -> Any:
+def _submit(original: Method, pool: Any, work: Method, /, *arguments: Any, **options: Any) -> Any:
     return original(pool, under_this_cap(_within_this_run(work)), *arguments, **options)
 
 
-def _hand_over(original: _Work, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+def _hand_over(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
     """Each function among the arguments is the work or a callback, but for the second, which is its input."""
 
     def handed(key: int | str, given: Any) -> Any:
@@ -192,61 +159,48 @@ def _hand_over(original: _Work, owner: Any, /, *arguments: Any, **options: Any) 
     return original(owner, *positional, **{key: handed(key, one) for key, one in options.items()})
 
 
-def _put(original: _Work, queue: Queue[Any], item: Any, *arguments: Any, **options: Any) -> None:
-    senders = _senders.get(queue) if _carries_work(queue) else None
+def _put(original: Method, queue: Queue[Any], item: Any) -> None:
+    """The queue holds its lock around this, and around `_get`."""
+    original(queue, item)
     # What a thread puts where it also takes is something borrowed, such as a connection, and is no work.
-    if senders is None or (queue in _this.takes_from and queue not in _this.works_for):
-        original(queue, item, *arguments, **options)
+    if not isinstance(queue, Hashable) or (queue in _this.takes_from and queue not in _this.works_for):
         return
-    sender = _Membership.here()
-    with queue.mutex:
-        senders.setdefault(id(item), deque()).append(sender)
-    try:
-        original(queue, item, *arguments, **options)
-    except BaseException:
-        _take_sender(queue, item, deque.pop)
-        raise
+    if (sender := _Membership.here()).origin or queue in _senders:
+        _senders.setdefault(queue, {}).setdefault(id(item), deque()).append(sender)
 
 
-def _get(original: _Work, queue: Queue[Any], *arguments: Any, **options: Any) -> Any:
-    if not _carries_work(queue):
-        return original(queue, *arguments, **options)
-    if home := _this.started_in:
-        _senders.setdefault(queue, {})
-    item = original(queue, *arguments, **options)
-    is_looping = queue in _this.takes_from
-    _this.takes_from.add(queue)
-    sender = _take_sender(queue, item, deque.popleft)
-    # One sign alone may be the reply to a request, which must not take a thread out of its sandbox.
-    if home and sender and is_looping + sender.is_run + (not home.goes_on) >= 2:
+def _get(original: Method, queue: Queue[Any]) -> Any:
+    item = original(queue)
+    if not isinstance(queue, Hashable):
+        return item
+    senders = _senders.setdefault(queue, {}) if _this.started_in else _senders.get(queue, {})
+    sender = senders[id(item)].popleft() if id(item) in senders else None
+    if sender and not senders[id(item)]:
+        del senders[id(item)]
+    if served := _served(queue, sender):
         _this.works_for.add(queue)
         # Within a pool's work or a runnable, the thread is in another context, which has its own run.
         with suppress(ValueError):
             _this.leave()
-            _this.leave = sender.enter()
+            _this.leave = served.enter()
+    _this.takes_from.add(queue)
     return item
 
 
-def _carries_work(queue: Queue[Any]) -> bool:
-    """Connection pools are stacks."""
-    return isinstance(queue, Hashable) and not isinstance(queue, LifoQueue)
-
-
-def _take_sender(
-    queue: Queue[Any], item: Any, take: Callable[[deque[_Membership]], _Membership]
-) -> _Membership | None:
-    if not (senders := _senders.get(queue)):
+def _served(queue: Queue[Any], sender: _Membership | None) -> _Membership | None:
+    """The run that this thread joins by taking an item, or None if it stays where it is."""
+    if home := _this.started_in:
+        # One sign alone may be the reply to a request, which must not take a thread out of its sandbox.
+        signs = (queue in _this.takes_from, sender and sender.origin, not home.goes_on)
+        return sender if sum(map(bool, signs)) >= 2 else None
+    # Any other thread joins no live run, as it may be a request's, which only reads that run's stream.
+    guarded = sender if sender and sender.origin and sender.origin.is_guarded else None
+    if queue in _this.works_for:
+        return guarded or _Membership()
+    thread = threading.current_thread()
+    if not guarded or thread is threading.main_thread() or _serves_the_process(thread):
         return None
-    with queue.mutex:
-        if not (waiting := senders.get(id(item))):
-            return None
-        if len(waiting) == 1:
-            del senders[id(item)]
-        return take(waiting)
-
-
-def _is_ours(handler: object) -> bool:
-    return any(kind.__module__.startswith("mapl_flow.") for kind in type(handler).__mro__)
+    return guarded if _this.works_for or not _Membership.here().origin else None
 
 
 def _module_of(work: Any) -> str:

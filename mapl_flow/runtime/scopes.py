@@ -4,7 +4,7 @@ Scopes ride along as callback handlers, which LangChain hands to every model cal
 through subgraphs, threads and coroutines. They handle no event.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -57,24 +57,53 @@ class TeamScope(Scope):
         return not self.ended
 
 
-# In a thread that a run started. They give it its weights also after the run has ended.
-thread_teams: ContextVar[tuple[RunningTeam, ...]] = ContextVar("mapl_flow_teams", default=())
+@dataclass(frozen=True)
+class ThreadOrigin:
+    """Where in a run a thread was started. LangChain is not told, so the app's own config stays out of it."""
+
+    # Our handlers there, and the runnable that was running.
+    callbacks: BaseCallbackManager
+    nodes: Sequence[str]
+    # They give the thread its weights also after the run has ended.
+    teams: Sequence[RunningTeam]
+    is_guarded: bool
+
+    @property
+    def goes_on(self) -> bool:
+        watching = (one for one in self.callbacks.handlers if hasattr(one, "has_going"))
+        return any(one.has_going(self.callbacks.parent_run_id) for one in watching)
+
+
+thread_origin: ContextVar[ThreadOrigin | None] = ContextVar("mapl_flow_thread_origin", default=None)
+
+
+def _thread_callbacks() -> BaseCallbackManager | None:
+    """A thread leaves a live run when that ends, and stays in any other."""
+    origin = thread_origin.get()
+    return origin.callbacks if origin and (origin.is_guarded or origin.goes_on) else None
 
 
 def enclosing() -> BaseCallbackManager | None:
-    """The callbacks of the node or tool whose code is running."""
+    """The callbacks of the node or tool whose code is running, or that started this thread."""
     callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
-    return callbacks if isinstance(callbacks, BaseCallbackManager) else None
+    return callbacks if isinstance(callbacks, BaseCallbackManager) else _thread_callbacks()
 
 
 def handlers_of(kind: type[_Handler], callbacks: Any = None) -> list[_Handler]:
     """The handlers of a kind: in a list or a manager, or around the code that is running."""
     given = getattr(callbacks, "handlers", callbacks) or ()
-    around = getattr(enclosing(), "handlers", ())
+    around = [one for manager in (enclosing(), _thread_callbacks()) if manager for one in manager.handlers]
     return list({id(h): h for h in (*given, *around) if isinstance(h, kind)}.values())
 
 
 def teams_of(callbacks: Any = None) -> list[RunningTeam]:
     """The teams that a call is made within, outermost first."""
     scopes = sorted(handlers_of(TeamScope, callbacks), key=lambda scope: scope.order)
-    return [scope.team for scope in scopes] or list(thread_teams.get())
+    return [scope.team for scope in scopes] or list(getattr(thread_origin.get(), "teams", ()))
+
+
+def enclosing_nodes() -> list[str]:
+    """The names of the nodes that the running code is within, outermost first."""
+    namespace = (var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", "")
+    own = (part.partition(":")[0] for part in namespace.split("|") if part)
+    return [*getattr(thread_origin.get(), "nodes", ()), *own]

@@ -127,7 +127,7 @@ class Following:
             vars(team).update(vars(live), follows=self)
 
     def _may_be_trained(self, team: VersionedTeam) -> bool:
-        """A team of API agents can have a student or a router, but only with its weights at hand."""
+        """A team of API agents can have a student or another artifact, but only with its weights at hand."""
         local = any(agent.trainable for agent in team.agents.values())
         return local or self.store.releases.has_weights(team.name)
 
@@ -155,3 +155,37 @@ def saver_of_resumed(
     if resumes and isinstance(saver, BaseCheckpointSaver):
         return saver if "thread_id" in ensure_config(config).get("configurable", {}) else None
     return None
+
+
+def paused_at(team: str, graph: Graph, input: Any, config: RunnableConfig | None) -> CheckpointTuple | None:
+    """The team's latest checkpoint, if this input goes on with a run that has begun."""
+    saver, thread, marks = _where_paused(team, graph, input, config)
+    if saver and marks:
+        return next(iter([*saver.list(thread, filter=marks, limit=1)]), None)
+    return saver.get_tuple(thread) if saver else None
+
+
+async def apaused_at(
+    team: str, graph: Graph, input: Any, config: RunnableConfig | None
+) -> CheckpointTuple | None:
+    saver, thread, marks = _where_paused(team, graph, input, config)
+    if saver and marks:
+        return next(iter([one async for one in saver.alist(thread, filter=marks, limit=1)]), None)
+    return await saver.aget_tuple(thread) if saver else None
+
+
+def _where_paused(
+    team: str, graph: Graph, input: Any, config: RunnableConfig | None
+) -> tuple[BaseCheckpointSaver[Any] | None, RunnableConfig, dict[str, Any] | None]:
+    given = (config or {}).get("configurable", {})
+    # As LangGraph does, a graph that is given a thread takes nothing from the node that calls it.
+    own = given if "thread_id" in given else ensure_config().get("configurable", {}) | given
+    if saver := own.get("__pregel_checkpointer"):
+        # A subgraph is given its input again. Its checkpoints name those at which the outer graphs stand.
+        resumes, thread = own.get("__pregel_resuming"), {"thread_id": own.get("thread_id")}
+        marks = {TEAM_KEY: team, "parents": own.get("checkpoint_map")}
+    else:
+        saver, thread, marks = graph.checkpointer, own, None
+        resumes = input is None or (isinstance(input, Command) and input.resume is not None)
+    is_paused = resumes and "thread_id" in own and isinstance(saver, BaseCheckpointSaver)
+    return saver if is_paused else None, {"configurable": thread}, marks

@@ -15,12 +15,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import aiohttp
+import anthropic
 import httpx
 import openai
 import pytest
 import requests
 import urllib3
 import yaml
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.embeddings import Embeddings
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import tool
@@ -189,10 +191,13 @@ def test_models_embeddings_retrievers_and_tracers_may_post(store, shop, provider
     assert (run_once(store, swallowing(work)).status, len(provider.requests), len(shop.seen)) == ("ok", 3, 3)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_neither_a_providers_client_nor_an_open_stream_lets_other_requests_through(store, shop, provider):
     raw = openai.OpenAI(base_url=shop.url, api_key="none", max_retries=0)
     for act in (
         lambda: raw.files.delete("file-1"),
+        lambda: raw.beta.threads.messages.create("thread-1", role="user", content="x"),
+        lambda: raw.post("/rooms/7/chat", cast_to=object),
         lambda: httpx.post(f"{shop.url}/v1/messages"),
         lambda: [httpx.post(shop.url) for _ in chat(provider.url).stream("x")],
     ):
@@ -242,3 +247,30 @@ def test_the_commands_block_a_node_until_the_team_file_lists_it(store, shop, cli
     assert (refused.code, "`safe_nodes: [notify]`" in refused.err, shop.seen) == (1, True, ["POST"])
     Path("team.yaml").write_text("name: app\ngraph: app.py:build\nsafe_nodes: [notify]\n")
     assert (cli("replay", "team.yaml", live["id"]).code, shop.seen) == (0, ["POST"] * 2)
+
+
+def test_anthropics_client_may_ask_its_model(store, shop):
+    raw = anthropic.Anthropic(base_url=shop.url, api_key="none", max_retries=0)
+    ask = swallowing(lambda: raw.messages.create(model="m", max_tokens=1, messages=[]))
+    assert (run_once(store, ask).status, shop.seen) == ("ok", ["POST"])
+
+
+@pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.parametrize("event", ["on_llm_end", "on_llm_new_token", "on_retriever_end", "on_tool_end"])
+def test_an_apps_callback_may_not_post_whatever_it_listens_to(store, shop, provider, event, sync):
+    class Search(BaseRetriever):
+        def _get_relevant_documents(self, query, **_):
+            return []
+
+    @tool
+    def search(query: str) -> str:
+        """Search."""
+        return ""
+
+    billing = type("Billing", (BaseCallbackHandler,), {event: lambda *_, **__: httpx.post(shop.url)})()
+    model = chat(provider.url).bind(stream=True) if "token" in event else chat(provider.url)
+    used = {"on_retriever_end": Search(), "on_tool_end": search}.get(event, model)
+    used = used.with_config(callbacks=[billing])
+    graph = swallowing(lambda: used.invoke("x") if sync else asyncio.run(used.ainvoke("x")))
+    assert (run_once(store, graph, safe_tools=[search]).status, shop.seen) == ("blocked", [])
+    assert run_once(store, graph, "live").status == "ok" and shop.seen

@@ -1,15 +1,18 @@
 """A thread belongs to the run that started it, and a pool's work to the run that submitted it."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
-from queue import Queue
+from queue import PriorityQueue, Queue
 
 import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.tools import tool
+from langgraph.config import get_config, get_stream_writer
 
 from apps import chain
 from mapl_flow import Task, Team, cap, is_live, record, replay
@@ -190,3 +193,149 @@ def test_a_thread_gets_nothing_of_the_apps_own(store):
     with record(store) as recording:
         in_thread(lambda: team.invoke("x"))
     assert recording.run_ids == []
+
+
+def test_a_cap_ends_with_its_block_also_for_a_thread_that_was_started_within_it():
+    go, answers = threading.Event(), []
+    thread = threading.Thread(target=lambda: go.wait(30) and answers.extend(LLM.batch(["x"] * 3)))
+    with cap(calls=10) as outer:
+        with cap(calls=1) as inner:
+            team_of(lambda: (thread.start(), LLM.invoke("x"))).invoke("x")
+        go.set()
+        thread.join()
+    assert (len(answers), inner.calls, outer.calls) == (3, 1, 4)
+
+
+@pytest.mark.parametrize("is_team", [True, False])
+@pytest.mark.parametrize("when", ["within", "across", "after"])
+def test_a_graph_in_the_background_is_stored_whole_and_once(store, when, is_team):
+    begun, go = threading.Event(), threading.Event()
+
+    def slow(_):
+        first = LLM.invoke("first").text
+        begun.set()
+        return {"output": go.wait(30) and first}
+
+    graph = chain(("slow", slow), ("last", lambda _: {"output": LLM.invoke("last").text}))
+    graph.name = "other"
+    other = Team(graph, name="other") if is_team else graph
+    thread = threading.Thread(
+        target=lambda: (when != "after" or go.wait(30)) and other.invoke({"input": "y"})
+    )
+
+    def work():
+        thread.start()
+        if when == "within":
+            go.set()
+            thread.join()
+        assert when == "after" or begun.wait(30)
+        return LLM.invoke("own").text
+
+    with record(store) as recording:
+        team_of(work).invoke("x")
+        go.set()
+        thread.join()
+    runs = [store.run(run) for run in recording.run_ids]
+    found = [(run.team, run.input, run.status, [call.agent for call in run.calls]) for run in runs]
+    if when == "within":
+        assert found == [("app", "x", "ok", ["slow", "last", "work"])]
+    else:
+        assert found == [("app", "x", "ok", ["work"]), ("other", "y", "ok", ["slow", "last"])]
+        assert [call.answered_by for call in replay(other, runs[1]).calls] == ["log", "log"]
+    assert ({call.status for run in runs for call in run.calls}, recording.handler._traces) == ({"ok"}, {})
+
+
+def test_a_team_in_a_background_task_is_stored_whole(store):
+    begun, go, tasks = asyncio.Event(), asyncio.Event(), []
+
+    async def slow(_):
+        begun.set()
+        await go.wait()
+        return {"output": (await LLM.ainvoke("x")).text}
+
+    async def start(_):
+        tasks.append(asyncio.create_task(Team(chain(("slow", slow)), name="other").ainvoke("y")))
+        return {"output": str(await begun.wait())}
+
+    async def main():
+        await Team(chain(("start", start)), name="app").ainvoke("x")
+        go.set()
+        await tasks[0]
+
+    with record(store):
+        asyncio.run(main())
+    found = [(run.team, run.status, len(run.calls)) for run in store.runs()]
+    assert found == [("app", "ok", 0), ("other", "ok", 1)]
+
+
+def test_a_thread_has_no_config_of_its_run_and_gives_none_to_a_graph(store):
+    inner = chain(("inner", lambda _: {"output": get_config()["metadata"].get("thread_id", "none")}))
+
+    def work():
+        with pytest.raises(RuntimeError, match="outside of a runnable context"):
+            get_stream_writer()
+        return inner.invoke({"input": "x"}, {"tags": ["own"]})["output"], LLM.invoke(
+            "x", {"tags": ["own"]}
+        ).text
+
+    with record(store):
+        state = team_of(lambda: in_thread(work)).invoke("x", {"configurable": {"thread_id": "outer"}})
+    assert state["output"] == "('none', 'An answer.')"
+    assert [[call.agent for call in run.calls] for run in store.runs()] == [["work"]]
+
+
+@pytest.mark.parametrize("kind", [Queue, PriorityQueue])
+def test_a_worker_from_before_any_run_pays_only_for_live_runs(store, kind):
+    orders, results = kind(), Queue()
+    worker = threading.Thread(target=lambda: [results.put(try_refund(n)) for n in iter(orders.get, 0)])
+    worker.start()
+
+    def send(order):
+        orders.put(order)
+        return results.get(timeout=30)
+
+    try:
+        assert evaluated(store, team_of(lambda: send(1))).status == "blocked"
+        assert (team_of(lambda: send(2)).invoke("x")["output"], send(3)) == ("done", "done")
+        assert evaluated(store, team_of(lambda: send(4))).status == "blocked"
+    finally:
+        orders.put(0)
+    assert PAID == [2, 3]
+
+
+def test_a_worker_that_was_waiting_before_the_guards_were_installed_is_guarded():
+    program = """
+import queue, threading
+orders, seen = queue.Queue(), queue.Queue()
+threading.Thread(target=lambda: [seen.put(is_live()) for _ in iter(orders.get, None)], daemon=True).start()
+
+from langgraph.graph import START, StateGraph
+from mapl_flow import Team, evaluate, is_live
+
+def send(state):
+    orders.put("order")
+    print(seen.get(timeout=30))
+    return {"output": ""}
+
+graph = StateGraph(dict).add_node(send).add_edge(START, "send").compile()
+team = Team(graph, name="app", input=lambda task: {}, reward=lambda task, run: 1)
+evaluate(team, ["x"])
+team.invoke({})
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "False\nTrue\n", done.stderr
+
+
+def test_a_caller_that_reads_what_an_evaluation_has_sent_stays_live(store):
+    progress = Queue()
+    evaluated(store, team_of(lambda: [progress.put(step) for step in "abc"]))
+    assert (progress.get(), progress.get(), is_live()) == ("a", "b", True)
+    assert (
+        in_thread(lambda: team_of(lambda: (progress.get(), is_live())).invoke("x"))["output"] == "('c', True)"
+    )
+
+
+def test_a_thread_of_a_safe_node_may_start_a_process_also_within_a_graph(store):
+    inner = chain(("inner", lambda _: {"output": str(subprocess.run(["true"]).returncode)}))
+    team = team_of(lambda: in_thread(lambda: inner.invoke({"input": "x"})["output"]))
+    assert evaluated(store, Team(team.graph, name="app", safe_nodes=["work"])).output == "0"

@@ -26,7 +26,12 @@ _CLOCKS = {
     *("uuid1", "uuid4", "token_hex", "getpid", "mkdtemp"),
 }
 # In Python 3.11, `ast.parse` fails if two threads are within it at once.
-_parsing = threading.Lock()
+_parsing = threading.RLock()
+
+
+def parsed(source: str, mode: str = "exec") -> Any:
+    with _parsing:
+        return ast.parse(source, mode=mode)
 
 
 @dataclass(frozen=True)

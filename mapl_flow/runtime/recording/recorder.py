@@ -1,7 +1,8 @@
 """The callback handler that turns LangChain's events into runs and calls."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,16 @@ from mapl_flow.runtime.recording.starts import GraphObserver, observe_graphs
 from mapl_flow.runtime.recording.states import task_of, tool_text
 from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import from_generation, sampling_settings, to_openai, tool_call
-from mapl_flow.runtime.scopes import AGENT_KEY, TEAM_KEY, VERSION_KEY, RunningTeam, enclosing
+from mapl_flow.runtime.scopes import (
+    AGENT_KEY,
+    TEAM_KEY,
+    VERSION_KEY,
+    RunningTeam,
+    TeamScope,
+    enclosing,
+    handlers_of,
+    thread_origin,
+)
 from mapl_flow.runtime.state_codec import encode, encode_error
 
 _LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
@@ -30,9 +40,13 @@ class Recorder(GraphObserver):
     """Each runnable that starts with no known parent is a run. `on_end` gets it, whole, when it ends.
 
     `unfinished` is given a team and a thread whose graph is being resumed, and returns the run to carry on.
+
+    A team or a thread's graph within a run may turn out to outlast it. With `keeps_background`, each gets a
+    spare trace, which is a run of its own if the outer one ends first, and is otherwise dropped.
     """
 
     run_inline = True
+    keeps_background = False
 
     def __init__(
         self,
@@ -42,8 +56,8 @@ class Recorder(GraphObserver):
     ) -> None:
         observe_graphs()
         self._on_end, self._unfinished, self._team = on_end, unfinished, team
-        # None for the runnables of a run that is not recorded.
-        self._traces: dict[UUID, Trace | None] = {}
+        # A runnable's trace and then any spare ones, which share its lock. Empty if it is not recorded.
+        self._traces: dict[UUID, tuple[Trace, ...]] = {}
         # The latest runnables of runs that were cut short. What they still start is no new run.
         self._cut_short: OrderedDict[UUID, None] = OrderedDict()
 
@@ -59,37 +73,37 @@ class Recorder(GraphObserver):
 
     def teams_within(self, runnable: UUID | None) -> dict[str, RunningTeam] | None:
         """By name, the teams whose agents have answered in this run without them."""
-        trace = self._traces.get(runnable) if runnable else None
+        trace = self._trace(runnable)
         return trace.teams if trace else None
 
     def call(self, own: UUID) -> Call | None:
-        trace = self._traces.get(own)
+        trace = self._trace(own)
         return trace.call(own) if trace else None
 
     def address(self, runnable: UUID | None) -> str:
-        trace = self._traces.get(runnable) if runnable else None
+        trace = self._trace(runnable)
         return trace.address(runnable) if trace and runnable else ""
 
     def note(self, own: UUID, fields: Mapping[str, Any]) -> None:
         """Give a call in progress fields that its end does not overwrite."""
-        if trace := self._traces.get(own):
+        if trace := self._trace(own):
             trace.notes[own] = fields
 
     def end_in_progress(self) -> None:
         """Hand over the runs that have not ended, as they stand."""
-        for trace in dict.fromkeys(filter(None, self._traces.copy().values())):
+        for trace in dict.fromkeys(traces[0] for traces in self._traces.copy().values() if traces):
             with trace.lock:
                 if trace.root in self._traces and not trace.wraps_team:
                     self._on_end(trace.finished("", "cancelled", "It had not ended when recording stopped."))
 
     def leave_to_parent(self) -> None:
         """In a forked process. At its exit, it would store its parent's runs as cancelled."""
-        self._traces = dict.fromkeys(self._traces)
+        self._traces = dict.fromkeys(self._traces, ())
 
     def start_choice(self, agent: str | None, settings: Mapping[str, Any]) -> UUID | None:
         """A draw is a call of the node that makes it. Outside any run, it is not recorded."""
         around = enclosing()
-        if not around or not around.parent_run_id or not self._traces.get(around.parent_run_id):
+        if not around or not self._trace(around.parent_run_id):
             return None
         event = {
             "run_id": (own := uuid4()),
@@ -109,12 +123,14 @@ class Recorder(GraphObserver):
         self._start(event, query)
 
     def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
-        if trace := self._traces.get(run_id):
-            with trace.lock:
+        with self._locked(run_id) as traces:
+            if traces and self.keeps_background and (spare := self._spare(traces[0], run_id, loop)):
+                traces = self._traces[run_id] = (*traces, spare)
+            for trace in traces:
                 trace.enter_graph(run_id, loop)
 
     def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **event: Any) -> None:
-        if not (trace := self._start(event, messages[0])):
+        if not self._start(event, messages[0]):
             return
         parameters, metadata = event.get("invocation_params") or {}, event.get("metadata") or {}
         fields = {
@@ -123,8 +139,7 @@ class Recorder(GraphObserver):
             "settings": sampling_settings(parameters),
             "model": parameters.get("model") or metadata.get("ls_model_name"),
         }
-        with trace.lock:
-            trace.start_call(event["run_id"], metadata, **fields)
+        self._add_call(event, fields)
 
     def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
         arguments = input_str if event.get("inputs") is None else event["inputs"]
@@ -132,8 +147,8 @@ class Recorder(GraphObserver):
         self._start_call(event, arguments, kind="tool", tool_calls=(made,))
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
-        if trace := self._traces.get(run_id):
-            with trace.lock:
+        with self._locked(run_id) as traces:
+            for trace in traces:
                 trace.pieces[run_id].append(token if isinstance(token, str) else getattr(chunk, "text", ""))
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
@@ -194,34 +209,56 @@ class Recorder(GraphObserver):
         )
         self._end(own, "", ending=status, status=status, error=text, **fields)
 
-    def _start(self, event: Mapping[str, Any], inputs: Any) -> Trace | None:
-        own, parent = event["run_id"], event.get("parent_run_id")
-        if parent in self._cut_short:
-            self._traces[own] = None
-            return None
-        if parent not in self._traces:
-            # A call that is given callbacks of its own still belongs to the node that makes it.
-            parent = getattr(enclosing(), "parent_run_id", None)
-        trace = self._traces.get(parent) if parent else None
-        if trace and parent and self._is_wrapped_team(trace, parent, event):
-            if not trace.wraps_team:
-                trace.wraps_team = True
-                self.withdraw(trace.run)
-            trace = self._new_trace(event, inputs)
-        elif trace and parent:
+    def _trace(self, runnable: UUID | None) -> Trace | None:
+        traces = self._traces.get(runnable) if runnable else None
+        return traces[0] if traces else None
+
+    @contextmanager
+    def _locked(self, runnable: UUID) -> Iterator[tuple[Trace, ...]]:
+        """Its traces are looked up again under the lock, as the first may have ended meanwhile."""
+        if trace := self._trace(runnable):
             with trace.lock:
-                trace.enter(own, parent, event, inputs)
-        elif parent not in self._traces:
-            trace = self._new_trace(event, inputs)
-        self._traces[own] = trace
-        return trace
+                yield self._traces.get(runnable, ())
+        else:
+            yield ()
+
+    def _start(self, event: Mapping[str, Any], inputs: Any) -> bool:
+        """Returns whether the runnable is recorded."""
+        own, parent = event["run_id"], event.get("parent_run_id")
+        if parent not in self._traces and parent not in self._cut_short:
+            # A call in a thread, or one with callbacks of its own, still belongs to the node that makes it.
+            parent = getattr(enclosing(), "parent_run_id", None)
+        with self._locked(parent) as traces:
+            if not (traces and self._is_wrapped_team(traces[0], parent, event)):
+                for trace in traces:
+                    trace.enter(own, parent, event, inputs)
+                if parent in self._traces or parent in self._cut_short:
+                    self._traces[own] = traces
+                    return bool(traces)
+            elif not traces[0].wraps_team:
+                traces[0].wraps_team = True
+                self.withdraw(traces[0].run)
+        run = self.admit(self._run_for(event, inputs))
+        self._traces[own] = (_new_trace(event, run),) if run else ()
+        return bool(run)
 
     @staticmethod
     def _is_wrapped_team(trace: Trace, parent: UUID, event: Mapping[str, Any]) -> bool:
         """As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's."""
         return not trace.is_team and TEAM_KEY in (event.get("metadata") or ()) and not trace.address(parent)
 
-    def _new_trace(self, event: Mapping[str, Any], inputs: Any) -> Trace | None:
+    def _spare(self, outer: Trace, own: UUID, loop: Any) -> Trace | None:
+        scopes = set(handlers_of(TeamScope, loop.manager)) - outer.scopes
+        outer.scopes |= scopes
+        origin = thread_origin.get()
+        if own == outer.root or not (scopes or (origin and enclosing() is origin.callbacks)):
+            return None
+        event = {**loop.config, "run_id": own, "name": outer.names[own]}
+        spare = _new_trace(event, self._run_for(event, loop.input, may_resume=False))
+        spare.lock, spare.scopes = outer.lock, outer.scopes
+        return spare
+
+    def _run_for(self, event: Mapping[str, Any], inputs: Any, *, may_resume: bool = True) -> Run:
         metadata = event.get("metadata") or {}
         team = (
             metadata.get(TEAM_KEY) or self._team or metadata.get(AGENT_KEY) or event.get("name") or "unnamed"
@@ -229,37 +266,62 @@ class Recorder(GraphObserver):
         thread = None if metadata.get("thread_id") is None else str(metadata["thread_id"])
         tags = [str(tag) for tag in event.get("tags") or () if not str(tag).startswith(_LANGCHAIN_TAGS)]
         run = None
-        if thread is not None and (inputs is None or isinstance(inputs, Command)):
+        if may_resume and thread is not None and (inputs is None or isinstance(inputs, Command)):
             run = self._unfinished(team, thread)
         if not (run and run.start and "pause" in run.start):
             run = Run(new_id(), team, task_of(inputs), metadata.get(VERSION_KEY, BASE), thread=thread)
-        run = self.admit(replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags]))))
-        namespace = metadata.get("langgraph_checkpoint_ns")
-        return Trace(event["run_id"], run, namespace, is_team=TEAM_KEY in metadata) if run else None
+        return replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags])))
 
     def _start_call(self, event: Mapping[str, Any], inputs: Any, **fields: Any) -> None:
-        if trace := self._start(event, inputs):
-            with trace.lock:
+        if self._start(event, inputs):
+            self._add_call(event, fields)
+
+    def _add_call(self, event: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+        with self._locked(event["run_id"]) as traces:
+            for trace in traces:
                 trace.start_call(event["run_id"], event.get("metadata") or {}, **fields)
 
     def _end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
-        if not (trace := self._traces.get(own)):
-            self._traces.pop(own, None)
-            return
-        with trace.lock:
-            trace.end(own, finished=ending == "ok", **{"status": "ok", **fields})
-            if own != trace.root:
+        with self._locked(own) as traces:
+            if not traces:
+                self._traces.pop(own, None)
+            for trace in traces:
+                trace.end(own, finished=ending == "ok", **{"status": "ok", **fields})
+            if not traces or own != trace.root:
                 return
-            if ending != "ok":
-                self._cut_short.update(dict.fromkeys(trace.runnables))
-                while len(self._cut_short) > _MOST_CUT_SHORT:
-                    self._cut_short.popitem(last=False)
-            for runnable in trace.runnables:
-                self._traces.pop(runnable, None)
-            if trace.wraps_team and not (trace.has_calls and self.admit(trace.run)):
+            self._let_go(trace, ending)
+            if trace is not traces[0] or (
+                trace.wraps_team and not (trace.has_calls and self.admit(trace.run))
+            ):
                 return
             run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
         self._on_end(run)
+
+    def _let_go(self, ended: Trace, ending: Status) -> None:
+        """A spare trace that is still going within a run becomes a run, unless it is cancelled with that."""
+        dropped: set[UUID] = set()
+        for own in ended.runnables:
+            traces = self._traces.get(own, ())
+            left = tuple(trace for trace in traces if trace is not ended)
+            if left and traces[0] is ended and own == left[0].root:
+                if ending != "cancelled" and (run := self.admit(left[0].run)):
+                    left[0].run = run
+                    ended.disown(left[0].runnables)
+                else:
+                    dropped.update(left[0].runnables)
+            if left and own not in dropped:
+                self._traces[own] = left
+                continue
+            if ending != "ok" or own in dropped:
+                self._cut_short[own] = None
+            self._traces.pop(own, None)
+        while len(self._cut_short) > _MOST_CUT_SHORT:
+            self._cut_short.popitem(last=False)
+
+
+def _new_trace(event: Mapping[str, Any], run: Run) -> Trace:
+    metadata = event.get("metadata") or {}
+    return Trace(event["run_id"], run, metadata.get("langgraph_checkpoint_ns"), is_team=TEAM_KEY in metadata)
 
 
 def _answer(response: LLMResult) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from mapl_flow.core.records import BASE, Call, Run, Status, new_id, now
 from mapl_flow.runtime.recording.places import Graph, Place
 from mapl_flow.runtime.recording.starts import checkpoint_of, memory_of, start_of
 from mapl_flow.runtime.recording.states import as_text, output_of, task_of, with_history
-from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, teams_of
+from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, TeamScope, teams_of
 from mapl_flow.runtime.state_codec import encode
 
 
@@ -27,6 +27,9 @@ class Trace:
         self.lock = threading.Lock()
         self.root, self.run, self.is_team = root, run, is_team
         self.wraps_team = False
+        # The runs of teams that have begun within it, and each runnable's name.
+        self.scopes: set[TeamScope] = set()
+        self.names: dict[UUID, str | None] = {}
         self.teams: dict[str, RunningTeam] = {}
         # By name, the version of each team that ran within a graph that is none.
         self._inner_versions: dict[str, str] = {}
@@ -89,7 +92,7 @@ class Trace:
         elif place.agent == "__start__" and not event.get("invocation_params"):
             # The function of a conditional entry point is no node, and may call a model.
             place.agent = event.get("name") or place.agent
-        self._places[own] = place
+        self._places[own], self.names[own] = place, event.get("name")
 
     def enter_graph(self, own: UUID, loop: Any) -> None:
         graph = self._places[own] = self._places[own].graph(loop, loop.config.get("metadata") or {})
@@ -103,7 +106,8 @@ class Trace:
                 self._start["checkpoints"] = [*known, checkpoint_of(loop)]
 
     def _begin(self, graph: Graph, loop: Any) -> None:
-        self._team = next(iter(teams_of(loop.manager)), None) if self.is_team else None
+        if self.is_team:
+            self._team = next((one for one in teams_of(loop.manager) if one.name == self.run.team), None)
         if self._start is None or self._pause is None:
             self._start = start_of(loop)
             # LangGraph leaves a thread's id out of the metadata if it is 0.
@@ -161,6 +165,15 @@ class Trace:
                 self._unfinished.append(place)
                 for interrupt in interrupts:
                     self._waiting.setdefault(interrupt.id, place.address)
+
+    def disown(self, runnables: Collection[UUID]) -> None:
+        """Their calls have become another run's."""
+        gone = {self._ids.pop(own, None) for own in runnables}
+        self._calls = {
+            key: replace(call, parents=tuple(one for one in call.parents if one not in gone))
+            for key, call in self._calls.items()
+            if key not in gone
+        }
 
     def _note_requests(self, call: Call) -> None:
         for index, made in enumerate(call.tool_calls):

@@ -16,6 +16,8 @@ from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.prebuilt import InjectedState, ToolRuntime
 from langgraph.pregel import Pregel
 
+from mapl_flow.core.process.code_text import parsed
+
 _MODULES = (
     "langchain.agents.middleware.todo",
     "langchain.agents.middleware.tool_search",
@@ -51,7 +53,7 @@ def _may_read_state(tool: BaseTool, runtime: str) -> bool:
     """It may, unless each use of its runtime is plainly for something else."""
     for body in _bodies(tool):
         try:
-            parts = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(body)))))
+            parts = list(ast.walk(parsed(textwrap.dedent(inspect.getsource(body)))))
         except (OSError, TypeError, SyntaxError):
             return True
         beside = [
