@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT, ensure_config, merge_configs
+from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT, merge_configs
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
@@ -31,7 +31,7 @@ from mapl_flow.store import StoreLike, as_store
 from mapl_flow.store.listeners import listeners
 from mapl_flow.teams.graph_io import Graph, checked_end, state_for
 from mapl_flow.teams.hooks import Hooks, call_hooks
-from mapl_flow.teams.live_version import Following, saver_of_resumed
+from mapl_flow.teams.live_version import Following, apaused_at, paused_at
 from mapl_flow.teams.load_reward import load_reward
 from mapl_flow.teams.team_graph import as_graph_of, plain_graph
 from mapl_flow.teams.weights import Learned, cast_in, check_adapters_have_agents, load_learned, weights_in
@@ -161,14 +161,12 @@ class Team(Runnable[Any, Any]):
         """This team at the one version that a run or a job is to use."""
         if not self.follows:
             return self
-        saver = saver_of_resumed(graph or self.plain, input, config)
-        return self.follows.pinned(self, saver.get_tuple(ensure_config(config)) if saver else None)
+        return self.follows.pinned(self, paused_at(self.name, graph or self.plain, input, config))
 
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
         if not self.follows:
             return self
-        saver = saver_of_resumed(graph or self.plain, input, config)
-        paused = await saver.aget_tuple(ensure_config(config)) if saver else None
+        paused = await apaused_at(self.name, graph or self.plain, input, config)
         return await asyncio.to_thread(self.follows.pinned, self, paused)
 
     def restructured(self, structure: str, **options: Any) -> Self:
@@ -254,15 +252,11 @@ class Team(Runnable[Any, Any]):
             scope.ended = True
 
     def limited(self, config: RunnableConfig) -> RunnableConfig:
-        return {**config, "recursion_limit": self._step_limit(config.get("recursion_limit"))}
-
-    def _step_limit(self, asked: int | None) -> int:
-        if self.max_steps:
-            return self.max_steps
+        asked = config.get("recursion_limit")
         # `batch` and chains fill in LangChain's default, which nobody asked for.
-        if asked and asked != DEFAULT_RECURSION_LIMIT:
-            return asked
-        return min((self.plain.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS)
+        if not asked or asked == DEFAULT_RECURSION_LIMIT:
+            asked = min((self.plain.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS)
+        return {**config, "recursion_limit": self.max_steps or asked}
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         team = self.for_run(input, config)

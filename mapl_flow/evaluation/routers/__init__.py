@@ -1,1 +1,0 @@
-"""What a router is worth."""

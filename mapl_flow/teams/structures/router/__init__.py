@@ -1,1 +1,0 @@
-"""Learned routers: logged decisions, and the reward predictor."""
