@@ -1,1 +1,1 @@
-"""How good a version, an agent or a router is, and which version goes live."""
+"""How good a version or an agent is, and which version goes live."""

@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Sequence
 
+from mapl_flow.core.process.plugins import plugin_names
 from mapl_flow.core.records import BASE, Run
 from mapl_flow.core.versions import OF_AN_AGENT, Version
-from mapl_flow.teams.structures.layouts import GATE, ROUTER
 
 logger = logging.getLogger(__name__)
 
 
 def changes(version: Version | None, other: Version | None) -> list[str]:
-    """The names of the adapters, students, routers and gates that `other` lacks, or has in another form."""
+    """The names of the artifacts that shape its answers, and that `other` lacks, or has in another form."""
     theirs = other.artifacts if other else {}
     return [
         name
         for name, artifact in (version.artifacts.items() if version else ())
-        if artifact.kind in (*OF_AN_AGENT, ROUTER, GATE) and artifact != theirs.get(name)
+        if artifact.kind in (*OF_AN_AGENT, *plugin_names("artifacts")) and artifact != theirs.get(name)
     ]
 
 
@@ -33,7 +33,7 @@ def why_uncalled(version: Version | None, changed: Sequence[str], runs: Sequence
                 f'{version} trained the agent "{call.agent}", and the model {call.model} gave all of its '
                 f'answers. Have the graph call the Agent "{call.agent}" in place of its own chat model.'
             )
-    # A router or a gate loads only into its own structure, which asks it in every run.
+    # Any other artifact loads only into its own structure, which asks it in every run.
     idle = [name for name in changed if version.artifacts[name].kind in OF_AN_AGENT and name not in trained]
     if idle and len(idle) == len(changed):
         return (
