@@ -72,7 +72,9 @@ def structure(build: Callable[_Arguments, Team]) -> Callable[_Arguments, Team]:
     @wraps(build)
     def noting(*arguments: _Arguments.args, **given: _Arguments.kwargs) -> Team:
         bound = signature.bind(*arguments, **given).arguments
-        team = build(*arguments, **defaults | given)
+        for key, value in defaults.items():
+            given.setdefault(key, value)
+        team = build(*arguments, **given)
         changed = [one.name for one in own if bound.get(one.name, one.default) != one.default]
         team.structure = build.__name__, {key: bound[key] for key in changed}
         return team
