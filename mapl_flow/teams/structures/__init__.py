@@ -1,1 +1,0 @@
-"""What structures tell trainers and reports of themselves."""
