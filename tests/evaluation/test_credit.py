@@ -207,7 +207,7 @@ def test_a_mistake_is_refused_before_any_call(team, runs, provider, arguments, m
 
 @pytest.fixture
 def team_file(team, runs, provider):
-    Path("worth.py").write_text("from test_credit import worth")
+    Path("worth.py").write_text(f"from {__name__} import worth")
     agents = {name: {"system": name} for name in team.agents}
     settings = {
         "name": "crew",

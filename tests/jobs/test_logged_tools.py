@@ -62,7 +62,7 @@ def test_logged_tasks_are_all_scored_on_their_own_results(logged):
 
 def test_the_command_reuses_them_too(logged, cli):
     Path("app.py").write_text(
-        "from test_logged_tools import desk\n"
+        f"from {__name__} import desk\n"
         "graph = desk(7).graph\n"
         "def reward(task, run): return float(run.output == 'receipt 3')\n"
     )

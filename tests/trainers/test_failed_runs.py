@@ -152,9 +152,9 @@ def test_training_teaches_an_agent_not_to_crash_the_parser(store, make_model, al
     assert crashes(team.with_version(version), store) < crashes(team, store) / 2
 
 
-APP = """
+APP = f"""
 import json, mapl_flow
-from test_failed_runs import parsing_team
+from {__name__} import parsing_team
 def build(agents): return parsing_team(agents["a"].model).graph
 def reward(task, run): return 1.0
 class Steps(mapl_flow.Hooks):
