@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import singledispatch
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -17,7 +16,7 @@ from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
 from mapl_flow.core.tally import Tally
 from mapl_flow.core.versions import Artifact
-from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, with_outages
+from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, logged_runs, with_outages
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import is_held_out
 from mapl_flow.jobs.rollouts import Rollouts
@@ -189,13 +188,8 @@ class Training:
         reward, it takes the place of any that it had before, and scores the runs that have no other feedback.
         A reward that was given to this training takes the place of all others.
         """
-        logged = self.store.runs(team=self.team.name, origin=LOGGED, calls=False)
-        compared = in_preferences(self.preferences())
-        replays = (
-            self.store.runs(team=self.team.name, origin="counterfactual", calls=False) if compared else ()
-        )
-        asked_for = (replace(run, feedback=()) for run in replays if run.id in compared)
-        found = list(chain(logged, asked_for))
+        preferences = self.preferences()
+        found = logged_runs(self.store, self.team.name, preferences)
         later = self.store.stored_after(int((self.folder / BEGAN).read_text()), self.team.name)
         runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
         share = self._held_out_share(len(runs))
@@ -209,7 +203,7 @@ class Training:
             return not (self._only_reward or is_scored(feedback))
 
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
-        rated = {run.id for run in runs if run.source} if self._only_reward else compared
+        rated = {run.id for run in runs if run.source} if self._only_reward else in_preferences(preferences)
         bare = [run for run in runs if run.status == "ok" and not run.feedback and run.id not in rated]
         if bare:
             # Not against the tasks: logs are mixed, and a run that the reward cannot score is only left out.

@@ -136,7 +136,8 @@ def test_every_example_is_listed_and_has_only_scripts_that_a_test_runs():
     # test_cli.py evaluates each team, which runs its app and its reward. test_hooks.py installs the plugin.
     everywhere = {"app.py", "reward.py", "make_tasks.py"}
     others = {page_id(file) for file in ROOT.glob("examples/*/*.py") if file.name not in everywhere}
-    assert others == {"examples/support/serve.py", "examples/triage/serve.py", "examples/plugin/agent_dpo.py"}
+    plugin = {"examples/plugin/agent_dpo.py", "examples/plugin/reinforce.py"}
+    assert others == {"examples/support/serve.py", "examples/triage/serve.py", *plugin}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)

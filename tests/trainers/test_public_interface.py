@@ -10,10 +10,20 @@ import torch
 
 from letter_task import FAST, LETTERS, SMALL, TASK, assert_learned, team_of, varied
 from manual import DOCS, ROOT, blocks
-from mapl_flow import Artifact, InputError, Trainer, train
+from mapl_flow import Artifact, InputError, Pair, Trainer, train
 from mapl_flow.training.train import load_trainer
-from mapl_trainers import LoopSettings, Optimized, Step, run_loop
-from toy_task import Steps, StopAfter, weights
+from mapl_trainers import (
+    Episode,
+    LoopSettings,
+    Optimized,
+    PolicySettings,
+    Step,
+    logged_groups,
+    policy_step,
+    preference_step,
+    run_loop,
+)
+from toy_task import Steps, StopAfter, live_runs, weights
 
 EXAMPLE = ROOT / "examples" / "plugin" / "reinforce.py"
 BUILT_IN = ROOT / "trainers" / "mapl_trainers"
@@ -126,6 +136,30 @@ def test_the_loop_refuses_no_items_and_a_name_that_is_taken(model, install, sett
     install(Counting)
     with pytest.raises(InputError, match=message):
         train("mine", team_of(model), **settings)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda own, learners, a, b: policy_step(own, learners, [Episode(a, {"up": 1})]), "have no calls"),
+        (
+            lambda own, learners, a, b: preference_step(learners, [Pair(a, b)], torch.sum),
+            "No learner's calls",
+        ),
+    ],
+)
+def test_a_step_refuses_runs_that_were_read_without_their_calls(model, store, install, step, message):
+    class Forgetful(PolicySettings):
+        def fit(self, training):
+            groups = logged_groups(training)
+            return run_loop(training, self, groups, lambda b: step(self, b.learners, *b.items[0].runs))
+
+    install(Forgetful)
+    team = team_of(model, reward=lambda task, run: int(run.id, 16) % 10**9)
+    for _ in range(2):
+        live_runs(team, store, TASK)
+    with pytest.raises(InputError, match=message):
+        train("mine", team, progress=False)
 
 
 def test_a_plugins_setting_may_have_any_name_that_the_reference_does_not_list(model, install):

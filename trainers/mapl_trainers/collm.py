@@ -10,23 +10,18 @@ from typing import ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mapl_flow import Agent, Artifact, Call, Run, Task, Training, group_runs
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.errors import CallError
 from mapl_flow.core.lineage import descendants, in_causal_order, text_of
-from mapl_flow.core.records import Call, Run, Task, derive_seed
-from mapl_flow.core.versions import Artifact
-from mapl_flow.data.feedback.groups import group_runs
-from mapl_flow.models.agent import Agent
+from mapl_flow.core.records import derive_seed
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.heads import Scorer
 from mapl_flow.models.engine.requests import Example
-from mapl_flow.training.trainer import Training
-from mapl_trainers.loop.batches import Batch, tasks_to_run
-from mapl_trainers.loop.loop import run_loop
+from mapl_trainers import Batch, Episode, PolicySettings, Step, policy_step, run_loop, tasks_to_run
 from mapl_trainers.loop.optimizer import OnEngine
-from mapl_trainers.loop.steps import Metrics, Step, mean_scores
+from mapl_trainers.loop.steps import Metrics, mean_scores
 from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.policy_gradient import Episode, PolicySettings, policy_step
 
 logger = logging.getLogger(__name__)
 

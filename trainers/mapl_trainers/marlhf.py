@@ -5,8 +5,8 @@ from functools import partial
 from typing import ClassVar
 
 from mapl_flow import Artifact, Training
+from mapl_trainers import run_loop
 from mapl_trainers.loop.batches import check_can_sample, shuffled
-from mapl_trainers.loop.loop import run_loop
 from mapl_trainers.loop.tokens import trainable_agents
 from mapl_trainers.objectives.labels import labelled_pairs, stated_pairs
 from mapl_trainers.objectives.reward_models import (

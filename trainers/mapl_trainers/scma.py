@@ -9,12 +9,9 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Run, Task
-from mapl_flow.core.versions import Artifact
-from mapl_flow.data.feedback.groups import Group, by_task
+from mapl_flow import Artifact, Group, InputError, Run, Task, Training
+from mapl_flow.data.feedback.groups import by_task
 from mapl_flow.models.engine import chat_format
-from mapl_flow.training.trainer import Training
 from mapl_graphs.layouts import Roles
 from mapl_graphs.reasoners.chain import (
     LEAST,
@@ -25,10 +22,10 @@ from mapl_graphs.reasoners.chain import (
     usable_replies,
 )
 from mapl_graphs.reasoners.roles import in_three_roles, reasoner_of
-from mapl_trainers.loop.batches import Batch, check_can_sample
-from mapl_trainers.loop.loop import run_loop
-from mapl_trainers.loop.steps import Metrics, Step
-from mapl_trainers.objectives.policy_gradient import PolicySettings, policy_step, shared_episodes
+from mapl_trainers import Batch, PolicySettings, Step, policy_step, run_loop
+from mapl_trainers.loop.batches import check_can_sample
+from mapl_trainers.loop.steps import Metrics
+from mapl_trainers.objectives.policy_gradient import shared_episodes
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""A hook that lets a live team improve by itself. The work is done by improving.py, in another process."""
+"""A hook that lets a live team improve by itself. auto_train_process.py does the work."""
 
 import json
 import os

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from mapl_flow.core.records import Run
-from mapl_flow.data.feedback.groups import by_task, group_runs
+from mapl_flow import Run, group_runs
+from mapl_flow.data.feedback.groups import by_task
+from mapl_trainers import Episode
 from mapl_trainers.objectives.losses import group_advantages
-from mapl_trainers.objectives.policy_gradient import Episode
 
 NO_CREDIT = (
     "The runs were rewarded, but no agent that can learn made a difference to that. "

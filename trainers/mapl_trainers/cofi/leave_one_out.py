@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean
 
-from mapl_flow.core.records import CONCURRENCY, Run, derive_seed
+from mapl_flow import Run, Store, Team
+from mapl_flow.core.records import CONCURRENCY, derive_seed
 from mapl_flow.core.tally import why_unfinished
 from mapl_flow.data.feedback.groups import by_task
 from mapl_flow.evaluation.counterfactual.ablations import speakers
@@ -14,8 +15,6 @@ from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.evaluation.counterfactual.spending import budget_for, calls_made
 from mapl_flow.jobs.attempt import Attempt
 from mapl_flow.jobs.job import run_job
-from mapl_flow.store import Store
-from mapl_flow.teams.team import Team
 
 logger = logging.getLogger(__name__)
 

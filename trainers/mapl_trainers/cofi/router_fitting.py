@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from mapl_flow.core.errors import InputError
+from mapl_flow import InputError, Training
 from mapl_flow.core.sources import choose_source
 from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.groups import content_order
-from mapl_flow.training.trainer import Training
 from mapl_graphs.routers.decisions import (
     Decided,
     Decision,

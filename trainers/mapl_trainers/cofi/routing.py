@@ -7,27 +7,22 @@ from dataclasses import replace
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from mapl_flow.core.errors import InputError
+from mapl_flow import Agent, Artifact, InputError, Run, Task, Training
 from mapl_flow.core.failures import floored
-from mapl_flow.core.records import Run, Task
-from mapl_flow.core.versions import Artifact
 from mapl_flow.data.feedback.groups import by_task
-from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import reward_source
-from mapl_flow.training.trainer import Training
 from mapl_graphs.encoders import SENTENCES, encoder_for
 from mapl_graphs.layouts import ROUTER, Routing
 from mapl_graphs.routers.decisions import Decided, Decision, decided_in
 from mapl_graphs.routers.learned import LearnedRouter
 from mapl_graphs.routers.measures import best_rewards, routing_measures
+from mapl_trainers import Batch, Episode, PolicySettings, Step, policy_step, run_loop, tasks_to_run
 from mapl_trainers.cofi.advantages import centred, why_no_credit
 from mapl_trainers.cofi.router_fitting import check_prices, decisions_to_learn, held_out_brier, with_handicaps
 from mapl_trainers.cofi.routing_credit import doubly_robust_credit, winner_take_all
-from mapl_trainers.loop.batches import Batch, batch_at, tasks_to_run
-from mapl_trainers.loop.loop import run_loop
+from mapl_trainers.loop.batches import batch_at
 from mapl_trainers.loop.settings import STEPS
-from mapl_trainers.loop.steps import Step
-from mapl_trainers.objectives.policy_gradient import Episode, PolicySettings, policy_step, sampled_by_start
+from mapl_trainers.objectives.policy_gradient import sampled_by_start
 
 logger = logging.getLogger(__name__)
 

@@ -8,25 +8,20 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from mapl_flow.core.errors import InputError
+from mapl_flow import Artifact, InputError, Run, Task, Team, Training, group_runs
 from mapl_flow.core.failures import fault_of, floored
-from mapl_flow.core.records import Run, Task
-from mapl_flow.core.versions import Artifact
-from mapl_flow.data.feedback.groups import by_task, group_runs
+from mapl_flow.data.feedback.groups import by_task
 from mapl_flow.evaluation.counterfactual.baselines import EMPTY, baseline_of
 from mapl_flow.jobs.scores import score_all
-from mapl_flow.teams.team import Team
-from mapl_flow.training.trainer import Training
 from mapl_graphs.layouts import Routing
+from mapl_trainers import Batch, Step, policy_step, run_loop, tasks_to_run
 from mapl_trainers.cofi.advantages import NO_CREDIT, centred, why_no_credit
 from mapl_trainers.cofi.leave_one_out import Credits, LeftOut
 from mapl_trainers.cofi.routing import RoutedTraining, RoutingSettings
-from mapl_trainers.loop.batches import Batch, tasks_to_run
 from mapl_trainers.loop.learner import Learners, adapters_of
-from mapl_trainers.loop.loop import run_loop
-from mapl_trainers.loop.steps import Metrics, Step, nothing_to_learn
+from mapl_trainers.loop.steps import Metrics, nothing_to_learn
 from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.policy_gradient import policy_step, sampled_by_start
+from mapl_trainers.objectives.policy_gradient import sampled_by_start
 
 logger = logging.getLogger(__name__)
 

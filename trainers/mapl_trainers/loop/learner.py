@@ -19,7 +19,7 @@ from mapl_flow.teams.team import Team
 from mapl_trainers.loop import processes
 from mapl_trainers.loop.optimizer import OnEngine
 from mapl_trainers.loop.settings import LoopSettings
-from mapl_trainers.loop.tokens import to_example, trainable_agents
+from mapl_trainers.loop.tokens import adapter_name, by_adapter, to_example, trainable_agents
 
 
 class Learner(OnEngine):
@@ -30,7 +30,7 @@ class Learner(OnEngine):
 
     def __init__(self, agent: Agent, settings: LoopSettings) -> None:
         self.agent, self._budget = agent, settings.micro_batch_tokens
-        name, engine, start = agent.adapter or agent.name, engine_for(agent.model), agent.weights.adapter
+        name, engine, start = adapter_name(agent), engine_for(agent.model), agent.weights.adapter
         self._engine = engine
         first = self._reference = engine.adapter_at(start) if isinstance(start, Path) else start
         if isinstance(first, FullWeights):
@@ -45,11 +45,6 @@ class Learner(OnEngine):
 
     def shared_with(self, agent: Agent) -> "Learner":
         """The same weights and optimizer, for another agent's calls."""
-        if (agent.model, agent.weights.adapter) != (self.agent.model, self.agent.weights.adapter):
-            raise InputError(
-                f'Agents "{self.agent.name}" and "{agent.name}" share the adapter "{self.name}". They need '
-                "the same model, and to start from base or a version in which they shared it."
-            )
         other = copy.copy(self)
         other.agent = agent
         return other
@@ -92,12 +87,12 @@ Learners = Mapping[str, Learner]
 
 
 def make_learners(team: Team, settings: LoopSettings, agents: Sequence[Agent] | None = None) -> Learners:
+    agents = trainable_agents(team) if agents is None else agents
     learners: dict[str, Learner] = {}
-    for agent in trainable_agents(team) if agents is None else agents:
-        name = (agent.adapter or agent.name).casefold()
-        sharing = next((one for one in learners.values() if one.name.casefold() == name), None)
-        learners[agent.name] = sharing.shared_with(agent) if sharing else Learner(agent, settings)
-    return learners
+    for sharers in by_adapter(agents):
+        first = Learner(sharers[0], settings)
+        learners |= {agent.name: first.shared_with(agent) for agent in sharers}
+    return {agent.name: learners[agent.name] for agent in agents}
 
 
 def adapters_of(learners: Learners) -> dict[str, AgentWeights]:

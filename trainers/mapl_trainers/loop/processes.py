@@ -18,13 +18,13 @@ import torch
 from torch import Tensor, distributed
 
 from mapl_flow.core.errors import MaplFlowError, describe
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.process.rank import process_count, process_index
 from mapl_flow.core.process.threads import DaemonThreads
 from mapl_flow.core.records import LOCAL
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.requests import Example
-from mapl_flow.models.engine.weights.lora import AgentWeights
-from mapl_flow.models.engine.weights.moving import moved
+from mapl_flow.models.engine.weights.lora import AgentWeights, moved
 from mapl_flow.models.engine.worker import Engine
 
 T = TypeVar("T")
@@ -127,9 +127,7 @@ def backward(
 
 def _shares(examples: Sequence[Example]) -> list[list[int]]:
     """Of about equal work. The examples of one prompt stay together, as it is computed once for them all."""
-    by_prompt: dict[tuple[int, ...], list[int]] = {}
-    for i, example in enumerate(examples):
-        by_prompt.setdefault(example.prompt, []).append(i)
+    by_prompt = grouped((example.prompt, i) for i, example in enumerate(examples))
     work = {
         prompt: len(prompt) + sum(len(examples[i].completion) for i in own)
         for prompt, own in by_prompt.items()

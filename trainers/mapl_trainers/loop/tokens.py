@@ -1,7 +1,10 @@
 """From a run's calls to the tokens that an agent trains on."""
 
+from collections.abc import Iterable
+
 from mapl_flow.core.answers import as_message, is_cut_off
 from mapl_flow.core.errors import CallError, InputError
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine import chat_format
@@ -18,6 +21,22 @@ def trainable_agents(team: Team) -> list[Agent]:
             "and do not freeze it. Or have one take over a role: mapl-flow train sft TEAM --student MODEL"
         )
     return agents
+
+
+def adapter_name(agent: Agent) -> str:
+    return agent.adapter or agent.name
+
+
+def by_adapter(agents: Iterable[Agent]) -> list[list[Agent]]:
+    """The agents that share each adapter. Its name is a folder's, so the case is ignored."""
+    shared = list(grouped((adapter_name(agent).casefold(), agent) for agent in agents).values())
+    for first, other in ((own[0], other) for own in shared for other in own):
+        if (other.model, other.weights.adapter) != (first.model, first.weights.adapter):
+            raise InputError(
+                f'Agents "{first.name}" and "{other.name}" share the adapter "{adapter_name(first)}". They '
+                "need the same model, and to start from base or a version in which they shared it."
+            )
+    return shared
 
 
 def to_example(call: Call, agent: Agent, temperature: float = 1.0) -> Example:

@@ -8,19 +8,16 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import BASE, LOCAL, Run
+from mapl_flow import Agent, InputError, Run, Team, Training
+from mapl_flow.core.records import BASE, LOCAL
 from mapl_flow.core.versions import LATEST
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.jobs.attempt import Attempt
 from mapl_flow.jobs.job import run_job
-from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.weights.lora import AgentWeights
-from mapl_flow.teams.team import Team
-from mapl_flow.training.trainer import Training
 from mapl_trainers.loop.tokens import trainable_agents
 
 logger = logging.getLogger(__name__)

@@ -7,14 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache, partial
 
-from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import Run, Task, derive_seed
+from mapl_flow import Artifact, InputError, MaplFlowError, Pair, Run, Task, Team, Training, group_runs
+from mapl_flow.core.records import derive_seed
 from mapl_flow.core.tally import Tally
-from mapl_flow.core.versions import Artifact
-from mapl_flow.data.feedback.groups import group_runs
-from mapl_flow.data.feedback.pairs import Pair, best_pairs
-from mapl_flow.teams.team import Team
-from mapl_flow.training.trainer import COLLECTED, Training
+from mapl_flow.data.feedback.pairs import best_pairs
+from mapl_flow.training.trainer import COLLECTED
 from mapl_trainers.loop.batches import batch_at
 from mapl_trainers.loop.learner import Learners, adapters_of
 from mapl_trainers.loop.settings import STEPS

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from mapl_trainers.loop.settings import LoopSettings
+from mapl_trainers import LoopSettings
 from mapl_trainers.mapl.buffers import Buffer
 from mapl_trainers.mapl.comparators import CURRENT
 from mapl_trainers.objectives.reward_models import RewardModelSettings

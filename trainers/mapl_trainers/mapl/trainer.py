@@ -9,14 +9,12 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from mapl_flow import Artifact, InputError, Task, Training
-from mapl_trainers.loop.batches import Batch, check_can_sample
-from mapl_trainers.loop.loop import run_loop
-from mapl_trainers.loop.steps import Step
+from mapl_trainers import Batch, Step, preference_step, run_loop
+from mapl_trainers.loop.batches import check_can_sample
 from mapl_trainers.loop.tokens import trainable_agents
 from mapl_trainers.mapl.comparators import CENTRALIZED
 from mapl_trainers.mapl.rounds import Rounds
 from mapl_trainers.mapl.settings import RoundSettings
-from mapl_trainers.objectives.preferences import preference_step
 from mapl_trainers.objectives.reward_models import base_model, step_on_scores
 
 logger = logging.getLogger(__name__)

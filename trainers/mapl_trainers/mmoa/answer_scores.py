@@ -6,10 +6,11 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from mapl_flow.core.records import Run, digest
+from mapl_flow import Run, Training
+from mapl_flow.core.records import digest
 from mapl_flow.rewards import Reward, reward_name, score
 from mapl_flow.rewards.old_names import old_name
-from mapl_flow.training.trainer import COLLECTED, Training
+from mapl_flow.training.trainer import COLLECTED
 
 
 class AnswerScores:

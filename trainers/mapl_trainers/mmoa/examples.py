@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mapl_flow.core.records import Call, Run
+from mapl_flow import Call, Run
 from mapl_graphs.gate import Gate
 from mapl_graphs.layouts import GATE, Layers
 

@@ -8,14 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from mapl_flow.core.errors import InputError
+from mapl_flow import InputError, Run, Training
 from mapl_flow.core.failures import floored
 from mapl_flow.core.process.threads import as_each_ends
-from mapl_flow.core.records import Run
 from mapl_flow.core.sources import choose_source, reward_from
 from mapl_flow.data.feedback.groups import content_order
 from mapl_flow.rewards import REWARDS_AT_ONCE
-from mapl_flow.training.trainer import Training
 from mapl_graphs.gate import Gate
 from mapl_graphs.layouts import Layers
 from mapl_graphs.routers.ridge import FOLDS, fit_ridge, fold_of

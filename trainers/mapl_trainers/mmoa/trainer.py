@@ -9,19 +9,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Run, Task, derive_seed
+from mapl_flow import Artifact, InputError, Run, Task, Training
+from mapl_flow.core.records import derive_seed
 from mapl_flow.core.stats import units_of
-from mapl_flow.core.versions import Artifact
-from mapl_flow.training.trainer import COLLECTED, Training
+from mapl_flow.training.trainer import COLLECTED
 from mapl_graphs.encoders import SENTENCES, encoder_for
 from mapl_graphs.gate import Gate
 from mapl_graphs.layouts import GATE, Layers
+from mapl_trainers import Optimized, Step
 from mapl_trainers.loop.batches import shuffled
 from mapl_trainers.loop.loop import optimize
-from mapl_trainers.loop.optimizer import Optimized
 from mapl_trainers.loop.settings import Schedule
-from mapl_trainers.loop.steps import Metrics, Step
+from mapl_trainers.loop.steps import Metrics
 from mapl_trainers.mmoa import losses
 from mapl_trainers.mmoa.answer_scores import AnswerScores
 from mapl_trainers.mmoa.examples import Lessons

@@ -1,11 +1,12 @@
 """Labellers: from runs to preference pairs, by a reward, a judge or people's stored preferences."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Preference, Run
 from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, Ranking, pairs_by_task
@@ -142,10 +143,7 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
 
 
 def runs_by_task(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    grouped: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        grouped[run.task.id].append(run)
-    return grouped
+    return grouped((run.task.id, run) for run in runs)
 
 
 def neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:

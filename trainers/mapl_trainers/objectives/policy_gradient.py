@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from mapl_flow.core.answers import answers_in
+from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.records import Run
 from mapl_flow.data.feedback.groups import Group, group_runs
@@ -50,6 +51,8 @@ def policy_step(
 
     `sampled` are the runs that the present weights have just made. Without, the episodes are logged ones.
     """
+    if episodes and not sampled and not any(episode.run.calls for episode in episodes):
+        raise InputError("The episodes' runs have no calls. Read each whole, with store.run(run.id).")
     updates = [
         partial(_update, settings, learners, episodes, fresh=bool(sampled) and i == 0)
         for i in range(settings.updates)

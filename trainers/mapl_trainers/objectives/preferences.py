@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mapl_flow.core.answers import answers_in, as_corrected
-from mapl_flow.core.errors import CallError
+from mapl_flow.core.errors import CallError, InputError
 from mapl_flow.data.feedback.pairs import Pair
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine.requests import Example
@@ -31,6 +31,8 @@ def preference_step(
     With `reference`, the same under the starting version is taken off.
     """
     contrasts = [contrast(pair, [one.agent for one in learners.values()]) for pair in pairs]
+    if pairs and not any(contrasts):
+        raise InputError("No learner's calls differ in these pairs. Take pairs from offline_pairs.")
     updates = [partial(update, learners, contrasts, loss, reference=reference)] if pairs else []
     return Step(updates, [run for pair in pairs for run in (pair.winner, pair.loser)])
 

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ import torch
 from pydantic import Field, field_validator
 
 from mapl_flow.core.errors import CallError, InputError
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import LOCAL, Feedback, Task, derive_seed
 from mapl_flow.core.stats import interval
 from mapl_flow.core.tally import counted
@@ -98,9 +98,7 @@ def split_pairs(settings: RewardModelSettings, groups: Groups) -> Split:
     # With few tasks, chance could leave a side empty.
     share = settings.reward_holdout
     bound = min(max(share, math.nextafter(draws[0], 1)), draws[-1]) if share else 0
-    held_out: dict[str, list[Pair]] = defaultdict(list)
-    for pairs in (pairs for pairs in groups if draw(pairs) < bound):
-        held_out[task_of(pairs)] += pairs
+    held_out = grouped((task_of(pairs), pair) for pairs in groups if draw(pairs) < bound for pair in pairs)
     return Split([pairs for pairs in groups if draw(pairs) >= bound], list(held_out.values()))
 
 

@@ -20,7 +20,7 @@ from mapl_flow.models.engine.weights.full_weights import WEIGHTS_FILE
 from mapl_flow.teams.team import Team
 from mapl_flow.training.trainer import Training, held_out_share, selection_of, team_for
 from mapl_trainers.loop.checkpoints import read_position
-from mapl_trainers.loop.tokens import to_example, trainable_agents
+from mapl_trainers.loop.tokens import adapter_name, by_adapter, to_example, trainable_agents
 from mapl_trainers.on_trl.run import Lesson, TRLSettings, Turn, train_turn
 
 logger = logging.getLogger(__name__)
@@ -146,21 +146,14 @@ def _with_student(trainer: OnTRL, team: Team) -> Team:
 
 def _by_adapter(team: Team, agents: Mapping[str, Agent]) -> dict[str, list[Agent]]:
     """The adapters that these agents have, each with all the agents that share it."""
-    shared: dict[str, list[Agent]] = {}
-    for agent in trainable_agents(team):
-        shared.setdefault((agent.adapter or agent.name).casefold(), []).append(agent)
-    groups = {
-        own[0].adapter or own[0].name: own for own in shared.values() if any(a.name in agents for a in own)
-    }
-    for name, own in groups.items():
-        start = own[0].weights.adapter
-        if len({(agent.model, agent.weights.adapter) for agent in own}) > 1:
-            raise InputError(f'The agents that share the adapter "{name}" need the same model and weights.')
-        if isinstance(start, Path) and (start / WEIGHTS_FILE).exists():
+    names = {adapter_name(agent).casefold() for agent in agents.values()}
+    shared = by_adapter(one for one in trainable_agents(team) if adapter_name(one).casefold() in names)
+    for first, *_ in shared:
+        if isinstance(start := first.weights.adapter, Path) and (start / WEIGHTS_FILE).exists():
             raise InputError(
-                f'Agent "{own[0].name}" has weights of its own, and this trainer trains adapters.'
+                f'Agent "{first.name}" has weights of its own, and this trainer trains adapters.'
             )
-    return groups
+    return {adapter_name(own[0]): own for own in shared}
 
 
 def _bare(run: Run) -> Run:
