@@ -212,6 +212,11 @@ def test_a_fault_in_the_layout_gets_its_line_and_cause(old, new, message):
     assert message in str(raised.value)
 
 
+def test_a_fault_that_cannot_be_seen_is_among_the_rules_that_the_message_gives():
+    with pytest.raises(InputError, match="not tabs or no-break spaces"):
+        load(CLEAN.replace(": ", ":\xa0"))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -64,7 +64,9 @@ def test_a_file_past_a_limit_is_refused_under_a_cap_on_memory_and_time():
         "deep-aliases": (doubling("[]", "[*]", 2000), "line 51: This is nested more than 50"),
         "values": ("a: [" + "1," * 2_000_000 + "]", too_many),
         "aliases": (doubling("[1]", "[*, *, *, *]", 40), too_many),
-        "merges": (doubling("{a: 1}", "{<<: [*, *, *, *]}", 20), too_many),
+        "merges": (doubling("{a: 1}", "{<<: [*, *], a: [*, *]}", 20), too_many),
+        # Each of these is {a: 1} again, so the file is read to its end.
+        "same-merges": (doubling("{a: 1}", "{<<: [*, *, *, *]}", 20), "There are no agents"),
         "long-aliases": (doubling("x" * 1_000_000, "[*, *]", 10), too_many),
         "agents": (f"{HEAD}structure: parallel\n{agents(40_000)}", "500 agents, and this one has 40,000"),
         "rounds": (f"{PAIR}structure: discussion\noptions: {{rounds: {10**12}}}", "from 1 to 100"),

@@ -19,10 +19,11 @@ MOST_CHARACTERS = 20_000_000
 # libyaml takes a tab after a colon or at the end of a line, as the standard does. PyYAML's does not.
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NOTHING = ("", "~", "null", "Null", "NULL")
+_TOO_DEEP = f"This is nested more than {MOST_DEPTH} levels deep. Flatten it."
 # A key with no colon, or a quote that is never closed, is only found out on a later line.
 _FOUND_LATE = ("while scanning a simple key", "while scanning a quoted scalar")
 _RULES = (
-    "Indent with ordinary spaces, and put a space after a key's colon. "
+    "Indent with ordinary spaces, not tabs or no-break spaces, and put an ordinary one after a key's colon. "
     "Put single quotes around text that has a colon or a backslash, or starts with a brace or a sign."
 )
 
@@ -82,9 +83,11 @@ def parse(text: str, path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.context_mark if error.context in _FOUND_LATE else error.problem_mark
         within = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise Place(path, mark.line + 1 if mark else None).not_yaml(
-            f"{error.problem}{within}. {_RULES}"
-        ) from None
+        place = Place(path, mark.line + 1 if mark else None)
+        # libyaml reads ahead, and may meet its own limit before ours.
+        if error.problem == "exceeded maximum nesting depth":
+            raise place.error(_TOO_DEEP) from None
+        raise place.not_yaml(f"{error.problem}{within}. {_RULES}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise Place(path, line).not_yaml(f"it has the hidden character U+{error.character:04X}.") from None
@@ -182,7 +185,7 @@ class _Composer:
         self._values += 1
         self._characters += len(text)
         if depth > MOST_DEPTH:
-            raise place.error(f"This is nested more than {MOST_DEPTH} levels deep. Flatten it.")
+            raise place.error(_TOO_DEEP)
         if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
             raise place.error(
                 f"With its aliases written out, the file has more than {MOST_VALUES:,} keys and values, "
