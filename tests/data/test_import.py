@@ -138,6 +138,15 @@ def test_a_large_trace_document_is_read_in_pieces_with_the_same_result(shared_da
     assert list(Store("pieces.db").runs()) == list(Store("whole.db").runs())
 
 
+def test_a_large_trace_from_jaeger_keeps_the_service_that_follows_its_spans(store):
+    texts = {"gen_ai.prompt.0.role": "user", "gen_ai.prompt.0.content": "q" * 3_000_000}
+    texts |= {"gen_ai.completion.0.content": "a"}
+    tags = [{"key": key, "value": value} for key, value in texts.items()]
+    span = {"traceID": "a1", "spanID": "b2", "startTime": 1, "processID": "p1", "tags": tags}
+    trace = {"traceID": "a1", "spans": [span], "processes": {"p1": {"serviceName": "shop"}}}
+    assert list(import_logs(saved(json.dumps(trace), "trace.json")).teams) == ["shop"]
+
+
 def test_each_turn_is_a_run_that_knows_what_came_before(load):
     messages = [
         said("system", "Be brief."),

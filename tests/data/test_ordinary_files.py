@@ -210,6 +210,7 @@ def test_what_may_not_be_meant_is_pointed_out_once(caplog, content, fields, warn
         "Input\tn\r\na\t1\r\n".encode("utf-16"),
         '"input","n"\n"a","1"\n',
         "input, n\na, 1\n",
+        "input|n\na|1\n",
         "sep=;\ninput;n\na;1\n",
     ],
 )
@@ -226,6 +227,7 @@ def test_json_or_a_table_in_a_txt_file_or_a_pipe_is_not_taken_for_lines(content)
         ("t.txt", "Input\na, b\n", Task("a, b")),
         ("t.csv", "sep=;\ninput\na, b\n", Task("a, b")),
         ("t.txt", "input,right answer\na,b\n", Task("a", {"right answer": "b"})),
+        ("t.txt", "cat | input | sort\n", Task("cat | input | sort")),
         ("t.txt", "Explain a process, input, output\n", Task("Explain a process, input, output")),
     ],
 )

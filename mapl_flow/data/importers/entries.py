@@ -34,7 +34,8 @@ def open_document(path: Path) -> Document:
 
 
 def _holds_spans(key: str, start: dict[str, Any]) -> bool:
-    return key in traces.SPAN_LISTS and bool(traces.recognise(start))
+    # One of Jaeger's traces names its services only after its spans.
+    return key in traces.SPAN_LISTS and "traceID" not in start and bool(traces.recognise(start))
 
 
 def _is_header(names: list[str]) -> bool:

@@ -33,7 +33,7 @@ def _dialect(file: UserFile, is_header: IsHeader) -> tuple[str, bool]:
         raise InputError(f"{file.name} starts with a code fence. Remove the ``` lines around the table.")
     first_line = re.sub(r'"[^"]*"', '""', head.partition("\n")[0])
     is_tsv = file.ending in (".tsv", ".txt")
-    likeliest = sorted("\t,;" if is_tsv else ",;\t|", key=first_line.count, reverse=True)
+    likeliest = sorted("\t,;|" if is_tsv else ",;\t|", key=first_line.count, reverse=True)
     if hint and hint[1] in ",;\t|":
         likeliest = [hint[1]]
     elif is_tsv and "\t" in first_line:

@@ -1,7 +1,7 @@
 """JSON read a piece at a time, each piece with its line.
 
-Python's own decoder reads each piece. A streaming parser would refuse NaN and change half an emoji, and real
-logs have both.
+Python's own decoder reads each piece. ijson would refuse NaN and change half an emoji, and real logs have
+both.
 """
 
 import json

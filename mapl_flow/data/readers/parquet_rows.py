@@ -6,6 +6,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.extras import require_extra
 from mapl_flow.core.text.files import UserFile
 from mapl_flow.data.readers.row import Row
+from mapl_flow.data.readers.table_rows import refuse_repeated_column
 
 _BUFFER = 1 << 20
 _BATCH = 256
@@ -22,9 +23,7 @@ def parquet_rows(file: UserFile) -> Iterator[Row]:
     number = size = 0
     try:
         table = parquet.ParquetFile(file.raw, buffer_size=_BUFFER, pre_buffer=False)
-        names = table.schema_arrow.names
-        if name := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f'{file.name} has the column "{name:.60}" twice. Remove or rename one.')
+        refuse_repeated_column(file.name, table.schema_arrow.names)
         for batch in table.iter_batches(_BATCH, use_threads=False):
             size += batch.nbytes
             for value in batch.to_pylist():

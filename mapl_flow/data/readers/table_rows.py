@@ -44,14 +44,19 @@ def header_among(rows: Sequence[Cells], is_header: IsHeader) -> int | None:
     return next((index for index, row in enumerate(rows) if is_header(row.names)), None)
 
 
+def refuse_repeated_column(place: str, names: Iterable[str]) -> None:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise InputError(f'{place} has the column "{name:.60}" twice. Remove or rename one.')
+
+
 def table_rows(file: UserFile, rows: Iterator[Cells], is_header: IsHeader, *, padded: bool) -> Iterator[Row]:
     """`padded` says that a row's empty cells at its end are left out, so that its length means nothing."""
     if not (first := list(islice(rows, ROWS_SEARCHED))):
         return
     start = _below_title(file, first, is_header)
     header, names = first[start], first[start].names
-    if name := next((name for name, count in Counter(names).items() if name and count > 1), None):
-        raise InputError(f'{header.place} has the column "{name:.60}" twice. Remove or rename one.')
+    refuse_repeated_column(header.place, names)
     # A data frame writes its index as a first column with no name.
     unnamed = [index for index, name in enumerate(names) if index and not name]
     last = header

@@ -25,7 +25,7 @@ _BINARY = {".parquet": "a Parquet file"} | dict.fromkeys(_WORKBOOKS, "an Excel w
 # Each line of their markup would pass for a task.
 _UNREAD = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf")
 # A header's names. In prose, several words come between commas that have a space after them.
-_NAMES = re.compile(r'[\w"]*([,;] ?[\w"]*)+|(?!.*[,;] )[\w\t ",;-]*')
+_NAMES = re.compile(r'[\w"]*([,;] ?[\w"]*)+|(?!.*[,;|] )[\w\t ",;|-]*')
 
 
 def is_table(path: str | PathLike[str]) -> bool:
@@ -83,7 +83,7 @@ def _ending_by_content(line: str, is_header: IsHeader) -> str:
     """Notepad adds ".txt" to a name, Excel saves tables as "Unicode text", and a pipe has no ending."""
     if line in ("[", "{", "[{") or re.match(r'(\[\s*)?\{\s*"', line):
         return ".json"
-    names = [name.strip(' "').lower() for name in re.split("[\t,;]", line[:10_000])]
+    names = [name.strip(' "').lower() for name in re.split("[\t,;|]", line[:10_000])]
     is_table = _NAMES.fullmatch(line[:10_000]) and is_header(names)
     return ".csv" if is_table or re.fullmatch('"?sep=."?', line) else ".txt"
 

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from mapl_flow.core.process.code_text import parsed
+
 # What reading a value of the wrong shape can raise. It is caught once for each span.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 # What OpenInference writes in place of content that it was told to hide.
@@ -101,7 +103,8 @@ def python_value(source: str) -> ast.expr | None:
     """Some instruments log a Python object's `repr`. It is parsed, and never run."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source, mode="eval").body
+            tree: ast.Expression = parsed(source, "eval")
+            return tree.body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
