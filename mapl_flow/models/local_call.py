@@ -125,8 +125,7 @@ class LocalCall:
 
     def _opens_reasoning(self) -> bool:
         # A constrained reply cannot close the tag, and is the answer.
-        opened = self._chat.decode(self._request.prompt[-8:]).rstrip().endswith("<think>")
-        return opened and not self._request.allowed
+        return self._chat.opens_reasoning(self._request.prompt) and not self._request.allowed
 
     def _has_stop_text(self, ids: Sequence[int]) -> bool:
         tail = self._chat.decode(ids[-max(len(stop.encode()) for stop in self._stops) - 1 :])

@@ -63,14 +63,22 @@ class ChatFormat:
         """Prompt and completion tokens for an answer that was logged as text alone."""
         prompt = self.encode_prompt(messages, tools, template_kwargs)
         whole = self._render([*messages, answer], tools, template_kwargs, add_generation_prompt=False)
-        if whole[: len(prompt)] == prompt:
-            completion = whole[len(prompt) :]
-        else:
+        completion, opened = whole[len(prompt) :], self.opens_reasoning(prompt)
+        if whole[: len(prompt)] != prompt or (opened and "</think>" not in self.decode(completion)):
             # The template writes a past turn differently from the way that it opens a new one.
-            text = self._encode(answer["content"], add_special_tokens=False)
+            (said,) = with_tools_as_text([_for_template(answer)], ())
+            thought = f"{answer.get('reasoning_content', '').strip()}\n</think>\n\n" * opened
+            text = self._encode(thought + said["content"], add_special_tokens=False)
             completion = (*text, *[token for token in whole if token in self.stop_ids][-1:])
+        if "reasoning_content" in answer and not (finished or answer["content"] or "tool_calls" in answer):
+            # It was cut off while it reasoned, so it never closed the tag.
+            thought = self.decode(completion).partition("</think>")[0].rstrip()
+            return prompt, self._encode(thought, add_special_tokens=False)
         end = next((i for i, token in enumerate(completion) if token in self.stop_ids), len(completion))
         return prompt, completion[: end + finished]
+
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        return self.decode(prompt[-8:]).rstrip().endswith("<think>")
 
     def encode_text(self, before: str, text: str) -> Example:
         """Plain text for a scalar head, which reads `text` in the light of what is `before` it."""
