@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from mapl_flow.core.costs import dollars
 from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.process.variables import holding
 from mapl_flow.core.tally import counted
+from mapl_flow.core.variables import holding
 
 T = TypeVar("T")
 

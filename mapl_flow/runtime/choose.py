@@ -1,7 +1,7 @@
 """`choose`: a draw for routers and gates, which is logged, seeded and replayed as a call."""
 
 import secrets
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from mapl_flow.core.errors import InputError, finite, suggest
@@ -94,14 +94,3 @@ def as_probabilities(given: Any, names: Sequence[str], source: str) -> list[floa
             "Turn scores into probabilities first, as with a softmax."
         )
     return numbers if abs(total - 1) < 1e-9 else [number / total for number in numbers]
-
-
-def among(left: Sequence[str], everyone: Sequence[str], given: Any) -> list[float]:
-    """A router's probabilities for those who are `left`. Any that it gave to the others are shared out."""
-    for_all = isinstance(given, Mapping) or (isinstance(given, Sized) and len(given) == len(everyone))
-    names = everyone if for_all else left
-    by_name = dict(zip(names, as_probabilities(given, names, "The router returned"), strict=True))
-    own = [by_name[name] for name in left]
-    if len(left) == len(names):
-        return own
-    return [p / sum(own) for p in own] if any(own) else [1 / len(left)] * len(left)

@@ -23,7 +23,7 @@ from langchain_core.language_models import BaseLanguageModel
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.vectorstores import VectorStore
 
-from mapl_flow.core.process.variables import holding
+from mapl_flow.core.variables import holding
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.scopes import enclosing_nodes, teams_of

@@ -16,9 +16,9 @@ from langchain_core.tracers.context import register_configure_hook
 
 from mapl_flow.core.errors import InputError, MaplFlowError, accepts
 from mapl_flow.core.process.fork_safety import around_forks
-from mapl_flow.core.process.variables import holding
 from mapl_flow.core.records import Run, derive_seed
 from mapl_flow.core.redaction import Redact
+from mapl_flow.core.variables import holding
 from mapl_flow.runtime.job_scope import active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.run_threads import follow_threads

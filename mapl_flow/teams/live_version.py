@@ -146,17 +146,6 @@ def _replayed_version() -> str | None:
     return next((version for version in bare if version != BASE), None)
 
 
-def saver_of_resumed(
-    graph: Graph, input: Any, config: RunnableConfig | None
-) -> BaseCheckpointSaver[Any] | None:
-    """The checkpointer, if this input goes on with a run that has begun."""
-    resumes = input is None or (isinstance(input, Command) and input.resume is not None)
-    saver = graph.checkpointer
-    if resumes and isinstance(saver, BaseCheckpointSaver):
-        return saver if "thread_id" in ensure_config(config).get("configurable", {}) else None
-    return None
-
-
 def paused_at(team: str, graph: Graph, input: Any, config: RunnableConfig | None) -> CheckpointTuple | None:
     """The team's latest checkpoint, if this input goes on with a run that has begun."""
     saver, thread, marks = _where_paused(team, graph, input, config)

@@ -1,6 +1,7 @@
 """However an app reaches a team's agents, the live version answers, and is the one that is logged."""
 
 import asyncio
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph.state import CompiledStateGraph
+from langgraph.types import Command, interrupt
 
 from apps import chain
 from mapl_flow import Agent, MaplFlowError, Store, Team, load_team, promote, record, replay, rollback, train
@@ -153,3 +155,29 @@ def test_a_team_of_api_agents_starts_and_answers_in_an_outage(provider, store):
     Path("team.yaml").write_text(f"model: openai/m\napi_base: {provider.url}\nagents:\n  a:\n")
     with outage(store):
         assert load_team("team.yaml").invoke("hi")["output"] == "echo: hi"
+
+
+def test_a_pickled_agent_answers_at_the_version_that_was_live(said):
+    agent = load_team("team.yaml").agents["low"]
+    promote("toy", "v1", force=True)
+    assert pickle.loads(pickle.dumps(agent)).invoke("one").text == said["v1"]
+
+
+@pytest.mark.parametrize("way", ["node", "async", "second call", "own memory"])
+def test_a_team_within_a_checkpointed_graph_keeps_its_version_when_that_is_resumed(said, model, way):
+    agents = [Agent(name, model, max_tokens=6, temperature=0) for name in ("low", "up")]
+    waits = graph_of(lambda text: interrupt("Go on?") and agents[0].invoke(text))
+    waits.checkpointer = True if way == "own memory" else None
+    team, before = Team(waits, name="toy", agents=agents).with_version("live"), chain(("idle", lambda _: {}))
+    node = (lambda state: team.invoke(before.invoke(state))) if way == "second call" else team.graph
+    outer = chain(("inner", node), checkpointer=InMemorySaver())
+
+    def send(input):
+        config = {"configurable": {"thread_id": "t"}}
+        return asyncio.run(outer.ainvoke(input, config)) if way == "async" else outer.invoke(input, config)
+
+    send(ASKED)
+    promote("toy", "v1", force=True)
+    assert send(Command(resume="yes"))["output"] == said["base"]
+    send(ASKED)
+    assert send(Command(resume="yes"))["output"] == said["v1"]
