@@ -2,12 +2,20 @@
 
 import inspect
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.records import Feedback, Preference, Source, digest
+
+_lock = threading.RLock()
+# By a reward's id, while it is in use: its name, once for each use.
+_in_use: dict[int, list[str]] = {}
+# For a reward that has changed its own values: the name that it would have now, and the one that it keeps.
+_kept: dict[str, str] = {}
 
 
 def reward_name(reward: Callable[..., Any]) -> str:
@@ -17,6 +25,33 @@ def reward_name(reward: Callable[..., Any]) -> str:
     function before and after an edit, are different rewards, whose values must not be compared. A judge
     names itself.
     """
+    with _lock:
+        if uses := _in_use.get(id(reward)):
+            return uses[0]
+        now = _present_name(reward)
+        return _kept.get(now, now)
+
+
+@contextmanager
+def in_use(reward: Callable[..., Any] | None) -> Iterator[None]:
+    """Whatever changes in the block is state, such as a cache, and no edit. The reward keeps its name."""
+    if not reward:
+        yield
+        return
+    with _lock:
+        uses = _in_use.setdefault(id(reward), [])
+        uses.append(uses[0] if uses else _kept.pop(now := _present_name(reward), now))
+    try:
+        yield
+    finally:
+        with _lock:
+            name = uses.pop()
+            if not uses:
+                del _in_use[id(reward)]
+                _kept[_present_name(reward)] = name
+
+
+def _present_name(reward: Callable[..., Any]) -> str:
     if judge := getattr(reward, "_judge_name", None):
         # Of a subclass, the code counts too.
         own = _own_mark(reward) or digest([judge, fingerprint(type(reward)).hash])[:6]

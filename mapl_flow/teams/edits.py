@@ -10,7 +10,8 @@ from typing import Any
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from mapl_flow.core.lineage import text_of
-from mapl_flow.core.process.fingerprints import PLUMBING, fingerprint
+from mapl_flow.core.process.fingerprints import fingerprint
+from mapl_flow.core.process.object_settings import PLUMBING
 from mapl_flow.core.records import LOCAL, Call, Run, digest
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.models.agent import Agent

@@ -1,17 +1,21 @@
 """A reward's stored name follows what the reward does, and what release 0.1 stored still counts."""
 
 import linecache
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-from mapl_flow import Judge, Store, load_team
+from apps import chain
+from mapl_flow import Judge, Store, Team, load_team
 from mapl_flow.core.records import Contribution, Feedback, Run, Task, new_id
 from mapl_flow.core.sources import reward_from
+from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.rewards import reward_name, score
 from mapl_flow.rewards.old_names import old_name
 from mapl_flow.teams.load_reward import load_reward
@@ -93,18 +97,18 @@ FORMS = ("reward", "as_object", "as_partial", "as_method", "as_lambda")
 RUN = Run("r", "t", Task("a"), output="ok")
 
 
-def written(old="", new=""):
+def written(old="", new="", files=None):
     folder = Path(new_id())
     folder.mkdir()
-    files = {"r.py": REWARD, "helpers.py": HELPERS, "late.py": LATE}
+    files = files or {"r.py": REWARD, "helpers.py": HELPERS, "late.py": LATE}
     assert not old or sum(text.count(old) for text in files.values()) == 1
     for name, text in files.items():
         (folder / name).write_text(text.replace(old, new) if old else text)
     return folder
 
 
-def names(folder):
-    return [reward_name(load_reward(f"r.py:{form}", folder)) for form in FORMS]
+def names(folder, forms=FORMS):
+    return [reward_name(load_reward(f"r.py:{form}", folder)) for form in forms]
 
 
 @pytest.mark.parametrize(
@@ -162,13 +166,13 @@ def test_its_name_is_the_same_after_it_has_run_and_in_another_process():
 
 
 def test_its_name_is_the_same_in_every_version_of_python():
-    """Python 3.11 and 3.14 gave these. If they change, users' stored scores stop counting."""
+    """Python 3.11 and 3.13 gave these. If they change, users' stored scores stop counting."""
     assert names(written()) == [
-        "reward@5e3f5a",
-        "Callable@1215c2",
-        "reward@9ede38",
-        "__call__@2d4a62",
-        "<lambda>@b5758e",
+        "reward@1bb4ab",
+        "Callable@b286b9",
+        "reward@05c57b",
+        "__call__@a5134c",
+        "<lambda>@1214b3",
     ]
 
 
@@ -293,3 +297,209 @@ def test_a_reward_that_now_gives_no_value_takes_its_earlier_one_back():
     given = [Feedback(1.0, "function", "r"), Feedback(None, "function", "r", error="down")]
     assert reward_from(replace(RUN, feedback=tuple(given)), "r") == 1
     assert reward_from(replace(RUN, feedback=(*given, Feedback(None, "function", "r"))), "r") is None
+
+
+STATEFUL = """
+import random
+
+stats, cases, log = {"calls": 0}, list(range(20)), [0]
+
+def bump(counts):
+    counts["calls"] += 1
+
+def reward(task, run):
+    own = log
+    own.append(run.id)
+    bump(stats)
+    random.shuffle(cases)
+    return 1
+"""
+
+
+def test_a_reward_keeps_its_name_whatever_it_changes_as_it_runs_and_a_later_edit_shows():
+    Path("r.py").write_text(STATEFUL)
+    reward = load_reward("r.py:reward")
+    before = reward_name(reward)
+    with ThreadPoolExecutor(4) as pool:
+        given = [score(reward, RUN), *pool.map(partial(score, reward), [RUN] * 20), score(reward, RUN)]
+    assert {(one.name, one.value) for one in given} == {(before, 1)} == {(reward_name(reward), 1)}
+    reward.__globals__["cases"].append(20)
+    assert reward_name(reward) != before
+
+
+def test_a_reward_keeps_its_name_in_a_job_whose_nodes_change_what_it_reads(store):
+    orders = {"open": 5}
+    graph = chain(("close", lambda _: orders.update(open=orders["open"] - 1) or {"output": "closed"}))
+    team = Team(graph, name="t", reward=lambda task, run: orders["open"])
+    before, runs = reward_name(team.reward), list(Rollouts(team, [Task("a"), Task("b")], store, "eval"))
+    assert [run.feedback[0].name for run in runs] == [before, before] == [reward_name(team.reward)] * 2
+
+
+SHARED = """
+import uuid
+def new_id():
+    return uuid.uuid4().hex[:12]
+SESSION, DAYS = new_id(), 30
+"""
+UNSTEADY = """
+import json, os, random, re, tempfile, time
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+import shared
+from shared import DAYS, SESSION
+
+TMP = tempfile.mkdtemp(dir=".")
+OUT, JOB = Path(TMP) / "scores.log", shared.new_id()
+CONFIG = {"weight": 2, "began": time.time(), "pid": [os.getpid() + 1000]}
+CUTOFF = datetime.now() - timedelta(days=DAYS)
+WORDS = set(Path(__file__).with_name("words.txt").read_text().split())
+LISTED, PATTERN, INDEX = list(WORDS), re.compile("|".join(WORDS)), {w: i for i, w in enumerate(WORDS)}
+CASES = Path(__file__).with_name("cases.txt").read_text().split()
+random.shuffle(CASES)
+
+def saved(name):
+    return json.loads(Path(name).read_text()) if Path(name).exists() else {}
+
+def keep(into, name):
+    into[JOB] = 1
+    Path(name).write_text(json.dumps(into))
+
+verdicts, disk_cache = saved("verdicts.json"), saved("cache.json")
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+
+RULES = {Rule("one"), Rule("two"), Rule("three"), len, saved}
+
+@dataclass
+class Scorer:
+    banned: list
+    began: float = field(default_factory=time.time)
+
+    def __post_init__(self):
+        self.folder = tempfile.mkdtemp(dir=".")
+        self.known = saved("known.json")
+
+    def __call__(self, task, run):
+        self.known[JOB] = 1
+        keep(self.known, "known.json")
+        return reward(task, run)
+
+def reward(task, run, began=time.time(), mark=None):
+    verdicts[JOB] = 1
+    keep(verdicts, "verdicts.json")
+    keep(disk_cache, "cache.json")
+    return len([OUT, SESSION, shared.SESSION, CONFIG, CUTOFF, LISTED, PATTERN, INDEX, CASES, RULES])
+
+def made(banned):
+    began, pattern = time.time(), "|".join(set(banned))
+    return lambda task, run: reward(task, run, began, pattern)
+
+as_object, as_closure = Scorer(["bad"]), made(["no", "never", "not", "none"])
+as_partial = partial(reward, mark=shared.new_id())
+"""
+UNSTEADY_FORMS = ("reward", "as_object", "as_closure", "as_partial")
+
+
+def unsteady(old="", new=""):
+    files = {
+        "r.py": UNSTEADY,
+        "shared.py": SHARED,
+        "words.txt": "ant bee cat dog",
+        "cases.txt": "a b c d e f",
+    }
+    return written(old, new, files)
+
+
+def test_its_name_is_the_same_in_processes_with_other_clocks_ids_folders_set_orders_and_caches():
+    folder = unsteady()
+    code = (
+        "import r; from mapl_flow.rewards.names import reward_name\n"
+        f"forms = [getattr(r, form) for form in {UNSTEADY_FORMS}]\n"
+        "print(*map(reward_name, forms)); [form(None, None) for form in forms]"
+    )
+    found = [
+        subprocess.check_output(
+            [sys.executable, "-c", code], cwd=folder, env=os.environ | {"PYTHONHASHSEED": seed}
+        )
+        for seed in "12"
+    ]
+    assert found[0] == found[1] and len(found[0].split()) == 4
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "renamed"),
+    [
+        ("", "", 0),
+        ('"weight": 2', '"weight": 3', 4),
+        ("new_id(), 30", "new_id(), 60", 4),
+        ("scores.log", "other.log", 4),
+        ("ant bee", "ant wasp", 4),
+        ("a b c", "a b x", 4),
+        ('"three"', '"four"', 4),
+        ('["bad"]', '["worse"]', 1),
+        ('"never"', '"nope"', 1),
+    ],
+)
+def test_an_edit_shows_beside_what_varies_by_chance(old, new, renamed):
+    before, after = names(unsteady(), UNSTEADY_FORMS), names(unsteady(old, new), UNSTEADY_FORMS)
+    assert len(set(before) - set(after)) == renamed
+
+
+HIDDEN = """
+from functools import singledispatch, singledispatchmethod
+from jinja2 import DictLoader, Environment, Template
+
+PROMPT = Template("Is {{ answer }} right?{% if n > 1 %}!{% endif %}")
+PAGES = Environment(loader=DictLoader({"rubric": "Be strict."}))
+weights = {"a": 51}
+
+class Counter:
+    def __init__(self):
+        self.limit = 0
+
+    def add(self):
+        self.limit += 1
+
+class Length:
+    def __init__(self, limit):
+        self.limit = limit
+
+    @singledispatchmethod
+    def of(self, value): return 0
+
+    @of.register
+    def _(self, value: str): return 21
+
+    @of.register
+    def _(self, value: int): return 22
+
+counter, length = Counter(), Length(11)
+
+@singledispatch
+def size(value): return 0
+
+@size.register
+def _(value: str): return 31
+
+def reward(task, run):
+    counter.add()
+    weights.setdefault(run.output, 0)
+    return len([PROMPT, PAGES, length.limit, length.of(""), size(""), reward.least])
+
+reward.least = 41
+"""
+
+
+@pytest.mark.parametrize("old", ["11", "21", "31", "41", "51", "right", "strict", " > 1"])
+def test_an_edit_shows_in_a_namesake_of_state_a_dispatched_function_or_a_template(old):
+    def name(*edit):
+        reward = load_reward("r.py:reward", written(*edit, {"r.py": HIDDEN}))
+        reward(None, RUN)
+        return reward_name(reward)
+
+    assert name("", "") == name("", "") != name(old, {" > 1": " < 1"}.get(old, "99"))

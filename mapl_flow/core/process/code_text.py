@@ -5,9 +5,9 @@ import dis
 import linecache
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -16,37 +16,33 @@ from mapl_flow.core.records import digest
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _UNSAID = {"ctx", "kind", "type_comment", "type_params", "annotation", "returns", "simple"}
-_FILLS = {
+FILLS = {
     *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end"),
     *("pop", "popitem", "popleft", "remove", "setdefault", "update"),
 }
-# What gives another value in each process.
-_CLOCKS = {
-    *("time", "time_ns", "monotonic", "perf_counter", "now", "utcnow", "today"),
-    *("uuid1", "uuid4", "token_hex", "getpid", "mkdtemp"),
-}
+_READING = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 # In Python 3.11, `ast.parse` fails if two threads are within it at once.
 _parsing = threading.RLock()
 
 
 def parsed(source: str, mode: str = "exec") -> Any:
-    with _parsing:
+    with _parsing, warnings.catch_warnings(action="ignore"):
         return ast.parse(source, mode=mode)
 
 
 @dataclass(frozen=True)
 class Text:
-    """A function's hash, and its use of the world outside it. An attribute's name starts with a dot."""
+    """A function's hash, and its use of the world outside it."""
 
     hash: str
+    # An attribute's name starts with a dot.
     reads: frozenset[str]
-    assigns: frozenset[str] = frozenset()
-    # What it changes in place, as `seen.add(...)` and `self.cache[key] = ...` do.
-    fills: frozenset[str] = frozenset()
     # The level and the module of each import within it.
-    imports: tuple[tuple[int, str], ...] = ()
-    # For each global of its file that is set from a clock or by chance: how.
-    clocked: Mapping[str, "Text"] = field(default_factory=dict)
+    imports: tuple[tuple[int, str], ...]
+    # Each is a name and the attributes that follow it, such as ("self", "calls").
+    assigns: frozenset[tuple[str, ...]]
+    # What it changes in place, as `seen.add(...)` and `self.cache[key] = ...` do.
+    fills: frozenset[tuple[str, ...]] = frozenset()
 
 
 def text_of(code: CodeType, ignored: frozenset[str] = frozenset()) -> Text:
@@ -59,90 +55,61 @@ def text_of(code: CodeType, ignored: frozenset[str] = frozenset()) -> Text:
 def _text_of(code: CodeType, file: str, ignored: frozenset[str]) -> Text:
     """`file` is part of the key, as code objects of two files can be equal."""
     linecache.checkcache(file)
-    functions, clocked = _index("".join(linecache.getlines(file)))
-    if node := functions.get(digest(_shape(code))):
+    text = _without_source(code)
+    if node := _functions("".join(linecache.getlines(file))).get(text.hash):
         # Hundreds of `elif`s in a row are too deep to walk.
         with suppress(RecursionError):
-            return _with_source(code, node, clocked, ignored)
-    return _without_source(code)
-
-
-def _with_source(
-    code: CodeType, node: _Function, clocked: Mapping[str, Text], ignored: frozenset[str]
-) -> Text:
-    arguments = node.args
-    names = [
-        *arguments.posonlyargs,
-        *arguments.args,
-        arguments.vararg,
-        *arguments.kwonlyargs,
-        arguments.kwarg,
-    ]
-    # Defaults and decorators are not here: they have been evaluated, and count by their values.
-    said = _plain([names, node.body], ignored)
-    nodes = list(_within([node.body], ignored))
-    local = {*code.co_varnames, *code.co_cellvars}
-    declared = {name for one in nodes if isinstance(one, ast.Global) for name in one.names}
-    outer = {s.argval for s in _steps(code) if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")} | declared
-    outer |= set(code.co_freevars) - local
-
-    def names_of(some: Iterable[Any]) -> frozenset[str]:
-        found = (_name_of(one) for one in some)
-        return frozenset(name for name in found if name.startswith(".") or name in outer)
-
-    stores = [one for one in nodes if isinstance(getattr(one, "ctx", None), ast.Store | ast.Del)]
-    filled = [one.value for one in nodes if isinstance(one, ast.Attribute) and one.attr in _FILLS]
-    filled += [one for one in stores if isinstance(one, ast.Subscript)]
-    imports = [(0, alias.name) for one in nodes if isinstance(one, ast.Import) for alias in one.names]
-    taken = [(one, alias.name) for one in nodes if isinstance(one, ast.ImportFrom) for alias in one.names]
-    imports += [(one.level, one.module or "") for one, _ in taken]
-    imports += [(one.level, f"{one.module or ''}.{name}".lstrip(".")) for one, name in taken]
-    return Text(
-        digest(said),
-        names_of(nodes) | {f".{name}" for _, name in taken},
-        names_of(one for one in stores if not isinstance(one, ast.Subscript)),
-        names_of(filled),
-        tuple(dict.fromkeys(imports)),
-        clocked,
-    )
+            return _with_source(text, node, ignored)
+    return text
 
 
 def _without_source(code: CodeType) -> Text:
     """For code that was typed in, or whose file was edited since. This hash varies with Python's version."""
-    steps = list(_steps(code))
+    steps = [step for one in _nested(code) for step in dis.get_instructions(one)]
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
 
-    def named(*kinds: str) -> frozenset[str]:
-        own = (step for step in steps if step.opname in kinds)
-        own = (step for step in own if "DEREF" not in step.opname or step.argval in code.co_freevars)
-        return frozenset("." * step.opname.endswith(("ATTR", "METHOD", "FROM")) + step.argval for step in own)
+    def named(*kinds: str) -> Iterator[str]:
+        for step in steps:
+            if step.opname in kinds and ("DEREF" not in step.opname or step.argval in code.co_freevars):
+                yield "." * step.opname.endswith(("ATTR", "METHOD", "FROM")) + step.argval
 
-    # As `seen.add`, `cache[key] = ...` and `counts[key] += 1` compile.
-    filled = (
-        "." * (step.opname == "LOAD_ATTR") + step.argval
-        for step, first, second, third in zip(steps, steps[1:], steps[2:], steps[3:], strict=False)
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
-        if (first.opname in ("LOAD_ATTR", "LOAD_METHOD") and first.argval in _FILLS)
-        or second.opname == "STORE_SUBSCR"
-        or second.opname == third.opname == "COPY"
+    # The two steps before an import load its level, and the names that it takes, which may be modules.
+    imports = (
+        (level.argval, f"{step.argval}.{name}".strip("."))
+        for level, taken, step in zip(steps, steps[1:], steps[2:], strict=False)
+        if step.opname == "IMPORT_NAME"
+        for name in ("", *(taken.argval or ()))
     )
+    assigns = frozenset((name,) for name in named("STORE_GLOBAL", "STORE_DEREF"))
+    return Text(digest(_shape(code)), frozenset(named(*_READING)), tuple(dict.fromkeys(imports)), assigns)
+
+
+def _with_source(compiled: Text, node: _Function, ignored: frozenset[str]) -> Text:
+    given = node.args
+    arguments = [*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg]
+    nodes = list(nodes_within(node.body, ignored))
+    names = {getattr(one, key, None) for one in nodes for key in ("id", "attr", "name")}
+    stores = [one for one in nodes if isinstance(getattr(one, "ctx", None), ast.Store | ast.Del)]
+    filled = [one.value for one in nodes if isinstance(one, ast.Attribute) and one.attr in FILLS]
     return Text(
-        digest(_shape(code)),
-        named("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"),
-        named("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"),
-        frozenset(filled),
-        tuple((0, step.argval) for step in steps if step.opname == "IMPORT_NAME"),
+        # Defaults and decorators are not here: they have been evaluated, and count by their values.
+        hash_of([arguments, node.body], ignored),
+        frozenset(name for name in compiled.reads if name.lstrip(".") in names),
+        compiled.imports,
+        compiled.assigns | {path_of(one) for one in stores if isinstance(one, ast.Attribute)},
+        frozenset(map(path_of, [*filled, *(one for one in stores if isinstance(one, ast.Subscript))])),
     )
 
 
 @lru_cache(maxsize=64)
-def _index(source: str) -> tuple[Mapping[str, _Function], Mapping[str, Text]]:
+def _functions(source: str) -> Mapping[str, _Function]:
     """A file's functions by what they compile to, so that no text is taken for code that it did not make."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+            tree = parsed(source)
             module = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):
-        return {}, {}
+        return {}
     starting: dict[tuple[str, int], list[_Function]] = {}
     for node in ast.walk(tree):
         if isinstance(node, _Function):
@@ -154,21 +121,7 @@ def _index(source: str) -> tuple[Mapping[str, _Function], Mapping[str, Text]]:
         # Lambdas may share a line. The walk gives inner ones last.
         if found := [node for node in found if len(found) == 1 or _is_within(code, node)]:
             functions[digest(_shape(code))] = found[-1]
-    return functions, dict(_clocked(tree))
-
-
-def _clocked(tree: ast.Module) -> Iterator[tuple[str, Text]]:
-    pairs: list[tuple[Any, Any]] = [
-        (n.target, n.value) for n in tree.body if isinstance(n, ast.AnnAssign) and n.value
-    ]
-    pairs += [(target, n.value) for n in tree.body if isinstance(n, ast.Assign) for target in n.targets]
-    for target, value in pairs:
-        calls = {_name_of(one.func).lstrip(".") for one in ast.walk(value) if isinstance(one, ast.Call)}
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-            pairs += zip(target.elts, value.elts, strict=False)
-        elif calls & _CLOCKS:
-            reads = frozenset(map(_name_of, ast.walk(value)))
-            yield _name_of(target), Text(digest(_plain(value, frozenset())), reads)
+    return functions
 
 
 def _is_within(code: CodeType, node: _Function) -> bool:
@@ -187,10 +140,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    return (step for one in _nested(code) for step in dis.get_instructions(one))
-
-
 def _shape(value: Any) -> Any:
     """Compiled code without its file or lines."""
     if isinstance(value, CodeType):
@@ -199,10 +148,12 @@ def _shape(value: Any) -> Any:
     return sorted(map(ascii, value)) if isinstance(value, frozenset) else ascii(value)
 
 
-def _name_of(node: Any) -> str:
-    if isinstance(node, ast.Subscript):
-        return _name_of(node.value)
-    return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+def path_of(node: Any) -> tuple[str, ...]:
+    """`a.b[0].c` gives ("a", "b"). What starts with no name gives nothing."""
+    path: tuple[str, ...] = ()
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        path, node = (node.attr, *path) if isinstance(node, ast.Attribute) else (), node.value
+    return (node.id, *path) if isinstance(node, ast.Name) else ()
 
 
 def _fields(node: ast.AST) -> dict[str, Any]:
@@ -215,14 +166,18 @@ def _counts(node: Any, ignored: frozenset[str]) -> bool:
     return not is_docstring and not (isinstance(node, ast.keyword) and node.arg in ignored)
 
 
-def _within(value: Any, ignored: frozenset[str]) -> Iterator[ast.AST]:
+def nodes_within(value: Any, ignored: frozenset[str]) -> Iterator[ast.AST]:
     if isinstance(value, list):
         for item in value:
             if _counts(item, ignored):
-                yield from _within(item, ignored)
+                yield from nodes_within(item, ignored)
     elif isinstance(value, ast.AST):
         yield value
-        yield from _within(list(_fields(value).values()), ignored)
+        yield from nodes_within(list(_fields(value).values()), ignored)
+
+
+def hash_of(nodes: Any, ignored: frozenset[str]) -> str:
+    return digest(_plain(nodes, ignored))
 
 
 def _plain(value: Any, ignored: frozenset[str]) -> Any:

@@ -1,51 +1,43 @@
 """The fingerprint of a value: a hash of it, and of all the user's code and settings that it leads to."""
 
 import inspect
+import linecache
 import os
 import re
 import sys
 import sysconfig
-from argparse import Namespace
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from datetime import date, timedelta
 from enum import Enum
-from functools import cached_property, lru_cache, partial, partialmethod
+from functools import cached_property, lru_cache, partial, partialmethod, singledispatchmethod
 from importlib import import_module
 from importlib.util import find_spec, resolve_name
 from numbers import Number
 from pathlib import Path, PurePath
-from string import Template
-from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from pydantic import BaseModel
 
 from mapl_flow.core.credentials import hide, names_a_key
+from mapl_flow.core.process.assignments import Assignment, Assignments, Varies
 from mapl_flow.core.process.code_text import Text, text_of
+from mapl_flow.core.process.object_settings import is_tool, schema_hash, settings_of
 from mapl_flow.core.records import digest
 
-# How a model is reached, which changes none of its answers.
-PLUMBING = frozenset(
-    (
-        *("api_key", "api_base", "base_url", "served_by", "openai_api_base", "anthropic_api_url"),
-        *("timeout", "request_timeout", "default_request_timeout", "max_retries", "max_concurrency"),
-        *("headers", "default_headers", "extra_headers", "callbacks", "verbose"),
-    )
-)
-# Of a library's objects, also what changes as they are used: a message's id, and a fake model's place.
-_NOT_SETTINGS = PLUMBING | {"id", "i", "metadata", "tags", "cache"}
 _OURS = ("mapl_flow", "mapl_graphs", "mapl_trainers")
 _SCALARS = (str, PurePath, Number, bytes, date, timedelta, range)
-_BAGS = (SimpleNamespace, Namespace, Template)
 _CONTAINERS = (dict, MappingProxyType, list, tuple, set, frozenset, deque)
 _BUILDERS = ("__init__", "__post_init__", "model_post_init")
 _MOST_ITEMS_READ_AGAIN = 200
 _DEEPEST = 60
-# By a value's id and the ignored settings: the value, so that the id stays its own, its hash and its code.
-_readings: dict[tuple[int, frozenset[str]], tuple[Any, str, list[Any]]] = {}
+# By a value's id and how it was read: the value, so that the id stays its own, its hash and its code.
+_readings: dict[tuple[int, frozenset[str], Varies], tuple[Any, str, list[Any]]] = {}
+# By a loaded module's file and spec, and the ignored settings. The spec is held, as a reload makes a new one.
+_assignments: dict[tuple[str, int, frozenset[str]], tuple[Any, Assignments]] = {}
 
 
 @dataclass(frozen=True)
@@ -69,13 +61,14 @@ def fingerprint(
     the settings that are `ignored`. `known` may give what is to stand for an object, or else None.
     """
     state: frozenset[Any] = frozenset()
+    root = None
     while True:
         walk = _Walk(ignored, package, known, state)
-        found = walk.whole(value)
-        # What is state shows only once the code that changes it has been reached.
-        if (changed := walk.changed()) <= state:
+        found = walk.whole(value, root)
+        # These show only once the code that changes the state, or the module that has the value, is reached.
+        if walk.changed <= state and (root or not (root := walk.assignment_of(value))):
             return found
-        state |= changed
+        state |= walk.changed
 
 
 class _Walk:
@@ -83,25 +76,37 @@ class _Walk:
         self, ignored: frozenset[str], package: str, known: Callable[[Any], Any], state: frozenset[Any]
     ) -> None:
         self._ignored, self._package, self._known, self._state = ignored, package, known, state
+        # The ids of containers, and the places of names, that the code changes as it runs.
+        self.changed: set[Any] = set()
         # By id. Each object is held, so that no other gets its id.
-        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._seen: MutableMapping[tuple[int, Varies], tuple[Any, Any]] = {}
+        self._members_of: dict[int, tuple[Any, Mapping[str, Any]]] = {}
         self._code: list[Any] = []
         self._texts: list[tuple[FunctionType, Text]] = []
         self._overrides: set[str] = set()
         self._parts: dict[str, list[Any]] = defaultdict(list)
-        self._depth, self._folder = 0, ""
+        self._depth, self._folder, self._varies = 0, "", Varies.NOT
 
-    def whole(self, value: Any) -> Fingerprint:
-        said = [self._value(value)]
+    def whole(self, value: Any, made: Assignment | None) -> Fingerprint:
+        said = [self._assigned(value, made)]
         # The list grows meanwhile.
         said += [self._class(one) if isinstance(one, type) else self._function(one) for one in self._code]
+        said += sorted(
+            {first for function, text in self._running() for first in self._note_state(function, text)}
+        )
         return Fingerprint(digest(said), {label: digest(own) for label, own in self._parts.items()})
 
-    def changed(self) -> frozenset[Any]:
-        """What the code changes as it runs. A constructor, and a setter that nothing calls, make settings."""
+    def assignment_of(self, value: Any) -> Assignment | None:
+        for namespace in {id(one.__globals__): one.__globals__ for one, _ in self._texts}.values():
+            for (top, name), made in self._assignments_in(namespace).found.items():
+                if made.varies and not top and namespace.get(name) is value:
+                    return made
+        return None
+
+    def _running(self) -> Iterator[tuple[FunctionType, Text]]:
+        """A constructor, and a setter that nothing calls, make settings and not state."""
         running = [(function, text) for function, text in self._texts if function.__name__ not in _BUILDERS]
         called = self._overrides.union(*(text.reads for _, text in running))
-        found = set()
         for function, text in running:
             *_, outer, name = "", "<locals>", *function.__qualname__.split(".")
             if (
@@ -110,42 +115,111 @@ class _Walk:
                 or f".{name}" in called
                 or function is self._code[0]
             ):
-                found |= {("assigned", _place(function, name)) for name in text.assigns}
-                found |= {("filled", _place(function, name)) for name in text.fills}
-        return frozenset(found)
+                yield function, text
 
-    def _member(self, value: Any, place: Any) -> Any:
-        if ("assigned", place) in self._state:
-            return "state"
-        if ("filled", place) in self._state and isinstance(value, _CONTAINERS):
-            return "state"
-        return self._value(value)
+    def _note_state(self, function: FunctionType, text: Text) -> Iterator[str]:
+        """Gives hashes of the expressions that such globals start from."""
+        scope, owner = self._members_of[id(function)][1], function.__qualname__.rpartition(".")[0]
+        for path in filter(None, text.assigns | text.fills):
+            name, *attributes = path
+            if name in ("self", "cls"):
+                found = [(None, one) for one, _ in self._members_of.values() if _is_a(one, owner)]
+            else:
+                found = [(_place(function, name), scope.get(name))]
+            for key in attributes:
+                owners = [vars(one) if isinstance(one, ModuleType) else one for _, one in found]
+                holders = [holder for one in owners for holder in (one, *type(one).__mro__)]
+                held = [(one, self._members_of[id(one)][1]) for one in holders if id(one) in self._members_of]
+                found = [(_place(one, key), members.get(key)) for one, members in held]
+            changed = {place for place, _ in found if place and path in text.assigns}
+            changed |= {id(one) for _, one in found if path in text.fills and isinstance(one, _CONTAINERS)}
+            self.changed |= changed
+            if changed and (made := self._assignments_in(function.__globals__).found.get(("", name))):
+                yield from made.hashes
 
     def _counts(self, name: Any, value: Any) -> bool:
         if not isinstance(name, str):
             return True
         is_key = isinstance(value, str | None) and names_a_key(name)
-        return not (is_key or name.lower().lstrip("_") in self._ignored)
+        is_cache = isinstance(value, dict) and name.lower().endswith(("cache", "memo"))
+        return not (is_key or is_cache or name.lower().lstrip("_") in self._ignored)
 
-    def _members(self, members: Mapping[str, Any], *, of_users: bool = False) -> dict[str, Any]:
-        own = ((name, one) for name, one in sorted(members.items()) if self._counts(name, one))
-        found = {name: self._member(one, f".{name}" if of_users else None) for name, one in own}
-        return {name: said for name, said in found.items() if said != "state"}
+    def _members(self, members: Mapping[str, Any], holder: Any = None) -> dict[str, Any]:
+        """`holder` is the user's function, class or object that has them, or a module's globals."""
+        if holder is not None:
+            self._members_of[id(holder)] = holder, {**self._members_of.get(id(holder), (0, {}))[1], **members}
+        return {
+            name: self._assigned(one, self._assignment(holder, name))
+            for name, one in sorted(members.items())
+            if self._counts(name, one) and _place(holder, name) not in self._state
+        }
+
+    def _assignment(self, holder: Any, name: str) -> Assignment | None:
+        scopes: list[tuple[dict[str, Any], str]] = []
+        if type(holder) is dict:
+            scopes = [(holder, "")]
+        elif isinstance(holder, FunctionType):
+            is_own = name in (*holder.__code__.co_freevars, *holder.__code__.co_varnames)
+            scopes = [(holder.__globals__, holder.__code__.co_qualname * is_own)]
+        elif holder is not None:
+            kinds = filter(self._is_users, (holder if isinstance(holder, type) else type(holder)).__mro__)
+            scopes = [
+                (getattr(sys.modules.get(one.__module__), "__dict__", {}), one.__qualname__) for one in kinds
+            ]
+        found = (self._assignments_in(own).found.get((top.partition(".")[0], name)) for own, top in scopes)
+        return next(filter(None, found), None)
+
+    def _assignments_in(self, namespace: dict[str, Any]) -> Assignments:
+        file, spec = namespace.get("__file__") or "", namespace.get("__spec__")
+        if (key := (file, id(spec), self._ignored)) not in _assignments:
+            linecache.checkcache(file)
+            # Kept before it is read, as modules may import each other.
+            _assignments[key] = spec, (own := Assignments(namespace, self._ignored))
+            own.read(lambda module: self._assignments_in(vars(module)) if self._is_users(module) else None)
+        return _assignments[key][1]
+
+    def _assigned(self, value: Any, made: Assignment | None) -> Any:
+        """What varies counts by the expressions that made it, and by what is steady in it."""
+        if not (made and made.varies) or isinstance(value, set | frozenset):
+            return self._value(value)
+        outer, self._varies = self._varies, Varies.NOT
+        said: list[Any] = [made.hashes]
+        if (key := (id(made), Varies.NOT)) not in self._seen:
+            self._seen[key] = made, None
+            said.append(
+                self._members({name: made.namespace.get(name) for name in made.reads}, made.namespace)
+            )
+        self._varies = max(outer, made.varies)
+        said.append(self._value(value))
+        self._varies = outer
+        return said
 
     def _value(self, value: Any) -> Any:
         kind = type(value)
         if issubclass(kind, Enum):
             return [value.name, self._value(value.value), self._value(kind)]
-        if issubclass(kind, str | PurePath):
-            return _portable(str(value), self._folder)
         if value is None or issubclass(kind, _SCALARS):
-            return repr(value)
-        if id(value) not in self._seen and self._depth < _DEEPEST:
-            self._seen[id(value)] = value, "itself"
+            return self._scalar(value)
+        if id(value) in self._state:
+            return "state"
+        if (key := (id(value), self._varies)) not in self._seen and self._depth < _DEEPEST:
+            self._seen[key] = value, "itself"
             self._depth += 1
-            self._seen[id(value)] = value, digest(self._object(value))
+            self._seen[key] = value, digest(self._object(value))
             self._depth -= 1
-        return self._seen.get(id(value), (None, "deep"))[1]
+        return self._seen.get(key, (None, "deep"))[1]
+
+    def _scalar(self, value: Any) -> Any:
+        is_text = isinstance(value, str | PurePath)
+        text = str(value) if is_text else repr(value)
+        # A time, an id and a temporary folder have digits or slashes. A short number is a setting.
+        if self._varies is Varies.BY_CHANCE and re.search(
+            r"\d{4}" if isinstance(value, Number) else r"[\d/\\]", text
+        ):
+            return "chance"
+        if is_text and self._varies and os.sep not in text[:3]:
+            return digest(sorted(hide(text, ())))
+        return _portable(text, self._folder) if is_text else text
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
@@ -161,13 +235,13 @@ class _Walk:
             return [self._value(value.func), self._value(value.args), self._members(value.keywords)]
         if issubclass(kind, MethodType | BuiltinMethodType):
             self._overrides.add(f".{value.__name__}")
-            return [
-                value.__name__,
-                self._value(value.__self__),
-                self._value(getattr(value, "__func__", None)),
-            ]
+            return [value.__name__, *map(self._value, (value.__self__, getattr(value, "__func__", None)))]
         if issubclass(kind, property | cached_property):
             return self._value(getattr(value, "fget", None) or value.func)
+        if issubclass(kind, singledispatchmethod):
+            return self._value(value.dispatcher)
+        if kind is FunctionType and isinstance(registry := vars(value).get("registry"), Mapping):
+            return self._value(registry)
         own = self._value(kind) if self._is_users(kind) else None
         if not own and (inner := inspect.getattr_static(value, "__wrapped__", None)):
             return self._value(inner if isinstance(inner, FunctionType) else value.__wrapped__)
@@ -179,57 +253,71 @@ class _Walk:
             return [self._value(value.pattern), int(value.flags)]
         if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
             return self._read_once(value, lambda _: digest(value.tolist()))
-        return [own or kind.__name__, self._members(_attributes(value, bool(own)), of_users=bool(own))]
+        return [own or kind.__name__, self._members(settings_of(value, bool(own)), value if own else None)]
 
     def _container(self, value: Any) -> Any:
         def read(walk: _Walk) -> str:
+            items = list(value)
             if isinstance(value, Mapping):
-                items = sorted(value.items(), key=lambda item: _order(item[0]))
-                return digest([[walk._value(k), walk._value(v)] for k, v in items if walk._counts(k, v)])
-            items = sorted(value, key=_order) if isinstance(value, set | frozenset) else list(value)
+                kept = {key: one for key, one in list(value.items()) if walk._counts(key, one)}
+                keys = walk._sorted(kept)
+                values = [kept[key] for key in keys]
+                items = [*keys, *(walk._sorted(values) if walk._varies else values)]
+            # Libraries list their tools in the order of a set.
+            elif walk._varies or isinstance(value, set | frozenset) or all(map(is_tool, items)):
+                items = walk._sorted(items)
             return digest([walk._value(item) for item in items])
 
         # An empty one is a cache, whoever fills it. A large one is a table, too slow to read for each run.
         is_cache = isinstance(value, defaultdict) or not (len(value) or isinstance(value, tuple | frozenset))
-        if is_cache or len(value) > _MOST_ITEMS_READ_AGAIN or (id(value), self._ignored) in _readings:
-            return self._read_once(value, read)
-        return read(self)
+        is_read = (id(value), self._ignored, self._varies) in _readings
+        return (
+            self._read_once(value, read)
+            if is_cache or is_read or len(value) > _MOST_ITEMS_READ_AGAIN
+            else read(self)
+        )
 
-    def _read_once(self, value: Any, read: Callable[["_Walk"], str]) -> Any:
+    def _sorted(self, items: Iterable[Any]) -> list[Any]:
+        def content(item: Any) -> str:
+            if isinstance(item, _SCALARS):
+                return str(self._scalar(item))
+            walk: _Walk = self._apart(ChainMap({}, self._seen))
+            return digest([walk._value(item), [one.__qualname__ for one in walk._code]])
+
+        return sorted(items, key=content)
+
+    def _apart(self, seen: MutableMapping[tuple[int, Varies], tuple[Any, Any]]) -> "_Walk":
+        walk = _Walk(self._ignored, self._package, self._known, self._state)
+        walk._folder, walk._depth, walk._varies, walk._seen = self._folder, self._depth, self._varies, seen
+        return walk
+
+    def _read_once(self, value: Any, read: Callable[["_Walk"], Any]) -> Any:
         """As it was when this process first saw it. Only the code in it is followed again."""
-        if (key := (id(value), self._ignored)) not in _readings:
-            walk = _Walk(self._ignored, self._package, self._known, frozenset())
-            walk._folder, walk._depth, walk._seen = self._folder, self._depth, {id(value): (value, "itself")}
+        if (key := (id(value), self._ignored, self._varies)) not in _readings:
+            walk: _Walk = self._apart({(id(value), self._varies): (value, "itself")})
             _readings.setdefault(key, (value, read(walk), walk._code))
         _, said, code = _readings[key]
         return [said, [self._value(one) for one in code]]
 
     def _function(self, function: FunctionType) -> Any:
-        text = text_of(function.__code__, self._ignored)
+        code = function.__code__
+        text, file = text_of(code, self._ignored), Path(code.co_filename)
         self._texts.append((function, text))
-        file = Path(function.__code__.co_filename)
         self._folder = str(file.parent)
         self._parts[f"{function.__qualname__.replace('<locals>.', '')} in {file.name}"].append(text.hash)
-        outer, names = dict(_closure(function)), sorted(text.reads)
-        said = {}
-        for name in names:
-            value = outer.get(name, function.__globals__.get(name, MISSING))
-            if value is MISSING or name.endswith("__") or not self._counts(name, value):
-                continue
-            if isinstance(value, ModuleType):
-                said[name] = self._module(value, text, set())
-            elif (source := text.clocked.get(name)) and name not in outer and isinstance(value, _SCALARS):
-                said[name] = source.hash
-                names += sorted(source.reads.difference(names))
-            else:
-                said[name] = self._member(value, _place(function, name))
-                if isinstance(value, str | Number):
-                    self._parts[f"{name} in {file.name}"] = [said[name]]
-        imported = [self._module(module, text, set()) for module in self._imported(function, text)]
-        arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
-        defaults = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
-        defaults |= function.__kwdefaults__ or {}
-        return [text.hash, said, imported, self._members(defaults)]
+        outer = ChainMap(dict(_closure(function)), function.__globals__)
+        scope = {name: outer[name] for name in text.reads if name in outer and not name.endswith("__")}
+        arguments = reversed(code.co_varnames[: code.co_argcount])
+        scope |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+        scope |= function.__kwdefaults__ or {}
+        said = self._members(scope, function)
+        for name, own in said.items():
+            if isinstance(scope[name], str | Number):
+                self._parts[f"{name} in {file.name}"] = [own]
+        modules = [*(scope[name] for name in said), *self._imported(function, text)]
+        attributes = {name: one for name, one in vars(function).items() if f".{name}" in text.reads}
+        taken = [self._module(one, text, set()) for one in modules if isinstance(one, ModuleType)]
+        return [text.hash, said, taken, self._members(attributes, function)]
 
     def _imported(self, function: FunctionType, text: Text) -> Iterator[ModuleType]:
         """The user's modules that it imports as it runs. They must count the same before its first call."""
@@ -243,21 +331,18 @@ class _Walk:
 
     def _module(self, module: ModuleType, text: Text, within: set[str]) -> Any:
         """Only what the function takes from it."""
-        if module.__name__ in within:
+        if module.__name__ in within or not self._is_users(module):
             return None
-        if not self._is_users(module):
-            return module.__name__
-        said = {}
-        for name, value in sorted(vars(module).items()):
-            is_taken = f".{name}" in text.reads or "getattr" in text.reads
-            if is_taken and not name.endswith("__") and self._counts(name, value):
-                if isinstance(value, ModuleType):
-                    said[name] = self._module(value, text, within | {module.__name__})
-                elif f".{name}" not in text.assigns | (
-                    text.fills if isinstance(value, _CONTAINERS) else set()
-                ):
-                    said[name] = self._member(value, (id(vars(module)), name))
-        return said
+        taken = {
+            name: value
+            for name, value in sorted(vars(module).items())
+            if (f".{name}" in text.reads or "getattr" in text.reads) and not name.endswith("__")
+        }
+        inner = (one for one in taken.values() if isinstance(one, ModuleType))
+        return [
+            self._members(taken, vars(module)),
+            [self._module(one, text, within | {module.__name__}) for one in inner],
+        ]
 
     def _class(self, kind: type) -> Any:
         members, theirs = {}, [base for base in kind.__mro__[1:] if not self._is_users(base)]
@@ -274,14 +359,10 @@ class _Walk:
         if issubclass(kind, Enum):
             members |= {name: one.value for name, one in kind.__members__.items()}
         if issubclass(kind, BaseModel):
-            members["(schema)"] = _schema(kind)
+            members["(schema)"] = schema_hash(kind)
         if is_dataclass(kind):
             members["(factories)"] = tuple(field.default_factory for field in fields(kind))
-        return [
-            kind.__name__,
-            [self._value(base) for base in kind.__bases__],
-            self._members(members, of_users=True),
-        ]
+        return [kind.__name__, [self._value(base) for base in kind.__bases__], self._members(members, kind)]
 
     def _is_users(self, value: Any) -> bool:
         name, file = _origin(value)
@@ -314,74 +395,26 @@ def _is_users_file(top: str, file: str, package: str) -> bool:
     return top not in sys.modules or top == "__main__" or top.startswith("mapl_flow_user_")
 
 
-def _attributes(value: Any, is_users: bool) -> dict[str, Any]:
-    """An object's settings. Most objects of libraries, such as a client or a lock, have none that count."""
-    kind = type(value)
-    # By their names, so that what only reads a store need not import LangGraph.
-    family = {base.__name__ for base in kind.__mro__ if base.__module__.startswith(("lang", "deepagents"))}
-    if "Pregel" in family:
-        return _graph(value)
-    if kind.__module__ == "mapl_flow.teams.team":
-        return {"graph": value.graph, "agents": value.agents}
-    if issubclass(kind, BaseModel):
-        found = {name: one for name, one in vars(value).items() if is_users or name in value.model_fields_set}
-        private = value.__pydantic_private__ or {}
-        # An agent keeps litellm's arguments there.
-        found |= private if is_users else private.get("_others", {})
-    elif (
-        is_users or is_dataclass(kind) or issubclass(kind, _BAGS) or family & {"Runnable", "AgentMiddleware"}
-    ):
-        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
-        found = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
-    else:
-        return {}
-    if "BaseTool" in family:
-        # An argument that is injected may have a type with no schema.
-        with suppress(Exception):
-            found["args_schema"] = digest(value.args)
-    if "ToolNode" in family:
-        found["tools"] = value.tools_by_name
-    return {
-        name: one
-        for name, one in found.items()
-        if not (name.endswith("__") or isinstance(getattr(kind, name, None), cached_property))
-        if (is_users or not name.startswith("_")) and not (family and name in _NOT_SETTINGS)
-    }
+def _is_a(value: Any, name: str) -> bool:
+    """Whether it is of the class that has this name, or is that class."""
+    return any(
+        one.__qualname__ == name for one in (value if isinstance(value, type) else type(value)).__mro__
+    )
 
 
-def _graph(graph: Any) -> dict[str, Any]:
-    """Not its checkpointer, store, cache or retries."""
-    found = {f"node {name}": node.bound for name, node in graph.nodes.items()}
-    found |= {
-        f"reducer {name}": one.operator for name, one in graph.channels.items() if hasattr(one, "operator")
-    }
-    found["settings"] = tuple(sorted((graph.config or {}).get("configurable", {}).items()))
-    found["interrupts"] = str(graph.interrupt_before_nodes), str(graph.interrupt_after_nodes)
-    if builder := getattr(graph, "builder", None):
-        found["edges"] = frozenset(builder.edges | builder.waiting_edges)
-        found["state"] = builder.state_schema, builder.context_schema
-        for node, branches in builder.branches.items():
-            found |= {f"branch {node} {name}": (one.path, one.ends) for name, one in branches.items()}
-    return found
-
-
-def _place(function: FunctionType, name: str) -> Any:
-    """What a name in a function stands for, so that other functions' uses of it can be told."""
-    if name.startswith("."):
-        return name
-    if name in function.__code__.co_freevars and function.__closure__:
-        return id(function.__closure__[function.__code__.co_freevars.index(name)])
-    return id(function.__globals__), name
+def _place(holder: Any, name: str) -> Any:
+    """What a name in a function, a module or an object stands for, so that others' uses of it can be told."""
+    if not isinstance(holder, FunctionType) or name in vars(holder):
+        return id(holder), name
+    if name in holder.__code__.co_freevars and holder.__closure__:
+        return id(holder.__closure__[holder.__code__.co_freevars.index(name)])
+    return id(holder.__globals__), name
 
 
 def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             yield name, cell.cell_contents
-
-
-def _order(value: Any) -> str:
-    return getattr(value, "__qualname__", None) or repr(value)
 
 
 @lru_cache(maxsize=4096)
@@ -391,11 +424,3 @@ def _portable(text: str, folder: str) -> str:
         if len(base.parts) > 2 and (text + os.sep).startswith(f"{base}{os.sep}"):
             return "../" * up + text.removeprefix(str(base))
     return digest(hide(text, ()))
-
-
-@lru_cache(maxsize=256)
-def _schema(kind: type[BaseModel]) -> str:
-    """A model is shown the descriptions in it."""
-    with suppress(Exception):
-        return digest(kind.model_json_schema())
-    return ""
