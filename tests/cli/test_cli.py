@@ -28,7 +28,7 @@ reward: toy_task.py:cases
 
 @pytest.fixture
 def files(model):
-    shutil.copy(ROOT / "tests" / "toy_task.py", ".")
+    shutil.copy(ROOT / "tests" / "support" / "toy_task.py", ".")
     Path("team.yaml").write_text(TEAM.format(model=model))
     Path("tasks.csv").write_text("input,topic\none,a\ntwo,b\nthree,c\nfour,d\n")
 
@@ -84,7 +84,7 @@ def test_the_whole_loop_works_from_the_command_line(cli, files):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("structure:", "structur:", 'line 2: A team has no setting "structur". Did you mean "structure"?'),
+        ("structure:", "structur:", 'line 2: Agent "low" has no setting "structur"'),
         ("parallel", "paralel", 'line 2: There is no structure "paralel". Did you mean "parallel"?'),
         ("structure: parallel\n", "", '"structure" is missing. Add one of: centralized'),
         (

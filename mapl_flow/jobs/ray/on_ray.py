@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from mapl_flow.core.process.extras import require_extra
 from mapl_flow.core.process.rank import process_index
-from mapl_flow.jobs.attempt import active_pool
 
 
 @contextmanager
@@ -16,6 +15,8 @@ def on_ray(address: str | None) -> Iterator[None]:
         yield
         return
     require_extra("ray", "A Ray cluster")
+    # Every command enters this block, and most of them need no LangGraph.
+    from mapl_flow.jobs.attempt import active_pool
     from mapl_flow.jobs.ray.pool import Pool
 
     with Pool(address) as pool:
