@@ -16,6 +16,7 @@ from mapl_flow.core.redaction import Redact
 from mapl_flow.jobs.attempt import Attempt, Ended, Ends
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, missing, score
+from mapl_flow.rewards.names import in_use
 from mapl_flow.runtime.record import detached_context
 from mapl_flow.store import Store
 
@@ -155,7 +156,7 @@ class _Job:
                 writer.expect(attempt.labelled(run), self._redact)
 
         try:
-            with metered_by(spent if self._meter else None):
+            with in_use(attempt.team.reward), metered_by(spent if self._meter else None):
                 try:
                     await attempt.make(index, self._dispatcher, on_start)
                 except Exception as error:

@@ -10,7 +10,7 @@ from mapl_flow.core.errors import AccessError, InputError, UnreachableError, des
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.core.records import Feedback, Run, Score, Task
 from mapl_flow.rewards.names import counts_under as counts_under
-from mapl_flow.rewards.names import function_of
+from mapl_flow.rewards.names import function_of, in_use
 from mapl_flow.rewards.names import is_scored as is_scored
 from mapl_flow.rewards.names import reward_name as reward_name
 from mapl_flow.rewards.names import reward_source as reward_source
@@ -45,7 +45,7 @@ def score(reward: Reward, run: Run) -> Feedback:
     """Apply a reward. Whatever goes wrong, short of `NO_MODEL` or a cap, the value is missing and never 0."""
     name, source = reward_name(reward), reward_source(reward)
     try:
-        with all_or_nothing():
+        with in_use(reward), all_or_nothing():
             result: Any = reward(run.task, run)
             if inspect.iscoroutine(result):
                 result = run_on_loop("rewards", result).result()
