@@ -122,7 +122,7 @@ def _with_tensors_on(agents: Mapping[str, Agent], device: Callable[[Agent], Any]
     found = dict(agents)
     for name, agent in agents.items():
         if (adapter := agent.weights.adapter) and not isinstance(adapter, Path):
-            from mapl_flow.models.engine.weights.moving import moved
+            from mapl_flow.models.engine.weights.lora import moved
 
             if adapter not in copies:
                 copies[adapter] = moved(adapter, device(agent))
