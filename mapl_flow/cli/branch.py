@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import command, note, say, say_json
 from mapl_flow.core.errors import MaplFlowError
@@ -36,12 +37,11 @@ def branch(
     json: options.Json = False,
 ) -> None:
     """Make preference pairs of logged runs. Each is replayed with one answer drawn again, and scored."""
-    from mapl_flow import Store, load_team
     from mapl_flow.evaluation.counterfactual import branching
     from mapl_flow.evaluation.counterfactual.replaying import Replayer
     from mapl_flow.teams.team import with_reward
 
-    opened, declared = Store(store), load_team(team_file, version=BASE)
+    opened, declared = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)
     team = with_reward(declared, reward)
     rename = "A team's name must match its runs'."
     runs = logged.chosen_runs(

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import command, note, say, say_json, table
+from mapl_flow.cli.printing import command, note, number, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.extras import require_extra
@@ -34,13 +35,12 @@ def _check(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    from mapl_flow import Store, load_team
     from mapl_flow.teams.team import with_reward
     from mapl_flow.training.check import check_logs
     from mapl_flow.training.train import load_trainer, make_trainer, team_to_train
 
-    opened, trainer = Store(store), make_trainer(algorithm, settings)
-    team = with_reward(load_team(team_file, version=start, store=opened), reward)
+    opened, trainer = mapl_flow.Store(store), make_trainer(algorithm, settings)
+    team = with_reward(mapl_flow.load_team(team_file, version=start, store=opened), reward)
     evaluated = options.chosen_tasks(eval_tasks, input_field, 0, None, team.name, opened)
     team = team_to_train(trainer, team, None, opened)
     found, memory = check_logs(trainer, team, opened, evaluated, prompts=True), _memory(trainer, team, opened)
@@ -104,7 +104,7 @@ def _show(found: "Check", algorithm: str, needs: str | None) -> None:
         for name, own in found.agents.items():
             counts = (own.runs, own.good, own.bad, own.pairs, own.ties)
             weak = (own.missing_rewards, own.cut_off, own.stale)
-            longer = "-" if own.length_bias is None else f"{own.length_bias:.0%}"
+            longer = number(own.length_bias, ".0%")
             label = name if own.trainable else f"{name} (not trained)"
             rows.append((label, *(f"{n:,}" for n in (*counts, *weak)), longer, f"{own.overlap:,}"))
         say()

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import METRICS_LEAVE_OUT, UNFINISHED
-from mapl_flow.cli.printing import interval, number, say, say_json, table
+from mapl_flow.cli.printing import cost, interval, number, say, say_json, table
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import CONCURRENCY
 from mapl_flow.core.versions import LATEST
@@ -39,18 +40,17 @@ def compare(
     json: options.Json = False,
 ) -> None:
     """Score several teams or versions on the same tasks. It also gives their cost and latency."""
-    from mapl_flow import Store, read_tasks
     from mapl_flow.evaluation.compare import score_teams
 
     if len(teams) < 2:
         raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     loaded = _load(teams, opened)
     first = next(iter(loaded.values())).name
     with options.capped(max_calls, max_cost, UNFINISHED):
         result = score_teams(
             loaded,
-            read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=first, store=opened),
+            options.chosen_tasks(tasks, input_field, skip, limit, first, opened) or (),
             reward=reward,
             store=opened,
             samples=samples,
@@ -75,8 +75,6 @@ def require_scores(result: "Comparison") -> None:
 
 
 def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
-    from mapl_flow import load_team
-
     teams: dict[str, Team] = {}
     seen: set[tuple[Path, str]] = set()
     for text in given:
@@ -84,7 +82,7 @@ def _load(given: list[str], store: "Store") -> dict[str, "Team"]:
         # A path may have an @ of its own.
         if not file or "/" in version or Path(text).is_file():
             file, version = text, LATEST
-        team = load_team(file, version=version, store=store)
+        team = mapl_flow.load_team(file, version=version, store=store)
         label, identity = f"{file}@{team.version_name}", (Path(file).resolve(), team.version_name)
         if identity in seen:
             raise InputError(
@@ -124,14 +122,12 @@ def show(result: "Comparison") -> None:
 
 
 def _row(one: "Entry", *, first: bool) -> tuple[str, ...]:
-    from mapl_flow.core.costs import dollars
-
     gap, blank = one.difference, "" if first else "-"
     return (
         *(one.label, str(one.n), str(one.failed), number(one.mean), interval(one.ci95)),
         *((f"{gap.mean:+.3f}", interval(gap.ci95, "+")) if gap else (blank, blank)),
         "-" if one.calls is None else f"{round(one.calls, 1):g}",
-        "-" if one.tokens is None else f"{one.tokens:,.0f}",
-        "-" if one.cost is None else dollars(one.cost),
+        number(one.tokens, ",.0f"),
+        cost(one.cost),
         "-" if one.latency is None else f"{one.latency:.2f} s",
     )

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import logged, options
-from mapl_flow.cli.printing import clip, interval, say, say_json, table
+from mapl_flow.cli.printing import clip, cost, interval, number, say, say_json, table
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.records import BASE, CONCURRENCY
 
@@ -47,8 +48,6 @@ def credit(
     json: options.Json = False,
 ) -> None:
     """Find what each agent adds to the reward. Runs are replayed without it."""
-    import mapl_flow
-
     opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)
     recorded_as = options.team_name(team_name) or team.name
     runs = logged.chosen_runs(
@@ -84,30 +83,14 @@ def credit(
 
 
 def _show_credit(result: "Credit", rule: str, baseline: str) -> None:
-    from mapl_flow.core.costs import dollars
-
     against = {"empty": "the empty message", "resample": "a fresh sample"}.get(
         baseline, f'"{clip(baseline, 40)}"'
     )
     say(f"Credit by {rule}, against {against}. Tokens and cost are for one run.\n")
     rows = [("agent", "runs", "credit", "95% interval", "failures", "tokens", "cost", "")]
     for name, own in result.agents.items():
-        spent = (
-            "-" if own.tokens is None else f"{own.tokens:,.0f}",
-            "-" if own.cost is None else dollars(own.cost),
-        )
-        mean = "-" if own.mean is None else f"{own.mean:+.3f}"
-        rows.append(
-            (
-                name,
-                str(own.n),
-                mean,
-                interval(own.ci95, "+"),
-                f"{own.failure_rate:.0%}",
-                *spent,
-                own.verdict or "",
-            )
-        )
+        found = (str(own.n), number(own.mean, "+.3f"), interval(own.ci95, "+"), f"{own.failure_rate:.0%}")
+        rows.append((name, *found, number(own.tokens, ",.0f"), cost(own.cost), own.verdict or ""))
     table(rows)
 
     idle = [name for name, own in result.agents.items() if own.verdict == "adds nothing"]

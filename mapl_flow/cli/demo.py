@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import as_json, show
 from mapl_flow.cli.examples import copy_example
@@ -32,12 +33,11 @@ def demo(
 ) -> None:
     """Watch two small agents learn to work together. It needs no key, GPU or server."""
     require_extra("train", "The demo")
-    from mapl_flow import Store, evaluate, load_team, train
     from mapl_flow.evaluation.evaluate import paired_difference
 
     copy_example("tools", folder)
     team_file, tasks, unseen = folder / "team.yaml", folder / "tasks.jsonl", folder / "unseen.jsonl"
-    team, opened = load_team(team_file, version=BASE), Store(store)
+    team, opened = mapl_flow.load_team(team_file, version=BASE), mapl_flow.Store(store)
     note("A request needs two tool calls. Two SmolLM2-135M-Instruct agents get the same prompt, and each has")
     note("room for one call. From one reward for the team, they have to learn who takes which.")
 
@@ -47,14 +47,14 @@ def demo(
         note(
             "\n1. The untrained team, on cities that training will not see. (The model is a 270 MB download.)"
         )
-        before = evaluate(team, unseen, store=opened, seed=seed)
+        before = mapl_flow.evaluate(team, unseen, store=opened, seed=seed)
         note(f"\n2. Training with MAGRPO: {steps} steps of 4 tasks x 16 samples.")
         # With 8 samples of each task, some seeds settle on copying the prompt's example, and stay there.
-        version = train(
+        version = mapl_flow.train(
             "magrpo", team, tasks=tasks, store=opened, steps=steps, batch_size=4, samples=16, seed=seed
         )
         note("\n3. The trained team, on the same unseen tasks.")
-        after = evaluate(team, unseen, version=version, store=opened, seed=seed)
+        after = mapl_flow.evaluate(team, unseen, version=version, store=opened, seed=seed)
     finally:
         logging.disable(logging.NOTSET)
     gain = paired_difference(after.runs, before.runs)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import interval, number, say, say_json, table
 from mapl_flow.core.errors import InputError
@@ -51,8 +52,6 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Score a version on tasks, with 95% intervals."""
-    import mapl_flow
-
     if not tasks and agent is None:
         raise InputError("Give --tasks FILE, or --agent NAME to score one agent on its logged prompts.")
     opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)

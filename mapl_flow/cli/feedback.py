@@ -5,9 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import say, say_json
-from mapl_flow.core.errors import InputError
+from mapl_flow.core.errors import InputError, finite
 
 
 def feedback(
@@ -30,18 +31,13 @@ def feedback(
     json: options.Json = False,
 ) -> None:
     """Attach a person's reward, preference or correction to a run."""
-    from mapl_flow.core.errors import finite
-    from mapl_flow.store import Store
-
     if reward is None and better_than is None and correction is None:
         raise InputError("Give --reward X, --better-than RUN or --correction TEXT.")
     if better_than is not None and (agent is not None or correction is not None):
         raise InputError("--agent and --correction do not go with --better-than, which is of whole runs.")
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     if team_file:
-        from mapl_flow import load_team
-
-        load_team(team_file, store=opened)
+        mapl_flow.load_team(team_file, store=opened)
     whole_id = opened.run(run_id).id
     if reward is not None:
         finite(reward, "A reward")

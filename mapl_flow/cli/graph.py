@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import say, say_json
 from mapl_flow.core.records import BASE
@@ -29,9 +30,7 @@ class _Edge:
 
 def graph(team_file: options.TeamFile, json: options.Json = False) -> None:
     """Draw a team's graph as Mermaid. No model is called."""
-    from mapl_flow import load_team
-
-    team = load_team(team_file, version=BASE)
+    team = mapl_flow.load_team(team_file, version=BASE)
     nodes, edges = _outline(team.graph)
     mermaid = _mermaid(nodes, edges)
     if json:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import clip, command, note, say, say_json
 from mapl_flow.core.errors import InputError
@@ -43,7 +44,6 @@ def import_logs(
     from mapl_flow.core.process.user_code import load_target
     from mapl_flow.data.importers import importing
     from mapl_flow.data.importers.imported import Imported, IncompleteImportError
-    from mapl_flow.store import Store
 
     settings: dict[str, Any] = {
         "team": team and options.typed(team),
@@ -53,7 +53,7 @@ def import_logs(
         "labelled_by": labelled_by,
     }
     total, faults = Imported(), []
-    with Store(store) as opened:
+    with mapl_flow.Store(store) as opened:
         for file in files:
             try:
                 imported = importing.import_logs(file, store=opened, **settings)

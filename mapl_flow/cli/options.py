@@ -132,9 +132,7 @@ def functions(**targets: str | None) -> dict[str, Any]:
 def team_or_name(given: str) -> "Team | str":
     if not given.lower().endswith((".yaml", ".yml")):
         return typed(given)
-    from mapl_flow import load_team
-
-    return load_team(given, version=BASE)
+    return mapl_flow.load_team(given, version=BASE)
 
 
 def team_name(given: str | None) -> str | None:
@@ -144,9 +142,7 @@ def team_name(given: str | None) -> str | None:
 
 def existing_store(url: str | None) -> "Store":
     """For a command that would otherwise make an empty store of a misspelt path, and report success."""
-    from mapl_flow.store import Store
-
-    store = Store(url)
+    store = mapl_flow.Store(url)
     if store.database.file and not store.database.file.exists():
         raise InputError(f"There is no store at {store.database.name}. Name one with --store.")
     return store

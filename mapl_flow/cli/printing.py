@@ -19,6 +19,7 @@ from typing import Any, TextIO
 from rich.cells import cell_len, set_cell_size
 from typer import Context
 
+from mapl_flow.core.costs import dollars
 from mapl_flow.core.credentials import hide, hide_in_message, known_secrets
 from mapl_flow.core.errors import InputError, harmless
 from mapl_flow.core.escapes import inert
@@ -89,8 +90,16 @@ def whole_run(run: Run) -> dict[str, Any]:
     return {name: value for name, value in vars(run).items() if name[0] != "_"} | run_summary(run)
 
 
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
+def number(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def cost(value: float | None) -> str:
+    return "-" if value is None else dollars(value)
+
+
+def with_tool_calls(text: str, tool_calls: Sequence[Mapping[str, Any]]) -> str:
+    return " ".join(filter(None, [text, *(f"[calls {made['function']['name']}]" for made in tool_calls)]))
 
 
 def minute(moment: datetime) -> str:
@@ -124,6 +133,12 @@ def table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def fitted_table(rows: Sequence[Sequence[str]]) -> None:
+    """The last column is cut to the room that the others leave."""
+    taken = sum(max(map(cell_len, column)) + 2 for column in list(zip(*rows, strict=True))[:-1])
+    table([(*row[:-1], clip(row[-1], max(terminal_width() - taken, 16))) for row in rows])
 
 
 def command(*words: object, store: str | None = None) -> str:

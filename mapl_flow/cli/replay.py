@@ -4,21 +4,22 @@ from typing import Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import (
-    clip,
     command,
+    fitted_table,
     labelled,
     note,
     number,
     say,
     say_json,
-    table,
-    terminal_width,
     whole_run,
+    with_tool_calls,
 )
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.records import BASE, Call, Run
+from mapl_flow.core.tally import why_unfinished
 
 
 def replay(
@@ -39,9 +40,6 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Run a logged run again with some answers changed. Only what depends on them is called."""
-    import mapl_flow
-    from mapl_flow.core.tally import why_unfinished
-
     answers = options.pairs("--replace", replace or [], "NAME=TEXT")
     logged = mapl_flow.Store(store).run(run_id)
     team = mapl_flow.load_team(team_file, version=BASE)
@@ -67,16 +65,13 @@ def _show_replay(logged: Run, new: Run) -> None:
         )
 
     def said(call: Call) -> str:
-        asked = [f"[calls {made['function']['name']}]" for made in call.tool_calls if call.kind == "model"]
-        return " ".join([call.output, *asked])
+        return with_tool_calls(call.output, call.tool_calls if call.kind == "model" else ())
 
     names = {feedback.name for feedback in new.feedback}
     before = [f.value for f in logged.feedback if f.name in names and f.agent is None]
     was = f" (was {number(before[-1])})" if before else ""
     say(f"{new.id[:8]}  replay of {logged.id[:8]}  {new.status}  reward {number(new.reward)}{was}")
-    rows = [("", call.id[:8], call.agent, call.tool or call.kind, how(call)) for call in new.calls]
-    room = terminal_width() - sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True))
-    table([(*row, clip(said(call), max(room, 20))) for row, call in zip(rows, new.calls, strict=True)])
+    fitted_table([("", c.id[:8], c.agent, c.tool or c.kind, how(c), said(c)) for c in new.calls])
     if new.status == "ok":
         if new.output != logged.output:
             labelled("output was", logged.output)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import (
     clip,
@@ -56,7 +57,6 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Run a team, score its runs and record them."""
-    from mapl_flow import Store, load_team
     from mapl_flow.jobs.resume import score_unscored, stored_runs
     from mapl_flow.jobs.rollouts import Rollouts
     from mapl_flow.rewards.renaming import adopt_old_scores
@@ -65,8 +65,8 @@ def run(
 
     if (text is None) == (tasks is None) or (tasks and field):
         raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
-    opened = Store(store)
-    team = with_reward(load_team(team_file, version=version, store=opened), reward)
+    opened = mapl_flow.Store(store)
+    team = with_reward(mapl_flow.load_team(team_file, version=version, store=opened), reward)
     chosen = options.chosen_tasks(tasks, input_field, skip, limit, team.name, opened) or [
         _typed_task(text or "", field or [])
     ]

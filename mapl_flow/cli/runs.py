@@ -6,10 +6,12 @@ from typing import Annotated, Any
 
 from typer import Option, Typer
 
+import mapl_flow
 from mapl_flow.cli import deleting, options
 from mapl_flow.cli.printing import (
     clip,
     command,
+    fitted_table,
     labelled,
     minute,
     note,
@@ -17,9 +19,8 @@ from mapl_flow.cli.printing import (
     run_summary,
     say,
     say_json,
-    table,
-    terminal_width,
     whole_run,
+    with_tool_calls,
 )
 from mapl_flow.core.records import Call
 
@@ -48,11 +49,9 @@ def list_runs(
     json: options.Json = False,
 ) -> None:
     """List runs, newest first."""
-    from mapl_flow.store import Store
-
     filters: dict[str, Any] = {"team": options.team_name(team), "version": version, "origin": origin}
     filters |= {"status": status, "thread": thread, "tag": tag}
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     # One `credit` makes hundreds of replays, which would hide every other run.
     usual: dict[str, Any] = {} if origin or json else {"origin": ("live", "rollout", "eval", "imported")}
     found = opened.runs(
@@ -71,8 +70,7 @@ def list_runs(
         place = opened.database.name
         note(f"No run in {place} matches." if any(filters.values()) else f"{place} has no runs. Try: {first}")
         return
-    taken = sum(max(map(len, column)) + 2 for column in list(zip(*rows, strict=True))[:-1])
-    table([(*row[:-1], clip(row[-1], max(terminal_width() - taken, 16))) for row in rows])
+    fitted_table(rows)
     if not limit and len(rows) > _SHOWN:
         note(f"These are the newest {_SHOWN}. See more with --limit.")
 
@@ -84,9 +82,7 @@ def show(
     json: options.Json = False,
 ) -> None:
     """Show one run with its calls and feedback."""
-    from mapl_flow.store import Store
-
-    run = Store(store).run(run_id)
+    run = mapl_flow.Store(store).run(run_id)
     if json:
         say_json(whole_run(run))
         return
@@ -138,8 +134,8 @@ def _show_call(call: Call, calls: Sequence[Call]) -> None:
     after = ", ".join(other.id[:8] for other in calls if other.id in call.parents)
     say(f"  {call.id[:8]} at {call.address}{f', after {after}' if after else ''}")
     for message in call.messages:
-        asked = [f"[calls {made['function']['name']}]" for made in message.get("tool_calls", ())]
-        labelled(message["role"], " ".join(filter(None, [str(message.get("content") or ""), *asked])))
+        text = str(message.get("content") or "")
+        labelled(message["role"], with_tool_calls(text, message.get("tool_calls", ())))
     if call.kind == "choice":
         odds = zip(call.settings["options"], call.settings["probabilities"], strict=True)
         labelled("options", ", ".join(f"{option} {p:.2f}" for option, p in odds))

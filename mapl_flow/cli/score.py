@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import interval, number, say, say_json
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.records import BASE
+from mapl_flow.core.tally import counted
 from mapl_flow.rewards import REWARDS_AT_ONCE
 
 if TYPE_CHECKING:
@@ -40,11 +42,10 @@ def score(
     json: options.Json = False,
 ) -> None:
     """Apply a reward or a judge to stored runs. It also says how well that agrees with people."""
-    from mapl_flow import Store, load_team
     from mapl_flow.jobs.scoring import score_runs
     from mapl_flow.teams.team import with_reward
 
-    opened, team = Store(store), with_reward(load_team(team_file, version=BASE), reward)
+    opened, team = mapl_flow.Store(store), with_reward(mapl_flow.load_team(team_file, version=BASE), reward)
     name = options.team_name(team_name) or team.name
     runs = logged.chosen_runs(opened, run_ids, limit, team=name, version=version, origin=origin, tag=tag)
     way_on = f"The scores so far are stored. Repeat the command{' without --again' * again} to go on."
@@ -92,7 +93,6 @@ def _show_preferences(own: "PreferenceAgreement") -> None:
 
 
 def _show_ratings(own: "RatingAgreement") -> None:
-    from mapl_flow.core.tally import counted
     from mapl_flow.jobs.agreement import ENOUGH_PAIRS
 
     if not own.n:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import note, say
 from mapl_flow.core.errors import InputError
@@ -49,7 +50,6 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API and the web pages."""
     require_extra("serve", "mapl-flow serve")
-    from mapl_flow import Store
     from mapl_flow.server.access import Access
     from mapl_flow.server.app import create_app
     from mapl_flow.server.running import Server, listen, url_of
@@ -58,7 +58,7 @@ def serve(
     token = os.environ.get("MAPL_FLOW_TOKEN") or None if token is None else token
     # What is quick to refuse comes before any model is loaded.
     access = Access(host, token, allow_host or ())
-    with listen(host, port) as listener, Store(store) as opened:
+    with listen(host, port) as listener, mapl_flow.Store(store) as opened:
         teams = _loaded(team_files or [], opened)
         app = create_app(
             Served(opened, teams),
@@ -81,14 +81,13 @@ def serve(
 
 
 def _loaded(files: list[Path], store: "Store") -> dict[str, "Team"]:
-    from mapl_flow import load_team
     from mapl_flow.jobs.attempt import load_models
 
     # A store that cannot be opened is an error now, and not a lost run later.
     with store.database.transaction():
         teams: dict[str, Team] = {}
     for file in files:
-        team = load_team(file, store=store)
+        team = mapl_flow.load_team(file, store=store)
         if team.name in teams:
             raise InputError(f'Two teams are named "{team.name}". Give the one in {file} another "name".')
         team.check(reward=False)

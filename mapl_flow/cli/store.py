@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import note, say, say_json
 from mapl_flow.core.errors import InputError
@@ -26,14 +27,13 @@ def copy(
     json: options.Json = False,
 ) -> None:
     """Copy a whole store into an empty one. It may go from SQLite to PostgreSQL. The source is kept."""
-    from mapl_flow.store import Store
     from mapl_flow.store.copying import copy_store
 
     if len(stores) + bool(store) > 2:
         raise InputError("Give one source and one target: mapl-flow store copy SOURCE TARGET")
     with (
-        Store(stores[0] if len(stores) == 2 else store) as source,
-        Store(stores[-1], weights=weights) as target,
+        mapl_flow.Store(stores[0] if len(stores) == 2 else store) as source,
+        mapl_flow.Store(stores[-1], weights=weights) as target,
     ):
         rows = copy_store(source, target)
     folder = target.trainings.weights

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import command, note, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
@@ -31,11 +32,10 @@ def _train(
     store: options.StoreUrl = None,
     json: options.Json = False,
 ) -> None:
-    from mapl_flow import Store, load_team, train
     from mapl_flow.training.trainer import can_resume
 
-    opened = Store(store)
-    team = load_team(team_file, version=start, store=opened)
+    opened = mapl_flow.Store(store)
+    team = mapl_flow.load_team(team_file, version=start, store=opened)
 
     def way_on() -> str:
         log = opened.trainings
@@ -44,7 +44,7 @@ def _train(
         return "That was too early for a checkpoint. Repeat the command with a higher cap."
 
     with options.capped(max_calls, max_cost, way_on):
-        version = train(
+        version = mapl_flow.train(
             algorithm,
             team,
             tasks=options.chosen_tasks(tasks, input_field, skip, limit, team.name, opened),

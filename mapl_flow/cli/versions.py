@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
+import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import (
     clip,
@@ -78,9 +79,7 @@ def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
 @app.command("list")
 def list_versions(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
     """List versions, each with its parent and its newest evaluation."""
-    from mapl_flow.store import Store
-
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     teams = [only] if (only := options.team_name(team)) else opened.trainings.teams()
     summaries = [one for name in teams for one in _summaries(name, opened)]
     if json:
@@ -111,9 +110,8 @@ def show(
 ) -> None:
     """Show a version's lineage, scores and promotions."""
     from mapl_flow.evaluation.standings import standings
-    from mapl_flow.store import Store
 
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     found = _trained(version, team, opened)
     summary = next(one for one in _summaries(found.team, opened) if one["version"] == found.name)
     history = [one for one in opened.releases.history(found.team) if one.version == found.name]
@@ -150,10 +148,9 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a version as PEFT folders or merged weights. Each has a model card."""
-    from mapl_flow.store import Store
     from mapl_flow.training.export import export_version
 
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     found = _trained(version, team, opened)
     folders = export_version(found, folder, merged=merged, agents=agent or (), store=opened)
     if json:
@@ -172,9 +169,8 @@ def promote(
 ) -> None:
     """Make a version the live one. run and load_team use it, and running apps take it up between runs."""
     from mapl_flow.evaluation import promotion
-    from mapl_flow.store import Store
 
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     chosen = _team(team, opened)
     before = opened.releases.live(promotion.name_of(chosen))
     live = promotion.replace_live(chosen, version, before, opened, force=force)
@@ -186,9 +182,8 @@ def promote(
 def rollback(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
     """Undo the last promotion. The version before it is live again."""
     from mapl_flow.evaluation import promotion
-    from mapl_flow.store import Store
 
-    opened = Store(store)
+    opened = mapl_flow.Store(store)
     chosen = _team(team, opened)
     before = opened.releases.live(promotion.name_of(chosen))
     _say_live(promotion.name_of(chosen), promotion.rollback(chosen, store=opened), before, json=json)

@@ -29,15 +29,29 @@ def logged_results(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[R
         yield from ([_reusable(run) for run in found.get(task, ())] for task in ids)
 
 
+def calls_within(tool: Call, run: Run) -> list[Call]:
+    inner = tuple(tool.address + mark for mark in "/:~")
+    return [call for call in run.calls if call.address.startswith(inner)]
+
+
+def as_call(use: ToolUse) -> Call:
+    """To compare it with the logged calls."""
+    return Call("", "", "", "tool", tool_calls=(tool_call(None, use.tool.name, use.arguments),))
+
+
+def decoder_for(team: Team, classes: dict[str, type | None]) -> Decoder:
+    schemas = getattr(getattr(team.graph, "builder", None), "schemas", ())
+    return Decoder([*schemas, team.graph.context_schema], classes)
+
+
 def _reusable(run: Run) -> list[Call]:
     """A tool that asks a model, or that hands off, is part of what is being tried."""
-    asked = [call.address for call in run.calls if call.kind != "tool"]
     return [
         call
         for call in run.calls
         if call.kind == "tool"
         and (call.status == "ok" or (call.status == "failed" and call.raw))
-        and not any(address.startswith(tuple(call.address + mark for mark in "/:~")) for address in asked)
+        and all(inner.kind == "tool" for inner in calls_within(call, run))
         and not (logged_answers.steers(call) or logged_answers.carries_conversation(call))
     ]
 
@@ -46,9 +60,7 @@ class LoggedTools(Script):
     """The log answers only a tool that would be blocked. A stand-in or a safe tool comes first."""
 
     def __init__(self, results: Results, team: Team) -> None:
-        graph = team.graph
-        schemas = getattr(getattr(graph, "builder", None), "schemas", ())
-        self._decode = Decoder([*schemas, graph.context_schema], {})
+        self._decode = decoder_for(team, {})
         self._results, self._team = results, team
         self._comparer = Comparer(None, None)
         self._lock = threading.Lock()
@@ -73,8 +85,7 @@ class LoggedTools(Script):
 
     def _same_as(self, use: ToolUse) -> list[Call]:
         """From the newest run in which such a call went well, or else from the newest that made one."""
-        asked = Call("", "", "", "tool", tool_calls=(tool_call(None, use.tool.name, use.arguments),))
-        form = self._comparer.logged(asked)
+        form = self._comparer.logged(as_call(use))
         by_run = [
             [call for call in calls if call.tool == use.tool.name and self._comparer.logged(call) == form]
             for calls in self._results

@@ -15,7 +15,7 @@ from mapl_flow.data import run_sheet
 from mapl_flow.data.exporters import call_rows, openai_rows, trl_rows
 from mapl_flow.data.exporters.row_writers import Columns, Row
 from mapl_flow.data.feedback.groups import group_runs
-from mapl_flow.data.feedback.logs import Logs, has_prompt, with_outages
+from mapl_flow.data.feedback.logs import Logs, has_prompt, in_preferences, with_outages
 from mapl_flow.data.feedback.pairs import (
     PAIRS_PER_TASK,
     AnswerPair,
@@ -67,10 +67,7 @@ def rows_of(
     if kind.takes in UNSELECTED:
         rows = _flat_rows(kind, logs, selection)
     elif kind.takes == "pairs":
-        runs = with_outages(logs.read(False), logs.whole)
-        groups, _ = group_runs(runs, selection.reward_source)
-        most = pairs_per_task or PAIRS_PER_TASK
-        pairs = chain(*pairs_by_task(runs, groups, logs.preferences, most, corrections=True).values())
+        pairs = _pairs_in(logs, selection.reward_source, pairs_per_task or PAIRS_PER_TASK)
         rows = (row for one in whole_pairs(pairs, logs) for row in _pair_rows(kind, one, selection, skipped))
     else:
         selector = Selector(logs, selection)
@@ -101,6 +98,17 @@ def _flat_rows(kind: Format, logs: Logs, selection: Selection) -> Iterator[tuple
         ):
             if not selection.agent or row["agent"] in selection.agent:
                 yield run, row["agent"], row
+
+
+def _pairs_in(logs: Logs, source: str | None, per_task: int) -> Iterable[Pair]:
+    compared = in_preferences(logs.preferences)
+    # Most of a large log has no feedback, and need not be held in memory.
+    rated = (
+        r for r in logs.read(False) if r.feedback or r.corrections or r.id in compared or r.status == "failed"
+    )
+    runs = with_outages(rated, logs.whole)
+    groups, _ = group_runs(runs, source)
+    return chain(*pairs_by_task(runs, groups, logs.preferences, per_task, corrections=True).values())
 
 
 def _pair_rows(

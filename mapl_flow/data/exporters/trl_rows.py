@@ -9,7 +9,7 @@ from mapl_flow.data.feedback.pairs import AnswerPair
 from mapl_flow.data.feedback.selection import Rated
 from mapl_flow.runtime.replies import json_object
 
-# Each column's type, by the name that formats/row_writers.py knows it by.
+# Each column's type, by the name that row_writers.py knows it by.
 _SHARED = {"tools": "string", "chat_template_kwargs": "json", "agent": "string", "run": "string"}
 SFT = {"prompt": "messages", "completion": "messages", **_SHARED}
 KTO = {"prompt": "messages", "completion": "messages", "label": "bool", **_SHARED}

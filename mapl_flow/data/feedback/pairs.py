@@ -1,6 +1,5 @@
 """Preference pairs: two runs of which one is better. Trainers, `export dpo` and `check` all take these."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
@@ -9,6 +8,7 @@ from typing import Literal
 
 from mapl_flow.core.answers import as_corrected, rival_answers, said
 from mapl_flow.core.failures import fault_of, floored
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import TIE, Call, Preference, Run
 from mapl_flow.data.feedback.groups import Group, content_order
 from mapl_flow.data.feedback.logs import Logs, in_pages, latest_preferences
@@ -87,11 +87,7 @@ def pairs_by_task(
     ranked = (pair for group in groups for pair in top_pairs(group, k, by))
     derived = (pair for pair in ranked if frozenset((pair.winner.id, pair.loser.id)) not in settled)
     corrected = (Pair(run, run) for run in runs if corrections and run.corrections)
-
-    by_task: dict[str, list[Pair]] = defaultdict(list)
-    for pair in chain(stated, derived, corrected):
-        by_task[pair.winner.task.id].append(pair)
-    return dict(by_task)
+    return dict(grouped((pair.winner.task.id, pair) for pair in chain(stated, derived, corrected)))
 
 
 def whole_pairs(pairs: Iterable[Pair], logs: Logs) -> Iterator[Pair]:

@@ -24,6 +24,7 @@ from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.script import LogScript
 from mapl_flow.jobs.attempt import Attempt
 from mapl_flow.jobs.job import run_job
+from mapl_flow.jobs.logged_tools import decoder_for
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import named_in
 from mapl_flow.runtime.prompt_comparer import Comparer
@@ -230,8 +231,7 @@ class _Order:
     def attempt(
         self, seed: int, seeds: Mapping[str, int], team: Team, classes: dict[str, type | None] | None = None
     ) -> Attempt:
-        schemas = getattr(getattr(team.graph, "builder", None), "schemas", ())
-        decode = Decoder([*schemas, team.graph.context_schema], {} if classes is None else classes)
+        decode = decoder_for(team, {} if classes is None else classes)
         comparer = Comparer(self.redact, self.normalize)
         script = LogScript(self.logged, self.changes, comparer, decode, budget=self.budget)
         own: dict[str, Any] = {"logged": self.logged, "script": script, "decode": decode, "by": self}

@@ -10,11 +10,11 @@ from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.records import Call, Run, new_id
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.drift import Matching, drift
+from mapl_flow.jobs.logged_tools import as_call, calls_within
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.choose import named_in
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.recording.places import site_of
-from mapl_flow.runtime.replies import tool_call
 from mapl_flow.runtime.sandbox.guard import Answer, Script, ToolUse
 from mapl_flow.runtime.sandbox.known_tools import reads_state
 from mapl_flow.runtime.state_codec import Decoder
@@ -83,7 +83,7 @@ class LogScript(Script):
                 return Answer(
                     lambda *_, **__: str(getattr(text, "text", text)), {"answered_by": "replacement"}
                 )
-            inner = self._inside(logged)
+            inner = calls_within(logged, self._run)
             passes_on = bool(inner) or logged_answers.steers(logged) or use.is_known
             if (may_enter and passes_on) or logged.id in self._changes.resample:
                 return None
@@ -130,10 +130,9 @@ class LogScript(Script):
 
     def _take_tool(self, use: ToolUse) -> Call | None:
         """Equal arguments can give different results, so the nearest unused call is taken."""
-        asked = Call("", "", "", "tool", tool_calls=(tool_call(None, use.tool.name, use.arguments),))
         same = [
             c
-            for c in self._matching.alike(asked)
+            for c in self._matching.alike(as_call(use))
             if self._matching.can_answer(c) and (c.raw or c.status == "ok")
         ]
         if not (unused := [call for call in same if call.id not in self._used]):
@@ -148,10 +147,6 @@ class LogScript(Script):
         )
         self._used.add(logged.id)
         return logged
-
-    def _inside(self, tool: Call) -> list[Call]:
-        inner = tuple(tool.address + mark for mark in "/:~")
-        return [call for call in self._run.calls if call.address.startswith(inner)]
 
     def _waits_before(self, tool: Call) -> int:
         earlier = self._run.calls[: self._run.calls.index(tool)]
@@ -192,7 +187,7 @@ class LogScript(Script):
         return replace(run, calls=tuple(calls), outputs=outputs, drift=drift(run, self._matching))
 
     def _moved(self, logged: Call, new: Call) -> list[Call]:
-        inner = self._inside(logged)
+        inner = calls_within(logged, self._run)
         ids = {logged.id: new.id, **{call.id: new_id() for call in inner}}
         return [
             replace(

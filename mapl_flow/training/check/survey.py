@@ -19,7 +19,14 @@ from mapl_flow.data.feedback.logs import (
     latest_preferences,
     with_outages,
 )
-from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, answer_pairs, pairs_by_task, whole_pairs
+from mapl_flow.data.feedback.pairs import (
+    PAIRS_PER_TASK,
+    Pair,
+    Ranking,
+    answer_pairs,
+    pairs_by_task,
+    whole_pairs,
+)
 from mapl_flow.data.feedback.selection import Selection, Selector, value
 from mapl_flow.models.agent import Agent, is_plain_draw
 from mapl_flow.store import Store
@@ -107,8 +114,9 @@ def survey(
     with suppress(InputError):
         groups, counts = group_runs(logged, selection.reward_source, warn=False)
 
-    kept = getattr(trainer, "pairs_per_task", PAIRS_PER_TASK), getattr(trainer, "rank_pairs_by", "winner")
-    by_task = pairs_by_task(logged, groups, logs.preferences, *kept, corrections=True)
+    most = getattr(trainer, "pairs_per_task", PAIRS_PER_TASK)
+    ranking: Ranking = getattr(trainer, "rank_pairs_by", "winner")
+    by_task = pairs_by_task(logged, groups, logs.preferences, most, ranking, corrections=True)
     learners = {name for name, agent in team.agents.items() if agent.trainable and selector.takes(name)}
     rows: Counter[str] = Counter()
     joint: Counter[bool] = Counter()
