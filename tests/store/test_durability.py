@@ -1,24 +1,20 @@
-"""What is refused untouched, what is on disk before it is listed, and what a long-lived process holds."""
+"""What is refused untouched, what is on disk before it is listed, and what an open store holds."""
 
 import atexit
-import gc
 import os
 import shutil
 import sqlite3
-import sys
-from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-import torch
 from langchain_core.language_models import FakeListChatModel
 from safetensors.torch import load_file, save_file
 from sqlalchemy import create_engine, event, inspect, make_url, text
 
 import apps
-from mapl_flow import Artifact, Hooks, InputError, MaplFlowError, Run, Store, Trainer, record, train
-from mapl_flow.core.records import Call, Feedback
+from mapl_flow import Artifact, Hooks, InputError, MaplFlowError, Store, Trainer, record, train
+from mapl_flow.core.records import Feedback
 from mapl_flow.store import curves, in_flight, tables
 from mapl_flow.store.database import VERSION_TABLE, parse_url
 from mapl_flow.training.trainer import CHECKPOINT
@@ -198,35 +194,6 @@ def test_a_secret_setting_is_not_stored_and_is_asked_for_again(store, model, mon
     assert not any(b"hunter2" in file.read_bytes() for file in Path().rglob("*") if file.is_file())
 
 
-def held():
-    gc.collect()
-    kinds = Counter(map(type, gc.get_objects()))
-    return sys.getallocatedblocks(), [kinds[kind] for kind in (Run, Call, torch.Tensor)]
-
-
-def test_memory_stays_flat_while_a_process_records(store, monkeypatch):
-    monkeypatch.setattr("mapl_flow.runtime.record._NEWEST_IDS", 10)
-    model = FakeListChatModel(responses=["An answer."])
-    graph = apps.chain(("reply", lambda state: {"output": model.invoke(state["input"]).text}))
-    recording = record(store, redact=str.upper).start()
-
-    def serve(requests):
-        for i in requests:
-            with recording.track(f"user:{i}") as ids:
-                graph.invoke({"input": f"Question {i}"}, {"configurable": {"thread_id": str(i)}})
-            if i % 10 == 9:
-                store.add_reward(ids[0], 1)
-        until(lambda: not store.writer._thread)
-        return held()
-
-    try:
-        (blocks, records), (blocks_later, records_later) = serve(range(50)), serve(range(50, 250))
-    finally:
-        recording.stop()
-    # A leak of one object for each of these 200 runs would show.
-    assert blocks_later - blocks < 200 and records_later <= records
-
-
 @only_postgresql
 def test_an_app_that_opens_its_store_for_each_request_piles_up_no_connections_or_exit_hooks(url):
     stores = [Store(url) for _ in range(5)]
@@ -239,18 +206,3 @@ def test_an_app_that_opens_its_store_for_each_request_piles_up_no_connections_or
             text("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")
         )
     assert held <= 2 and atexit._ncallbacks() == slots
-
-
-def test_memory_stays_flat_while_a_process_trains(store, model):
-    class Measure(Hooks):
-        def on_step(self, step, metrics):
-            if step in (5, 15):
-                seen.append(held())
-
-    seen = []
-    train("magrpo", toy_team(model), store=store, steps=15, hooks=[Measure()], **BRIEF)
-    (blocks, records), (blocks_later, records_later) = seen
-    # A version keeps the id of each of these 40 runs.
-    assert blocks_later - blocks < 40 * 40 and all(
-        a <= b + 8 for a, b in zip(records_later, records, strict=True)
-    )

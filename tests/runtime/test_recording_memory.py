@@ -1,0 +1,36 @@
+from itertools import count
+
+from held_memory import growth, held, tracing
+from mapl_flow import record
+from outages import APP, until
+
+RUNS = 20
+# Less than a run's input. Bounded caches of Python and sqlite3 take up to 200 while they fill.
+MOST_BYTES_A_RUN = 600
+
+
+def test_a_process_that_records_keeps_nothing_of_its_runs(store, monkeypatch):
+    monkeypatch.setattr("mapl_flow.runtime.record._NEWEST_IDS", 10)
+    numbers, leaked = count(), []
+
+    def serve(leak=0):
+        for i in (next(numbers) for _ in range(RUNS)):
+            with recording.track(f"user:{i}") as ids:
+                APP.invoke({"input": f"Question {i} " * 100}, {"configurable": {"thread_id": str(i)}})
+            # One run at a time, so that the writer's batches are the same whatever the machine's load.
+            store.add_reward(ids[0], 1)
+            if leak:
+                leaked.append(bytes(leak))
+        until(lambda: not store.writer._thread)
+        return held()
+
+    recording = record(store, redact=str.upper).start()
+    try:
+        serve()
+        with tracing():
+            usual = [serve() for _ in range(6)]
+            # On purpose, to show that a leak is seen.
+            leaking = [usual[-1], *(serve(leak=3 * MOST_BYTES_A_RUN) for _ in range(3))]
+    finally:
+        recording.stop()
+    assert growth(usual) < RUNS * MOST_BYTES_A_RUN < growth(leaking)
