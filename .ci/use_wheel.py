@@ -52,6 +52,8 @@ def check_contents(wheel: str) -> None:
 def check_base() -> None:
     assert Path(mapl_flow.__file__).is_relative_to(sys.prefix)
     assert not any(map(find_spec, ["torch", "transformers", "fastapi"]))
+    # The public names are read from `__init__.pyi`, and none needs an extra.
+    assert "train" in mapl_flow.__all__ and all(getattr(mapl_flow, name) for name in mapl_flow.__all__)
     assert cli("--version").stdout == f"mapl-flow {version('mapl-flow')}\n"
 
 
@@ -68,7 +70,7 @@ def check_examples() -> None:
 
 
 def record_and_replay() -> str:
-    with run_path(str(ROOT / "tests" / "provider.py"))["Provider"]() as provider:
+    with run_path(str(ROOT / "tests" / "support" / "provider.py"))["Provider"]() as provider:
         threading.Thread(target=provider.serve_forever, daemon=True).start()
         Path("team.yaml").write_text(
             f"structure: sequential\nmodel: openai/m\napi_base: {provider.url}\nagents: {{a: , b: }}\n"

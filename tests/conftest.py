@@ -64,6 +64,8 @@ def store():
 
 @pytest.fixture(scope="session")
 def make_model(tmp_path_factory):
+    pytest.importorskip("torch")
+
     @cache
     def make(*arguments, **settings):
         return save_tiny_model(tmp_path_factory.mktemp("model"), *arguments, **settings)
@@ -117,6 +119,7 @@ def url(request, tmp_path):
     if request.param == "sqlite":
         yield f"sqlite:///{tmp_path}/runs.db"
         return
+    pytest.importorskip("psycopg")
     if not (server := os.environ.get("TEST_POSTGRES_URL")):
         assert "CI" not in os.environ, "CI must start a PostgreSQL server."
         pytest.skip("TEST_POSTGRES_URL is not set.")

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ import yaml
 from judges import full_marks
 from mapl_flow import InputError, evaluate, load_team, on_ray, train
 from toy_task import TASKS, Steps, toy_team
+
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason='It needs the "ray" extra.')
 
 # Ray's dashboard process asks cloud providers' metadata services where it is, so it is not started.
 CLUSTER = """

@@ -58,11 +58,16 @@ def test_the_store_and_its_spool_read_as_they_were_written(store, url, cli):
             assert cut_to(summary(one), expected) == expected
 
 
-def test_the_team_runs_at_its_live_version_replays_and_resumes_its_training(store):
+def test_its_run_replays_from_the_log_at_its_version(store):
+    (judged,) = store.runs(origin="eval")
+    again = replay(load_team("team/team.yaml", store=store), judged)
+    assert (again.version, again.drift, {call.answered_by for call in again.calls}) == ("v1", (), {"log"})
+
+
+def test_the_team_runs_at_its_live_version_and_resumes_its_training(store):
+    pytest.importorskip("torch")
     team, trained = load_team("team/team.yaml", store=store), store.version("cases", "live")
     (judged,) = store.runs(origin="eval")
-    again = replay(team, judged)
-    assert (again.version, again.drift, {call.answered_by for call in again.calls}) == ("v1", (), {"log"})
     changed = replay(team, judged, replace={"low": "A0A0"})
     assert (changed.status, changed.calls[1].version, changed.calls[1].answered_by) == ("ok", "v1", None)
 
@@ -75,6 +80,7 @@ def test_the_team_runs_at_its_live_version_replays_and_resumes_its_training(stor
 
 
 def test_its_training_is_not_resumed_over_an_edit(store):
+    pytest.importorskip("torch")
     file = Path("team/team.yaml")
     file.write_text(file.read_text().replace('system: "A"', 'system: "B"'))
     with pytest.raises(InputError, match='stopped: "system" of agent "up"'):
@@ -85,6 +91,7 @@ def test_its_training_is_not_resumed_over_an_edit(store):
     sys.version_info[:2] != (3, 11), reason="The names of release 0.1 hash this Python's bytecode."
 )
 def test_its_evaluations_trainings_and_scores_count_beside_new_ones(store):
+    pytest.importorskip("torch")
     team = load_team("team/team.yaml", store=store)
     evaluate(team, ["012"], version="base", store=store, progress=False)
     evaluations, name = store.releases.scores("cases"), reward_name(team.reward)

@@ -5,10 +5,7 @@ import time
 from contextlib import contextmanager
 
 import httpx
-
-from mapl_flow.server.app import create_app
-from mapl_flow.server.running import Server, listen, url_of
-from mapl_flow.server.served import Served
+import pytest
 
 # httpx's own 5 s are too few on a busy machine. With no connection kept, servers can come and go.
 http = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
@@ -17,6 +14,11 @@ http = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0
 @contextmanager
 def serving(store, *teams, grace=60, **options):
     """Gives the server's URL. `options` are those of `create_app`. On leaving, it shuts down in full."""
+    pytest.importorskip("fastapi")
+    from mapl_flow.server.app import create_app
+    from mapl_flow.server.running import Server, listen, url_of
+    from mapl_flow.server.served import Served
+
     app = create_app(Served(store, {team.name: team for team in teams}), **options)
     server = Server(app, lambda: None, grace)
     with listen("127.0.0.1", 0) as listener:

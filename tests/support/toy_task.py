@@ -3,8 +3,6 @@
 from copy import copy
 from string import ascii_lowercase, ascii_uppercase
 
-from safetensors.torch import load_file
-
 from mapl_flow import Agent, Hooks, Task
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_graphs import parallel
@@ -28,6 +26,8 @@ def toy_team(model, structure=parallel, reward=cases, up=None, **settings):
 
 
 def weights(version):
+    from safetensors.torch import load_file
+
     return {
         (name, key): tensor.tolist()
         for name, artifact in version.artifacts.items()
