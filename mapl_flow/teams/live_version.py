@@ -176,5 +176,6 @@ def _where_paused(
     else:
         saver, thread, marks = graph.checkpointer, own, None
         resumes = input is None or (isinstance(input, Command) and input.resume is not None)
-    is_paused = resumes and "thread_id" in own and isinstance(saver, BaseCheckpointSaver)
-    return saver if is_paused else None, {"configurable": thread}, marks
+    if not (resumes and "thread_id" in own and isinstance(saver, BaseCheckpointSaver)):
+        return None, {}, None
+    return saver, {"configurable": thread}, marks

@@ -122,6 +122,8 @@ class _Walk:
         scope, owner = self._members_of[id(function)][1], function.__qualname__.rpartition(".")[0]
         for path in filter(None, text.assigns | text.fills):
             name, *attributes = path
+            # The place and the value of each thing that the path may lead to.
+            found: list[tuple[Any, Any]]
             if name in ("self", "cls"):
                 found = [(None, one) for one, _ in self._members_of.values() if _is_a(one, owner)]
             else:

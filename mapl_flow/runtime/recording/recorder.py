@@ -224,7 +224,8 @@ class Recorder(GraphObserver):
 
     def _start(self, event: Mapping[str, Any], inputs: Any) -> bool:
         """Returns whether the runnable is recorded."""
-        own, parent = event["run_id"], event.get("parent_run_id")
+        own = event["run_id"]
+        parent: Any = event.get("parent_run_id")
         if parent not in self._traces and parent not in self._cut_short:
             # A call in a thread, or one with callbacks of its own, still belongs to the node that makes it.
             parent = getattr(enclosing(), "parent_run_id", None)
