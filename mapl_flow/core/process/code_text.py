@@ -15,7 +15,7 @@ from typing import Any
 from mapl_flow.core.records import digest
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_UNSAID = {"ctx", "kind", "type_comment", "type_params", "annotation", "returns", "simple"}
+_UNSAID = {"ctx", "kind", "type_comment", "type_params", "annotation", "returns", "simple", "is_lazy"}
 FILLS = {
     *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end"),
     *("pop", "popitem", "popleft", "remove", "setdefault", "update"),

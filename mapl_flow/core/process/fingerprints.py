@@ -9,7 +9,7 @@ import sysconfig
 from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from datetime import date, timedelta
 from enum import Enum
 from functools import cached_property, lru_cache, partial, partialmethod, singledispatchmethod
@@ -363,7 +363,9 @@ class _Walk:
         if issubclass(kind, BaseModel):
             members["(schema)"] = schema_hash(kind)
         if is_dataclass(kind):
-            members["(factories)"] = tuple(field.default_factory for field in fields(kind))
+            # Versions of Python differ in what MISSING is.
+            factories = (field.default_factory for field in fields(kind))
+            members["(factories)"] = tuple(None if one is MISSING else one for one in factories)
         return [kind.__name__, [self._value(base) for base in kind.__bases__], self._members(members, kind)]
 
     def _is_users(self, value: Any) -> bool:
