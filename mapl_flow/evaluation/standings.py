@@ -72,7 +72,8 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
     earlier: set[str] = set()
     for one in (one for one in reversed(evaluations) if one.version == against):
         # Release 0.1 did not say why a task had no score, and a doubt must not flatter the new version.
-        new = {task: ["left out"] if one.scores[task] is None else was for task, was in one.outcomes.items()}
+        new = dict(one.outcomes)
+        new |= {task: ("left out",) for task, score in one.scores.items() if score is None}
         new = {task: was for task, was in new.items() if task not in theirs or set(was) != {"left out"}}
         # An outage can look like the team's own fault, and must not let a worse version through. Failures in
         # a comparison with this version are believed, unless the older scores had held it back by then.

@@ -169,7 +169,8 @@ class _TeamFile:
         except SettingError as error:
             message = str(error)
             if error.key in defaults.keys() - AGENT_KEYS.keys() - own.keys():
-                message = f"{message} The team's own keys are: {', '.join(TEAM_KEYS)}. "
+                choices = suggest(error.key, [*TEAM_KEYS, *AGENT_KEYS])
+                message = f'The team and its agent "{name}" have no setting "{error.key}". {choices} '
                 message += 'A structure\'s settings, such as rounds, go under "options".'
             raise {**defaults.places, **own.places}.get(error.key, place).error(message) from error
 

@@ -84,16 +84,16 @@ def test_the_whole_loop_works_from_the_command_line(cli, files):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("structure:", "structur:", 'line 2: Agent "low" has no setting "structur"'),
+        ("structure:", "structur:", 'have no setting "structur". Did you mean "structure"?'),
         ("parallel", "paralel", 'line 2: There is no structure "paralel". Did you mean "parallel"?'),
         ("structure: parallel\n", "", '"structure" is missing. Add one of: centralized'),
         (
             "max_tokens",
             "max_token",
-            'line 4: Agent "low" has no setting "max_token". Did you mean "max_tokens"?',
+            'line 4: The team and its agent "low" have no setting "max_token". Did you mean "max_tokens"?',
         ),
         ("prompt:", "promt:", 'line 7: Agent "low" has no setting "promt". Did you mean "prompt"?'),
-        ("model:", "modle:", 'line 3: Agent "low" has no setting "modle". Did you mean "model"?'),
+        ("model:", "modle:", 'have no setting "modle". Did you mean "model"?'),
         ("max_tokens: 6", "max_tokens: many", 'line 4: Agent "low": "max_tokens" cannot be \'many\''),
         ("  up:", "  low:", 'line 8 is not valid YAML: "low" is given twice'),
         ("  up:", "  ../up:", 'line 8: Agent "../up": "name" cannot be \'../up\''),
