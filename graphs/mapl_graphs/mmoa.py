@@ -6,8 +6,7 @@ from typing import Unpack
 
 from mapl_flow.core.text.limits import MOST_AGENTS
 from mapl_flow.models.agent import Agent
-from mapl_flow.runtime.choose import draw
-from mapl_flow.runtime.subsets import LARGEST
+from mapl_flow.runtime.choose import LARGEST, draw
 from mapl_flow.teams.team import Team
 from mapl_graphs.building import Common, Question, TeamBuilder, Update, answers_of, structure
 from mapl_graphs.failures import FAILURES, Failures, survivors

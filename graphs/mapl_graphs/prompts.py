@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mapl_flow.core.records import Task
-from mapl_flow.core.text.field_names import spelled
+from mapl_flow.core.records import Task, spelled
 from mapl_flow.core.text.templates import fill, placeholders
 from mapl_flow.models.agent import Agent
 

@@ -3,13 +3,11 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Literal
-
-from mapl_flow.core.text.field_names import spelled
 
 # A chat message in OpenAI's form: `role`, `content`, and perhaps `tool_calls` or `tool_call_id`.
 Message = dict[str, Any]
@@ -22,6 +20,7 @@ CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
 Source = Literal["person", "judge", "function"]
 
 BASE = "base"
+LOCAL = "local/"
 # A person's tie is the tag "tie:OTHER:NAME" on both runs, so nothing takes it for a preference or a reward.
 TIE = "tie:"
 # The tag of an imported run whose calls lack part of what the model was sent.
@@ -47,6 +46,14 @@ def digest(value: Any, *, sort_keys: bool = True) -> str:
 def derive_seed(*parts: Any) -> int:
     """A seed of 63 bits, which fits a database integer."""
     return int(digest(parts)[:16], 16) >> 1
+
+
+def spelled(wanted: str, names: Collection[Any]) -> Any:
+    """The one of `names` that is `wanted` but for letter case and outer spaces, or None. Exact wins."""
+    if wanted in names:
+        return wanted
+    folded = wanted.strip().lower()
+    return next((name for name in names if str(name).strip().lower() == folded), None)
 
 
 class _Fields(dict[str, Any]):
@@ -242,6 +249,3 @@ class Run:
     def _latest_feedback(self) -> Feedback | None:
         given = [f for f in self.feedback if f.agent is None and f.value is not None]
         return max(reversed(given), key=lambda f: f.source == "person", default=None)
-
-
-LOCAL = "local/"

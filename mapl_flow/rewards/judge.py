@@ -7,9 +7,8 @@ from pydantic import SecretStr
 
 from mapl_flow.core.credentials import HIDDEN
 from mapl_flow.core.errors import InputError, MaplFlowError, SettingError
-from mapl_flow.core.records import Run, Task, digest
+from mapl_flow.core.records import Run, Task, digest, spelled
 from mapl_flow.core.redaction import Cleaner
-from mapl_flow.core.text.field_names import spelled
 from mapl_flow.core.text.templates import fill, placeholders
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards.judge_prompts import WORDING, Question, choice_question, score_question

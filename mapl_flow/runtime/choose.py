@@ -1,7 +1,9 @@
 """`choose`: a draw for routers and gates, which is logged, seeded and replayed as a call."""
 
+import random
 import secrets
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any, TypeVar
 
 from mapl_flow.core.errors import InputError, finite, suggest
@@ -10,7 +12,6 @@ from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.recording.states import as_text
 from mapl_flow.runtime.scopes import handlers_of
-from mapl_flow.runtime.subsets import draw_subset, subset_probability
 
 T = TypeVar("T")
 # In the options' order, or by name, where a name that is left out has none.
@@ -18,6 +19,8 @@ Probabilities = Sequence[float] | Mapping[str, float]
 
 # Room for rounding, as in (0.33, 0.33, 0.33) or a softmax in bfloat16.
 _TOLERANCE = 0.02
+# The probability of a set takes 2 ** size terms.
+LARGEST = 10
 
 
 def choose(options: Sequence[T], probabilities: Probabilities | None = None, *, name: str | None = None) -> T:
@@ -61,6 +64,31 @@ def draw(
         if own:
             recorder.end_choice(own, **fields | notes, _raw={"result": drawn if count else drawn[0]})
     return drawn
+
+
+def draw_subset(weights: Sequence[float], size: int, seed: int) -> list[int]:
+    """One after another, each in proportion to its weight among those that are left."""
+    generator, left = random.Random(seed), list(weights)
+    drawn: list[int] = []
+    for _ in range(size):
+        drawn += generator.choices(range(len(left)), left)
+        left[drawn[-1]] = 0
+    return sorted(drawn)
+
+
+def subset_probability(members: Sequence[Any]) -> Any:
+    """The chance of drawing these options in any order, from the probability of each as a first draw.
+
+    They may be numbers or tensors.
+    """
+    chance: dict[frozenset[int], Any] = {frozenset(): 1.0}
+    for size in range(1, len(members) + 1):
+        for drawn in map(frozenset, combinations(range(len(members)), size)):
+            chance[drawn] = sum(
+                chance[drawn - {last}] * members[last] / (1 - sum(members[i] for i in drawn - {last}))
+                for last in drawn
+            )
+    return chance[frozenset(range(len(members)))]
 
 
 def named_in(choice: Call, text: object) -> list[int] | None:

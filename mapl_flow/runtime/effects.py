@@ -25,9 +25,9 @@ from langchain_core.vectorstores import VectorStore
 
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.run_threads import TRACERS
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.scopes import enclosing_nodes, teams_of
-from mapl_flow.runtime.tracers import TRACERS
 from mapl_flow.runtime.wrapping import Method, Wrappers
 
 _MAIL, _PROCESS = "send a mail", "start a process"

@@ -33,9 +33,13 @@ from mapl_flow.runtime.scopes import (
     teams_of,
     thread_origin,
 )
-from mapl_flow.runtime.tracers import TRACERS
 from mapl_flow.runtime.wrapping import Method, Wrappers, wrap_methods
 
+# The packages that upload traces. Their threads belong to no run, and their uploads are no side effect.
+TRACERS = (
+    *("langsmith", "langfuse", "opentelemetry", "sentry_sdk", "ddtrace", "newrelic", "logfire"),
+    *("mlflow", "wandb", "weave", "braintrust", "opik", "posthog"),
+)
 # The modules whose threads serve the whole process, whichever run first needed them.
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio._backends._asyncio")
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")

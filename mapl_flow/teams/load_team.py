@@ -9,8 +9,7 @@ from typing import Any
 from mapl_flow.core.errors import InputError, SettingError, suggest
 from mapl_flow.core.process.plugins import load_plugin, plugin_names
 from mapl_flow.core.process.user_code import is_target, load_target
-from mapl_flow.core.records import digest
-from mapl_flow.core.text.field_names import spelled
+from mapl_flow.core.records import digest, spelled
 from mapl_flow.core.text.limits import MOST_AGENTS
 from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.models.agent import Agent

@@ -7,7 +7,7 @@ import pytest
 
 from mapl_flow import InputError, Task, evaluate, record, replay
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.runtime.subsets import draw_subset, subset_probability
+from mapl_flow.runtime.choose import draw_subset, subset_probability
 from mapl_graphs import moa
 from mapl_graphs.gate import Gate
 from panels import draws, panel, shown, speaker

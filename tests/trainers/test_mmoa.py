@@ -10,7 +10,7 @@ import torch
 
 from mapl_flow import CapError, InputError, Store, Task, evaluate, train
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.runtime.subsets import subset_probability
+from mapl_flow.runtime.choose import subset_probability
 from mapl_graphs import moa
 from mapl_trainers.mmoa import losses
 from panels import draws, panel, shown

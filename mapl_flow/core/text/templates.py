@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.text.field_names import spelled
+from mapl_flow.core.records import spelled
 
 # `{name}` is filled in and `{{name}}` is a literal `{name}`. Other braces, as in JSON, are text.
 _PLACEHOLDER = re.compile(r"\{(\{)?([^\W\d](?:[\w .-]*\w)?)(?(1)\})\}")

@@ -7,8 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Message, Task
-from mapl_flow.core.text.field_names import spelled
+from mapl_flow.core.records import Message, Task, spelled
 from mapl_flow.data.readers.json_values import is_missing
 from mapl_flow.data.readers.row import Row
 from mapl_flow.data.tasks.benchmarks import completed, known_input, with_briefs

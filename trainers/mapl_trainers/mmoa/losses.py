@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from mapl_flow.runtime.subsets import subset_probability
+from mapl_flow.runtime.choose import subset_probability
 from mapl_graphs.layouts import GATE_EXPLORES
 
 
