@@ -8,7 +8,7 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
-    op.add_column("runs", sa.Column("source", sa.String(length=32)))
+    op.add_column("runs", sa.Column("source", sa.String(32)))
     op.add_column("runs", sa.Column("drift", sa.Text()))
     op.add_column("runs", sa.Column("start", sa.Text()))
     op.create_index("ix_runs_source", "runs", ["source"])
@@ -33,10 +33,8 @@ def upgrade() -> None:
 def _create_for_runs(name: str, *columns: sa.schema.SchemaItem) -> None:
     op.create_table(
         name,
-        sa.Column("serial", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
-        sa.Column("run", sa.String(length=32), nullable=False),
+        sa.Column("serial", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("run", sa.String(32), sa.ForeignKey("runs.id", ondelete="CASCADE"), nullable=False),
         *columns,
-        sa.ForeignKeyConstraint(["run"], ["runs.id"], name=op.f(f"fk_{name}_run"), ondelete="CASCADE"),
-        sa.PrimaryKeyConstraint("serial", name=op.f(f"pk_{name}")),
     )
     op.create_index(f"ix_{name}_run", name, ["run"])

@@ -10,12 +10,11 @@ down_revision = "0002"
 def upgrade() -> None:
     _create(
         "corrections",
-        sa.Column("run", sa.String(length=32), nullable=False),
-        sa.Column("call", sa.String(length=32), nullable=False),
+        sa.Column("run", sa.String(32), sa.ForeignKey("runs.id", ondelete="CASCADE"), nullable=False),
+        sa.Column("call", sa.String(32), nullable=False),
         sa.Column("agent", sa.Text(), nullable=False),
         sa.Column("text", sa.Text(), nullable=False),
         sa.Column("name", sa.Text()),
-        sa.ForeignKeyConstraint(["run"], ["runs.id"], name=op.f("fk_corrections_run"), ondelete="CASCADE"),
     )
     op.create_index("ix_corrections_run", "corrections", ["run"])
     _create(
@@ -39,8 +38,7 @@ def upgrade() -> None:
 def _create(name: str, *columns: sa.schema.SchemaItem) -> None:
     op.create_table(
         name,
-        sa.Column("serial", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("serial", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
         *columns,
         sa.Column("created_at", sa.DateTime(), nullable=False),
-        sa.PrimaryKeyConstraint("serial", name=op.f(f"pk_{name}")),
     )
