@@ -1,7 +1,7 @@
 """The one verdict on two versions, from what became of each sample of each task."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Literal, Self
 
 from mapl_flow.core import failures
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Run
 from mapl_flow.core.stats import RISK, Difference, Interval, gap_interval, interval, sure_sign
 
@@ -24,10 +25,7 @@ _LEFT_OUT = "left out, for a provider's fault or a missing reward"
 
 
 def outcomes_of(runs: Iterable[Run]) -> Outcomes:
-    found: dict[str, list[Outcome]] = defaultdict(list)
-    for run in runs:
-        found[run.task.id].append(_outcome(run))
-    return dict(found)
+    return dict(grouped((run.task.id, _outcome(run)) for run in runs))
 
 
 def _outcome(run: Run) -> Outcome:
@@ -148,21 +146,15 @@ class Verdict:
         return 0 if self.problem else sure_sign(self.difference.ci95)
 
     @property
-    def fails_more(self) -> bool:
-        return self.ours.failed * self.theirs.runs > self.theirs.failed * self.ours.runs
-
-    @property
     def holds_back(self) -> bool:
         """Whether `promote` refuses. Failing more often is made up for only by a sure gain."""
-        return (
-            bool(self.problem) or math.fsum(self.gaps.values()) < -1e-9 or (self.fails_more and self.sign < 1)
-        )
+        fails_more = self.ours.failed * self.theirs.runs > self.theirs.failed * self.ours.runs
+        return bool(self.problem) or math.fsum(self.gaps.values()) < -1e-9 or (fails_more and self.sign < 1)
 
 
 def in_words(difference: Difference) -> str:
-    return ("cannot be told apart from", "scores higher than", "scores lower than")[
-        sure_sign(difference.ci95)
-    ]
+    words = {0: "cannot be told apart from", 1: "scores higher than", -1: "scores lower than"}
+    return words[sure_sign(difference.ci95)]
 
 
 def _samples(outcomes: Outcomes) -> list[Outcome]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Preference, Run, digest
 from mapl_flow.core.stats import Interval, share_interval, units_of
 from mapl_flow.jobs.comparisons import Comparison
@@ -74,10 +75,9 @@ def on_ratings(scored: Sequence[tuple[Run, float]]) -> RatingAgreement:
     """
     rated = [(run, rating, value) for run, value in scored if (rating := _rating_by_people(run)) is not None]
     units = _units([run for run, _, _ in rated])
-    by_rating: dict[float, list[float]] = defaultdict(list)
+    by_rating = grouped((rating, value) for _, rating, value in rated)
     by_unit: dict[str, Counter[float]] = defaultdict(Counter)
-    for run, rating, value in rated:
-        by_rating[rating].append(value)
+    for run, rating, _ in rated:
         for unit in units[run.id]:
             by_unit[unit][rating] += 1
     if len(by_rating) < 2:

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Protocol
 
 from langchain_core.runnables import RunnableConfig
@@ -33,10 +34,10 @@ class Attempt:
     team: Team
     origin: Origin
     seed: int
-    sandbox: Sandbox | None
     seeds: Mapping[str, int] = field(default_factory=dict)
+    sandbox: Sandbox | None = field(default=None, init=False)
     # The team's run so far: it is recorded each time that the graph stops.
-    run: Run | None = None
+    run: Run | None = field(default=None, init=False)
 
     @property
     def purpose(self) -> Origin:
@@ -47,7 +48,8 @@ class Attempt:
 
     def maker(self) -> Callable[[Team], "Attempt"]:
         """What makes this attempt again from its team, and can be pickled for another process."""
-        raise NotImplementedError
+        given = {one.name: getattr(self, one.name) for one in fields(self) if one.init and one.name != "team"}
+        return partial(type(self), **given)
 
     def labelled(self, run: Run) -> Run:
         return run

@@ -8,7 +8,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import CONCURRENCY, Run
 from mapl_flow.core.redaction import Redact
 from mapl_flow.jobs.attempt import Attempt, Ended, Ends, active_pool
-from mapl_flow.jobs.loop import Signs, run_here
+from mapl_flow.jobs.loop import LocalJob, Signs
 from mapl_flow.store import Store
 
 
@@ -25,12 +25,10 @@ def run_job(
     A run that fails is recorded as failed, and the others go on. `on_run` is told of each as it ends.
     A run that a cap cuts short is not given: the job raises `CapError` once the others have ended.
     """
-    pool = active_pool.get()
-    ends = (
-        _stored(pool.runs(attempts, concurrency), store, redact)
-        if pool
-        else run_here(attempts, store, concurrency, redact, Signs())
-    )
+    if pool := active_pool.get():
+        ends = _stored(pool.runs(attempts, concurrency), store, redact)
+    else:
+        ends = LocalJob(store, redact, Signs()).runs(attempts, concurrency)
     early: dict[int, Run] = {}
     index = 0
     with closing(ends):

@@ -12,7 +12,7 @@ from mapl_flow.runtime.sandbox.known_tools import reads_state
 from mapl_flow.runtime.scopes import teams_of
 from mapl_flow.runtime.state_codec import Decoder
 from mapl_flow.store import Store
-from mapl_flow.store.tool_runs import runs_with_tools
+from mapl_flow.store.earlier_runs import runs_with_tools
 from mapl_flow.teams.team import Team
 
 # For each logged run of a task, newest first: the tool calls whose results hold for any version.

@@ -40,32 +40,12 @@ class Signs:
         vars(self).update({name: value for name, value in vars(other).items() if value})
 
 
-def run_here(
-    attempts: Iterable[Attempt], store: Store | None, concurrency: int, redact: Redact | None, signs: Signs
-) -> Ends:
-    job = _Job(attempts, store, concurrency, redact, signs)
-    try:
-        while ended := job.ended.get():
-            if isinstance(ended, BaseException):
-                raise ended
-            yield ended
-    finally:
-        job.stop()
-
-
-class _Job:
+class LocalJob:
     """The runs' event loop has its own thread, so the caller may be a notebook, and gets Ctrl-C."""
 
-    def __init__(
-        self,
-        attempts: Iterable[Attempt],
-        store: Store | None,
-        concurrency: int,
-        redact: Redact | None,
-        signs: Signs,
-    ) -> None:
+    def __init__(self, store: Store | None, redact: Redact | None, signs: Signs) -> None:
         # None follows the last run.
-        self.ended: SimpleQueue[Ended | BaseException | None] = SimpleQueue()
+        self._ended: SimpleQueue[Ended | BaseException | None] = SimpleQueue()
         self._store, self._redact, self._signs = store, redact, signs
         self._meter = (outer := active_meter.get()) and Meter(outer=outer)
         # What each run in progress has spent, by its place.
@@ -74,26 +54,31 @@ class _Job:
         self._dispatcher = Dispatcher()
         self._scoring = asyncio.Semaphore(REWARDS_AT_ONCE)
         self._dispatcher.set_default_executor(DaemonThreads())
+
+    def runs(self, attempts: Iterable[Attempt], concurrency: int) -> Ends:
         # A model that a reward calls makes no run, and belongs to no graph that started the job.
-        context = detached_context()
-        self._main = self._dispatcher.create_task(self._run_all(attempts, concurrency), context=context)
-        self._thread = threading.Thread(target=self._serve, name="mapl-flow-job", daemon=True)
-        self._thread.start()
+        main = self._dispatcher.create_task(self._run_all(attempts, concurrency), context=detached_context())
+        thread = threading.Thread(target=self._serve, args=(main,), name="mapl-flow-job", daemon=True)
+        thread.start()
+        try:
+            while ended := self._ended.get():
+                if isinstance(ended, BaseException):
+                    raise ended
+                yield ended
+        finally:
+            with suppress(RuntimeError):
+                self._dispatcher.call_soon_threadsafe(main.cancel)
+            thread.join()
+            if self._store:
+                self._store.writer.secure()
 
-    def stop(self) -> None:
-        with suppress(RuntimeError):
-            self._dispatcher.call_soon_threadsafe(self._main.cancel)
-        self._thread.join()
-        if self._store:
-            self._store.writer.secure()
-
-    def _serve(self) -> None:
+    def _serve(self, main: asyncio.Task[None]) -> None:
         dispatcher = self._dispatcher
         try:
-            dispatcher.run_until_complete(self._main)
-            self.ended.put(None)
+            dispatcher.run_until_complete(main)
+            self._ended.put(None)
         except BaseException as error:
-            self.ended.put(error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error)
+            self._ended.put(error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error)
         finally:
             dispatcher.release_threads()
             while left := asyncio.all_tasks(dispatcher):
@@ -175,7 +160,7 @@ class _Job:
         if stored:
             await asyncio.wrap_future(stored)
         if is_kept:
-            self.ended.put((None if spent.stopped else index, run))
+            self._ended.put((None if spent.stopped else index, run))
         del self._running[index]
         self._dispatcher.live_runs -= 1
         self._one_ended.set()

@@ -9,7 +9,7 @@ from mapl_flow.core.redaction import Cleaner
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import reward_name
-from mapl_flow.store.finished import Finished, finished_runs
+from mapl_flow.store.earlier_runs import Finished, finished_runs
 from mapl_flow.teams.edits import edits_shown_by, edits_since, listed
 
 _READ_AT_ONCE = 200

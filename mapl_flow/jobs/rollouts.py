@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import repeat
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
@@ -59,24 +59,10 @@ class Rollouts:
             repeat(()) if self.origin == "live" else logged_results(self.store, self.team.name, self.tasks)
         )
         by_draw = (results for results in by_task for _ in range(self.samples))
+        shared: dict[str, Any] = {"training": self.training, "fingerprint": self.fingerprint}
         for place, ((task, seed), results) in enumerate(zip(self.draws(), by_draw, strict=False)):
             if place not in self.without:
-                yield _rollout(self.origin, seed, task, self.training, self.fingerprint, results, self.team)
-
-
-def _rollout(
-    origin: Origin,
-    seed: int,
-    task: Task,
-    training: str | None,
-    fingerprint: Sequence[str],
-    results: Results,
-    team: Team,
-) -> Attempt:
-    sandbox = None if origin == "live" else Sandbox(LoggedTools(results, team) if results else None)
-    return _Rollout(
-        team, origin, seed, sandbox, task=task, training=training, fingerprint=fingerprint, results=results
-    )
+                yield _Rollout(self.team, self.origin, seed, task=task, results=results, **shared)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -86,10 +72,9 @@ class _Rollout(Attempt):
     fingerprint: Sequence[str]
     results: Results
 
-    def maker(self) -> Callable[[Team], Attempt]:
-        return partial(
-            _rollout, self.origin, self.seed, self.task, self.training, self.fingerprint, self.results
-        )
+    def __post_init__(self) -> None:
+        if self.origin != "live":
+            self.sandbox = Sandbox(LoggedTools(self.results, self.team) if self.results else None)
 
     async def play(self, config: RunnableConfig) -> None:
         sync = self.team.needs_sync

@@ -38,7 +38,7 @@ def score_all(
             # An error's text may quote a key.
             given = replace(given, error=given.error and Cleaner().text(given.error))
             if store:
-                store.add_feedback({run.id: given})
+                store.add_feedback(run.id, given)
         return replace(whole, feedback=(given,))
 
     if store and reuse:

@@ -88,7 +88,7 @@ def score_runs(
     # A value that another reward has since displaced becomes the run's reward again.
     for run in ended.keys() & known.keys():
         if known[run] is not [f for f in ended[run].feedback if f.source != "person" and not f.agent][-1]:
-            store.add_feedback({run: known[run]})
+            store.add_feedback(run, known[run])
     now = compare_all(reward, [(kept[one.winner], kept[one.loser]) for one in decided], None, scores=scores)
     overturned = [old for old, new in zip(decided, now, strict=True) if new.outcome != 1 and not new.error]
     remove_verdicts(store, overturned)

@@ -1,7 +1,7 @@
 """The store: every run, its feedback, and the versions trained from it."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self, get_args
@@ -24,8 +24,7 @@ from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
-from mapl_flow.store.label_rows import LABEL_TABLES, add_label, is_given
-from mapl_flow.store.listeners import tell_listeners
+from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_given, label_insert
 from mapl_flow.store.outages import run_to_label, write_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import from_row, narrowed, read_run, read_runs, rows_with, to_row
@@ -37,6 +36,9 @@ _HOME = Path(".mapl-flow")
 _PAGE = 200
 # A run knows its store by name, as a URL may hold a password.
 _opened: dict[str, "Store"] = {}
+# Who in this process is told of feedback, by the store's name and the team's.
+# Each is given the name of a hook's method, the run and the label.
+listeners: dict[tuple[str | None, str], Callable[[str, Run, Label], None]] = {}
 
 
 class Store:
@@ -108,9 +110,8 @@ class Store:
             _check_choice("status", status, get_args(Status))
         if origin is not None:
             origins = [origin] if isinstance(origin, str) else origin
-            query = query.where(
-                table.c.origin.in_([_check_choice("origin", o, get_args(Origin)) for o in origins])
-            )
+            known = [_check_choice("origin", one, get_args(Origin)) for one in origins]
+            query = query.where(table.c.origin.in_(known))
         page = query = query.order_by(table.c.serial.desc() if newest_first else table.c.serial)
         self.writer.flush()
         while limit is None or limit > 0:
@@ -186,12 +187,10 @@ class Store:
         if agent is not None:
             _check_choice("agent", agent, list(dict.fromkeys([*run.outputs, *(c.agent for c in run.calls)])))
         write_label(self.writer, feedback, run)
-        tell_listeners("on_feedback", replace(run, feedback=(*run.feedback, feedback)), feedback)
+        _tell_listeners("on_feedback", replace(run, feedback=(*run.feedback, feedback)), feedback)
 
-    def add_feedback(self, by_run: Mapping[str, Feedback]) -> None:
-        with self.database.transaction(write=True) as connection:
-            for run, feedback in by_run.items():
-                add_label(connection, run, feedback)
+    def add_feedback(self, run: str, feedback: Feedback) -> None:
+        self.database.write(label_insert(run, feedback))
 
     def add_correction(
         self, run_id: str, text: str, *, agent: str | None = None, name: str | None = None
@@ -210,7 +209,7 @@ class Store:
             raise InputError(f'That is what "{call.agent}" answered. To approve it, give it a reward.')
         correction = Correction(call.id, call.agent, Cleaner().text(text), name)
         write_label(self.writer, correction, run)
-        tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
+        _tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
 
     def add_preference(
@@ -228,7 +227,7 @@ class Store:
             )
         preference = Preference(won.id, lost.id, source, name)
         write_label(self.writer, preference, won, lost)
-        tell_listeners("on_label", won, preference)
+        _tell_listeners("on_label", won, preference)
 
     def preferences(self, *, team: str | None = None) -> list[Preference]:
         """Oldest first. With `team`, those whose winner is that team's."""
@@ -272,3 +271,8 @@ def _check_choice(what: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise InputError(f'There is no {what} "{value}". {suggest(value, choices)}')
     return value
+
+
+def _tell_listeners(event: str, run: Run, given: Label) -> None:
+    if listener := listeners.get((run.store, run.team)):
+        listener(event, run, given)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sqlalchemy import Connection, or_, select
-from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
+from sqlalchemy.exc import StatementError
 
 from mapl_flow.core.records import Contribution, Correction, Feedback, Preference, Run
 from mapl_flow.store import Store, tables
-from mapl_flow.store.database import insert_all, lock, rows_in
+from mapl_flow.store.database import RefusedValueError, insert_all, lock, rows_in
 from mapl_flow.store.label_rows import LABEL_TABLES, Label, runs_of
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.run_rows import from_row, id_starts, read_runs, to_row, write_runs
@@ -58,22 +58,13 @@ class Added:
     refused: list[tuple[str, str]] = field(default_factory=list)
 
 
-class _UnstorableError(Exception):
-    pass
-
-
 def add_entries(store: Store, entries: Sequence[Entry]) -> Iterator[Added]:
     """One transaction. If the database refuses a value, halves are tried until its entry is alone."""
     store.writer.flush()
     try:
         with store.database.transaction(write=True) as connection:
-            try:
-                added = _add(connection, entries)
-            except (StatementError, OverflowError, UnicodeError, RecursionError) as error:
-                if isinstance(error, DBAPIError) and not isinstance(error, IntegrityError | DataError):
-                    raise
-                raise _UnstorableError from error
-    except _UnstorableError:
+            added = _add(connection, entries)
+    except (RefusedValueError, StatementError, OverflowError, UnicodeError, RecursionError):
         if len(entries) == 1:
             yield Added(refused=[(entries[0].place, "it has a value out of range, or another call's id")])
         else:
@@ -87,18 +78,16 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
     lock(connection, "import")
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql(f"PRAGMA cache_size = -{_CACHE_KIB}")
-    named = {run.id for entry in entries for run in entry.runs}
-    named.update(
-        run for entry in entries for given in entry.given for run in runs_of(given.run, given.record)
-    )
+    runs = [run for entry in entries for run in entry.runs]
+    labelled = {run for entry in entries for one in entry.given for run in runs_of(one.run, one.record)}
     query = select(tables.runs.c.id, tables.runs.c.task, tables.runs.c.status)
-    stored = list(rows_in(connection, query, tables.runs.c.id, named))
+    stored = list(rows_in(connection, query, tables.runs.c.id, labelled | {run.id for run in runs}))
     tasks = {row.id: row.task for row in stored}
     unfinished = {row.id for row in stored if row.status == "interrupted"}
     known = _Known(connection, list(tasks))
-    calls = _call_ids(
-        connection, [r.id for e in entries for r in e.runs if r.origin == "imported" and r.id in tasks]
-    )
+    calls: dict[str, set[str]] = {r.id: set() for r in runs if r.origin == "imported" and r.id in tasks}
+    for row in rows_in(connection, select(tables.calls.c.run, tables.calls.c.id), tables.calls.c.run, calls):
+        calls[row.run].add(row.id)
 
     added = Added()
     for entry in entries:
@@ -124,20 +113,13 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         added.given += fresh
         added.duplicates += len(entry.runs) - len(new) if entry.runs else len(offered) - len(fresh)
 
-    runs = [replace(run, feedback=()) if run.feedback else run for run in added.runs]
-    write_runs(connection, runs, ListWriter())
+    bare = [replace(run, feedback=()) if run.feedback else run for run in added.runs]
+    write_runs(connection, bare, ListWriter())
     for kind, (table, column) in LABEL_TABLES.items():
         rows = [to_row(table, g.record, **{column: g.run}) for g in added.given if type(g.record) is kind]
         insert_all(connection, table, rows)
-    _merge_credits(connection, [run for entry in entries for run in entry.runs if run.credits])
+    _merge_credits(connection, [run for run in runs if run.credits])
     return added
-
-
-def _call_ids(connection: Connection, runs: Collection[str]) -> dict[str, set[str]]:
-    found: dict[str, set[str]] = {run: set() for run in runs}
-    for row in rows_in(connection, select(tables.calls.c.run, tables.calls.c.id), tables.calls.c.run, runs):
-        found[row.run].add(row.id)
-    return found
 
 
 def _misfit(given: Sequence[Given], tasks: dict[str, str]) -> str | None:
@@ -185,19 +167,17 @@ class _Known:
 def _merge_credits(connection: Connection, runs: Sequence[Run]) -> None:
     """Of an agent's credits by the same rule, baseline and reward, the store keeps the newest."""
     table, names = tables.credits, ("agent", "rule", "baseline", "reward")
-    rows = (
-        row._asdict() for row in rows_in(connection, select(table), table.c.run, {run.id for run in runs})
-    )
-    stored = {(row["run"], *(row[name] for name in names)): row for row in rows}
+    rows = rows_in(connection, select(table), table.c.run, {run.id for run in runs})
+    stored = {(row.run, *(getattr(row, name) for name in names)): row for row in rows}
     newer: dict[tuple[str, ...], Contribution] = {}
     for run in runs:
         for credit in run.credits:
             key = (run.id, *(getattr(credit, name) for name in names))
-            old = newer.get(key) or (from_row(Contribution, stored[key]) if key in stored else None)
+            old = newer.get(key) or stored.get(key)
             if old is None or old.created_at.timestamp() < credit.created_at.timestamp():
                 newer[key] = credit
     for key in newer.keys() & stored.keys():
-        connection.execute(table.delete().filter_by(serial=stored[key]["serial"]))
+        connection.execute(table.delete().filter_by(serial=stored[key].serial))
     insert_all(connection, table, [to_row(table, credit, run=key[0]) for key, credit in newer.items()])
 
 

@@ -141,7 +141,7 @@ class Database:
             # PostgreSQL's class 54 is for a value past a limit, such as one too long for an index.
             past_a_limit = str(getattr(cause, "sqlstate", "")).startswith("54")
             if past_a_limit or isinstance(error, IntegrityError | DataError):
-                raise _RefusedValueError(f"The store {self.name} refused a value: {reason}") from None
+                raise RefusedValueError(f"The store {self.name} refused a value: {reason}") from None
             raise MaplFlowError(f"The store {self.name} could not be used: {reason}") from None
 
     def rows(self, query: Executable) -> Sequence[RowMapping]:
@@ -233,13 +233,13 @@ class Database:
         return revision
 
 
-class _RefusedValueError(MaplFlowError):
+class RefusedValueError(MaplFlowError):
     pass
 
 
 def is_outage(error: Exception) -> bool:
     """Whether a write failed for a fault of the store's, so that it may succeed later as it is."""
-    return isinstance(error, MaplFlowError) and not isinstance(error, _RefusedValueError)
+    return isinstance(error, MaplFlowError) and not isinstance(error, RefusedValueError)
 
 
 def alembic_config(connection: Connection | None) -> Any:

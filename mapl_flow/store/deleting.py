@@ -101,16 +101,16 @@ def _whole_id(connection: Connection, store: Store, spooled: SpooledRuns, start:
 
 
 def _planned(connection: Connection, store: Store, spooled: SpooledRuns, selector: Selector) -> Deletion:
-    choice = choose_runs(connection, selector)
-    stored, waiting = choice.all, spooled.matching(selector)
-    counted = {*stored, *choice.kept, *spooled.in_progress}
+    matched, derived, spared = choose_runs(connection, selector)
+    stored, waiting = matched | derived, spooled.matching(selector)
+    counted = {*stored, *spared, *spooled.in_progress}
     extra = [run for run in waiting if run not in counted]
     kept = [run for run in extra if selector.keep_feedback and spooled.has_feedback(run)]
-    runs = (*choice.matched, *(run for run in extra if run not in kept))
+    runs = (*matched, *(run for run in extra if run not in kept))
     return Deletion(
         runs=runs,
-        derived=(*choice.derived, *spooled.replays_of({*runs, *stored})),
-        kept=(*choice.kept, *kept),
+        derived=(*derived, *spooled.replays_of({*runs, *stored})),
+        kept=(*spared, *kept),
         in_progress=tuple(run for run in waiting if run in spooled.in_progress),
         later_turns=tuple(later_turns(connection, stored)),
         same_task=tuple(same_task(connection, stored)),

@@ -38,20 +38,8 @@ class Selector:
     keep_feedback: bool
 
 
-@dataclass(frozen=True)
-class Choice:
-    """Oldest first. `derived` goes with `matched`, and `kept` matched too but has feedback."""
-
-    matched: Briefs
-    derived: Briefs
-    kept: Briefs
-
-    @property
-    def all(self) -> Briefs:
-        return self.matched | self.derived
-
-
-def choose_runs(connection: Connection, selector: Selector) -> Choice:
+def choose_runs(connection: Connection, selector: Selector) -> tuple[Briefs, Briefs, list[str]]:
+    """Oldest first: the runs that match, those that go with them, and those that match but have feedback."""
     query = narrowed(_BRIEF, thread=selector.thread, team=selector.team, tag=selector.tag)
     if selector.before is not None:
         query = query.where(_runs.started_at < selector.before)
@@ -65,7 +53,7 @@ def choose_runs(connection: Connection, selector: Selector) -> Choice:
         derived |= {run: row for run, row in new.items() if run not in matched}
         replays = rows_in(connection, _BRIEF, _runs.source, new)
         new = {row.id: row for row in replays if row.id not in matched and row.id not in derived}
-    return Choice(matched, derived, {run: row for run, row in found.items() if run in spared})
+    return matched, derived, [run for run in found if run in spared]
 
 
 def _made_from_tasks(connection: Connection, matched: Briefs) -> Iterator[Row[Any]]:
@@ -170,10 +158,8 @@ class SpooledRuns:
             else:
                 self._labelled.update(entry.runs)
 
-    def named(self, start: object) -> str | None:
-        found = [
-            run for run in self._runs if isinstance(start, str) and start and run.startswith(start.lower())
-        ]
+    def named(self, start: str) -> str | None:
+        found = [run for run in self._runs if start and run.startswith(start.lower())]
         return found[0] if len(found) == 1 else None
 
     def matching(self, selector: Selector) -> list[str]:

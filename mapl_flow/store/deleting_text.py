@@ -4,18 +4,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import (
-    Column,
-    Connection,
-    MetaData,
-    String,
-    Table,
-    Text,
-    exists,
-    select,
-    type_coerce,
-    union_all,
-)
+from sqlalchemy import Column, Connection, MetaData, String, Table, Text, select, type_coerce, union_all
 
 from mapl_flow.core.records import TIE
 from mapl_flow.store import tables
@@ -46,7 +35,7 @@ def remove_runs(connection: Connection, ids: Collection[str]) -> None:
 
 
 def _remove_tasks(connection: Connection) -> None:
-    unused = ~exists().where(runs.c.task == tasks.c.id)
+    unused = ~select(runs.c.id).where(runs.c.task == tasks.c.id).exists()
     gone = set(connection.scalars(select(tasks.c.id).where(unused)))
     connection.execute(tasks.delete().where(unused))
     table = tables.evaluations

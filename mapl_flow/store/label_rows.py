@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, or_
+from sqlalchemy import ColumnElement, Insert, Table, or_
 
 from mapl_flow.core.records import Correction, Feedback, Preference, Run
 from mapl_flow.store import tables
-from mapl_flow.store.database import insert_all
-from mapl_flow.store.run_rows import from_row, rows_with, to_row
+from mapl_flow.store.run_rows import to_row
 
 Label = Feedback | Correction | Preference
 
@@ -24,14 +23,9 @@ def runs_of(run: str, record: Run | Label) -> tuple[str, ...]:
     return (run, record.loser) if isinstance(record, Preference) else (run,)
 
 
-def has_label(connection: Connection, run: str, label: Label) -> bool:
-    rows = rows_with(connection, *LABEL_TABLES[type(label)], [run])
-    return any(from_row(type(label), row) == label for row in rows)
-
-
-def add_label(connection: Connection, run: str, label: Label) -> None:
+def label_insert(run: str, label: Label) -> Insert:
     table, column = LABEL_TABLES[type(label)]
-    insert_all(connection, table, [to_row(table, label, **{column: run})])
+    return table.insert().values(to_row(table, label, **{column: run}))
 
 
 def is_given(columns: Any) -> ColumnElement[bool]:

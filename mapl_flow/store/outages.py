@@ -9,7 +9,7 @@ from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.records import Run
 from mapl_flow.store import backlog, tables
 from mapl_flow.store.database import is_outage
-from mapl_flow.store.label_rows import Label, add_label
+from mapl_flow.store.label_rows import Label, label_insert
 from mapl_flow.store.run_rows import read_run, read_runs
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.writer import Writer
@@ -45,8 +45,7 @@ def write_label(writer: Writer, label: Label, *runs: Run) -> None:
     """On runs from `run_to_label`. It waits in the spool if one of them does, or if the store goes down."""
     if not any(writer.spool.find(run=run.id) for run in runs):
         try:
-            with writer.database.transaction(write=True) as connection:
-                add_label(connection, runs[0].id, label)
+            writer.database.write(label_insert(runs[0].id, label))
             return
         except MaplFlowError as error:
             if not is_outage(error):

@@ -1,31 +1,23 @@
 """Runs, with their tasks, calls and rewards, to and from rows."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Executable,
-    RowMapping,
-    Select,
-    Table,
-    bindparam,
-    or_,
-    select,
-)
+from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, Select, Table, bindparam, select
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Run, Task
 from mapl_flow.store import tables
-from mapl_flow.store.database import Database, insert_all, insert_new
+from mapl_flow.store.database import Database, insert_all, insert_new, rows_in
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
 
 _TOKENS_PER_ITEM = 128
+_BRIEF = ("id", "agent", "address", "kind", "status", "answered_by", "settings", "model", "version")
+_ANSWER = ("output", "tool_calls", "finish_reason")
 
 
 class UnknownRunError(InputError):
@@ -66,7 +58,7 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
         connection.execute(tables.calls.delete().filter_by(run=old))
         # A person's tie is feedback, too.
         own = tables.tags.c.tag
-        replaced = or_(~own.startswith(TIE), own.in_(next(run.tags for run in runs if run.id == old)))
+        replaced = ~own.startswith(TIE) | own.in_(next(run.tags for run in runs if run.id == old))
         connection.execute(tables.tags.delete().filter_by(run=old).where(replaced))
     insert_all(connection, tables.runs, list(rows.values()))
     insert_all(connection, tables.calls, calls)
@@ -136,6 +128,21 @@ def _call(row: RowMapping, lists: ListReader) -> Any:
     )
 
 
+def with_brief_calls(database: Database, runs: Sequence[Run]) -> list[Run]:
+    """The runs with calls that lack their prompts and tokens, which are most of what there is to read.
+
+    A call's `logprobs` is empty if it has some, and otherwise None.
+    """
+    own, names = tables.calls.c, (*_BRIEF, *_ANSWER)
+    query = select(own.run, own.logprobs.is_not(None), *(own[name] for name in names)).order_by(own.serial)
+    with database.transaction() as connection:
+        calls = grouped(
+            (run, Call(**dict(zip(names, values, strict=True)), logprobs=() if scored else None))
+            for run, scored, *values in rows_in(connection, query, own.run, {run.id for run in runs})
+        )
+    return [replace(run, calls=tuple(calls[run.id])) for run in runs]
+
+
 def _by_run(connection: Connection, table: Table, ids: Sequence[str]) -> dict[str, list[RowMapping]]:
     return grouped((row["run"], row) for row in rows_with(connection, table, "run", ids))
 
@@ -143,9 +150,9 @@ def _by_run(connection: Connection, table: Table, ids: Sequence[str]) -> dict[st
 def rows_with(
     connection: Connection, table: Table, column: str, values: Collection[str]
 ) -> Sequence[RowMapping]:
-    return (
-        connection.execute(_query(table, column), {"values": list(values)}).mappings().all() if values else []
-    )
+    if not values:
+        return []
+    return connection.execute(_query(table, column), {"values": list(values)}).mappings().all()
 
 
 @cache

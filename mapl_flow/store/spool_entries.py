@@ -6,7 +6,7 @@ The record has the fields of its dataclass, with times in ISO form. It is ASCII,
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
@@ -17,9 +17,9 @@ from mapl_flow.core.records import Call, Contribution, Correction, Feedback, Pre
 from mapl_flow.store import tables
 from mapl_flow.store.database import lock
 from mapl_flow.store.joining import join_run
-from mapl_flow.store.label_rows import Label, add_label, has_label, runs_of
+from mapl_flow.store.label_rows import LABEL_TABLES, Label, label_insert, runs_of
 from mapl_flow.store.lists import ListWriter
-from mapl_flow.store.run_rows import write_runs
+from mapl_flow.store.run_rows import from_row, rows_with, write_runs
 
 FORMAT = 1
 _MARK = "mapl_flow_spool"
@@ -120,23 +120,22 @@ def add_spooled(connection: Connection, entries: Sequence[Spooled]) -> None:
             continue
         if new:
             write_new()
-        if isinstance(record, Run) and (write := _way_in(connection, record, is_part=entry.kind == "part")):
-            write(connection, replace(record, feedback=()), ListWriter())
+        if isinstance(record, Run):
+            _update(connection, replace(record, feedback=()), is_part=entry.kind == "part")
         for label in record.feedback if isinstance(record, Run) else [record]:
-            if not has_label(connection, entry.run, label):
-                add_label(connection, entry.run, label)
+            rows = rows_with(connection, *LABEL_TABLES[type(label)], [entry.run])
+            if label not in (from_row(type(label), row) for row in rows):
+                connection.execute(label_insert(entry.run, label))
     write_new()
 
 
-def _way_in(
-    connection: Connection, run: Run, *, is_part: bool
-) -> Callable[[Connection, Run, ListWriter], None] | None:
-    """None if the stored run has come further, as one has that another process resumed meanwhile."""
+def _update(connection: Connection, run: Run, *, is_part: bool) -> None:
+    """Unless the stored run has come further, as one has that another process resumed meanwhile."""
     stored = set(connection.scalars(select(tables.calls.c.id).filter_by(run=run.id)))
     own = {call.id for call in run.calls}
-    if is_part or (stored and own and stored.isdisjoint(own)):
-        return join_run if stored.isdisjoint(own) else None
-    latency = connection.scalar(select(tables.runs.c.latency).filter_by(id=run.id)) or 0
-    if run.status == "abandoned" or not stored <= own or run.latency < latency:
-        return None
-    return lambda connection, run, lists: write_runs(connection, [run], lists)
+    if stored.isdisjoint(own) and (is_part or (stored and own)):
+        join_run(connection, run, ListWriter())
+    elif not is_part and run.status != "abandoned" and stored <= own:
+        latency = connection.scalar(select(tables.runs.c.latency).filter_by(id=run.id)) or 0
+        if run.latency >= latency:
+            write_runs(connection, [run], ListWriter())

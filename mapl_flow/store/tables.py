@@ -85,18 +85,24 @@ class Moment(TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
-def _serial() -> Column[int]:
-    # SQLite numbers rows only for a key that is declared INTEGER.
-    return Column("serial", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
-
-
 def _required(name: str, *kind: Any, **options: Any) -> Column[Any]:
     return Column(name, *kind, nullable=False, **options)
 
 
+def _keyed(name: str, *columns: Column[Any] | Index) -> Table:
+    """A table whose rows come with their ids."""
+    return Table(name, metadata, Column("id", String(32), primary_key=True), *columns)
+
+
+def _numbered(name: str, *columns: Column[Any] | Index) -> Table:
+    """A table whose rows are numbered as they are added."""
+    # SQLite numbers rows only for a key that is declared INTEGER.
+    serial = Column("serial", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+    return Table(name, metadata, serial, *columns)
+
+
 def _log(name: str, *columns: Column[Any] | Index) -> Table:
-    """A table whose rows are numbered and dated as they are added."""
-    return Table(name, metadata, _serial(), *columns, _required("created_at", Moment))
+    return _numbered(name, *columns, _required("created_at", Moment))
 
 
 metadata = MetaData(
@@ -109,35 +115,24 @@ metadata = MetaData(
 )
 
 # A message, a tool's schema or a stretch of prompt tokens, under the hash of its value.
-contents = Table(
-    "contents",
-    metadata,
-    Column("id", String(32), primary_key=True),
-    _required("value", Json),
-)
+contents = _keyed("contents", _required("value", Json))
 
 # A list is the id of its last link, so lists that start alike share their links.
-links = Table(
+links = _keyed(
     "links",
-    metadata,
-    Column("id", String(32), primary_key=True),
     Column("previous", String(32)),
     _required("content", String(32)),
 )
 
-tasks = Table(
+tasks = _keyed(
     "tasks",
-    metadata,
-    Column("id", String(32), primary_key=True),
     _required("input", AnyText),
     _required("fields", Json),
     Column("messages", String(32)),
 )
 
-runs = Table(
+runs = _numbered(
     "runs",
-    metadata,
-    _serial(),
     _required("id", String(32), unique=True),
     _required("team", AnyText),
     _required("task", String(32), ForeignKey("tasks.id"), index=True),
@@ -164,18 +159,14 @@ runs = Table(
     ),
 )
 
-tags = Table(
+tags = _numbered(
     "tags",
-    metadata,
-    _serial(),
     _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("tag", AnyText, index=True),
 )
 
-calls = Table(
+calls = _numbered(
     "calls",
-    metadata,
-    _serial(),
     _required("id", String(32), unique=True),
     _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("agent", AnyText),
@@ -244,10 +235,8 @@ preferences = _log(
     Column("name", AnyText),
 )
 
-trainings = Table(
+trainings = _numbered(
     "trainings",
-    metadata,
-    _serial(),
     _required("id", String(32), unique=True),
     _required("team", AnyText),
     _required("algorithm", Text),
@@ -297,10 +286,8 @@ promotions = _log(
 )
 
 # Traces that were sent to a server lately. A span may come long after the others, and remakes their run.
-traces = Table(
+traces = _keyed(
     "traces",
-    metadata,
-    Column("id", String(32), primary_key=True),
     Column("team", AnyText),
     Column("run", String(32)),
     # "waiting" for its root, "read" without it, or "whole".
@@ -309,10 +296,8 @@ traces = Table(
     Index("ix_traces_state", "state", "updated_at"),
 )
 
-spans = Table(
+spans = _keyed(
     "spans",
-    metadata,
-    Column("id", String(32), primary_key=True),
     _required("trace", String(32), ForeignKey("traces.id", ondelete="CASCADE"), index=True),
     _required("value", Text),
 )

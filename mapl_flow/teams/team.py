@@ -27,8 +27,7 @@ from mapl_flow.rewards import Reward, check_reward
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, TeamScope
-from mapl_flow.store import StoreLike, as_store
-from mapl_flow.store.listeners import listeners
+from mapl_flow.store import StoreLike, as_store, listeners
 from mapl_flow.teams.graph_io import Graph, checked_end, state_for
 from mapl_flow.teams.hooks import Hooks, call_hooks
 from mapl_flow.teams.live_version import Following, apaused_at, paused_at

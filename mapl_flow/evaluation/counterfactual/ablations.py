@@ -12,13 +12,13 @@ from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run
 from mapl_flow.core.tally import Tally, why_unfinished
-from mapl_flow.evaluation.counterfactual.baselines import changes_for
-from mapl_flow.evaluation.counterfactual.probing import unrepeatable
-from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.evaluation.counterfactual.changes import Changes, changes_for
+from mapl_flow.evaluation.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.evaluation.counterfactual.rules import CallGraph, CreditRule
 from mapl_flow.evaluation.counterfactual.spending import Plan, budget_for, calls_made, plan_for
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.plans import agree_on
+from mapl_flow.runtime.prompt_comparer import Comparer
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Ablations:
         return max((abs(value) for value in self._rewards.values() if not math.isnan(value)), default=0.0)
 
     def credits(self, runs: Sequence[Run], agents: Sequence[str]) -> dict[str, dict[str, float | None]]:
-        self.skipped = unrepeatable(self.replayer, runs, self.concurrency)
+        self._skip_unrepeatable(runs)
         graphs = {
             run.id: CallGraph(run, own, partial(self._reward, run.id))
             for run in runs
@@ -88,6 +88,29 @@ class Ablations:
         for problem in self.tally.problems():
             logger.warning("Replays without a reward give no credit. %s", problem)
         return found
+
+    def _skip_unrepeatable(self, runs: Sequence[Run]) -> None:
+        """It costs nothing. Their agents would be blamed for whatever has changed."""
+        for run in runs:
+            if run.status == "ok":
+                # A version that cannot be loaded is refused before any node has run.
+                self.replayer.team_for(run)
+            else:
+                self.skipped[run.id] = f"Run {run.id[:8]} did not end well. {why_unfinished(run)}"
+        ended = [run for run in runs if run.status == "ok"]
+        comparer, varying = Comparer(self.replayer.redact, self.replayer.normalize), []
+        attempts = (self.replayer.attempt(run, Changes(), budget=0, scored=False) for run in ended)
+        for run, again in zip(ended, run_job(attempts, None, concurrency=self.concurrency), strict=True):
+            if again.drift and again.drift == comparer.outputs(run, again):
+                # Such as a time in the state. Both sides of a credit are replays, so it still holds.
+                varying.append(explain_drift(run, again))
+            elif again.drift and again.status in ("ok", "blocked"):
+                self.skipped[run.id] = explain_drift(run, again)
+            elif again.status != "ok":
+                self.skipped[run.id] = f"Run {run.id[:8]} cannot be replayed. {why_unfinished(again)}"
+        if varying:
+            message = "%d runs give another output when replayed, which is what is scored. %s"
+            logger.warning(message, len(varying), varying[0])
 
     def _indispensable(self, agents: set[str]) -> list[str]:
         """Those without whom no replay ended. They stay in, so that the others can be credited."""

@@ -10,7 +10,7 @@ from mapl_flow.core.process.user_code import load_target
 from mapl_flow.core.records import CONCURRENCY, Contribution, Run
 from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.evaluation.counterfactual.ablations import Ablations, speakers
-from mapl_flow.evaluation.counterfactual.baselines import EMPTY, RESAMPLE, baseline_of
+from mapl_flow.evaluation.counterfactual.changes import EMPTY, RESAMPLE, baseline_of
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, whole_run
 from mapl_flow.evaluation.counterfactual.rules import CreditRule
 from mapl_flow.evaluation.counterfactual.spending import Plan

@@ -6,9 +6,8 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from dataclasses import replace as changed
-from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage
@@ -31,13 +30,13 @@ from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.record import check_text_function
 from mapl_flow.runtime.recording.places import node_of
 from mapl_flow.runtime.sandbox.guard import Sandbox, checked_stand_ins, tool_names
-from mapl_flow.runtime.state_codec import Decoder
 from mapl_flow.store import Store, StoreLike, store_of
 from mapl_flow.teams.team import Team, node_names, with_reward
 
 logger = logging.getLogger(__name__)
 
 TeamOrGraph = Team | Pregel[Any, Any, Any, Any]
+_CONFIG_KEYS = {"configurable", "metadata"}
 
 
 def replay(
@@ -151,10 +150,7 @@ class Replayer:
     def __post_init__(self) -> None:
         check_text_function("redact", self.redact)
         check_text_function("normalize", self.normalize)
-        if not isinstance(self.config, Mapping | None) or set(self.config or ()) - {
-            "configurable",
-            "metadata",
-        }:
+        if not isinstance(self.config, Mapping | None) or set(self.config or ()) - _CONFIG_KEYS:
             raise InputError(
                 'config takes "configurable" and "metadata", as in {"configurable": {"user": "7"}}.'
             )
@@ -212,7 +208,7 @@ class Replayer:
         seeds = {call.address: call.seed for call in kept if call.seed is not None}
         own = secrets.randbits(63) if seed is None else derive_seed(seed, run.id, draw)
         order = _Order(run, changes, budget, tags, self.redact, self.normalize, self.config, self.context)
-        return order.attempt(own, seeds, team, self._classes)
+        return _Replay(team, "counterfactual", own, seeds, by=order, classes=self._classes)
 
 
 @dataclass(frozen=True)
@@ -228,30 +224,24 @@ class _Order:
     config: Mapping[str, Any] | None
     context: Any
 
-    def attempt(
-        self, seed: int, seeds: Mapping[str, int], team: Team, classes: dict[str, type | None] | None = None
-    ) -> Attempt:
-        decode = decoder_for(team, {} if classes is None else classes)
-        comparer = Comparer(self.redact, self.normalize)
-        script = LogScript(self.logged, self.changes, comparer, decode, budget=self.budget)
-        own: dict[str, Any] = {"logged": self.logged, "script": script, "decode": decode, "by": self}
-        # A replay may give the team's graph a checkpointer.
-        return _Replay(copy.copy(team), "counterfactual", seed, Sandbox(script), seeds, **own)
-
 
 @dataclass(eq=False, kw_only=True)
 class _Replay(Attempt):
-    logged: Run
-    script: LogScript
-    decode: Decoder
     by: _Order
+    # The classes that earlier replays in this process have looked up.
+    classes: InitVar[dict[str, type | None] | None] = None
+
+    def __post_init__(self, classes: dict[str, type | None] | None) -> None:
+        # A replay may give the team's graph a checkpointer.
+        self.team, self.logged = copy.copy(self.team), self.by.logged
+        self.decode = decoder_for(self.team, {} if classes is None else classes)
+        comparer = Comparer(self.by.redact, self.by.normalize)
+        self.script = LogScript(self.logged, self.by.changes, comparer, self.decode, budget=self.by.budget)
+        self.sandbox = Sandbox(self.script)
 
     @property
     def purpose(self) -> Origin:
         return self.logged.origin
-
-    def maker(self) -> Callable[[Team], Attempt]:
-        return partial(self.by.attempt, self.seed, self.seeds)
 
     async def play(self, config: RunnableConfig) -> None:
         start, thread = self.logged.start, self.logged.thread
@@ -319,13 +309,10 @@ class _Replay(Attempt):
         if checkpoint := resume.get("checkpoint"):
             self.sandbox.memory.restore(checkpoint, self.decode(checkpoint["values"]))
         input = self.decode(resume["input"])
-        if isinstance(input, Command) and isinstance(input.resume, dict) and input.resume:
-            old = resume["waiting"]
-            if input.resume.keys() <= old.keys():
-                new = {node_of(address): own for own, address in self.run.start["pause"]["waiting"].items()}
-                return changed(
-                    input, resume={new[node_of(old[key])]: value for key, value in input.resume.items()}
-                )
+        answers, old = input.resume if isinstance(input, Command) else None, resume["waiting"]
+        if isinstance(answers, dict) and answers and answers.keys() <= old.keys():
+            new = {node_of(address): own for own, address in self.run.start["pause"]["waiting"].items()}
+            return changed(input, resume={new[node_of(old[key])]: value for key, value in answers.items()})
         return input
 
     def labelled(self, run: Run) -> Run:

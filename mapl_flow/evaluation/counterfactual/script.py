@@ -1,12 +1,12 @@
 """A replay's script: which logged call answers each new one, and which calls are changed."""
 
 import threading
-from collections import defaultdict
 from dataclasses import replace
 
 from langchain_core.messages import AIMessage
 
 from mapl_flow.core.errors import BlockedError
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run, new_id
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.drift import Matching, drift
@@ -33,9 +33,7 @@ class LogScript(Script):
     ) -> None:
         self._run, self._changes, self._comparer, self._decode = run, changes, comparer, decode
         self._lock = threading.RLock()
-        self._by_site: dict[str, list[Call]] = defaultdict(list)
-        for call in run.calls:
-            self._by_site[site_of(call.address)].append(call)
+        self._by_site = grouped((site_of(call.address), call) for call in run.calls)
         self._matching = Matching(run, changes, comparer)
         self._used, self._fresh = self._matching.used, self._matching.fresh
         self._budget, self._paid, self._diverged = budget, 0, False
@@ -51,12 +49,8 @@ class LogScript(Script):
             if (text := self._replacement(call, logged)) is not None:
                 self._diverged = True
                 return logged_answers.replaced_answer(text, call)
-            if (
-                logged
-                and matches
-                and self._matching.can_answer(logged)
-                and not self._is_resampled(call, logged)
-            ):
+            is_usable = logged and matches and self._matching.can_answer(logged)
+            if logged and is_usable and not self._is_resampled(call, logged):
                 self._matching.answered.append((call, logged))
                 return logged_answers.logged_answer(logged, self._decode)
             return self._draw(call, logged)
@@ -80,9 +74,8 @@ class LogScript(Script):
                 return _refusal(_NOT_LOGGED) if refused else None
             if (text := self._changes.replace.get(logged.id)) is not None:
                 self._diverged = True
-                return Answer(
-                    lambda *_, **__: str(getattr(text, "text", text)), {"answered_by": "replacement"}
-                )
+                result = str(getattr(text, "text", text))
+                return Answer(lambda *_, **__: result, {"answered_by": "replacement"})
             inner = calls_within(logged, self._run)
             passes_on = bool(inner) or logged_answers.steers(logged) or use.is_known
             if (may_enter and passes_on) or logged.id in self._changes.resample:
@@ -110,17 +103,10 @@ class LogScript(Script):
 
     def _take(self, call: Call) -> tuple[Call | None, bool]:
         """The logged call that a new one stands for, and whether it was asked the same."""
-        unused = [
-            c for c in self._by_site[site_of(call.address)] if c.kind == call.kind and c.id not in self._used
-        ]
+        here = self._by_site[site_of(call.address)]
+        unused = [c for c in here if c.kind == call.kind and c.id not in self._used]
         # Calls that start together may be asked the same, of different models.
-        asked = (call.agent, call.model, call.settings.get("temperature"))
-        unused.sort(
-            key=lambda c: (
-                (c.agent, c.model, c.settings.get("temperature")) != asked,
-                c.address != call.address,
-            )
-        )
+        unused.sort(key=lambda c: (_asked_of(c) != _asked_of(call), c.address != call.address))
         forms = list(self._comparer.forms(call)) if unused else []
         for logged in unused:
             if self._comparer.logged(logged) in forms:
@@ -130,21 +116,12 @@ class LogScript(Script):
 
     def _take_tool(self, use: ToolUse) -> Call | None:
         """Equal arguments can give different results, so the nearest unused call is taken."""
-        same = [
-            c
-            for c in self._matching.alike(as_call(use))
-            if self._matching.can_answer(c) and (c.raw or c.status == "ok")
-        ]
+        alike = self._matching.alike(as_call(use))
+        same = [c for c in alike if self._matching.can_answer(c) and (c.raw or c.status == "ok")]
         if not (unused := [call for call in same if call.id not in self._used]):
             return next((call for call in reversed(same) if call.status == "ok"), None)
-        site = site_of(use.site)
-        logged = max(
-            unused,
-            key=lambda c: (
-                site_of(c.address.rpartition("/")[0]) == site,
-                c.tool_calls[0]["id"] == use.call_id,
-            ),
-        )
+        here = [c for c in unused if site_of(c.address.rpartition("/")[0]) == site_of(use.site)] or unused
+        logged = next((c for c in here if c.tool_calls[0]["id"] == use.call_id), here[0])
         self._used.add(logged.id)
         return logged
 
@@ -173,12 +150,8 @@ class LogScript(Script):
         skipped = list(self._skipped)
         for call in run.calls:
             calls.append(call)
-            same = (
-                c
-                for c in skipped
-                if call.answered_by == "log" and (c.tool, c.output) == (call.tool, call.output)
-            )
-            if logged := next(same, None):
+            same = (c for c in skipped if (c.tool, c.output) == (call.tool, call.output))
+            if call.answered_by == "log" and (logged := next(same, None)):
                 skipped.remove(logged)
                 calls += self._moved(logged, call)
         inner = {c.agent: c.output for c in calls if c.kind == "model" and c.status == "ok"}
@@ -199,6 +172,10 @@ class LogScript(Script):
             )
             for call in inner
         ]
+
+
+def _asked_of(call: Call) -> tuple[object, ...]:
+    return call.agent, call.model, call.settings.get("temperature")
 
 
 def _refusal(reason: str) -> Answer:

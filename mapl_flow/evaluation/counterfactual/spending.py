@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mapl_flow.core.costs import cost_of, dollars
 from mapl_flow.core.records import LOCAL, Call, Run
 from mapl_flow.core.tally import counted
-from mapl_flow.evaluation.counterfactual.baselines import RESAMPLE
+from mapl_flow.evaluation.counterfactual.changes import RESAMPLE
 from mapl_flow.evaluation.counterfactual.rules import CallGraph
 from mapl_flow.jobs.plans import is_api_judge
 from mapl_flow.teams.team import Team

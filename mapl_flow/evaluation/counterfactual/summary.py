@@ -1,12 +1,12 @@
 """Credit over many runs: each agent's mean with an interval, beside what it costs and how often it fails."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
 from mapl_flow.core.costs import cost_of, tokens_of
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Run
 from mapl_flow.core.stats import Interval, gap_interval, sure_sign
 
@@ -43,21 +43,15 @@ def summarize(
     agent: str, runs: Sequence[Run], by_run: Mapping[str, Mapping[str, float | None]], scale: float | None
 ) -> AgentCredit:
     """With no `scale`, the size of a reward, there is no verdict."""
-    taken = [[call for call in run.calls if call.agent == agent] for run in runs]
-    taken = [calls for calls in taken if calls]
+    taken = [own for run in runs if (own := [call for call in run.calls if call.agent == agent])]
     given = {run: credits[agent] for run, credits in by_run.items() if agent in credits}
     values = {run: value for run, value in given.items() if value is not None}
     # The turns of a conversation, and the runs of one task, are not independent.
-    clusters: dict[str, list[float]] = defaultdict(list)
-    for run in runs:
-        if run.id in values:
-            clusters[run.thread or run.task.id].append(values[run.id])
-    mean = fmean(values.values()) if values else None
+    clusters = grouped((run.thread or run.task.id, values[run.id]) for run in runs if run.id in values)
+    mean = fmean(values.values()) if values else 0.0
     # Each cluster's residual, scaled so that their interval is that of the mean over runs.
     share = len(clusters) / max(len(values), 1)
-    spread = (
-        [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()] if mean is not None else []
-    )
+    spread = [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()]
     largest = max(map(abs, values.values()), default=0.0)
     ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale or 1.0)
     # The residual of a long thread can be larger than any credit.
@@ -67,22 +61,20 @@ def summarize(
     return AgentCredit(
         n=len(values),
         missing=len(given) - len(values),
-        mean=mean,
+        mean=mean if values else None,
         ci95=ci95,
-        verdict=_verdict(ci95, largest, scale)
-        if ci95 and scale is not None and len(spread) >= _LEAST_FOR_A_VERDICT
-        else None,
-        failure_rate=fmean(any(call.status == "failed" for call in calls) for calls in taken)
-        if taken
-        else 0.0,
+        verdict=_verdict(ci95, largest, scale) if len(spread) >= _LEAST_FOR_A_VERDICT else None,
+        failure_rate=fmean(any(call.status == "failed" for call in own) for own in taken) if taken else 0.0,
         tokens=_mean_total([[tokens_of(call) for call in calls] for calls in taken]),
         cost=_mean_total([[cost_of(call) for call in calls] for calls in taken]),
         worst=tuple(harmed[:_WORST_SHOWN]),
     )
 
 
-def _verdict(ci95: Interval, largest: float, scale: float) -> Verdict:
+def _verdict(ci95: Interval | None, largest: float, scale: float | None) -> Verdict | None:
     """The interval leaves room for runs that were not seen, and "adds nothing" may be of these alone."""
+    if not ci95 or scale is None:
+        return None
     if min(largest, max(map(abs, ci95))) <= _NEGLIGIBLE * scale + _ROUNDING:
         return "adds nothing"
     verdicts: tuple[Verdict, ...] = ("unclear", "helps", "harms")

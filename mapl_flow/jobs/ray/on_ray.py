@@ -1,7 +1,7 @@
 """`on_ray`: within the block, jobs spread their runs over the workers of a Ray cluster."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from mapl_flow.core.process.extras import require_extra
 from mapl_flow.core.process.rank import process_index
@@ -19,7 +19,7 @@ def on_ray(address: str | None) -> Iterator[None]:
     from mapl_flow.jobs.attempt import active_pool
     from mapl_flow.jobs.ray.pool import Pool
 
-    with Pool(address) as pool:
+    with closing(Pool(address)) as pool:
         token = active_pool.set(pool)
         try:
             yield

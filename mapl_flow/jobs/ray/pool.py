@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 from mapl_flow.core.caps import Meter, active_meter
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
@@ -68,10 +68,7 @@ class Pool:
         for needs in sorted(wanted, key=lambda needs: -needs["num_cpus"]):
             self._start(needs)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for worker in self._needs:
             self._ray.kill(worker)
         if self._is_ours:
@@ -134,13 +131,12 @@ class Pool:
             size = math.ceil(len(some) / self._size)
             for own in (some[start : start + size] for start in range(0, len(some), size)):
                 for team in (one.team for one in own if identity(one.team) not in sent):
-                    sent[identity(team)] = team, new_id(), self._ray.put(pack(team))
+                    sent[identity(team)] = team, new_id(), self._ray.put(Parcel.of(pack(team)))
                 teams = [sent[identity(one.team)] for one in own]
                 made = Parcel.of([(key, one.maker()) for one, (_, key, _) in zip(own, teams, strict=True)])
                 parcels = {key: parcel for _, key, parcel in teams}
-                yield _Share(
-                    first, (made, list(parcels), *parcels.values()), any(map(_may_have_effects, own))
-                )
+                effects = any(map(_may_have_effects, own))
+                yield _Share(first, (made, list(parcels), *parcels.values()), effects)
                 first += len(own)
 
     def _start(self, needs: dict[str, int]) -> None:

@@ -52,13 +52,13 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class _Shipped:
-    file: Path
-    text: str
+class Shipped:
+    # Its file, and the text that was in it.
+    source: tuple[Path, str]
     state: Mapping[str, Any]
     agents: Mapping[str, Agent]
     # For a team in another structure than its file's: the team that it was made from, and how.
-    made_from: tuple["_Shipped", str, Mapping[str, Any]] | None
+    made_from: tuple["Shipped", str, Mapping[str, Any]] | None
 
 
 def identity(team: Team) -> tuple[Any, ...]:
@@ -66,31 +66,22 @@ def identity(team: Team) -> tuple[Any, ...]:
     return team.name, id(team.agents), id(team.reward), id(team.learned)
 
 
-def pack(team: Team) -> Parcel:
-    return Parcel.of(_shipped(team))
-
-
-def unpack(parcel: Parcel) -> Team:
-    return _team(parcel.open())
-
-
-def _shipped(team: Team) -> _Shipped:
-    made_from = (_shipped(team.as_declared), *team.structure) if team.as_declared else None
-    if not (source := made_from[0] if made_from else team.source):
+def pack(team: Team) -> Shipped:
+    made_from = (pack(team.as_declared), *team.structure) if team.as_declared else None
+    if not (source := made_from[0].source if made_from else team.source):
         raise InputError(
             f'Ray workers build a team from its file, and "{team.name}" has none. Get it from load_team.'
         )
-    file, text = (source.file, source.text) if isinstance(source, _Shipped) else source
     state = {name: getattr(team, name) for name in _SENT}
-    return _Shipped(file, text, state, _with_tensors_on(team.agents, lambda _: "cpu"), made_from)
+    return Shipped(source, state, _with_tensors_on(team.agents, lambda _: "cpu"), made_from)
 
 
-def _team(shipped: _Shipped) -> Team:
+def unpack(shipped: Shipped) -> Team:
     if shipped.made_from:
         declared, structure, options = shipped.made_from
-        team = _team(declared).restructured(structure, **options)
+        team = unpack(declared).restructured(structure, **options)
     else:
-        team = copy.copy(_loaded(shipped.file, shipped.text))
+        team = copy.copy(_loaded(*shipped.source))
     vars(team).update(shipped.state)
     team.agents = _with_tensors_on(shipped.agents, lambda agent: engine_for(agent.model).device)
     for agent in team.agents.values():

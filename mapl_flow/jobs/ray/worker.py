@@ -1,12 +1,12 @@
 """A Ray worker: it makes the runs that it is sent, and sends them back. It never touches the store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mapl_flow.core.caps import CapError, Meter, metered_by
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.jobs.attempt import Ended, load_models
-from mapl_flow.jobs.loop import Signs, run_here
+from mapl_flow.jobs.loop import LocalJob, Signs
 from mapl_flow.jobs.ray.shipping import Parcel, unpack
 from mapl_flow.teams.team import Team
 
@@ -33,13 +33,13 @@ class Worker:
         """An error is returned beside the runs that had ended. Only a worker's death is raised."""
         runs: list[Ended] = []
         try:
-            known: Mapping[str, Team] = self._teams
-            self._teams = {key: known.get(key) or unpack(team) for key, team in zip(keys, teams, strict=True)}
+            sent = zip(keys, teams, strict=True)
+            self._teams = {key: self._teams.get(key) or unpack(team.open()) for key, team in sent}
             for team in self._teams.values():
                 load_models(team)
             made = [make(self._teams[key]) for key, make in attempts.open()]
             with metered_by(meter):
-                for ended in run_here(made, None, len(made), None, signs):
+                for ended in LocalJob(None, None, signs).runs(made, len(made)):
                     runs.append(ended)
         except CapError as error:
             return Outcome(runs, signs, error)

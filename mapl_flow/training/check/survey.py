@@ -30,7 +30,7 @@ from mapl_flow.data.feedback.pairs import (
 from mapl_flow.data.feedback.selection import Selection, Selector, value
 from mapl_flow.models.agent import Agent, is_plain_draw
 from mapl_flow.store import Store
-from mapl_flow.store.briefs import with_brief_calls
+from mapl_flow.store.run_rows import with_brief_calls
 from mapl_flow.teams.team import Team
 from mapl_flow.training.trainer import Trainer
 

@@ -10,7 +10,7 @@ from mapl_flow.core.records import CONCURRENCY, derive_seed
 from mapl_flow.core.tally import why_unfinished
 from mapl_flow.data.feedback.groups import by_task
 from mapl_flow.evaluation.counterfactual.ablations import speakers
-from mapl_flow.evaluation.counterfactual.baselines import changes_for
+from mapl_flow.evaluation.counterfactual.changes import changes_for
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.evaluation.counterfactual.spending import budget_for, calls_made
 from mapl_flow.jobs.attempt import Attempt

@@ -11,7 +11,7 @@ from pydantic import Field
 from mapl_flow import Artifact, InputError, Run, Task, Team, Training, group_runs
 from mapl_flow.core.failures import fault_of, floored
 from mapl_flow.data.feedback.groups import by_task
-from mapl_flow.evaluation.counterfactual.baselines import EMPTY, baseline_of
+from mapl_flow.evaluation.counterfactual.changes import EMPTY, baseline_of
 from mapl_flow.jobs.scores import score_all
 from mapl_graphs.layouts import Routing
 from mapl_trainers import Batch, Step, policy_step, run_loop, tasks_to_run
