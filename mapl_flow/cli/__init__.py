@@ -4,68 +4,54 @@ import io
 import logging
 import sys
 from importlib.metadata import version
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
-from mapl_flow.cli import (
-    branch,
-    check,
-    compare,
-    credit,
-    demo,
-    evaluate,
-    evaluate_router,
-    examples,
-    export,
-    feedback,
-    graph,
-    import_logs,
-    plugins,
-    replay,
-    report,
-    run,
-    runs,
-    schema,
-    score,
-    serve,
-    store,
-    train,
-    versions,
-)
 from mapl_flow.cli.guarding import GuardedGroup, guarded_output
+from mapl_flow.cli.option_groups import with_groups
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.log_filter import OWN_LOGGERS
 
+# Each command's module in this package, and its function or its group of subcommands there.
+_COMMANDS = {
+    "demo": "demo:demo",
+    "init": "examples:init",
+    "run": "run:run",
+    "graph": "graph:graph",
+    "runs": "runs:app",
+    "feedback": "feedback:feedback",
+    "score": "score:score",
+    "import": "import_logs:import_logs",
+    "replay": "replay:replay",
+    "credit": "credit:credit",
+    "branch": "branch:branch",
+    "check": "check:app",
+    "train": "train:app",
+    "eval": "evaluate:evaluate",
+    "eval-router": "evaluate_router:evaluate_router",
+    "compare": "compare:compare",
+    "report": "report:report",
+    "versions": "versions:app",
+    "promote": "versions:promote",
+    "rollback": "versions:rollback",
+    "export": "export:export",
+    "serve": "serve:serve",
+    "store": "store:app",
+    "plugins": "plugins:plugins",
+    "schema": "schema:schema",
+}
+
 app = typer.Typer(
     cls=GuardedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(demo.demo)
-app.command()(examples.init)
-app.command()(run.run)
-app.command()(graph.graph)
-app.add_typer(runs.app, name="runs")
-app.command()(feedback.feedback)
-app.command()(score.score)
-app.command("import")(import_logs.import_logs)
-app.command()(replay.replay)
-app.command()(credit.credit)
-app.command()(branch.branch)
-app.add_typer(check.app, name="check")
-app.add_typer(train.app, name="train")
-app.command("eval")(evaluate.evaluate)
-app.command("eval-router")(evaluate_router.evaluate_router)
-app.command()(compare.compare)
-app.command()(report.report)
-app.add_typer(versions.app, name="versions")
-app.command()(versions.promote)
-app.command()(versions.rollback)
-app.command()(export.export)
-app.command()(serve.serve)
-app.add_typer(store.app, name="store")
-app.command()(plugins.plugins)
-app.command()(schema.schema)
+for name, target in _COMMANDS.items():
+    if isinstance(command := resolve_name(f"{__name__}.{target}"), typer.Typer):
+        app.add_typer(command, name=name)
+    else:
+        app.command(name)(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:

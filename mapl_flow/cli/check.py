@@ -9,7 +9,7 @@ from typer import Option
 
 import mapl_flow
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import command, note, number, say, say_json, table
+from mapl_flow.cli.printing import note, number, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.extras import require_extra
@@ -25,6 +25,7 @@ def _check(
     algorithm: str,
     settings: dict[str, Any],
     team_file: options.TeamFile,
+    usual: options.Usual,
     eval_tasks: Annotated[
         Path | None,
         Option(metavar="FILE", help="The tasks to look for in the logs. By default those evaluated so far."),
@@ -32,19 +33,17 @@ def _check(
     input_field: options.InputField = None,
     start: options.Start = None,
     reward: options.RewardName = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     from mapl_flow.teams.team import with_reward
     from mapl_flow.training.check import check_logs
     from mapl_flow.training.train import load_trainer, make_trainer, team_to_train
 
-    opened, trainer = mapl_flow.Store(store), make_trainer(algorithm, settings)
+    opened, trainer = usual.opened, make_trainer(algorithm, settings)
     team = with_reward(mapl_flow.load_team(team_file, version=start, store=opened), reward)
-    evaluated = options.chosen_tasks(eval_tasks, input_field, 0, None, team.name, opened)
+    evaluated = options.TaskChoice(input_field).read(eval_tasks, team.name, opened)
     team = team_to_train(trainer, team, None, opened)
     found, memory = check_logs(trainer, team, opened, evaluated, prompts=True), _memory(trainer, team, opened)
-    if json:
+    if usual.json:
         say_json({**{k: v for k, v in vars(found).items() if k != "cautions"}, "memory": memory})
     else:
         _show(found, algorithm, trainer.learns_from)
@@ -57,7 +56,7 @@ def _check(
                 {k: v for k, v in settings.items() if k in takes} | {"from": start, "reward": reward}
             )
             say(f"These logs fit: {', '.join(found.fits)}.")
-            note(f"Next: {command('train', best, team_file, *flags, store=store)}")
+            note(f"Next: {usual.command('train', best, team_file, *flags)}")
     if not found.usable:
         raise typer.Exit(1)
 
@@ -118,5 +117,6 @@ def _show(found: "Check", algorithm: str, needs: str | None) -> None:
 
 app = for_each_trainer(
     _check,
-    "Say whether a trainer can learn from the logs. It also says which fit, and the memory needed.",
+    "Say whether a trainer can learn from the logs. It also names the trainers that suit them, and"
+    " estimates the memory that training needs.",
 )

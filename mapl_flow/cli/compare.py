@@ -10,7 +10,6 @@ from mapl_flow.cli import options
 from mapl_flow.cli.evaluate import METRICS_LEAVE_OUT, UNFINISHED
 from mapl_flow.cli.printing import cost, interval, number, say, say_json, table
 from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import CONCURRENCY
 from mapl_flow.core.versions import LATEST
 
 if TYPE_CHECKING:
@@ -26,38 +25,19 @@ def compare(
         ),
     ],
     tasks: options.UnseenTasks,
-    input_field: options.InputField = None,
-    skip: options.Skip = 0,
-    limit: options.Limit = None,
-    samples: options.Samples = 1,
-    reward: options.RewardName = None,
-    seed: options.FixedSeed = 0,
-    concurrency: options.Concurrency = CONCURRENCY,
-    max_calls: options.MaxCalls = None,
-    max_cost: options.MaxCost = None,
-    ray: options.Ray = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
+    choice: options.TaskChoice,
+    job: options.EvaluationJob,
 ) -> None:
     """Score several teams or versions on the same tasks. It also gives their cost and latency."""
     from mapl_flow.evaluation.compare import score_teams
 
     if len(teams) < 2:
         raise InputError("Give two or more teams or versions to compare. To score one, use: mapl-flow eval")
-    opened = mapl_flow.Store(store)
-    loaded = _load(teams, opened)
-    first = next(iter(loaded.values())).name
-    with options.capped(max_calls, max_cost, UNFINISHED):
-        result = score_teams(
-            loaded,
-            options.chosen_tasks(tasks, input_field, skip, limit, first, opened) or (),
-            reward=reward,
-            store=opened,
-            samples=samples,
-            seed=seed,
-            concurrency=concurrency,
-        )
-    if json:
+    loaded = _load(teams, job.opened)
+    with job.capped(UNFINISHED):
+        chosen = choice.read(tasks, next(iter(loaded.values())).name, job.opened) or ()
+        result = score_teams(loaded, chosen, reward=job.reward, store=job.opened, **job.sampling)
+    if job.json:
         say_json(as_json(result))
     else:
         show(result)
@@ -100,12 +80,8 @@ def show(result: "Comparison") -> None:
     first, *others = result.teams
     say(f"Scored by {result.reward}. Calls, tokens, cost and latency are for one run.\n")
     head = ("team", "tasks", "failed", "reward", "95% interval", "difference", "95% interval")
-    table(
-        [
-            (*head, "calls", "tokens", "cost", "latency"),
-            *(_row(one, first=one is first) for one in result.teams),
-        ]
-    )
+    rows = [_row(one, first=one is first) for one in result.teams]
+    table([(*head, "calls", "tokens", "cost", "latency"), *rows])
     if names := list(dict.fromkeys(name for one in result.teams for name in one.metrics)):
         say()
         rows = [(name, *(number(one.metrics.get(name)) for one in result.teams)) for name in names]

@@ -1,6 +1,6 @@
 """`credit`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -8,15 +8,12 @@ import mapl_flow
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import clip, cost, interval, number, say, say_json, table
 from mapl_flow.core.errors import MaplFlowError
-from mapl_flow.core.records import BASE, CONCURRENCY
-
-if TYPE_CHECKING:
-    from mapl_flow import Credit
 
 
 def credit(
     team_file: options.TeamFile,
-    run_ids: logged.RunIds = None,
+    job: options.Job,
+    choice: logged.RunChoice,
     baseline: Annotated[
         list[str] | None,
         Option(
@@ -30,29 +27,14 @@ def credit(
     ] = "leave-one-out",
     agent: options.Agents = None,
     samples: Annotated[int, Option(metavar="G", min=1, help="Replays to average for each change.")] = 1,
-    limit: logged.Newest = logged.NEWEST,
     team_name: options.OfTeam = None,
-    version: options.OfVersion = None,
     origin: Annotated[str, Option(metavar="KIND", help="live, or eval.")] = "live",
-    tag: options.Tag = None,
-    reward: options.RewardName = None,
     redact: options.Redact = None,
     normalize: options.Normalize = None,
-    yes: logged.Yes = False,
-    seed: options.Seed = None,
-    concurrency: options.Concurrency = CONCURRENCY,
-    max_calls: options.MaxCalls = None,
-    max_cost: options.MaxCost = None,
-    ray: options.Ray = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Find what each agent adds to the reward. Runs are replayed without it."""
-    opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)
-    recorded_as = options.team_name(team_name) or team.name
-    runs = logged.chosen_runs(
-        opened, run_ids, limit, team=recorded_as, version=version, origin=origin, tag=tag
-    )
+    team = options.base_team(team_file)
+    runs = choice.read(job.opened, options.team_name(team_name) or team.name, origin)
     speakers = {call.agent for run in runs for call in run.calls if call.kind == "model"}
     texts = [options.typed(text) for text in baseline or ()]
     own = {
@@ -60,21 +42,21 @@ def credit(
     }
     common = next((text for text in reversed(texts) if text.partition("=")[0] not in own), "empty")
     way_on = "No credit was stored. Repeat the command with a higher cap, or with fewer runs by --limit."
-    with options.capped(max_calls, max_cost, way_on):
+    with job.capped(way_on):
         result = mapl_flow.credit(
             team,
             runs,
-            reward=reward,
+            reward=job.reward,
             baseline=dict.fromkeys(speakers, common) | own,
             rule=rule,
             agents=agent,
             samples=samples,
-            confirm=logged.asking_first(yes),
-            seed=seed,
-            concurrency=concurrency,
+            confirm=choice.confirm,
+            seed=job.seed,
+            concurrency=job.concurrency,
             **options.functions(redact=redact, normalize=normalize),
         )
-    if json:
+    if job.json:
         say_json({"rule": rule, "baseline": common, **vars(result)})
     else:
         _show_credit(result, rule, common)
@@ -82,10 +64,9 @@ def credit(
         raise MaplFlowError("No agent's credit could be measured.")
 
 
-def _show_credit(result: "Credit", rule: str, baseline: str) -> None:
-    against = {"empty": "the empty message", "resample": "a fresh sample"}.get(
-        baseline, f'"{clip(baseline, 40)}"'
-    )
+def _show_credit(result: "mapl_flow.Credit", rule: str, baseline: str) -> None:
+    named = {"empty": "the empty message", "resample": "a fresh sample"}
+    against = named.get(baseline, f'"{clip(baseline, 40)}"')
     say(f"Credit by {rule}, against {against}. Tokens and cost are for one run.\n")
     rows = [("agent", "runs", "credit", "95% interval", "failures", "tokens", "cost", "")]
     for name, own in result.agents.items():

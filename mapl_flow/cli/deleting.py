@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import agrees, clip, command, minute, note, say, say_json, table
+from mapl_flow.cli.printing import agrees, clip, minute, note, say, say_json, table
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.tally import counted
 
@@ -19,6 +19,7 @@ _SHOWN = 5
 
 
 def delete(
+    usual: options.Usual,
     run_ids: Annotated[
         list[str] | None, Argument(metavar="RUN", help="Runs' ids, or their first characters.")
     ] = None,
@@ -35,13 +36,11 @@ def delete(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would go, and delete nothing.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Delete without asking first.")] = False,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Delete runs and their text for good. A run must match all that is given."""
     from mapl_flow.store.deleting import delete_runs
 
-    with options.existing_store(store) as opened:
+    with options.existing_store(usual.store) as opened:
         deleting = partial(
             delete_runs,
             run_ids or None,
@@ -54,7 +53,7 @@ def delete(
         )
         asks = not (yes or dry_run)
         found = deleting(dry_run=not yes or dry_run)
-        if not json or asks:
+        if not usual.json or asks:
             _show(found, opened, done=yes and not dry_run)
         if asks and found.runs:
             unanswered = "Nobody answered, so nothing was deleted. To delete without asking, add --yes."
@@ -63,14 +62,14 @@ def delete(
                 sys.exit(1)
             found = deleting()
             say(f"Deleted {_amount(found)}.")
-        if json:
+        if usual.json:
             versions = [
                 {"team": one.team, "version": one.name, "live": opened.releases.live(one.team) == one.name}
                 for one in found.versions
             ]
             say_json({**vars(found), "versions": versions, "dry_run": dry_run})
         if found.runs and not dry_run and not opened.database.file:
-            rewrite = command("store", "compact", store=store)
+            rewrite = usual.command("store", "compact")
             note(f"PostgreSQL keeps deleted rows in its files until they are written anew, with: {rewrite}")
 
 

@@ -14,7 +14,6 @@ from mapl_flow.cli.evaluate import as_json, show
 from mapl_flow.cli.examples import copy_example
 from mapl_flow.cli.printing import clip, command, note, say, say_json, table
 from mapl_flow.core.process.extras import EXTRAS, install_command, require_extra
-from mapl_flow.core.records import BASE
 
 if TYPE_CHECKING:
     from mapl_flow.evaluation.evaluate import Evaluation
@@ -23,13 +22,12 @@ _SHOWN = 3
 
 
 def demo(
+    usual: options.Usual,
     steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 12,
     seed: Annotated[int, Option(metavar="N", help="Fixes every sample.")] = 0,
     folder: Annotated[
         Path, Option("--dir", metavar="FOLDER", help="Where to write the team and its tasks.")
     ] = Path("mapl-flow-demo"),
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Watch two small agents learn to work together. It needs no key, GPU or server."""
     require_extra("train", "The demo")
@@ -37,7 +35,7 @@ def demo(
 
     copy_example("tools", folder)
     team_file, tasks, unseen = folder / "team.yaml", folder / "tasks.jsonl", folder / "unseen.jsonl"
-    team, opened = mapl_flow.load_team(team_file, version=BASE), mapl_flow.Store(store)
+    team, opened = options.base_team(team_file), usual.opened
     note("A request needs two tool calls. Two SmolLM2-135M-Instruct agents get the same prompt, and each has")
     note("room for one call. From one reward for the team, they have to learn who takes which.")
 
@@ -58,7 +56,7 @@ def demo(
     finally:
         logging.disable(logging.NOTSET)
     gain = paired_difference(after.runs, before.runs)
-    if json:
+    if usual.json:
         say_json(
             {"version": version.name, "before": as_json(before), "after": as_json(after), "difference": gain}
         )
@@ -75,12 +73,12 @@ def demo(
         ("train", "magrpo", team_file, "--tasks", tasks, "--from", version, "--steps", 5),
         ("eval", team_file, "--tasks", unseen, "--against", version),
     ):
-        say(f"  {command(*words, store=store)}")
+        say(f"  {usual.command(*words)}")
     say(f"  {command('init', 'tldr', '--dir', 'my-team')}")
     say("\nTo browse the runs, curves and versions, start this and open the address that it prints:")
     if not all(map(find_spec, EXTRAS["serve"])):
         say(f"  {install_command('serve')}")
-    say(f"  {command('serve', team_file, store=store)}")
+    say(f"  {usual.command('serve', team_file)}")
 
 
 def _show_answers(before: "Evaluation", after: "Evaluation") -> None:

@@ -1,5 +1,6 @@
 """`eval`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +10,6 @@ import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import interval, number, say, say_json, table
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import BASE, CONCURRENCY
 from mapl_flow.core.versions import LATEST
 
 if TYPE_CHECKING:
@@ -24,9 +24,12 @@ METRICS_LEAVE_OUT = "Unlike the reward, the metrics leave out the runs that fail
 
 def evaluate(
     team_file: options.TeamFile,
+    job: options.EvaluationJob,
+    *,
     tasks: Annotated[
         Path | None, Option(metavar="FILE", help=f"Tasks that training has not seen: {options.TASK_SOURCES}")
     ] = None,
+    choice: options.TaskChoice,
     agent: Annotated[
         str | None,
         Option(
@@ -34,69 +37,50 @@ def evaluate(
             help="Score this agent alone, on up to 200 logged prompts that training has not seen.",
         ),
     ] = None,
-    input_field: options.InputField = None,
-    skip: options.Skip = 0,
-    limit: options.Limit = None,
     version: Annotated[str, Option(metavar="V", help="The version to score.")] = LATEST,
     against: Annotated[
         str | None, Option(metavar="V", help="Also score this one, such as base or live, and compare.")
     ] = None,
-    samples: options.Samples = 1,
-    reward: options.RewardName = None,
-    seed: options.FixedSeed = 0,
-    concurrency: options.Concurrency = CONCURRENCY,
-    max_calls: options.MaxCalls = None,
-    max_cost: options.MaxCost = None,
-    ray: options.Ray = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Score a version on tasks, with 95% intervals."""
     if not tasks and agent is None:
         raise InputError("Give --tasks FILE, or --agent NAME to score one agent on its logged prompts.")
-    opened, team = mapl_flow.Store(store), mapl_flow.load_team(team_file, version=BASE)
-    with options.capped(max_calls, max_cost, UNFINISHED):
+    team = options.base_team(team_file)
+    with job.capped(UNFINISHED):
         result = mapl_flow.evaluate(
             team,
-            options.chosen_tasks(tasks, input_field, skip, None if agent else limit, team.name, opened),
+            (replace(choice, limit=None) if agent else choice).read(tasks, team.name, job.opened),
             agent=agent,
-            limit=limit,
-            reward=reward,
+            limit=choice.limit,
+            reward=job.reward,
             version=version,
             against=against,
-            store=opened,
-            samples=samples,
-            seed=seed,
-            concurrency=concurrency,
+            store=job.opened,
+            **job.sampling,
         )
-    if json:
+    if job.json:
         say_json(as_json(result))
     else:
         show(result)
 
 
 def as_json(result: "Evaluation") -> dict[str, Any]:
-    shown = {
-        key: value for key, value in vars(result).items() if key not in ("runs", "against", "difference")
-    }
-    return shown | (
-        {"against": as_json(result.against), "difference": result.difference} if result.against else {}
-    )
+    shown = {k: v for k, v in vars(result).items() if k not in ("runs", "against", "difference")}
+    if result.against:
+        shown |= {"against": as_json(result.against), "difference": result.difference}
+    return shown
 
 
 def show(result: "Evaluation", metrics: tuple[str, ...] | None = None) -> None:
     from mapl_flow.evaluation.verdicts import in_words
 
     other, gain = result.against, result.difference
-    table(
-        [("version", "tasks", "failed", "reward", "95% interval")]
-        + [
-            (e.version, str(e.n), str(e.failed), number(e.mean), interval(e.ci95))
-            for e in (other, result)
-            if e
-        ]
-        + ([("difference", str(gain.n), "", f"{gain.mean:+.3f}", interval(gain.ci95, "+"))] if gain else [])
-    )
+    rows = [("version", "tasks", "failed", "reward", "95% interval")]
+    for one in filter(None, (other, result)):
+        rows.append((one.version, str(one.n), str(one.failed), number(one.mean), interval(one.ci95)))
+    if gain:
+        rows.append(("difference", str(gain.n), "", f"{gain.mean:+.3f}", interval(gain.ci95, "+")))
+    table(rows)
     if names := [name for name in result.metrics if metrics is None or name in metrics]:
         say()
         if other and gain:

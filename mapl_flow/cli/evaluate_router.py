@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import mapl_flow
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import interval, number, say, say_json, table
-from mapl_flow.core.records import BASE
+from mapl_flow.cli.printing import cost, interval, number, say, say_json, table
 from mapl_flow.core.versions import LATEST
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 def evaluate_router(
     team_file: options.TeamFile,
+    usual: options.Usual,
     router: Annotated[
         str,
         Option(metavar="WHICH", help="A version, uniform, an agent to always choose, or file.py:function."),
@@ -30,30 +31,24 @@ def evaluate_router(
     choice: Annotated[
         str, Option(metavar="NAME", help="The name of the draw, in a graph of your own.")
     ] = "router",
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Estimate another router's score from the logs. No agent is called."""
-    import mapl_flow
-
     result = mapl_flow.evaluate_router(
-        mapl_flow.load_team(team_file, version=BASE),
+        options.base_team(team_file),
         router,
-        store=store,
+        store=usual.store,
         logged_by=logged_by,
         reward_source=reward_source,
         encoder=encoder,
         choice=choice,
     )
-    if json:
+    if usual.json:
         say_json(result)
     else:
         _show(result)
 
 
 def _show(result: "RouterEvaluation") -> None:
-    from mapl_flow.core.costs import dollars
-
     say(
         f'The router "{result.router}", not exploring, on {result.n:,} logged runs, which count as '
         f"{result.effective_n:,.0f} of its own. Rewards are from {result.reward}.\n"
@@ -67,6 +62,6 @@ def _show(result: "RouterEvaluation") -> None:
     )
     say("\nGo by the doubly robust estimate. The direct one's interval leaves out its predictor's error.")
     if result.cost is not None and result.logged_cost is not None:
-        say(f"An answer would cost {dollars(result.cost)}, against {dollars(result.logged_cost)} as logged.")
+        say(f"An answer would cost {cost(result.cost)}, against {cost(result.logged_cost)} as logged.")
     if result.seen:
         say(f"It was trained on the tasks of {result.seen:,} runs. Weights that left each out stood in.")

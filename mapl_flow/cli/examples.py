@@ -20,15 +20,12 @@ def example_names() -> list[str]:
     return sorted(file.parent.name for file in _EXAMPLES.glob("*/team.yaml"))
 
 
-def example_files(name: str) -> list[Path]:
-    if name not in (known := example_names()):
-        raise InputError(f'There is no example "{name}". {suggest(name, known)}')
-    return sorted(file for file in (_EXAMPLES / name).iterdir() if file.is_file())
-
-
 def copy_example(name: str, folder: Path) -> list[Path]:
     """Nothing is written if that would replace a file of the user's."""
-    copies = {folder / file.name: file.read_bytes() for file in example_files(name)}
+    if name not in (known := example_names()):
+        raise InputError(f'There is no example "{name}". {suggest(name, known)}')
+    files = sorted(file for file in (_EXAMPLES / name).iterdir() if file.is_file())
+    copies = {folder / file.name: file.read_bytes() for file in files}
     team, schema = folder / "team.yaml", folder / _SCHEMA.name
     copies[team] = f"# yaml-language-server: $schema=./{schema.name}\n".encode() + copies[team]
     # One that is there may have the user's plugins.

@@ -13,6 +13,7 @@ from mapl_flow.core.errors import InputError, finite
 
 def feedback(
     run_id: options.RunId,
+    usual: options.Usual,
     reward: Annotated[
         float | None, Option(metavar="X", help="How good the run was. Higher is better.")
     ] = None,
@@ -27,15 +28,13 @@ def feedback(
     team_file: Annotated[
         Path | None, Option("--team", metavar="FILE", help="A team file whose hooks are to hear of it.")
     ] = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Attach a person's reward, preference or correction to a run."""
     if reward is None and better_than is None and correction is None:
         raise InputError("Give --reward X, --better-than RUN or --correction TEXT.")
     if better_than is not None and (agent is not None or correction is not None):
         raise InputError("--agent and --correction do not go with --better-than, which is of whole runs.")
-    opened = mapl_flow.Store(store)
+    opened = usual.opened
     if team_file:
         mapl_flow.load_team(team_file, store=opened)
     whole_id = opened.run(run_id).id
@@ -50,16 +49,9 @@ def feedback(
     if reward is not None:
         opened.add_reward(whole_id, reward, name=by, agent=agent)
 
-    if json:
-        say_json(
-            {
-                "id": whole_id,
-                "reward": reward,
-                "agent": agent,
-                "better_than": better_than,
-                "correction": corrected,
-            }
-        )
+    if usual.json:
+        given = {"reward": reward, "agent": agent, "better_than": better_than, "correction": corrected}
+        say_json({"id": whole_id, **given})
         return
     if corrected:
         say(f"Corrected the answer of {corrected.agent} in run {whole_id[:8]}.")

@@ -7,10 +7,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import mapl_flow
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import say, say_json
-from mapl_flow.core.records import BASE
 
 if TYPE_CHECKING:
     from langgraph.pregel import Pregel
@@ -30,7 +28,7 @@ class _Edge:
 
 def graph(team_file: options.TeamFile, json: options.Json = False) -> None:
     """Draw a team's graph as Mermaid. No model is called."""
-    team = mapl_flow.load_team(team_file, version=BASE)
+    team = options.base_team(team_file)
     nodes, edges = _outline(team.graph)
     mermaid = _mermaid(nodes, edges)
     if json:

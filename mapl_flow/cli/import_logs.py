@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-import mapl_flow
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import clip, command, note, say, say_json
+from mapl_flow.cli.printing import clip, note, say, say_json
 from mapl_flow.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +20,7 @@ def import_logs(
     files: Annotated[
         list[Path], Argument(metavar="FILE", help="Chats, preferences, traces, exported runs or feedback.")
     ],
+    usual: options.Usual,
     team: Annotated[
         str | None, Option(metavar="NAME", help="The runs' team, or a team file. By default the file's name.")
     ] = None,
@@ -37,11 +37,8 @@ def import_logs(
     redact: Annotated[
         str | None, Option(metavar="FILE.py:NAME", help="A function from text to what may be stored of it.")
     ] = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Bring logs or feedback into the store. The format is found from the content."""
-    from mapl_flow.core.process.user_code import load_target
     from mapl_flow.data.importers import importing
     from mapl_flow.data.importers.imported import Imported, IncompleteImportError
 
@@ -49,24 +46,24 @@ def import_logs(
         "team": team and options.typed(team),
         "agent": agent and options.typed(agent),
         "tags": [options.typed(one) for one in tag or ()],
-        "redact": load_target(redact) if redact else None,
         "labelled_by": labelled_by,
+        **options.functions(redact=redact),
     }
     total, faults = Imported(), []
-    with mapl_flow.Store(store) as opened:
+    with usual.opened:
         for file in files:
             try:
-                imported = importing.import_logs(file, store=opened, **settings)
+                imported = importing.import_logs(file, store=usual.opened, **settings)
             except IncompleteImportError as error:
                 imported = error.imported
                 faults += str(error).split("\n")
             total += imported
-            if not json:
+            if not usual.json:
                 _show(file, imported)
-    if json:
+    if usual.json:
         say_json({"format": total.format, "skipped": total.skipped} | vars(total))
     elif total.summary:
-        _show_next(total, team, store)
+        _show_next(total, team, usual)
     if faults:
         raise InputError("\n".join(sorted(dict.fromkeys(faults), key=lambda line: line == importing.KNOWN)))
 
@@ -90,14 +87,14 @@ def _show(file: Path, imported: "Imported") -> None:
         say(f"  Skipped {rows.count:,} ({'; '.join(places)}{more}): {reason}.")
 
 
-def _show_next(total: "Imported", team: str | None, store: str | None) -> None:
+def _show_next(total: "Imported", team: str | None, usual: options.Usual) -> None:
     name = next(iter(total.teams), None)
     only = ("--team", name) if len(total.teams) == 1 else ()
-    note(f"See the runs: {command('runs', 'list', *only, store=store)}")
+    note(f"See the runs: {usual.command('runs', 'list', *only)}")
     if name and team and Path(team).is_file():
-        note(f"See what they can train: {command('check', 'sft', team, store=store)}")
+        note(f"See what they can train: {usual.command('check', 'sft', team)}")
     elif name:
-        check = command("check", "sft", "TEAM", store=store)
+        check = usual.command("check", "sft", "TEAM")
         agents = dumps({agent: {} for agent in total.teams[name]}, ensure_ascii=False)
         structure = "\n  structure: parallel" * (len(total.teams[name]) > 1)
         note(f"To train on them, write a team file:\n  name: {dumps(name, ensure_ascii=False)}{structure}")

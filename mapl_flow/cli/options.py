@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
 import mapl_flow
-from mapl_flow.cli.printing import keep_stdout_for_json, note
+from mapl_flow.cli.printing import command, keep_stdout_for_json, note
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.user_code import load_target
-from mapl_flow.core.records import BASE, Task
+from mapl_flow.core.records import BASE, CONCURRENCY, Task
 from mapl_flow.data.tasks.read import read_tasks
 from mapl_flow.jobs.ray.on_ray import on_ray
 
@@ -32,18 +34,8 @@ TaskFile = Annotated[Path | None, Option("--tasks", metavar="FILE", help=f"Tasks
 InputField = Annotated[
     str | None, Option(metavar="NAME", help="The column that holds the input, if not 'input'.")
 ]
-Skip = Annotated[int, Option(metavar="N", help="Pass over the first N tasks.")]
-Limit = Annotated[int | None, Option(metavar="N", help="Take at most N tasks.")]
 Samples = Annotated[int, Option(metavar="G", min=1, help="Runs of each task.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Makes local agents' samples repeatable.")]
-FixedSeed = Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")]
-Concurrency = Annotated[int, Option(metavar="N", min=1, help="Runs in progress at once.")]
-MaxCalls = Annotated[
-    int | None, Option(metavar="N", min=0, help="Make at most N model calls, a judge's included.")
-]
-MaxCost = Annotated[
-    float | None, Option(metavar="DOLLARS", help="Start no model call once this much has been spent.")
-]
 RewardName = Annotated[
     str | None,
     Option(
@@ -96,21 +88,82 @@ Ray = Annotated[
 Json = Annotated[bool, Option("--json", callback=keep_stdout_for_json, help="Print JSON.")]
 
 
-@contextmanager
-def capped(calls: int | None, cost: float | None, way_on: str | Callable[[], str]) -> Iterator[None]:
-    """For --max-calls and --max-cost. `way_on` says what is kept if they stop the command, and what to do."""
-    if calls is None and cost is None:
-        yield
-        return
-    try:
-        with mapl_flow.cap(calls=calls, cost=cost) as spent:
+@dataclass(frozen=True)
+class Usual:
+    """The flags of nearly every command."""
+
+    store: StoreUrl = None
+    json: Json = False
+
+    @cached_property
+    def opened(self) -> "Store":
+        return mapl_flow.Store(self.store)
+
+    def command(self, *words: object) -> str:
+        """One to suggest, on the same store."""
+        return command(*words, store=self.store)
+
+
+@dataclass(frozen=True)
+class Capped(Usual):
+    """The flags of a command that calls models and scores runs."""
+
+    reward: RewardName = None
+    max_calls: Annotated[
+        int | None, Option(metavar="N", min=0, help="Make at most N model calls, a judge's included.")
+    ] = None
+    max_cost: Annotated[
+        float | None, Option(metavar="DOLLARS", help="Start no model call once this much has been spent.")
+    ] = None
+
+    @contextmanager
+    def capped(self, way_on: str | Callable[[], str]) -> Iterator[None]:
+        """`way_on` says what is kept if a cap stops the command, and what to do."""
+        if self.max_calls is None and self.max_cost is None:
             yield
-    except CapError as error:
-        if isinstance(error, InputError):
-            raise
-        note(f"Stopped. {error} {way_on() if callable(way_on) else way_on}")
-        raise Exit(_EXIT_AT_CAP) from None
-    note(f"Spent: {spent}.")
+            return
+        try:
+            with mapl_flow.cap(calls=self.max_calls, cost=self.max_cost) as spent:
+                yield
+        except CapError as error:
+            if isinstance(error, InputError):
+                raise
+            note(f"Stopped. {error} {way_on() if callable(way_on) else way_on}")
+            raise Exit(_EXIT_AT_CAP) from None
+        note(f"Spent: {spent}.")
+
+
+@dataclass(frozen=True)
+class Job(Capped):
+    seed: Seed = None
+    concurrency: Annotated[int, Option(metavar="N", min=1, help="Runs in progress at once.")] = CONCURRENCY
+    ray: Ray = None
+
+
+@dataclass(frozen=True)
+class EvaluationJob(Job):
+    seed: Annotated[int, Option(metavar="N", help="Fixes local agents' samples.")] = 0
+    samples: Samples = 1
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {"samples": self.samples, "seed": self.seed, "concurrency": self.concurrency}
+
+
+@dataclass(frozen=True)
+class TaskChoice:
+    input_field: InputField = None
+    skip: Annotated[int, Option(metavar="N", help="Pass over the first N tasks.")] = 0
+    limit: Annotated[int | None, Option(metavar="N", help="Take at most N tasks.")] = None
+
+    def read(self, file: Path | None, team: str, store: "Store") -> list[Task] | None:
+        if file:
+            return read_tasks(file, **vars(self), team=team, store=store)
+        if self.input_field or self.skip or self.limit is not None:
+            raise InputError(
+                "--input-field, --skip and --limit choose among --tasks. Give it, or leave them out."
+            )
+        return None
 
 
 def typed(text: str) -> str:
@@ -129,10 +182,12 @@ def functions(**targets: str | None) -> dict[str, Any]:
     return {name: load_target(target) for name, target in targets.items() if target}
 
 
+def base_team(file: Path | str) -> "Team":
+    return mapl_flow.load_team(file, version=BASE)
+
+
 def team_or_name(given: str) -> "Team | str":
-    if not given.lower().endswith((".yaml", ".yml")):
-        return typed(given)
-    return mapl_flow.load_team(given, version=BASE)
+    return base_team(given) if given.lower().endswith((".yaml", ".yml")) else typed(given)
 
 
 def team_name(given: str | None) -> str | None:
@@ -146,15 +201,3 @@ def existing_store(url: str | None) -> "Store":
     if store.database.file and not store.database.file.exists():
         raise InputError(f"There is no store at {store.database.name}. Name one with --store.")
     return store
-
-
-def chosen_tasks(
-    file: Path | None, input_field: str | None, skip: int, limit: int | None, team: str, store: "Store"
-) -> list[Task] | None:
-    if file:
-        return read_tasks(file, input_field=input_field, skip=skip, limit=limit, team=team, store=store)
-    if input_field or skip or limit is not None:
-        raise InputError(
-            "--input-field, --skip and --limit choose among --tasks. Give it, or leave them out."
-        )
-    return None

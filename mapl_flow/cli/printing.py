@@ -23,7 +23,6 @@ from mapl_flow.core.costs import dollars
 from mapl_flow.core.credentials import hide, hide_in_message, known_secrets
 from mapl_flow.core.errors import InputError, harmless
 from mapl_flow.core.escapes import inert
-from mapl_flow.core.records import Run
 
 _json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 
@@ -80,26 +79,12 @@ def say_json(value: Any) -> None:
     print(json.dumps(plain(value)), file=_json_stream.get())
 
 
-def run_summary(run: Run) -> dict[str, Any]:
-    answer = ("input", "output", "outputs", "reward", "metrics", "error")
-    names = ("id", "team", "version", "origin", "status", *answer, "thread", "tags", "started_at")
-    return {name: getattr(run, name) for name in names}
-
-
-def whole_run(run: Run) -> dict[str, Any]:
-    return {name: value for name, value in vars(run).items() if name[0] != "_"} | run_summary(run)
-
-
 def number(value: float | None, form: str = ".3f") -> str:
     return "-" if value is None else format(value, form)
 
 
 def cost(value: float | None) -> str:
     return "-" if value is None else dollars(value)
-
-
-def with_tool_calls(text: str, tool_calls: Sequence[Mapping[str, Any]]) -> str:
-    return " ".join(filter(None, [text, *(f"[calls {made['function']['name']}]" for made in tool_calls)]))
 
 
 def minute(moment: datetime) -> str:

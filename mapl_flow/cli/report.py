@@ -9,16 +9,15 @@ from mapl_flow.cli import compare, options
 from mapl_flow.cli.evaluate import UNFINISHED
 from mapl_flow.cli.printing import number, say, say_json, table
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import BASE, CONCURRENCY
+from mapl_flow.core.records import BASE
 from mapl_flow.core.versions import LATEST
 
 
 def report(
     team_file: options.TeamFile,
     tasks: options.UnseenTasks,
-    input_field: options.InputField = None,
-    skip: options.Skip = 0,
-    limit: options.Limit = None,
+    choice: options.TaskChoice,
+    job: options.EvaluationJob,
     version: Annotated[
         list[str] | None,
         Option(metavar="V", help="A version to set beside base. Can be repeated. Default: latest."),
@@ -29,47 +28,31 @@ def report(
     page: Annotated[
         Path | None, Option(metavar="FILE", help="A reasoner's HTML page. Default: TEAM.report.html.")
     ] = None,
-    samples: options.Samples = 1,
-    reward: options.RewardName = None,
-    seed: options.FixedSeed = 0,
-    concurrency: options.Concurrency = CONCURRENCY,
-    max_calls: options.MaxCalls = None,
-    max_cost: options.MaxCost = None,
-    ray: options.Ray = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
-    """Measure a router, a reasoner or a gate. That is regret, accuracy against length, or savings."""
-    from mapl_flow import Store, load_team, read_tasks
+    """Measure a router, a reasoner or a gate.
+
+    It gives a router's regret, a reasoner's accuracy against its length, or the calls that a gate saves.
+    """
     from mapl_flow.evaluation.analyses import Report, load_analysis
     from mapl_flow.teams.team import with_reward
 
-    team = with_reward(load_team(team_file, version=BASE), reward)
+    team = with_reward(options.base_team(team_file), job.reward)
     file = page or Path(f"{team_file.stem}.report.html")
     if file.is_dir() or not file.parent.is_dir():
         raise InputError(f"The page cannot be written to {file}. Give --page a file in a folder that exists.")
-    with options.capped(max_calls, max_cost, UNFINISHED):
-        result: Report = load_analysis("report")(
-            team,
-            [BASE, *(version or [LATEST])],
-            read_tasks(tasks, input_field=input_field, skip=skip, limit=limit, team=team.name, store=store),
-            Store(store),
-            samples=samples,
-            seed=seed,
-            concurrency=concurrency,
-            category=category,
-        )
+    with job.capped(UNFINISHED):
+        versions, chosen = [BASE, *(version or [LATEST])], choice.read(tasks, team.name, job.opened)
+        analysis = load_analysis("report")
+        result: Report = analysis(team, versions, chosen, job.opened, category=category, **job.sampling)
     if result.page:
         file.write_text(result.page, encoding="utf-8", errors="replace")
-    if json:
+    if job.json:
         shown = compare.as_json(result.comparison)
         teams = [one | {"measures": result.measures.get(one["label"], {})} for one in shown["teams"]]
         say_json(shown | {"teams": teams, "page": file if result.page else None})
     else:
         compare.show(result.comparison)
-        if names := list(
-            dict.fromkeys(name for own in reversed(list(result.measures.values())) for name in own)
-        ):
+        if names := dict.fromkeys(name for own in reversed(list(result.measures.values())) for name in own):
             say()
             rows = [(name, *(number(own.get(name)) for own in result.measures.values())) for name in names]
             table([("measure", *result.measures), *rows])

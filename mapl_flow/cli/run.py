@@ -9,21 +9,11 @@ from typer import Option
 
 import mapl_flow
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import (
-    clip,
-    command,
-    labelled,
-    minute,
-    note,
-    number,
-    run_summary,
-    say,
-    say_json,
-    terminal_width,
-)
+from mapl_flow.cli.printing import clip, labelled, minute, note, number, say, say_json, terminal_width
+from mapl_flow.cli.runs import run_summary
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import CONCURRENCY, Run, Task
+from mapl_flow.core.records import Run, Task
 from mapl_flow.core.tally import Tally
 
 if TYPE_CHECKING:
@@ -32,29 +22,21 @@ if TYPE_CHECKING:
 
 def run(
     team_file: options.TeamFile,
+    job: options.Job,
+    *,
     text: Annotated[str | None, Option("--input", metavar="TEXT", help="One task's text.")] = None,
     field: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="A column for --input. Can be repeated.")
     ] = None,
     tasks: options.TaskFile = None,
-    input_field: options.InputField = None,
-    skip: options.Skip = 0,
-    limit: options.Limit = None,
+    choice: options.TaskChoice,
     samples: options.Samples = 1,
     version: Annotated[
         str | None, Option(metavar="V", help="v1, latest, base... By default the live one.")
     ] = None,
-    reward: options.RewardName = None,
-    seed: options.Seed = None,
     resume: Annotated[
         bool, Option("--resume", help="Take the runs that are finished from the store, and make the others.")
     ] = False,
-    concurrency: options.Concurrency = CONCURRENCY,
-    max_calls: options.MaxCalls = None,
-    max_cost: options.MaxCost = None,
-    ray: options.Ray = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Run a team, score its runs and record them."""
     from mapl_flow.jobs.resume import score_unscored, stored_runs
@@ -65,11 +47,9 @@ def run(
 
     if (text is None) == (tasks is None) or (tasks and field):
         raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
-    opened = mapl_flow.Store(store)
-    team = with_reward(mapl_flow.load_team(team_file, version=version, store=opened), reward)
-    chosen = options.chosen_tasks(tasks, input_field, skip, limit, team.name, opened) or [
-        _typed_task(text or "", field or [])
-    ]
+    opened = job.opened
+    team = with_reward(mapl_flow.load_team(team_file, version=version, store=opened), job.reward)
+    chosen = choice.read(tasks, team.name, opened) or [_typed_task(text or "", field or [])]
     # A task typed by hand has no expected answer. Its reward may be missing, and it is still worth running.
     team.check(chosen, reward=tasks is not None)
 
@@ -77,9 +57,11 @@ def run(
     with suppress(MaplFlowError):
         adopt_old_scores(opened, team.name, team.reward)
     made_by = team_fingerprint(team)
-    job = Rollouts(team, chosen, opened, "live", samples, seed, None, concurrency, fingerprint=made_by)
+    runs = Rollouts(
+        team, chosen, opened, "live", samples, job.seed, None, job.concurrency, fingerprint=made_by
+    )
     tally, total = Tally(), len(chosen) * samples
-    stored = stored_runs(job) if resume else {}
+    stored = stored_runs(runs) if resume else {}
     if resume:
         oldest = min((one.started_at for one in stored.values()), default=None)
         since = f", the oldest from {minute(oldest)}" if oldest else ""
@@ -92,19 +74,19 @@ def run(
             f"{done:,} of {total:,} runs are finished and stored. Repeat the command with --resume to go on."
         )
 
-    with options.capped(max_calls, max_cost, way_on):
-        score_unscored(job, stored)
-        for one in _whole_job(job, stored, total):
+    with job.capped(way_on):
+        score_unscored(runs, stored)
+        for one in _whole_job(runs, stored, total):
             tally.add(one)
-            if json:
+            if job.json:
                 say_json(run_summary(one) | {"reused": one.id in reused})
             else:
                 _show(one, whole=tasks is None)
     if tally.failed == total:
         raise MaplFlowError(tally.problems()[0])
     tally.warn()
-    if not json:
-        show = command("runs", "show", one.id[:8], store=store)
+    if not job.json:
+        show = job.command("runs", "show", one.id[:8])
         mean = "" if tally.mean_reward is None else f", with a mean reward of {tally.mean_reward:.3f}"
         whole = f"Stored {total} runs" if not stored else f"The job has {total} runs"
         note(f"{whole}{mean}. See one with: {show}" if total > 1 else f"See its calls: {show}")

@@ -1,36 +1,21 @@
 """`runs list` and `runs show`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Any
 
-from typer import Option, Typer
+from typer import Option
 
-import mapl_flow
 from mapl_flow.cli import deleting, options
-from mapl_flow.cli.printing import (
-    clip,
-    command,
-    fitted_table,
-    labelled,
-    minute,
-    note,
-    number,
-    run_summary,
-    say,
-    say_json,
-    whole_run,
-    with_tool_calls,
-)
-from mapl_flow.core.records import Call
-
-app = Typer(help="Browse and delete the stored runs.", no_args_is_help=True)
+from mapl_flow.cli.option_groups import subcommands
+from mapl_flow.cli.printing import clip, fitted_table, labelled, minute, note, number, say, say_json
+from mapl_flow.core.records import Call, Run
 
 _SHOWN = 20
 
 
-@app.command("list")
 def list_runs(
+    usual: options.Usual,
     team: options.OfTeam = None,
     version: options.OfVersion = None,
     origin: Annotated[
@@ -45,19 +30,18 @@ def list_runs(
     limit: Annotated[
         int | None, Option(metavar="N", min=1, help=f"By default {_SHOWN}, and all with --json.")
     ] = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """List runs, newest first."""
     filters: dict[str, Any] = {"team": options.team_name(team), "version": version, "origin": origin}
     filters |= {"status": status, "thread": thread, "tag": tag}
-    opened = mapl_flow.Store(store)
     # One `credit` makes hundreds of replays, which would hide every other run.
-    usual: dict[str, Any] = {} if origin or json else {"origin": ("live", "rollout", "eval", "imported")}
-    found = opened.runs(
-        **filters | usual, limit=limit or (None if json else _SHOWN), newest_first=True, calls=False
+    origins: dict[str, Any] = (
+        {} if origin or usual.json else {"origin": ("live", "rollout", "eval", "imported")}
     )
-    if json:
+    found = usual.opened.runs(
+        **filters | origins, limit=limit or (None if usual.json else _SHOWN), newest_first=True, calls=False
+    )
+    if usual.json:
         for run in found:
             say_json(run_summary(run))
         return
@@ -66,8 +50,8 @@ def list_runs(
         facts = (clip(run.team, 24), run.version, run.origin, run.status, number(run.reward))
         rows.append((run.id[:8], minute(run.started_at), *facts, run.input))
     if len(rows) == 1:
-        first = command("run", "TEAM", "--input", "TEXT", store=store)
-        place = opened.database.name
+        first = usual.command("run", "TEAM", "--input", "TEXT")
+        place = usual.opened.database.name
         note(f"No run in {place} matches." if any(filters.values()) else f"{place} has no runs. Try: {first}")
         return
     fitted_table(rows)
@@ -75,15 +59,10 @@ def list_runs(
         note(f"These are the newest {_SHOWN}. See more with --limit.")
 
 
-@app.command()
-def show(
-    run_id: options.RunId,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
-) -> None:
+def show(run_id: options.RunId, usual: options.Usual) -> None:
     """Show one run with its calls and feedback."""
-    run = mapl_flow.Store(store).run(run_id)
-    if json:
+    run = usual.opened.run(run_id)
+    if usual.json:
         say_json(whole_run(run))
         return
     say(f"Run {run.id}  {run.status}  reward {number(run.reward)}")
@@ -110,13 +89,23 @@ def show(
         value = "missing" if given.value is None else number(given.value)
         giver = f"the {given.source} {given.name}" if given.name else f"a {given.source}"
         say(f"\nReward {value}{f' for {given.agent}' if given.agent else ''}, from {giver}")
-        if details := given.error or ", ".join(
-            f"{name} {value:.3g}" for name, value in given.metrics.items()
-        ):
+        metrics = ", ".join(f"{name} {value:.3g}" for name, value in given.metrics.items())
+        if details := given.error or metrics:
             say(f"  {details}")
 
 
-app.command()(deleting.delete)
+def run_summary(run: Run) -> dict[str, Any]:
+    answer = ("input", "output", "outputs", "reward", "metrics", "error")
+    names = ("id", "team", "version", "origin", "status", *answer, "thread", "tags", "started_at")
+    return {name: getattr(run, name) for name in names}
+
+
+def whole_run(run: Run) -> dict[str, Any]:
+    return {name: value for name, value in vars(run).items() if name[0] != "_"} | run_summary(run)
+
+
+def with_tool_calls(text: str, tool_calls: Sequence[Mapping[str, Any]]) -> str:
+    return " ".join(filter(None, [text, *(f"[calls {made['function']['name']}]" for made in tool_calls)]))
 
 
 def _show_call(call: Call, calls: Sequence[Call]) -> None:
@@ -150,3 +139,6 @@ def _show_call(call: Call, calls: Sequence[Call]) -> None:
         labelled("result" if call.kind == "tool" else "answer", call.output)
     if call.status != "ok":
         labelled(call.status, call.error or "it did not count towards the run's answer")
+
+
+app = subcommands("Browse and delete the stored runs.", list=list_runs, show=show, delete=deleting.delete)

@@ -4,11 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import mapl_flow
 from mapl_flow.cli import logged, options
 from mapl_flow.cli.printing import interval, number, say, say_json
 from mapl_flow.core.errors import MaplFlowError
-from mapl_flow.core.records import BASE
 from mapl_flow.core.tally import counted
 from mapl_flow.rewards import REWARDS_AT_ONCE
 
@@ -20,40 +18,31 @@ if TYPE_CHECKING:
 
 def score(
     team_file: options.TeamFile,
-    run_ids: logged.RunIds = None,
-    reward: options.RewardName = None,
-    limit: logged.Newest = logged.NEWEST,
+    job: options.Capped,
+    choice: logged.RunChoice,
     team_name: options.OfTeam = None,
-    version: options.OfVersion = None,
     origin: Annotated[
         str, Option(metavar="KIND", help="live, imported, eval, rollout or counterfactual.")
     ] = "live",
-    tag: options.Tag = None,
     again: Annotated[
         bool, Option("--again", help="Also score the runs that this reward has scored.")
     ] = False,
-    yes: logged.Yes = False,
     concurrency: Annotated[
         int, Option(metavar="N", min=1, help="Runs being scored at once.")
     ] = REWARDS_AT_ONCE,
-    max_calls: options.MaxCalls = None,
-    max_cost: options.MaxCost = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Apply a reward or a judge to stored runs. It also says how well that agrees with people."""
     from mapl_flow.jobs.scoring import score_runs
     from mapl_flow.teams.team import with_reward
 
-    opened, team = mapl_flow.Store(store), with_reward(mapl_flow.load_team(team_file, version=BASE), reward)
-    name = options.team_name(team_name) or team.name
-    runs = logged.chosen_runs(opened, run_ids, limit, team=name, version=version, origin=origin, tag=tag)
+    team = with_reward(options.base_team(team_file), job.reward)
+    runs = choice.read(job.opened, options.team_name(team_name) or team.name, origin)
     way_on = f"The scores so far are stored. Repeat the command{' without --again' * again} to go on."
-    with options.capped(max_calls, max_cost, way_on):
+    with job.capped(way_on):
         result = score_runs(
-            team, runs, opened, concurrency=concurrency, again=again, confirm=logged.asking_first(yes)
+            team, runs, job.opened, concurrency=concurrency, again=again, confirm=choice.confirm
         )
-    if json:
+    if job.json:
         say_json(result)
     else:
         _show(result)

@@ -60,14 +60,7 @@ def serve(
     access = Access(host, token, allow_host or ())
     with listen(host, port) as listener, mapl_flow.Store(store) as opened:
         teams = _loaded(team_files or [], opened)
-        app = create_app(
-            Served(opened, teams),
-            host=host,
-            token=token,
-            allowed_hosts=access.allowed_hosts,
-            max_body=max_body,
-            max_requests=max_requests,
-        )
+        app = create_app(Served(opened, teams), access, max_body, max_requests)
         ready = partial(_announce, url_of(listener), teams, needs_token=token is not None)
         # Or each full collection would walk all that the libraries have loaded, while every request waits.
         gc.freeze()
@@ -109,6 +102,5 @@ def _announce(url: str, teams: Mapping[str, "Team"], *, needs_token: bool) -> No
         note(f"No team is served. Read the runs with:\n  {curl} {url}/v1/runs")
         return
     body = json.dumps({"model": next(iter(teams)), "messages": [{"role": "user", "content": "Hello"}]})
-    note(
-        f"Try:\n  {curl} {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}"
-    )
+    chat = f"{url}/v1/chat/completions -H 'Content-Type: application/json'"
+    note(f"Try:\n  {curl} {chat} -d {shlex.quote(body)}")

@@ -1,7 +1,7 @@
 """A command for each trainer plugin, whose settings become its flags."""
 
 import inspect
-import json as json_text
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
@@ -10,6 +10,7 @@ import typer
 from typer import Option
 from typer.core import TyperCommand, TyperGroup
 
+from mapl_flow.cli.option_groups import with_groups
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.plugins import plugin_names
 
@@ -32,7 +33,8 @@ def for_each_trainer(action: Callable[..., None], summary: str) -> typer.Typer:
         def get_command(self, ctx: Any, cmd_name: str) -> Any:
             one = typer.Typer(add_completion=False, rich_markup_mode=None)
             try:
-                one.command(cmd_name)(_command_for(cmd_name, action))
+                run = _command_for(cmd_name, with_groups(action))
+                one.command(cmd_name, short_help=(run.__doc__ or "").partition("\n")[0])(run)
             except InputError as error:
                 # The list of trainers is still shown, and using this one says what is wrong with it.
                 anything = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -58,9 +60,8 @@ def _command_for(algorithm: str, action: Callable[..., None]) -> Callable[..., N
 
     def run(**flags: Any) -> None:
         given = {name: flags.pop(name) for name in kind.model_fields}
-        action(
-            algorithm, {name: _parse(value) for name, value in given.items() if value is not None}, **flags
-        )
+        settings = {name: _parse(value) for name, value in given.items() if value is not None}
+        action(algorithm=algorithm, settings=settings, **flags)
 
     shared = list(inspect.signature(action).parameters.values())[2:]
     if taken := kind.model_fields.keys() & {parameter.name for parameter in shared}:
@@ -98,5 +99,5 @@ def _parse(value: Any) -> Any:
         return parsed
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(ValueError):
-            return json_text.loads(value)
+            return json.loads(value)
     return value

@@ -4,29 +4,16 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
-import mapl_flow
 from mapl_flow.cli import options
-from mapl_flow.cli.printing import (
-    clip,
-    command,
-    interval,
-    labelled,
-    minute,
-    note,
-    number,
-    say,
-    say_json,
-    table,
-)
+from mapl_flow.cli.option_groups import subcommands
+from mapl_flow.cli.printing import clip, interval, labelled, minute, note, number, say, say_json, table
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import BASE
 
 if TYPE_CHECKING:
     from mapl_flow import Store, Team, Version
-
-app = Typer(help="Browse and export a team's versions.", no_args_is_help=True)
 
 _Version = Annotated[str, Argument(metavar="V", help="v1, latest, live or base.")]
 _Team = Annotated[
@@ -76,18 +63,16 @@ def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
     return summaries
 
 
-@app.command("list")
-def list_versions(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
+def list_versions(usual: options.Usual, team: _Team = None) -> None:
     """List versions, each with its parent and its newest evaluation."""
-    opened = mapl_flow.Store(store)
-    teams = [only] if (only := options.team_name(team)) else opened.trainings.teams()
-    summaries = [one for name in teams for one in _summaries(name, opened)]
-    if json:
+    teams = [only] if (only := options.team_name(team)) else usual.opened.trainings.teams()
+    summaries = [one for name in teams for one in _summaries(name, usual.opened)]
+    if usual.json:
         for one in summaries:
             say_json(one)
     elif not summaries:
-        first = command("train", "ALGO", "TEAM", store=store)
-        note(f"{opened.database.name} has no versions. Make one with: {first}")
+        first = usual.command("train", "ALGO", "TEAM")
+        note(f"{usual.opened.database.name} has no versions. Make one with: {first}")
     else:
         head = ("team", "version", "", "from", "trainer", "steps", "runs", "made")
         table([(*head, "reward", "95% interval", "on"), *map(_row, summaries)])
@@ -104,18 +89,14 @@ def _row(one: dict[str, Any]) -> tuple[str, ...]:
     return (clip(one["team"], 24), one["version"], "live" * one["live"], *trained, made, *scored)
 
 
-@app.command()
-def show(
-    version: _Version, team: _Team = None, store: options.StoreUrl = None, json: options.Json = False
-) -> None:
+def show(version: _Version, usual: options.Usual, team: _Team = None) -> None:
     """Show a version's lineage, scores and promotions."""
     from mapl_flow.evaluation.standings import standings
 
-    opened = mapl_flow.Store(store)
-    found = _trained(version, team, opened)
-    summary = next(one for one in _summaries(found.team, opened) if one["version"] == found.name)
-    history = [one for one in opened.releases.history(found.team) if one.version == found.name]
-    if json:
+    found = _trained(version, team, usual.opened)
+    summary = next(one for one in _summaries(found.team, usual.opened) if one["version"] == found.name)
+    history = [one for one in usual.opened.releases.history(found.team) if one.version == found.name]
+    if usual.json:
         say_json({**vars(found), **summary, "runs": found.runs, "promotions": history})
         return
     say(f"{found.team} {found}{' (live)' * summary['live']}, from {', from '.join(summary['lineage'][1:])}")
@@ -126,8 +107,8 @@ def show(
         own = found.agents.get(name, {})
         model = f" of {own['model']}{', a student' * bool(own.get('student'))}" if own else ""
         labelled(name, f"{artifact.kind}{model}, in {artifact.path}")
-    scores = opened.releases.scores(found.team)
-    for other in dict.fromkeys([found.parent, opened.releases.live(found.team)]):
+    scores = usual.opened.releases.scores(found.team)
+    for other in dict.fromkeys([found.parent, usual.opened.releases.live(found.team)]):
         for standing in standings(scores, found.name, other) if other != found.name else ():
             say(f"  {standing}")
     if summary["problem"]:
@@ -137,23 +118,20 @@ def show(
         labelled(how, minute(one.created_at))
 
 
-@app.command()
 def export(
     version: _Version,
     folder: Annotated[Path, Argument(metavar="FOLDER", help="A new or empty folder.")],
+    usual: options.Usual,
     merged: Annotated[bool, Option("--merged", help="Whole models, with each adapter folded in.")] = False,
     agent: options.Agents = None,
     team: _Team = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Write a version as PEFT folders or merged weights. Each has a model card."""
     from mapl_flow.training.export import export_version
 
-    opened = mapl_flow.Store(store)
-    found = _trained(version, team, opened)
-    folders = export_version(found, folder, merged=merged, agents=agent or (), store=opened)
-    if json:
+    found = _trained(version, team, usual.opened)
+    folders = export_version(found, folder, merged=merged, agents=agent or (), store=usual.opened)
+    if usual.json:
         say_json({"version": found.name, "team": found.team, "artifacts": folders})
     else:
         say(f"Exported {found.team} {found}.")
@@ -162,31 +140,29 @@ def export(
 
 def promote(
     version: _Version,
+    usual: options.Usual,
     force: Annotated[bool, Option("--force", help="Even if it evaluated worse, or got no verdict.")] = False,
     team: _Team = None,
-    store: options.StoreUrl = None,
-    json: options.Json = False,
 ) -> None:
     """Make a version the live one. run and load_team use it, and running apps take it up between runs."""
     from mapl_flow.evaluation import promotion
 
-    opened = mapl_flow.Store(store)
-    chosen = _team(team, opened)
-    before = opened.releases.live(promotion.name_of(chosen))
-    live = promotion.replace_live(chosen, version, before, opened, force=force)
-    _say_live(promotion.name_of(chosen), live, before, json=json)
-    if live != before and not json:
-        note(f"To undo it: {command('rollback', *['--team', team] * bool(team), store=store)}")
+    chosen = _team(team, usual.opened)
+    before = usual.opened.releases.live(promotion.name_of(chosen))
+    live = promotion.replace_live(chosen, version, before, usual.opened, force=force)
+    _say_live(promotion.name_of(chosen), live, before, json=usual.json)
+    if live != before and not usual.json:
+        note(f"To undo it: {usual.command('rollback', *['--team', team] * bool(team))}")
 
 
-def rollback(team: _Team = None, store: options.StoreUrl = None, json: options.Json = False) -> None:
+def rollback(usual: options.Usual, team: _Team = None) -> None:
     """Undo the last promotion. The version before it is live again."""
     from mapl_flow.evaluation import promotion
 
-    opened = mapl_flow.Store(store)
-    chosen = _team(team, opened)
-    before = opened.releases.live(promotion.name_of(chosen))
-    _say_live(promotion.name_of(chosen), promotion.rollback(chosen, store=opened), before, json=json)
+    chosen = _team(team, usual.opened)
+    before = usual.opened.releases.live(promotion.name_of(chosen))
+    live = promotion.rollback(chosen, store=usual.opened)
+    _say_live(promotion.name_of(chosen), live, before, json=usual.json)
 
 
 def _say_live(team: str, live: str, before: str, *, json: bool) -> None:
@@ -194,3 +170,6 @@ def _say_live(team: str, live: str, before: str, *, json: bool) -> None:
         say_json({"team": team, "version": live, "previous": before})
     elif live != before:
         say(f"{team} {live} is live, in place of {before}.")
+
+
+app = subcommands("Browse and export a team's versions.", list=list_versions, show=show, export=export)
