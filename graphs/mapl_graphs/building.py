@@ -1,7 +1,6 @@
 """What the structures share: the node that an agent becomes, and the team around the graph."""
 
 import inspect
-import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypedDict
@@ -15,18 +14,16 @@ from langgraph.types import Overwrite
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Task
 from mapl_flow.core.text.limits import USUAL_STEPS
-from mapl_flow.core.text.templates import fill, placeholders
+from mapl_flow.core.text.templates import fill
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.scopes import AGENT_KEY
 from mapl_flow.teams.team import Team, by_name
 from mapl_graphs.failures import Failures, left_out
 from mapl_graphs.inline import inline
-from mapl_graphs.prompts import Briefing
+from mapl_graphs.prompts import Briefing, warn_if_blind
 from mapl_graphs.state import TeamInput, TeamOutput, TeamState, task_in
 from mapl_graphs.tool_loop import with_tool_loop
-
-logger = logging.getLogger(__name__)
 
 # An agent's name has no parentheses, so every other node's name has some.
 BEGIN = "(begin)"
@@ -267,8 +264,3 @@ class TeamBuilder:
 def answers_of(agents: Sequence[Agent]) -> Callable[[TeamState], str]:
     """A team's answer that is these agents' answers, with a blank line between."""
     return lambda state: "\n\n".join(state["outputs"][agent.name] for agent in agents)
-
-
-def warn_if_blind(agent: Agent) -> None:
-    if not placeholders(agent.prompt):
-        logger.warning('Agent "%s" is never shown the task. Put {input} in its prompt.', agent.name)

@@ -10,9 +10,8 @@ from mapl_flow.core.records import Task
 from mapl_flow.models.agent import Agent
 from mapl_flow.runtime.scopes import AGENT_KEY
 from mapl_flow.teams.team import Team, by_name
-from mapl_graphs.building import BEGIN, Common, TeamBuilder, Update, answers_of, structure, warn_if_blind
-from mapl_graphs.options import check_enough
-from mapl_graphs.prompts import Briefing
+from mapl_graphs.building import BEGIN, Common, TeamBuilder, Update, answers_of, structure
+from mapl_graphs.prompts import Briefing, warn_if_blind
 from mapl_graphs.sections import BLANK, read_sections, tags_for
 from mapl_graphs.state import TeamState, task_in
 from mapl_graphs.tool_loop import is_runnable
@@ -28,7 +27,8 @@ def centralized(agents: Sequence[Agent], **common: Unpack[Common]) -> Team:
     `agents` are the roles, and are the keys of `outputs`. The team's one agent is named all-roles.
     """
     roles = list(by_name(agents))
-    check_enough("centralized", agents, 1)
+    if not roles:
+        raise InputError("A team needs at least one agent.")
     writer = _writer(agents)
     for agent in agents:
         warn_if_blind(agent)

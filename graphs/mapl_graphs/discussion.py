@@ -5,7 +5,7 @@ from mapl_flow.core.errors import SettingError
 from mapl_flow.models.agent import Agent
 from mapl_flow.teams.team import Team
 from mapl_graphs.building import Common, TeamBuilder, answers_of, structure
-from mapl_graphs.options import Rounds, cast_role, check_count, check_enough, check_flag
+from mapl_graphs.options import Rounds, cast_role, check_count, check_flag
 from mapl_graphs.prompts import Briefing
 from mapl_graphs.state import TeamState
 from mapl_graphs.verdicts import majority
@@ -30,10 +30,9 @@ def discussion(
     """
     check_count("rounds", rounds, least=1)
     check_flag("vote", vote)
-    everyone, speakers, judge = cast_role("judge", judge, agents)
+    everyone, speakers, judge = cast_role("discussion", "judge", judge, agents, least=2)
     if judge and vote:
         raise SettingError("vote", 'A discussion is decided by a "judge" or by a "vote". Remove one of them.')
-    check_enough("discussion", speakers, 2, besides="judge" if judge else None)
     names = [agent.name for agent in speakers]
 
     def winner(state: TeamState) -> str:

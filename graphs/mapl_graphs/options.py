@@ -32,9 +32,9 @@ def check_flag(option: str, value: object) -> None:
 
 
 def cast_role(
-    option: str, value: Agent | str | None, agents: Sequence[Agent]
+    structure: str, option: str, value: Agent | str | None, agents: Sequence[Agent], least: int
 ) -> tuple[list[Agent], list[Agent], Agent | None]:
-    """The whole team, those in it who do not have the special role, and the one who does."""
+    """The whole team, the `least` or more in it who do not have the special role, and the one who does."""
     named = by_name(agents)
     if isinstance(value, str):
         if value not in named:
@@ -43,26 +43,20 @@ def cast_role(
     if not isinstance(value, Agent | None):
         raise bad_option(option, value, f"Give the name of one of the agents: {', '.join(named)}.")
     others = [agent for agent in agents if agent is not value]
+    if len(others) < least:
+        wanted = ("one agent" if least == 1 else f"{least} agents") + f" besides its {option}" * bool(value)
+        raise InputError(
+            f'The structure "{structure}" needs at least {wanted}, and has {len(others)}. Add an agent.'
+        )
     joins = [value] if value and len(others) == len(agents) else []
     return [*agents, *joins], others, value
-
-
-def check_enough(structure: str, agents: Sequence[Agent], least: int, besides: str | None = None) -> None:
-    if len(agents) < least:
-        count = "one agent" if least == 1 else f"{least} agents"
-        wanted = f"{count} besides its {besides}" if besides else count
-        raise InputError(
-            f'The structure "{structure}" needs at least {wanted}, and has {len(agents)}. Add an agent.'
-        )
 
 
 def cast_aggregator(
     structure: str, value: Agent | str | None, agents: Sequence[Agent], least: int
 ) -> tuple[list[Agent], list[Agent], Agent]:
-    """As `cast_role`, for an aggregator that is by default the last agent, and `least` proposers or more."""
-    everyone, proposers, aggregator = cast_role(
-        "aggregator", agents[-1] if value is None and agents else value, agents
-    )
-    check_enough(structure, proposers, least, besides="aggregator")
+    """As `cast_role`, for an aggregator that is by default the last agent."""
+    value = agents[-1] if value is None and agents else value
+    everyone, proposers, aggregator = cast_role(structure, "aggregator", value, agents, least)
     assert aggregator
     return everyone, proposers, aggregator

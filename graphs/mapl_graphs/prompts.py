@@ -1,11 +1,14 @@
 """An agent's prompt: its own template, and what its role adds to that."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mapl_flow.core.records import Task, spelled
 from mapl_flow.core.text.templates import fill, placeholders
 from mapl_flow.models.agent import Agent
+
+logger = logging.getLogger(__name__)
 
 COMBINE = "Combine the answers above into one best answer. Some may be wrong. Reply with that answer alone."
 
@@ -45,3 +48,8 @@ class Briefing:
         rest = [] if done else [name for name in self.sees if name not in placed]
         added = [listed(rest), self.instruction if rest else "", self.reply_format]
         return "\n\n".join([text, *filter(None, added)])
+
+
+def warn_if_blind(agent: Agent) -> None:
+    if not placeholders(agent.prompt):
+        logger.warning('Agent "%s" is never shown the task. Put {input} in its prompt.', agent.name)

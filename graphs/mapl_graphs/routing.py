@@ -12,21 +12,12 @@ from mapl_flow.core.records import Task
 from mapl_flow.models.agent import Agent
 from mapl_flow.runtime.choose import Probabilities, as_probabilities, draw
 from mapl_flow.teams.team import Team
-from mapl_graphs.building import (
-    ANSWER,
-    BEGIN,
-    Common,
-    Question,
-    TeamBuilder,
-    Update,
-    structure,
-    warn_if_blind,
-)
+from mapl_graphs.building import ANSWER, BEGIN, Common, Question, TeamBuilder, Update, structure
 from mapl_graphs.failures import FAILURES, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.layouts import ROUTER, Routing, learned_by, origin_of_run
-from mapl_graphs.options import bad_option, cast_role, check_enough, check_flag
-from mapl_graphs.prompts import Briefing
+from mapl_graphs.options import bad_option, cast_role, check_flag
+from mapl_graphs.prompts import Briefing, warn_if_blind
 from mapl_graphs.state import TeamState, task_in
 from mapl_graphs.verdicts import pick
 
@@ -57,8 +48,7 @@ def routing(
     function, role = (None, router) if isinstance(router, Agent) or not callable(router) else (router, None)
     if function and not accepts(function, 2):
         raise bad_option("router", function, "It must take two arguments: def router(task, options)")
-    everyone, candidates, picker = cast_role("router", role, agents)
-    check_enough("routing", candidates, 2, besides="router" if picker else None)
+    everyone, candidates, picker = cast_role("routing", "router", role, agents, least=2)
     names = [agent.name for agent in candidates]
 
     layout = Routing(tuple(names), propose)

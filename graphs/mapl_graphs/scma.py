@@ -9,19 +9,10 @@ from mapl_flow.models.agent import Agent
 from mapl_flow.runtime.replies import NUMBER_LIST
 from mapl_flow.runtime.scopes import AGENT_KEY
 from mapl_flow.teams.team import Team, by_name
-from mapl_graphs.building import (
-    BEGIN,
-    Common,
-    Question,
-    TeamBuilder,
-    Update,
-    answers_of,
-    structure,
-    warn_if_blind,
-)
+from mapl_graphs.building import BEGIN, Common, Question, TeamBuilder, Update, answers_of, structure
 from mapl_graphs.layouts import Roles
 from mapl_graphs.options import check_flag
-from mapl_graphs.prompts import Briefing
+from mapl_graphs.prompts import Briefing, warn_if_blind
 from mapl_graphs.reasoners.chain import LEAST, MOST, chain_text, chunks_to_score, sentences
 from mapl_graphs.state import TeamState
 from mapl_graphs.tool_loop import is_runnable

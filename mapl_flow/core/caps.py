@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from mapl_flow.core.costs import dollars
 from mapl_flow.core.errors import InputError, MaplFlowError
@@ -122,11 +122,4 @@ def all_or_nothing() -> Iterator[None]:
 
 def under_this_cap(work: Callable[..., T]) -> Callable[..., T]:
     """`work`, for another thread to do."""
-    if not (meter := active_meter.get()):
-        return work
-
-    def metered(*arguments: Any, **options: Any) -> T:
-        with metered_by(meter):
-            return work(*arguments, **options)
-
-    return metered
+    return holding(active_meter, meter)(work) if (meter := active_meter.get()) else work

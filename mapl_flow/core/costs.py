@@ -11,7 +11,6 @@ from mapl_flow.core.records import Call
 
 def cost_of(call: Call) -> float | None:
     """Other libraries' chat models report tokens and no cost."""
-
     if call.cost is None and call.model and call.input_tokens is not None and not call.completion_ids:
         return list_price(call.model, call.input_tokens, call.output_tokens or 0)
     return call.cost

@@ -44,10 +44,8 @@ def outages(run: Run) -> tuple[Call, ...]:
 
 
 def _repeats(later: Call, call: Call) -> bool:
-    return later.started_at >= call.started_at and (later.agent, later.messages) == (
-        call.agent,
-        call.messages,
-    )
+    is_later = later.started_at >= call.started_at
+    return is_later and later.agent == call.agent and later.messages == call.messages
 
 
 def _is_teams(call: Call) -> bool:

@@ -96,8 +96,9 @@ def evaluate(
             uncalled: Outcomes = {unit.id: ["uncalled"] for _, unit in units}
             _keep(store, {agent: teams[0]}, {agent: uncalled}, reward_name(team.reward), agent)
             raise MaplFlowError(
-                f'There is no verdict on {teams[0].version}: the graph does not use the Agent "{agent}". Have it '
-                "call that in place of its own chat model. If it does, evaluate the whole team with --tasks."
+                f'There is no verdict on {teams[0].version}: the graph does not use the Agent "{agent}". '
+                "Have it call that in place of its own chat model. "
+                "If it does, evaluate the whole team with --tasks."
             )
         teams = [single_agent.alone(one, agent) for one in teams]
         logger.info("Asking %d of the %d logged prompts that no training saw.", len(units), len(found))

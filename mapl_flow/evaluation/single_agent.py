@@ -63,7 +63,7 @@ def task_of(rated: Rated) -> Task:
 
 
 def is_in_graph(team: Team, name: str) -> bool:
-    """Whether the graph's code leads to that `Agent`. Asked alone, it answers even if the app never calls it."""
+    """Whether the graph's code leads to that `Agent`. Asked alone, even an unused one answers."""
     found: set[str] = set()
 
     def note(value: Any) -> str | None:

@@ -39,7 +39,7 @@ _NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
 _SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed")
 # An API model answers at any length unless told, where a local one stops after 256 tokens.
 _STUDENT_TOKENS = 1024
-_OWN_SETTINGS = (
+OWN_SETTINGS = (
     *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", "adapter", *_SAMPLING_SETTINGS),
     *("served_by", "api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
 )
@@ -92,33 +92,24 @@ class Agent(ReplyingModel):
         if "num_retries" in settings:
             settings["max_retries"] = settings.pop("num_retries")
         others = {key: settings.pop(key) for key in list(settings) if key not in type(self).model_fields}
-        if "model" in settings or not others:
-            try:
-                super().__init__(name=name, **settings)
-            except ValidationError as error:
-                key, problem = explain_invalid(error, _OWN_SETTINGS)
-                raise SettingError(key, f'Agent "{name}": "{key}" {problem}') from None
-        self._refuse_unknown(name, str(settings.get("model", LOCAL)), others)
+        local = str(settings.get("model", LOCAL)).startswith(LOCAL)
+        for key in others.keys() - (client.litellm_arguments() if others and not local else {"tool_choice"}):
+            choices = suggest(key, OWN_SETTINGS)
+            more = "" if local else " So are litellm's arguments, and a provider's own go under extra_body."
+            raise SettingError(key, f'Agent "{name}" has no setting "{key}". {choices}{more}')
+        try:
+            super().__init__(name=name, **settings)
+        except ValidationError as error:
+            key, problem = explain_invalid(error, OWN_SETTINGS)
+            raise SettingError(key, f'Agent "{name}": "{key}" {problem}') from None
         if self.served_by and not self.is_local:
             raise SettingError(
                 "served_by", f'Agent "{name}": "served_by" goes with a local/ model. Use "api_base".'
             )
         self._others = others
         self.metadata = {**(self.metadata or {}), AGENT_KEY: name}
-        key_text = self.api_key.get_secret_value() if self.api_key else None
-        remember_within(
-            {"api_key": key_text, "api_base": self.api_base, "served_by": self.served_by, **others}
-        )
-
-    @staticmethod
-    def _refuse_unknown(name: str, model: str, others: dict[str, Any]) -> None:
-        if not others:
-            return
-        local = model.startswith(LOCAL)
-        for key in others.keys() - ({"tool_choice"} if local else client.litellm_arguments()):
-            choices = suggest(key, _OWN_SETTINGS)
-            more = "" if local else " So are litellm's arguments, and a provider's own go under extra_body."
-            raise SettingError(key, f'Agent "{name}" has no setting "{key}". {choices}{more}')
+        addresses = {"api_base": self.api_base, "served_by": self.served_by}
+        remember_within({"api_key": self._endpoint().api_key, **addresses, **others})
 
     @field_validator("name", "adapter")
     @classmethod
@@ -297,14 +288,8 @@ class Agent(ReplyingModel):
 
     def _endpoint(self) -> Endpoint:
         key = self.api_key.get_secret_value() if self.api_key else None
-        return Endpoint(
-            self.model,
-            self.served_by or self.api_base,
-            key,
-            self.timeout,
-            self.max_retries,
-            self.max_concurrency,
-        )
+        base = self.served_by or self.api_base
+        return Endpoint(self.model, base, key, self.timeout, self.max_retries, self.max_concurrency)
 
     def _listed_in(self, run_manager: RunManager) -> "Agent":
         """This agent as the run's team has it, with that version's weights."""
@@ -318,8 +303,11 @@ class Agent(ReplyingModel):
             return self._as_in(source.team_for(run_manager)).with_private(_is_settled=True)
         return listed.weights.played_by or (self if listed.model == self.model else listed)
 
-    def _asks_store(self, run_manager: RunManager) -> bool:
-        return bool(self._listed_in(run_manager).source)
+    async def _aplayer_in(self, run_manager: RunManager) -> ReplyingModel:
+        if self._listed_in(run_manager).source:
+            # It asks the store, and may have to wait.
+            return await asyncio.to_thread(self._player_in, run_manager)
+        return self._player_in(run_manager)
 
     def _is_served(self, run_manager: RunManager) -> bool:
         """A training samples here, as it needs probabilities, and its adapters are in no folder."""

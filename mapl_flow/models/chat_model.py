@@ -3,8 +3,9 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, Self
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
@@ -16,7 +17,7 @@ from pydantic import PrivateAttr
 
 from mapl_flow.core.process.threads import Watcher, run_on_loop
 from mapl_flow.core.records import Message
-from mapl_flow.models.streams import OnPiece, ReplyChunk, apieces_of, pieces_of, to_chunk
+from mapl_flow.models.streams import OnPiece, Piece, ReplyChunk, on_this_loop, to_chunk
 from mapl_flow.runtime.job_scope import job_of, watcher_of
 from mapl_flow.runtime.replies import Reply, to_generation, to_openai
 
@@ -48,13 +49,7 @@ class ReplyingModel(BaseChatModel):
         """The model that answers for this one in the run's version."""
 
     @abstractmethod
-    def _asks_store(self, run_manager: RunManager) -> bool:
-        """Whether `_player_in` may have to wait."""
-
-    async def _aplayer_in(self, run_manager: RunManager) -> "ReplyingModel":
-        if self._asks_store(run_manager):
-            return await asyncio.to_thread(self._player_in, run_manager)
-        return self._player_in(run_manager)
+    async def _aplayer_in(self, run_manager: RunManager) -> "ReplyingModel": ...
 
     @abstractmethod
     def _reply_now(
@@ -138,14 +133,18 @@ class ReplyingModel(BaseChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[ReplyChunk]:
+        """The pieces, and then the reply. Closing it cancels the work."""
         scopes = run_manager or self._streamed_with
         player = self._player_in(scopes)
         work = partial(player.reply, _as_sent(messages), player.call_settings(stop, kwargs), scopes)
-        watcher = watcher_of(scopes) or Watcher()
-        with closing(
-            pieces_of(lambda put: watcher.watch(lambda: run_on_loop("streams", work(put))))
-        ) as parts:
-            yield from map(to_chunk, parts)
+        pieces: SimpleQueue[Piece | None] = SimpleQueue()
+        future = (watcher_of(scopes) or Watcher()).watch(lambda: run_on_loop("streams", work(pieces.put)))
+        future.add_done_callback(lambda _: pieces.put(None))
+        try:
+            yield from map(to_chunk, iter(pieces.get, None))
+            yield to_chunk(future.result())
+        finally:
+            future.cancel()
 
     async def _astream(
         self,
@@ -157,9 +156,16 @@ class ReplyingModel(BaseChatModel):
         scopes = run_manager or self._streamed_with
         player = await self._aplayer_in(scopes)
         work = partial(player.reply, _as_sent(messages), player.call_settings(stop, kwargs), scopes)
-        async with aclosing(apieces_of(work)) as parts:
-            async for part in parts:
-                yield to_chunk(part)
+        pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+        put = on_this_loop(pieces.put_nowait)
+        task = asyncio.create_task(work(put))
+        task.add_done_callback(lambda _: put(None))
+        try:
+            while piece := await pieces.get():
+                yield to_chunk(piece)
+            yield to_chunk(task.result())
+        finally:
+            task.cancel()
 
 
 def _as_sent(messages: list[BaseMessage]) -> list[Message]:

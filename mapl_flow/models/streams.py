@@ -1,11 +1,9 @@
 """A reply while it is being written: the pieces that are safe to show, and those as LangChain's chunks."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any
 
 from langchain_core.messages import AIMessageChunk
@@ -95,31 +93,6 @@ def on_this_loop(take: Callable[[Any], None]) -> Callable[[Any], None]:
             loop.call_soon_threadsafe(take, item)
 
     return put
-
-
-def pieces_of(start: Callable[[OnPiece], Future[Reply]]) -> Generator[Piece | Reply]:
-    """The pieces, and then the reply. Closing it cancels the work."""
-    queue: SimpleQueue[Piece | None] = SimpleQueue()
-    future = start(queue.put)
-    future.add_done_callback(lambda _: queue.put(None))
-    try:
-        yield from iter(queue.get, None)
-        yield future.result()
-    finally:
-        future.cancel()
-
-
-async def apieces_of(work: Callable[[OnPiece], Coroutine[Any, Any, Reply]]) -> AsyncGenerator[Piece | Reply]:
-    queue: asyncio.Queue[Piece | None] = asyncio.Queue()
-    put = on_this_loop(queue.put_nowait)
-    task = asyncio.create_task(work(put))
-    task.add_done_callback(lambda _: put(None))
-    try:
-        while piece := await queue.get():
-            yield piece
-        yield task.result()
-    finally:
-        task.cancel()
 
 
 class ReplyChunk(ChatGenerationChunk):

@@ -1,6 +1,7 @@
 """Rewards: functions that score a run. Each built-in one is a file here."""
 
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,21 @@ def checked_by(check: RewardCheck) -> Callable[[Reward], Reward]:
     return attach
 
 
+def unsuitable(task: Task, field: str, reward: str, fix: str) -> InputError:
+    """The error for a task that a reward cannot score."""
+    problem = "no" if task.fields.get(field) in (None, "") else "a malformed"
+    shown = " ".join(task.input.split())
+    return InputError(
+        f'The task "{shown[:60]}{"..." * (len(shown) > 60)}" has {problem} "{field}", '
+        f"which the {reward} reward needs. {fix}"
+    )
+
+
+def require_posix(reward: str) -> None:
+    if os.name != "posix":
+        raise InputError(f"The {reward} reward needs the process limits of Linux or macOS. Use WSL.")
+
+
 def check_reward(reward: Reward | None, agents: Sequence[str], tasks: Sequence[Task]) -> None:
     if check := getattr(reward, "check", None) or getattr(getattr(reward, "func", None), "check", None):
         check(agents, tasks)
@@ -62,13 +78,9 @@ def score(reward: Reward, run: Run) -> Feedback:
 
 
 def missing(reward: Reward, error: BaseException) -> Feedback:
-    source = reward_source(reward)
-    place = _place(error, reward) if source == "function" else ""
-    return Feedback(None, source, reward_name(reward), error=describe(error) + place)
-
-
-def _place(error: BaseException, reward: Reward) -> str:
-    """The last line of the reward's own file that the error passed through."""
+    """The error's text ends with the last line of the reward's own file that it passed through."""
+    source, text = reward_source(reward), describe(error)
     file = getattr(getattr(function_of(reward), "__code__", None), "co_filename", "")
-    line = last_line(error, file)
-    return f" ({Path(file).name}, line {line})" if line and not isinstance(error, InputError) else ""
+    if source == "function" and not isinstance(error, InputError) and (line := last_line(error, file)):
+        text += f" ({Path(file).name}, line {line})"
+    return Feedback(None, source, reward_name(reward), error=text)

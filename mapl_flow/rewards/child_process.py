@@ -15,9 +15,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from mapl_flow.core.errors import AccessError, InputError, MaplFlowError
+from mapl_flow.core.errors import AccessError, MaplFlowError
 
 _PROGRAMS = Path(__file__).resolve().with_name("confined")
 _START = "import sys; sys.path.append(sys.argv[1]); import confined; confined.start(*sys.argv[2:])"
@@ -47,7 +47,7 @@ class StoppedError(MaplFlowError):
     """The child ended, or passed a limit, before it replied."""
 
 
-class Sandbox:
+class Sandbox(ExitStack):
     """Runs a module of `confined`, and trades lines of JSON with it.
 
     It sees only the standard library and the folders in `path`. `isolate` asks for bubblewrap, which
@@ -57,6 +57,7 @@ class Sandbox:
     def __init__(
         self, program: str, limits: Limits, *, isolate: bool = True, path: Sequence[str] = ()
     ) -> None:
+        super().__init__()
         self._limits = limits
         settings = json.dumps({**asdict(limits), "path": list(path)})
         with ExitStack() as stack:
@@ -86,14 +87,8 @@ class Sandbox:
                 output.seek(0)
                 said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise SandboxError(f"The reward's child process could not start: {said or error}") from None
-            self.close = stack.pop_all().close
+            self.callback(stack.pop_all().close)
         self.seconds_left = limits.wait_seconds
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def ask(self, message: Any) -> str:
         """The child's reply, as the line that it wrote. Whether to trust it is up to the caller."""
@@ -138,11 +133,6 @@ class Sandbox:
         # The child has not been waited for, so its id cannot have passed to another process.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-
-
-def require_posix(reward: str) -> None:
-    if os.name != "posix":
-        raise InputError(f"The {reward} reward needs the process limits of Linux or macOS. Use WSL.")
 
 
 def is_isolated() -> bool:

@@ -6,16 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mapl_flow.core.records import Run, Score, Task
-from mapl_flow.rewards import checked_by
-from mapl_flow.rewards.child_process import (
-    Limits,
-    Sandbox,
-    SandboxError,
-    StoppedError,
-    is_isolated,
-    require_posix,
-)
-from mapl_flow.rewards.refusals import unsuitable
+from mapl_flow.rewards import checked_by, require_posix, unsuitable
+from mapl_flow.rewards.child_process import Limits, Sandbox, SandboxError, StoppedError, is_isolated
 
 __all__ = ["Limits", "code"]
 

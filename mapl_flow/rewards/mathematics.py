@@ -17,10 +17,9 @@ from pathlib import Path
 
 from mapl_flow.core.process.extras import missing_extra
 from mapl_flow.core.records import Run, Score, Task
-from mapl_flow.rewards import checked_by
-from mapl_flow.rewards.child_process import Limits, Sandbox, SandboxError, StoppedError, require_posix
+from mapl_flow.rewards import checked_by, require_posix, unsuitable
+from mapl_flow.rewards.child_process import Limits, Sandbox, SandboxError, StoppedError
 from mapl_flow.rewards.final_answers import final_answer
-from mapl_flow.rewards.refusals import unsuitable
 
 _LIMITS = Limits(cpu_seconds=None, wait_seconds=300, memory_bytes=2**30)
 _WHOLE_NUMBER = re.compile(r"\\?\$?(-?(?:[1-9]\d{0,2}(?:,\d{3}){1,9}|\d{1,30}))")

@@ -8,9 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from mapl_flow.core.records import Run, Score, Task
-from mapl_flow.rewards import checked_by
+from mapl_flow.rewards import checked_by, unsuitable
 from mapl_flow.rewards.call_parsing import ToolCall, from_mapping, parse_calls
-from mapl_flow.rewards.refusals import unsuitable
 
 GAINS = {"any_call": 0.05, "names": 0.25, "arguments": 0.35, "count": 0.10, "balance": 0.15, "exact": 0.20}
 PENALTIES = {"overlap": -0.20, "idle": -0.15, "extra": -0.05, "repeats": -0.10}

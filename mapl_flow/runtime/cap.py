@@ -5,20 +5,18 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import ChatGeneration, LLMResult
-from langchain_core.tracers.context import register_configure_hook
 
-# Its hook is registered first, so that a recording has seen a call by the time that a cap refuses it.
-import mapl_flow.runtime.record  # noqa: F401
 from mapl_flow.core.caps import Amount, CapError, Meter, active_meter, metered_by
 from mapl_flow.core.costs import list_price
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import LOCAL
 from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.record import offer_handler
 from mapl_flow.runtime.replies import from_generation
 
 
@@ -75,14 +73,12 @@ def _is_no_refusal(record: logging.LogRecord) -> bool:
     return f"Error in {CallCounter.__name__}." not in record.getMessage()
 
 
-class _CounterOfActiveMeter:
-    """LangChain asks this for a handler, as it would ask a context variable."""
-
-    def get(self) -> CallCounter | None:
-        return CallCounter(meter) if (meter := active_meter.get()) else None
+def _active_counter() -> CallCounter | None:
+    return CallCounter(meter) if (meter := active_meter.get()) else None
 
 
-register_configure_hook(cast(Any, _CounterOfActiveMeter()), inheritable=True, handle_class=CallCounter)
+# After the recorder's, so that a recording has seen a call by the time that a cap refuses it.
+offer_handler(_active_counter, CallCounter)
 logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_no_refusal)
 
 

@@ -62,7 +62,7 @@ def draw(
     fields = {"output": ", ".join(options[i] for i in drawn), "seed": seed, "settings": settings}
     for recorder, own in started:
         if own:
-            recorder.end_choice(own, **fields | notes, _raw={"result": drawn if count else drawn[0]})
+            recorder.end(own, None, "ok", **fields | notes, _raw={"result": drawn if count else drawn[0]})
     return drawn
 
 

@@ -3,9 +3,11 @@
 import inspect
 import re
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import partial
 from http.client import HTTPConnection
 from importlib import import_module
 from importlib.util import find_spec
@@ -28,7 +30,7 @@ from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import TRACERS
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.scopes import enclosing_nodes, teams_of
-from mapl_flow.runtime.wrapping import Method, Wrappers
+from mapl_flow.runtime.wrapping import Method, Wrappers, sync_and_async
 
 _MAIL, _PROCESS = "send a mail", "start a process"
 _AUDITED = {
@@ -85,8 +87,7 @@ def permitted(sandbox: Sandbox | None) -> AbstractContextManager[None]:
 def effect_wrappers() -> Wrappers:
     """Each client is imported here, as a node may import it later."""
     wrappers: Wrappers = {
-        (manager, "handle_event"): _call_back,
-        (manager, "ahandle_event"): _acall_back,
+        **sync_and_async(manager, "handle_event", "ahandle_event", _call_back),
         (HTTPConnection, "putrequest"): _put_request,
         (BaseProcess, "start"): _use_process,
         (ProcessPoolExecutor, "submit"): _use_process,
@@ -107,15 +108,10 @@ def audit(event: str, _: tuple[Any, ...]) -> None:
         _judge(_AUDITED[event])
 
 
-def _call_back(original: Method, /, *arguments: Any, **options: Any) -> Any:
+def _call_back(original: Method, /, *arguments: Any, **options: Any) -> Iterator[Method]:
     """A callback is the app's own code, though it runs within a model's call or a safe tool."""
     with holding(_permitted_in, None):
-        return original(*arguments, **options)
-
-
-async def _acall_back(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    with holding(_permitted_in, None):
-        return await original(*arguments, **options)
+        yield partial(original, *arguments, **options)
 
 
 def _use_process(original: Method, /, *arguments: Any, **options: Any) -> Any:

@@ -9,7 +9,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import AsyncIterator, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, chat_models
@@ -26,24 +26,21 @@ from mapl_flow.runtime.cap import CallCounter
 from mapl_flow.runtime.effects import audit, effect_wrappers, permitted
 from mapl_flow.runtime.job_scope import JobScope, job_of, sandbox_of
 from mapl_flow.runtime.run_threads import follow_threads
-from mapl_flow.runtime.sandbox.guard import Answer, Sandbox, ToolUse, deciding_team
+from mapl_flow.runtime.sandbox.guard import Answer, ToolUse, deciding_team
 from mapl_flow.runtime.scopes import enclosing, handlers_of, teams_of
-from mapl_flow.runtime.wrapping import Method, Wrappers, wrap_methods
+from mapl_flow.runtime.wrapping import Method, Wrappers, sync_and_async, wrap_methods
 
 
 @cache
 def intercept() -> None:
     wrappers: Wrappers = {
-        (BaseChatModel, "_generate_with_cache"): _generate,
-        (BaseChatModel, "_agenerate_with_cache"): _agenerate,
+        **sync_and_async(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache", _generate),
+        **sync_and_async(BaseTool, "run", "arun", _run_tool),
+        **sync_and_async(BaseRetriever, "invoke", "ainvoke", _retrieve),
         (BaseChatModel, "stream"): _stream,
         (BaseChatModel, "astream"): _astream,
         (BaseChatModel, "_iter_v2_events"): _events,
         (BaseChatModel, "_aiter_v2_events"): _aevents,
-        (BaseTool, "run"): _run_tool,
-        (BaseTool, "arun"): _arun_tool,
-        (BaseRetriever, "invoke"): _retrieve,
-        (BaseRetriever, "ainvoke"): _aretrieve,
         (Pregel, "_defaults"): _graph_defaults,
         (Pregel, "_resolve_checkpointer"): _checkpointer,
         **effect_wrappers(),
@@ -64,14 +61,9 @@ def _checkpointer(original: Method, graph: Any, config: Any) -> Any:
     return sandbox.memory.swap(saver) if sandbox else saver
 
 
-def _retrieve(original: Method, /, *arguments: Any, **options: Any) -> Any:
+def _retrieve(original: Method, /, *arguments: Any, **options: Any) -> Iterator[Method]:
     with permitted(sandbox_of()):
-        return original(*arguments, **options)
-
-
-async def _aretrieve(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    with permitted(sandbox_of()):
-        return await original(*arguments, **options)
+        yield partial(original, *arguments, **options)
 
 
 def _scripted(run_manager: Any) -> ChatResult | None:
@@ -90,26 +82,16 @@ def _scripted(run_manager: Any) -> ChatResult | None:
     return ChatResult(generations=[ChatGeneration(message=message) for message in answer.give()])
 
 
-def _uncached(model: BaseChatModel, run_manager: Any) -> BaseChatModel:
-    """An app's cache would give every sample the same answer, and keep it for live runs."""
-    is_cached = model.cache is not False and sandbox_of(run_manager)
-    return model.model_copy(update={"cache": False}) if is_cached else model
-
-
-def _generate(original: Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
+def _generate(original: Method, model: BaseChatModel, /, *arguments: Any, **options: Any) -> Iterator[Method]:
     manager = options.get("run_manager")
     if scripted := _scripted(manager):
-        return scripted
-    with permitted(sandbox_of(manager)):
-        return original(_uncached(model, manager), *arguments, **options)
-
-
-async def _agenerate(original: Method, model: BaseChatModel, *arguments: Any, **options: Any) -> Any:
-    manager = options.get("run_manager")
-    if scripted := _scripted(manager):
-        return scripted
-    with permitted(sandbox_of(manager)):
-        return await original(_uncached(model, manager), *arguments, **options)
+        yield lambda: scripted
+        return
+    # An app's cache would give every sample the same answer, and keep it for live runs.
+    if (sandbox := sandbox_of(manager)) and model.cache is not False:
+        model = model.model_copy(update={"cache": False})
+    with permitted(sandbox):
+        yield partial(original, model, *arguments, **options)
 
 
 def _comes_whole(config: Any) -> bool:
@@ -169,33 +151,21 @@ async def _aevents(
         yield event
 
 
-def _run_tool(original: Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any) -> Any:
-    tool, permitting = _guarded(tool, tool_input, options)
-    with permitted(permitting):
-        return original(tool, tool_input, *arguments, **options)
-
-
-async def _arun_tool(
+def _run_tool(
     original: Method, tool: BaseTool, tool_input: Any, *arguments: Any, **options: Any
-) -> Any:
-    tool, permitting = _guarded(tool, tool_input, options)
+) -> Iterator[Method]:
+    """Its own effects are permitted only if the user has vouched for it."""
+    callbacks, permitting = options.get("callbacks"), None
+    if (job := job_of(callbacks)) and job.sandbox:
+        given = tool._filter_injected_args(tool_input) if isinstance(tool_input, dict) else tool_input
+        parent = getattr(callbacks, "parent_run_id", None) or getattr(enclosing(), "parent_run_id", None)
+        use = ToolUse(tool, given, options.get("tool_call_id"), job.recorder.address(parent))
+        teams = teams_of(callbacks)
+        permitting = job.sandbox if deciding_team(tool.name, teams) else None
+        if answer := job.sandbox.for_tool(use, teams):
+            tool = _answered(use, answer, job)
     with permitted(permitting):
-        return await original(tool, tool_input, *arguments, **options)
-
-
-def _guarded(tool: BaseTool, tool_input: Any, options: dict[str, Any]) -> tuple[BaseTool, Sandbox | None]:
-    """What is to run in the tool's place, and the sandbox in which the user has vouched for it, if any."""
-    callbacks = options.get("callbacks")
-    job = job_of(callbacks)
-    if not job or not job.sandbox:
-        return tool, None
-    given = tool._filter_injected_args(tool_input) if isinstance(tool_input, dict) else tool_input
-    parent = getattr(callbacks, "parent_run_id", None) or getattr(enclosing(), "parent_run_id", None)
-    use = ToolUse(tool, given, options.get("tool_call_id"), job.recorder.address(parent))
-    teams = teams_of(callbacks)
-    answer = job.sandbox.for_tool(use, teams)
-    permitting = job.sandbox if deciding_team(tool.name, teams) else None
-    return _answered(use, answer, job) if answer else tool, permitting
+        yield partial(original, tool, tool_input, *arguments, **options)
 
 
 def _answered(use: ToolUse, answer: Answer, job: JobScope) -> BaseTool:

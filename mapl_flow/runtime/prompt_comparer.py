@@ -10,6 +10,7 @@ from mapl_flow.core.records import Call, Message, Run
 from mapl_flow.core.redaction import Cleaner, Redact
 
 _SHOWN = 40
+_IDS = ("id", "call_id", "tool_use_id", "index")
 
 
 class Comparer:
@@ -66,10 +67,7 @@ def _without_ids(message: Message) -> Message:
 
 
 def _block(block: Any) -> Any:
-    ids = ("id", "call_id", "tool_use_id", "index")
-    return (
-        {key: value for key, value in block.items() if key not in ids} if isinstance(block, dict) else block
-    )
+    return {key: one for key, one in block.items() if key not in _IDS} if isinstance(block, dict) else block
 
 
 def _function(made: Message) -> list[Any]:
@@ -86,8 +84,7 @@ def _contrast(old: Any, new: Any) -> str:
 
     def shown(text: str) -> str:
         part = text[start : start + 2 * _SHOWN]
-        return json.dumps(
-            "..." * bool(start) + part + "..." * (len(text) > start + 2 * _SHOWN), ensure_ascii=False
-        )
+        before, after = "..." * bool(start), "..." * (len(text) > start + 2 * _SHOWN)
+        return json.dumps(before + part + after, ensure_ascii=False)
 
     return f"read {shown(was)} and now {shown(now)}"

@@ -5,10 +5,9 @@ They rest on private methods of LangChain and LangGraph, which a release may kee
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
 from itertools import repeat
 from typing import Any
@@ -25,7 +24,7 @@ from langgraph.store.memory import InMemoryStore
 from langsmith import tracing_context
 
 from mapl_flow.core.errors import BlockedError, MaplFlowError, describe
-from mapl_flow.core.process.threads import Watcher
+from mapl_flow.core.process.threads import DaemonThreads, Watcher
 from mapl_flow.core.records import Call
 from mapl_flow.runtime.job_scope import JobScope, active_job
 from mapl_flow.runtime.patches import intercept
@@ -45,9 +44,7 @@ def install_guards() -> None:
         with _installing:
             intercept()
         # Apart from the caller's event loop, cap and recording.
-        with ThreadPoolExecutor(1, "mapl-flow-proof") as pool:
-            trials = [partial(Context().run, _fault, sync) for sync in (True, False)]
-            faults = Context().run(lambda: [pool.submit(trial).result() for trial in trials])
+        faults = [DaemonThreads().submit(Context().run, _fault, sync).result() for sync in (True, False)]
     except Exception as error:
         faults = [f"it failed with {describe(error)}"]
     if fault := next(filter(None, faults), None):

@@ -4,10 +4,11 @@ import asyncio
 import atexit
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, Self, cast
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -43,20 +44,15 @@ _tracked: ContextVar[tuple[tuple[list[str], Sequence[str]], ...]] = ContextVar(
 )
 
 
-class _ActiveOrStarted:
-    """LangChain asks this for a handler. A context variable set at start-up would not reach requests."""
-
-    def get(self) -> Recorder | None:
-        try:
-            return active_recorder.get()
-        except LookupError:
-            around = _thread_recorders()
-            return _started[-1] if _started and (not around or _started[-1] in around) else None
+def offer_handler(get: Callable[[], Any], kind: type[BaseCallbackHandler] | None = None) -> None:
+    """LangChain asks `get` for a handler as it would a context variable, unless a call has one of `kind`."""
+    register_configure_hook(cast(Any, SimpleNamespace(get=get)), inheritable=True, handle_class=kind)
 
 
-class _OfThread:
-    def get(self) -> Recorder | None:
-        return next((one for one in _thread_recorders() if one not in _started[-1:]), None)
+def _active_or_started() -> Recorder | None:
+    """A context variable that is set at start-up would not reach a server's requests."""
+    around = _thread_recorders()
+    return active_recorder.get(_started[-1] if _started and (not around or _started[-1] in around) else None)
 
 
 def _thread_recorders() -> list[Recorder]:
@@ -67,8 +63,8 @@ def _thread_recorders() -> list[Recorder]:
     return [one for one in recorders if origin.goes_on or one in _open]
 
 
-register_configure_hook(cast(Any, _ActiveOrStarted()), inheritable=True)
-register_configure_hook(cast(Any, _OfThread()), inheritable=True)
+offer_handler(_active_or_started)
+offer_handler(lambda: next((one for one in _thread_recorders() if one not in _started[-1:]), None))
 
 
 class _LiveRecorder(Recorder):

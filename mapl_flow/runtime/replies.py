@@ -64,7 +64,7 @@ def to_openai(messages: Sequence[BaseMessage], *, to_send: bool = False) -> list
     converted: list[Message] = []
     for message in messages:
         role, own = _PLAIN_ROLES.get(type(message)), message.__dict__
-        extras = own["name"] or own.get("tool_calls") or (own["additional_kwargs"] and _has_extras(message))
+        extras = own["name"] or own.get("tool_calls") or any(own["additional_kwargs"].values())
         # LangChain's converter takes ten times as long, for each message of each prompt.
         if role and not extras and type(own["content"]) is str:
             converted.append({"role": role, "content": own["content"]})
@@ -102,10 +102,6 @@ def _bytes_as_base64(value: Any) -> Any:
     if isinstance(value, list):
         return [_bytes_as_base64(item) for item in value]
     return base64.b64encode(value).decode() if isinstance(value, bytes) else value
-
-
-def _has_extras(message: BaseMessage) -> bool:
-    return any(message.additional_kwargs.values())
 
 
 def json_object(text: str) -> dict[str, Any] | None:
@@ -183,9 +179,9 @@ def _finish_reason(metadata: Mapping[str, Any]) -> str | None:
     return reason and ("length" if str(reason).lower() == "max_tokens" else str(reason))
 
 
-# The settings that are stored. Others may hold secrets, so this is a list of what to keep.
 # A setting of one call to a local model. engine/number_lists.py says what it can be.
 NUMBER_LIST = "number_list"
+# The settings that are stored. Others may hold secrets, so this is a list of what to keep.
 _SAMPLING = (
     NUMBER_LIST,
     *("temperature", "max_tokens", "max_completion_tokens", "top_p", "top_k", "stop", "seed"),

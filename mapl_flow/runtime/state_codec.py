@@ -30,6 +30,8 @@ from langchain_core.runnables import Runnable
 from langgraph.types import Send
 from pydantic import BaseModel
 
+from mapl_flow.core.redaction import without_keys_of
+
 # How each kind is written as text, and read.
 _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
@@ -61,11 +63,8 @@ def encode(value: Any, _within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, list):
         return [encode(item, within) for item in value]
     if isinstance(value, Mapping):
-        kind = (
-            "counter"
-            if isinstance(value, Counter)
-            else _DEFAULTING.get(getattr(value, "default_factory", None))
-        )
+        factory = getattr(value, "default_factory", None)
+        kind = "counter" if isinstance(value, Counter) else _DEFAULTING.get(factory)
         if not kind and all(type(key) is str and key != "$" for key in value):
             return {key: encode(item, within) for key, item in value.items()}
         return {"$": kind or "dict", "of": [encode(list(pair), within) for pair in value.items()]}
@@ -142,8 +141,11 @@ def as_json(encoded: Any) -> Any:
 
 
 def encode_error(error: BaseException) -> dict[str, Any]:
-    simple = {k: v for k, v in getattr(error, "__dict__", {}).items() if type(v) in _SCALARS}
-    said = {"text": str(error), "repr": repr(error), "attributes": simple}
+    def clean(value: Any) -> Any:
+        return without_keys_of(error, value) if isinstance(value, str) else value
+
+    simple = {k: clean(v) for k, v in getattr(error, "__dict__", {}).items() if type(v) in _SCALARS}
+    said = {"text": clean(str(error)), "repr": clean(repr(error)), "attributes": simple}
     return {"$": "error", "class": _class_name(type(error)), "fields": said}
 
 

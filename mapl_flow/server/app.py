@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from importlib.metadata import version
@@ -36,24 +36,23 @@ _SETTLE_SECONDS = 5
 
 
 def create_app(
-    served: Served,
-    *,
-    host: str = "127.0.0.1",
-    token: str | None = None,
-    allowed_hosts: Collection[str] = (),
-    max_body: int = MAX_BODY,
-    max_requests: int = MAX_REQUESTS,
+    served: Served, access: Access | None = None, max_body: int = MAX_BODY, max_requests: int = MAX_REQUESTS
 ) -> FastAPI:
-    """`host` is the address that it will be bound to. Any but loopback needs a token."""
-    access, store = Access(host, token, allowed_hosts), served.store
-    remember(token)
+    """Without `access` it answers only on loopback, and needs no token."""
+    access, store = access or Access(), served.store
+    remember(access.token)
     metrics, traces = Metrics(store), TraceLog(store)
     admission = Admission(store, max_requests, metrics)
+
+    async def keep_settling() -> None:
+        while True:
+            await asyncio.sleep(_SETTLE_SECONDS)
+            await _settle(traces, QUIET)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(DaemonThreads())
-        settling = asyncio.create_task(_keep_settling(traces))
+        settling = asyncio.create_task(keep_settling())
         yield
         settling.cancel()
         # Requests that outlasted the grace period have been cancelled, and are storing their runs.
@@ -91,12 +90,6 @@ def _status_routes(store: Store, metrics: Metrics) -> APIRouter:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router
-
-
-async def _keep_settling(traces: TraceLog) -> None:
-    while True:
-        await asyncio.sleep(_SETTLE_SECONDS)
-        await _settle(traces, QUIET)
 
 
 async def _settle(traces: TraceLog, quiet: timedelta) -> None:

@@ -18,7 +18,6 @@ from mapl_flow.server.chat_request import ChatRequest
 from mapl_flow.server.exchange import RUN_HEADER, Exchange
 from mapl_flow.server.joined_runs import JoinedRuns
 from mapl_flow.server.metrics import Metrics
-from mapl_flow.server.models import Models
 from mapl_flow.server.refusals import api_router, refusal_of
 from mapl_flow.server.served import Served
 
@@ -44,8 +43,8 @@ class _Deferred(Response):
 
 
 def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRouter:
-    router, models, created = api_router(), Models(served), int(time.time())
-    joined_runs, writer = JoinedRuns(served.store, models), served.store.writer
+    router, created = api_router(), int(time.time())
+    joined_runs, writer = JoinedRuns(served), served.store.writer
 
     async def respond(
         request: ChatRequest, key: str, thread: str, tags: str, scope: Scope, receive: Receive, send: Send
@@ -54,7 +53,7 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
             (writer.join if opened.is_joined else writer.offer)(run)
             metrics.count_run(run)
 
-        name = models.parse(request.model)
+        name = served.parse(request.model)
         async with AsyncExitStack() as stack:
             stack.enter_context(admission.place())
             try:
@@ -68,7 +67,7 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
             if not opened.is_joined:
                 writer.expect(answer.run)
                 stack.callback(writer.forget, run.id)
-            await Exchange(answer, keep, send).complete(scope, receive)
+            await Exchange(answer, scope, receive, send).complete(keep)
 
     answers = {"description": "As OpenAI's. Its id is the run's.", "content": {"text/event-stream": {}}}
 
@@ -85,11 +84,11 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
     @router.get("/v1/models")
     def list_models() -> dict[str, Any]:
         """Each team and agent, at the live version and at every other."""
-        return {"object": "list", "data": list(map(described, models.names()))}
+        return {"object": "list", "data": list(map(described, served.names()))}
 
     @router.get("/v1/models/{model:path}")
     def get_model(model: str) -> dict[str, Any]:
-        models.team(models.parse(model))
+        served.team(served.parse(model))
         return described(model)
 
     return router

@@ -50,9 +50,8 @@ class Chunks:
         last = _answering_call(run)
         events = [] if self._has_text or not run.output else [self.piece(Piece(run.output))]
         if last and last.tool_calls:
-            events.append(
-                self._event({"tool_calls": [{"index": i, **c} for i, c in enumerate(last.tool_calls)]})
-            )
+            calls = [{"index": i, **made} for i, made in enumerate(last.tool_calls)]
+            events.append(self._event({"tool_calls": calls}))
         events.append(self._event({}, _finish_reason(last)))
         if "usage" in self._head:
             events.append(event({**self._head, "choices": [], "usage": _usage(run)}))
@@ -82,9 +81,8 @@ def failure(run: Run, error: BaseException | None) -> ApiError:
     if not isinstance(error, CallError):
         return ApiError(500, f"The team failed. Run {run.id} has the cause.", "run_failed", headers=headers)
     status = _FROM_PROVIDER.get(error.status or 0, 502)
-    return ApiError(
-        status, said, "upstream_error", headers={"Retry-After": "5"} if status == 429 else headers
-    )
+    headers = {"Retry-After": "5"} if status == 429 else headers
+    return ApiError(status, said, "upstream_error", headers=headers)
 
 
 def _head(run: Run, model: str, kind: str) -> dict[str, Any]:
@@ -113,7 +111,6 @@ def _finish_reason(call: Call | None) -> str:
 
 
 def _usage(run: Run) -> dict[str, int]:
-    read, written = (
-        sum(getattr(c, key) or 0 for c in run.calls) for key in ("input_tokens", "output_tokens")
-    )
+    read = sum(call.input_tokens or 0 for call in run.calls)
+    written = sum(call.output_tokens or 0 for call in run.calls)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -21,17 +21,16 @@ _LEFT, _STOPPED = "The client disconnected.", "The server was stopped."
 
 
 class Exchange:
-    """`keep` is given the run before the client is, so that feedback on it can follow at once."""
-
-    def __init__(self, answering: Answering, keep: Callable[[Run], None], send: Send) -> None:
-        self._answering, self._keep, self._send = answering, keep, send
+    def __init__(self, answering: Answering, scope: Scope, receive: Receive, send: Send) -> None:
+        self._answering, self._scope, self._receive, self._send = answering, scope, receive, send
         request = answering.request
         usage = bool(request.stream_options and request.stream_options.include_usage)
         self._chunks = Chunks(answering.run, request.model, usage=usage)
         self._headers = {RUN_HEADER: answering.run.id, "X-Request-Id": answering.run.id}
         self._streaming = False
 
-    async def complete(self, scope: Scope, receive: Receive) -> None:
+    async def complete(self, keep: Callable[[Run], None]) -> None:
+        """`keep` is given the run before the client is, so that feedback on it can follow at once."""
         streams = self._answering.request.stream
         # None follows the last piece.
         pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
@@ -39,7 +38,7 @@ class Exchange:
         work = asyncio.create_task(self._answering.play(put if streams else None))
         work.add_done_callback(lambda _: put(None))
         # The body has been read, so the only message left is that the client has gone.
-        left = asyncio.ensure_future(receive())
+        left = asyncio.ensure_future(self._receive())
         left.add_done_callback(lambda _: work.cancel())
         stopped, error = False, None
         try:
@@ -56,15 +55,18 @@ class Exchange:
                 run = replace(run, status="cancelled", error=_LEFT if gone else _STOPPED, output="")
             else:
                 error = work.exception()
-            self._keep(run)
+            keep(run)
         if gone and not stopped:
             return
-        if run.status == "ok":
-            await self._succeed(run, scope, receive)
-        elif run.status == "cancelled":
-            await self._fail(ApiError(503, _STOPPED, "server_stopped"), scope, receive)
+        if run.status == "cancelled":
+            await self._fail(ApiError(503, _STOPPED, "server_stopped"))
+        elif run.status != "ok":
+            await self._fail(failure(run, error))
+        elif streams:
+            await self._write(self._chunks.last(run), more=False)
         else:
-            await self._fail(failure(run, error), scope, receive)
+            reply = Json(completion(run, self._answering.request.model), headers=self._headers)
+            await reply(self._scope, self._receive, self._send)
 
     async def _relay(self, pieces: "asyncio.Queue[Piece | None]") -> None:
         """The status is not sent until there is something to say, so that an early error has its own."""
@@ -81,19 +83,12 @@ class Exchange:
             if None in ready:
                 return
 
-    async def _succeed(self, run: Run, scope: Scope, receive: Receive) -> None:
-        request = self._answering.request
-        if request.stream:
-            await self._write(self._chunks.last(run), more=False)
-        else:
-            await Json(completion(run, request.model), headers=self._headers)(scope, receive, self._send)
-
-    async def _fail(self, error: ApiError, scope: Scope, receive: Receive) -> None:
+    async def _fail(self, error: ApiError) -> None:
         if self._streaming:
             await self._write(event(error.body) + DONE, more=False)
         else:
-            error.headers |= self._headers
-            await error.response()(scope, receive, self._send)
+            error.headers = {**(error.headers or {}), **self._headers}
+            await error.response()(self._scope, self._receive, self._send)
 
     async def _write(self, body: bytes, *, more: bool = True) -> None:
         if not self._streaming:

@@ -10,9 +10,9 @@ from sqlalchemy import select
 
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.records import Run, digest, new_id
-from mapl_flow.server.models import ModelName, Models
+from mapl_flow.server.served import ModelName, Served
 from mapl_flow.server.wire import ApiError
-from mapl_flow.store import Store, backlog, tables
+from mapl_flow.store import backlog, tables
 from mapl_flow.teams.team import Team
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -32,8 +32,8 @@ class OpenRun:
 
 
 class JoinedRuns:
-    def __init__(self, store: Store, models: Models) -> None:
-        self._store, self._models = store, models
+    def __init__(self, served: Served) -> None:
+        self._store, self._served = served.store, served
         self._open: dict[str, OpenRun] = {}
         self._finding = asyncio.Lock()
 
@@ -48,7 +48,7 @@ class JoinedRuns:
         run.users += 1
         try:
             async with run.lock:
-                team = await asyncio.to_thread(self._models.team, name, None if name.version else run.version)
+                team = await asyncio.to_thread(self._served.team, name, None if name.version else run.version)
                 if run.version not in (None, team.version_name):
                     problem = f"This run began at version {run.version}, and keeps it."
                     fix = "Name no version, or start another run."

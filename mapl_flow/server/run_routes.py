@@ -80,9 +80,8 @@ def run_routes(store: Store) -> APIRouter:
         with store.database.transaction() as connection:
             if wanted.after is not None:
                 with _known(wanted.after, "after"):
-                    query = query.where(
-                        table.c.serial < find_run(connection, wanted.after, store.database.name)["serial"]
-                    )
+                    last = find_run(connection, wanted.after, store.database.name)
+                query = query.where(table.c.serial < last["serial"])
             query = query.order_by(table.c.serial.desc()).limit(wanted.limit + 1)
             rows = connection.execute(query).mappings().all()
             runs = read_runs(connection, rows[: wanted.limit], store.database.name, whole=False)
@@ -134,11 +133,5 @@ def _known(run_id: str, param: str) -> Iterator[None]:
 def _shown(run: Run, *without: str) -> dict[str, Any]:
     own = {name: value for name, value in vars(run).items() if name[0] != "_" and name not in without}
     task = {"id": run.task.id, "input": run.input, "fields": run.task.fields, "messages": run.task.messages}
-    return {
-        "object": "run",
-        **own,
-        "task": task,
-        "input": run.input,
-        "reward": run.reward,
-        "metrics": run.metrics,
-    }
+    derived = {name: getattr(run, name) for name in ("input", "reward", "metrics")}
+    return {"object": "run", **own, "task": task, **derived}

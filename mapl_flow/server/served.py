@@ -1,15 +1,74 @@
-"""What one server has to offer."""
+"""What one server offers, and its names as models: team, team/agent, team@v2 and team@v2/agent."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
+from mapl_flow.core.errors import InputError, suggest
+from mapl_flow.core.records import BASE
+from mapl_flow.core.versions import LATEST, LIVE
+from mapl_flow.server.wire import ApiError
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
+class ModelName:
+    team: str
+    version: str | None
+    agent: str | None
+
+
 class Served:
     """The teams are listed by name. Those from `load_team` follow their live version."""
 
-    store: Store
-    teams: Mapping[str, Team]
+    def __init__(self, store: Store, teams: Mapping[str, Team]) -> None:
+        self.store, self.teams = store, teams
+        # A version never changes.
+        self._fixed = lru_cache(maxsize=64)(self._at)
+
+    def names(self) -> Iterator[str]:
+        for name, team in self.teams.items():
+            versions = [version.name for version in self.store.versions(name)]
+            for model in (name, *(f"{name}@{v}" for v in ([BASE, *versions] if versions else ()))):
+                yield model
+                yield from (f"{model}/{agent}" for agent in team.agents)
+
+    def parse(self, model: str) -> ModelName:
+        """A team's name may itself hold a slash or an @."""
+        teams = self.teams
+        for team in sorted(teams, key=len, reverse=True):
+            version, slash, agent = model.removeprefix(team).partition("/")
+            if model.startswith(team) and (not version or (version[0] == "@" and version[1:])):
+                return ModelName(team, version[1:] or None, agent if slash else None)
+        choices = suggest(model[:200], teams) if teams else "No team is served. Start: mapl-flow serve TEAM"
+        raise _unknown(f'There is no model "{model:.200}". {choices}')
+
+    def team(self, name: ModelName, version: str | None = None) -> Team:
+        """The team at one version, which is `version` if that is given. It may ask the store."""
+        version = version or name.version or LIVE
+        if version == LIVE:
+            team = self.teams[name.team].for_run()
+        else:
+            team = (self._at if version == LATEST else self._fixed)(name.team, version)
+        if name.agent is not None and name.agent not in team.agents:
+            choices = suggest(name.agent[:200], team.agents) if team.agents else "It declares none."
+            raise _unknown(f'Team "{name.team}" has no agent "{name.agent:.200}". {choices}')
+        return team
+
+    def _at(self, name: str, version: str) -> Team:
+        known = [BASE, *(one.name for one in self.store.versions(name)), LATEST, LIVE]
+        if version not in known:
+            raise _unknown(f'Team "{name}" has no version "{version:.200}". {suggest(version[:200], known)}')
+        try:
+            return self.teams[name].for_run().with_version(version, self.store)
+        except InputError as error:
+            logger.error("%s", error)
+            raise _unknown(f"Version {version} cannot be used. The server's log has the cause.") from None
+
+
+def _unknown(message: str) -> ApiError:
+    return ApiError(404, message, "model_not_found", param="model")

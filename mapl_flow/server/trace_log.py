@@ -68,9 +68,8 @@ def _add(connection: Connection, trace: str, spans: Sequence[Span], team: str | 
         connection.execute(_traces.insert(), {"id": trace, "team": team, **row})
     # An exporter that got no answer sends the same spans again.
     named = {digest([trace, span.id]): span for span in spans}
-    insert_new(
-        connection, _spans, {k: {"id": k, "trace": trace, "value": s.to_json()} for k, s in named.items()}
-    )
+    rows = {key: {"id": key, "trace": trace, "value": span.to_json()} for key, span in named.items()}
+    insert_new(connection, _spans, rows)
     if state == "whole":
         _read(connection, trace, state)
 

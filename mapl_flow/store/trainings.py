@@ -164,13 +164,11 @@ class TrainingLog:
     def from_manifest(self, manifest: Any) -> Version:
         if manifest["format"] > _MANIFEST_FORMAT:
             raise InputError(f"Version {manifest['name']} was made by a newer mapl-flow. Upgrade to use it.")
+        listed = manifest["artifacts"].items()
         version: Version = from_row(
             Version,
             manifest,
-            artifacts={
-                name: Artifact(a["kind"], self.weights / a["path"])
-                for name, a in manifest["artifacts"].items()
-            },
+            artifacts={name: Artifact(own["kind"], self.weights / own["path"]) for name, own in listed},
             runs=tuple(manifest["runs"]),
             inputs=tuple(manifest["inputs"]),
             created_at=datetime.fromisoformat(manifest["created_at"]),

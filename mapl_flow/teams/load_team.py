@@ -12,7 +12,7 @@ from mapl_flow.core.process.user_code import is_target, load_target
 from mapl_flow.core.records import digest, spelled
 from mapl_flow.core.text.limits import MOST_AGENTS
 from mapl_flow.core.versions import LIVE, Version
-from mapl_flow.models.agent import Agent
+from mapl_flow.models.agent import OWN_SETTINGS, Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
 from mapl_flow.store import StoreLike
@@ -168,7 +168,7 @@ class _TeamFile:
         except SettingError as error:
             message = str(error)
             if error.key in defaults.keys() - AGENT_KEYS.keys() - own.keys():
-                choices = suggest(error.key, [*TEAM_KEYS, *AGENT_KEYS])
+                choices = suggest(error.key, [*TEAM_KEYS, *OWN_SETTINGS])
                 message = f'The team and its agent "{name}" have no setting "{error.key}". {choices} '
                 message += 'A structure\'s settings, such as rounds, go under "options".'
             raise {**defaults.places, **own.places}.get(error.key, place).error(message) from error

@@ -92,6 +92,7 @@ def test_the_whole_loop_works_from_the_command_line(cli, files):
             "max_token",
             'line 4: The team and its agent "low" have no setting "max_token". Did you mean "max_tokens"?',
         ),
+        ("structure:", "structur:", "max_steps, model, system, prompt, tools, chat_template_kwargs,"),
         ("prompt:", "promt:", 'line 7: Agent "low" has no setting "promt". Did you mean "prompt"?'),
         ("model:", "modle:", 'have no setting "modle". Did you mean "model"?'),
         ("max_tokens: 6", "max_tokens: many", 'line 4: Agent "low": "max_tokens" cannot be \'many\''),

@@ -12,14 +12,16 @@ http = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0
 
 
 @contextmanager
-def serving(store, *teams, grace=60, **options):
-    """Gives the server's URL. `options` are those of `create_app`. On leaving, it shuts down in full."""
+def serving(store, *teams, grace=60, host="127.0.0.1", token=None, allowed_hosts=(), **limits):
+    """Gives the server's URL. `limits` are those of `create_app`. On leaving, it shuts down in full."""
     pytest.importorskip("fastapi")
+    from mapl_flow.server.access import Access
     from mapl_flow.server.app import create_app
     from mapl_flow.server.running import Server, listen, url_of
     from mapl_flow.server.served import Served
 
-    app = create_app(Served(store, {team.name: team for team in teams}), **options)
+    served = Served(store, {team.name: team for team in teams})
+    app = create_app(served, Access(host, token, allowed_hosts), **limits)
     server = Server(app, lambda: None, grace)
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)

@@ -1,12 +1,13 @@
 """What a run says of its router's choice."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from mapl_flow.core.costs import cost_of
 from mapl_flow.core.failures import fault_of, floor
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import LOCAL, Call, Run, Task
 from mapl_flow.core.sources import reward_from
 from mapl_graphs.layouts import ROUTER
@@ -116,8 +117,5 @@ def counts_of(lost: Counter[str]) -> str:
 
 def mean_costs(decisions: Iterable[Decision]) -> dict[str, float]:
     """What each agent's answer costs on average, if that is known."""
-    costs: dict[str, list[float]] = defaultdict(list)
-    for decision in decisions:
-        if decision.cost is not None:
-            costs[decision.chosen].append(decision.cost)
+    costs = grouped((one.chosen, one.cost) for one in decisions if one.cost is not None)
     return {name: fmean(own) for name, own in costs.items()}

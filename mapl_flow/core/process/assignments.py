@@ -29,6 +29,7 @@ _CALLS = dict.fromkeys(("set", "frozenset", "shuffle"), Varies.IN_ORDER) | dict.
     Varies.BY_CHANCE,
 )
 _Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_OfModule = Callable[[ModuleType], "Assignments | None"]
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class Assignments:
         self.varies = {f"{name}()": varies for name, varies in _CALLS.items()}
         self._namespace, self._ignored = namespace, ignored
 
-    def read(self, of_module: Callable[[ModuleType], "Assignments | None"]) -> None:
+    def read(self, of_module: _OfModule) -> None:
         # Where there is no source, each value counts as it is.
         with suppress(SyntaxError, ValueError, RecursionError, ImportError):
             tree = parsed("".join(linecache.getlines(self._namespace.get("__file__") or "")))
@@ -59,9 +60,7 @@ class Assignments:
                     self._import(node, of_module)
             self._scope(tree.body, "", self.varies, keeps_names=True)
 
-    def _import(
-        self, node: ast.Import | ast.ImportFrom, of_module: Callable[[ModuleType], "Assignments | None"]
-    ) -> None:
+    def _import(self, node: ast.Import | ast.ImportFrom, of_module: _OfModule) -> None:
         for alias in node.names:
             own = alias.asname or alias.name
             if isinstance(module := self._namespace.get(own), ModuleType):

@@ -109,12 +109,8 @@ class _Walk:
         called = self._overrides.union(*(text.reads for _, text in running))
         for function, text in running:
             *_, outer, name = "", "<locals>", *function.__qualname__.split(".")
-            if (
-                outer == "<locals>"
-                or name.endswith("__")
-                or f".{name}" in called
-                or function is self._code[0]
-            ):
+            is_method = outer != "<locals>" and not name.endswith("__")
+            if not is_method or f".{name}" in called or function is self._code[0]:
                 yield function, text
 
     def _note_state(self, function: FunctionType, text: Text) -> Iterator[str]:
@@ -125,7 +121,8 @@ class _Walk:
             # The place and the value of each thing that the path may lead to.
             found: list[tuple[Any, Any]]
             if name in ("self", "cls"):
-                found = [(None, one) for one, _ in self._members_of.values() if _is_a(one, owner)]
+                known = (one for one, _ in self._members_of.values())
+                found = [(None, one) for one in known if owner in (k.__qualname__ for k in _classes_of(one))]
             else:
                 found = [(_place(function, name), scope.get(name))]
             for key in attributes:
@@ -164,10 +161,8 @@ class _Walk:
             is_own = name in (*holder.__code__.co_freevars, *holder.__code__.co_varnames)
             scopes = [(holder.__globals__, holder.__code__.co_qualname * is_own)]
         elif holder is not None:
-            kinds = filter(self._is_users, (holder if isinstance(holder, type) else type(holder)).__mro__)
-            scopes = [
-                (getattr(sys.modules.get(one.__module__), "__dict__", {}), one.__qualname__) for one in kinds
-            ]
+            for kind in filter(self._is_users, _classes_of(holder)):
+                scopes.append((getattr(sys.modules.get(kind.__module__), "__dict__", {}), kind.__qualname__))
         found = (self._assignments_in(own).found.get((top.partition(".")[0], name)) for own, top in scopes)
         return next(filter(None, found), None)
 
@@ -188,9 +183,8 @@ class _Walk:
         said: list[Any] = [made.hashes]
         if (key := (id(made), Varies.NOT)) not in self._seen:
             self._seen[key] = made, None
-            said.append(
-                self._members({name: made.namespace.get(name) for name in made.reads}, made.namespace)
-            )
+            read = {name: made.namespace.get(name) for name in made.reads}
+            said.append(self._members(read, made.namespace))
         self._varies = max(outer, made.varies)
         said.append(self._value(value))
         self._varies = outer
@@ -215,9 +209,8 @@ class _Walk:
         is_text = isinstance(value, str | PurePath)
         text = str(value) if is_text else repr(value)
         # A time, an id and a temporary folder have digits or slashes. A short number is a setting.
-        if self._varies is Varies.BY_CHANCE and re.search(
-            r"\d{4}" if isinstance(value, Number) else r"[\d/\\]", text
-        ):
+        sign = r"\d{4}" if isinstance(value, Number) else r"[\d/\\]"
+        if self._varies is Varies.BY_CHANCE and re.search(sign, text):
             return "chance"
         if is_text and self._varies and os.sep not in text[:3]:
             return digest(sorted(hide(text, ())))
@@ -273,11 +266,9 @@ class _Walk:
         # An empty one is a cache, whoever fills it. A large one is a table, too slow to read for each run.
         is_cache = isinstance(value, defaultdict) or not (len(value) or isinstance(value, tuple | frozenset))
         is_read = (id(value), self._ignored, self._varies) in _readings
-        return (
-            self._read_once(value, read)
-            if is_cache or is_read or len(value) > _MOST_ITEMS_READ_AGAIN
-            else read(self)
-        )
+        if is_cache or is_read or len(value) > _MOST_ITEMS_READ_AGAIN:
+            return self._read_once(value, read)
+        return read(self)
 
     def _sorted(self, items: Iterable[Any]) -> list[Any]:
         def content(item: Any) -> str:
@@ -399,11 +390,9 @@ def _is_users_file(top: str, file: str, package: str) -> bool:
     return top not in sys.modules or top == "__main__" or top.startswith("mapl_flow_user_")
 
 
-def _is_a(value: Any, name: str) -> bool:
-    """Whether it is of the class that has this name, or is that class."""
-    return any(
-        one.__qualname__ == name for one in (value if isinstance(value, type) else type(value)).__mro__
-    )
+def _classes_of(value: Any) -> tuple[type, ...]:
+    """Those of an object, or of a class with itself."""
+    return (value if isinstance(value, type) else type(value)).__mro__
 
 
 def _place(holder: Any, name: str) -> Any:

@@ -6,9 +6,8 @@ import json
 import logging
 import re
 import tempfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
 from os import PathLike
@@ -17,6 +16,7 @@ from typing import IO, Any, TextIO
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.text import limits
+from mapl_flow.core.text.encoding import DAMAGED_GZIP, check_windows_1252, lines_outside_utf8
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +26,6 @@ UNDECODED = re.compile("[\udc80-\udcff]")
 _CHUNK = 1 << 20
 _PIECE = 1 << 16
 _HEAD = 4096
-_SAMPLE = 1 << 14
-_SHOWN = 8
-# On a line or two, chardet's favourite is chance: it takes "José Peña" for Greek, by less than this.
-_CLEAR_LEAD = 0.1
-_DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
 class UserFile:
@@ -106,8 +101,8 @@ class UserFile:
         if re.search("[\0-\b]", head) and (UNDECODED.search(head) or head.count("\0") > len(head) / 10):
             raise InputError(f"{self.name} is not a text file. Save or export it as UTF-8 text.")
         text.seek(0)
-        if text.encoding == "utf-8" and (sample := _lines_outside_utf8(binary)):
-            _check_windows_1252(self.name, sample)
+        if text.encoding == "utf-8" and (sample := lines_outside_utf8(binary)):
+            check_windows_1252(self.name, sample)
             return io.TextIOWrapper(text.detach(), "cp1252", "surrogateescape")
         return text
 
@@ -141,7 +136,7 @@ def opened(path: str | PathLike[str]) -> Iterator[UserFile]:
             yield UserFile(str(path), raw)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
-    except _DAMAGED_GZIP:
+    except DAMAGED_GZIP:
         raise InputError(f"{path}: the gzip data is cut off or damaged. Copy or compress it again.") from None
     except UnicodeError:
         raise InputError(f"{path}: the text is cut off or damaged. Save the file as UTF-8.") from None
@@ -167,41 +162,6 @@ def ending_of(name: str) -> str:
 
 def too_long(place: str, fix: str = "Shorten or remove it.") -> InputError:
     return InputError(f"{place} has over {limits.LONGEST:,} characters, which is the limit. {fix}")
-
-
-def _lines_outside_utf8(binary: IO[bytes]) -> bytes:
-    """The first lines that are not ASCII. A file with any character of UTF-8 is in UTF-8, and gives none."""
-    sample = b""
-    # Damage is reported where the reading of lines meets it, so that an import keeps what comes before.
-    with suppress(*_DAMAGED_GZIP):
-        while chunk := binary.read(_CHUNK) + binary.readline(_CHUNK):
-            if chunk.isascii():
-                continue
-            if not chunk.decode(errors="ignore").isascii():
-                return b""
-            if len(sample) < _SAMPLE:
-                sample += b"".join(line for line in chunk.splitlines(keepends=True) if not line.isascii())
-    return sample
-
-
-def _check_windows_1252(name: str, sample: bytes) -> None:
-    """Nearly any bytes decode as Windows-1252, so a text in another code page is refused here."""
-    import chardet
-
-    guesses = chardet.detect_all(
-        sample, ignore_threshold=True, prefer_superset=True, encoding_era=chardet.EncodingEra.MODERN_WEB
-    )
-    own = next((guess["confidence"] for guess in guesses if guess["encoding"] == "Windows-1252"), 0)
-    text, other = sample.decode("cp1252", "replace"), guesses[0]["encoding"]
-    if other and guesses[0]["confidence"] > own + _CLEAR_LEAD and sample.decode(other, "replace") != text:
-        raise InputError(f"{name} is not UTF-8, and looks like {other}. Save the file as UTF-8.")
-    # Only these characters are shown, as a whole word could be a password.
-    shown = " ".join(list(dict.fromkeys(one for one in text if not one.isascii()))[:_SHOWN])
-    logger.warning(
-        "%s is not UTF-8, and is read as Windows-1252. If its text does not have %s, save it as UTF-8.",
-        name,
-        shown,
-    )
 
 
 def _copied(path: str | PathLike[str], pipe: IO[bytes], copy: IO[bytes]) -> IO[bytes]:

@@ -16,7 +16,6 @@ FREE_INFLATION = 4_000_000
 LARGEST_HELD = 1_000_000_000
 MOST_TASKS = 1_000_000
 
-
 MOST_AGENTS = 500
 # The highest `max_steps`, and its default. LangGraph's own default lets a loop make 10,000 calls.
 MOST_STEPS = 10_000

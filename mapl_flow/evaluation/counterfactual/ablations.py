@@ -15,7 +15,7 @@ from mapl_flow.core.tally import Tally, why_unfinished
 from mapl_flow.evaluation.counterfactual.changes import Changes, changes_for
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.evaluation.counterfactual.rules import CallGraph, CreditRule
-from mapl_flow.evaluation.counterfactual.spending import Plan, budget_for, calls_made, plan_for
+from mapl_flow.evaluation.counterfactual.spending import ReplayPlan, budget_for, calls_made, plan_for
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.plans import agree_on
 from mapl_flow.runtime.prompt_comparer import Comparer
@@ -41,11 +41,12 @@ class Ablations:
     seed: int | None
     concurrency: int
     progress: bool
-    confirm: Callable[[Plan], bool] | None
+    confirm: Callable[[ReplayPlan], bool] | None
 
     skipped: dict[str, str] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
     calls: int = 0
+    _graphs: dict[str, CallGraph] = field(default_factory=dict)
     _rewards: dict[_Ablation, float] = field(default_factory=dict)
     _agreed: set[_Ablation] = field(default_factory=set)
     # By agent: whether any replay without it alone has ended, and the last error.
@@ -58,28 +59,26 @@ class Ablations:
 
     def credits(self, runs: Sequence[Run], agents: Sequence[str]) -> dict[str, dict[str, float | None]]:
         self._skip_unrepeatable(runs)
-        graphs = {
+        graphs = self._graphs = {
             run.id: CallGraph(run, own, partial(self._reward, run.id))
             for run in runs
             if run.id not in self.skipped
             and (own := tuple(agent for agent in speakers(run) if agent in agents))
         }
-        self._refuse_if_all_skipped(graphs)
+        self._refuse_if_all_skipped()
         kept_in: list[str] = []
         while True:
             self._wanted = {}
             found = {run: self._apply_rule(graph) for run, graph in graphs.items() if run not in self.skipped}
             if not self._wanted:
                 break
-            self._agree(graphs)
+            self._agree()
             # Agents go out one at a time first, as a graph may not run at all without one of them.
             self._wanted = {key: None for key in self._wanted if len(key[1]) < 2} or self._wanted
-            self._replay_wanted(graphs)
+            self._replay_wanted()
             kept_in += (needed := self._indispensable(set(agents) - set(kept_in)))
-            graphs = {
-                run: replace(g, agents=tuple(a for a in g.agents if a not in needed))
-                for run, g in graphs.items()
-            }
+            for run, graph in graphs.items():
+                graphs[run] = replace(graph, agents=tuple(a for a in graph.agents if a not in needed))
         for run, credits in found.items():
             credits |= {agent: None for agent in kept_in if agent in speakers(graphs[run].run)}
         if self.skipped:
@@ -145,44 +144,42 @@ class Ablations:
             for agent in graph.agents
         }
 
-    def _agree(self, graphs: Mapping[str, CallGraph]) -> None:
+    def _agree(self) -> None:
         if self._wanted.keys() <= self._agreed:
             return
-        wanted = [(graphs[run], without) for run, without in self._wanted]
+        wanted = [(self._graphs[run], without) for run, without in self._wanted]
         plan = plan_for(self.replayer.team_for(wanted[0][0].run), wanted, self.baselines, self.samples)
         agree_on(plan, self.confirm, show=self.progress)
         self._agreed |= self._wanted.keys()
 
-    def _replay_wanted(self, graphs: Mapping[str, CallGraph]) -> None:
+    def _replay_wanted(self) -> None:
         """The run as it was is scored from its free replay, so that both sides have come the same way."""
         whole = [(run, without, 0) for run, without in self._wanted if not without]
-        for (run, _, _), again in self._replay(whole, graphs, "Scoring"):
+        for (run, _, _), again in self._replay(whole, "Scoring"):
             if again.reward is None:
                 why = again.feedback[0].error if again.feedback else why_unfinished(again)
                 self.skipped[run] = f"The reward gave no value for run {run[:8]}. {why or ''}".strip()
-        self._refuse_if_all_skipped(graphs)
+        self._refuse_if_all_skipped()
         left_out = [(run, without) for run, without in self._wanted if without and run not in self.skipped]
         changed = [(run, without, draw) for run, without in left_out for draw in range(self.samples)]
-        for (_, without, _), again in self._replay(changed, graphs, "Replaying"):
+        for (_, without, _), again in self._replay(changed, "Replaying"):
             for agent in without if len(without) == 1 else ():
                 ended = again.status == "ok" or self._alone.get(agent, (False, ""))[0]
                 self._alone[agent] = (ended, why_unfinished(again).partition("\n")[0])
             self.tally.add(again)
             self.calls += calls_made(again)
 
-    def _replay(
-        self, wanted: Sequence[_Draw], graphs: Mapping[str, CallGraph], label: str
-    ) -> Iterator[tuple[_Draw, Run]]:
+    def _replay(self, wanted: Sequence[_Draw], label: str) -> Iterator[tuple[_Draw, Run]]:
         if not wanted:
             return
         free = not wanted[0][1]
         attempts = (
             self.replayer.attempt(
-                graphs[run].run,
+                self._graphs[run].run,
                 changes_for({agent: self.baselines[agent] for agent in without}),
                 seed=self.seed,
                 draw=draw,
-                budget=0 if free else budget_for(graphs[run].run),
+                budget=0 if free else budget_for(self._graphs[run].run),
             )
             for run, without, draw in wanted
         )
@@ -197,7 +194,7 @@ class Ablations:
                 yield one, again
         self._rewards |= {key: fmean(own) if own else math.nan for key, own in values.items()}
 
-    def _refuse_if_all_skipped(self, graphs: Mapping[str, CallGraph]) -> None:
-        if not graphs.keys() - self.skipped.keys():
+    def _refuse_if_all_skipped(self) -> None:
+        if not self._graphs.keys() - self.skipped.keys():
             reason = next(reversed(self.skipped.values()), "No model was called.")
             raise MaplFlowError(f"No credit can be given. {reason}")

@@ -13,7 +13,7 @@ from mapl_flow.evaluation.counterfactual.ablations import Ablations, speakers
 from mapl_flow.evaluation.counterfactual.changes import EMPTY, RESAMPLE, baseline_of
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, whole_run
 from mapl_flow.evaluation.counterfactual.rules import CreditRule
-from mapl_flow.evaluation.counterfactual.spending import Plan
+from mapl_flow.evaluation.counterfactual.spending import ReplayPlan
 from mapl_flow.evaluation.counterfactual.summary import AgentCredit, summarize
 from mapl_flow.jobs.job import check_job_size
 from mapl_flow.rewards import Reward, reward_name
@@ -49,7 +49,7 @@ def credit(
     rule: CreditRule | str = "leave-one-out",
     agents: Sequence[str] | None = None,
     samples: int = 1,
-    confirm: Callable[[Plan], bool] | None = None,
+    confirm: Callable[[ReplayPlan], bool] | None = None,
     safe_tools: Iterable[Any] = (),
     safe_nodes: Iterable[Any] = (),
     stand_ins: Mapping[str, Any] | None = None,

@@ -23,7 +23,7 @@ def calls_made(replay: Run) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReplayPlan:
     """What is about to be spent. Calls and cost follow the logged runs, and a replay may take another path.
 
     It never makes more than `most_calls`. `uses_api` says whether any call could go to an API.
@@ -51,7 +51,7 @@ class Plan:
 
 def plan_for(
     team: Team, wanted: Sequence[tuple[CallGraph, frozenset[str]]], baselines: Mapping[str, str], samples: int
-) -> Plan:
+) -> ReplayPlan:
     """Each of `wanted` is a run, and the agents to leave out of it. With none left out it is only scored."""
     changed = [(graph, without) for graph, without in wanted if without]
     calls = [call for graph, without in changed for call in _made_again(graph, without, baselines)]
@@ -61,7 +61,7 @@ def plan_for(
     models = {call.model or "" for run in runs for call in run.calls if call.kind == "model"}
     models |= {agent.model for agent in team.agents.values()}
     scored = len(changed) * samples + len(wanted) - len(changed)
-    return Plan(
+    return ReplayPlan(
         runs=len(runs),
         replays=len(changed) * samples,
         calls=len(calls) * samples,

@@ -41,12 +41,8 @@ _limits: dict[Hashable, asyncio.Semaphore] = {}
 def litellm_arguments() -> set[str]:
     litellm = quiet_litellm()
     named = inspect.signature(litellm.completion).parameters
-    return {*named, *litellm.types.utils.all_litellm_params, "extra_body"} - {
-        "kwargs",
-        "messages",
-        "stream",
-        "n",
-    }
+    not_settings = {"kwargs", "messages", "stream", "n"}
+    return {*named, *litellm.types.utils.all_litellm_params, "extra_body"} - not_settings
 
 
 def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,10 +156,8 @@ async def _streamed(
         async for chunk in stream:
             chunks.append(chunk)
             for choice in chunk.choices[:1]:
-                reasoning, text = (
-                    getattr(choice.delta, "reasoning_content", None) or "",
-                    choice.delta.content or "",
-                )
+                reasoning = getattr(choice.delta, "reasoning_content", None) or ""
+                text = choice.delta.content or ""
                 if (reasoning + text).strip() or choice.delta.tool_calls:
                     deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
                 splitter.send(Piece(reasoning=reasoning))

@@ -28,11 +28,15 @@ async def complete(
 ) -> Reply:
     """`endpoint` has the agent's own model. An adapter that the server lacks is loaded there."""
     folder = weights.adapter if isinstance(weights.adapter, Path) else None
-    if folder and not (folder / "adapter_config.json").exists():
+    if not folder:
+        name = endpoint.model.removeprefix(LOCAL)
+    elif (folder / "adapter_config.json").exists():
+        # The team, the training and the agent. What is loaded under a name never changes.
+        name = re.sub(r"[^\w.-]", "_", "--".join(folder.parts[-3:]), flags=re.ASCII)
+    else:
         raise AccessError(
             f'Version {weights.version} has whole weights, and "served_by" loads adapters only.'
         )
-    name = adapter_name(folder) if folder else endpoint.model.removeprefix(LOCAL)
     template = {**weights.chat_template_kwargs, **settings.get("chat_template_kwargs", {})}
     # The server would otherwise apply the model's own generation config, which the engine does not.
     own = {**DEFAULTS, "top_p": 1.0, **settings, "chat_template_kwargs": template}
@@ -51,11 +55,6 @@ async def complete(
             raise
     await _load(there, name, folder)
     return await ask()
-
-
-def adapter_name(folder: Path) -> str:
-    """The team, the training and the agent. What is loaded under a name never changes."""
-    return re.sub(r"[^\w.-]", "_", "--".join(folder.parts[-3:]), flags=re.ASCII)
 
 
 async def _load(endpoint: Endpoint, name: str, folder: Path) -> None:

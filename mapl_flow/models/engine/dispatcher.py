@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.process.threads import Watcher, wait_for
@@ -21,8 +21,6 @@ from mapl_flow.models.engine.requests import Completion, Request
 if TYPE_CHECKING:
     from mapl_flow.models.engine.decoding.draws import Row
     from mapl_flow.models.engine.worker import Engine
-
-T = TypeVar("T")
 
 # A run may wait for something other than the engine: a slow API, or a lock that a held run owns.
 _PATIENCE_SECONDS = 5.0
@@ -73,10 +71,6 @@ class _Stream:
                 held.future.set_result(future.result())
         self.sent = [(held, row) for held, row in self.sent if not (row.done and held.future.done())]
 
-    def cancel(self) -> None:
-        for _, row in self.sent:
-            row.future.cancel()
-
 
 def _drop(row: "Row", _: object) -> None:
     row.future.cancel()
@@ -124,7 +118,8 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
 
     def close(self) -> None:
         for stream in self._streams.values():
-            stream.cancel()
+            for _, row in stream.sent:
+                row.future.cancel()
         self._streams.clear()
         super().close()
 

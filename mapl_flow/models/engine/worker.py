@@ -165,7 +165,10 @@ class Engine:
             for parameter, gradient in zip(parameters, before, strict=True):
                 parameter.grad = None if gradient is None else gradient.clone()
             if examples and isinstance(adapter, Adapter):
-                adapter.reserve_gradient()
+                # Made during the backward pass, they would lie among the activations and split the heap.
+                for matrix in adapter.parameters():
+                    if matrix.grad is None:
+                        matrix.grad = torch.zeros_like(matrix)
             try:
                 self._each_micro_batch(adapter, examples, budget, states, add_gradient)
             except RuntimeError as error:

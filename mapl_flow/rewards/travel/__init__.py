@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from mapl_flow.core.records import Run, Score, Task
-from mapl_flow.rewards import checked_by
-from mapl_flow.rewards.refusals import unsuitable
+from mapl_flow.rewards import checked_by, unsuitable
 from mapl_flow.rewards.travel.constraints import COMMONSENSE, HARD
 from mapl_flow.rewards.travel.plans import merge, read_draft
 from mapl_flow.rewards.travel.queries import read_wishes

@@ -75,10 +75,8 @@ def plain(text: str) -> str:
 
 def read_draft(text: str) -> Draft:
     """A plan as the benchmark's list of objects, or as lines such as "Day 1:" and "Lunch: ..."."""
-    draft: Draft = {}
-    for number, entries in list(_objects(text)) or _lines(text):
-        draft[number] = {key: value for key, value in entries.items() if value}
-    return draft
+    days = list(_objects(text)) or _lines(text)
+    return {number: {key: value for key, value in entries.items() if value} for number, entries in days}
 
 
 def _objects(text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -120,15 +118,13 @@ def _entries(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
     return entries
 
 
-def last_author(drafts: Sequence[Draft], keys: Sequence[str]) -> int | None:
-    wrote = [i for i, draft in enumerate(drafts) if any(key in day for day in draft.values() for key in keys)]
-    return max(wrote, default=None)
+def _last_with(drafts: Sequence[Draft], keys: Sequence[str]) -> Draft:
+    return next((one for one in reversed(drafts) if any(day.keys() & keys for day in one.values())), {})
 
 
 def merge(drafts: Sequence[Draft], tables: Tables) -> list[Day]:
     """Each half of the plan is taken whole from the last agent that wrote any of it."""
-    planner, host = last_author(drafts, LOGISTICS), last_author(drafts, LEISURE)
-    logistics, leisure = ({} if index is None else drafts[index] for index in (planner, host))
+    logistics, leisure = _last_with(drafts, LOGISTICS), _last_with(drafts, LEISURE)
     days = []
     for number in range(1, tables.days + 1):
         ours, theirs = logistics.get(number, {}), leisure.get(number, {})

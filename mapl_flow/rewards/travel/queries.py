@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mapl_flow.core.records import Task
-from mapl_flow.rewards.refusals import unsuitable
+from mapl_flow.rewards import unsuitable
 
 _NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 _NUMBER = rf"(\d{{1,3}}|{'|'.join(_NUMBERS)})"

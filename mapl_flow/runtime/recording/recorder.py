@@ -1,13 +1,17 @@
 """The callback handler that turns LangChain's events into runs and calls."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 from uuid import UUID, uuid4
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langgraph.errors import GraphInterrupt, ParentCommand
@@ -16,7 +20,6 @@ from langgraph.types import Command
 from mapl_flow.core.errors import BlockedError, describe
 from mapl_flow.core.records import BASE, Call, Run, Status, new_id
 from mapl_flow.core.redaction import without_keys_of
-from mapl_flow.runtime.recording.starts import GraphObserver, observe_graphs
 from mapl_flow.runtime.recording.states import task_of, tool_text
 from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import from_generation, sampling_settings, to_openai, tool_call
@@ -31,12 +34,15 @@ from mapl_flow.runtime.scopes import (
     thread_origin,
 )
 from mapl_flow.runtime.state_codec import encode, encode_error
+from mapl_flow.runtime.wrapping import Method, wrap_methods
+
+logger = logging.getLogger(__name__)
 
 _LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
 _MOST_CUT_SHORT = 20_000
 
 
-class Recorder(GraphObserver):
+class Recorder(BaseCallbackHandler):
     """Each runnable that starts with no known parent is a run. `on_end` gets it, whole, when it ends.
 
     `unfinished` is given a team and a thread whose graph is being resumed, and returns the run to carry on.
@@ -54,7 +60,7 @@ class Recorder(GraphObserver):
         unfinished: Callable[[str, str], Run | None],
         team: str | None = None,
     ) -> None:
-        observe_graphs()
+        _observe_graphs()
         self._on_end, self._unfinished, self._team = on_end, unfinished, team
         # A runnable's trace and then any spare ones, which share its lock. Empty if it is not recorded.
         self._traces: dict[UUID, tuple[Trace, ...]] = {}
@@ -82,7 +88,7 @@ class Recorder(GraphObserver):
 
     def address(self, runnable: UUID | None) -> str:
         trace = self._trace(runnable)
-        return trace.address(runnable) if trace and runnable else ""
+        return trace.places[runnable].address if trace and runnable else ""
 
     def note(self, own: UUID, fields: Mapping[str, Any]) -> None:
         """Give a call in progress fields that its end does not overwrite."""
@@ -105,24 +111,17 @@ class Recorder(GraphObserver):
         around = enclosing()
         if not around or not self._trace(around.parent_run_id):
             return None
-        event = {
-            "run_id": (own := uuid4()),
-            "parent_run_id": around.parent_run_id,
-            "metadata": around.metadata,
-        }
-        self._start_call(event, None, kind="choice", agent=agent, settings=settings)
+        own = uuid4()
+        event = {"run_id": own, "parent_run_id": around.parent_run_id, "metadata": around.metadata}
+        if self._start(event, None):
+            self._add_call(event, kind="choice", agent=agent, settings=settings)
         return own
-
-    def end_choice(self, own: UUID, **fields: Any) -> None:
-        self._end(own, None, **fields)
 
     def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
         self._start(event, inputs)
 
-    def on_retriever_start(self, serialized: Any, query: str, **event: Any) -> None:
-        self._start(event, query)
-
     def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
+        """LangGraph's loop has loaded its checkpoint, and has not applied its input."""
         with self._locked(run_id) as traces:
             if traces and self.keeps_background and (spare := self._spare(traces[0], run_id, loop)):
                 traces = self._traces[run_id] = (*traces, spare)
@@ -133,18 +132,19 @@ class Recorder(GraphObserver):
         if not self._start(event, messages[0]):
             return
         parameters, metadata = event.get("invocation_params") or {}, event.get("metadata") or {}
-        fields = {
-            "messages": tuple(to_openai(messages[0])),
-            "tools": tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
-            "settings": sampling_settings(parameters),
-            "model": parameters.get("model") or metadata.get("ls_model_name"),
-        }
-        self._add_call(event, fields)
+        self._add_call(
+            event,
+            messages=tuple(to_openai(messages[0])),
+            tools=tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
+            settings=sampling_settings(parameters),
+            model=parameters.get("model") or metadata.get("ls_model_name"),
+        )
 
     def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
         arguments = input_str if event.get("inputs") is None else event["inputs"]
-        made = tool_call(event.get("tool_call_id"), serialized["name"], arguments)
-        self._start_call(event, arguments, kind="tool", tool_calls=(made,))
+        if self._start(event, arguments):
+            made = tool_call(event.get("tool_call_id"), serialized["name"], arguments)
+            self._add_call(event, kind="tool", tool_calls=(made,))
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
         with self._locked(run_id) as traces:
@@ -152,32 +152,29 @@ class Recorder(GraphObserver):
                 trace.pieces[run_id].append(token if isinstance(token, str) else getattr(chunk, "text", ""))
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
-        self._end(run_id, outputs)
-
-    def on_retriever_end(self, documents: Any, *, run_id: UUID, **_: Any) -> None:
-        self._end(run_id, documents)
+        self.end(run_id, outputs)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         fields = _answer(response) if self.call(run_id) else {}
-        self._end(run_id, fields.get("output", ""), **fields)
+        self.end(run_id, fields.get("output", ""), **fields)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
         if not (call := self.call(run_id)):
-            self._end(run_id, "")
+            self.end(run_id, "")
             return
         text = tool_text(output, call.tool_calls[0]["id"])
         fields: dict[str, Any] = {"output": text, "_raw": {"result": encode(output)}}
         if isinstance(output, ToolMessage) and output.status == "error":
             fields |= {"status": "failed", "error": text}
-        self._end(run_id, text, **fields)
+        self.end(run_id, text, **fields)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         if isinstance(error, ParentCommand):
-            self._end(run_id, "", _raw={"hand-off": None})
+            self.end(run_id, "", _raw={"hand-off": None})
         elif isinstance(error, GraphInterrupt):
             asked = error.args[0] if error.args else ()
             raw = {"interrupt": encode(asked[0].value if asked else None)}
-            self._end(run_id, "", ending="interrupted", interrupts=asked, status="abandoned", _raw=raw)
+            self.end(run_id, "", ending="interrupted", interrupts=asked, status="abandoned", _raw=raw)
         else:
             self._fail(run_id, error)
 
@@ -186,28 +183,19 @@ class Recorder(GraphObserver):
         stopped = isinstance(error, GeneratorExit) and response and self.call(run_id)
         self._fail(run_id, error, **(_answer(response) if stopped else {}))
 
-    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self.on_chain_error(error, run_id=run_id)
-
-    def on_retriever_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self._fail(run_id, error)
+    # A retriever is recorded as any other runnable is.
+    on_retriever_start = on_chain_start  # type: ignore[assignment]
+    on_retriever_end = on_chain_end  # type: ignore[assignment]
+    on_retriever_error = on_tool_error = on_chain_error
 
     def _fail(self, own: UUID, error: BaseException, **fields: Any) -> None:
         status: Status = "cancelled"
-        if isinstance(error, BlockedError):
-            status = "blocked"
-        elif isinstance(error, Exception):
-            status, fields["_raw"] = "failed", {"error": encode_error(error)}
-            said = fields["_raw"]["error"]["fields"]
-            said |= {key: without_keys_of(error, said[key]) for key in ("text", "repr")}
-            said["attributes"] = {
-                key: without_keys_of(error, value) if isinstance(value, str) else value
-                for key, value in said["attributes"].items()
-            }
-        text = (
-            without_keys_of(error, describe(error)) if isinstance(error, Exception) else type(error).__name__
-        )
-        self._end(own, "", ending=status, status=status, error=text, **fields)
+        text = type(error).__name__
+        if isinstance(error, Exception):
+            status, text = "blocked", without_keys_of(error, describe(error))
+            if not isinstance(error, BlockedError):
+                status, fields["_raw"] = "failed", {"error": encode_error(error)}
+        self.end(own, "", ending=status, status=status, error=text, **fields)
 
     def _trace(self, runnable: UUID | None) -> Trace | None:
         traces = self._traces.get(runnable) if runnable else None
@@ -230,7 +218,7 @@ class Recorder(GraphObserver):
             # A call in a thread, or one with callbacks of its own, still belongs to the node that makes it.
             parent = getattr(enclosing(), "parent_run_id", None)
         with self._locked(parent) as traces:
-            if not (traces and self._is_wrapped_team(traces[0], parent, event)):
+            if not (traces and traces[0].only_wraps(parent, event)):
                 for trace in traces:
                     trace.enter(own, parent, event, inputs)
                 if parent in self._traces or parent in self._cut_short:
@@ -240,13 +228,8 @@ class Recorder(GraphObserver):
                 traces[0].wraps_team = True
                 self.withdraw(traces[0].run)
         run = self.admit(self._run_for(event, inputs))
-        self._traces[own] = (_new_trace(event, run),) if run else ()
+        self._traces[own] = (Trace(event, run),) if run else ()
         return bool(run)
-
-    @staticmethod
-    def _is_wrapped_team(trace: Trace, parent: UUID, event: Mapping[str, Any]) -> bool:
-        """As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's."""
-        return not trace.is_team and TEAM_KEY in (event.get("metadata") or ()) and not trace.address(parent)
 
     def _spare(self, outer: Trace, own: UUID, loop: Any) -> Trace | None:
         scopes = set(handlers_of(TeamScope, loop.manager)) - outer.scopes
@@ -255,7 +238,7 @@ class Recorder(GraphObserver):
         if own == outer.root or not (scopes or (origin and enclosing() is origin.callbacks)):
             return None
         event = {**loop.config, "run_id": own, "name": outer.names[own]}
-        spare = _new_trace(event, self._run_for(event, loop.input, may_resume=False))
+        spare = Trace(event, self._run_for(event, loop.input, may_resume=False))
         spare.lock, spare.scopes = outer.lock, outer.scopes
         return spare
 
@@ -273,16 +256,12 @@ class Recorder(GraphObserver):
             run = Run(new_id(), team, task_of(inputs), metadata.get(VERSION_KEY, BASE), thread=thread)
         return replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags])))
 
-    def _start_call(self, event: Mapping[str, Any], inputs: Any, **fields: Any) -> None:
-        if self._start(event, inputs):
-            self._add_call(event, fields)
-
-    def _add_call(self, event: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+    def _add_call(self, event: Mapping[str, Any], **fields: Any) -> None:
         with self._locked(event["run_id"]) as traces:
             for trace in traces:
                 trace.start_call(event["run_id"], event.get("metadata") or {}, **fields)
 
-    def _end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
+    def end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
         with self._locked(own) as traces:
             if not traces:
                 self._traces.pop(own, None)
@@ -291,9 +270,7 @@ class Recorder(GraphObserver):
             if not traces or own != trace.root:
                 return
             self._let_go(trace, ending)
-            if trace is not traces[0] or (
-                trace.wraps_team and not (trace.has_calls and self.admit(trace.run))
-            ):
+            if trace is not traces[0] or (trace.wraps_team and not (trace.calls and self.admit(trace.run))):
                 return
             run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
         self._on_end(run)
@@ -301,15 +278,15 @@ class Recorder(GraphObserver):
     def _let_go(self, ended: Trace, ending: Status) -> None:
         """A spare trace that is still going within a run becomes a run, unless it is cancelled with that."""
         dropped: set[UUID] = set()
-        for own in ended.runnables:
+        for own in ended.places:
             traces = self._traces.get(own, ())
             left = tuple(trace for trace in traces if trace is not ended)
             if left and traces[0] is ended and own == left[0].root:
                 if ending != "cancelled" and (run := self.admit(left[0].run)):
                     left[0].run = run
-                    ended.disown(left[0].runnables)
+                    ended.disown(left[0].places)
                 else:
-                    dropped.update(left[0].runnables)
+                    dropped.update(left[0].places)
             if left and own not in dropped:
                 self._traces[own] = left
                 continue
@@ -320,9 +297,24 @@ class Recorder(GraphObserver):
             self._cut_short.popitem(last=False)
 
 
-def _new_trace(event: Mapping[str, Any], run: Run) -> Trace:
-    metadata = event.get("metadata") or {}
-    return Trace(event["run_id"], run, metadata.get("langgraph_checkpoint_ns"), is_team=TEAM_KEY in metadata)
+@cache
+def _observe_graphs() -> None:
+    """LangGraph has no event for a graph's start, so one private method is wrapped."""
+    try:
+        wrap_methods({(resolve_name("langgraph.pregel._loop:PregelLoop"), "_first"): _first})
+    except (ImportError, AttributeError):
+        logger.warning("With this version of LangGraph, runs are recorded without their starting state.")
+
+
+def _first(original: Method, loop: Any, *arguments: Any, **options: Any) -> Any:
+    """A fault here breaks no app."""
+    for handler in getattr(getattr(loop, "manager", None), "handlers", ()):
+        if isinstance(handler, Recorder):
+            try:
+                handler.on_graph_start(loop, run_id=loop.manager.run_id)
+            except Exception:
+                logger.warning("A run's starting state could not be recorded.", exc_info=True)
+    return original(loop, *arguments, **options)
 
 
 def _answer(response: LLMResult) -> dict[str, Any]:

@@ -3,25 +3,18 @@
 A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.state_codec`:
 
     input, config, metadata   as the graph was given them, and so is its context
-steps                     how many steps the graph took
+    steps                     how many steps the graph took
     options                   the step limit, interrupt_before and interrupt_after, and whether it was async
     checkpoints               of the graph, and of each subgraph that has a memory of its own
     resumes                   each later input, how and where the run had stopped, and any edited checkpoint
     pause                     if it has not ended well: what its next resume needs
 """
 
-import logging
 import re
 from collections.abc import Mapping
-from functools import cache, wraps
 from typing import Any
-from uuid import UUID
-
-from langchain_core.callbacks import BaseCallbackHandler
 
 from mapl_flow.runtime.state_codec import encode
-
-logger = logging.getLogger(__name__)
 
 # A config is where apps pass credentials, so a name only has to hint at one.
 _PRIVATE = re.compile(
@@ -29,35 +22,6 @@ _PRIVATE = re.compile(
     re.IGNORECASE,
 )
 _NOT_THE_USERS = re.compile(r"^(__|checkpoint_|langgraph_|lc_|ls_|mapl_flow_|(thread|run)_id$)")
-
-
-class GraphObserver(BaseCallbackHandler):
-    def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
-        """LangGraph's loop has loaded its checkpoint, and has not applied its input."""
-
-
-@cache
-def observe_graphs() -> None:
-    """LangGraph has no event for this, so one private method is wrapped. A fault here breaks no app."""
-    try:
-        from langgraph.pregel._loop import PregelLoop
-
-        first = PregelLoop._first
-    except (ImportError, AttributeError):
-        logger.warning("With this version of LangGraph, runs are recorded without their starting state.")
-        return
-
-    @wraps(first)
-    def observed(loop: Any, *arguments: Any, **options: Any) -> Any:
-        for handler in getattr(getattr(loop, "manager", None), "handlers", ()):
-            if isinstance(handler, GraphObserver):
-                try:
-                    handler.on_graph_start(loop, run_id=loop.manager.run_id)
-                except Exception:
-                    logger.warning("A run's starting state could not be recorded.", exc_info=True)
-        return first(loop, *arguments, **options)
-
-    PregelLoop._first = observed  # type: ignore[method-assign, assignment]
 
 
 def start_of(loop: Any) -> dict[str, Any]:

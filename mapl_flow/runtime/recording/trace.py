@@ -23,9 +23,10 @@ class Trace:
     A `run` that was stored unfinished is carried on.
     """
 
-    def __init__(self, root: UUID, run: Run, namespace: str | None, *, is_team: bool) -> None:
+    def __init__(self, event: Mapping[str, Any], run: Run) -> None:
+        metadata = event.get("metadata") or {}
         self.lock = threading.Lock()
-        self.root, self.run, self.is_team = root, run, is_team
+        self.root, self.run, self.is_team = event["run_id"], run, TEAM_KEY in metadata
         self.wraps_team = False
         # The runs of teams that have begun within it, and each runnable's name.
         self.scopes: set[TeamScope] = set()
@@ -39,11 +40,11 @@ class Trace:
         self._start = dict(run.start) if run.start else None
         self._pause: Mapping[str, Any] | None = self._start.pop("pause", None) if self._start else None
         redone = set(self._pause["unfinished"] if self._pause else ())
-        self._calls = {c.id: _abandoned(c) if c.id in redone else c for c in run.calls}
-        kept = [call for call in self._calls.values() if call.id not in redone]
+        self.calls = {c.id: _abandoned(c) if c.id in redone else c for c in run.calls}
+        kept = [call for call in self.calls.values() if call.id not in redone]
         followed = {parent for call in kept for parent in call.parents}
-        self._top = Place(namespace=namespace, tips=tuple(c.id for c in kept if c.id not in followed))
-        self._places = {root: self._top}
+        tips = tuple(call.id for call in kept if call.id not in followed)
+        self.places = {self.root: Place(namespace=metadata.get("langgraph_checkpoint_ns"), tips=tips)}
         # The runnables that have a place to themselves, until they end.
         self._open: set[UUID] = set()
         self._ids: dict[UUID, str] = {}
@@ -60,22 +61,16 @@ class Trace:
         # On a thread, the input is only the new turn. The first node is given the earlier ones too.
         self._needs_history = run.thread is not None and not self._pause
 
-    @property
-    def runnables(self) -> list[UUID]:
-        return list(self._places)
-
-    @property
-    def has_calls(self) -> bool:
-        return bool(self._calls)
-
     def call(self, own: UUID) -> Call | None:
-        return self._calls.get(self._ids.get(own, ""))
+        return self.calls.get(self._ids.get(own, ""))
 
-    def address(self, runnable: UUID) -> str:
-        return self._places[runnable].address
+    def only_wraps(self, parent: UUID, event: Mapping[str, Any]) -> bool:
+        """As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's."""
+        starts_team = TEAM_KEY in (event.get("metadata") or ())
+        return starts_team and not self.is_team and not self.places[parent].address
 
     def enter(self, own: UUID, parent: UUID, event: Mapping[str, Any], inputs: Any) -> None:
-        place, metadata = self._places[parent], event.get("metadata") or {}
+        place, metadata = self.places[parent], event.get("metadata") or {}
         namespace = metadata.get("langgraph_checkpoint_ns")
         if not self.is_team and TEAM_KEY in metadata:
             self._inner_versions.setdefault(metadata[TEAM_KEY], metadata.get(VERSION_KEY, BASE))
@@ -84,7 +79,7 @@ class Trace:
             self._open.add(own)
             if isinstance(outer, Graph):
                 for call in outer.attempts.get(namespace, place).calls:
-                    self._calls[call] = _abandoned(self._calls[call])
+                    self.calls[call] = _abandoned(self.calls[call])
                 outer.attempts[namespace] = place
             if self._needs_history and event["name"] != "__start__":
                 self._needs_history = False
@@ -92,10 +87,10 @@ class Trace:
         elif place.agent == "__start__" and not event.get("invocation_params"):
             # The function of a conditional entry point is no node, and may call a model.
             place.agent = event.get("name") or place.agent
-        self._places[own], self.names[own] = place, event.get("name")
+        self.places[own], self.names[own] = place, event.get("name")
 
     def enter_graph(self, own: UUID, loop: Any) -> None:
-        graph = self._places[own] = self._places[own].graph(loop, loop.config.get("metadata") or {})
+        graph = self.places[own] = self.places[own].graph(loop, loop.config.get("metadata") or {})
         self._open.add(own)
         if not self._graph:
             self._graph, self._first_step = graph, loop.step
@@ -123,7 +118,7 @@ class Trace:
         self._start["resumes"] = [*self._start["resumes"], resume]
 
     def start_call(self, own: UUID, metadata: Mapping[str, Any], **fields: Any) -> None:
-        place, call_id = self._places[own], new_id()
+        place, call_id = self.places[own], new_id()
         agent, parents = place.agent_for(metadata) or place.agent or self.run.team, place.tips
         if fields.get("kind") == "tool":
             (made,) = fields["tool_calls"]
@@ -131,8 +126,8 @@ class Trace:
             if askers := self._asked.get(made["id"]):
                 # Some servers give every call the same id.
                 asker = max(reversed(askers), key=lambda one: one in place.tips)
-                agent, parents, index = self._calls[asker].agent, (asker,), askers[asker]
-            inner = self._places[own] = place.tool(made["function"]["name"], index, metadata, parents)
+                agent, parents, index = self.calls[asker].agent, (asker,), askers[asker]
+            inner = self.places[own] = place.tool(made["function"]["name"], index, metadata, parents)
             inner.tips = (call_id,)
             self._open.add(own)
             address = inner.address
@@ -140,24 +135,21 @@ class Trace:
             address = place.next_address()
         # A call that never reports its end was cancelled with its run.
         agent = fields.pop("agent", None) or agent
-        self._calls[call_id] = Call(call_id, agent, address, parents=parents, status="cancelled", **fields)
+        self.calls[call_id] = Call(call_id, agent, address, parents=parents, status="cancelled", **fields)
         self._ids[own] = call_id
         place.calls.append(call_id)
 
     def end(self, own: UUID, *, finished: bool = True, interrupts: Any = (), **fields: Any) -> None:
         """`fields` are the call's, if the runnable is one."""
-        place = self._places[own]
+        place = self.places[own]
         if call := self.call(own):
             latency = (now() - call.started_at).total_seconds()
             fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
-            call = self._calls[call.id] = copy(call)
+            call = self.calls[call.id] = copy(call)
             # A tenth of the time that `replace` takes.
             vars(call).update(fields, latency=latency)
             self._note_requests(call)
-            if call.kind == "tool":
-                place.advance((), (call.id,))
-            else:
-                place.advance(call.parents, (call.id,))
+            place.advance(() if call.kind == "tool" else call.parents, (call.id,))
         if own in self._open:
             self._open.remove(own)
             place.leave()
@@ -169,9 +161,9 @@ class Trace:
     def disown(self, runnables: Collection[UUID]) -> None:
         """Their calls have become another run's."""
         gone = {self._ids.pop(own, None) for own in runnables}
-        self._calls = {
+        self.calls = {
             key: replace(call, parents=tuple(one for one in call.parents if one not in gone))
-            for key, call in self._calls.items()
+            for key, call in self.calls.items()
             if key not in gone
         }
 
@@ -188,7 +180,7 @@ class Trace:
         if start and loop:
             start = {**start, "steps": start.get("steps", 0) + loop.step - self._first_step}
         if status != "ok" and start and self._graph and loop and memory_of(loop):
-            places = [*self._unfinished, *(self._places[own] for own in self._open)]
+            places = [*self._unfinished, *(self.places[own] for own in self._open)]
             pause = {
                 "checkpoint": loop.checkpoint["id"],
                 "waiting": self._waiting,
@@ -197,7 +189,7 @@ class Trace:
             }
             start = {**start, "pause": pause}
         streaming = {self._ids[own]: "".join(text) for own, text in self.pieces.items() if own in self._ids}
-        calls = [replace(c, output=streaming[c.id]) if c.id in streaming else c for c in self._calls.values()]
+        calls = [replace(c, output=streaming[c.id]) if c.id in streaming else c for c in self.calls.values()]
         outputs = result.get("outputs") if isinstance(result, Mapping) else None
         if not isinstance(outputs, Mapping):
             outputs = {

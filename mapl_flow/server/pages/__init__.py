@@ -1,13 +1,14 @@
 """The web pages: runs, what if, labelling, trainings and versions."""
 
 from functools import partial
+from threading import BoundedSemaphore
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI
 
 from mapl_flow.server.pages import label, run, run_list, trainings, versions, what_if
 from mapl_flow.server.pages.label_desk import Desk
-from mapl_flow.server.pages.rendering import STATIC_TYPES, redirect, static_file
-from mapl_flow.server.pages.visits import Page, Visit, endpoint, nowhere
+from mapl_flow.server.pages.rendering import redirect
+from mapl_flow.server.pages.visits import Page, endpoint, nowhere, static_file
 from mapl_flow.server.served import Served
 
 
@@ -16,14 +17,14 @@ def add_pages(app: FastAPI, served: Served) -> None:
     pages: list[tuple[str, str, Page]] = [
         ("GET", "/", lambda visit: redirect("/ui/runs")),
         ("GET", "/ui/", lambda visit: redirect("/ui/runs")),
-        ("GET", "/static/{name:path}", _static),
+        ("GET", "/static/{name:path}", static_file),
         ("GET", "/ui/runs", run_list.show),
         ("GET", "/ui/runs/{run}", run.show),
         ("GET", "/ui/runs/{run}/calls/{call}", run.show_call),
         ("POST", "/ui/runs/{run}/reward", run.reward),
         ("POST", "/ui/runs/{run}/correction", run.correct),
         ("GET", "/ui/runs/{run}/what-if", what_if.ask),
-        ("POST", "/ui/runs/{run}/what-if", partial(what_if.replay, what_if.places())),
+        ("POST", "/ui/runs/{run}/what-if", partial(what_if.replay, BoundedSemaphore(what_if.AT_ONCE))),
         ("GET", "/ui/runs/{run}/changes", what_if.show_changes),
         ("POST", "/ui/runs/{run}/preference", what_if.prefer),
         ("GET", "/ui/label", partial(label.show, desk)),
@@ -40,9 +41,3 @@ def add_pages(app: FastAPI, served: Served) -> None:
     ]
     for method, path, page in pages:
         app.add_route(path, endpoint(page, served), methods=[method], include_in_schema=False)
-
-
-def _static(visit: Visit) -> Response:
-    """A request names a key of a table, and never a path."""
-    name = visit.get("name") or ""
-    return static_file(name) if name in STATIC_TYPES else nowhere(visit)

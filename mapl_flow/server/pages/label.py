@@ -1,6 +1,6 @@
 """Labelling pairs, blind: the template is given what each side said, and never the runs."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, get_args
 from urllib.parse import quote
 
@@ -9,7 +9,7 @@ from starlette.responses import Response
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.lineage import in_causal_order
 from mapl_flow.core.records import Run
-from mapl_flow.server.pages.differences import Marked, compare_if_alike
+from mapl_flow.server.pages.differences import compare_if_alike
 from mapl_flow.server.pages.label_desk import Desk, Offer, Verdict
 from mapl_flow.server.pages.rendering import link, redirect, render
 from mapl_flow.server.pages.visits import LONGEST_NAME, NAME_COOKIE, RefusalError, Visit
@@ -17,14 +17,6 @@ from mapl_flow.server.pages.wording import call_title, invocation, said
 from mapl_flow.store.search import team_names
 
 _YEAR = 365 * 24 * 3600
-
-
-@dataclass(frozen=True)
-class Side:
-    """`steps` are each call's name and what it said."""
-
-    answer: Marked
-    steps: list[tuple[str, str]]
 
 
 def show(desk: Desk, visit: Visit) -> Response:
@@ -80,17 +72,14 @@ def _blind(visit: Visit, offer: Offer) -> dict[str, Any]:
     return {
         "ticket": offer.ticket,
         "task": left.task,
-        "sides": [Side(texts.before, _steps(left)), Side(texts.after, _steps(right))],
+        "sides": [(texts.before, list(_steps(left))), (texts.after, list(_steps(right)))],
         "same_answer": left.output == right.output,
     }
 
 
-def _steps(run: Run) -> list[tuple[str, str]]:
-    return [
-        (
-            invocation(call.tool_calls[0]) if call.kind == "tool" and call.tool_calls else call_title(call),
-            said(call),
-        )
-        for call in in_causal_order(run.calls)
-        if call.status == "ok"
-    ]
+def _steps(run: Run) -> Iterator[tuple[str, str]]:
+    """Each call's name and what it said."""
+    for call in in_causal_order(run.calls):
+        if call.status == "ok":
+            is_tool = call.kind == "tool" and call.tool_calls
+            yield invocation(call.tool_calls[0]) if is_tool else call_title(call), said(call)

@@ -9,13 +9,11 @@ from typing import Any
 from urllib.parse import urlencode
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from mapl_flow.server.pages import wording
 
-STATIC_TYPES = {"pages.css": "text/css", "pages.js": "text/javascript", "icon.svg": "image/svg+xml"}
-_KEPT_A_DAY = {"Cache-Control": "max-age=86400"}
-_HERE = Path(__file__).parent
+STATIC = Path(__file__).with_name("static")
 # Control characters are invisible, and a lone surrogate cannot be sent.
 _UNSHOWABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
@@ -30,30 +28,23 @@ def redirect(address: str) -> Response:
 
 
 def render(template: str, *, status: int = 200, **values: Any) -> Response:
-    html = _templates().get_template(template).render(values)
+    html = _templates.get_template(template).render(values)
     return HTMLResponse(_UNSHOWABLE.sub("\ufffd", html), status, {"Cache-Control": "no-store"})
-
-
-def static_file(name: str) -> Response:
-    return FileResponse(_HERE / "static" / name, headers=_KEPT_A_DAY, media_type=STATIC_TYPES[name])
 
 
 @cache
 def _static(name: str) -> str:
     """An address that changes with the file, so that a browser can keep it."""
-    return f"/static/{name}?{blake2b((_HERE / 'static' / name).read_bytes(), digest_size=4).hexdigest()}"
+    return f"/static/{name}?{blake2b((STATIC / name).read_bytes(), digest_size=4).hexdigest()}"
 
 
-@cache
-def _templates() -> Environment:
-    templates = Environment(
-        loader=FileSystemLoader(_HERE / "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    templates.globals.update(link=link, static=_static)
-    templates.filters.update(inspect.getmembers(wording, inspect.isfunction))
-    return templates
+_templates = Environment(
+    loader=FileSystemLoader(STATIC.with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals.update(link=link, static=_static)
+_templates.filters.update(inspect.getmembers(wording, inspect.isfunction))

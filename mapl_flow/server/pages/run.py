@@ -1,7 +1,6 @@
 """One run, and the feedback that can be given on its page."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 
 from starlette.responses import Response
@@ -19,15 +18,6 @@ _THUMBS = {"up": 1.0, "down": 0.0}
 _RELATED = 12
 # Each prompt of an agent's loop repeats the one before, so a long run's prompts have pages of their own.
 _MOST_PROMPTS = 30
-
-
-@dataclass(frozen=True)
-class Bar:
-    """A call on the timeline, in percent of the run."""
-
-    call: Call
-    start: float
-    width: float
 
 
 def show(visit: Visit) -> Response:
@@ -93,8 +83,8 @@ def _newest_credits(run: Run) -> list[Contribution]:
     return list(by_agent.values())
 
 
-def _timeline(calls: Sequence[Call]) -> tuple[list[Bar], float]:
-    """The bars, and the seconds that they span."""
+def _timeline(calls: Sequence[Call]) -> tuple[list[tuple[Call, float, float]], float]:
+    """Each call with its start and width in percent of the run, and the seconds that they span."""
     if not calls:
         return [], 0.0
     first = min(call.started_at for call in calls)
@@ -102,6 +92,6 @@ def _timeline(calls: Sequence[Call]) -> tuple[list[Bar], float]:
     span = max(start + call.latency for start, call in zip(starts, calls, strict=True))
     scale = 99.5 / span if span > 0 else 0.0
     return [
-        Bar(call, round(start * scale, 2), round(max(call.latency * scale, 0.5), 2))
+        (call, round(start * scale, 2), round(max(call.latency * scale, 0.5), 2))
         for start, call in zip(starts, calls, strict=True)
     ], span

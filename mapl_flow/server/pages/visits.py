@@ -7,11 +7,11 @@ from urllib.parse import parse_qsl, unquote
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import FileResponse, Response
 
 from mapl_flow.core.errors import InputError, MaplFlowError, suggest
 from mapl_flow.core.records import Call, Run
-from mapl_flow.server.pages.rendering import render
+from mapl_flow.server.pages.rendering import STATIC, render
 from mapl_flow.server.served import Served
 from mapl_flow.store import Store
 
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 NAME_COOKIE = "mapl-flow-name"
 LONGEST_NAME = 60
 _LONGEST_VALUE = 2_000
+_STATIC_TYPES = {"pages.css": "text/css", "pages.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _TITLES = {404: "Nothing is here", 409: "Nothing was changed", 429: "The server is busy"}
 
 
@@ -93,6 +94,14 @@ Page = Callable[[Visit], Response]
 
 def nowhere(visit: Visit) -> Response:
     raise RefusalError(404, "There is no page at this address. Choose one from the bar above.")
+
+
+def static_file(visit: Visit) -> Response:
+    """A request names a key of a table, and never a path."""
+    if (name := visit.get("name") or "") not in _STATIC_TYPES:
+        return nowhere(visit)
+    kept_a_day = {"Cache-Control": "max-age=86400"}
+    return FileResponse(STATIC / name, headers=kept_a_day, media_type=_STATIC_TYPES[name])
 
 
 def endpoint(page: Page, served: Served) -> Callable[[Request], Awaitable[Response]]:

@@ -22,13 +22,9 @@ from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.server.pages.wording import function_of
 from mapl_flow.store.labels import preferences_of, stems_from_evaluation
 
-_AT_ONCE = 4
+# Each replay holds one of the threads that all pages share.
+AT_ONCE = 4
 _TOOL_CALLS = 'Write the tool calls as a JSON list: [{"name": "track", "arguments": {"order": 7}}].'
-
-
-def places() -> BoundedSemaphore:
-    """Each replay holds one of the threads that all pages share."""
-    return BoundedSemaphore(_AT_ONCE)
 
 
 def ask(visit: Visit) -> Response:
@@ -36,7 +32,7 @@ def ask(visit: Visit) -> Response:
     if not run.calls:
         raise InputError(f"Run {run.id[:8]} made no call, so it has no answer to change.")
     call = visit.call(run) if visit.get("call") else run.calls[0]
-    return _form(visit, run, call, call.output, _as_typed(call))
+    return _form(visit, run, call, call.output, _as_typed(call), problem=None, status=200)
 
 
 def replay(free: BoundedSemaphore, visit: Visit) -> Response:
@@ -45,12 +41,12 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
     text, tool_calls = visit.typed("text"), visit.typed("tool_calls")
 
     def refuse(status: int, problem: str | None) -> Response:
-        return _form(visit, run, call, text, tool_calls, status=status, problem=problem)
+        return _form(visit, run, call, text, tool_calls, problem, status)
 
     if not (team := visit.served.teams.get(run.team)):
         return refuse(409, None)
     if not free.acquire(blocking=False):
-        return refuse(429, f"{_AT_ONCE} replays are running already. Try again when one has ended.")
+        return refuse(429, f"{AT_ONCE} replays are running already. Try again when one has ended.")
     try:
         change: dict[str, Any] = (
             {"resample": [call.id]} if how == "again" else {"replace": {call.id: _answer(text, tool_calls)}}
@@ -101,13 +97,7 @@ def prefer(visit: Visit) -> Response:
 
 
 def _form(
-    visit: Visit,
-    run: Run,
-    call: Call,
-    text: str,
-    tool_calls: str,
-    status: int = 200,
-    problem: str | None = None,
+    visit: Visit, run: Run, call: Call, text: str, tool_calls: str, problem: str | None, status: int
 ) -> Response:
     return render(
         "what_if.html",

@@ -41,12 +41,6 @@ class Adapter:
     def parameters(self) -> list[Tensor]:
         return [matrix for pair in self.weights.values() for matrix in pair]
 
-    def reserve_gradient(self) -> None:
-        """Made during a backward pass, it would lie scattered among the activations and split the heap."""
-        for matrix in self.parameters():
-            if matrix.grad is None:
-                matrix.grad = torch.zeros_like(matrix)
-
     def map(self, change: Callable[[Tensor], Tensor]) -> "Adapter":
         return replace(self, weights={name: (change(a), change(b)) for name, (a, b) in self.weights.items()})
 
