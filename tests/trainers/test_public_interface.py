@@ -10,7 +10,7 @@ import torch
 
 from letter_task import FAST, LETTERS, SMALL, TASK, assert_learned, team_of, varied
 from manual import DOCS, ROOT, blocks
-from mapl_flow import Artifact, InputError, Pair, Trainer, train
+from mapl_flow import Artifact, InputError, Pair, Trainer, group_runs, train
 from mapl_flow.training.train import load_trainer
 from mapl_trainers import (
     Episode,
@@ -160,6 +160,52 @@ def test_a_step_refuses_runs_that_were_read_without_their_calls(model, store, in
         live_runs(team, store, TASK)
     with pytest.raises(InputError, match=message):
         train("mine", team, progress=False)
+
+
+def on_fresh_runs(step, others=()):
+    class Mine(PolicySettings):
+        def fit(self, training):
+            return run_loop(
+                training, self, training.tasks, lambda b: step(self, b.learners, b.sample()), others=others
+            )
+
+    return Mine
+
+
+def best_and_worst(runs):
+    ranked = (sorted(group.runs, key=lambda run: run.reward) for group in group_runs(runs)[0])
+    return [Pair(own[-1], own[0]) for own in ranked]
+
+
+def test_a_preference_loss_trains_the_trainers_own_tensor_and_fresh_runs_are_reported(model, install):
+    offset = torch.zeros(1, requires_grad=True)
+
+    def step(_, learners, runs):
+        return preference_step(learners, best_and_worst(runs), lambda m: -(m.sum(1) + offset).mean(), runs)
+
+    install(on_fresh_runs(step, [Optimized("offset", [offset], 1)]))
+    train("mine", team_of(model, reward=varied), hooks=[steps := Steps()], **SMALL)
+    assert offset.item() == pytest.approx(len(steps.metrics), abs=1e-4)
+    assert all("reward" in metrics for metrics in steps.metrics)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (
+            lambda own, learners, runs: policy_step(
+                own, learners, [Episode(run, {"up": 1, "lwo": 1}) for run in runs], runs
+            ),
+            'advantage for "lwo", which is no agent and no call of its run. Did you mean "low"',
+        ),
+        (lambda *_: Step([lambda: {"policy_loss": 1}], []), 'must return a "loss", and gave: policy_loss'),
+        (lambda *_: Step([], []), r"nothing to learn from in 2 steps\.$"),
+    ],
+)
+def test_a_step_that_would_teach_nothing_is_an_error_that_names_the_cause(model, install, step, message):
+    install(on_fresh_runs(step))
+    with pytest.raises(InputError, match=message):
+        train("mine", team_of(model, reward=varied), **SMALL)
 
 
 def test_a_plugins_setting_may_have_any_name_that_the_reference_does_not_list(model, install):

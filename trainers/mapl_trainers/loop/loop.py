@@ -82,7 +82,9 @@ def optimize(
                 step = make_step(batch_at(items, number, settings), number)
                 metrics = dict(step.metrics)
                 for update in step.updates:
-                    metrics |= update()
+                    metrics |= (given := update())
+                    if "loss" not in given:
+                        raise InputError(f'An update must return a "loss", and gave: {", ".join(given)}.')
                     metrics |= _clip_gradients(optimized, settings, metrics["loss"], number)
                     # Only now are the last step's weights known to give a finite loss.
                     if position.step - saved.step >= settings.checkpoint_every:
@@ -111,12 +113,11 @@ def optimize(
 
 
 def _check_progress(step: Step, position: Position, restart: Position | None, patience: int) -> None:
+    why = f" In the last: {step.idle}" if step.idle else ""
     if restart and position.step - restart.step >= patience:
-        raise MaplFlowError(f"No run could be scored in {patience} steps in a row. In the last: {step.idle}")
+        raise MaplFlowError(f"No run could be scored in {patience} steps in a row.{why}")
     if not position.updated and position.step >= patience:
-        raise InputError(
-            f"There was nothing to learn from in {counted(position.step, 'step')}. In the last: {step.idle}"
-        )
+        raise InputError(f"There was nothing to learn from in {counted(position.step, 'step')}.{why}")
 
 
 def _clip_gradients(optimized: Sequence[Optimized], settings: Schedule, loss: float, step: int) -> Metrics:

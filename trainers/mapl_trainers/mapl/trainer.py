@@ -48,6 +48,7 @@ class MAPL(RoundSettings):
         return run_loop(training, self, rounds.tasks, make_step, iteration_ends=ends) | rounds.finish()
 
     def _madpo_loss(self, margins: Tensor) -> Tensor:
+        """That of madpo.py, as no algorithm imports another. A test holds the two to the same values."""
         return -logsigmoid(self.beta * margins.sum(dim=1)).mean()
 
     def _set_paradigm(self, training: Training) -> None:

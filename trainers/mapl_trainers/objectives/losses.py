@@ -6,7 +6,10 @@ from torch.nn.functional import logsigmoid
 
 
 def group_advantages(rewards: Tensor, *, normalize: bool = False) -> Tensor:
-    """Each of a task's G rewards less the mean of the others, optionally over their standard deviation."""
+    """Each of a task's G rewards less the mean of the others, optionally over their standard deviation.
+
+    magrpo.py spells this out, as its paper's own formula. A test holds the two to the same values.
+    """
     # The mean of equal floats need not equal them, and the residue would pass for a signal.
     if (rewards == rewards[0]).all():
         return torch.zeros_like(rewards)

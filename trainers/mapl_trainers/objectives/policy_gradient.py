@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from mapl_flow.core.answers import answers_in
-from mapl_flow.core.errors import InputError
+from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.records import Run
 from mapl_flow.data.feedback.groups import Group, group_runs
@@ -53,11 +53,25 @@ def policy_step(
     """
     if episodes and not sampled and not any(episode.run.calls for episode in episodes):
         raise InputError("The episodes' runs have no calls. Read each whole, with store.run(run.id).")
+    for episode in episodes:
+        _check_names(episode, learners)
     updates = [
         partial(_update, settings, learners, episodes, fresh=bool(sampled) and i == 0)
         for i in range(settings.updates)
     ]
     return Step(updates if episodes else [], [episode.run for episode in episodes], sampled)
+
+
+def _check_names(episode: Episode, learners: Learners) -> None:
+    """A misspelt name would leave its agent untrained, with no sign of it."""
+    calls, given = episode.run.calls, episode.advantages.keys()
+    unknown = given - {*learners, *(key for call in calls for key in (call.id, call.agent))}
+    if unknown and any(call.agent in learners and given.isdisjoint((call.id, call.agent)) for call in calls):
+        key = str(min(unknown, key=str))
+        raise InputError(
+            f'An episode has an advantage for "{key}", which is no agent and no call of its run. '
+            + suggest(key, learners)
+        )
 
 
 def _update(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mapl_flow.core.answers import answers_in, as_corrected
 from mapl_flow.core.errors import CallError, InputError
+from mapl_flow.core.records import Run
 from mapl_flow.data.feedback.pairs import Pair
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine.requests import Example
@@ -23,18 +24,23 @@ MarginLoss = Callable[[Tensor], Tensor]
 
 
 def preference_step(
-    learners: Learners, pairs: Sequence[Pair], loss: MarginLoss, *, reference: bool = True
+    learners: Learners,
+    pairs: Sequence[Pair],
+    loss: MarginLoss,
+    sampled: Sequence[Run] = (),
+    *,
+    reference: bool = True,
 ) -> Step:
     """Descend `loss(margins)`, where the margins have the shape (pairs, agents).
 
     An agent's margin is the log-probability of its calls in the winner, less that of its calls in the loser.
-    With `reference`, the same under the starting version is taken off.
+    With `reference`, the same under the starting version is taken off. `sampled` are the batch's fresh runs.
     """
     contrasts = [contrast(pair, [one.agent for one in learners.values()]) for pair in pairs]
     if pairs and not any(contrasts):
         raise InputError("No learner's calls differ in these pairs. Take pairs from offline_pairs.")
     updates = [partial(update, learners, contrasts, loss, reference=reference)] if pairs else []
-    return Step(updates, [run for pair in pairs for run in (pair.winner, pair.loser)])
+    return Step(updates, [run for pair in pairs for run in (pair.winner, pair.loser)], sampled)
 
 
 def contrast(pair: Pair, agents: Iterable[Agent]) -> Contrast:
@@ -62,8 +68,12 @@ def update(learners: Learners, pairs: Sequence[Contrast], loss: MarginLoss, *, r
 
     margins = torch.stack([signs[name] @ scores[name] for name in learners], dim=1)  # (pairs, agents)
     value = loss(margins)
-    for name, slopes in zip(learners, torch.autograd.grad(value, list(scores.values())), strict=True):
-        learners[name].backward(examples[name], partial(_weighted, slopes.tolist()))
+    # This also reaches any tensors of the trainer's own that the loss uses.
+    torch.autograd.backward(value)
+    for name, learner in learners.items():
+        if (slopes := scores[name].grad) is None:
+            raise InputError("The loss does not depend on the margins, so no agent can learn from it.")
+        learner.backward(examples[name], partial(_weighted, slopes.tolist()))
     means = zip(learners, margins.mean(dim=0).tolist(), strict=True)
     return {
         "loss": value.item(),
