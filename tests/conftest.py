@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sqlite3
 import sys
 import threading
@@ -23,6 +24,8 @@ from relay import Relay
 from tiny_models import save_tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Two processes whose torch each takes every core slow each other down several times over.
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // int(workers), 1))
@@ -36,7 +39,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def shared_data() -> Path:
     """The folder of public data sets beside the checkout. In CI, a skip would hide that it is gone."""
-    folder = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not folder.is_dir():
         if "CI" in os.environ:
             pytest.fail(f"The test data is not at {folder}.")

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import operator
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -156,12 +157,15 @@ def test_a_version_that_evaluated_worse_than_the_live_one_needs_force(trained, s
 
 
 def test_each_tasks_newest_score_decides_so_a_quick_look_does_not_undo_a_large_evaluation(
-    trained, store, caplog
+    trained, store, caplog, monkeypatch
 ):
-    values = {"base": 1, "v1": 0}
-    reward = lambda task, run: values[run.version]  # noqa: E731
+    def reward(task, run):
+        """A change to a variable of its own would make it another reward."""
+        return 1 if run.version == "base" else int(os.environ["V1_SCORES"])
+
+    monkeypatch.setenv("V1_SCORES", "0")
     evaluate(trained, ["a", "b", "c"], reward=reward, version="v1", against="base")
-    values["v1"] = 2
+    monkeypatch.setenv("V1_SCORES", "2")
     evaluate(trained, ["a"], reward=reward, version="v1")
     with pytest.raises(MaplFlowError, match=r"-0\.333 .* on 3 tasks"):
         promote(trained, "v1")

@@ -218,7 +218,7 @@ def test_a_local_model_may_give_structured_output_as_a_bare_object(model):
     settings = {"tools": [{"type": "function", "function": {"name": "Verdict"}}], "tool_choice": "required"}
     call = LocalCall("a", model, [{"role": "user", "content": "x"}], settings, Weights(), None, "")
     ids = tuple(chat_format(model)._tokenizer.encode('{"reason": "r"}'))
-    reply = call.reply(Completion(ids, (0.0,) * len(ids), "stop"))
+    reply = call._reply(Completion(ids, (0.0,) * len(ids), "stop"))
     (made,) = reply.tool_calls
     assert (made["function"]["name"], json.loads(made["function"]["arguments"])) == (
         "Verdict",
