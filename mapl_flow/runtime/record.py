@@ -60,7 +60,7 @@ def _thread_recorders() -> list[Recorder]:
     if not (origin := thread_origin.get()):
         return []
     recorders = (one for one in origin.callbacks.handlers if isinstance(one, Recorder))
-    return [one for one in recorders if origin.goes_on or one in _open]
+    return [one for one in recorders if origin.goes_on or one.is_always_open or one in _open]
 
 
 offer_handler(_active_or_started)

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,8 @@ from mapl_flow.server.chat_request import ChatRequest, unsupported
 from mapl_flow.server.chat_tasks import agent_task, team_task
 from mapl_flow.teams.team import Team
 
+_Keep = Callable[[Run], None]
+
 
 @dataclass(eq=False)
 class Answering(ABC):
@@ -36,15 +39,20 @@ class Answering(ABC):
     async def play(self, on_piece: OnPiece | None) -> None: ...
 
 
-def answering(team: Team, agent: str | None, request: ChatRequest, run: Run) -> Answering:
-    """Raises ApiError for a request that is refused before it becomes a run."""
+def answering(team: Team, agent: str | None, request: ChatRequest, run: Run, keep_other: _Keep) -> Answering:
+    """Raises ApiError for a request that is refused before it becomes a run.
+
+    `keep_other` is given each run that a thread or a task makes once it has outlived the request.
+    """
     if agent is None and (request.tools or request.messages[-1].role == "tool"):
         only = _only_agent(team)
         if not only or only.prompt != "{input}":
             example = f"{team.name}/{next(iter(team.agents), 'AGENT')}"
             raise unsupported("tools", f'A team runs its own tools. Give yours to one agent, as "{example}".')
         return _AgentAnswering(team, request, run, only.name, adds_system=True)
-    return _TeamAnswering(team, request, run) if agent is None else _AgentAnswering(team, request, run, agent)
+    if agent is None:
+        return _TeamAnswering(team, request, run, keep_other)
+    return _AgentAnswering(team, request, run, agent)
 
 
 class _AgentAnswering(Answering):
@@ -108,8 +116,9 @@ class _AgentAnswering(Answering):
 
 
 class _TeamAnswering(Answering):
-    def __init__(self, team: Team, request: ChatRequest, run: Run) -> None:
+    def __init__(self, team: Team, request: ChatRequest, run: Run, keep_other: _Keep) -> None:
         super().__init__(team, request, replace(run, task=team_task(team, request)))
+        self._keep_other = keep_other
         self._only = _only_agent(team)
         self._settings = request.settings_for(self._only) if self._only else {}
         if not self._only and request.response_format and request.response_format.type != "text":
@@ -120,7 +129,7 @@ class _TeamAnswering(Answering):
         # A client sends the whole conversation each time, which a checkpointer would add to its own.
         if team.graph.checkpointer:
             team.graph = team.graph.copy({"checkpointer": None})
-        recorder = Recorder(self._keep, unfinished=lambda *_: None)
+        recorder = _RequestRecorder(self._keep, self._keep_other)
         handlers: list[BaseCallbackHandler] = [recorder, RequestScope(watcher)]
         if self._only:
             player = self._only.with_settings({**self._settings, "stream": bool(on_piece)})
@@ -134,21 +143,35 @@ class _TeamAnswering(Answering):
             await team.ainvoke(asked.task, config)
         except BaseException as error:
             recorder.end_in_progress()
+            watcher.release_threads()
             if self.run is asked:
                 status: Any = "failed" if isinstance(error, Exception) else "cancelled"
                 self.run = replace(asked, status=status, error=describe(error))
             raise
         finally:
-            watcher.release_threads()
             active_recorder.reset(token)
 
     def _keep(self, run: Run) -> None:
-        # A thread that outlives the graph may go on to call a model, and that is no run of the team's.
+        # A run that was cut short may still report its end.
         if not self.run.start and (run.start or not self.run.calls):
             own = self.run
             self.run = replace(
                 run, id=own.id, thread=own.thread, tags=tuple(dict.fromkeys((*own.tags, *run.tags)))
             )
+
+
+class _RequestRecorder(Recorder):
+    """The first run to start is the request's own."""
+
+    keeps_background = is_always_open = True
+
+    def __init__(self, keep_own: _Keep, keep_other: _Keep) -> None:
+        super().__init__(lambda run: (keep_own if run.id == self._own else keep_other)(run), lambda *_: None)
+        self._own: str | None = None
+
+    def admit(self, run: Run) -> Run:
+        self._own = self._own or run.id
+        return run
 
 
 class _Listener(BaseCallbackHandler):

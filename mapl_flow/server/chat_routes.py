@@ -62,7 +62,7 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
                 raise refusal_of(error) from None
             listed = tuple(dict.fromkeys(filter(None, map(str.strip, tags.split(",")))))
             run = Run(opened.id, team.name, Task(""), team.version_name, thread=thread or None, tags=listed)
-            answer = answering(team, name.agent, request, run)
+            answer = answering(team, name.agent, request, run, writer.offer)
             # A joined run's other parts have the same id, and do not depend on this one's end.
             if not opened.is_joined:
                 writer.expect(answer.run)

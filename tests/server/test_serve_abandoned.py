@@ -1,11 +1,16 @@
-"""What a server leaves of a request that it did not live to end, and of one that the store could not take."""
+"""What a server keeps of a request that it did not live to end, or that the store could not take.
+
+And of work that outlives its request.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from apps import chain
 from browsing import Reader
+from mapl_flow import Team
 from mapl_flow.store import backlog
 from mapl_graphs import single
 from serving import http, serving, until
@@ -51,3 +56,28 @@ def test_feedback_is_taken_while_its_run_waits_for_the_store(provider, fault, mo
     assert statuses == [200] * 3
     until(fault.store.preferences)
     assert (fault.store.run(good).reward, len(fault.store.run(bad).corrections)) == (1, 1)
+
+
+@pytest.mark.parametrize("when", ["across", "after"])
+def test_a_team_that_outlives_its_request_is_answered_and_stored_as_a_run_of_its_own(provider, store, when):
+    answered = threading.Event()
+    provider.answer = lambda _: "Noted." if answered.wait(60) else ""
+    notes = single([provider.agent("writer")], name="notes")
+    thread = threading.Thread(target=lambda: (when == "across" or answered.wait(60)) and notes.invoke("y"))
+
+    def start(_):
+        thread.start()
+        until(lambda: when == "after" or provider.requests)
+        return {"output": "Hello."}
+
+    body = {"model": "app", "messages": [{"role": "user", "content": "x"}]}
+    with serving(store, Team(chain(("start", start)), name="app")) as address:
+        reply = http.post(f"{address}/v1/chat/completions", json=body).json()
+        answered.set()
+        thread.join()
+    runs = list(store.runs())
+    assert [(run.team, run.status, run.output, [call.status for call in run.calls]) for run in runs] == [
+        ("app", "ok", "Hello.", []),
+        ("notes", "ok", "Noted.", ["ok"]),
+    ]
+    assert runs[0].id == reply["id"]

@@ -53,6 +53,8 @@ class Recorder(BaseCallbackHandler):
 
     run_inline = True
     keeps_background = False
+    # Whether it records what a thread does after its run, though no `record` block is open.
+    is_always_open = False
 
     def __init__(
         self,
