@@ -12,6 +12,7 @@ from langchain_core.runnables import RunnableConfig
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.records import Origin, Run
 from mapl_flow.core.text.limits import USUAL_STEPS
+from mapl_flow.core.variables import holding
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.runtime.job_scope import JobScope, active_job
@@ -66,12 +67,8 @@ class Attempt:
 
         recorder = _AttemptRecorder(self, on_start)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
-        job, recording = active_job.set(scope), active_recorder.set(recorder)
-        try:
+        with holding(active_job, scope), holding(active_recorder, recorder):
             await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
-        finally:
-            active_job.reset(job)
-            active_recorder.reset(recording)
 
     def outcome(self, store: Store | None, capped: CapError | None) -> Run:
         """The run as it is to be stored. One that a cap or the sandbox cut short has no answer."""

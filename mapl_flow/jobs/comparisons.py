@@ -14,6 +14,7 @@ from mapl_flow.core.redaction import Cleaner
 from mapl_flow.data.feedback.pairs import Pair
 from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, reward_name, reward_source
 from mapl_flow.rewards.judge import Judge
+from mapl_flow.rewards.names import in_use
 from mapl_flow.store import Store
 
 UNREADABLE = "it could not be read"
@@ -75,7 +76,7 @@ def compare_all(
 
     found: dict[int, Comparison] = {}
     is_slow = isinstance(reward, Judge) and len(pairs) > 1
-    with ProgressBar(label or "", len(pairs), show=bool(label) and is_slow) as bar:
+    with in_use(reward), ProgressBar(label or "", len(pairs), show=bool(label) and is_slow) as bar:
         for place, one in as_each_ends((partial(compared, *pair) for pair in pairs), at_once):
             found[place] = one
             if store and (pair := one.pair):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from mapl_flow.core.records import Call, Run, Task
+from mapl_flow.data.feedback.logs import in_pages
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.replies import tool_call
@@ -18,13 +19,10 @@ from mapl_flow.teams.team import Team
 # For each logged run of a task, newest first: the tool calls whose results hold for any version.
 Results = Sequence[Sequence[Call]]
 
-_TASKS_AT_ONCE = 100
-
 
 def logged_results(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[Results]:
     """Those of each task in turn. They are read as a job gets to them."""
-    for start in range(0, len(tasks), _TASKS_AT_ONCE):
-        ids = [task.id for task in tasks[start : start + _TASKS_AT_ONCE]]
+    for ids in in_pages(task.id for task in tasks):
         found = runs_with_tools(store, team, set(ids))
         yield from ([_reusable(run) for run in found.get(task, ())] for task in ids)
 

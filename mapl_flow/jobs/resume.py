@@ -6,13 +6,12 @@ from dataclasses import replace
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.redaction import Cleaner
+from mapl_flow.data.feedback.logs import in_pages
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import reward_name
 from mapl_flow.store.earlier_runs import Finished, finished_runs
 from mapl_flow.teams.edits import edits_shown_by, edits_since, listed
-
-_READ_AT_ONCE = 200
 
 
 def stored_runs(job: Rollouts) -> dict[int, Run]:
@@ -49,10 +48,8 @@ def _of_this_team(job: Rollouts, found: dict[str, list[Finished]]) -> dict[str, 
     every = [run for runs in found.values() for run in runs]
     since = {one: edits_since(one, job.fingerprint) for one in {run.fingerprint for run in every}}
     edits = {run.id: since[run.fingerprint] for run in every if run.fingerprint}
-    old = [run.id for run in every if not run.fingerprint]
-    for start in range(0, len(old), _READ_AT_ONCE):
-        whole = job.store.by_id(old[start : start + _READ_AT_ONCE])
-        edits |= {run.id: edits_shown_by(run, job.team) for run in whole.values()}
+    for old in in_pages(run.id for run in every if not run.fingerprint):
+        edits |= {run.id: edits_shown_by(run, job.team) for run in job.store.by_id(old).values()}
     if every and all(edits.values()):
         raise InputError(
             f'Team "{job.team.name}" has changed since its stored runs were made: '

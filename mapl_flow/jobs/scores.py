@@ -9,6 +9,7 @@ from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, reward_name, score
+from mapl_flow.rewards.names import in_use
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
 
@@ -45,7 +46,8 @@ def score_all(
         for team in {run.team for run in runs}:
             adopt_old_scores(store, team, reward)
     found: dict[int, Feedback] = {}
-    with ProgressBar(label or "", len(runs), show=bool(label) and len(runs) > 1) as bar:
+    # While it is in use, a reward's name is not worked out again for each run.
+    with in_use(reward), ProgressBar(label or "", len(runs), show=bool(label) and len(runs) > 1) as bar:
         for place, run in as_each_ends((partial(scored, run) for run in runs), at_once):
             found[place] = run.feedback[0]
             if on_scored:

@@ -14,6 +14,7 @@ from mapl_flow.core.errors import describe
 from mapl_flow.core.process.threads import Watcher
 from mapl_flow.core.records import Call, Run, new_id, now
 from mapl_flow.core.text.limits import USUAL_STEPS
+from mapl_flow.core.variables import holding
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.streams import OnPiece, Piece
 from mapl_flow.runtime.job_scope import RequestScope
@@ -138,9 +139,9 @@ class _TeamAnswering(Answering):
         config = RunnableConfig(callbacks=handlers, recursion_limit=USUAL_STEPS)
         if asked.thread:
             config["configurable"] = {"thread_id": asked.thread}
-        token = active_recorder.set(recorder)
         try:
-            await team.ainvoke(asked.task, config)
+            with holding(active_recorder, recorder):
+                await team.ainvoke(asked.task, config)
         except BaseException as error:
             recorder.end_in_progress()
             watcher.release_threads()
@@ -148,8 +149,6 @@ class _TeamAnswering(Answering):
                 status: Any = "failed" if isinstance(error, Exception) else "cancelled"
                 self.run = replace(asked, status=status, error=describe(error))
             raise
-        finally:
-            active_recorder.reset(token)
 
     def _keep(self, run: Run) -> None:
         # A run that was cut short may still report its end.

@@ -1,6 +1,6 @@
 """Preference pairs: two runs of which one is better. Trainers, `export dpo` and `check` all take these."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 from itertools import chain, permutations, product
@@ -91,12 +91,16 @@ def pairs_by_task(
 
 
 def whole_pairs(pairs: Iterable[Pair], logs: Logs) -> Iterator[Pair]:
-    """With their calls, and a corrected run's corrections swapped into the winner. Those come first."""
+    """Each as `whole_pair` gives it. Corrected runs come first."""
     for page in in_pages(sorted(pairs, key=lambda pair: not pair.is_correction)):
         whole = logs.whole(run.id for pair in page for run in (pair.winner, pair.loser))
-        for pair in page:
-            won, lost = whole[pair.winner.id], whole[pair.loser.id]
-            yield Pair(as_corrected(won) if pair.is_correction else won, lost)
+        yield from (whole_pair(pair, whole) for pair in page)
+
+
+def whole_pair(pair: Pair, whole: Mapping[str, Run]) -> Pair:
+    """With its runs' calls, and a corrected run's corrections swapped into the winner."""
+    won, lost = whole[pair.winner.id], whole[pair.loser.id]
+    return Pair(as_corrected(won) if pair.is_correction else won, lost)
 
 
 def answer_pairs(pair: Pair) -> list[AnswerPair]:

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 from mapl_flow.core.process.extras import require_extra
 from mapl_flow.core.process.rank import process_index
+from mapl_flow.core.variables import holding
 
 
 @contextmanager
@@ -19,9 +20,5 @@ def on_ray(address: str | None) -> Iterator[None]:
     from mapl_flow.jobs.attempt import active_pool
     from mapl_flow.jobs.ray.pool import Pool
 
-    with closing(Pool(address)) as pool:
-        token = active_pool.set(pool)
-        try:
-            yield
-        finally:
-            active_pool.reset(token)
+    with closing(Pool(address)) as pool, holding(active_pool, pool):
+        yield

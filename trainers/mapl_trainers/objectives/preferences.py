@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mapl_flow.core.answers import answers_in, as_corrected
+from mapl_flow.core.answers import answers_in
 from mapl_flow.core.errors import CallError, InputError
 from mapl_flow.core.records import Run
-from mapl_flow.data.feedback.pairs import Pair
+from mapl_flow.data.feedback.pairs import Pair, whole_pair
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine.requests import Example
 from mapl_flow.training.trainer import Training
@@ -99,15 +99,14 @@ def usable_pairs(training: Training, pairs: Sequence[Pair], skipped: Counter[str
     """Those that can teach the agents, with their calls. `skipped` counts the others, by the reason."""
     whole = training.store.by_id(run.id for pair in pairs for run in (pair.winner, pair.loser))
     usable = []
-    for pair in pairs:
-        won, lost = whole[pair.winner.id], whole[pair.loser.id]
-        won = as_corrected(won) if won.id == lost.id else won
+    for pair in (whole_pair(one, whole) for one in pairs):
+        sides = pair.winner, pair.loser
         try:
             # Such as a centralized run beside a decentralized one. The margin would have one side only.
-            if sum(any(call.agent in training.team.agents for call in run.calls) for run in (won, lost)) == 1:
+            if sum(any(call.agent in training.team.agents for call in run.calls) for run in sides) == 1:
                 skipped["none of the team's agents took part in one of the two runs"] += 1
-            elif contrast(Pair(won, lost), trainable_agents(training.team)):
-                usable.append(Pair(won, lost))
+            elif contrast(pair, trainable_agents(training.team)):
+                usable.append(pair)
             else:
                 skipped["the trainable agents made the same calls, or none, in both runs"] += 1
         except CallError as error:

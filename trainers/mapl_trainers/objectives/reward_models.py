@@ -186,7 +186,7 @@ def _accuracy(scorer: Scorer, tasks: Sequence[_Read], budget: int | None) -> dic
     value = dict(zip(examples, scorer.values(examples, budget), strict=True))
     shares = [fmean((value[a] > value[b]) + (value[a] == value[b]) / 2 for a, b in pairs) for pairs in tasks]
     ends = interval(shares)
-    within = f" ({max(ends[0], 0):.0%} to {min(ends[1], 1):.0%})" if ends else ""
+    within = f" ({ends[0]:.0%} to {ends[1]:.0%})" if ends else ""
     pairs = sum(map(len, tasks))
     logger.log(
         logging.INFO if fmean(shares) > 0.5 else logging.WARNING,
