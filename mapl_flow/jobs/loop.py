@@ -93,7 +93,7 @@ class LocalJob:
         return self._meter.stopped if self._meter else None
 
     async def _run_all(self, attempts: Iterable[Attempt], concurrency: int) -> None:
-        signs, error = self._signs, None
+        signs, error, is_live = self._signs, None, True
         async with asyncio.TaskGroup() as group:
             for index, attempt in enumerate(attempts):
                 while self._running and (
@@ -105,6 +105,7 @@ class LocalJob:
                     break
                 self._running[index] = Meter(outer=self._meter)
                 self._dispatcher.live_runs += 1
+                is_live &= not attempt.sandbox
                 self._dispatcher.stops_early &= all(
                     agent.is_local and not (agent.served_by or agent.tools)
                     for agent in attempt.team.agents.values()
@@ -115,6 +116,9 @@ class LocalJob:
             raise signs.no_judge
         if error := error or self._capped:
             raise error
+        if is_live:
+            # A thread that has outlived its run is the app's own work.
+            await self._dispatcher.let_threads_finish()
 
     def _can_afford(self, attempt: Attempt) -> bool:
         """Whether another run would leave enough for those in progress to end.

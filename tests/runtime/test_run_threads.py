@@ -18,6 +18,7 @@ from apps import chain
 from mapl_flow import Task, Team, cap, is_live, record, replay
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.jobs.rollouts import Rollouts
+from outages import until
 
 LLM = FakeListChatModel(responses=["An answer."])
 PAID = []
@@ -339,3 +340,15 @@ def test_a_thread_of_a_safe_node_may_start_a_process_also_within_a_graph(store):
     inner = chain(("inner", lambda _: {"output": str(subprocess.run(["true"]).returncode)}))
     team = team_of(lambda: in_thread(lambda: inner.invoke({"input": "x"})["output"]))
     assert evaluated(store, Team(team.graph, name="app", safe_nodes=["work"])).output == "0"
+
+
+def test_a_live_job_lets_the_call_of_a_thread_that_outlives_its_run_finish(provider, store):
+    run_ended, answers = threading.Event(), []
+    # Long enough for a job that did not wait to have ended.
+    provider.answer = lambda _: run_ended.wait(30) and not threading.Event().wait(0.5) and "Noted."
+    writer = provider.agent("writer")
+    thread = threading.Thread(target=lambda: answers.append(writer.invoke("x").text))
+    team = team_of(lambda: (thread.start(), until(lambda: provider.requests), "done")[-1])
+    (run,) = Rollouts(team, [Task("x")], store, "live", on_run=lambda _: run_ended.set())
+    thread.join()
+    assert (run.status, answers) == ("ok", ["Noted."])

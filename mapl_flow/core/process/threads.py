@@ -92,6 +92,12 @@ class Watcher:
             self._watched.add(future)
         return future
 
+    async def let_threads_finish(self) -> None:
+        """Wait for the work that they have started, however it ends."""
+        with self._watching:
+            watched = list(self._watched)
+        await asyncio.gather(*map(asyncio.wrap_future, watched), return_exceptions=True)
+
     def release_threads(self) -> None:
         """A thread cannot be cancelled. So cancel what it waits for, and refuse what it asks next."""
         with self._watching:
