@@ -6,6 +6,7 @@ from .core.errors import MaplFlowError as MaplFlowError
 from .core.records import Call as Call
 from .core.records import Correction as Correction
 from .core.records import Feedback as Feedback
+from .core.records import Finding as Finding
 from .core.records import Preference as Preference
 from .core.records import Run as Run
 from .core.records import Score as Score

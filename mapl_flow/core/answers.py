@@ -1,9 +1,9 @@
-"""An agent's answers in a run: as they were, as a person corrected them, and in pairs."""
+"""An agent's answers in a run: as they were, as they were corrected, and in pairs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mapl_flow.core.records import Call, Message, Run, digest
+from mapl_flow.core.records import Call, Correction, Message, Run, digest
 
 
 def answers_in(run: Run, agent: str | None = None) -> list[Call]:
@@ -23,10 +23,15 @@ def as_message(call: Call) -> Message:
     return answer
 
 
+def corrections_by_call(run: Run) -> dict[str, Correction]:
+    """The one that holds for each call: the latest, a person's first."""
+    return {one.call: one for one in sorted(run.corrections, key=lambda one: one.source == "person")}
+
+
 def corrected_calls(run: Run) -> dict[str, Call]:
-    """By its id, each corrected call with its latest correction as its answer."""
-    texts = {correction.call: correction.text for correction in run.corrections}
-    return {call.id: _rewritten(call, texts[call.id]) for call in run.calls if call.id in texts}
+    """By its id, each corrected call with its correction as its answer."""
+    holding = corrections_by_call(run)
+    return {call.id: _rewritten(call, holding[call.id]) for call in run.calls if call.id in holding}
 
 
 def as_corrected(run: Run) -> Run:
@@ -35,13 +40,13 @@ def as_corrected(run: Run) -> Run:
     return replace(run, calls=tuple(better.get(call.id, call) for call in run.calls))
 
 
-def _rewritten(call: Call, text: str) -> Call:
+def _rewritten(call: Call, correction: Correction) -> Call:
     return replace(
         call,
-        output=text,
+        output=correction.text,
         reasoning=None,
-        tool_calls=(),
-        finish_reason="stop",
+        tool_calls=correction.tool_calls,
+        finish_reason="tool_calls" if correction.tool_calls else "stop",
         answered_by="replacement",
         completion_ids=None,
         logprobs=None,

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -18,19 +19,30 @@ Status = Literal["ok", "failed", "cancelled", "interrupted", "blocked", "abandon
 # A call is abandoned when its node starts again, after an interrupt or a failure.
 CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
 Source = Literal["person", "judge", "function"]
+Labeller = Literal["person", "model"]
 
 BASE = "base"
 LOCAL = "local/"
 # A person's tie is the tag "tie:OTHER:NAME" on both runs, so nothing takes it for a preference or a reward.
 TIE = "tie:"
+# The name on a correction that `blame` has made.
+BLAME = "blame"
 # The tag of an imported run whose calls lack part of what the model was sent.
 PARTIAL_PROMPTS = "partial-prompts"
 # How many runs a job has in progress at once, unless it is told.
 CONCURRENCY = 64
 
+_UUID = re.compile("[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
+
 
 def new_id() -> str:
     return uuid.uuid4().hex
+
+
+def plain_id(given: Any) -> Any:
+    """A UUID, with or without dashes, as 32 hex digits. Anything else is left as it is."""
+    is_uuid = isinstance(given, str | uuid.UUID) and _UUID.fullmatch(str(given))
+    return str(given).replace("-", "").lower() if is_uuid else given
 
 
 def now() -> datetime:
@@ -106,6 +118,7 @@ class Feedback:
     metrics: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
     created_at: datetime = field(default_factory=now)
+    comment: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,16 +130,38 @@ class Preference:
     source: Source = "person"
     name: str | None = None
     created_at: datetime = field(default_factory=now)
+    comment: str | None = None
 
 
 @dataclass(frozen=True)
 class Correction:
-    """What a person says that an agent should have answered in one call."""
+    """What an agent should have answered in one call, as a person says or a model has found."""
 
     call: str
     agent: str
     text: str
     name: str | None = None
+    created_at: datetime = field(default_factory=now)
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    source: Labeller = "person"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What `blame` found in one bad run. With no `agent`, the run is unexplained.
+
+    `gains` has every agent's gain, by the reward that `reward` names. `repair` is the answer that mends the
+    run when it is given in `call`, and `replay` is the id of the run that shows it.
+    """
+
+    gains: Mapping[str, float]
+    reward: str
+    agent: str | None = None
+    call: str | None = None
+    gain: float | None = None
+    repair: str | None = None
+    replay: str | None = None
+    expert: str | None = None
     created_at: datetime = field(default_factory=now)
 
 
@@ -217,6 +252,9 @@ class Run:
     corrections: tuple[Correction, ...] = ()
     started_at: datetime = field(default_factory=now)
     latency: float = 0.0
+    blame: Finding | None = None
+    # The `run_id` that LangChain had for the app's call, and for each that resumed it. Each names the run.
+    app_run_ids: tuple[str, ...] = field(default=(), compare=False)
     _start: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     _store: str | None = field(default=None, repr=False, compare=False)
 

@@ -8,7 +8,7 @@ from typing import Any
 from mapl_flow.core.credentials import HIDDEN, LEAST_SECRET, hide, known_secrets, names_a_key, secrets_within
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.prefixes import Prefixes
-from mapl_flow.core.records import Call, Message, Run, Task
+from mapl_flow.core.records import Call, Correction, Finding, Message, Run, Task
 
 Redact = Callable[[str], str]
 
@@ -40,11 +40,21 @@ class Cleaner:
             output=self.text(run.output),
             outputs={agent: self.text(text) for agent, text in run.outputs.items()},
             calls=tuple(map(self.call, run.calls)),
-            feedback=tuple(replace(f, error=f.error and self.text(f.error)) for f in run.feedback),
-            corrections=tuple(replace(one, text=self.text(one.text)) for one in run.corrections),
+            feedback=tuple(
+                replace(f, error=f.error and self.text(f.error), comment=f.comment and self.text(f.comment))
+                for f in run.feedback
+            ),
+            corrections=tuple(map(self.correction, run.corrections)),
+            blame=run.blame and self.finding(run.blame),
             drift=tuple(map(self.text, run.drift)),
             _start=self._start(run.start),
         )
+
+    def correction(self, given: Correction) -> Correction:
+        return replace(given, text=self.text(given.text), tool_calls=self.messages(given.tool_calls))
+
+    def finding(self, found: Finding) -> Finding:
+        return replace(found, repair=found.repair and self.text(found.repair))
 
     def call(self, call: Call) -> Call:
         clean = replace(

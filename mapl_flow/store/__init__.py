@@ -4,33 +4,43 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self, get_args
+from typing import TYPE_CHECKING, Self, get_args
+from uuid import UUID
 
 from sqlalchemy import func, select
 
+from mapl_flow.core.corrections import correction_of
 from mapl_flow.core.errors import InputError, finite, suggest
 from mapl_flow.core.records import (
     BASE,
+    BLAME,
     Contribution,
     Correction,
     Feedback,
+    Finding,
+    Labeller,
+    Message,
     Origin,
     Preference,
     Run,
     Source,
     Status,
 )
-from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
+from mapl_flow.store.findings import replace_findings, team_findings
 from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_given, label_insert
 from mapl_flow.store.outages import run_to_label, write_label
 from mapl_flow.store.releases import ReleaseLog
-from mapl_flow.store.run_rows import from_row, narrowed, read_run, read_runs, rows_with, to_row
+from mapl_flow.store.run_rows import find_run, from_row, narrowed, read_run, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
+
+if TYPE_CHECKING:
+    from langchain_core.messages import AIMessage
 
 _HOME = Path(".mapl-flow")
 _PAGE = 200
@@ -45,7 +55,7 @@ class Store:
     """`url` is a database URL or a SQLite file: by default $MAPL_FLOW_STORE, or .mapl-flow/store.db.
 
     `weights` is a folder: by default $MAPL_FLOW_WEIGHTS, or one beside a SQLite file or in .mapl-flow.
-    Wherever a run's id is asked for, its first few characters will do.
+    Wherever a run's id is asked for, its first few characters will do. So will the app's own `run_id`.
     """
 
     def __init__(
@@ -78,7 +88,7 @@ class Store:
         self.writer.secure()
         self.database.engine.dispose()
 
-    def run(self, run_id: str) -> Run:
+    def run(self, run_id: str | UUID) -> Run:
         self.writer.flush()
         return read_run(self.database, run_id, whole=True)
 
@@ -169,20 +179,45 @@ class Store:
                     connection.execute(table.delete().filter_by(run=run, **same))
                 insert_all(connection, table, [to_row(table, credit, run=run) for credit in credits])
 
-    def add_reward(
+    def set_blame(
         self,
         run_id: str,
+        finding: Finding,
+        correction: Correction | None = None,
+        *,
+        redact: Redact | None = None,
+    ) -> None:
+        """They take the place of the run's earlier finding, and of the correction that came with that."""
+        clean = Cleaner(redact)
+        finding, correction = clean.finding(finding), correction and clean.correction(correction)
+        self.writer.flush()
+        with self.database.transaction(write=True) as connection:
+            run = find_run(connection, run_id, self.database.name)["id"]
+            replace_findings(connection, {run: finding})
+            if correction:
+                connection.execute(label_insert(run, replace(correction, source="model", name=BLAME)))
+
+    def findings(self, team: str, version: str | None = None) -> dict[str, Finding]:
+        """What `blame` has found, by the run's id, newest runs first."""
+        return team_findings(self.database, team, version)
+
+    def add_reward(
+        self,
+        run_id: str | UUID,
         value: float,
         *,
         source: Source = "person",
         name: str | None = None,
         agent: str | None = None,
         metrics: Mapping[str, float] | None = None,
+        comment: str | None = None,
     ) -> None:
         """Reward a run, or one agent in it. `name` says which person, judge or function gave it."""
         _check_choice("source", source, get_args(Source))
         numbers = {key: finite(number, f'The metric "{key}"') for key, number in (metrics or {}).items()}
-        feedback = Feedback(finite(value, "A reward"), source, name, agent, numbers)
+        feedback = Feedback(
+            finite(value, "A reward"), source, name, agent, numbers, comment=_comment(comment)
+        )
         run = run_to_label(self.writer, run_id)
         if agent is not None:
             _check_choice("agent", agent, list(dict.fromkeys([*run.outputs, *(c.agent for c in run.calls)])))
@@ -193,27 +228,34 @@ class Store:
         self.database.write(label_insert(run, feedback))
 
     def add_correction(
-        self, run_id: str, text: str, *, agent: str | None = None, name: str | None = None
+        self,
+        run_id: str | UUID,
+        text: "str | AIMessage | Message",
+        *,
+        agent: str | None = None,
+        call: str | None = None,
+        source: Labeller = "person",
+        name: str | None = None,
     ) -> Correction:
-        """Say what an agent's last answer in a run should have been. A run of one agent needs no `agent`."""
-        if not isinstance(text, str) or not text.strip():
-            raise InputError(f"A correction is the answer as it should have been, and not {text!r:.60}.")
+        """Say what an answer should have been: text, or a message with tool calls.
+
+        `call` is a model call's id, the start of it, or its address. Without it, text corrects the last
+        answer of `agent`, and a tool call the answer that called that tool. A run of one agent needs neither.
+        """
         run = run_to_label(self.writer, run_id)
-        last = {call.agent: call for call in run.calls if call.kind == "model" and call.status == "ok"}
-        if not last:
-            raise InputError(f"No agent answered in run {run.id[:8]}, so there is nothing to correct.")
-        if agent is None and len(last) > 1:
-            raise InputError(f"Say whose answer this corrects, with --agent: {', '.join(last)}.")
-        call = last[_check_choice("agent", agent or next(iter(last)), list(last))]
-        if text == call.output and not call.tool_calls:
-            raise InputError(f'That is what "{call.agent}" answered. To approve it, give it a reward.')
-        correction = Correction(call.id, call.agent, Cleaner().text(text), name)
+        correction = correction_of(run, text, agent=agent, call=call, source=source, name=name)
         write_label(self.writer, correction, run)
         _tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
 
     def add_preference(
-        self, winner: str, loser: str, *, source: Source = "person", name: str | None = None
+        self,
+        winner: str | UUID,
+        loser: str | UUID,
+        *,
+        source: Source = "person",
+        name: str | None = None,
+        comment: str | None = None,
     ) -> None:
         """Say that one run is better than another run of the same task."""
         _check_choice("source", source, get_args(Source))
@@ -225,7 +267,7 @@ class Store:
                 f"Runs {winner} and {loser} answer different tasks, so they cannot be compared. "
                 "Get several answers to one task with: mapl-flow run TEAM --samples 2"
             )
-        preference = Preference(won.id, lost.id, source, name)
+        preference = Preference(won.id, lost.id, source, name, comment=_comment(comment))
         write_label(self.writer, preference, won, lost)
         _tell_listeners("on_label", won, preference)
 
@@ -271,6 +313,12 @@ def _check_choice(what: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise InputError(f'There is no {what} "{value}". {suggest(value, choices)}')
     return value
+
+
+def _comment(given: str | None) -> str | None:
+    if not isinstance(given, str | None):
+        raise InputError(f"A comment is text, and not a {type(given).__name__}.")
+    return Cleaner().text(given.strip()) or None if given else None
 
 
 def _tell_listeners(event: str, run: Run, given: Label) -> None:

@@ -11,7 +11,7 @@ from mapl_flow.core.records import Call, Run
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new, lock
 from mapl_flow.store.lists import ListWriter
-from mapl_flow.store.run_rows import call_row, task_row, write_runs
+from mapl_flow.store.run_rows import add_app_run_ids, call_row, task_row, write_runs
 
 # Parents are looked for among this many of the latest calls, so a long run costs no more to add to.
 _MOST_LOOKED_AT = 256
@@ -44,6 +44,7 @@ def join_run(connection: Connection, part: Run, lists: ListWriter) -> None:
     insert_new(connection, tables.tasks, tasks)
     connection.execute(tables.runs.update().filter_by(id=part.id), row)
     insert_all(connection, tables.calls, calls)
+    add_app_run_ids(connection, [part])
     if part.tags:
         known = set(connection.scalars(select(tables.tags.c.tag).filter_by(run=part.id)))
         insert_all(connection, tables.tags, [{"run": part.id, "tag": t} for t in part.tags if t not in known])

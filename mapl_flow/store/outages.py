@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from uuid import UUID
 
 from sqlalchemy import Connection, select
 
 from mapl_flow.core.errors import MaplFlowError
-from mapl_flow.core.records import Run
+from mapl_flow.core.records import Run, plain_id
 from mapl_flow.store import backlog, tables
 from mapl_flow.store.database import is_outage
 from mapl_flow.store.label_rows import Label, label_insert
@@ -15,11 +16,11 @@ from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.writer import Writer
 
 
-def run_to_label(writer: Writer, run_id: str, *, whole: bool = True) -> Run:
+def run_to_label(writer: Writer, run_id: str | UUID, *, whole: bool = True) -> Run:
     """From the store, or else from its spool."""
     writer.secure()
     writer.spool.adopt()
-    spooled = _spooled(writer, run_id)
+    spooled = _spooled(writer, plain_id(run_id))
     if spooled and writer.backlog.outage:
         return spooled
     # Only then, as a request must not wait for the whole of a long spool.

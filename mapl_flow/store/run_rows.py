@@ -5,12 +5,13 @@ from dataclasses import fields, replace
 from functools import cache
 from itertools import chain
 from typing import Any
+from uuid import UUID
 
 from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, Select, Table, bindparam, select
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Run, Task
+from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Finding, Run, Task, plain_id
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, insert_new, rows_in
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
@@ -30,7 +31,10 @@ def to_row(table: Table, record: Any, **changes: Any) -> dict[str, Any]:
 
 
 def from_row(kind: Any, row: Mapping[Any, Any], **changes: Any) -> Any:
-    return kind(**{name: row[name] for name in _field_names(kind).intersection(row)} | changes)
+    values = {name: row[name] for name in _field_names(kind).intersection(row)}
+    if "tool_calls" in values:
+        values["tool_calls"] = tuple(values["tool_calls"])
+    return kind(**values | changes)
 
 
 @cache
@@ -56,6 +60,7 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
     for old in connection.scalars(select(tables.runs.c.id).where(tables.runs.c.id.in_(rows))).all():
         connection.execute(tables.runs.update().filter_by(id=old), rows.pop(old))
         connection.execute(tables.calls.delete().filter_by(run=old))
+        connection.execute(tables.app_run_ids.delete().filter_by(run=old))
         # A person's tie is feedback, too.
         own = tables.tags.c.tag
         replaced = ~own.startswith(TIE) | own.in_(next(run.tags for run in runs if run.id == old))
@@ -63,8 +68,14 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
     insert_all(connection, tables.runs, list(rows.values()))
     insert_all(connection, tables.calls, calls)
     insert_all(connection, tables.tags, [{"run": run.id, "tag": tag} for run in runs for tag in run.tags])
+    add_app_run_ids(connection, runs)
     rewards = [to_row(tables.rewards, one, run=run.id) for run in runs for one in run.feedback]
     insert_all(connection, tables.rewards, rewards)
+
+
+def add_app_run_ids(connection: Connection, runs: Collection[Run]) -> None:
+    rows = [{"run": run.id, "id": own} for run in runs for own in run.app_run_ids]
+    insert_all(connection, tables.app_run_ids, rows)
 
 
 def task_row(task: Task, lists: ListWriter) -> dict[str, Any]:
@@ -90,6 +101,7 @@ def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *,
     rewards, tags, credits, corrections = (
         _by_run(connection, t, ids) for t in (tables.rewards, tables.tags, tables.credits, tables.corrections)
     )
+    findings, app_ids = (_by_run(connection, t, ids) for t in (tables.findings, tables.app_run_ids))
     calls = _by_run(connection, tables.calls, ids if whole else [])
     starts = {row["id"]: row["start"] if whole else None for row in rows}
     task_rows = rows_with(connection, tables.tasks, "id", {row["task"] for row in rows})
@@ -108,6 +120,8 @@ def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *,
             drift=tuple(row["drift"] or ()),
             credits=tuple(from_row(Contribution, credit) for credit in credits[row["id"]]),
             corrections=tuple(from_row(Correction, one) for one in corrections[row["id"]]),
+            blame=next((from_row(Finding, one) for one in findings[row["id"]]), None),
+            app_run_ids=tuple(one["id"] for one in app_ids[row["id"]]),
             _start=lists.get_within(starts[row["id"]]),
             _store=store,
         )
@@ -120,7 +134,6 @@ def _call(row: RowMapping, lists: ListReader) -> Any:
         Call,
         row,
         parents=tuple(row["parents"]),
-        tool_calls=tuple(row["tool_calls"]),
         messages=lists.get(row["messages"]),
         tools=lists.get(row["tools"]),
         _raw=lists.get_within(row["raw"]),
@@ -171,7 +184,7 @@ def narrowed(
     return query if tag is None else query.where(tables.runs.c.id.in_(tagged))
 
 
-def read_run(database: Database, run_id: str, *, whole: bool) -> Run:
+def read_run(database: Database, run_id: str | UUID, *, whole: bool) -> Run:
     with database.transaction() as connection:
         row = find_run(connection, run_id, database.name)
         return read_runs(connection, [row], database.name, whole=whole)[0]
@@ -182,14 +195,33 @@ def id_starts(start: str) -> ColumnElement[bool]:
     return tables.runs.c.id.between(start.ljust(32, "0"), start.ljust(32, "f"))
 
 
-def find_run(connection: Connection, run_id: str, store: str) -> RowMapping:
-    """The row of the one run whose id starts so."""
+def by_app_ids(connection: Connection, given: Collection[str]) -> dict[str, list[str]]:
+    """The ids of the runs that each names. An attempt that failed gives way to one that did not."""
+    own, runs = tables.app_run_ids.c, tables.runs.c
+    query = select(own.id, own.run, runs.status).where(runs.id == own.run).order_by(runs.serial)
+    rows = list(rows_in(connection, query, own.id, given))
+    retried = {row.id for row in rows if row.status != "failed"}
+    return grouped((row.id, row.run) for row in rows if row.status != "failed" or row.id not in retried)
+
+
+def only_run(runs: Sequence[str], app_id: str) -> str:
+    if len(runs) > 1:
+        some = ", ".join(run[:8] for run in runs[:5])
+        raise InputError(f"The app gave {len(runs)} runs the run_id {app_id}. Name one by its own id: {some}")
+    return runs[0]
+
+
+def find_run(connection: Connection, run_id: str | UUID, store: str) -> RowMapping:
+    """The row of the one run whose id starts so, or to which the app gave this id."""
+    run_id = plain_id(run_id) if isinstance(run_id, UUID) else run_id
     if not isinstance(run_id, str):
         raise InputError(f"Give a run's id, such as run.id, and not a {type(run_id).__name__}.")
-    start = run_id.lower()
+    start = plain_id(run_id).lower()
     rows: Sequence[RowMapping] = []
     if start.isascii() and start.isalnum():
         rows = connection.execute(select(tables.runs).where(id_starts(start)).limit(2)).mappings().all()
+    if not rows and start.isascii() and start.isalnum() and (own := by_app_ids(connection, [start])[start]):
+        rows = rows_with(connection, tables.runs, "id", [only_run(own, run_id)])
     if not rows:
         raise UnknownRunError(f'There is no run "{run_id}" in {store}. List them with: mapl-flow runs list')
     if len(rows) > 1:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.core.records import Call, Contribution, Correction, Feedback, Preference, Run, Task
+from mapl_flow.core.records import Call, Contribution, Correction, Feedback, Finding, Preference, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import lock
 from mapl_flow.store.joining import join_run
@@ -40,7 +40,7 @@ _WITHIN: dict[str, type] = {
     "credits": Contribution,
     "corrections": Correction,
 }
-_RECORDS = (Run, Task, Preference, *_WITHIN.values())
+_RECORDS = (Run, Task, Preference, Finding, *_WITHIN.values())
 
 
 class NewerFormatError(Exception):
@@ -94,6 +94,8 @@ def _record(kind: type, fields: Mapping[str, Any]) -> Any:
 def _field(key: str, value: Any) -> Any:
     if key == "task":
         return _record(Task, value)
+    if key == "blame":
+        return value and _record(Finding, value)
     if key in _WITHIN:
         return tuple(_record(_WITHIN[key], item) for item in value)
     if key in ("started_at", "created_at"):

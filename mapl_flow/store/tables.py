@@ -165,6 +165,12 @@ tags = _numbered(
     _required("tag", AnyText, index=True),
 )
 
+app_run_ids = _numbered(
+    "app_run_ids",
+    _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("id", String(32), index=True),
+)
+
 calls = _numbered(
     "calls",
     _required("id", String(32), unique=True),
@@ -206,6 +212,7 @@ rewards = _log(
     Column("agent", AnyText),
     _required("metrics", Json),
     Column("error", AnyText),
+    Column("comment", AnyText),
 )
 
 credits = _log(
@@ -225,6 +232,21 @@ corrections = _log(
     _required("agent", AnyText),
     _required("text", AnyText),
     Column("name", AnyText),
+    _required("tool_calls", Json, server_default="[]"),
+    _required("source", Text, server_default="person"),
+)
+
+findings = _log(
+    "findings",
+    _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True, unique=True),
+    _required("gains", Json),
+    _required("reward", AnyText),
+    Column("agent", AnyText),
+    Column("call", String(32)),
+    Column("gain", Double),
+    Column("repair", AnyText),
+    Column("replay", String(32)),
+    Column("expert", AnyText),
 )
 
 preferences = _log(
@@ -233,6 +255,7 @@ preferences = _log(
     _required("loser", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("source", Text),
     Column("name", AnyText),
+    Column("comment", AnyText),
 )
 
 trainings = _numbered(

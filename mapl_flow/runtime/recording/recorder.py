@@ -18,7 +18,7 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command
 
 from mapl_flow.core.errors import BlockedError, describe
-from mapl_flow.core.records import BASE, Call, Run, Status, new_id
+from mapl_flow.core.records import BASE, Call, Run, Status, new_id, plain_id
 from mapl_flow.core.redaction import without_keys_of
 from mapl_flow.runtime.recording.states import task_of, tool_text
 from mapl_flow.runtime.recording.trace import Trace
@@ -229,7 +229,7 @@ class Recorder(BaseCallbackHandler):
             elif not traces[0].wraps_team:
                 traces[0].wraps_team = True
                 self.withdraw(traces[0].run)
-        run = self.admit(self._run_for(event, inputs))
+        run = self.admit(self._run_for(event, inputs, wrapper=traces[0].run if traces else None))
         self._traces[own] = (Trace(event, run),) if run else ()
         return bool(run)
 
@@ -244,7 +244,9 @@ class Recorder(BaseCallbackHandler):
         spare.lock, spare.scopes = outer.lock, outer.scopes
         return spare
 
-    def _run_for(self, event: Mapping[str, Any], inputs: Any, *, may_resume: bool = True) -> Run:
+    def _run_for(
+        self, event: Mapping[str, Any], inputs: Any, *, may_resume: bool = True, wrapper: Run | None = None
+    ) -> Run:
         metadata = event.get("metadata") or {}
         team = (
             metadata.get(TEAM_KEY) or self._team or metadata.get(AGENT_KEY) or event.get("name") or "unnamed"
@@ -256,7 +258,13 @@ class Recorder(BaseCallbackHandler):
             run = self._unfinished(team, thread)
         if not (run and run.start and "pause" in run.start):
             run = Run(new_id(), team, task_of(inputs), metadata.get(VERSION_KEY, BASE), thread=thread)
-        return replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags])))
+        # No app holds the id of a job's run.
+        ids = [*(wrapper.app_run_ids if wrapper else ()), plain_id(event["run_id"])] * self.keeps_background
+        return replace(
+            run,
+            tags=tuple(dict.fromkeys([*run.tags, *tags])),
+            app_run_ids=tuple(dict.fromkeys([*run.app_run_ids, *(str(one)[:32] for one in ids)])),
+        )
 
     def _add_call(self, event: Mapping[str, Any], **fields: Any) -> None:
         with self._locked(event["run_id"]) as traces:
