@@ -1,16 +1,44 @@
 """Rewards of different sources are on different scales, so whatever learns from logs reads one source."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
 from mapl_flow.core.errors import InputError, suggest
-from mapl_flow.core.records import Feedback, Run
+from mapl_flow.core.records import Feedback, Preference, Run
 
 logger = logging.getLogger(__name__)
 
 
-def source_of(feedback: Feedback) -> str:
+class Edits:
+    """Of the edits of one reward, only the last to be used counts, or the one that `wanted` names in full."""
+
+    def __init__(self, runs: Iterable[Run] = (), preferences: Iterable[Preference] = ()) -> None:
+        self._used: dict[str, datetime] = {}
+        for preference in preferences:
+            self._note(source_of(preference), preference.created_at)
+        for run in runs:
+            self.add(run)
+
+    def add(self, run: Run) -> None:
+        for feedback in run.feedback:
+            if feedback.value is not None:
+                self._note(source_of(feedback), feedback.created_at)
+        for credit in run.credits:
+            self._note(credit.reward, credit.created_at)
+
+    def _note(self, source: str, time: datetime) -> None:
+        self._used[source] = max(time, self._used.get(source, time))
+
+    def outdated(self, wanted: str | None) -> set[str]:
+        edits = [name for name in self._used if re.search(r"@[0-9a-f]{6}$", name)]
+        edits.sort(key=lambda name: (name == wanted, self._used[name]))
+        return set(edits) - set({name.rpartition("@")[0]: name for name in edits}.values())
+
+
+def source_of(feedback: Feedback | Preference) -> str:
     return "person" if feedback.source == "person" else feedback.name or feedback.source
 
 
@@ -28,7 +56,7 @@ def reward_from(run: Run, source: str, agent: str | None = None) -> float | None
 
 
 def sources_named(wanted: str | None, sources: Collection[str]) -> list[str]:
-    """A reward's name stands for each edit of it, and None for every source."""
+    """A reward's name stands for it with any hash, and None for every source."""
     named = [name for name in sources if wanted in (None, name, name.partition("@")[0])]
     if wanted is not None and not named:
         choices = suggest(wanted, sources) if sources else "No run has a reward."
@@ -51,10 +79,11 @@ def best_source(
     return chosen
 
 
-def sources_in(runs: Iterable[Run], *, of_agents: bool = False) -> list[str]:
-    """Those of the team's rewards, or of single agents'. People come first."""
+def sources_in(runs: Sequence[Run], wanted: str | None, *, of_agents: bool = False) -> list[str]:
+    """Those of the team's rewards, or of single agents', that are not outdated. People come first."""
     given = (f for run in runs for f in run.feedback if f.value is not None and bool(f.agent) == of_agents)
-    return sorted(set(map(source_of, given)), key=lambda name: (name != "person", name))
+    current = set(map(source_of, given)) - Edits(runs).outdated(wanted)
+    return sorted(current, key=lambda name: (name != "person", name))
 
 
 def choose_source(runs: Sequence[Run], wanted: str | None, *, of_agents: bool = False) -> str:
@@ -63,4 +92,4 @@ def choose_source(runs: Sequence[Run], wanted: str | None, *, of_agents: bool = 
     def rewarded(source: str) -> int:
         return sum(reward_from(run, source) is not None for run in runs)
 
-    return best_source(sources_in(runs, of_agents=of_agents), wanted, rewarded)
+    return best_source(sources_in(runs, wanted, of_agents=of_agents), wanted, rewarded)

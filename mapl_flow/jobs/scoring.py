@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import Feedback, Run
+from mapl_flow.core.records import Feedback, Run, now
 from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import in_preferences
 from mapl_flow.jobs import agreement
@@ -88,9 +88,9 @@ def score_runs(
     # A value that another reward has since displaced becomes the run's reward again.
     for run in ended.keys() & known.keys():
         if known[run] is not [f for f in ended[run].feedback if f.source != "person" and not f.agent][-1]:
-            store.add_feedback(run, known[run])
-    now = compare_all(reward, [(kept[one.winner], kept[one.loser]) for one in decided], None, scores=scores)
-    overturned = [old for old, new in zip(decided, now, strict=True) if new.outcome != 1 and not new.error]
+            store.add_feedback(run, replace(known[run], created_at=now()))
+    anew = compare_all(reward, [(kept[one.winner], kept[one.loser]) for one in decided], None, scores=scores)
+    overturned = [old for old, new in zip(decided, anew, strict=True) if new.outcome != 1 and not new.error]
     remove_verdicts(store, overturned)
 
     values = {run: scores[run].value for run in ended}

@@ -306,3 +306,23 @@ def test_tasks_come_from_parquet_and_from_a_data_set(monkeypatch, tmp_path):
     Path("cut.parquet").write_bytes(Path("files/test.parquet").read_bytes()[:-9])
     with pytest.raises(InputError, match=r"cut\.parquet: the Parquet data is cut off"):
         read_tasks("cut.parquet")
+
+
+def test_what_a_reward_gave_before_an_edit_is_exported_only_if_its_hash_is_named(store):
+    first, second, third = (put(store, "q", calls=(call("a", "q", text),)) for text in ("1", "2", "3"))
+    for run, value in ((first, 1), (second, 0), (third, 0)):
+        store.add_reward(run.id, value, source="function", name="correct@aaaaaa")
+    store.add_preference(first.id, second.id, source="function", name="correct@aaaaaa")
+    store.set_credits({first.id: [Contribution("a", 1, "leave-one-out", "empty", "correct@aaaaaa")]})
+    for run, value in ((first, 0), (second, 1)):
+        store.add_reward(run.id, value, source="function", name="correct@bbbbbb")
+
+    def chosen(**filters):
+        return {row["chosen"][0]["content"] for row in rows("dpo", **filters)}
+
+    assert labels() == labels(reward_source="correct") == {"1": False, "2": True}
+    assert (labels(select="all"), chosen()) == ({"1": False, "2": True, "3": True}, {"2"})
+    with pytest.raises(InputError, match="No run has a credit"):
+        labels(select="credit")
+    assert labels(reward_source="correct@aaaaaa") == {"1": True, "2": False, "3": False}
+    assert chosen(reward_source="correct@aaaaaa") == {"1"}

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from mapl_flow.core.answers import is_cut_off
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import Call, Message, Run
+from mapl_flow.core.sources import Edits, source_of
 from mapl_flow.core.tally import counted
 from mapl_flow.data import run_sheet
 from mapl_flow.data.exporters import call_rows, openai_rows, trl_rows
@@ -108,7 +109,9 @@ def _pairs_in(logs: Logs, source: str | None, per_task: int) -> Iterable[Pair]:
     )
     runs = with_outages(rated, logs.whole)
     groups, _ = group_runs(runs, source)
-    return chain(*pairs_by_task(runs, groups, logs.preferences, per_task, corrections=True).values())
+    outdated = Edits(runs, logs.preferences).outdated(source)
+    stated = [one for one in logs.preferences if source_of(one) not in outdated]
+    return chain(*pairs_by_task(runs, groups, stated, per_task, corrections=True).values())
 
 
 def _pair_rows(

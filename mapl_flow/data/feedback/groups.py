@@ -74,7 +74,8 @@ def group_runs(
     They go by the rewards of `source`, or else of the source that makes the most runs usable.
     """
     grouped = cache(partial(_group, runs))
-    return grouped(best_source(sources_in(runs), source, lambda name: grouped(name)[1].usable, warn=warn))
+    sources = sources_in(runs, source)
+    return grouped(best_source(sources, source, lambda name: grouped(name)[1].usable, warn=warn))
 
 
 def _group(runs: Sequence[Run], source: str) -> tuple[list[Group], Counts]:

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from mapl_flow.core.answers import answers_in, asked, corrected_calls, said
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Run
-from mapl_flow.core.sources import best_source, reward_from, source_of
+from mapl_flow.core.sources import Edits, best_source, reward_from, source_of
 from mapl_flow.core.tally import counted
-from mapl_flow.data.feedback.logs import Logs, latest_preferences
+from mapl_flow.data.feedback.logs import Logs, in_preferences, latest_preferences
 
 Signal = Literal["thumb", "reward", "credit", "preference", "all"]
 
@@ -97,11 +97,10 @@ class Selector:
         self._logs, self._agents, self._threshold = logs, selection.agent, selection.threshold
         self._scales: dict[str, _Scale] = defaultdict(_Scale)
         self._rivals: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        for preference in latest_preferences(logs.preferences):
-            self._rivals[preference.winner].append((preference.loser, 1))
-            self._rivals[preference.loser].append((preference.winner, -1))
+        edits, preferred = Edits(preferences=logs.preferences), in_preferences(logs.preferences)
+        compared: set[str] = set()
         credits: Counter[tuple[str, str, str]] = Counter()
-        compared = corrected = self._partial = 0
+        corrected = self._partial = 0
         for run in (run for run in logs.read(False) if run.status == "ok"):
             given: dict[str, list[float]] = defaultdict(list)
             latest = {(source_of(f), f.agent): f.value for f in run.feedback if f.value is not None}
@@ -112,8 +111,17 @@ class Selector:
                 self._scales[source].add(values)
             credits.update({(c.rule, c.baseline, c.reward) for c in run.credits if self.takes(c.agent)})
             self._partial += PARTIAL_PROMPTS in run.tags
-            compared += run.id in self._rivals
+            compared |= {run.id} & preferred
+            edits.add(run)
             corrected += any(self.takes(correction.agent) for correction in run.corrections)
+        outdated = edits.outdated(selection.reward_source)
+        for preference in latest_preferences(logs.preferences):
+            if source_of(preference) not in outdated:
+                self._rivals[preference.winner].append((preference.loser, 1))
+                self._rivals[preference.loser].append((preference.winner, -1))
+        for name in outdated:
+            self._scales.pop(name, None)
+        credits = Counter({key: count for key, count in credits.items() if key[-1] not in outdated})
         self._credit = max(credits, key=credits.__getitem__, default=None)
         self.source = self._choose_source(selection)
         # How many runs each signal could rate.
@@ -121,7 +129,7 @@ class Selector:
             "thumb": self._scales[_PERSON].runs if _PERSON in self._scales else 0,
             "reward": self._scales[self.source].runs if self.source else 0,
             "credit": max(credits.values(), default=0),
-            "preference": compared,
+            "preference": len(compared & self._rivals.keys()),
         }
         self.signal = self._choose_signal(selection, corrected=bool(corrected))
         if self.signal == "thumb":
