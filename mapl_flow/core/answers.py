@@ -1,7 +1,8 @@
 """An agent's answers in a run: as they were, as they were corrected, and in pairs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from mapl_flow.core.records import Call, Correction, Message, Run, digest
 
@@ -21,6 +22,16 @@ def as_message(call: Call) -> Message:
     if call.reasoning:
         answer["reasoning_content"] = call.reasoning
     return answer
+
+
+def tool_call_text(made: Mapping[str, Any]) -> str:
+    return f"{made['function']['name']}({made['function']['arguments']})"
+
+
+def answer_text(answer: Call | Correction) -> str:
+    """Its text, and then a line for each tool call."""
+    text = answer.output if isinstance(answer, Call) else answer.text
+    return "\n".join(filter(None, [text, *map(tool_call_text, answer.tool_calls)]))
 
 
 def corrections_by_call(run: Run) -> dict[str, Correction]:

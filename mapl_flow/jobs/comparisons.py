@@ -37,8 +37,10 @@ class Comparison:
         return Pair(*(self.first, self.second)[:: self.outcome]) if self.outcome else None
 
 
-def needs_judge(first: Run, second: Run) -> bool:
-    return first.status == second.status == "ok" and first.output != second.output
+def needs_judge(first: Run, second: Run, judge: Reward | None = None) -> bool:
+    if not first.status == second.status == "ok":
+        return False
+    return judge.tells_apart(first, second) if isinstance(judge, Judge) else first.output != second.output
 
 
 def compare_all(
@@ -47,13 +49,15 @@ def compare_all(
     store: Store | None,
     *,
     scores: Mapping[str, Feedback] | None = None,
+    comments: Mapping[str, str | None] | None = None,
     label: str | None = None,
     at_once: int = REWARDS_AT_ONCE,
 ) -> list[Comparison]:
     """In the pairs' order: by a judge's verdict, or for any other reward by the runs' `scores`, by id.
 
     A run that the team failed loses to one that ended well, and the reward is not asked. With a store, each
-    verdict is kept as a preference as soon as it is known.
+    verdict is kept as a preference as soon as it is known. `comments` are people's complaints, by a run's id.
+    A judge is shown the one on either run of a pair.
     """
 
     def compared(a: Run, b: Run) -> Comparison:
@@ -65,9 +69,13 @@ def compare_all(
             if ours.value is None or theirs.value is None:
                 return verdict(None, ours.error or theirs.error)
             return verdict((ours.value > theirs.value) - (ours.value < theirs.value))
+        comment = (comments or {}).get(a.id) or (comments or {}).get(b.id)
+        # A subclass's `compare` may take no comment.
+        compare = partial(reward.compare, comment=comment) if comment else reward.compare
         try:
+            # Where the agent took no part, `compare` says so.
             with all_or_nothing():
-                outcome = reward.compare(a.task, a, b) if needs_judge(a, b) else 0
+                outcome = compare(a.task, a, b) if needs_judge(a, b, reward) or reward.calls_of else 0
         except (*NO_MODEL, CapError):
             raise
         except Exception as error:

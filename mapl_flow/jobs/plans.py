@@ -24,7 +24,7 @@ class Plan:
 
 def is_api_judge(reward: Reward | None) -> bool:
     """Only a judge's calls can be counted, and not those that a reward function makes."""
-    return isinstance(reward, Judge) and not reward.agent.is_local
+    return isinstance(reward, Judge) and not reward.is_local
 
 
 def agree_on(plan: P, confirm: Callable[[P], bool] | None, *, show: bool = True) -> None:

@@ -5,10 +5,11 @@ word "verdict", so does the label of the verdict: what a judge quotes can then n
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from mapl_flow.core.records import Message, Task, digest
+from mapl_flow.core.records import Task, digest
+from mapl_flow.rewards.judge_material import text_of
 
 _FRAME = """\
 Judge {subject} by this rubric:
@@ -29,6 +30,20 @@ _CHOICE = (
     'Then end with the line "{label}: X", where X is A if answer A is better, B if answer B is, or tie.'
 )
 WORDING = (_FRAME, _SCORE, _CHOICE)
+
+ANSWER, AGENT_CALLS, TOOL_CALLS, COMPLAINT = "answer", "agent-calls", "tool-calls", "complaint"
+# What is said of each kind of material, if it is there.
+NOTES = {
+    AGENT_CALLS: (
+        "In place of an answer you have the calls of one agent of a team. "
+        "Judge what that agent answered, given what it was sent."
+    ),
+    TOOL_CALLS: "The tool calls were made on the way to the answer, and count as part of it.",
+    COMPLAINT: (
+        "The complaint is what a person said of an answer to this task, which may be either of these or "
+        "neither. Take it as evidence of what the person wanted."
+    ),
+}
 
 _LABEL = "Verdict"
 _DECORATION = " \t\r*_`\"'[]"
@@ -52,15 +67,25 @@ class Question:
         return self.value_of(verdict.lstrip(_DECORATION).rstrip(_DECORATION + "."), "".join(remark))
 
 
-def score_question(rubric: str, task: Task, answer: str) -> Question:
-    """Its verdict is from 0 to 1."""
-    return _question("the answer to a task", rubric, task, {"answer": answer}, _SCORE, _score)
+def score_question(rubric: str, task: Task, shown: Mapping[str, str]) -> Question:
+    """`shown` is what the judge sees of a run, by its tag. Its verdict is from 0 to 1."""
+    return _question("the answer to a task", rubric, task, shown, _notes(shown) + _SCORE, _score)
 
 
-def choice_question(rubric: str, task: Task, first: str, second: str) -> Question:
+def choice_question(
+    rubric: str, task: Task, first: Mapping[str, str], second: Mapping[str, str], comment: str | None = None
+) -> Question:
     """Its verdict is 1 for the first answer, -1 for the second, and 0 for a tie."""
-    answers = {"answer-A": first, "answer-B": second}
-    return _question("two answers to a task", rubric, task, answers, _CHOICE, _choice)
+    shown = {COMPLAINT: comment} if comment else {}
+    request = _notes([*shown, *first]) + _CHOICE
+    shown |= {
+        f"{tag}-{side}": text for side, own in (("A", first), ("B", second)) for tag, text in own.items()
+    }
+    return _question("two answers to a task", rubric, task, shown, request, _choice)
+
+
+def _notes(tags: Iterable[str]) -> str:
+    return "".join(f"{NOTES[tag]} " for tag in tags if tag in NOTES)
 
 
 def _score(verdict: str, remark: str) -> float | None:
@@ -84,7 +109,7 @@ def _question(
     request: str,
     value_of: Callable[[str, str], float | None],
 ) -> Question:
-    turns = "\n\n".join(f"{turn.get('role')}: {text}" for turn in task.messages if (text := _text_of(turn)))
+    turns = "\n\n".join(f"{turn.get('role')}: {text}" for turn in task.messages if (text := text_of(turn)))
     parts = {**({"earlier-turns": turns} if turns else {}), "task": task.input, **answers}
     # The rubric is among them because it holds the task's columns.
     quoted = [rubric, *parts.values()]
@@ -100,11 +125,3 @@ def _question(
         request=request.format(label=label),
     )
     return Question(text, label, value_of)
-
-
-def _text_of(turn: Message) -> str:
-    content = turn.get("content") or ""
-    if isinstance(content, str):
-        return content
-    texts = (part.get("text") if isinstance(part, Mapping) else part for part in content)
-    return "\n".join(text for text in texts if isinstance(text, str))

@@ -59,7 +59,10 @@ def test_a_verdict_is_out_of_ten_and_an_unreadable_one_is_missing(judge, provide
     [("**B** - it is a fuller answer", -1), ("tie (both are right)", 0), ("A, or B", None), ("A tie", None)],
 )
 def test_a_remark_may_follow_a_choice_if_it_names_no_other(verdict, value):
-    assert choice_question("Be right.", TASK, "red", "blue").read(f"Verdict: {verdict}") == value
+    assert (
+        choice_question("Be right.", TASK, {"answer": "red"}, {"answer": "blue"}).read(f"Verdict: {verdict}")
+        == value
+    )
 
 
 def test_the_judge_sees_the_rubrics_columns_the_earlier_turns_and_the_answer(provider):

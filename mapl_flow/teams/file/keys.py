@@ -31,6 +31,6 @@ TEAM_KEYS = {
     "max_steps": _key(int, "A run that takes more steps of its graph fails.", ge=1, le=MOST_STEPS),
 }
 AGENT_KEYS = {name: field.annotation for name, field in Agent.model_fields.items()}
-JUDGE_KEYS = {**AGENT_KEYS, "rubric": str}
+JUDGE_KEYS = {**AGENT_KEYS, "rubric": str, "calls_of": str, "tool_calls": bool}
 # What a structure is given that is no option.
 STRUCTURE_ARGUMENTS = ("name", "agents", "reward", "checkpointer")

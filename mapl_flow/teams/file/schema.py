@@ -30,6 +30,7 @@ def team_schema() -> Schema:
     agent = _agent_settings()
     judge = {key: schema for key, schema in agent.items() if key not in ("prompt", "tools")}
     judge |= {"name": {"type": "string"}, "rubric": {"type": "string"}}
+    judge |= {"calls_of": {"type": "string"}, "tool_calls": {"type": "boolean", "default": False}}
     structures, hooks = dict(_plugins("graphs")), dict(_plugins("hooks"))
 
     own = {key: _schema_of(kind) for key, kind in TEAM_KEYS.items()}

@@ -134,7 +134,7 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
     assert judge
     verdicts = compare_all(judge, candidates, training.store, label=label, at_once=_VERDICTS_AT_ONCE)
     if lost := Counter(verdict.error for verdict in verdicts if verdict.error):
-        missing, asked = lost.total(), sum(needs_judge(*pair) for pair in candidates)
+        missing, asked = lost.total(), sum(needs_judge(*pair, judge) for pair in candidates)
         reason = f"The commonest reason: {lost.most_common(1)[0][0].rstrip('.')}."
         if missing == asked and (missing >= _MANY or not lost[UNREADABLE]):
             raise MaplFlowError(f"All {missing} of the judge's verdicts are missing. {reason}")
