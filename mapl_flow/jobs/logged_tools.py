@@ -1,8 +1,10 @@
 """An evaluation or a rollout of a task that was logged: its tools give what they gave then."""
 
+import re
 import threading
 from collections.abc import Iterator, Sequence
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.data.feedback.logs import in_pages
 from mapl_flow.runtime import logged_answers
@@ -27,9 +29,11 @@ def logged_results(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[R
         yield from ([_reusable(run) for run in found.get(task, ())] for task in ids)
 
 
-def calls_within(tool: Call, run: Run) -> list[Call]:
-    inner = tuple(tool.address + mark for mark in "/:~")
-    return [call for call in run.calls if call.address.startswith(inner)]
+def calls_within(run: Run) -> dict[str, list[Call]]:
+    """By a tool call's address, the calls that were made while it ran."""
+    tools = {call.address for call in run.calls if call.kind == "tool"}
+    starts = ((c.address[: mark.start()], c) for c in run.calls for mark in re.finditer("[/:~]", c.address))
+    return grouped((start, call) for start, call in starts if start in tools)
 
 
 def as_call(use: ToolUse) -> Call:
@@ -44,12 +48,13 @@ def decoder_for(team: Team, classes: dict[str, type | None]) -> Decoder:
 
 def _reusable(run: Run) -> list[Call]:
     """A tool that asks a model, or that hands off, is part of what is being tried."""
+    within = calls_within(run)
     return [
         call
         for call in run.calls
         if call.kind == "tool"
         and (call.status == "ok" or (call.status == "failed" and call.raw))
-        and all(inner.kind == "tool" for inner in calls_within(call, run))
+        and all(inner.kind == "tool" for inner in within[call.address])
         and not (logged_answers.steers(call) or logged_answers.carries_conversation(call))
     ]
 

@@ -23,6 +23,7 @@ from mapl_flow.core.caps import active_meter
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.runtime.cap import CallCounter
+from mapl_flow.runtime.detours import Detour
 from mapl_flow.runtime.effects import audit, effect_wrappers, permitted
 from mapl_flow.runtime.job_scope import JobScope, job_of, sandbox_of
 from mapl_flow.runtime.run_threads import follow_threads
@@ -66,32 +67,41 @@ def _retrieve(original: Method, /, *arguments: Any, **options: Any) -> Iterator[
         yield partial(original, *arguments, **options)
 
 
-def _scripted(run_manager: Any) -> ChatResult | None:
+def _scripted(model: BaseChatModel, run_manager: Any) -> ChatResult | Detour | None:
     job = job_of(run_manager)
     if not job or not job.sandbox:
         return None
     job.sandbox.check()
     call = job.recorder.call(run_manager.run_id) if run_manager else None
+    if call:
+        job.sandbox.models.setdefault(call.agent, model)
     if not call or not (answer := job.sandbox.script.model(call)):
         for counter in handlers_of(CallCounter, run_manager) if run_manager else ():
             counter.count(run_manager.run_id)
-        return None
+        if detour := call and job.sandbox.script.detour(call):
+            job.recorder.note(run_manager.run_id, {"messages": detour.call.messages})
+        return detour
     job.recorder.note(run_manager.run_id, answer.notes)
     if answer.notes.get("status") == "blocked":
         job.sandbox.block(answer.notes["error"])
     return ChatResult(generations=[ChatGeneration(message=message) for message in answer.give()])
 
 
-def _generate(original: Method, model: BaseChatModel, /, *arguments: Any, **options: Any) -> Iterator[Method]:
+def _generate(original: Method, model: BaseChatModel, /, messages: Any, **options: Any) -> Iterator[Method]:
     manager = options.get("run_manager")
-    if scripted := _scripted(manager):
+    if isinstance(scripted := _scripted(model, manager), ChatResult):
         yield lambda: scripted
         return
     # An app's cache would give every sample the same answer, and keep it for live runs.
     if (sandbox := sandbox_of(manager)) and model.cache is not False:
         model = model.model_copy(update={"cache": False})
     with permitted(sandbox):
-        yield partial(original, model, *arguments, **options)
+        if scripted and scripted.model:
+            yield partial(
+                scripted.aask if inspect.iscoroutinefunction(original) else scripted.ask, messages, options
+            )
+        else:
+            yield partial(original, model, scripted.told(messages) if scripted else messages, **options)
 
 
 def _comes_whole(config: Any) -> bool:
@@ -125,30 +135,35 @@ def _as_chunk(message: AIMessage) -> AIMessageChunk:
     return AIMessageChunk(**own, chunk_position="last")
 
 
-def _scripted_events(options: dict[str, Any]) -> Iterator[Any] | None:
-    if not (result := _scripted(options["run_manager"])):
-        return None
+def _as_events(result: ChatResult, stream: Any) -> Iterator[Any]:
     message = result.generations[0].message
-    return chat_models.message_to_events(message, message_id=message.id)  # type: ignore[attr-defined]
+    for event in chat_models.message_to_events(message, message_id=message.id):  # type: ignore[attr-defined]
+        stream.dispatch(event)
+        yield event
 
 
 def _events(original: Method, model: BaseChatModel, messages: Any, **options: Any) -> Iterator[Any]:
-    if not (events := _scripted_events(options)):
-        yield from original(model, messages, **options)
-    for event in events or ():
-        options["stream"].dispatch(event)
-        yield event
+    scripted = _scripted(model, options["run_manager"])
+    if isinstance(scripted, Detour) and scripted.model:
+        scripted = scripted.ask(messages, options)
+    if isinstance(scripted, ChatResult):
+        yield from _as_events(scripted, options["stream"])
+    else:
+        yield from original(model, scripted.told(messages) if scripted else messages, **options)
 
 
 async def _aevents(
     original: Method, model: BaseChatModel, messages: Any, **options: Any
 ) -> AsyncIterator[Any]:
-    if not (events := _scripted_events(options)):
-        async for event in original(model, messages, **options):
+    scripted = _scripted(model, options["run_manager"])
+    if isinstance(scripted, Detour) and scripted.model:
+        scripted = await scripted.aask(messages, options)
+    if isinstance(scripted, ChatResult):
+        for event in _as_events(scripted, options["stream"]):
             yield event
-    for event in events or ():
-        options["stream"].dispatch(event)
-        yield event
+    else:
+        async for event in original(model, scripted.told(messages) if scripted else messages, **options):
+            yield event
 
 
 def _run_tool(

@@ -18,7 +18,7 @@ class Comparer:
 
     def __init__(self, redact: Redact | None, normalize: Callable[[str], str] | None) -> None:
         self._cleaners = [Cleaner(), Cleaner(redact)] if redact else [Cleaner()]
-        self._normalizer = Cleaner(normalize)
+        self._normalizer, self.normalizes = Cleaner(normalize), bool(normalize)
 
     def logged(self, call: Call) -> list[Any]:
         """The parts of a call's question, in a form that can be compared."""
@@ -55,7 +55,15 @@ class Comparer:
         messages = self._normalizer.messages(cleaner.messages(call.messages))
         # Through JSON, as the logged one has been.
         tools = json.loads(json.dumps(cleaner.tools(call.tools), default=str))
+        # Some libraries keep their tools in a set, whose order differs in each process.
+        tools = sorted(map(_tool, tools), key=lambda tool: str(tool.get("name")))
         return [self._normalizer.data(tools), *map(_without_ids, messages)]
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """The same in OpenAI's form and in Anthropic's."""
+    own = tool.get("function", tool)
+    return {"parameters" if key == "input_schema" else key: value for key, value in own.items()}
 
 
 def _without_ids(message: Message) -> Message:

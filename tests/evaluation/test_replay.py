@@ -190,24 +190,23 @@ def test_a_subgraphs_own_memory_is_restored(provider, llm, log):
 
 
 def test_a_prompt_that_differs_before_any_change_is_pointed_out(provider, llm, log, caplog):
-    today = ["2026-03-01"]
+    ticket = ["a41"]
 
-    def dated(state):
-        return {"notes": [ask(llm, "dated", f"Today is {today[0]}. {state['input']}").text]}
+    def marked(state):
+        return {"notes": [ask(llm, "marked", f"Ticket {ticket[0]}. {state['input']}").text]}
 
-    graph = chain(("plan", noting(llm, "plan")), ("dated", dated), ("last", ending(llm)))
+    graph = chain(("plan", noting(llm, "plan")), ("marked", marked), ("last", ending(llm)))
     run = log(graph, {"input": "Why?"})
-    today[0] = "2026-04-09"
+    ticket[0] = "b77"
     again = replay(graph, run)
     assert again.drift == (
-        "dated#0:0 (dated): message 2 (user) "
-        'read "Today is 2026-03-01. Why?" and now "Today is 2026-04-09. Why?".',
+        'marked#0:0 (marked): message 2 (user) read "Ticket a41. Why?" and now "Ticket b77. Why?".',
     )
-    assert (called(provider), again.drift[0] in caplog.text) == (["dated", "last"], True)
+    assert (called(provider), again.drift[0] in caplog.text) == (["last", "marked"], True)
     assert Store().run(again.id).drift == again.drift
 
     provider.requests.clear()
-    same = replay(graph, run, normalize=lambda text: re.sub(r"\d{4}-\d\d-\d\d", "DATE", text))
+    same = replay(graph, run, normalize=lambda text: re.sub(r"Ticket \w+", "Ticket", text))
     assert (same.drift, same.output, called(provider)) == ((), run.output, [])
 
 

@@ -12,7 +12,7 @@ from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run
 from mapl_flow.core.tally import Tally, why_unfinished
-from mapl_flow.evaluation.counterfactual.changes import Changes, changes_for
+from mapl_flow.evaluation.counterfactual.changes import changes_for
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.evaluation.counterfactual.rules import CallGraph, CreditRule
 from mapl_flow.evaluation.counterfactual.spending import ReplayPlan, budget_for, calls_made, plan_for
@@ -98,8 +98,7 @@ class Ablations:
                 self.skipped[run.id] = f"Run {run.id[:8]} did not end well. {why_unfinished(run)}"
         ended = [run for run in runs if run.status == "ok"]
         comparer, varying = Comparer(self.replayer.redact, self.replayer.normalize), []
-        attempts = (self.replayer.attempt(run, Changes(), budget=0, scored=False) for run in ended)
-        for run, again in zip(ended, run_job(attempts, None, concurrency=self.concurrency), strict=True):
+        for run, again in zip(ended, self.replayer.rehearse(ended, self.concurrency), strict=True):
             if again.drift and again.drift == comparer.outputs(run, again):
                 # Such as a time in the state. Both sides of a credit are replays, so it still holds.
                 varying.append(explain_drift(run, again))

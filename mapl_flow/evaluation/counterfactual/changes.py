@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 
 from mapl_flow.core.errors import InputError
@@ -19,6 +20,8 @@ class Changes:
 
     replace: Mapping[str, str | AIMessage] = field(default_factory=dict)
     resample: Collection[str] = ()
+    # By an agent's name, the model that gives its fresh answers.
+    experts: Mapping[str, BaseChatModel] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.replace or self.resample)

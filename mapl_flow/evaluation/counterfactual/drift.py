@@ -1,42 +1,11 @@
 """Where a replay differs from its log although no change leads there."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from mapl_flow.core.lineage import descendants, text_of
 from mapl_flow.core.records import Call, Run
-from mapl_flow.evaluation.counterfactual.changes import Changes
-from mapl_flow.runtime.prompt_comparer import Comparer
+from mapl_flow.evaluation.counterfactual.matching import Matching
 from mapl_flow.runtime.recording.places import site_of
-
-
-@dataclass
-class Matching:
-    """How a replay's calls have been set against those of the `logged` run so far."""
-
-    logged: Run
-    changes: Changes
-    comparer: Comparer
-    # The ids of the logged calls that have been taken.
-    used: set[str] = field(default_factory=set)
-    # Each new model call that the log answered, with the logged one.
-    answered: list[tuple[Call, Call]] = field(default_factory=list)
-    # By the id of each new call that was drawn afresh: whether that was asked for.
-    fresh: dict[str, bool] = field(default_factory=dict)
-
-    def at(self, address: str) -> Call | None:
-        return next((call for call in self.logged.calls if call.address == address), None)
-
-    def can_answer(self, logged: Call) -> bool:
-        """A call that was cut short will do only if its node gave up on it, and went on."""
-        if logged.status == "cancelled":
-            return self.logged.status == "ok" or (bool(logged.raw) and self.logged.status != "cancelled")
-        return logged.status != "blocked"
-
-    def alike(self, tool: Call) -> list[Call]:
-        """The logged calls of this tool with the same arguments."""
-        forms = list(self.comparer.forms(tool))
-        return [c for c in self.logged.calls if c.tool == tool.tool and self.comparer.logged(c) in forms]
 
 
 def drift(run: Run, matching: Matching) -> tuple[str, ...]:
@@ -63,13 +32,18 @@ def _other_questions(run: Run, matching: Matching) -> Iterator[str]:
         elif not matching.can_answer(logged):
             yield f"{_place(call)} had not ended in the logged run."
         elif not any(answer in text_of(logged.messages) for answer in old_answers):
-            yield f"{_place(call)}: {matching.comparer.difference(logged, call)}."
+            yield f"{_place(call)}: {matching.comparer.difference(logged, matching.dates.restored(call))}."
 
 
 def _other_models(matching: Matching) -> Iterator[str]:
     for call, logged in matching.answered:
-        if call.model != logged.model and not logged.answered_by:
+        if not (logged.answered_by or _is_one_model(call.model or "", logged.model or "")):
             yield f'{_place(call)}: its model was "{logged.model}" and is now "{call.model}".'
+
+
+def _is_one_model(one: str, other: str) -> bool:
+    """A provider's own client leaves out the provider, which litellm's name starts with."""
+    return f"/{one}".endswith(f"/{other}") or other.endswith(f"/{one}")
 
 
 def _was_within_another(inner: Call, matching: Matching) -> bool:

@@ -5,27 +5,30 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from dataclasses import replace as changed
 from typing import Any
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from mapl_flow.core.errors import InputError, suggest
-from mapl_flow.core.records import BASE, Origin, Run, derive_seed, new_id
+from mapl_flow.core.records import BASE, CONCURRENCY, Origin, Run, derive_seed, new_id
 from mapl_flow.core.redaction import Redact
 from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.evaluation.counterfactual.changes import Changes
+from mapl_flow.evaluation.counterfactual.matching import Matching
 from mapl_flow.evaluation.counterfactual.script import LogScript
 from mapl_flow.jobs.attempt import Attempt
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_tools import decoder_for
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import named_in
+from mapl_flow.runtime.logged_dates import LoggedDates
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.record import check_text_function
 from mapl_flow.runtime.recording.places import node_of
@@ -68,6 +71,8 @@ def replay(
         team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
     )
     changes = _changes(logged, replayer.team_for(logged), replace, resample)
+    for now, then in replayer.learn_dates([logged]).items():
+        logger.info('"%s" in a prompt is taken for today\'s date, and is put back to "%s".', now, then)
     (new,) = run_job([replayer.attempt(logged, changes, seed=seed)], opened, concurrency=1, redact=redact)
     if new.drift:
         logger.warning("%s", explain_drift(logged, new))
@@ -88,7 +93,7 @@ def explain_drift(logged: Run, new: Run) -> str:
     more = f" So do {len(new.drift) - 1} more calls." * (len(new.drift) > 1)
     return (
         f"The replay of run {logged.id[:8]} differs from it before any change. {new.drift[0]}{more} "
-        'If the graph was not edited, give "normalize" for dates and ids, or the recording\'s "redact".'
+        'If the graph was not edited, give "normalize" for ids, or the recording\'s "redact".'
     )
 
 
@@ -144,8 +149,11 @@ class Replayer:
     config: Mapping[str, Any] | None = None
     context: Any = None
     safe_nodes: Iterable[Any] = ()
+    # By agent, the app's own chat model, once a rehearsal has met it.
+    models: dict[str, BaseChatModel] = field(default_factory=dict)
     _teams: dict[tuple[str, str], Team] = field(default_factory=dict)
     _classes: dict[str, type | None] = field(default_factory=dict)
+    _dates: dict[str, LoggedDates] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_text_function("redact", self.redact)
@@ -183,6 +191,28 @@ class Replayer:
             self._teams[run.team, run.version] = team
         return self._teams[run.team, run.version]
 
+    def rehearse(self, runs: Sequence[Run], concurrency: int = CONCURRENCY) -> Iterator[Run]:
+        """Each run's replay with no change, which makes no call. It shows which dates are the clock's."""
+
+        def free(run: Run) -> Attempt:
+            attempt = self.attempt(run, Changes(), budget=0, scored=False)
+            assert attempt.sandbox
+            attempt.sandbox.models = self.models
+            return attempt
+
+        for run, again in zip(runs, run_job(map(free, runs), None, concurrency=concurrency), strict=True):
+            dates = self._dates[run.id] = LoggedDates(run)
+            matching = Matching(run, Changes(), Comparer(self.redact, self.normalize), dates)
+            for call in again.calls if dates else ():
+                matching.take(call, learn=True)
+            yield again
+
+    def learn_dates(self, runs: Iterable[Run], concurrency: int = CONCURRENCY) -> dict[str, str]:
+        """For runs that have not been rehearsed. Gives each date that will be put back, and what it was."""
+        dated = [run for run in runs if run.start and LoggedDates(run)]
+        list(self.rehearse(dated, concurrency) if dated else ())
+        return {now: then for run in dated for now, then in self._dates[run.id].moved.items()}
+
     def attempt(
         self,
         run: Run,
@@ -193,8 +223,12 @@ class Replayer:
         budget: int | None = None,
         scored: bool = True,
         tags: tuple[str, ...] = (),
+        begun: Run | None = None,
     ) -> Attempt:
-        """Draw 0 gives each redrawn call the random numbers that it had, so that its noise cancels."""
+        """Draw 0 gives each redrawn call the random numbers that it had, so that its noise cancels.
+
+        `begun` is this same replay, which was stopped.
+        """
         team = copy.copy(self.team_for(run))
         team.reward = team.reward if scored else None
         nodes = {re.sub(r"(\[\d+\])?#.*", "", call.address) for call in run.calls if "#" in call.address}
@@ -207,7 +241,8 @@ class Replayer:
         kept = (call for call in run.calls if not draw and not redrawn.touch(call))
         seeds = {call.address: call.seed for call in kept if call.seed is not None}
         own = secrets.randbits(63) if seed is None else derive_seed(seed, run.id, draw)
-        order = _Order(run, changes, budget, tags, self.redact, self.normalize, self.config, self.context)
+        same_for_all = (self.redact, self.normalize, self.config, self.context)
+        order = _Order(run, changes, budget, tags, begun, self._dates.get(run.id), *same_for_all)
         return _Replay(team, "counterfactual", own, seeds, by=order, classes=self._classes)
 
 
@@ -219,6 +254,8 @@ class _Order:
     changes: Changes
     budget: int | None
     tags: tuple[str, ...]
+    begun: Run | None
+    dates: LoggedDates | None
     redact: Redact | None
     normalize: Callable[[str], str] | None
     config: Mapping[str, Any] | None
@@ -236,7 +273,10 @@ class _Replay(Attempt):
         self.team, self.logged = copy.copy(self.team), self.by.logged
         self.decode = decoder_for(self.team, {} if classes is None else classes)
         comparer = Comparer(self.by.redact, self.by.normalize)
-        self.script = LogScript(self.logged, self.by.changes, comparer, self.decode, budget=self.by.budget)
+        dates = LoggedDates(self.logged) if self.by.dates is None else self.by.dates
+        dates = dates.for_replay(map(str, self.by.changes.replace.values()))
+        matching = Matching(self.logged, self.by.changes, comparer, dates)
+        self.script = LogScript(matching, self.decode, budget=self.by.budget, begun=self.by.begun)
         self.sandbox = Sandbox(self.script)
 
     @property

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from itertools import takewhile
 
 from langchain_core.messages import AIMessage
 
@@ -9,11 +10,12 @@ from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run, new_id
 from mapl_flow.evaluation.counterfactual.changes import Changes
-from mapl_flow.evaluation.counterfactual.drift import Matching, drift
+from mapl_flow.evaluation.counterfactual.drift import drift
+from mapl_flow.evaluation.counterfactual.matching import Matching
 from mapl_flow.jobs.logged_tools import as_call, calls_within
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.choose import named_in
-from mapl_flow.runtime.prompt_comparer import Comparer
+from mapl_flow.runtime.detours import Detour
 from mapl_flow.runtime.recording.places import site_of
 from mapl_flow.runtime.sandbox.guard import Answer, Script, ToolUse
 from mapl_flow.runtime.sandbox.known_tools import reads_state
@@ -24,28 +26,33 @@ _NOT_LOGGED = "The log has no answer for this call."
 
 
 class LogScript(Script):
-    """`budget` is the most model calls that may be made. With 0, no tool that the log lacks is run either."""
+    """`budget` is the most model calls that may be made. With 0, no tool that the log lacks is run either.
+
+    `begun` is the same replay as far as it got before it was stopped. Its answers are not paid for again.
+    """
 
     answers_models = True
 
     def __init__(
-        self, run: Run, changes: Changes, comparer: Comparer, decode: Decoder, *, budget: int | None
+        self, matching: Matching, decode: Decoder, *, budget: int | None, begun: Run | None = None
     ) -> None:
-        self._run, self._changes, self._comparer, self._decode = run, changes, comparer, decode
+        self._matching, self._decode = matching, decode
+        self._run, self._changes = matching.logged, matching.changes
+        self._used, self._fresh = matching.used, matching.fresh
+        self._begun = begun and Matching(begun, Changes(), matching.comparer, matching.dates)
         self._lock = threading.RLock()
-        self._by_site = grouped((site_of(call.address), call) for call in run.calls)
-        self._matching = Matching(run, changes, comparer)
-        self._used, self._fresh = self._matching.used, self._matching.fresh
+        self._within = calls_within(self._run)
         self._budget, self._paid, self._diverged = budget, 0, False
         # Tools that were answered from the log, whose inner calls did not happen again.
         self._skipped: list[Call] = []
         self._refusals: dict[str, str] = {}
+        self._detours: dict[str, Detour] = {}
 
     def model(self, call: Call) -> Answer | None:
         with self._lock:
             if call.id in self._fresh:
                 return None
-            logged, matches = self._take(call)
+            logged, matches = self._matching.take(call, learn=not self._diverged)
             if (text := self._replacement(call, logged)) is not None:
                 self._diverged = True
                 return logged_answers.replaced_answer(text, call)
@@ -53,11 +60,24 @@ class LogScript(Script):
             if logged and is_usable and not self._is_resampled(call, logged):
                 self._matching.answered.append((call, logged))
                 return logged_answers.logged_answer(logged, self._decode)
-            return self._draw(call, logged)
+            if answer := self._draw(call, logged) or self._paid_before(call):
+                return answer
+            dates, expert = self._matching.dates, self._changes.experts.get(call.agent)
+            if (told := dates.restored(call)) is not call or expert:
+                self._detours[call.id] = Detour(told, dates.teller(call.address), expert)
+            return None
+
+    def detour(self, call: Call) -> Detour | None:
+        return self._detours.pop(call.id, None)
+
+    def _paid_before(self, call: Call) -> Answer | None:
+        paid, matches = self._begun.take(call) if self._begun else (None, False)
+        is_whole = paid and matches and paid.status == "ok"
+        return logged_answers.logged_answer(paid, self._decode) if paid and is_whole else None
 
     def choice(self, call: Call) -> Answer | None:
         with self._lock:
-            logged, matches = self._take(call)
+            logged, matches = self._matching.take(call, learn=not self._diverged)
             if (forced := named_in(call, self._replacement(call, logged))) is not None:
                 self._diverged = True
                 return Answer(lambda: forced, {"answered_by": "replacement"})
@@ -76,7 +96,7 @@ class LogScript(Script):
                 self._diverged = True
                 result = str(getattr(text, "text", text))
                 return Answer(lambda *_, **__: result, {"answered_by": "replacement"})
-            inner = calls_within(logged, self._run)
+            inner = self._within[logged.address]
             passes_on = bool(inner) or logged_answers.steers(logged) or use.is_known
             if (may_enter and passes_on) or logged.id in self._changes.resample:
                 return None
@@ -101,22 +121,9 @@ class LogScript(Script):
     def why_not_logged(self, use: ToolUse) -> str:
         return self._refusals.get(use.tool.name, " The log has no result for these arguments.")
 
-    def _take(self, call: Call) -> tuple[Call | None, bool]:
-        """The logged call that a new one stands for, and whether it was asked the same."""
-        here = self._by_site[site_of(call.address)]
-        unused = [c for c in here if c.kind == call.kind and c.id not in self._used]
-        # Calls that start together may be asked the same, of different models.
-        unused.sort(key=lambda c: (_asked_of(c) != _asked_of(call), c.address != call.address))
-        forms = list(self._comparer.forms(call)) if unused else []
-        for logged in unused:
-            if self._comparer.logged(logged) in forms:
-                self._used.add(logged.id)
-                return logged, True
-        return self._matching.at(call.address), False
-
     def _take_tool(self, use: ToolUse) -> Call | None:
         """Equal arguments can give different results, so the nearest unused call is taken."""
-        alike = self._matching.alike(as_call(use))
+        alike = self._matching.alike(as_call(use), learn=not self._diverged)
         same = [c for c in alike if self._matching.can_answer(c) and (c.raw or c.status == "ok")]
         if not (unused := [call for call in same if call.id not in self._used]):
             return next((call for call in reversed(same) if call.status == "ok"), None)
@@ -126,7 +133,7 @@ class LogScript(Script):
         return logged
 
     def _waits_before(self, tool: Call) -> int:
-        earlier = self._run.calls[: self._run.calls.index(tool)]
+        earlier = takewhile(lambda call: call is not tool, self._matching.alike(tool))
         return sum(c.tool_calls == tool.tool_calls and "interrupt" in (c.raw or ()) for c in earlier)
 
     def _replacement(self, call: Call, logged: Call | None) -> str | AIMessage | None:
@@ -147,20 +154,18 @@ class LogScript(Script):
     def finished(self, run: Run) -> Run:
         """The replay, with where it drifted, and with the calls within each tool that the log answered."""
         calls: list[Call] = []
-        skipped = list(self._skipped)
+        skipped = grouped(((call.tool, call.output), call) for call in reversed(self._skipped))
         for call in run.calls:
             calls.append(call)
-            same = (c for c in skipped if (c.tool, c.output) == (call.tool, call.output))
-            if call.answered_by == "log" and (logged := next(same, None)):
-                skipped.remove(logged)
-                calls += self._moved(logged, call)
+            if call.answered_by == "log" and (same := skipped[call.tool, call.output]):
+                calls += self._moved(same.pop(), call)
         inner = {c.agent: c.output for c in calls if c.kind == "model" and c.status == "ok"}
         carried = {agent: text for agent, text in inner.items() if agent in self._run.outputs}
         outputs = {**carried, **run.outputs} if len(calls) > len(run.calls) else run.outputs
         return replace(run, calls=tuple(calls), outputs=outputs, drift=drift(run, self._matching))
 
     def _moved(self, logged: Call, new: Call) -> list[Call]:
-        inner = calls_within(logged, self._run)
+        inner = self._within[logged.address]
         ids = {logged.id: new.id, **{call.id: new_id() for call in inner}}
         return [
             replace(
@@ -172,10 +177,6 @@ class LogScript(Script):
             )
             for call in inner
         ]
-
-
-def _asked_of(call: Call) -> tuple[object, ...]:
-    return call.agent, call.model, call.settings.get("temperature")
 
 
 def _refusal(reason: str) -> Answer:

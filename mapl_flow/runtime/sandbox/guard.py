@@ -7,10 +7,12 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool, StructuredTool
 
 from mapl_flow.core.errors import BlockedError, InputError
 from mapl_flow.core.records import Call
+from mapl_flow.runtime.detours import Detour
 from mapl_flow.runtime.sandbox.known_tools import is_known
 from mapl_flow.runtime.sandbox.memory import Memory
 from mapl_flow.runtime.scopes import RunningTeam
@@ -70,6 +72,10 @@ class Script:
     def model(self, call: Call) -> Answer | None:
         return None
 
+    def detour(self, call: Call) -> Detour | None:
+        """For a model's call that has no answer. It is given once."""
+        return None
+
     def choice(self, call: Call) -> Answer | None:
         return None
 
@@ -88,6 +94,8 @@ class Sandbox:
         self.script = script or Script()
         self.memory = Memory()
         self.blocked: str | None = None
+        # By agent, the chat model that the app asked first.
+        self.models: dict[str, BaseChatModel] = {}
 
     def block(self, reason: str) -> Answer:
         self.blocked = self.blocked or reason

@@ -1,0 +1,86 @@
+"""Finding the logged call that a replay's call stands for, in a time that does not grow with the run."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from mapl_flow.core.grouping import grouped
+from mapl_flow.core.records import Call, Run
+from mapl_flow.evaluation.counterfactual.changes import Changes
+from mapl_flow.runtime.logged_dates import LoggedDates
+from mapl_flow.runtime.prompt_comparer import Comparer
+from mapl_flow.runtime.recording.places import site_of
+
+
+@dataclass
+class Matching:
+    """How a replay's calls have been set against those of the `logged` run so far."""
+
+    logged: Run
+    changes: Changes
+    comparer: Comparer
+    dates: LoggedDates
+    # The ids of the logged calls that have been taken.
+    used: set[str] = field(default_factory=set)
+    # Each new model call that the log answered, with the logged one.
+    answered: list[tuple[Call, Call]] = field(default_factory=list)
+    # By the id of each new call that was drawn afresh: whether that was asked for.
+    fresh: dict[str, bool] = field(default_factory=dict)
+    _asked: dict[str, dict[str, list[Call]]] = field(default_factory=dict)
+
+    @cached_property
+    def _by_address(self) -> dict[str, Call]:
+        return {call.address: call for call in reversed(self.logged.calls)}
+
+    @cached_property
+    def _by_place(self) -> dict[str, list[Call]]:
+        return grouped((_place(call), call) for call in self.logged.calls)
+
+    def at(self, address: str) -> Call | None:
+        return self._by_address.get(address)
+
+    def can_answer(self, logged: Call) -> bool:
+        """A call that was cut short will do only if its node gave up on it, and went on."""
+        if logged.status == "cancelled":
+            return self.logged.status == "ok" or (bool(logged.raw) and self.logged.status != "cancelled")
+        return logged.status != "blocked"
+
+    def alike(self, call: Call, *, learn: bool = False) -> list[Call]:
+        """The logged calls that were asked the same: of this tool, or else at this site.
+
+        `learn` says that no change has reached the call, so that any date that differs is the clock's.
+        """
+        place = _place(call)
+        if place not in self._asked:
+            logged = self._by_place[place]
+            self._asked[place] = grouped((_key(self.comparer.logged(one)), one) for one in logged)
+        forms = self.comparer.forms(self.dates.restored(call)) if self._asked[place] else ()
+        found = next(filter(None, (self._asked[place].get(_key(form)) for form in forms)), [])
+        # The user's `normalize` may hide a date from the comparison, and fresh calls must still get it.
+        if learn and (not found or self.comparer.normalizes) and self.dates:
+            self.dates.learn([c for c in found or self._by_place[place] if c.id not in self.used], call)
+            return found or self.alike(call)
+        return found
+
+    def take(self, call: Call, *, learn: bool = False) -> tuple[Call | None, bool]:
+        """The logged call that a new one stands for, and whether it was asked the same."""
+        unused = [one for one in self.alike(call, learn=learn) if one.id not in self.used]
+        if not unused:
+            return self.at(call.address), False
+        # Calls that start together may be asked the same, of different models.
+        logged = min(unused, key=lambda c: (_asked_of(c) != _asked_of(call), c.address != call.address))
+        self.used.add(logged.id)
+        return logged, True
+
+
+def _asked_of(call: Call) -> tuple[object, ...]:
+    return call.agent, call.model, call.settings.get("temperature")
+
+
+def _place(call: Call) -> str:
+    return f"{call.kind} {call.tool or site_of(call.address)}"
+
+
+def _key(form: Any) -> str:
+    return json.dumps(form, sort_keys=True, default=str)

@@ -1,0 +1,78 @@
+"""A call that is really made, but not quite as the app made it: with other text, or of another model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+from langchain_core.outputs import ChatResult
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from mapl_flow.core.records import LOCAL, Call
+from mapl_flow.runtime.logged_dates import retold
+from mapl_flow.runtime.replies import ReplyGeneration, forced_tool, from_generation, json_object
+
+
+@dataclass(frozen=True)
+class Detour:
+    """`retell` is for each text of the prompt. `model` answers in place of the app's own."""
+
+    call: Call
+    retell: Callable[[str], str] = str
+    model: BaseChatModel | None = None
+
+    def told(self, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+        return [one.model_copy(update={"content": retold(one.content, self.retell)}) for one in messages]
+
+    def ask(self, messages: Sequence[BaseMessage], options: Mapping[str, Any]) -> ChatResult:
+        """`options` are those that the app's own model was given, with `stop` and `run_manager`."""
+        assert self.model
+        result = self.model._generate(self.told(messages), **self._options(options))  # noqa: SLF001
+        return self._as_expected(result, options)
+
+    async def aask(self, messages: Sequence[BaseMessage], options: Mapping[str, Any]) -> ChatResult:
+        assert self.model
+        result = await self.model._agenerate(self.told(messages), **self._options(options))  # noqa: SLF001
+        return self._as_expected(result, options)
+
+    def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """What shapes the answer goes along. Sampling settings do not, as another model may refuse them."""
+        assert self.model
+        own = {key: given.get(key) for key in ("stop", "run_manager")}
+        settings = self.call.settings
+        own["stop"] = own["stop"] or settings.get("stop")
+        if self.call.tools:
+            choice = settings.get("tool_choice")
+            kind = choice.get("type") if isinstance(choice, Mapping) else choice
+            choice = forced_tool(self.call.tools, choice) or ("any" if kind in ("any", "required") else None)
+            tools = [convert_to_openai_tool(tool) for tool in self.call.tools]
+            own |= getattr(self.model.bind_tools(tools, tool_choice=choice), "kwargs", {})
+        if form := _response_format(given):
+            own["response_format"] = form
+        if model_name(self.model).startswith(LOCAL) and not getattr(self.model, "max_tokens", None):
+            own["max_tokens"] = settings.get("max_tokens") or settings.get("max_completion_tokens")
+        return {key: value for key, value in own.items() if value is not None}
+
+    def _as_expected(self, result: ChatResult, given: Mapping[str, Any]) -> ChatResult:
+        assert self.model
+        first = result.generations[0]
+        reply = from_generation(first)
+        if _response_format(given) and (value := json_object(reply.output)) is not None:
+            first.message.additional_kwargs["parsed"] = value
+        reply = replace(reply, model=reply.model or model_name(self.model))
+        return ChatResult(generations=[ReplyGeneration(message=first.message, reply=reply)])
+
+
+def model_name(model: BaseChatModel) -> str:
+    names = (getattr(model, key, None) for key in ("model", "model_name", "model_id"))
+    return next((name for name in names if name and isinstance(name, str)), type(model).__name__)
+
+
+def _response_format(given: Mapping[str, Any]) -> Any:
+    """In OpenAI's form, from that of OpenAI, Anthropic, Gemini or Ollama."""
+    anthropic = (given.get("output_config") or {}).get("format") or given.get("output_format") or {}
+    others = (anthropic.get("schema"), given.get("response_json_schema"), given.get("format"))
+    if schema := next((one for one in others if isinstance(one, Mapping)), None):
+        return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    return given.get("response_format")

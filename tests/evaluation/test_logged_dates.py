@@ -1,0 +1,107 @@
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from langchain.agents import create_agent
+from langchain_core.messages import HumanMessage, SystemMessage
+
+from apps import ask, brain, chain, chat, look_up, noting, refund
+from mapl_flow import credit, record, replay
+
+THEN = datetime(2026, 3, 1, 9, 5, 7, 120, UTC)
+LATER = THEN + timedelta(days=404, hours=5, minutes=11, seconds=3)
+FORMS = [
+    *("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%B %d, %Y", "%a %b %-d, %Y", "%A, %-d %B %Y"),
+    *("%Y-%m-%dT%H:%M:%S.%f%z", "%Y-%m-%d %I:%M %p", "%c", "%Y年%m月%d日", "%A", "%B %Y"),
+]
+
+
+@pytest.fixture
+def llm(provider):
+    provider.answer = brain()
+    return chat(provider.url)
+
+
+class Clock:
+    """It never reads the same twice."""
+
+    def __init__(self):
+        self.now = THEN
+
+    def __call__(self, form):
+        self.now += timedelta(seconds=1)
+        return self.now.strftime(form)
+
+
+def logged(store, provider, graph, input):
+    with record(store) as recording:
+        graph.invoke(input)
+    sent = [request["messages"][-1]["content"] for request in provider.requests]
+    provider.requests.clear()
+    return store.run(recording.run_ids[0]), sent
+
+
+def dated(llm, name, today):
+    return name, lambda state: {"notes": [ask(llm, name, f"Today is {today()}.\n{state['notes'][-1:]}").text]}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_todays_date_is_no_drift_and_a_fresh_call_sees_the_logged_one(form, store, provider, llm):
+    clock = Clock()
+    graph = chain(*(dated(llm, name, lambda: clock(form)) for name in ("first", "second", "third")))
+    run, sent = logged(store, provider, graph, {"input": "x"})
+    clock.now = LATER
+
+    changed = replay(graph, run, replace={"second": "Other"})
+    expected = sent[2].partition("\n")[0] + "\n['Other']"
+    assert [request["messages"][-1]["content"] for request in provider.requests] == [expected]
+    assert (changed.drift, changed.calls[2].messages[-1]["content"]) == ((), expected)
+
+
+@pytest.mark.parametrize("answer", ["2026-03-09", LATER.strftime("%Y-%m-%d")])
+def test_a_date_in_a_changed_answer_is_not_put_back(answer, store, provider, llm):
+    clock = Clock()
+    provider.answer = lambda _: "2026-03-08"
+    graph = chain(("due", noting(llm, "due")), dated(llm, "write", lambda: clock("%Y-%m-%d")))
+    run, _ = logged(store, provider, graph, {"input": "x"})
+    clock.now = LATER
+    replay(graph, run, replace={"due": answer})
+    assert provider.requests[0]["messages"][-1]["content"] == f"Today is 2026-03-01.\n['{answer}']"
+
+
+def test_calls_that_start_together_keep_their_own_dates(store, provider, llm):
+    clock, days = Clock(), ["2025-01-01", "2025-01-02", "2025-01-03"]
+    provider.answer = lambda request: request["messages"][-1]["content"][-10:]
+
+    def each(_):
+        today = clock("%Y-%m-%d")
+        prompts = [[SystemMessage("each"), HumanMessage(f"It is {today}.\nRead {day}")] for day in days]
+        return {"output": " ".join(one.text for one in llm.batch(prompts))}
+
+    graph = chain(("each", each))
+    run, _ = logged(store, provider, graph, {"input": "x"})
+    clock.now = LATER
+    days.reverse()
+    assert (replay(graph, run).output, provider.requests) == (" ".join(days), [])
+
+
+@pytest.mark.parametrize("normalize", [None, lambda text: re.sub(r"\d{4}-\d\d-\d\d", "DATE", text)])
+def test_the_calendar_is_credited_to_nobody(normalize, store, provider, llm):
+    clock = Clock()
+    provider.answer = lambda request: str("2026-03-01" in request["messages"][-1]["content"])
+    graph = chain(("idle", noting(llm, "idle")), dated(llm, "decide", lambda: clock("%Y-%m-%d")))
+    run, _ = logged(store, provider, graph, {"input": "x"})
+    clock.now = LATER
+
+    def in_time(_, run):
+        return float(run.outputs["decide"] == "True")
+
+    assert credit(graph, run, reward=in_time, normalize=normalize) == {"idle": 0, "decide": 1}
+
+
+def test_neither_the_order_of_tools_nor_a_providers_prefix_is_drift(store, provider, llm):
+    question = {"messages": "Where is order 7?"}
+    run, _ = logged(store, provider, create_agent(llm, [look_up, refund], name="clerk"), question)
+    ours = provider.agent("clerk", model="openai/gpt-4o-mini")
+    again = replay(create_agent(ours, [refund, look_up], name="clerk"), run)
+    assert (again.drift, again.output, provider.requests) == ((), run.output, [])
