@@ -42,6 +42,7 @@ def run(
     from mapl_flow.jobs.resume import score_unscored, stored_runs
     from mapl_flow.jobs.rollouts import Rollouts
     from mapl_flow.rewards.renaming import adopt_old_scores
+    from mapl_flow.runtime.background import awaiting_background
     from mapl_flow.teams.edits import team_fingerprint
     from mapl_flow.teams.team import with_reward
 
@@ -74,7 +75,7 @@ def run(
             f"{done:,} of {total:,} runs are finished and stored. Repeat the command with --resume to go on."
         )
 
-    with job.capped(way_on):
+    with job.capped(way_on), awaiting_background():
         score_unscored(runs, stored)
         for one in _whole_job(runs, stored, total):
             tally.add(one)

@@ -26,6 +26,7 @@ from mapl_flow.teams.team import Team
 # A run and its attempt's place. One that a cap cut short has no place: it is stored, and given to no caller.
 Ended = tuple[int | None, Run]
 Ends = Generator[Ended, None, None]
+OnRun = Callable[[Run], None]
 
 
 @dataclass(eq=False)
@@ -39,6 +40,8 @@ class Attempt:
     sandbox: Sandbox | None = field(default=None, init=False)
     # The team's run so far: it is recorded each time that the graph stops.
     run: Run | None = field(default=None, init=False)
+    # From when the team is invoked until its graph starts.
+    is_starting: bool = field(default=True, init=False)
 
     @property
     def purpose(self) -> Origin:
@@ -56,16 +59,17 @@ class Attempt:
         return run
 
     async def invoke(self, input: Any, config: RunnableConfig, *, sync: bool, **options: Any) -> Any:
+        self.is_starting = True
         if sync:
             return await asyncio.to_thread(self.team.invoke, input, config, **options)
         return await self.team.ainvoke(input, config, **options)
 
-    async def make(self, index: int, dispatcher: Dispatcher, on_start: Callable[[Run], None]) -> None:
+    async def make(self, index: int, dispatcher: Dispatcher, on_start: OnRun, others: "OtherRuns") -> None:
         """Play it within its job's scope, and record it in `run`."""
         if self.sandbox:
             install_guards()
 
-        recorder = _AttemptRecorder(self, on_start)
+        recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
         with holding(active_job, scope), holding(active_recorder, recorder):
             await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
@@ -89,10 +93,10 @@ class Attempt:
 class _AttemptRecorder(Recorder):
     """A thread that outlives the graph may go on to call a model, and that is no run of the team's."""
 
-    def __init__(self, attempt: Attempt, on_start: Callable[[Run], None]) -> None:
+    def __init__(self, attempt: Attempt, on_start: OnRun) -> None:
         super().__init__(self._ended, unfinished=lambda *_: attempt.run)
         self._attempt = attempt
-        self._on_start: Callable[[Run], None] | None = on_start
+        self._on_start: OnRun | None = on_start
 
     def admit(self, run: Run) -> Run:
         on_start, self._on_start = self._on_start, None
@@ -103,6 +107,39 @@ class _AttemptRecorder(Recorder):
     def _ended(self, run: Run) -> None:
         if run.start or not self._attempt.run:
             self._attempt.run = run
+
+
+class OtherRuns(Protocol):
+    def other_started(self, run: Run) -> None: ...
+
+    def other_ended(self, run: Run) -> None: ...
+
+    def other_withdrawn(self, run: Run) -> None: ...
+
+
+class _LiveRecorder(_AttemptRecorder):
+    """What a live run leaves going is the app's own work, and makes runs of its own."""
+
+    keeps_background = is_always_open = True
+
+    def __init__(self, attempt: Attempt, on_start: OnRun, others: OtherRuns) -> None:
+        super().__init__(attempt, on_start)
+        self._others, self._own = others, set[str]()
+        self._unfinished = lambda *_: None
+
+    def admit(self, run: Run) -> Run:
+        if not self._attempt.is_starting:
+            self._others.other_started(run)
+            return run
+        self._own.add(run.id)
+        self._attempt.is_starting = run.team != self._attempt.team.name
+        return super().admit(run)
+
+    def withdraw(self, run: Run) -> None:
+        self._others.other_withdrawn(run)
+
+    def _ended(self, run: Run) -> None:
+        (super()._ended if run.id in self._own else self._others.other_ended)(run)
 
 
 class Workers(Protocol):

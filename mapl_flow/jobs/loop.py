@@ -3,6 +3,7 @@
 import asyncio
 import math
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from mapl_flow.jobs.attempt import Attempt, Ended, Ends
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, missing, score
 from mapl_flow.rewards.names import in_use
+from mapl_flow.runtime.background import POLL_SECONDS, Background, active_background
 from mapl_flow.runtime.record import detached_context
 from mapl_flow.store import Store
 
@@ -51,6 +53,7 @@ class LocalJob:
         # What each run in progress has spent, by its place.
         self._running: dict[int, Meter] = {}
         self._one_ended = asyncio.Event()
+        self._background = active_background.get() or Background()
         self._dispatcher = Dispatcher()
         self._scoring = asyncio.Semaphore(REWARDS_AT_ONCE)
         self._dispatcher.set_default_executor(DaemonThreads())
@@ -119,6 +122,25 @@ class LocalJob:
         if is_live:
             # A thread that has outlived its run is the app's own work.
             await self._dispatcher.let_threads_finish()
+            while self._background.has_runs:
+                await asyncio.sleep(POLL_SECONDS)
+
+    def other_started(self, run: Run) -> None:
+        self._background.runs[run.id] = time.monotonic()
+        if self._store:
+            self._store.writer.expect(run, self._redact)
+
+    def other_ended(self, run: Run) -> None:
+        if self._store:
+            self._store.writer.offer(run, self._redact)
+        else:
+            self._ended.put((None, run))
+        self._background.runs.pop(run.id, None)
+
+    def other_withdrawn(self, run: Run) -> None:
+        if self._store:
+            self._store.writer.forget(run.id)
+        self._background.runs.pop(run.id, None)
 
     def _can_afford(self, attempt: Attempt) -> bool:
         """Whether another run would leave enough for those in progress to end.
@@ -147,7 +169,7 @@ class LocalJob:
         try:
             with in_use(attempt.team.reward), metered_by(spent if self._meter else None):
                 try:
-                    await attempt.make(index, self._dispatcher, on_start)
+                    await attempt.make(index, self._dispatcher, on_start, self)
                 except Exception as error:
                     if not (spent.stopped and attempt.run):
                         self._take_failure(attempt, error)

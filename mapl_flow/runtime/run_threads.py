@@ -22,6 +22,7 @@ from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.core.caps import under_this_cap
+from mapl_flow.runtime.background import active_background
 from mapl_flow.runtime.job_scope import active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.scopes import (
@@ -45,6 +46,7 @@ _POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "anyio._backends.
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 # These would outlast a live run. What they hold is among its handlers, too.
 _NOT_FOR_LIVE = ("mapl_flow_job", "mapl_flow_recorder", "mapl_flow_tracked")
+_INHERITS = "_mapl_flow_inherits_daemon"
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ _senders: WeakKeyDictionary[Queue[Any], dict[int, deque[_Membership]]] = WeakKey
 @cache
 def follow_threads() -> None:
     wrappers: Wrappers = {
+        (threading.Thread, "__init__"): _make,
         (threading.Thread, "start"): _start,
         (ThreadPoolExecutor, "submit"): _submit,
         (Future, "add_done_callback"): _hand_over,
@@ -127,9 +130,20 @@ def _within_this_run(work: Method) -> Method:
     return partial(run.run, work) if run.origin and not is_upload else work
 
 
+def _make(original: Method, thread: threading.Thread, /, *arguments: Any, **options: Any) -> None:
+    """A job's threads are daemons. Theirs inherit that only at the start, to show which the app made so."""
+    original(thread, *arguments, **options)
+    if active_background.get() and thread.daemon and options.get("daemon") is None:
+        thread.daemon, vars(thread)[_INHERITS] = False, True
+
+
 def _start(original: Method, thread: threading.Thread) -> None:
-    run = _Membership.here()
+    run, is_awaited = _Membership.here(), not thread.daemon
+    if vars(thread).pop(_INHERITS, False):
+        thread.daemon = True
     if run.origin and not thread.ident and not _serves_the_process(thread):
+        if is_awaited and (background := active_background.get()):
+            background.add(thread)
         body = thread.run
 
         def within_run(_: threading.Thread) -> None:
@@ -150,7 +164,10 @@ def _serves_the_process(thread: threading.Thread) -> bool:
 
 
 def _submit(original: Method, pool: Any, work: Method, /, *arguments: Any, **options: Any) -> Any:
-    return original(pool, under_this_cap(_within_this_run(work)), *arguments, **options)
+    future = original(pool, under_this_cap(_within_this_run(work)), *arguments, **options)
+    if background := active_background.get():
+        background.add(future)
+    return future
 
 
 def _hand_over(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:

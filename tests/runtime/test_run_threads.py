@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from queue import PriorityQueue, Queue
 
 import pytest
@@ -352,3 +353,41 @@ def test_a_live_job_lets_the_call_of_a_thread_that_outlives_its_run_finish(provi
     (run,) = Rollouts(team, [Task("x")], store, "live", on_run=lambda _: run_ended.set())
     thread.join()
     assert (run.status, answers) == ("ok", ["Noted."])
+
+
+LATE_APP = """
+import asyncio, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from langchain_core.language_models import FakeListChatModel
+from apps import chain
+from mapl_flow import Team
+
+slow = FakeListChatModel(responses=["Noted."], sleep=0.2)
+other = Team(chain(("note", lambda _: {"output": slow.invoke("x").text})), name="other")
+pool, tasks = ThreadPoolExecutor(), []
+
+def later(text):
+    time.sleep(0.4)
+    other.invoke(text)
+
+async def work(state):
+    threading.Thread(target=other.invoke, args=["across"]).start()
+    threading.Thread(target=later, args=["after"]).start()
+    threading.Thread(target=threading.Event().wait, args=[25], daemon=True).start()
+    pool.submit(later, "in a pool")
+    tasks.append(asyncio.create_task(other.ainvoke("in a task")))
+    await asyncio.sleep(0.05)
+    return {"output": "done"}
+
+build = lambda: chain(("work", work))
+"""
+
+
+@pytest.mark.timeout(20)
+def test_the_command_run_stores_what_its_runs_leave_going_and_waits_for_no_daemon(store, cli):
+    Path("app.py").write_text(LATE_APP)
+    Path("team.yaml").write_text("name: app\ngraph: app.py:build\n")
+    assert [run["output"] for run in cli("run", "team.yaml", "--input", "x", "--json").lines] == ["done"]
+    found = {run.input: (run.team, run.status, [call.status for call in run.calls]) for run in store.runs()}
+    assert found.pop("x")[:2] == ("app", "ok")
+    assert found == dict.fromkeys(("across", "after", "in a pool", "in a task"), ("other", "ok", ["ok"]))
