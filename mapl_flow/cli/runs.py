@@ -9,7 +9,8 @@ from typer import Option
 from mapl_flow.cli import deleting, options
 from mapl_flow.cli.option_groups import subcommands
 from mapl_flow.cli.printing import clip, fitted_table, labelled, minute, note, number, say, say_json
-from mapl_flow.core.records import Call, Run
+from mapl_flow.core.answers import answer_text
+from mapl_flow.core.records import Call, Feedback, Preference, Run
 
 _SHOWN = 20
 
@@ -61,9 +62,12 @@ def list_runs(
 
 def show(run_id: options.RunId, usual: options.Usual) -> None:
     """Show one run with its calls and feedback."""
+    from mapl_flow.store.labels import preferences_of
+
     run = usual.opened.run(run_id)
+    preferences = preferences_of(usual.opened, run.id)
     if usual.json:
-        say_json(whole_run(run))
+        say_json(whole_run(run) | {"preferences": preferences})
         return
     say(f"Run {run.id}  {run.status}  reward {number(run.reward)}")
     started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}"
@@ -82,16 +86,35 @@ def show(run_id: options.RunId, usual: options.Usual) -> None:
     for (rule, baseline), own in groupby(run.credits, key=lambda credit: (credit.rule, credit.baseline)):
         say(f'\nCredit by {rule}, against "{clip(baseline, 40)}"')
         say(f"  {', '.join(f'{credit.agent} {credit.value:+.3f}' for credit in own)}")
+    if found := run.blame:
+        gains = ", ".join(f"{agent} {gain:+.3f}" for agent, gain in found.gains.items())
+        where = f", in call {found.call[:8]}" if found.call else ""
+        say(f"\nBlame by {found.reward}: {found.agent or 'unexplained'}{where}")
+        labelled("gains", gains or "none")
+        for label, text in (("repair", found.repair), ("shown by run", found.replay and found.replay[:8])):
+            if text:
+                labelled(label, text)
     for correction in run.corrections:
-        say(f"\nCorrection for {correction.agent}, from {correction.name or 'a person'}")
-        labelled(f"in place of {correction.call[:8]}", correction.text)
+        kind = "Correction" if correction.source == "person" else "Model-labelled correction"
+        say(f"\n{kind} for {correction.agent}, from {correction.name or f'a {correction.source}'}")
+        labelled(f"in place of {correction.call[:8]}", answer_text(correction))
     for given in run.feedback:
         value = "missing" if given.value is None else number(given.value)
-        giver = f"the {given.source} {given.name}" if given.name else f"a {given.source}"
-        say(f"\nReward {value}{f' for {given.agent}' if given.agent else ''}, from {giver}")
+        say(f"\nReward {value}{f' for {given.agent}' if given.agent else ''}, from {_giver(given)}")
         metrics = ", ".join(f"{name} {value:.3g}" for name, value in given.metrics.items())
         if details := given.error or metrics:
             say(f"  {details}")
+        if given.comment:
+            labelled("comment", given.comment)
+    for one in preferences:
+        side, other = ("Better", one.loser) if one.winner == run.id else ("Worse", one.winner)
+        say(f"\n{side} than {other[:8]}, says {_giver(one)}")
+        if one.comment:
+            labelled("comment", one.comment)
+
+
+def _giver(given: Feedback | Preference) -> str:
+    return f"the {given.source} {given.name}" if given.name else f"a {given.source}"
 
 
 def run_summary(run: Run) -> dict[str, Any]:

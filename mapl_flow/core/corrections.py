@@ -1,6 +1,7 @@
 """Making a correction: what the answer should have been, and which call of the run it is for."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
@@ -12,6 +13,10 @@ from mapl_flow.core.redaction import Cleaner
 ToolCalls = tuple[dict[str, Any], ...]
 
 _FORM = '{"function": {"name": "refund", "arguments": {"order": 105}}}'
+
+
+class UnchangedError(InputError):
+    """A correction is the answer that was given."""
 
 
 def correction_of(
@@ -31,9 +36,21 @@ def correction_of(
     offered = [name for tool in wrong.tools if (name := tool.get("function", tool).get("name"))]
     if offered and (unknown := next((tool for tool in _tools(made) if tool not in offered), None)):
         raise InputError(f'The call {wrong.address} had no tool "{unknown}". {suggest(unknown, offered)}')
-    if (text, _asked_of_tools(made)) == (wrong.output, _asked_of_tools(wrong.tool_calls)):
-        raise InputError(f'That is what "{wrong.agent}" answered. To approve it, give it a reward.')
-    return Cleaner().correction(Correction(wrong.id, wrong.agent, text, name, tool_calls=made, source=source))
+    if _content(text, made) == _content(wrong.output, wrong.tool_calls):
+        raise UnchangedError(f'That is what "{wrong.agent}" answered. To approve it, give it a reward.')
+    return Cleaner().label(Correction(wrong.id, wrong.agent, text, name, tool_calls=made, source=source))
+
+
+def typed_answer(text: str | None, tool_calls: str | None) -> Any:
+    """From a flag, a form or a table, where tool calls are JSON: one, a list, or a message that has them."""
+    if not (tool_calls and tool_calls.strip()):
+        return text or ""
+    try:
+        made = json.loads(tool_calls)
+    except (ValueError, RecursionError):
+        raise InputError(f"The tool calls are not JSON. Write each as: {_FORM}") from None
+    message = made if isinstance(made, dict) and "tool_calls" in made else {"tool_calls": made}
+    return message | {"content": text} if text else message
 
 
 def _parts(answer: Any) -> tuple[str, ToolCalls]:
@@ -69,10 +86,11 @@ def _tools(made: Sequence[dict[str, Any]]) -> list[str]:
     return [one["function"]["name"] for one in made]
 
 
-def _asked_of_tools(made: Sequence[dict[str, Any]]) -> Any:
-    """Without ids, or the spacing and order of the JSON."""
+def _content(text: str, made: Sequence[dict[str, Any]]) -> Any:
+    """Without ids, the spacing and order of JSON, or the kind of line end, which forms and tables change."""
     try:
-        return [(one["function"]["name"], json.loads(one["function"]["arguments"])) for one in made]
+        arguments = [digest(json.loads(one["function"]["arguments"])) for one in made]
+        return re.sub(r"\r\n?", "\n", text), _tools(made), arguments
     except (TypeError, ValueError):
         return None
 

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from mapl_flow.core.credentials import HIDDEN, LEAST_SECRET, hide, known_secrets, names_a_key, secrets_within
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.prefixes import Prefixes
-from mapl_flow.core.records import Call, Correction, Finding, Message, Run, Task
+from mapl_flow.core.records import Call, Correction, Feedback, Finding, Message, Preference, Run, Task
 
 Redact = Callable[[str], str]
+L = TypeVar("L", Feedback, Preference, Correction)
 
 # Keys of a message whose values give it its form, or tie it to another message.
 _FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status"))
@@ -40,18 +41,19 @@ class Cleaner:
             output=self.text(run.output),
             outputs={agent: self.text(text) for agent, text in run.outputs.items()},
             calls=tuple(map(self.call, run.calls)),
-            feedback=tuple(
-                replace(f, error=f.error and self.text(f.error), comment=f.comment and self.text(f.comment))
-                for f in run.feedback
-            ),
-            corrections=tuple(map(self.correction, run.corrections)),
+            feedback=tuple(map(self.label, run.feedback)),
+            corrections=tuple(map(self.label, run.corrections)),
             blame=run.blame and self.finding(run.blame),
             drift=tuple(map(self.text, run.drift)),
             _start=self._start(run.start),
         )
 
-    def correction(self, given: Correction) -> Correction:
-        return replace(given, text=self.text(given.text), tool_calls=self.messages(given.tool_calls))
+    def label(self, given: L) -> L:
+        if isinstance(given, Correction):
+            return replace(given, text=self.text(given.text), tool_calls=self.messages(given.tool_calls))
+        if isinstance(given, Feedback) and given.error:
+            given = replace(given, error=self.text(given.error))
+        return replace(given, comment=self.text(given.comment)) if given.comment else given
 
     def finding(self, found: Finding) -> Finding:
         return replace(found, repair=found.repair and self.text(found.repair))

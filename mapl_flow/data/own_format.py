@@ -5,6 +5,9 @@
 
 Each line has the format's version, so that files can be split and joined. JSON has no NaN or infinity, so
 such a number is written as null, and "non_finite" lists the path to each with its value.
+
+A line is in version 2 only if a reader of version 1 would misread it: one of its corrections is a model's, or
+a tool call.
 """
 
 import json
@@ -31,7 +34,7 @@ from mapl_flow.store.lists import heads_within
 logger = logging.getLogger(__name__)
 
 NAME = "mapl-flow"
-VERSION = 1
+VERSION = 2
 
 _MARK = "mapl_flow"
 _ID = re.compile("[0-9a-f]{32}")
@@ -42,14 +45,17 @@ def write(store: Store, runs: Iterable[Run], file: TextIO) -> dict[str, int]:
     counts = {"runs": 0, "calls": 0, "preferences": 0}
     with closing(Occurrences()) as written:
         for run in runs:
-            if file.write(_line({_MARK: VERSION, "run": run})) > limits.LONGEST + 1:
+            version = (
+                VERSION if any(one.tool_calls or one.source == "model" for one in run.corrections) else 1
+            )
+            if file.write(_line({_MARK: version, "run": run})) > limits.LONGEST + 1:
                 logger.warning("Run %s is too long for import to read. To move it, use: store copy", run.id)
             written.add(run.id)
             counts["runs"] += 1
             counts["calls"] += len(run.calls)
         for preference in all_preferences(store):
             if written.count(preference.winner) and written.count(preference.loser):
-                file.write(_line({_MARK: VERSION, "preference": preference}))
+                file.write(_line({_MARK: 1, "preference": preference}))
                 counts["preferences"] += 1
     return counts
 
@@ -148,6 +154,9 @@ def _unsound_field(run: Run) -> str | None:
         "calls": len(ids) == len(run.calls) and all(_is_call(call, ids) for call in run.calls),
         "feedback": all(map(math.isfinite, numbers)),
         "credits": all(math.isfinite(credit.value) for credit in run.credits),
+        "corrections": all(_is_tool_call(made) for one in run.corrections for made in one.tool_calls),
+        "blame": not run.blame or all(map(math.isfinite, (run.blame.gain or 0, *run.blame.gains.values()))),
+        "app_run_ids": all(map(_ID.fullmatch, run.app_run_ids)),
         "_start": not _names_a_list(run.start),
     }
     return next((field for field, holds in sound.items() if not holds), None)

@@ -8,7 +8,7 @@ from typing import Any
 from mapl_flow.core.records import Run
 from mapl_flow.data.readers.formulas import LOGGED_REWARD
 
-_TO_FILL_IN = ("rating", "correction", "better_than", "by")
+_TO_FILL_IN = ("rating", "comment", "correction", "better_than", "by")
 
 
 def run_rows(run: Run, agents: Sequence[str]) -> Iterator[dict[str, Any]]:

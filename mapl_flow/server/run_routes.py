@@ -1,5 +1,6 @@
 """Reading runs, and giving them rewards, preferences and corrections."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import select
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Origin, Run, Source, Status
+from mapl_flow.core.records import Labeller, Origin, Run, Source, Status
 from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
 from mapl_flow.store import Store, tables
@@ -33,19 +34,28 @@ class RewardGiven(_Given):
     agent: _Name | None = None
     """The one agent that it is for."""
     metrics: dict[_Name, float] = Field(default={}, max_length=1000)
+    comment: str | None = None
+    """Why, in words."""
 
 
 class PreferenceGiven(_Given):
     winner: _Name
     loser: _Name
     source: Source = "person"
+    comment: str | None = None
+    """Why, in words."""
 
 
 class CorrectionGiven(_Given):
     run: _Name
-    text: str
+    text: str = ""
     """What the agent should have answered."""
+    tool_calls: list[dict[str, Any]] = []
+    """The tool calls that it should have made, in OpenAI's form."""
     agent: _Name | None = None
+    call: str | None = None
+    """The call to correct: its id, the start of that, or its address."""
+    source: Labeller = "person"
 
 
 class RunFilter(BaseModel):
@@ -105,17 +115,20 @@ def run_routes(store: Store) -> APIRouter:
     def add_preference(given: PreferenceGiven) -> Json:
         """Say that one run is better than another run of the same task."""
         runs = {side: to_label(getattr(given, side), side) for side in ("winner", "loser")}
-        store.add_preference(**runs, source=given.source, name=given.name)
+        store.add_preference(**runs, source=given.source, name=given.name, comment=given.comment)
         return Json({"object": "preference", **given.model_dump(), **runs})
 
     @router.post("/v1/corrections")
     def add_correction(given: CorrectionGiven) -> Json:
-        """Say what an agent's last answer in a run should have been."""
+        """Say what an answer in a run should have been."""
         run = to_label(given.run, "run")
+        answer = {"content": given.text, "tool_calls": given.tool_calls} if given.tool_calls else given.text
         try:
-            correction = store.add_correction(run, given.text, agent=given.agent, name=given.name)
+            correction = store.add_correction(
+                run, answer, **given.model_dump(exclude={"run", "text", "tool_calls"})
+            )
         except InputError as error:
-            raise InputError(str(error).replace("with --agent:", 'with "agent":', 1)) from None
+            raise InputError(re.sub("with --(agent|call):", r'with "\1":', str(error), count=1)) from None
         return Json({"object": "correction", "run": run, **vars(correction)})
 
     return router

@@ -159,13 +159,12 @@ class Store:
         return set(self.database.scalars(query))
 
     def feedback_count(self, team: str) -> int:
-        """The rewards, preferences and corrections of a team's runs, but for those of its own reward."""
+        """The rewards, preferences and corrections of a team's runs, but not its reward's or a model's."""
         runs, total = tables.runs, 0
         with self.database.transaction() as connection:
             for table, column in LABEL_TABLES.values():
                 query = select(func.count()).select_from(table.join(runs, runs.c.id == table.c[column]))
-                if "source" in table.c:
-                    query = query.where(is_given(table.c))
+                query = query.where(is_given(table.c), table.c.source != "model")
                 total += connection.scalar(query.where(runs.c.team == team)) or 0
         return total
 
@@ -189,7 +188,7 @@ class Store:
     ) -> None:
         """They take the place of the run's earlier finding, and of the correction that came with that."""
         clean = Cleaner(redact)
-        finding, correction = clean.finding(finding), correction and clean.correction(correction)
+        finding, correction = clean.finding(finding), correction and clean.label(correction)
         self.writer.flush()
         with self.database.transaction(write=True) as connection:
             run = find_run(connection, run_id, self.database.name)["id"]

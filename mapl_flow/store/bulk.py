@@ -8,18 +8,19 @@ from typing import NamedTuple
 from sqlalchemy import Connection, or_, select
 from sqlalchemy.exc import StatementError
 
-from mapl_flow.core.records import Contribution, Correction, Feedback, Preference, Run
+from mapl_flow.core.records import Contribution, Correction, Feedback, Preference, Run, digest
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import RefusedValueError, insert_all, lock, rows_in
+from mapl_flow.store.findings import is_repair, replace_findings
 from mapl_flow.store.label_rows import LABEL_TABLES, Label, runs_of
 from mapl_flow.store.lists import ListWriter
-from mapl_flow.store.run_rows import from_row, id_starts, read_runs, to_row, write_runs
+from mapl_flow.store.run_rows import by_app_ids, from_row, id_starts, read_runs, rows_with, to_row, write_runs
 
 # The fields that tell two labels of a kind apart.
 _TELLING: dict[type, tuple[str, ...]] = {
-    Feedback: ("value", "source", "name", "agent", "error"),
-    Correction: ("call", "text", "name"),
-    Preference: ("loser", "source", "name"),
+    Feedback: ("value", "source", "name", "agent", "error", "comment"),
+    Correction: ("call", "text", "name", "source"),
+    Preference: ("loser", "source", "name", "comment"),
 }
 _PAGE = 1000
 # Under SQLite's limit on the depth of an expression.
@@ -115,6 +116,7 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
 
     bare = [replace(run, feedback=()) if run.feedback else run for run in added.runs]
     write_runs(connection, bare, ListWriter())
+    added.given += _merge_findings(connection, [run for run in runs if run.id in tasks])
     for kind, (table, column) in LABEL_TABLES.items():
         rows = [to_row(table, g.record, **{column: g.run}) for g in added.given if type(g.record) is kind]
         insert_all(connection, table, rows)
@@ -134,14 +136,18 @@ def _misfit(given: Sequence[Given], tasks: dict[str, str]) -> str | None:
 
 
 def _given_within(run: Run) -> Iterator[Given]:
-    records: tuple[Label, ...] = (*run.feedback, *run.corrections)
+    records: tuple[Label, ...] = (
+        *run.feedback,
+        *(one for one in run.corrections if not (run.blame and is_repair(one))),
+    )
     for index, record in enumerate(records):
         yield Given(run.id, record, records[:index].count(record))
 
 
 def likeness(run: str, record: Label) -> tuple[Hashable, ...]:
     """What two pieces of feedback share if they differ in their time alone."""
-    return (run, type(record).__name__, *(getattr(record, name) for name in _TELLING[type(record)]))
+    made = [digest(record.tool_calls)] if isinstance(record, Correction) else []
+    return (run, type(record).__name__, *(getattr(record, name) for name in _TELLING[type(record)]), *made)
 
 
 class _Known:
@@ -181,8 +187,25 @@ def _merge_credits(connection: Connection, runs: Sequence[Run]) -> None:
     insert_all(connection, table, [to_row(table, credit, run=key[0]) for key, credit in newer.items()])
 
 
+def _merge_findings(connection: Connection, runs: Sequence[Run]) -> list[Given]:
+    """The store keeps a run's newest finding. Returns the corrections that come with those that are new."""
+    own, found = tables.findings.c, [(run, run.blame) for run in runs if run.blame]
+    rows = rows_in(connection, select(own.run, own.created_at), own.run, {run.id for run, _ in found})
+    newest = {row.run: row.created_at.timestamp() for row in rows}
+    newer = {}
+    for run, finding in found:
+        if run.id not in newest or newest[run.id] < finding.created_at.timestamp():
+            newest[run.id], newer[run.id] = finding.created_at.timestamp(), (run, finding)
+    if newer:
+        replace_findings(connection, {run.id: finding for run, finding in newer.values()})
+    return [Given(run.id, one) for run, _ in newer.values() for one in run.corrections if is_repair(one)]
+
+
 def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str, list[Run]]:
-    """For each of some ids, or their first hex digits in lower case, the runs that it could name."""
+    """For each of some ids, or their first hex digits in lower case, the runs that it could name.
+
+    An id may also be the app's own.
+    """
     found: dict[str, list[Run]] = {start: [] for start in starts}
     listed, lengths, ids = sorted(found), set(map(len, found)), tables.runs.c.id
     store.writer.flush()
@@ -194,6 +217,10 @@ def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str
             for run in read_runs(connection, rows, store.database.name, whole=calls):
                 for start in {run.id[:length] for length in lengths}.intersection(some):
                     found[start].append(run)
+            named = by_app_ids(connection, [start for start in some if not found[start]])
+            others = rows_with(connection, tables.runs, "id", {run for own in named.values() for run in own})
+            read = {run.id: run for run in read_runs(connection, others, store.database.name, whole=calls)}
+            found |= {start: [read[run] for run in own] for start, own in named.items()}
     return found
 
 

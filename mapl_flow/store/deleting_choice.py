@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Row, or_, select
 
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.records import TIE, Run, digest
+from mapl_flow.core.records import TIE, Run, digest, plain_id
 from mapl_flow.store import tables
 from mapl_flow.store.database import rows_in
 from mapl_flow.store.label_rows import is_given
@@ -75,7 +75,7 @@ def _with_feedback(connection: Connection) -> set[str]:
         select(_runs.id).where(rewards.run == _runs.id, rewards.value.is_not(None), _is_feedback(rewards)),
         select(_runs.id).where(preferences.winner == _runs.id, _is_feedback(preferences)),
         select(_runs.id).where(preferences.loser == _runs.id, _is_feedback(preferences)),
-        select(tables.corrections.c.run),
+        select(tables.corrections.c.run).filter_by(source="person"),
         select(tables.tags.c.run).where(tables.tags.c.tag.startswith(TIE)),
     ]
     found: set[str] = set()
@@ -155,11 +155,14 @@ class SpooledRuns:
                 self._runs[entry.run] = entry.record
                 if path.parent != spool.folder:
                     self.in_progress.add(entry.run)
-            else:
+            elif entry.record.source != "model":
                 self._labelled.update(entry.runs)
 
     def named(self, start: str) -> str | None:
-        found = [run for run in self._runs if start and run.startswith(start.lower())]
+        start = plain_id(start).lower()
+        found = [
+            r.id for r in self._runs.values() if start and (r.id.startswith(start) or start in r.app_run_ids)
+        ]
         return found[0] if len(found) == 1 else None
 
     def matching(self, selector: Selector) -> list[str]:

@@ -28,6 +28,8 @@ def remove_runs(connection: Connection, ids: Collection[str]) -> None:
         connection.execute(tables.tags.delete().filter_by(serial=serial))
     for some in pages(ids):
         connection.execute(tables.traces.delete().where(tables.traces.c.run.in_(some)))
+        shown = tables.findings.update().where(tables.findings.c.replay.in_(some))
+        connection.execute(shown.values(replay=None))
         connection.execute(runs.delete().where(runs.c.id.in_(some)))
     # All that no run reaches, as a run that was resumed or joined has left earlier forms of its text behind.
     _remove_tasks(connection)

@@ -31,6 +31,11 @@ class InFlight:
     def drop(self, run_id: str) -> None:
         self._runs.pop(run_id, None)
 
+    def named(self, given: str) -> list[tuple[Run, Redact | None]]:
+        """Those with this id, or with it as the app's own."""
+        going = self._runs.copy().values()
+        return [(run, redact) for _, run, redact in going if given in (run.id, *run.app_run_ids)]
+
     def write_notes(self, clean: Callable[[Run, Redact | None], Run]) -> None:
         moment = time.monotonic()
         for run_id, (due, run, redact) in self._runs.copy().items():

@@ -29,5 +29,5 @@ def label_insert(run: str, label: Label) -> Insert:
 
 
 def is_given(columns: Any) -> ColumnElement[bool]:
-    """For a reward's or a preference's columns: the opposite of `is_scored`."""
+    """For a label's columns: the opposite of `is_scored`."""
     return or_(columns.source == "person", columns.name.is_(None), columns.name.not_like("%@______"))

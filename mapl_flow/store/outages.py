@@ -6,18 +6,32 @@ from uuid import UUID
 
 from sqlalchemy import Connection, select
 
-from mapl_flow.core.errors import MaplFlowError
+from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import Run, plain_id
 from mapl_flow.store import backlog, tables
 from mapl_flow.store.database import is_outage
 from mapl_flow.store.label_rows import Label, label_insert
-from mapl_flow.store.run_rows import read_run, read_runs
+from mapl_flow.store.run_rows import UnknownRunError, read_run, read_runs
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.writer import Writer
 
 
 def run_to_label(writer: Writer, run_id: str | UUID, *, whole: bool = True) -> Run:
-    """From the store, or else from its spool."""
+    """From the store, or else from its spool. It may be one that this process has yet to write."""
+    try:
+        return _written(writer, run_id, whole)
+    except MaplFlowError as error:
+        if isinstance(error, InputError) and not isinstance(error, UnknownRunError):
+            raise
+        for peer in writer.peers():
+            peer.write_early(plain_id(run_id))
+            peer.secure()
+        if not (isinstance(error, UnknownRunError) or _spooled(writer, plain_id(run_id))):
+            raise
+    return _written(writer, run_id, whole)
+
+
+def _written(writer: Writer, run_id: str | UUID, whole: bool) -> Run:
     writer.secure()
     writer.spool.adopt()
     spooled = _spooled(writer, plain_id(run_id))
@@ -37,7 +51,7 @@ def run_to_label(writer: Writer, run_id: str | UUID, *, whole: bool = True) -> R
 def _spooled(writer: Writer, run_id: str) -> Run | None:
     if not (isinstance(run_id, str) and run_id):
         return None
-    entries = writer.spool.find(run=run_id.lower())
+    entries = writer.spool.find(run=run_id.lower()) or writer.spool.find_by_app_id(run_id)
     runs = {entry.run: entry.record for entry in entries if isinstance(entry.record, Run)}
     return replace(runs.popitem()[1], _store=writer.database.name) if len(runs) == 1 else None
 

@@ -1,6 +1,6 @@
 """A folder in which runs wait while their store cannot be written. Several processes share it.
 
-TIME_RUN_THREAD_UNIQUE.json    an entry that waits, in the form that spool_entries.py gives
+TIME_RUN_THREAD_UNIQUE.json    an entry that waits, as spool_entries.py has it. An app's ids follow THREAD.
 ... .refused                   one that is damaged, or that the store would not take
 processes/NAME/                a process's half-written files, and a note of each run that it has going
 processes/NAME.lock            held while that folder is in use. The system frees it if the process dies.
@@ -27,6 +27,8 @@ _MEGABYTES = 1000
 # What the smallest file takes on disk.
 _BLOCK = 4096
 _LOCK_SECONDS = 60
+# As many as a file's name has room for.
+_MOST_APP_IDS = 12
 
 
 class Spool:
@@ -86,6 +88,10 @@ class Spool:
         found = (entry for _, entry in _read(self.waiting(run if thread is None else _short(thread))))
         return [entry for entry in found if entry and entry.run.startswith(run)]
 
+    def find_by_app_id(self, given: str) -> list[Spooled]:
+        found = (entry for _, entry in _read(self.waiting(_short(given))))
+        return [entry for entry in found if entry and given in getattr(entry.record, "app_run_ids", ())]
+
     def entries(self) -> Iterator[tuple[Path, Spooled | None]]:
         """Every file that holds a run's text, notes too. None is for one that cannot be read."""
         self.adopt()
@@ -124,8 +130,9 @@ class Spool:
 
     def _name(self, entry: Spooled) -> str:
         self._last_time = max(time.time_ns(), self._last_time + 1)
-        thread = entry.record.thread if isinstance(entry.record, Run) else None
-        return f"{self._last_time:020}_{entry.run}_{_short(thread)}_{new_id()[:8]}.json"
+        run = entry.record
+        names = (run.thread, *run.app_run_ids[-_MOST_APP_IDS:]) if isinstance(run, Run) else (None,)
+        return f"{self._last_time:020}_{entry.run}_{'_'.join(map(_short, names))}_{new_id()[:8]}.json"
 
     def _write(self, data: bytes, path: Path, *, durable: bool) -> None:
         if not (self._claim and self._own.is_dir()):
@@ -186,8 +193,8 @@ def _limit() -> float:
     raise InputError(f'MAPL_FLOW_SPOOL_MB is a number of megabytes, such as 1000, and cannot be "{given}".')
 
 
-def _short(thread: str | None) -> str:
-    return digest(thread)[:8]
+def _short(name: str | None) -> str:
+    return digest(name)[:8]
 
 
 def _within(folder: Path, *suffixes: str, holding: str = "") -> list[Path]:

@@ -1,6 +1,6 @@
 """What one file of the spool holds, and how it is added to a store that may have it already.
 
-    {"mapl_flow_spool": 1, "kind": "run", "run": "<id>", "record": {...}}
+    {"mapl_flow_spool": 2, "kind": "run", "run": "<id>", "record": {...}}
 
 The record has the fields of its dataclass, with times in ISO form. It is ASCII, and may hold NaN.
 """
@@ -21,7 +21,7 @@ from mapl_flow.store.label_rows import LABEL_TABLES, Label, label_insert, runs_o
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.run_rows import from_row, rows_with, write_runs
 
-FORMAT = 1
+FORMAT = 2
 _MARK = "mapl_flow_spool"
 
 # A part is joined to the run with its id.

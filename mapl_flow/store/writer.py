@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+from weakref import ref
 
 from sqlalchemy import Connection
 
@@ -30,6 +31,8 @@ _MOST_WAITING = 10_000
 _BATCH = 200
 # A job waits longer than an app, and longer than SQLite does for a busy file.
 _JOB_PATIENCE = 120.0
+# An app may record through one `Store` and give feedback through another.
+_writers: "set[ref[Writer]]" = set()
 
 
 @dataclass
@@ -39,6 +42,7 @@ class _Waiting:
     watched: bool
     redact: Redact | None
     joins: bool = False
+    has_ended: bool = True
     future: Future[None] = field(default_factory=Future)
     error: Exception | None = None
 
@@ -49,6 +53,7 @@ class Writer:
     def __init__(self, database: Database, spool: Path) -> None:
         self.database, self._folder = database, spool
         self._begin()
+        _writers.add(ref(self, _writers.discard))
         around_forks(self, in_child=Writer._begin)
 
     def _begin(self) -> None:
@@ -85,6 +90,18 @@ class Writer:
     def forget(self, run_id: str) -> None:
         """An expected run will not be handed over."""
         self._in_flight.drop(run_id)
+
+    def peers(self) -> "list[Writer]":
+        """This process's writers to the same store, itself among them."""
+        alive = (one() for one in _writers.copy())
+        return [writer for writer in alive if writer and writer.database.name == self.database.name]
+
+    def write_early(self, run_id: str) -> None:
+        """If that run is going, hand it over as it began, to bear feedback. Its end replaces it."""
+        with self._lock:
+            for run, redact in self._in_flight.named(run_id):
+                begun = replace(run, status="abandoned", error="It had not ended when it was given feedback.")
+                self._enqueue(_Waiting(begun, watched=False, redact=redact, has_ended=False))
 
     @property
     def waiting(self) -> int:
@@ -127,7 +144,8 @@ class Writer:
         # A caller that gives up waiting must not cancel the write.
         item.future.set_running_or_notify_cancel()
         with self._lock:
-            self._in_flight.drop(item.run.id)
+            if item.has_ended:
+                self._in_flight.drop(item.run.id)
             if len(self._waiting) < _MOST_WAITING:
                 self._waiting.append(item)
                 self._newest = item.future

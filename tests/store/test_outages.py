@@ -170,7 +170,7 @@ def test_a_bad_entry_is_set_aside_and_a_newer_one_is_left_and_neither_holds_up_t
             spool.add(Spooled("run", run.id, run))
         damaged, newer, *_ = spool.waiting()
         damaged.write_bytes(damaged.read_bytes()[:50])
-        newer.write_text(json.dumps({"mapl_flow_spool": 2}))
+        newer.write_text(json.dumps({"mapl_flow_spool": 99}))
         assert [run.id for run in store.runs()] == [taken.id, runs[3].id]
         assert (spool.waiting(), store.writer.lost, caplog.text.count("newer mapl-flow")) == ([newer], 2, 1)
         with spool.locked():
@@ -207,7 +207,7 @@ def test_feedback_is_kept_for_a_run_that_is_behind_it_in_the_spool_or_cannot_be_
     first, second, _, last = spool.waiting()
     # As when the clock is set back between the two.
     first.rename(first.with_name(f"9{first.name[1:]}"))
-    second.write_text(json.dumps({"mapl_flow_spool": 2}))
+    second.write_text(json.dumps({"mapl_flow_spool": 99}))
     assert [(run.id, run.reward) for run in store.runs()] == [(behind.id, 1)]
     assert (spool.waiting(), store.writer.lost) == ([second, last], 0)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from mapl_flow.core.answers import corrections_by_call
 from mapl_flow.core.records import Run
 
 _OF_RUN = dict.fromkeys(("team", "version", "origin", "thread", "input"), "string") | {"reward": "float64"}
@@ -22,7 +23,7 @@ COLUMNS = {
     "call": "string",
     "task": "string",
     "tags": "string",
-    "correction": "string",
+    **dict.fromkeys(("correction", "correction_tool_calls", "correction_source"), "string"),
     **_OF_RUN,
     **_OF_CALL,
     **dict.fromkeys(_AS_JSON, "string"),
@@ -30,14 +31,17 @@ COLUMNS = {
 
 
 def call_rows(run: Run) -> Iterator[dict[str, Any]]:
-    corrections = {correction.call: correction.text for correction in run.corrections}
+    corrections = corrections_by_call(run)
     for call in run.calls:
+        better = corrections.get(call.id)
         yield {
             "run": run.id,
             "call": call.id,
             "task": run.task.id,
             "tags": _json(run.tags),
-            "correction": corrections.get(call.id),
+            "correction": better and better.text,
+            "correction_tool_calls": _json(better.tool_calls) if better and better.tool_calls else None,
+            "correction_source": better and better.source,
             **{name: getattr(run, name) for name in _OF_RUN},
             **{name: getattr(call, name) for name in _OF_CALL},
             **{name: _json(getattr(call, name)) for name in _AS_JSON},

@@ -20,7 +20,7 @@ PAIRS_PER_TASK = 16
 
 @dataclass(frozen=True)
 class Pair:
-    """A run that is on both sides stands for itself with a person's corrections, and without."""
+    """A run that is on both sides stands for itself with its corrections, and without."""
 
     winner: Run
     loser: Run

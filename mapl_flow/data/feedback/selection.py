@@ -88,8 +88,9 @@ class _Scale:
 class Selector:
     """Reads the runs once without their calls, to choose its signal. One signal rates every answer.
 
-    Whatever the signal, a person's correction is good, and the answer that it corrects is bad. No answer
-    that a person rated down is good. `students` are models whose answers are not taken on trust.
+    Whatever the signal, a correction is good, and the answer that it corrects is bad. No answer that a
+    person rated down is good, and a model's correction makes none bad that a person rated up. `students` are
+    models whose answers are not taken on trust.
     """
 
     def __init__(self, logs: Logs, selection: Selection, students: Collection[str] = ()) -> None:
@@ -113,7 +114,7 @@ class Selector:
             self._partial += PARTIAL_PROMPTS in run.tags
             compared |= {run.id} & preferred
             edits.add(run)
-            corrected += any(self.takes(correction.agent) for correction in run.corrections)
+            corrected += any(one.source == _PERSON and self.takes(one.agent) for one in run.corrections)
         outdated = edits.outdated(selection.reward_source)
         for preference in latest_preferences(logs.preferences):
             if source_of(preference) not in outdated:
@@ -185,9 +186,10 @@ class Selector:
         if PARTIAL_PROMPTS in run.tags:
             return
         corrected = corrected_calls(run)
+        by_people = {one.call for one in run.corrections if one.source == _PERSON}
         wins = self._wins(run) if self.signal in ("preference", "all") else Counter()
         for call in (call for call in answers_in(run) if self.takes(call.agent)):
-            if call.id in corrected:
+            if call.id in by_people or (call.id in corrected and self._mark(run, call, _PERSON) != 1):
                 yield Rated(run, corrected[call.id], good=True)
                 yield Rated(run, call, good=False)
             # A replay's copy of a logged answer is rated in its own run.

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import get_args
+from typing import Any, get_args
 
 from mapl_flow.core.answers import answers_in
+from mapl_flow.core.corrections import UnchangedError, correction_of, typed_answer
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Correction, Feedback, Preference, Run, Source, digest
+from mapl_flow.core.records import Correction, Feedback, Preference, Run, Source, digest, plain_id
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.json_values import as_text, is_missing
 from mapl_flow.data.readers.row import Row
@@ -23,7 +24,8 @@ NAME = "feedback"
 # A run's column is the first of these that the table has, as "id" may also number its rows.
 _RUN = ("run", "run_id", "runid", "id")
 _REWARD = ("reward", "score", "rating", "thumb", "thumbs")
-_OTHERS = ("agent", "by", "source", "better_than", "correction")
+_CORRECTION = ("correction", "correction_tool_calls")
+_OTHERS = ("agent", "by", "source", "better_than", "comment", "call", "correction_source", *_CORRECTION)
 # As many as `runs list` shows. With fewer, a row's number could pass for the start of some run's id.
 _ID = re.compile("[0-9a-f]{8,32}")
 _ROWS_PER_QUERY = 500
@@ -36,7 +38,7 @@ def _headers(names: Iterable[str]) -> dict[str, str]:
 
 def recognise(columns: Iterable[str]) -> bool:
     names = _headers(columns).keys()
-    return bool(names & set(_RUN) and names & {*_REWARD, "better_than", "correction"})
+    return bool(names & set(_RUN) and names & {*_REWARD, "better_than", *_CORRECTION})
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -72,7 +74,7 @@ class FeedbackReader:
         while page := list(islice(remaining, _ROWS_PER_QUERY)):
             table = list(map(_cells, page))
             ids = {_as_id(cells.get(name, "")) for cells in table for name in ("run", "better_than")}
-            by_agent = any(cells.get("agent") or cells.get("correction") for cells in table)
+            by_agent = any(cells.get(name) for cells in table for name in ("agent", *_CORRECTION))
             runs = find_runs(self.store, list(filter(_ID.fullmatch, ids)), calls=by_agent)
             for row, cells in zip(page, table, strict=True):
                 try:
@@ -86,8 +88,8 @@ class FeedbackReader:
         return Given(run.id, record, self.seen.add(digest(likeness(run.id, record))))
 
     def _records(self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]]) -> list[Label]:
-        reward, agent, by, source, loser, rewritten = (
-            cells.get(name, "").strip() or None for name in ("reward", *_OTHERS)
+        reward, agent, by, source, loser, comment = (
+            _filled(cells, name) for name in ("reward", "agent", "by", "source", "better_than", "comment")
         )
         if not (giver := _SOURCES.get((source or self.source).lower())):
             raise BadRowError("its source is not person, judge or function")
@@ -97,18 +99,22 @@ class FeedbackReader:
             raise BadRowError("it names an agent, and a preference is between whole runs")
         records: list[Label] = []
         if reward:
-            records.append(Feedback(_reward(reward), giver, by, agent))
+            records.append(Feedback(_reward(reward), giver, by, agent, comment=comment))
         if loser:
-            records.append(Preference(run.id, _named(loser, runs).id, giver, by))
-        if rewritten:
-            records.append(_correction(run, cells["correction"], agent, by))
+            records.append(Preference(run.id, _named(loser, runs).id, giver, by, comment=comment))
+        if any(_filled(cells, name) for name in _CORRECTION):
+            records.append(_correction(run, cells, giver))
         if not records:
-            raise BadRowError("it has no feedback")
+            raise BadRowError("it has a comment, and no rating" if comment else "it has no feedback")
         return records
 
 
+def _filled(cells: dict[str, str], name: str) -> str | None:
+    return cells.get(name, "").strip() or None
+
+
 def _as_id(cell: str) -> str:
-    return cell.strip().lower()
+    return str(plain_id(cell.strip())).lower()
 
 
 def _named(cell: str, runs: dict[str, list[Run]]) -> Run:
@@ -128,13 +134,22 @@ def _reward(cell: str) -> float:
     return number
 
 
-def _correction(run: Run, text: str, agent: str | None, by: str | None) -> Correction:
-    last = {call.agent: call for call in answers_in(run)}
-    if agent is None and len(last) > 1:
+def _correction(run: Run, cells: dict[str, str], giver: Source) -> Correction:
+    agent, by, call, labeller = (
+        _filled(cells, name) for name in ("agent", "by", "call", "correction_source")
+    )
+    speakers = {answer.agent for answer in answers_in(run)}
+    if not call and agent is None and len(speakers) > 1:
         raise BadRowError('it corrects a run of several agents, and has no "agent"')
-    if not (call := last.get(agent or next(iter(last), ""))):
+    if not call and not (agent in speakers if agent else speakers):
         raise BadRowError("it corrects an agent that did not answer")
-    # A table is read with one kind of line ending.
-    if text == re.sub(r"\r\n?", "\n", call.output) and not call.tool_calls:
-        raise BadRowError("its correction is what the agent answered")
-    return Correction(call.id, call.agent, text, by)
+    source: Any = labeller or ("person" if giver == "person" else "model")
+    try:
+        text = cells["correction"] if _filled(cells, "correction") else None
+        answer = typed_answer(text, cells.get("correction_tool_calls"))
+        return correction_of(run, answer, agent=agent, call=call, source=source, name=by)
+    except UnchangedError:
+        raise BadRowError("its correction is what the agent answered") from None
+    except InputError as error:
+        reason = str(error).replace("with --call:", 'in a column "call":').rstrip(".")
+        raise BadRowError(f"its correction does not fit. {reason}") from None

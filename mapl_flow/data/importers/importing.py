@@ -10,7 +10,7 @@ from typing import get_args
 
 from mapl_flow.core.errors import InputError, accepts, suggest
 from mapl_flow.core.progress import ProgressBar
-from mapl_flow.core.records import BASE, Correction, Source
+from mapl_flow.core.records import BASE, Source
 from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.data.importers.entries import Choices, EntryReader, open_document
 from mapl_flow.data.importers.imported import Imported, IncompleteImportError
@@ -146,12 +146,7 @@ class _Import:
         runs = [self._cleaner.run(run) for run in entry.runs]
         if tags := self._choices.tags:
             runs = [replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags]))) for run in runs]
-        given = (
-            one._replace(record=replace(one.record, text=self._cleaner.text(one.record.text)))
-            if isinstance(one.record, Correction)
-            else one
-            for one in entry.given
-        )
+        given = (one._replace(record=self._cleaner.label(one.record)) for one in entry.given)
         return Entry(entry.place, tuple(runs), tuple(given), entry.dated)
 
     def _write(self) -> None:

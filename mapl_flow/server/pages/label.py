@@ -53,7 +53,7 @@ def decide(desk: Desk, visit: Visit) -> Response:
     elif verdict == "undo":
         done = desk.undo(person, visit.need("last"))
     else:
-        done = desk.decide(person, visit.need("ticket"), verdict)
+        done = desk.decide(person, visit.need("ticket"), verdict, visit.typed("comment"))
     return redirect(link("/ui/label", team=visit.get("team"), stale=None if done else 1))
 
 

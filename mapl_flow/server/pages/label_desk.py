@@ -72,7 +72,7 @@ class Desk:
                 seat.offer, seat.decided[-1] if seat.decided else None, seat.labelled, len(seat.skipped)
             )
 
-    def decide(self, person: str, ticket: str, verdict: Verdict) -> bool:
+    def decide(self, person: str, ticket: str, verdict: Verdict, comment: str | None = None) -> bool:
         """False if the ticket is not the person's present one, as when a form is sent twice."""
         with self._lock:
             seat = self._seat(person)
@@ -83,7 +83,7 @@ class Desk:
             elif verdict == "tie":
                 add_tie(self._store, offer.left, offer.right, person)
             else:
-                self._store.add_preference(*offer.ordered(verdict), name=person)
+                self._store.add_preference(*offer.ordered(verdict), name=person, comment=comment)
             seat.offer = None
             seat.labelled += verdict != "skip"
             seat.decided.append((offer, verdict))

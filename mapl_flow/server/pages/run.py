@@ -6,11 +6,13 @@ from datetime import timedelta
 from starlette.responses import Response
 
 from mapl_flow.core.answers import answers_in
+from mapl_flow.core.corrections import typed_answer
 from mapl_flow.core.costs import cost_of, tokens_of
-from mapl_flow.core.records import TIE, Call, Contribution, Run
+from mapl_flow.core.records import TIE, Call, Contribution, Feedback, Run
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit
+from mapl_flow.server.pages.wording import typed_tool_calls
 from mapl_flow.store.labels import preferences_of, read_tie
 from mapl_flow.store.search import Search, search_runs
 
@@ -38,7 +40,7 @@ def show(visit: Visit) -> Response:
         tokens=sum(tokens) if tokens else None,
         cost=sum(costs) if costs else None,
         with_prompts=len(run.calls) <= _MOST_PROMPTS,
-        correctable={call.agent: call.id for call in answers_in(run)}.values(),
+        correctable={call.id: typed_tool_calls(call) for call in answers_in(run)},
         tags=[tag for tag in run.tags if not tag.startswith(TIE)],
         ties=[read_tie(tag) for tag in run.tags if tag.startswith(TIE)],
         preferences=preferences_of(store, run.id),
@@ -55,20 +57,26 @@ def show_call(visit: Visit) -> Response:
 
 def reward(visit: Visit) -> Response:
     run, thumb = visit.run(), visit.choice("thumb", _THUMBS, needed=True)
-    if thumb and thumb != _thumb_of(run, visit.person):
-        visit.store.add_reward(run.id, _THUMBS[thumb], name=visit.person)
+    comment = visit.typed("comment").strip()
+    is_new = comment and [one.comment for one in _ratings(run, visit.person)][-1:] != [comment]
+    if thumb and (is_new or thumb != _thumb_of(run, visit.person)):
+        visit.store.add_reward(run.id, _THUMBS[thumb], name=visit.person, comment=comment)
     return redirect(f"/ui/runs/{run.id}")
 
 
 def correct(visit: Visit) -> Response:
     run = visit.run()
-    agent = visit.call(run).agent
-    made = visit.store.add_correction(run.id, visit.typed("text"), agent=agent, name=visit.person)
+    answer = typed_answer(visit.typed("text"), visit.typed("tool_calls"))
+    made = visit.store.add_correction(run.id, answer, call=visit.call(run).id, name=visit.person)
     return redirect(f"/ui/runs/{run.id}#call-{made.call}")
 
 
+def _ratings(run: Run, person: str | None) -> list[Feedback]:
+    return [f for f in run.feedback if (f.source, f.name, f.agent) == ("person", person, None)]
+
+
 def _thumb_of(run: Run, person: str | None) -> str | None:
-    own = [f.value for f in run.feedback if (f.source, f.name, f.agent) == ("person", person, None)]
+    own = [one.value for one in _ratings(run, person)]
     return next((thumb for thumb, value in _THUMBS.items() if own[-1:] == [value]), None)
 
 

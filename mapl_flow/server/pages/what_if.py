@@ -19,7 +19,7 @@ from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.differences import compare_calls, compare_texts
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import RefusalError, Visit
-from mapl_flow.server.pages.wording import function_of
+from mapl_flow.server.pages.wording import typed_tool_calls
 from mapl_flow.store.labels import preferences_of, stems_from_evaluation
 
 # Each replay holds one of the threads that all pages share.
@@ -32,7 +32,7 @@ def ask(visit: Visit) -> Response:
     if not run.calls:
         raise InputError(f"Run {run.id[:8]} made no call, so it has no answer to change.")
     call = visit.call(run) if visit.get("call") else run.calls[0]
-    return _form(visit, run, call, call.output, _as_typed(call), problem=None, status=200)
+    return _form(visit, run, call, call.output, typed_tool_calls(call), problem=None, status=200)
 
 
 def replay(free: BoundedSemaphore, visit: Visit) -> Response:
@@ -92,7 +92,7 @@ def prefer(visit: Visit) -> Response:
         )
     better = visit.choice("better", ("original", "replay"), needed=True)
     winner, loser = (logged, new) if better == "original" else (new, logged)
-    visit.store.add_preference(winner.id, loser.id, name=visit.person)
+    visit.store.add_preference(winner.id, loser.id, name=visit.person, comment=visit.typed("comment"))
     return redirect(f"/ui/runs/{new.id}/changes")
 
 
@@ -112,18 +112,6 @@ def _form(
         status=status,
         problem=problem,
     )
-
-
-def _as_typed(call: Call) -> str:
-    def arguments(given: Any) -> Any:
-        try:
-            return json.loads(given)
-        except (TypeError, ValueError):
-            return given
-
-    made = [function_of(one) for one in call.tool_calls if call.kind == "model"]
-    listed = [{"name": one.get("name"), "arguments": arguments(one.get("arguments"))} for one in made]
-    return json.dumps(listed, ensure_ascii=False, indent=2) if listed else ""
 
 
 def _answer(text: str, tool_calls: str) -> str | AIMessage:

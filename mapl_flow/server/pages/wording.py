@@ -92,13 +92,27 @@ def odds(call: Call) -> list[tuple[Any, Any]]:
     return list(zip(options or (), chances or (), strict=False)) if known else []
 
 
+def typed_tool_calls(call: Call) -> str:
+    """As a form shows them, to be edited."""
+
+    def arguments(given: Any) -> Any:
+        try:
+            return json.loads(given)
+        except (TypeError, ValueError):
+            return given
+
+    made = [function_of(one) for one in call.tool_calls if call.kind == "model"]
+    listed = [{"name": one.get("name"), "arguments": arguments(one.get("arguments"))} for one in made]
+    return json.dumps(listed, ensure_ascii=False, indent=2) if listed else ""
+
+
 def reward_label(name: str | None) -> str:
     """Without the hash that tells one edit of a reward from the next."""
     return (name or "").partition("@")[0]
 
 
 def giver(given: Feedback | Preference | Correction) -> str:
-    source = getattr(given, "source", "person")
+    source = given.source
     if not given.name:
         return f"a {source}"
     return given.name if source == "person" else f"the {source} {reward_label(given.name)}"

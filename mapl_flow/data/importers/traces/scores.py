@@ -7,6 +7,7 @@ from mapl_flow.core.records import Feedback, Source
 from mapl_flow.data.importers.traces.attributes import MALFORMED, first, label, number
 from mapl_flow.data.importers.traces.spans import moment, nanoseconds, span_id
 from mapl_flow.data.importers.traces.tree import Node
+from mapl_flow.data.readers.json_values import as_text
 from mapl_flow.data.readers.skipped import Skipped
 
 _SOURCES: dict[str, Source] = {"EVAL": "judge", "ANNOTATION": "person"}
@@ -41,4 +42,5 @@ def _feedback(score: Any, agents: dict[str, str | None], start: int) -> Feedback
         label(score.get("name")),
         agents[target] if target else None,
         created_at=moment(nanoseconds(first(score, "timestamp", "createdAt") or start)),
+        comment=as_text(score["comment"]).strip() or None if score.get("comment") else None,
     )
