@@ -33,7 +33,7 @@ def correction_of(
         raise InputError(f'A correction\'s source is "person" or "model", and not {source!r:.60}.')
     text, made = _parts(answer)
     wrong = _named_call(run, call, agent) if call is not None else _agents_call(run, agent, made)
-    offered = [name for tool in wrong.tools if (name := tool.get("function", tool).get("name"))]
+    offered = [own for tool in wrong.tools if (own := tool.get("function", tool).get("name"))]
     if offered and (unknown := next((tool for tool in _tools(made) if tool not in offered), None)):
         raise InputError(f'The call {wrong.address} had no tool "{unknown}". {suggest(unknown, offered)}')
     if _content(text, made) == _content(wrong.output, wrong.tool_calls):
