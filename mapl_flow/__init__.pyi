@@ -22,6 +22,8 @@ from .data.importers.importing import import_logs as import_logs
 from .data.tasks.read import read_tasks as read_tasks
 from .evaluation.analyses import RouterEvaluation as RouterEvaluation
 from .evaluation.analyses import evaluate_router as evaluate_router
+from .evaluation.blaming.findings import Blame as Blame
+from .evaluation.blaming.inquiry import blame as blame
 from .evaluation.counterfactual.crediting import Credit as Credit
 from .evaluation.counterfactual.crediting import credit as credit
 from .evaluation.counterfactual.replaying import replay as replay

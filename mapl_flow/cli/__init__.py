@@ -26,6 +26,7 @@ _COMMANDS = {
     "score": "score:score",
     "import": "import_logs:import_logs",
     "replay": "replay:replay",
+    "blame": "blame:blame",
     "credit": "credit:credit",
     "branch": "branch:branch",
     "check": "check:app",

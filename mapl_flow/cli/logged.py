@@ -1,6 +1,7 @@
 """For commands that spend calls on logged runs: choosing the runs, and asking first."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -25,13 +26,24 @@ class RunChoice:
     yes: Annotated[bool, Option("--yes", "-y", help="Call API models without asking first.")] = False
 
     def read(
-        self, store: "Store", team: str, origin: Any, other_team: str = "Choose one with --team."
+        self,
+        store: "Store",
+        team: str,
+        origin: Any,
+        other_team: str = "Choose one with --team.",
+        *,
+        marked: bool = False,
     ) -> list[Run]:
-        """The named runs, or else the newest. `other_team` is the fix if only other teams have any."""
+        """The named runs, or else the newest. `other_team` is the fix if only other teams have any.
+
+        With `marked`, the newest of those that failed or that a person rated or corrected, if there are any.
+        """
         if self.run_ids:
             return [store.run(one) for one in self.run_ids]
         filters = {"team": team, "version": self.version, "origin": origin, "tag": self.tag}
-        runs = list(store.runs(**filters, limit=self.limit, newest_first=True))
+        found = filter(_is_marked, store.runs(**filters, newest_first=True, calls=False)) if marked else ()
+        runs = list(store.by_id(run.id for run in islice(found, self.limit)).values())
+        runs = runs or list(store.runs(**filters, limit=self.limit, newest_first=True))
         if not runs:
             teams = store.teams()
             fix = "Check the filters." if team in teams else "Record some, or use: mapl-flow run"
@@ -46,3 +58,7 @@ class RunChoice:
         """Only a job that uses an API is asked about."""
         unanswered = "These calls may cost money, and nobody answered. To make them, add --yes."
         return self.yes or not plan.uses_api or agrees("Go on?", unanswered)
+
+
+def _is_marked(run: Run) -> bool:
+    return run.status == "failed" or any(one.source == "person" for one in (*run.feedback, *run.corrections))

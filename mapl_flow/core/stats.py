@@ -14,6 +14,7 @@ Interval = tuple[float, float]
 RISK = 0.025
 # The exact form takes time in the square of the number of values.
 _MOST_EXACT = 500
+_BETS = ((0.99, 0.01), (0.8, 0.01), (0.55, 0.01), (0.3, 0.01), (0.95, 0.25), (0.7, 0.2), (0.95, 0.55))
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,21 @@ def share_interval(share: float, trials: float) -> Interval:
     passed, failed = share * trials, (1 - share) * trials
     low = float(betaincinv(passed, failed + 1, RISK)) if share > 0 else 0.0
     return low, float(betaincinv(passed + 1, failed, 1 - RISK)) if share < 1 else 1.0
+
+
+def evidence_of_gain(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """An e-value for two independent samples between 0 and 1, which may be looked at after every pair.
+
+    Unless ours have the higher mean, the chance that it ever reaches `1 / risk` is at most `risk`. It is the
+    mean of some bets on the two means, each as in Turner, Ly and Grünwald's test of two proportions.
+    """
+    wealth = []
+    for high, low in _BETS:
+        middle = (high + low) / 2
+        stake = (high - middle) / (middle * (1 - middle))
+        pairs = zip(ours, theirs, strict=False)
+        wealth.append(math.prod((1 + stake * (a - middle)) * (1 - stake * (b - middle)) for a, b in pairs))
+    return fmean(wealth)
 
 
 def _of_one_size(values: Collection[float]) -> bool:

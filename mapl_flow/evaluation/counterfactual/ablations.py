@@ -18,7 +18,6 @@ from mapl_flow.evaluation.counterfactual.rules import CallGraph, CreditRule
 from mapl_flow.evaluation.counterfactual.spending import ReplayPlan, budget_for, calls_made, plan_for
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.plans import agree_on
-from mapl_flow.runtime.prompt_comparer import Comparer
 
 logger = logging.getLogger(__name__)
 
@@ -97,15 +96,13 @@ class Ablations:
             else:
                 self.skipped[run.id] = f"Run {run.id[:8]} did not end well. {why_unfinished(run)}"
         ended = [run for run in runs if run.status == "ok"]
-        comparer, varying = Comparer(self.replayer.redact, self.replayer.normalize), []
+        varying = []
         for run, again in zip(ended, self.replayer.rehearse(ended, self.concurrency), strict=True):
-            if again.drift and again.drift == comparer.outputs(run, again):
-                # Such as a time in the state. Both sides of a credit are replays, so it still holds.
+            if reason := self.replayer.why_unrepeatable(run, again):
+                self.skipped[run.id] = reason
+            elif again.drift:
+                # Both sides of a credit are replays, so it still holds.
                 varying.append(explain_drift(run, again))
-            elif again.drift and again.status in ("ok", "blocked"):
-                self.skipped[run.id] = explain_drift(run, again)
-            elif again.status != "ok":
-                self.skipped[run.id] = f"Run {run.id[:8]} cannot be replayed. {why_unfinished(again)}"
         if varying:
             message = "%d runs give another output when replayed, which is what is scored. %s"
             logger.warning(message, len(varying), varying[0])

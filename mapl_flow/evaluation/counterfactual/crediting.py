@@ -11,14 +11,14 @@ from mapl_flow.core.records import CONCURRENCY, Contribution, Run
 from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.evaluation.counterfactual.ablations import Ablations, speakers
 from mapl_flow.evaluation.counterfactual.changes import EMPTY, RESAMPLE, baseline_of
-from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, whole_run
+from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, logged_runs
 from mapl_flow.evaluation.counterfactual.rules import CreditRule
 from mapl_flow.evaluation.counterfactual.spending import ReplayPlan
 from mapl_flow.evaluation.counterfactual.summary import AgentCredit, summarize
 from mapl_flow.jobs.job import check_job_size
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.renaming import adopt_old_scores
-from mapl_flow.store import StoreLike, store_of
+from mapl_flow.store import StoreLike
 
 
 class Credit(dict[str, float]):
@@ -69,10 +69,7 @@ def credit(
     anything is spent, and may refuse it. The other arguments are `replay`'s.
     """
     check_job_size(samples, concurrency)
-    if not (given := [runs] if isinstance(runs, Run | str) else list(runs)):
-        raise InputError("There is no run to give credit for. Record some, or check the filters.")
-    opened = store_of(given[0], store)
-    logged = list({run.id: run for run in (whole_run(one, opened) for one in given)}.values())
+    logged, opened = logged_runs(runs, store)
     replayer = Replayer(
         team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
     )

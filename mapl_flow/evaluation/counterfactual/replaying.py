@@ -19,6 +19,7 @@ from langgraph.types import Command
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import BASE, CONCURRENCY, Origin, Run, derive_seed, new_id
 from mapl_flow.core.redaction import Redact
+from mapl_flow.core.tally import why_unfinished
 from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.matching import Matching
@@ -83,6 +84,14 @@ def whole_run(run: Run | str, store: Store) -> Run:
     if isinstance(run, Run) and (run.calls or run.start or not run.store):
         return run
     return store.run(run.id if isinstance(run, Run) else run)
+
+
+def logged_runs(runs: Run | str | Iterable[Run | str], store: StoreLike) -> tuple[list[Run], Store]:
+    """Each once and whole, and the store that they are in."""
+    if not (given := [runs] if isinstance(runs, Run | str) else list(runs)):
+        raise InputError("There is no run to look at. Record some, or check the filters.")
+    opened = store_of(given[0], store)
+    return list({run.id: run for run in (whole_run(one, opened) for one in given)}.values()), opened
 
 
 def has_diverged(run: Run) -> bool:
@@ -206,6 +215,19 @@ class Replayer:
             for call in again.calls if dates else ():
                 matching.take(call, learn=True)
             yield again
+
+    def why_unrepeatable(self, run: Run, again: Run) -> str | None:
+        """Of a run and its rehearsal. If only the output differs, as by a time in the state, it will do."""
+        differs = again.drift not in ((), Comparer(self.redact, self.normalize).outputs(run, again))
+        if differs and again.status in (run.status, "blocked"):
+            return explain_drift(run, again)
+        if again.status == "ok" != run.status:
+            return f"Run {run.id[:8]} no longer fails when it is replayed."
+        return (
+            None
+            if again.status == run.status
+            else f"Run {run.id[:8]} cannot be replayed. {why_unfinished(again)}"
+        )
 
     def learn_dates(self, runs: Iterable[Run], concurrency: int = CONCURRENCY) -> dict[str, str]:
         """For runs that have not been rehearsed. Gives each date that will be put back, and what it was."""

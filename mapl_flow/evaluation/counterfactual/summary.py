@@ -46,29 +46,41 @@ def summarize(
     taken = [own for run in runs if (own := [call for call in run.calls if call.agent == agent])]
     given = {run: credits[agent] for run, credits in by_run.items() if agent in credits}
     values = {run: value for run, value in given.items() if value is not None}
-    # The turns of a conversation, and the runs of one task, are not independent.
-    clusters = grouped((run.thread or run.task.id, values[run.id]) for run in runs if run.id in values)
     mean = fmean(values.values()) if values else 0.0
-    # Each cluster's residual, scaled so that their interval is that of the mean over runs.
-    share = len(clusters) / max(len(values), 1)
-    spread = [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()]
     largest = max(map(abs, values.values()), default=0.0)
-    ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale or 1.0)
-    # The residual of a long thread can be larger than any credit.
-    if ci95 and max(scale or 1.0, largest) <= 1:
-        ci95 = max(ci95[0], -1.0), min(ci95[1], 1.0)
+    ci95 = mean_interval(runs, values, scale or 1.0)
+    clusters = {cluster_of(run) for run in runs if run.id in values}
     harmed = sorted((item for item in values.items() if item[1] < -_ROUNDING), key=lambda item: item[1])
     return AgentCredit(
         n=len(values),
         missing=len(given) - len(values),
         mean=mean if values else None,
         ci95=ci95,
-        verdict=_verdict(ci95, largest, scale) if len(spread) >= _LEAST_FOR_A_VERDICT else None,
+        verdict=_verdict(ci95, largest, scale) if len(clusters) >= _LEAST_FOR_A_VERDICT else None,
         failure_rate=fmean(any(call.status == "failed" for call in own) for own in taken) if taken else 0.0,
         tokens=_mean_total([[tokens_of(call) for call in calls] for calls in taken]),
         cost=_mean_total([[cost_of(call) for call in calls] for calls in taken]),
         worst=tuple(harmed[:_WORST_SHOWN]),
     )
+
+
+def cluster_of(run: Run) -> str:
+    """The turns of a conversation, and the runs of one task, are not independent."""
+    return run.thread or run.task.id
+
+
+def mean_interval(runs: Sequence[Run], values: Mapping[str, float], scale: float) -> Interval | None:
+    """For the mean of some runs' differences in reward, which are given by their ids."""
+    clusters = grouped((cluster_of(run), values[run.id]) for run in runs if run.id in values)
+    mean = fmean(values.values()) if values else 0.0
+    # Each cluster's residual, scaled so that their interval is that of the mean over runs.
+    share = len(clusters) / max(len(values), 1)
+    spread = [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()]
+    ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale)
+    # The residual of a long thread can be larger than any difference.
+    if ci95 and max(scale, *map(abs, values.values())) <= 1:
+        return max(ci95[0], -1.0), min(ci95[1], 1.0)
+    return ci95
 
 
 def _verdict(ci95: Interval | None, largest: float, scale: float | None) -> Verdict | None:

@@ -1,0 +1,96 @@
+"""Which runs are bad, and what scores their replays when people's thumbs are all that there is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from langchain_core.language_models import BaseChatModel
+
+from mapl_flow.core.failures import fault_of
+from mapl_flow.core.records import Feedback, Run, Task, digest
+from mapl_flow.core.sources import reward_from
+from mapl_flow.data.feedback.logs import LOGGED, Logs
+from mapl_flow.data.feedback.selection import Selection, Selector, Signal
+from mapl_flow.models.agent import Agent
+from mapl_flow.rewards import reward_name
+from mapl_flow.rewards.judge import Judge, UnreadableError
+from mapl_flow.store import Store
+
+_RUBRIC = "The answer is correct and complete, and does what the user asked for."
+# The runs from which a scale of ratings or rewards is read.
+_MOST_FOR_SCALE = 1000
+
+
+class Marks:
+    """People's ratings and a reward's scores, read as `export` does, on the scale of the team's runs."""
+
+    def __init__(
+        self, runs: Sequence[Run], store: Store, reward: str | None, threshold: float | None
+    ) -> None:
+        newest = store.runs(
+            team=runs[0].team, origin=LOGGED, calls=False, newest_first=True, limit=_MOST_FOR_SCALE
+        )
+        every = list({run.id: run for run in (*newest, *runs)}.values())
+        scores = {value for run in every if reward and (value := reward_from(run, reward)) is not None}
+        # The span of the reward.
+        self.scale = (max(scores, default=0) - min(scores, default=0)) or 1.0
+
+        def selector(signal: Signal, source: str | None, edge: float | None) -> Selector:
+            selection = Selection(select=signal, reward_source=source, threshold=edge)
+            return Selector(Logs(lambda _: iter(every), (), store.by_id), selection)
+
+        self._people = selector("thumb", None, None if reward else threshold)
+        self._reward = selector("reward", reward, threshold) if scores else None
+
+    def by_people(self, run: Run) -> bool | None:
+        """Whether people found it good. A run that one of them corrected is not."""
+        own = tuple(one for one in run.corrections if one.source == "person")
+        return _is_good(self._people, replace(run, corrections=own))
+
+    def is_bad(self, run: Run) -> bool:
+        """A person's word comes before the reward's."""
+        if run.status != "ok":
+            return fault_of(run) == "team"
+        is_good = self.by_people(run)
+        if is_good is None and self._reward:
+            is_good = _is_good(self._reward, replace(run, corrections=()))
+        return is_good is False
+
+
+def _is_good(selector: Selector, run: Run) -> bool | None:
+    return min((rated.good for rated in selector.rate(run)), default=None)
+
+
+def with_scores(runs: Sequence[Run], scores: Mapping[str, Feedback]) -> list[Run]:
+    return [
+        replace(run, feedback=(*run.feedback, scores[run.id])) if run.id in scores else run for run in runs
+    ]
+
+
+def thumbs_judge(model: BaseChatModel, runs: Sequence[Run]) -> Judge:
+    if isinstance(model, Agent):
+        plain = {"system": None, "tools": (), "stop": None, "max_tokens": None, "temperature": 0}
+        model = model.model_copy(update=plain)
+    uses_tools = any(call.tool for run in runs for call in run.calls)
+    return Judge(model, _RUBRIC, tool_calls=uses_tools, name="blame-judge")
+
+
+class BetterThan(Judge):
+    """A reward: 1 if the judge prefers a replay to the `original` in both orders, and otherwise 0."""
+
+    def __init__(self, judge: Judge, logged: Run, original: Run) -> None:
+        vars(self).update(vars(judge))
+        self._plain_name, self._original = reward_name(judge), original
+        latest = {(f.name, f.agent): f.comment for f in logged.feedback if f.source == "person" and f.comment}
+        self._comment = "\n".join(latest.values()) or None
+
+    @property
+    def _judge_name(self) -> str:
+        return f"better-than-logged@{digest([self._plain_name, self._comment])[:6]}"
+
+    def __call__(self, task: Task, run: Run) -> float:
+        outcome = (
+            self.compare(task, run, self._original, self._comment) if self._original.status == "ok" else 1
+        )
+        if outcome is None:
+            raise UnreadableError("The judge's reply has no readable verdict.")
+        return float(outcome > 0)

@@ -1,0 +1,235 @@
+"""`blame`: the agent at fault in each bad run, found by replaying it with other answers."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+
+from mapl_flow.core.answers import answer_text, as_message, is_cut_off
+from mapl_flow.core.corrections import correction_of
+from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.progress import ProgressBar
+from mapl_flow.core.records import CONCURRENCY, Correction, Finding, Run
+from mapl_flow.core.redaction import Redact
+from mapl_flow.core.tally import counted
+from mapl_flow.evaluation.blaming.bad_runs import BetterThan, Marks, thumbs_judge, with_scores
+from mapl_flow.evaluation.blaming.findings import Blame, by_agent, repair_among
+from mapl_flow.evaluation.blaming.plan import BlamePlan, plan_for
+from mapl_flow.evaluation.blaming.search import Draw, Search
+from mapl_flow.evaluation.blaming.trials import Case, Trials
+from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, logged_runs
+from mapl_flow.evaluation.counterfactual.spending import budget_for
+from mapl_flow.jobs.agreement import on_ratings
+from mapl_flow.jobs.job import check_job_size
+from mapl_flow.jobs.plans import agree_on, is_api_judge
+from mapl_flow.jobs.scores import earlier_feedback, score_all
+from mapl_flow.models.agent import Agent
+from mapl_flow.rewards import Reward, check_reward, reward_name
+from mapl_flow.rewards.names import in_use
+from mapl_flow.runtime.cap import cap
+from mapl_flow.runtime.detours import model_name
+from mapl_flow.store import StoreLike
+
+logger = logging.getLogger(__name__)
+
+# The rated runs that the judge scores, half of them good, to show how far it agrees with people.
+_MOST_CHECKED = 40
+
+
+def blame(
+    team: TeamOrGraph,
+    runs: Run | str | Iterable[Run | str],
+    *,
+    reward: Reward | str | None = None,
+    expert: str | BaseChatModel | None = None,
+    samples: int = 3,
+    threshold: float | None = None,
+    confirm: Callable[[BlamePlan], bool] | None = None,
+    safe_tools: Iterable[Any] = (),
+    safe_nodes: Iterable[Any] = (),
+    stand_ins: Mapping[str, Any] | None = None,
+    redact: Redact | None = None,
+    normalize: Callable[[str], str] | None = None,
+    config: Mapping[str, Any] | None = None,
+    context: Any = None,
+    seed: int | None = None,
+    store: StoreLike = None,
+    concurrency: int = CONCURRENCY,
+    progress: bool = True,
+) -> Blame:
+    """The agent and the call at fault in each bad one of `runs`. The findings are stored with them.
+
+    Other answers come from the `expert`, a model or its name, or else from the agent itself. Each change is
+    tried `samples` times, and more where the ranking is in doubt. A reward below `threshold` is bad. With no
+    reward, a judge compares the replays with the runs that people rated down. `confirm` is shown each plan
+    before it is paid for, and may refuse it. The other arguments are `replay`'s.
+    """
+    check_job_size(samples, concurrency)
+    logged, opened = logged_runs(runs, store)
+    for run in (run for run in logged if run.store != opened.database.name):
+        raise InputError(f"Run {run.id[:8]} is not in {opened.database.name}, where blame keeps its replays.")
+    replayer = Replayer(
+        team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
+    )
+    job = _Inquiry(replayer, _expert(expert), samples, seed or 0, concurrency, progress, confirm)
+    with cap() as spent, in_use(replayer.team_for(logged[0]).reward):
+        scored = job.examine(logged, threshold)
+    findings = {run.id: job.findings[run.id] for run in logged if run.id in job.findings}
+    if job.skipped:
+        left_out, reason = counted(len(job.skipped), "bad run"), next(iter(job.skipped.values()))
+        if not findings:
+            raise MaplFlowError(f"No blame can be given in {left_out}. {reason}")
+        logger.warning("%s left out. %s", left_out, reason)
+    unexplained = [run for run, finding in findings.items() if not finding.agent]
+    agreement = on_ratings(scored)
+    return Blame(
+        by_agent(logged, findings),
+        findings,
+        unexplained,
+        spent.calls,
+        job.skipped,
+        agreement if agreement.n else None,
+    )
+
+
+def _expert(given: Any) -> BaseChatModel | None:
+    if not isinstance(given, str | BaseChatModel | None):
+        raise InputError(f'The expert is a chat model or a name such as "openai/gpt-4o", not {given!r:.60}.')
+    try:
+        expert = Agent("expert", given) if isinstance(given, str) else given
+        if isinstance(expert, Agent):
+            expert.check()
+    except InputError as error:
+        raise InputError(f"The expert cannot be asked. {error}") from error
+    return expert
+
+
+@dataclass
+class _Inquiry:
+    replayer: Replayer
+    expert: BaseChatModel | None
+    samples: int
+    seed: int
+    concurrency: int
+    progress: bool
+    confirm: Callable[[BlamePlan], bool] | None
+
+    findings: dict[str, Finding] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def examine(self, runs: Sequence[Run], threshold: float | None) -> list[tuple[Run, float]]:
+        """Returns the logged runs that were scored, with their scores."""
+        team = self.replayer.team_for(runs[0])
+        reward, store = team.reward, self.replayer.store
+        checked = [run for run in runs if run.status == "ok"]
+        if reward:
+            check_reward(reward, team.roles, [run.task for run in runs])
+            if is_api_judge(reward) and (unscored := _unscored(checked, reward)):
+                agree_on(BlamePlan(uses_api=True, judge_calls=unscored), self.confirm, show=self.progress)
+            scores = score_all(reward, checked, store, reuse=True, label="Scoring" if self.progress else None)
+            if scores and all(score.value is None for score in scores):
+                raise MaplFlowError(f"The reward gave no value for any run. {scores[0].error or ''}".strip())
+            runs = with_scores(runs, {run.id: score for run, score in zip(checked, scores, strict=True)})
+        marks = Marks(runs, store, reward and reward_name(reward), threshold)
+        bad = [run for run in runs if marks.is_bad(run)]
+        if not (reward or bad or any(marks.by_people(run) for run in runs)):
+            raise InputError(
+                'Nothing tells which runs are bad. Rate some, or give a reward, as the team file\'s "reward".'
+            )
+        originals = self._rehearse(bad)
+        bad = [run for run in bad if run.id in originals]
+        if not bad:
+            return []
+        if reward:
+            rewards = [reward] * len(bad)
+        else:
+            reward = judge = thumbs_judge(self.expert or self._own_model(bad), runs)
+            rewards = [BetterThan(judge, run, originals[run.id]) for run in bad]
+            sides = ([run for run in checked if marks.by_people(run) is side] for side in (False, True))
+            # With one side alone there is nothing to agree on.
+            checked = list(islice(chain.from_iterable(zip(*sides, strict=False)), _MOST_CHECKED))
+        # A run that failed early is shorter than its repair.
+        longest = max(map(budget_for, runs))
+        cases = [self._case(run, own, marks.scale, longest) for run, own in zip(bad, rewards, strict=True)]
+        self._search(cases, checks=0 if team.reward else _unscored(checked, reward))
+        scores = scores if team.reward else score_all(reward, checked, store, reuse=True)
+        return [(run, s.value) for run, s in zip(checked, scores, strict=True) if s.value is not None]
+
+    def _rehearse(self, runs: Sequence[Run]) -> dict[str, Run]:
+        """By their ids, the free replays of those that come out as they were logged."""
+        for run in runs:
+            self.replayer.team_for(run)
+        found = {}
+        for run, again in zip(runs, self.replayer.rehearse(runs, self.concurrency), strict=True):
+            if reason := self.replayer.why_unrepeatable(run, again):
+                self.skipped[run.id] = reason
+            else:
+                found[run.id] = again
+        return found
+
+    def _own_model(self, runs: Sequence[Run]) -> BaseChatModel:
+        """That of the agent which answers last. The app sends it these texts anyway."""
+        speakers = (call.agent for run in runs for call in reversed(run.calls))
+        if not (agent := next((one for one in speakers if one in self.replayer.models), None)):
+            raise InputError("With no reward, a model must judge the replays. Name one as the expert.")
+        return self.replayer.models[agent]
+
+    def _case(self, run: Run, reward: Reward, scale: float, longest: int) -> Case:
+        search = Search(run, self.samples, scale, has_expert=bool(self.expert))
+        budget = budget_for(run) if run.status == "ok" else longest
+        return Case(
+            search, reward, budget, allowed=budget * 2 * max(self.samples, 3) * (len(search.leads) + 4)
+        )
+
+    def _search(self, cases: Sequence[Case], checks: int) -> None:
+        """A few runs at a time, so that a cap leaves whole findings."""
+        trials = Trials(self.replayer, self.expert, self.seed, self.concurrency)
+        for case in cases:
+            trials.catch_up(case)
+        if (unfinished := [case for case in cases if case.wanted()]) or checks:
+            plan = plan_for(unfinished, self.expert and model_name(self.expert), checks)
+            agree_on(plan, self.confirm, show=self.progress)
+        waiting, going = iter(cases), list[Case]()
+        with ProgressBar("Blaming", len(cases), show=self.progress and bool(unfinished)) as bar:
+            while going := [*going, *islice(waiting, max(self.concurrency // 4, 1) - len(going))]:
+                wanted = {case: case.wanted() for case in going}
+                for case in (case for case in going if not wanted[case]):
+                    self._close(case)
+                    bar.advance()
+                if going := [case for case in going if wanted[case]]:
+                    trials.make([(case, draw) for case in going for draw in wanted[case]])
+
+    def _close(self, case: Case) -> None:
+        search, store = case.search, self.replayer.store
+        run, lead = search.run, search.culprit()
+        if not lead and search.has_gaps:
+            self.skipped[run.id] = f"Replays of run {run.id[:8]} have no value. {case.problem}"
+            return
+        about: dict[str, Any] = {}
+        correction: Correction | None = None
+        if lead:
+            wrong, values = search.call_of(lead), search.values[lead.changed]
+            about = {"agent": lead.agent, "call": wrong.id, "gain": search.gain(lead)}
+            best = max(value for value in values if value is not None)
+            ids = [case.replays[Draw(lead.changed, i)] for i, value in enumerate(values) if value == best]
+            if repair := repair_among(list(store.by_id(ids).values()), wrong):
+                replay, right = repair
+                about |= {"repair": answer_text(right), "replay": replay.id}
+                # A draw, or a call that failed, has no answer to correct.
+                with suppress(InputError):
+                    correction = correction_of(run, as_message(right), call=wrong.id, source="model")
+                correction = None if is_cut_off(right) else correction
+        expert = self.expert and model_name(self.expert)
+        finding = self.findings[run.id] = Finding(
+            search.gains(), reward_name(case.reward), expert=expert, **about
+        )
+        store.set_blame(run.id, finding, correction, redact=self.replayer.redact)
+
+
+def _unscored(runs: Sequence[Run], reward: Reward) -> int:
+    name = reward_name(reward)
+    return sum(not earlier_feedback(run, name) for run in runs)
