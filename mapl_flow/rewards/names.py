@@ -21,9 +21,9 @@ _kept: dict[str, str] = {}
 def reward_name(reward: Callable[..., Any]) -> str:
     """The name that a reward's values are stored under, such as `tldr@3fa9c2`.
 
-    It ends in a hash of the function, and of the user's code and values that it leads to. Two lambdas, or a
-    function before and after an edit, are different rewards, whose values must not be compared. A judge
-    names itself.
+    It ends in a hash of the function, and of the user's code, values and files that it leads to. Two
+    lambdas, or a function before and after an edit, are different rewards, whose values must not be compared.
+    A judge names itself.
     """
     with _lock:
         if uses := _in_use.get(id(reward)):
@@ -54,12 +54,12 @@ def in_use(reward: Callable[..., Any] | None) -> Iterator[None]:
 def _present_name(reward: Callable[..., Any]) -> str:
     if judge := getattr(reward, "_judge_name", None):
         # Of a subclass, the code counts too.
-        own = _own_mark(reward) or digest([judge, fingerprint(type(reward)).hash])[:6]
+        own = _own_mark(reward) or digest([judge, fingerprint(type(reward), outside=True).hash])[:6]
         return f"{judge.rpartition('@')[0]}@{own[-6:]}"
     inner, function = getattr(reward, "func", reward), function_of(reward)
     # A plugin's package is installed, and is the reward's own code all the same.
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    said = [fingerprint(reward, package=package, known=_own_mark).hash]
+    said = [fingerprint(reward, package=package, known=_own_mark, outside=True).hash]
     if package == "mapl_flow":
         said += [text_of(function.__code__).hash, fingerprint(function.__defaults__).hash]
     return f"{getattr(inner, '__name__', type(inner).__name__)}@{digest(said)[:6]}"

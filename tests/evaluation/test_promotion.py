@@ -1,10 +1,10 @@
 import asyncio
 import json
 import operator
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Annotated, TypedDict
 
 import pytest
@@ -157,15 +157,17 @@ def test_a_version_that_evaluated_worse_than_the_live_one_needs_force(trained, s
 
 
 def test_each_tasks_newest_score_decides_so_a_quick_look_does_not_undo_a_large_evaluation(
-    trained, store, caplog, monkeypatch
+    trained, store, caplog
 ):
-    def reward(task, run):
-        """A change to a variable of its own would make it another reward."""
-        return 1 if run.version == "base" else int(os.environ["V1_SCORES"])
+    scores = SimpleQueue()
 
-    monkeypatch.setenv("V1_SCORES", "0")
+    def reward(task, run):
+        """A change to a variable or a file of its own would make it another reward."""
+        return 1 if run.version == "base" else scores.get_nowait()
+
+    for value in (0, 0, 0, 2, 2):
+        scores.put(value)
     evaluate(trained, ["a", "b", "c"], reward=reward, version="v1", against="base")
-    monkeypatch.setenv("V1_SCORES", "2")
     evaluate(trained, ["a"], reward=reward, version="v1")
     with pytest.raises(MaplFlowError, match=r"-0\.333 .* on 3 tasks"):
         promote(trained, "v1")

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -43,6 +43,7 @@ class Text:
     assigns: frozenset[tuple[str, ...]]
     # What it changes in place, as `seen.add(...)` and `self.cache[key] = ...` do.
     fills: frozenset[tuple[str, ...]] = frozenset()
+    node: _Function | None = field(default=None, compare=False)
 
 
 def text_of(code: CodeType, ignored: frozenset[str] = frozenset()) -> Text:
@@ -98,6 +99,7 @@ def _with_source(compiled: Text, node: _Function, ignored: frozenset[str]) -> Te
         compiled.imports,
         compiled.assigns | {path_of(one) for one in stores if isinstance(one, ast.Attribute)},
         frozenset(map(path_of, [*filled, *(one for one in stores if isinstance(one, ast.Subscript))])),
+        node,
     )
 
 

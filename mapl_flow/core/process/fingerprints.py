@@ -26,6 +26,7 @@ from mapl_flow.core.credentials import hide, names_a_key
 from mapl_flow.core.process.assignments import Assignment, Assignments, Varies
 from mapl_flow.core.process.code_text import Text, text_of
 from mapl_flow.core.process.object_settings import is_tool, schema_hash, settings_of
+from mapl_flow.core.process.outside_reads import OutsideReads
 from mapl_flow.core.records import digest
 
 _OURS = ("mapl_flow", "mapl_graphs", "mapl_trainers")
@@ -54,11 +55,13 @@ def fingerprint(
     ignored: frozenset[str] = frozenset({"api_key"}),
     package: str = "",
     known: Callable[[Any], Any] = lambda _: None,
+    outside: bool = False,
 ) -> Fingerprint:
     """It describes the code that is loaded, and is the same in every process and folder.
 
     Libraries' code is left out, but for `package`. So are state, such as a cache or a counter, keys, and
     the settings that are `ignored`. `known` may give what is to stand for an object, or else None.
+    With `outside`, the files and the environment variables that the code reads count too.
     """
     state: frozenset[Any] = frozenset()
     root = None
@@ -67,7 +70,8 @@ def fingerprint(
         found = walk.whole(value, root)
         # These show only once the code that changes the state, or the module that has the value, is reached.
         if walk.changed <= state and (root or not (root := walk.assignment_of(value))):
-            return found
+            read = walk.read_outside() if outside else None
+            return Fingerprint(digest([found.hash, read]), found.parts) if read else found
         state |= walk.changed
 
 
@@ -84,6 +88,7 @@ class _Walk:
         self._code: list[Any] = []
         self._texts: list[tuple[FunctionType, Text]] = []
         self._overrides: set[str] = set()
+        self._named: dict[str, list[Any]] = defaultdict(list)
         self._parts: dict[str, list[Any]] = defaultdict(list)
         self._depth, self._folder, self._varies = 0, "", Varies.NOT
 
@@ -102,6 +107,11 @@ class _Walk:
                 if made.varies and not top and namespace.get(name) is value:
                     return made
         return None
+
+    def read_outside(self) -> list[str]:
+        found = OutsideReads(self._running(), self._named)
+        variables = (f"{name}={_portable(value, self._folder)}" for name, value in found.variables())
+        return sorted({*variables, *found.files()})
 
     def _running(self) -> Iterator[tuple[FunctionType, Text]]:
         """A constructor, and a setter that nothing calls, make settings and not state."""
@@ -145,6 +155,8 @@ class _Walk:
 
     def _members(self, members: Mapping[str, Any], holder: Any = None) -> dict[str, Any]:
         """`holder` is the user's function, class or object that has them, or a module's globals."""
+        for name, value in members.items():
+            self._named[name].append(value)
         if holder is not None:
             self._members_of[id(holder)] = holder, {**self._members_of.get(id(holder), (0, {}))[1], **members}
         return {
@@ -248,6 +260,8 @@ class _Walk:
             return [self._value(value.pattern), int(value.flags)]
         if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
             return self._read_once(value, lambda _: digest(value.tolist()))
+        if kind.__name__ in ("DataFrame", "Series") and kind.__module__.partition(".")[0] == "pandas":
+            return self._read_once(value, lambda _: digest(value.to_csv()))
         return [own or kind.__name__, self._members(settings_of(value, bool(own)), value if own else None)]
 
     def _container(self, value: Any) -> Any:
@@ -364,7 +378,7 @@ class _Walk:
         if name == "builtins" and isinstance(value, type):
             # A class that `exec` made says that it is built in.
             return FunctionType in map(type, vars(value).values())
-        return _is_users_file(name.partition(".")[0], file, self._package)
+        return is_users_file(name.partition(".")[0], file, self._package)
 
 
 def _origin(value: Any) -> tuple[str, str]:
@@ -379,7 +393,7 @@ def _origin(value: Any) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=4096)
-def _is_users_file(top: str, file: str, package: str) -> bool:
+def is_users_file(top: str, file: str, package: str = "") -> bool:
     if top in _OURS:
         return False
     if re.search(r"[/\\](site|dist)-packages[/\\]", file):
