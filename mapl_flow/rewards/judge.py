@@ -10,11 +10,11 @@ from langchain_core.runnables import Runnable
 from pydantic import SecretStr
 
 from mapl_flow.core.answers import answers_in
-from mapl_flow.core.credentials import HIDDEN
+from mapl_flow.core.credentials import HIDDEN, remember
 from mapl_flow.core.errors import AccessError, InputError, MaplFlowError, SettingError, describe, suggest
 from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.records import Run, Task, digest, spelled
-from mapl_flow.core.redaction import Cleaner, without_keys_of
+from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.text.templates import fill, placeholders
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import judge_material
@@ -75,6 +75,11 @@ class Judge:
                 raise SettingError(key, f'Set "{key}" on the judge\'s chat model, or give the model by name.')
             # Taken once, as a model may keep state between calls.
             self.agent, self._name, self._model_mark = model, name, fingerprint(model).hash
+            # A provider's error may quote the key.
+            keys = (
+                one for one in vars(getattr(model, "bound", model)).values() if isinstance(one, SecretStr)
+            )
+            remember(*(key.get_secret_value() for key in keys))
         else:
             self.agent, self._name = _agent(name, model, settings), name
 
@@ -183,7 +188,7 @@ class Judge:
             if isinstance(error, MaplFlowError) or isinstance(self.agent, Agent):
                 raise
             kind = AccessError if getattr(error, "status_code", None) in (401, 403, 404) else MaplFlowError
-            reason = Cleaner().text(without_keys_of(error, describe(error)))
+            reason = Cleaner().text(describe(error))
             raise kind(f"The judge's model failed. {reason}") from None
         return reply if isinstance(reply, BaseMessage) else AIMessage(str(reply))
 

@@ -264,7 +264,7 @@ def test_scores_keep_their_source_and_agent_or_are_counted():
             "observationId": "step1",
             "dataType": "BOOLEAN",
         },
-        {"name": "exact", "value": 0.5, "source": "API"},
+        {"name": "exact", "value": 0.5, "source": "API", "comment": "Half right"},
         {"name": "tone", "value": 0, "stringValue": "warm", "dataType": "CATEGORICAL"},
         {"name": "lost", "value": 1, "observationId": "other"},
         {"name": "odd", "value": "high"},
@@ -273,6 +273,7 @@ def test_scores_keep_their_source_and_agent_or_are_counted():
     (run,), skipped = read(langfuse(*steps, scores=scores, name="notes", tags=["beta"], sessionId="s"))
     found = [(one.value, one.source, one.agent) for one in run.feedback]
     assert found == [(1, "person", "editor"), (0.5, "function", None)]
+    assert [one.comment for one in run.feedback] == [None, "Half right"]
     assert (run.team, run.tags, run.thread, run.reward) == ("notes", ("beta",), "s", 0.5)
     assert [(one.place[-7:], one.reason) for one in skipped] == [
         ("score 3", "score that is not a number"),

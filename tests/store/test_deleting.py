@@ -132,7 +132,7 @@ def test_no_column_can_hold_a_list_that_the_sweep_does_not_know():
     }
     assert loose - swept == {
         *("links.previous", "links.content", "runs.source", "runs.training"),
-        *("traces.run", "trainings.tasks", "corrections.call"),
+        *("traces.run", "trainings.tasks", "corrections.call", "findings.call", "findings.replay"),
     }
 
 
