@@ -18,7 +18,8 @@ def left_out(agent: str, error: Exception) -> dict[str, Any]:
     # A job counts these, and warns once.
     if not job_of():
         logger.warning('Agent "%s" is left out of this run. %s', agent, error)
-    return {"failed": {agent: [type(error).__name__, str(error)]}}
+    kind = next((one for one in FAILURES if isinstance(error, one)), type(error))
+    return {"failed": {agent: [kind.__name__, str(error)]}}
 
 
 def survivors(names: Sequence[str], state: TeamState) -> list[str]:

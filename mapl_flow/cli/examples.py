@@ -1,5 +1,6 @@
 """`init`, and the example files that ship in the wheel."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ _PACKAGE = Path(__file__).parents[1]
 _EXAMPLES = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "examples"
 # What `mapl-flow schema` prints with no plugins. Making it takes seconds, as it imports litellm.
 _SCHEMA = _PACKAGE / "teams" / "file" / "team.schema.json"
+_FIRST_LINE = f"# yaml-language-server: $schema=./{_SCHEMA.name}\n".encode()
 
 
 def example_names() -> list[str]:
@@ -26,13 +28,16 @@ def copy_example(name: str, folder: Path) -> list[Path]:
         raise InputError(f'There is no example "{name}". {suggest(name, known)}')
     files = sorted(file for file in (_EXAMPLES / name).iterdir() if file.is_file())
     copies = {folder / file.name: file.read_bytes() for file in files}
-    team, schema = folder / "team.yaml", folder / _SCHEMA.name
-    copies[team] = f"# yaml-language-server: $schema=./{schema.name}\n".encode() + copies[team]
+    copies[folder / "team.yaml"] = _FIRST_LINE + copies[folder / "team.yaml"]
+    return _write(copies, folder)
+
+
+def _write(copies: dict[Path, bytes], folder: Path) -> list[Path]:
     # One that is there may have the user's plugins.
-    if not schema.exists():
+    if not os.path.lexists(schema := folder / _SCHEMA.name):
         copies[schema] = _SCHEMA.read_bytes()
     for copy, data in copies.items():
-        if copy.exists() and (not copy.is_file() or copy.read_bytes() != data):
+        if _is_taken(copy, data):
             raise InputError(f"{copy} already exists. Move it, or choose another folder with --dir.")
     if folder.is_file():
         raise InputError(f"{folder} is a file. Choose a folder with --dir.")
@@ -42,20 +47,53 @@ def copy_example(name: str, folder: Path) -> list[Path]:
     return list(copies)
 
 
+def _is_taken(path: Path, data: bytes) -> bool:
+    return os.path.lexists(path) and (not path.is_file() or path.read_bytes() != data)
+
+
+def _init_project(file: Path, folder: Path, json: bool) -> None:
+    from mapl_flow.cli.projects import drafts_for, say_next_steps
+
+    drafts, faults = drafts_for(file, folder)
+    copies = {path: _FIRST_LINE + draft.text().encode() for path, draft in drafts.items()}
+    # After a graph is added or mended, the others' files may have been edited.
+    if len(kept := [path for path in copies if _is_taken(path, copies[path])]) < len(copies):
+        for path in kept:
+            note(f"{path} already exists, and stays as it is.")
+            del copies[path], drafts[path]
+    written = _write(copies, folder) if copies else []
+    if written and not json:
+        say(f"Wrote {', '.join(map(str, written))}.")
+        for path, draft in drafts.items():
+            tools = ", ".join(draft.tools) or "none found"
+            say(f'{path} is the team "{draft.name}". Tools to declare: {tools}.')
+    if faults:
+        raise InputError("\n".join(faults))
+    if json:
+        teams = [{"file": path, "name": one.name, "tools": one.tools} for path, one in drafts.items()]
+        say_json({"files": written, "teams": teams})
+    else:
+        say_next_steps(*next(iter(drafts.items())))
+
+
 def init(
     example: Annotated[
-        str,
+        str | None,
         Argument(
             metavar="EXAMPLE",
-            help="tldr, tools, support, a structure's name, and more.",
+            help="tldr, tools, support, a structure's name, and more. Leave it out beside a langgraph.json.",
             autocompletion=example_names,
         ),
-    ] = "tldr",
+    ] = None,
     folder: Annotated[Path, Option("--dir", metavar="FOLDER", help="Where to write the files.")] = Path(),
     json: options.Json = False,
 ) -> None:
-    """Write a working team file and sample tasks. A schema for your editor comes with them."""
-    written = copy_example(example, folder)
+    """Write the team file of your LangGraph project, or an example with sample tasks."""
+    projects = [file for place in (folder, Path()) if (file := place / "langgraph.json").is_file()]
+    if example is None and projects:
+        _init_project(projects[0], folder, json)
+        return
+    written = copy_example("tldr" if example is None else example, folder)
     if json:
         say_json({"files": written})
         return

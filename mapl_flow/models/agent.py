@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,15 +11,15 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from langchain_core.caches import BaseCache
-from langchain_core.language_models import LanguageModelInput
-from langchain_core.messages import AIMessage, SystemMessage
+from langchain_core.language_models import LanguageModelInput, ModelProfile
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
 from langchain_core.prompt_values import ChatPromptValue, PromptValue
 from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator
 
 from mapl_flow.core.credentials import remember_within
-from mapl_flow.core.errors import SettingError, explain_invalid, suggest
+from mapl_flow.core.errors import CallError, SettingError, explain_invalid, suggest
 from mapl_flow.core.process.threads import run_on_loop, wait_for
 from mapl_flow.core.records import LOCAL, Call, Message
 from mapl_flow.models.agent_weights import Source, Weights
@@ -27,9 +28,10 @@ from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.chat_model import ReplyingModel, RunManager
 from mapl_flow.models.engine import chat_format
 from mapl_flow.models.local_call import LocalCall
+from mapl_flow.models.profiles import estimated_tokens, profile_of
 from mapl_flow.models.streams import OnPiece
 from mapl_flow.runtime.job_scope import job_of, watcher_of
-from mapl_flow.runtime.replies import Reply, sampling_settings
+from mapl_flow.runtime.replies import Reply, sampling_settings, to_openai
 from mapl_flow.runtime.scopes import AGENT_KEY, RunningTeam, teams_of
 
 # A first system message of this name adds to the agent's own, which any other takes the place of.
@@ -165,14 +167,30 @@ class Agent(ReplyingModel):
             client.check_endpoint(self._endpoint(), self._others)
 
     def bind_tools(
-        self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
+        self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        schemas = [convert_to_openai_tool(tool, strict=strict) for tool in tools]
         if tool_choice in [schema["function"]["name"] for schema in schemas if "function" in schema]:
             tool_choice = {"type": "function", "function": {"name": tool_choice}}
         if tool_choice:
             kwargs["tool_choice"] = "required" if tool_choice in ("any", True) else tool_choice
-        return self.bind(tools=schemas, **kwargs)
+        # Providers refuse an empty list.
+        return self.bind(tools=schemas or None, **kwargs)
+
+    def get_num_tokens_from_messages(
+        self, messages: list[BaseMessage], tools: Sequence[Any] | None = None, **_: Any
+    ) -> int:
+        """Exact for a model that runs here. LangChain's own way downloads GPT-2's tokenizer."""
+        sent, schemas = to_openai(messages), [convert_to_openai_tool(tool) for tool in tools or ()]
+        if self.is_local and not self.served_by:
+            # A chat template may refuse a part of a conversation.
+            with suppress(CallError):
+                return len(chat_format(self.model).encode_prompt(sent, schemas, self.template_kwargs))
+        return estimated_tokens(sent, schemas)
+
+    def get_num_tokens(self, text: str) -> int:
+        count = self.get_num_tokens_from_messages
+        return count([HumanMessage(text)]) - count([HumanMessage("")])
 
     @property
     def weights(self) -> Weights:
@@ -275,6 +293,9 @@ class Agent(ReplyingModel):
             "chat_template_kwargs": self.chat_template_kwargs or None,
             "tools": self._tool_schemas() if self.tools else None,
         }
+        if most := overrides.get("max_completion_tokens"):
+            # OpenAI's newer name. Sent with the agent's own limit, it would be refused.
+            own["max_tokens"] = most if self.is_local else None
         merged = {**own, **self._others, **overrides, **({"stop": stop} if stop else {})}
         return {key: value for key, value in merged.items() if value is not None and key != "stream"}
 
@@ -323,6 +344,23 @@ class Agent(ReplyingModel):
         call = job.recorder.call(run_manager.run_id) if job and run_manager else None
         address = call.address if call else ""
         return LocalCall(self.name, self.model, messages, settings, weights, job, address)
+
+
+class _Profile:
+    """LangChain fills in `profile` when a model is made. Ours waits to be asked, as looking takes seconds."""
+
+    def __get__(self, agent: Agent | None, _: type) -> ModelProfile | None:
+        if agent is None:
+            raise AttributeError("profile")
+        given: ModelProfile | None = vars(agent).get("profile")
+        is_made = (agent.metadata or {}).get(AGENT_KEY) == agent.name
+        return profile_of(agent.model) if given is None and is_made and not agent.served_by else given
+
+    def __set__(self, agent: Agent, profile: ModelProfile | None) -> None:
+        vars(agent)["profile"] = profile
+
+
+Agent.profile = _Profile()  # type: ignore[assignment]
 
 
 def is_plain_draw(call: Call, agent: Agent) -> bool:

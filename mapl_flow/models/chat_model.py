@@ -177,4 +177,6 @@ def _result(reply: Reply | None, message_id: str | None = None) -> ChatResult:
     generation = to_generation(reply, reply.model)
     # A graph's stream tells by the id that it has sent this message already, in chunks.
     generation.message.id = message_id
+    # Summarization trusts a reply's count of tokens only if this is the model's `ls_provider`.
+    generation.message.response_metadata["model_provider"] = "agent"
     return ChatResult(generations=[generation])

@@ -19,6 +19,7 @@ from mapl_flow.models.agent_weights import Weights
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.models.engine.requests import Completion, Request
+from mapl_flow.models.model_errors import TooLongError
 from mapl_flow.models.streams import OnPiece, Splitter
 from mapl_flow.runtime.job_scope import JobScope
 from mapl_flow.runtime.replies import (
@@ -69,7 +70,7 @@ class LocalCall:
         try:
             prompt = self._chat.encode_prompt(messages, self._tools, template_kwargs)
             if len(prompt) >= self._chat.context:
-                raise CallError(
+                raise TooLongError(
                     f'The prompt of agent "{agent}" has {len(prompt)} tokens, and "{model}" reads '
                     f"{self._chat.context}. Shorten the task, or choose a model with a longer context."
                 )

@@ -38,6 +38,7 @@ def team_fingerprint(team: Team, *, training: bool = False) -> list[str]:
         parts |= {"the structure": structure, **{f'the option "{key}"': one for key, one in options.items()}}
     else:
         parts |= {"the graph": team.graph, '"input"': team.input, '"output"': team.output}
+        parts |= {"the graph's factory": team.factory.make} if team.factory else {}
     entries = []
     for label, value in parts.items():
         found = fingerprint(value, ignored=PLUMBING, known=partial(_as_agent, team))

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -40,6 +40,8 @@ class VersionedTeam(RunningTeam, Protocol):
     def for_run(self, input: Any = ..., config: RunnableConfig | None = ..., graph: Graph = ...) -> Self: ...
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph = ...) -> Self: ...
     def scope(self, config: RunnableConfig | None) -> AbstractContextManager[RunnableConfig]: ...
+    def opened(self, graph: Graph, config: Any, run: Any = ...) -> AbstractContextManager[Graph]: ...
+    def aopened(self, graph: Graph, config: Any, run: Any = ...) -> AbstractAsyncContextManager[Graph]: ...
 
 
 _AnyTeam = TypeVar("_AnyTeam", bound=VersionedTeam)
@@ -55,12 +57,14 @@ class Following:
         self._fault: str | None = None
         self._ask_after = 0.0
         self._is_known = True
+        self._first: VersionedTeam | None = None
 
     def __deepcopy__(self, _: Any) -> "Following":
         return self
 
     def start(self, team: VersionedTeam) -> None:
         """Put the team at the live version, or at the last that is known to have been."""
+        self._first = team
         try:
             self._take_up(team)
         except InputError:
@@ -111,12 +115,15 @@ class Following:
     def _take_up(self, team: VersionedTeam) -> None:
         # Asked under the lock, or a thread that read an older answer could undo a newer one's work.
         with self._changing:
-            with self._lock:
-                current = copy.copy(team)
-            live = current.with_version(self.store.releases.live(team.name), self.store)
+            name = self.store.releases.live(team.name)
+            # A server runs a new copy of the first team for each request, which must not start out of date.
+            for one in dict.fromkeys([team, self._first or team]):
+                with self._lock:
+                    current = copy.copy(one)
+                live = current.with_version(name, self.store)
+                self._become(one, live)
             if self._may_be_trained(live):
                 self.store.releases.remember(team.name, live.version)
-            self._become(team, live)
             self._is_known = True
 
     def _become(self, team: VersionedTeam, live: VersionedTeam) -> None:
@@ -151,7 +158,10 @@ def paused_at(team: str, graph: Graph, input: Any, config: RunnableConfig | None
     saver, thread, marks = _where_paused(team, graph, input, config)
     if saver and marks:
         return next(iter([*saver.list(thread, filter=marks, limit=1)]), None)
-    return saver.get_tuple(thread) if saver else None
+    found = saver.get_tuple(thread) if saver else None
+    while saver and (before := _before_update(found)):
+        found = saver.get_tuple(before)
+    return found
 
 
 async def apaused_at(
@@ -160,7 +170,19 @@ async def apaused_at(
     saver, thread, marks = _where_paused(team, graph, input, config)
     if saver and marks:
         return next(iter([one async for one in saver.alist(thread, filter=marks, limit=1)]), None)
-    return await saver.aget_tuple(thread) if saver else None
+    found = await saver.aget_tuple(thread) if saver else None
+    while saver and (before := _before_update(found)):
+        found = await saver.aget_tuple(before)
+    return found
+
+
+def _before_update(found: CheckpointTuple | None) -> RunnableConfig | None:
+    """A checkpoint that `update_state` made names no version."""
+    return found.parent_config if found and found.metadata.get("source") in ("update", "fork") else None
+
+
+def goes_on(input: Any) -> bool:
+    return input is None or (isinstance(input, Command) and input.resume is not None)
 
 
 def _where_paused(
@@ -175,7 +197,7 @@ def _where_paused(
         marks = {TEAM_KEY: team, "parents": own.get("checkpoint_map")}
     else:
         saver, thread, marks = graph.checkpointer, own, None
-        resumes = input is None or (isinstance(input, Command) and input.resume is not None)
+        resumes = goes_on(input)
     if not (resumes and "thread_id" in own and isinstance(saver, BaseCheckpointSaver)):
         return None, {}, None
     return saver, {"configurable": thread}, marks

@@ -6,6 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from langgraph.store.memory import InMemoryStore
+
 from mapl_flow.core.errors import InputError, SettingError, suggest
 from mapl_flow.core.process.plugins import load_plugin, plugin_names
 from mapl_flow.core.process.user_code import is_target, load_target
@@ -16,10 +18,11 @@ from mapl_flow.models.agent import OWN_SETTINGS, Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
 from mapl_flow.store import StoreLike
-from mapl_flow.teams.file.builders import build_graph, options_for
+from mapl_flow.teams.file.builders import build_graph, first_graph, is_factory, load_graph, options_for
 from mapl_flow.teams.file.judge import judge_in
 from mapl_flow.teams.file.keys import AGENT_KEYS, STRUCTURE_ARGUMENTS, TEAM_KEYS
 from mapl_flow.teams.file.parsing import Place, PlacedError, Section
+from mapl_flow.teams.file.project import project_of, target_in
 from mapl_flow.teams.file.top import model_beside, read_top
 from mapl_flow.teams.file.values import parameter_types, settings_in, typed
 from mapl_flow.teams.hooks import Hooks, find_hook, load_hook
@@ -45,6 +48,8 @@ class _TeamFile:
 
     def team(self) -> Team:
         self._refuse_unread_keys()
+        # First, as the agents' tools and the reward may import the project's modules.
+        is_served = "graph" in self._top and self._enter_project()
         agents = self._agents()
         reward = self._reward()
         with self._at("hooks"):
@@ -56,6 +61,7 @@ class _TeamFile:
         make = self._of_graph if "graph" in self._top else self._of_structure
         team = make(name, agents, reward, options)
         team.hooks, team.source = hooks, self._source
+        team.lent_store = InMemoryStore() if is_served else None
         with self._at("safe_tools"):
             listed = self._value("safe_tools", list, "a list of tools' names, such as [look_up]") or []
             team.safe_tools |= tool_names([self._loaded(tool) for tool in listed])
@@ -70,6 +76,16 @@ class _TeamFile:
         with self._at("max_steps"):
             team.max_steps = checked_steps(self._value("max_steps")) or team.max_steps
         return team
+
+    def _enter_project(self) -> bool:
+        """Returns whether the graph is part of a LangGraph project."""
+        with self._at("graph"):
+            if project := project_of(self._target(), self._path.parent):
+                project.enter()
+            return bool(project)
+
+    def _target(self) -> str:
+        return target_in(self._value("graph"), '"graph"')
 
     def _hook(self, entry: Any) -> Hooks:
         """Its name alone, or its name with its settings under it."""
@@ -111,10 +127,13 @@ class _TeamFile:
         with self._at("graph"):
             if "structure" in self._top:
                 raise InputError('Give "structure" or "graph", and not both.')
-            target = self._value("graph", str, "file.py:function") or ""
-            graph = load_target(target, self._path.parent)
-            if callable(graph):
-                graph = build_graph(target, graph, agents, self._options(target, graph, written, ["agents"]))
+            target, factory = self._target(), None
+            graph = load_graph(target, self._path.parent)
+            if callable(graph) and is_factory(graph, agents):
+                factory, graph = first_graph(target, graph, typed(written))
+            elif callable(graph):
+                options = self._options(target, graph, written, ["agents"])
+                factory, graph = build_graph(target, graph, agents, options)
             elif written:
                 raise self._top.places["options"].error(
                     f'{target} is already built, so it takes no "options".'
@@ -124,7 +143,9 @@ class _TeamFile:
             with self._at(end):
                 ends[end] = self._loaded(self._value(end, str, "a key of the state, or file.py:function"))
         with self._at("graph"):
-            return Team(graph, name=name, agents=agents, reward=reward, **ends)
+            team = Team(graph, name=name, agents=agents, reward=reward, **ends)
+        team.factory = factory or team.factory
+        return team
 
     def _options(self, label: str, function: Any, written: Section, given: Collection[str]) -> Section:
         options = options_for(label, function, written, given)

@@ -4,16 +4,22 @@ import asyncio
 import copy
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    aclosing,
+    contextmanager,
+    nullcontext,
+)
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT, merge_configs
 from langgraph.graph import StateGraph
-from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.plugins import load_plugin
@@ -24,15 +30,19 @@ from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.rewards import Reward, check_reward
+from mapl_flow.runtime.entrypoints import is_entrypoint
+from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, TeamScope
 from mapl_flow.store import StoreLike, as_store, listeners
+from mapl_flow.teams.file.builders import first_graph
+from mapl_flow.teams.graph_factory import Factory, compiled
 from mapl_flow.teams.graph_io import Graph, checked_end, state_for
 from mapl_flow.teams.hooks import Hooks, call_hooks
-from mapl_flow.teams.live_version import Following, apaused_at, paused_at
+from mapl_flow.teams.live_version import Following, apaused_at, goes_on, paused_at
 from mapl_flow.teams.load_reward import load_reward
-from mapl_flow.teams.team_graph import as_graph_of, plain_graph
+from mapl_flow.teams.team_graph import GIVEN_LATER, LikeItsGraph, as_graph_of, plain_graph, team_of
 from mapl_flow.teams.weights import Learned, cast_in, check_adapters_have_agents, load_learned, weights_in
 
 if TYPE_CHECKING:
@@ -41,8 +51,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Team(Runnable[Any, Any]):
-    """Runs like its graph. Each agent in it answers with the weights of the team's version.
+class Team(LikeItsGraph):
+    """Stands wherever its graph did. Each agent in it answers with the weights of the team's version.
+
+    `graph` may also be a factory, as in a langgraph.json: a function that makes one from each run's config.
 
     The graph takes `input`, with optional `fields` and `messages`, and returns `output` and `outputs`.
     Or its state has `messages`, and the last is its answer. For any other, `input` is the key that takes a
@@ -59,7 +71,7 @@ class Team(Runnable[Any, Any]):
 
     def __init__(
         self,
-        graph: Pregel[Any, Any, Any, Any],
+        graph: Graph | StateGraph[Any, Any, Any, Any] | Callable[..., Any],
         *,
         name: str,
         agents: Sequence[Agent] = (),
@@ -76,7 +88,12 @@ class Team(Runnable[Any, Any]):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"A team's name must be some text, not {name!r}.")
-        self.plain = plain_graph(_compiled(graph))
+        self.factory: Factory | None = getattr(team_of(graph), "factory", None)
+        if callable(graph):
+            self.factory, graph = first_graph("The graph's factory", graph, {})
+        self.plain = graph = compiled(graph)
+        # For a graph that counts on its server for long-term memory: the empty one that a job lends it.
+        self.lent_store: BaseStore | None = None
         self.name = name
         self.agents: Mapping[str, Agent] = by_name(agents)
         self.reward = None if reward is None else load_reward(reward)
@@ -90,6 +107,7 @@ class Team(Runnable[Any, Any]):
         self.safe_nodes = node_names(safe_nodes)
         self.resume = resume
         self.max_steps = checked_steps(max_steps)
+        self._bound_steps: int | None = None
         self.needs_sync = False
         # For a team that was made from another: that one, and the structure with its options.
         self.as_declared: Self | None = None
@@ -120,6 +138,17 @@ class Team(Runnable[Any, Any]):
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self.version_name!r})"
 
+    def copy(self, update: dict[str, Any] | None = None) -> Self:  # type: ignore[override]
+        """This team on a copy of its graph, such as one with another checkpointer."""
+        team = copy.copy(self)
+        team.plain = self.plain.copy(update)
+        return team
+
+    def with_config(self, config: RunnableConfig | None = None, **kwargs: Any) -> Self:
+        team = super().with_config(config, **kwargs)
+        team._bound_steps = {**(config or {}), **kwargs}.get("recursion_limit", self._bound_steps)  # noqa: SLF001
+        return team
+
     def with_version(self, version: Version | str, store: StoreLike = None) -> Self:
         """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`.
 
@@ -140,6 +169,8 @@ class Team(Runnable[Any, Any]):
         team = own.with_weights(found.name if found else BASE, lambda agent: weights_in(found, agent))
         team.version, team.reward, team.hooks = found, self.reward, self.hooks
         team.learned = load_learned(found, own.layout) if found else None
+        if team.plain is not self.plain:
+            team.plain = team.plain.copy({key: getattr(self.plain, key) for key in GIVEN_LATER})
         return team
 
     def takes(self, structure: str) -> bool:
@@ -160,13 +191,39 @@ class Team(Runnable[Any, Any]):
         """This team at the one version that a run or a job is to use."""
         if not self.follows:
             return self
-        return self.follows.pinned(self, paused_at(self.name, graph or self.plain, input, config))
+        graph = graph or self.plain
+        with self.opened(graph, config) if self._reconnects(graph, input) else nullcontext(graph) as own:
+            return self.follows.pinned(self, paused_at(self.name, own, input, config))
 
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
         if not self.follows:
             return self
-        paused = await apaused_at(self.name, graph or self.plain, input, config)
+        graph = graph or self.plain
+        async with (
+            self.aopened(graph, config) if self._reconnects(graph, input) else nullcontext(graph) as own
+        ):
+            paused = await apaused_at(self.name, own, input, config)
         return await asyncio.to_thread(self.follows.pinned, self, paused)
+
+    def _reconnects(self, graph: Graph, input: Any) -> bool:
+        """Whether only a new graph from the factory can tell where a run was paused."""
+        return bool(goes_on(input) and self.factory and self.factory.is_per_run(graph, "checkpointer"))
+
+    def opened(self, graph: Graph, config: Any, run: Any = None) -> AbstractContextManager[Graph]:
+        """The graph for this config. `run` has a run's keyword arguments, and is None for a mere reading."""
+        graph = self._with_store(graph)
+        return self.factory.open(graph, config, run) if self.factory else nullcontext(graph)
+
+    def aopened(self, graph: Graph, config: Any, run: Any = None) -> AbstractAsyncContextManager[Graph]:
+        graph = self._with_store(graph)
+        return self.factory.aopen(graph, config, run) if self.factory else nullcontext(graph)
+
+    def _with_store(self, graph: Graph) -> Graph:
+        return (
+            graph.copy({"store": self.lent_store})
+            if self.lent_store and not graph.store and job_of()
+            else graph
+        )
 
     def restructured(self, structure: str, **options: Any) -> Self:
         """The same agents in another structure, untrained."""
@@ -234,7 +291,9 @@ class Team(Runnable[Any, Any]):
                 )
 
     def as_state(self, input: Any) -> Any:
-        task = Task(input) if isinstance(input, str) else input
+        # Text may be just what an entrypoint takes.
+        is_task = isinstance(input, str) and (self.input or not is_entrypoint(self.plain))
+        task = Task(input) if is_task else input
         return state_for(task, self.plain, self.input, self.name) if isinstance(task, Task) else input
 
     @contextmanager
@@ -250,30 +309,33 @@ class Team(Runnable[Any, Any]):
         finally:
             scope.ended = True
 
-    def limited(self, config: RunnableConfig) -> RunnableConfig:
+    def limited(self, config: RunnableConfig, graph: Graph) -> RunnableConfig:
         asked = config.get("recursion_limit")
         # `batch` and chains fill in LangChain's default, which nobody asked for.
         if not asked or asked == DEFAULT_RECURSION_LIMIT:
-            asked = min((self.plain.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS)
+            asked = self._bound_steps or min(
+                (graph.config or {}).get("recursion_limit", USUAL_STEPS), USUAL_STEPS
+            )
         return {**config, "recursion_limit": self.max_steps or asked}
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         team = self.for_run(input, config)
-        with team.scope(config) as own:
-            return team.plain.invoke(team.as_state(input), team.limited(own), **kwargs)
+        with team.scope(config) as own, team.opened(team.plain, own, kwargs) as graph:
+            return graph.invoke(team.as_state(input), team.limited(own, graph), **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         team = await self.afor_run(input, config)
         with team.scope(config) as own:
-            return await team.plain.ainvoke(team.as_state(input), team.limited(own), **kwargs)
+            async with team.aopened(team.plain, own, kwargs) as graph:
+                return await graph.ainvoke(team.as_state(input), team.limited(own, graph), **kwargs)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
         team = self.for_run(input, config)
         state = team.as_state(input)
 
         def chunks() -> Iterator[Any]:
-            with team.scope(config) as own:
-                yield from team.plain.stream(state, team.limited(own), **kwargs)
+            with team.scope(config) as own, team.opened(team.plain, own, kwargs) as graph:
+                yield from graph.stream(state, team.limited(own, graph), **kwargs)
 
         return chunks()
 
@@ -282,10 +344,11 @@ class Team(Runnable[Any, Any]):
     ) -> AsyncIterator[Any]:
         team = await self.afor_run(input, config)
         with team.scope(config) as own:
-            chunks: Any = team.plain.astream(team.as_state(input), team.limited(own), **kwargs)
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    yield chunk
+            async with team.aopened(team.plain, own, kwargs) as graph:
+                chunks: Any = graph.astream(team.as_state(input), team.limited(own, graph), **kwargs)
+                async with aclosing(chunks):
+                    async for chunk in chunks:
+                        yield chunk
 
 
 def with_reward(team: Team, reward: Reward | str | None) -> Team:
@@ -297,14 +360,6 @@ def with_reward(team: Team, reward: Reward | str | None) -> Team:
     team = copy.copy(team.for_run())
     team.reward = load_reward(reward) if reward else team.reward
     return team
-
-
-def _compiled(graph: Any) -> Pregel[Any, Any, Any, Any]:
-    if isinstance(graph, StateGraph):
-        raise InputError("The graph is not compiled. Give graph.compile().")
-    if not isinstance(graph, Pregel):
-        raise InputError(f"A team needs a compiled LangGraph graph, and not {graph!r:.60}.")
-    return graph
 
 
 def node_names(nodes: Iterable[Any]) -> frozenset[str]:

@@ -157,6 +157,17 @@ def test_a_team_of_api_agents_starts_and_answers_in_an_outage(provider, store):
         assert load_team("team.yaml").invoke("hi")["output"] == "echo: hi"
 
 
+def test_a_servers_copies_follow_promotions_and_an_edited_thread_keeps_its_version(said, store):
+    team, thread = load_team("team.yaml"), {"configurable": {"thread_id": "1"}}
+    given = {"checkpointer": InMemorySaver()}
+    team.copy(given).invoke(ASKED, thread, interrupt_before=["low"])
+    promote(team, "v1")
+    team.copy(given).update_state(thread, None)
+    assert low(team.copy(given).invoke(None, thread)) == said["base"]
+    assert low(team.copy(given).invoke(ASKED, {"configurable": {"thread_id": "2"}})) == said["v1"]
+    assert team.version_name == "v1"
+
+
 def test_a_pickled_agent_answers_at_the_version_that_was_live(said):
     agent = load_team("team.yaml").agents["low"]
     promote("toy", "v1", force=True)

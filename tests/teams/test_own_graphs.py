@@ -86,7 +86,7 @@ def test_a_team_file_names_a_graph_and_its_two_ends(cli, write, lines, output):
     ("lines", "message"),
     [
         (["graph: app.py:biuld"], 'line 1: app.py has no "biuld". Did you mean "build"'),
-        (["graph: app.py:uncompiled"], r"line 1: The graph is not compiled"),
+        (["graph: app.py:uncompiled"], r"line 1: .*must have an entrypoint"),
         (["graph: app.py:build", "structure: single"], "not both"),
         (["graph: app.py:build", "options: {marc: 1}"], 'line 2: .* no option "marc". Did you mean "mark"'),
         (["graph: app.py:build", "input: qestion"], 'line 2: The graph has no input "qestion". Did you mean'),

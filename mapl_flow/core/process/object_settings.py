@@ -33,10 +33,10 @@ def settings_of(value: Any, is_users: bool) -> dict[str, Any]:
     family = _family(kind)
     if kind.__module__.startswith("jinja2."):
         return {name: getattr(value, name) for name in _OF_JINJA if hasattr(value, name)}
-    if "Pregel" in family:
-        return _graph(value)
     if kind.__module__ == "mapl_flow.teams.team":
         return {"graph": value.graph, "agents": value.agents}
+    if "Pregel" in family:
+        return _graph(value)
     if issubclass(kind, BaseModel):
         found = {name: one for name, one in vars(value).items() if is_users or name in value.model_fields_set}
         private = value.__pydantic_private__ or {}

@@ -1,22 +1,34 @@
-"""A user's own code, named as `file.py:name`."""
+"""A user's own code, named as `file.py:name`, or for a graph as `package.module:name`."""
 
+import os
 import re
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module, invalidate_caches
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from traceback import extract_tb
 from types import ModuleType
 from typing import Any
 
 from mapl_flow.core.errors import InputError, describe, last_line, suggest
 from mapl_flow.core.records import digest
 
+_INIT = "__init__.py"
 _loaded: set[Path] = set()
 # The folders that were added to the path, the latest first.
 _folders: list[str] = []
+# Those of the project that was entered last.
+_project: list[Path] = []
 
 
 def is_target(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"[^\n]+\.py:\w+", value))
+
+
+def is_module_target(value: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", value)) and not is_target(value)
 
 
 def load_target(target: str, folder: Path = Path()) -> Any:
@@ -26,12 +38,25 @@ def load_target(target: str, folder: Path = Path()) -> Any:
     path = folder / Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path before the colon.")
-    module = _import_file(path)
+    return _member(_import_file(path), name, path)
+
+
+def load_module_target(target: str, folder: Path) -> Any:
+    """The module is installed, or else is in the folder or its `src`."""
+    dotted, _, name = target.rpartition(":")
+    _put_within_reach(folder.resolve(), folder.resolve() / "src")
+    with _explained(dotted, ""):
+        return _member(import_module(dotted), name, dotted)
+
+
+def _member(module: ModuleType, name: str, shown: Path | str) -> Any:
     if not hasattr(module, name):
         own = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", "") == module.__name__ or "Graph" in type(value).__name__
         ]
-        raise InputError(f'{path} has no "{name}". ' + (suggest(name, own) if own else "Define it there."))
+        raise InputError(f'{shown} has no "{name}". ' + (suggest(name, own) if own else "Define it there."))
     return getattr(module, name)
 
 
@@ -59,16 +84,32 @@ def _import_file(path: Path) -> ModuleType:
     name = f"mapl_flow_user_{digest([str(file), file.stat().st_mtime_ns])}"
     if name in sys.modules:
         return sys.modules[name]
-    _put_within_reach(file.parent)
-    imported = sys.modules.get(file.stem)
-    if file not in _loaded and imported and getattr(imported, "__file__", None) == str(file):
-        module = sys.modules[name] = imported
-    else:
-        module = _execute(name, file, path)
-        if file.stem.isidentifier() and (_origin(file.stem) or str(file)) == str(file):
-            sys.modules[file.stem] = module
+    own = file.parent if file.name == _INIT else file.with_suffix("")
+    root = next(folder for folder in own.parents if not (folder / _INIT).is_file() or folder == folder.parent)
+    _put_within_reach(root, own.parent)
+    module, full_name = _imported(file, own.name), name
+    if not module and (own.parent / _INIT).is_file() and own.name.isidentifier():
+        full_name = f"{_import_file(own.parent / _INIT).__name__}.{own.name}"
+        # A package often imports its own modules.
+        module = _imported(file, own.name)
+    is_plain = own.name.isidentifier() and (_origin(own.name) or str(file)) == str(file)
+    if not module:
+        if file.name == _INIT and is_plain and full_name == name:
+            full_name = own.name
+        module = _execute(full_name, file, path)
+    if is_plain:
+        sys.modules[own.name] = module
+    sys.modules[name] = module
     _loaded.add(file)
     return module
+
+
+def _imported(file: Path, stem: str) -> ModuleType | None:
+    """As other code has imported it, in a package or not."""
+    if file in _loaded:
+        return None
+    alike = (module for name, module in list(sys.modules.items()) if name.rpartition(".")[2] == stem)
+    return next((one for one in alike if Path(getattr(one, "__file__", None) or "").resolve() == file), None)
 
 
 def _origin(name: str) -> str | None:
@@ -78,15 +119,32 @@ def _origin(name: str) -> str | None:
     return (spec.origin or name) if spec else None
 
 
-def _put_within_reach(folder: Path) -> None:
-    """Let a file import its neighbours. They shadow another team's, and no installed package."""
-    others = [entry for entry in _folders if entry != str(folder)]
-    for file in folder.glob("*.py"):
-        if str(Path(getattr(sys.modules.get(file.stem), "__file__", None) or "").parent) in others:
-            del sys.modules[file.stem]
-    if str(folder) in _folders or str(folder) not in sys.path:
-        _folders[:] = [str(folder), *others]
-        sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
+def use_project(folders: Iterable[Path]) -> None:
+    """Code within these can import from all of them, and they come before a file's own neighbours."""
+    _project[:] = [folder.resolve() for folder in folders if folder.is_dir()]
+    _put_within_reach(*_project)
+
+
+def _put_within_reach(*folders: Path) -> None:
+    """Let code import what is in these. That shadows another team's modules, and no installed package."""
+    if any(folders[-1].is_relative_to(folder) for folder in _project):
+        folders = (*_project, *folders)
+    own = [str(folder) for folder in dict.fromkeys(folders) if folder.is_dir()]
+    others = [entry for entry in _folders if entry not in own]
+    for folder in map(Path, own):
+        for found in (*folder.glob("*.py"), *(file.parent for file in folder.glob(f"*/{_INIT}"))):
+            _forget(found.stem, others)
+    _folders[:] = [*(entry for entry in own if entry in _folders or entry not in sys.path), *others]
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
+    invalidate_caches()
+
+
+def _forget(name: str, folders: list[str]) -> None:
+    """A module or a package, if it came from one of these folders."""
+    file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    if str(file.parent.parent if file.name == _INIT else file.parent) in folders:
+        for one in [one for one in sys.modules if one.partition(".")[0] == name]:
+            del sys.modules[one]
 
 
 def _execute(name: str, file: Path, shown: Path) -> ModuleType:
@@ -94,10 +152,30 @@ def _execute(name: str, file: Path, shown: Path) -> ModuleType:
     assert spec and spec.loader
     module = sys.modules[name] = module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
-    except Exception as error:
+        with _explained(shown, str(file)):
+            spec.loader.exec_module(module)
+    except InputError:
         del sys.modules[name]
-        line = last_line(error, str(file))
-        place = f"{shown}, line {line}" if line else shown
-        raise InputError(f"{place} could not be run: {describe(error)}") from error
+        raise
+    package, _, own = name.rpartition(".")
+    if package in sys.modules:
+        vars(sys.modules[package]).setdefault(own, module)
     return module
+
+
+def _is_in_project(file: str) -> bool:
+    return "-packages" not in file and file != __file__ and any(map(Path(file).is_relative_to, _project))
+
+
+@contextmanager
+def _explained(shown: Path | str, file: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        line = last_line(error, file)
+        place = f"{shown}, line {line}" if line else shown
+        frames = [frame for frame in extract_tb(error.__traceback__) if _is_in_project(frame.filename)]
+        if frames and frames[-1].filename != file:
+            place = f"{os.path.relpath(frames[-1].filename)}, line {frames[-1].lineno}"
+        fix = ". Install it where mapl-flow is installed." * isinstance(error, ModuleNotFoundError)
+        raise InputError(f"{place} could not be run: {describe(error)}{fix}") from error

@@ -23,13 +23,13 @@ from tenacity import (
 )
 
 from mapl_flow.core.costs import quiet_litellm
-from mapl_flow.core.errors import AccessError
 from mapl_flow.core.escapes import encodable
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.core.records import Message
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.api.errors import BROKEN_STREAM, asked_wait, explain, is_transient
 from mapl_flow.models.api.replies import BrokenReplyError, check_ending, to_reply, until_broken
+from mapl_flow.models.model_errors import NoAccessError
 from mapl_flow.models.streams import OnPiece, Piece, Splitter
 from mapl_flow.runtime.replies import Reply
 
@@ -42,7 +42,8 @@ def litellm_arguments() -> set[str]:
     litellm = quiet_litellm()
     named = inspect.signature(litellm.completion).parameters
     not_settings = {"kwargs", "messages", "stream", "n"}
-    return {*named, *litellm.types.utils.all_litellm_params, "extra_body"} - not_settings
+    unlisted = ("extra_body", "cache_control", "cache_control_injection_points")
+    return {*named, *litellm.types.utils.all_litellm_params, *unlisted} - not_settings
 
 
 def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
             **arguments, custom_llm_provider=settings.get("custom_llm_provider")
         )
     except litellm.BadRequestError as error:
-        raise AccessError(
+        raise NoAccessError(
             f'The model "{endpoint.model}" is unknown. Write it as provider/name, such as '
             f"openai/gpt-4o-mini, or as local/{endpoint.model} to run it here."
         ) from error
@@ -68,7 +69,7 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
     ):
         # A server of the user's own may need no key, but the client will not start without one.
         return {**arguments, "api_key": "none"}
-    raise AccessError(
+    raise NoAccessError(
         f'The model "{endpoint.model}" needs an API key. Set the environment variable {" or ".join(keys)}.'
     )
 

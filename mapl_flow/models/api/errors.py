@@ -12,6 +12,7 @@ from mapl_flow.core.credentials import hide_in_message, secrets_within
 from mapl_flow.core.errors import AccessError, CallError, UnreachableError
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.api.replies import BrokenReplyError
+from mapl_flow.models.model_errors import NoAccessError, RefusedError, TooLongError
 
 BROKEN_STREAM = "its stream ended before its answer did"
 _QUOTED_CHARACTERS = 400
@@ -58,9 +59,9 @@ def explain(
     model, tries = f'The model "{endpoint.model}"', f" after {attempts} attempts" * (attempts > 1)
     explained: AccessError | CallError
     if status == 401:
-        explained = AccessError(f"{model} refused the API key. Check the key. The provider said: {said}")
+        explained = NoAccessError(f"{model} refused the API key. Check the key. The provider said: {said}")
     elif status == 404:
-        explained = AccessError(
+        explained = NoAccessError(
             f"{model} was not found. Check its name and any api_base. The provider said: {said}"
         )
     elif _never_connected(error):
@@ -74,7 +75,9 @@ def explain(
             f"{model} gave no answer within {endpoint.timeout:g} s{tries}. Raise the agent's timeout."
         )
     else:
-        explained = CallError(f"{model} failed{tries}: {said}")
+        kind = RefusedError if status in (400, 403, 413, 422) else CallError
+        is_too_long = type(error).__name__ == "ContextWindowExceededError"
+        explained = (TooLongError if is_too_long else kind)(f"{model} failed{tries}: {said}")
     explained.status = status
     return explained
 

@@ -15,7 +15,10 @@ def _key(kind: Any, description: str, **rules: Any) -> Any:
 TEAM_KEYS = {
     "name": _key(str, "Runs and versions are filed under it. By default, the file's name."),
     "structure": _key(str, "How the agents work together. It may be left out for one agent."),
-    "graph": _key(str, "In place of structure: file.py:function, which builds a graph of your own."),
+    "graph": _key(
+        str | dict[str, str],
+        "In place of structure: your graph or its factory, as file.py:name or package.module:name.",
+    ),
     "agents": _key(dict[str, Any], "Each agent's name and settings, in order.", max_length=MOST_AGENTS),
     "reward": _key(str, "A registered name, file.py:function, or a judge's model and rubric."),
     "options": _key(

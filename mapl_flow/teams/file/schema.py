@@ -35,7 +35,10 @@ def team_schema() -> Schema:
 
     own = {key: _schema_of(kind) for key, kind in TEAM_KEYS.items()}
     own["structure"]["enum"] = list(structures)
-    own["graph"] |= _TARGET
+    own["graph"] |= {"pattern": r":\w+$", "required": ["path"]}
+    # `init` writes these with all their entries commented out.
+    for key in ("safe_tools", "stand_ins"):
+        own[key]["type"] = [own[key]["type"], "null"]
     own["agents"]["additionalProperties"] = {"anyOf": [_NOTHING, _settings(agent)]}
     del own["reward"]["type"]
     own["reward"]["anyOf"] = [
