@@ -14,7 +14,8 @@ Interval = tuple[float, float]
 RISK = 0.025
 # The exact form takes time in the square of the number of values.
 _MOST_EXACT = 500
-_BETS = ((0.99, 0.01), (0.8, 0.01), (0.55, 0.01), (0.3, 0.01), (0.95, 0.25), (0.7, 0.2), (0.95, 0.55))
+# Pairs of means, from a plain gain to one that noise half hides.
+_BETS = ((0.97, 0.03), (0.6, 0.02), (0.9, 0.35), (0.6, 0.25))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from mapl_flow.data.feedback.logs import LOGGED, Logs
 from mapl_flow.data.feedback.selection import Selection, Selector, Signal
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards import reward_name
-from mapl_flow.rewards.judge import Judge, UnreadableError
+from mapl_flow.rewards.judge import Judge
+from mapl_flow.rewards.judge_prompts import choice_question
 from mapl_flow.store import Store
 
 _RUBRIC = "The answer is correct and complete, and does what the user asked for."
@@ -75,22 +76,29 @@ def thumbs_judge(model: BaseChatModel, runs: Sequence[Run]) -> Judge:
 
 
 class BetterThan(Judge):
-    """A reward: 1 if the judge prefers a replay to the `original` in both orders, and otherwise 0."""
+    """A reward: 1 if the judge prefers a replay to the `original`, and otherwise 0.
 
-    def __init__(self, judge: Judge, logged: Run, original: Run) -> None:
+    Each order of the two is a reward of its own, so that each verdict is stored as it comes.
+    """
+
+    def __init__(self, judge: Judge, logged: Run, original: Run, *, is_first: bool) -> None:
         vars(self).update(vars(judge))
-        self._plain_name, self._original = reward_name(judge), original
+        self._plain_name, self._original, self._is_first = reward_name(judge), original, is_first
         latest = {(f.name, f.agent): f.comment for f in logged.feedback if f.source == "person" and f.comment}
         self._comment = "\n".join(latest.values()) or None
 
     @property
     def _judge_name(self) -> str:
-        return f"better-than-logged@{digest([self._plain_name, self._comment])[:6]}"
+        name = "preferred" if self._is_first else "preferred-in-both-orders"
+        return f"{name}@{digest([self._plain_name, self._comment])[:6]}"
 
     def __call__(self, task: Task, run: Run) -> float:
-        outcome = (
-            self.compare(task, run, self._original, self._comment) if self._original.status == "ok" else 1
+        if self._original.status != "ok":
+            return 1.0
+        ours, theirs, sign = self._shown(run), self._shown(self._original), 1 if self._is_first else -1
+        if ours == theirs:
+            return 0.0
+        first, second = (ours, theirs)[::sign]
+        return float(
+            self._ask(choice_question(self._rubric_for(task), task, first, second, self._comment)) == sign
         )
-        if outcome is None:
-            raise UnreadableError("The judge's reply has no readable verdict.")
-        return float(outcome > 0)

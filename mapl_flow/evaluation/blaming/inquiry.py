@@ -145,10 +145,13 @@ class _Inquiry:
         if not bad:
             return []
         if reward:
-            rewards = [reward] * len(bad)
+            rewards = [[reward]] * len(bad)
         else:
             reward = judge = thumbs_judge(self.expert or self._own_model(bad), runs)
-            rewards = [BetterThan(judge, run, originals[run.id]) for run in bad]
+            rewards = [
+                [BetterThan(judge, run, originals[run.id], is_first=first) for first in (True, False)]
+                for run in bad
+            ]
             sides = ([run for run in checked if marks.by_people(run) is side] for side in (False, True))
             # With one side alone there is nothing to agree on.
             checked = list(islice(chain.from_iterable(zip(*sides, strict=False)), _MOST_CHECKED))
@@ -178,11 +181,11 @@ class _Inquiry:
             raise InputError("With no reward, a model must judge the replays. Name one as the expert.")
         return self.replayer.models[agent]
 
-    def _case(self, run: Run, reward: Reward, scale: float, longest: int) -> Case:
+    def _case(self, run: Run, rewards: Sequence[Reward], scale: float, longest: int) -> Case:
         search = Search(run, self.samples, scale, has_expert=bool(self.expert))
         budget = budget_for(run) if run.status == "ok" else longest
         return Case(
-            search, reward, budget, allowed=budget * 2 * max(self.samples, 3) * (len(search.leads) + 4)
+            search, rewards, budget, allowed=budget * 2 * max(self.samples, 3) * (len(search.leads) + 4)
         )
 
     def _search(self, cases: Sequence[Case], checks: int) -> None:
@@ -225,7 +228,7 @@ class _Inquiry:
                 correction = None if is_cut_off(right) else correction
         expert = self.expert and model_name(self.expert)
         finding = self.findings[run.id] = Finding(
-            search.gains(), reward_name(case.reward), expert=expert, **about
+            search.gains(), reward_name(case.rewards[-1]), expert=expert, **about
         )
         store.set_blame(run.id, finding, correction, redact=self.replayer.redact)
 

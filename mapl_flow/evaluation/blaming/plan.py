@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from mapl_flow.core.costs import cost_of, dollars
 from mapl_flow.core.records import LOCAL, Call
 from mapl_flow.core.tally import counted
-from mapl_flow.evaluation.blaming.bad_runs import BetterThan
 from mapl_flow.evaluation.blaming.trials import Case
 from mapl_flow.jobs.plans import is_api_judge
 from mapl_flow.rewards.judge import Judge
 
 # A search makes about this many times the calls of its first round (benchmarks/blame.py).
-_ROUNDS = 2.5
+_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,11 @@ def plan_for(cases: Sequence[Case], expert: str | None, checks: int) -> BlamePla
         for arm, _ in case.wanted():
             own = (logged[key] for key in arm.redrawn & logged.keys())
             calls += [_as_experts(call, expert) if call.agent == arm.expert_for else call for call in own]
-            judged += isinstance(case.reward, Judge) + isinstance(case.reward, BetterThan)
+            judged += sum(isinstance(reward, Judge) for reward in case.rewards)
     paid = [call for call in calls if not (call.model or "").startswith(LOCAL)]
     costs = list(map(cost_of, paid))
     return BlamePlan(
-        uses_api=bool(paid) or any(is_api_judge(case.reward) for case in cases),
+        uses_api=bool(paid) or any(is_api_judge(case.rewards[0]) for case in cases),
         judge_calls=round(judged * _ROUNDS) + checks,
         runs=len(cases),
         calls=round(len(calls) * _ROUNDS),

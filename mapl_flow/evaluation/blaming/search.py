@@ -24,12 +24,12 @@ FAILED = -math.inf
 # How often somebody may be blamed in a run where no call has a gain.
 _RISK = 0.05
 # As shares of the reward's scale: the least gain that is blamed, and the least that is looked for.
-_LEAST_GAIN, _WORTH_A_LOOK = 0.1, 0.2
+_LEAST_GAIN, _WORTH_A_LOOK = 0.1, 0.25
 # Gains within this share of the largest are equal. Then the earliest call is the cause.
 _TIE = 0.1
 # In standard errors: how far a gain may be above its estimate.
 _DOUBT = 1.5
-_MOST_DRAWS = 36
+_MOST_DRAWS = 60
 _DRAWN = ("model", "choice")
 
 
