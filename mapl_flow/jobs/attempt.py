@@ -15,6 +15,7 @@ from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.core.variables import holding
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
+from mapl_flow.runtime.effects.files import watch_open_files
 from mapl_flow.runtime.job_scope import JobScope, active_job
 from mapl_flow.runtime.proof import install_guards
 from mapl_flow.runtime.record import active_recorder
@@ -68,6 +69,7 @@ class Attempt:
         """Play it within its job's scope, and record it in `run`."""
         if self.sandbox:
             install_guards()
+            watch_open_files()
 
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)

@@ -6,7 +6,7 @@ the app's own context variables, callbacks and streams stay out of the thread, a
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from queue import PriorityQueue, Queue
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -25,6 +25,7 @@ from mapl_flow.core.caps import under_this_cap
 from mapl_flow.runtime.background import active_background
 from mapl_flow.runtime.job_scope import active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.scopes import (
     Scope,
     ThreadOrigin,
@@ -120,6 +121,13 @@ def follow_threads() -> None:
     for kind in (Queue, PriorityQueue):
         wrappers |= {(kind, "_put"): _put, (kind, "_get"): _get}
     wrap_methods(wrappers)
+
+
+def sandbox_in(frames: Iterable[FrameType]) -> Sandbox | None:
+    """That of the run which started another thread, or gave it its work. `frames` are that thread's."""
+    held = (one for frame in frames if frame.f_globals is globals() for one in frame.f_locals.values())
+    job = next((one.values.get(active_job) for one in held if type(one) is _Membership), None)
+    return job.sandbox if job else None
 
 
 def _within_this_run(work: Method) -> Method:

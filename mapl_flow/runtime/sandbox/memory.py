@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from langgraph.cache.base import BaseCache
@@ -9,6 +10,11 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
+
+from mapl_flow.core.variables import holding
+
+# Whatever a real store does for a read is let through: it may set up its tables, or work on another loop.
+reading_through: ContextVar[bool] = ContextVar("mapl_flow_reading_through", default=False)
 
 
 class Memory:
@@ -64,11 +70,13 @@ class _Overlay(BaseStore):
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         listed = list(ops)
-        return self._apply(listed, self._real.batch(_reads(listed)))
+        with holding(reading_through, True):
+            return self._apply(listed, self._real.batch(_reads(listed)))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         listed = list(ops)
-        return self._apply(listed, await self._real.abatch(_reads(listed)))
+        with holding(reading_through, True):
+            return self._apply(listed, await self._real.abatch(_reads(listed)))
 
     def _apply(self, ops: list[Op], read: list[Result]) -> list[Result]:
         results: list[Result] = []

@@ -1,0 +1,30 @@
+"""Holding back what a node's own code does outside its run. Each kind of effect has a file here."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.callbacks import manager
+
+from mapl_flow.runtime.effects import clients, databases, files, hand_overs, web
+from mapl_flow.runtime.effects.callers import call_back
+from mapl_flow.runtime.effects.callers import permitted as permitted
+from mapl_flow.runtime.wrapping import Wrappers, sync_and_async, wrap_once_imported
+
+_AUDITED: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
+    **files.EVENTS,
+    **databases.EVENTS,
+    **clients.EVENTS,
+    **hand_overs.EVENTS,
+}
+
+
+def effect_wrappers() -> Wrappers:
+    """A library is wrapped only when the app imports it, which a node may do later."""
+    wrap_once_imported({**web.WRAPPERS, **databases.WRAPPERS, **clients.WRAPPERS, **hand_overs.WRAPPERS})
+    return sync_and_async(manager, "handle_event", "ahandle_event", call_back)
+
+
+def audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _AUDITED and not sys.is_finalizing():
+        _AUDITED[event](event, arguments)

@@ -1,0 +1,63 @@
+"""Mail, messages and calls that go over a client's own socket."""
+
+import re
+from typing import Any
+
+from mapl_flow.runtime.effects.callers import MODEL_CLIENTS, always, guarding, is_called_by_app, judge
+from mapl_flow.runtime.wrapping import Method
+
+_MAIL = "send a mail"
+EVENTS = dict.fromkeys(("smtplib.connect", "smtplib.send"), lambda *_: judge(_MAIL))
+
+# gRPC has no GET, but its methods' names follow a convention.
+_GRPC_READ = re.compile(
+    r"(Batch|Run|Stream|Streaming|Hybrid|Server|Model|Collection)?(Get|List|Search|Query|Read|Describe|Count"
+    r"|Check|Fetch|Find|Lookup|Scroll|Recommend|Watch|Has|Exists|Show|Aggregat|Health|Connect|Reflection"
+    r"|Predict|Infer|Embed|Generate(Content|Text))"
+)
+_FTP_WRITE = re.compile(r"(STO[RU]|APPE|DELE|RMD|RNTO)\b", re.IGNORECASE)
+
+
+def _call_by_grpc(original: Method, call: Any, /, *arguments: Any, **options: Any) -> Any:
+    if guarding():
+        name = getattr(call, "_method", b"").decode().rpartition("/")[2]
+        if not _GRPC_READ.match(name):
+            judge(f'call "{name}" by gRPC')
+    return original(call, *arguments, **options)
+
+
+def _command_by_ftp(original: Method, client: Any, line: str) -> Any:
+    if _FTP_WRITE.match(line):
+        judge("change a file by FTP")
+    return original(client, line)
+
+
+def _send_raw(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    """What a library sends may be a read in a protocol of its own."""
+    if guarding() and is_called_by_app(("socket", "ssl")):
+        judge("write to a socket")
+    return original(*arguments, **options)
+
+
+_PUBLISH, _WEB_SOCKET = always("publish a message"), always("send over a WebSocket", MODEL_CLIENTS)
+
+WRAPPERS: dict[str, Method] = {
+    "socket ssl: socket SSLSocket: send sendall sendto": _send_raw,
+    "asyncio.streams: StreamWriter: write writelines": _send_raw,
+    "aiosmtplib: SMTP: connect sendmail": always(_MAIL),
+    "ftplib: FTP: putcmd": _command_by_ftp,
+    "grpc._channel: _UnaryUnaryMultiCallable _UnaryStreamMultiCallable _StreamUnaryMultiCallable"
+    " _StreamStreamMultiCallable: __call__ with_call future": _call_by_grpc,
+    "grpc.aio._channel: UnaryUnaryMultiCallable UnaryStreamMultiCallable StreamUnaryMultiCallable"
+    " StreamStreamMultiCallable: __call__": _call_by_grpc,
+    "websockets.sync.connection websockets.asyncio.connection: Connection: send": _WEB_SOCKET,
+    "websocket: WebSocket: send": _WEB_SOCKET,
+    "aiohttp: ClientWebSocketResponse: send_str send_bytes": _WEB_SOCKET,
+    "starlette.websockets: WebSocket: send": _WEB_SOCKET,
+    "pika.channel aiormq.channel: Channel: basic_publish": _PUBLISH,
+    "kombu.messaging: Producer: publish": _PUBLISH,
+    "kafka aiokafka: KafkaProducer AIOKafkaProducer: send": _PUBLISH,
+    "confluent_kafka.cimpl: Producer: produce": _PUBLISH,
+    "nats.aio.client paho.mqtt.client: Client: publish request": _PUBLISH,
+    "google.cloud.pubsub_v1: PublisherClient: publish": _PUBLISH,
+}

@@ -1,0 +1,146 @@
+"""Work that would leave the run: for another process, or for a worker that cannot tell whose work it is."""
+
+import asyncio
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from itertools import takewhile
+from traceback import walk_stack
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.runtime.effects.callers import (
+    IMPORTS,
+    always,
+    caller_of_hook,
+    guarding,
+    is_apps,
+    is_called_by_app,
+    judge,
+    module_of,
+)
+from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.run_threads import sandbox_in
+from mapl_flow.runtime.wrapping import Method
+
+# These start a process to learn about the machine, or to compile for it.
+_ASK_THE_MACHINE = (
+    *("platform", "ctypes.util", "uuid", "distro", "cpuinfo", "joblib.externals.loky.backend.context"),
+    *("torch._inductor", "triton", *IMPORTS),
+)
+_PROCESS = "start a process", _ASK_THE_MACHINE
+EVENTS = dict.fromkeys(
+    (
+        *("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn"),
+        *("os.fork", "os.forkpty", "os.startfile"),
+    ),
+    lambda *_: judge(*_PROCESS),
+)
+_TO_A_WORKER = "hand work to a worker outside its run"
+_MOST_OBJECTS, _MOST_OF_ONE = 20_000, 1000
+
+_made_within: WeakSet[asyncio.Queue[Any]] = WeakSet()
+_borrowed: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
+
+
+def _make_queue(original: Method, queue: asyncio.Queue[Any], /, *arguments: Any, **options: Any) -> None:
+    original(queue, *arguments, **options)
+    if sandbox_of():
+        _made_within.add(queue)
+
+
+def _take(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> Any:
+    item = original(queue, *arguments, **options)
+    if sandbox_of() and queue not in _made_within and is_called_by_app(("asyncio.queues",)):
+        _borrowed.setdefault(queue, {})[id(item)] = item
+    return item
+
+
+def _is_work(queue: Any, item: Any) -> bool:
+    """What a run has taken from a queue and puts back, such as a connection, is not."""
+    return bool(guarding()) and queue not in _made_within and id(item) not in _borrowed.get(queue, ())
+
+
+def _put_async(original: Method, queue: asyncio.Queue[Any], item: Any) -> Any:
+    """What takes the item is a task with a context of its own. A library's queue is its own business."""
+    if _is_work(queue, item):
+        caller = caller_of_hook(("asyncio.queues",))
+        if is_apps(caller) or module_of(caller).startswith("asyncio."):
+            judge(_TO_A_WORKER)
+    return original(queue, item)
+
+
+def _schedule(original: Method, loop: Any, callback: Any, *arguments: Any, **options: Any) -> Any:
+    """A put that is left to the queue's own loop may come after the run's end."""
+    queue = getattr(callback, "__self__", None)
+    is_put = isinstance(queue, asyncio.Queue) and callback.__name__ == "put_nowait"
+    if is_put and arguments and _is_work(queue, arguments[0]) and is_called_by_app():
+        judge(_TO_A_WORKER)
+    return original(loop, callback, *arguments, **options)
+
+
+def _put_simply(original: Method, queue: Any, item: Any, *arguments: Any, **options: Any) -> Any:
+    """A worker may hold `get` as it was before any wrapping, so it cannot be followed as a `Queue`'s is."""
+    if _is_work(queue, item) and is_called_by_app() and any(one is queue for one in _known_to_workers()):
+        judge(f"{_TO_A_WORKER} through a SimpleQueue")
+    return original(queue, item, *arguments, **options)
+
+
+def _known_to_workers() -> Iterator[Any]:
+    """The objects that the app's code in other threads names, and what those hold, the nearest first."""
+    found: list[Any] = []
+    for frame in _frames_of_workers():
+        found += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    seen: set[int] = set()
+    # The list grows meanwhile.
+    for one in found:
+        if id(one) in seen or len(seen) > _MOST_OBJECTS:
+            continue
+        seen.add(id(one))
+        yield one
+        if type(one) is FunctionType:
+            if is_users_file(str(one.__module__).partition(".")[0], one.__code__.co_filename):
+                found += [*map(one.__globals__.get, one.__code__.co_names), *(one.__closure__ or ())]
+        elif not issubclass(type(one), FrameType) and not _is_a_librarys(one):
+            found += gc.get_referents(one)[:_MOST_OF_ONE]
+
+
+def _frames_of_workers() -> Iterator[FrameType]:
+    """Not those of this run's threads, of a graph's nodes, or of the thread that waits for the job."""
+    for thread, top in sys._current_frames().items():  # noqa: SLF001
+        frames = [frame for frame, _ in walk_stack(top)]
+        waits = any(module_of(frame).startswith("mapl_flow.jobs.") for frame in frames)
+        if not (waits or thread == threading.get_ident() or sandbox_in(frames) is sandbox_of()):
+            outer = takewhile(lambda frame: not module_of(frame).startswith("langgraph."), reversed(frames))
+            yield from filter(is_apps, outer)
+
+
+def _is_a_librarys(value: Any) -> bool:
+    """Through a library's module or class, everything is within reach."""
+    if not issubclass(type(value), type | ModuleType):
+        return False
+    name = str(value.__module__ if isinstance(value, type) else value.__name__)
+    return not is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")
+
+
+def _to_a_process(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    if guarding() and is_called_by_app():
+        judge("hand work to another process")
+    return original(*arguments, **options)
+
+
+WRAPPERS: dict[str, Method] = {
+    "multiprocessing.process: BaseProcess: start": always(*_PROCESS),
+    "concurrent.futures.process: ProcessPoolExecutor: submit": always(*_PROCESS),
+    "multiprocessing.queues: Queue JoinableQueue SimpleQueue: put put_nowait": _to_a_process,
+    "multiprocessing.connection: Connection: send send_bytes": _to_a_process,
+    "queue: SimpleQueue: put put_nowait": _put_simply,
+    "queue: SimpleQueue: get get_nowait": _take,
+    "asyncio: Queue: get_nowait": _take,
+    "asyncio: Queue: __init__": _make_queue,
+    "asyncio: Queue: put_nowait": _put_async,
+    "asyncio: BaseEventLoop: call_soon_threadsafe": _schedule,
+}
