@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mapl_flow.cli.printing import command, note
 from mapl_flow.core.errors import InputError
-from mapl_flow.teams.file.drafts import Draft, draft
+from mapl_flow.teams.drafts import Draft, draft
 from mapl_flow.teams.file.project import Project, is_javascript, read_project
 
 

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
-from langchain_core.messages import AIMessageChunk, BaseMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages.block_translators import register_translator
 from langchain_core.outputs import ChatResult
 from langchain_core.runnables import RunnableConfig
 from pydantic import PrivateAttr
@@ -22,6 +23,8 @@ from mapl_flow.runtime.job_scope import job_of, watcher_of
 from mapl_flow.runtime.replies import Reply, to_generation, to_openai
 
 RunManager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
+# The `ls_provider` that LangChain derives for an `Agent`.
+_PROVIDER = "agent"
 
 
 class ReplyingModel(BaseChatModel):
@@ -168,6 +171,17 @@ class ReplyingModel(BaseChatModel):
             task.cancel()
 
 
+def _blocks(message: AIMessage) -> list[Any]:
+    """`ModelRefusalMiddleware` looks for this block. Any other message is left to LangChain."""
+    if message.response_metadata.get("finish_reason") != "content_filter":
+        raise NotImplementedError
+    text = [{"type": "text", "text": message.text}] * bool(message.text)
+    return [*text, {"type": "refusal", "refusal": message.text}]
+
+
+register_translator(_PROVIDER, _blocks, _blocks)
+
+
 def _as_sent(messages: list[BaseMessage]) -> list[Message]:
     return to_openai(messages, to_send=True)
 
@@ -178,5 +192,5 @@ def _result(reply: Reply | None, message_id: str | None = None) -> ChatResult:
     # A graph's stream tells by the id that it has sent this message already, in chunks.
     generation.message.id = message_id
     # Summarization trusts a reply's count of tokens only if this is the model's `ls_provider`.
-    generation.message.response_metadata["model_provider"] = "agent"
+    generation.message.response_metadata["model_provider"] = _PROVIDER
     return ChatResult(generations=[generation])

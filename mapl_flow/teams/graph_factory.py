@@ -10,7 +10,7 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
 )
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, get_args, get_origin
 
 from anyio.from_thread import start_blocking_portal
@@ -158,7 +158,9 @@ class _Context(dict[str, Any]):
 def _runtime(first: Graph | None, config: RunnableConfig, run: Any) -> Any:
     from langgraph_sdk.runtime import ServerRuntime
 
-    running, reading = map(get_origin, get_args(ServerRuntime.__value__))  # type: ignore[attr-defined]
+    # Its two classes have no public names.
+    kinds: Any = map(get_origin, get_args(ServerRuntime.__value__))
+    running, reading = kinds
     store = (first.store if first else None) or InMemoryStore()
     if sandbox := sandbox_of(config.get("callbacks")):
         store = sandbox.memory.swap(store)
@@ -166,7 +168,8 @@ def _runtime(first: Graph | None, config: RunnableConfig, run: Any) -> Any:
     if run is None:
         return reading(access_context="assistants.read", **shared)
     context = run.get("context")
-    if is_dataclass(context) or isinstance(context, BaseModel | dict):
-        fields = getattr(context, "__dataclass_fields__", None)
-        context = _Context({name: getattr(context, name) for name in fields} if fields else context)
+    if isinstance(context, BaseModel | dict):
+        context = _Context(context)
+    elif is_dataclass(context):
+        context = _Context({one.name: getattr(context, one.name) for one in fields(context)})
     return running(access_context="threads.create_run", context=context, **shared)

@@ -138,7 +138,7 @@ class Team(LikeItsGraph):
     def __repr__(self) -> str:
         return f"Team({self.name!r}, agents={list(self.agents)}, version={self.version_name!r})"
 
-    def copy(self, update: dict[str, Any] | None = None) -> Self:  # type: ignore[override]
+    def copy(self, update: dict[str, Any] | None = None) -> Self:
         """This team on a copy of its graph, such as one with another checkpointer."""
         team = copy.copy(self)
         team.plain = self.plain.copy(update)

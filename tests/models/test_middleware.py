@@ -7,7 +7,7 @@ from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.agents import middleware as mw
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
-from langchain_core.exceptions import ContextOverflowError
+from langchain_core.exceptions import ContextOverflowError, ModelRefusalError
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -98,6 +98,22 @@ def test_a_busy_provider_is_retried_and_a_wrong_key_is_not(agent):
     assert said(create_agent(agent(error(429), "done"), middleware=retry)) == ["hi", "done"]
     with pytest.raises(AccessError):
         said(create_agent(agent(error(401)), middleware=retry))
+
+
+def test_a_refusal_is_told_from_an_answer(agent):
+    one = agent("done", {"content": None, "refusal": "I cannot."})
+    app = create_agent(one, middleware=[mw.ModelRefusalMiddleware()])
+    assert said(app) == ["hi", "done"]
+    with pytest.raises(ModelRefusalError, match="I cannot"):
+        said(app)
+
+
+def test_a_tool_is_offered_once_a_search_has_found_it(agent, provider):
+    search = mw.ToolSearchMiddleware(searchable_tools=["refund"])
+    one = agent(calls_to((search.tools[0].name, {"query": "refund"})), "done")
+    said(create_agent(one, [look_up, refund], middleware=[search]))
+    offered = [{tool["function"]["name"] for tool in request["tools"]} for request in provider.requests]
+    assert offered[1] - offered[0] == {"refund"}
 
 
 def test_a_person_approves_a_tool_among_other_middleware(agent):

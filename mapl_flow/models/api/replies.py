@@ -40,7 +40,7 @@ def to_reply(response: Any, messages: Sequence[Message], settings: Mapping[str, 
     counted = any(tokens) and all(isinstance(n, int) and 0 <= n < _MOST_TOKENS for n in tokens)
     return Reply(
         output.lstrip() if reasoning else output,
-        choice.finish_reason,
+        "content_filter" if refusal else choice.finish_reason,
         sampling_settings(settings),
         reasoning=reasoning,
         tool_calls=tuple(tool_call(call.id, call.function.name, call.function.arguments) for call in calls),
