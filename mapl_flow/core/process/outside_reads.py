@@ -168,7 +168,8 @@ class OutsideReads:
             case ast.BinOp(left, ast.Add() | ast.Div() as sign, right):
                 return each(os.path.join if isinstance(sign, ast.Div) else str.__add__, left, right)
             case ast.Call(called, arguments):
-                name, receiver = _called(node), getattr(called, "value", None)
+                name = _called(node)
+                receiver: Any = getattr(called, "value", None)
                 is_method = receiver and path_of(receiver)[:1] not in (("os",), ("pathlib",), ("glob",))
                 parts = [receiver, *arguments] if is_method else arguments
                 if parts and name in (*_JOINERS, *_KEEP_A_PATH):

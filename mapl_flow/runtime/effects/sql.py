@@ -11,7 +11,7 @@ _WRITES = [
         rf"\b(?:(?:insert|replace|merge|upsert)(?: or \w+| ignore)? into|delete from) {_NAME}",
         r"^(?:select|with)\b(?!.*\binsert\b).*\binto (?!@|temp(?:orary)? )",
         rf"\bupdate (?:only |or \w+ )?{_NAME} (?:as )?(?:\w+ )?set\b",
-        rf"^(?:drop|alter|truncate) (?:table |view )?(?:if exists )?{_NAME}",
+        rf"^(?:drop|alter|truncate) (?!session )(?:table |view )?(?:if exists )?{_NAME}",
         rf"^create (?:unique )?index (?!if not exists).*?\bon {_NAME}",
         # Apps make sure of their tables each time that they connect.
         r"^create (?!.*\bif not exists\b|(?:or replace )?temp|(?:unique )?index)",
