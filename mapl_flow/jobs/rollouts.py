@@ -16,6 +16,7 @@ from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed, 
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_tools import LoggedTools, Results, logged_results
+from mapl_flow.runtime.entrypoints import PREVIOUS, is_entrypoint, logged_value
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
@@ -94,7 +95,12 @@ class _Rollout(Attempt):
             self.team = copy(self.team)
             self.team.graph = self.team.graph.copy({"checkpointer": self.sandbox.memory.saver()})
         if self.team.graph.checkpointer:
-            config = {**config, "configurable": {"thread_id": new_id()}}
+            config = {**config, "configurable": {"thread_id": (thread := new_id())}}
+            if self.sandbox and PREVIOUS in self.task.fields and is_entrypoint(self.team.graph):
+                self.sandbox.memory.saver(self.team.graph.checkpointer)
+                saved = {"memory": [thread, ""], "step": 0, "versions": {PREVIOUS: 1}, "seen": {}}
+                previous = logged_value(self.team.graph, self.task, PREVIOUS)
+                self.sandbox.memory.restore(saved, {PREVIOUS: previous})
         state = await self.invoke(self.task, config, sync=sync)
         for _ in range(_MOST_RESUMES):
             if resume is None or not self.run or self.run.status != "interrupted":

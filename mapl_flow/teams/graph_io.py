@@ -7,6 +7,7 @@ from langgraph.pregel import Pregel
 
 from mapl_flow.core.errors import InputError, SettingError, accepts, describe, suggest
 from mapl_flow.core.records import Task
+from mapl_flow.runtime.entrypoints import ARGUMENT, argument_for, is_entrypoint, logged_value
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -31,11 +32,15 @@ def checked_end(end: str, given: Any, graph: Graph) -> str | Callable[[Any], Any
 
 def state_for(task: Task, graph: Graph, where: str | Callable[[Task], Any] | None, team: str) -> Any:
     """A task's columns go to any keys of the same name."""
+    if is_entrypoint(graph) and ARGUMENT in task.fields:
+        return logged_value(graph, task, ARGUMENT)
     if callable(where):
         try:
             return where(task)
         except Exception as error:
             raise InputError(f'The input function of team "{team}" failed: {describe(error)}') from error
+    if is_entrypoint(graph) and (argument := argument_for(graph, task, where, team)) is not None:
+        return argument
     keys = _keys(graph, "input")
     key = where or next((key for key in ("input", "messages") if keys is None or key in keys), None)
     if key is None:

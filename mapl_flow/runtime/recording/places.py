@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mapl_flow.runtime.recording.agent_loops import UNNAMED, AgentLoop, agent_loop, middleware_of_node
 from mapl_flow.runtime.scopes import AGENT_KEY
 
 Calls = tuple[str, ...]
@@ -50,6 +51,8 @@ class Place:
     # The calls that would be made again if its node started again.
     calls: list[str] = field(default_factory=list)
     visits: Counter[str] = field(default_factory=Counter)
+    # For a visit: its node.
+    label: str | None = None
     _positions: int = 0
     _graphs: int = 0
 
@@ -76,21 +79,47 @@ class Place:
         # Parallel `Send`s to one node differ only in their index, and so do the functional API's tasks.
         index = [part for part in path if type(part) is int] if path and path[0] == "__pregel_push" else []
         place = self._inner(f"{node}[{index[0]}]" if index else node, metadata, self._entry_of(metadata))
-        if not place.named and not (self.agent and (node in LOOP_NODES or "Middleware" in node)):
+        is_step = node in LOOP_NODES or (isinstance(self, Graph) and self.of_agent)
+        if not place.named and not (self.agent and is_step):
             place.agent = node
+        place.label = node
         return place
+
+    def middleware(self) -> str | None:
+        """The middleware whose node this is."""
+        is_in_agent = self.label and isinstance(self.outer, Graph) and self.outer.of_agent
+        return middleware_of_node(self.label or "") if is_in_agent else None
+
+    def is_wrapped(self) -> bool:
+        """Whether this is a node of an agent in which its middleware may make calls."""
+        loop = self.outer.of_agent if isinstance(self.outer, Graph) else None
+        return bool(loop and self.label in loop.wrapped)
+
+    def owner(self) -> str | None:
+        """The name that the innermost prebuilt agent's own calls have."""
+        place: Place | None = self
+        while place and not (isinstance(place, Graph) and place.of_agent):
+            place = place.outer
+        return (place.of_agent.model or place.agent) if isinstance(place, Graph) and place.of_agent else None
 
     def tool(self, name: str, index: int | None, metadata: Mapping[str, Any], entry: Calls) -> "Place":
         place = self._inner(name if index is None else f"{name}[{index}]", metadata, entry)
         place.agent, place.named, place.calls = name, False, self.calls
         return place
 
-    def graph(self, loop: Any, metadata: Mapping[str, Any]) -> "Graph":
+    def graph(self, loop: Any, metadata: Mapping[str, Any], middleware: str | None) -> "Graph":
         self._graphs += 1
         address = f"{self.address}~{self._graphs - 1}" if self._graphs > 1 else self.address
-        name = self.agent_for(metadata)
-        own = (address, name or self.agent, _names(metadata), bool(name) or self.named, self.namespace, self)
-        return Graph(*own, entry=self.tips, tips=self.tips, loop=loop)
+        name, of_agent = self.agent_for(metadata) or middleware, agent_loop(loop.nodes)
+        agent = name or self.agent
+        if of_agent and not name and not self.named:
+            # `create_react_agent` keeps its name out of the metadata, and so may a sub-agent's namesake.
+            is_nameless = (
+                agent is None or agent in LOOP_NODES or of_agent.name == metadata.get("lc_agent_name")
+            )
+            agent = (of_agent.name if is_nameless else None) or agent or UNNAMED
+        own = (address, agent, _names(metadata), bool(name) or self.named, self.namespace, self)
+        return Graph(*own, entry=self.tips, tips=self.tips, loop=loop, of_agent=of_agent)
 
     def _inner(self, label: str, metadata: Mapping[str, Any], entry: Calls) -> "Place":
         visit = f"{label}#{self.visits[label]}"
@@ -117,6 +146,7 @@ class Graph(Place):
     """A graph while it runs. A node follows the nodes whose edges or `Send`s started it."""
 
     loop: Any = None
+    of_agent: AgentLoop | None = None
     # The latest visit for each of LangGraph's tasks. A retry is a second visit for the same task.
     attempts: dict[str, Place] = field(default_factory=dict)
     _step: int | None = None
@@ -141,6 +171,10 @@ class Graph(Place):
         else:
             before = self._edges.pop(node, [])
         return _union(place.tips for place in before) if before else self.entry
+
+    def task_of(self, visit: Place) -> Any:
+        """LangGraph's task for a visit of the current step, or None."""
+        return self._running.get(visit.namespace or "")
 
     def _read_writes(self) -> None:
         self._sends = []

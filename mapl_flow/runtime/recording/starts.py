@@ -7,6 +7,7 @@ A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.stat
     options                   the step limit, interrupt_before and interrupt_after, and whether it was async
     checkpoints               of the graph, and of each subgraph that has a memory of its own
     resumes                   each later input, how and where the run had stopped, and any edited checkpoint
+    end                       what it wrote to the state, if no team said where its answer is
     pause                     if it has not ended well: what its next resume needs
 """
 

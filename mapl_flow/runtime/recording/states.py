@@ -1,7 +1,7 @@
-"""Reading a task from a graph's input, and an answer from its output."""
+"""Reading a task from a graph's input, and text from its values."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from mapl_flow.core.credentials import HIDDEN, names_a_key
-from mapl_flow.core.errors import InputError, describe
 from mapl_flow.core.records import Message, Task
 from mapl_flow.runtime.replies import to_openai
 from mapl_flow.runtime.state_codec import as_json, encode
@@ -18,7 +17,7 @@ from mapl_flow.runtime.state_codec import as_json, encode
 
 def task_of(state: Any, key: str = "input") -> Task:
     """The state's `key`, or else the last of `messages`, or its only text, or the whole state as JSON."""
-    state = _as_mapping(state)
+    state = as_mapping(state)
     if not isinstance(state, Mapping):
         state = {"messages": state} if isinstance(state, list) else {key: state}
     messages = _messages(state.get("messages"))
@@ -46,27 +45,13 @@ def with_history(task: Task, state: Any) -> Task:
     return Task(task.input, {**restored.fields, **task.fields}, restored.messages or task.messages)
 
 
-def output_of(state: Any, where: str | Callable[[Any], Any] | None = None) -> str:
-    """Raises InputError if the key or the function that a team names gives no answer."""
-    if callable(where):
-        try:
-            return as_text(where(state))
-        except Exception as error:
-            raise InputError(f"The team's output function failed: {describe(error)}") from error
-    state = _as_mapping(state)
-    if where and where != "messages":
-        if not isinstance(state, Mapping) or where not in state:
-            raise InputError(f'The graph ended with no "{where}", which is the team\'s output.')
-        return as_text(state[where])
-    if isinstance(state, Mapping):
-        if "output" in state and not where:
-            return as_text(state["output"])
-        if state.get("structured_response") is not None and not where:
-            return as_text(state["structured_response"])
-        messages = state.get("messages")
-        if last := _messages(messages[-1:] if isinstance(messages, list) else messages):
-            return as_text(last[-1].get("content"))
-    return as_text(state)
+def listed(messages: Any) -> Sequence[Any]:
+    """A state's `messages` may be a single one."""
+    return messages if isinstance(messages, list | tuple) else [messages] if messages else []
+
+
+def last_message(messages: Any) -> Message | None:
+    return next(iter(_messages(listed(messages)[-1:])), None)
 
 
 def tool_text(result: Any, call_id: str | None) -> str:
@@ -87,7 +72,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(_plain(value), ensure_ascii=False, default=str)
 
 
-def _as_mapping(state: Any) -> Any:
+def as_mapping(state: Any) -> Any:
     if isinstance(state, BaseModel) and not isinstance(state, BaseMessage):
         return dict(state)
     if is_dataclass(state) and not isinstance(state, type):
@@ -103,22 +88,22 @@ def _messages(value: Any) -> tuple[Message, ...]:
     if not value:
         return ()
     try:
-        listed = value if isinstance(value, list | tuple) else [value]
-        ready = all(issubclass(kind, BaseMessage) for kind in set(map(type, listed)))
-        return tuple(to_openai(listed if ready else convert_to_messages(listed)))
+        each = listed(value)
+        ready = all(issubclass(kind, BaseMessage) for kind in set(map(type, each)))
+        return tuple(to_openai(each if ready else convert_to_messages(each)))
     except (ValueError, NotImplementedError):
         return ()
 
 
 def _plain(value: Any) -> Any:
     """A copy in JSON's types. The graph may change the original after the run has started."""
-    return _without_keys(as_json(encode(value)))
+    return without_keys(as_json(encode(value)))
 
 
-def _without_keys(value: Any) -> Any:
+def without_keys(value: Any) -> Any:
     """Here, as a whole state may next become one text."""
     if isinstance(value, dict):
         return {
-            k: HIDDEN if isinstance(v, str) and names_a_key(k) else _without_keys(v) for k, v in value.items()
+            k: HIDDEN if isinstance(v, str) and names_a_key(k) else without_keys(v) for k, v in value.items()
         }
-    return [_without_keys(item) for item in value] if isinstance(value, list) else value
+    return [without_keys(item) for item in value] if isinstance(value, list) else value

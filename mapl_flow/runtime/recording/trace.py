@@ -10,9 +10,12 @@ from uuid import UUID
 
 from mapl_flow.core.lineage import in_causal_order, with_quoted_parents
 from mapl_flow.core.records import BASE, Call, Run, Status, new_id, now
+from mapl_flow.runtime.entrypoints import is_entrypoint, logged_task
+from mapl_flow.runtime.recording.agent_loops import middleware_by_mark, middleware_on_stack
+from mapl_flow.runtime.recording.ends import Turn, end_of, held_in, output_of
 from mapl_flow.runtime.recording.places import Graph, Place
 from mapl_flow.runtime.recording.starts import checkpoint_of, memory_of, start_of
-from mapl_flow.runtime.recording.states import as_text, output_of, task_of, with_history
+from mapl_flow.runtime.recording.states import as_mapping, as_text, last_message, task_of, with_history
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, TeamScope, teams_of
 from mapl_flow.runtime.state_codec import encode
 
@@ -52,7 +55,11 @@ class Trace:
         self._asked: dict[str | None, dict[str, int]] = defaultdict(dict)
         for call in kept:
             self._note_requests(call)
+        # For each runnable that a middleware started, that one's name. Then the agents named after one.
+        self._middleware: dict[UUID, str] = {}
+        self._asides = {c.agent for c in kept if c.kind == "model" and c.status == "ok"} - run.outputs.keys()
         self._graph: Graph | None = None
+        self._turn: Turn | None = None
         self._first_step = 0
         self._team: RunningTeam | None = None
         self._unfinished: list[Place] = []
@@ -81,16 +88,24 @@ class Trace:
                 for call in outer.attempts.get(namespace, place).calls:
                     self.calls[call] = _abandoned(self.calls[call])
                 outer.attempts[namespace] = place
+            if middleware := place.middleware():
+                self._middleware[own] = middleware
+            if outer is self._graph and event["name"] != "__start__":
+                self._turn = self._turn or self._turn_now()
             if self._needs_history and event["name"] != "__start__":
                 self._needs_history = False
                 self.run = replace(self.run, task=with_history(self.run.task, inputs))
         elif place.agent == "__start__" and not event.get("invocation_params"):
             # The function of a conditional entry point is no node, and may call a model.
             place.agent = event.get("name") or place.agent
+        elif middleware := self._middleware_around(parent, event):
+            self._middleware[own] = middleware
         self.places[own], self.names[own] = place, event.get("name")
 
     def enter_graph(self, own: UUID, loop: Any) -> None:
-        graph = self.places[own] = self.places[own].graph(loop, loop.config.get("metadata") or {})
+        place, metadata = self.places[own], loop.config.get("metadata") or {}
+        graph = self.places[own] = place.graph(loop, metadata, self._aside(own, metadata))
+        self._middleware.pop(own, None)
         self._open.add(own)
         if not self._graph:
             self._graph, self._first_step = graph, loop.step
@@ -110,6 +125,9 @@ class Trace:
                 self.run = replace(self.run, thread=memory[0])
             if self._team and isinstance(self._team.input, str):
                 self.run = replace(self.run, task=task_of(loop.input, self._team.input))
+            if is_entrypoint(loop) and self.places[self.root] is graph:
+                self.run = replace(self.run, task=logged_task(loop, self.run.task))
+                self._needs_history = False
             return
         graph.visits = Counter(self._pause["visits"])
         resume = {"input": encode(loop.input), "after": self.run.status, "waiting": self._pause["waiting"]}
@@ -117,18 +135,39 @@ class Trace:
             resume["checkpoint"] = checkpoint_of(loop)
         self._start["resumes"] = [*self._start["resumes"], resume]
 
+    def _turn_now(self) -> Turn | None:
+        if not self._graph or is_entrypoint(self._graph.loop):
+            return None
+        return Turn(self._graph.loop, self._pause.get("unchanged", {}) if self._pause else None)
+
+    def _middleware_around(self, parent: UUID, event: Mapping[str, Any]) -> str | None:
+        if parent in self._open and self.places[parent].is_wrapped() and _is_within_node(event):
+            return middleware_on_stack()
+        return self._middleware.get(parent)
+
+    def _aside(self, own: UUID, metadata: Mapping[str, Any]) -> str | None:
+        """The agent of a middleware's call, unless the middleware has an `Agent` of its own."""
+        place = self.places[own]
+        middleware = middleware_by_mark(metadata) or self._middleware.get(own)
+        if not middleware or not (owner := place.owner()) or place.agent_for(metadata) not in (None, owner):
+            return None
+        self._asides.add(name := f"{owner}.{middleware}")
+        return name
+
     def start_call(self, own: UUID, metadata: Mapping[str, Any], **fields: Any) -> None:
         place, call_id = self.places[own], new_id()
-        agent, parents = place.agent_for(metadata) or place.agent or self.run.team, place.tips
+        agent = self._aside(own, metadata) or place.agent_for(metadata) or place.agent or self.run.team
+        parents = place.tips
         if fields.get("kind") == "tool":
             (made,) = fields["tool_calls"]
             index = None
             if askers := self._asked.get(made["id"]):
                 # Some servers give every call the same id.
-                asker = max(reversed(askers), key=lambda one: one in place.tips)
+                asker = next((one for one in reversed(place.tips) if one in askers), next(reversed(askers)))
                 agent, parents, index = self.calls[asker].agent, (asker,), askers[asker]
             inner = self.places[own] = place.tool(made["function"]["name"], index, metadata, parents)
             inner.tips = (call_id,)
+            self._middleware.pop(own, None)
             self._open.add(own)
             address = inner.address
         else:
@@ -153,10 +192,25 @@ class Trace:
         if own in self._open:
             self._open.remove(own)
             place.leave()
+            if self._asides and place.is_wrapped():
+                self._adopt_answer(place)
             if not finished and not call:
                 self._unfinished.append(place)
                 for interrupt in interrupts:
                     self._waiting.setdefault(interrupt.id, place.address)
+
+    def _adopt_answer(self, visit: Place) -> None:
+        """A middleware may put the agent's request to a model itself, and give that answer as the node's."""
+        answered = [call for call in map(self.calls.get, visit.calls) if call and call.status == "ok"]
+        task = visit.outer.task_of(visit) if isinstance(visit.outer, Graph) else None
+        if not task or visit.label != "model" or any(call.agent not in self._asides for call in answered):
+            return
+        asked = last_message(task.input.get("messages")) or {}
+        given = [last_message(value) or {} for key, value in task.writes if key == "messages"]
+        for call in answered:
+            is_given = any((one.get("content") or "") == call.output for one in given)
+            if is_given and call.messages and call.messages[-1].get("content") == asked.get("content"):
+                self.calls[call.id] = replace(call, agent=visit.owner() or call.agent)
 
     def disown(self, runnables: Collection[UUID]) -> None:
         """Their calls have become another run's."""
@@ -176,7 +230,8 @@ class Trace:
         loop = self._graph.loop if self._graph else None
         if status == "ok" and loop and loop.status != "done":
             status = "interrupted"
-        start = self._start
+        start, state, turn = self._start, as_mapping(result), self._turn or self._turn_now()
+        unchanged = turn.unchanged(state) if turn and isinstance(state, Mapping) else None
         if start and loop:
             start = {**start, "steps": start.get("steps", 0) + loop.step - self._first_step}
         if status != "ok" and start and self._graph and loop and memory_of(loop):
@@ -184,19 +239,29 @@ class Trace:
             pause = {
                 "checkpoint": loop.checkpoint["id"],
                 "waiting": self._waiting,
+                "unchanged": turn.unchanged(held_in(loop)) if turn else {},
                 "visits": dict(self._graph.visits),
                 "unfinished": [call for place in places for call in place.calls],
             }
             start = {**start, "pause": pause}
         streaming = {self._ids[own]: "".join(text) for own, text in self.pieces.items() if own in self._ids}
         calls = [replace(c, output=streaming[c.id]) if c.id in streaming else c for c in self.calls.values()]
-        outputs = result.get("outputs") if isinstance(result, Mapping) else None
+        where = self._team.output if self._team and status == "ok" else None
+        outputs = (
+            result.get("outputs")
+            if isinstance(result, Mapping) and "outputs" not in (unchanged or ())
+            else None
+        )
+        if start and status == "ok":
+            is_known = where or (self.is_team and outputs) or not isinstance(state, Mapping)
+            start = {**start, "end": {} if is_known else end_of(state, unchanged or {})}
         if not isinstance(outputs, Mapping):
-            outputs = {
-                c.agent: c.output for c in in_causal_order(calls) if c.kind == "model" and c.status == "ok"
-            }
+            answered = (c for c in in_causal_order(calls) if c.kind == "model" and c.status == "ok")
+            outputs = {c.agent: c.output for c in answered if c.agent not in self._asides}
         try:
-            output = output_of(result, self._team.output if self._team and status == "ok" else None)
+            output = output_of(
+                result, where, self.run.task, unchanged, self.run.team if status == "ok" else None
+            )
         except ValueError as problem:
             output, status, error = "", "failed", str(problem)
         version = self.run.version if self.is_team else self._inner_version(calls)
@@ -220,6 +285,12 @@ class Trace:
         named = {name: team.version_name for name, team in self.teams.items()} | self._inner_versions
         found = [named.get(self.run.team), *named.values(), *(call.version for call in reversed(calls))]
         return next((version for version in found if version and version != BASE), self.run.version)
+
+
+def _is_within_node(event: Mapping[str, Any]) -> bool:
+    """Not a tool, nor an edge's function, which LangGraph runs as a later step of the node."""
+    steps = (tag for tag in event.get("tags") or () if str(tag).startswith("seq:step:"))
+    return "tool_call_id" not in event and all(step == "seq:step:1" for step in steps)
 
 
 def _abandoned(call: Call) -> Call:
