@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 
+from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.data.feedback.logs import in_pages
@@ -53,6 +54,7 @@ def _reusable(run: Run) -> list[Call]:
         call
         for call in run.calls
         if call.kind == "tool"
+        and not is_lookup(call)
         and (call.status == "ok" or (call.status == "failed" and call.raw))
         and all(inner.kind == "tool" for inner in within[call.address])
         and not (logged_answers.steers(call) or logged_answers.carries_conversation(call))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mapl_flow.core.answers import answers_in, tool_call_text
+from mapl_flow.core.call_marks import EMBEDDING, LOOKUP
 from mapl_flow.core.prefixes import shared_length
 from mapl_flow.core.records import Call, Message, Run
 
@@ -33,7 +34,7 @@ def _tool_uses(run: Run) -> Iterator[str]:
     # A node may run a plain function for a tool call. Its result is then only in a later prompt.
     quoted = {one.get("tool_call_id"): one for call in run.calls for one in call.messages}
     for call in run.calls:
-        if call.kind == "tool" and call.status != "abandoned":
+        if call.kind == "tool" and call.status != "abandoned" and call.settings.get(LOOKUP) != EMBEDDING:
             outcome = f"Result: {call.output}" if call.status == "ok" else f"Error: {call.error}"
             yield _use(call, call.tool_calls[0], outcome)
         elif call.kind == "model" and call.status == "ok":

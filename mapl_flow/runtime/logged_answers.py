@@ -4,15 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.errors import GraphInterrupt
 from langgraph.types import interrupt
 
-from mapl_flow.core.errors import CallError
+from mapl_flow.core.call_marks import EMBEDDING, LOOKUP
+from mapl_flow.core.errors import CallError, InputError
 from mapl_flow.core.records import Call, digest
 from mapl_flow.runtime.replies import Reply, forced_tool, json_object, to_generation
 from mapl_flow.runtime.sandbox.guard import Answer
 from mapl_flow.runtime.state_codec import Decoder
+from mapl_flow.runtime.vectors import unpacked
 
 # A call that is answered from the log is the logged call in all but its place and time.
 _OWN = ("id", "agent", "address", "kind", "parents", "messages", "tools", "started_at", "latency", "status")
@@ -62,7 +65,7 @@ def logged_result(logged: Call, call_id: str | None, waits: int, decode: Decoder
     """A tool's result, if it can be restored. The tool had been interrupted `waits` times before it."""
     raw = logged.raw or {"result": logged.output}
     old_id, missing = logged.tool_calls[0]["id"], len(decode.missing)
-    kind, value = next(iter(raw.items()))
+    kind, value = next(part for part in raw.items() if part[0] != "vectors")
     value = decode(_with_id(value, old_id, call_id))
     if kind == "hand-off" or (kind == "result" and len(decode.missing) > missing):
         return None
@@ -81,6 +84,26 @@ def logged_result(logged: Call, call_id: str | None, waits: int, decode: Decoder
     return Answer(
         give, {key: item for key, item in _notes(logged).items() if key not in ("tool_calls", "_raw")}
     )
+
+
+def logged_lookup(logged: Call, decode: Decoder) -> Answer | None:
+    """None if its result was not kept."""
+    if not logged.raw or not (answer := logged_result(logged, None, 0, decode)):
+        return None
+    vectors = logged.raw.get("vectors", ())
+    return Answer(lambda: unpacked(answer.give(), vectors), answer.notes)
+
+
+def replaced_lookup(text: str, logged: Call) -> Answer:
+    """The text is the one document that is found. With none, nothing is."""
+
+    def give() -> list[Any]:
+        if logged.settings[LOOKUP] == EMBEDDING:
+            raise InputError(f"{logged.address} is an embedding, which no text can replace.")
+        has_scores = "score" in str(logged.tool).rpartition(".")[2] and "." in str(logged.tool)
+        return [(Document(text), 1.0) if has_scores else Document(text)] * bool(text)
+
+    return Answer(give, {"answered_by": "replacement"})
 
 
 def steers(logged: Call) -> bool:

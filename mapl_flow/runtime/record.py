@@ -20,6 +20,7 @@ from mapl_flow.core.process.fork_safety import around_forks
 from mapl_flow.core.records import Run, derive_seed
 from mapl_flow.core.redaction import Redact
 from mapl_flow.core.variables import holding
+from mapl_flow.runtime.clients import watch_clients
 from mapl_flow.runtime.job_scope import active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.run_threads import follow_threads
@@ -63,6 +64,7 @@ def _thread_recorders() -> list[Recorder]:
     return [one for one in recorders if origin.goes_on or one.is_always_open or one in _open]
 
 
+watch_clients()
 offer_handler(_active_or_started)
 offer_handler(lambda: next((one for one in _thread_recorders() if one not in _started[-1:]), None))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mapl_flow.core.call_marks import CLIENT, is_lookup
 from mapl_flow.core.lineage import descendants, text_of
 from mapl_flow.core.records import Call, Run
 from mapl_flow.evaluation.counterfactual.matching import Matching
@@ -12,7 +13,9 @@ def drift(run: Run, matching: Matching) -> tuple[str, ...]:
     found = [*_other_questions(run, matching), *_other_models(matching)]
     if not found and not matching.changes:
         unmade = (c for c in matching.logged.calls if c.id not in matching.used and matching.can_answer(c))
-        if first := next((call for call in unmade if not _was_within_another(call, matching)), None):
+        # An app may keep what it has looked up.
+        missed = (call for call in unmade if not (is_lookup(call) or _was_within_another(call, matching)))
+        if first := next(missed, None):
             found.append(f"{_place(first)} was not called again.")
     return tuple(found)
 
@@ -20,14 +23,19 @@ def drift(run: Run, matching: Matching) -> tuple[str, ...]:
 def _other_questions(run: Run, matching: Matching) -> Iterator[str]:
     replaced = {call.id for call in run.calls if call.answered_by == "replacement"}
     asked_for = replaced | {call for call, resampled in matching.fresh.items() if resampled}
-    unlogged = {c.id for c in run.calls if c.tool and not c.answered_by and not matching.alike(c)}
+    unlogged = {c.id for c in run.calls if c.tool and not c.answered_by and matching.lacks(c)}
     differing = (matching.fresh.keys() | unlogged) - asked_for
     unexplained = differing - descendants(run.calls, asked_for | differing)
     # Parents miss a short answer that is read from another branch.
     old_answers = [c.output for c in matching.logged.calls if c.output and matching.changes.touch(c)]
     for call in (call for call in run.calls if call.id in unexplained):
         logged = matching.at(call.address)
-        if not logged or logged.kind != call.kind:
+        if matching.is_unseen(call):
+            yield (
+                f"{_place(call)} calls {call.settings[CLIENT]} itself, and the logged run has no such call "
+                "there. Release 0.1 did not record them."
+            )
+        elif not logged or logged.kind != call.kind:
             yield f"{_place(call)} is not in the logged run."
         elif not matching.can_answer(logged):
             yield f"{_place(call)} had not ended in the logged run."

@@ -1,10 +1,12 @@
 """Finding the logged call that a replay's call stands for, in a time that does not grow with the run."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from mapl_flow.core.call_marks import CLIENT, is_lookup
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run
 from mapl_flow.evaluation.counterfactual.changes import Changes
@@ -27,6 +29,8 @@ class Matching:
     answered: list[tuple[Call, Call]] = field(default_factory=list)
     # By the id of each new call that was drawn afresh: whether that was asked for.
     fresh: dict[str, bool] = field(default_factory=dict)
+    # By site, the calls through a provider's client that an earlier release left out of the log.
+    _unseen: Counter[str] = field(default_factory=Counter)
     _asked: dict[str, dict[str, list[Call]]] = field(default_factory=dict)
 
     @cached_property
@@ -39,6 +43,17 @@ class Matching:
 
     def at(self, address: str) -> Call | None:
         return self._by_address.get(address)
+
+    def lacks(self, tool: Call) -> bool:
+        """Whether no logged call was asked the same. A lookup of which the log has none may be older than
+        the recording of lookups, or build an index at its first use.
+        """
+        return not self.alike(tool) and (not is_lookup(tool) or bool(self._by_place[_place(tool)]))
+
+    def is_unseen(self, call: Call) -> bool:
+        """Whether it goes through a provider's client, and no logged call at its site does."""
+        here = self._by_place[_place(call)]
+        return CLIENT in call.settings and not any(CLIENT in one.settings for one in here)
 
     def can_answer(self, logged: Call) -> bool:
         """A call that was cut short will do only if its node gave up on it, and went on."""
@@ -67,11 +82,19 @@ class Matching:
         """The logged call that a new one stands for, and whether it was asked the same."""
         unused = [one for one in self.alike(call, learn=learn) if one.id not in self.used]
         if not unused:
-            return self.at(call.address), False
+            return self._in_place_of(call), False
         # Calls that start together may be asked the same, of different models.
         logged = min(unused, key=lambda c: (_asked_of(c) != _asked_of(call), c.address != call.address))
         self.used.add(logged.id)
         return logged, True
+
+    def _in_place_of(self, call: Call) -> Call | None:
+        site, _, position = call.address.rpartition(":")
+        if self.is_unseen(call):
+            self._unseen[site] += 1
+            return None
+        shift = position.isdigit() and self._unseen[site]
+        return self.at(f"{site}:{int(position) - shift}" if shift else call.address)
 
 
 def _asked_of(call: Call) -> tuple[object, ...]:
@@ -79,7 +102,7 @@ def _asked_of(call: Call) -> tuple[object, ...]:
 
 
 def _place(call: Call) -> str:
-    return f"{call.kind} {call.tool or site_of(call.address)}"
+    return f"{'lookup' if is_lookup(call) else call.kind} {call.tool or site_of(call.address)}"
 
 
 def _key(form: Any) -> str:

@@ -1,11 +1,13 @@
 """A replay's script: which logged call answers each new one, and which calls are changed."""
 
+import re
 import threading
 from dataclasses import replace
 from itertools import takewhile
 
 from langchain_core.messages import AIMessage
 
+from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run, new_id
@@ -16,13 +18,17 @@ from mapl_flow.jobs.logged_tools import as_call, calls_within
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.choose import named_in
 from mapl_flow.runtime.detours import Detour
-from mapl_flow.runtime.recording.places import site_of
+from mapl_flow.runtime.recording.places import node_of, site_of
 from mapl_flow.runtime.sandbox.guard import Answer, Script, ToolUse
 from mapl_flow.runtime.sandbox.known_tools import reads_state
 from mapl_flow.runtime.state_codec import Decoder
 
 _OVER_BUDGET = "The replay was stopped after {} model calls. A loop may be waiting for a silenced agent."
 _NOT_LOGGED = "The log has no answer for this call."
+_UNRECORDED = (
+    '"{}" is asked in a way that is not recorded, so each replay would pay for it. '
+    "Ask it through a LangChain chat model, litellm, or the openai or anthropic SDK."
+)
 
 
 class LogScript(Script):
@@ -47,6 +53,9 @@ class LogScript(Script):
         self._skipped: list[Call] = []
         self._refusals: dict[str, str] = {}
         self._detours: dict[str, Detour] = {}
+        # Whether documents have been embedded that the log lacks, so that an index may hold other things.
+        self._has_indexed = False
+        self._unrecorded: list[str] = []
 
     def model(self, call: Call) -> Answer | None:
         with self._lock:
@@ -88,7 +97,7 @@ class LogScript(Script):
 
     def tool(self, use: ToolUse, *, may_enter: bool) -> Answer | None:
         with self._lock:
-            if not (logged := self._take_tool(use)):
+            if not (logged := self._take_tool(as_call(use), use.site, use.call_id)):
                 self._diverged |= not use.is_known
                 refused = self._budget == 0 and may_enter and not use.is_known
                 return _refusal(_NOT_LOGGED) if refused else None
@@ -97,7 +106,8 @@ class LogScript(Script):
                 result = str(getattr(text, "text", text))
                 return Answer(lambda *_, **__: result, {"answered_by": "replacement"})
             inner = self._within[logged.address]
-            passes_on = bool(inner) or logged_answers.steers(logged) or use.is_known
+            asks = any(not is_lookup(call) or self._changes.touch(call) for call in inner)
+            passes_on = asks or logged_answers.steers(logged) or use.is_known
             if (may_enter and passes_on) or logged.id in self._changes.resample:
                 return None
             if any(map(self._changes.touch, inner)):
@@ -118,17 +128,48 @@ class LogScript(Script):
                 self._refusals[use.tool.name] = " Its logged result is an object that cannot be restored."
             return None
 
+    def lookup(self, call: Call, *, is_inner: bool) -> Answer | None:
+        with self._lock:
+            logged = self._take_tool(call, call.address.rpartition("/")[0], None)
+            if not logged:
+                self._has_indexed |= not is_inner and str(call.tool).endswith(".embed_documents")
+                if is_inner or not self._matching.lacks(call):
+                    return None
+                self._diverged = True
+                return _refusal(_NOT_LOGGED) if self._budget == 0 else None
+            if (text := self._changes.replace.get(logged.id)) is not None:
+                self._diverged = True
+                return logged_answers.replaced_lookup(str(getattr(text, "text", text)), logged)
+            # A changed answer may have led to another index of the same class, or into one.
+            index = call.settings.get("index")
+            is_same = index and index == logged.settings.get("index") and not self._has_indexed
+            if logged.id in self._changes.resample or (self._diverged and not is_same):
+                return None
+            return logged_answers.logged_lookup(logged, self._decode)
+
+    def unrecorded(self, model: str) -> str | None:
+        with self._lock:
+            reason = _UNRECORDED.format(model)
+            self._unrecorded += [reason] * (not self._diverged)
+            self._diverged, self._paid = True, self._paid + 1
+            if self._budget is None or self._paid <= self._budget:
+                return None
+            return _OVER_BUDGET.format(self._budget) if self._budget else reason
+
     def why_not_logged(self, use: ToolUse) -> str:
         return self._refusals.get(use.tool.name, " The log has no result for these arguments.")
 
-    def _take_tool(self, use: ToolUse) -> Call | None:
+    def _take_tool(self, asked: Call, site: str, call_id: str | None) -> Call | None:
         """Equal arguments can give different results, so the nearest unused call is taken."""
-        alike = self._matching.alike(as_call(use), learn=not self._diverged)
+        alike = self._matching.alike(asked, learn=not self._diverged)
+        if is_lookup(asked):
+            alike = [c for c in alike if _node(c) == _node(asked)]
+            alike = [c for c in alike if c.settings == asked.settings] or alike
         same = [c for c in alike if self._matching.can_answer(c) and (c.raw or c.status == "ok")]
         if not (unused := [call for call in same if call.id not in self._used]):
             return next((call for call in reversed(same) if call.status == "ok"), None)
-        here = [c for c in unused if site_of(c.address.rpartition("/")[0]) == site_of(use.site)] or unused
-        logged = next((c for c in here if c.tool_calls[0]["id"] == use.call_id), here[0])
+        here = [c for c in unused if site_of(c.address.rpartition("/")[0]) == site_of(site)] or unused
+        logged = next((c for c in here if c.tool_calls[0]["id"] == call_id), here[0])
         self._used.add(logged.id)
         return logged
 
@@ -162,7 +203,8 @@ class LogScript(Script):
         inner = {c.agent: c.output for c in calls if c.kind == "model" and c.status == "ok"}
         carried = {agent: text for agent, text in inner.items() if agent in self._run.outputs}
         outputs = {**carried, **run.outputs} if len(calls) > len(run.calls) else run.outputs
-        return replace(run, calls=tuple(calls), outputs=outputs, drift=drift(run, self._matching))
+        found = (*self._unrecorded, *drift(run, self._matching))
+        return replace(run, calls=tuple(calls), outputs=outputs, drift=found)
 
     def _moved(self, logged: Call, new: Call) -> list[Call]:
         inner = self._within[logged.address]
@@ -177,6 +219,11 @@ class LogScript(Script):
             )
             for call in inner
         ]
+
+
+def _node(lookup: Call) -> str:
+    """Parallel visits to one node differ in their index."""
+    return re.sub(r"\[\d+\]", "", node_of(lookup.address))
 
 
 def _refusal(reason: str) -> Answer:

@@ -2,8 +2,9 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
@@ -11,12 +12,13 @@ from pkgutil import resolve_name
 from typing import Any
 from uuid import UUID, uuid4
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command
 
+from mapl_flow.core.call_marks import LOOKUP
 from mapl_flow.core.errors import BlockedError, describe
 from mapl_flow.core.records import BASE, Call, Run, Status, new_id, plain_id
 from mapl_flow.core.redaction import without_keys_of
@@ -40,6 +42,9 @@ logger = logging.getLogger(__name__)
 
 _LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
 _MOST_CUT_SHORT = 20_000
+
+# Tells a retriever that a model or a tool is called within it.
+before_call: ContextVar[Callable[[], None] | None] = ContextVar("mapl_flow_before_call", default=None)
 
 
 class Recorder(BaseCallbackHandler):
@@ -68,6 +73,8 @@ class Recorder(BaseCallbackHandler):
         self._traces: dict[UUID, tuple[Trace, ...]] = {}
         # The latest runnables of runs that were cut short. What they still start is no new run.
         self._cut_short: OrderedDict[UUID, None] = OrderedDict()
+        # By runnable, what ends each stream that its code has opened through a provider's client.
+        self._streams: dict[UUID, list[Callable[[], None]]] = {}
 
     def admit(self, run: Run) -> Run | None:
         """A run is starting. Return it, or None to leave it unrecorded."""
@@ -97,6 +104,25 @@ class Recorder(BaseCallbackHandler):
         if trace := self._trace(own):
             trace.notes[own] = fields
 
+    def calls_around(self, runnable: UUID | None) -> Sequence[Call]:
+        """All of its run's calls so far."""
+        trace = self._trace(runnable)
+        return list(trace.calls.values()) if trace else ()
+
+    def tag(self, runnable: UUID, tag: str) -> None:
+        with self._locked(runnable) as traces:
+            for trace in traces:
+                trace.run = replace(trace.run, tags=tuple(dict.fromkeys([*trace.run.tags, tag])))
+
+    def is_busy(self, runnable: UUID) -> bool:
+        trace = self._trace(runnable)
+        return bool(trace and trace.lock.locked())
+
+    def before_end(self, runnable: UUID | None, end_stream: Callable[[], None]) -> None:
+        with self._locked(runnable) as traces:
+            if traces and runnable:
+                self._streams.setdefault(runnable, []).append(end_stream)
+
     def end_in_progress(self) -> None:
         """Hand over the runs that have not ended, as they stand."""
         for trace in dict.fromkeys(traces[0] for traces in self._traces.copy().values() if traces):
@@ -109,14 +135,16 @@ class Recorder(BaseCallbackHandler):
         self._traces = dict.fromkeys(self._traces, ())
 
     def start_choice(self, agent: str | None, settings: Mapping[str, Any]) -> UUID | None:
-        """A draw is a call of the node that makes it. Outside any run, it is not recorded."""
-        around = enclosing()
+        return self.start_call(enclosing(), kind="choice", agent=agent, settings=settings)
+
+    def start_call(self, around: BaseCallbackManager | None, **fields: Any) -> UUID | None:
+        """A call that LangChain does not see, of the node that makes it. Outside any run, there is none."""
         if not around or not self._trace(around.parent_run_id):
             return None
         own = uuid4()
         event = {"run_id": own, "parent_run_id": around.parent_run_id, "metadata": around.metadata}
         if self._start(event, None):
-            self._add_call(event, kind="choice", agent=agent, settings=settings)
+            self._add_call(event, **fields)
         return own
 
     def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
@@ -178,25 +206,25 @@ class Recorder(BaseCallbackHandler):
             raw = {"interrupt": encode(asked[0].value if asked else None)}
             self.end(run_id, "", ending="interrupted", interrupts=asked, status="abandoned", _raw=raw)
         else:
-            self._fail(run_id, error)
+            self.fail(run_id, error)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, response: Any = None, **_: Any) -> None:
         # A reader that stopped early was handed part of an answer, and no error.
         stopped = isinstance(error, GeneratorExit) and response and self.call(run_id)
-        self._fail(run_id, error, **(_answer(response) if stopped else {}))
+        self.fail(run_id, error, **(_answer(response) if stopped else {}))
 
-    # A retriever is recorded as any other runnable is.
+    # Its call is recorded by runtime/clients. What happens within it keeps its node's address.
     on_retriever_start = on_chain_start  # type: ignore[assignment]
     on_retriever_end = on_chain_end  # type: ignore[assignment]
     on_retriever_error = on_tool_error = on_chain_error
 
-    def _fail(self, own: UUID, error: BaseException, **fields: Any) -> None:
+    def fail(self, own: UUID, error: BaseException, **fields: Any) -> None:
         status: Status = "cancelled"
         text = type(error).__name__
         if isinstance(error, Exception):
             status, text = "blocked", without_keys_of(error, describe(error))
             if not isinstance(error, BlockedError):
-                status, fields["_raw"] = "failed", {"error": encode_error(error)}
+                status, fields["_raw"] = "failed", {"error": encode_error(error), **fields.get("_raw", {})}
         self.end(own, "", ending=status, status=status, error=text, **fields)
 
     def _trace(self, runnable: UUID | None) -> Trace | None:
@@ -204,9 +232,9 @@ class Recorder(BaseCallbackHandler):
         return traces[0] if traces else None
 
     @contextmanager
-    def _locked(self, runnable: UUID) -> Iterator[tuple[Trace, ...]]:
+    def _locked(self, runnable: UUID | None) -> Iterator[tuple[Trace, ...]]:
         """Its traces are looked up again under the lock, as the first may have ended meanwhile."""
-        if trace := self._trace(runnable):
+        if runnable and (trace := self._trace(runnable)):
             with trace.lock:
                 yield self._traces.get(runnable, ())
         else:
@@ -267,11 +295,15 @@ class Recorder(BaseCallbackHandler):
         )
 
     def _add_call(self, event: Mapping[str, Any], **fields: Any) -> None:
+        if (tell := before_call.get()) and LOOKUP not in fields.get("settings", ()):
+            tell()
         with self._locked(event["run_id"]) as traces:
             for trace in traces:
                 trace.start_call(event["run_id"], event.get("metadata") or {}, **fields)
 
     def end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
+        for end_stream in self._streams.pop(own, ()):
+            end_stream()
         with self._locked(own) as traces:
             if not traces:
                 self._traces.pop(own, None)
@@ -303,6 +335,7 @@ class Recorder(BaseCallbackHandler):
             if ending != "ok" or own in dropped:
                 self._cut_short[own] = None
             self._traces.pop(own, None)
+            self._streams.pop(own, None)
         while len(self._cut_short) > _MOST_CUT_SHORT:
             self._cut_short.popitem(last=False)
 

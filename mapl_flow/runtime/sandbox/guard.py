@@ -83,6 +83,14 @@ class Script:
         """`may_enter` says that the tool can run. One that passes work on should, as the work may differ."""
         return None
 
+    def lookup(self, call: Call, *, is_inner: bool) -> Answer | None:
+        """For a retrieval or an embedding, which may be within another that is running."""
+        return None
+
+    def unrecorded(self, model: str) -> str | None:
+        """A model is about to be asked in a way that no log holds. Gives the reason if it must not be."""
+        return None
+
     def why_not_logged(self, use: ToolUse) -> str:
         return ""
 
@@ -132,6 +140,11 @@ class Sandbox:
             f'The tool "{name}" was not run, as it may have side effects.{why} Give it one of "stand_ins". '
             f'Or, if it only reads, hands off or asks an agent, list it under "safe_tools": {line}'
         )
+
+    def for_unrecorded(self, model: str) -> None:
+        if reason := not self.blocked and self.script.unrecorded(model):
+            self.block(reason)
+        self.check()
 
     def for_effect(self, effect: str, nodes: Sequence[str], teams: Sequence[RunningTeam]) -> None:
         """Returns only if the code may do this. It runs within `nodes`, the outermost first."""

@@ -1,0 +1,20 @@
+"""Calls that LangChain's callbacks cannot answer or do not see: providers' clients, and lookups."""
+
+from mapl_flow.runtime.clients import chat_models, indexes, litellm_calls, sdk_calls
+from mapl_flow.runtime.clients.late_imports import after_import
+
+
+def watch_clients() -> None:
+    """Outside a recorded run and a cap, the wrappers only pass each call on."""
+    after_import(
+        {
+            "openai._base_client": sdk_calls.watch,
+            "anthropic._base_client": sdk_calls.watch,
+            "litellm.main": litellm_calls.watch,
+            "litellm.router_rust.core": litellm_calls.watch_router,
+            "langchain_core.language_models.chat_models": chat_models.watch,
+            "langchain_core.retrievers": indexes.watch_retrievers,
+            "langchain_core.vectorstores.base": indexes.watch_vector_stores,
+            "langchain_core.embeddings.embeddings": indexes.watch_embeddings,
+        }
+    )

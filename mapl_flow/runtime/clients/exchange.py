@@ -1,0 +1,237 @@
+"""One call of a model through a provider's client: recorded, capped, and in a replay answered by the log."""
+
+import json
+import sys
+from asyncio import CancelledError
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.messages import convert_to_messages
+from langchain_core.outputs import ChatGeneration
+
+from mapl_flow.core.call_marks import CLIENT
+from mapl_flow.core.caps import CapError, active_meter
+from mapl_flow.core.costs import list_price
+from mapl_flow.core.records import LOCAL, Call, digest
+from mapl_flow.runtime.clients import chains
+from mapl_flow.runtime.clients.forms import chat
+from mapl_flow.runtime.clients.forms.form import Form, Json, cutter, given
+from mapl_flow.runtime.clients.lines import Line, quietly
+from mapl_flow.runtime.detours import Detour
+from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.logged_dates import retold
+from mapl_flow.runtime.model_requests import count_unrecorded, one_call
+from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.replies import Reply, from_generation, sampling_settings
+from mapl_flow.runtime.sandbox.guard import Answer, Sandbox
+from mapl_flow.runtime.scopes import enclosing, enclosing_nodes, handlers_of, teams_of
+from mapl_flow.runtime.state_codec import Decoder, encode, encode_error
+
+# A response repeats these from its request, and a provider's own tool may carry a key.
+_ECHOED = ("instructions", "tools")
+
+
+async def ask(line: Line, form: Form) -> Any:
+    """What the client's caller gets."""
+    exchange = None
+    with quietly():
+        exchange = Exchange(line, form)
+    with one_call():
+        if not exchange:
+            count_unrecorded(line.model)
+            return await line.send({}, None)
+        try:
+            return await exchange.answer()
+        except BaseException as error:
+            exchange.fail(error)
+            raise
+
+
+class Exchange:
+    """A call's `raw` has the reply's body under its form's name, and a stream's `cuts` and any `break`."""
+
+    def __init__(self, line: Line, form: Form) -> None:
+        self._line, self._form, self._meter = line, form, active_meter.get()
+        self._request, self._question = line.request, form.question(line.request)
+        self._is_paid = self._has_ended = False
+        around, job = enclosing(), job_of()
+        recorders, self._parent = handlers_of(Recorder), around.parent_run_id if around else None
+        self._chain = chains.Chain(self._request, recorders, self._parent)
+        fields = {
+            "messages": self._chain.whole(self._question["messages"]),
+            "tools": tuple(self._question["tools"]),
+            "settings": {**sampling_settings(self._question), CLIENT: line.client},
+            "model": line.model,
+        }
+        self._owns = {one: own for one in recorders if (own := one.start_call(around, **fields))}
+        self._chain.tag(self._owns)
+        self._sandbox = job.sandbox if job else None
+        self._own = self._owns.get(job.recorder) if job else None
+        self._call = job.recorder.call(self._own) if job and self._own else None
+
+    async def answer(self) -> Any:
+        sandbox, call, edits = self._sandbox, self._call, {}
+        if sandbox and call:
+            sandbox.check()
+            if call.agent not in sandbox.models and (model := self._line.as_model(self._form)):
+                sandbox.models[call.agent] = model
+            if answer := sandbox.script.model(call):
+                return await self._scripted(answer, sandbox, call)
+            detour = sandbox.script.detour(call)
+            if detour:
+                self._note({"messages": detour.call.messages})
+                if detour.model:
+                    self._pay()
+                    return await self._give(*self._written(await self._of_expert(detour, call), call))
+            edits = self._edits(sandbox, detour)
+        elif sandbox:
+            sandbox.for_unrecorded(self._line.model)
+        self._pay()
+        # A stream of this form need not report its tokens, and the app may not expect it to.
+        if sandbox and self._meter and self._form is chat and self._request.get("stream"):
+            return await self._give({chat.NAME: await self._line.fetch(edits)})
+        return await self._line.send(edits, self)
+
+    async def _scripted(self, answer: Answer, sandbox: Sandbox, call: Call) -> Any:
+        self._note(answer.notes)
+        if answer.notes.get("status") == "blocked":
+            sandbox.block(answer.notes["error"])
+        logged = answer.notes.get("_raw") or {}
+        if self._form.NAME in logged or "refusal" in logged:
+            raw = Decoder((), {})(dict(logged))
+            if "refusal" in raw:
+                raise self._line.refused(raw["error"], *raw["refusal"])
+            return await self._give(raw)
+        try:
+            (message, *_) = answer.give()
+        except Exception as error:
+            raise self._line.failed(error) from None
+        return await self._give(*self._written(from_generation(ChatGeneration(message=message)), call))
+
+    def _edits(self, sandbox: Sandbox, detour: Detour | None) -> Json:
+        if self._request.get("conversation"):
+            sandbox.for_effect("add to a conversation that a provider stores", enclosing_nodes(), teams_of())
+        edits = self._chain.edits()
+        if detour:
+            prompt = given({key: edits.get(key, self._request.get(key)) for key in self._form.PROMPT})
+            edits |= retold(prompt, detour.retell)
+        return edits
+
+    async def _of_expert(self, detour: Detour, call: Call) -> Reply:
+        assert self._own
+        kind = AsyncCallbackManagerForLLMRun if self._line.is_async else CallbackManagerForLLMRun
+        manager = kind(run_id=self._own, handlers=[], inheritable_handlers=[])
+        messages, options = convert_to_messages(call.messages), {**self._question, "run_manager": manager}
+        result = (
+            await detour.aask(messages, options) if self._line.is_async else detour.ask(messages, options)
+        )
+        (first,) = result.generations
+        parsed = first.message.additional_kwargs.get("parsed")
+        reply = from_generation(first)
+        return reply if parsed is None else replace(reply, output=json.dumps(parsed, ensure_ascii=False))
+
+    def _written(self, reply: Reply, call: Call) -> tuple[Json, Reply]:
+        key = chains.MADE_UP + digest([call.address, reply.output])[:16]
+        return {self._form.NAME: self._form.body(reply, reply.model or self._line.model, key)}, reply
+
+    async def _give(self, raw: Json, reply: Reply | None = None) -> Any:
+        body = raw[self._form.NAME]
+        self.end(body, reply=reply)
+        if self._form.NAME == chains.FORM:
+            body = body | {key: self._request.get(key) or ([] if key == "tools" else None) for key in _ECHOED}
+        if not self._request.get("stream"):
+            return await self._line.give(body)
+        events = list(self._form.events(body, self._request, cutter(raw.get("cuts", ()))))
+        return await self._line.give_stream([*events, *raw.get("break", ())], raw.get("error"))
+
+    def _pay(self) -> None:
+        if self._meter:
+            self._meter.start_call()
+            self._is_paid = True
+
+    def _note(self, fields: Mapping[str, Any]) -> None:
+        for recorder, own in self._owns.items():
+            recorder.note(own, fields)
+
+    def end(self, body: Any, *, cost: float | None = None, reply: Reply | None = None) -> None:
+        self._end(body, {}, None, cost, reply)
+
+    def fail(self, error: BaseException) -> None:
+        if not self._has_ended:
+            with quietly():
+                raw = {"refusal": refusal} if (refusal := self._line.refusal_in(error)) else {}
+                for recorder, own in self._owns.items():
+                    recorder.fail(own, error, **({"_raw": raw} if raw else {}))
+
+    def follow(self, events: Callable[[], list[Json]]) -> Callable[[BaseException | None], None]:
+        """`events` gives those that a stream has brought. Returns what to call when it ends or is closed."""
+        going = [True]
+
+        def end(error: BaseException | None) -> None:
+            # The garbage collector may close a dropped stream in a thread that holds its run's lock.
+            is_collected = isinstance(sys.exception(), GeneratorExit)
+            if going and not (is_collected and any(one.is_busy(own) for one, own in self._owns.items())):
+                going.clear()
+                self._end_stream(events, error)
+
+        def end_dropped() -> None:
+            if going:
+                with suppress(CapError):
+                    self._end_stream(events, None)
+
+        for recorder in self._owns:
+            recorder.before_end(self._parent, end_dropped)
+        return end
+
+    def _end_stream(self, read: Callable[[], list[Json]], error: BaseException | None) -> None:
+        with quietly():
+            events = read()
+            broken = [one for one in events if one.get("error") or one.get("type") == "error"][:1]
+            events = [one for one in events if one not in broken]
+            raw: Json = {"cuts": [len(text) for text in map(self._form.text_in, events) if text is not None]}
+            self._end(self._form.joined(events), raw | given({"break": broken or None}), error, None, None)
+
+    def _end(
+        self, body: Any, raw: Json, error: BaseException | None, cost: float | None, reply: Reply | None
+    ) -> None:
+        self._has_ended = True
+        with quietly():
+            fault = raw.get("break")
+            try:
+                fault, reply = fault or body.get("error"), reply or self._form.reply(body)
+                if self._form.NAME == chains.FORM:
+                    body = {key: value for key, value in body.items() if key not in _ECHOED}
+            except (AttributeError, LookupError, TypeError):
+                fault, reply = fault or "The reply has an unknown form.", Reply("", None)
+            fields = {key: value for key, value in vars(reply).items() if value not in ({}, None)}
+            fields |= given({"cost": cost, "_raw": encode({self._form.NAME: body, **raw, **self._chain.raw})})
+            is_cut_short = "cuts" in raw and not reply.finish_reason
+            if is_cut_short and isinstance(error, CancelledError):
+                # A replay uses it only if its node gave up waiting, and went on.
+                fields["_raw"]["error"] = encode_error(TimeoutError())
+            for recorder, own in self._owns.items():
+                if error and is_cut_short:
+                    recorder.fail(own, error, **fields)
+                elif fault:
+                    recorder.end(own, "", "failed", **fields, status="failed", error=str(fault))
+                else:
+                    status = "cancelled" if is_cut_short else "ok"
+                    recorder.end(own, reply.output, **fields, status=status, error=None)
+            if self._is_paid and self._meter and not (fault or is_cut_short):
+                self._is_paid = False
+                name = reply.model or self._line.model
+                known = fields.get("cost")
+                self._meter.end_call(name, _price(reply, name, body.get("model")) if known is None else known)
+
+
+def _price(reply: Reply, *names: Any) -> float | None:
+    """A deployment or an alias has the price of the model that its reply names."""
+    if names[0].startswith(LOCAL):
+        return 0.0
+    if reply.input_tokens is None:
+        return None
+    prices = (list_price(str(name), reply.input_tokens, reply.output_tokens or 0) for name in names)
+    return next((price for price in prices if price is not None), None)

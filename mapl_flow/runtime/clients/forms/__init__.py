@@ -1,0 +1,1 @@
+"""The forms in which providers are asked and answer, as plain JSON."""
