@@ -3,8 +3,10 @@
 import base64
 import os
 import re
+import traceback
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
@@ -107,6 +109,33 @@ def secrets_within(value: Any, name: str = "") -> Iterator[str]:
             yield from (password, unquote(password), basic)
         for _, key in _QUERY_KEY.findall(value):
             yield from (key, unquote(key))
+
+
+def quoted_keys(error: BaseException) -> list[str]:
+    """The keys of a refused request that its error quotes. They are remembered, as an app may pass that on.
+
+    OpenAI's SDK takes them out of `error.request`, so they are looked for where the error was raised.
+    """
+    text, held = str(error), set[str]()
+    for raised in filter(None, (error, error.__cause__)):
+        for frame, _ in traceback.walk_tb(raised.__traceback__):
+            for name in {"self", "request", "response"}.intersection(frame.f_code.co_varnames):
+                # It may be any object of the app's, and half made.
+                with suppress(Exception):
+                    held.update(_keys_in(frame.f_locals[name]))
+    remember(*(quoted := [key for key in held if key in text]))
+    return quoted
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    """Of a request or a response of httpx, or of a chat model."""
+    if type(value).__module__.startswith("httpx"):
+        request = getattr(value, "request", value)
+        yield from secrets_within({"headers": dict(request.headers), "url": str(request.url)})
+    else:
+        yield from (
+            one.get_secret_value() for one in vars(value).values() if type(one).__name__ == "SecretStr"
+        )
 
 
 def known_secrets() -> list[str]:

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from mapl_flow.core.credentials import HIDDEN, hide_in_message, names_a_key
+from mapl_flow.core.credentials import HIDDEN, hide_in_message, names_a_key, quoted_keys
 from mapl_flow.core.escapes import inert
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def describe(error: BaseException) -> str:
             "GraphRecursionError: The graph did not end within its limit of steps. "
             "Give its loop an end, or raise the team's max_steps (a bare graph's recursion_limit)."
         )
-    return hide_in_message(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return hide_in_message(f"{type(error).__name__}: {error}".removesuffix(": "), quoted_keys(error))
 
 
 def last_line(error: BaseException, file: str) -> int | None:

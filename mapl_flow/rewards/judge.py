@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable
 from pydantic import SecretStr
 
 from mapl_flow.core.answers import answers_in
-from mapl_flow.core.credentials import HIDDEN, remember
+from mapl_flow.core.credentials import HIDDEN
 from mapl_flow.core.errors import AccessError, InputError, MaplFlowError, SettingError, describe, suggest
 from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.records import Run, Task, digest, spelled
@@ -75,11 +75,6 @@ class Judge:
                 raise SettingError(key, f'Set "{key}" on the judge\'s chat model, or give the model by name.')
             # Taken once, as a model may keep state between calls.
             self.agent, self._name, self._model_mark = model, name, fingerprint(model).hash
-            # A provider's error may quote the key.
-            keys = (
-                one for one in vars(getattr(model, "bound", model)).values() if isinstance(one, SecretStr)
-            )
-            remember(*(key.get_secret_value() for key in keys))
         else:
             self.agent, self._name = _agent(name, model, settings), name
 
