@@ -1,7 +1,7 @@
 """`runs list` and `runs show`."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,7 +10,7 @@ from mapl_flow.cli import deleting, options
 from mapl_flow.cli.option_groups import subcommands
 from mapl_flow.cli.printing import clip, fitted_table, labelled, minute, note, number, say, say_json
 from mapl_flow.core.answers import answer_text
-from mapl_flow.core.records import Call, Feedback, Preference, Run
+from mapl_flow.core.records import BLAME, Call, Feedback, Finding, Preference, Run
 
 _SHOWN = 20
 
@@ -21,7 +21,10 @@ def list_runs(
     version: options.OfVersion = None,
     origin: Annotated[
         str | None,
-        Option(metavar="KIND", help="live, imported, rollout, eval, or counterfactual for replays."),
+        Option(
+            metavar="KIND",
+            help="live, imported, rollout, eval, counterfactual for replays, or blame for blame's replays.",
+        ),
     ] = None,
     status: Annotated[
         str | None, Option(metavar="KIND", help="ok, failed, cancelled, interrupted, blocked or abandoned.")
@@ -33,15 +36,21 @@ def list_runs(
     ] = None,
 ) -> None:
     """List runs, newest first."""
+    from mapl_flow.store.findings import TRIAL, is_trial
+
     filters: dict[str, Any] = {"team": options.team_name(team), "version": version, "origin": origin}
     filters |= {"status": status, "thread": thread, "tag": tag}
+    by_blames_tag = (tag or "").startswith(TRIAL)
     # One `credit` makes hundreds of replays, which would hide every other run.
     origins: dict[str, Any] = (
-        {} if origin or usual.json else {"origin": ("live", "rollout", "eval", "imported")}
+        {} if origin or usual.json or by_blames_tag else {"origin": ("live", "rollout", "eval", "imported")}
     )
-    found = usual.opened.runs(
-        **filters | origins, limit=limit or (None if usual.json else _SHOWN), newest_first=True, calls=False
-    )
+    if origin == BLAME:
+        origins = {"origin": "counterfactual"}
+    wanted = usual.opened.runs(**filters | origins, newest_first=True, calls=False)
+    if not by_blames_tag:
+        wanted = (run for run in wanted if is_trial(run) == (origin == BLAME))
+    found = islice(wanted, limit or (None if usual.json else _SHOWN))
     if usual.json:
         for run in found:
             say_json(run_summary(run))
@@ -82,18 +91,12 @@ def show(run_id: options.RunId, usual: options.Usual) -> None:
     for difference in run.drift:
         labelled("drift", difference)
     for call in run.calls:
-        _show_call(call, run.calls)
+        _show_call(call, run.calls, is_at_fault=bool(run.blame and run.blame.call == call.id))
     for (rule, baseline), own in groupby(run.credits, key=lambda credit: (credit.rule, credit.baseline)):
         say(f'\nCredit by {rule}, against "{clip(baseline, 40)}"')
         say(f"  {', '.join(f'{credit.agent} {credit.value:+.3f}' for credit in own)}")
-    if found := run.blame:
-        gains = ", ".join(f"{agent} {gain:+.3f}" for agent, gain in found.gains.items())
-        where = f", in call {found.call[:8]}" if found.call else ""
-        say(f"\nBlame by {found.reward}: {found.agent or 'unexplained'}{where}")
-        labelled("gains", gains or "none")
-        for label, text in (("repair", found.repair), ("shown by run", found.replay and found.replay[:8])):
-            if text:
-                labelled(label, text)
+    if run.blame:
+        _show_finding(run.blame)
     for correction in run.corrections:
         kind = "Correction" if correction.source == "person" else "Model-labelled correction"
         say(f"\n{kind} for {correction.agent}, from {correction.name or f'a {correction.source}'}")
@@ -111,6 +114,23 @@ def show(run_id: options.RunId, usual: options.Usual) -> None:
         say(f"\n{side} than {other[:8]}, says {_giver(one)}")
         if one.comment:
             labelled("comment", one.comment)
+
+
+def _show_finding(found: Finding) -> None:
+    if found.call:
+        say(f"\nBlame: {found.agent} is at fault, in call {found.call[:8]}")
+    else:
+        say("\nBlame: unexplained, as no change surely mends this run")
+    facts = {
+        "gains": ", ".join(f"{agent} {gain:+.3f}" for agent, gain in found.gains.items()),
+        "by the reward": found.reward,
+        "other answers from": found.expert or "the agents themselves",
+        "model-labelled repair": found.repair,
+        "shown by run": found.replay and found.replay[:8],
+    }
+    for label, text in facts.items():
+        if text:
+            labelled(label, text)
 
 
 def _giver(given: Feedback | Preference) -> str:
@@ -131,7 +151,7 @@ def with_tool_calls(text: str, tool_calls: Sequence[Mapping[str, Any]]) -> str:
     return " ".join(filter(None, [text, *(f"[calls {made['function']['name']}]" for made in tool_calls)]))
 
 
-def _show_call(call: Call, calls: Sequence[Call]) -> None:
+def _show_call(call: Call, calls: Sequence[Call], *, is_at_fault: bool) -> None:
     facts = [
         call.model or call.kind,
         f"from the {call.answered_by}" if call.answered_by else f"{call.latency:.1f} s",
@@ -142,6 +162,8 @@ def _show_call(call: Call, calls: Sequence[Call]) -> None:
         facts.append(f"${call.cost:.4f}")
     if call.finish_reason == "length":
         facts.append("cut off at max_tokens")
+    if is_at_fault:
+        facts.append("at fault")
     say(f"\nCall by {call.agent}: {', '.join(facts)}")
     after = ", ".join(other.id[:8] for other in calls if other.id in call.parents)
     say(f"  {call.id[:8]} at {call.address}{f', after {after}' if after else ''}")

@@ -14,6 +14,7 @@ from mapl_flow.core.records import Labeller, Origin, Run, Source, Status
 from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
 from mapl_flow.store import Store, tables
+from mapl_flow.store.findings import TRIAL, trial_rows
 from mapl_flow.store.outages import run_to_label
 from mapl_flow.store.run_rows import UnknownRunError, find_run, narrowed, read_runs
 
@@ -86,6 +87,8 @@ def run_routes(store: Store) -> APIRouter:
         """Runs without their calls, newest first."""
         table = tables.runs
         query = narrowed(select(table), **wanted.model_dump(exclude={"limit", "after"}))
+        if not (wanted.tag or "").startswith(TRIAL):
+            query = query.where(~trial_rows())
         store.writer.flush()
         with store.database.transaction() as connection:
             if wanted.after is not None:

@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, sel
 from mapl_flow.core.records import PARTIAL_PROMPTS, TIE, Origin, Preference
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import rows_in
+from mapl_flow.store.findings import trial_rows
 from mapl_flow.store.run_rows import from_row
 
 _STRETCH = 2_000
@@ -68,6 +69,9 @@ def _answered(connection: Connection, tasks: Select[str]) -> list[Answered]:
         calls.run == _runs.id, calls.answered_by == "replacement", calls.output == "", calls.tool_calls == []
     )
     usable = [_runs.status == "ok", _runs.origin != "eval", or_(_runs.source.is_(None), ~silenced)]
+    # Nor about all that `blame` tried, but for the repair.
+    found = tables.findings.c
+    usable.append(~trial_rows() | exists().where(found.run == _runs.source, found.replay == _runs.id))
     alike = (_runs.task, _runs.team, _runs.source.is_(None))
     place = func.row_number().over(partition_by=alike, order_by=_runs.serial.desc())
     rivals = func.count().over(partition_by=alike[:2])

@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, exists, func, lite
 
 from mapl_flow.core.records import Origin, Run, Status
 from mapl_flow.store import Store, tables
+from mapl_flow.store.findings import trial_rows
 from mapl_flow.store.run_rows import read_runs
 
 Rated = Literal["person", "yes", "no"]
@@ -21,7 +22,10 @@ _runs = tables.runs.c
 
 @dataclass(frozen=True)
 class Search:
-    """`text` is looked for in a run's input, output and error. No `origins` means all."""
+    """`text` is looked for in a run's input, output and error. No `origins` means all.
+
+    `trials` asks for the replays that blame made, or for all other runs. None asks for both.
+    """
 
     text: str | None = None
     team: str | None = None
@@ -34,6 +38,7 @@ class Search:
     training: str | None = None
     source: str | None = None
     rated: Rated | None = None
+    trials: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,13 @@ def search_runs(store: Store, search: Search, *, size: int, before: int | None =
     rows: list[RowMapping] = []
     with store.database.transaction() as connection:
         indexed, others = _conditions(connection, search)
+        # Replays come by the thousand. Those that are not wanted do not count as looked through.
+        if search.origins and "counterfactual" not in search.origins:
+            indexed.append(_runs.origin != "counterfactual")
+        elif search.trials is False:
+            indexed.append(~trial_rows())
+        elif search.trials:
+            others.append(trial_rows())
         for stretch in (_FIRST_STRETCH, MOST_SCANNED - _FIRST_STRETCH):
             within = [*indexed] if before is None else [*indexed, _runs.serial < before]
             serials = select(_runs.serial).where(*within).order_by(_runs.serial.desc())

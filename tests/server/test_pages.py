@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import combinations
+from urllib.parse import urlencode
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from langchain_core.tools import tool
 
 from browsing import Reader, chromium
 from mapl_flow import Call, Task, record, train
-from mapl_flow.core.records import Contribution, Feedback, new_id
+from mapl_flow.core.records import Contribution, Feedback, Finding, new_id
 from mapl_flow.core.versions import Version
 from mapl_flow.server.pages import label_desk
 from mapl_flow.server.pages.call_graph import draw
@@ -161,13 +162,17 @@ def test_a_script_tag_is_shown_as_text_on_every_page(browser, store):
 
     run = hostile("\0\ud800", feedback=(Feedback(1.0, name=SCRIPT),))
     replay = hostile("", source=run.id, origin="counterfactual", drift=(SCRIPT,))
+    found = Finding({SCRIPT: 1.0}, SCRIPT, SCRIPT, run.calls[0].id, 1.0, f"{SCRIPT}!", replay.id, SCRIPT)
+    store.set_blame(replay.id, Finding({}, "other", expert=SCRIPT))
+    store.set_blame(run.id, found)
     started = training(store, SCRIPT, [{f"loss/{SCRIPT}": 1.0}])
     finish(store, started)
     for version in ("base", "v1"):
         hostile(version, origin="eval", version=version)
         store.releases.add_scores(Scores(SCRIPT, version, SCRIPT, None, {"a": 1.0, "b": 0.0}))
     paths = ["runs", f"runs/{run.id}", f"runs/{run.id}/calls/{run.calls[0].id}", f"runs/{run.id}/what-if"]
-    paths += [f"runs/{replay.id}/changes", "label", "trainings", f"trainings/{started.id}", "versions"]
+    paths += [f"runs/{replay.id}/changes", "label", "trainings", f"trainings/{started.id}", "blame"]
+    paths += [f"blame/runs?{urlencode({'agent': SCRIPT})}", "versions"]
 
     def steps(page):
         def check():

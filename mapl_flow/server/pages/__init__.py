@@ -1,11 +1,11 @@
-"""The web pages: runs, what if, labelling, trainings and versions."""
+"""The web pages: runs, what if, blame, labelling, trainings and versions."""
 
 from functools import partial
 from threading import BoundedSemaphore
 
 from fastapi import FastAPI
 
-from mapl_flow.server.pages import label, run, run_list, trainings, versions, what_if
+from mapl_flow.server.pages import blame, label, run, run_list, trainings, versions, what_if
 from mapl_flow.server.pages.label_desk import Desk
 from mapl_flow.server.pages.rendering import redirect
 from mapl_flow.server.pages.visits import Page, endpoint, nowhere, static_file
@@ -27,6 +27,8 @@ def add_pages(app: FastAPI, served: Served) -> None:
         ("POST", "/ui/runs/{run}/what-if", partial(what_if.replay, BoundedSemaphore(what_if.AT_ONCE))),
         ("GET", "/ui/runs/{run}/changes", what_if.show_changes),
         ("POST", "/ui/runs/{run}/preference", what_if.prefer),
+        ("GET", "/ui/blame", blame.show),
+        ("GET", "/ui/blame/runs", blame.show_runs),
         ("GET", "/ui/label", partial(label.show, desk)),
         ("POST", "/ui/label", partial(label.decide, desk)),
         ("POST", "/ui/label/name", label.set_name),

@@ -15,6 +15,7 @@ from mapl_flow.server.pages.wording import said
 # Matching costs the square of the length, or worse. Past this, all between the equal ends is one change.
 _MOST_WORDS = 1_000
 _ALIKE = 0.5
+_CONTEXT = 100
 _WORD = re.compile(r"\w+\s*|[^\w\s]\s*|\s+")
 
 # Stretches of a text, each with whether it is changed.
@@ -58,6 +59,21 @@ def compare_if_alike(before: str, after: str) -> Texts:
     if shared >= _ALIKE * (len(before) + len(after)):
         return texts
     return Texts([(before, False)] * bool(before), [(after, False)] * bool(after))
+
+
+def abridged(stretches: Marked) -> Marked:
+    """Without the middle of each long stretch that is the same, so that the changes are in sight."""
+    if not any(changed for _, changed in stretches):
+        return stretches
+    return [
+        (
+            text
+            if changed or len(text) <= 3 * _CONTEXT
+            else f"{text[:_CONTEXT]} [\N{HORIZONTAL ELLIPSIS}] {text[-_CONTEXT:]}",
+            changed,
+        )
+        for text, changed in stretches
+    ]
 
 
 def _stretches(words: Sequence[str], changed: Sequence[bool]) -> Marked:

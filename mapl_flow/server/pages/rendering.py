@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from mapl_flow.core.records import TIE
 from mapl_flow.server.pages import wording
 
 STATIC = Path(__file__).with_name("static")
@@ -46,5 +47,5 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(link=link, static=_static)
+_templates.globals.update(link=link, static=_static, tie=TIE)
 _templates.filters.update(inspect.getmembers(wording, inspect.isfunction))

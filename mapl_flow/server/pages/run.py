@@ -9,6 +9,7 @@ from mapl_flow.core.answers import answers_in
 from mapl_flow.core.corrections import typed_answer
 from mapl_flow.core.costs import cost_of, tokens_of
 from mapl_flow.core.records import TIE, Call, Contribution, Feedback, Run
+from mapl_flow.server.pages.blame import fault_in, is_judged
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit
@@ -45,7 +46,10 @@ def show(visit: Visit) -> Response:
         ties=[read_tie(tag) for tag in run.tags if tag.startswith(TIE)],
         preferences=preferences_of(store, run.id),
         turns=search_runs(store, turns, size=_RELATED) if run.thread else None,
-        replays=search_runs(store, Search(source=run.id), size=_RELATED),
+        replays=search_runs(store, Search(source=run.id, trials=False), size=_RELATED),
+        has_trials=bool(search_runs(store, Search(source=run.id, trials=True), size=1).runs),
+        fault=fault_in(run, store),
+        is_judged=bool(run.blame and is_judged(run.blame)),
         thumb=_thumb_of(run, visit.person),
     )
 

@@ -20,6 +20,7 @@ from mapl_flow.server.pages.differences import compare_calls, compare_texts
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.server.pages.wording import typed_tool_calls
+from mapl_flow.store.findings import is_repair
 from mapl_flow.store.labels import preferences_of, stems_from_evaluation
 
 # Each replay holds one of the threads that all pages share.
@@ -32,7 +33,8 @@ def ask(visit: Visit) -> Response:
     if not run.calls:
         raise InputError(f"Run {run.id[:8]} made no call, so it has no answer to change.")
     call = visit.call(run) if visit.get("call") else run.calls[0]
-    return _form(visit, run, call, call.output, typed_tool_calls(call), problem=None, status=200)
+    shown = _repaired(run, call) if visit.get("repair") else call
+    return _form(visit, run, call, shown.output, typed_tool_calls(shown), problem=None, status=200)
 
 
 def replay(free: BoundedSemaphore, visit: Visit) -> Response:
@@ -74,6 +76,7 @@ def show_changes(visit: Visit) -> Response:
         steps=steps,
         graph=draw(new.calls),
         marks={step.new.id: step.change for step in steps if step.new},
+        found=logged.blame if logged.blame and logged.blame.replay == new.id else None,
         colours=colours([*logged.calls, *new.calls]),
         outputs=compare_texts(logged.output, new.output),
         scored=scored,
@@ -112,6 +115,15 @@ def _form(
         status=status,
         problem=problem,
     )
+
+
+def _repaired(run: Run, call: Call) -> Call:
+    """With the answer that blame found. A draw, or a call that failed, has no correction to hold it."""
+    if not run.blame or run.blame.call != call.id or run.blame.repair is None:
+        raise RefusalError(404, "Blame has no repair for this call. Go back, and load the page again.")
+    for correction in filter(is_repair, run.corrections):
+        return replace(call, output=correction.text, tool_calls=correction.tool_calls)
+    return replace(call, output=run.blame.repair, tool_calls=())
 
 
 def _answer(text: str, tool_calls: str) -> str | AIMessage:

@@ -31,6 +31,10 @@ def signed(value: float | None) -> str:
     return number(value, "+")
 
 
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
 def seconds(value: float) -> str:
     if value >= 120:
         return f"{value / 60:.1f} min"
