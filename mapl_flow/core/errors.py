@@ -61,6 +61,10 @@ class BlockedError(MaplFlowError, RuntimeError):
     """A run that is not live would have had a side effect. LangGraph does not retry a RuntimeError."""
 
 
+class NoGainError(MaplFlowError):
+    """A training found nothing better than the version that it started from, and so made none."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest match, and every choice."""
     choices = list(known)
