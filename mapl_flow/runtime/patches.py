@@ -80,7 +80,7 @@ def _scripted(model: BaseChatModel, run_manager: Any) -> ChatResult | Detour | N
     if not call or not (answer := job.sandbox.script.model(call)):
         for counter in handlers_of(CallCounter, run_manager) if run_manager else ():
             counter.count(run_manager.run_id)
-        if detour := call and job.sandbox.script.detour(call):
+        if detour := job.sandbox.script.detour(call) if call else None:
             job.recorder.note(run_manager.run_id, {"messages": detour.call.messages})
         return detour
     job.recorder.note(run_manager.run_id, answer.notes)

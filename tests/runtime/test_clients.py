@@ -127,6 +127,12 @@ def in_a_thread(sdk, text):
         return said(pool.submit(sdk.openai.chat.completions.create, **GPT, messages=user(text)).result())
 
 
+def priced(sdk, text):
+    reply = quiet_litellm().completion(**sdk.lite, messages=user(text))
+    assert reply._hidden_params["response_cost"] >= 0
+    return said(reply)
+
+
 def by_router(sdk, text):
     router = quiet_litellm().Router([{"model_name": "gpt-4o", "litellm_params": sdk.lite}])
     return said(router.completion("gpt-4o", user(text)))
@@ -161,7 +167,7 @@ WAYS = {
         s.openai.chat.completions.with_raw_response.create(**GPT, messages=user(t)).parse()
     ),
     "messages": lambda s, t: s.anthropic.messages.create(**CLAUDE, messages=iter(user(t))).content[0].text,
-    "litellm": lambda s, t: said(quiet_litellm().completion(**s.lite, messages=user(t))),
+    "litellm": priced,
     "litellm stream": lambda s, t: pieces(
         quiet_litellm().completion(**s.lite, messages=user(t), stream=True)
     ),
@@ -498,18 +504,11 @@ def test_a_rehearsal_finds_a_chat_model_that_asks_through_the_apps_client(store,
     assert (spent.calls, len(provider.requests)) == (1, 2)
 
 
-def test_a_client_is_not_imported_for_the_app_and_is_seen_once_it_is(provider):
-    program = f"""
-import sys
-from langchain_core.runnables import RunnableLambda
-from mapl_flow import Store, record
-with record(store := Store()) as recording:
-    assert not {{"openai", "anthropic", "litellm"}} & sys.modules.keys()
-    import anthropic
-    client = anthropic.Anthropic(base_url="{provider.url}", api_key="none")
-    RunnableLambda(lambda _: client.messages.create(**{CLAUDE}, messages={user("a")})).invoke("a")
-print(store.run(recording.run_ids[0]).calls[0].output)
-"""
-    provider.answer = lambda request: in_its_form(request, "seen")
+def test_no_client_is_imported_for_the_app():
+    """In the other tests, litellm is imported only after the wrappers are set up."""
+    program = (
+        "import sys, mapl_flow; mapl_flow.record(); "
+        "sys.exit(bool({'openai', 'anthropic', 'litellm'} & sys.modules.keys()))"
+    )
 
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "seen\n"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -81,6 +81,9 @@ class Matching:
     def take(self, call: Call, *, learn: bool = False) -> tuple[Call | None, bool]:
         """The logged call that a new one stands for, and whether it was asked the same."""
         unused = [one for one in self.alike(call, learn=learn) if one.id not in self.used]
+        if self.is_unseen(call):
+            # An imported call does not say how it was made.
+            unused = [one for one in unused if one.model == call.model]
         if not unused:
             return self._in_place_of(call), False
         # Calls that start together may be asked the same, of different models.

@@ -23,7 +23,7 @@ from mapl_flow.runtime.sandbox.guard import Answer, Script, ToolUse
 from mapl_flow.runtime.sandbox.known_tools import reads_state
 from mapl_flow.runtime.state_codec import Decoder
 
-_OVER_BUDGET = "The replay was stopped after {} model calls. A loop may be waiting for a silenced agent."
+OVER_BUDGET = "The replay was stopped after {} model calls. A loop may be waiting for a silenced agent."
 _NOT_LOGGED = "The log has no answer for this call."
 _UNRECORDED = (
     '"{}" is asked in a way that is not recorded, so each replay would pay for it. '
@@ -154,7 +154,7 @@ class LogScript(Script):
             self._diverged, self._paid = True, self._paid + 1
             if self._budget is None or self._paid <= self._budget:
                 return None
-            return _OVER_BUDGET.format(self._budget) if self._budget else reason
+            return OVER_BUDGET.format(self._budget) if self._budget else reason
 
     def why_not_logged(self, use: ToolUse) -> str:
         return self._refusals.get(use.tool.name, " The log has no result for these arguments.")
@@ -190,7 +190,7 @@ class LogScript(Script):
         self._paid += call.kind == "model"
         if call.kind != "model" or self._budget is None or self._paid <= self._budget:
             return None
-        return _refusal(_OVER_BUDGET.format(self._budget) if self._budget else _NOT_LOGGED)
+        return _refusal(OVER_BUDGET.format(self._budget) if self._budget else _NOT_LOGGED)
 
     def finished(self, run: Run) -> Run:
         """The replay, with where it drifted, and with the calls within each tool that the log answered."""

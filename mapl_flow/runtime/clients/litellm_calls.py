@@ -30,25 +30,13 @@ from mapl_flow.runtime.replies import sampling_settings
 from mapl_flow.runtime.wrapping import Method, wrap_methods
 
 _NAMES = ("completion", "acompletion", "embedding", "aembedding")
+# What litellm tells apps to read from a response's hidden parameters.
+_HIDDEN = ("response_cost", "custom_llm_provider")
 _ASKED = (
-    "messages",
-    "tools",
-    "functions",
-    "stream",
-    "stream_options",
-    "input",
-    "dimensions",
-    "encoding_format",
+    *("messages", "tools", "functions", "stream", "stream_options"),
+    *("input", "dimensions", "encoding_format"),
 )
-_SHAPING = (
-    *_ASKED,
-    "response_format",
-    "function_call",
-    "parallel_tool_calls",
-    "n",
-    "logprobs",
-    "top_logprobs",
-)
+_SHAPING = (*_ASKED, "response_format", "function_call", "parallel_tool_calls", "n")
 
 
 def watch(main: ModuleType) -> None:
@@ -124,9 +112,11 @@ class _Line(Line):
 
     async def give(self, body: Any) -> Any:
         litellm = sys.modules["litellm"]
-        if self._embeds:
-            return litellm.EmbeddingResponse(**body | {"usage": litellm.Usage(**body.get("usage") or {})})
-        return litellm.ModelResponse(**body)
+        own = {key: value for key, value in body.items() if key != "hidden"}
+        kind = litellm.EmbeddingResponse if self._embeds else litellm.ModelResponse
+        response = kind(**own | {"usage": litellm.Usage(**body.get("usage") or {})})
+        response._hidden_params |= body.get("hidden") or {"response_cost": 0.0}  # noqa: SLF001
+        return response
 
     async def give_stream(self, events: list[Json], error: Exception | None) -> Any:
         litellm = sys.modules["litellm"]
@@ -170,13 +160,13 @@ def _body(result: Any) -> Any:
 
 def _listen(result: Any, listener: Listener) -> None:
     if not isinstance(result, sys.modules["litellm"].CustomStreamWrapper):
-        cost = getattr(result, "_hidden_params", {}).get("response_cost")
+        hidden = {key: getattr(result, "_hidden_params", {}).get(key) for key in _HIDDEN}
         # litellm gives 0 for a model whose price it does not know.
-        listener.end(_body(result), cost=cost or None)
+        listener.end({**_body(result), "hidden": hidden}, cost=hidden["response_cost"] or None)
         return
     events: list[Json] = []
     vars(result)["_mapl_flow"] = events, listener.follow(lambda: events)
-    result.__class__ = _followed(type(result))
+    result.__class__ = _followed(result.__class__)
 
 
 @contextmanager

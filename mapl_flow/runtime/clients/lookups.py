@@ -42,6 +42,8 @@ _lock = threading.RLock()
 class Lookup:
     """`index` gives what tells its index or its model from others of the same class."""
 
+    has_ended = False
+
     def __init__(self, kind: str, name: str, arguments: Json, index: Callable[[], Any]) -> None:
         self._kind, self._name, self._arguments, self._index = kind, name, arguments, index
         self._around, self._recorders, self._began = enclosing(), handlers_of(Recorder), now()
@@ -49,7 +51,7 @@ class Lookup:
         self._outer = outer if outer and not outer.has_ended else None
         self._inner: list[Lookup] = []
         self._error: BaseException | None = None
-        self._passes_on = self._is_bulk = self.has_ended = False
+        self._passes_on = self._is_bulk = False
         # In a replay, what takes its place.
         self.answer: Answer | None = None
         self.result: Any = None

@@ -148,7 +148,7 @@ def text_in(event: Json) -> str | None:
 
 
 def events(body: Json, request: Json, cut: Cut) -> Iterator[Json]:
-    begun = {"response": {**body, "status": "in_progress", "output": [], "usage": None}}
+    begun: Json = {"response": {**body, "status": "in_progress", "output": [], "usage": None}}
     steps = [("created", begun), ("in_progress", begun)]
     for index, item in enumerate(body["output"]):
         steps += ((kind, {"output_index": index, **step}) for kind, step in _steps(item, cut))
