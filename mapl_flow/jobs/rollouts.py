@@ -11,6 +11,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
+from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError, describe
 from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed, new_id
 from mapl_flow.jobs.attempt import Attempt, load_models
@@ -83,7 +84,8 @@ class _Rollout(Attempt):
             await self._on_new_thread(config, sync=sync)
         except NotImplementedError:
             # Some checkpointers and middleware have no async form, which shows only when they are reached.
-            effects = not self.sandbox and self.run and any(call.kind == "tool" for call in self.run.calls)
+            calls = self.run.calls if self.run and not self.sandbox else ()
+            effects = any(call.kind == "tool" and not is_lookup(call) for call in calls)
             if sync or effects:
                 raise
             self.team.needs_sync = True

@@ -203,6 +203,9 @@ class _Walk:
         return said
 
     def _value(self, value: Any) -> Any:
+        # A method reads the same before and after it is wrapped for recording.
+        while type(value) is FunctionType and _origin(value)[0] == "mapl_flow.runtime.wrapping":
+            value = value.__wrapped__  # type: ignore[attr-defined]
         kind = type(value)
         if issubclass(kind, Enum):
             return [value.name, self._value(value.value), self._value(kind)]
