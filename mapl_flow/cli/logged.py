@@ -38,10 +38,12 @@ class RunChoice:
 
         With `marked`, the newest of those that failed or that a person rated or corrected, if there are any.
         """
+        from mapl_flow.evaluation.blaming.bad_runs import is_marked
+
         if self.run_ids:
             return [store.run(one) for one in self.run_ids]
         filters = {"team": team, "version": self.version, "origin": origin, "tag": self.tag}
-        found = filter(_is_marked, store.runs(**filters, newest_first=True, calls=False)) if marked else ()
+        found = filter(is_marked, store.runs(**filters, newest_first=True, calls=False)) if marked else ()
         runs = list(store.by_id(run.id for run in islice(found, self.limit)).values())
         runs = runs or list(store.runs(**filters, limit=self.limit, newest_first=True))
         if not runs:
@@ -58,7 +60,3 @@ class RunChoice:
         """Only a job that uses an API is asked about."""
         unanswered = "These calls may cost money, and nobody answered. To make them, add --yes."
         return self.yes or not plan.uses_api or agrees("Go on?", unanswered)
-
-
-def _is_marked(run: Run) -> bool:
-    return run.status == "failed" or any(one.source == "person" for one in (*run.feedback, *run.corrections))

@@ -67,7 +67,7 @@ Redact = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="The function that the runs were redacted with.")
 ]
 Normalize = Annotated[
-    str | None, Option(metavar="FILE.py:NAME", help="Takes dates and ids out of prompts, to compare them.")
+    str | None, Option(metavar="FILE.py:NAME", help="Takes ids and the like out of prompts, to compare them.")
 ]
 
 

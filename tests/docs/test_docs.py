@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
@@ -63,9 +64,11 @@ def versions(team):
         return [version.algorithm for version in store.versions(team)]
 
 
-def test_the_readme_records_and_credits_an_app_in_ten_lines(reader, capsys):
+def test_the_readme_finds_the_real_model_with_a_bad_prompt_in_ten_lines(reader, capsys):
     follow(reader, ROOT / "README.md")
-    assert ast.literal_eval(capsys.readouterr().out).keys() == {"planner", "writer"}
+    printed = capsys.readouterr().out
+    assert printed.startswith("finder: at fault in 1 of 1")
+    assert textwrap.indent(printed, "    ") in (ROOT / "README.md").read_text()
     (code,) = (block.text for block in blocks(ROOT / "README.md") if block.language == "python")
     assert len([line for line in code.splitlines() if line]) <= 10
 

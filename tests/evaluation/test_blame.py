@@ -10,14 +10,14 @@ from pydantic import BaseModel
 
 from apps import EFFECTS, ask, chain, chat, refund, speaker
 from judges import answers_in, prompt_of, verdict
-from mapl_flow import CapError, InputError, MaplFlowError, blame, cap, export_logs, record
+from mapl_flow import CapError, InputError, MaplFlowError, blame, cap, credit, export_logs, record
 from provider import calls_to, error
 
 EXPERT = "expert-model"
 
 
 def number_in(text):
-    return int(text.split()[-1])
+    return int((text or "0").split()[-1])
 
 
 def has_the_order(task, run):
@@ -102,6 +102,16 @@ def test_the_agent_that_errs_is_blamed_and_its_repair_is_kept(llm, expert, log, 
         json.loads(line)["messages"][-1]["content"] for line in Path("rows.jsonl").read_text().splitlines()
     ]
     assert sorted(taught) == ["2", "3", "6"]
+
+
+def test_credit_points_to_blame_where_its_zeros_say_nothing(llm, log, provider, caplog):
+    provider.answer = lambda request: answers(request) if prompt_of(request) else "0"
+    graph = desk(llm)
+    good, bad = log(graph, [2, 3])
+    credit(graph, good, reward=has_the_order)
+    assert "use blame" not in "".join(caplog.messages)
+    credit(graph, [good, bad], reward=has_the_order)
+    assert "No agent has any credit in 1 run" in caplog.messages[-1] and "use blame" in caplog.messages[-1]
 
 
 def test_with_no_expert_only_a_fault_that_strikes_at_times_is_found(llm, log, provider):

@@ -6,7 +6,8 @@ import pytest
 
 from mapl_flow import Call, Run, Task
 from mapl_flow.core.stats import evidence_of_gain
-from mapl_flow.evaluation.blaming.search import FAILED, Search
+from mapl_flow.evaluation.blaming.search import Search
+from mapl_flow.evaluation.counterfactual.trials import FAILED
 
 
 def line(agents):

@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from langchain_core.language_models import BaseChatModel
 
+from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.records import Feedback, Run, Task, digest
 from mapl_flow.core.sources import reward_from
 from mapl_flow.data.feedback.logs import LOGGED, Logs
 from mapl_flow.data.feedback.selection import Selection, Selector, Signal
+from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import reward_name
+from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.judge_prompts import choice_question
 from mapl_flow.store import Store
@@ -75,30 +77,56 @@ def thumbs_judge(model: BaseChatModel, runs: Sequence[Run]) -> Judge:
     return Judge(model, _RUBRIC, tool_calls=uses_tools, name="blame-judge")
 
 
-class BetterThan(Judge):
-    """A reward: 1 if the judge prefers a replay to the `original`, and otherwise 0.
+def own_model(replayer: Replayer, runs: Sequence[Run]) -> BaseChatModel:
+    """That of the agent which answers last. The app sends it these texts anyway."""
+    speakers = (call.agent for run in runs for call in reversed(run.calls))
+    if not (agent := next((one for one in speakers if one in replayer.models), None)):
+        raise InputError("With no reward, a model must judge the replays. Name one as the expert.")
+    return replayer.models[agent]
 
-    Each order of the two is a reward of its own, so that each verdict is stored as it comes.
+
+def is_marked(run: Run) -> bool:
+    """Whether it can be told good or bad with no reward."""
+    return run.status == "failed" or any(one.source == "person" for one in (*run.feedback, *run.corrections))
+
+
+def comments_on(run: Run) -> str | None:
+    latest = {(f.name, f.agent): f.comment for f in run.feedback if f.source == "person" and f.comment}
+    return "\n".join(latest.values()) or None
+
+
+def against(judge: Judge, logged: Run, original: Run, *, losses: bool = False) -> list[Reward]:
+    """Two rewards for a replay, one for each order, so that each verdict is stored as it comes.
+
+    The second gives 1 if the replay wins in both, and with `losses` -1 if it loses in both.
     """
+    first = _Against(judge, comments_on(logged), original, losses, None)
+    return [first, _Against(judge, comments_on(logged), original, losses, reward_name(first))]
 
-    def __init__(self, judge: Judge, logged: Run, original: Run, *, is_first: bool) -> None:
+
+class _Against(Judge):
+    """`after` names the verdict in the other order, if that came first."""
+
+    def __init__(
+        self, judge: Judge, comment: str | None, original: Run, losses: bool, after: str | None
+    ) -> None:
         vars(self).update(vars(judge))
-        self._plain_name, self._original, self._is_first = reward_name(judge), original, is_first
-        latest = {(f.name, f.agent): f.comment for f in logged.feedback if f.source == "person" and f.comment}
-        self._comment = "\n".join(latest.values()) or None
+        self._comment, self._original, self._losses, self._after = comment, original, losses, after
+        self._mark = digest([reward_name(judge), comment, losses])[:6]
 
     @property
     def _judge_name(self) -> str:
-        name = "preferred" if self._is_first else "preferred-in-both-orders"
-        return f"{name}@{digest([self._plain_name, self._comment])[:6]}"
+        return f"{'preferred-in-both-orders' if self._after else 'preferred'}@{self._mark}"
 
     def __call__(self, task: Task, run: Run) -> float:
         if self._original.status != "ok":
             return 1.0
-        ours, theirs, sign = self._shown(run), self._shown(self._original), 1 if self._is_first else -1
+        ours, theirs, sign = self._shown(run), self._shown(self._original), -1 if self._after else 1
         if ours == theirs:
             return 0.0
         first, second = (ours, theirs)[::sign]
-        return float(
-            self._ask(choice_question(self._rubric_for(task), task, first, second, self._comment)) == sign
+        verdict = sign * self._ask(
+            choice_question(self._rubric_for(task), task, first, second, self._comment)
         )
+        is_split = self._after and verdict != reward_from(run, self._after)
+        return 0.0 if is_split or (verdict < 0 and not self._losses) else float(verdict)

@@ -13,16 +13,17 @@ from mapl_flow.core.answers import answer_text, as_message, is_cut_off
 from mapl_flow.core.corrections import correction_of
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.progress import ProgressBar
-from mapl_flow.core.records import CONCURRENCY, Correction, Finding, Run
+from mapl_flow.core.records import BLAME, CONCURRENCY, LOCAL, Correction, Finding, Run
 from mapl_flow.core.redaction import Redact
 from mapl_flow.core.tally import counted
-from mapl_flow.evaluation.blaming.bad_runs import BetterThan, Marks, thumbs_judge, with_scores
+from mapl_flow.evaluation.blaming.bad_runs import Marks, against, own_model, thumbs_judge, with_scores
+from mapl_flow.evaluation.blaming.cases import Case
 from mapl_flow.evaluation.blaming.findings import Blame, by_agent, repair_among
 from mapl_flow.evaluation.blaming.plan import BlamePlan, plan_for
 from mapl_flow.evaluation.blaming.search import Draw, Search
-from mapl_flow.evaluation.blaming.trials import Case, Trials
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, logged_runs
 from mapl_flow.evaluation.counterfactual.spending import budget_for
+from mapl_flow.evaluation.counterfactual.trials import Trials
 from mapl_flow.jobs.agreement import on_ratings
 from mapl_flow.jobs.job import check_job_size
 from mapl_flow.jobs.plans import agree_on, is_api_judge
@@ -75,7 +76,7 @@ def blame(
     replayer = Replayer(
         team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
     )
-    job = _Inquiry(replayer, _expert(expert), samples, seed or 0, concurrency, progress, confirm)
+    job = _Inquiry(replayer, expert_of(expert), samples, seed or 0, concurrency, progress, confirm)
     with cap() as spent, in_use(replayer.team_for(logged[0]).reward):
         scored = job.examine(logged, threshold)
     findings = {run.id: job.findings[run.id] for run in logged if run.id in job.findings}
@@ -96,11 +97,16 @@ def blame(
     )
 
 
-def _expert(given: Any) -> BaseChatModel | None:
-    if not isinstance(given, str | BaseChatModel | None):
+def expert_of(given: Any) -> BaseChatModel | None:
+    """From a chat model, a model's name, or an `Agent`'s settings."""
+    if not isinstance(given, str | Mapping | BaseChatModel | None):
         raise InputError(f'The expert is a chat model or a name such as "openai/gpt-4o", not {given!r:.60}.')
     try:
-        expert = Agent("expert", given) if isinstance(given, str) else given
+        expert = {"model": given} if isinstance(given, str) else given
+        if isinstance(expert, Mapping):
+            # A small local model is at its best when greedy. Many API models refuse any temperature.
+            greedy = 0 if str(expert.get("model")).startswith(LOCAL) else None
+            expert = Agent("expert", **{"temperature": greedy, **expert})
         if isinstance(expert, Agent):
             expert.check()
     except InputError as error:
@@ -140,18 +146,15 @@ class _Inquiry:
             raise InputError(
                 'Nothing tells which runs are bad. Rate some, or give a reward, as the team file\'s "reward".'
             )
-        originals = self._rehearse(bad)
+        originals, self.skipped = self.replayer.repeatable(bad, self.concurrency)
         bad = [run for run in bad if run.id in originals]
         if not bad:
             return []
         if reward:
             rewards = [[reward]] * len(bad)
         else:
-            reward = judge = thumbs_judge(self.expert or self._own_model(bad), runs)
-            rewards = [
-                [BetterThan(judge, run, originals[run.id], is_first=first) for first in (True, False)]
-                for run in bad
-            ]
+            reward = judge = thumbs_judge(self.expert or own_model(self.replayer, bad), runs)
+            rewards = [against(judge, run, originals[run.id]) for run in bad]
             sides = ([run for run in checked if marks.by_people(run) is side] for side in (False, True))
             # With one side alone there is nothing to agree on.
             checked = list(islice(chain.from_iterable(zip(*sides, strict=False)), _MOST_CHECKED))
@@ -162,37 +165,23 @@ class _Inquiry:
         scores = scores if team.reward else score_all(reward, checked, store, reuse=True)
         return [(run, s.value) for run, s in zip(checked, scores, strict=True) if s.value is not None]
 
-    def _rehearse(self, runs: Sequence[Run]) -> dict[str, Run]:
-        """By their ids, the free replays of those that come out as they were logged."""
-        for run in runs:
-            self.replayer.team_for(run)
-        found = {}
-        for run, again in zip(runs, self.replayer.rehearse(runs, self.concurrency), strict=True):
-            if reason := self.replayer.why_unrepeatable(run, again):
-                self.skipped[run.id] = reason
-            else:
-                found[run.id] = again
-        return found
-
-    def _own_model(self, runs: Sequence[Run]) -> BaseChatModel:
-        """That of the agent which answers last. The app sends it these texts anyway."""
-        speakers = (call.agent for run in runs for call in reversed(run.calls))
-        if not (agent := next((one for one in speakers if one in self.replayer.models), None)):
-            raise InputError("With no reward, a model must judge the replays. Name one as the expert.")
-        return self.replayer.models[agent]
-
     def _case(self, run: Run, rewards: Sequence[Reward], scale: float, longest: int) -> Case:
         search = Search(run, self.samples, scale, has_expert=bool(self.expert))
         budget = budget_for(run) if run.status == "ok" else longest
         return Case(
-            search, rewards, budget, allowed=budget * 2 * max(self.samples, 3) * (len(search.leads) + 4)
+            search,
+            rewards,
+            self.expert,
+            self.seed,
+            budget,
+            allowed=budget * 2 * max(self.samples, 3) * (len(search.leads) + 4),
         )
 
     def _search(self, cases: Sequence[Case], checks: int) -> None:
         """A few runs at a time, so that a cap leaves whole findings."""
-        trials = Trials(self.replayer, self.expert, self.seed, self.concurrency)
+        trials = Trials(self.replayer, BLAME, self.concurrency)
         for case in cases:
-            trials.catch_up(case)
+            case.catch_up(trials)
         if (unfinished := [case for case in cases if case.wanted()]) or checks:
             plan = plan_for(unfinished, self.expert and model_name(self.expert), checks)
             agree_on(plan, self.confirm, show=self.progress)
@@ -203,8 +192,11 @@ class _Inquiry:
                 for case in (case for case in going if not wanted[case]):
                     self._close(case)
                     bar.advance()
-                if going := [case for case in going if wanted[case]]:
-                    trials.make([(case, draw) for case in going for draw in wanted[case]])
+                going = [case for case in going if wanted[case]]
+                draws = [(case, draw) for case in going for draw in wanted[case]]
+                outcomes = trials.make([case.trial(draw) for case, draw in draws])
+                for (case, draw), outcome in zip(draws, outcomes, strict=True):
+                    case.add(draw, outcome)
 
     def _close(self, case: Case) -> None:
         search, store = case.search, self.replayer.store

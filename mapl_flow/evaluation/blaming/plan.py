@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from mapl_flow.core.costs import cost_of, dollars
 from mapl_flow.core.records import LOCAL, Call
 from mapl_flow.core.tally import counted
-from mapl_flow.evaluation.blaming.trials import Case
+from mapl_flow.evaluation.blaming.cases import Case
 from mapl_flow.jobs.plans import is_api_judge
 from mapl_flow.rewards.judge import Judge
 

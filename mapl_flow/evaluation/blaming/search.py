@@ -17,9 +17,7 @@ from mapl_flow.core.grouping import grouped
 from mapl_flow.core.lineage import descendants, in_causal_order
 from mapl_flow.core.records import Call, Run
 from mapl_flow.core.stats import evidence_of_gain
-
-# The value of a replay that the team failed, until the floor is known.
-FAILED = -math.inf
+from mapl_flow.evaluation.counterfactual.trials import FAILED
 
 # How often somebody may be blamed in a run where no call has a gain.
 _RISK = 0.05
@@ -29,7 +27,6 @@ _LEAST_GAIN, _WORTH_A_LOOK = 0.1, 0.25
 _TIE = 0.1
 # In standard errors: how far a gain may be above its estimate.
 _DOUBT = 1.5
-_MOST_DRAWS = 60
 _DRAWN = ("model", "choice")
 
 
@@ -58,10 +55,14 @@ class Lead:
 
 
 class Search:
-    """`scale` is the span of the reward. What it asks for depends only on the values that it was given."""
+    """What it asks for depends only on the values that it was given.
 
-    def __init__(self, run: Run, samples: int, scale: float, *, has_expert: bool) -> None:
+    `scale` is the span of the reward. A kind of replay is drawn `samples` times, or up to `most` in doubt.
+    """
+
+    def __init__(self, run: Run, samples: int, scale: float, *, has_expert: bool, most: int = 60) -> None:
         self.run, self._samples, self._scale, self._has_expert = run, samples, scale, has_expert
+        self._most = max(most, samples)
         answers = [c for c in in_causal_order(run.calls) if c.kind in _DRAWN and c.status in ("ok", "failed")]
         self._rank = {call.id: rank for rank, call in enumerate(answers)}
         self._calls = grouped((call.agent, call) for call in answers)
@@ -86,6 +87,10 @@ class Search:
         best = max(map(self.gain, sure), default=0.0)
         equal = (lead for lead in sure if self.gain(lead) >= best * (1 - _TIE))
         return min(equal, key=lambda lead: self._rank[self.call_of(lead).id], default=None)
+
+    def arm_of(self, agent: str) -> Arm:
+        """The replay in which all of the agent's calls are answered again."""
+        return self._arm(agent, 0, 0)
 
     def call_of(self, lead: Lead) -> Call:
         return self._calls[lead.agent][lead.start]
@@ -177,7 +182,7 @@ class Search:
         is_missing = any(
             2 * len(self.known(arm)) < len(self.values[arm]) for arm in (lead.changed, lead.control)
         )
-        if lead == leader or draws >= max(_MOST_DRAWS, self._samples) or is_missing:
+        if lead == leader or draws >= self._most or is_missing:
             return False
         if not leader:
             return self.gain(lead) + self._doubt(lead) >= self._worth_a_look()

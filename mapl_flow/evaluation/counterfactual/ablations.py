@@ -9,9 +9,10 @@ from functools import partial
 from statistics import fmean
 
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
+from mapl_flow.core.failures import floor
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run
-from mapl_flow.core.tally import Tally, why_unfinished
+from mapl_flow.core.tally import Tally, counted, why_unfinished
 from mapl_flow.evaluation.counterfactual.changes import changes_for
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.evaluation.counterfactual.rules import CallGraph, CreditRule
@@ -85,24 +86,27 @@ class Ablations:
             logger.warning("%d of %d runs are left out. %s", len(self.skipped), len(runs), reason)
         for problem in self.tally.problems():
             logger.warning("Replays without a reward give no credit. %s", problem)
+        self._point_to_blame(found)
         return found
+
+    def _point_to_blame(self, found: Mapping[str, Mapping[str, float | None]]) -> None:
+        lowest = floor(value for value in self._rewards.values() if not math.isnan(value))
+        zeros = [run for run, credits in found.items() if not any(credits.values())]
+        if bad := sum(self._rewards.get((run, frozenset())) == lowest for run in zeros):
+            logger.warning(
+                "No agent has any credit in %s, as silence cannot make a bad run worse. "
+                "To find who is at fault there, use blame.",
+                counted(bad, "run"),
+            )
 
     def _skip_unrepeatable(self, runs: Sequence[Run]) -> None:
         """It costs nothing. Their agents would be blamed for whatever has changed."""
-        for run in runs:
-            if run.status == "ok":
-                # A version that cannot be loaded is refused before any node has run.
-                self.replayer.team_for(run)
-            else:
-                self.skipped[run.id] = f"Run {run.id[:8]} did not end well. {why_unfinished(run)}"
-        ended = [run for run in runs if run.status == "ok"]
-        varying = []
-        for run, again in zip(ended, self.replayer.rehearse(ended, self.concurrency), strict=True):
-            if reason := self.replayer.why_unrepeatable(run, again):
-                self.skipped[run.id] = reason
-            elif again.drift:
-                # Both sides of a credit are replays, so it still holds.
-                varying.append(explain_drift(run, again))
+        for run in (run for run in runs if run.status != "ok"):
+            self.skipped[run.id] = f"Run {run.id[:8]} did not end well. {why_unfinished(run)}"
+        ended = {run.id: run for run in runs if run.status == "ok"}
+        found, skipped = self.replayer.repeatable(list(ended.values()), self.concurrency)
+        self.skipped |= skipped
+        varying = [explain_drift(ended[run], again) for run, again in found.items() if again.drift]
         if varying:
             message = "%d runs give another output when replayed, which is what is scored. %s"
             logger.warning(message, len(varying), varying[0])

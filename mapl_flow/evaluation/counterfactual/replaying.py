@@ -187,7 +187,8 @@ class Replayer:
                     raise InputError(
                         f'Run {run.id[:8]} is of {run.team} {run.version}, and not of "{team.name}".'
                     )
-                if not team.agents:
+                version = None if run.version == BASE else self.store.version(team.name, run.version)
+                if version and version.artifacts and not isinstance(self.given, Team):
                     raise InputError(
                         f"Run {run.id[:8]} used the version {run.version}, which a bare graph cannot. "
                         "Give the Team, with its agents."
@@ -216,8 +217,23 @@ class Replayer:
                 matching.take(call, learn=True)
             yield again
 
-    def why_unrepeatable(self, run: Run, again: Run) -> str | None:
-        """Of a run and its rehearsal. If only the output differs, as by a time in the state, it will do."""
+    def repeatable(
+        self, runs: Sequence[Run], concurrency: int = CONCURRENCY
+    ) -> tuple[dict[str, Run], dict[str, str]]:
+        """By their ids: the rehearsals of the runs that come out as logged, and why the others do not."""
+        for run in runs:
+            # A version that cannot be loaded is refused before any node has run.
+            self.team_for(run)
+        found, skipped = {}, {}
+        for run, again in zip(runs, self.rehearse(runs, concurrency), strict=True):
+            if reason := self._why_unrepeatable(run, again):
+                skipped[run.id] = reason
+            else:
+                found[run.id] = again
+        return found, skipped
+
+    def _why_unrepeatable(self, run: Run, again: Run) -> str | None:
+        """If only the output differs, as by a time in the state, it will do: both sides are then replays."""
         differs = again.drift not in ((), Comparer(self.redact, self.normalize).outputs(run, again))
         if differs and again.status in (run.status, "blocked"):
             return explain_drift(run, again)
@@ -246,15 +262,17 @@ class Replayer:
         scored: bool = True,
         tags: tuple[str, ...] = (),
         begun: Run | None = None,
+        team: Team | None = None,
     ) -> Attempt:
         """Draw 0 gives each redrawn call the random numbers that it had, so that its noise cancels.
 
-        `begun` is this same replay, which was stopped.
+        `begun` holds answers that are paid for already, such as those of this same replay before it was
+        stopped. `team` takes the place of the run's own version.
         """
-        team = copy.copy(self.team_for(run))
+        team = copy.copy(team or self.team_for(run))
         team.reward = team.reward if scored else None
         nodes = {re.sub(r"(\[\d+\])?#.*", "", call.address) for call in run.calls if "#" in call.address}
-        if nodes and not nodes & team.graph.nodes.keys():
+        if nodes and not team.factory and not nodes & team.graph.nodes.keys():
             raise InputError(
                 f'Run {run.id[:8]} is of "{run.team}", with the nodes {", ".join(sorted(nodes))}. '
                 "This graph has none of them. Give the team that made the run."

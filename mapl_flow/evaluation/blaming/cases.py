@@ -1,0 +1,54 @@
+"""One bad run while it is examined: the replays that its search asks for, and what they have cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from langchain_core.language_models import BaseChatModel
+
+from mapl_flow.core.records import BLAME, derive_seed
+from mapl_flow.evaluation.blaming.search import Draw, Search
+from mapl_flow.evaluation.counterfactual.changes import Changes
+from mapl_flow.evaluation.counterfactual.spending import calls_made
+from mapl_flow.evaluation.counterfactual.trials import Outcome, Trial, Trials
+from mapl_flow.rewards import Reward
+from mapl_flow.runtime.detours import model_name
+
+
+@dataclass(eq=False)
+class Case:
+    """`budget` is the most model calls of one replay, and `allowed` of them all."""
+
+    search: Search
+    rewards: Sequence[Reward]
+    expert: BaseChatModel | None
+    seed: int
+    budget: int
+    allowed: int
+    spent: int = 0
+    # Why a replay has no value.
+    problem: str | None = None
+    replays: dict[Draw, str] = field(default_factory=dict)
+
+    def wanted(self) -> list[Draw]:
+        draws = self.search.wanted()
+        return draws if self.spent + len(draws) * self.budget <= self.allowed else []
+
+    def trial(self, draw: Draw) -> Trial:
+        arm, number = draw
+        experts = {arm.expert_for: self.expert} if arm.expert_for and self.expert else {}
+        named = {agent: model_name(expert) for agent, expert in experts.items()}
+        seed = derive_seed(BLAME, self.seed, sorted(arm.redrawn), named, number)
+        return Trial(
+            self.search.run, Changes(resample=arm.redrawn, experts=experts), seed, self.budget, self.rewards
+        )
+
+    def add(self, draw: Draw, outcome: Outcome) -> None:
+        self.search.values[draw.arm].append(outcome.value)
+        self.replays[draw], self.problem = outcome.replay.id, self.problem or outcome.problem
+        self.spent += max(calls_made(outcome.replay), len(draw.arm.redrawn))
+
+    def catch_up(self, trials: Trials) -> None:
+        """Take the search as far as the stored replays go."""
+        while (draws := self.wanted()) and all(known := [trials.known(self.trial(draw)) for draw in draws]):
+            for draw, outcome in zip(draws, filter(None, known), strict=True):
+                self.add(draw, outcome)
