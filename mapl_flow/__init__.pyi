@@ -11,7 +11,9 @@ from .core.records import Preference as Preference
 from .core.records import Run as Run
 from .core.records import Score as Score
 from .core.records import Task as Task
+from .core.versions import AgentSettings as AgentSettings
 from .core.versions import Artifact as Artifact
+from .core.versions import Example as Example
 from .core.versions import Version as Version
 from .data.exporters.exporting import export_logs as export_logs
 from .data.exporters.exporting import to_dataset as to_dataset
@@ -45,6 +47,7 @@ from .store.deleting import Deletion as Deletion
 from .store.deleting import delete_runs as delete_runs
 from .teams.hooks import Hooks as Hooks
 from .teams.load_team import load_team as load_team
+from .teams.new_version import new_version as new_version
 from .teams.team import Team as Team
 from .training.export import export_version as export_version
 from .training.hooks.auto_train import AutoTrain as AutoTrain

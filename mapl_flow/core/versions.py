@@ -1,4 +1,4 @@
-"""A version: what one training made, and what it was made from."""
+"""A version: what one training or one edit changed in a team, and what it was made from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ LATEST = "latest"
 LIVE = "live"
 # The kinds of artifact that are listed under an agent's name.
 OF_AN_AGENT = ("adapter", "weights")
+# The `algorithm` of a version that no trainer made.
+BY_HAND = "by hand"
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,46 @@ class Artifact:
 
 
 @dataclass(frozen=True)
+class Example:
+    """A request, and the answer that an agent should give to it. `tool_calls` are in OpenAI's form."""
+
+    input: str
+    output: str
+    tool_calls: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    """What a version changes in each call of one agent. What is None stays as the app has it."""
+
+    instructions: str | None = None
+    examples: tuple[Example, ...] = ()
+    model: str | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.given)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {key: value for key, value in vars(self).items() if value not in (None, (), "")}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "AgentSettings":
+        examples = (Example(e["input"], e["output"], tuple(e["tool_calls"])) for e in stored["examples"])
+        return cls(**{**stored, "examples": tuple(examples)})
+
+
+@dataclass(frozen=True)
 class Version:
     team: str
     name: str
     algorithm: str
     steps: int
     artifacts: Mapping[str, Artifact]
-    # Each agent's settings at the time, by name. Its model and chat_template_kwargs bind its adapter.
+    # How each `Agent` was declared at the time, by name. Its model and chat_template_kwargs bind its adapter.
     # A "student" has taken over the role from the model that the team declares.
     agents: Mapping[str, Mapping[str, Any]] = field(repr=False)
     config: Mapping[str, Any] = field(repr=False)
@@ -48,6 +83,8 @@ class Version:
     # Hashes of the inputs that it or an ancestor trained on, so that an evaluation can notice them.
     inputs: tuple[str, ...] = field(default=(), repr=False)
     created_at: datetime = field(default_factory=now, repr=False)
+    # By the name that an agent's calls are recorded under. It holds those that it inherits too.
+    settings: Mapping[str, AgentSettings] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         return self.name

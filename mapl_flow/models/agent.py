@@ -22,6 +22,7 @@ from mapl_flow.core.credentials import remember_within
 from mapl_flow.core.errors import CallError, SettingError, explain_invalid, suggest
 from mapl_flow.core.process.threads import run_on_loop, wait_for
 from mapl_flow.core.records import LOCAL, Call, Message
+from mapl_flow.core.text.limits import STUDENT_TOKENS
 from mapl_flow.models.agent_weights import Source, Weights
 from mapl_flow.models.api import client, vllm
 from mapl_flow.models.api.endpoint import Endpoint
@@ -39,8 +40,7 @@ CALLER = "mapl_flow_caller"
 # A name is also a graph node and a folder.
 _NAME = re.compile(r"[^\W_]([\w .-]{0,62}\w)?")
 _SAMPLING_SETTINGS = ("temperature", "max_tokens", "top_p", "top_k", "stop", "seed")
-# An API model answers at any length unless told, where a local one stops after 256 tokens.
-_STUDENT_TOKENS = 1024
+_CONNECTION = ("api_base", "api_key", "timeout", "max_retries", "max_concurrency")
 OWN_SETTINGS = (
     *("model", "system", "prompt", "tools", "chat_template_kwargs", "frozen", "adapter", *_SAMPLING_SETTINGS),
     *("served_by", "api_base", "api_key", "timeout", "max_retries", "max_concurrency"),
@@ -80,6 +80,8 @@ class Agent(ReplyingModel):
     _weights: Weights = PrivateAttr(default_factory=Weights)
     # The agent that the team declares, if this one is a student in its role.
     _teacher: "Agent | None" = PrivateAttr(default=None)
+    # Whether it answers in place of a chat model of the app's own, as the team declares no such agent.
+    _takes_over: bool = PrivateAttr(default=False)
     # For an agent of a team that follows its live version.
     _source: Source | None = PrivateAttr(default=None)
     # Whether this copy is for one call, whose weights have been looked up.
@@ -201,6 +203,10 @@ class Agent(ReplyingModel):
         return self._teacher
 
     @property
+    def takes_over(self) -> bool:
+        return self._takes_over
+
+    @property
     def source(self) -> Source | None:
         return self._source
 
@@ -226,14 +232,27 @@ class Agent(ReplyingModel):
         return self._teacher or self
 
     def as_student(self, model: str) -> "Agent":
-        """A local model in this agent's role, with its prompts, tools and sampling settings."""
+        """Another model in this agent's role, with its prompts, tools and sampling settings."""
         teacher = self.declared
         kept = teacher.model_dump(include={"system", "prompt", *_SAMPLING_SETTINGS})
         kept |= {key: value for key, value in teacher.others.items() if key == "tool_choice"}
-        kept["max_tokens"] = teacher.max_tokens or _STUDENT_TOKENS
-        student = Agent(self.name, model, tools=teacher.tools, **kept)
-        student.chat_template_kwargs = teacher.chat_template_kwargs
-        return student.with_private(_teacher=teacher)
+        if model.startswith(LOCAL):
+            kept["max_tokens"] = teacher.max_tokens or STUDENT_TOKENS
+            kept["chat_template_kwargs"] = teacher.chat_template_kwargs
+        elif model.partition("/")[0] == teacher.model.partition("/")[0]:
+            # Another provider is sent neither this one's key nor its own arguments.
+            kept |= {key: getattr(teacher, key) for key in _CONNECTION} | dict(teacher.others)
+        else:
+            kept = {key: value for key, value in kept.items() if key not in ("top_k", "seed")}
+        return Agent(self.name, model, tools=teacher.tools, **kept).with_private(_teacher=teacher)
+
+    @classmethod
+    def in_place_of(cls, name: str, model: str) -> "Agent":
+        """It answers the calls that the app's own chat model would, under this recorded name."""
+        # Only an agent with weights needs a name that can be a folder's.
+        agent = cls(name if model.startswith(LOCAL) else "agent", model)
+        agent.name, agent.metadata = name, {AGENT_KEY: name}
+        return agent.with_private(_takes_over=True)
 
     @property
     def _llm_type(self) -> str:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
@@ -24,7 +24,7 @@ from mapl_flow.runtime.clients import watch_clients
 from mapl_flow.runtime.job_scope import active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.run_threads import follow_threads
-from mapl_flow.runtime.scopes import thread_origin
+from mapl_flow.runtime.scopes import handlers_of, thread_origin
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.outages import unfinished_run
 
@@ -69,6 +69,19 @@ offer_handler(_active_or_started)
 offer_handler(lambda: next((one for one in _thread_recorders() if one not in _started[-1:]), None))
 
 
+class Target(NamedTuple):
+    """What `record` was given."""
+
+    store: Store
+    team: str | None
+
+
+def current_recording(callbacks: Any = None) -> Target | None:
+    """Where a run that starts now is recorded."""
+    recorders = (*handlers_of(_LiveRecorder, callbacks), _active_or_started())
+    return next((one.target for one in recorders if isinstance(one, _LiveRecorder)), None)
+
+
 class _LiveRecorder(Recorder):
     keeps_background = True
 
@@ -78,6 +91,7 @@ class _LiveRecorder(Recorder):
         super().__init__(lambda run: store.writer.offer(run, redact), self._unfinished_run, team)
         follow_threads()
         self.run_ids: list[str] = []
+        self.target = Target(store, team)
         self._store, self._tags, self._sample, self._redact = store, tags, sample, redact
         around_forks(self, in_child=Recorder.leave_to_parent)
 

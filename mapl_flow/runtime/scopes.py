@@ -15,6 +15,7 @@ from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.core.records import Task
+from mapl_flow.core.versions import AgentSettings
 
 _Handler = TypeVar("_Handler")
 
@@ -30,6 +31,7 @@ class RunningTeam(Protocol):
     name: str
     version_name: str
     agents: Mapping[str, Any]
+    settings: Mapping[str, AgentSettings]
     safe_tools: frozenset[str]
     safe_nodes: frozenset[str]
     stand_ins: dict[str, Any]

@@ -4,25 +4,26 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
-from sqlalchemy import func, select
+from sqlalchemy import Connection, func, select
 
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.process.fsync import sync, sync_tree, write_durably
 from mapl_flow.core.records import now
-from mapl_flow.core.versions import Artifact, Version
+from mapl_flow.core.versions import AgentSettings, Artifact, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
 from mapl_flow.store.run_rows import from_row, to_row
 
 # A training is abandoned when its process dies without a word.
 TrainingStatus = Literal["running", "finished", "failed", "interrupted", "abandoned"]
-_MANIFEST_FORMAT = 1
+# Format 2 has settings. A release that knows only 1 refuses it, and so cannot answer without them.
+_MANIFEST_FORMAT = 2
 # Another process holds a dead training's lock for as long as it takes to mark it.
 _LOCK_SECONDS = 2
 
@@ -123,21 +124,32 @@ class TrainingLog:
 
     def finish(self, record: TrainingRecord, unnamed: Version) -> Version:
         """Name the version and list it. Its files are on disk first, so it is never half there."""
-        table, folder = tables.versions, self.folder(record)
+        folder = self.folder(record)
         sync_tree(folder)
         for above in (folder.parent, self.weights, self.weights.parent):
             sync(above)
         with self._database.transaction(write=True) as connection:
-            lock(connection, "versions")
-            last = connection.scalar(select(func.max(table.c.number)).filter_by(team=record.team))
-            number = (last or 0) + 1
-            version = replace(unnamed, name=f"v{number}")
-            manifest = self._to_manifest(version)
-            write_durably(folder / "version.json", json.dumps(manifest, indent=1))
-            connection.execute(
-                table.insert().values(team=record.team, number=number, training=record.id, manifest=manifest)
-            )
+            version = self._list(connection, unnamed)
+            write_durably(folder / "version.json", json.dumps(self.to_manifest(version), indent=1))
             connection.execute(tables.trainings.update().filter_by(id=record.id).values(status="finished"))
+        return version
+
+    def add(self, unnamed: Version) -> Version:
+        """Name and list a version that no training made. It has no files."""
+        record = TrainingRecord(
+            unnamed.training, unnamed.team, unnamed.algorithm, unnamed.parent, {}, None, None, "finished"
+        )
+        with self._database.transaction(write=True) as connection:
+            connection.execute(tables.trainings.insert(), to_row(tables.trainings, record))
+            return self._list(connection, unnamed)
+
+    def _list(self, connection: Connection, unnamed: Version) -> Version:
+        table, team = tables.versions, unnamed.team
+        lock(connection, "versions")
+        number = (connection.scalar(select(func.max(table.c.number)).filter_by(team=team)) or 0) + 1
+        version = replace(unnamed, name=f"v{number}")
+        row = {"team": team, "number": number, "training": version.training}
+        connection.execute(table.insert().values(**row, manifest=self.to_manifest(version)))
         return version
 
     def versions(self, team: str) -> list[Version]:
@@ -148,27 +160,29 @@ class TrainingLog:
         """Those that have a version."""
         return sorted(self._database.scalars(select(tables.versions.c.team).distinct()))
 
-    def _to_manifest(self, version: Version) -> dict[str, Any]:
+    def to_manifest(self, version: Version) -> dict[str, Any]:
         # Paths are relative, so that a store can be moved together with its weights.
         artifacts = {
             name: {"kind": artifact.kind, "path": artifact.path.relative_to(self.weights).as_posix()}
             for name, artifact in version.artifacts.items()
         }
         return {
-            "format": _MANIFEST_FORMAT,
+            "format": _MANIFEST_FORMAT if version.settings else 1,
             **vars(version),
             "artifacts": artifacts,
+            "settings": {name: asdict(own) for name, own in version.settings.items()},
             "created_at": version.created_at.isoformat(),
         }
 
     def from_manifest(self, manifest: Any) -> Version:
         if manifest["format"] > _MANIFEST_FORMAT:
             raise InputError(f"Version {manifest['name']} was made by a newer mapl-flow. Upgrade to use it.")
-        listed = manifest["artifacts"].items()
+        listed, settings = manifest["artifacts"].items(), manifest.get("settings", {}).items()
         version: Version = from_row(
             Version,
             manifest,
             artifacts={name: Artifact(own["kind"], self.weights / own["path"]) for name, own in listed},
+            settings={name: AgentSettings.from_json(own) for name, own in settings},
             runs=tuple(manifest["runs"]),
             inputs=tuple(manifest["inputs"]),
             created_at=datetime.fromisoformat(manifest["created_at"]),

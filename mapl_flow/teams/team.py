@@ -26,16 +26,17 @@ from mapl_flow.core.process.plugins import load_plugin
 from mapl_flow.core.records import BASE, Task
 from mapl_flow.core.text.limits import MOST_AGENTS, MOST_STEPS, USUAL_STEPS
 from mapl_flow.core.text.templates import placeholders
-from mapl_flow.core.versions import LIVE, Version
+from mapl_flow.core.versions import LIVE, AgentSettings, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.rewards import Reward, check_reward
 from mapl_flow.runtime.entrypoints import is_entrypoint
 from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.record import current_recording
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, TeamScope
-from mapl_flow.store import StoreLike, as_store, listeners
+from mapl_flow.store import Store, StoreLike, as_store, listeners
 from mapl_flow.teams.file.builders import first_graph
 from mapl_flow.teams.graph_factory import Factory, compiled
 from mapl_flow.teams.graph_io import Graph, checked_end, state_for
@@ -43,7 +44,7 @@ from mapl_flow.teams.hooks import Hooks, call_hooks
 from mapl_flow.teams.live_version import Following, apaused_at, goes_on, paused_at
 from mapl_flow.teams.load_reward import load_reward
 from mapl_flow.teams.team_graph import GIVEN_LATER, LikeItsGraph, as_graph_of, plain_graph, team_of
-from mapl_flow.teams.weights import Learned, cast_in, check_adapters_have_agents, load_learned, weights_in
+from mapl_flow.teams.weights import Learned, cast, check_adapters_have_agents, load_learned, weights_in
 
 if TYPE_CHECKING:
     from mapl_flow.models.engine.weights.lora import AgentWeights
@@ -52,7 +53,11 @@ logger = logging.getLogger(__name__)
 
 
 class Team(LikeItsGraph):
-    """Stands wherever its graph did. Each agent in it answers with the weights of the team's version.
+    """Stands wherever its graph did. Each agent in it answers as the team's version has it.
+
+    `name` is by default the one that `record` gives the graph. A team that declares no `agents` follows its
+    live version: in `store`, or else in the store that records it, or else in the default one.
+    So does any team that is given a `store`.
 
     `graph` may also be a factory, as in a langgraph.json: a function that makes one from each run's config.
 
@@ -68,12 +73,14 @@ class Team(LikeItsGraph):
     """
 
     name: str
+    # Whether it follows the live version of whichever store records it.
+    _seeks_store = False
 
     def __init__(
         self,
         graph: Graph | StateGraph[Any, Any, Any, Any] | Callable[..., Any],
         *,
-        name: str,
+        name: str | None = None,
         agents: Sequence[Agent] = (),
         reward: Reward | str | None = None,
         hooks: Sequence[Hooks] = (),
@@ -85,8 +92,9 @@ class Team(LikeItsGraph):
         resume: Any = None,
         check_task: Callable[[Task], None] | None = None,
         max_steps: int | None = None,
+        store: StoreLike = None,
     ) -> None:
-        if not isinstance(name, str) or not name.strip():
+        if name is not None and not (isinstance(name, str) and name.strip()):
             raise InputError(f"A team's name must be some text, not {name!r}.")
         self.factory: Factory | None = getattr(team_of(graph), "factory", None)
         if callable(graph):
@@ -94,12 +102,15 @@ class Team(LikeItsGraph):
         self.plain = graph = compiled(graph)
         # For a graph that counts on its server for long-term memory: the empty one that a job lends it.
         self.lent_store: BaseStore | None = None
-        self.name = name
+        recording = current_recording()
+        self.name = name or (recording and recording.team) or _recorded_name(graph)
+        self._is_named = bool(name)
         self.agents: Mapping[str, Agent] = by_name(agents)
         self.reward = None if reward is None else load_reward(reward)
         self.hooks = tuple(hooks)
         self.version: Version | None = None
         self.version_name = BASE
+        self.settings: Mapping[str, AgentSettings] = {}
         self.check_task = check_task
         self.input = checked_end("input", input, graph)
         self.output = checked_end("output", output, graph)
@@ -123,8 +134,12 @@ class Team(LikeItsGraph):
         self.follows: Following | None = None
         # Agents that follow this team's live version in one graph do so in another.
         sources = (agent.source for agent in self.agents.values())
-        if source := next((one for one in sources if one and one.team == name), None):
+        if source := next((one for one in sources if one and one.team == self.name), None):
             Following(source.store).start(self)
+        if store is not None:
+            self._follow(as_store(store))
+        elif not self.agents:
+            self._seeks_store = True
 
     @property
     def graph(self) -> Graph:
@@ -155,19 +170,23 @@ class Team(LikeItsGraph):
         At `live`, each run gets the version that is live when it starts, and the hooks hear of feedback.
         """
         if version == LIVE:
-            return self._following(Following(as_store(store)))
+            team = copy.copy(self)
+            team._seeks_store = False  # noqa: SLF001
+            team._follow(as_store(store))  # noqa: SLF001
+            return team
         if isinstance(version, str):
             found = None if version == BASE else as_store(store).version(self.name, version)
         else:
             found = version
         own = copy.copy(self.as_declared or self)
-        own.agents = declared = {name: cast_in(found, agent) for name, agent in own.agents.items()}
+        settings = found.settings if found else {}
+        own.agents = declared = cast(own.agents, found, settings)
         if found and found.structure and own.takes(found.structure):
             own = own.restructured(found.structure)
         if found:
             check_adapters_have_agents(found, {**declared, **own.agents})
         team = own.with_weights(found.name if found else BASE, lambda agent: weights_in(found, agent))
-        team.version, team.reward, team.hooks = found, self.reward, self.hooks
+        team.version, team.settings, team.reward, team.hooks = found, settings, self.reward, self.hooks
         team.learned = load_learned(found, own.layout) if found else None
         if team.plain is not self.plain:
             team.plain = team.plain.copy({key: getattr(self.plain, key) for key in GIVEN_LATER})
@@ -179,16 +198,27 @@ class Team(LikeItsGraph):
             return len(self.roles) == 1 and set(self.roles) < set(self.agents)
         return self.roles == list(self.agents)
 
-    def _following(self, following: Following) -> Self:
-        team = copy.copy(self)
-        following.start(team)
-        listeners[following.store.database.name, team.name] = lambda *told: call_hooks(team.hooks, *told)
-        return team
+    def _follow(self, store: Store) -> None:
+        Following(store).start(self)
+        # A team that was not asked to follow must not silence the hooks of one that was.
+        if self.hooks or not self._seeks_store:
+            listeners[store.database.name, self.name] = lambda *told: call_hooks(self.hooks, *told)
+
+    def _find_store(self, config: RunnableConfig | None) -> None:
+        """Only a run shows where it is recorded, as an app may make its team before it starts recording."""
+        recording = current_recording((config or {}).get("callbacks"))
+        name = self.name if self._is_named or not recording else recording.team or _recorded_name(self.plain)
+        store = recording.store if recording else self.follows.store if self.follows else as_store(None)
+        if not self.follows or (self.follows.store.database.name, self.name) != (store.database.name, name):
+            self.name = name
+            self._follow(store)
 
     def for_run(
         self, input: Any = "", config: RunnableConfig | None = None, graph: Graph | None = None
     ) -> Self:
         """This team at the one version that a run or a job is to use."""
+        if self._seeks_store:
+            self._find_store(config)
         if not self.follows:
             return self
         graph = graph or self.plain
@@ -196,6 +226,8 @@ class Team(LikeItsGraph):
             return self.follows.pinned(self, paused_at(self.name, own, input, config))
 
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
+        if self._seeks_store:
+            await asyncio.to_thread(self._find_store, config)
         if not self.follows:
             return self
         graph = graph or self.plain
@@ -269,10 +301,23 @@ class Team(LikeItsGraph):
             ),
         )
 
+    def with_settings(self, name: str, settings: Mapping[str, AgentSettings]) -> Self:
+        """This team at a version that is not saved, with these settings in place of all of its own."""
+        team = self.for_run()
+        agents = cast(team.agents, team.version, settings)
+        team = team.with_weights(name, lambda agent: agent.weights)
+        kept = {
+            key: own for key, own in team.agents.items() if key in agents and own.model == agents[key].model
+        }
+        team.agents, team.settings = agents | kept, {key: own for key, own in settings.items() if own}
+        return team
+
     def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self:
         team = copy.copy(self)
         team.agents = {key: agent.with_weights(weights(agent)) for key, agent in self.agents.items()}
         team.version_name, team.follows = name, None
+        # Taken out and not set, as a team that follows copies this one's attributes over its own.
+        vars(team).pop("_seeks_store", None)
         return team
 
     def check(self, tasks: Sequence[Task] = (), *, reward: bool = True) -> None:
@@ -360,6 +405,10 @@ def with_reward(team: Team, reward: Reward | str | None) -> Team:
     team = copy.copy(team.for_run())
     team.reward = load_reward(reward) if reward else team.reward
     return team
+
+
+def _recorded_name(graph: Graph) -> str:
+    return (graph.config or {}).get("run_name") or graph.get_name()
 
 
 def node_names(nodes: Iterable[Any]) -> frozenset[str]:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.plugins import load_plugin, plugin_names
-from mapl_flow.core.versions import OF_AN_AGENT, Version
+from mapl_flow.core.versions import OF_AN_AGENT, AgentSettings, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
 
@@ -27,10 +27,22 @@ def check_adapters_have_agents(version: Version, agents: Mapping[str, Agent]) ->
         logger.warning("%s Those adapters are not used.", problem)
 
 
-def cast_in(version: Version | None, agent: Agent) -> Agent:
-    """The agent as it was declared, or the student that has its role in this version."""
-    trained = version.agents.get(agent.name, {}) if version else {}
-    return agent.as_student(trained["model"]) if trained.get("student") else agent.declared
+def cast(
+    agents: Mapping[str, Agent], version: Version | None, settings: Mapping[str, AgentSettings]
+) -> dict[str, Agent]:
+    """Each agent as declared, or the model that has its role. Then those in place of the app's own."""
+    models = {
+        name: own["model"] for name, own in (version.agents if version else {}).items() if own.get("student")
+    }
+    chosen = {name: own.model for name, own in settings.items() if own.model}
+    found = {
+        name: agent.as_student(model) if (model := (models | chosen).get(name)) else agent.declared
+        for name, agent in agents.items()
+        if not agent.takes_over
+    }
+    return found | {
+        name: Agent.in_place_of(name, model) for name, model in chosen.items() if name not in found
+    }
 
 
 def weights_in(version: Version | None, agent: Agent) -> Weights:

@@ -19,7 +19,7 @@ from mapl_flow.core.process.fsync import write_durably
 from mapl_flow.core.process.plugins import load_plugin
 from mapl_flow.core.process.rank import process_count
 from mapl_flow.core.records import digest, new_id
-from mapl_flow.core.versions import Artifact, Version
+from mapl_flow.core.versions import AgentSettings, Artifact, Version
 from mapl_flow.data.tasks.read import Tasks, as_tasks
 from mapl_flow.rewards import Reward, reward_name, reward_source
 from mapl_flow.rewards.renaming import adopt_old_scores
@@ -27,6 +27,7 @@ from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.trainings import TrainingRecord, TrainingStatus
 from mapl_flow.teams.edits import edits_shown_by, edits_since, listed, team_fingerprint
 from mapl_flow.teams.hooks import Hooks, check_hooks
+from mapl_flow.teams.new_version import checked_settings, inherited
 from mapl_flow.teams.team import Team, with_reward
 from mapl_flow.training.check import check_logs
 from mapl_flow.training.trainer import (
@@ -241,12 +242,17 @@ def _leave(training: Training, error: BaseException) -> None:
             training.folder.rmdir()
 
 
-def _version_of(training: Training, record: TrainingRecord, artifacts: Mapping[str, Artifact]) -> Version:
+def _version_of(
+    training: Training, record: TrainingRecord, made: Mapping[str, Artifact | AgentSettings]
+) -> Version:
     """What the training did not make again is carried over from its parent."""
-    if not artifacts:
+    if not made:
         raise MaplFlowError(
             f'The trainer "{record.algorithm}" returned no artifact, so there is no new version.'
         )
+    artifacts = {name: one for name, one in made.items() if not isinstance(one, AgentSettings)}
+    given = {name: checked_settings(name, vars(one)) for name, one in made.items() if name not in artifacts}
+    settings = {**training.team.settings, **given}
     for name, artifact in artifacts.items():
         if not (artifact.path.exists() and artifact.path.is_relative_to(training.folder)):
             raise MaplFlowError(
@@ -258,13 +264,16 @@ def _version_of(training: Training, record: TrainingRecord, artifacts: Mapping[s
         | {"chat_template_kwargs": agent.template_kwargs, "student": bool(agent.teacher)}
         for name, agent in training.team.agents.items()
     }
+    before = training.team.settings
+    recast = [name for name, own in given.items() if own.model != before.get(name, AgentSettings()).model]
     return Version(
         team=record.team,
         name="",
         algorithm=record.algorithm,
         steps=training.steps,
-        artifacts={**(parent.artifacts if parent else {}), **artifacts},
-        agents={**(parent.agents if parent else {}), **agents},
+        artifacts={**inherited(parent.artifacts if parent else {}, recast), **artifacts},
+        agents=inherited({**(parent.agents if parent else {}), **agents}, recast),
+        settings={name: own for name, own in settings.items() if own},
         config=record.config,
         structure=training.structure,
         reward=record.reward,

@@ -20,3 +20,5 @@ MOST_AGENTS = 500
 # The highest `max_steps`, and its default. LangGraph's own default lets a loop make 10,000 calls.
 MOST_STEPS = 10_000
 USUAL_STEPS = 200
+# For a local model in an API model's place, which answers at any length. Its own default is 256.
+STUDENT_TOKENS = 1024

@@ -18,7 +18,7 @@ from mapl_flow.teams.team import Team
 
 # What a job, a version or a training may have changed since the file was loaded.
 _SENT = (
-    *("name", "reward", "version", "version_name", "learned"),
+    *("name", "reward", "version", "version_name", "settings", "learned"),
     *("safe_tools", "safe_nodes", "stand_ins", "resume"),
 )
 
