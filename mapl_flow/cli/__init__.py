@@ -35,7 +35,7 @@ _COMMANDS = {
     "eval-router": "evaluate_router:evaluate_router",
     "compare": "compare:compare",
     "report": "report:report",
-    "versions": "versions:app",
+    "versions": "one_version:app",
     "promote": "versions:promote",
     "rollback": "versions:rollback",
     "export": "export:export",

@@ -1,4 +1,4 @@
-"""`versions list`, `versions show`, `versions export`, `promote` and `rollback`."""
+"""`versions list`, `versions export`, `promote` and `rollback`."""
 
 from itertools import islice
 from pathlib import Path
@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mapl_flow.cli import options
-from mapl_flow.cli.option_groups import subcommands
-from mapl_flow.cli.printing import clip, interval, labelled, minute, note, number, say, say_json, table
+from mapl_flow.cli.printing import clip, interval, minute, note, number, say, say_json, table
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import BASE
 
 if TYPE_CHECKING:
     from mapl_flow import Store, Team, Version
 
-_Version = Annotated[str, Argument(metavar="V", help="v1, latest, live or base.")]
-_Team = Annotated[
+VersionName = Annotated[str, Argument(metavar="V", help="v1, latest, live or base.")]
+TeamName = Annotated[
     str | None,
     Option("--team", metavar="NAME", help="A team's name or file, if several teams have versions."),
 ]
@@ -33,7 +32,7 @@ def _team(given: str | None, store: "Store") -> "Team | str":
     return teams[0]
 
 
-def _trained(name: str, team: str | None, store: "Store") -> "Version":
+def stored_version(name: str, team: str | None, store: "Store") -> "Version":
     from mapl_flow.evaluation import promotion
 
     if not (found := store.version(promotion.name_of(_team(team, store)), name)):
@@ -41,7 +40,7 @@ def _trained(name: str, team: str | None, store: "Store") -> "Version":
     return found
 
 
-def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
+def summaries_of(team: str, store: "Store") -> list[dict[str, Any]]:
     """Base first. `evaluation` is the newest that gave a score."""
     from mapl_flow.data.feedback.splits import ancestry
     from mapl_flow.evaluation.standings import scored, unsettled
@@ -63,10 +62,10 @@ def _summaries(team: str, store: "Store") -> list[dict[str, Any]]:
     return summaries
 
 
-def list_versions(usual: options.Usual, team: _Team = None) -> None:
+def list_versions(usual: options.Usual, team: TeamName = None) -> None:
     """List versions, each with its parent and its newest evaluation."""
     teams = [only] if (only := options.team_name(team)) else usual.opened.trainings.teams()
-    summaries = [one for name in teams for one in _summaries(name, usual.opened)]
+    summaries = [one for name in teams for one in summaries_of(name, usual.opened)]
     if usual.json:
         for one in summaries:
             say_json(one)
@@ -89,47 +88,18 @@ def _row(one: dict[str, Any]) -> tuple[str, ...]:
     return (clip(one["team"], 24), one["version"], "live" * one["live"], *trained, made, *scored)
 
 
-def show(version: _Version, usual: options.Usual, team: _Team = None) -> None:
-    """Show a version's lineage, scores and promotions."""
-    from mapl_flow.evaluation.standings import standings
-
-    found = _trained(version, team, usual.opened)
-    summary = next(one for one in _summaries(found.team, usual.opened) if one["version"] == found.name)
-    history = [one for one in usual.opened.releases.history(found.team) if one.version == found.name]
-    if usual.json:
-        say_json({**vars(found), **summary, "runs": found.runs, "promotions": history})
-        return
-    say(f"{found.team} {found}{' (live)' * summary['live']}, from {', from '.join(summary['lineage'][1:])}")
-    made = minute(found.created_at)
-    labelled("trained", f"{made} by {found.algorithm}, {found.steps} steps on {len(found.runs)} runs")
-    labelled("settings", ", ".join(f"{key} {v}" for key, v in found.config.items() if v not in (None, [])))
-    for name, artifact in found.artifacts.items():
-        own = found.agents.get(name, {})
-        model = f" of {own['model']}{', a student' * bool(own.get('student'))}" if own else ""
-        labelled(name, f"{artifact.kind}{model}, in {artifact.path}")
-    scores = usual.opened.releases.scores(found.team)
-    for other in dict.fromkeys([found.parent, usual.opened.releases.live(found.team)]):
-        for standing in standings(scores, found.name, other) if other != found.name else ():
-            say(f"  {standing}")
-    if summary["problem"]:
-        say(f"  {summary['problem']}")
-    for one in history:
-        how = {"promote": "promoted", "force": "promoted by force", "rollback": "rolled back to"}[one.kind]
-        labelled(how, minute(one.created_at))
-
-
 def export(
-    version: _Version,
+    version: VersionName,
     folder: Annotated[Path, Argument(metavar="FOLDER", help="A new or empty folder.")],
     usual: options.Usual,
     merged: Annotated[bool, Option("--merged", help="Whole models, with each adapter folded in.")] = False,
     agent: options.Agents = None,
-    team: _Team = None,
+    team: TeamName = None,
 ) -> None:
     """Write a version as PEFT folders or merged weights. Each has a model card."""
     from mapl_flow.training.export import export_version
 
-    found = _trained(version, team, usual.opened)
+    found = stored_version(version, team, usual.opened)
     folders = export_version(found, folder, merged=merged, agents=agent or (), store=usual.opened)
     if usual.json:
         say_json({"version": found.name, "team": found.team, "artifacts": folders})
@@ -139,10 +109,10 @@ def export(
 
 
 def promote(
-    version: _Version,
+    version: VersionName,
     usual: options.Usual,
     force: Annotated[bool, Option("--force", help="Even if it evaluated worse, or got no verdict.")] = False,
-    team: _Team = None,
+    team: TeamName = None,
 ) -> None:
     """Make a version the live one. run and load_team use it, and running apps take it up between runs."""
     from mapl_flow.evaluation import promotion
@@ -155,7 +125,7 @@ def promote(
         note(f"To undo it: {usual.command('rollback', *['--team', team] * bool(team))}")
 
 
-def rollback(usual: options.Usual, team: _Team = None) -> None:
+def rollback(usual: options.Usual, team: TeamName = None) -> None:
     """Undo the last promotion. The version before it is live again."""
     from mapl_flow.evaluation import promotion
 
@@ -170,6 +140,3 @@ def _say_live(team: str, live: str, before: str, *, json: bool) -> None:
         say_json({"team": team, "version": live, "previous": before})
     elif live != before:
         say(f"{team} {live} is live, in place of {before}.")
-
-
-app = subcommands("Browse and export a team's versions.", list=list_versions, show=show, export=export)

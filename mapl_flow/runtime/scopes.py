@@ -15,7 +15,7 @@ from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.core.records import Task
-from mapl_flow.core.versions import AgentSettings
+from mapl_flow.core.versions import AgentSettings, Version
 
 _Handler = TypeVar("_Handler")
 
@@ -29,6 +29,7 @@ class RunningTeam(Protocol):
     """What the code around a running graph needs of its team."""
 
     name: str
+    version: Version | None
     version_name: str
     agents: Mapping[str, Any]
     settings: Mapping[str, AgentSettings]

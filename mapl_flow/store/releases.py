@@ -103,9 +103,11 @@ class ReleaseLog:
         if self._database.file and not self._database.file.exists():
             return
         path = self._path(team)
-        text = json.dumps(
-            {"version": version.name if version else BASE, "training": version and version.training}
-        )
+        note: dict[str, Any] = {"version": str(version or BASE), "training": version and version.training}
+        # A version of settings alone has no folder that every machine sees.
+        if version and (version.settings or not version.artifacts):
+            note["manifest"] = self._trainings.to_manifest(version)
+        text = json.dumps(note)
         with suppress(OSError):
             if path.read_text() == text:
                 return
@@ -127,12 +129,15 @@ class ReleaseLog:
             note = json.loads(self._path(team).read_text())
             if note["version"] == BASE:
                 return None
+            if "manifest" in note:
+                return self._trainings.from_manifest(note["manifest"])
             for file in self._trainings.team_folder(team).glob(f"*-{note['training'][:8]}/version.json"):
                 return self._trainings.from_manifest(json.loads(file.read_text(encoding="utf-8")))
         raise MaplFlowError(f"{self._trainings.weights} has no note of it.")
 
     def has_weights(self, team: str) -> bool:
-        return any(self._trainings.team_folder(team).glob("*/version.json"))
+        """Or a note of its live version."""
+        return self._path(team).exists() or any(self._trainings.team_folder(team).glob("*/version.json"))
 
     def _path(self, team: str) -> Path:
         # Stores may share a folder of weights.

@@ -32,7 +32,6 @@ _GLANCE_SECONDS = 0.25
 class VersionedTeam(RunningTeam, Protocol):
     """A `Team`, as the code that picks a run's version sees it."""
 
-    version: Version | None
     plain: Graph
 
     def with_version(self, version: Version | str, store: Store = ...) -> Self: ...
@@ -134,9 +133,9 @@ class Following:
             vars(team).update(vars(live), follows=self)
 
     def _may_be_trained(self, team: VersionedTeam) -> bool:
-        """A team of API agents can have a student or another artifact, but only with its weights at hand."""
+        """A team of API agents may be at base, unless it has been seen at another version or has weights."""
         local = any(agent.trainable for agent in team.agents.values())
-        return local or self.store.releases.has_weights(team.name)
+        return local or bool(team.version) or self.store.releases.has_weights(team.name)
 
     def _standing(self, team: VersionedTeam, verb: str) -> str:
         if self._is_known:
@@ -149,7 +148,7 @@ class Following:
 
 def _replayed_version() -> str | None:
     """In a replay of a graph that is no team, the run's version is that of the team within it."""
-    bare = (team.version_name for team in teams_of() if not team.agents)
+    bare = (team.version_name for team in teams_of() if not (team.agents or team.version or team.settings))
     return next((version for version in bare if version != BASE), None)
 
 
