@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import islice
 
 from mapl_flow.core.records import Call, Message, Task
@@ -34,7 +34,8 @@ def with_quoted_parents(calls: Sequence[Call], task: Task) -> tuple[Call, ...]:
     """Edges miss what a node reads from another branch through the state. Its prompt shows that."""
     ancestors: dict[str, int] = {}
     bits = {call.id: 1 << i for i, call in enumerate(calls)}
-    by_answer: dict[str, list[Call]] = {}
+    # For each answer: the first call that gave it with the time of its end, and all that gave it.
+    firsts: dict[str, tuple[str, datetime]] = {}
     masks: dict[str, int] = {}
     found, earlier = [], 0
     for call in calls:
@@ -43,15 +44,15 @@ def with_quoted_parents(calls: Sequence[Call], task: Task) -> tuple[Call, ...]:
             mask |= bits[parent] | ancestors[parent]
         if call.kind == "model" and earlier & ~mask:
             prompt = text_of(call.messages)
-            for answer in islice(reversed(by_answer), _MOST_SEARCHED):
-                first = by_answer[answer][0]
-                ended = first.started_at + timedelta(seconds=first.latency) <= call.started_at
-                if ended and not masks[answer] & mask and answer in prompt and not _in_task(answer, task):
-                    call = replace(call, parents=(*call.parents, first.id))
-                    mask |= bits[first.id] | ancestors[first.id]
+            for answer in islice(reversed(firsts), _MOST_SEARCHED):
+                first, end = firsts[answer]
+                is_new = end <= call.started_at and not masks[answer] & mask
+                if is_new and answer in prompt and not _in_task(answer, task):
+                    call = replace(call, parents=(*call.parents, first))
+                    mask |= bits[first] | ancestors[first]
         ancestors[call.id] = mask
         if call.status == "ok" and len(call.output) >= _LEAST_QUOTED:
-            by_answer.setdefault(call.output, []).append(call)
+            firsts.setdefault(call.output, (call.id, call.started_at + timedelta(seconds=call.latency)))
             masks[call.output] = masks.get(call.output, 0) | bits[call.id]
             earlier |= bits[call.id]
         found.append(call)

@@ -171,5 +171,7 @@ def _as_first_released(run: Run, where: Where) -> Run:
         if isinstance(state := json.loads(run.output), dict):
             return replace(run, output=output_of(state, where, run.task, {}, None))
     if run.output == run.input:
-        raise InputError(f"Run {run.id[:8]} was stored without its answer. Its replay has one, and is free.")
+        raise InputError(
+            f"Run {run.id[:8]} was stored without its answer. Replay it, which is free, and score that."
+        )
     return run

@@ -45,9 +45,8 @@ class Place:
     named: bool = False
     namespace: str | None = None
     outer: "Place | None" = None
-    # The calls that led here, and those that would lead to a call made now.
+    # The calls that led here.
     entry: Calls = ()
-    tips: Calls = ()
     # The calls that would be made again if its node started again.
     calls: list[str] = field(default_factory=list)
     visits: Counter[str] = field(default_factory=Counter)
@@ -56,6 +55,14 @@ class Place:
     _positions: int = 0
     _graphs: int = 0
 
+    def __post_init__(self) -> None:
+        self._tips = dict.fromkeys(self.entry)
+
+    @property
+    def tips(self) -> Calls:
+        """The calls that would lead to a call made now."""
+        return tuple(self._tips)
+
     def next_address(self) -> str:
         self._positions += 1
         return f"{self.address}:{self._positions - 1}"
@@ -63,7 +70,9 @@ class Place:
     def advance(self, passed: Calls, reached: Calls) -> None:
         """Something that started from the calls `passed` has ended at the calls `reached`."""
         if reached != passed:
-            self.tips = _union([[call for call in self.tips if call not in passed], reached])
+            for call in passed:
+                self._tips.pop(call, None)
+            self._tips.update(dict.fromkeys(reached))
 
     def leave(self) -> None:
         if self.outer:
@@ -119,7 +128,7 @@ class Place:
             )
             agent = (of_agent.name if is_nameless else None) or agent or UNNAMED
         own = (address, agent, _names(metadata), bool(name) or self.named, self.namespace, self)
-        return Graph(*own, entry=self.tips, tips=self.tips, loop=loop, of_agent=of_agent)
+        return Graph(*own, entry=self.tips, loop=loop, of_agent=of_agent)
 
     def _inner(self, label: str, metadata: Mapping[str, Any], entry: Calls) -> "Place":
         visit = f"{label}#{self.visits[label]}"
@@ -132,7 +141,6 @@ class Place:
             bool(name) or self.named,
             metadata.get("langgraph_checkpoint_ns"),
             self,
-            entry,
             entry,
         )
 
@@ -152,7 +160,8 @@ class Graph(Place):
     _step: int | None = None
     _running: dict[str, Any] = field(default_factory=dict)
     _edges: dict[str, list[Place]] = field(default_factory=lambda: defaultdict(list))
-    _sends: list[tuple[Any, Place]] = field(default_factory=list)
+    # By a `Send`'s node and the identity of its argument, or None for any: the visits that sent it.
+    _sends: dict[tuple[str, int | None], dict[Place, Any]] = field(default_factory=dict)
 
     def _entry_of(self, metadata: Mapping[str, Any]) -> Calls:
         namespace, node = metadata["langgraph_checkpoint_ns"], metadata["langgraph_node"]
@@ -166,8 +175,7 @@ class Graph(Place):
             return self.tips
         self._running[namespace] = task
         if task.path[0] == "__pregel_push":
-            senders = [(packet, place) for packet, place in self._sends if packet.node == node]
-            before = [p for packet, p in senders if packet.arg is task.input] or [p for _, p in senders]
+            before = list(self._sends.get((node, id(task.input))) or self._sends.get((node, None), ()))
         else:
             before = self._edges.pop(node, [])
         return _union(place.tips for place in before) if before else self.entry
@@ -177,11 +185,13 @@ class Graph(Place):
         return self._running.get(visit.namespace or "")
 
     def _read_writes(self) -> None:
-        self._sends = []
+        self._sends = defaultdict(dict)
         for namespace in sorted(self._running, key=lambda key: self.attempts[key].address):
             for channel, value in self._running[namespace].writes:
                 if channel == _SENDS:
-                    self._sends.append((value, self.attempts[namespace]))
+                    # Holding the packet keeps its argument's id its own.
+                    for argument in (id(value.arg), None):
+                        self._sends[value.node, argument][self.attempts[namespace]] = value
                 for node in self.loop.trigger_to_nodes.get(channel, ()):
                     self._edges[node].append(self.attempts[namespace])
         self._running = {}

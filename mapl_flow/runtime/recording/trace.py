@@ -47,7 +47,7 @@ class Trace:
         kept = [call for call in self.calls.values() if call.id not in redone]
         followed = {parent for call in kept for parent in call.parents}
         tips = tuple(call.id for call in kept if call.id not in followed)
-        self.places = {self.root: Place(namespace=metadata.get("langgraph_checkpoint_ns"), tips=tips)}
+        self.places = {self.root: Place(namespace=metadata.get("langgraph_checkpoint_ns"), entry=tips)}
         # The runnables that have a place to themselves, until they end.
         self._open: set[UUID] = set()
         self._ids: dict[UUID, str] = {}
@@ -163,10 +163,11 @@ class Trace:
             index = None
             if askers := self._asked.get(made["id"]):
                 # Some servers give every call the same id.
-                asker = next((one for one in reversed(place.tips) if one in askers), next(reversed(askers)))
+                near = (one for one in reversed(parents) if one in askers) if len(askers) > 1 else iter(())
+                asker = next(near, next(reversed(askers)))
                 agent, parents, index = self.calls[asker].agent, (asker,), askers[asker]
             inner = self.places[own] = place.tool(made["function"]["name"], index, metadata, parents)
-            inner.tips = (call_id,)
+            inner.advance(parents, (call_id,))
             self._middleware.pop(own, None)
             self._open.add(own)
             address = inner.address

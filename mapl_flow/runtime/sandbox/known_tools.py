@@ -6,6 +6,7 @@ them. What a tool's code seems to do never makes it safe.
 
 import ast
 import inspect
+import re
 import textwrap
 from types import FunctionType, MethodType
 from typing import Any
@@ -29,6 +30,12 @@ _MODULES = (
 _WITH_BACK_END = ("deepagents.middleware.filesystem", "deepagents.middleware.summarization")
 _AGENT_MAKERS = ("langchain_create_agent", "deepagents")
 _BESIDE_STATE = ("context", "config", "store", "stream_writer", "tool_call_id")
+# deepagents puts what it takes out of a long conversation in a file, and tells the model its random name.
+_HISTORY_FILE = re.compile(r"(?<=/conversation_history/)(session_[0-9a-f]{32}|[0-9a-f-]{36})(?=\.md)")
+
+
+def without_random_files(text: str) -> str:
+    return _HISTORY_FILE.sub("history", text) if "/conversation_history/" in text else text
 
 
 def is_known(tool: BaseTool) -> bool:
