@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from mapl_flow.core.call_marks import EMBEDDING, LOOKUP
 from mapl_flow.core.credentials import HIDDEN, LEAST_SECRET, hide, known_secrets, names_a_key, secrets_within
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Call, Correction, Feedback, Finding, Message, Preference, Run, Task
 
 Redact = Callable[[str], str]
-L = TypeVar("L", Feedback, Preference, Correction)
+L = TypeVar("L", bound=Feedback | Preference | Correction)
 
 # Keys of a message whose values give it its form, or tie it to another message.
 _FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status"))
@@ -49,16 +50,20 @@ class Cleaner:
         )
 
     def label(self, given: L) -> L:
+        clean: dict[str, Any] = {
+            name: self.text(text)
+            for name in ("text", "comment", "error")
+            if (text := getattr(given, name, None))
+        }
         if isinstance(given, Correction):
-            return replace(given, text=self.text(given.text), tool_calls=self.messages(given.tool_calls))
-        if isinstance(given, Feedback) and given.error:
-            given = replace(given, error=self.text(given.error))
-        return replace(given, comment=self.text(given.comment)) if given.comment else given
+            clean["tool_calls"] = self.messages(given.tool_calls)
+        return replace(given, **clean)
 
     def finding(self, found: Finding) -> Finding:
         return replace(found, repair=found.repair and self.text(found.repair))
 
     def call(self, call: Call) -> Call:
+        raw = {key: part for key, part in (call.raw or {}).items() if key != "vectors"}
         clean = replace(
             call,
             error=call.error and self.text(call.error),
@@ -68,8 +73,12 @@ class Cleaner:
             reasoning=call.reasoning and self.text(call.reasoning),
             tool_calls=self.messages(call.tool_calls),
             settings=self.named(call.settings) if call.kind == "choice" else call.settings,
-            _raw=call.raw and self.named(call.raw),
+            _raw=call.raw and self.named(raw),
         )
+        if call.raw and clean.raw and "vectors" in call.raw:
+            # A pattern may match their base64 by chance. But an embedding gives away the text that it is of.
+            is_telling = call.settings.get(LOOKUP) == EMBEDDING and clean.tool_calls != call.tool_calls
+            clean = replace(clean, _raw=None if is_telling else {**clean.raw, "vectors": call.raw["vectors"]})
         # Token ids spell out the text that was taken away.
         return clean if clean == call else replace(clean, prompt_ids=None, completion_ids=None, logprobs=None)
 
