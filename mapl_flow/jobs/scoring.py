@@ -72,7 +72,7 @@ def score_runs(
     decided = [one for one in own if one.winner in ended or one.loser in ended]
     kept = ended | store.by_id(in_preferences(decided) - ended.keys())
     bare = [run for run in (kept | needed).values() if run.id not in known]
-    asked = [winner for winner, loser in pairs if is_judge and needs_judge(winner, loser)]
+    asked = [winner for winner, loser in pairs if is_judge and needs_judge(winner, loser, reward)]
     if bare or asked:
         check_reward(reward, team.roles, [run.task for run in (*bare, *asked)])
         agree_on(_plan(reward, len(bare), len(asked)), confirm)

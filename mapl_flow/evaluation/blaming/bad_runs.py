@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from langchain_core.language_models import BaseChatModel
 
+from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.records import Feedback, Run, Task, digest
@@ -73,7 +74,7 @@ def thumbs_judge(model: BaseChatModel, runs: Sequence[Run]) -> Judge:
     if isinstance(model, Agent):
         plain = {"system": None, "tools": (), "stop": None, "max_tokens": None, "temperature": 0}
         model = model.model_copy(update=plain)
-    uses_tools = any(call.tool for run in runs for call in run.calls)
+    uses_tools = any(call.tool and not is_lookup(call) for run in runs for call in run.calls)
     return Judge(model, _RUBRIC, tool_calls=uses_tools, name="blame-judge")
 
 

@@ -177,7 +177,11 @@ class Replayer:
     def team_for(self, run: Run) -> Team:
         """The team at the run's version."""
         if (run.team, run.version) not in self._teams:
-            team = self.given if isinstance(self.given, Team) else Team(self.given, name=run.team)
+            team = (
+                self.given
+                if isinstance(self.given, Team)
+                else Team(self.given, name=run.team).with_version(BASE)
+            )
             team = with_reward(team, self.reward)
             if not team.agents and (run.start or {}).get("inner_version"):
                 # The team within the graph takes its version from this one.
@@ -188,7 +192,8 @@ class Replayer:
                         f'Run {run.id[:8]} is of {run.team} {run.version}, and not of "{team.name}".'
                     )
                 version = None if run.version == BASE else self.store.version(team.name, run.version)
-                if version and version.artifacts and not isinstance(self.given, Team):
+                taken_over = {name for name, own in version.settings.items() if own.model} if version else ()
+                if version and version.artifacts.keys() - taken_over and not isinstance(self.given, Team):
                     raise InputError(
                         f"Run {run.id[:8]} used the version {run.version}, which a bare graph cannot. "
                         "Give the Team, with its agents."
