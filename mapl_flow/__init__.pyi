@@ -50,6 +50,7 @@ from .teams.load_team import load_team as load_team
 from .teams.new_version import new_version as new_version
 from .teams.team import Team as Team
 from .training.export import export_version as export_version
+from .training.hooks.auto_promote import AutoPromote as AutoPromote
 from .training.hooks.auto_train import AutoTrain as AutoTrain
 from .training.hooks.early_stopping import EarlyStopping as EarlyStopping
 from .training.hooks.trackers import Tracker as Tracker

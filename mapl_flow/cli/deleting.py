@@ -112,13 +112,17 @@ def _show(found: "Deletion", store: "Store", *, done: bool) -> None:
     if found.same_task:
         say(f"Runs of the same task stay, and keep its text: {_some(found.same_task)}.")
     if found.versions:
-        names = [
-            f"{one.team} {one.name}{' (live)' * (store.releases.live(one.team) == one.name)}"
-            for one in found.versions
-        ]
+        names = [f"{one.team} {one.name}{_in_use(one.team, one.name, store)}" for one in found.versions]
         say(f"Trained on {_them(found.runs)}: {', '.join(names)}. Weights stay, and may repeat the text.")
     elif found.runs:
         say(f"No version was trained on {_them(found.runs)}.")
+
+
+def _in_use(team: str, version: str, store: "Store") -> str:
+    traffic = store.releases.traffic(team)
+    if traffic.release and traffic.release.version == version:
+        return f" (on {traffic.release.percent} of the threads)"
+    return " (live)" * (traffic.live == version)
 
 
 def _stored(store: "Store", run_id: str) -> "Run | None":

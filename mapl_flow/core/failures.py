@@ -14,6 +14,7 @@ Fault = Literal["team", "blocked", "outside"]
 
 # A provider refuses with these what the team sent it, such as a prompt that has grown too long.
 _REFUSED = (400, 413, 422)
+_NO_ACCESS = (401, 403, 404)
 # Some clients parse a structured answer within the call, so the call fails although the model answered.
 _UNUSABLE_ANSWER = re.compile(r"\w*(Validation|Parser|FinishReason|Refusal|ContextOverflow)\w*:")
 # Providers' own clients raise these where no call is recorded, as for an embedding.
@@ -48,10 +49,22 @@ def _repeats(later: Call, call: Call) -> bool:
     return is_later and later.agent == call.agent and later.messages == call.messages
 
 
+def had_no_access(run: Run) -> bool:
+    """Whether a model's name or key was wrong or missing, which no waiting mends."""
+    return any(
+        _has_status(call, _NO_ACCESS)
+        or (call.raw or {}).get("error", {}).get("class", "").endswith("AccessError")
+        for call in outages(run)
+    )
+
+
 def _is_teams(call: Call) -> bool:
+    return _has_status(call, _REFUSED) or bool(_UNUSABLE_ANSWER.match(call.error or ""))
+
+
+def _has_status(call: Call, statuses: Sequence[int]) -> bool:
     said = (call.raw or {}).get("error", {}).get("fields", {}).get("attributes", {})
-    statuses = (said.get(name) for name in ("status", "status_code", "code"))
-    return any(status in _REFUSED for status in statuses) or bool(_UNUSABLE_ANSWER.match(call.error or ""))
+    return any(said.get(name) in statuses for name in ("status", "status_code", "code"))
 
 
 def floor(rewards: Iterable[float]) -> float:

@@ -1,19 +1,20 @@
-"""How each version scored, and which one is live."""
+"""How each version scored, which one is live, and which one gets a share of the traffic."""
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, Executable, bindparam, func, select
 
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.process.fsync import replace_durably
-from mapl_flow.core.records import BASE, digest, new_id, now
+from mapl_flow.core.records import BASE, derive_seed, digest, new_id, now
 from mapl_flow.core.versions import Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
@@ -21,6 +22,10 @@ from mapl_flow.store.run_rows import from_row, to_row
 from mapl_flow.store.trainings import TrainingLog
 
 logger = logging.getLogger(__name__)
+
+# How the tags start that a release gives its runs.
+SHARE = "share:"
+Ending = Literal["promoted", "rolled back", "replaced"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,69 @@ class Promotion:
     created_at: datetime = field(default_factory=now)
 
 
+@dataclass(frozen=True)
+class Release:
+    """`version` gets a share of the threads, and `against`, the live version, gets the others.
+
+    `shares` has each share that it has had. `risk` is the chance of a wrong promotion that is allowed.
+    """
+
+    id: str
+    team: str
+    version: str
+    against: str
+    shares: Sequence[float]
+    risk: float
+    ending: Ending | None = None
+    created_at: datetime = field(default_factory=now)
+    ended_at: datetime | None = None
+
+    @property
+    def share(self) -> float:
+        return self.shares[-1]
+
+    @property
+    def percent(self) -> str:
+        return f"{self.share * 100:g}%"
+
+    def __str__(self) -> str:
+        part = f"{self.percent} of the threads beside {self.against}"
+        return (
+            f"{self.version} had {part}, and was {self.ending}"
+            if self.ending
+            else f"{self.version} has {part}"
+        )
+
+    def version_for(self, thread: str) -> str:
+        """Alike in every process. A larger share keeps a smaller one's threads. A new release draws anew."""
+        return self.version if derive_seed(self.id, thread) / 2**63 < self.share else self.against
+
+    def tag(self, version: str, share: float) -> str:
+        """What marks a run as assigned by this release, and by no one's choice."""
+        return f"{SHARE}{self.id}:{share}:{version}"
+
+    @cached_property
+    def tags(self) -> dict[str, tuple[bool, float]]:
+        """For each of its tags, whether that is the new version's, and the share at the time."""
+        sides = {self.version: True, self.against: False}
+        return {self.tag(name, share): (new, share) for share in self.shares for name, new in sides.items()}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Who gets a team's runs."""
+
+    live: str
+    release: Release | None = None
+
+    def __str__(self) -> str:
+        return f"{self.live} with {one.version} on {one.percent}" if (one := self.release) else self.live
+
+
+class OvertakenError(MaplFlowError):
+    """Another process changed who gets the traffic, while this one was about to."""
+
+
 class ReleaseLog:
     def __init__(self, database: Database, trainings: TrainingLog) -> None:
         self._database, self._trainings = database, trainings
@@ -76,38 +144,76 @@ class ReleaseLog:
         query = select(tables.promotions).filter_by(team=team).order_by(tables.promotions.c.serial)
         return [from_row(Promotion, row) for row in self._database.rows(query)]
 
-    def live(self, team: str, *, patience: float | None = None) -> str:
+    def shares(self, team: str) -> list[Release]:
+        """The team's releases to a share of traffic, oldest first."""
+        query = select(tables.releases).filter_by(team=team).order_by(tables.releases.c.serial)
+        return [from_row(Release, row) for row in self._database.rows(query)]
+
+    def live(self, team: str) -> str:
+        return self.traffic(team).live
+
+    def traffic(self, team: str, *, patience: float | None = None) -> Traffic:
         """Asking makes no store where there is none. `patience` is for a server, which can hang."""
         if self._database.file and not self._database.file.exists():
-            return BASE
+            return Traffic(BASE)
         if patience and not self._database.file:
-            return self._database.within(patience, lambda connection: _live(connection, team))
+            return self._database.within(patience, lambda connection: _traffic(connection, team))
         with self._database.transaction() as connection:
-            return _live(connection, team)
+            return _traffic(connection, team)
 
-    def add(self, promotion: Promotion, *, replacing: str) -> None:
-        """Refused if `replacing`, which the decision was made against, is no longer live."""
-        named = {version.name: version for version in self._trainings.versions(promotion.team)}
+    def add(self, promotion: Promotion, *, replacing: Traffic | str) -> None:
+        """It ends any release."""
+        with self._changing(promotion.team, replacing) as (connection, was):
+            connection.execute(tables.promotions.insert(), to_row(tables.promotions, promotion))
+            if was.release:
+                _end(
+                    connection,
+                    was.release,
+                    "promoted" if was.release.version == promotion.version else "replaced",
+                )
+
+    def set_share(self, team: str, version: str, share: float, risk: float, *, replacing: Traffic) -> None:
+        """Begin a release, or change the share of the one that is going."""
+        table = tables.releases
+        with self._changing(team, replacing) as (connection, was):
+            if going := was.release:
+                connection.execute(
+                    table.update().where(_is_going(team)).values(shares=[*going.shares, share])
+                )
+                return
+            earlier = connection.scalar(select(func.count()).select_from(table).filter_by(team=team))
+            release = Release(digest([team, version, earlier])[:8], team, version, was.live, [share], risk)
+            connection.execute(table.insert(), to_row(table, release))
+
+    def withdraw(self, release: Release) -> None:
+        """End a release, and leave the live version as it is."""
+        with self._changing(release.team, Traffic(release.against, release)) as (connection, _):
+            _end(connection, release, "rolled back")
+
+    @contextmanager
+    def _changing(self, team: str, replacing: Traffic | str) -> Iterator[tuple[Connection, Traffic]]:
+        """Refused if `replacing`, which the decision was made against, no longer holds."""
+        expected = Traffic(replacing) if isinstance(replacing, str) else replacing
         with self._database.transaction(write=True) as connection:
             lock(connection, "promotions")
-            if (live := _live(connection, promotion.team)) != replacing:
-                raise MaplFlowError(f"{live} has just taken the place of {replacing}. Nothing was changed.")
-            connection.execute(tables.promotions.insert(), to_row(tables.promotions, promotion))
-        self.remember(promotion.team, named.get(promotion.version))
+            if (found := _traffic(connection, team)) != expected:
+                raise OvertakenError(f"{found} has just taken the place of {expected}. Nothing was changed.")
+            yield connection, found
+            note = _note(connection, team)
+        self._write_note(team, note)
 
-    def remember(self, team: str, version: Version | None) -> None:
-        """Note the live version beside the weights, for an app that starts while the store is down.
+    def remember(self, team: str) -> None:
+        """Note who gets the traffic beside the weights, for an app that starts while the store is down.
 
-        None is base. No folder is made for a store that does not exist.
+        No folder is made for a store that does not exist.
         """
-        if self._database.file and not self._database.file.exists():
-            return
-        path = self._path(team)
-        note: dict[str, Any] = {"version": str(version or BASE), "training": version and version.training}
-        # A version of settings alone has no folder that every machine sees.
-        if version and (version.settings or not version.artifacts):
-            note["manifest"] = self._trainings.to_manifest(version)
-        text = json.dumps(note)
+        if not self._database.file or self._database.file.exists():
+            with self._database.transaction() as connection:
+                note = _note(connection, team)
+            self._write_note(team, note)
+
+    def _write_note(self, team: str, note: Mapping[str, Any]) -> None:
+        path, text = self._path(team), json.dumps(note, default=str)
         with suppress(OSError):
             if path.read_text() == text:
                 return
@@ -123,17 +229,26 @@ class ReleaseLog:
                 with suppress(OSError):
                     stale.unlink()
 
-    def remembered(self, team: str) -> Version | None:
-        """Raises MaplFlowError if it is not known."""
+    def remembered(self, team: str) -> tuple[Traffic, dict[str, Version]]:
+        """With the versions that it names, but for base. Raises MaplFlowError if it is not known."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             note = json.loads(self._path(team).read_text())
-            if note["version"] == BASE:
-                return None
-            if "manifest" in note:
-                return self._trainings.from_manifest(note["manifest"])
-            for file in self._trainings.team_folder(team).glob(f"*-{note['training'][:8]}/version.json"):
-                return self._trainings.from_manifest(json.loads(file.read_text(encoding="utf-8")))
+            live, release = self._noted(team, note), None
+            # A share's version that is not at hand gets no traffic.
+            with suppress(OSError, ValueError, LookupError):
+                live |= self._noted(team, note["shared"])
+                began = datetime.fromisoformat(note["release"]["created_at"])
+                release = from_row(Release, note["release"], created_at=began)
+            return Traffic(note["version"], release), live
         raise MaplFlowError(f"{self._trainings.weights} has no note of it.")
+
+    def _noted(self, team: str, note: Mapping[str, Any]) -> dict[str, Version]:
+        if note["version"] == BASE:
+            return {}
+        if not (manifest := note.get("manifest")):
+            files = list(self._trainings.team_folder(team).glob(f"*-{note['training'][:8]}/version.json"))
+            manifest = json.loads(files[0].read_text(encoding="utf-8"))
+        return {note["version"]: self._trainings.from_manifest(manifest)}
 
     def has_weights(self, team: str) -> bool:
         """Or a note of its live version."""
@@ -144,7 +259,40 @@ class ReleaseLog:
         return self._trainings.weights / f".live-{digest([self._database.name, team])[:16]}.json"
 
 
-def _live(connection: Connection, team: str) -> str:
-    table = tables.promotions
-    query = select(table.c.version).filter_by(team=team).order_by(table.c.serial.desc()).limit(1)
-    return connection.scalar(query) or BASE
+def _is_going(team: Any) -> ColumnElement[bool]:
+    return (tables.releases.c.team == team) & tables.releases.c.ending.is_(None)
+
+
+@cache
+def _traffic_query() -> Executable:
+    """Every run asks, so it is one statement, and is built once."""
+    table, team = tables.promotions, bindparam("team", type_=tables.AnyText)
+    last = select(table.c.version).filter_by(team=team).order_by(table.c.serial.desc()).limit(1)
+    live = select(last.scalar_subquery().label("live")).subquery()
+    return select(live, tables.releases).outerjoin_from(live, tables.releases, _is_going(team))
+
+
+def _traffic(connection: Connection, team: str) -> Traffic:
+    row = connection.execute(_traffic_query(), {"team": team}).mappings().one()
+    return Traffic(row["live"] or BASE, from_row(Release, row) if row["id"] else None)
+
+
+def _end(connection: Connection, release: Release, ending: Ending) -> None:
+    going = tables.releases.update().where(_is_going(release.team))
+    connection.execute(going.values(ending=ending, ended_at=now()))
+
+
+def _note(connection: Connection, team: str) -> dict[str, Any]:
+    def of(name: str) -> dict[str, Any]:
+        number = 0 if name == BASE else int(name.removeprefix("v"))
+        manifest = connection.scalar(select(tables.versions.c.manifest).filter_by(team=team, number=number))
+        own = {"version": name, "training": manifest and manifest["training"]}
+        # A version of settings alone has no folder that every machine sees.
+        if manifest and (manifest.get("settings") or not manifest["artifacts"]):
+            own["manifest"] = {**manifest, "runs": [], "inputs": []}
+        return own
+
+    traffic = _traffic(connection, team)
+    if not (release := traffic.release):
+        return of(traffic.live)
+    return of(traffic.live) | {"shared": of(release.version), "release": asdict(release)}

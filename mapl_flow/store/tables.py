@@ -308,6 +308,19 @@ promotions = _log(
     Index("ix_promotions_team", "team", "serial"),
 )
 
+# A version that gets a share of traffic beside the live one. At most one of a team's has no ending.
+releases = _log(
+    "releases",
+    _required("id", String(32)),
+    _required("team", AnyText, index=True),
+    _required("version", Text),
+    _required("against", Text),
+    _required("shares", Json),
+    _required("risk", Double),
+    Column("ending", Text),
+    Column("ended_at", Moment),
+)
+
 # Traces that were sent to a server lately. A span may come long after the others, and remakes their run.
 traces = _keyed(
     "traces",

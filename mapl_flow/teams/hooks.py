@@ -11,12 +11,14 @@ from mapl_flow.core.process.plugins import load_plugin
 from mapl_flow.core.process.user_code import load_target
 from mapl_flow.core.records import Correction, Feedback, Preference, Run
 from mapl_flow.core.versions import Version
+from mapl_flow.store import Store
+from mapl_flow.store.releases import Release
 
 logger = logging.getLogger(__name__)
 
 
 class Hooks:
-    """Override any of these. They are called on the thread that trains, or that gives the feedback."""
+    """Override any of these. They are called on the thread that trains, runs or gives the feedback."""
 
     def on_train_start(self, training: Any) -> None:
         """A `Training` starts, or is resumed. `training.stop(reason)` ends it early, with a version."""
@@ -29,6 +31,9 @@ class Hooks:
 
     def on_label(self, run: Run, label: Preference | Correction) -> None:
         """A live team's run was preferred to another, or corrected. A preferred one has no calls here."""
+
+    def on_share(self, release: Release, store: Store) -> None:
+        """A live run is about to start, on one side or the other of a release to a share of traffic."""
 
     def on_step(self, step: int, metrics: Mapping[str, float]) -> None:
         """A step has ended. The first is 1."""

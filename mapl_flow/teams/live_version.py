@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -18,9 +19,14 @@ from mapl_flow.core.records import BASE
 from mapl_flow.core.versions import Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Source, Weights
-from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, teams_of
+from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, handlers_of, teams_of
 from mapl_flow.store import Store, backlog
+from mapl_flow.store.releases import Release, Traffic
 from mapl_flow.teams.graph_io import Graph
+from mapl_flow.teams.hooks import Hooks, call_hooks
+from mapl_flow.teams.shares import Draw, thread_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +39,8 @@ class VersionedTeam(RunningTeam, Protocol):
     """A `Team`, as the code that picks a run's version sees it."""
 
     plain: Graph
+    hooks: tuple[Hooks, ...]
+    share_tag: str | None
 
     def with_version(self, version: Version | str, store: Store = ...) -> Self: ...
     def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self: ...
@@ -43,6 +51,8 @@ class VersionedTeam(RunningTeam, Protocol):
     def aopened(self, graph: Graph, config: Any, run: Any = ...) -> AbstractAsyncContextManager[Graph]: ...
 
 
+# A run's own config, and the one that is bound to its graph.
+Configs = tuple[RunnableConfig, RunnableConfig | None]
 _AnyTeam = TypeVar("_AnyTeam", bound=VersionedTeam)
 
 
@@ -57,6 +67,11 @@ class Following:
         self._ask_after = 0.0
         self._is_known = True
         self._first: VersionedTeam | None = None
+        # The release that is going, and its version.
+        self._shared: tuple[Release | None, Version | str] = (None, BASE)
+        # The team at that version, with all that it was made from, or else why it could not be made.
+        self._made: tuple[dict[str, Any], Any] = ({}, None)
+        self._unusable: str | None = None
 
     def __deepcopy__(self, _: Any) -> "Following":
         return self
@@ -71,25 +86,69 @@ class Following:
         except MaplFlowError as outage:
             self._fault = str(outage)
             try:
-                last = self.store.releases.remembered(team.name)
+                last, named = self.store.releases.remembered(team.name)
             except MaplFlowError:
-                last, self._is_known = None, not self._may_be_trained(team)
-            self._become(team, team.with_version(last or BASE))
+                last, named, self._is_known = Traffic(BASE), {}, not self._may_be_trained(team)
+            self._become(team, team.with_version(named.get(last.live, BASE)))
+            if last.release:
+                self._shared = last.release, named.get(last.release.version, BASE)
             logger.error("%s %s", self._standing(team, "starts"), outage)
 
-    def pinned(self, team: _AnyTeam, paused: CheckpointTuple | None = None) -> _AnyTeam:
-        """A copy of the team for one run. A run that is resumed keeps the version that it began with."""
+    def pinned(
+        self, team: _AnyTeam, paused: CheckpointTuple | None = None, configs: Configs | None = None
+    ) -> _AnyTeam:
+        """A copy of the team for one run. A run that is resumed keeps the version that it began with.
+
+        A job has no `configs`, and takes no part in a release.
+        """
         metadata: Any = paused.metadata if paused else {}
         began = metadata.get(VERSION_KEY) if metadata.get(TEAM_KEY) == team.name else _replayed_version()
-        if not began:
-            self._refresh(team)
-        with self._lock:
-            fixed, is_known = copy.copy(team), self._is_known
-        if began and began != fixed.version_name:
-            return fixed.with_version(began, self.store)
-        if not (began or is_known):
+        if began:
+            return self.at_hand(team, began) or self._copy(team).with_version(began, self.store)
+        self._refresh(team)
+        if not self._is_known:
             raise MaplFlowError(f"{self._standing(team, 'stays')} {self._fault}")
-        return fixed.with_weights(fixed.version_name, lambda agent: agent.weights)
+        live, (release, version) = self._copy(team), self._shared
+        if not (configs and release and release.against == live.version_name) or job_of(
+            configs[0].get("callbacks")
+        ):
+            return _fixed(live)
+        # Made for either side, as a process that cannot give the new one must count for neither.
+        if not (shared := self._at_shared(live, version)):
+            return _fixed(live)
+        draw = Draw(release, *configs)
+        chosen = _fixed(shared if draw.version == release.version else live)
+        chosen.share_tag = draw.tag
+        draw.tell_outer_run(chosen)
+        call_hooks(team.hooks, "on_share", release, self.store)
+        return chosen
+
+    def at_hand(self, team: _AnyTeam, name: str) -> _AnyTeam | None:
+        """The team at its live version or a release's, for which the store is not needed."""
+        live, (release, version) = self._copy(team), self._shared
+        if name == live.version_name:
+            return _fixed(live)
+        shared = self._at_shared(live, version) if release and name == release.version else None
+        return _fixed(shared) if shared else None
+
+    def _copy(self, team: _AnyTeam) -> _AnyTeam:
+        with self._lock:
+            return copy.copy(team)
+
+    def _at_shared(self, live: _AnyTeam, version: Version | str) -> _AnyTeam | None:
+        """It is made anew if the app has changed its team, as by giving it another graph."""
+        (before, made), parts = self._made, {**vars(live), "shared": version}
+        if before.keys() == parts.keys() and all(before[key] is part for key, part in parts.items()):
+            return made  # type: ignore[no-any-return]
+        try:
+            shared = live.with_version(version)
+        except MaplFlowError as error:
+            was, self._unusable = self._unusable, str(error)
+            if was != self._unusable:
+                logger.error('Team "%s" gives %s no share in this process. %s', live.name, version, error)
+            return None
+        self._made = parts, shared
+        return shared
 
     def _refresh(self, team: VersionedTeam) -> None:
         if not self._fault:
@@ -102,8 +161,8 @@ class Following:
 
     def _catch_up(self, team: VersionedTeam) -> None:
         try:
-            live = self.store.releases.live(team.name, patience=backlog.PATIENCE)
-            if live != team.version_name or not self._is_known:
+            traffic = self.store.releases.traffic(team.name, patience=backlog.PATIENCE)
+            if traffic != Traffic(team.version_name, self._shared[0]) or not self._is_known:
                 self._take_up(team)
             self._fault = None
         except MaplFlowError as error:
@@ -114,19 +173,22 @@ class Following:
     def _take_up(self, team: VersionedTeam) -> None:
         # Asked under the lock, or a thread that read an older answer could undo a newer one's work.
         with self._changing:
-            name = self.store.releases.live(team.name)
+            traffic = self.store.releases.traffic(team.name)
+            name, release = traffic.live, traffic.release
+            # First, so that a release ends even if the new live version cannot be loaded.
+            self._shared = release, (release and self.store.version(team.name, release.version)) or BASE
             # A server runs a new copy of the first team for each request, which must not start out of date.
             for one in dict.fromkeys([team, self._first or team]):
                 with self._lock:
                     current = copy.copy(one)
                 live = current.with_version(name, self.store)
                 self._become(one, live)
-            if self._may_be_trained(live):
-                self.store.releases.remember(team.name, live.version)
+            if release or self._may_be_trained(live):
+                self.store.releases.remember(team.name)
             self._is_known = True
 
     def _become(self, team: VersionedTeam, live: VersionedTeam) -> None:
-        source = Source(team.name, self.store, team.for_run)
+        source = Source(team.name, self.store, partial(_for_agent, team))
         for agent in live.agents.values():
             agent.follow(source)
         with self._lock:
@@ -144,6 +206,15 @@ class Following:
             f'Team "{team.name}" cannot answer until its store says which version is live. '
             'To answer meanwhile, name a version, as in load_team(path, version="base").'
         )
+
+
+def _fixed(team: _AnyTeam) -> _AnyTeam:
+    return team.with_weights(team.version_name, lambda agent: agent.weights)
+
+
+def _for_agent(team: VersionedTeam) -> VersionedTeam:
+    """Only a thread or a recorder can keep the calls of a graph that is no team on one side of a release."""
+    return team.for_run("") if handlers_of(Recorder) or thread_of() is not None else team.for_run()
 
 
 def _replayed_version() -> str | None:

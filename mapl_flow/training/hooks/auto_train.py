@@ -13,9 +13,12 @@ from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.process import rank
 from mapl_flow.core.process.plugins import plugin_names
 from mapl_flow.core.records import Correction, Feedback, Preference, Run
+from mapl_flow.evaluation.promotion import checked_share
 from mapl_flow.rewards import is_scored
-from mapl_flow.store import store_of
+from mapl_flow.store import Store, store_of
+from mapl_flow.store.releases import Release
 from mapl_flow.teams.hooks import Hooks, check_count
+from mapl_flow.training.hooks.auto_promote import AutoPromote
 from mapl_flow.training.hooks.auto_train_schedule import Rounds
 
 
@@ -24,7 +27,8 @@ class AutoTrain(Hooks):
 
     The new version is set against the live one on `tasks`, by `reward` or else the team's, and is promoted
     only on a gain whose interval is above zero. With `agent`, it is scored on that agent's logged prompts.
-    `settings` are the trainer's. Paths are relative to the team file.
+    With a `share`, it gets that share of the traffic instead, and feedback decides, as with `AutoPromote`.
+    That needs no reward. `settings` are the trainer's. Paths are relative to the team file.
     """
 
     def __init__(
@@ -37,6 +41,8 @@ class AutoTrain(Hooks):
         reward: str | None = None,
         agent: str | None = None,
         settings: Mapping[str, Any] | None = None,
+        share: float | None = None,
+        max_feedback: int = 10_000,
     ) -> None:
         file = Path(team_file).resolve()
         if not file.is_file():
@@ -45,13 +51,27 @@ class AutoTrain(Hooks):
             raise InputError(f'There is no trainer "{algorithm}". {suggest(algorithm, trainers)}')
         if not isinstance(settings, Mapping | None) or not isinstance(reward, str | None):
             raise InputError("settings must be a mapping, and reward a name or file.py:function.")
+        if share is not None and checked_share(share) == 1:
+            raise InputError("share must be below 1. To promote a version outright, leave it out.")
+        self._decider = Hooks() if share is None else AutoPromote(max_feedback=max_feedback)
         self._every = check_count("every", every)
-        job = {"team_file": file, "algorithm": algorithm, "every": every, "tasks": tasks, "reward": reward}
-        self._job = json.dumps(job | {"agent": agent, "settings": dict(settings or {})}, default=str)
+        job: dict[str, Any] = {
+            "team_file": file,
+            "algorithm": algorithm,
+            "every": every,
+            "tasks": tasks,
+            "reward": reward,
+        }
+        job |= {"agent": agent, "settings": dict(settings or {}), "share": share and float(share)}
+        self._job = json.dumps(job, default=str)
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
 
+    def on_share(self, release: Release, store: Store) -> None:
+        self._decider.on_share(release, store)
+
     def on_feedback(self, run: Run, feedback: Feedback) -> None:
+        self._decider.on_feedback(run, feedback)
         if not is_scored(feedback):
             self._start_if_due(run)
 

@@ -1,4 +1,4 @@
-"""The process that AutoTrain starts: train, evaluate against the live version, and promote on a sure gain."""
+"""The process that AutoTrain starts: train, evaluate against the live version, and promote or release."""
 
 import json
 import logging
@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import Timeout
 
-from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import BASE, derive_seed, digest
+from mapl_flow.core.errors import InputError, MaplFlowError, NoGainError
+from mapl_flow.core.records import BASE, Task, derive_seed, digest
 from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.splits import HELD_OUT
 from mapl_flow.data.readers.workbooks import split_sheet
@@ -20,6 +20,7 @@ from mapl_flow.evaluation.evaluate import evaluate
 from mapl_flow.evaluation.promotion import replace_live
 from mapl_flow.evaluation.verdicts import Verdict, outcomes_of
 from mapl_flow.store import Store
+from mapl_flow.store.releases import Traffic
 from mapl_flow.teams.load_reward import load_reward
 from mapl_flow.teams.load_team import load_team
 from mapl_flow.training.hooks.auto_train_schedule import Rounds, passes, risk_of
@@ -37,18 +38,44 @@ def improve(
     reward: str | None,
     agent: str | None,
     settings: dict[str, Any],
+    share: float | None = None,
 ) -> bool:
-    """Whether a new version was promoted. `reward` only evaluates, so that training goes by the feedback."""
+    """Whether a new version got traffic. `reward` only evaluates, so that training goes by the feedback."""
     team = load_team(team_file, store=store).for_run()
     live, scored_by = team.version_name, load_reward(reward, team_file.parent) if reward else None
-    if not (scored_by or team.reward or agent):
-        raise InputError('There is no reward to evaluate by. Give the hook or the team a "reward".')
-    beside = team_file.parent / (tasks or "")
-    source = beside if tasks and Path(split_sheet(beside)[0]).exists() else tasks
-    chosen = (
-        None if agent and not tasks else read_tasks(source or "logged:held-out", team=team.name, store=store)
-    )
-    version = train(algorithm, team, store=store, **{"holdout": HELD_OUT, **settings})
+    evaluates = bool(scored_by or team.reward or agent)
+    if not evaluates and (tasks or not share):
+        raise InputError(
+            'There is no reward to evaluate by. Give the hook or the team a "reward", '
+            'or give the hook a "share" and no "tasks", so that feedback decides.'
+        )
+
+    def read(source: str) -> list[Task]:
+        beside = team_file.parent / source
+        return read_tasks(
+            beside if Path(split_sheet(beside)[0]).exists() else source, team=team.name, store=store
+        )
+
+    chosen = read(tasks or "logged:held-out") if evaluates and (tasks or not agent) else None
+    if "tasks" in settings:
+        settings = {**settings, "tasks": read(settings["tasks"])}
+    elif evaluates:
+        settings = {"holdout": HELD_OUT, **settings}
+    try:
+        version = train(algorithm, team, store=store, **settings)
+    except NoGainError as error:
+        logger.info("%s stays live. %s", live, error)
+        return False
+    rounds = Rounds(store, team.name)
+
+    def release() -> bool:
+        risk = risk_of(rounds.count_test(version.name))
+        replace_live(team, version, Traffic(live), store, share=share, risk=risk)
+        logger.info("%s has a share of %g, beside %s.", version, share, live)
+        return True
+
+    if not evaluates:
+        return release()
     if chosen:
         seen = {*version.inputs, *(team.version.inputs if team.version else ())}
         if not (chosen := [task for task in chosen if digest(task.input) not in seen]):
@@ -58,9 +85,11 @@ def improve(
     result = evaluate(
         team, chosen, agent=agent, reward=scored_by, version=version, against=live, store=store, seed=seed
     )
+    if share:
+        return release()
     assert result.against
     verdict = Verdict.of(outcomes_of(result.runs), outcomes_of(result.against.runs))
-    test = Rounds(store, team.name).count_test(version.name)
+    test = rounds.count_test(version.name)
     if not passes(verdict, test):
         gain, ends = verdict.difference, verdict.interval(risk_of(test))
         logger.info(
@@ -69,7 +98,7 @@ def improve(
             "{:+.3f} to {:+.3f}".format(*ends) if ends else "unknown",
         )
         return False
-    replace_live(team, version, live, store, force=False)
+    replace_live(team, version, Traffic(live), store)
     logger.info("%s is live, in place of %s.", version, live)
     return True
 

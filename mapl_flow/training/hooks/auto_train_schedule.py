@@ -33,6 +33,9 @@ class Rounds:
         self._tested = folder / "auto-train.tested"
 
     def is_due(self, every: int) -> bool:
+        """None is while a release is undecided, as its version may be the one to start from."""
+        if self._store.releases.traffic(self._team).release:
+            return False
         before = 0
         with suppress(FileNotFoundError, ValueError):
             before = int(self._counted.read_text(encoding="ascii"))

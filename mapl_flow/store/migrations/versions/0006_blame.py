@@ -1,4 +1,4 @@
-"""Comments, corrections that are tool calls or a model's, blame's findings, and an app's own ids of runs."""
+"""Comments, more kinds of correction, blame's findings, an app's own ids of runs, and releases to a share."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -35,3 +35,17 @@ def upgrade() -> None:
     )
     op.create_index("ix_app_run_ids_run", "app_run_ids", ["run"])
     op.create_index("ix_app_run_ids_id", "app_run_ids", ["id"])
+    op.create_table(
+        "releases",
+        sa.Column("serial", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("id", sa.String(32), nullable=False),
+        sa.Column("team", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=False),
+        sa.Column("against", sa.Text(), nullable=False),
+        sa.Column("shares", sa.Text(), nullable=False),
+        sa.Column("risk", sa.Double(), nullable=False),
+        sa.Column("ending", sa.Text()),
+        sa.Column("ended_at", sa.DateTime()),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+    )
+    op.create_index("ix_releases_team", "releases", ["team"])
