@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from langchain_core.caches import BaseCache
-from langchain_core.language_models import LanguageModelInput, ModelProfile
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
+from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage, SystemMessage
+from langchain_core.outputs import LLMResult
 from langchain_core.prompt_values import ChatPromptValue, PromptValue
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr, SecretStr, ValidationError, field_validator
 
@@ -33,6 +34,8 @@ from mapl_flow.models.profiles import estimated_tokens, profile_of
 from mapl_flow.models.streams import OnPiece
 from mapl_flow.runtime.job_scope import job_of, watcher_of
 from mapl_flow.runtime.replies import Reply, sampling_settings, to_openai
+from mapl_flow.runtime.revisions.chat_models import revise_chat_models
+from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.runtime.scopes import AGENT_KEY, RunningTeam, teams_of
 
 # A first system message of this name adds to the agent's own, which any other takes the place of.
@@ -336,6 +339,49 @@ class Agent(ReplyingModel):
         teams = [] if self._is_settled else teams_of(run_manager)
         listed = (team.agents.get(self.name) for team in teams)
         return next((one for one in listed if one and one.declared.model == self.declared.model), self)
+
+    def own_revision(self) -> Revision | None:
+        """What its version changes in a call that no team has changed."""
+        weights = self._weights
+        return Revision(weights.version, weights.settings) if weights.settings and self._is_settled else None
+
+    def _with_its_settings(self, callbacks: Any) -> "Agent":
+        """Outside its team's graph. The settings must be known before the call starts, as they shape it."""
+        if self._listed_in(callbacks) is not self or self._is_settled:
+            return self
+        own = self._as_in(self._source.team_for(callbacks)) if self._source else self
+        if not own.weights.settings:
+            return self
+        revise_chat_models()
+        return own.with_private(_is_settled=True)
+
+    async def _awith_its_settings(self, callbacks: Any) -> "Agent":
+        find = partial(self._with_its_settings, callbacks)
+        return await asyncio.to_thread(find) if self._source else find()
+
+    def generate(self, messages: Any, stop: Any = None, callbacks: Any = None, **kwargs: Any) -> LLMResult:
+        return BaseChatModel.generate(self._with_its_settings(callbacks), messages, stop, callbacks, **kwargs)
+
+    async def agenerate(
+        self, messages: Any, stop: Any = None, callbacks: Any = None, **kwargs: Any
+    ) -> LLMResult:
+        own = await self._awith_its_settings(callbacks)
+        return await BaseChatModel.agenerate(own, messages, stop, callbacks, **kwargs)
+
+    def stream(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        own = self._with_its_settings((config or {}).get("callbacks"))
+        return ReplyingModel.stream(own, input, config, **kwargs)
+
+    async def astream(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        own = await self._awith_its_settings((config or {}).get("callbacks"))
+        chunks: Any = ReplyingModel.astream(own, input, config, **kwargs)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
 
     def _player_in(self, run_manager: RunManager) -> ReplyingModel:
         listed = self._listed_in(run_manager)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mapl_flow.core.records import BASE
+from mapl_flow.core.versions import AgentSettings
 from mapl_flow.models.chat_model import ReplyingModel
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.scopes import RunningTeam, enclosing, handlers_of
@@ -24,6 +25,8 @@ class Weights:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     # Another model that answers in the agent's place, as a comparator does.
     played_by: ReplyingModel | None = None
+    # For the agent's calls outside its team's graph. Within it, the team's own count.
+    settings: AgentSettings | None = None
 
 
 @dataclass(frozen=True, eq=False)

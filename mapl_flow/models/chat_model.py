@@ -104,14 +104,14 @@ class ReplyingModel(BaseChatModel):
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessageChunk]:
-        return BaseChatModel.stream(self._for_stream(config), input, config, **kwargs)
+        return BaseChatModel.stream(self.for_stream(config), input, config, **kwargs)
 
     def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[AIMessageChunk]:
-        return BaseChatModel.astream(self._for_stream(config), input, config, **kwargs)
+        return BaseChatModel.astream(self.for_stream(config), input, config, **kwargs)
 
-    def _for_stream(self, config: RunnableConfig | None) -> Self:
+    def for_stream(self, config: RunnableConfig | None) -> Self:
         """In a job the reply comes whole, as its seed and its place in a wave go by the call's address."""
         callbacks = (config or {}).get("callbacks")
         copy = self.model_copy(update={"disable_streaming": True} if job_of(callbacks) else None)

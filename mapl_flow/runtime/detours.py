@@ -1,7 +1,7 @@
 """A call that is really made, but not quite as the app made it: with other text, or of another model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -21,6 +21,7 @@ class Detour:
     call: Call
     retell: Callable[[str], str] = str
     model: BaseChatModel | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
 
     def told(self, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
         return [one.model_copy(update={"content": retold(one.content, self.retell)}) for one in messages]
@@ -37,22 +38,14 @@ class Detour:
         return self._as_expected(result, options)
 
     def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """What shapes the answer goes along. Sampling settings do not, as another model may refuse them."""
+        """What shapes the answer goes along. The app's sampling does not, as another model may refuse it."""
         assert self.model
-        own = {key: given.get(key) for key in ("stop", "run_manager")}
         settings = self.call.settings
-        own["stop"] = own["stop"] or settings.get("stop")
-        if self.call.tools:
-            choice = settings.get("tool_choice")
-            kind = choice.get("type") if isinstance(choice, Mapping) else choice
-            choice = forced_tool(self.call.tools, choice) or ("any" if kind in ("any", "required") else None)
-            tools = [convert_to_openai_tool(tool) for tool in self.call.tools]
-            own |= getattr(self.model.bind_tools(tools, tool_choice=choice), "kwargs", {})
-        if form := _response_format(given):
-            own["response_format"] = form
+        own = options_for(self.model, self.call.tools, settings, given)
+        own["run_manager"] = given.get("run_manager")
         if model_name(self.model).startswith(LOCAL) and not getattr(self.model, "max_tokens", None):
             own["max_tokens"] = settings.get("max_tokens") or settings.get("max_completion_tokens")
-        return {key: value for key, value in own.items() if value is not None}
+        return {key: value for key, value in (own | self.sampling).items() if value is not None}
 
     def _as_expected(self, result: ChatResult, given: Mapping[str, Any]) -> ChatResult:
         assert self.model
@@ -62,6 +55,24 @@ class Detour:
             first.message.additional_kwargs["parsed"] = value
         reply = replace(reply, model=reply.model or model_name(self.model))
         return ChatResult(generations=[ReplyGeneration(message=first.message, reply=reply)])
+
+
+def options_for(
+    model: BaseChatModel, tools: Sequence[Any], settings: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A request's stops, tools and form of answer, from any library's words into those of `model`."""
+    own = {"stop": given.get("stop") or settings.get("stop")}
+    if tools:
+        choice = settings.get("tool_choice")
+        kind = choice.get("type") if isinstance(choice, Mapping) else choice
+        choice = forced_tool(tools, choice) or {"any": "any", "required": "any", "none": "none"}.get(
+            str(kind)
+        )
+        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        own |= getattr(model.bind_tools(schemas, tool_choice=choice), "kwargs", {})
+    if form := _response_format(given):
+        own["response_format"] = form
+    return own
 
 
 def model_name(model: BaseChatModel) -> str:

@@ -23,6 +23,8 @@ _Handler = TypeVar("_Handler")
 TEAM_KEY = "mapl_flow_team"
 VERSION_KEY = "mapl_flow_version"
 AGENT_KEY = "mapl_flow_agent"
+# The version whose settings have been put into a call.
+REVISED_KEY = "mapl_flow_settings"
 
 
 class RunningTeam(Protocol):

@@ -33,6 +33,8 @@ from mapl_flow.rewards import Reward, check_reward
 from mapl_flow.runtime.entrypoints import is_entrypoint
 from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.record import current_recording
+from mapl_flow.runtime.revisions.chat_models import revise_chat_models
+from mapl_flow.runtime.revisions.naming import Namer
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, TeamScope
@@ -44,7 +46,14 @@ from mapl_flow.teams.hooks import Hooks, call_hooks
 from mapl_flow.teams.live_version import Following, apaused_at, goes_on, paused_at
 from mapl_flow.teams.load_reward import load_reward
 from mapl_flow.teams.team_graph import GIVEN_LATER, LikeItsGraph, as_graph_of, plain_graph, team_of
-from mapl_flow.teams.weights import Learned, cast, check_adapters_have_agents, load_learned, weights_in
+from mapl_flow.teams.weights import (
+    Learned,
+    cast,
+    check_adapters_have_agents,
+    load_learned,
+    revised,
+    weights_in,
+)
 
 if TYPE_CHECKING:
     from mapl_flow.models.engine.weights.lora import AgentWeights
@@ -75,6 +84,8 @@ class Team(LikeItsGraph):
     name: str
     # Whether it follows the live version of whichever store records it.
     _seeks_store = False
+    # For the team of one run: what marks the run as assigned by a release.
+    share_tag: str | None = None
 
     def __init__(
         self,
@@ -214,16 +225,17 @@ class Team(LikeItsGraph):
             self._follow(store)
 
     def for_run(
-        self, input: Any = "", config: RunnableConfig | None = None, graph: Graph | None = None
+        self, input: Any = ..., config: RunnableConfig | None = None, graph: Graph | None = None
     ) -> Self:
-        """This team at the one version that a run or a job is to use."""
+        """This team at the one version that a run is to use. With no input it is for a job."""
         if self._seeks_store:
             self._find_store(config)
         if not self.follows:
             return self
         graph = graph or self.plain
         with self.opened(graph, config) if self._reconnects(graph, input) else nullcontext(graph) as own:
-            return self.follows.pinned(self, paused_at(self.name, own, input, config))
+            paused = paused_at(self.name, own, input, config)
+        return self.follows.pinned(self, paused, None if input is ... else (config or {}, graph.config))
 
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
         if self._seeks_store:
@@ -235,7 +247,7 @@ class Team(LikeItsGraph):
             self.aopened(graph, config) if self._reconnects(graph, input) else nullcontext(graph) as own
         ):
             paused = await apaused_at(self.name, own, input, config)
-        return await asyncio.to_thread(self.follows.pinned, self, paused)
+        return await asyncio.to_thread(self.follows.pinned, self, paused, (config or {}, graph.config))
 
     def _reconnects(self, graph: Graph, input: Any) -> bool:
         """Whether only a new graph from the factory can tell where a run was paused."""
@@ -272,13 +284,19 @@ class Team(LikeItsGraph):
 
     def with_students(self, names: Collection[str], model: str) -> Self:
         """This team with a local model in some agents' roles. One that has it keeps its weights."""
-        team = copy.copy(self)
-        team.agents = {
-            name: agent.as_student(model)
-            if name in names and (agent.model != model or agent.frozen)
-            else agent
-            for name, agent in self.agents.items()
-        }
+        team, settings = copy.copy(self), dict(self.settings)
+        team.agents = agents = dict(self.agents)
+        for name in names:
+            if (agent := agents.get(name)) and agent.model == model and not agent.frozen:
+                continue
+            is_declared = bool(agent and not agent.takes_over)
+            agents[name] = (
+                agent.as_student(model) if agent and is_declared else Agent.in_place_of(name, model)
+            )
+            settings[name] = replace(
+                settings.get(name, AgentSettings()), model=None if is_declared else model
+            )
+        team.settings = {name: own for name, own in settings.items() if own}
         return team
 
     @property
@@ -287,7 +305,7 @@ class Team(LikeItsGraph):
         return {
             agent.model
             for agent in self.agents.values()
-            if agent.teacher and agent.teacher.model != agent.model
+            if agent.is_local and (agent.takes_over or agent.declared.model != agent.model)
         }
 
     def with_adapters(self, name: str, adapters: Mapping[str, "AgentWeights | Path"]) -> Self:
@@ -303,14 +321,13 @@ class Team(LikeItsGraph):
 
     def with_settings(self, name: str, settings: Mapping[str, AgentSettings]) -> Self:
         """This team at a version that is not saved, with these settings in place of all of its own."""
-        team = self.for_run()
-        agents = cast(team.agents, team.version, settings)
-        team = team.with_weights(name, lambda agent: agent.weights)
-        kept = {
-            key: own for key, own in team.agents.items() if key in agents and own.model == agents[key].model
+        team, given = copy.copy(self.for_run()), {key: own for key, own in settings.items() if own}
+        team.agents = {
+            key: own if (own := team.agents.get(key)) and own.model == agent.model else agent
+            for key, agent in cast(team.agents, team.version, given).items()
         }
-        team.agents, team.settings = agents | kept, {key: own for key, own in settings.items() if own}
-        return team
+        team.settings = given
+        return team.with_weights(name, lambda agent: revised(agent.weights, name, given.get(agent.name)))
 
     def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self:
         team = copy.copy(self)
@@ -347,8 +364,13 @@ class Team(LikeItsGraph):
         follow_threads()
         own, scope = config.copy() if config else RunnableConfig(), TeamScope(self)
         given = RunnableConfig(callbacks=own.get("callbacks"))
-        own["callbacks"] = merge_configs(given, {"callbacks": [scope]})["callbacks"]
+        if self.settings:
+            revise_chat_models()
+        scopes: list[Any] = [scope, Namer(scope)] if self.settings else [scope]
+        own["callbacks"] = merge_configs(given, {"callbacks": scopes})["callbacks"]
         own["metadata"] = {**own.get("metadata", {}), TEAM_KEY: self.name, VERSION_KEY: self.version_name}
+        if self.share_tag:
+            own["tags"] = [*(own.get("tags") or ()), self.share_tag]
         try:
             yield own
         finally:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -45,9 +46,19 @@ def cast(
     }
 
 
+def revised(weights: Weights, version: str, settings: AgentSettings | None) -> Weights:
+    return replace(weights, version=version if settings else weights.version, settings=settings)
+
+
 def weights_in(version: Version | None, agent: Agent) -> Weights:
-    artifact = version.artifacts.get(agent.name) if version else None
-    if not version or not artifact or artifact.kind not in OF_AN_AGENT:
+    if not version:
+        return Weights()
+    return revised(_trained(version, agent), version.name, version.settings.get(agent.name))
+
+
+def _trained(version: Version, agent: Agent) -> Weights:
+    artifact = version.artifacts.get(agent.name)
+    if not artifact or artifact.kind not in OF_AN_AGENT:
         return Weights()
     trained = version.agents[agent.name]
     if trained["model"] != agent.model:

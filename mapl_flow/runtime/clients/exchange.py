@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.messages import convert_to_messages
@@ -15,17 +16,19 @@ from langchain_core.outputs import ChatGeneration
 from mapl_flow.core.call_marks import CLIENT
 from mapl_flow.core.caps import CapError, active_meter
 from mapl_flow.core.costs import list_price
-from mapl_flow.core.records import LOCAL, Call, digest
+from mapl_flow.core.records import LOCAL, Call, digest, new_id
 from mapl_flow.runtime.clients import chains
 from mapl_flow.runtime.clients.forms import chat
 from mapl_flow.runtime.clients.forms.form import Form, Json, cutter, given
 from mapl_flow.runtime.clients.lines import Line, quietly
-from mapl_flow.runtime.detours import Detour
+from mapl_flow.runtime.clients.revised_requests import edits_for
+from mapl_flow.runtime.detours import Detour, model_name
 from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.logged_dates import retold
 from mapl_flow.runtime.model_requests import count_unrecorded, one_call
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.replies import Reply, from_generation, sampling_settings
+from mapl_flow.runtime.revisions.naming import revision_for
 from mapl_flow.runtime.sandbox.guard import Answer, Sandbox
 from mapl_flow.runtime.scopes import enclosing, enclosing_nodes, handlers_of, teams_of
 from mapl_flow.runtime.state_codec import Decoder, encode, encode_error
@@ -55,17 +58,29 @@ class Exchange:
 
     def __init__(self, line: Line, form: Form) -> None:
         self._line, self._form, self._meter = line, form, active_meter.get()
-        self._request, self._question = line.request, form.question(line.request)
-        self._is_paid = self._has_ended = False
         around, job = enclosing(), job_of()
+        self._revision = revision = revision_for(line.model, around, around and around.metadata)
+        self._revised = (
+            edits_for(line.request, form, revision, is_openai=line.client == "openai") if revision else {}
+        )
+        self._request = line.request | self._revised
+        self._question = form.question(self._request)
+        self._is_paid = self._has_ended = False
         recorders, self._parent = handlers_of(Recorder), around.parent_run_id if around else None
         self._chain = chains.Chain(self._request, recorders, self._parent)
-        fields = {
+        fields: dict[str, Any] = {
             "messages": self._chain.whole(self._question["messages"]),
             "tools": tuple(self._question["tools"]),
             "settings": {**sampling_settings(self._question), CLIENT: line.client},
             "model": line.model,
+            "version": revision and revision.version,
         }
+        self._taking_over: Detour | None = None
+        if revision and revision.model:
+            options = revision.options(self._question)
+            fields["model"] = model_name(revision.model)
+            fields["settings"] = {**sampling_settings(options), CLIENT: line.client}
+            self._taking_over = Detour(Call("", "", new_id(), **fields), str, revision.model, options)
         self._owns = {one: own for one in recorders if (own := one.start_call(around, **fields))}
         self._chain.tag(self._owns)
         self._sandbox = job.sandbox if job else None
@@ -73,10 +88,12 @@ class Exchange:
         self._call = job.recorder.call(self._own) if job and self._own else None
 
     async def answer(self) -> Any:
-        sandbox, call, edits = self._sandbox, self._call, {}
+        sandbox, call, edits, other = self._sandbox, self._call, self._revised, self._taking_over
         if sandbox and call:
             sandbox.check()
-            if call.agent not in sandbox.models and (model := self._line.as_model(self._form)):
+            if call.agent not in sandbox.models and (
+                model := other.model if other else self._line.as_model(self._form)
+            ):
                 sandbox.models[call.agent] = model
             if answer := sandbox.script.model(call):
                 return await self._scripted(answer, sandbox, call)
@@ -87,9 +104,12 @@ class Exchange:
                     self._pay()
                     return await self._give(*self._written(await self._of_expert(detour, call), call))
             edits = self._edits(sandbox, detour)
+            other = other and replace(other, call=call, retell=detour.retell if detour else str)
         elif sandbox:
             sandbox.for_unrecorded(self._line.model)
         self._pay()
+        if other:
+            return await self._give(*self._written(await self._of_expert(other, other.call), other.call))
         # A stream of this form need not report its tokens, and the app may not expect it to.
         if sandbox and self._meter and self._form is chat and self._request.get("stream"):
             return await self._give({chat.NAME: await self._line.fetch(edits)})
@@ -114,16 +134,15 @@ class Exchange:
     def _edits(self, sandbox: Sandbox, detour: Detour | None) -> Json:
         if self._request.get("conversation"):
             sandbox.for_effect("add to a conversation that a provider stores", enclosing_nodes(), teams_of())
-        edits = self._chain.edits()
+        edits = self._revised | self._chain.edits()
         if detour:
             prompt = given({key: edits.get(key, self._request.get(key)) for key in self._form.PROMPT})
             edits |= retold(prompt, detour.retell)
         return edits
 
     async def _of_expert(self, detour: Detour, call: Call) -> Reply:
-        assert self._own
         kind = AsyncCallbackManagerForLLMRun if self._line.is_async else CallbackManagerForLLMRun
-        manager = kind(run_id=self._own, handlers=[], inheritable_handlers=[])
+        manager = kind(run_id=self._own or uuid4(), handlers=[], inheritable_handlers=[])
         messages, options = convert_to_messages(call.messages), {**self._question, "run_manager": manager}
         result = (
             await detour.aask(messages, options) if self._line.is_async else detour.ask(messages, options)
@@ -161,6 +180,8 @@ class Exchange:
 
     def fail(self, error: BaseException) -> None:
         if not self._has_ended:
+            if self._revision and self._taking_over:
+                self._revision.on_failure()
             with quietly():
                 raw = {"refusal": refusal} if (refusal := self._line.refusal_in(error)) else {}
                 for recorder, own in self._owns.items():

@@ -18,6 +18,7 @@ from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.model_requests import is_within_call
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.replies import to_generation, to_openai
+from mapl_flow.runtime.revisions.naming import namers_of
 from mapl_flow.runtime.scopes import handlers_of
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,8 @@ class ClientModel(BaseChatModel):
 
 def is_watched() -> bool:
     """Whether a call that is made here is a call of its own, in a run or under a cap."""
-    return bool(active_meter.get() or job_of() or handlers_of(Recorder)) and not is_within_call()
+    is_seen = active_meter.get() or job_of() or handlers_of(Recorder) or namers_of()
+    return bool(is_seen) and not is_within_call()
 
 
 def at_once(work: Coroutine[Any, Any, Any]) -> Any:

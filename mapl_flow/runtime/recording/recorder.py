@@ -27,9 +27,11 @@ from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import from_generation, sampling_settings, to_openai, tool_call
 from mapl_flow.runtime.scopes import (
     AGENT_KEY,
+    REVISED_KEY,
     TEAM_KEY,
     VERSION_KEY,
     RunningTeam,
+    Scope,
     TeamScope,
     enclosing,
     handlers_of,
@@ -67,7 +69,7 @@ class Recorder(BaseCallbackHandler):
         unfinished: Callable[[str, str], Run | None],
         team: str | None = None,
     ) -> None:
-        _observe_graphs()
+        observe_graphs()
         self._on_end, self._unfinished, self._team = on_end, unfinished, team
         # A runnable's trace and then any spare ones, which share its lock. Empty if it is not recorded.
         self._traces: dict[UUID, tuple[Trace, ...]] = {}
@@ -168,6 +170,7 @@ class Recorder(BaseCallbackHandler):
             tools=tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
             settings=sampling_settings(parameters),
             model=parameters.get("model") or metadata.get("ls_model_name"),
+            version=metadata.get(REVISED_KEY),
         )
 
     def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
@@ -185,7 +188,10 @@ class Recorder(BaseCallbackHandler):
         self.end(run_id, outputs)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        fields = _answer(response) if self.call(run_id) else {}
+        fields = _answer(response) if (call := self.call(run_id)) else {}
+        # A local model tells only of its weights.
+        if call and call.version and fields.get("version") == BASE:
+            del fields["version"]
         self.end(run_id, fields.get("output", ""), **fields)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
@@ -341,7 +347,7 @@ class Recorder(BaseCallbackHandler):
 
 
 @cache
-def _observe_graphs() -> None:
+def observe_graphs() -> None:
     """LangGraph has no event for a graph's start, so one private method is wrapped."""
     try:
         wrap_methods({(resolve_name("langgraph.pregel._loop:PregelLoop"), "_first"): _first})
@@ -352,7 +358,7 @@ def _observe_graphs() -> None:
 def _first(original: Method, loop: Any, *arguments: Any, **options: Any) -> Any:
     """A fault here breaks no app."""
     for handler in getattr(getattr(loop, "manager", None), "handlers", ()):
-        if isinstance(handler, Recorder):
+        if isinstance(handler, Recorder | Scope) and hasattr(handler, "on_graph_start"):
             try:
                 handler.on_graph_start(loop, run_id=loop.manager.run_id)
             except Exception:

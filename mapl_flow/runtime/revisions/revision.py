@@ -1,0 +1,94 @@
+"""What a version changes in one call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+
+from mapl_flow.core.records import LOCAL, Message
+from mapl_flow.core.text.limits import STUDENT_TOKENS
+from mapl_flow.core.versions import AgentSettings, Example
+from mapl_flow.runtime.detours import model_name, options_for
+from mapl_flow.runtime.job_scope import job_of
+
+LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict", "max_new_tokens")
+_SYSTEM = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class Revision:
+    """`model` answers in place of the app's own, and `on_failure` is to be called if it does not."""
+
+    version: str
+    settings: AgentSettings
+    model: BaseChatModel | None = None
+    on_failure: Callable[[], None] = lambda: None
+
+    def prompt(
+        self, messages: Sequence[Any], role_of: Callable[[Any], Any]
+    ) -> tuple[int | None, str, list[Message]]:
+        """The system message to add to, if there is one, the text for it, and the turns that follow it."""
+        roles = [role_of(one) for one in messages]
+        last = next((i for i, role in enumerate(roles) if role in _SYSTEM), None)
+        while last is not None and roles[last + 1 : last + 2] in (["system"], ["developer"]):
+            last += 1
+        opening = next((i for i, role in enumerate(roles) if role not in _SYSTEM), None)
+        fits = opening == (0 if last is None else last + 1) and roles[opening] == "user"
+        return last, *self.parts(as_turns=fits)
+
+    def parts(self, *, as_turns: bool) -> tuple[str, list[Message]]:
+        """An example with tool calls is always text: as a turn it would need results, and signed thoughts."""
+        turns, texts = [], [self.settings.instructions or ""]
+        for one in self.settings.examples:
+            if as_turns and not one.tool_calls:
+                turns += [
+                    {"role": "user", "content": one.input},
+                    {"role": "assistant", "content": one.output},
+                ]
+            else:
+                texts.append(_as_text(one))
+        return "\n\n".join(filter(None, texts)), turns
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in self.settings.given.items() if key in ("temperature", "max_tokens")
+        }
+
+    def options(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """For `model`, from all that the app's own was to be sent beside its messages."""
+        assert self.model
+        tools = [tool for tool in asked.get("tools") or () if isinstance(tool, Mapping)]
+        own = options_for(self.model, tools, asked, asked)
+        own["stop"] = own.get("stop") or asked.get("stop_sequences")
+        own["temperature"] = asked.get("temperature")
+        limit = next((asked[key] for key in LIMITS if (asked.get(key) or 0) > 0), None)
+        if model_name(self.model).startswith(LOCAL):
+            own["max_tokens"] = limit or getattr(self.model, "max_tokens", None) or STUDENT_TOKENS
+            # Samples that cannot differ would teach nothing.
+            if (job := job_of()) and job.origin == "rollout":
+                own["temperature"] = own["temperature"] or None
+        else:
+            most = (self.model.profile or {}).get("max_output_tokens")
+            own["max_tokens"] = min(limit, most) if limit and most else limit
+            own["parallel_tool_calls"] = asked.get("parallel_tool_calls") if tools else None
+            # What the app asked of its own model may be more than this one takes.
+            own["drop_params"] = self.settings.temperature is None or None
+        return {key: value for key, value in (own | self.sampling).items() if value is not None}
+
+
+def followed_by(content: Any, text: str) -> Any:
+    """A block of its own leaves the app's blocks as they are, with any marks for a provider's cache."""
+    if not (text and content):
+        return content or text
+    if isinstance(content, str):
+        return f"{content}\n\n{text}"
+    return [*content, {"type": "text", "text": f"\n\n{text}"}]
+
+
+def _as_text(example: Example) -> str:
+    made = (one["function"] for one in example.tool_calls)
+    calls = [f"(Call the tool {one['name']} with {one['arguments']})" for one in made]
+    answer = "\n".join(filter(None, [example.output, *calls]))
+    return f"<example>\nRequest: {example.input}\nGood answer: {answer}\n</example>"
