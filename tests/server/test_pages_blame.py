@@ -12,6 +12,7 @@ from mapl_flow import Call, blame, delete_runs, record
 from mapl_flow.core.records import Finding, new_id
 from mapl_flow.server.pages import blame as blame_page
 from mapl_flow.store import search
+from mapl_flow.store.findings import newest_examined
 from mapl_flow.store.labels import pools
 from serving import http, serving
 from stores import add
@@ -80,7 +81,7 @@ def test_a_fault_is_shown_with_its_repair_and_blames_replays_stay_out_of_the_way
 ):
     bad, unexplained = examine([3, 2], reward=same_order)
     team = reader.get("/ui/blame")
-    assert "2 bad runs of base, replayed with other answers from openai/expert" in team.text
+    assert "2 bad runs of version base, replayed with other answers from openai/expert" in team.text
     assert "extractor 1 run 50% 1% to 99%" in team.text and "writer none 0% 0% to 84%" in team.text
     assert listed(team) == [unexplained.id] and f"/ui/runs/{bad.id}" in team.links
     page, repair = reader.get(f"/ui/runs/{bad.id}"), f"/ui/runs/{bad.blame.replay}/changes"
@@ -122,7 +123,7 @@ def test_a_fault_is_shown_with_its_repair_and_blames_replays_stay_out_of_the_way
 def test_a_judges_findings_count_together_whatever_people_commented(examine, reader):
     examine([3, 6], samples=1)
     text = reader.get("/ui/blame").text
-    assert "2 bad runs of base" in text and "scored by a judge" in text and "Other findings" not in text
+    assert "2 bad runs" in text and "scored by a judge" in text and "Other findings" not in text
 
 
 def test_another_version_reward_expert_or_team_is_counted_apart(reader, store, monkeypatch):
@@ -152,3 +153,14 @@ def test_a_change_late_in_a_long_answer_is_in_sight_and_a_missing_replay_is_not_
     page = reader.get("/ui/blame")
     assert "&lt;<del>b</del>&gt;" in page.source and page.text.count("word") < 100
     assert "no longer stored" in page.text and not [link for link in page.links if "changes" in link]
+
+
+def test_the_queries_work_on_either_database(either_store):
+    run = found_in(either_store, "a", team="te\0am", tags=("blame:mine",))
+    tried = add(either_store, origin="counterfactual", source=run.id, tags=("blame:1234",))
+    (outline,) = newest_examined(either_store.database, "te\0am", 5)
+    assert (outline.id, outline.blame.gains) == (run.id, run.blame.gains)
+    for trials, wanted in ((True, tried), (False, run)):
+        found = search.search_runs(either_store, search.Search(trials=trials), size=5)
+        assert [one.id for one in found.runs] == [wanted.id]
+    assert next(pools(either_store, None)).runs == []
