@@ -38,6 +38,12 @@ class Example:
     output: str
     tool_calls: tuple[dict[str, Any], ...] = ()
 
+    def as_text(self) -> str:
+        made = (one["function"] for one in self.tool_calls)
+        calls = [f"(Call the tool {one['name']} with {one['arguments']})" for one in made]
+        answer = "\n".join(filter(None, [self.output, *calls]))
+        return f"Request: {self.input}\nGood answer: {answer}"
+
 
 @dataclass(frozen=True)
 class AgentSettings:

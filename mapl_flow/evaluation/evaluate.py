@@ -88,8 +88,13 @@ def evaluate(
     if agent is None:
         units = [(task, task) for task in (given or [])[:limit]]
     else:
-        if agent not in teams[0].agents:
-            raise InputError(f'Team "{team.name}" has no agent "{agent}". {suggest(agent, teams[0].agents)}')
+        for one in (one for one in teams if agent not in one.agents):
+            if one.agents:
+                raise InputError(f'Team "{team.name}" has no agent "{agent}". {suggest(agent, one.agents)}')
+            raise InputError(
+                f"At {one.version_name}, the graph's own models answer, and none can be asked alone. "
+                "Evaluate the whole team with --tasks."
+            )
         found = single_agent.references(agent, teams, given, store)
         units = [(single_agent.task_of(one), one.run.task) for one in found[: limit or _MOST_PROMPTS]]
         if teams[0].version and not single_agent.is_in_graph(teams[0], agent):

@@ -12,6 +12,7 @@ from mapl_flow.core.answers import answers_in, is_cut_off
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.records import Message, Run, Score, Task, digest
+from mapl_flow.core.versions import AgentSettings
 from mapl_flow.data.feedback.logs import Logs
 from mapl_flow.data.feedback.selection import Rated, Selection, Selector
 from mapl_flow.data.feedback.splits import unseen_by
@@ -33,7 +34,7 @@ def references(name: str, teams: Sequence[Team], tasks: Sequence[Task] | None, s
     team = teams[0]
     logged = list(store.runs(team=team.name, origin=("live", "imported"), calls=False))
     # A student's teacher is taken at its word, and any other agent only where feedback approves.
-    students = {one.agents[name].model for one in teams if one.agents[name].teacher}
+    students = {own.model for one in teams if (own := one.agents[name]).teacher or own.takes_over}
     selection = Selection(agent=(name,), select="all" if students else None)
     preferences = store.preferences(team=team.name)
     selector = Selector(Logs.of(logged, preferences, store), selection, students)
@@ -73,7 +74,7 @@ def is_in_graph(team: Team, name: str) -> bool:
         return str(value.name)
 
     fingerprint(team.plain, known=note)
-    return team.built_in or name in found
+    return team.built_in or name in found or bool(team.settings.get(name, AgentSettings()).model)
 
 
 def alone(team: Team, name: str) -> Team:

@@ -37,6 +37,11 @@ class Detour:
         result = await self.model._agenerate(self.told(messages), **self._options(options))  # noqa: SLF001
         return self._as_expected(result, options)
 
+    def chunks(self, messages: Sequence[BaseMessage], options: Mapping[str, Any], *, is_async: bool) -> Any:
+        assert self.model
+        stream = self.model._astream if is_async else self.model._stream  # noqa: SLF001
+        return stream(self.told(messages), **self._options(options))
+
     def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """What shapes the answer goes along. The app's sampling does not, as another model may refuse it."""
         assert self.model

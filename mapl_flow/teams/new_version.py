@@ -3,12 +3,14 @@
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mapl_flow.core.errors import InputError, explain_invalid, suggest
-from mapl_flow.core.records import BASE, new_id
+from mapl_flow.core.records import BASE, LOCAL, new_id
 from mapl_flow.core.versions import BY_HAND, LIVE, AgentSettings, Example, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.runtime.recording.agent_loops import UNNAMED, agent_loop
@@ -51,12 +53,12 @@ def new_version(
         if not isinstance(own := given.given if isinstance(given, AgentSettings) else given, Mapping):
             raise InputError(f'Give the settings of "{name}" by name, as in {{"instructions": "..."}}.')
         before, agent = settings.get(name, AgentSettings()), pinned.agents.get(name)
-        if agent and not agent.takes_over and own.get("model") == agent.declared.model:
-            own = {**own, "model": None}
-        if "model" in own and own["model"] == _chosen_model(agent):
-            own = {key: value for key, value in own.items() if key != "model"}
-        settings[name] = checked_settings(name, {**vars(before), **own})
-        recast += [name] * ("model" in own)
+        after = checked_settings(name, {**vars(before), **own})
+        if agent and not agent.takes_over and after.model == agent.declared.model:
+            after = replace(after, model=None)
+        if "model" in own and after.model != _chosen_model(agent):
+            recast.append(name)
+        settings[name] = after if name in recast else replace(after, model=before.model)
     settings, parent = {name: own for name, own in settings.items() if own}, pinned.version
     if settings == pinned.settings and not recast:
         raise InputError(f"Nothing would change: {pinned.name} {pinned.version_name} is like that already.")
@@ -93,7 +95,14 @@ def checked_settings(agent: str, given: Mapping[str, Any]) -> AgentSettings:
         raise InputError(f'The setting "{key}" of "{agent}" {problem}') from None
     examples = tuple(_example(agent, number, one) for number, one in enumerate(valid.examples or (), 1))
     instructions = valid.instructions if (valid.instructions or "").strip() else None
-    return AgentSettings(**{**vars(valid), "instructions": instructions, "examples": examples})
+    model = valid.model and located(valid.model)
+    return AgentSettings(instructions, examples, model, valid.temperature, valid.max_tokens)
+
+
+def located(model: str) -> str:
+    """A local model's folder is named whole, so that the version works from any other."""
+    folder = Path(model.removeprefix(LOCAL)).expanduser()
+    return LOCAL + str(folder.resolve()) if model.startswith(LOCAL) and folder.is_dir() else model
 
 
 def _example(agent: str, number: int, given: Any) -> Example:

@@ -82,8 +82,8 @@ class Team(LikeItsGraph):
     """
 
     name: str
-    # Whether it follows the live version of whichever store records it.
-    _seeks_store = False
+    # If it follows the live version of whichever store records it: the team that it is, or is a copy of.
+    _seeker: "Team | None" = None
     # For the team of one run: what marks the run as assigned by a release.
     share_tag: str | None = None
 
@@ -150,7 +150,7 @@ class Team(LikeItsGraph):
         if store is not None:
             self._follow(as_store(store))
         elif not self.agents:
-            self._seeks_store = True
+            self._seeker = self
 
     @property
     def graph(self) -> Graph:
@@ -182,7 +182,7 @@ class Team(LikeItsGraph):
         """
         if version == LIVE:
             team = copy.copy(self)
-            team._seeks_store = False  # noqa: SLF001
+            team._seeker = None  # noqa: SLF001
             team._follow(as_store(store))  # noqa: SLF001
             return team
         if isinstance(version, str):
@@ -190,14 +190,14 @@ class Team(LikeItsGraph):
         else:
             found = version
         own = copy.copy(self.as_declared or self)
-        settings = found.settings if found else {}
-        own.agents = declared = cast(own.agents, found, settings)
+        own.settings = found.settings if found else {}
+        own.agents = declared = cast(own.agents, found, own.settings)
         if found and found.structure and own.takes(found.structure):
             own = own.restructured(found.structure)
         if found:
             check_adapters_have_agents(found, {**declared, **own.agents})
         team = own.with_weights(found.name if found else BASE, lambda agent: weights_in(found, agent))
-        team.version, team.settings, team.reward, team.hooks = found, settings, self.reward, self.hooks
+        team.version, team.reward, team.hooks = found, self.reward, self.hooks
         team.learned = load_learned(found, own.layout) if found else None
         if team.plain is not self.plain:
             team.plain = team.plain.copy({key: getattr(self.plain, key) for key in GIVEN_LATER})
@@ -212,7 +212,7 @@ class Team(LikeItsGraph):
     def _follow(self, store: Store) -> None:
         Following(store).start(self)
         # A team that was not asked to follow must not silence the hooks of one that was.
-        if self.hooks or not self._seeks_store:
+        if self.hooks or not self._seeker:
             listeners[store.database.name, self.name] = lambda *told: call_hooks(self.hooks, *told)
 
     def _find_store(self, config: RunnableConfig | None) -> None:
@@ -221,14 +221,16 @@ class Team(LikeItsGraph):
         name = self.name if self._is_named or not recording else recording.team or _recorded_name(self.plain)
         store = recording.store if recording else self.follows.store if self.follows else as_store(None)
         if not self.follows or (self.follows.store.database.name, self.name) != (store.database.name, name):
-            self.name = name
-            self._follow(store)
+            # A server runs a new copy of the first team for each request, which must not start anew.
+            for one in dict.fromkeys([self._seeker or self, self]):
+                one.name = name
+                one._follow(store)  # noqa: SLF001
 
     def for_run(
         self, input: Any = ..., config: RunnableConfig | None = None, graph: Graph | None = None
     ) -> Self:
         """This team at the one version that a run is to use. With no input it is for a job."""
-        if self._seeks_store:
+        if self._seeker:
             self._find_store(config)
         if not self.follows:
             return self
@@ -238,7 +240,7 @@ class Team(LikeItsGraph):
         return self.follows.pinned(self, paused, None if input is ... else (config or {}, graph.config))
 
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
-        if self._seeks_store:
+        if self._seeker:
             await asyncio.to_thread(self._find_store, config)
         if not self.follows:
             return self
@@ -278,7 +280,7 @@ class Team(LikeItsGraph):
         make = partial(load_plugin("graphs", structure), **options)
         team: Self = make(agents, name=self.name, reward=self.reward, checkpointer=self.plain.checkpointer)
         team.hooks, team.safe_tools, team.stand_ins = self.hooks, self.safe_tools, self.stand_ins
-        team.safe_nodes = self.safe_nodes
+        team.safe_nodes, team.settings = self.safe_nodes, self.settings
         team.as_declared, team.structure, team.resume = self, (structure, options), self.resume
         return team
 
@@ -289,12 +291,12 @@ class Team(LikeItsGraph):
         for name in names:
             if (agent := agents.get(name)) and agent.model == model and not agent.frozen:
                 continue
-            is_declared = bool(agent and not agent.takes_over)
             agents[name] = (
-                agent.as_student(model) if agent and is_declared else Agent.in_place_of(name, model)
+                agent.as_student(model) if agent and not agent.takes_over else Agent.in_place_of(name, model)
             )
+            # A graph of the user's own may ask any chat model under that name.
             settings[name] = replace(
-                settings.get(name, AgentSettings()), model=None if is_declared else model
+                settings.get(name, AgentSettings()), model=None if self.built_in else model
             )
         team.settings = {name: own for name, own in settings.items() if own}
         return team
@@ -327,14 +329,17 @@ class Team(LikeItsGraph):
             for key, agent in cast(team.agents, team.version, given).items()
         }
         team.settings = given
-        return team.with_weights(name, lambda agent: revised(agent.weights, name, given.get(agent.name)))
+        return team.with_weights(name, lambda agent: agent.weights)
 
     def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self:
         team = copy.copy(self)
-        team.agents = {key: agent.with_weights(weights(agent)) for key, agent in self.agents.items()}
+        team.agents = {
+            key: agent.with_weights(revised(weights(agent), name, self.settings.get(key)))
+            for key, agent in self.agents.items()
+        }
         team.version_name, team.follows = name, None
         # Taken out and not set, as a team that follows copies this one's attributes over its own.
-        vars(team).pop("_seeks_store", None)
+        vars(team).pop("_seeker", None)
         return team
 
     def check(self, tasks: Sequence[Task] = (), *, reward: bool = True) -> None:

@@ -51,14 +51,8 @@ def revised(weights: Weights, version: str, settings: AgentSettings | None) -> W
 
 
 def weights_in(version: Version | None, agent: Agent) -> Weights:
-    if not version:
-        return Weights()
-    return revised(_trained(version, agent), version.name, version.settings.get(agent.name))
-
-
-def _trained(version: Version, agent: Agent) -> Weights:
-    artifact = version.artifacts.get(agent.name)
-    if not artifact or artifact.kind not in OF_AN_AGENT:
+    artifact = version.artifacts.get(agent.name) if version else None
+    if not version or not artifact or artifact.kind not in OF_AN_AGENT:
         return Weights()
     trained = version.agents[agent.name]
     if trained["model"] != agent.model:

@@ -1,12 +1,14 @@
-"""`export_version`: a version's weights as folders that load without mapl-flow, each with a model card."""
+"""`export_version`: a version's weights as folders that load without mapl-flow, and its settings as JSON."""
 
 import json
 import re
 import shutil
 from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import yaml
 
@@ -14,11 +16,13 @@ from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.escapes import inert, inert_json
 from mapl_flow.core.process.extras import require_extra
 from mapl_flow.core.records import LOCAL
-from mapl_flow.core.versions import OF_AN_AGENT, Version
+from mapl_flow.core.versions import OF_AN_AGENT, AgentSettings, Version
 from mapl_flow.data.feedback.splits import ancestry
 from mapl_flow.evaluation.standings import scored, unsettled
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.releases import Scores
+
+_SETTINGS = "settings.json"
 
 
 def export_version(
@@ -29,18 +33,24 @@ def export_version(
     agents: Collection[str] = (),
     store: StoreLike = None,
 ) -> dict[str, Path]:
-    """Write a folder for each artifact, and return them by name. `merged` folds each adapter in."""
+    """Write a folder for each artifact and a file of any settings, and return them by name.
+
+    `merged` folds each adapter in.
+    """
     if not isinstance(version, Version):
         raise InputError(
             f"Give a trained Version, such as store.version(team, name), and not {version!r:.60}."
         )
     target, names = Path(folder).expanduser(), [agents] if isinstance(agents, str) else list(agents)
     for name in names:
-        if name not in version.artifacts:
-            raise InputError(f'{version} has no weights for "{name}". {suggest(name, version.artifacts)}')
+        if name not in (known := {**version.artifacts, **version.settings}):
+            raise InputError(f'{version} has no weights for "{name}". {suggest(name, known)}')
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is there already. Name a new or an empty folder.")
-    names, opened = names or list(version.artifacts), as_store(store)
+    settings = {name: _as_json(own) for name, own in version.settings.items() if name in (names or [name])}
+    names, opened = [name for name in version.artifacts if name in (names or [name])], as_store(store)
+    if not (names or settings):
+        raise InputError(f"{version} has neither weights nor settings, so there is nothing to export.")
     for name in names:
         if not version.artifacts[name].path.is_dir():
             raise InputError(f"The weights of version {version} are not at {version.artifacts[name].path}.")
@@ -49,8 +59,15 @@ def export_version(
     with TemporaryDirectory(dir=target.parent, prefix=".partial-") as partial:
         for name in names:
             _write(version, name, Path(partial) / name, opened, merged=merged)
+        if settings:
+            (Path(partial) / _SETTINGS).write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
+            names.append(_SETTINGS)
         target.mkdir(exist_ok=True)
         return {name: (Path(partial) / name).rename(target / name) for name in names}
+
+
+def _as_json(settings: AgentSettings) -> dict[str, Any]:
+    return {key: value for key, value in asdict(settings).items() if key in settings.given}
 
 
 def _write(version: Version, name: str, folder: Path, store: Store, *, merged: bool) -> None:
@@ -85,6 +102,8 @@ def _card(version: Version, name: str, store: Store, *, is_adapter: bool) -> str
         for key, value in settings.items()
         if key not in ("model", "student") and value not in (None, {})
     }
+    if own := version.settings.get(name):
+        used |= {key: value for key, value in _as_json(own).items() if key != "model"}
     line = ancestry(version, store.versions(version.team))
     trainings = [
         f"| {v} | {v.parent} | {v.algorithm} | {v.steps} | {len(v.runs)} | {v.created_at:%Y-%m-%d} |"

@@ -261,7 +261,7 @@ def _version_of(
     parent = training.team.version
     agents = {
         name: agent.model_dump(include=_KEPT_SETTINGS)
-        | {"chat_template_kwargs": agent.template_kwargs, "student": bool(agent.teacher)}
+        | {"chat_template_kwargs": agent.template_kwargs, "student": bool(agent.teacher or agent.takes_over)}
         for name, agent in training.team.agents.items()
     }
     before = training.team.settings

@@ -233,7 +233,9 @@ def test_a_verdict_needs_a_call_to_what_the_version_changes(model, provider, sto
     assert "No run called up" in caplog.text and promote("toy", "v1") == "v1"
 
 
-def test_a_student_that_the_graph_never_calls_does_not_pass_on_its_logged_prompts(model, provider, store):
+def test_a_student_answers_for_the_graphs_own_model_and_is_scored_on_its_logged_prompts(
+    model, provider, store
+):
     declared = provider.agent("billing", max_tokens=2)
     own = ChatOpenAI(model="gpt-4o-mini", base_url=provider.url, api_key="none")
 
@@ -246,9 +248,9 @@ def test_a_student_that_the_graph_never_calls_does_not_pass_on_its_logged_prompt
     with record(store):
         app(own).batch([*"abcdefgh"])
     train("sft", app(own), agent="billing", student=model, steps=1, holdout=0.5, progress=False)
-    with pytest.raises(MaplFlowError, match='does not use the Agent "billing"'):
-        evaluate(app(own), agent="billing", version="v1", progress=False)
-    with pytest.raises(MaplFlowError, match="never called"):
-        promote("desk", "v1")
-    assert evaluate(app(declared), agent="billing", version="v1", progress=False).n
+    provider.requests.clear()
+    for chat in (own, declared):
+        app(chat).with_version("v1").invoke("a")
+        assert evaluate(app(chat), agent="billing", version="v1", progress=False).n
+    assert not provider.requests
     assert promote("desk", "v1") == "v1"

@@ -267,3 +267,57 @@ def test_a_declared_agent_keeps_its_settings_outside_its_teams_graph(provider, s
     assert [(one["model"], one["messages"]) for one in provider.requests] == [("other", REVISED)] * 3
     with pytest.raises(InputError, match="Nothing would change"):
         new_version(team, {"billing": {"model": "openai/other"}})
+
+
+def anthropic_stream(app, on_piece):
+    with app.anthropic.messages.stream(model="claude-any", max_tokens=9, messages=ASKED[1:]) as stream:
+        list(map(on_piece, stream.text_stream))
+        return stream.get_final_text()
+
+
+def responses_stream(app, on_piece):
+    with app.openai.responses.stream(model="m", input="hello there") as stream:
+        list(map(on_piece, (one.delta for one in stream if one.type == "response.output_text.delta")))
+        return stream.get_final_response().output_text
+
+
+async def chat_stream(app, on_piece):
+    client = openai.AsyncOpenAI(**app.own, http_client=openai.DefaultAsyncHttpxClient(verify=False))
+    async with client.chat.completions.stream(model="m", messages=ASKED) as stream:
+        async for one in stream:
+            if one.type == "content.delta":
+                on_piece(one.delta)
+        message = (await stream.get_final_completion()).choices[0].message
+        assert message.role == "assistant"
+        return message.content
+
+
+async def litellm_stream(app, on_piece):
+    said = ""
+    async for chunk in await quiet_litellm().acompletion("openai/m", ASKED, api_key="k", stream=True):
+        if text := chunk.choices[0].delta.content:
+            on_piece(text)
+            said += text
+    return said
+
+
+@pytest.mark.parametrize("way", [anthropic_stream, responses_stream, chat_stream, litellm_stream])
+def test_another_model_streams_through_a_providers_own_client_while_it_writes(app, provider, store, way):
+    pieces, read = [], threading.Event()
+    provider.after_chunk = lambda choice: (
+        choice["delta"].get("content") != " hello" or waits.append(read.wait(20))
+    )
+    waits, graph = [], graph_of(billing=partial(way, app, lambda text: (pieces.append(text), read.set())))
+    team = released(graph, billing={"model": "openai/gpt-4o"})
+
+    run = run_of(team, store)
+
+    assert (waits, pieces, run.output) == (
+        [True],
+        ["gpt-4o", " on", " hello", " there"],
+        "gpt-4o on hello there",
+    )
+    assert [(call.model, call.status, call.output) for call in run.calls] == [
+        ("openai/gpt-4o", "ok", run.output)
+    ]
+    assert (replay(team, run).drift, pieces[4:], len(provider.requests)) == ((), pieces[:4], 1)

@@ -21,6 +21,7 @@ from mapl_flow.runtime.clients import chains
 from mapl_flow.runtime.clients.forms import chat
 from mapl_flow.runtime.clients.forms.form import Form, Json, cutter, given
 from mapl_flow.runtime.clients.lines import Line, quietly
+from mapl_flow.runtime.clients.relays import Relay
 from mapl_flow.runtime.clients.revised_requests import edits_for
 from mapl_flow.runtime.detours import Detour, model_name
 from mapl_flow.runtime.job_scope import job_of
@@ -108,6 +109,8 @@ class Exchange:
         elif sandbox:
             sandbox.for_unrecorded(self._line.model)
         self._pay()
+        if other and self._request.get("stream") and not job_of():
+            return await self._relay(other)
         if other:
             return await self._give(*self._written(await self._of_expert(other, other.call), other.call))
         # A stream of this form need not report its tokens, and the app may not expect it to.
@@ -152,6 +155,28 @@ class Exchange:
         reply = from_generation(first)
         return reply if parsed is None else replace(reply, output=json.dumps(parsed, ensure_ascii=False))
 
+    async def _relay(self, other: Detour) -> Any:
+        key, is_async = chains.MADE_UP + new_id()[:16], self._line.is_async
+
+        def body_of(reply: Reply) -> Json:
+            return self._echoing(self._form.body(reply, other.call.model or "", key))
+
+        def end(reply: Reply, cuts: list[int]) -> None:
+            whole = replace(reply, finish_reason=reply.finish_reason or "stop")
+            self._end(body_of(whole), {"cuts": cuts}, None, None, whole)
+
+        chunks = other.chunks(convert_to_messages(other.call.messages), self._question, is_async=is_async)
+        # A refusal is raised now, as the app's own client would raise it.
+        first = await anext(chunks) if is_async else next(chunks)
+        relay = Relay(self._form, self._request, body_of, end)
+        read: Any = relay.aread if is_async else relay.read
+        return await self._line.give_stream(read(first, chunks, self.follow(lambda: relay.sent)), None)
+
+    def _echoing(self, body: Json) -> Json:
+        if self._form.NAME != chains.FORM:
+            return body
+        return body | {key: self._request.get(key) or ([] if key == "tools" else None) for key in _ECHOED}
+
     def _written(self, reply: Reply, call: Call) -> tuple[Json, Reply]:
         key = chains.MADE_UP + digest([call.address, reply.output])[:16]
         return {self._form.NAME: self._form.body(reply, reply.model or self._line.model, key)}, reply
@@ -159,8 +184,7 @@ class Exchange:
     async def _give(self, raw: Json, reply: Reply | None = None) -> Any:
         body = raw[self._form.NAME]
         self.end(body, reply=reply)
-        if self._form.NAME == chains.FORM:
-            body = body | {key: self._request.get(key) or ([] if key == "tools" else None) for key in _ECHOED}
+        body = self._echoing(body)
         if not self._request.get("stream"):
             return await self._line.give(body)
         events = list(self._form.events(body, self._request, cutter(raw.get("cuts", ()))))
@@ -208,6 +232,8 @@ class Exchange:
         return end
 
     def _end_stream(self, read: Callable[[], list[Json]], error: BaseException | None) -> None:
+        if self._has_ended:
+            return
         with quietly():
             events = read()
             broken = [one for one in events if one.get("error") or one.get("type") == "error"][:1]
@@ -228,6 +254,8 @@ class Exchange:
             except (AttributeError, LookupError, TypeError):
                 fault, reply = fault or "The reply has an unknown form.", Reply("", None)
             fields = {key: value for key, value in vars(reply).items() if value not in ({}, None)}
+            if reply.settings:
+                fields["settings"] = {**reply.settings, CLIENT: self._line.client}
             fields |= given({"cost": cost, "_raw": encode({self._form.NAME: body, **raw, **self._chain.raw})})
             is_cut_short = "cuts" in raw and not reply.finish_reason
             if is_cut_short and isinstance(error, CancelledError):

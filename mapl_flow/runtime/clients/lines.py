@@ -59,7 +59,8 @@ class Line:
         """What the client returns for such a reply."""
         raise NotImplementedError
 
-    async def give_stream(self, events: list[Json], error: Exception | None) -> Any:
+    async def give_stream(self, events: Any, error: Exception | None) -> Any:
+        """`events` are iterated as the stream is read. They may be async if the line is."""
         raise NotImplementedError
 
     def refusal_in(self, error: BaseException) -> list[Any] | None:

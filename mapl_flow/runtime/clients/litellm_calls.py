@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
@@ -118,7 +118,7 @@ class _Line(Line):
         response._hidden_params |= body.get("hidden") or {"response_cost": 0.0}  # noqa: SLF001
         return response
 
-    async def give_stream(self, events: list[Json], error: Exception | None) -> Any:
+    async def give_stream(self, events: Any, error: Exception | None) -> Any:
         litellm = sys.modules["litellm"]
 
         def chunks() -> Iterator[Any]:
@@ -126,8 +126,13 @@ class _Line(Line):
             if error:
                 raise error
 
+        async def achunks() -> AsyncIterator[Any]:
+            async for event in events:
+                yield litellm.ModelResponseStream(**given(event))
+
+        own = achunks() if isinstance(events, AsyncIterator) else chunks()
         stream = object.__new__(_replayed(litellm.CustomStreamWrapper))
-        vars(stream).update(model=self.model, completion_stream=chunks(), chunks=[], _hidden_params={})
+        vars(stream).update(model=self.model, completion_stream=own, chunks=[], _hidden_params={})
         return stream
 
     def refusal_in(self, error: BaseException) -> None:
@@ -219,6 +224,9 @@ def _replayed(kind: Any) -> Any:
         return stream.chunks[-1]
 
     async def aread(stream: Any) -> Any:
+        if isinstance(stream.completion_stream, AsyncIterator):
+            stream.chunks.append(await anext(stream.completion_stream))
+            return stream.chunks[-1]
         try:
             return read(stream)
         except StopIteration:

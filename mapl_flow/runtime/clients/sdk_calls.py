@@ -172,17 +172,22 @@ class _Line(Line):
             return await self._parsed(self._response(200, "text/plain", body))
         return await self._parsed(self._response(200, "application/json", json.dumps(body)))
 
-    async def give_stream(self, events: list[Json], error: Exception | None) -> Any:
+    async def give_stream(self, events: Any, error: Exception | None) -> Any:
+        def written(event: Json) -> bytes:
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            return f"{name}data: {json.dumps(event)}\n\n".encode()
+
         def chunks() -> Iterator[bytes]:
-            for event in events:
-                name = f"event: {event['type']}\n" if "type" in event else ""
-                yield f"{name}data: {json.dumps(event)}\n\n".encode()
+            yield from map(written, () if isinstance(events, AsyncIterator) else events)
             if error:
                 raise error
             if _path(self._options) == "/chat/completions":
                 yield b"data: [DONE]\n\n"
 
         async def achunks() -> AsyncIterator[bytes]:
+            if isinstance(events, AsyncIterator):
+                async for event in events:
+                    yield written(event)
             for chunk in chunks():
                 yield chunk
 

@@ -72,7 +72,7 @@ class Namer(Scope):
         # Another model after a failure is the app's fallback, which stays one.
         takes_over = own.model and self._failed.get((place, call.agent), model) == model
         failed = partial(self._failed.__setitem__, (place, call.agent), model)
-        return Revision(team.version_name, own, team.agents[call.agent] if takes_over else None, failed)
+        return Revision(team.version_name, own, team.agents.get(call.agent) if takes_over else None, failed)
 
     def _enter(self, trace: Trace, event: Mapping[str, Any]) -> None:
         started_in = getattr(thread_origin.get(), "callbacks", None)

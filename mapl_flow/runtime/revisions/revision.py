@@ -8,7 +8,7 @@ from langchain_core.language_models import BaseChatModel
 
 from mapl_flow.core.records import LOCAL, Message
 from mapl_flow.core.text.limits import STUDENT_TOKENS
-from mapl_flow.core.versions import AgentSettings, Example
+from mapl_flow.core.versions import AgentSettings
 from mapl_flow.runtime.detours import model_name, options_for
 from mapl_flow.runtime.job_scope import job_of
 
@@ -47,7 +47,7 @@ class Revision:
                     {"role": "assistant", "content": one.output},
                 ]
             else:
-                texts.append(_as_text(one))
+                texts.append(f"<example>\n{one.as_text()}\n</example>")
         return "\n\n".join(filter(None, texts)), turns
 
     @property
@@ -85,10 +85,3 @@ def followed_by(content: Any, text: str) -> Any:
     if isinstance(content, str):
         return f"{content}\n\n{text}"
     return [*content, {"type": "text", "text": f"\n\n{text}"}]
-
-
-def _as_text(example: Example) -> str:
-    made = (one["function"] for one in example.tool_calls)
-    calls = [f"(Call the tool {one['name']} with {one['arguments']})" for one in made]
-    answer = "\n".join(filter(None, [example.output, *calls]))
-    return f"<example>\nRequest: {example.input}\nGood answer: {answer}\n</example>"

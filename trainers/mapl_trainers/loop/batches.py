@@ -68,7 +68,8 @@ def tasks_to_run(training: Training, agents: Sequence[Agent] | None = None) -> S
 
 def check_can_sample(agents: Sequence[Agent]) -> None:
     for agent in agents:
-        if agent.temperature == 0:
+        given = agent.weights.settings.given if agent.weights.settings else {}
+        if given.get("temperature", agent.temperature) == 0:
             raise InputError(
                 f'Agent "{agent.name}" has temperature 0, so its samples cannot differ and it cannot be '
                 "trained on them. Raise its temperature, or give it frozen: true."

@@ -52,7 +52,7 @@ class MAPL(RoundSettings):
         return -logsigmoid(self.beta * margins.sum(dim=1)).mean()
 
     def _set_paradigm(self, training: Training) -> None:
-        centralized = training.team.roles != list(training.team.agents)
+        centralized = training.team.built_in and training.team.roles != list(training.team.agents)
         if centralized and self.paradigm not in (None, "cen-cen"):
             raise InputError(f"The team is centralized, so its paradigm is cen-cen and not {self.paradigm}.")
         if self.paradigm == "cen-cen" and not centralized:

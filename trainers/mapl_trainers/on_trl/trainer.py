@@ -17,6 +17,8 @@ from mapl_flow.data.feedback.selection import Selection, Selector, wants_scores
 from mapl_flow.data.feedback.splits import HELD_OUT
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine.weights.full_weights import WEIGHTS_FILE
+from mapl_flow.store.agent_names import logged_agents
+from mapl_flow.teams.new_version import located
 from mapl_flow.teams.team import Team
 from mapl_flow.training.trainer import Training, held_out_share, selection_of, team_for
 from mapl_trainers.loop.checkpoints import read_position
@@ -59,6 +61,12 @@ class OnTRL(TRLSettings, Selection):
     def _turns(self, training: Training) -> list[Turn]:
         selection = _selection(self, training.team)
         agents = {a.name: a for a in trainable_agents(training.team) if a.name in (self.agent or [a.name])}
+        if undeclared := [name for name, agent in agents.items() if agent.takes_over]:
+            logged = logged_agents(training.store, training.team.name)
+            if name := next((name for name in undeclared if logged and name not in logged), None):
+                raise InputError(
+                    f'Team "{training.team.name}" has no agent "{name}". {suggest(name, logged)}'
+                )
         lessons, rule = self._lessons(training, agents, selection)
         turns: list[Turn] = []
         idle = []
@@ -127,9 +135,10 @@ def _held_out_share(trainer: OnTRL, runs: int) -> float:
 @team_for.register
 def _with_student(trainer: OnTRL, team: Team) -> Team:
     for name in trainer.agent:
-        if name not in team.agents:
+        # In a graph of the user's own, an agent may be known only by its recorded calls.
+        if name not in team.agents and team.built_in:
             raise InputError(f'Team "{team.name}" has no agent "{name}". {suggest(name, team.agents)}')
-        if not trainer.student and not team.agents[name].trainable:
+        if not trainer.student and not (name in team.agents and team.agents[name].trainable):
             raise InputError(
                 f'Agent "{name}" is frozen or has an API model. '
                 "To have a local model take over its role, add --student MODEL."
@@ -137,10 +146,9 @@ def _with_student(trainer: OnTRL, team: Team) -> Team:
     if not trainer.student:
         return team
     if not trainer.agent and len(team.agents) != 1:
-        raise InputError(f"Say whose role the student takes, with --agent: {', '.join(team.agents)}.")
-    name = trainer.student.removeprefix(LOCAL)
-    folder = Path(name).expanduser()
-    model = LOCAL + (str(folder.resolve()) if folder.is_dir() else name)
+        names = ", ".join(team.agents) or 'the name that "mapl-flow runs show RUN" gives its calls'
+        raise InputError(f"Say whose role the student takes, with --agent: {names}.")
+    model = located(LOCAL + trainer.student.removeprefix(LOCAL))
     return team.with_students(trainer.agent or team.agents, model)
 
 
