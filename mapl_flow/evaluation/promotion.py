@@ -44,7 +44,7 @@ def promote(
 def replace_live(
     team: "Team | str",
     version: Version | str,
-    traffic: Traffic | str,
+    traffic: Traffic,
     store: Store,
     *,
     share: float | None = None,
@@ -52,7 +52,6 @@ def replace_live(
     force: bool = False,
 ) -> str:
     """As `promote`, and only if `traffic` still holds."""
-    traffic = Traffic(traffic) if isinstance(traffic, str) else traffic
     name, live, going = name_of(team), traffic.live, traffic.release
     if isinstance(version, Version) and version.team != name:
         raise InputError(f'{version} is a version of "{version.team}", and not of "{name}".')

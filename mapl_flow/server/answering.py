@@ -15,12 +15,15 @@ from mapl_flow.core.process.threads import Watcher
 from mapl_flow.core.records import Call, Run, new_id, now
 from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.core.variables import holding
+from mapl_flow.core.versions import AgentSettings
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.streams import OnPiece, Piece
+from mapl_flow.runtime.clients.revised_requests import revised_messages
 from mapl_flow.runtime.job_scope import RequestScope
 from mapl_flow.runtime.record import active_recorder
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.replies import sampling_settings
+from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.server.chat_request import ChatRequest, unsupported
 from mapl_flow.server.chat_tasks import agent_task, team_task
 from mapl_flow.teams.team import Team
@@ -67,7 +70,10 @@ class _AgentAnswering(Answering):
         super().__init__(team, request, replace(run, task=agent_task(team, agent, request.messages)))
         self._adds_system = adds_system
         self._agent = team.agents[agent]
-        self._settings = self._agent.call_settings(None, request.settings_for(self._agent))
+        self._revision = Revision(team.version_name, team.settings.get(agent) or AgentSettings())
+        asked, sampling = request.settings_for(self._agent), self._revision.sampling
+        asked |= {"max_completion_tokens": None} if "max_tokens" in sampling else {}
+        self._settings = self._agent.call_settings(None, asked | sampling)
 
     async def play(self, on_piece: OnPiece | None) -> None:
         agent, settings = self._agent, self._settings
@@ -79,6 +85,7 @@ class _AgentAnswering(Answering):
                 {**messages[0], "content": f"{agent.system}\n\n{messages[0]['content']}"},
                 *messages[1:],
             )
+        messages = tuple(revised_messages(list(messages), self._revision))
         call = Call(
             new_id(),
             agent.name,
@@ -87,6 +94,7 @@ class _AgentAnswering(Answering):
             tools=tuple(settings.get("tools", ())),
             settings=sampling_settings(settings),
             model=agent.model,
+            version=self._revision.version if self._revision.settings else None,
         )
         pieces: list[str] = []
 
@@ -98,7 +106,7 @@ class _AgentAnswering(Answering):
         try:
             # litellm edits the messages that it is given.
             reply = await agent.reply(copy.deepcopy(messages), settings, None, note if on_piece else None)
-            call = replace(call, **vars(reply))
+            call = replace(call, **vars(reply) | {"version": reply.version or call.version})
         except asyncio.CancelledError:
             call = replace(call, status="cancelled", output="".join(pieces))
             raise

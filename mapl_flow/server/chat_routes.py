@@ -20,6 +20,7 @@ from mapl_flow.server.joined_runs import JoinedRuns
 from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.refusals import api_router, refusal_of
 from mapl_flow.server.served import Served
+from mapl_flow.store.releases import SHARE
 
 
 def _header(name: str, about: str) -> Any:
@@ -57,10 +58,11 @@ def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRo
         async with AsyncExitStack() as stack:
             stack.enter_context(admission.place())
             try:
-                opened, team = await stack.enter_async_context(joined_runs.join(name, key))
+                opened, team = await stack.enter_async_context(joined_runs.join(name, key, thread))
             except MaplFlowError as error:
                 raise refusal_of(error) from None
-            listed = tuple(dict.fromkeys(filter(None, map(str.strip, tags.split(",")))))
+            given = (tag for tag in map(str.strip, tags.split(",")) if not tag.startswith(SHARE))
+            listed = tuple(dict.fromkeys(filter(None, [*given, team.share_tag])))
             run = Run(opened.id, team.name, Task(""), team.version_name, thread=thread or None, tags=listed)
             answer = answering(team, name.agent, request, run, writer.offer)
             # A joined run's other parts have the same id, and do not depend on this one's end.

@@ -38,7 +38,7 @@ class JoinedRuns:
         self._finding = asyncio.Lock()
 
     @asynccontextmanager
-    async def join(self, name: ModelName, header: str) -> AsyncIterator[tuple[OpenRun, Team]]:
+    async def join(self, name: ModelName, header: str, thread: str) -> AsyncIterator[tuple[OpenRun, Team]]:
         """The run and its team. Hand the request's part to the store's writer before leaving.
 
         A request with no header has a run of its own, which another can join by its id while it streams.
@@ -48,7 +48,8 @@ class JoinedRuns:
         run.users += 1
         try:
             async with run.lock:
-                team = await asyncio.to_thread(self._served.team, name, None if name.version else run.version)
+                version = None if name.version else run.version
+                team = await asyncio.to_thread(self._served.team, name, version, thread or run.id)
                 if run.version not in (None, team.version_name):
                     problem = f"This run began at version {run.version}, and keeps it."
                     fix = "Name no version, or start another run."

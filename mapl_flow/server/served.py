@@ -47,11 +47,16 @@ class Served:
         choices = suggest(model[:200], teams) if teams else "No team is served. Start: mapl-flow serve TEAM"
         raise _unknown(f'There is no model "{model:.200}". {choices}')
 
-    def team(self, name: ModelName, version: str | None = None) -> Team:
-        """The team at one version, which is `version` if that is given. It may ask the store."""
-        version = version or name.version or LIVE
+    def team(self, name: ModelName, version: str | None = None, thread: str | None = None) -> Team:
+        """The team at one version, which is `version` if that is given. It may ask the store.
+
+        A release goes by the `thread` of a run, or else by its id.
+        """
+        version, own = version or name.version or LIVE, self.teams[name.team]
         if version == LIVE:
-            team = self.teams[name.team].for_run()
+            team = own.for_run("", {"configurable": {"thread_id": thread}}) if thread else own.for_run()
+        elif own.follows and (at_hand := own.follows.at_hand(own, version)):
+            team = at_hand
         else:
             team = (self._at if version == LATEST else self._fixed)(name.team, version)
         if name.agent is not None and name.agent not in team.agents:

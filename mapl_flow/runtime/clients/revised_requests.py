@@ -19,10 +19,10 @@ def edits_for(request: Json, form: Form, revision: Revision, *, is_openai: bool)
 
 
 def _chat(request: Json, revision: Revision) -> Json:
-    return {"messages": _revised(request["messages"], revision)}
+    return {"messages": revised_messages(request["messages"], revision)}
 
 
-def _revised(given: list[Json], revision: Revision) -> list[Json]:
+def revised_messages(given: list[Json], revision: Revision) -> list[Json]:
     last, text, turns = revision.prompt(given, lambda one: one.get("role"))
     if last is None:
         return [*[{"role": "system", "content": text}] * bool(text), *turns, *given]
@@ -41,7 +41,7 @@ def _responses(request: Json, revision: Revision) -> Json:
     given = request.get("input")
     is_first = not (request.get("previous_response_id") or request.get("conversation"))
     if is_first and isinstance(given, list) and given and given[0].get("role") in ("system", "developer"):
-        items = _revised(given, revision)
+        items = revised_messages(given, revision)
         return {"input": [_as_input(one) for one in items]}
     return {
         "instructions": followed_by(request.get("instructions"), revision.parts(as_turns=False)[0]) or None

@@ -1,21 +1,25 @@
 """Versions: how they scored, what they answer, and which one is live."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from starlette.responses import Response
 
+from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import BASE
 from mapl_flow.core.stats import Interval
 from mapl_flow.core.versions import Version
 from mapl_flow.data.feedback.splits import ancestry
 from mapl_flow.evaluation import promotion
+from mapl_flow.evaluation.release_verdicts import ReleaseVerdict, newest_verdict
 from mapl_flow.evaluation.standings import scored, standings, unsettled
 from mapl_flow.server.pages import scoreboard
 from mapl_flow.server.pages.rendering import link, redirect, render
+from mapl_flow.server.pages.version_settings import changed_settings
 from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.store import Store
-from mapl_flow.store.releases import Promotion
+from mapl_flow.store.releases import Promotion, Traffic
 from mapl_flow.teams.team import Team
 
 _ANSWERS = 25
@@ -29,7 +33,8 @@ class Board:
     team: str
     rows: list[scoreboard.Row]
     scale: Interval
-    live: str
+    traffic: Traffic
+    verdict: ReleaseVerdict | None
     previous: str | None
     history: list[Promotion]
 
@@ -55,16 +60,18 @@ def show(visit: Visit) -> Response:
         (one for one in compared if not one.verdict.problem), key=lambda one: bool(one.agent), default=None
     )
     answers = scoreboard.answers(store, team, name, against, newest) if against else []
-    start = visit.serial("from") or 0
+    start, verdict = visit.serial("from") or 0, newest_verdict(store, team)
     return render(
         "version.html",
         team=team,
         name=name,
         version=version,
         lineage=[BASE, *(one.name for one in reversed(ancestry(version, versions)))] if version else [],
-        live=store.releases.live(team),
+        traffic=store.releases.traffic(team),
+        released=verdict if verdict and name in (verdict.release.version, verdict.release.against) else None,
         others=others,
         against=against,
+        changed_settings=changed_settings(versions, name, against),
         results=results,
         scale=scoreboard.scale(result for _, result in results),
         problem=unsettled(evaluations, name),
@@ -78,20 +85,20 @@ def show(visit: Visit) -> Response:
 
 def promote(visit: Visit) -> Response:
     store, team = visit.store, _team_name(visit)
-    name, live = _version(visit, team)[0], _still_live(visit, team)
+    name, traffic = _version(visit, team)[0], _unchanged(visit, team)
     force = visit.choice("force", ("yes",)) is not None
     try:
-        promotion.replace_live(_served(visit, team), name, live, store, force=force)
+        promotion.replace_live(_served(visit, team), name, traffic, store, share=_share(visit), force=force)
     except promotion.RefusedError:
-        objections = promotion.objections(store, team, name, live)
-        return render("refused.html", status=409, team=team, name=name, live=live, objections=objections)
+        objections = promotion.objections(store, team, name, traffic.live)
+        shown = {"team": team, "name": name, "traffic": traffic, "percent": visit.get("percent")}
+        return render("refused.html", status=409, objections=objections, **shown)
     return redirect(link("/ui/versions", team=team))
 
 
 def roll_back(visit: Visit) -> Response:
     team = _team_name(visit)
-    _still_live(visit, team)
-    promotion.rollback(_served(visit, team), store=visit.store)
+    promotion.roll_back(_served(visit, team), _unchanged(visit, team), visit.store)
     return redirect(link("/ui/versions", team=team))
 
 
@@ -119,11 +126,27 @@ def _served(visit: Visit, name: str) -> Team | str:
     return visit.served.teams.get(name, name)
 
 
-def _still_live(visit: Visit, team: str) -> str:
-    """The form names the version that was live when its page was made."""
-    if (live := visit.store.releases.live(team)) != visit.need("live"):
-        raise RefusalError(409, f"{live} has become live since that page was loaded. Open Versions again.")
-    return live
+def _share(visit: Visit) -> float | None:
+    if (percent := visit.get("percent")) is None:
+        return None
+    with suppress(ValueError):
+        if 0 < float(percent) <= 100:
+            return round(float(percent) / 100, 12)
+    raise InputError(f'"percent" must be above 0 and at most 100, and not "{percent:.60}".')
+
+
+def _unchanged(visit: Visit, team: str) -> Traffic:
+    """The form names the live version and the release that there were when its page was made."""
+    traffic = visit.store.releases.traffic(team)
+    if traffic.live != visit.need("live"):
+        raise RefusalError(
+            409, f"{traffic.live} has become live since that page was loaded. Open Versions again."
+        )
+    if (traffic.release and traffic.release.id) != visit.get("release"):
+        raise RefusalError(
+            409, "A release has begun or ended since that page was loaded. Open Versions again."
+        )
+    return traffic
 
 
 def _board(store: Store, team: str) -> Board:
@@ -131,4 +154,5 @@ def _board(store: Store, team: str) -> Board:
     history = store.releases.history(team)
     *earlier, _ = promotion.live_in_turn(history)
     scale = scoreboard.scale(row.newest[1] for row in rows if row.newest)
-    return Board(team, rows, scale, store.releases.live(team), earlier[-1] if earlier else None, history)
+    traffic, verdict = store.releases.traffic(team), newest_verdict(store, team)
+    return Board(team, rows, scale, traffic, verdict, earlier[-1] if earlier else None, history)
