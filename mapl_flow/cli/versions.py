@@ -93,7 +93,7 @@ def list_versions(usual: options.Usual, team: TeamName = None) -> None:
 
 def _show_release(verdict: "ReleaseVerdict") -> None:
     say(f"\n{clip(verdict.release.team, 24)}: from {minute(verdict.release.created_at)}, {verdict.release}.")
-    rows = [("", "version", "threads", "rated", "mean rating", "failed", "outages")]
+    rows: list[tuple[str, ...]] = [("", "version", "threads", "rated", "mean rating", "failed", "outages")]
     for side in verdict.sides:
         counts = [f"{count:,}" for count in (side.threads, side.rated, side.failed, side.outages)]
         rows.append(("", side.version, *counts[:2], number(side.mean), *counts[2:]))

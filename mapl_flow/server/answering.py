@@ -106,7 +106,7 @@ class _AgentAnswering(Answering):
         try:
             # litellm edits the messages that it is given.
             reply = await agent.reply(copy.deepcopy(messages), settings, None, note if on_piece else None)
-            call = replace(call, **vars(reply) | {"version": reply.version or call.version})
+            call = replace(call, **vars(replace(reply, version=reply.version or call.version)))
         except asyncio.CancelledError:
             call = replace(call, status="cancelled", output="".join(pieces))
             raise
