@@ -65,12 +65,12 @@ def new(
         raise InputError('Say what to change, as in: --set billing.instructions="Quote the order number."')
     team = mapl_flow.load_team(team_file, version=start, store=usual.opened)
     made = mapl_flow.new_version(team, changes, store=usual.opened)
-    found = _from_parent(made, usual.opened)
+    found = from_parent(made, usual.opened)
     if usual.json:
         say_json({"version": made.name, "team": made.team, "parent": made.parent, "changes": found})
         return
     say(f"Made {made.team} {made} from {made.parent}.")
-    _say_differences(found)
+    say_differences(found)
     on = ["--tasks", "FILE", "--version", made.name, "--against", made.parent]
     note(f"It is not live yet. Check it first: {usual.command('eval', team_file, *on)}")
 
@@ -90,11 +90,11 @@ def _parsed(text: str, source: str) -> Any:
         raise InputError(f"{source} is not JSON: {error}.") from None
 
 
-def _from_parent(version: "Version", store: "Store") -> list[Difference]:
+def from_parent(version: "Version", store: "Store") -> list[Difference]:
     return differences(version, store.version(version.team, version.parent))
 
 
-def _say_differences(found: list[Difference]) -> None:
+def say_differences(found: list[Difference]) -> None:
     for one in found:
         say(f"  {one.agent}.{one.setting}:")
         for line in ndiff(one.before.splitlines(), one.after.splitlines()):
@@ -109,7 +109,7 @@ def show(version: VersionName, usual: options.Usual, team: TeamName = None) -> N
     found = stored_version(version, team, usual.opened)
     summary = next(one for one in summaries_of(found.team, usual.opened) if one["version"] == found.name)
     history = [one for one in usual.opened.releases.history(found.team) if one.version == found.name]
-    changes = _from_parent(found, usual.opened)
+    changes = from_parent(found, usual.opened)
     if usual.json:
         say_json({**vars(found), **summary, "changes": changes, "runs": found.runs, "promotions": history})
         return
@@ -122,7 +122,7 @@ def show(version: VersionName, usual: options.Usual, team: TeamName = None) -> N
         labelled(
             "settings", ", ".join(f"{key} {v}" for key, v in found.config.items() if v not in (None, []))
         )
-    _say_differences(changes)
+    say_differences(changes)
     changed = {(one.agent, one.setting) for one in changes}
     if kept := [
         f"{a}.{key}" for a, own in found.settings.items() for key in own.given if (a, key) not in changed

@@ -6,6 +6,7 @@ from typer import Option
 
 import mapl_flow
 from mapl_flow.cli import options
+from mapl_flow.cli.one_version import from_parent, say_differences
 from mapl_flow.cli.printing import note, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
 from mapl_flow.core.tally import counted
@@ -49,13 +50,15 @@ def _train(
             **settings,
         )
     folders = {name: str(artifact.path) for name, artifact in version.artifacts.items()}
+    changes = from_parent(version, job.opened)
     if job.json:
         facts = {key: getattr(version, key) for key in ("team", "parent", "steps")}
-        say_json({"version": version.name, **facts, "artifacts": folders})
+        say_json({"version": version.name, **facts, "artifacts": folders, "changes": changes})
         return
     work = f"{counted(version.steps, 'step')} on {counted(len(version.runs), 'run')}"
     say(f"Trained {version.team} {version} from {version.parent}: {work}.")
     table([(f"  {name}", folder) for name, folder in folders.items()])
+    say_differences(changes)
     on = ["--tasks", "FILE", "--against", version.parent]
     if settings.get("student"):
         on = ["--agent", next(iter(settings.get("agent") or version.agents))]

@@ -71,7 +71,8 @@ def evaluate(
     against the logged answers, unless `reward` is given. An evaluation with no verdict raises MaplFlowError.
     """
     check_job_size(samples, concurrency)
-    store, team = as_store(store), with_reward(team, reward)
+    store = as_store(store)
+    team = with_reward(team, reward, store)
     if agent is not None:
         team.reward = team.reward if reward else single_agent.match
     elif tasks is None:

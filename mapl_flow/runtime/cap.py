@@ -11,14 +11,14 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import ChatGeneration, LLMResult
 
+import mapl_flow.runtime.record  # noqa: F401  It offers its handlers before the one below.
 from mapl_flow.core.caps import Amount, CapError, Meter, active_meter, metered_by
 from mapl_flow.core.costs import list_price
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import LOCAL
-from mapl_flow.runtime.clients.other_requests import count_other_requests
 from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.record import offer_handler
 from mapl_flow.runtime.replies import from_generation
+from mapl_flow.runtime.scopes import offer_handler
 
 
 @dataclass
@@ -94,7 +94,6 @@ def cap(*, calls: int | None = None, cost: float | None = None) -> Iterator[Mete
         raise InputError(f"A cap on calls must be a whole number, 0 or more, and not {calls!r:.60}.")
     if cost is not None and not (isinstance(cost, int | float) and 0 < cost < math.inf):
         raise InputError(f"A cap on cost must be a number of dollars above 0, and not {cost!r:.60}.")
-    count_other_requests()
     meter = Meter(Amount(math.inf if calls is None else calls, cost or math.inf), active_meter.get())
     # Threads and tasks that start in the block keep this link, which is then led past the cap.
     link = Meter(outer=meter)

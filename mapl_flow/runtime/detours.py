@@ -50,7 +50,7 @@ class Detour:
         own["run_manager"] = given.get("run_manager")
         if model_name(self.model).startswith(LOCAL) and not getattr(self.model, "max_tokens", None):
             own["max_tokens"] = settings.get("max_tokens") or settings.get("max_completion_tokens")
-        return {key: value for key, value in (own | self.sampling).items() if value is not None}
+        return {key: value for key, value in {**own, **self.sampling}.items() if value is not None}
 
     def _as_expected(self, result: ChatResult, given: Mapping[str, Any]) -> ChatResult:
         assert self.model

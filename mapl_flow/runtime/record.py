@@ -4,16 +4,14 @@ import asyncio
 import atexit
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
-from langchain_core.tracers.context import register_configure_hook
 
 from mapl_flow.core.errors import InputError, MaplFlowError, accepts
 from mapl_flow.core.process.fork_safety import around_forks
@@ -24,7 +22,7 @@ from mapl_flow.runtime.clients import watch_clients
 from mapl_flow.runtime.job_scope import active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.run_threads import follow_threads
-from mapl_flow.runtime.scopes import handlers_of, thread_origin
+from mapl_flow.runtime.scopes import handlers_of, offer_handler, thread_origin
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.outages import unfinished_run
 
@@ -43,11 +41,6 @@ _blocks: ContextVar[tuple[tuple["Recording", Token[Any]], ...]] = ContextVar("ma
 _tracked: ContextVar[tuple[tuple[list[str], Sequence[str]], ...]] = ContextVar(
     "mapl_flow_tracked", default=()
 )
-
-
-def offer_handler(get: Callable[[], Any], kind: type[BaseCallbackHandler] | None = None) -> None:
-    """LangChain asks `get` for a handler as it would a context variable, unless a call has one of `kind`."""
-    register_configure_hook(cast(Any, SimpleNamespace(get=get)), inheritable=True, handle_class=kind)
 
 
 def _active_or_started() -> Recorder | None:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol, TypeVar
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar, cast
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tracers.context import register_configure_hook
 
 from mapl_flow.core.records import Task
 from mapl_flow.core.versions import AgentSettings, Version
@@ -99,6 +101,11 @@ def handlers_of(kind: type[_Handler], callbacks: Any = None) -> list[_Handler]:
     given = getattr(callbacks, "handlers", callbacks) or ()
     around = [one for manager in (enclosing(), _thread_callbacks()) if manager for one in manager.handlers]
     return list({id(h): h for h in (*given, *around) if isinstance(h, kind)}.values())
+
+
+def offer_handler(get: Callable[[], Any], kind: type[BaseCallbackHandler] | None = None) -> None:
+    """LangChain asks `get` for a handler as it would a context variable, unless a call has one of `kind`."""
+    register_configure_hook(cast(Any, SimpleNamespace(get=get)), inheritable=True, handle_class=kind)
 
 
 def teams_of(callbacks: Any = None) -> list[RunningTeam]:

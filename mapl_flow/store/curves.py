@@ -7,6 +7,7 @@ from datetime import datetime
 from sqlalchemy import func, select
 
 from mapl_flow.core.grouping import grouped
+from mapl_flow.core.versions import BY_HAND
 from mapl_flow.store import Store, tables
 from mapl_flow.store.run_rows import from_row
 from mapl_flow.store.trainings import TrainingRecord
@@ -25,7 +26,7 @@ class Progress:
 
 
 def trainings(store: Store, *, size: int, before: int | None = None, id: str | None = None) -> list[Progress]:
-    """Newest first."""
+    """Newest first. A version that was made by hand has a row, which is no training's."""
     store.trainings.mark_abandoned()
     table, steps, versions = tables.trainings, tables.training_steps, tables.versions
     earlier = steps.alias()
@@ -35,6 +36,7 @@ def trainings(store: Store, *, size: int, before: int | None = None, id: str | N
         .select_from(table)
         .outerjoin(steps, (steps.c.training == table.c.id) & (steps.c.step == last))
         .outerjoin(versions, versions.c.training == table.c.id)
+        .where(table.c.algorithm != BY_HAND)
     )
     if before is not None:
         query = query.where(table.c.serial < before)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mapl_flow.core.errors import InputError, explain_invalid, suggest
 from mapl_flow.core.records import BASE, LOCAL, new_id
-from mapl_flow.core.versions import BY_HAND, LIVE, AgentSettings, Example, Version
+from mapl_flow.core.versions import BY_HAND, AgentSettings, Example, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.runtime.recording.agent_loops import UNNAMED, agent_loop
 from mapl_flow.runtime.replies import tool_call
@@ -41,10 +41,11 @@ def new_version(
     An agent's settings are `instructions`, `examples`, `model`, `temperature` and `max_tokens`.
     None removes one. `store` is by default the one that the team follows.
     """
-    pinned = with_reward(team, None)
-    opened = team.follows.store if store is None and team.follows else as_store(store)
+    given_store = None if store is None else as_store(store)
+    pinned = with_reward(team, None, given_store)
+    opened = given_store or (team.follows.store if team.follows else as_store(None))
     if team.follows and opened.database.name != team.follows.store.database.name:
-        pinned = team.with_version(LIVE, opened).for_run()
+        pinned = team.with_version(opened.releases.live(team.name), opened)
     if not isinstance(changes, Mapping):
         raise InputError('Give the changes by agent, as in {"billing": {"instructions": "..."}}.')
     _check_names(pinned, changes, opened)

@@ -176,7 +176,8 @@ class Team(LikeItsGraph):
         return team
 
     def with_version(self, version: Version | str, store: StoreLike = None) -> Self:
-        """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`.
+        """This team with a version's weights. A name, such as v1, latest or base, is looked up in `store`,
+        by default the one that the team follows.
 
         At `live`, each run gets the version that is live when it starts, and the hooks hear of feedback.
         """
@@ -186,6 +187,7 @@ class Team(LikeItsGraph):
             team._follow(as_store(store))  # noqa: SLF001
             return team
         if isinstance(version, str):
+            store = self.follows.store if store is None and self.follows else store
             found = None if version == BASE else as_store(store).version(self.name, version)
         else:
             found = version
@@ -238,6 +240,12 @@ class Team(LikeItsGraph):
         with self.opened(graph, config) if self._reconnects(graph, input) else nullcontext(graph) as own:
             paused = paused_at(self.name, own, input, config)
         return self.follows.pinned(self, paused, None if input is ... else (config or {}, graph.config))
+
+    def for_job(self, store: Store | None) -> Self:
+        """A team that was given no store is at the version that is live in the job's."""
+        if store and self._seeker:
+            return self.with_version(store.releases.live(self.name), store)
+        return self.for_run()
 
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
         if self._seeker:
@@ -423,13 +431,13 @@ class Team(LikeItsGraph):
                         yield chunk
 
 
-def with_reward(team: Team, reward: Reward | str | None) -> Team:
+def with_reward(team: Team, reward: Reward | str | None, store: Store | None = None) -> Team:
     """The team for one job, with the job's own reward if it has one."""
     if not isinstance(team, Team):
         raise InputError(
             f"Give a Team, such as load_team(path) or Team(graph, ...), not a {type(team).__name__}."
         )
-    team = copy.copy(team.for_run())
+    team = copy.copy(team.for_job(store))
     team.reward = load_reward(reward) if reward else team.reward
     return team
 

@@ -69,7 +69,8 @@ def train(
     stopped early, with its settings. Other keyword arguments are the trainer's settings.
     """
     load_trainer(algorithm)
-    store, team = as_store(store), with_reward(team, reward)
+    store = as_store(store)
+    team = with_reward(team, reward, store)
     hooks = [*check_hooks(team.hooks), *check_hooks(hooks)]
     chosen = None if tasks is None else as_tasks(tasks, team.name, store)
     tasks_hash = None if chosen is None else digest([task.id for task in chosen])

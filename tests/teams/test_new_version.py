@@ -1,7 +1,9 @@
 """Versions by hand, and a local student, for an app with `ChatOpenAI` and no `agents`."""
 
+import pickle
 from pathlib import Path
 
+import httpx
 import pytest
 
 from mapl_flow import (
@@ -19,6 +21,8 @@ from mapl_flow import (
     rollback,
     train,
 )
+from mapl_flow.jobs.ray.shipping import pack, unpack
+from serving import serving
 
 APP = """
 import openai
@@ -26,7 +30,8 @@ from langchain_openai import ChatOpenAI
 from langgraph.graph import MessagesState, StateGraph
 
 http, ahttp = openai.DefaultHttpxClient(verify=False), openai.DefaultAsyncHttpxClient(verify=False)
-llm = ChatOpenAI(model="m", api_key="k", temperature=0, max_tokens=4, http_client=http, http_async_client=ahttp)
+clients = {"http_client": http, "http_async_client": ahttp}
+llm = ChatOpenAI(model="m", api_key="k", temperature=0, max_tokens=4, **clients)
 
 
 def ask(state):
@@ -117,6 +122,29 @@ def test_a_team_around_a_graph_has_its_runs_name_and_follows_the_store_that_reco
     runs = [(run.team, run.version) for run in elsewhere.runs()]
     assert runs == [("support", version) for version in ("base", "base", "v1", "base", "base")]
     assert Team(graph).name == "LangGraph"
+
+
+def test_a_served_version_answers_with_its_settings_and_its_page_shows_them(team, provider, store):
+    promote(team, new_version(team, {"writer": {"instructions": "Be <b>brief."}}).name, force=True)
+    with serving(store, team) as url, httpx.Client(base_url=url, verify=False) as client:
+        client.post(
+            "/v1/chat/completions", json={"model": "team", "messages": [{"role": "user", "content": "hi"}]}
+        )
+        page, trainings = client.get("/ui/versions/v1?team=team").text, client.get("/ui/trainings").text
+
+    assert [one["messages"][0]["content"] for one in provider.requests] == ["Help.", "Help.\n\nBe <b>brief."]
+    assert "<ins>Be &lt;b&gt;brief.</ins>" in page and "No trainings yet" in trainings
+
+
+def test_a_trial_version_travels_to_a_worker(team, provider):
+    trial = team.with_settings("trial", {"writer": AgentSettings("Be brief.", model="openai/other")})
+
+    arrived = unpack(pickle.loads(pickle.dumps(pack(trial))))
+
+    assert (system_of_writer(arrived, provider), provider.requests[-1]["model"]) == (
+        "Help.\n\nBe brief.",
+        "other",
+    )
 
 
 def test_an_app_that_starts_while_its_store_is_down_has_the_settings_that_it_last_saw(team, provider):

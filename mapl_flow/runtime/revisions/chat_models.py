@@ -13,11 +13,10 @@ from langchain_core.runnables.config import ensure_config
 
 from mapl_flow.runtime.detours import model_name
 from mapl_flow.runtime.model_requests import is_within_call
-from mapl_flow.runtime.record import offer_handler
 from mapl_flow.runtime.replies import json_object
 from mapl_flow.runtime.revisions.naming import Namer, revision_for
 from mapl_flow.runtime.revisions.revision import LIMITS, Revision, followed_by
-from mapl_flow.runtime.scopes import REVISED_KEY, handlers_of
+from mapl_flow.runtime.scopes import REVISED_KEY, handlers_of, offer_handler
 from mapl_flow.runtime.wrapping import Method, wrap_methods
 
 # Options that LangChain reads itself, and sends to no provider.
@@ -159,7 +158,7 @@ def _as_generated(
     config = {"callbacks": callbacks, "tags": options.get("tags"), "metadata": options.get("metadata")}
     rest = {key: value for key, value in options.items() if key not in config}
     request = _Request.of(model, config, {**rest, "stop": stop})
-    return request and (request, [request.prompt(one) for one in messages])
+    return (request, [request.prompt(one) for one in messages]) if request else None
 
 
 def _generate(

@@ -77,7 +77,9 @@ class Namer(Scope):
     def _enter(self, trace: Trace, event: Mapping[str, Any]) -> None:
         started_in = getattr(thread_origin.get(), "callbacks", None)
         around = (getattr(one, "parent_run_id", None) for one in (enclosing(), started_in))
-        parent = next(one for one in (event.get("parent_run_id"), *around, trace.root) if one in trace.places)
+        parent: Any = next(
+            one for one in (event.get("parent_run_id"), *around, trace.root) if one in trace.places
+        )
         trace.enter(event["run_id"], parent, event, None)
 
 
