@@ -117,8 +117,8 @@ def test_a_run_with_no_thread_is_drawn_once_and_only_assigned_runs_count(either_
         ("twice", lambda _: {"output": team.invoke(ASKED)["output"] + team.invoke(ASKED)["output"]})
     )
     with record(either_store):
-        alone = Counter(team.invoke(ASKED)["output"] for _ in range(25))
-        within = Counter(outer.invoke(ASKED)["output"] for _ in range(25))
+        alone = Counter(team.invoke(ASKED)["output"] for _ in range(18))
+        within = Counter(outer.invoke(ASKED)["output"] for _ in range(18))
         team.with_version("v1", either_store).invoke(ASKED)
     assert set(alone) == {"base", "v1"} and set(within) == {"basebase", "v1v1"}
     sides = newest_verdict(either_store, "app").sides

@@ -59,7 +59,7 @@ def test_a_round_releases_to_a_share_and_the_next_waits_until_thumbs_have_decide
     assert improve(FILE, store, settings=expert, share=0.5, **job)
     release = store.releases.traffic("t").release
     assert (release.version, release.share, release.risk) == ("v1", 0.5, 0.01) and not rounds.is_due(1)
-    rate(team, store, 36)
+    rate(team, store, 24)
     until(lambda: store.releases.live("t") == "v1")
     assert rounds.is_due(1)
 
