@@ -175,7 +175,7 @@ class Graph(Place):
             return self.tips
         self._running[namespace] = task
         if task.path[0] == "__pregel_push":
-            before = list(self._sends.get((node, id(task.input))) or self._sends.get((node, None), ()))
+            before = list(self._sends.get((node, id(task.input))) or self._sends.get((node, None)) or ())
         else:
             before = self._edges.pop(node, [])
         return _union(place.tips for place in before) if before else self.entry
