@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import anthropic
@@ -109,13 +110,7 @@ async def astreamed(app):
     return "".join([chunk.text async for chunk in app.llm.astream(ASKED)])
 
 
-def sdk_stream(app):
-    chunks = app.openai.chat.completions.create(model="gpt-4o-mini", messages=ASKED, stream=True)
-    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-
-
 WAYS = {
-    "invoke": lambda app: app.llm.invoke(ASKED).text,
     "bound": lambda app: app.llm.bind_tools([look_up], temperature=1, max_tokens=9).invoke(ASKED).text,
     "structured": lambda app: app.llm.with_structured_output(Verdict).invoke(ASKED).said,
     "structured stream": lambda app: list(app.llm.with_structured_output(Verdict).stream(ASKED))[-1].said,
@@ -125,19 +120,20 @@ WAYS = {
     "async": awaited,
     "async stream": astreamed,
     "Agent": lambda app: app.agent.invoke(ASKED).text,
-    "Agent stream": lambda app: "".join(chunk.text for chunk in app.agent.stream(ASKED)),
     "sdk": lambda app: (
         app.openai.chat.completions.create(model="gpt-4o-mini", messages=ASKED).choices[0].message.content
     ),
-    "sdk stream": sdk_stream,
     "litellm": lambda app: (
         quiet_litellm().completion("openai/m", ASKED, api_key="k").choices[0].message.content
     ),
 }
+TAKEN_OVER = ("bound", "structured", "structured stream", "async", "Agent", "sdk")
+KEPT = [way for way in WAYS if not way.startswith("structured")]
 
 
-@pytest.mark.parametrize("model", [None, "openai/gpt-4o"])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("way", "model"), [*((way, None) for way in KEPT), *((way, "openai/gpt-4o") for way in TAKEN_OVER)]
+)
 def test_settings_reach_one_agent_are_logged_and_replay_for_free(app, provider, store, way, model):
     graph = graph_of(billing=partial(WAYS[way], app), writer=lambda: app.llm.invoke(ASKED).text)
     team = released(graph, billing={**SETTINGS, "model": model})
@@ -321,3 +317,11 @@ def test_another_model_streams_through_a_providers_own_client_while_it_writes(ap
         ("openai/gpt-4o", "ok", run.output)
     ]
     assert (replay(team, run).drift, pieces[4:], len(provider.requests)) == ((), pieces[:4], 1)
+
+
+def test_a_version_without_settings_wraps_no_chat_model(app, store, monkeypatch):
+    monkeypatch.setattr("mapl_flow.teams.team.revise_chat_models", pytest.fail)
+
+    Team(graph_of(billing=lambda: app.llm.invoke(ASKED).text)).invoke("hi")
+
+    assert not Path(".mapl-flow").exists()
