@@ -1,4 +1,4 @@
-"""What a user does with the wheel. `.ci/wheel` runs this in an environment that has it with no extras."""
+"""What a user does with the wheel. `.ci/wheel` runs this in an environment that has it with no torch."""
 
 import json
 import re

@@ -49,6 +49,8 @@ def _check(
         _show(found, algorithm, trainer.learns_from)
         if memory:
             say(str(memory))
+        if found.runs and not any(agent.trainable for agent in team.agents.values()):
+            _show_feeds(found)
         if found.fits:
             best = algorithm if found.usable else found.fits[0]
             takes = load_trainer(best).model_fields
@@ -59,6 +61,18 @@ def _check(
             note(f"Next: {usual.command('train', best, team_file, *flags)}")
     if not found.usable:
         raise typer.Exit(1)
+
+
+def _show_feeds(found: "Check") -> None:
+    say("\nWhat these logs can feed, for a team on API models:")
+    table(
+        [
+            ("  blame", counted(found.feeds["blame"], "bad run")),
+            ("  train prompts", f"{counted(found.feeds['prompts'], 'task')} with a rating or a reward"),
+            ("  train sft --student", counted(found.feeds["student"], "good answer")),
+        ]
+    )
+    say()
 
 
 def _memory(trainer: "Trainer", team: "Team", store: "Store") -> "Memory | None":
@@ -97,7 +111,7 @@ def _show(found: "Check", algorithm: str, needs: str | None) -> None:
     ]
     logged = ", ".join([counted(found.runs, "logged run"), *others])
     say(f"{found.team} has {logged}. Training would start from {found.version}.")
-    if found.runs:
+    if found.runs and found.agents:
         head = ("agent", "runs", "good", "bad", "pairs", "ties", "no reward", "cut off", "stale")
         rows: list[tuple[str, ...]] = [(*head, "good is longer", "in eval")]
         for name, own in found.agents.items():

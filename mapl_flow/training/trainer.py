@@ -15,10 +15,11 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
 from mapl_flow.core.tally import Tally
-from mapl_flow.core.versions import Artifact
+from mapl_flow.core.versions import AgentSettings, Artifact
 from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, logged_runs, with_outages
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import is_held_out
+from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import check_reward, counts_under, is_scored
@@ -40,7 +41,9 @@ BEGAN = "(began)"
 # A folder of what is being written. Whatever a killed training left in it is thrown away.
 PARTIAL = "(partial)"
 
-Needs = Literal["good answers", "rated answers", "pairs", "samples", "draws or replays", "draws", "tasks"]
+Needs = Literal[
+    "good answers", "rated answers", "pairs", "samples", "draws or replays", "draws", "tasks", "marked runs"
+]
 
 
 def can_resume(folder: Path) -> bool:
@@ -61,8 +64,8 @@ class Trainer(BaseModel):
     """The share of logged tasks and threads to keep out of training. --tasks logged:held-out is 0.1."""
 
     @abstractmethod
-    def fit(self, training: "Training") -> Mapping[str, Artifact]:
-        """Train, write each artifact under `training.folder`, and return them by name."""
+    def fit(self, training: "Training") -> Mapping[str, Artifact | AgentSettings]:
+        """Train, and return by name each agent's new settings, or each artifact under `training.folder`."""
 
 
 # What the core asks of a trainer. They are not methods, as a plugin may give a setting any name.
@@ -194,6 +197,7 @@ class Training:
         runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
         share = self._held_out_share(len(runs))
         runs = with_outages([run for run in runs if not is_held_out(run, share)], self.store.by_id)
+        runs = with_outputs(runs, self.team.output, self.store)
         if not score or not (reward := self.team.reward):
             return runs
 
@@ -241,6 +245,7 @@ class Training:
             feedback=tuple(filter(self._is_in_time, run.feedback)),
             credits=tuple(credit for credit in run.credits if credit.created_at <= self.record.started_at),
             corrections=tuple(filter(self._is_in_time, run.corrections)),
+            blame=run.blame if run.blame and run.blame.created_at <= self.record.started_at else None,
         )
 
     def with_calls(self, runs: Sequence[Run]) -> Iterator[Run]:

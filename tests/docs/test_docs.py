@@ -64,6 +64,7 @@ def versions(team):
         return [version.algorithm for version in store.versions(team)]
 
 
+@pytest.mark.real_model
 def test_the_readme_finds_the_real_model_with_a_bad_prompt_in_ten_lines(reader, capsys):
     follow(reader, ROOT / "README.md")
     printed = capsys.readouterr().out

@@ -13,6 +13,7 @@ EXTRAS = {
     "data": ("datasets", "pyarrow"),
     "train": ("torch", "transformers", "peft", "safetensors"),
     "4bit": ("bitsandbytes",),
+    "prompts": ("gepa",),
     "ray": ("ray",),
     "postgres": ("psycopg",),
     "serve": ("fastapi", "uvicorn", "jinja2", "prometheus_client", "python_multipart", "opentelemetry"),

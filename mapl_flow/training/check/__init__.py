@@ -19,6 +19,8 @@ from mapl_flow.training.check.survey import AgentLogs, Survey, survey
 from mapl_flow.training.trainer import Trainer, held_out_share, selection_of
 
 MOST_RUNS = 20_000
+# Two each to learn from, to choose by and to be tested on.
+LEAST_MARKED = 6
 # From this far off 0.5, length alone tells good answers from bad.
 _BIASED = 0.25
 _CUT_SHARE = 0.1
@@ -32,6 +34,8 @@ _MENDS = {
     "temperature above 0. Log some with: mapl-flow run TEAM --tasks FILE --samples 4, or give --tasks.",
     "draws or replays": "It takes a {} team's rewarded runs, or a reward to score replays by.",
     "draws": 'It takes rewarded runs of a team with the structure "{}".',
+    "marked runs": f"It takes {LEAST_MARKED} live runs of the starting version, on different tasks, with a "
+    f"reward or a rating. Rate some with: {_RATE}, or give --tasks.",
     "tasks": "It learns from fresh runs, so give it a reward and --tasks. --tasks logged takes the logs'.",
 }
 
@@ -40,7 +44,8 @@ _MENDS = {
 class Check:
     """`problems` has what stops the trainer, if anything does, and then what would weaken it.
 
-    `pairs` counts the pairs of runs that it would learn from, if it learns from pairs.
+    `pairs` counts the pairs of runs that it would learn from, if it learns from pairs. `feeds` counts what
+    the logs hold for each step that a team on API models can take: "blame", "prompts" and "student".
     """
 
     team: str
@@ -54,6 +59,7 @@ class Check:
     pairs: int
     agents: dict[str, AgentLogs]
     rule: str
+    feeds: dict[str, int]
     # Those of `problems` that do not stop it.
     cautions: list[str] = field(default_factory=list, repr=False)
 
@@ -109,6 +115,7 @@ def check_logs(
         pairs=_pairs(type(trainer), found),
         agents=found.agents,
         rule=found.rule,
+        feeds={"blame": found.bad, "prompts": found.marked, "student": found.good},
         cautions=cautions,
     )
 
@@ -143,6 +150,7 @@ def _amount(kind: type, found: Survey, team: Team) -> int:
         "samples": sum(own.samples for own in learners),
         "draws or replays": found.choices if is_its_own else replays,
         "draws": found.choices * is_its_own,
+        "marked runs": found.marked * (found.marked >= LEAST_MARKED),
     }.get(getattr(kind, "learns_from", ""), 0)
 
 
@@ -157,7 +165,7 @@ def _stop(kind: type[Trainer], found: Survey, team: Team, store: Store) -> str |
     if needs is None or _amount(kind, found, team):
         return None
     learners = [own for own in found.agents.values() if own.trainable]
-    if needs in ("draws or replays", "draws"):
+    if needs in ("draws or replays", "draws", "marked runs"):
         return _MENDS[needs].format(getattr(kind, "made_for", ""))
     if not learners:
         return (

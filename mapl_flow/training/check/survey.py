@@ -9,6 +9,7 @@ from itertools import chain
 
 from mapl_flow.core.answers import answers_in, asked, is_cut_off, said
 from mapl_flow.core.errors import InputError
+from mapl_flow.core.failures import fault_of
 from mapl_flow.core.records import BASE, Call, Run
 from mapl_flow.core.sources import source_of, sources_named
 from mapl_flow.data.feedback.groups import Counts, Group, group_runs
@@ -28,6 +29,7 @@ from mapl_flow.data.feedback.pairs import (
     whole_pairs,
 )
 from mapl_flow.data.feedback.selection import Selection, Selector, value
+from mapl_flow.evaluation.blaming.bad_runs import is_marked
 from mapl_flow.models.agent import Agent, is_plain_draw
 from mapl_flow.store import Store
 from mapl_flow.store.run_rows import with_brief_calls
@@ -65,6 +67,8 @@ class Survey:
     """`runs` are those that a training would read. `choices` counts the rewarded ones that hold a draw.
 
     `pairs` and `corrections` count the pairs of runs, and the corrected runs, that a joint trainer can use.
+    `marked` counts the live tasks and threads of this version that can be told good or bad.
+    `bad` counts the runs that failed or hold a bad answer, and `good` the good answers of any agent.
     """
 
     runs: int
@@ -74,6 +78,9 @@ class Survey:
     choices: int
     pairs: int
     corrections: int
+    marked: int
+    bad: int
+    good: int
     agents: dict[str, AgentLogs]
     # The agents that answered in the logs, and that the team does not have.
     strangers: list[str]
@@ -103,7 +110,9 @@ def survey(
     brief_logs = Logs(lambda _: iter(runs), stated, lambda _: briefs)
     selector = Selector(brief_logs, selection, team.students)
     lengths: dict[tuple[str, bool], list[int]] = defaultdict(list)
+    bad = {run.id for run in logged if fault_of(run) == "team"}
     for rated in selector.rated():
+        bad.update([rated.run.id] * (not rated.good))
         lengths[rated.call.agent, rated.good].append(_length(rated.call))
 
     given = {source_of(f) for run in ended.values() for f in run.feedback if f.value is not None}
@@ -148,6 +157,7 @@ def survey(
             overlap=sum(ended[run].input in evaluated for run in own),
         )
 
+    live = [run for run in runs if (run.origin, run.version) == ("live", team.version_name)]
     speakers = Counter(call.agent for run in ended.values() for call in answers_in(run))
     return Survey(
         runs=len(runs),
@@ -157,6 +167,9 @@ def survey(
         choices=sum(run.reward is not None and any(c.kind == "choice" for c in run.calls) for run in runs),
         pairs=joint[False],
         corrections=joint[True],
+        marked=len({run.thread or run.input for run in live if team.reward or is_marked(run)}),
+        bad=len(bad),
+        good=sum(len(own) for (_, is_good), own in lengths.items() if is_good),
         agents={name: of_agent(agent) for name, agent in team.agents.items()},
         strangers=[name for name, _ in speakers.most_common() if name not in team.agents],
         rule=selector.explain(),

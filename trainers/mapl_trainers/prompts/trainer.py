@@ -1,0 +1,124 @@
+"""`prompts`: GEPA's search over each agent's instructions and examples (Agrawal et al., 2025).
+
+GEPA takes the agents in turn and scores whole runs. Here blame picks the agent, the expert reflects on its
+repairs, and a candidate is scored by replay.
+"""
+
+import logging
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from gepa.api import optimize
+from pydantic import Field
+
+from mapl_flow import Trainer, Training
+from mapl_flow.core.errors import NoGainError
+from mapl_flow.core.process.user_code import load_target
+from mapl_flow.core.records import CONCURRENCY
+from mapl_flow.core.stats import gap_interval
+from mapl_flow.core.tally import counted
+from mapl_flow.core.versions import AgentSettings
+from mapl_flow.evaluation.blaming.inquiry import expert_of
+from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.training.trainer import COLLECTED, Needs
+from mapl_trainers.prompts.adapter import Adapter
+from mapl_trainers.prompts.bench import Bench
+from mapl_trainers.prompts.candidates import changed_agents, settings_of
+from mapl_trainers.prompts.items import Split, split_of
+from mapl_trainers.prompts.reflection import Reflector
+
+logger = logging.getLogger(__name__)
+
+# How often a candidate that is no better may pass for one that is, on tasks that it was not chosen by.
+_RISK = 0.1
+
+
+class Prompts(Trainer):
+    """Better instructions and examples for agents on any models. It needs no GPU."""
+
+    learns_from: ClassVar[Needs | None] = "marked runs"
+
+    expert: str | dict[str, Any] | None = None
+    """A strong model, which mends bad runs and writes instructions. With none, it only picks examples."""
+    agent: tuple[str, ...] = ()
+    """Change only this agent. Can be repeated."""
+    steps: int = Field(default=8, ge=1)
+    """The most changes to try."""
+    batch_size: int = Field(default=20, ge=2)
+    """The tasks that each change is drawn from, and is first tried on."""
+    kept: int = Field(default=50, ge=2)
+    """The most tasks to keep apart for choosing among changes, and as many for the final figure."""
+    examples: int = Field(default=8, ge=0)
+    """The most examples for one agent."""
+    redact: str | None = None
+    """file.py:function that the runs were redacted with. Examples go through it too."""
+    normalize: str | None = None
+    """file.py:function that takes ids and the like out of prompts, to compare them."""
+
+    def fit(self, training: Training) -> Mapping[str, AgentSettings]:
+        expert = expert_of(self.expert)
+        redact, normalize = (name and load_target(name) for name in (self.redact, self.normalize))
+        replayer = Replayer(training.team, training.store, redact=redact or None, normalize=normalize or None)
+        split = split_of(training, replayer, expert, self.kept, self.seed)
+        logger.info("%s", self._plan(split))
+        (training.folder / COLLECTED).touch()
+        bench = Bench(training, replayer, self.seed, CONCURRENCY)
+        reflector = Reflector(expert, training.folder) if expert else None
+        adapter = Adapter(bench, split, training, reflector, self.agent, self.examples, self.steps)
+        result: Any = optimize(
+            seed_candidate=adapter.start,
+            trainset=split.learn,
+            valset=split.choose,
+            adapter=adapter,  # type: ignore[arg-type]
+            module_selector=adapter.components_to_change,  # type: ignore[arg-type]
+            candidate_selection_strategy="current_best",
+            reflection_minibatch_size=min(self.batch_size, len(split.learn)),
+            skip_perfect_score=False,
+            stop_callbacks=adapter.is_over,  # type: ignore[arg-type]
+            logger=SimpleNamespace(log=logger.debug),
+            track_best_outputs=False,
+            seed=self.seed,
+        )
+        best = result.candidates[result.best_idx]
+        chosen, final = [
+            bench.gains(adapter.start, best, own) if best != adapter.start else []
+            for own in (split.choose, split.final)
+        ]
+        if reflector:
+            reflector.forget()
+        self._judge(training, chosen, final, bench.scale)
+        training.use(bench.roots_of([*split.learn, *split.choose]))
+        found = settings_of(best, training.team)
+        return {agent: found[agent] for agent in changed_agents(adapter.start, best)}
+
+    def _plan(self, split: Split) -> str:
+        apart, batch = len(split.choose) + len(split.final), min(self.batch_size, len(split.learn))
+        replays = self.steps * (2 * batch + len(split.choose)) + len(split.final)
+        fresh = min(len(split.learn), self.steps * batch) + apart if split.is_fresh else 0
+        runs = f"{counted(fresh, 'run')} and " * bool(fresh)
+        return (
+            f"Learning from {counted(len(split.learn), 'task')}, choosing by {len(split.choose)}, "
+            f"and keeping {len(split.final)} for the final figure. If it takes all {self.steps} steps, "
+            f"that is about {runs}{counted(replays, 'replay')}{split.spending(fresh, replays)}."
+        )
+
+    def _judge(self, training: Training, chosen: list[float], final: list[float], scale: float) -> None:
+        """The tasks that chose a candidate flatter it, so the figure is from the others alone."""
+        start = training.team.version_name
+        ends = gap_interval(final, scale)
+        mean = sum(final) / max(len(final), 1)
+        figure = f"On {counted(len(final), 'unseen task')}, the best change gains {mean:+.3f} over {start}"
+        figure += f" (95% interval {ends[0]:+.3f} to {ends[1]:+.3f})." if ends else "."
+        if ends:
+            training.report(
+                training.steps + 1, {"final_gain": mean, "final_low": ends[0], "final_high": ends[1]}
+            )
+            training.resumed_at(training.steps - 1)
+        both = gap_interval([*chosen, *final], scale, risk=_RISK)
+        if not (both and both[0] > 0 and mean > 0):
+            (training.folder / COLLECTED).unlink()
+            more = f" {figure} That could be chance." if final else ""
+            more += "" if self.expert else " With an --expert, it can also write instructions."
+            raise NoGainError(f"Nothing beat {start}, so no version was made.{more}")
+        logger.info("%s", figure)
