@@ -15,6 +15,7 @@ from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.core.variables import holding
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
+from mapl_flow.runtime.clients.other_requests import count_other_requests
 from mapl_flow.runtime.effects.files import watch_open_files
 from mapl_flow.runtime.job_scope import JobScope, active_job
 from mapl_flow.runtime.proof import install_guards
@@ -70,6 +71,7 @@ class Attempt:
         if self.sandbox:
             install_guards()
             watch_open_files()
+        count_other_requests()
 
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)

@@ -17,7 +17,7 @@ from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed, 
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_tools import LoggedTools, Results, logged_results
-from mapl_flow.runtime.entrypoints import PREVIOUS, is_entrypoint, logged_value
+from mapl_flow.runtime.recording.entrypoints import PREVIOUS, is_entrypoint, logged_value
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team

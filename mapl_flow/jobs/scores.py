@@ -33,7 +33,7 @@ def score_all(
 
     def scored(run: Run) -> Run:
         # A key in a task is taken out before it is stored.
-        whole = replace(store.run(run.id), task=run.task) if store else run
+        whole = replace(store.run(run.id), task=run.task, output=run.output) if store else run
         if not (given := earlier_feedback(whole, reward_name(reward)) if reuse else None):
             given = score(reward, whole)
             # An error's text may quote a key.

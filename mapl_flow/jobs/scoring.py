@@ -11,6 +11,7 @@ from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import in_preferences
 from mapl_flow.jobs import agreement
 from mapl_flow.jobs.comparisons import Comparison, compare_all, needs_judge
+from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.plans import Plan, agree_on, is_api_judge
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import Reward, check_reward, reward_name
@@ -58,10 +59,10 @@ def score_runs(
     for recorded_as in {run.team for run in runs}:
         adopt_old_scores(store, recorded_as, reward)
     name, given = reward_name(reward), store.by_id(run.id for run in runs)
-    ended = {run.id: run for run in given.values() if run.status == "ok"}
+    ended = {run.id: run for run in with_outputs([*given.values()], team.output, store) if run.status == "ok"}
     if not ended:
         raise MaplFlowError("None of these runs ended well, so there is no answer to score.")
-    pairs, is_judge = _preferred_pairs(ended, store), isinstance(reward, Judge)
+    pairs, is_judge = _preferred_pairs(ended, team, store), isinstance(reward, Judge)
     # A function needs a value for both runs of a pair, though only one was chosen.
     needed = ended if is_judge else {run.id: run for pair in pairs for run in pair} | ended
     known = {
@@ -70,7 +71,8 @@ def score_runs(
     # What the reward's earlier values decided, as in `branch`, stands or falls with the new ones.
     own = [one for one in store.preferences() if one.name == name] if again and not is_judge else []
     decided = [one for one in own if one.winner in ended or one.loser in ended]
-    kept = ended | store.by_id(in_preferences(decided) - ended.keys())
+    others = store.by_id(in_preferences(decided) - ended.keys())
+    kept = ended | {run.id: run for run in with_outputs([*others.values()], team.output, store)}
     bare = [run for run in (kept | needed).values() if run.id not in known]
     asked = [winner for winner, loser in pairs if is_judge and needs_judge(winner, loser, reward)]
     if bare or asked:
@@ -116,10 +118,14 @@ def _plan(reward: Reward, runs: int, pairs: int) -> Plan:
     return Plan(f"{reward_name(reward)} will {' and '.join(work)}{paid}.", bool(paid))
 
 
-def _preferred_pairs(chosen: Mapping[str, Run], store: Store) -> list[tuple[Run, Run]]:
+def _preferred_pairs(chosen: Mapping[str, Run], team: Team, store: Store) -> list[tuple[Run, Run]]:
     """People's, with the winner first. The other run is often a replay, which the filters leave out."""
+
+    def read(run: str) -> Run:
+        return chosen.get(run) or with_outputs([store.run(run)], team.output, store)[0]
+
     pairs = [
-        (chosen.get(winner) or store.run(winner), chosen.get(loser) or store.run(loser))
+        (read(winner), read(loser))
         for winner, loser in agreement.preferred_by_people(store.preferences())
         if winner in chosen or loser in chosen
     ]

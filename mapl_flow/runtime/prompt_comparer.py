@@ -8,6 +8,7 @@ from typing import Any
 
 from mapl_flow.core.records import Call, Message, Run
 from mapl_flow.core.redaction import Cleaner, Redact
+from mapl_flow.runtime.sandbox.known_tools import without_random_files
 
 _SHOWN = 40
 _IDS = ("id", "call_id", "tool_use_id", "index")
@@ -18,7 +19,8 @@ class Comparer:
 
     def __init__(self, redact: Redact | None, normalize: Callable[[str], str] | None) -> None:
         self._cleaners = [Cleaner(), Cleaner(redact)] if redact else [Cleaner()]
-        self._normalizer, self.normalizes = Cleaner(normalize), bool(normalize)
+        self._normalizer = Cleaner(lambda text: (normalize or str)(without_random_files(text)))
+        self.normalizes = bool(normalize)
 
     def logged(self, call: Call) -> list[Any]:
         """The parts of a call's question, in a form that can be compared."""

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, Executable, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Executable, and_, bindparam, func, select
 
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.process.fsync import replace_durably
@@ -260,7 +260,7 @@ class ReleaseLog:
 
 
 def _is_going(team: Any) -> ColumnElement[bool]:
-    return (tables.releases.c.team == team) & tables.releases.c.ending.is_(None)
+    return and_(tables.releases.c.team == team, tables.releases.c.ending.is_(None))
 
 
 @cache

@@ -7,7 +7,7 @@ from langgraph.pregel import Pregel
 
 from mapl_flow.core.errors import InputError, SettingError, accepts, describe, suggest
 from mapl_flow.core.records import Task
-from mapl_flow.runtime.entrypoints import ARGUMENT, argument_for, is_entrypoint, logged_value
+from mapl_flow.runtime.recording.entrypoints import ARGUMENT, argument_for, is_entrypoint, logged_value
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -41,6 +41,8 @@ def state_for(task: Task, graph: Graph, where: str | Callable[[Task], Any] | Non
             raise InputError(f'The input function of team "{team}" failed: {describe(error)}') from error
     if is_entrypoint(graph) and (argument := argument_for(graph, task, where, team)) is not None:
         return argument
+    if getattr(graph.channels.get("__root__"), "ValueType", None) is str:
+        return task.input
     keys = _keys(graph, "input")
     key = where or next((key for key in ("input", "messages") if keys is None or key in keys), None)
     if key is None:

@@ -30,9 +30,9 @@ from mapl_flow.core.versions import LIVE, AgentSettings, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.rewards import Reward, check_reward
-from mapl_flow.runtime.entrypoints import is_entrypoint
 from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.record import current_recording
+from mapl_flow.runtime.recording.entrypoints import is_entrypoint
 from mapl_flow.runtime.revisions.chat_models import revise_chat_models
 from mapl_flow.runtime.revisions.naming import Namer
 from mapl_flow.runtime.run_threads import follow_threads

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import openai
@@ -19,7 +21,7 @@ from apps import EFFECTS, QUESTION, THREAD, chat, look_up
 from library_apps import BUILDERS
 from mapl_flow import credit, export_logs, record, replay
 from mapl_flow.core.lineage import descendants
-from provider import error
+from provider import calls_to, error
 
 pytestmark = pytest.mark.filterwarnings("ignore:create_react_agent")
 
@@ -98,6 +100,36 @@ def test_a_prebuilt_agent_has_its_own_name_or_else_is_the_assistant(store, llm):
     assert speakers(logged(store, create_agent(llm))) == ["assistant"]
     run = logged(store, create_react_agent(llm, [], name="clerk", pre_model_hook=trim))
     assert (speakers(run), list(run.outputs)) == (["clerk.pre_model_hook", "clerk"], ["clerk"])
+
+
+def test_a_run_that_was_logged_as_the_agent_model_is_still_changed_by_that_name(store, llm):
+    run = logged(store, graph := create_agent(llm))
+    old = replace(run, calls=(replace(run.calls[0], agent="model"),), outputs={"model": run.output})
+    again = replay(graph, old, replace={"model": "changed"})
+    assert (speakers(again), again.outputs) == (["model"], {"model": "changed"})
+
+
+def test_a_deep_agent_that_summarises_and_reads_its_history_replays_for_nothing(store, provider, llm):
+    deepagents = pytest.importorskip("deepagents")
+
+    def answer(request):
+        path = re.search(r"/conversation_history/\w+.md", str(request["messages"]))
+        is_asked = path and request["messages"][-1]["role"] == "user" and "tools" in request
+        return calls_to(("read_file", {"file_path": path[0]})) if is_asked else "reply"
+
+    provider.answer = answer
+    limits = {"trigger": ("messages", 5), "keep": ("messages", 1)}
+    short = deepagents.middleware.SummarizationMiddleware(
+        llm, backend=deepagents.backends.StateBackend(), **limits
+    )
+    run = logged(
+        store,
+        graph := deepagents.create_deep_agent(llm, middleware=[short], checkpointer=InMemorySaver()),
+        turns=3,
+    )
+    assert speakers(run) == ["assistant.summarization", "assistant", "assistant"]
+    provider.requests.clear()
+    assert (replay(graph, run).drift, provider.requests) == ((), [])
 
 
 def test_a_summary_is_not_among_an_agents_training_data_though_its_own_model_wrote_it(store, provider, llm):

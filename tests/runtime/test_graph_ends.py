@@ -1,6 +1,7 @@
 """Where a recorded run's answer is found, and what an entrypoint is called with again."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypedDict
 
 import pytest
@@ -100,6 +101,17 @@ def test_a_resumed_run_keeps_what_it_wrote_before_it_stopped_and_not_what_an_ear
     assert (run.status, run.output) == ("ok", "Paris")
 
 
+def test_score_reads_a_bare_graphs_runs_by_the_team_files_output(cli, store):
+    logged(store, graph_of(lambda _: {"notes": "Paris", "draft": "Rome"}), ASKED)
+    Path("app.py").write_text(
+        "import sys\n"
+        f"graph = sys.modules[{__name__!r}].graph_of(lambda _: None)\n"
+        "def right(task, run): return run.output == 'Paris'"
+    )
+    Path("team.yaml").write_text("name: app\ngraph: app.py:graph\nreward: app.py:right\noutput: notes")
+    assert cli("score", "team.yaml", "--json").json["mean"] == 1
+
+
 @dataclass
 class Order:
     item: str
@@ -124,6 +136,7 @@ def flow_of(kind, got):
     ("kind", "given"),
     [
         (str, "cats"),
+        (Any, "cats"),
         (list[str], ["cats", "dogs"]),
         (Any, [1, 2]),
         (Any, [HumanMessage("Hi.")]),

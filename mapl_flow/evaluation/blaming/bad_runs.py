@@ -88,7 +88,8 @@ def own_model(replayer: Replayer, runs: Sequence[Run]) -> BaseChatModel:
 
 def is_marked(run: Run) -> bool:
     """Whether it can be told good or bad with no reward."""
-    return run.status == "failed" or any(one.source == "person" for one in (*run.feedback, *run.corrections))
+    sources = [*(one.source for one in run.feedback), *(one.source for one in run.corrections)]
+    return run.status == "failed" or "person" in sources
 
 
 def comments_on(run: Run) -> str | None:

@@ -26,6 +26,7 @@ from mapl_flow.evaluation.counterfactual.spending import budget_for
 from mapl_flow.evaluation.counterfactual.trials import Trials
 from mapl_flow.jobs.agreement import on_ratings
 from mapl_flow.jobs.job import check_job_size
+from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.plans import agree_on, is_api_judge
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.models.agent import Agent
@@ -131,6 +132,7 @@ class _Inquiry:
         """Returns the logged runs that were scored, with their scores."""
         team = self.replayer.team_for(runs[0])
         reward, store = team.reward, self.replayer.store
+        runs = with_outputs(runs, team.output, store)
         checked = [run for run in runs if run.status == "ok"]
         if reward:
             check_reward(reward, team.roles, [run.task for run in runs])
@@ -183,7 +185,7 @@ class _Inquiry:
         for case in cases:
             case.catch_up(trials)
         if (unfinished := [case for case in cases if case.wanted()]) or checks:
-            plan = plan_for(unfinished, self.expert and model_name(self.expert), checks)
+            plan = plan_for(unfinished, model_name(self.expert) if self.expert else None, checks)
             agree_on(plan, self.confirm, show=self.progress)
         waiting, going = iter(cases), list[Case]()
         with ProgressBar("Blaming", len(cases), show=self.progress and bool(unfinished)) as bar:
@@ -218,7 +220,7 @@ class _Inquiry:
                 with suppress(InputError):
                     correction = correction_of(run, as_message(right), call=wrong.id, source="model")
                 correction = None if is_cut_off(right) else correction
-        expert = self.expert and model_name(self.expert)
+        expert = model_name(self.expert) if self.expert else None
         finding = self.findings[run.id] = Finding(
             search.gains(), reward_name(case.rewards[-1]), expert=expert, **about
         )

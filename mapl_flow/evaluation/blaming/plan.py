@@ -11,7 +11,7 @@ from mapl_flow.jobs.plans import is_api_judge
 from mapl_flow.rewards.judge import Judge
 
 # A search makes about this many times the calls of its first round (benchmarks/blame.py).
-_ROUNDS = 3
+_WITH_EXPERT, _WITH_NONE = 3, 6
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class BlamePlan:
 def plan_for(cases: Sequence[Case], expert: str | None, checks: int) -> BlamePlan:
     """`checks` counts the rated runs that the judge is yet to score, for its agreement with people."""
     calls: list[Call] = []
-    judged = 0
+    judged, rounds = 0, _WITH_EXPERT if expert else _WITH_NONE
     for case in cases:
         logged = {call.id: call for call in case.search.run.calls if call.kind == "model"}
         for arm, _ in case.wanted():
@@ -55,12 +55,12 @@ def plan_for(cases: Sequence[Case], expert: str | None, checks: int) -> BlamePla
     costs = list(map(cost_of, paid))
     return BlamePlan(
         uses_api=bool(paid) or any(is_api_judge(case.rewards[0]) for case in cases),
-        judge_calls=round(judged * _ROUNDS) + checks,
+        judge_calls=judged * rounds + checks,
         runs=len(cases),
-        calls=round(len(calls) * _ROUNDS),
+        calls=len(calls) * rounds,
         most_calls=sum(case.allowed - case.spent for case in cases),
         # A sum that leaves out a model with no price would mislead.
-        cost=None if None in costs else sum(filter(None, costs)) * _ROUNDS,
+        cost=None if None in costs else sum(filter(None, costs)) * rounds,
     )
 
 

@@ -16,6 +16,7 @@ from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.comparisons import compare_all
 from mapl_flow.jobs.job import check_job_size, run_job
+from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.plans import Plan, agree_on, is_api_judge
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import Reward, check_reward, reward_name
@@ -61,6 +62,7 @@ def branch(
         )
     store, result = replayer.store, Branching(len(logged))
     adopt_old_scores(store, team.name, reward)
+    logged = with_outputs(logged, team.output, store)
     result.skipped["the logged run did not end well"] = sum(run.status != "ok" for run in logged)
     runs = {run.id: run for run in logged if run.status == "ok"}
     names = _agents_to_draw(team, list(runs.values()), agents)

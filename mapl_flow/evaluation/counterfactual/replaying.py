@@ -336,6 +336,8 @@ class _Replay(Attempt):
         if not start:
             await self.invoke(self.logged.task, config, sync=self.team.needs_sync)
             return
+        # A text that the graph was given is no task, and goes to it as it is.
+        self.team.input = lambda task: task.input
         input, options = self._restore(start, config)
         resumes = list(start["resumes"])
         while True:
@@ -402,9 +404,10 @@ class _Replay(Attempt):
 
     def labelled(self, run: Run) -> Run:
         run = self.script.finished(run)
-        # A team's own `output` may read the state differently than the recording did.
+        # A team's own `output`, or release 0.1, may read the state differently than this replay did.
+        is_old = self.logged.start and "end" not in self.logged.start
         if run.status == self.logged.status == "ok" and not (
-            run.drift or has_diverged(run) or self.team.output
+            run.drift or has_diverged(run) or self.team.output or is_old
         ):
             run = changed(run, drift=Comparer(self.by.redact, self.by.normalize).outputs(self.logged, run))
         if run.status == "interrupted":

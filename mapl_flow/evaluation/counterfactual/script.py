@@ -18,9 +18,9 @@ from mapl_flow.jobs.logged_tools import as_call, calls_within
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.choose import named_in
 from mapl_flow.runtime.detours import Detour
-from mapl_flow.runtime.recording.places import node_of, site_of
+from mapl_flow.runtime.recording.places import LOOP_NODES, node_of, site_of
 from mapl_flow.runtime.sandbox.guard import Answer, Script, ToolUse
-from mapl_flow.runtime.sandbox.known_tools import reads_state
+from mapl_flow.runtime.sandbox.known_tools import reads_state, without_random_files
 from mapl_flow.runtime.state_codec import Decoder
 
 OVER_BUDGET = "The replay was stopped after {} model calls. A loop may be waiting for a silenced agent."
@@ -56,12 +56,16 @@ class LogScript(Script):
         # Whether documents have been embedded that the log lacks, so that an index may hold other things.
         self._has_indexed = False
         self._unrecorded: list[str] = []
+        # Release 0.1 named a prebuilt agent after its node. Its runs' replays keep that name.
+        self._agents = {call.agent for call in self._run.calls}
+        self._old_names: dict[str, str] = {}
 
     def model(self, call: Call) -> Answer | None:
         with self._lock:
             if call.id in self._fresh:
                 return None
             logged, matches = self._matching.take(call, learn=not self._diverged)
+            call = self._as_named_in_log(call, logged)
             if (text := self._replacement(call, logged)) is not None:
                 self._diverged = True
                 return logged_answers.replaced_answer(text, call)
@@ -75,6 +79,15 @@ class LogScript(Script):
             if (told := dates.restored(call)) is not call or expert:
                 self._detours[call.id] = Detour(told, dates.teller(call.address), expert)
             return None
+
+    def _as_named_in_log(self, call: Call, logged: Call | None) -> Call:
+        if logged and call.agent not in self._agents:
+            if call.agent.startswith(f"{logged.agent}."):
+                # A middleware's call is known to be the agent's only once its node has ended.
+                return replace(call, agent=logged.agent)
+            if logged.agent in LOOP_NODES and "." not in call.agent:
+                self._old_names[call.agent] = logged.agent
+        return replace(call, agent=old) if (old := self._old_names.get(call.agent)) else call
 
     def detour(self, call: Call) -> Detour | None:
         return self._detours.pop(call.id, None)
@@ -107,7 +120,9 @@ class LogScript(Script):
                 return Answer(lambda *_, **__: result, {"answered_by": "replacement"})
             inner = self._within[logged.address]
             asks = any(not is_lookup(call) or self._changes.touch(call) for call in inner)
-            passes_on = asks or logged_answers.steers(logged) or use.is_known
+            # A file with a random name has another in this run.
+            finds_files = without_random_files(str(use.arguments)) == str(use.arguments)
+            passes_on = asks or logged_answers.steers(logged) or (use.is_known and finds_files)
             if (may_enter and passes_on) or logged.id in self._changes.resample:
                 return None
             if any(map(self._changes.touch, inner)):
@@ -194,6 +209,9 @@ class LogScript(Script):
 
     def finished(self, run: Run) -> Run:
         """The replay, with where it drifted, and with the calls within each tool that the log answered."""
+        if old := self._old_names:
+            renamed = tuple(replace(call, agent=old.get(call.agent, call.agent)) for call in run.calls)
+            run = replace(run, calls=renamed, outputs={old.get(k, k): v for k, v in run.outputs.items()})
         calls: list[Call] = []
         skipped = grouped(((call.tool, call.output), call) for call in reversed(self._skipped))
         for call in run.calls:

@@ -65,7 +65,7 @@ class Trials:
     def known(self, trial: Trial) -> Outcome | None:
         """Its outcome, if there is nothing left to pay for."""
         replay = self._done(trial)
-        return replay and self._outcome(trial, replay, pay=False)
+        return self._outcome(trial, replay, pay=False) if replay else None
 
     def make(self, trials: Sequence[Trial]) -> list[Outcome]:
         done = list(map(self._done, trials))

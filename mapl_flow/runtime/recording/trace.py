@@ -10,9 +10,9 @@ from uuid import UUID
 
 from mapl_flow.core.lineage import in_causal_order, with_quoted_parents
 from mapl_flow.core.records import BASE, Call, Run, Status, new_id, now
-from mapl_flow.runtime.entrypoints import is_entrypoint, logged_task
 from mapl_flow.runtime.recording.agent_loops import middleware_by_mark, middleware_on_stack
 from mapl_flow.runtime.recording.ends import Turn, end_of, held_in, output_of
+from mapl_flow.runtime.recording.entrypoints import is_entrypoint, logged_task
 from mapl_flow.runtime.recording.places import Graph, Place
 from mapl_flow.runtime.recording.starts import checkpoint_of, memory_of, start_of
 from mapl_flow.runtime.recording.states import as_mapping, as_text, last_message, task_of, with_history

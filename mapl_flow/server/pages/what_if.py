@@ -13,6 +13,7 @@ from mapl_flow.core.records import Call, Feedback, Run, new_id
 from mapl_flow.core.tally import blocking_tool
 from mapl_flow.data.feedback.logs import latest_preferences
 from mapl_flow.evaluation.counterfactual import replaying
+from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import is_scored
 from mapl_flow.server.pages.call_graph import colours, draw
@@ -54,6 +55,7 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
             {"resample": [call.id]} if how == "again" else {"replace": {call.id: _answer(text, tool_calls)}}
         )
         new = replaying.replay(team, run, store=visit.store, **change)
+        (run,) = with_outputs([run], team.output, visit.store)
         # A live run is seldom scored, and the replay's reward says nothing alone.
         if team.reward and new.reward is not None and run.status == "ok":
             score_all(team.reward, [run], visit.store, reuse=True)
