@@ -45,7 +45,10 @@ def quiet_litellm() -> Any:
 
 def list_price(model: str, input_tokens: int, output_tokens: int) -> float | None:
     """From the price list that ships with litellm. None for a model that is not on it."""
-    prices = quiet_litellm().model_cost.get(model) or {}
+    listed, (provider, _, name) = quiet_litellm().model_cost, model.partition("/")
+    # The list leaves out some providers' prefixes, as in "gpt-4o" for "openai/gpt-4o".
+    is_its_own = listed.get(name, {}).get("litellm_provider") == provider
+    prices = listed.get(model) or (listed[name] if is_its_own else {})
     if "input_cost_per_token" not in prices:
         return None
     return float(
