@@ -10,6 +10,7 @@ from mapl_flow import (
     CapError,
     InputError,
     MaplFlowError,
+    Run,
     Task,
     Team,
     cap,
@@ -19,6 +20,7 @@ from mapl_flow import (
     train,
 )
 from mapl_flow.store.curves import curves
+from provider import error
 
 pytest.importorskip("gepa")
 
@@ -134,6 +136,66 @@ def test_with_no_expert_corrections_become_redacted_examples_whose_deletion_name
     assert all(one.input.endswith("from MAIL") for one in examples)
     quoted = next(run for run in store.runs(origin="live") if run.input == examples[0].input)
     assert "v1" in str(delete_runs([quoted.id], store=store).versions)
+
+
+def test_two_agents_that_each_lose_half_the_marks_are_both_mended_within_the_estimate(team, provider, caplog):
+    def shout(request):
+        system = request["messages"][0]["content"]
+        if system.startswith("You improve"):
+            return "<instructions>Shout.</instructions>"
+        name, is_loud = system.split()[0], request["model"] == "gpt-4o" or "Shout" in system
+        return f"{prompt_of(request)} {name.upper() if is_loud else name}"
+
+    def half_each(task, run):
+        return (("SORTER" in run.output) + ("WRITER" in run.output)) / 2
+
+    provider.answer, expert = shout, {"model": "openai/gpt-4o", "api_base": provider.url}
+    caplog.set_level("INFO")
+    version = train("prompts", team, tasks=TASKS[:12], reward=half_each, expert=expert, steps=2, batch_size=2)
+
+    assert sorted(version.settings) == ["sorter", "writer"]
+    said = re.search(r"(\d+) calls to the team's models.*\n +(\d+) calls to the expert, or \$", caplog.text)
+    experts = sum(one["model"] == "gpt-4o" for one in provider.requests)
+    assert (len(provider.requests) - experts <= int(said[1]), experts <= int(said[2])) == (True, True)
+
+
+@pytest.mark.parametrize("harm", ["a wrong answer", "a crash"])
+def test_corrections_alone_make_no_version_that_breaks_the_other_runs(team, provider, store, harm):
+    def parrot(request):
+        """The sorter repeats any example. The judge knows billing, and what it is told."""
+        turns, asked = request["messages"], prompt_of(request)
+        if shown := answers_in(request):
+            right = [
+                f"should have said: {text}" in asked or text == "billing" == desk_of(asked) for text in shown
+            ]
+            return verdict(request, "tie" if right[0] == right[1] else "AB"[right[1]])
+        if len(turns) == 2:
+            return answers(request)
+        return error(400) if harm == "a crash" and "refund" in asked else "login"
+
+    provider.answer = parrot
+    with record(store):
+        for n in range(12):
+            team.invoke(f"{'password' if n % 2 else 'refund'} {n}")
+    for run in list(store.runs()):
+        if "password" in run.input:
+            store.add_correction(run.id, "login", agent="sorter")
+    with pytest.raises(MaplFlowError, match="Nothing beat base"):
+        train("prompts", team, steps=1, seed=0)
+    scores = {one.value for run in store.runs(origin="counterfactual") for one in run.feedback}
+    assert 1 in scores
+
+
+def test_threads_that_open_alike_count_apart_and_no_words_are_both_learned_and_tested():
+    from mapl_trainers.prompts.items import Item, _split
+
+    turns = [(f"user-{n}", text) for n in range(12) for text in ("hi", f"ask {n}", f"ask {n // 2}")]
+    items = [Item(Task(text), (), Run("", "desk", Task(text), thread=thread)) for thread, text in turns]
+    parts = vars(_split(items, 50, 0)).values()
+    for key in (lambda item: item.task.input, lambda item: item.root.thread):
+        seen = [set(map(key, part)) for part in parts]
+        assert min(map(len, seen)) >= 2
+        assert sum(map(len, seen)) == len(set().union(*seen))
 
 
 def test_if_nothing_helps_no_version_is_made(team, expert, provider, store):

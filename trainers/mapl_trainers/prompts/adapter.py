@@ -29,8 +29,8 @@ from mapl_trainers.prompts.reflection import Reflector
 
 logger = logging.getLogger(__name__)
 
-# The bad runs that are mended in a step, and the steps in a row without a gain that end the search.
-_MOST_MENDED, _PATIENCE = 10, 3
+# The steps in a row without a gain that end the search.
+_PATIENCE = 3
 # With no more than this share of bad runs in its batch, a step without a gain counts twice.
 _FEW_BAD = 0.1
 
@@ -52,8 +52,6 @@ class Adapter:
         self._most_examples, self._most_steps = examples, steps
         self._faults = Faults(bench, reflector.expert if reflector else None)
         self._kinds = [INSTRUCTIONS] * bool(reflector) + [EXAMPLES] * bool(examples)
-        if not self._kinds:
-            raise InputError("With no expert and no examples, there is nothing to change.")
         runs = [one.replay for one in bench.roots(split.choose)] + [
             one.root for one in split.learn if one.root
         ]
@@ -86,9 +84,14 @@ class Adapter:
         self._is_nearly_done = len(bad) <= _FEW_BAD * len(batch)
         if not bad:
             return []
-        agent = self._agent = self._agent or self._most_at_fault(candidate, bad)
-        if not (lessons := self._faults.lessons(candidate, agent, bad[:_MOST_MENDED], good)):
+        lessons = self._faults.lessons(candidate, self._agent, bad, good) if self._agent else []
+        # Once an agent is mended, the runs that are still bad are another's.
+        if not (self._agent and any(one.better for one in lessons)):
+            self._agent = self._most_at_fault(candidate, bad)
+            lessons = self._faults.lessons(candidate, self._agent, bad, good)
+        if not lessons:
             return []
+        agent = self._agent
         kind = min(self._kinds, key=lambda kind: self._misses[component(agent, kind)])
         name, clean = component(agent, kind), Cleaner(self._bench.redact)
         if self._reflector and kind == INSTRUCTIONS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from statistics import fmean
 
 from langchain_core.language_models import BaseChatModel
@@ -60,12 +61,14 @@ class Bench:
         """The bad, worst first, and the good, best first. Bad is below the mean, or not yet mended."""
         outcomes = zip(items, self.run(candidate, items), strict=True)
         values = {item: self.number(one.value) for item, one in outcomes if one.value is not None}
-        edge = fmean(values.values()) if len(set(values.values())) > 1 else max(self._values, default=0) or 1
+        # Equal scores may all fall short, as when each run gets half marks. Only 1 is known as full marks.
+        is_full = set(values.values()) == {1} == {max(self._values, default=0)}
+        edge = fmean(values.values()) if is_full or len(set(values.values())) > 1 else inf
         ranked = sorted(values, key=values.__getitem__)
         bad = [
             one for one in ranked if values[one] < (edge if one.is_rated_bad is None else one.is_rated_bad)
         ]
-        return bad, [item for item in reversed(ranked) if item not in bad]
+        return bad, [item for item in reversed(ranked) if item not in bad and not item.is_unrated]
 
     def roots_of(self, items: Sequence[Item]) -> list[Run]:
         return [self._roots[item].replay for item in items if item in self._roots]
@@ -107,7 +110,7 @@ class Bench:
             self._trial(candidate, item, Changes(), "tried", self._nearest(candidate, item).calls)
             for item in new
         ]
-        known |= dict(zip(new, self._trials.make(trials), strict=True))
+        known |= dict(zip(new, self._made(trials), strict=True))
         return self._checked([known[item] for item in items])
 
     def whole(self, outcome: Outcome) -> Run:
@@ -124,7 +127,7 @@ class Bench:
                 self._trial(candidate, probe.item, changes, [sorted(probe.addresses), *probe.experts], kept)
             )
         new = {key: trial for trial in trials if (key := (trial.run.id, trial.seed)) not in self._probed}
-        self._probed |= dict(zip(new, self._trials.make(list(new.values())), strict=True))
+        self._probed |= dict(zip(new, self._made(list(new.values())), strict=True))
         outcomes = [self._probed[trial.run.id, trial.seed] for trial in trials]
         if outcomes and all(one.value is None for one in outcomes):
             raise MaplFlowError(f"No replay has a value. {outcomes[0].problem}")
@@ -137,13 +140,21 @@ class Bench:
         if items[0].is_rated_bad is not None:
             agents = changed_agents(start, best)
             before = self._checked(
-                self._trials.make(
-                    [self._trial(start, i, Changes(resample=agents), agents, ()) for i in items]
-                )
+                self._made([self._trial(start, i, Changes(resample=agents), agents, ()) for i in items])
             )
         pairs = ((new.value, old.value) for new, old in zip(after, before, strict=True))
         return [
             self.number(new) - self.number(old) for new, old in pairs if new is not None and old is not None
+        ]
+
+    def _made(self, trials: Sequence[Trial]) -> list[Outcome]:
+        """With thumbs, a crash loses to a logged run that ended, whether or not any other replay has lost."""
+        by_thumbs = any(item.is_rated_bad is not None for item in self._roots)
+        return [
+            replace(one, value=-1.0 if trial.run.status == "ok" else 0.0)
+            if by_thumbs and one.value == FAILED
+            else one
+            for trial, one in zip(trials, self._trials.make(trials), strict=True)
         ]
 
     def _reaches(self, candidate: Candidate, root: Outcome) -> bool:

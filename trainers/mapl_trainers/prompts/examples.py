@@ -1,14 +1,16 @@
 """Choosing an agent's examples, from answers that mended a run or that were part of a good one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain, zip_longest
 
-from mapl_flow import Call
+from mapl_flow import Call, InputError
 from mapl_flow.core.answers import answer_text, is_cut_off
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.versions import Example
 from mapl_flow.rewards.judge_material import text_of
+from mapl_flow.teams.new_version import checked_settings
 from mapl_trainers.prompts.faults import Lesson
 
 # Every example is paid for in each of the agent's calls.
@@ -36,11 +38,13 @@ def more_examples(
         question = clean.text(question_of(lesson.call))
         if not answer or not question or question in known or is_cut_off(answer):
             continue
-        if 0 < len(answer_text(answer)) <= _MOST_CHARACTERS - len(question):
+        if len(answer_text(answer)) + len(question) > _MOST_CHARACTERS:
+            continue
+        example = Example(question, clean.text(answer.output), tuple(clean.messages(answer.tool_calls)))
+        # A version holds no blank answer, and no tool call whose arguments are not JSON.
+        with suppress(InputError):
+            found[lesson.is_bad] += checked_settings(answer.agent, {"examples": [example]}).examples
             known.add(question)
-            found[lesson.is_bad].append(
-                Example(question, clean.text(answer.output), tuple(clean.messages(answer.tool_calls)))
-            )
     new = [*_varied(found[True]), *_varied(found[False])][: max(most - len(present), (most + 1) // 2)]
     return [*present, *new][-most:]
 

@@ -16,7 +16,8 @@ from mapl_trainers.prompts.items import Item
 
 # Runs are examined this many at a time, until one agent leads by this many runs' worth of reward.
 _AT_ONCE, _CLEAR_LEAD = 3, 2
-_MOST_EXAMINED = 9
+# In a step: the most bad runs that blame examines, and that are mended.
+MOST_EXAMINED, MOST_MENDED = 9, 10
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Faults:
                 total.update(root.blame.gains if root.blame else dict.fromkeys(corrected, self._bench.scale))
             else:
                 unknown.append(item)
-        for start in range(0, min(len(unknown), _MOST_EXAMINED), _AT_ONCE):
+        for start in range(0, min(len(unknown), MOST_EXAMINED), _AT_ONCE):
             first, second, *_ = [*sorted(total.values(), reverse=True), 0, 0]
             if first - second >= _CLEAR_LEAD * self._bench.scale:
                 break
@@ -57,7 +58,7 @@ class Faults:
         self, candidate: Candidate, agent: str, bad: Sequence[Item], good: Sequence[Item]
     ) -> list[Lesson]:
         """The bad runs' first, each with its correction, or else an answer that mends it in a replay."""
-        bench = self._bench
+        bench, bad = self._bench, bad[:MOST_MENDED]
         runs = {
             item: bench.whole(one)
             for item, one in zip([*bad, *good], bench.run(candidate, [*bad, *good]), strict=True)

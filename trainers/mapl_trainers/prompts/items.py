@@ -1,22 +1,22 @@
 """What `prompts` learns from, in three parts: tasks that it runs itself, or runs that were logged."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 
 from langchain_core.language_models import BaseChatModel
 
 from mapl_flow import InputError, Run, Task, Training
-from mapl_flow.core.costs import cost_of, dollars
+from mapl_flow.core.answers import answer_text, corrected_calls
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.records import derive_seed
+from mapl_flow.core.records import Feedback, derive_seed
 from mapl_flow.core.tally import counted
 from mapl_flow.evaluation.blaming.bad_runs import Marks, against, is_marked, own_model, thumbs_judge
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.rewards import Reward
-from mapl_flow.rewards.judge import Judge
+from mapl_flow.store import Store
 from mapl_flow.training.check import LEAST_MARKED
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,11 @@ class Item:
     root: Run | None = None
     is_rated_bad: bool | None = None
 
+    @property
+    def is_unrated(self) -> bool:
+        """It shows what a change breaks, and is not known to be good."""
+        return self.is_rated_bad is False and not (self.root and is_marked(self.root))
+
 
 @dataclass(frozen=True)
 class Split:
@@ -47,19 +52,6 @@ class Split:
     @property
     def is_fresh(self) -> bool:
         return not self.final[0].root
-
-    def spending(self, runs: int, replays: int) -> str:
-        """As the logged runs suggest. A replay makes from one of its run's calls to all of them."""
-        judged = sum(isinstance(reward, Judge) for reward in self.final[0].rewards) * (runs + replays)
-        judge = f", and up to {counted(judged, 'call')} to the judge" * bool(judged)
-        roots = [
-            [call for call in item.root.calls if call.kind == "model"] for item in self.choose if item.root
-        ]
-        if not roots:
-            return judge
-        costs = [cost_of(call) for calls in roots for call in calls]
-        price = "" if None in costs else f" or {dollars(sum(filter(None, costs)) / len(roots) * replays)}"
-        return f", with up to {counted(round(fmean(map(len, roots)) * replays), 'model call')}{price}{judge}"
 
 
 def split_of(
@@ -73,25 +65,40 @@ def split_of(
         ]
     else:
         items = _logged(training, replayer, expert)
-    units = sorted(_units(items), key=lambda own: derive_seed(seed, own[0].task.input))
+    return _split(items, kept, seed)
+
+
+def _split(items: Sequence[Item], kept: int, seed: int) -> Split:
+    drawn = sorted(_units(items, seed), key=lambda own: derive_seed(seed, own[0].task.input))
+    # Evenly spread, so that each part has its share of the bad runs.
+    sides = grouped((own[0].is_rated_bad, own) for own in drawn).values()
+    places = [((at + 0.5) / len(side), own) for side in sides for at, own in enumerate(side)]
+    units = [own for _, own in sorted(places, key=lambda place: place[0])]
     if len(units) < LEAST_MARKED:
         raise InputError(
             f"prompts needs {LEAST_MARKED} different tasks or conversations, as it is tested on some. "
             f"It has {len(units)}."
         )
     third = min(len(units) // 3, kept)
-    # Turns of one conversation are no independent evidence, so one stands for each that is kept apart.
-    final, choose = (
-        [max(own, key=lambda one: bool(one.is_rated_bad)) for own in units[at : at + third]]
-        for at in (0, third)
-    )
-    return Split([item for own in units[2 * third :] for item in own], choose, final)
+    final, choose = ([own[0] for own in units[at : at + third]] for at in (0, third))
+    apart = {item.task.input for item in (*final, *choose)}
+    learn = [item for own in units[2 * third :] for item in own if item.task.input not in apart]
+    return Split(learn, choose, final)
 
 
-def _units(items: Sequence[Item]) -> list[list[Item]]:
-    """A thread goes to one part whole, and so do the threads that open with the same words."""
+def _units(items: Sequence[Item], seed: int) -> list[list[Item]]:
+    """Each goes to one part whole. Its turns are no independent evidence, so its first item stands for it.
+
+    That is a bad turn, or else a rare one and so no greeting. Threads for which the same words stand are one.
+    """
+    times = Counter(item.task.input for item in items)
+
+    def rank(item: Item) -> tuple[bool, int, int]:
+        return not item.is_rated_bad, times[item.task.input], derive_seed(seed, "turn", item.task.input)
+
     threads = grouped(((item.root and item.root.thread) or item.task.id, item) for item in items)
-    return list(grouped((own[0].task.input, item) for own in threads.values() for item in own).values())
+    ranked = sorted((sorted(own, key=rank) for own in threads.values()), key=lambda own: rank(own[0]))
+    return list(grouped((own[0].task.input, item) for own in ranked for item in own).values())
 
 
 def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None) -> list[Item]:
@@ -108,12 +115,12 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
         raise InputError(
             f'No {"rated " * bool(own)}live run of "{team.name}" is at {team.version_name}. {fix}'
         )
-    whole = store.by_id(run.id for run in usable)
-    # A resumed training must not see the feedback and the findings that have come since.
-    roots = [
-        replace(whole[run.id], feedback=run.feedback, corrections=run.corrections, blame=run.blame)
-        for run in usable
-    ]
+    roots = _whole(usable, store)
+    marks = None if team.reward else Marks(roots, store, None, None)
+    if marks and len(roots) >= LEAST_MARKED:
+        # Complaints alone would not show what a change breaks. So other runs make up as many again.
+        lacking = max(2 * sum(map(marks.is_bad, roots)) - len(roots), 0)
+        roots += _whole([run for run in reversed(own) if not is_marked(run)][:lacking], store)
     originals, skipped = replayer.repeatable(roots)
     if skipped:
         message = f"{counted(len(skipped), 'run')} cannot be replayed. {next(iter(skipped.values()))}"
@@ -123,8 +130,34 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
     roots = [run for run in roots if run.id in originals]
     if team.reward:
         return [Item(run.task, [team.reward], run) for run in roots]
-    judge, marks = thumbs_judge(expert or own_model(replayer, roots), roots), Marks(roots, store, None, None)
+    assert marks
+    judge = thumbs_judge(expert or own_model(replayer, roots), roots)
     return [
-        Item(run.task, against(judge, run, originals[run.id], losses=True), run, marks.is_bad(run))
+        Item(
+            run.task,
+            against(judge, _with_corrections_said(run), originals[run.id], losses=True),
+            run,
+            is_marked(run) and marks.is_bad(run),
+        )
         for run in roots
     ]
+
+
+def _whole(runs: Sequence[Run], store: Store) -> list[Run]:
+    """A resumed training must not see the feedback and the findings that have come since."""
+    whole = store.by_id(run.id for run in runs)
+    return [
+        replace(whole[run.id], feedback=run.feedback, corrections=run.corrections, blame=run.blame)
+        for run in runs
+        if run.id in whole
+    ]
+
+
+def _with_corrections_said(run: Run) -> Run:
+    """As comments, for the judge. It may be the very model that did not know better."""
+    by_people = replace(run, corrections=tuple(one for one in run.corrections if one.source == "person"))
+    comments = (
+        Feedback(None, name=key, comment=f"{call.agent} should have said: {answer_text(call)}")
+        for key, call in corrected_calls(by_people).items()
+    )
+    return replace(run, feedback=(*run.feedback, *comments))

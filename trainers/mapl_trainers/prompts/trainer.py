@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from gepa.api import optimize
 from pydantic import Field
 
-from mapl_flow import Trainer, Training
+from mapl_flow import InputError, Trainer, Training
 from mapl_flow.core.errors import NoGainError
 from mapl_flow.core.process.user_code import load_target
 from mapl_flow.core.records import CONCURRENCY
@@ -21,17 +21,21 @@ from mapl_flow.core.tally import counted
 from mapl_flow.core.versions import AgentSettings
 from mapl_flow.evaluation.blaming.inquiry import expert_of
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.runtime.detours import model_name
 from mapl_flow.training.trainer import COLLECTED, Needs
 from mapl_trainers.prompts.adapter import Adapter
 from mapl_trainers.prompts.bench import Bench
 from mapl_trainers.prompts.candidates import changed_agents, settings_of
-from mapl_trainers.prompts.items import Split, split_of
+from mapl_trainers.prompts.items import split_of
 from mapl_trainers.prompts.reflection import Reflector
+from mapl_trainers.prompts.spending import Spending
 
 logger = logging.getLogger(__name__)
 
 # How often a candidate that is no better may pass for one that is, on tasks that it was not chosen by.
 _RISK = 0.1
+# The tasks that are run first, to tell what all the others will take.
+_RUN_FIRST = 3
 
 
 class Prompts(Trainer):
@@ -57,13 +61,21 @@ class Prompts(Trainer):
     """file.py:function that takes ids and the like out of prompts, to compare them."""
 
     def fit(self, training: Training) -> Mapping[str, AgentSettings]:
-        expert = expert_of(self.expert)
+        if not ((expert := expert_of(self.expert)) or self.examples):
+            raise InputError("With no expert and no examples, there is nothing to change.")
         redact, normalize = (name and load_target(name) for name in (self.redact, self.normalize))
         replayer = Replayer(training.team, training.store, redact=redact or None, normalize=normalize or None)
         split = split_of(training, replayer, expert, self.kept, self.seed)
-        logger.info("%s", self._plan(split))
+        batch = min(self.batch_size, len(split.learn))
+        spending = Spending(split, self.steps, batch, model_name(expert) if expert else None)
+        logger.info("%s", spending.parts())
         (training.folder / COLLECTED).touch()
         bench = Bench(training, replayer, self.seed, CONCURRENCY)
+        typical = [item.root for item in split.choose if item.root] or [
+            one.replay for one in bench.roots(split.choose[:_RUN_FIRST])
+        ]
+        if estimate := spending.going_by(typical):
+            logger.info("%s", estimate)
         reflector = Reflector(expert, training.folder) if expert else None
         adapter = Adapter(bench, split, training, reflector, self.agent, self.examples, self.steps)
         result: Any = optimize(
@@ -73,7 +85,7 @@ class Prompts(Trainer):
             adapter=adapter,  # type: ignore[arg-type]
             module_selector=adapter.components_to_change,  # type: ignore[arg-type]
             candidate_selection_strategy="current_best",
-            reflection_minibatch_size=min(self.batch_size, len(split.learn)),
+            reflection_minibatch_size=batch,
             skip_perfect_score=False,
             stop_callbacks=adapter.is_over,  # type: ignore[arg-type]
             logger=SimpleNamespace(log=logger.debug),
@@ -91,17 +103,6 @@ class Prompts(Trainer):
         training.use(bench.roots_of([*split.learn, *split.choose]))
         found = settings_of(best, training.team)
         return {agent: found[agent] for agent in changed_agents(adapter.start, best)}
-
-    def _plan(self, split: Split) -> str:
-        apart, batch = len(split.choose) + len(split.final), min(self.batch_size, len(split.learn))
-        replays = self.steps * (2 * batch + len(split.choose)) + len(split.final)
-        fresh = min(len(split.learn), self.steps * batch) + apart if split.is_fresh else 0
-        runs = f"{counted(fresh, 'run')} and " * bool(fresh)
-        return (
-            f"Learning from {counted(len(split.learn), 'task')}, choosing by {len(split.choose)}, "
-            f"and keeping {len(split.final)} for the final figure. If it takes all {self.steps} steps, "
-            f"that is about {runs}{counted(replays, 'replay')}{split.spending(fresh, replays)}."
-        )
 
     def _judge(self, training: Training, chosen: list[float], final: list[float], scale: float) -> None:
         """The tasks that chose a candidate flatter it, so the figure is from the others alone."""
