@@ -406,6 +406,12 @@ def test_parallel_agents_do_not_follow_each_other_and_the_next_follows_both():
     assert parents(run) == [[], [], [0], [1, 2]]
 
 
+@pytest.mark.parametrize(("maker", "name"), [("langchain_create_agent", "assistant"), ("langgraph", "model")])
+def test_an_agent_with_no_name_is_called_what_recording_calls_it(maker, name):
+    metadata = json.dumps({"langgraph_node": "model", "ls_integration": maker})
+    assert [call.agent for call in only_run(span("x", 1, 2, chat(metadata=metadata))).calls] == [name]
+
+
 def test_parents_come_first_when_clocks_disagree_or_spans_are_circular():
     tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "expert"}
     run = only_run(

@@ -1,6 +1,7 @@
 """Which agent each span belongs to. The innermost name counts, as it does in a recorded run."""
 
 from mapl_flow.data.importers.traces.tree import Node
+from mapl_flow.runtime.recording.agent_loops import UNNAMED
 from mapl_flow.runtime.recording.places import LOOP_NODES
 
 
@@ -19,7 +20,8 @@ def name_agents(top: Node) -> None:
         elif named:
             agent = named[-1]
         elif entered:
-            agent = agent or entered[-1]
+            is_prebuilt = reading.metadata.get("ls_integration") in ("langchain_create_agent", "deepagents")
+            agent = agent or (UNNAMED if is_prebuilt else entered[-1])
         node.agent = agent
         inner = (
             (reading.target or reading.tool or node.span.name or agent) if reading.kind == "tool" else agent
