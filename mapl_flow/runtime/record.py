@@ -76,7 +76,7 @@ def current_recording(callbacks: Any = None) -> Target | None:
 
 
 class _LiveRecorder(Recorder):
-    keeps_background = True
+    keeps_background = stores_again = True
 
     def __init__(
         self, store: Store, team: str | None, tags: Sequence[str], sample: float, redact: Redact | None

@@ -130,6 +130,12 @@ def sandbox_in(frames: Iterable[FrameType]) -> Sandbox | None:
     return job.sandbox if job else None
 
 
+def is_connection(item: Any) -> bool:
+    """A pool that grows is given these by whoever first needed them. They are no work."""
+    signs = (("close", "aclose"), ("cursor", "request"))
+    return all(any(callable(getattr(type(item), name, None)) for name in names) for names in signs)
+
+
 def _within_this_run(work: Method) -> Method:
     """`work`, for another thread to do."""
     run = _Membership.here()
@@ -194,7 +200,7 @@ def _put(original: Method, queue: Queue[Any], item: Any) -> None:
     # What a thread puts where it also takes is something borrowed, such as a connection, and is no work.
     if not isinstance(queue, Hashable) or (queue in _this.takes_from and queue not in _this.works_for):
         return
-    if (sender := _Membership.here()).origin or queue in _senders:
+    if ((sender := _Membership.here()).origin or queue in _senders) and not is_connection(item):
         _senders.setdefault(queue, {}).setdefault(id(item), deque()).append(sender)
 
 

@@ -4,14 +4,10 @@ import ctypes
 import gc
 import inspect
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
-from importlib import import_module
-from importlib.machinery import ModuleSpec
-from itertools import product
-from types import ModuleType
+from functools import update_wrapper, wraps
+from types import MethodType
 from typing import Any
 
 Method = Callable[..., Any]
@@ -31,45 +27,6 @@ def wrap_methods(wrappers: Wrappers) -> None:
             ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
             if getattr(owner, name) is not method:
                 raise
-
-
-def wrap_once_imported(wrappers: Mapping[str, Method]) -> None:
-    """Each key is "modules: classes: methods". Every one of those that exists is wrapped."""
-    finder = _Finder(wrappers)
-    sys.meta_path.insert(0, finder)
-    for name in finder.wanted.keys() & sys.modules.copy().keys():
-        # This waits for another thread that is importing it.
-        if sys.modules[name]:
-            finder.wrap(import_module(name))
-
-
-class _Finder:
-    def __init__(self, wrappers: Mapping[str, Method]) -> None:
-        self.wanted: dict[str, list[tuple[str, str, Method]]] = defaultdict(list)
-        self._done: set[tuple[Any, str]] = set()
-        for key, wrapper in wrappers.items():
-            for module, kind, method in product(*(part.split() for part in key.split(":"))):
-                self.wanted[module].append((kind, method, wrapper))
-
-    def wrap(self, module: ModuleType) -> None:
-        for kind, method, wrapper in self.wanted.get(module.__name__, ()):
-            owner = getattr(module, kind, None)
-            if isinstance(owner, type) and hasattr(owner, method) and (owner, method) not in self._done:
-                self._done.add((owner, method))
-                wrap_methods({(owner, method): wrapper})
-
-    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
-        if name not in self.wanted:
-            return None
-        others = (one for one in sys.meta_path if not isinstance(one, _Finder) and hasattr(one, "find_spec"))
-        spec = next(filter(None, (one.find_spec(name, *arguments) for one in others)), None)
-        if spec and spec.loader:
-            wrap_methods({(spec.loader, "exec_module"): self._execute})
-        return spec
-
-    def _execute(self, original: Method, module: ModuleType) -> None:
-        original(module)
-        self.wrap(module)
 
 
 def sync_and_async(
@@ -103,4 +60,26 @@ def _wrapped(original: Method, wrapper: Method) -> Method:
     async def coroutine(*arguments: Any, **options: Any) -> Any:
         return await wrapper(original, *arguments, **options)
 
+    if inspect.isgeneratorfunction(original) or inspect.isasyncgenfunction(original):
+        return _Generating(method, original)
     return coroutine if inspect.iscoroutinefunction(original) else method
+
+
+class _Generating:
+    """`inspect` takes this for a generator function, as it did the original. `RunnableLambda` asks it that.
+
+    A generator around the original's would be one more for an event loop to close, in any order.
+    """
+
+    def __init__(self, method: Method, original: Method) -> None:
+        update_wrapper(self, original)
+        vars(self).update(
+            {key: getattr(original, key) for key in ("__code__", "__defaults__", "__kwdefaults__")}
+        )
+        self._method = method
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self._method(*arguments, **options)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)

@@ -350,6 +350,19 @@ def test_a_live_stream_is_passed_on_as_it_comes_and_only_to_its_reader(store, pr
     assert (again.output, again.drift, len(provider.requests)) == ("echo| a", (), 1)
 
 
+def test_a_stream_that_a_later_node_reads_is_recorded_whole(store, provider, sdk):
+    streams = []
+    graph = chain(
+        ask=lambda _: streams.append(
+            sdk.openai.chat.completions.create(**GPT, messages=user("a"), stream=True)
+        ),
+        read=lambda _: {"output": pieces(streams.pop())},
+    )
+    run = recorded(store, graph)
+    assert [(call.agent, call.status, call.output) for call in run.calls] == [("ask", "ok", "echo a")]
+    assert (replay(graph, run).output, len(provider.requests)) == ("echo a", 1)
+
+
 def test_a_stream_that_broke_off_breaks_off_again(store, provider, sdk):
     chunk = json.dumps({"choices": [{"index": 0, "delta": {"content": "Half"}}]})
     provider.answer = lambda _: Raw([f"data: {chunk}\n\n"], "text/event-stream", length=999)

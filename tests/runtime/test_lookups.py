@@ -3,6 +3,7 @@
 import asyncio
 import re
 from dataclasses import replace
+from functools import partial, wraps
 from typing import Any, TypedDict
 
 import numpy
@@ -73,6 +74,15 @@ def for_free(store, graph, run):
 
 def embedded(provider):
     return [request["input"] for request in provider.requests if "input" in request]
+
+
+def test_a_method_that_wraps_a_callable_object_is_recorded(store):
+    class Own(Embeddings):
+        embed_documents = None
+        embed_query = wraps(partial(len))(lambda _, text: [float(len(text))])
+
+    run = recorded(store, chain(embed=lambda _: {"output": str(Own().embed_query("abc"))}))
+    assert (run.output, [call.tool for call in run.calls]) == ("[3.0]", ["Own.embed_query"])
 
 
 def asking(provider, name, key="output"):

@@ -11,6 +11,7 @@ import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -22,6 +23,8 @@ import pytest
 import requests
 import urllib3
 import yaml
+from google.auth.transport.requests import AuthorizedSession
+from google.oauth2.credentials import Credentials
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.embeddings import Embeddings
 from langchain_core.retrievers import BaseRetriever
@@ -41,8 +44,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append(self.command)
         self.send_response(200)
-        self.send_header("Content-Length", "0")
+        body = b'{"access_token": "t"}' if self.path.endswith("/token") else b""
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
+        self.wfile.write(body)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
 
@@ -148,6 +153,16 @@ def test_a_child_process_is_blocked(store, start):
         True,
         False,
     )
+
+
+def test_a_clouds_access_token_may_be_fetched_for_a_read_and_lets_no_write_through(store, shop):
+    def send(method):
+        keys = {"refresh_token": "r", "client_id": "i", "client_secret": "s"}
+        with AuthorizedSession(Credentials(None, token_uri=f"{shop.url}/token", **keys)) as session:
+            session.request(method, shop.url)
+
+    statuses = [run_once(store, swallowing(partial(send, method))).status for method in ("GET", "PUT")]
+    assert (statuses, shop.seen) == (["ok", "blocked"], ["POST", "GET", "POST"])
 
 
 def test_a_mail_is_blocked(store, shop):

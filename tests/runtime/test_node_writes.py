@@ -1,6 +1,8 @@
 """In a run that is not live, a node may read files and databases. Its writes and hand-overs are held back."""
 
 import asyncio
+import csv
+import gzip
 import logging
 import os
 import shutil
@@ -100,6 +102,16 @@ def test_a_file_that_was_open_before_the_run_is_written_only_by_live_runs(run):
         assert blocked(run(lambda: print("replayed", file=ledger)), 'write to "ledger"')
         run(lambda: ledger.write("live"), "live")
     assert Path("ledger").read_text() == "live"
+
+
+def test_a_csv_writer_or_a_compressed_file_from_before_the_run_is_not_written_to(run):
+    with Path("rows.csv").open("w") as file:
+        writer = csv.DictWriter(file, ["order"])
+        assert blocked(run(lambda: writer.writerow({"order": 1})), 'write to "rows.csv"')
+        writer.writerow({"order": 2})
+    with gzip.open("rows.gz", "wt") as file:
+        assert blocked(run(lambda: file.write("1")), 'write to "rows.gz"')
+    assert (Path("rows.csv").read_text(), gzip.decompress(Path("rows.gz").read_bytes())) == ("2\n", b"")
 
 
 def test_temporary_files_logs_locks_and_bytecode_are_no_effect(run, monkeypatch):

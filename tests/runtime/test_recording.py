@@ -6,6 +6,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.language_models import FakeListChatModel
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -33,6 +34,24 @@ def test_a_run_is_durable_when_the_block_ends(store, provider):
     assert (run.task, run.status, run.reward) == (Task("x", {"n": 1}), "ok", None)
     assert (run.output, run.outputs) == ("echo: echo: x", {"a": "echo: x", "b": "echo: echo: x"})
     assert parents(run) == {"a#0:0": [], "b#0:0": ["a#0:0"]}
+
+
+def test_an_update_of_the_state_is_no_run_and_a_graph_of_such_a_name_is(store):
+    builder = StateGraph(MessagesState).add_node("a", lambda _: {}).add_edge(START, "a")
+    graph = builder.add_conditional_edges("a", lambda _: END).compile(InMemorySaver(), name="MyUpdateState")
+    config = {"configurable": {"thread_id": "1"}}
+    with record(store) as recording:
+        graph.invoke({"messages": ["Hi"]}, config)
+        graph.update_state(config, {"messages": ["More"]})
+        asyncio.run(graph.aupdate_state(config, {"messages": ["Yet more"]}))
+    assert [(run.id, run.team) for run in store.runs()] == [(*recording.run_ids, "MyUpdateState")]
+
+
+def test_a_models_stream_is_still_a_generator_function_to_langchain(store):
+    model = FakeListChatModel(responses=["abc"])
+    with record(store):
+        assert [chunk.text for chunk in RunnableLambda(model.stream).stream("x")] == ["a", "b", "c"]
+        assert asyncio.run(RunnableLambda(model.astream).ainvoke("x")).text == "abc"
 
 
 def test_overlapping_coroutines_and_threads_mix_no_calls(store, provider):

@@ -1,6 +1,7 @@
 """A thread belongs to the run that started it, and a pool's work to the run that submitted it."""
 
 import asyncio
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -245,6 +246,41 @@ def test_a_graph_in_the_background_is_stored_whole_and_once(store, when, is_team
         assert found == [("app", "x", "ok", ["work"]), ("other", "y", "ok", ["slow", "last"])]
         assert [call.answered_by for call in replay(other, runs[1]).calls] == ["log", "log"]
     assert ({call.status for run in runs for call in run.calls}, recording.handler._traces) == ({"ok"}, {})
+
+
+def test_a_call_that_its_run_did_not_wait_for_keeps_its_answer_and_is_late_in_a_replay_too(store):
+    begun, go = threading.Event(), threading.Event()
+
+    class Slow(FakeListChatModel):
+        def _call(self, *_, **__):
+            begun.set()
+            return go.wait(30) and "A late answer."
+
+    def hedge():
+        asked = pool.submit(Slow(responses=[]).invoke, "x")
+        assert begun.wait(30)
+        try:
+            return asked.result(0 if is_live() else 30).text
+        except TimeoutError:
+            return "Too slow."
+
+    team = team_of(hedge)
+    with record(store) as recording, ThreadPoolExecutor() as pool:
+        team.invoke("x")
+        store.add_reward(recording.run_ids[0], 0.5)
+        go.set()
+    (run,) = map(store.run, recording.run_ids)
+    assert [(call.status, call.output) for call in run.calls] == [("abandoned", "A late answer.")]
+    assert (run.output, run.reward, recording.handler._traces) == ("Too slow.", 0.5, {})
+    with ThreadPoolExecutor() as pool:
+        again = replay(team, run)
+    assert (again.output, again.calls[0].answered_by, list(again.drift)) == ("Too slow.", "log", [])
+
+
+def test_a_request_that_takes_a_connection_which_an_evaluation_added_to_a_pool_stays_live(store):
+    pool = Queue()
+    evaluated(store, team_of(lambda: pool.put(sqlite3.connect(":memory:", check_same_thread=False))))
+    assert in_thread(lambda: (pool.get().close(), is_live())) == (None, True)
 
 
 def test_a_team_in_a_background_task_is_stored_whole(store):

@@ -1,12 +1,12 @@
 """Calls that LangChain's callbacks cannot answer or do not see: providers' clients, and lookups."""
 
 from mapl_flow.runtime.clients import chat_models, indexes, litellm_calls, sdk_calls
-from mapl_flow.runtime.clients.late_imports import after_import
+from mapl_flow.runtime.late_imports import watch_once_imported
 
 
 def watch_clients() -> None:
     """Outside a recorded run and a cap, the wrappers only pass each call on."""
-    after_import(
+    watch_once_imported(
         {
             "openai._base_client": sdk_calls.watch,
             "anthropic._base_client": sdk_calls.watch,

@@ -6,6 +6,7 @@ from asyncio import CancelledError
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -227,8 +228,16 @@ class Exchange:
                 with suppress(CapError):
                     self._end_stream(events, None)
 
+        def leave_node(recorder: Recorder) -> None:
+            """A stream that nobody has begun to read may be for a later node."""
+            root = recorder.root_of(self._parent)
+            if going and root != self._parent and not events():
+                recorder.before_end(root, end_dropped)
+            else:
+                end_dropped()
+
         for recorder in self._owns:
-            recorder.before_end(self._parent, end_dropped)
+            recorder.before_end(self._parent, partial(leave_node, recorder))
         return end
 
     def _end_stream(self, read: Callable[[], list[Json]], error: BaseException | None) -> None:

@@ -83,7 +83,7 @@ async def _acall(
 
 
 def _lookup(kind: str, name: str, method: Method, owner: Any, given: Any, named: Mapping[str, Any]) -> Any:
-    code = inspect.unwrap(method).__code__
+    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
     keys = code.co_varnames[1 : code.co_argcount]
     arguments = {keys[i] if i < len(keys) else str(i): value for i, value in enumerate(given)}
     return looking_up(kind, f"{type(owner).__name__}.{name}", {**arguments, **named}, partial(_index, owner))

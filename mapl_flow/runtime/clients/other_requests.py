@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from langchain_core.language_models import BaseLLM
 
 from mapl_flow.core.caps import active_meter
-from mapl_flow.runtime.clients.late_imports import after_import
 from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.late_imports import watch_once_imported
 from mapl_flow.runtime.model_requests import count_unrecorded, is_within_call, one_call
 from mapl_flow.runtime.wrapping import Method, sync_and_async, wrap_methods
 
@@ -43,7 +43,7 @@ def count_other_requests() -> None:
         return method, url if "://" in url.partition("?")[0] else f"//{connection.host}{url}"
 
     by_httpx = partial(_watch, "Client AsyncClient", "send", of_request)
-    after_import(
+    watch_once_imported(
         {
             **dict.fromkeys(("httpx", "httpx2"), by_httpx),
             "requests": partial(_watch, "Session", "send", of_request),

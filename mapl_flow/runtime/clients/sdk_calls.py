@@ -65,7 +65,7 @@ def _path(options: Any) -> str:
 
 
 def _remember_keys(original: Method, client: Any, /, *arguments: Any, **options: Any) -> Any:
-    """A provider's error may quote the key, which the SDK takes out of the error's request."""
+    """A provider's error may quote the key. An app may store the text of one that no recorder has seen."""
     with quietly():
         keys = [getattr(client, name, None) for name in ("api_key", "auth_token")]
         remember_within({"api_key": keys, "headers": getattr(client, "_custom_headers", None)})

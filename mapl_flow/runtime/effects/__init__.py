@@ -9,7 +9,8 @@ from langchain_core.callbacks import manager
 from mapl_flow.runtime.effects import clients, databases, files, hand_overs, web
 from mapl_flow.runtime.effects.callers import call_back
 from mapl_flow.runtime.effects.callers import permitted as permitted
-from mapl_flow.runtime.wrapping import Wrappers, sync_and_async, wrap_once_imported
+from mapl_flow.runtime.late_imports import wrap_once_imported
+from mapl_flow.runtime.wrapping import Wrappers, sync_and_async
 
 _AUDITED: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
     **files.EVENTS,
@@ -21,7 +22,9 @@ _AUDITED: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
 
 def effect_wrappers() -> Wrappers:
     """A library is wrapped only when the app imports it, which a node may do later."""
-    wrap_once_imported({**web.WRAPPERS, **databases.WRAPPERS, **clients.WRAPPERS, **hand_overs.WRAPPERS})
+    wrap_once_imported(
+        web.WRAPPERS | files.WRAPPERS | databases.WRAPPERS | clients.WRAPPERS | hand_overs.WRAPPERS
+    )
     return sync_and_async(manager, "handle_event", "ahandle_event", call_back)
 
 

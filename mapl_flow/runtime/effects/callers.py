@@ -40,6 +40,9 @@ MODEL_CLIENTS = (
 _OWN_BUSINESS = (
     *("mapl_flow.models.engine.weights", "mapl_flow.models.engine.worker", "mapl_flow.models.api"),
     *("mapl_flow.rewards", "mapl_flow.store"),
+    # These get a cloud's access token, which a read or a model's call needs too.
+    *("google.oauth2", "google.auth.credentials", "google.auth._default", "azure.identity", "msal"),
+    *("botocore.credentials", "botocore.tokens"),
 )
 # What an effect passes through between whoever causes it and the hook.
 _CARRIERS = (

@@ -12,8 +12,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from mapl_flow.runtime.effects.callers import IMPORTS, guarding, is_called_by_app, judge
+from mapl_flow.runtime.effects.callers import (
+    IMPORTS,
+    caller_of_hook,
+    guarding,
+    is_called_by_app,
+    judge,
+    module_of,
+)
 from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.wrapping import Method
 
 # What an event does, and which of its arguments are paths that it changes.
 _CHANGES = {
@@ -43,7 +51,9 @@ def _change(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & _WRITING):
         return
     if not guarding():
-        if event == "open" and is_called_by_app(("pathlib", "codecs")):
+        if event == "open" and not module_of(caller_of_hook(("pathlib", "tempfile"))).startswith(
+            "mapl_flow."
+        ):
             _opened.append(Path(os.fsdecode(arguments[0])).absolute())
         return
     is_removal = event in ("os.remove", "os.rmdir")
@@ -134,3 +144,14 @@ def _write(reference: Any, path: Path, data: Any) -> Any:
     if guarding() and file not in (sys.stdout, sys.stderr):
         _judge_change("write to", path)
     return type(file).write(file, data)
+
+
+def _write_rows(original: Method, writer: Any, /, *arguments: Any) -> Any:
+    """A CSV writer holds its file's method as that was when it was made."""
+    for held in gc.get_referents(writer) if guarding() else ():
+        if isinstance(file := getattr(held, "__self__", None), io.TextIOWrapper):
+            file.write("")
+    return original(writer, *arguments)
+
+
+WRAPPERS: dict[str, Method] = {"_csv: Writer: writerow writerows": _write_rows}

@@ -23,7 +23,7 @@ from mapl_flow.runtime.effects.callers import (
     module_of,
 )
 from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.run_threads import sandbox_in
+from mapl_flow.runtime.run_threads import is_connection, sandbox_in
 from mapl_flow.runtime.wrapping import Method
 
 # These start a process to learn about the machine, or to compile for it.
@@ -60,8 +60,10 @@ def _take(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> A
 
 
 def _is_work(queue: Any, item: Any) -> bool:
-    """What a run has taken from a queue and puts back, such as a connection, is not."""
-    return bool(guarding()) and queue not in _made_within and id(item) not in _borrowed.get(queue, ())
+    """A connection is not, nor what a run has taken from a queue and puts back."""
+    if not guarding() or queue in _made_within:
+        return False
+    return id(item) not in _borrowed.get(queue, ()) and not is_connection(item)
 
 
 def _put_async(original: Method, queue: asyncio.Queue[Any], item: Any) -> Any:

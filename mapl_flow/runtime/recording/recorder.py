@@ -62,6 +62,8 @@ class Recorder(BaseCallbackHandler):
     keeps_background = False
     # Whether it records what a thread does after its run, though no `record` block is open.
     is_always_open = False
+    # Whether `on_end` is given a run once more, with the answer to a call that it did not wait for.
+    stores_again = False
 
     def __init__(
         self,
@@ -119,6 +121,10 @@ class Recorder(BaseCallbackHandler):
     def is_busy(self, runnable: UUID) -> bool:
         trace = self._trace(runnable)
         return bool(trace and trace.lock.locked())
+
+    def root_of(self, runnable: UUID | None) -> UUID | None:
+        traces = self._traces.get(runnable) if runnable else None
+        return traces[-1].root if traces else None
 
     def before_end(self, runnable: UUID | None, end_stream: Callable[[], None]) -> None:
         with self._locked(runnable) as traces:
@@ -270,8 +276,7 @@ class Recorder(BaseCallbackHandler):
     def _spare(self, outer: Trace, own: UUID, loop: Any) -> Trace | None:
         scopes = set(handlers_of(TeamScope, loop.manager)) - outer.scopes
         outer.scopes |= scopes
-        origin = thread_origin.get()
-        if own == outer.root or not (scopes or (origin and enclosing() is origin.callbacks)):
+        if own == outer.root or not (scopes or _is_in_own_thread()):
             return None
         event = {**loop.config, "run_id": own, "name": outer.names[own]}
         spare = Trace(event, self._run_for(event, loop.input, may_resume=False))
@@ -306,6 +311,8 @@ class Recorder(BaseCallbackHandler):
         with self._locked(event["run_id"]) as traces:
             for trace in traces:
                 trace.start_call(event["run_id"], event.get("metadata") or {}, **fields)
+                if self.stores_again and "kind" not in fields and _is_in_own_thread():
+                    trace.in_threads.add(event["run_id"])
 
     def end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
         for end_stream in self._streams.pop(own, ()):
@@ -315,12 +322,24 @@ class Recorder(BaseCallbackHandler):
                 self._traces.pop(own, None)
             for trace in traces:
                 trace.end(own, finished=ending == "ok", **{"status": "ok", **fields})
+            if traces and trace.root not in self._traces:
+                del self._traces[own]
+                if late := trace.with_late_call(own):
+                    self._on_end(late)
             if not traces or own != trace.root:
                 return
             self._let_go(trace, ending)
             if trace is not traces[0] or (trace.wraps_team and not (trace.calls and self.admit(trace.run))):
                 return
+            if trace.only_updates_state:
+                self.withdraw(trace.run)
+                return
             run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
+            if run.status == "ok" and trace.in_threads:
+                trace.ended_as = run
+                # Under the lock, so that it comes before the run that has a late answer.
+                self._on_end(run)
+                return
         self._on_end(run)
 
     def _let_go(self, ended: Trace, ending: Status) -> None:
@@ -338,12 +357,20 @@ class Recorder(BaseCallbackHandler):
             if left and own not in dropped:
                 self._traces[own] = left
                 continue
+            if ending == "ok" and own in ended.in_threads and own not in dropped:
+                continue
             if ending != "ok" or own in dropped:
                 self._cut_short[own] = None
             self._traces.pop(own, None)
             self._streams.pop(own, None)
         while len(self._cut_short) > _MOST_CUT_SHORT:
             self._cut_short.popitem(last=False)
+
+
+def _is_in_own_thread() -> bool:
+    """In one that a node or a tool has started, and not within a runnable there."""
+    origin = thread_origin.get()
+    return bool(origin and enclosing() is origin.callbacks)
 
 
 @cache

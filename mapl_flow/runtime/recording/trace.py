@@ -17,7 +17,7 @@ from mapl_flow.runtime.recording.places import Graph, Place
 from mapl_flow.runtime.recording.starts import checkpoint_of, memory_of, start_of
 from mapl_flow.runtime.recording.states import as_mapping, as_text, last_message, task_of, with_history
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, TeamScope, teams_of
-from mapl_flow.runtime.state_codec import encode
+from mapl_flow.runtime.state_codec import encode, encode_error
 
 
 class Trace:
@@ -30,7 +30,7 @@ class Trace:
         metadata = event.get("metadata") or {}
         self.lock = threading.Lock()
         self.root, self.run, self.is_team = event["run_id"], run, TEAM_KEY in metadata
-        self.wraps_team = False
+        self.wraps_team, self._name = False, str(event.get("name"))
         # The runs of teams that have begun within it, and each runnable's name.
         self.scopes: set[TeamScope] = set()
         self.names: dict[UUID, str | None] = {}
@@ -39,6 +39,9 @@ class Trace:
         self._inner_versions: dict[str, str] = {}
         self.pieces: dict[UUID, list[str]] = defaultdict(list)
         self.notes: dict[UUID, Mapping[str, Any]] = {}
+        # The model calls that its nodes' threads are making, and its run if that has ended before them.
+        self.in_threads: set[UUID] = set()
+        self.ended_as: Run | None = None
 
         self._start = dict(run.start) if run.start else None
         self._pause: Mapping[str, Any] | None = self._start.pop("pause", None) if self._start else None
@@ -70,6 +73,11 @@ class Trace:
 
     def call(self, own: UUID) -> Call | None:
         return self.calls.get(self._ids.get(own, ""))
+
+    @property
+    def only_updates_state(self) -> bool:
+        """`update_state` follows a node's edges in a runnable of this name. That is no run."""
+        return self._name.endswith("UpdateState") and not self._graph
 
     def only_wraps(self, parent: UUID, event: Mapping[str, Any]) -> bool:
         """As in `team | parser` or `team.with_retry()`: the run is the team's, and not its wrapper's."""
@@ -182,6 +190,7 @@ class Trace:
     def end(self, own: UUID, *, finished: bool = True, interrupts: Any = (), **fields: Any) -> None:
         """`fields` are the call's, if the runnable is one."""
         place = self.places[own]
+        self.in_threads.discard(own)
         if call := self.call(own):
             latency = (now() - call.started_at).total_seconds()
             fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
@@ -280,6 +289,15 @@ class Trace:
             latency=self.run.latency + (now() - self._began).total_seconds(),
             _start=start,
         )
+
+    def with_late_call(self, own: UUID) -> Run | None:
+        """The run did not wait for that answer, so a replay must not be given it either."""
+        if not ((run := self.ended_as) and (late := self.call(own))):
+            return None
+        late = replace(_abandoned(late), _raw={"error": encode_error(TimeoutError())})
+        calls = (replace(late, parents=one.parents) if one.id == late.id else one for one in run.calls)
+        self.ended_as = replace(run, calls=tuple(calls))
+        return self.ended_as
 
     def _inner_version(self, calls: list[Call]) -> str:
         """A graph that is no team has no version but that of the team, or the agents, within it."""
