@@ -97,7 +97,10 @@ def evaluate(
                 "Evaluate the whole team with --tasks."
             )
         found = single_agent.references(agent, teams, given, store)
-        units = [(single_agent.task_of(one), one.run.task) for one in found[: limit or _MOST_PROMPTS]]
+        versions = {one.name: one for one in store.versions(team.name)}
+        units = [
+            (single_agent.task_of(one, versions), one.run.task) for one in found[: limit or _MOST_PROMPTS]
+        ]
         if teams[0].version and not single_agent.is_in_graph(teams[0], agent):
             uncalled: Outcomes = {unit.id: ["uncalled"] for _, unit in units}
             _keep(store, {agent: teams[0]}, {agent: uncalled}, reward_name(team.reward), agent)

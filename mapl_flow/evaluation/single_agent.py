@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from langchain_core.runnables import Runnable
@@ -12,12 +12,13 @@ from mapl_flow.core.answers import answers_in, is_cut_off
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.records import Message, Run, Score, Task, digest
-from mapl_flow.core.versions import AgentSettings
+from mapl_flow.core.versions import AgentSettings, Version
 from mapl_flow.data.feedback.logs import Logs
 from mapl_flow.data.feedback.selection import Rated, Selection, Selector
 from mapl_flow.data.feedback.splits import unseen_by
 from mapl_flow.models.agent import Agent
 from mapl_flow.runtime.replies import json_object
+from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 
@@ -56,11 +57,14 @@ def references(name: str, teams: Sequence[Team], tasks: Sequence[Task] | None, s
     return found[::-1]
 
 
-def task_of(rated: Rated) -> Task:
-    call = rated.call
+def task_of(rated: Rated, versions: Mapping[str, Version]) -> Task:
+    """Without what the logged version added to the prompt, or every other would be asked with that too."""
+    call, messages = rated.call, rated.call.messages
+    if (version := versions.get(call.version or "")) and (own := version.settings.get(call.agent)):
+        messages = Revision(version.name, own).undone(messages)
     logged = {"answer": call.output, "tool_calls": [made["function"] for made in call.tool_calls]}
     fields = {**rated.run.task.fields, _LOGGED: logged | {"tools": list(call.tools)}}
-    return Task(rated.run.input, fields, call.messages)
+    return Task(rated.run.input, fields, messages)
 
 
 def is_in_graph(team: Team, name: str) -> bool:

@@ -265,6 +265,25 @@ def test_a_declared_agent_keeps_its_settings_outside_its_teams_graph(provider, s
         new_version(team, {"billing": {"model": "openai/other"}})
 
 
+@pytest.mark.parametrize("system", ["You bill.", None])
+def test_an_agent_alone_is_asked_its_logged_prompts_without_the_logged_versions_settings(
+    provider, store, system
+):
+    agent = provider.agent("billing", system=system)
+    team = Team(graph_of(billing=lambda: agent.invoke("hello there").text), agents=[agent], store=store)
+    first = team.with_version(new_version(team, {"billing": SETTINGS}))
+    second = new_version(first, {"billing": {"instructions": "Be rude.", "examples": None}})
+    with record(store) as recording:
+        first.invoke("hi")
+    store.add_reward(recording.run_ids[0], 1)
+    provider.requests.clear()
+
+    evaluate(team, agent="billing", version=second, against="base", store=store, progress=False)
+
+    told = {"role": "system", "content": "You bill.\n\nBe rude." if system else "Be rude."}
+    assert [one["messages"] for one in provider.requests] == [ASKED[not system :], [told, ASKED[1]]]
+
+
 def anthropic_stream(app, on_piece):
     with app.anthropic.messages.stream(model="claude-any", max_tokens=9, messages=ASKED[1:]) as stream:
         list(map(on_piece, stream.text_stream))

@@ -37,6 +37,25 @@ class Revision:
         fits = opening == (0 if last is None else last + 1) and roles[opening] == "user"
         return last, *self.parts(as_turns=fits)
 
+    def undone(self, sent: Sequence[Message]) -> tuple[Message, ...]:
+        """A logged prompt as the app gave it. One that does not hold the changes whole stays as it is."""
+        last = self.prompt(sent, lambda one: one["role"])[0]
+        start = 0 if last is None else last + 1
+        for text, turns in (self.parts(as_turns=True), self.parts(as_turns=False)):
+            end = start + len(turns)
+            if [one.get("content") for one in sent[start:end]] != [one["content"] for one in turns]:
+                continue
+            if not text:
+                return (*sent[:start], *sent[end:])
+            if last is None:
+                continue
+            content = sent[last]["content"]
+            before = content.removesuffix(f"\n\n{text}") if isinstance(content, str) else content[:-1]
+            if content == text or followed_by(before, text) == content:
+                system = [] if content == text else [{**sent[last], "content": before}]
+                return (*sent[:last], *system, *sent[end:])
+        return tuple(sent)
+
     def parts(self, *, as_turns: bool) -> tuple[str, list[Message]]:
         """An example with tool calls is always text: as a turn it would need results, and signed thoughts."""
         turns, texts = [], [self.settings.instructions or ""]
