@@ -12,6 +12,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
+from mapl_flow.core.answers import answer_text
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run
 
@@ -41,6 +42,7 @@ class LoggedDates:
         self._at: dict[tuple[str, _Setting], str] = {}
         self._anywhere: dict[str, str] = {}
         self._meant: set[str] = set()
+        self._calls_so_far: Callable[[], Iterable[Call]] = tuple
         self._day = date.today()
 
     @cached_property
@@ -56,13 +58,14 @@ class LoggedDates:
         """Each date that is put back, and what it was."""
         return {now: then for (setting, now), then in self._then.items() if now and setting[0] == "date"}
 
-    def for_replay(self, answers: Iterable[str]) -> "LoggedDates":
-        """A copy. Today's date in one of the `answers` that the replay is given is meant as it stands."""
+    def for_replay(self, answers: Iterable[str], calls_so_far: Callable[[], Iterable[Call]]) -> "LoggedDates":
+        """A copy. Today's date is meant as it stands in a given answer, or in one that a call has got."""
         own = copy(self)
         meant = {found[0] for text in answers for found in _STAMP.finditer(text)}
         vars(own).update(
             _then=dict(self._then), _at=dict(self._at), _anywhere=dict(self._anywhere), _meant=meant
         )
+        own._calls_so_far = calls_so_far  # noqa: SLF001
         return own
 
     def learn(self, candidates: Sequence[Call], call: Call) -> None:
@@ -104,7 +107,16 @@ class LoggedDates:
         is_ticking = now not in self._logged and (setting[0] == "time" or date.today() != self._day)
         if is_ticking and (setting, "") in self._then:
             return self._at.get((address, setting), self._then[setting, ""])
-        return self._then.get((setting, now)) or (now if now in self._meant else self._anywhere.get(now, now))
+        return self._then.get((setting, now)) or (now if self._is_meant(now) else self._anywhere[now])
+
+    def _is_meant(self, stamp: str) -> bool:
+        """The logged day's "tomorrow" may well be today."""
+        if stamp in self._anywhere and stamp not in self._meant:
+            ended = (call for call in self._calls_so_far() if call.status == "ok")
+            if not any(stamp in (answer_text(c) if c.kind == "model" else c.output) for c in ended):
+                return False
+            self._meant.add(stamp)
+        return True
 
 
 def retold(value: Any, retell: Callable[[str], str]) -> Any:

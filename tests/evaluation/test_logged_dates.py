@@ -59,14 +59,16 @@ def test_todays_date_is_no_drift_and_a_fresh_call_sees_the_logged_one(form, stor
 
 
 @pytest.mark.parametrize("answer", ["2026-03-09", LATER.strftime("%Y-%m-%d")])
-def test_a_date_in_a_changed_answer_is_not_put_back(answer, store, provider, llm):
+@pytest.mark.parametrize("is_fresh", [False, True])
+def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, store, provider, llm):
     clock = Clock()
     provider.answer = lambda _: "2026-03-08"
     graph = chain(("due", noting(llm, "due")), dated(llm, "write", lambda: clock("%Y-%m-%d")))
     run, _ = logged(store, provider, graph, {"input": "x"})
     clock.now = LATER
-    replay(graph, run, replace={"due": answer})
-    assert provider.requests[0]["messages"][-1]["content"] == f"Today is 2026-03-01.\n['{answer}']"
+    provider.answer = lambda _: answer
+    replay(graph, run, **({"resample": "due"} if is_fresh else {"replace": {"due": answer}}))
+    assert provider.requests[-1]["messages"][-1]["content"] == f"Today is 2026-03-01.\n['{answer}']"
 
 
 def test_calls_that_start_together_keep_their_own_dates(store, provider, llm):

@@ -17,7 +17,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from mapl_flow.core.errors import InputError, suggest
-from mapl_flow.core.records import BASE, CONCURRENCY, Origin, Run, derive_seed, new_id
+from mapl_flow.core.records import BASE, CONCURRENCY, Call, Origin, Run, derive_seed, new_id
 from mapl_flow.core.redaction import Redact
 from mapl_flow.core.tally import why_unfinished
 from mapl_flow.core.text.limits import USUAL_STEPS
@@ -29,11 +29,13 @@ from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_tools import decoder_for
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import named_in
+from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.logged_dates import LoggedDates
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.record import check_text_function
 from mapl_flow.runtime.recording.places import node_of
 from mapl_flow.runtime.sandbox.guard import Sandbox, checked_stand_ins, tool_names
+from mapl_flow.runtime.scopes import enclosing
 from mapl_flow.store import Store, StoreLike, store_of
 from mapl_flow.teams.team import Team, node_names, with_reward
 
@@ -291,6 +293,12 @@ class Replayer:
         return _Replay(team, "counterfactual", own, seeds, by=order, classes=self._classes)
 
 
+def _calls_so_far() -> Sequence[Call]:
+    """Those of the replay whose node is running."""
+    job, around = job_of(), enclosing()
+    return job.recorder.calls_around(around.parent_run_id) if job and around else ()
+
+
 @dataclass(frozen=True)
 class _Order:
     """What one replay is asked to do, apart from its team and its random numbers."""
@@ -319,7 +327,7 @@ class _Replay(Attempt):
         self.decode = decoder_for(self.team, {} if classes is None else classes)
         comparer = Comparer(self.by.redact, self.by.normalize)
         dates = LoggedDates(self.logged) if self.by.dates is None else self.by.dates
-        dates = dates.for_replay(map(str, self.by.changes.replace.values()))
+        dates = dates.for_replay(map(str, self.by.changes.replace.values()), _calls_so_far)
         matching = Matching(self.logged, self.by.changes, comparer, dates)
         self.script = LogScript(matching, self.decode, budget=self.by.budget, begun=self.by.begun)
         self.sandbox = Sandbox(self.script)
