@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -32,14 +32,17 @@ def fault_of(run: Run) -> Fault | None:
     return "team"
 
 
-def outages(run: Run) -> tuple[Call, ...]:
-    """The calls that a provider failed, and that no retry or fallback made up for."""
+def outages(run: Run, guests: Collection[str] = ()) -> tuple[Call, ...]:
+    """The calls that a provider failed, and that no retry or fallback made up for.
+
+    `guests` are agents for which another model answered. If that refuses a request, the team is not at fault.
+    """
     asked = [call for call in run.calls if call.kind == "model"]
     return tuple(
         call
         for call in asked
         if call.status == "failed"
-        and not _is_teams(call)
+        and (not _is_teams(call) or (call.agent in guests and _has_status(call, _REFUSED)))
         and not any(other.status == "ok" and _repeats(other, call) for other in asked)
     )
 

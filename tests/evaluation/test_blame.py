@@ -11,6 +11,8 @@ from pydantic import BaseModel
 from apps import EFFECTS, ask, chain, chat, refund, speaker
 from judges import answers_in, prompt_of, verdict
 from mapl_flow import CapError, InputError, MaplFlowError, blame, cap, credit, export_logs, record
+from mapl_flow.core.records import Finding, Run, Task
+from mapl_flow.evaluation.blaming.findings import by_agent
 from provider import calls_to, error
 
 EXPERT = "expert-model"
@@ -145,6 +147,70 @@ def test_an_answer_that_crashes_a_parser_is_blamed_and_an_outage_is_not(llm, exp
     }
 
 
+def test_a_failure_that_the_app_catches_is_nobodys_fault(llm, log, provider):
+    def extractor(state):
+        try:
+            return {"output": ask(llm, "extractor", state["input"]).text}
+        except Exception:
+            return {"output": "0"}
+
+    def writer(state):
+        return {"output": ask(llm, "writer", state["output"]).text}
+
+    graph = chain(("extractor", extractor), ("writer", writer))
+    options = {"reward": has_the_order, "expert": llm.model_copy(update={"model_name": EXPERT})}
+    provider.answer = lambda r: error(400) if r["model"] == EXPERT else answers(r)
+    (run,) = log(graph, [3])
+    with pytest.raises(MaplFlowError, match=f"^The expert, {EXPERT}, gave no answer.*400"):
+        blame(graph, run, **options)
+    provider.answer = lambda r: error(503) if speaker(r) == "extractor" else answers(r)
+    (outage,) = log(graph, [2])
+    provider.answer = answers
+    result = blame(graph, [run, outage], **options)
+    assert {run: found.repair for run, found in result.runs.items()} == {run.id: "3"}
+    assert "A provider failed extractor#0:0" in result.skipped[outage.id]
+
+
+def test_no_later_agent_is_blamed_while_an_earlier_cannot_be_tried(llm, log, provider):
+    graph, expert = desk(llm), llm.model_copy(update={"model_name": EXPERT})
+    (run,) = log(graph, [3])
+    provider.answer = lambda r: (
+        answers(r) if r["model"] != EXPERT else error(400) if speaker(r) == "extractor" else "Order 3"
+    )
+    with pytest.raises(MaplFlowError, match=r"have no value\. The expert"):
+        blame(graph, run, reward=has_the_order, expert=expert)
+
+
+def test_other_runs_tell_what_is_low_and_what_a_crash_is_worth(llm, expert, log, provider, capsys):
+    graph = desk(llm, parse=int)
+    provider.answer = lambda request: "five" if prompt_of(request) == "refund 5" else answers(request)
+    _, wrong, crashed = log(graph, [2, 3, 5])
+    provider.answer = lambda r: "five" if prompt_of(r) == "refund 5" and r["model"] != EXPERT else answers(r)
+    result = blame(graph, [wrong, crashed], reward=lambda *run: 6 * has_the_order(*run) - 8, expert=expert)
+    assert [(found.agent, found.gain) for found in result.runs.values()] == [("extractor", 6)] * 2
+    assert "bad below -5, the mean of 2 runs" in capsys.readouterr().err
+
+
+def test_an_answer_that_was_lucky_is_no_repair(llm, expert, log, provider, store):
+    graph, notes, lucky = desk(llm), count(), ["Note 0: 4"]
+    (run,) = log(graph, [3])
+
+    def reworded(request):
+        if speaker(request) == "extractor":
+            return f"Note {(note := next(notes))}: {4 if note < 2 else 3}"
+        return "Order 3" if prompt_of(request) in lucky and lucky.pop() else answers(request)
+
+    provider.answer = reworded
+    found = blame(graph, run, reward=has_the_order, expert=expert, concurrency=1).runs[run.id]
+    assert (found.repair, store.run(run.id).corrections[0].text) == ("Note 2: 3", "Note 2: 3")
+
+
+def test_an_agents_headroom_allows_for_a_run_in_which_it_is_the_culprit():
+    runs = [Run(str(i), "desk", Task(str(i))) for i in range(10)]
+    findings = {run.id: Finding({"extractor": 1, "writer": 0.01 * (run.id == "0")}, "r") for run in runs}
+    assert by_agent(runs, findings)["writer"].headroom_ci95 == pytest.approx((-0.308, 0.308), abs=0.005)
+
+
 @pytest.mark.parametrize("has_expert", [True, False])
 def test_thumbs_alone_will_do(has_expert, llm, expert, log, store, provider):
     graph = desk(llm)
@@ -163,6 +229,15 @@ def test_thumbs_alone_will_do(has_expert, llm, expert, log, store, provider):
     # The comment goes with each comparison, in both orders, and would give away the rating in a check.
     assert judged == {(2, True): 12, (1, False): 2}
     assert blame(graph, [good.id, bad.id], expert=expert if has_expert else None).calls == 0
+    store.add_reward(unrated.id, 1)
+    # With the search done, only the judge's check is left to pay for.
+    with pytest.raises(MaplFlowError, match="refused"):
+        blame(
+            graph,
+            [unrated.id, bad.id],
+            expert=expert if has_expert else None,
+            confirm=lambda p: not p.uses_api,
+        )
 
 
 def test_a_persons_word_comes_before_the_rewards(llm, expert, log, store):

@@ -19,7 +19,11 @@ from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.judge_prompts import choice_question
 from mapl_flow.store import Store
 
-_RUBRIC = "The answer is correct and complete, and does what the user asked for."
+# A judge that liked a new wording would blame whichever agent speaks last.
+_RUBRIC = (
+    "The answer is correct and complete, and does what the user asked for. Wording and style count only if "
+    "the task or a complaint is about them. Answers that are right alike, or wrong alike, are equally good."
+)
 # The runs from which a scale of ratings or rewards is read.
 _MOST_FOR_SCALE = 1000
 
@@ -34,9 +38,13 @@ class Marks:
             team=runs[0].team, origin=LOGGED, calls=False, newest_first=True, limit=_MOST_FOR_SCALE
         )
         every = list({run.id: run for run in (*newest, *runs)}.values())
-        scores = {value for run in every if reward and (value := reward_from(run, reward)) is not None}
+        given = (reward_from(run, reward) for run in every if reward and run.status == "ok")
+        self.scores = scores = [value for value in given if value is not None]
+        self.lowest = min(scores, default=0.0)
         # The span of the reward.
-        self.scale = (max(scores, default=0) - min(scores, default=0)) or 1.0
+        self.scale = (max(scores, default=0) - self.lowest) or 1.0
+        # Such a reward is low only beside those of other runs.
+        self.is_relative = threshold is None and not set(scores) <= {-1, 0, 1}
 
         def selector(signal: Signal, source: str | None, edge: float | None) -> Selector:
             selection = Selection(select=signal, reward_source=source, threshold=edge)

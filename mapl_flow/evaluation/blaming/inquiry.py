@@ -1,10 +1,12 @@
 """`blame`: the agent at fault in each bad run, found by replaying it with other answers."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from statistics import fmean
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -12,18 +14,20 @@ from langchain_core.language_models import BaseChatModel
 from mapl_flow.core.answers import answer_text, as_message, is_cut_off
 from mapl_flow.core.corrections import correction_of
 from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.failures import outages
 from mapl_flow.core.progress import ProgressBar
-from mapl_flow.core.records import BLAME, CONCURRENCY, LOCAL, Correction, Finding, Run
+from mapl_flow.core.records import BLAME, CONCURRENCY, LOCAL, Correction, Feedback, Finding, Run
 from mapl_flow.core.redaction import Redact
 from mapl_flow.core.tally import counted
+from mapl_flow.data.feedback.logs import LOGGED
 from mapl_flow.evaluation.blaming.bad_runs import Marks, against, own_model, thumbs_judge, with_scores
 from mapl_flow.evaluation.blaming.cases import Case
-from mapl_flow.evaluation.blaming.findings import Blame, by_agent, repair_among
+from mapl_flow.evaluation.blaming.findings import Blame, by_agent
 from mapl_flow.evaluation.blaming.plan import BlamePlan, plan_for
 from mapl_flow.evaluation.blaming.search import Draw, Search
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, logged_runs
 from mapl_flow.evaluation.counterfactual.spending import budget_for
-from mapl_flow.evaluation.counterfactual.trials import Trials
+from mapl_flow.evaluation.counterfactual.trials import Outcome, Trials
 from mapl_flow.jobs.agreement import on_ratings
 from mapl_flow.jobs.job import check_job_size
 from mapl_flow.jobs.logged_outputs import with_outputs
@@ -40,6 +44,8 @@ logger = logging.getLogger(__name__)
 
 # The rated runs that the judge scores, half of them good, to show how far it agrees with people.
 _MOST_CHECKED = 40
+# With fewer scores, a graded reward is also given to the team's newest runs, to tell what is low.
+_LEAST_FOR_SCALE = 30
 
 
 def blame(
@@ -136,13 +142,11 @@ class _Inquiry:
         checked = [run for run in runs if run.status == "ok"]
         if reward:
             check_reward(reward, team.roles, [run.task for run in runs])
-            if is_api_judge(reward) and (unscored := _unscored(checked, reward)):
-                agree_on(BlamePlan(uses_api=True, judge_calls=unscored), self.confirm, show=self.progress)
-            scores = score_all(reward, checked, store, reuse=True, label="Scoring" if self.progress else None)
+            scores = self._score(reward, checked)
             if scores and all(score.value is None for score in scores):
                 raise MaplFlowError(f"The reward gave no value for any run. {scores[0].error or ''}".strip())
             runs = with_scores(runs, {run.id: score for run, score in zip(checked, scores, strict=True)})
-        marks = Marks(runs, store, reward and reward_name(reward), threshold)
+        marks = self._marks(runs, reward, threshold)
         bad = [run for run in runs if marks.is_bad(run)]
         if not (reward or bad or any(marks.by_people(run) for run in runs)):
             raise InputError(
@@ -162,13 +166,45 @@ class _Inquiry:
             checked = list(islice(chain.from_iterable(zip(*sides, strict=False)), _MOST_CHECKED))
         # A run that failed early is shorter than its repair.
         longest = max(map(budget_for, runs))
-        cases = [self._case(run, own, marks.scale, longest) for run, own in zip(bad, rewards, strict=True)]
-        self._search(cases, checks=0 if team.reward else _unscored(checked, reward))
+        cases = [self._case(run, own, marks, longest) for run, own in zip(bad, rewards, strict=True)]
+        self._search(cases, reward, checks=0 if team.reward else _unscored(checked, reward))
         scores = scores if team.reward else score_all(reward, checked, store, reuse=True)
         return [(run, s.value) for run, s in zip(checked, scores, strict=True) if s.value is not None]
 
-    def _case(self, run: Run, rewards: Sequence[Reward], scale: float, longest: int) -> Case:
-        search = Search(run, self.samples, scale, has_expert=bool(self.expert))
+    def _score(self, reward: Reward, runs: Sequence[Run], *, for_scale: bool = False) -> list[Feedback]:
+        if is_api_judge(reward) and (unscored := _unscored(runs, reward)):
+            plan = BlamePlan(uses_api=True, judge_calls=unscored, for_scale=for_scale)
+            agree_on(plan, self.confirm, show=self.progress)
+        label = "Scoring" if self.progress else None
+        return score_all(reward, runs, self.replayer.store, reuse=True, label=label)
+
+    def _marks(self, runs: Sequence[Run], reward: Reward | None, threshold: float | None) -> Marks:
+        """The runs may be the bad ones alone, whose own mean would make half of them good."""
+        store, name = self.replayer.store, reward and reward_name(reward)
+        marks = Marks(runs, store, name, threshold)
+        unrated = (run for run in runs if run.status == "ok" and marks.by_people(run) is None)
+        if not (reward and marks.is_relative and any(unrated)):
+            return marks
+        if len(marks.scores) < _LEAST_FOR_SCALE:
+            newest = store.runs(
+                team=runs[0].team, origin=LOGGED, calls=False, newest_first=True, limit=_LEAST_FOR_SCALE
+            )
+            others = [run for run in newest if not earlier_feedback(run, reward_name(reward))]
+            others = with_outputs(others, self.replayer.team_for(runs[0]).output, store)
+            self._score(reward, [run for run in others if run.status == "ok"], for_scale=True)
+            marks = Marks(runs, store, name, threshold)
+        if self.progress:
+            mean, count = f"{fmean(marks.scores):.3g}", counted(len(marks.scores), "run")
+            line = (
+                f"A reward counts as bad below {mean}, the mean of {count}. A threshold moves that line."
+                if len(set(marks.scores)) > 1
+                else f"Every reward is {mean}. To say what is bad, give a threshold."
+            )
+            print(line, file=sys.stderr)
+        return marks
+
+    def _case(self, run: Run, rewards: Sequence[Reward], marks: Marks, longest: int) -> Case:
+        search = Search(run, self.samples, marks.scale, has_expert=bool(self.expert), lowest=marks.lowest)
         budget = budget_for(run) if run.status == "ok" else longest
         return Case(
             search,
@@ -177,15 +213,16 @@ class _Inquiry:
             self.seed,
             budget,
             allowed=budget * 2 * max(self.samples, 3) * (len(search.leads) + 4),
+            store=self.replayer.store,
         )
 
-    def _search(self, cases: Sequence[Case], checks: int) -> None:
+    def _search(self, cases: Sequence[Case], reward: Reward, checks: int) -> None:
         """A few runs at a time, so that a cap leaves whole findings."""
         trials = Trials(self.replayer, BLAME, self.concurrency)
         for case in cases:
             case.catch_up(trials)
         if (unfinished := [case for case in cases if case.wanted()]) or checks:
-            plan = plan_for(unfinished, model_name(self.expert) if self.expert else None, checks)
+            plan = plan_for(unfinished, model_name(self.expert) if self.expert else None, reward, checks)
             agree_on(plan, self.confirm, show=self.progress)
         waiting, going = iter(cases), list[Case]()
         with ProgressBar("Blaming", len(cases), show=self.progress and bool(unfinished)) as bar:
@@ -199,21 +236,24 @@ class _Inquiry:
                 outcomes = trials.make([case.trial(draw) for case, draw in draws])
                 for (case, draw), outcome in zip(draws, outcomes, strict=True):
                     case.add(draw, outcome)
+                _check_expert(cases, draws, outcomes)
 
     def _close(self, case: Case) -> None:
         search, store = case.search, self.replayer.store
         run, lead = search.run, search.culprit()
-        if not lead and search.has_gaps:
+        if search.has_gaps:
             self.skipped[run.id] = f"Replays of run {run.id[:8]} have no value. {case.problem}"
+            return
+        if lead and search.call_of(lead) in outages(run):
+            lost = search.call_of(lead)
+            self.skipped[run.id] = f"A provider failed {lost.address} in run {run.id[:8]}. {lost.error}"
             return
         about: dict[str, Any] = {}
         correction: Correction | None = None
         if lead:
-            wrong, values = search.call_of(lead), search.values[lead.changed]
+            wrong = search.call_of(lead)
             about = {"agent": lead.agent, "call": wrong.id, "gain": search.gain(lead)}
-            best = max(value for value in values if value is not None)
-            ids = [case.replays[Draw(lead.changed, i)] for i, value in enumerate(values) if value == best]
-            if repair := repair_among(list(store.by_id(ids).values()), wrong):
+            if repair := case.repairs.chosen():
                 replay, right = repair
                 about |= {"repair": answer_text(right), "replay": replay.id}
                 # A draw, or a call that failed, has no answer to correct.
@@ -225,6 +265,19 @@ class _Inquiry:
             search.gains(), reward_name(case.rewards[-1]), expert=expert, **about
         )
         store.set_blame(run.id, finding, correction, redact=self.replayer.redact)
+
+
+def _check_expert(cases: Sequence[Case], draws: Sequence[tuple[Case, Draw]], made: Sequence[Outcome]) -> None:
+    """One that has never answered has a wrong key or name, or refuses the form of the requests."""
+    own = [
+        (case.trial(draw), one) for (case, draw), one in zip(draws, made, strict=True) if draw.arm.expert_for
+    ]
+    lost = [
+        (call := trial.unanswered(one.replay)) and call.agent in trial.changes.experts for trial, one in own
+    ]
+    known = (case.search.known(arm) for case in cases for arm in [*case.search.values] if arm.expert_for)
+    if own and all(lost) and not any(known):
+        raise MaplFlowError(own[0][1].problem)
 
 
 def _unscored(runs: Sequence[Run], reward: Reward) -> int:

@@ -57,12 +57,15 @@ class Lead:
 class Search:
     """What it asks for depends only on the values that it was given.
 
-    `scale` is the span of the reward. A kind of replay is drawn `samples` times, or up to `most` in doubt.
+    `scale` is the span of the reward, and `lowest` the least that it gave a logged run. A kind of replay is
+    drawn `samples` times, or up to `most` in doubt.
     """
 
-    def __init__(self, run: Run, samples: int, scale: float, *, has_expert: bool, most: int = 60) -> None:
+    def __init__(
+        self, run: Run, samples: int, scale: float, *, has_expert: bool, most: int = 60, lowest: float = 0
+    ) -> None:
         self.run, self._samples, self._scale, self._has_expert = run, samples, scale, has_expert
-        self._most = max(most, samples)
+        self._most, self._lowest = max(most, samples), lowest
         answers = [c for c in in_causal_order(run.calls) if c.kind in _DRAWN and c.status in ("ok", "failed")]
         self._rank = {call.id: rank for rank, call in enumerate(answers)}
         self._calls = grouped((call.agent, call) for call in answers)
@@ -109,7 +112,12 @@ class Search:
 
     @property
     def has_gaps(self) -> bool:
-        """Whether so many replays of one kind have no value that they could hide a gain."""
+        """Whether so many replays have no value that they could hide a gain, or an earlier culprit."""
+        if leader := self.culprit():
+            rank = self._rank[self.call_of(leader).id]
+            return any(
+                self._is_missing(one) and self._rank[self.call_of(one).id] < rank for one in self.leads
+            )
         return any(own.count(None) > len(own) / 10 for own in self.values.values())
 
     def _lead(self, agent: str, start: int, end: int) -> Lead:
@@ -145,7 +153,7 @@ class Search:
     def _span(self) -> tuple[float, float]:
         seen = {value for own in self.values.values() for value in own if value is not None}
         scored = seen - {FAILED}
-        low = floor(scored) if FAILED in seen else min(scored, default=0.0)
+        low = floor([*scored, self._lowest]) if FAILED in seen else min(scored, default=0.0)
         return low, max(scored, default=low)
 
     def _shares(self, arm: Arm) -> list[float]:
@@ -177,12 +185,11 @@ class Search:
             variance += (square - mean**2) / len(shares)
         return _DOUBT * self._width() * math.sqrt(variance)
 
+    def _is_missing(self, lead: Lead) -> bool:
+        return any(2 * len(self.known(arm)) < len(self.values[arm]) for arm in (lead.changed, lead.control))
+
     def _is_in_doubt(self, lead: Lead, leader: Lead | None) -> bool:
-        draws = self._draws(lead)
-        is_missing = any(
-            2 * len(self.known(arm)) < len(self.values[arm]) for arm in (lead.changed, lead.control)
-        )
-        if lead == leader or draws >= self._most or is_missing:
+        if lead == leader or self._draws(lead) >= self._most or self._is_missing(lead):
             return False
         if not leader:
             return self.gain(lead) + self._doubt(lead) >= self._worth_a_look()

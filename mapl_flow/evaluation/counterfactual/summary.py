@@ -69,14 +69,22 @@ def cluster_of(run: Run) -> str:
     return run.thread or run.task.id
 
 
-def mean_interval(runs: Sequence[Run], values: Mapping[str, float], scale: float) -> Interval | None:
-    """For the mean of some runs' differences in reward, which are given by their ids."""
+def mean_interval(
+    runs: Sequence[Run], values: Mapping[str, float], scale: float, *, may_reach_scale: bool = False
+) -> Interval | None:
+    """For the mean of some runs' differences in reward, which are given by their ids.
+
+    `may_reach_scale` allows for an unseen run with a difference of `scale`, however small these are.
+    """
     clusters = grouped((cluster_of(run), values[run.id]) for run in runs if run.id in values)
     mean = fmean(values.values()) if values else 0.0
     # Each cluster's residual, scaled so that their interval is that of the mean over runs.
     share = len(clusters) / max(len(values), 1)
     spread = [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()]
     ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale)
+    if ci95 and may_reach_scale:
+        low, high = gap_interval(spread, max(scale, *map(abs, spread)), pass_or_fail=True) or ci95
+        ci95 = min(ci95[0], low), max(ci95[1], high)
     # The residual of a long thread can be larger than any difference.
     if ci95 and max(scale, *map(abs, values.values())) <= 1:
         return max(ci95[0], -1.0), min(ci95[1], 1.0)

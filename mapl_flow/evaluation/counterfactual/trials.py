@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mapl_flow.core.failures import fault_of
+from mapl_flow.core.failures import fault_of, outages
 from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.process.threads import as_each_ends
 from mapl_flow.core.records import Call, Feedback, Run, derive_seed, digest, now
@@ -17,6 +17,7 @@ from mapl_flow.jobs.attempt import Attempt
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, reward_name
+from mapl_flow.runtime.detours import model_name
 from mapl_flow.teams.edits import team_fingerprint
 from mapl_flow.teams.team import Team
 
@@ -42,10 +43,14 @@ class Trial:
     team: Team | None = None
     answers: Sequence[Call] = ()
 
+    def unanswered(self, replay: Run) -> Call | None:
+        """A fresh call that a provider failed, or an expert refused. The app may have caught that."""
+        return next((call for call in outages(replay, self.changes.experts) if not call.answered_by), None)
+
 
 @dataclass(frozen=True)
 class Outcome:
-    """The `replay` may lack its calls. With no `value`, the team is not at fault, and `problem` says why."""
+    """With no `value`, the team is not at fault, and `problem` says why."""
 
     replay: Run
     value: float | None
@@ -80,6 +85,10 @@ class Trials:
         return [outcome for _, outcome in sorted(as_each_ends(scoring, REWARDS_AT_ONCE)) if outcome]
 
     def _outcome(self, trial: Trial, replay: Run, *, pay: bool = True) -> Outcome | None:
+        if lost := trial.unanswered(replay):
+            expert = trial.changes.experts.get(lost.agent)
+            who = f"The expert, {model_name(expert)}," if expert else f'The model of "{lost.agent}"'
+            return Outcome(replay, None, f"{who} gave no answer. {lost.error}")
         if fault_of(replay) == "team" or replay.error == OVER_BUDGET.format(trial.budget):
             return Outcome(replay, FAILED)
         if replay.status != "ok":
@@ -107,13 +116,9 @@ class Trials:
         replay = self._stored(trial)
         if not replay or self._tag(trial.run) not in replay.tags:
             return None
-        if replay.status == "failed":
-            replay = self._store.run(replay.id)
-        return (
-            replay
-            if fault_of(replay) in (None, "team") or replay.error == OVER_BUDGET.format(trial.budget)
-            else None
-        )
+        replay = self._store.run(replay.id)
+        has_ended = fault_of(replay) in (None, "team") or replay.error == OVER_BUDGET.format(trial.budget)
+        return replay if has_ended and not trial.unanswered(replay) else None
 
     def _stored(self, trial: Trial) -> Run | None:
         if (run := trial.run.id) not in self._earlier:
