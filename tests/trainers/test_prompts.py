@@ -8,6 +8,7 @@ from apps import ask, chain, chat
 from judges import answers_in, prompt_of, verdict
 from mapl_flow import (
     CapError,
+    Hooks,
     InputError,
     MaplFlowError,
     Run,
@@ -196,6 +197,27 @@ def test_threads_that_open_alike_count_apart_and_no_words_are_both_learned_and_t
         seen = [set(map(key, part)) for part in parts]
         assert min(map(len, seen)) >= 2
         assert sum(map(len, seen)) == len(set().union(*seen))
+
+
+def test_no_version_quotes_a_run_that_was_deleted_during_its_training(team, provider, store):
+    with record(store):
+        for n in range(7):
+            team.invoke(f"password {n}")
+    for run in list(store.runs()):
+        store.add_correction(run.id, "login", agent="sorter")
+    gone = []
+
+    class Forget(Hooks):
+        def on_step(self, step, metrics):
+            if not gone:
+                quoted = next(one["messages"][1] for one in provider.requests if len(one["messages"]) > 2)
+                gone.extend(run for run in store.runs(origin="live") if run.input == quoted["content"])
+                delete_runs([gone[0].id], store=store)
+
+    with pytest.raises(MaplFlowError, match="A run was deleted during the training"):
+        train("prompts", team, reward=right_desk, agent=["sorter"], steps=1, hooks=[Forget()])
+    examples = train("prompts", team, reward=right_desk, resume=True).settings["sorter"].examples
+    assert (len(examples), gone[0].input in str(examples)) == (2, False)
 
 
 def test_if_nothing_helps_no_version_is_made(team, expert, provider, store):

@@ -149,7 +149,6 @@ def _whole(runs: Sequence[Run], store: Store) -> list[Run]:
     return [
         replace(whole[run.id], feedback=run.feedback, corrections=run.corrections, blame=run.blame)
         for run in runs
-        if run.id in whole
     ]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from langchain_core.language_models import BaseChatModel
+
 from mapl_flow import Call, Run
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.costs import cost_of, dollars, list_price
@@ -56,7 +58,8 @@ class Spending:
             shares.append(("the expert", asked))
         if judges := [one for one in split.final[0].rewards if isinstance(one, Judge)]:
             quoted = round(fmean(len(run.input) + 2 * len(run.output or "") for run in runs) / 4)
-            price = list_price(model_name(judges[0].agent), _VERDICT[0] + quoted, _VERDICT[1])
+            name = model_name(judge) if isinstance(judge := judges[0].agent, BaseChatModel) else ""
+            price = list_price(name, _VERDICT[0] + quoted, _VERDICT[1])
             shares.append(("the judge", [(len(judges) * (fresh + replays), price)]))
         work = f"{counted(fresh, 'run')} and " * bool(fresh) + counted(replays, "replay")
         lines = (f"\n  {_total(own, whom)}" for whom, own in shares)

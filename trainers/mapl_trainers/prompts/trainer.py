@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from gepa.api import optimize
 from pydantic import Field
 
-from mapl_flow import InputError, Trainer, Training
+from mapl_flow import InputError, MaplFlowError, Trainer, Training
 from mapl_flow.core.errors import NoGainError
 from mapl_flow.core.process.user_code import load_target
 from mapl_flow.core.records import CONCURRENCY
@@ -22,6 +22,7 @@ from mapl_flow.core.versions import AgentSettings
 from mapl_flow.evaluation.blaming.inquiry import expert_of
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.runtime.detours import model_name
+from mapl_flow.store.run_rows import UnknownRunError
 from mapl_flow.training.trainer import COLLECTED, Needs
 from mapl_trainers.prompts.adapter import Adapter
 from mapl_trainers.prompts.bench import Bench
@@ -61,6 +62,12 @@ class Prompts(Trainer):
     """file.py:function that takes ids and the like out of prompts, to compare them."""
 
     def fit(self, training: Training) -> Mapping[str, AgentSettings]:
+        try:
+            return self._search(training)
+        except UnknownRunError as error:
+            raise MaplFlowError("A run was deleted during the training, so no version was made.") from error
+
+    def _search(self, training: Training) -> Mapping[str, AgentSettings]:
         if not ((expert := expert_of(self.expert)) or self.examples):
             raise InputError("With no expert and no examples, there is nothing to change.")
         redact, normalize = (name and load_target(name) for name in (self.redact, self.normalize))
@@ -97,10 +104,13 @@ class Prompts(Trainer):
             bench.gains(adapter.start, best, own) if best != adapter.start else []
             for own in (split.choose, split.final)
         ]
+        learned = bench.roots_of([*split.learn, *split.choose])
+        # Deleting a run names the versions that quote it, and could not have named this one.
+        training.store.by_id((run.id for run in learned if final), calls=False)
         if reflector:
             reflector.forget()
         self._judge(training, chosen, final, bench.scale)
-        training.use(bench.roots_of([*split.learn, *split.choose]))
+        training.use(learned)
         found = settings_of(best, training.team)
         return {agent: found[agent] for agent in changed_agents(adapter.start, best)}
 
@@ -119,7 +129,7 @@ class Prompts(Trainer):
         both = gap_interval([*chosen, *final], scale, risk=_RISK)
         if not (both and both[0] > 0 and mean > 0):
             (training.folder / COLLECTED).unlink()
-            more = f" {figure} That could be chance." if final else ""
+            more = f" {figure}" * bool(final) + " That could be chance. More tasks would tell." * (mean > 0)
             more += "" if self.expert else " With an --expert, it can also write instructions."
             raise NoGainError(f"Nothing beat {start}, so no version was made.{more}")
         logger.info("%s", figure)
