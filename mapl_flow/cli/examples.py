@@ -88,7 +88,7 @@ def init(
     folder: Annotated[Path, Option("--dir", metavar="FOLDER", help="Where to write the files.")] = Path(),
     json: options.Json = False,
 ) -> None:
-    """Write the team file of your LangGraph project, or an example with sample tasks."""
+    """Write your LangGraph project's team file, or an example."""
     projects = [file for place in (folder, Path()) if (file := place / "langgraph.json").is_file()]
     if example is None and projects:
         _init_project(projects[0], folder, json)

@@ -45,7 +45,7 @@ def new(
     ] = None,
     start: options.Start = None,
 ) -> None:
-    """Make a version by hand, with other instructions, examples, models or sampling."""
+    """Make a version by hand. It sets agents' instructions, examples, models or sampling."""
     changes = _parsed(read_text(file), str(file)) if file else {}
     if not (isinstance(changes, dict) and all(isinstance(own, dict) for own in changes.values())):
         raise InputError(
@@ -103,7 +103,7 @@ def say_differences(found: list[Difference]) -> None:
 
 
 def show(version: VersionName, usual: options.Usual, team: TeamName = None) -> None:
-    """Show a version's lineage, what it changes, its scores and its promotions."""
+    """Show what a version changes. Its lineage, scores and promotions follow."""
     from mapl_flow.evaluation.standings import standings
 
     found = stored_version(version, team, usual.opened)

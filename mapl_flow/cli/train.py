@@ -10,7 +10,6 @@ from mapl_flow.cli.one_version import from_parent, say_differences
 from mapl_flow.cli.printing import note, say, say_json, table
 from mapl_flow.cli.trainer_commands import for_each_trainer
 from mapl_flow.core.tally import counted
-from mapl_flow.teams.hooks import load_hook
 
 
 def _train(
@@ -28,6 +27,7 @@ def _train(
     ] = None,
     ray: options.Ray = None,
 ) -> None:
+    from mapl_flow.teams.hooks import load_hook
     from mapl_flow.training.trainer import can_resume
 
     team = mapl_flow.load_team(team_file, version=start, store=job.opened)

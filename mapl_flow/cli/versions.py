@@ -72,7 +72,7 @@ def summaries_of(team: str, store: "Store", verdict: "ReleaseVerdict | None" = N
 
 
 def list_versions(usual: options.Usual, team: TeamName = None) -> None:
-    """List versions, each with its parent and its newest evaluation, and compare a release's two sides."""
+    """List versions and their scores. It also compares a release's two sides."""
     from mapl_flow.evaluation.release_verdicts import newest_verdict
 
     teams = [only] if (only := options.team_name(team)) else usual.opened.trainings.teams()
@@ -159,7 +159,7 @@ def promote(
 
 
 def rollback(usual: options.Usual, team: TeamName = None) -> None:
-    """Take a version's share of the traffic away, or else undo the last promotion."""
+    """Undo the last promotion. If a version has a share of the traffic, take that away."""
     from mapl_flow.evaluation import promotion
 
     chosen = _team(team, usual.opened)

@@ -129,8 +129,7 @@ class TrainingLog:
         for above in (folder.parent, self.weights, self.weights.parent):
             sync(above)
         with self._database.transaction(write=True) as connection:
-            version = self._list(connection, unnamed)
-            write_durably(folder / "version.json", json.dumps(self.to_manifest(version), indent=1))
+            version = self._list(connection, unnamed, folder)
             connection.execute(tables.trainings.update().filter_by(id=record.id).values(status="finished"))
         return version
 
@@ -143,11 +142,13 @@ class TrainingLog:
             connection.execute(tables.trainings.insert(), to_row(tables.trainings, record))
             return self._list(connection, unnamed)
 
-    def _list(self, connection: Connection, unnamed: Version) -> Version:
+    def _list(self, connection: Connection, unnamed: Version, folder: Path | None = None) -> Version:
         table, team = tables.versions, unnamed.team
         lock(connection, "versions")
         number = (connection.scalar(select(func.max(table.c.number)).filter_by(team=team)) or 0) + 1
         version = replace(unnamed, name=f"v{number}")
+        if folder:
+            write_durably(folder / "version.json", json.dumps(self.to_manifest(version), indent=1))
         row = {"team": team, "number": number, "training": version.training}
         connection.execute(table.insert().values(**row, manifest=self.to_manifest(version)))
         return version

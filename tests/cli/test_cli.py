@@ -301,6 +301,7 @@ def test_a_third_partys_trainer_is_listed_gets_flags_and_makes_a_version(cli, fi
         "marlhf",
         "mmoa",
         "notes",
+        "prompts",
         "scma",
         "sft",
     ]

@@ -94,7 +94,7 @@ def test_the_guide_to_recording_runs_and_quotes_the_examples_team_file(reader, s
 def test_the_guide_to_training_from_logs_runs(reader):
     follow(reader, DOCS / "guide-logs.md")
     assert versions("triage") == ["kto", "sft"]
-    assert any("These logs fit: kto, sft." in text for text in reader.printed)
+    assert any("These logs fit: kto, prompts, sft." in text for text in reader.printed)
 
 
 def test_the_plugin_of_the_manual_is_found_and_runs(reader, provider, store):

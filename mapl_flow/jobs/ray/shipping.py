@@ -1,6 +1,7 @@
 """A team as bytes, for a worker. Its graph is not sent: the worker builds that from the team's file."""
 
 import copy
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -46,7 +47,9 @@ class Parcel:
         from ray import cloudpickle
 
         for name, path in self.files.items():
-            if name not in sys.modules and name.encode() in self.pickled:
+            # As a whole string of the pickle, or its start: "app" is also within "append".
+            named = re.search(rb"\x8c." + re.escape(name.encode()) + rb"[.\x94]", self.pickled, re.DOTALL)
+            if named and name not in sys.modules:
                 import_as(name, path)
         return cloudpickle.loads(self.pickled)
 
