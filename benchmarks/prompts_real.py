@@ -35,7 +35,9 @@ def right_subject(task: Task, run: Run) -> float:
 
 
 def team_on(model: str) -> Team:
-    chat = ChatOpenAI(model=model, temperature=0, extra_body={"max_tokens": 12}, timeout=3600)
+    chat = ChatOpenAI(
+        model=model, temperature=0, stop=["\n", "."], extra_body={"max_tokens": 16}, timeout=3600
+    )
 
     def filer(state: Any) -> Any:
         return {"output": chat.invoke([("system", SYSTEM), ("user", state["input"])]).text}

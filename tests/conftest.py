@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -34,6 +35,9 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 def pytest_collection_modifyitems(items):
     """The longest go first, so that the workers end together."""
     items.sort(key=lambda item: not item.get_closest_marker("real_model"))
+    # Looking for garbage among all that the libraries have loaded would take a tenth of the tests' time.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
 
 
 @pytest.fixture(scope="session")

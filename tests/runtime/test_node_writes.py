@@ -2,6 +2,7 @@
 
 import asyncio
 import csv
+import gc
 import gzip
 import logging
 import os
@@ -99,6 +100,8 @@ def test_a_change_to_a_file_is_held_back_unless_the_node_is_safe(run, change):
 def test_a_file_that_was_open_before_the_run_is_written_only_by_live_runs(run):
     run(lambda: None)
     with Path("ledger").open("a") as ledger:
+        # As a server does with what it has loaded.
+        gc.freeze()
         assert blocked(run(lambda: print("replayed", file=ledger)), 'write to "ledger"')
         run(lambda: ledger.write("live"), "live")
     assert Path("ledger").read_text() == "live"

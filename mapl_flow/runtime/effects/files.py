@@ -128,7 +128,12 @@ def _identities(paths: Any) -> set[int]:
 
 def _watch_all() -> None:
     kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
+    # A server freezes what it has loaded, which hides that from the list.
+    is_frozen = gc.get_freeze_count()
+    gc.unfreeze()
     files = [one for one in gc.get_objects() if type(one) in kinds]
+    if is_frozen:
+        gc.freeze()
     # A lower layer writes what has been judged, and perhaps long before.
     lower = {id(getattr(one, layer, None)) for one in files for layer in ("buffer", "raw")}
     for file in files:
