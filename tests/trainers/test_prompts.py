@@ -220,6 +220,13 @@ def test_no_version_quotes_a_run_that_was_deleted_during_its_training(team, prov
     assert (len(examples), gone[0].input in str(examples)) == (2, False)
 
 
+def test_the_column_that_holds_the_answer_gives_examples(team, store):
+    tasks = [Task(task.input, {"id": number, **task.fields}) for number, task in enumerate(TASKS)]
+    version = train("prompts", team, tasks=tasks, reward=right_desk, agent="sorter", steps=1, seed=2)
+    taught = {(desk_of(one.input), one.output) for one in version.settings["sorter"].examples}
+    assert taught == {(desk, desk) for desk in DESKS.values()}
+
+
 def test_if_nothing_helps_no_version_is_made(team, expert, provider, store):
     provider.answer = lambda request: "billing"
     with pytest.raises(MaplFlowError, match="Nothing beat base, so no version was made"):

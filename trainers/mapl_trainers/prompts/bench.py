@@ -25,11 +25,12 @@ _MOST_LOST = 0.1
 
 @dataclass(frozen=True)
 class Probe:
-    """A candidate's run of an item, with the calls at some addresses answered again."""
+    """A candidate's run of an item, with the calls at some addresses answered again, or by `answer`."""
 
     item: Item
     addresses: Collection[str]
     experts: Mapping[str, BaseChatModel]
+    answer: str | None = None
 
 
 class Bench:
@@ -121,11 +122,13 @@ class Bench:
         trials = []
         for probe, outcome in zip(probes, self.run(candidate, [one.item for one in probes]), strict=True):
             root = self._roots[probe.item].replay
-            changes = Changes({}, {c.id for c in root.calls if c.address in probe.addresses}, probe.experts)
-            kept = [call for call in self.whole(outcome).calls if call.address not in probe.addresses]
-            trials.append(
-                self._trial(candidate, probe.item, changes, [sorted(probe.addresses), *probe.experts], kept)
+            ids = {call.id for call in root.calls if call.address in probe.addresses}
+            changes = (
+                Changes(dict.fromkeys(ids, probe.answer)) if probe.answer else Changes({}, ids, probe.experts)
             )
+            kept = [call for call in self.whole(outcome).calls if call.address not in probe.addresses]
+            name = [sorted(probe.addresses), *probe.experts, probe.answer]
+            trials.append(self._trial(candidate, probe.item, changes, name, kept))
         new = {key: trial for trial in trials if (key := (trial.run.id, trial.seed)) not in self._probed}
         self._probed |= dict(zip(new, self._made(list(new.values())), strict=True))
         outcomes = [self._probed[trial.run.id, trial.seed] for trial in trials]

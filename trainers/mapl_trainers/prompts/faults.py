@@ -1,13 +1,14 @@
 """Which agent to work on, and what it should have said: blame, pooled over a batch's bad runs."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from langchain_core.language_models import BaseChatModel
 
 from mapl_flow import Call, Run
 from mapl_flow.core.answers import answers_in, corrected_calls, said
+from mapl_flow.core.grouping import grouped
 from mapl_flow.evaluation.blaming.findings import repair_among
 from mapl_flow.evaluation.blaming.search import Arm, Search
 from mapl_trainers.prompts.bench import Bench, Probe
@@ -18,6 +19,7 @@ from mapl_trainers.prompts.items import Item
 _AT_ONCE, _CLEAR_LEAD = 3, 2
 # In a step: the most bad runs that blame examines, and that are mended.
 MOST_EXAMINED, MOST_MENDED = 9, 10
+_MOST_COLUMNS = 4
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,11 @@ class Faults:
         found = {item: own for item in bad if (own := _corrections(item, runs[item], agent))}
         unknown = [item for item in bad if item not in found and answers_in(runs[item], agent)]
         probes = [self._probe(item, runs[item], self._search(runs[item]).arm_of(agent)) for item in unknown]
-        for item, before, after in zip(
-            unknown, bench.run(candidate, unknown), bench.probe(candidate, probes), strict=True
-        ):
-            calls = answers_in(runs[item], agent)
-            is_mended = after.value is not None and before.value is not None and after.value > before.value
-            replays = [bench.whole(after)] if is_mended else []
+        mended = self._mended(candidate, probes)
+        last = {item: answers_in(runs[item], agent)[-1] for item in unknown if item not in mended}
+        mended |= self._mended_by_a_column(candidate, last)
+        for item in unknown:
+            calls, replays = answers_in(runs[item], agent), [mended[item]] if item in mended else []
             repairs = ((call, repair[1]) for call in calls if (repair := repair_among(replays, call)))
             # After its first new answer, it was asked other things.
             call, better = next(repairs, (calls[-1], None))
@@ -82,6 +83,29 @@ class Faults:
             for item in good
             for call in answers_in(runs[item], agent)[:2]
         ]
+
+    def _mended(self, candidate: Candidate, probes: Sequence[Probe]) -> dict[Item, Run]:
+        """The replays that score higher than the candidate's own run."""
+        bench, items = self._bench, [probe.item for probe in probes]
+        tried = zip(items, bench.run(candidate, items), bench.probe(candidate, probes), strict=True)
+        return {
+            item: bench.whole(after)
+            for item, before, after in tried
+            if after.value is not None and before.value is not None and after.value > before.value
+        }
+
+    def _mended_by_a_column(self, candidate: Candidate, last: Mapping[Item, Call]) -> dict[Item, Run]:
+        """Tasks often hold the right answer. A column that mends under half of them may have been lucky."""
+        texts = grouped(
+            (name, Probe(item, {call.address}, {}, str(value)))
+            for item, call in last.items()
+            for name, value in item.task.fields.items()
+            if isinstance(value, str | int | float) and str(value).strip()
+        )
+        for probes in list(texts.values())[:_MOST_COLUMNS]:
+            if 2 * len(mended := self._mended(candidate, probes)) > len(last):
+                return mended
+        return {}
 
     def _search(self, run: Run) -> Search:
         return Search(run, 1, self._bench.scale, has_expert=bool(self._expert), most=1)

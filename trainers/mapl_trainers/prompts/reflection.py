@@ -28,10 +28,11 @@ Work out why the bad runs went wrong. Write instructions that would mend them an
 State general rules, and any facts that the agent lacks. Keep what is right in the present instructions. \
 Leave out personal data, and what holds for one case alone. Be brief.
 
-End with the whole new instructions, between <instructions> and </instructions>."""
+End with the whole new instructions, inside the tags <instructions></instructions>."""
 _MOST_BAD, _MOST_GOOD = 10, 3
 _MOST_CHARACTERS = 2000
-_WRITTEN = re.compile(r".*<instructions>(.*?)</instructions>|.*?```\w*\n(.*)```", re.DOTALL)
+_TAGGED = re.compile(r"<instructions>(.*?)(?:</instructions>|\Z)", re.DOTALL)
+_FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 
 class Reflector:
@@ -58,8 +59,9 @@ class Reflector:
             is_whole = reply.response_metadata.get("finish_reason") not in ("length", "content_filter")
             self._replies[key] = clean.text(reply.text) if is_whole else ""
             write_durably(self._file, json.dumps(self._replies))
-        found = _WRITTEN.match(self._replies[key])
-        return (found[1] or found[2] or "" if found else self._replies[key]).strip() or present
+        # A model may repeat the empty tags, or leave the closing one out.
+        found = _TAGGED.findall(text := self._replies[key]) or _FENCED.findall(text) or [text]
+        return next((one.strip() for one in reversed(found) if one.strip()), present)
 
     def forget(self) -> None:
         self._file.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from gepa.api import optimize
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from mapl_flow import InputError, MaplFlowError, Trainer, Training
 from mapl_flow.core.errors import NoGainError
@@ -21,6 +21,7 @@ from mapl_flow.core.tally import counted
 from mapl_flow.core.versions import AgentSettings
 from mapl_flow.evaluation.blaming.inquiry import expert_of
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.rewards.names import in_use
 from mapl_flow.runtime.detours import model_name
 from mapl_flow.store.run_rows import UnknownRunError
 from mapl_flow.training.trainer import COLLECTED, Needs
@@ -61,9 +62,15 @@ class Prompts(Trainer):
     normalize: str | None = None
     """file.py:function that takes ids and the like out of prompts, to compare them."""
 
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return (given,) if isinstance(given, str) else given
+
     def fit(self, training: Training) -> Mapping[str, AgentSettings]:
         try:
-            return self._search(training)
+            with in_use(training.team.reward):
+                return self._search(training)
         except UnknownRunError as error:
             raise MaplFlowError("A run was deleted during the training, so no version was made.") from error
 
