@@ -83,6 +83,8 @@ def run(
                 say_json(run_summary(one) | {"reused": one.id in reused})
             else:
                 _show(one, whole=tasks is None)
+    # The runs that were left going have been handed over only now.
+    job.opened.writer.secure()
     if tally.failed == total:
         raise MaplFlowError(tally.problems()[0])
     tally.warn()

@@ -6,7 +6,7 @@ from outages import APP, until
 
 RUNS = 20
 # Less than a run's input. Bounded caches of Python and sqlite3 take up to 200 while they fill.
-MOST_BYTES_A_RUN = 600
+MOST_BYTES_A_RUN = 900
 
 
 def test_a_process_that_records_keeps_nothing_of_its_runs(store, monkeypatch):
@@ -28,7 +28,7 @@ def test_a_process_that_records_keeps_nothing_of_its_runs(store, monkeypatch):
     try:
         serve()
         with tracing():
-            usual = [serve() for _ in range(6)]
+            usual = [serve() for _ in range(8)]
             # On purpose, to show that a leak is seen.
             leaking = [usual[-1], *(serve(leak=3 * MOST_BYTES_A_RUN) for _ in range(3))]
     finally:

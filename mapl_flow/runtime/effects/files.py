@@ -51,9 +51,9 @@ def _change(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & _WRITING):
         return
     if not guarding():
-        if event == "open" and not module_of(caller_of_hook(("pathlib", "tempfile"))).startswith(
-            "mapl_flow."
-        ):
+        # `os.open` has no mode, and makes no file object. A lock that is held so must not set off a search.
+        is_file = event == "open" and arguments[1] is not None
+        if is_file and not module_of(caller_of_hook(("pathlib", "tempfile"))).startswith("mapl_flow."):
             _opened.append(Path(os.fsdecode(arguments[0])).absolute())
         return
     is_removal = event in ("os.remove", "os.rmdir")
@@ -138,7 +138,7 @@ def _watch_all() -> None:
     lower = {id(getattr(one, layer, None)) for one in files for layer in ("buffer", "raw")}
     for file in files:
         with suppress(ValueError):
-            if id(file) not in lower and file.writable() and isinstance(file.name, str | Path):
+            if id(file) not in lower and file.writable() and isinstance(getattr(file, "name", 0), str | Path):
                 path = Path(file.name).absolute()
                 if path.is_file():
                     file.write = partial(_write, weakref.ref(file), path)
