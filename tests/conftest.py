@@ -60,6 +60,11 @@ def _isolated(tmp_path, monkeypatch):
             ("MAPL_FLOW_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_")
         ):
             monkeypatch.delenv(name)
+    yield
+    # Many tests have an app.py, and a later one may import its own by that name.
+    for file in tmp_path.glob("*.py"):
+        if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+            del sys.modules[file.stem]
 
 
 @pytest.fixture
