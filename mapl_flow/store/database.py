@@ -39,7 +39,7 @@ from mapl_flow.core.process.threads import settle
 T = TypeVar("T")
 
 # The newest migration. A store that is already there opens without importing Alembic.
-REVISION = "0006"
+REVISION = "0008"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60
