@@ -1,5 +1,7 @@
 """The `mapl-flow` program. Commands import what they need when they run, so that it starts quickly."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -74,6 +76,11 @@ def main() -> None:
     """Exits with 1 for a failed job, 2 for bad input, 3 at a cap and 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    # The libraries load a million objects that stay. Searching those for garbage as they come, and again at
+    # exit, would take a quarter of a short command's time.
+    gc.set_threshold(50_000, 20, 50)
+    atexit.unregister(gc.freeze)
+    atexit.register(gc.freeze)
     handler = StderrHandler()
     loggers = [logging.getLogger(package) for package in OWN_LOGGERS]
     for logger in loggers:
