@@ -10,8 +10,10 @@ from mapl_flow.core.credentials import HIDDEN, LEAST_SECRET, hide, known_secrets
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Call, Correction, Feedback, Finding, Message, Preference, Run, Task
+from mapl_flow.core.team_redaction import REDACTED, named, recorded_with, unknown_redact
+from mapl_flow.core.team_redaction import Redact as Redact
+from mapl_flow.core.team_redaction import redact_of as redact_of
 
-Redact = Callable[[str], str]
 L = TypeVar("L", bound=Feedback | Preference | Correction)
 
 # Keys of a message whose values give it its form, or tie it to another message.
@@ -19,12 +21,16 @@ _FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status
 _PARTS = frozenset(("content", "tool_calls", "invalid_tool_calls", "function"))
 _NAMED = frozenset(("args", "input", "additional_kwargs", "response_metadata", "usage_metadata"))
 _ROLES = ("system", "developer", "user", "human", "assistant", "ai", "tool")
+_LABEL_TEXTS = ("text", "tool_calls", "comment", "error")
 # A smaller number is a count or a price, and not a phone or a card.
 _LEAST_PERSONAL_NUMBER = 1_000_000
 
 
 class Cleaner:
-    """Make one for a run or a batch, as it remembers each text. `seen` may outlive it."""
+    """Make one for a run or a batch, as it remembers each text. `seen` may outlive it.
+
+    All that is stored passes `run` or `label`, which add the team's own function to the one that is given.
+    """
 
     def __init__(self, redact: Redact | None = None, seen: Prefixes[Any] | None = None) -> None:
         self._redact, self._seen = redact, seen
@@ -32,31 +38,44 @@ class Cleaner:
         # By identity, as a chat's calls share their messages. Holding each one keeps its id its own.
         self._messages: dict[int, tuple[Message, Message]] = {}
         self._secrets = known_secrets()
+        self._by_team: dict[str | None, Cleaner] = {}
+
+    def of(self, team: str | None) -> "Cleaner":
+        """With that team's function too, or with every team's if the team is not known."""
+        if (redact := redact_of(team, self._redact)) == self._redact:
+            return self
+        if team not in self._by_team:
+            self._by_team[team] = Cleaner(redact, self._seen)
+        return self._by_team[team]
 
     def run(self, run: Run) -> Run:
-        task = run.task
+        if (own := self.of(run.team)) is not self:
+            return own.run(run)
+        task, is_marked = run.task, run.team in named and named[run.team].target
         return replace(
             run,
+            tags=tuple(dict.fromkeys([*run.tags, REDACTED])) if is_marked else run.tags,
             task=Task(self.text(task.input), self.named(task.fields), self.messages(task.messages)),
             error=run.error and self.text(run.error),
             output=self.text(run.output),
             outputs={agent: self.text(text) for agent, text in run.outputs.items()},
             calls=tuple(map(self.call, run.calls)),
-            feedback=tuple(map(self.label, run.feedback)),
-            corrections=tuple(map(self.label, run.corrections)),
+            feedback=tuple(self.label(one, run.team) for one in run.feedback),
+            corrections=tuple(self.label(one, run.team) for one in run.corrections),
             blame=run.blame and self.finding(run.blame),
             drift=tuple(map(self.text, run.drift)),
             _start=self._start(run.start),
         )
 
-    def label(self, given: L) -> L:
+    def label(self, given: L, team: str | None = None) -> L:
+        texts = {name: text for name in _LABEL_TEXTS if (text := getattr(given, name, None))}
+        if not texts:
+            return given
+        own = self.of(team)
         clean: dict[str, Any] = {
-            name: self.text(text)
-            for name in ("text", "comment", "error")
-            if (text := getattr(given, name, None))
+            name: own.messages(text) if name == "tool_calls" else own.text(text)
+            for name, text in texts.items()
         }
-        if isinstance(given, Correction):
-            clean["tool_calls"] = self.messages(given.tool_calls)
         return replace(given, **clean)
 
     def finding(self, found: Finding) -> Finding:
@@ -156,14 +175,14 @@ class Cleaner:
             if (key in _FORM or (key == "name" and not by_person)) and isinstance(value, str | None):
                 clean[key] = value
             elif key in ("arguments", "args") and isinstance(value, str):
-                clean[key] = self._arguments(value)
+                clean[key] = self.json_text(value)
             elif key in _PARTS:
                 clean[key] = self._message(value)
             else:
                 clean[key] = self.named(value) if key in _NAMED else self._entry(key, value)
         return clean
 
-    def _arguments(self, text: str) -> str:
+    def json_text(self, text: str) -> str:
         """JSON is redacted value by value, so that it stays JSON and escapes hide nothing."""
         try:
             arguments = json.loads(text)
@@ -179,6 +198,17 @@ class Cleaner:
             return part
         data = ("input", "values", "config", "metadata", "context")
         return {key: self.named(item) if key in data else self._start(item) for key, item in part.items()}
+
+
+def clean_label(label: L, run: Run | None, store: str | None = None) -> L:
+    """For feedback that comes apart from its run. Without the run, `store` is the name of its store."""
+    if run is None:
+        given = [redact for (name, _), redact in list(recorded_with.items()) if name == store]
+        return Cleaner(redact_of(None, *given)).label(label)
+    has_text = any(getattr(label, name, None) for name in _LABEL_TEXTS)
+    if has_text and REDACTED in run.tags and run.team not in named:
+        raise InputError(unknown_redact(run.team))
+    return Cleaner(recorded_with.get((run.store or store, run.team))).label(label, run.team)
 
 
 def without_keys_of(error: BaseException, text: str) -> str:

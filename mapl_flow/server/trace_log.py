@@ -1,17 +1,19 @@
 """Spans as they arrive. They wait in the store, so a trace may span requests, restarts and servers."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache
+from typing import Any
 
 from sqlalchemy import Connection, select
 from sqlalchemy.exc import OperationalError
 
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Feedback, Run, digest, now
-from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.redaction import Cleaner, redact_of
 from mapl_flow.data.importers.traces import Span, read_trace
 from mapl_flow.data.importers.traces.runs import NO_MODEL_CALL
 from mapl_flow.data.readers.skipped import Skipped
@@ -28,6 +30,11 @@ KEPT = timedelta(hours=1)
 NO_ROOT = "no-root-span"
 _DEFAULT_TEAM = "traces"
 _PER_TRANSACTION = 100
+# Attributes that say what a span is, and not what anyone wrote.
+_FORM = re.compile(
+    r"(^|[._])(kind|role|type|model(_name)?|provider|finish_reasons?|json_schema"
+    r"|(operation|provider|agent|tool|function)[._]name|(call|session|conversation|thread)[._]id)$"
+)
 
 _traces, _spans = tables.traces, tables.spans
 
@@ -39,7 +46,7 @@ class TraceLog:
     def add(self, spans: Sequence[Span], team: str | None) -> None:
         """When it returns the spans are durable, and each trace that has its root is a run."""
         cleaner = Cleaner()
-        by_trace = grouped((digest(span.trace), _without_keys(span, cleaner)) for span in spans)
+        by_trace = grouped((digest(span.trace), _cleaned(span, cleaner, cleaner.named)) for span in spans)
         with self._database.transaction(write=True) as connection:
             lock(connection, "traces")
             for trace, own in by_trace.items():
@@ -54,12 +61,13 @@ class TraceLog:
             with self._database.transaction(write=True) as connection:
                 lock(connection, "traces")
                 for trace in connection.scalars(waiting.limit(_PER_TRANSACTION)).all():
-                    _read(connection, trace, "read")
+                    _read(connection, trace, "read", {})
                 connection.execute(_traces.delete().where(own.id.in_(old.limit(_PER_TRANSACTION))))
 
 
 def _add(connection: Connection, trace: str, spans: Sequence[Span], team: str | None) -> None:
-    was = connection.scalar(select(_traces.c.state).filter_by(id=trace))
+    known = connection.execute(select(_traces.c.state, _traces.c.team).filter_by(id=trace)).first()
+    was, own = known or (None, team)
     state = "whole" if was == "whole" or any(span.parent is None for span in spans) else "waiting"
     row = {"state": state, "updated_at": now()}
     if was:
@@ -68,25 +76,30 @@ def _add(connection: Connection, trace: str, spans: Sequence[Span], team: str | 
         connection.execute(_traces.insert(), {"id": trace, "team": team, **row})
     # An exporter that got no answer sends the same spans again.
     named = {digest([trace, span.id]): span for span in spans}
-    rows = {key: {"id": key, "trace": trace, "value": span.to_json()} for key, span in named.items()}
+    # Until the trace is read, any of its services may turn out to be its team.
+    teams = [own] if own else sorted({span.service or _DEFAULT_TEAM for span in spans})
+    rows = {key: {"id": key, "trace": trace, "value": text} for key, text in _redacted(named, teams).items()}
     insert_new(connection, _spans, rows)
     if state == "whole":
-        _read(connection, trace, state)
+        _read(connection, trace, state, named)
 
 
-def _read(connection: Connection, trace: str, state: str) -> None:
+def _read(connection: Connection, trace: str, state: str, fresh: Mapping[str, Span]) -> None:
     row = connection.execute(select(_traces).filter_by(id=trace)).one()
-    texts = connection.scalars(select(_spans.c.value).filter_by(trace=trace)).all()
+    stored = connection.execute(select(_spans.c.id, _spans.c.value).filter_by(trace=trace)).all()
+    spans = {key: fresh.get(key) or Span.from_json(text) for key, text in stored}
     changes = {"state": state}
     try:
         with connection.begin_nested():
-            for found in read_trace(list(map(Span.from_json, texts)), row.team, _DEFAULT_TEAM):
+            for found in read_trace(list(spans.values()), row.team, _DEFAULT_TEAM):
                 if isinstance(found, Skipped):
                     _warn_once(found.reason)
                 # A run that this trace did not make is from a file, or from spans that are forgotten.
                 elif row.run or not connection.scalar(select(tables.runs.c.id).filter_by(id=found.id)):
                     _write(connection, replace(found, tags=(*found.tags, *[NO_ROOT] * (state != "whole"))))
                     changes |= {"team": found.team, "run": found.id}
+                    for key, text in _redacted(spans, [found.team]).items() if redact_of(found.team) else ():
+                        connection.execute(_spans.update().filter_by(id=key), {"value": text})
     except OperationalError:
         raise
     except Exception as error:
@@ -103,13 +116,29 @@ def _write(connection: Connection, run: Run) -> None:
     write_runs(connection, [run], ListWriter())
 
 
-def _without_keys(span: Span, cleaner: Cleaner) -> Span:
+def _cleaned(span: Span, cleaner: Cleaner, clean: Callable[[Mapping[str, Any]], dict[str, Any]]) -> Span:
     return replace(
         span,
-        attributes=cleaner.named(span.attributes),
-        events=tuple(replace(event, attributes=cleaner.named(event.attributes)) for event in span.events),
+        attributes=clean(span.attributes),
+        events=tuple(replace(event, attributes=clean(event.attributes)) for event in span.events),
         error=span.error and cleaner.text(span.error),
     )
+
+
+def _redacted(spans: Mapping[str, Span], teams: Sequence[str]) -> dict[str, str]:
+    """Each span as the JSON that may be stored."""
+    if not (redact := redact_of(teams[0], *map(redact_of, teams))):
+        return {key: span.to_json() for key, span in spans.items()}
+    cleaner = Cleaner(redact)
+
+    def clean(attributes: Mapping[str, Any]) -> dict[str, Any]:
+        said = {key: value for key, value in attributes.items() if not _FORM.search(key)}
+        return {
+            **attributes,
+            **{k: cleaner.json_text(v) if isinstance(v, str) else cleaner.data(v) for k, v in said.items()},
+        }
+
+    return {key: _cleaned(span, cleaner, clean).to_json() for key, span in spans.items()}
 
 
 @lru_cache(maxsize=100)

@@ -4,16 +4,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, get_args
+from typing import TYPE_CHECKING, Literal, Self, get_args
 from uuid import UUID
 
 from sqlalchemy import func, select
 
 from mapl_flow.core.corrections import correction_of
 from mapl_flow.core.errors import InputError, finite, suggest
+from mapl_flow.core.holding import standing, withdrawal
 from mapl_flow.core.records import (
     BASE,
     BLAME,
+    THUMB,
     Contribution,
     Correction,
     Feedback,
@@ -23,19 +25,23 @@ from mapl_flow.core.records import (
     Origin,
     Preference,
     Run,
+    Scale,
     Source,
     Status,
 )
 from mapl_flow.core.redaction import Cleaner, Redact
+from mapl_flow.core.scales import checked_scale
+from mapl_flow.core.team_redaction import recall_redactions
 from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.findings import replace_findings, team_findings
-from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_given, label_insert
+from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_given, is_standing, label_insert, preferences_about
 from mapl_flow.store.outages import run_to_label, write_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import find_run, from_row, narrowed, read_run, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
+from mapl_flow.store.taking_back import label_meant
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
 
@@ -44,6 +50,7 @@ if TYPE_CHECKING:
 
 _HOME = Path(".mapl-flow")
 _PAGE = 200
+LabelKind = Literal["reward", "preference", "correction"]
 # A run knows its store by name, as a URL may hold a password.
 _opened: dict[str, "Store"] = {}
 # Who in this process is told of feedback, by the store's name and the team's.
@@ -67,7 +74,8 @@ class Store:
             )
         location = url or os.environ.get("MAPL_FLOW_STORE") or _HOME / "store.db"
         self.database = Database(parse_url(os.fspath(location)))
-        home = self.database.file.parent if self.database.file else _HOME.resolve()
+        self.home = home = self.database.file.parent if self.database.file else _HOME.resolve()
+        recall_redactions(home)
         folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
         self.writer = Writer(self.database, spool_folder(self.database, home))
         self.trainings = TrainingLog(self.database, Path(folder).expanduser().resolve())
@@ -164,7 +172,7 @@ class Store:
         with self.database.transaction() as connection:
             for table, column in LABEL_TABLES.values():
                 query = select(func.count()).select_from(table.join(runs, runs.c.id == table.c[column]))
-                query = query.where(is_given(table.c), table.c.source != "model")
+                query = query.where(is_given(table.c), table.c.source != "model", is_standing(table))
                 total += connection.scalar(query.where(runs.c.team == team)) or 0
         return total
 
@@ -210,12 +218,19 @@ class Store:
         agent: str | None = None,
         metrics: Mapping[str, float] | None = None,
         comment: str | None = None,
+        scale: Scale | None = None,
+        giver: str | None = None,
     ) -> None:
-        """Reward a run, or one agent in it. `name` says which person, judge or function gave it."""
+        """Reward a run, or one agent in it. `name` says which person, judge or function gave it.
+
+        `scale` is the lowest and highest value that they can give. True and False are thumbs. In any
+        feedback, `giver` is an id of the person, for when `name` does not tell people apart.
+        """
+        scale = checked_scale(finite(value, "A reward"), THUMB if isinstance(value, bool) else scale)
         _check_choice("source", source, get_args(Source))
         numbers = {key: finite(number, f'The metric "{key}"') for key, number in (metrics or {}).items()}
         feedback = Feedback(
-            finite(value, "A reward"), source, name, agent, numbers, comment=_comment(comment)
+            finite(value, "A reward"), source, name, agent, numbers, comment=_comment(comment), scale=scale, giver=giver
         )
         run = run_to_label(self.writer, run_id)
         if agent is not None:
@@ -235,6 +250,7 @@ class Store:
         call: str | None = None,
         source: Labeller = "person",
         name: str | None = None,
+        giver: str | None = None,
     ) -> Correction:
         """Say what an answer should have been: text, or a message with tool calls.
 
@@ -242,7 +258,7 @@ class Store:
         answer of `agent`, and a tool call the answer that called that tool. A run of one agent needs neither.
         """
         run = run_to_label(self.writer, run_id)
-        correction = correction_of(run, text, agent=agent, call=call, source=source, name=name)
+        correction = replace(correction_of(run, text, agent=agent, call=call, source=source, name=name), giver=giver)
         write_label(self.writer, correction, run)
         _tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
@@ -255,6 +271,7 @@ class Store:
         source: Source = "person",
         name: str | None = None,
         comment: str | None = None,
+        giver: str | None = None,
     ) -> None:
         """Say that one run is better than another run of the same task."""
         _check_choice("source", source, get_args(Source))
@@ -266,9 +283,36 @@ class Store:
                 f"Runs {winner} and {loser} answer different tasks, so they cannot be compared. "
                 "Get several answers to one task with: mapl-flow run TEAM --samples 2"
             )
-        preference = Preference(won.id, lost.id, source, name, comment=_comment(comment))
+        preference = Preference(won.id, lost.id, source, name, comment=_comment(comment), giver=giver)
         write_label(self.writer, preference, won, lost)
         _tell_listeners("on_label", won, preference)
+
+    def take_back(
+        self,
+        run_id: str | UUID,
+        kind: LabelKind,
+        *,
+        name: str | None = None,
+        source: str | None = None,
+        agent: str | None = None,
+        call: str | None = None,
+        other: str | UUID | None = None,
+    ) -> Label:
+        """Take back one giver's "reward", "preference" or "correction" of a run. Returns what that was.
+
+        `name` is the name or the `giver` that it came with, and `agent` the one that it was for. If they
+        gave several, say which with `call`, or with the `other` run of a preference.
+        """
+        _check_choice("kind of feedback", kind, get_args(LabelKind))
+        run = self.run(run_id)
+        stated = standing([from_row(Preference, row) for row in self.database.rows(preferences_about(run.id))])
+        labels: dict[str, Sequence[Label]] = {"reward": run.feedback, "correction": run.corrections}
+        rival = None if other is None else self.run(other).id
+        label = label_meant(
+            run, kind, labels.get(kind, stated), name=name, source=source, agent=agent, call=call, other=rival
+        )
+        self.database.write(label_insert(label.winner if isinstance(label, Preference) else run.id, withdrawal(label)))
+        return label
 
     def preferences(self, *, team: str | None = None) -> list[Preference]:
         """Oldest first. With `team`, those whose winner is that team's."""
@@ -277,7 +321,7 @@ class Store:
         if team is not None:
             query = query.join(tables.runs, tables.runs.c.id == table.c.winner).filter_by(team=team)
         self.writer.flush()
-        return [from_row(Preference, row) for row in self.database.rows(query)]
+        return standing([from_row(Preference, row) for row in self.database.rows(query)])
 
     def versions(self, team: str) -> list[Version]:
         """A team's versions, oldest first."""

@@ -12,12 +12,13 @@ from mapl_flow.core.errors import InputError, SettingError, suggest
 from mapl_flow.core.process.plugins import load_plugin, plugin_names
 from mapl_flow.core.process.user_code import is_target, load_target
 from mapl_flow.core.records import digest, spelled
+from mapl_flow.core.team_redaction import Named, load_redact, name_redact
 from mapl_flow.core.text.limits import MOST_AGENTS
 from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.models.agent import OWN_SETTINGS, Agent
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
-from mapl_flow.store import StoreLike
+from mapl_flow.store import StoreLike, as_store
 from mapl_flow.teams.file.builders import build_graph, first_graph, is_factory, load_graph, options_for
 from mapl_flow.teams.file.judge import judge_in
 from mapl_flow.teams.file.keys import AGENT_KEYS, STRUCTURE_ARGUMENTS, TEAM_KEYS
@@ -37,7 +38,10 @@ def load_team(
 
     Without `version` it follows the live one, and takes up a promotion between runs.
     """
-    return _TeamFile(Path(path)).team().with_version(version or LIVE, store)
+    file = _TeamFile(Path(path))
+    team, opened = file.team(), as_store(store)
+    name_redact(Named(team.name, Path(path).resolve(), file.redact()), opened.home)
+    return team.with_version(version or LIVE, opened)
 
 
 class _TeamFile:
@@ -76,6 +80,12 @@ class _TeamFile:
         with self._at("max_steps"):
             team.max_steps = checked_steps(self._value("max_steps")) or team.max_steps
         return team
+
+    def redact(self) -> str | None:
+        with self._at("redact"):
+            if (target := self._value("redact", str, "file.py:function")) is not None:
+                load_redact(target, self._path.parent)
+            return target  # type: ignore[no-any-return]
 
     def _enter_project(self) -> bool:
         """Returns whether the graph is part of a LangGraph project."""

@@ -31,6 +31,7 @@ TEAM_KEYS = {
     "safe_nodes": _key(list[str], "The nodes that may post, mail or start a process in such a run."),
     "stand_ins": _key(dict[str, Any], "For other tools, by name: the result, or file.py:function."),
     "resume": _key(Any, "What answers an interrupt in an evaluation or a training, or file.py:function."),
+    "redact": _key(str, "file.py:function that is given each text before it is stored, on every way in."),
     "max_steps": _key(int, "A run that takes more steps of its graph fails.", ge=1, le=MOST_STEPS),
 }
 AGENT_KEYS = {name: field.annotation for name, field in Agent.model_fields.items()}
