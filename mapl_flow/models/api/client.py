@@ -8,24 +8,18 @@ import asyncio
 import base64
 import inspect
 import os
+import random
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from tenacity import (
-    AsyncRetrying,
-    RetryCallState,
-    retry_if_exception,
-    stop_after_attempt,
-    wait_random_exponential,
-)
-
 from mapl_flow.core.costs import quiet_litellm
 from mapl_flow.core.escapes import encodable
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.core.records import Message
+from mapl_flow.models.api import repeats
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.api.errors import BROKEN_STREAM, asked_wait, explain, is_transient
 from mapl_flow.models.api.replies import BrokenReplyError, check_ending, to_reply, until_broken
@@ -34,7 +28,6 @@ from mapl_flow.models.streams import OnPiece, Piece, Splitter
 from mapl_flow.runtime.replies import Reply
 
 _LONGEST_WAIT = 60.0
-_back_off = wait_random_exponential(multiplier=1, min=0.25, max=_LONGEST_WAIT / 2)
 _limits: dict[Hashable, asyncio.Semaphore] = {}
 
 
@@ -109,22 +102,22 @@ async def _complete(
                 # Some servers cannot stream, or refuse to count a stream's tokens.
                 if splitter and splitter.started:
                     raise
-            reply = to_reply(await quiet_litellm().acompletion(**arguments), messages, settings)
+            reply = to_reply(await repeats.acompletion(arguments), messages, settings)
         if splitter:
             splitter.finish(reply)
         return reply
 
-    retrying = AsyncRetrying(
-        stop=stop_after_attempt(endpoint.max_retries + 1),
-        wait=_wait,
-        retry=retry_if_exception(lambda error: is_transient(error) and not (splitter and splitter.started)),
-        reraise=True,
-    )
-    try:
-        return await retrying(attempt)
-    except Exception as error:
-        # The provider's own error can quote the key, so it is not chained.
-        raise explain(error, endpoint, settings, retrying.statistics["attempt_number"]) from None
+    attempts = 0
+    while True:
+        try:
+            attempts += 1
+            return await attempt()
+        except Exception as error:
+            if attempts > endpoint.max_retries or not is_transient(error) or (splitter and splitter.started):
+                # The provider's own error can quote the key, so it is not chained.
+                raise explain(error, endpoint, settings, attempts) from None
+            asked = asked_wait(error)
+        await asyncio.sleep(_back_off(attempts) if asked is None else min(asked, _LONGEST_WAIT))
 
 
 def _with_login_as_header(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -183,6 +176,5 @@ async def _streamed(
     return reply
 
 
-def _wait(state: RetryCallState) -> float:
-    asked = asked_wait(state.outcome.exception() if state.outcome else None)
-    return _back_off(state) if asked is None else min(asked, _LONGEST_WAIT)
+def _back_off(attempts: int) -> float:
+    return random.uniform(0.25, min(1 << (attempts - 1), _LONGEST_WAIT / 2))

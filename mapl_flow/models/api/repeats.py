@@ -1,0 +1,163 @@
+"""Most of a call through litellm is spent on working out a request like the last one, and on its logs.
+
+So for OpenAI's protocol, litellm makes the first request of each kind. If it left the prompt as it was, later
+prompts are put into that request. A reply that is anything but ordinary is still handed to litellm to read.
+"""
+
+import json
+import os
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from types import FunctionType
+from typing import Any
+
+import httpx
+
+from mapl_flow.core.costs import quiet_litellm
+from mapl_flow.core.records import Message
+
+# The arguments that only shape a request. Any other may make litellm do something at each call.
+_PLAIN = frozenset(
+    "model api_base api_key timeout max_retries extra_headers extra_body temperature top_p top_k stop seed "  # noqa: SIM905
+    "max_tokens max_completion_tokens frequency_penalty presence_penalty logit_bias user reasoning_effort "
+    "verbosity response_format tools tool_choice parallel_tool_calls drop_params".split()
+)
+# An app that sets any of these on litellm expects it to see each call.
+_HOOKS = (
+    *("callbacks", "input_callback", "success_callback", "failure_callback", "_async_input_callback"),
+    *("_async_success_callback", "_async_failure_callback", "pre_call_rules", "post_call_rules", "cache"),
+    *("api_base", "api_key", "openai_key", "organization", "headers", "proxy_auth", "secret_manager_client"),
+    *("aclient_session", "network_mock", "model_alias_map", "model_fallbacks", "max_budget", "modify_params"),
+    *("custom_provider_map", "enable_json_schema_validation", "route_all_chat_openai_to_responses"),
+)
+_VARIABLES = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENAI_ORGANIZATION")
+_LONGEST_ID = 40
+_MOST_KINDS = 256
+
+_Send = Callable[[httpx.Request], Awaitable[httpx.Response]]
+
+
+@dataclass(frozen=True)
+class _Request:
+    url: httpx.URL
+    headers: httpx.Headers
+    extensions: dict[str, Any]
+    body: dict[str, Any]
+
+    def of(self, messages: Sequence[Message]) -> httpx.Request:
+        body = {**self.body, "messages": messages}
+        return httpx.Request("POST", self.url, headers=self.headers, json=body, extensions=self.extensions)
+
+
+# None for a kind of call that only litellm can make.
+_known: dict[Hashable, _Request | None] = {}
+# litellm is slow to find that it has no price for a model. Its list's length shows that an app has added one.
+_unpriced: deque[Hashable] = deque(maxlen=_MOST_KINDS)
+
+
+async def acompletion(arguments: Mapping[str, Any]) -> Any:
+    """What `litellm.acompletion` gives or raises, with no stream."""
+    kind = _kind_of(arguments)
+    if kind and kind not in _known:
+        return await _first(kind, arguments)
+    if not (known := _known.get(kind)):
+        return await quiet_litellm().acompletion(**arguments)
+    outcome: httpx.Response | Exception
+    try:
+        outcome = await _send(known.of(arguments["messages"]))
+        with suppress(Exception):
+            return _read(outcome, arguments)
+    except Exception as error:
+        outcome = error
+
+    async def again(_: httpx.Request) -> httpx.Response:
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    return await _through(again, arguments)
+
+
+def _kind_of(arguments: Mapping[str, Any]) -> Hashable:
+    litellm, messages = quiet_litellm(), arguments["messages"]
+    others = {key: value for key, value in arguments.items() if key != "messages"}
+    # Tracing libraries put a function of their own in its place.
+    home = litellm.acompletion.__globals__["__name__"] if type(litellm.acompletion) is FunctionType else ""
+    is_traced = not home.startswith("litellm.")
+    if is_traced or others.keys() - _PLAIN or any(map(vars(litellm).get, _HOOKS)):
+        return None
+    ids = (made.get("id") or "" for one in messages for made in one.get("tool_calls") or ())
+    if any(len(one) > _LONGEST_ID for one in ids) or any(type(m.get("content")) is not str for m in messages):
+        return None
+    shapes = [(one["role"], bool(one["content"]), *one) for one in messages]
+    with suppress(TypeError, ValueError):
+        return json.dumps(others), frozenset(pairwise([None, *shapes, None])), *map(os.getenv, _VARIABLES)
+    return None
+
+
+async def _first(kind: Hashable, arguments: Mapping[str, Any]) -> Any:
+    litellm = quiet_litellm()
+    reach = {key: arguments[key] for key in ("model", "api_base", "api_key")}
+    _, provider, key, _ = litellm.get_llm_provider(**reach)
+    if len(_known) >= _MOST_KINDS:
+        del _known[next(iter(_known))]
+    has_plain_key = key in (None, reach["api_key"]) and (reach["api_key"] or os.getenv("OPENAI_API_KEY"))
+    if provider != "openai" or not has_plain_key:
+        _known[kind] = None
+        return await litellm.acompletion(**arguments)
+    seen: list[tuple[httpx.Request, httpx.Response]] = []
+
+    async def watch(request: httpx.Request) -> httpx.Response:
+        seen.append((request, await _send(request)))
+        return seen[-1][1]
+
+    # litellm may edit the prompt in place.
+    prompt = json.loads(json.dumps(arguments["messages"]))
+    response = await _through(watch, arguments)
+    _known[kind] = None
+    with suppress(Exception):
+        ((request, answer),) = seen
+        body, costs = json.loads(request.content), map(cost_in, (response, _read(answer, arguments)))
+        if body.pop("messages") == prompt and len(set(costs)) == 1:
+            del request.headers["content-length"]
+            _known[kind] = _Request(request.url, request.headers, dict(request.extensions), body)
+    return response
+
+
+async def _through(send: _Send, arguments: Mapping[str, Any]) -> Any:
+    litellm = quiet_litellm()
+    base = arguments["api_base"] or os.getenv("OPENAI_BASE_URL") or os.getenv("OPENAI_API_BASE")
+    http: Any = httpx.AsyncClient(transport=httpx.MockTransport(send))  # type: ignore[arg-type]
+    client = litellm.main.openai.AsyncOpenAI(
+        api_key=arguments["api_key"], base_url=base, http_client=http, max_retries=0
+    )
+    return await litellm.acompletion(**arguments, client=client)
+
+
+async def _send(request: httpx.Request) -> httpx.Response:
+    """litellm's client follows its settings for certificates and proxies."""
+    shared = quiet_litellm().llms.custom_httpx.http_handler.get_async_httpx_client("openai")
+    return await shared.client.send(request)  # type: ignore[no-any-return]
+
+
+def _read(answer: httpx.Response, arguments: Mapping[str, Any]) -> Any:
+    litellm, model = quiet_litellm(), arguments["model"]
+    response = litellm.utils.convert_to_model_response_object(
+        answer.raise_for_status().json(), litellm.ModelResponse(), _response_headers=dict(answer.headers)
+    )
+    if (names := (model, response.model, len(litellm.model_cost))) in _unpriced:
+        return response
+    try:
+        cost = litellm.completion_cost(response, model, custom_llm_provider="openai", call_type="acompletion")
+        response._hidden_params["response_cost"] = cost  # noqa: SLF001
+    except Exception:
+        if not any(name in litellm.model_cost for name in (model, model.partition("/")[2], response.model)):
+            _unpriced.append(names)
+    return response
+
+
+def cost_in(response: Any) -> float | None:
+    return response._hidden_params.get("response_cost")  # type: ignore[no-any-return]  # noqa: SLF001
