@@ -1,7 +1,7 @@
 """`feedback`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -10,17 +10,24 @@ from mapl_flow.cli import options
 from mapl_flow.cli.printing import say, say_json
 from mapl_flow.core.corrections import typed_answer
 from mapl_flow.core.errors import InputError, finite
+from mapl_flow.core.holding import giver_of
+from mapl_flow.core.records import THUMB
+from mapl_flow.core.scales import checked_scale, typed_scale
 
 
 def feedback(
     run_id: options.RunId,
     usual: options.Usual,
+    thumb: Annotated[Literal["up", "down"] | None, Option(help="The run was good, or bad.")] = None,
     reward: Annotated[
         float | None, Option(metavar="X", help="How good the run was. Higher is better.")
     ] = None,
+    scale: Annotated[
+        str | None, Option(metavar="LOW..HIGH", help="The scale of --reward, such as 1..5.")
+    ] = None,
     better_than: Annotated[str | None, Option(metavar="RUN", help="A worse run of the same task.")] = None,
     comment: Annotated[
-        str | None, Option(metavar="TEXT", help="Why, in words. It goes with --reward or --better-than.")
+        str | None, Option(metavar="TEXT", help="Why, in words. It goes with a rating or --better-than.")
     ] = None,
     correction: Annotated[
         str | None, Option(metavar="TEXT", help="What the agent should have answered.")
@@ -35,18 +42,41 @@ def feedback(
         str | None, Option(metavar="NAME", help="The one agent that the reward or the correction is for.")
     ] = None,
     by: Annotated[str | None, Option(metavar="NAME", help="Who gives the feedback.")] = None,
+    take_back: Annotated[
+        Literal["reward", "preference", "correction"] | None,
+        Option(help="Take back what --by gave. Say which with --agent, --call or --better-than."),
+    ] = None,
     team_file: Annotated[
         Path | None, Option("--team", metavar="FILE", help="A team file whose hooks are to hear of it.")
     ] = None,
 ) -> None:
-    """Attach a person's reward, preference or correction to a run."""
+    """Attach a person's reward, preference or correction to a run, or take one back."""
+    if take_back:
+        if any(one is not None for one in (thumb, reward, scale, comment, correction, tool_calls)):
+            raise InputError("--take-back gives no new feedback. Give that with another command.")
+        whole_id = usual.opened.run(run_id).id
+        label = usual.opened.take_back(
+            whole_id, take_back, name=by, agent=agent, call=call, other=better_than
+        )
+        if usual.json:
+            say_json({"id": whole_id, "taken_back": {take_back: label}})
+        else:
+            say(f"Took back the {take_back} of run {whole_id[:8]} from {giver_of(label)}.")
+        return
+    if thumb and (reward, scale) != (None, None):
+        raise InputError("--thumb is a reward with a scale of its own. Leave out --reward and --scale.")
+    if scale is not None and reward is None:
+        raise InputError("--scale is the scale of --reward. Give --reward X too.")
+    ends = None if scale is None else typed_scale(scale)
+    if thumb:
+        reward, ends = float(thumb == "up"), THUMB
     rates, corrects = (reward, better_than) != (None, None), (correction, tool_calls) != (None, None)
     if comment is not None and not rates:
         raise InputError("--comment says why a run was rated so. Give --reward X or --better-than RUN too.")
     if call is not None and not corrects:
         raise InputError("--call names the call to correct. Give --correction TEXT or --tool-calls JSON too.")
     if not (rates or corrects):
-        raise InputError("Give --reward X, --better-than RUN or --correction TEXT.")
+        raise InputError("Give --thumb up|down, --reward X, --better-than RUN or --correction TEXT.")
     if better_than is not None and (agent is not None or corrects):
         raise InputError("--agent and --correction do not go with --better-than, which is of whole runs.")
     opened = usual.opened
@@ -54,7 +84,7 @@ def feedback(
         mapl_flow.load_team(team_file, store=opened)
     whole_id = opened.run(run_id).id
     if reward is not None:
-        finite(reward, "A reward")
+        checked_scale(finite(reward, "A reward"), ends)
     comment, correction, tool_calls = (
         one and options.typed(one) for one in (comment, correction, tool_calls)
     )
@@ -68,7 +98,7 @@ def feedback(
         better_than = opened.run(better_than).id
         opened.add_preference(whole_id, better_than, name=by, comment=comment)
     if reward is not None:
-        opened.add_reward(whole_id, reward, name=by, agent=agent, comment=comment)
+        opened.add_reward(whole_id, reward, name=by, agent=agent, comment=comment, scale=ends)
 
     if usual.json:
         given = {"reward": reward, "agent": agent, "better_than": better_than, "correction": corrected}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from mapl_flow.core.records import Call, Feedback, Run
+from mapl_flow.core.scales import comparable
 from mapl_flow.core.sources import latest_from
 
 # "blocked" is a run that waits for something that the user has not given: a tool's result, or a `resume`.
@@ -81,6 +82,7 @@ def floored(runs: Sequence[Run], source: str | None = None) -> list[Run]:
     Any other run that did not end well has no reward. A blocked one is among those, as a penalty would teach
     agents to shun a tool only because it was not declared. With no source, any feedback counts.
     """
+    runs = comparable(runs)
     rewards: dict[str, list[float]] = defaultdict(list)
     like: Feedback | None = None
     for run in runs:
@@ -95,6 +97,6 @@ def floored(runs: Sequence[Run], source: str | None = None) -> list[Run]:
         if not like or fault_of(run) != "team":
             return replace(run, feedback=())
         lowest = floor(rewards[run.task.id]) if run.task.id in rewards else lowest_of_all
-        return replace(run, feedback=(Feedback(lowest, like.source, like.name),))
+        return replace(run, feedback=(Feedback(lowest, like.source, like.name, scale=like.scale),))
 
     return [run if run.status == "ok" else counted(run) for run in runs]

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -20,6 +21,11 @@ Status = Literal["ok", "failed", "cancelled", "interrupted", "blocked", "abandon
 CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
 Source = Literal["person", "judge", "function"]
 Labeller = Literal["person", "model"]
+# The lowest and the highest value that a source can give.
+Scale = tuple[float, float]
+
+THUMB: Scale = (0.0, 1.0)
+USUAL_SCALES: tuple[Scale, ...] = (THUMB, (-1.0, 1.0), (1.0, 5.0))
 
 BASE = "base"
 LOCAL = "local/"
@@ -109,7 +115,11 @@ class Score:
 
 @dataclass(frozen=True)
 class Feedback:
-    """One reward given to a run. A `value` of None is missing, and `error` may say why."""
+    """One reward given to a run. A `value` of None is missing, and `error` may say why.
+
+    In any kind of feedback, `giver` tells people apart where `name` does not. One that is `withdrawn` takes
+    back what its giver has said, and is never read from a store: see core/holding.py.
+    """
 
     value: float | None
     source: Source = "person"
@@ -119,6 +129,35 @@ class Feedback:
     error: str | None = None
     created_at: datetime = field(default_factory=now)
     comment: str | None = None
+    scale: Scale | None = None
+    giver: str | None = None
+    withdrawn: bool = False
+
+    def __post_init__(self) -> None:
+        # JSON has only lists.
+        if self.scale is not None:
+            object.__setattr__(self, "scale", tuple(self.scale))
+
+    def side(self, otherwise: Scale = THUMB) -> int:
+        """1 above the middle of its scale, -1 below it, and 0 on it."""
+        value, middle = self.value, sum(self.scale or otherwise) / 2
+        return 0 if value is None else (value > middle) - (value < middle)
+
+
+def fitting_scale(low: float, high: float) -> Scale:
+    """The scale that ratings from `low` to `high` seem to be on."""
+    own = (low, high) if low < high else (min(low, 0.0), max(high, 0.0))
+    return next((usual for usual in USUAL_SCALES if usual[0] <= low and high <= usual[1]), own)
+
+
+def deciding(ratings: Sequence[Feedback]) -> Feedback | None:
+    """Of several people's ratings, oldest first: the latest on the side that has the most of them."""
+    if len(ratings) < 3:
+        return ratings[-1] if ratings else None
+    bare = [one.value or 0.0 for one in ratings if not one.scale]
+    scale = fitting_scale(min(bare, default=0), max(bare, default=1))
+    votes = Counter(one.side(scale) for one in ratings)
+    return max(reversed(ratings), key=lambda one: votes[one.side(scale)])
 
 
 @dataclass(frozen=True)
@@ -131,6 +170,8 @@ class Preference:
     name: str | None = None
     created_at: datetime = field(default_factory=now)
     comment: str | None = None
+    giver: str | None = None
+    withdrawn: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,6 +185,11 @@ class Correction:
     created_at: datetime = field(default_factory=now)
     tool_calls: tuple[dict[str, Any], ...] = ()
     source: Labeller = "person"
+    giver: str | None = None
+    withdrawn: bool = False
+
+
+Label = Feedback | Correction | Preference
 
 
 @dataclass(frozen=True)
@@ -273,8 +319,15 @@ class Run:
         return self._store
 
     @property
+    def ratings(self) -> list[Feedback]:
+        """Each person's latest rating of the team and of each agent, oldest first."""
+        own = [one for one in self.feedback if one.source == "person" and one.value is not None]
+        latest = {(one.giver or one.name, one.agent): place for place, one in enumerate(own)}
+        return [own[place] for place in sorted(latest.values())]
+
+    @property
     def reward(self) -> float | None:
-        """The latest reward for the whole team, a person's first."""
+        """For the whole team: the rating that most people side with, or else the latest reward."""
         latest = self._latest_feedback()
         return latest.value if latest else None
 
@@ -286,4 +339,6 @@ class Run:
 
     def _latest_feedback(self) -> Feedback | None:
         given = [f for f in self.feedback if f.agent is None and f.value is not None]
-        return max(reversed(given), key=lambda f: f.source == "person", default=None)
+        if len(given) < 2:
+            return given[0] if given else None
+        return deciding([one for one in self.ratings if one.agent is None]) or given[-1]

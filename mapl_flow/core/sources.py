@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from mapl_flow.core.errors import InputError, suggest
-from mapl_flow.core.records import Feedback, Preference, Run
+from mapl_flow.core.records import Feedback, Preference, Run, deciding
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,12 @@ def source_of(feedback: Feedback | Preference) -> str:
 
 
 def latest_from(run: Run, source: str | None, agent: str | None = None) -> Feedback | None:
-    """The source's latest reward for the team, or for one agent. None stands for any source."""
+    """The source's latest reward for the team, or for one agent. None stands for any source.
+
+    Among people, it is the rating that most of them side with.
+    """
+    if source == "person":
+        return deciding([one for one in run.ratings if one.agent == agent])
     given = (f for f in reversed(run.feedback) if f.agent == agent and source in (None, source_of(f)))
     # A reward that is asked again and gives no value has taken its earlier one back. One that fails has not.
     latest = next((f for f in given if f.value is not None or (source and not f.error)), None)

@@ -6,6 +6,7 @@ from datetime import UTC
 from typing import Any
 
 from mapl_flow.core.records import Run
+from mapl_flow.core.sources import latest_from
 from mapl_flow.data.readers.formulas import LOGGED_REWARD
 
 _TO_FILL_IN = ("rating", "comment", "correction", "better_than", "by")
@@ -15,12 +16,12 @@ def run_rows(run: Run, agents: Sequence[str]) -> Iterator[dict[str, Any]]:
     """One for the team, or one for each of `agents` that answered."""
     outputs = {name: run.outputs[name] for name in agents if name in run.outputs}
     for agent, output in outputs.items() if agents else [("", run.output)]:
-        own = [given.value for given in run.feedback if given.agent == agent and given.value is not None]
+        own = latest_from(run, "person", agent) or latest_from(run, None, agent)
         yield {
             "run": run.id,
             "input": run.input,
             "output": output,
-            LOGGED_REWARD: next(reversed(own), None) if agent else run.reward,
+            LOGGED_REWARD: (own and own.value) if agent else run.reward,
             **dict.fromkeys(_TO_FILL_IN),
             "agent": agent,
             **{

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from mapl_flow.core.grouping import grouped
+from mapl_flow.core.holding import last_words
 from mapl_flow.core.records import Preference, Run, digest
+from mapl_flow.core.scales import comparable
 from mapl_flow.core.stats import Interval, share_interval, units_of
 from mapl_flow.jobs.comparisons import Comparison
 
@@ -44,16 +46,15 @@ class RatingAgreement:
 
 def preferred_by_people(preferences: Iterable[Preference]) -> list[tuple[str, str]]:
     """Each pair once, as (winner, loser), by the majority of each person's latest word on it."""
-    latest = {(frozenset((p.winner, p.loser)), p.name): p for p in preferences if p.source == "person"}
-    votes = Counter((p.winner, p.loser) for p in latest.values())
+    latest = last_words(p for p in preferences if p.source == "person")
+    votes = Counter((p.winner, p.loser) for p in latest)
     return [(winner, loser) for (winner, loser), count in votes.items() if count > votes[loser, winner]]
 
 
 def _rating_by_people(run: Run) -> float | None:
     """The mean of each person's latest rating of the whole run."""
-    own = (f for f in run.feedback if f.source == "person" and f.agent is None)
-    latest = {f.name: f.value for f in own if f.value is not None}
-    return fmean(latest.values()) if latest else None
+    latest = [one.value or 0.0 for one in run.ratings if one.agent is None]
+    return fmean(latest) if latest else None
 
 
 def on_preferences(compared: Sequence[Comparison]) -> PreferenceAgreement:
@@ -73,7 +74,8 @@ def on_ratings(scored: Sequence[tuple[Run, float]]) -> RatingAgreement:
 
     Spearman's and Kendall's correlations cannot reach 1 against thumbs up and down, and this can.
     """
-    rated = [(run, rating, value) for run, value in scored if (rating := _rating_by_people(run)) is not None]
+    alike = zip(comparable([run for run, _ in scored]), (value for _, value in scored), strict=True)
+    rated = [(run, rating, value) for run, value in alike if (rating := _rating_by_people(run)) is not None]
     units = _units([run for run, _, _ in rated])
     by_rating = grouped((rating, value) for _, rating, value in rated)
     by_unit: dict[str, Counter[float]] = defaultdict(Counter)

@@ -13,7 +13,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Labeller, Origin, Run, Source, Status
 from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
-from mapl_flow.store import Store, tables
+from mapl_flow.store import LabelKind, Store, tables
 from mapl_flow.store.findings import TRIAL, trial_rows
 from mapl_flow.store.outages import run_to_label
 from mapl_flow.store.run_rows import UnknownRunError, find_run, narrowed, read_runs
@@ -26,11 +26,16 @@ class _Given(BaseModel):
 
     name: _Name | None = None
     """Who or what gives it."""
+    giver: _Name | None = None
+    """An id of the person, for when names do not tell people apart."""
 
 
 class RewardGiven(_Given):
     run: _Name
-    value: float
+    value: float | bool
+    """true and false are thumbs."""
+    scale: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """The lowest and highest value that can be given, such as [1, 5]."""
     source: Source = "person"
     agent: _Name | None = None
     """The one agent that it is for."""
@@ -57,6 +62,21 @@ class CorrectionGiven(_Given):
     call: str | None = None
     """The call to correct: its id, the start of that, or its address."""
     source: Labeller = "person"
+
+
+class TakenBack(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+    run: _Name
+    kind: LabelKind
+    name: _Name | None = None
+    """The name or the giver that it came with."""
+    source: _Name | None = None
+    agent: _Name | None = None
+    call: str | None = None
+    """For a correction: the call's id, the start of that, or its address."""
+    other: _Name | None = None
+    """For a preference: the other run."""
 
 
 class RunFilter(BaseModel):
@@ -118,7 +138,7 @@ def run_routes(store: Store) -> APIRouter:
     def add_preference(given: PreferenceGiven) -> Json:
         """Say that one run is better than another run of the same task."""
         runs = {side: to_label(getattr(given, side), side) for side in ("winner", "loser")}
-        store.add_preference(**runs, source=given.source, name=given.name, comment=given.comment)
+        store.add_preference(**runs, **given.model_dump(exclude={"winner", "loser"}))
         return Json({"object": "preference", **given.model_dump(), **runs})
 
     @router.post("/v1/corrections")
@@ -133,6 +153,13 @@ def run_routes(store: Store) -> APIRouter:
         except InputError as error:
             raise InputError(re.sub("with --(agent|call):", r'with "\1":', str(error), count=1)) from None
         return Json({"object": "correction", "run": run, **vars(correction)})
+
+    @router.post("/v1/take-back")
+    def take_back(given: TakenBack) -> Json:
+        """Take back one giver's reward, preference or correction."""
+        run = to_label(given.run, "run")
+        label = store.take_back(run, **given.model_dump(exclude={"run"}))
+        return Json({"object": "taken_back", "run": run, given.kind: vars(label)})
 
     return router
 

@@ -36,7 +36,14 @@ from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.findings import replace_findings, team_findings
-from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_given, is_standing, label_insert, preferences_about
+from mapl_flow.store.label_rows import (
+    LABEL_TABLES,
+    Label,
+    is_given,
+    is_standing,
+    label_insert,
+    preferences_about,
+)
 from mapl_flow.store.outages import run_to_label, write_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import find_run, from_row, narrowed, read_run, read_runs, rows_with, to_row
@@ -230,7 +237,14 @@ class Store:
         _check_choice("source", source, get_args(Source))
         numbers = {key: finite(number, f'The metric "{key}"') for key, number in (metrics or {}).items()}
         feedback = Feedback(
-            finite(value, "A reward"), source, name, agent, numbers, comment=_comment(comment), scale=scale, giver=giver
+            finite(value, "A reward"),
+            source,
+            name,
+            agent,
+            numbers,
+            comment=_comment(comment),
+            scale=scale,
+            giver=giver,
         )
         run = run_to_label(self.writer, run_id)
         if agent is not None:
@@ -258,7 +272,9 @@ class Store:
         answer of `agent`, and a tool call the answer that called that tool. A run of one agent needs neither.
         """
         run = run_to_label(self.writer, run_id)
-        correction = replace(correction_of(run, text, agent=agent, call=call, source=source, name=name), giver=giver)
+        correction = replace(
+            correction_of(run, text, agent=agent, call=call, source=source, name=name), giver=giver
+        )
         write_label(self.writer, correction, run)
         _tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
         return correction
@@ -305,13 +321,17 @@ class Store:
         """
         _check_choice("kind of feedback", kind, get_args(LabelKind))
         run = self.run(run_id)
-        stated = standing([from_row(Preference, row) for row in self.database.rows(preferences_about(run.id))])
+        stated = standing(
+            [from_row(Preference, row) for row in self.database.rows(preferences_about(run.id))]
+        )
         labels: dict[str, Sequence[Label]] = {"reward": run.feedback, "correction": run.corrections}
         rival = None if other is None else self.run(other).id
         label = label_meant(
             run, kind, labels.get(kind, stated), name=name, source=source, agent=agent, call=call, other=rival
         )
-        self.database.write(label_insert(label.winner if isinstance(label, Preference) else run.id, withdrawal(label)))
+        self.database.write(
+            label_insert(label.winner if isinstance(label, Preference) else run.id, withdrawal(label))
+        )
         return label
 
     def preferences(self, *, team: str | None = None) -> list[Preference]:

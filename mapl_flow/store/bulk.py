@@ -12,15 +12,15 @@ from mapl_flow.core.records import Contribution, Correction, Feedback, Preferenc
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import RefusedValueError, insert_all, lock, rows_in
 from mapl_flow.store.findings import is_repair, replace_findings
-from mapl_flow.store.label_rows import LABEL_TABLES, Label, runs_of
+from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_standing, runs_of
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.run_rows import by_app_ids, from_row, id_starts, read_runs, rows_with, to_row, write_runs
 
 # The fields that tell two labels of a kind apart.
 _TELLING: dict[type, tuple[str, ...]] = {
-    Feedback: ("value", "source", "name", "agent", "error", "comment"),
-    Correction: ("call", "text", "name", "source"),
-    Preference: ("loser", "source", "name", "comment"),
+    Feedback: ("value", "source", "name", "agent", "error", "comment", "giver", "withdrawn"),
+    Correction: ("call", "text", "name", "source", "giver", "withdrawn"),
+    Preference: ("loser", "source", "name", "comment", "giver", "withdrawn"),
 }
 _PAGE = 1000
 # Under SQLite's limit on the depth of an expression.
@@ -227,7 +227,7 @@ def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str
 def all_preferences(store: Store) -> Iterator[Preference]:
     """Oldest first, a page at a time."""
     table = tables.preferences
-    page = query = select(table).order_by(table.c.serial).limit(_PAGE)
+    page = query = select(table).where(is_standing(table)).order_by(table.c.serial).limit(_PAGE)
     while True:
         rows = store.database.rows(page)
         yield from (from_row(Preference, row) for row in rows)

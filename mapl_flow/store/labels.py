@@ -3,13 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
-from sqlalchemy import ColumnElement, Connection, Select, exists, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Select, exists, func, literal, or_, select
 
+from mapl_flow.core.holding import standing
 from mapl_flow.core.records import PARTIAL_PROMPTS, TIE, Origin, Preference
+from mapl_flow.core.scales import Scales
 from mapl_flow.store import Store, tables
-from mapl_flow.store.database import rows_in
+from mapl_flow.store.database import insert_new, rows_in
 from mapl_flow.store.findings import trial_rows
+from mapl_flow.store.label_rows import is_standing, preferences_about
 from mapl_flow.store.run_rows import from_row
 
 _STRETCH = 2_000
@@ -87,6 +91,7 @@ def _answered(connection: Connection, tasks: Select[str]) -> list[Answered]:
     reward = (
         select(rewards.value)
         .where(rewards.run == _runs.id, rewards.agent.is_(None), rewards.value.is_not(None))
+        .where(is_standing(tables.rewards))
         .order_by((rewards.source == "person").desc(), rewards.serial.desc())
         .limit(1)
     )
@@ -105,6 +110,7 @@ def _labelled(connection: Connection, tasks: set[str]) -> dict[frozenset[str], s
     stated, tags = tables.preferences.c, tables.tags.c
     own = select(_runs.task, _runs.id).where(_runs.task.in_(tasks))
     preferred = own.add_columns(stated.loser).where(stated.winner == _runs.id, stated.source == "person")
+    preferred = preferred.where(is_standing(tables.preferences))
     tied = own.add_columns(tags.tag).where(tags.run == _runs.id, tags.tag.startswith(TIE))
     found = {frozenset((run, other)): task for task, run, other in connection.execute(preferred)}
     return found | {frozenset((run, read_tie(tag)[0])): task for task, run, tag in connection.execute(tied)}
@@ -148,9 +154,42 @@ def remove_verdicts(store: Store, preferences: Sequence[Preference]) -> None:
 
 def preferences_of(store: Store, run: str) -> list[Preference]:
     """Those that the run won or lost, oldest first."""
-    table = tables.preferences
-    query = select(table).where(or_(table.c.winner == run, table.c.loser == run)).order_by(table.c.serial)
-    return [from_row(Preference, row) for row in store.database.rows(query)]
+    return standing([from_row(Preference, row) for row in store.database.rows(preferences_about(run))])
+
+
+def scales_of(store: Store, team: str, until: datetime | None = None) -> Scales:
+    """From all of a team's ratings, so that a rating means the same whichever runs are read."""
+    own = tables.rewards.c
+    query = (
+        select(own.name, func.min(own.value).label("low"), func.max(own.value).label("high"))
+        .where(own.source == "person", own.scale.is_(None), own.value.is_not(None))
+        .where(exists().where(_runs.id == own.run, _runs.team.concat("") == literal(team, tables.AnyText())))
+        .where(is_standing(tables.rewards, last_word=True), *([own.created_at <= until] if until else []))
+        .group_by(own.name)
+    )
+    return Scales({row["name"]: (row["low"], row["high"]) for row in store.database.rows(query)})
+
+
+def rated_replays(store: Store, team: str | None) -> set[str]:
+    """The ids of the replays that a person has rated or corrected, but for those of an evaluation's runs."""
+    found: set[str] = set()
+    for table in (tables.rewards, tables.corrections):
+        given = select(table.c.run).where(table.c.source == "person", is_standing(table))
+        query = select(_runs.id, _runs.team, _runs.origin).where(
+            _runs.id.in_(given), _runs.source.is_not(None)
+        )
+        rows = store.database.rows(query)
+        found |= {r["id"] for r in rows if r["origin"] == "counterfactual" and team in (None, r["team"])}
+    return {run for run in found if not stems_from_evaluation(store, run)}
+
+
+def was_imported(store: Store, file: str) -> bool:
+    return bool(store.database.rows(select(tables.feedback_files).filter_by(id=file)))
+
+
+def note_file(store: Store, file: str) -> None:
+    with store.database.transaction(write=True) as connection:
+        insert_new(connection, tables.feedback_files, {file: {"id": file}})
 
 
 def stems_from_evaluation(store: Store, run: str) -> bool:

@@ -6,9 +6,13 @@ from typing import NamedTuple
 from sqlalchemy import exists, func, select
 
 from mapl_flow.core.grouping import grouped
+from mapl_flow.core.holding import standing
 from mapl_flow.core.records import Feedback, Run, Task
+from mapl_flow.core.scales import comparable
 from mapl_flow.store import Store, tables
+from mapl_flow.store.labels import scales_of
 from mapl_flow.store.releases import Release
+from mapl_flow.store.run_rows import from_row
 
 
 class Assigned(NamedTuple):
@@ -53,7 +57,9 @@ def release_runs(store: Store, release: Release) -> ReleaseRuns:
     has_failed = own.status == "failed"
     notable = (
         select(own.id, own.status, own.error, own.latency, own.tag, own.thread, *rating)
-        .add_columns((has_failed & failed_call).label("failed_call"))
+        .add_columns(
+            rewards.scale, rewards.giver, rewards.withdrawn, (has_failed & failed_call).label("failed_call")
+        )
         .outerjoin_from(own.id.table, tables.rewards, is_rating)
         .where(counts, has_failed | rewards.serial.is_not(None))
         .order_by(rewards.serial)
@@ -62,15 +68,13 @@ def release_runs(store: Store, release: Release) -> ReleaseRuns:
     with store.database.transaction() as connection:
         counted = connection.execute(totals).all()
         by_run = grouped((row.id, row) for row in connection.execute(notable))
-    found, blank = [], Task("")
+    found, blank, scales = [], Task(""), scales_of(store, release.team)
     for rows in by_run.values():
-        given = tuple(
-            Feedback(r.value, r.source, r.name, error=r.why, created_at=r.created_at)
-            for r in rows
-            if r.source
-        )
+        given = [from_row(Feedback, r._asdict(), error=r.why) for r in rows if r.source]
         row = rows[0]
         ending = {"status": row.status, "error": row.error, "latency": row.latency}
-        run = Run(row.id, release.team, blank, feedback=given, **ending)
+        run = scales.apply(Run(row.id, release.team, blank, feedback=tuple(standing(given)), **ending))
         found.append(Assigned(row.tag, row.thread, run, bool(row.failed_call)))
+    alike = comparable([one.run for one in found])
+    found = [one._replace(run=run) for one, run in zip(found, alike, strict=True)]
     return ReleaseRuns({tag: n for tag, n, _ in counted}, {tag: n for tag, _, n in counted}, found)

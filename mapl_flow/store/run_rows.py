@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, Select
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.grouping import grouped
+from mapl_flow.core.holding import standing
 from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Finding, Run, Task, plain_id
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, insert_new, rows_in
@@ -115,11 +116,11 @@ def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *,
             row,
             task=tasks[row["task"]],
             calls=tuple(_call(call, lists) for call in calls[row["id"]]),
-            feedback=tuple(from_row(Feedback, reward) for reward in rewards[row["id"]]),
+            feedback=tuple(standing([from_row(Feedback, reward) for reward in rewards[row["id"]]])),
             tags=tuple(tag["tag"] for tag in tags[row["id"]]),
             drift=tuple(row["drift"] or ()),
             credits=tuple(from_row(Contribution, credit) for credit in credits[row["id"]]),
-            corrections=tuple(from_row(Correction, one) for one in corrections[row["id"]]),
+            corrections=tuple(standing([from_row(Correction, one) for one in corrections[row["id"]]])),
             blame=next((from_row(Finding, one) for one in findings[row["id"]]), None),
             app_run_ids=tuple(one["id"] for one in app_ids[row["id"]]),
             _start=lists.get_within(starts[row["id"]]),

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, exists, func, lite
 from mapl_flow.core.records import Origin, Run, Status
 from mapl_flow.store import Store, tables
 from mapl_flow.store.findings import trial_rows
+from mapl_flow.store.label_rows import is_standing
 from mapl_flow.store.run_rows import read_runs
 
 Rated = Literal["person", "yes", "no"]
@@ -110,6 +111,7 @@ def _conditions(
     if search.rated:
         rewards = tables.rewards.c
         rated = exists().where(rewards.run == _runs.id, rewards.value.is_not(None))
+        rated = rated.where(is_standing(tables.rewards))
         if search.rated == "person":
             rated = rated.where(rewards.source == "person")
         others.append(~rated if search.rated == "no" else rated)

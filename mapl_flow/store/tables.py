@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     DateTime,
     Double,
@@ -20,6 +21,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
 )
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -53,6 +55,19 @@ class Json(TypeDecorator[Any]):
 
     def process_result_value(self, value: str | None, dialect: Any) -> Any:
         return None if value is None else json.loads(value)
+
+
+class Ends(TypeDecorator[tuple[float, float]]):
+    """A scale's lowest and highest value."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: tuple[float, float] | None, dialect: Any) -> str | None:
+        return json.dumps(value) if value else None
+
+    def process_result_value(self, value: str | None, dialect: Any) -> Any:
+        return tuple(json.loads(value)) if value else None
 
 
 class Numbers(TypeDecorator[tuple[Any, ...]]):
@@ -103,6 +118,12 @@ def _numbered(name: str, *columns: Column[Any] | Index) -> Table:
 
 def _log(name: str, *columns: Column[Any] | Index) -> Table:
     return _numbered(name, *columns, _required("created_at", Moment))
+
+
+def _labels(name: str, *columns: Column[Any]) -> Table:
+    """Rows are only added. One that is `withdrawn` takes back its giver's earlier ones."""
+    withdrawn = _required("withdrawn", Boolean, server_default=false())
+    return _log(name, *columns, Column("giver", AnyText), withdrawn)
 
 
 metadata = MetaData(
@@ -203,7 +224,7 @@ calls = _numbered(
     Column("raw", Json),
 )
 
-rewards = _log(
+rewards = _labels(
     "rewards",
     _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     Column("value", Double),
@@ -213,6 +234,7 @@ rewards = _log(
     _required("metrics", Json),
     Column("error", AnyText),
     Column("comment", AnyText),
+    Column("scale", Ends),
 )
 
 credits = _log(
@@ -225,7 +247,7 @@ credits = _log(
     _required("reward", AnyText),
 )
 
-corrections = _log(
+corrections = _labels(
     "corrections",
     _required("run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("call", String(32)),
@@ -249,13 +271,30 @@ findings = _log(
     Column("expert", AnyText),
 )
 
-preferences = _log(
+preferences = _labels(
     "preferences",
     _required("winner", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("loser", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
     _required("source", Text),
     Column("name", AnyText),
     Column("comment", AnyText),
+)
+
+# A hash of the name, time and size of each table of feedback that was imported.
+feedback_files = _keyed("feedback_files")
+
+# A pair that the Label page has shown to somebody. With no verdict yet, it is held for them for a while.
+offers = _keyed(
+    "offers",
+    _required("giver", AnyText, index=True),
+    _required("name", AnyText),
+    Column("tab", AnyText),
+    _required("left_run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("right_run", String(32), ForeignKey("runs.id", ondelete="CASCADE"), index=True),
+    _required("team", AnyText),
+    _required("task", String(32)),
+    Column("verdict", Text),
+    _required("updated_at", Moment, index=True),
 )
 
 trainings = _numbered(

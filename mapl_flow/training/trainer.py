@@ -192,7 +192,7 @@ class Training:
         A reward that was given to this training takes the place of all others.
         """
         preferences = self.preferences()
-        found = logged_runs(self.store, self.team.name, preferences)
+        found = logged_runs(self.store, self.team.name, preferences, until=self.record.started_at)
         later = self.store.stored_after(int((self.folder / BEGAN).read_text()), self.team.name)
         runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
         share = self._held_out_share(len(runs))
@@ -207,7 +207,9 @@ class Training:
             return not (self._only_reward or is_scored(feedback))
 
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
-        rated = {run.id for run in runs if run.source} if self._only_reward else in_preferences(preferences)
+        rated = {run.id for run in runs if run.source} | (
+            set() if self._only_reward else in_preferences(preferences)
+        )
         bare = [run for run in runs if run.status == "ok" and not run.feedback and run.id not in rated]
         if bare:
             # Not against the tasks: logs are mixed, and a run that the reward cannot score is only left out.

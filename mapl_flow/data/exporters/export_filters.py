@@ -1,7 +1,6 @@
 """Which of a store's runs an export reads."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from datetime import date, datetime
 from itertools import islice
 from typing import Any, Literal
@@ -11,10 +10,11 @@ from pydantic import Field, ValidationError
 from mapl_flow.core.errors import InputError, explain_invalid, suggest
 from mapl_flow.core.records import Origin, Run
 from mapl_flow.data.exporters.export_rows import UNSELECTED, Format
-from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences
+from mapl_flow.data.feedback.logs import LOGGED, Logs, as_labelled, in_preferences
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import HELD_OUT, is_held_out
 from mapl_flow.store import Store
+from mapl_flow.store.labels import rated_replays, scales_of
 
 
 class Filters(Selection):
@@ -53,17 +53,18 @@ def checked_filters(filters: Mapping[str, Any], kind: Format, store: Store) -> F
 
 
 def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
-    """Training data leaves out evaluations, and the replays that are in no preference, unless asked."""
+    """Training data leaves out evaluations, and the replays that have no label, unless asked."""
     everything = bool(chosen.origin) or kind.takes in UNSELECTED
     preferences = [] if kind.takes in UNSELECTED else store.preferences(team=chosen.team)
-    compared = in_preferences(preferences)
+    labelled = set() if everything else in_preferences(preferences) | rated_replays(store, chosen.team)
+    scales = None if kind.takes in UNSELECTED else scales_of(store, chosen.team or store.teams()[0])
     since = chosen.since and datetime.fromisoformat(chosen.since.isoformat()).astimezone()
     stored: dict[str, Any] = {"team": chosen.team, "version": chosen.version, "tag": chosen.tag}
     stored["origin"] = chosen.origin if everything else (*LOGGED, "counterfactual")
 
     def is_wanted(run: Run) -> bool:
         return (
-            (everything or run.origin in LOGGED or run.id in compared)
+            (everything or run.origin in LOGGED or run.id in labelled)
             and (not since or run.started_at >= since)
             and (not chosen.split or is_held_out(run, HELD_OUT) == (chosen.split == "held-out"))
         )
@@ -76,9 +77,8 @@ def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
     def read(calls: bool) -> Iterator[Run]:
         runs = store.runs(**stored, calls=calls, newest_first=bool(chosen.limit))
         for run in islice((r for r in runs if is_wanted(r) and r.input not in trained_on), chosen.limit):
-            # As in a training, a replay is in the pair that it was made for, and its reward makes no other.
-            in_one_pair = kind.takes == "pairs" and not everything and run.origin not in LOGGED
-            yield replace(run, feedback=()) if in_one_pair else run
+            own = run if everything or run.origin in LOGGED else as_labelled(run)
+            yield scales.apply(own) if scales else own
 
     if next(read(False), None) is None:
         raise InputError(f"No run in {store.database.name} matches these filters.")

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import islice
 from typing import Self, TypeVar
 
 from mapl_flow.core.failures import outages
+from mapl_flow.core.holding import last_words
 from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Origin, Preference, Run
 from mapl_flow.store import Store
+from mapl_flow.store.labels import rated_replays, scales_of
 
 T = TypeVar("T")
 
@@ -40,16 +43,26 @@ class Logs:
 
 
 def logged_runs(
-    store: Store, team: str, preferences: Sequence[Preference], newest: int | None = None
+    store: Store,
+    team: str,
+    preferences: Sequence[Preference],
+    newest: int | None = None,
+    until: datetime | None = None,
 ) -> list[Run]:
-    """What a training reads, without the calls: the logged runs, and then the replays in a preference.
+    """What a training reads, without the calls: the logged runs, and then the replays that have a label.
 
-    A replay is in the pair that it was made for. Its feedback is left off, so that it is in no other.
+    People's ratings have their scales, as the ratings given `until` then suggest.
     """
     runs = list(store.runs(team=team, origin=LOGGED, calls=False, newest_first=True, limit=newest))
-    compared = in_preferences(preferences)
-    replays = store.runs(team=team, origin="counterfactual", calls=False) if compared else ()
-    return [*reversed(runs), *(replace(run, feedback=()) for run in replays if run.id in compared)]
+    labelled = in_preferences(preferences) | rated_replays(store, team)
+    replays = store.runs(team=team, origin="counterfactual", calls=False) if labelled else ()
+    found = [*reversed(runs), *(as_labelled(run) for run in replays if run.id in labelled)]
+    return list(map(scales_of(store, team, until).apply, found))
+
+
+def as_labelled(replay: Run) -> Run:
+    """With people's ratings alone. A reward's score would put it in more pairs than it was made for."""
+    return replace(replay, feedback=tuple(one for one in replay.feedback if one.source == "person"))
 
 
 def in_preferences(preferences: Sequence[Preference]) -> set[str]:
@@ -58,7 +71,7 @@ def in_preferences(preferences: Sequence[Preference]) -> set[str]:
 
 def latest_preferences(preferences: Sequence[Preference]) -> list[Preference]:
     """A giver's last word on two runs takes the place of their earlier ones."""
-    return list({(frozenset((p.winner, p.loser)), p.source, p.name): p for p in preferences}.values())
+    return last_words(preferences)
 
 
 def has_prompt(run: Run, call: Call) -> bool:

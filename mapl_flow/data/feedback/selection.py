@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 from mapl_flow.core.answers import answers_in, asked, corrected_calls, said
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Run
-from mapl_flow.core.sources import Edits, best_source, reward_from, source_of
+from mapl_flow.core.records import PARTIAL_PROMPTS, THUMB, Call, Feedback, Run, Scale
+from mapl_flow.core.scales import Scales, lacks_scale
+from mapl_flow.core.sources import Edits, best_source, latest_from, source_of
 from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import Logs, in_preferences, latest_preferences
 
@@ -74,15 +75,11 @@ class _Scale:
         self.low, self.high = min(self.low, *values), max(self.high, *values)
         self.pass_or_fail &= set(values) <= {-1, 0, 1}
 
-    def middle(self, *, of_people: bool) -> float:
-        """People rate on a fixed scale: thumbs, or 1 to 5 stars. A reward's own is unknown."""
-        if (of_people or self.pass_or_fail) and self.low >= -1 and self.high <= 1:
+    def middle(self) -> float:
+        """For a reward that comes with no scale."""
+        if self.pass_or_fail:
             return 0.0 if self.low < 0 else 0.5
-        if of_people and self.low >= 1 and self.high <= 5:
-            return 3.0
-        if self.low == self.high:
-            return 0.0
-        return (self.low + self.high) / 2 if of_people else self.total / self.count
+        return 0.0 if self.low == self.high else self.total / self.count
 
 
 class Selector:
@@ -102,12 +99,16 @@ class Selector:
         compared: set[str] = set()
         credits: Counter[tuple[str, str, str]] = Counter()
         corrected = self._partial = 0
+        unscaled: list[Feedback] = []
+        self._given_scales: dict[str, set[Scale | None]] = defaultdict(set)
         for run in (run for run in logs.read(False) if run.status == "ok"):
             given: dict[str, list[float]] = defaultdict(list)
-            latest = {(source_of(f), f.agent): f.value for f in run.feedback if f.value is not None}
-            for (source, agent), number in latest.items():
+            latest = {(source_of(f), f.agent): f for f in run.feedback if f.value is not None}
+            for (source, agent), one in latest.items():
                 if agent is None or self.takes(agent):
-                    given[source].append(number)
+                    given[source].append(one.value or 0.0)
+                    self._given_scales[source].add(one.scale)
+            unscaled += filter(lacks_scale, run.ratings)
             for source, values in given.items():
                 self._scales[source].add(values)
             credits.update({(c.rule, c.baseline, c.reward) for c in run.credits if self.takes(c.agent)})
@@ -115,6 +116,7 @@ class Selector:
             compared |= {run.id} & preferred
             edits.add(run)
             corrected += any(one.source == _PERSON and self.takes(one.agent) for one in run.corrections)
+        self._guessed = Scales.of(unscaled)
         outdated = edits.outdated(selection.reward_source)
         for preference in latest_preferences(logs.preferences):
             if source_of(preference) not in outdated:
@@ -174,8 +176,19 @@ class Selector:
         what = {"thumb": "A person's rating", "credit": "A credit"}.get(
             self.signal, f'A reward from "{self.source}"'
         )
-        edge = f"above {self._middle():.3g}" if self._threshold is None else f"of {self._threshold:g} or more"
-        return f"{what} {edge} counts as good, and one below it as bad.{more}"
+        return f"{what} {self._edge()} counts as good, and one below it as bad.{more}"
+
+    def _edge(self) -> str:
+        if self._threshold is not None:
+            return f"of {self._threshold:g} or more"
+        if self.signal == "credit":
+            return "above 0"
+        scales = sorted(filter(None, self._given_scales[self.source]))
+        if not scales:
+            return f"above {self._scales[self.source].middle():.3g}"
+        if len(scales) == 1:
+            return f"above {sum(scales[0]) / 2:.3g}"
+        return f"above the middle of its scale ({', '.join(f'{a:g} to {b:g}' for a, b in scales[:5])})"
 
     def rated(self) -> Iterator[Rated]:
         for run in self._logs.read(True):
@@ -185,6 +198,7 @@ class Selector:
         """A whole run's answers that are good or bad. A run that failed has only its corrections."""
         if PARTIAL_PROMPTS in run.tags:
             return
+        run = self._guessed.apply(run)
         corrected = corrected_calls(run)
         by_people = {one.call for one in run.corrections if one.source == _PERSON}
         wins = self._wins(run) if self.signal in ("preference", "all") else Counter()
@@ -210,28 +224,24 @@ class Selector:
         return min([*marks, *filter(None, [wins])], default=int(call.model not in self._students))
 
     def _mark(self, run: Run, call: Call, source: str) -> int | None:
-        given = value(run, source, call.agent)
-        return (
-            None
-            if given is None
-            else _compare(given, self._scales[source].middle(of_people=source == _PERSON))
-        )
+        if not (given := _given(run, source, call.agent)):
+            return None
+        return given.side() if given.scale else _compare(given.value or 0.0, self._scales[source].middle())
 
     def _by_value(self, run: Run, call: Call) -> int:
-        given = value(run, self.source, call.agent)
         if self.signal == "credit":
             own = (c for c in reversed(run.credits) if (c.rule, c.baseline, c.reward) == self._credit)
-            given = next((credit.value for credit in own if credit.agent == call.agent), None)
-        if given is None:
-            return 0
-        if self._threshold is None:
-            return _compare(given, self._middle())
-        return 1 if given >= self._threshold else -1
-
-    def _middle(self) -> float:
-        if self.signal == "credit":
-            return 0.0
-        return self._scales[self.source].middle(of_people=self.source == _PERSON)
+            number = next((credit.value for credit in own if credit.agent == call.agent), None)
+            if self._threshold is None:
+                return _compare(number or 0.0, 0.0)
+        else:
+            given = _given(run, self.source, call.agent)
+            # A threshold that is meant for stars says nothing of a thumb.
+            is_thumb = given and given.scale == THUMB and len(self._given_scales[self.source]) > 1
+            if self._threshold is None or is_thumb:
+                return self._mark(run, call, self.source) or 0
+            number = given.value if given else None
+        return 0 if number is None else 1 if number >= self._threshold else -1
 
     def _wins(self, run: Run) -> Counter[str]:
         """By call: comparisons won less those lost. An answer that both runs share decided nothing."""
@@ -247,8 +257,12 @@ class Selector:
 
 def value(run: Run, source: str, agent: str) -> float | None:
     """A source's reward for the agent alone, or else for the team."""
-    own = reward_from(run, source, agent)
-    return reward_from(run, source) if own is None else own
+    given = _given(run, source, agent)
+    return given.value if given else None
+
+
+def _given(run: Run, source: str, agent: str) -> Feedback | None:
+    return latest_from(run, source, agent) or latest_from(run, source)
 
 
 def _compare(given: float, middle: float) -> int:

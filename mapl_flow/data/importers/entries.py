@@ -89,7 +89,9 @@ class EntryReader:
         stem = Path(re.sub(r"(?i)\.gz$", "", self._path.name)).stem
         if name == feedback_rows.NAME:
             self._warn_unused(name, "team", "agent", "tags")
-            reader = feedback_rows.FeedbackReader(self._store, choices.labelled_by or "person", self._seen)
+            reader = feedback_rows.FeedbackReader(
+                self._store, choices.labelled_by or "person", self._seen, self._path
+            )
             yield from reader.read(everything)
         elif name == own_format.NAME or name == chat_rows.recognise(first.value):
             self._warn_unused(name, *(("team", "agent", "labelled_by") if name == own_format.NAME else ()))

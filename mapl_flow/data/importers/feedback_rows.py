@@ -1,15 +1,31 @@
 """Feedback from a table, by run id: rewards, thumbs, preferences and corrections."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any, get_args
 
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.corrections import UnchangedError, correction_of, typed_answer
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Correction, Feedback, Preference, Run, Source, digest, plain_id
+from mapl_flow.core.grouping import grouped
+from mapl_flow.core.holding import slot
+from mapl_flow.core.records import (
+    THUMB,
+    Correction,
+    Feedback,
+    Preference,
+    Run,
+    Scale,
+    Source,
+    digest,
+    plain_id,
+)
+from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.scales import checked_scale, typed_scale
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.json_values import as_text, is_missing
 from mapl_flow.data.readers.row import Row
@@ -18,6 +34,7 @@ from mapl_flow.data.readers.typed_numbers import typed_number
 from mapl_flow.store import Store
 from mapl_flow.store.bulk import Entry, Given, find_runs, likeness
 from mapl_flow.store.label_rows import Label
+from mapl_flow.store.labels import note_file, preferences_of, was_imported
 
 NAME = "feedback"
 
@@ -25,7 +42,17 @@ NAME = "feedback"
 _RUN = ("run", "run_id", "runid", "id")
 _REWARD = ("reward", "score", "rating", "thumb", "thumbs")
 _CORRECTION = ("correction", "correction_tool_calls")
-_OTHERS = ("agent", "by", "source", "better_than", "comment", "call", "correction_source", *_CORRECTION)
+_OTHERS = (
+    "agent",
+    "by",
+    "source",
+    "better_than",
+    "comment",
+    "call",
+    "scale",
+    "correction_source",
+    *_CORRECTION,
+)
 # As many as `runs list` shows. With fewer, a row's number could pass for the start of some run's id.
 _ID = re.compile("[0-9a-f]{8,32}")
 _ROWS_PER_QUERY = 500
@@ -68,26 +95,62 @@ class FeedbackReader:
     store: Store
     source: Source
     seen: Occurrences
+    path: Path
 
     def read(self, rows: Iterable[Row]) -> Iterator[Entry | Skipped]:
-        remaining = iter(rows)
+        about = self.path.stat()
+        file = digest([self.path.name, about.st_mtime_ns, about.st_size])
+        remaining, is_new = iter(rows), not was_imported(self.store, file)
         while page := list(islice(remaining, _ROWS_PER_QUERY)):
             table = list(map(_cells, page))
             ids = {_as_id(cells.get(name, "")) for cells in table for name in ("run", "better_than")}
             by_agent = any(cells.get(name) for cells in table for name in ("agent", *_CORRECTION))
             runs = find_runs(self.store, list(filter(_ID.fullmatch, ids)), calls=by_agent)
+            found: list[Entry | Skipped] = []
             for row, cells in zip(page, table, strict=True):
                 try:
                     run = _named(cells.get("run", ""), runs)
-                    given = [self._numbered(run, record) for record in self._records(run, cells, runs)]
-                    yield Entry(row.place, given=tuple(given))
+                    records = self._records(run, cells, runs, _columns(row).get("reward", ""))
+                    given = [self._numbered(run, record) for record in records]
+                    found.append(Entry(row.place, given=tuple(given)))
                 except BadRowError as error:
-                    yield Skipped(row.place, str(error))
+                    found.append(Skipped(row.place, str(error)))
+            yield from self._with_last_words(found, runs) if is_new else found
+        note_file(self.store, file)
+
+    def _with_last_words(
+        self, found: list[Entry | Skipped], runs: dict[str, list[Run]]
+    ) -> list[Entry | Skipped]:
+        """A row like stored feedback is a duplicate, unless its giver has gone back to it."""
+        by_id = {run.id: run for own in runs.values() for run in own}
+        given = (one for entry in found if isinstance(entry, Entry) for one in entry.given)
+        again = set()
+        for said in grouped((_slot(one.run, one.record), one) for one in given).values():
+            run, last = by_id[said[-1].run], said[-1].record
+            stated = preferences_of(self.store, run.id) if isinstance(last, Preference) else []
+            labels: list[Label] = [*run.feedback, *run.corrections, *stated]
+            stored = [_words(run.id, one) for one in labels if slot(one) == slot(last)]
+            # What an earlier page of this file said may not be stored yet.
+            was_seen = self.seen.add(_slot(run.id, last))
+            is_news = stored[-len(said) :] != [_words(one.run, one.record) for one in said]
+            if was_seen or (is_news and (stored or len(said) > 1)):
+                again.add(id(said[-1]))
+        return [
+            replace(
+                entry,
+                given=tuple(g._replace(repeat=sys.maxsize) if id(g) in again else g for g in entry.given),
+            )
+            if isinstance(entry, Entry)
+            else entry
+            for entry in found
+        ]
 
     def _numbered(self, run: Run, record: Label) -> Given:
         return Given(run.id, record, self.seen.add(digest(likeness(run.id, record))))
 
-    def _records(self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]]) -> list[Label]:
+    def _records(
+        self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]], header: str
+    ) -> list[Label]:
         reward, agent, by, source, loser, comment = (
             _filled(cells, name) for name in ("reward", "agent", "by", "source", "better_than", "comment")
         )
@@ -99,7 +162,8 @@ class FeedbackReader:
             raise BadRowError("it names an agent, and a preference is between whole runs")
         records: list[Label] = []
         if reward:
-            records.append(Feedback(_reward(reward), giver, by, agent, comment=comment))
+            value, scale = _reward(reward), _scale(reward, _filled(cells, "scale"), header)
+            records.append(Feedback(value, giver, by, agent, comment=comment, scale=scale))
         if loser:
             records.append(Preference(run.id, _named(loser, runs).id, giver, by, comment=comment))
         if any(_filled(cells, name) for name in _CORRECTION):
@@ -107,6 +171,16 @@ class FeedbackReader:
         if not records:
             raise BadRowError("it has a comment, and no rating" if comment else "it has no feedback")
         return records
+
+
+def _slot(run: str, label: Label) -> str:
+    about = sorted((run, label.loser)) if isinstance(label, Preference) else [run, label.agent]
+    return digest([type(label).__name__, label.source, label.name, about, getattr(label, "call", None)])
+
+
+def _words(run: str, label: Label) -> object:
+    """As it is stored, with any key taken out."""
+    return likeness(label.winner if isinstance(label, Preference) else run, Cleaner().label(label))
 
 
 def _filled(cells: dict[str, str], name: str) -> str | None:
@@ -132,6 +206,17 @@ def _reward(cell: str) -> float:
     if (number := typed_number(cell)) is None:
         raise BadRowError("its reward is not a number, up or down, or yes or no")
     return number
+
+
+def _scale(reward: str, stated: str | None, header: str) -> Scale | None:
+    value = _reward(reward)
+    is_word = not any(map(str.isdigit, reward))
+    if is_word or (not stated and "thumb" in header.lower() and value in THUMB):
+        return THUMB
+    try:
+        return checked_scale(value, stated and typed_scale(stated))
+    except InputError:
+        raise BadRowError("its reward is not on its scale, which is written as 1..5") from None
 
 
 def _correction(run: Run, cells: dict[str, str], giver: Source) -> Correction:

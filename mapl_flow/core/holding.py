@@ -1,0 +1,50 @@
+"""Which feedback holds. It depends on who gave it and when, and never on the order in which it arrived."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from mapl_flow.core.records import Correction, Feedback, Label, Preference, now
+
+L = TypeVar("L", bound=Label)
+
+
+def slot(label: Label) -> Hashable:
+    """Who speaks, and of what. Among one run's labels, a later one in a slot replaces the earlier ones."""
+    if isinstance(label, Preference):
+        about: Hashable = frozenset((label.winner, label.loser))
+    else:
+        about = label.call if isinstance(label, Correction) else label.agent
+    return type(label), label.source, label.giver or label.name, about
+
+
+def standing(labels: Sequence[L]) -> list[L]:
+    """One run's labels, or any preferences, oldest first and without what was taken back."""
+    ordered = sorted(labels, key=lambda label: label.created_at)
+    if not any(label.withdrawn for label in ordered):
+        return ordered
+    gone = {slot(label): place for place, label in enumerate(ordered) if label.withdrawn}
+    return [label for place, label in enumerate(ordered) if place > gone.get(slot(label), -1)]
+
+
+def last_words(labels: Iterable[L]) -> list[L]:
+    """Of standing labels, those that their giver has not replaced."""
+    return list({slot(label): label for label in labels}.values())
+
+
+def withdrawal(label: Label) -> Label:
+    """What takes back all that is in the label's slot. Another machine's clock may have been ahead."""
+    at = max(now(), label.created_at)
+    if isinstance(label, Feedback):
+        return Feedback(
+            None, label.source, label.name, label.agent, created_at=at, giver=label.giver, withdrawn=True
+        )
+    if isinstance(label, Correction):
+        return replace(label, text="", tool_calls=(), created_at=at, withdrawn=True)
+    return replace(label, comment=None, created_at=at, withdrawn=True)
+
+
+def giver_of(label: Label) -> str:
+    """Who gave it, in words. The id is what tells two people with one name apart."""
+    named = label.name or ("someone with no name" if label.source == "person" else f"a {label.source}")
+    return f"{named} ({label.giver})" if label.giver else named
