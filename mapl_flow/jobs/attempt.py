@@ -15,11 +15,12 @@ from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.core.variables import holding
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
-from mapl_flow.runtime.clients.other_requests import count_other_requests
 from mapl_flow.runtime.effects.files import watch_open_files
+from mapl_flow.runtime.effects.web import watch_requests
 from mapl_flow.runtime.job_scope import JobScope, active_job
 from mapl_flow.runtime.proof import install_guards
 from mapl_flow.runtime.record import active_recorder
+from mapl_flow.runtime.recording.ends import is_stream
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.store import Store
@@ -29,6 +30,7 @@ from mapl_flow.teams.team import Team
 Ended = tuple[int | None, Run]
 Ends = Generator[Ended, None, None]
 OnRun = Callable[[Run], None]
+_UNREAD = "The graph returns a stream, which nothing reads here. Let its last node read it unless is_live()."
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Attempt:
     run: Run | None = field(default=None, init=False)
     # From when the team is invoked until its graph starts.
     is_starting: bool = field(default=True, init=False)
+    # As the job has stored it.
+    stored: Run | None = field(default=None, init=False)
 
     @property
     def purpose(self) -> Origin:
@@ -71,7 +75,7 @@ class Attempt:
         if self.sandbox:
             install_guards()
             watch_open_files()
-        count_other_requests()
+        watch_requests()
 
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
@@ -85,6 +89,8 @@ class Attempt:
         run = replace(self.run, origin=self.origin, seed=self.seed, _store=name)
         if self.sandbox and self.sandbox.blocked:
             run = replace(run, status="blocked", error=self.sandbox.blocked, output="")
+        elif self.sandbox and is_stream(run.output):
+            run = replace(run, status="blocked", error=_UNREAD, output="")
         if capped:
             calls = tuple(
                 replace(call, status="cancelled", _raw=None) if call.error == str(capped) else call
@@ -120,11 +126,13 @@ class OtherRuns(Protocol):
 
     def other_withdrawn(self, run: Run) -> None: ...
 
+    def store_again(self, attempt: Attempt) -> None: ...
+
 
 class _LiveRecorder(_AttemptRecorder):
     """What a live run leaves going is the app's own work, and makes runs of its own."""
 
-    keeps_background = is_always_open = True
+    keeps_background = is_always_open = stores_again = True
 
     def __init__(self, attempt: Attempt, on_start: OnRun, others: OtherRuns) -> None:
         super().__init__(attempt, on_start)
@@ -143,7 +151,11 @@ class _LiveRecorder(_AttemptRecorder):
         self._others.other_withdrawn(run)
 
     def _ended(self, run: Run) -> None:
-        (super()._ended if run.id in self._own else self._others.other_ended)(run)
+        if run.id in self._own:
+            super()._ended(run)
+            self._others.store_again(self._attempt)
+        else:
+            self._others.other_ended(run)
 
 
 class Workers(Protocol):

@@ -52,7 +52,7 @@ class LocalJob:
         self._meter = (outer := active_meter.get()) and Meter(outer=outer)
         # What each run in progress has spent, by its place.
         self._running: dict[int, Meter] = {}
-        self._one_ended = asyncio.Event()
+        self._one_ended, self._storing = asyncio.Event(), threading.Lock()
         self._background = active_background.get() or Background()
         self._dispatcher = Dispatcher()
         self._scoring = asyncio.Semaphore(REWARDS_AT_ONCE)
@@ -142,6 +142,14 @@ class LocalJob:
             self._store.writer.forget(run.id)
         self._background.runs.pop(run.id, None)
 
+    def store_again(self, attempt: Attempt) -> None:
+        """If a call has got its answer since the run was stored."""
+        with self._storing:
+            stored, now = attempt.stored, attempt.run
+            if stored and now and stored.status == "ok" and stored.calls != now.calls:
+                attempt.stored = replace(stored, calls=now.calls, feedback=())
+                self.other_ended(attempt.stored)
+
     def _can_afford(self, attempt: Attempt) -> bool:
         """Whether another run would leave enough for those in progress to end.
 
@@ -187,6 +195,9 @@ class LocalJob:
             await asyncio.wrap_future(stored)
         if is_kept:
             self._ended.put((None if spent.stopped else index, run))
+            if not attempt.sandbox:
+                attempt.stored = run
+                self.store_again(attempt)
         del self._running[index]
         self._dispatcher.live_runs -= 1
         self._one_ended.set()

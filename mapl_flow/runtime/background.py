@@ -15,7 +15,7 @@ POLL_SECONDS = 0.02
 # A thread that makes no run for so long may be a worker, which never ends.
 _PATIENCE_SECONDS = 30
 # LangChain does not tell of every end, such as that of a call whose task was cancelled.
-_LONGEST_RUN_SECONDS = 600
+LONGEST_RUN_SECONDS = 600
 
 
 class Background:
@@ -31,7 +31,7 @@ class Background:
 
     @property
     def has_runs(self) -> bool:
-        return any(time.monotonic() - began < _LONGEST_RUN_SECONDS for began in self.runs.copy().values())
+        return any(time.monotonic() - began < LONGEST_RUN_SECONDS for began in self.runs.copy().values())
 
     @property
     def goes_on(self) -> bool:

@@ -27,7 +27,7 @@ def watch_once_imported(hooks: Mapping[str, Hook]) -> None:
         except Exception as error:
             logger.warning("Calls through this version of %s are not recorded: %r", module.__name__, error)
 
-    _after_import({name: partial(watch, hook) for name, hook in hooks.items()})
+    after_import({name: partial(watch, hook) for name, hook in hooks.items()})
 
 
 def wrap_once_imported(wrappers: Mapping[str, Method]) -> None:
@@ -45,10 +45,10 @@ def wrap_once_imported(wrappers: Mapping[str, Method]) -> None:
                 done.add((owner, method))
                 wrap_methods({(owner, method): wrapper})
 
-    _after_import({name: partial(wrap, name) for name in wanted})
+    after_import({name: partial(wrap, name) for name in wanted})
 
 
-def _after_import(hooks: Mapping[str, Hook]) -> None:
+def after_import(hooks: Mapping[str, Hook]) -> None:
     loaded = [name for name in hooks if sys.modules.get(name)]
     sys.meta_path.insert(0, _Finder(dict(hooks)))
     for name in loaded:

@@ -23,7 +23,6 @@ from mapl_flow.core.caps import active_meter
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.runtime.cap import CallCounter
-from mapl_flow.runtime.clients.other_requests import count_other_requests
 from mapl_flow.runtime.detours import Detour
 from mapl_flow.runtime.effects import audit, effect_wrappers, permitted
 from mapl_flow.runtime.job_scope import JobScope, job_of, sandbox_of
@@ -35,7 +34,6 @@ from mapl_flow.runtime.wrapping import Method, Wrappers, sync_and_async, wrap_me
 
 @cache
 def intercept() -> None:
-    count_other_requests()
     wrappers: Wrappers = {
         **sync_and_async(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache", _generate),
         **sync_and_async(BaseTool, "run", "arun", _run_tool),

@@ -20,7 +20,7 @@ class Comparer:
     def __init__(self, redact: Redact | None, normalize: Callable[[str], str] | None) -> None:
         self._cleaners = [Cleaner(), Cleaner(redact)] if redact else [Cleaner()]
         self._normalizer = Cleaner(lambda text: (normalize or str)(without_random_files(text)))
-        self.normalizes = bool(normalize)
+        self.normalize = normalize
 
     def logged(self, call: Call) -> list[Any]:
         """The parts of a call's question, in a form that can be compared."""

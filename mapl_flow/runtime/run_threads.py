@@ -197,6 +197,10 @@ def _hand_over(original: Method, owner: Any, /, *arguments: Any, **options: Any)
 def _put(original: Method, queue: Queue[Any], item: Any) -> None:
     """The queue holds its lock around this, and around `_get`."""
     original(queue, item)
+    note_sender(queue, item)
+
+
+def note_sender(queue: Any, item: Any) -> None:
     # What a thread puts where it also takes is something borrowed, such as a connection, and is no work.
     if not isinstance(queue, Hashable) or (queue in _this.takes_from and queue not in _this.works_for):
         return
@@ -205,7 +209,20 @@ def _put(original: Method, queue: Queue[Any], item: Any) -> None:
 
 
 def _get(original: Method, queue: Queue[Any]) -> Any:
-    item = original(queue)
+    return joining_sender(queue, original(queue))
+
+
+def is_followed(queue: Any) -> bool:
+    return queue in _senders
+
+
+def was_started_guarded() -> bool:
+    """Whether a run that is not live has started this thread."""
+    return bool(_this.started_in and _this.started_in.is_guarded)
+
+
+def joining_sender(queue: Any, item: Any) -> Any:
+    """This thread has taken the item, which is returned."""
     if not isinstance(queue, Hashable):
         return item
     senders = _senders.setdefault(queue, {}) if _this.started_in else _senders.get(queue, {})

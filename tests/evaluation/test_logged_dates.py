@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -69,6 +70,39 @@ def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, store, pro
     provider.answer = lambda _: answer
     replay(graph, run, **({"resample": "due"} if is_fresh else {"replace": {"due": answer}}))
     assert provider.requests[-1]["messages"][-1]["content"] == f"Today is 2026-03-01.\n['{answer}']"
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        *(("2026-12-05", "2026-12-06"), ("December 5", "January 9"), ("Friday", "Saturday")),
+        *(("17:00", "18:00"), ("March 2027", "April 2027")),
+    ],
+)
+def test_an_edited_date_is_drift_and_the_model_is_shown_it(then, now, store, provider, llm):
+    def rule(stamp):
+        return chain(("rule", lambda _: {"output": ask(llm, "rule", f"Returns now close at {stamp}.").text}))
+
+    run, _ = logged(store, provider, rule(then), {"input": "x"})
+    (drift,) = replay(rule(now), run).drift
+    assert now in drift and provider.requests[0]["messages"][-1]["content"] == f"Returns now close at {now}."
+
+
+@pytest.mark.parametrize("ahead", [0, -1, 30])
+@pytest.mark.parametrize("form", FORMS[:-1])
+def test_a_date_that_moved_with_the_clock_is_put_back_in_any_words(form, ahead, store, provider, llm):
+    age = timedelta(days=45, hours=3, minutes=7)
+
+    def offer(ago):
+        def text():
+            return f"Valid until {datetime.now(UTC) - ago + timedelta(ahead):{form}}"
+
+        return chain(("offer", lambda _: {"output": ask(llm, "offer", text()).text}))
+
+    run, _ = logged(store, provider, offer(age), {"input": "x"})
+    calls = tuple(replace(call, started_at=call.started_at - age) for call in run.calls)
+    again = replay(offer(timedelta()), replace(run, started_at=run.started_at - age, calls=calls))
+    assert (again.drift, provider.requests) == ((), [])
 
 
 def test_calls_that_start_together_keep_their_own_dates(store, provider, llm):

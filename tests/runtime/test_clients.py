@@ -9,6 +9,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import date
+from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 from typing import TypedDict
 
@@ -361,6 +363,32 @@ def test_a_stream_that_a_later_node_reads_is_recorded_whole(store, provider, sdk
     run = recorded(store, graph)
     assert [(call.agent, call.status, call.output) for call in run.calls] == [("ask", "ok", "echo a")]
     assert (replay(graph, run).output, len(provider.requests)) == ("echo a", 1)
+
+
+@pytest.mark.parametrize("peeks", [0, 2])
+@pytest.mark.parametrize("client", ["openai", "litellm"])
+def test_a_stream_that_is_read_after_its_run_is_stored_whole(store, provider, sdk, client, peeks):
+    ask = partial(sdk.openai.chat.completions.create, **GPT)
+    ask = ask if client == "openai" else partial(quiet_litellm().completion, **sdk.lite)
+
+    def write(state):
+        stream = ask(messages=user(state["input"]), stream=True)
+        early[:] = islice(stream, peeks)
+        return {"output": stream}
+
+    early, graph = [], chain(write=write)
+    with record(store) as recording:
+        stream = graph.invoke({"input": "a b c"})["output"]
+        store.add_reward(recording.run_ids[0], 0.5)
+        assert pieces([*early, *stream]) == "echo a b c"
+    run = store.run(recording.run_ids[0])
+
+    assert [(call.status, call.output) for call in run.calls] == [("ok", "echo a b c")]
+    assert (run.output, run.outputs, run.reward) == ("echo a b c", {"write": "echo a b c"}, 0.5)
+    again = replay(graph, run)
+    assert (again.output, again.drift, len(provider.requests)) == (run.output, (), 1)
+    if not peeks:
+        assert "returns a stream" in replay(graph, run, resample="write").error
 
 
 def test_a_stream_that_broke_off_breaks_off_again(store, provider, sdk):

@@ -146,6 +146,32 @@ def test_after_a_change_the_log_answers_only_for_the_same_index(store, provider,
     assert replay(graph, run, replace={"router": "billing"}).output == "Bills are due."
 
 
+@pytest.mark.parametrize("kind", ["same start", "own field", "made in the node"])
+def test_after_a_change_an_index_that_only_looks_the_same_is_really_asked(store, provider, embeddings, kind):
+    class Tenant(BaseRetriever):
+        account: str
+
+        def _get_relevant_documents(self, query):
+            return [Document(self.account)]
+
+    def whole(text):
+        made = InMemoryVectorStore.from_texts(["Terms apply."] * 32 + [text], embeddings)
+        return made.as_retriever(search_kwargs={"k": 33})
+
+    make = whole if kind == "same start" else lambda text: Tenant(account=text)
+    pick = make if kind == "made in the node" else {name: make(name) for name in ("Ours.", "Theirs.")}.get
+
+    def find(state):
+        found = pick("Theirs." if state["output"] == "other" else "Ours.").invoke(state["input"])
+        return {"output": min(one.page_content for one in found if one.page_content != "Terms apply.")}
+
+    graph = chain(route=asking(provider, "router", "input"), find=find)
+    run = recorded(store, graph)
+
+    assert replay(graph, run, replace={"router": "same"}).calls[1].answered_by == "log"
+    assert replay(graph, run, replace={"router": "other"}).output == "Theirs."
+
+
 def test_a_model_within_a_retriever_keeps_its_address_and_can_be_changed(store, provider, index):
     agent = provider.agent("rewriter")
 

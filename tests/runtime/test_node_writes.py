@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from queue import Queue, SimpleQueue
 
@@ -295,6 +296,39 @@ def test_a_socket_and_a_web_socket_carry_only_what_live_runs_send(run):
         with connect(f"ws://127.0.0.1:{server.socket.getsockname()[1]}", proxy=None) as client:
             assert blocked(run(lambda: client.send("replayed")), "send over a WebSocket")
             assert run(lambda: client.send("live") or client.recv(30), "live") == "live"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_client_with_a_protocol_of_its_own_is_held_back(run, is_async):
+    client = {"__name__": "some_queue.client", "asyncio": asyncio}
+    code = """
+def push(connection, text):
+    connection.sendall(text)
+
+async def apush(connection, text):
+    loop = asyncio.get_running_loop()
+    await loop.run_in_executor(None, int)
+    loop.call_soon_threadsafe(int)
+    if text:
+        await loop.sock_sendall(connection, text)
+"""
+    exec(compile(code, str(Path(pytest.__file__).parents[1] / "some_queue" / "client.py"), "exec"), client)
+    push = (lambda *given: asyncio.run(client["apush"](*given))) if is_async else client["push"]
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert blocked(run(lambda: push(ours, b"replayed")), "write to a socket")
+        assert run(lambda: asyncio.run(client["apush"](ours, b""))) == "None"
+        run(lambda: push(ours, b"live"), "live")
+        assert theirs.recv(100) == b"live"
+
+
+def test_a_file_that_a_library_writes_in_c_is_held_back(run):
+    parquet, arrow, torch = map(pytest.importorskip, ("pyarrow.parquet", "pyarrow", "torch"))
+    writers = [lambda to: parquet.write_table(arrow.table({"a": [1]}), to), lambda to: torch.save([1], to)]
+    for write in writers:
+        assert blocked(run(partial(write, "kept.bin")), 'write to "kept.bin"')
+        assert not Path("kept.bin").exists()
+        assert run(lambda write=write: write(Path(tempfile.mkdtemp(dir=".")) / "scratch.bin")) == "None"
 
 
 class Payer:

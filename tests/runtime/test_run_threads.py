@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from queue import PriorityQueue, Queue
+from queue import PriorityQueue, Queue, SimpleQueue
+from typing import Any
 
 import pytest
 from langchain_core.language_models import FakeListChatModel
@@ -249,16 +250,11 @@ def test_a_graph_in_the_background_is_stored_whole_and_once(store, when, is_team
 
 
 def test_a_call_that_its_run_did_not_wait_for_keeps_its_answer_and_is_late_in_a_replay_too(store):
-    begun, go = threading.Event(), threading.Event()
-
-    class Slow(FakeListChatModel):
-        def _call(self, *_, **__):
-            begun.set()
-            return go.wait(30) and "A late answer."
+    model = held()
 
     def hedge():
-        asked = pool.submit(Slow(responses=[]).invoke, "x")
-        assert begun.wait(30)
+        asked = pool.submit(model.invoke, "x")
+        assert model.begun.wait(30)
         try:
             return asked.result(0 if is_live() else 30).text
         except TimeoutError:
@@ -268,13 +264,100 @@ def test_a_call_that_its_run_did_not_wait_for_keeps_its_answer_and_is_late_in_a_
     with record(store) as recording, ThreadPoolExecutor() as pool:
         team.invoke("x")
         store.add_reward(recording.run_ids[0], 0.5)
-        go.set()
+        model.go.set()
     (run,) = map(store.run, recording.run_ids)
     assert [(call.status, call.output) for call in run.calls] == [("abandoned", "A late answer.")]
     assert (run.output, run.reward, recording.handler._traces) == ("Too slow.", 0.5, {})
     with ThreadPoolExecutor() as pool:
         again = replay(team, run)
     assert (again.output, again.calls[0].answered_by, list(again.drift)) == ("Too slow.", "log", [])
+
+
+class Held(FakeListChatModel):
+    begun: Any
+    go: Any
+
+    def _call(self, *_, **__):
+        self.begun.set()
+        return self.go.wait(30) and "A late answer."
+
+
+def held():
+    return Held(responses=[], begun=threading.Event(), go=threading.Event())
+
+
+def test_a_call_in_a_task_that_outlives_its_run_keeps_its_answer(store):
+    model, tasks = held(), []
+
+    async def start(_):
+        tasks.append(asyncio.create_task(model.ainvoke("x")))
+        return {"output": str(await asyncio.to_thread(model.begun.wait, 30))}
+
+    async def main():
+        await chain(("start", start)).ainvoke({"input": "x"})
+        model.go.set()
+        await tasks[0]
+
+    with record(store) as recording:
+        asyncio.run(main())
+    (run,) = store.runs()
+    assert [(call.status, call.output) for call in run.calls] == [("abandoned", "A late answer.")]
+    assert (recording.handler._traces, recording.handler._late) == ({}, {})
+
+
+def test_a_call_that_never_tells_of_its_end_is_let_go(store, monkeypatch):
+    monkeypatch.setattr("mapl_flow.runtime.recording.recorder.LONGEST_RUN_SECONDS", 0)
+    model = held()
+
+    async def give_up(_):
+        asked = asyncio.create_task(model.ainvoke("x"))
+        await asyncio.to_thread(model.begun.wait, 30)
+        asked.cancel()
+        await asyncio.wait([asked])
+        return {"output": str(model.go.set())}
+
+    with record(store) as recording:
+        asyncio.run(chain(("give_up", give_up)).ainvoke({"input": "x"}))
+    assert [call.status for call in store.run(recording.run_ids[0]).calls] == ["cancelled"]
+    assert recording.handler._traces == {}
+
+
+def test_a_call_that_outlives_a_jobs_live_run_keeps_its_answer_and_the_run_its_score(store):
+    model = held()
+    thread = threading.Thread(target=model.invoke, args=("x",))
+    team = team_of(lambda: thread.start() or model.begun.wait(30))
+    team.reward = lambda *_: 0.5
+
+    for made in Rollouts(team, [Task("x")], store, "live"):
+        model.go.set()
+        thread.join()
+        assert made.calls[0].status == "cancelled"
+    store.writer.secure()
+    (run,) = store.runs()
+    assert [(call.status, call.output) for call in run.calls] == [("abandoned", "A late answer.")]
+    assert (run.reward, len(run.feedback), run.seed) == (0.5, 1, made.seed)
+
+
+@pytest.mark.parametrize("kind", [Queue, SimpleQueue])
+def test_a_worker_that_an_evaluation_started_does_the_work_of_later_live_runs(store, kind):
+    work, results = kind(), []
+
+    def serve():
+        while order := work.get():
+            results.append(try_refund(order))
+
+    def hand_over():
+        done = len(results)
+        if not worker.ident:
+            worker.start()
+        work.put(8)
+        until(lambda: len(results) > done)
+
+    worker = threading.Thread(target=serve, daemon=True)
+    evaluated(store, team := team_of(hand_over))
+    team.invoke("x")
+    work.put(None)
+    assert results == ["blocked", "done"]
 
 
 def test_a_request_that_takes_a_connection_which_an_evaluation_added_to_a_pool_stays_live(store):

@@ -90,7 +90,7 @@ def branch(
         agree_on(plan, confirm)
     if wanted:
         load_models(replayer.team_for(wanted[0][0]))
-        replayer.learn_dates({run.id: run for run, _, _ in wanted}.values(), concurrency)
+        replayer.prepare({run.id: run for run, _, _ in wanted}.values(), concurrency)
         with ProgressBar("Branching", len(wanted)) as bar:
             attempts = (attempt(*one) for one in wanted)
             made = run_job(

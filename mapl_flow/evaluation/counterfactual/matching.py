@@ -64,7 +64,7 @@ class Matching:
     def alike(self, call: Call, *, learn: bool = False) -> list[Call]:
         """The logged calls that were asked the same: of this tool, or else at this site.
 
-        `learn` says that no change has reached the call, so that any date that differs is the clock's.
+        `learn` says that no change has reached the call, so that a date that differs may be the clock's.
         """
         place = _place(call)
         if place not in self._asked:
@@ -73,8 +73,9 @@ class Matching:
         forms = self.comparer.forms(self.dates.restored(call)) if self._asked[place] else ()
         found = next(filter(None, (self._asked[place].get(_key(form)) for form in forms)), [])
         # The user's `normalize` may hide a date from the comparison, and fresh calls must still get it.
-        if learn and (not found or self.comparer.normalizes) and self.dates:
-            self.dates.learn([c for c in found or self._by_place[place] if c.id not in self.used], call)
+        if learn and (not found or self.comparer.normalize) and self.dates:
+            unused = [one for one in found or self._by_place[place] if one.id not in self.used]
+            self.dates.learn(unused, call, self.comparer.normalize)
             return found or self.alike(call)
         return found
 

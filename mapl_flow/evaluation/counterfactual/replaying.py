@@ -16,6 +16,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
+from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import BASE, CONCURRENCY, Call, Origin, Run, derive_seed, new_id
 from mapl_flow.core.redaction import Redact
@@ -74,8 +75,7 @@ def replay(
         team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
     )
     changes = _changes(logged, replayer.team_for(logged), replace, resample)
-    for now, then in replayer.learn_dates([logged]).items():
-        logger.info('"%s" in a prompt is taken for today\'s date, and is put back to "%s".', now, then)
+    replayer.prepare([logged])
     (new,) = run_job([replayer.attempt(logged, changes, seed=seed)], opened, concurrency=1, redact=redact)
     if new.drift:
         logger.warning("%s", explain_drift(logged, new))
@@ -104,7 +104,7 @@ def explain_drift(logged: Run, new: Run) -> str:
     more = f" So do {len(new.drift) - 1} more calls." * (len(new.drift) > 1)
     return (
         f"The replay of run {logged.id[:8]} differs from it before any change. {new.drift[0]}{more} "
-        'If the graph was not edited, give "normalize" for ids, or the recording\'s "redact".'
+        'If the graph was not edited, give "normalize" for ids and dates, or the recording\'s "redact".'
     )
 
 
@@ -165,6 +165,7 @@ class Replayer:
     _teams: dict[tuple[str, str], Team] = field(default_factory=dict)
     _classes: dict[str, type | None] = field(default_factory=dict)
     _dates: dict[str, LoggedDates] = field(default_factory=dict)
+    _indexes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_text_function("redact", self.redact)
@@ -209,7 +210,10 @@ class Replayer:
         return self._teams[run.team, run.version]
 
     def rehearse(self, runs: Sequence[Run], concurrency: int = CONCURRENCY) -> Iterator[Run]:
-        """Each run's replay with no change, which makes no call. It shows which dates are the clock's."""
+        """Each run's replay with no change, which makes no call.
+
+        It shows which dates are the clock's, and which index each lookup asks.
+        """
 
         def free(run: Run) -> Attempt:
             attempt = self.attempt(run, Changes(), budget=0, scored=False)
@@ -252,11 +256,10 @@ class Replayer:
             else f"Run {run.id[:8]} cannot be replayed. {why_unfinished(again)}"
         )
 
-    def learn_dates(self, runs: Iterable[Run], concurrency: int = CONCURRENCY) -> dict[str, str]:
-        """For runs that have not been rehearsed. Gives each date that will be put back, and what it was."""
-        dated = [run for run in runs if run.start and LoggedDates(run)]
-        list(self.rehearse(dated, concurrency) if dated else ())
-        return {now: then for run in dated for now, then in self._dates[run.id].moved.items()}
+    def prepare(self, runs: Iterable[Run], concurrency: int = CONCURRENCY) -> None:
+        """Rehearse the runs whose changed replays need that: those with dates or lookups."""
+        needy = [run for run in runs if run.start and (LoggedDates(run) or any(map(is_lookup, run.calls)))]
+        list(self.rehearse(needy, concurrency) if needy else ())
 
     def attempt(
         self,
@@ -290,7 +293,9 @@ class Replayer:
         own = secrets.randbits(63) if seed is None else derive_seed(seed, run.id, draw)
         same_for_all = (self.redact, self.normalize, self.config, self.context)
         order = _Order(run, changes, budget, tags, begun, self._dates.get(run.id), *same_for_all)
-        return _Replay(team, "counterfactual", own, seeds, by=order, classes=self._classes)
+        return _Replay(
+            team, "counterfactual", own, seeds, by=order, classes=self._classes, indexes=self._indexes
+        )
 
 
 def _calls_so_far() -> Sequence[Call]:
@@ -318,10 +323,11 @@ class _Order:
 @dataclass(eq=False, kw_only=True)
 class _Replay(Attempt):
     by: _Order
-    # The classes that earlier replays in this process have looked up.
+    # The classes that earlier replays in this process have looked up, and the indexes that they have asked.
     classes: InitVar[dict[str, type | None] | None] = None
+    indexes: InitVar[dict[str, Any] | None] = None
 
-    def __post_init__(self, classes: dict[str, type | None] | None) -> None:
+    def __post_init__(self, classes: dict[str, type | None] | None, indexes: dict[str, Any] | None) -> None:
         # A replay may give the team's graph a checkpointer.
         self.team, self.logged = copy.copy(self.team), self.by.logged
         self.decode = decoder_for(self.team, {} if classes is None else classes)
@@ -329,7 +335,8 @@ class _Replay(Attempt):
         dates = LoggedDates(self.logged) if self.by.dates is None else self.by.dates
         dates = dates.for_replay(map(str, self.by.changes.replace.values()), _calls_so_far)
         matching = Matching(self.logged, self.by.changes, comparer, dates)
-        self.script = LogScript(matching, self.decode, budget=self.by.budget, begun=self.by.begun)
+        indexes = {} if indexes is None else indexes
+        self.script = LogScript(matching, self.decode, indexes, budget=self.by.budget, begun=self.by.begun)
         self.sandbox = Sandbox(self.script)
 
     @property

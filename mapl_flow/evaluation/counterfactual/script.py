@@ -4,6 +4,7 @@ import re
 import threading
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from langchain_core.messages import AIMessage
 
@@ -17,6 +18,7 @@ from mapl_flow.evaluation.counterfactual.matching import Matching
 from mapl_flow.jobs.logged_tools import as_call, calls_within
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.choose import named_in
+from mapl_flow.runtime.clients.likeness import are_same, parts_of
 from mapl_flow.runtime.detours import Detour
 from mapl_flow.runtime.recording.places import LOOP_NODES, node_of, site_of
 from mapl_flow.runtime.sandbox.guard import Answer, Script, ToolUse
@@ -35,14 +37,21 @@ class LogScript(Script):
     """`budget` is the most model calls that may be made. With 0, no tool that the log lacks is run either.
 
     `begun` is the same replay as far as it got before it was stopped. Its answers are not paid for again.
+    `indexes` has what each logged lookup asks, by its id. A replay fills it until something changes.
     """
 
     answers_models = True
 
     def __init__(
-        self, matching: Matching, decode: Decoder, *, budget: int | None, begun: Run | None = None
+        self,
+        matching: Matching,
+        decode: Decoder,
+        indexes: dict[str, Any],
+        *,
+        budget: int | None,
+        begun: Run | None = None,
     ) -> None:
-        self._matching, self._decode = matching, decode
+        self._matching, self._decode, self._indexes = matching, decode, indexes
         self._run, self._changes = matching.logged, matching.changes
         self._used, self._fresh = matching.used, matching.fresh
         self._begun = begun and Matching(begun, Changes(), matching.comparer, matching.dates)
@@ -143,7 +152,7 @@ class LogScript(Script):
                 self._refusals[use.tool.name] = " Its logged result is an object that cannot be restored."
             return None
 
-    def lookup(self, call: Call, *, is_inner: bool) -> Answer | None:
+    def lookup(self, call: Call, index: Any, *, is_inner: bool) -> Answer | None:
         with self._lock:
             logged = self._take_tool(call, call.address.rpartition("/")[0], None)
             if not logged:
@@ -155,12 +164,19 @@ class LogScript(Script):
             if (text := self._changes.replace.get(logged.id)) is not None:
                 self._diverged = True
                 return logged_answers.replaced_lookup(str(getattr(text, "text", text)), logged)
-            # A changed answer may have led to another index of the same class, or into one.
-            index = call.settings.get("index")
-            is_same = index and index == logged.settings.get("index") and not self._has_indexed
-            if logged.id in self._changes.resample or (self._diverged and not is_same):
+            if not self._diverged:
+                self._indexes[logged.id] = parts_of(index)
+            if logged.id in self._changes.resample or (
+                self._diverged and not self._asks_same(call, index, logged)
+            ):
                 return None
             return logged_answers.logged_lookup(logged, self._decode)
+
+    def _asks_same(self, call: Call, index: Any, logged: Call) -> bool:
+        """A changed answer may have led to another index of the same class, or into one."""
+        looks = call.settings.get("index")
+        is_alike = looks and looks == logged.settings.get("index") and not self._has_indexed
+        return bool(is_alike) and (index == "" or are_same(self._indexes.get(logged.id), parts_of(index)))
 
     def unrecorded(self, model: str) -> str | None:
         with self._lock:

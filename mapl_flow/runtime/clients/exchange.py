@@ -68,6 +68,7 @@ class Exchange:
         self._request = line.request | self._revised
         self._question = form.question(self._request)
         self._is_paid = self._has_ended = False
+        self._amenders: list[Callable[[Mapping[str, Any]], None]] = []
         recorders, self._parent = handlers_of(Recorder), around.parent_run_id if around else None
         self._chain = chains.Chain(self._request, recorders, self._parent)
         fields: dict[str, Any] = {
@@ -214,17 +215,23 @@ class Exchange:
 
     def follow(self, events: Callable[[], list[Json]]) -> Callable[[BaseException | None], None]:
         """`events` gives those that a stream has brought. Returns what to call when it ends or is closed."""
-        going = [True]
+        going, seen = [True], list[int]()
+        amenders: list[Callable[[Mapping[str, Any]], None]] = []
 
         def end(error: BaseException | None) -> None:
             # The garbage collector may close a dropped stream in a thread that holds its run's lock.
             is_collected = isinstance(sys.exception(), GeneratorExit)
             if going and not (is_collected and any(one.is_busy(own) for one, own in self._owns.items())):
                 going.clear()
+                if seen and not (error or is_collected) and len(events()) > seen[0]:
+                    self._has_ended, self._amenders = False, amenders
                 self._end_stream(events, error)
 
         def end_dropped() -> None:
-            if going:
+            """Its reader may yet go on, in a later node or after the run."""
+            if going and not self._has_ended:
+                amenders.extend(recorder.amender(own) for recorder, own in self._owns.items())
+                seen.append(len(events()))
                 with suppress(CapError):
                     self._end_stream(events, None)
 
@@ -270,14 +277,17 @@ class Exchange:
             if is_cut_short and isinstance(error, CancelledError):
                 # A replay uses it only if its node gave up waiting, and went on.
                 fields["_raw"]["error"] = encode_error(TimeoutError())
-            for recorder, own in self._owns.items():
+            status = "failed" if fault else "cancelled" if is_cut_short else "ok"
+            ending = {"status": status, "error": str(fault) if fault else None}
+            for amend in self._amenders:
+                amend(fields | ending)
+            for recorder, own in () if self._amenders else self._owns.items():
                 if error and is_cut_short:
                     recorder.fail(own, error, **fields)
-                elif fault:
-                    recorder.end(own, "", "failed", **fields, status="failed", error=str(fault))
                 else:
-                    status = "cancelled" if is_cut_short else "ok"
-                    recorder.end(own, reply.output, **fields, status=status, error=None)
+                    recorder.end(
+                        own, "" if fault else reply.output, "failed" if fault else "ok", **fields, **ending
+                    )
             if self._is_paid and self._meter and not (fault or is_cut_short):
                 self._is_paid = False
                 name = reply.model or self._line.model

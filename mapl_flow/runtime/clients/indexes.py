@@ -3,13 +3,9 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import partial
-from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
-
-from langchain_core.documents import Document
 
 from mapl_flow.core.call_marks import EMBEDDING, RETRIEVAL
 from mapl_flow.runtime.clients.lookups import looking_up
@@ -19,12 +15,6 @@ from mapl_flow.runtime.wrapping import Method, sync_and_async, wrap_methods
 
 _SEARCHES = re.compile(r"a?(search|(similarity|max_marginal_relevance|hybrid)_search\w*)")
 _EMBEDS = re.compile(r"a?embed_(query|documents)")
-# The attributes that say which index or model is asked, and for what, and those that lead to more.
-_SETTING = re.compile(
-    r"(?i)name|model|dimension|index|collection|table|filter|where|search_|weights|\b_?k\b|top_"
-)
-_PART = re.compile(r"(?i)store|retrievers?|docs|documents|_dict|collection|embedding")
-_MOST_ITEMS, _DEPTH = 32, 5
 _WRAPPED = "_mapl_flow_lookup"
 
 
@@ -86,7 +76,7 @@ def _lookup(kind: str, name: str, method: Method, owner: Any, given: Any, named:
     code = getattr(inspect.unwrap(method), "__code__", method.__code__)
     keys = code.co_varnames[1 : code.co_argcount]
     arguments = {keys[i] if i < len(keys) else str(i): value for i, value in enumerate(given)}
-    return looking_up(kind, f"{type(owner).__name__}.{name}", {**arguments, **named}, partial(_index, owner))
+    return looking_up(kind, f"{type(owner).__name__}.{name}", {**arguments, **named}, owner)
 
 
 def _retrieve(
@@ -98,7 +88,7 @@ def _retrieve(
     own = getattr(retriever, "search_kwargs", None)
     arguments = {"query": input, **(own if isinstance(own, dict) else {}), **named}
     arguments.pop("run_id", None)
-    with looking_up(RETRIEVAL, retriever.get_name(), arguments, partial(_index, retriever)) as lookup:
+    with looking_up(RETRIEVAL, retriever.get_name(), arguments, retriever) as lookup:
         asked = retriever
         if answer := lookup.answer:
 
@@ -120,22 +110,3 @@ def _retrieve(
             return lookup.result
 
         yield aretrieve if inspect.iscoroutinefunction(original) else retrieve
-
-
-def _index(value: Any, depth: int = _DEPTH) -> Any:
-    """Its names and settings, and the first documents that it holds in memory."""
-    if isinstance(value, Document):
-        return value.page_content
-    if isinstance(value, str | int | float | None) or not depth:
-        return value if depth else None
-    # Another thread may be adding to it.
-    with suppress(RuntimeError, TypeError):
-        if isinstance(value, list | tuple):
-            return [_index(item, depth - 1) for item in value[:_MOST_ITEMS]]
-        if isinstance(value, dict):
-            items = islice(value.values(), _MOST_ITEMS)
-            return value["text"] if "text" in value else [_index(item, depth - 1) for item in items]
-        own = {key: item for key, item in vars(value).items() if _SETTING.search(key) or _PART.search(key)}
-        # A map of ids is random in each process.
-        return {key: _index(item, depth - 1) for key, item in own.items() if not key.endswith("_id")}
-    return None

@@ -22,6 +22,7 @@ from mapl_flow.core.tally import counted
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime import vectors
 from mapl_flow.runtime.clients.forms.form import Json, given
+from mapl_flow.runtime.clients.likeness import looks
 from mapl_flow.runtime.clients.lines import Line, quietly
 from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.model_requests import one_call
@@ -40,11 +41,11 @@ _lock = threading.RLock()
 
 
 class Lookup:
-    """`index` gives what tells its index or its model from others of the same class."""
+    """`index` is the retriever, store or model that is asked. A provider's client is none."""
 
     has_ended = False
 
-    def __init__(self, kind: str, name: str, arguments: Json, index: Callable[[], Any]) -> None:
+    def __init__(self, kind: str, name: str, arguments: Json, index: Any) -> None:
         self._kind, self._name, self._arguments, self._index = kind, name, arguments, index
         self._around, self._recorders, self._began = enclosing(), handlers_of(Recorder), now()
         outer = _open.get()
@@ -65,7 +66,7 @@ class Lookup:
             self._is_bulk = True
             arguments = {"start": text[:_SHOWN], "hash": digest(arguments)}
         # Nothing shows what a function, such as a filter, would let through.
-        index = None if '"$": "opaque"' in json.dumps(encoded) else digest(self._index())[:12]
+        index = None if '"$": "opaque"' in json.dumps(encoded) else digest(looks(self._index))[:12]
         settings = given({LOOKUP: self._kind, "index": index})
         return {"kind": "tool", "tool_calls": (tool_call(None, self._name, arguments),), "settings": settings}
 
@@ -75,7 +76,7 @@ class Lookup:
             job.sandbox.check()
             site = job.recorder.address(self._around.parent_run_id)
             call = Call("", "", f"{site}/{self._name}#0", **self._question)
-            self.answer = job.sandbox.script.lookup(call, is_inner=bool(self._outer))
+            self.answer = job.sandbox.script.lookup(call, self._index, is_inner=bool(self._outer))
             if self.answer and self.answer.notes.get("status") == "blocked":
                 job.sandbox.block(self.answer.notes["error"])
 
@@ -132,7 +133,7 @@ class Lookup:
 
 
 @contextmanager
-def looking_up(kind: str, name: str, arguments: Json, index: Callable[[], Any]) -> Iterator[Lookup]:
+def looking_up(kind: str, name: str, arguments: Json, index: Any) -> Iterator[Lookup]:
     """The block sets its `result`, from its `answer` if it has one."""
     lookup = Lookup(kind, name, arguments, index)
     lookup.consult()
@@ -150,7 +151,7 @@ async def embed(line: Line) -> Any:
     asked: Json = {"model": line.model}
     with quietly():
         asked |= given({key: line.request.get(key) for key in ("input", "dimensions", "encoding_format")})
-    with looking_up(EMBEDDING, f"{line.client}.embeddings", asked, str) as lookup, one_call():
+    with looking_up(EMBEDDING, f"{line.client}.embeddings", asked, "") as lookup, one_call():
         if lookup.answer:
             lookup.result = lookup.answer.give()
             return await line.give(lookup.result)

@@ -115,6 +115,11 @@ def caller_of_hook(through: tuple[str, ...]) -> FrameType:
     return frame
 
 
+def libraries_frames() -> list[FrameType]:
+    """Those between a hook and the app's own code."""
+    return list(takewhile(lambda frame: not is_apps(frame), _stack()))
+
+
 def is_apps(frame: FrameType) -> bool:
     return is_users_file(module_of(frame).partition(".")[0], frame.f_code.co_filename)
 

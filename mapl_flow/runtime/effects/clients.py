@@ -1,9 +1,19 @@
 """Mail, messages and calls that go over a client's own socket."""
 
 import re
+import sys
 from typing import Any
 
-from mapl_flow.runtime.effects.callers import MODEL_CLIENTS, always, guarding, is_called_by_app, judge
+from mapl_flow.runtime.effects import databases
+from mapl_flow.runtime.effects.callers import (
+    MODEL_CLIENTS,
+    always,
+    guarding,
+    is_called_by_app,
+    judge,
+    libraries_frames,
+    module_of,
+)
 from mapl_flow.runtime.wrapping import Method
 
 _MAIL = "send a mail"
@@ -33,8 +43,22 @@ def _command_by_ftp(original: Method, client: Any, line: str) -> Any:
 
 
 def _send_raw(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    """What a library sends may be a read in a protocol of its own."""
-    if guarding() and is_called_by_app(("socket", "ssl")):
+    if guarding() and (is_called_by_app(("socket", "ssl")) or _is_by_unknown_client()):
+        judge("write to a socket")
+    return original(*arguments, **options)
+
+
+def _is_by_unknown_client() -> bool:
+    """Nothing tells its reads from its writes, as with a POST."""
+    frames = libraries_frames()
+    packages = {module_of(frame).partition(".")[0] for frame in frames}
+    wakes_a_loop = any(frame.f_code.co_name == "_write_to_self" for frame in frames)
+    return bool(packages - _PLUMBING) and not (wakes_a_loop or packages & _KNOWN)
+
+
+def _send_by_zmq(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    """A notebook prints through it."""
+    if guarding() and is_called_by_app(("zmq",)):
         judge("write to a socket")
     return original(*arguments, **options)
 
@@ -44,6 +68,7 @@ _PUBLISH, _WEB_SOCKET = always("publish a message"), always("send over a WebSock
 WRAPPERS: dict[str, Method] = {
     "socket ssl: socket SSLSocket: send sendall sendto": _send_raw,
     "asyncio.streams: StreamWriter: write writelines": _send_raw,
+    "zmq: Socket: send send_multipart": _send_by_zmq,
     "aiosmtplib: SMTP: connect sendmail": always(_MAIL),
     "ftplib: FTP: putcmd": _command_by_ftp,
     "grpc._channel: _UnaryUnaryMultiCallable _UnaryStreamMultiCallable _StreamUnaryMultiCallable"
@@ -60,4 +85,18 @@ WRAPPERS: dict[str, Method] = {
     "confluent_kafka.cimpl: Producer: produce": _PUBLISH,
     "nats.aio.client paho.mqtt.client: Client: publish request": _PUBLISH,
     "google.cloud.pubsub_v1: PublisherClient: publish": _PUBLISH,
+}
+
+_PLUMBING = {*sys.stdlib_module_names, "mapl_flow", "langchain_core", "langgraph"}
+# The clients whose writes are judged at a higher level, and those that look up names, count or debug.
+_KNOWN = (
+    {
+        name.partition(".")[0]
+        for key in (*WRAPPERS, *databases.WRAPPERS)
+        for name in key.partition(":")[0].split()
+    }
+    - _PLUMBING
+) | {
+    *("http", "httpx", "httpx2", "httpcore", "httpcore2", "urllib3", "requests", "smtplib", "ftplib", "amqp"),
+    *("dns", "statsd", "datadog", "debugpy", "_pydevd_bundle", "ray"),
 }

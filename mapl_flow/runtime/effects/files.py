@@ -63,7 +63,7 @@ def _change(event: str, arguments: tuple[Any, ...]) -> None:
     verb, places = _CHANGES[event]
     for given in (arguments[place] for place in places):
         if verb != "remove" or os.path.lexists(given):
-            _judge_change(verb, given)
+            judge_change(verb, given)
     if is_removal:
         _temporary.discard(_whole(arguments[0]))
 
@@ -94,7 +94,7 @@ def _whole(given: Any) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _judge_change(verb: str, given: Any) -> None:
+def judge_change(verb: str, given: Any) -> None:
     path = _whole(given)
     if os.fsdecode(given).startswith((os.devnull, *_DEVICES)) or is_temporary(path):
         return
@@ -147,7 +147,7 @@ def _watch_all() -> None:
 def _write(reference: Any, path: Path, data: Any) -> Any:
     file = reference()
     if guarding() and file not in (sys.stdout, sys.stderr):
-        _judge_change("write to", path)
+        judge_change("write to", path)
     return type(file).write(file, data)
 
 

@@ -23,7 +23,14 @@ from mapl_flow.runtime.effects.callers import (
     module_of,
 )
 from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.run_threads import is_connection, sandbox_in
+from mapl_flow.runtime.run_threads import (
+    is_connection,
+    is_followed,
+    joining_sender,
+    note_sender,
+    sandbox_in,
+    was_started_guarded,
+)
 from mapl_flow.runtime.wrapping import Method
 
 # These start a process to learn about the machine, or to compile for it.
@@ -88,7 +95,15 @@ def _put_simply(original: Method, queue: Any, item: Any, *arguments: Any, **opti
     """A worker may hold `get` as it was before any wrapping, so it cannot be followed as a `Queue`'s is."""
     if _is_work(queue, item) and is_called_by_app() and any(one is queue for one in _known_to_workers()):
         judge(f"{_TO_A_WORKER} through a SimpleQueue")
+    if is_followed(queue):
+        note_sender(queue, item)
     return original(queue, item, *arguments, **options)
+
+
+def _take_simply(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> Any:
+    """A worker that a replay has started is followed, as live runs may need it next."""
+    item = _take(original, queue, *arguments, **options)
+    return joining_sender(queue, item) if was_started_guarded() and is_called_by_app() else item
 
 
 def _known_to_workers() -> Iterator[Any]:
@@ -140,7 +155,7 @@ WRAPPERS: dict[str, Method] = {
     "multiprocessing.queues: Queue JoinableQueue SimpleQueue: put put_nowait": _to_a_process,
     "multiprocessing.connection: Connection: send send_bytes": _to_a_process,
     "queue: SimpleQueue: put put_nowait": _put_simply,
-    "queue: SimpleQueue: get get_nowait": _take,
+    "queue: SimpleQueue: get get_nowait": _take_simply,
     "asyncio: Queue: get_nowait": _take,
     "asyncio: Queue: __init__": _make_queue,
     "asyncio: Queue: put_nowait": _put_async,

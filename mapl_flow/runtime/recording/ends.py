@@ -2,14 +2,15 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from mapl_flow.core.errors import InputError, describe
-from mapl_flow.core.records import Run, Task
+from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.runtime.recording.states import as_mapping, as_text, last_message, listed
 from mapl_flow.runtime.state_codec import Decoder, encode
 
@@ -112,6 +113,17 @@ def output_of(state: Any, where: Where, task: Task, unchanged: Unchanged | None,
     if team:
         _ask_for_output(team, tuple(map(str, filled)))
     return as_text(new)
+
+
+def is_stream(output: str) -> bool:
+    """Whether a graph has returned a stream for its caller to read, and no text."""
+    return bool(re.fullmatch(r'"<(\w*Stream\w*|(async_)?generator)>"', output))
+
+
+def streamed(output: str, calls: Sequence[Call]) -> str:
+    """What such a stream has brought, once it is whole."""
+    last = next((call for call in reversed(calls) if call.kind == "model"), None)
+    return last.output if last and last.status == "ok" and is_stream(output) else output
 
 
 def _may_answer(value: Any, task: Task) -> bool:

@@ -1,6 +1,7 @@
 """The callback handler that turns LangChain's events into runs and calls."""
 
 import logging
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from mapl_flow.core.call_marks import LOOKUP
 from mapl_flow.core.errors import BlockedError, describe
 from mapl_flow.core.records import BASE, Call, Run, Status, new_id, plain_id
 from mapl_flow.core.redaction import without_keys_of
+from mapl_flow.runtime.background import LONGEST_RUN_SECONDS
 from mapl_flow.runtime.recording.states import task_of, tool_text
 from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import from_generation, sampling_settings, to_openai, tool_call
@@ -77,6 +79,8 @@ class Recorder(BaseCallbackHandler):
         self._traces: dict[UUID, tuple[Trace, ...]] = {}
         # The latest runnables of runs that were cut short. What they still start is no new run.
         self._cut_short: OrderedDict[UUID, None] = OrderedDict()
+        # For each model call that has outlasted its run, when that ended.
+        self._late: dict[UUID, float] = {}
         # By runnable, what ends each stream that its code has opened through a provider's client.
         self._streams: dict[UUID, list[Callable[[], None]]] = {}
 
@@ -130,6 +134,18 @@ class Recorder(BaseCallbackHandler):
         with self._locked(runnable) as traces:
             if traces and runnable:
                 self._streams.setdefault(runnable, []).append(end_stream)
+
+    def amender(self, own: UUID) -> Callable[[Mapping[str, Any]], None]:
+        """What gives a stream's call other fields after its end. Only the stream then holds its run."""
+        traces = self._traces.get(own, ())
+
+        def amend(fields: Mapping[str, Any]) -> None:
+            for trace in traces:
+                with trace.lock:
+                    if run := trace.with_whole_stream(own, fields):
+                        self._on_end(run)
+
+        return amend
 
     def end_in_progress(self) -> None:
         """Hand over the runs that have not ended, as they stand."""
@@ -311,8 +327,6 @@ class Recorder(BaseCallbackHandler):
         with self._locked(event["run_id"]) as traces:
             for trace in traces:
                 trace.start_call(event["run_id"], event.get("metadata") or {}, **fields)
-                if self.stores_again and "kind" not in fields and _is_in_own_thread():
-                    trace.in_threads.add(event["run_id"])
 
     def end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
         for end_stream in self._streams.pop(own, ()):
@@ -324,6 +338,7 @@ class Recorder(BaseCallbackHandler):
                 trace.end(own, finished=ending == "ok", **{"status": "ok", **fields})
             if traces and trace.root not in self._traces:
                 del self._traces[own]
+                self._late.pop(own, None)
                 if late := trace.with_late_call(own):
                     self._on_end(late)
             if not traces or own != trace.root:
@@ -335,7 +350,7 @@ class Recorder(BaseCallbackHandler):
                 self.withdraw(trace.run)
                 return
             run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
-            if run.status == "ok" and trace.in_threads:
+            if run.status == "ok" and self.stores_again:
                 trace.ended_as = run
                 # Under the lock, so that it comes before the run that has a late answer.
                 self._on_end(run)
@@ -357,7 +372,8 @@ class Recorder(BaseCallbackHandler):
             if left and own not in dropped:
                 self._traces[own] = left
                 continue
-            if ending == "ok" and own in ended.in_threads and own not in dropped:
+            if ending == "ok" and self.stores_again and own in ended.asking and own not in dropped:
+                self._late[own] = time.monotonic()
                 continue
             if ending != "ok" or own in dropped:
                 self._cut_short[own] = None
@@ -365,6 +381,11 @@ class Recorder(BaseCallbackHandler):
             self._streams.pop(own, None)
         while len(self._cut_short) > _MOST_CUT_SHORT:
             self._cut_short.popitem(last=False)
+        for own, since in self._late.copy().items():
+            if time.monotonic() - since < LONGEST_RUN_SECONDS:
+                break
+            self._late.pop(own, None)
+            self._traces.pop(own, None)
 
 
 def _is_in_own_thread() -> bool:

@@ -11,7 +11,7 @@ from uuid import UUID
 from mapl_flow.core.lineage import in_causal_order, with_quoted_parents
 from mapl_flow.core.records import BASE, Call, Run, Status, new_id, now
 from mapl_flow.runtime.recording.agent_loops import middleware_by_mark, middleware_on_stack
-from mapl_flow.runtime.recording.ends import Turn, end_of, held_in, output_of
+from mapl_flow.runtime.recording.ends import Turn, end_of, held_in, output_of, streamed
 from mapl_flow.runtime.recording.entrypoints import is_entrypoint, logged_task
 from mapl_flow.runtime.recording.places import Graph, Place
 from mapl_flow.runtime.recording.starts import checkpoint_of, memory_of, start_of
@@ -39,8 +39,8 @@ class Trace:
         self._inner_versions: dict[str, str] = {}
         self.pieces: dict[UUID, list[str]] = defaultdict(list)
         self.notes: dict[UUID, Mapping[str, Any]] = {}
-        # The model calls that its nodes' threads are making, and its run if that has ended before them.
-        self.in_threads: set[UUID] = set()
+        # The model calls in progress, and its run once that has ended well and may be stored again.
+        self.asking: set[UUID] = set()
         self.ended_as: Run | None = None
 
         self._start = dict(run.start) if run.start else None
@@ -185,12 +185,14 @@ class Trace:
         agent = fields.pop("agent", None) or agent
         self.calls[call_id] = Call(call_id, agent, address, parents=parents, status="cancelled", **fields)
         self._ids[own] = call_id
+        if "kind" not in fields:
+            self.asking.add(own)
         place.calls.append(call_id)
 
     def end(self, own: UUID, *, finished: bool = True, interrupts: Any = (), **fields: Any) -> None:
         """`fields` are the call's, if the runnable is one."""
         place = self.places[own]
-        self.in_threads.discard(own)
+        self.asking.discard(own)
         if call := self.call(own):
             latency = (now() - call.started_at).total_seconds()
             fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
@@ -282,7 +284,7 @@ class Trace:
             version=version,
             status=status,
             error=error,
-            output=output,
+            output=streamed(output, calls),
             outputs={str(agent): as_text(text) for agent, text in outputs.items()},
             calls=with_quoted_parents(calls, self.run.task),
             feedback=(),
@@ -294,9 +296,24 @@ class Trace:
         """The run did not wait for that answer, so a replay must not be given it either."""
         if not ((run := self.ended_as) and (late := self.call(own))):
             return None
-        late = replace(_abandoned(late), _raw={"error": encode_error(TimeoutError())})
-        calls = (replace(late, parents=one.parents) if one.id == late.id else one for one in run.calls)
-        self.ended_as = replace(run, calls=tuple(calls))
+        return self._with(run, replace(_abandoned(late), _raw={"error": encode_error(TimeoutError())}))
+
+    def with_whole_stream(self, own: UUID, fields: Mapping[str, Any]) -> Run | None:
+        """A stream that seemed dropped has been read on. Returns the run, if that has ended already."""
+        if not (call := self.call(own)):
+            return None
+        call = self.calls[call.id] = replace(
+            call, latency=(now() - call.started_at).total_seconds(), **fields
+        )
+        self._note_requests(call)
+        if not (run := self.ended_as):
+            return None
+        said = {call.agent: call.output} if call.status == "ok" else {}
+        return self._with(replace(run, outputs={**run.outputs, **said}), call)
+
+    def _with(self, run: Run, call: Call) -> Run:
+        calls = tuple(replace(call, parents=one.parents) if one.id == call.id else one for one in run.calls)
+        self.ended_as = replace(run, calls=calls, output=streamed(run.output, calls))
         return self.ended_as
 
     def _inner_version(self, calls: list[Call]) -> str:

@@ -83,7 +83,7 @@ class Script:
         """`may_enter` says that the tool can run. One that passes work on should, as the work may differ."""
         return None
 
-    def lookup(self, call: Call, *, is_inner: bool) -> Answer | None:
+    def lookup(self, call: Call, index: Any, *, is_inner: bool) -> Answer | None:
         """For a retrieval or an embedding, which may be within another that is running."""
         return None
 

@@ -82,7 +82,7 @@ class Bench:
                 run.task.id: run for run in self._training.sample(tasks, samples=1, seed=self._own_seed)
             }
         fresh = {item: self.store.run(self._rolled_out[item.task.id].id) for item in new if not item.root}
-        self._replayer.learn_dates(fresh.values())
+        self._replayer.prepare(fresh.values())
         runs = {item: item.root or fresh[item] for item in new}
         scored = [item for item in new if runs[item].status == "ok" and item.is_rated_bad is None]
         scores = (

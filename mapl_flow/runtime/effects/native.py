@@ -1,0 +1,53 @@
+"""Libraries that write files in their own C or Rust, where no audit event is raised."""
+
+import os
+import re
+from typing import Any
+
+from mapl_flow.runtime.effects import sql
+from mapl_flow.runtime.effects.callers import IMPORTS, guarding, judge
+from mapl_flow.runtime.effects.files import is_temporary, judge_change
+from mapl_flow.runtime.wrapping import Method
+
+_WRITE = "write to a database"
+_PATHS = ("file", "path", "where", "name", "file_name")
+
+
+def _to_a_path(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+    if guarding():
+        path = next(iter((*arguments, *(options[key] for key in _PATHS if key in options))), None)
+        if isinstance(path, str | os.PathLike):
+            judge_change("write to", path)
+    return original(owner, *arguments, **options)
+
+
+def _ask_duckdb(original: Method, connection: Any, /, *arguments: Any, **options: Any) -> Any:
+    if guarding():
+        query = str(next(iter((*arguments, options.get("query", "")))))
+        if exported := re.search(r"(?is)\b(?:copy\b.*\bto|export database)\s+'([^']+)'", query):
+            judge_change("write to", exported[1])
+        elif sql.writes(query, set()):
+            files = connection.cursor().execute("SELECT path FROM duckdb_databases()").fetchall()
+            if not all(is_temporary(path) for (path,) in files if path):
+                judge(_WRITE, IMPORTS)
+    return original(connection, *arguments, **options)
+
+
+def _change_chroma(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+    if guarding():
+        settings = getattr(owner, "_client", owner).get_settings()
+        if settings.is_persistent and not is_temporary(settings.persist_directory):
+            judge(_WRITE, IMPORTS)
+    return original(owner, *arguments, **options)
+
+
+WRAPPERS: dict[str, Method] = {
+    "pyarrow.parquet: ParquetWriter: __init__": _to_a_path,
+    "polars: DataFrame: write_avro write_csv write_ipc write_json write_ndjson write_parquet": _to_a_path,
+    "polars: LazyFrame: sink_csv sink_ipc sink_ndjson sink_parquet": _to_a_path,
+    "torch.serialization: _open_zipfile_writer_file: __init__": _to_a_path,
+    "duckdb: DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
+    "duckdb: DuckDBPyRelation: to_csv to_parquet write_csv write_parquet": _to_a_path,
+    "chromadb.api.models.Collection: Collection: add upsert update delete modify": _change_chroma,
+    "chromadb.api.client: Client: delete_collection reset": _change_chroma,
+}
