@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from mapl_flow.core.messages import plain_ending
 from mapl_flow.core.records import Call, Correction, Message, Run, digest
 
 
@@ -12,7 +13,7 @@ def answers_in(run: Run, agent: str | None = None) -> list[Call]:
 
 
 def is_cut_off(call: Call) -> bool:
-    return call.finish_reason in ("length", "content_filter")
+    return plain_ending(call.finish_reason) in ("length", "content_filter")
 
 
 def as_message(call: Call) -> Message:

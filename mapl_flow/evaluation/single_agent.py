@@ -23,6 +23,12 @@ from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 
 _LOGGED = "logged"
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese have no spaces, so each character counts as a word.
+_UNSPACED = (
+    "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff"
+    "\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af"
+)
+_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
 
 
 class _State(TypedDict, total=False):
@@ -101,7 +107,7 @@ def match(task: Task, run: Run) -> Score:
     logged, (call,) = task.fields[_LOGGED], answers_in(run)
     theirs, ours = logged["tool_calls"], [made["function"] for made in call.tool_calls]
     if not theirs and not ours:
-        words = [re.findall(r"\w+|[^\w\s]", text.casefold()) for text in (call.output, logged["answer"])]
+        words = [_WORD.findall(text.casefold()) for text in (call.output, logged["answer"])]
         overlap = _f1(*words)
         return Score(overlap, {"exact": words[0] == words[1], "words": overlap})
     names = _f1(*([one["name"] for one in side] for side in (ours, theirs)))

@@ -27,6 +27,7 @@ from mapl_flow.core.text.limits import STUDENT_TOKENS
 from mapl_flow.models.agent_weights import Source, Weights
 from mapl_flow.models.api import client, vllm
 from mapl_flow.models.api.endpoint import Endpoint
+from mapl_flow.models.api.offers import IF_TAKEN
 from mapl_flow.models.chat_model import ReplyingModel, RunManager
 from mapl_flow.models.engine import chat_format
 from mapl_flow.models.local_call import LocalCall
@@ -165,11 +166,18 @@ class Agent(ReplyingModel):
         return {**self._weights.chat_template_kwargs, **self.chat_template_kwargs}
 
     def check(self) -> None:
-        """Raise InputError for an unknown model, or a missing API key or extra. No call is made."""
+        """Raise InputError for an unknown model, a missing key or extra, or a refused temperature."""
         if self.is_local and not self.served_by:
             chat_format(self.model)
         elif not self.is_local:
             client.check_endpoint(self._endpoint(), self._others)
+            if self.temperature is not None and IF_TAKEN not in self._others:
+                client.check_temperature(self._endpoint(), {**self._others, "temperature": self.temperature})
+
+    def at_lowest_temperature(self) -> Self:
+        """A copy at temperature 0, or at its model's own if the model refuses that."""
+        cold = self.model_copy(update={"temperature": 0.0})
+        return cold if self.is_local else cold.with_settings({IF_TAKEN: ("temperature",)})
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, strict: bool | None = None, **kwargs: Any

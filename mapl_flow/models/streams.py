@@ -116,6 +116,7 @@ def to_chunk(part: Piece | Reply) -> ReplyChunk:
     ]
     message = AIMessageChunk(
         content="",
+        additional_kwargs=part.signed,
         tool_call_chunks=calls,
         usage_metadata=whole.usage_metadata,
         response_metadata=whole.response_metadata,

@@ -47,7 +47,7 @@ class Judge:
 
     With `calls_of`, it sees that agent's calls in place of the answer. With `tool_calls`, it also sees the
     run's tool calls. `model` is a LangChain chat model, or a name. With a name, other keyword arguments are
-    an `Agent`'s, and the temperature is 0 unless it is given.
+    an `Agent`'s, and the temperature is 0 unless it is given or the model refuses 0.
     """
 
     def __init__(
@@ -206,6 +206,7 @@ def _agent(name: str, model: str, settings: dict[str, Any]) -> Agent:
     if not isinstance(settings.get("api_key"), str | SecretStr | None):
         raise SettingError("api_key", 'The judge\'s "api_key" must be text. Put it in quotes.')
     try:
-        return Agent(name, model, **{"temperature": 0, **settings})
+        agent = Agent(name, model, **settings)
     except SettingError as error:
         raise SettingError(error.key, str(error).replace(f'Agent "{name}"', "The judge", 1)) from None
+    return agent if "temperature" in settings else agent.at_lowest_temperature()

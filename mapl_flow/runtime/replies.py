@@ -19,6 +19,8 @@ from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, p
 from langchain_core.outputs import ChatGeneration
 from pydantic import Field, InstanceOf
 
+from mapl_flow.core.messages import REASONING, answer_in, plain_ending, without_blocks
+from mapl_flow.core.messages import tool_call as tool_call
 from mapl_flow.core.records import Message
 
 _REASONING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)", re.DOTALL)
@@ -45,6 +47,12 @@ class Reply:
     cost: float | None = None
     seed: int | None = None
     model: str | None = None
+    # Its signed reasoning, for its message. A call's own `_raw` has that message.
+    _raw: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def signed(self) -> dict[str, Any]:
+        return dict(self._raw or {})
 
 
 class ReplyGeneration(ChatGeneration):
@@ -68,11 +76,22 @@ def to_openai(messages: Sequence[BaseMessage], *, to_send: bool = False) -> list
         # LangChain's converter takes ten times as long, for each message of each prompt.
         if role and not extras and type(own["content"]) is str:
             converted.append({"role": role, "content": own["content"]})
-        elif to_send or isinstance(own["content"], str):
-            converted += convert_to_openai_messages([message])
-        else:
-            converted += _keeping_blocks(message)
+            continue
+        is_strict = to_send or isinstance(own["content"], str)
+        parts = convert_to_openai_messages([message]) if is_strict else _keeping_blocks(message)
+        if isinstance(message, AIMessage):
+            parts[0] |= _reasoning_of(message)
+        converted += without_blocks(parts)
     return converted
+
+
+def _reasoning_of(message: BaseMessage) -> Message:
+    extras, content = message.additional_kwargs, message.content
+    # ChatOpenAI's older form of message has a block here, and some servers' has text.
+    apart = [one] if isinstance(one := extras.get("reasoning"), dict) else []
+    found = answer_in([*apart, *content] if isinstance(content, list) else apart)
+    found |= {"reasoning_content": one} if one and isinstance(one, str) else {}
+    return {key: value for key in REASONING if (value := extras.get(key) or found.get(key))}
 
 
 def _keeping_blocks(message: BaseMessage) -> list[Message]:
@@ -124,11 +143,6 @@ def forced_tool(tools: Sequence[Mapping[str, Any]], choice: Any) -> str | None:
     return None
 
 
-def tool_call(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
-
-
 def to_generation(reply: Reply, model: str) -> ReplyGeneration:
     valid, invalid = [], []
     for call in reply.tool_calls:
@@ -150,7 +164,7 @@ def to_generation(reply: Reply, model: str) -> ReplyGeneration:
         tool_calls=valid,
         invalid_tool_calls=invalid,
         usage_metadata=usage,
-        additional_kwargs={"reasoning_content": reply.reasoning} if reply.reasoning else {},
+        additional_kwargs=reply.signed | ({"reasoning_content": reply.reasoning} if reply.reasoning else {}),
         response_metadata={"finish_reason": reply.finish_reason, "model_name": model},
     )
     return ReplyGeneration(message=message, reply=reply)
@@ -166,17 +180,28 @@ def from_generation(generation: ChatGeneration) -> Reply:
     reasoning, output = split_reasoning(str(message.text))
     return Reply(
         output,
-        _finish_reason(message.response_metadata),
-        reasoning=message.additional_kwargs.get("reasoning_content") or reasoning,
+        _finish_reason(message.response_metadata, has_calls=bool(calls)),
+        reasoning=_reasoning_of(message).get("reasoning_content") or reasoning,
         tool_calls=tuple(tool_call(call["id"], call["name"], call["args"]) for call in calls),
         input_tokens=usage.get("input_tokens"),
         output_tokens=usage.get("output_tokens"),
     )
 
 
-def _finish_reason(metadata: Mapping[str, Any]) -> str | None:
-    reason = next(filter(None, map(metadata.get, ("finish_reason", "stop_reason", "done_reason"))), None)
-    return reason and ("length" if str(reason).lower() == "max_tokens" else str(reason))
+def _finish_reason(metadata: Mapping[str, Any], *, has_calls: bool) -> str | None:
+    if metadata.get("normalized_finish_reason") == "refusal":
+        return "content_filter"
+    keys = ("finish_reason", "stop_reason", "done_reason", "stopReason", "status")
+    reason = next(filter(None, map(metadata.get, keys)), None)
+    # OpenAI's responses have a status in place of a reason.
+    if reason == "completed":
+        return "tool_calls" if has_calls else "stop"
+    return ending_of_incomplete(metadata) if reason == "incomplete" else reason and plain_ending(str(reason))
+
+
+def ending_of_incomplete(response: Mapping[str, Any]) -> str:
+    reason = (response.get("incomplete_details") or {}).get("reason")
+    return "content_filter" if reason == "content_filter" else "length"
 
 
 # A setting of one call to a local model. engine/number_lists.py says what it can be.

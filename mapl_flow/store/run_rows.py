@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, Select
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.holding import standing
+from mapl_flow.core.messages import plain_ending, without_blocks
 from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Finding, Run, Task, plain_id
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, insert_new, rows_in
@@ -135,7 +136,9 @@ def _call(row: RowMapping, lists: ListReader) -> Any:
         Call,
         row,
         parents=tuple(row["parents"]),
-        messages=lists.get(row["messages"]),
+        # Earlier releases stored these in each provider's own form.
+        messages=without_blocks(lists.get(row["messages"])),
+        finish_reason=plain_ending(row["finish_reason"]),
         tools=lists.get(row["tools"]),
         _raw=lists.get_within(row["raw"]),
         prompt_ids=tuple(chain(*lists.get(row["prompt_ids"]))) or None,

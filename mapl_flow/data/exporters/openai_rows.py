@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mapl_flow.core.answers import as_message
+from mapl_flow.core.messages import for_training
 from mapl_flow.core.records import Call, Message
 from mapl_flow.data.feedback.pairs import AnswerPair
 from mapl_flow.data.feedback.selection import Rated
@@ -42,7 +43,7 @@ def _tools(call: Call) -> dict[str, Any]:
 
 def _messages(messages: Sequence[Message]) -> list[Message]:
     kept = []
-    for message in messages:
+    for message in for_training(messages):
         own = {key: message[key] for key in _KEYS if message.get(key)}
         kept.append(own if "tool_calls" in own else {**own, "content": own.get("content", "")})
     return kept

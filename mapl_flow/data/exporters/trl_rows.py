@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from mapl_flow.core.answers import as_message
+from mapl_flow.core.messages import for_training
 from mapl_flow.core.records import Call, Message, Run
 from mapl_flow.data.feedback.pairs import AnswerPair
 from mapl_flow.data.feedback.selection import Rated
@@ -30,7 +31,7 @@ def dpo_row(pair: AnswerPair) -> dict[str, Any]:
 
 def _row(run: Run, call: Call, **answers: Any) -> dict[str, Any]:
     return {
-        "prompt": list(map(_for_templates, call.messages)),
+        "prompt": list(map(_for_templates, for_training(call.messages))),
         **answers,
         # As text, which TRL reads. A table would fill in each schema's missing keys with nulls.
         "tools": json.dumps(call.tools, ensure_ascii=False),
@@ -41,7 +42,7 @@ def _row(run: Run, call: Call, **answers: Any) -> dict[str, Any]:
 
 
 def _answer(call: Call) -> list[Message]:
-    return [_for_templates(as_message(call))]
+    return list(map(_for_templates, for_training([as_message(call)])))
 
 
 def _for_templates(message: Message) -> Message:

@@ -16,13 +16,15 @@ from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from mapl_flow.core.costs import quiet_litellm
+from mapl_flow.core.errors import SettingError
 from mapl_flow.core.escapes import encodable
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.core.records import Message
 from mapl_flow.models.api import repeats
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.api.errors import BROKEN_STREAM, asked_wait, explain, is_transient
-from mapl_flow.models.api.replies import BrokenReplyError, check_ending, to_reply, until_broken
+from mapl_flow.models.api.offers import Offers
+from mapl_flow.models.api.replies import BrokenReplyError, check_ending, joined, to_reply, until_broken
 from mapl_flow.models.model_errors import NoAccessError
 from mapl_flow.models.streams import OnPiece, Piece, Splitter
 from mapl_flow.runtime.replies import Reply
@@ -67,6 +69,31 @@ def check_endpoint(endpoint: Endpoint, settings: Mapping[str, Any]) -> dict[str,
     )
 
 
+def check_temperature(endpoint: Endpoint, settings: Mapping[str, Any]) -> None:
+    """Refuse a temperature that litellm would refuse at every call."""
+    litellm = quiet_litellm()
+    keys = (
+        "temperature",
+        "reasoning_effort",
+        "thinking",
+        "drop_params",
+        "additional_drop_params",
+        "base_model",
+    )
+    model, provider, _, _ = litellm.get_llm_provider(
+        endpoint.model, settings.get("custom_llm_provider"), endpoint.api_base
+    )
+    try:
+        given = {key: settings[key] for key in keys if key in settings}
+        litellm.get_optional_params(model=model, custom_llm_provider=provider, **given)
+    except litellm.UnsupportedParamsError as error:
+        if "temperature" in str(error) and "allowed_openai_params" not in settings:
+            raise SettingError(
+                "temperature",
+                f'The model "{endpoint.model}" refuses this "temperature". Leave it out.',
+            ) from None
+
+
 def complete(
     endpoint: Endpoint,
     messages: Sequence[Message],
@@ -93,7 +120,9 @@ async def _complete(
     # The client's own retries are off, or they would multiply with ours.
     arguments |= {"timeout": endpoint.timeout, "max_retries": 0}
 
-    async def attempt() -> Reply:
+    offers = Offers(endpoint, arguments)
+
+    async def attempt(arguments: Mapping[str, Any]) -> Reply:
         async with limit, asyncio.timeout(endpoint.timeout) as deadline:
             try:
                 if splitter:
@@ -107,17 +136,23 @@ async def _complete(
             splitter.finish(reply)
         return reply
 
-    attempts = 0
+    attempts = 1
     while True:
         try:
-            attempts += 1
-            return await attempt()
+            reply = await attempt(offers.arguments())
         except Exception as error:
-            if attempts > endpoint.max_retries or not is_transient(error) or (splitter and splitter.started):
+            may_repeat = not (splitter and splitter.started)
+            if may_repeat and offers.withdraw(error):
+                continue
+            if attempts > endpoint.max_retries or not (may_repeat and is_transient(error)):
                 # The provider's own error can quote the key, so it is not chained.
                 raise explain(error, endpoint, settings, attempts) from None
             asked = asked_wait(error)
+        else:
+            offers.remember()
+            return reply
         await asyncio.sleep(_back_off(attempts) if asked is None else min(asked, _LONGEST_WAIT))
+        attempts += 1
 
 
 def _with_login_as_header(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -169,7 +204,7 @@ async def _streamed(
     ):
         raise BrokenReplyError(BROKEN_STREAM)
     check_ending(stream.received_finish_reason)
-    response = litellm.stream_chunk_builder(chunks, messages=arguments["messages"])
+    response = joined(chunks, arguments["messages"])
     response._hidden_params["response_cost"] = stream.logging_obj.response_cost_calculator(result=response)  # noqa: SLF001
     reply = to_reply(response, arguments["messages"], settings)
     splitter.finish(reply)

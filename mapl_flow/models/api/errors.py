@@ -20,6 +20,7 @@ _QUOTED_CHARACTERS = 400
 _UNREAD = (200, 500)
 # litellm names each of the errors that it has wrapped around the cause.
 _WRAPPERS = re.compile(r"^(?:(?:litellm\.)?\w+(?:Error|Exception)(?:: | - | (?=\w+Error\b))|LiteLLM: )+")
+_RETRY_DELAY = re.compile(r"retryDelay\W{1,12}(\d+(?:\.\d+)?)s")
 # Its words for some causes, and ours.
 _CAUSES = {
     "Stream ended before": BROKEN_STREAM,
@@ -38,7 +39,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def asked_wait(error: BaseException | None) -> float | None:
-    """The seconds of a Retry-After header."""
+    """The seconds of a Retry-After header, or of the `retryDelay` that Gemini puts in its error."""
     sources = (
         getattr(error, "litellm_response_headers", None),
         getattr(getattr(error, "response", None), "headers", None),
@@ -47,7 +48,8 @@ def asked_wait(error: BaseException | None) -> float | None:
         with suppress(TypeError, ValueError):
             if math.isfinite(seconds := float(headers.get("retry-after"))):
                 return max(seconds, 0.0)
-    return None
+    delays = (_RETRY_DELAY.search(str(one)) for one in _chain(error))
+    return next((float(delay[1]) for delay in delays if delay), None)
 
 
 def explain(

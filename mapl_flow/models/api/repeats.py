@@ -17,7 +17,9 @@ from typing import Any
 import httpx
 
 from mapl_flow.core.costs import quiet_litellm
+from mapl_flow.core.messages import LONGEST_ID
 from mapl_flow.core.records import Message
+from mapl_flow.models.api.replies import cost_in
 
 # The arguments that only shape a request. Any other may make litellm do something at each call.
 _PLAIN = frozenset(
@@ -34,7 +36,6 @@ _HOOKS = (
     *("custom_provider_map", "enable_json_schema_validation", "route_all_chat_openai_to_responses"),
 )
 _VARIABLES = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENAI_ORGANIZATION")
-_LONGEST_ID = 40
 _MOST_KINDS = 256
 
 _Send = Callable[[httpx.Request], Awaitable[httpx.Response]]
@@ -90,7 +91,7 @@ def _kind_of(arguments: Mapping[str, Any]) -> Hashable:
     if is_traced or others.keys() - _PLAIN or any(map(vars(litellm).get, _HOOKS)):
         return None
     ids = (made.get("id") or "" for one in messages for made in one.get("tool_calls") or ())
-    if any(len(one) > _LONGEST_ID for one in ids) or any(type(m.get("content")) is not str for m in messages):
+    if any(len(one) > LONGEST_ID for one in ids) or any(type(m.get("content")) is not str for m in messages):
         return None
     shapes = [(one["role"], bool(one["content"]), *one) for one in messages]
     with suppress(TypeError, ValueError):
@@ -157,7 +158,3 @@ def _read(answer: httpx.Response, arguments: Mapping[str, Any]) -> Any:
         if not any(name in litellm.model_cost for name in (model, model.partition("/")[2], response.model)):
             _unpriced.append(names)
     return response
-
-
-def cost_in(response: Any) -> float | None:
-    return response._hidden_params.get("response_cost")  # type: ignore[no-any-return]  # noqa: SLF001

@@ -5,8 +5,11 @@ from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from mapl_flow.core.costs import quiet_litellm
 from mapl_flow.core.errors import CallError
-from mapl_flow.core.records import Message
+from mapl_flow.core.messages import SIGNED
+from mapl_flow.core.records import Message, new_id
+from mapl_flow.runtime.clients.forms.chat import add_calls
 from mapl_flow.runtime.replies import Reply, sampling_settings, split_reasoning, tool_call
 
 # Providers' ways of saying that they gave up. litellm turns each of them into "stop".
@@ -34,6 +37,8 @@ def to_reply(response: Any, messages: Sequence[Message], settings: Mapping[str, 
     explained = choice.finish_reason in ("length", "content_filter") or after_tool
     if message.content is None and not (calls or refusal or reasoning or explained):
         raise BrokenReplyError("its reply has neither text nor a tool call")
+    fields = getattr(message, "provider_specific_fields", None) or {}
+    signed = {key: list(one) for key in SIGNED if (one := getattr(message, key, None) or fields.get(key))}
     usage = getattr(response, "usage", None)
     tokens = [getattr(usage, name, None) for name in ("prompt_tokens", "completion_tokens")]
     # litellm makes zeros of counts that are missing, and the call would pass for a free one.
@@ -44,10 +49,41 @@ def to_reply(response: Any, messages: Sequence[Message], settings: Mapping[str, 
         sampling_settings(settings),
         reasoning=reasoning,
         tool_calls=tuple(tool_call(call.id, call.function.name, call.function.arguments) for call in calls),
+        _raw=signed or None,
         input_tokens=tokens[0] if counted else None,
         output_tokens=tokens[1] if counted else None,
-        cost=response._hidden_params.get("response_cost") if counted else None,  # noqa: SLF001
+        cost=cost_in(response) if counted else None,
     )
+
+
+def cost_in(response: Any) -> float | None:
+    return response._hidden_params.get("response_cost")  # type: ignore[no-any-return]  # noqa: SLF001
+
+
+def joined(chunks: Sequence[Any], messages: Sequence[Message]) -> Any:
+    """litellm's own sum merges tool calls that share an index, and leaves out encrypted reasoning."""
+    litellm = quiet_litellm()
+    response = litellm.stream_chunk_builder(chunks, messages=messages)
+    deltas = [choice.delta for chunk in chunks for choice in chunk.choices[:1]]
+    calls: list[dict[str, Any]] = []
+    add_calls(calls, (piece.model_dump() for delta in deltas for piece in delta.tool_calls or ()))
+    for choice in response.choices[:1]:
+        choice.message.tool_calls = [
+            litellm.ChatCompletionMessageToolCall(
+                id=one.get("id") or f"call_{new_id()[:24]}",
+                function={"name": own.get("name"), "arguments": own.get("arguments") or "{}"},
+            )
+            for one in calls
+            for own in [one.get("function", {})]
+        ]
+        for key in ("reasoning_items", "reasoning_details"):
+            parts = [part for delta in deltas for part in getattr(delta, key, None) or ()]
+            setattr(
+                choice.message,
+                key,
+                [one for i, one in enumerate(parts) if not one.get("id") or one not in parts[:i]],
+            )
+    return response
 
 
 async def until_broken(lines: AsyncIterable[Any], faults: list[BrokenReplyError]) -> AsyncIterator[Any]:

@@ -1,12 +1,13 @@
 """OpenAI's chat completions, which litellm speaks too."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from mapl_flow.core.messages import PROVIDER_BLOCKS, REASONING, plain_ending, without, without_blocks
 from mapl_flow.core.records import Message
 from mapl_flow.runtime.clients.forms.form import Cut, Json, given, text_of
-from mapl_flow.runtime.replies import Reply, split_reasoning, tool_call
+from mapl_flow.runtime.replies import Reply, json_object, split_reasoning, tool_call
 
 NAME = "chat"
 PROMPT: tuple[str, ...] = ("messages",)
@@ -16,12 +17,13 @@ _WHOLE = ("role", "id", "type", "finish_reason")
 
 def question(request: Json) -> Json:
     functions = [{"type": "function", "function": one} for one in request.get("functions") or ()]
-    messages = list(map(_message, request["messages"]))
+    messages = list(without_blocks(list(map(_message, request["messages"]))))
     return {**request, "messages": messages, "tools": request.get("tools") or functions}
 
 
 def _message(message: Json) -> Message:
     own = {key: message.get(key) for key in ("role", "name", "tool_call_id")}
+    own |= {key: message[key] for key in REASONING if message.get(key)}
     return given({**own, "content": message.get("content") or "", "tool_calls": _calls(message) or None})
 
 
@@ -32,7 +34,7 @@ def _calls(message: Json) -> list[Json]:
 
 
 def request_for(messages: Sequence[Message]) -> Json:
-    return {"messages": list(messages)}
+    return {"messages": without((*REASONING, PROVIDER_BLOCKS), messages)}
 
 
 def reply(body: Json) -> Reply:
@@ -43,8 +45,8 @@ def reply(body: Json) -> Reply:
     tokens = [usage.get("prompt_tokens"), usage.get("completion_tokens")]
     return Reply(
         output,
-        choice.get("finish_reason"),
-        reasoning=message.get("reasoning_content") or reasoning,
+        plain_ending(choice.get("finish_reason")),
+        reasoning=message.get("reasoning_content") or message.get("reasoning") or reasoning,
         tool_calls=tuple(_calls(message)),
         input_tokens=tokens[0] if any(tokens) else None,
         output_tokens=tokens[1] if any(tokens) else None,
@@ -82,6 +84,8 @@ def _add(whole: Json, part: Json) -> None:
     for key, value in given(part).items():
         if isinstance(value, dict):
             _add(whole.setdefault(key, {}), value)
+        elif key == "tool_calls":
+            add_calls(whole.setdefault(key, []), value)
         elif isinstance(value, list):
             for item in value:
                 _add_item(whole.setdefault(key, []), item)
@@ -89,6 +93,26 @@ def _add(whole: Json, part: Json) -> None:
             whole[key] = whole.get(key, "") + value
         elif value != "":
             whole[key] = value
+
+
+def add_calls(calls: list[Json], pieces: Iterable[Json]) -> None:
+    """Some providers give every tool call of a stream the same index, or none."""
+    for piece in pieces:
+        index, key = piece.get("index"), piece.get("id")
+        own = (one for one in reversed(calls) if index in (None, one.get("index")))
+        same = next((one for one in calls if key and (one.get("id"), one.get("index")) == (key, index)), None)
+        call = same or next(own, None)
+        function, so_far = given(piece.get("function") or {}), (call or {}).get("function", {})
+        is_whole = json_object(so_far.get("arguments", "")) is not None if function.get("name") else False
+        is_other = (key and call and call.get("id") not in (None, key)) or (
+            is_whole and function.get("arguments")
+        )
+        if call is None or (function.get("name") and is_other):
+            calls.append(call := {})
+        elif function.get("name") == so_far.get("name"):
+            function.pop("name", None)
+        # Some give each piece an id of its own.
+        _add(call, {**piece, "id": call.get("id") or key, "function": function or None})
 
 
 def _add_item(items: list[Any], item: Any) -> None:

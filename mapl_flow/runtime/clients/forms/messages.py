@@ -5,28 +5,30 @@ from collections.abc import Iterator, Sequence
 
 from langchain_core.messages import AIMessage, HumanMessage
 
+from mapl_flow.core.messages import PROVIDER_BLOCKS, REASONING, plain_ending, without
 from mapl_flow.core.records import Message
 from mapl_flow.runtime.clients.forms.form import Cut, Json, as_function, given, text_of
 from mapl_flow.runtime.replies import Reply, json_object, to_openai, tool_call
 
 NAME = "messages"
 PROMPT: tuple[str, ...] = ("system", "messages")
-_ENDINGS = {"max_tokens": "length", "tool_use": "tool_calls", "end_turn": "stop", "stop_sequence": "stop"}
+_ENDINGS = {"tool_use": "tool_calls", "end_turn": "stop", "stop_sequence": "stop"}
 _READ = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _SYSTEM = ("system", "developer")
 
 
 def question(request: Json) -> Json:
     system = [{"role": "system", "content": request["system"]}] if request.get("system") else []
+    turns = [one for message in (*system, *request["messages"]) for one in in_openai_form(message)]
     return {
         **request,
-        "messages": [one for message in (*system, *request["messages"]) for one in _in_openai_form(message)],
+        "messages": turns,
         "tools": [as_function(tool, "input_schema") for tool in request.get("tools") or ()],
         "stop": request.get("stop_sequences"),
     }
 
 
-def _in_openai_form(message: Json) -> list[Message]:
+def in_openai_form(message: Json) -> list[Message]:
     role, content = message["role"], message["content"]
     if isinstance(content, str):
         return [{"role": role, "content": content}]
@@ -38,7 +40,7 @@ def _in_openai_form(message: Json) -> list[Message]:
 
 def request_for(messages: Sequence[Message]) -> Json:
     system = "\n\n".join(text_of(one["content"]) for one in messages if one["role"] in _SYSTEM)
-    turns = [one for one in messages if one["role"] not in _SYSTEM]
+    turns = [one for one in without((*REASONING, PROVIDER_BLOCKS), messages) if one["role"] not in _SYSTEM]
     return given({"system": system or None, "messages": turns, "max_tokens": 4096})
 
 
@@ -47,7 +49,7 @@ def reply(body: Json) -> Reply:
     made = (one for one in blocks if one["type"] == "tool_use")
     return Reply(
         text_of(blocks),
-        "content_filter" if ending == "refusal" else ending and _ENDINGS.get(ending, ending),
+        plain_ending(ending and _ENDINGS.get(ending, ending)),
         reasoning="".join(one.get("thinking") or "" for one in blocks) or None,
         tool_calls=tuple(tool_call(one["id"], one["name"], one["input"]) for one in made),
         input_tokens=sum(usage.get(key) or 0 for key in _READ) if usage else None,

@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mapl_flow.core.messages import PROVIDER_BLOCKS, answer_in, without_blocks
 from mapl_flow.core.records import Message
 from mapl_flow.runtime.clients.forms.form import Cut, Json, as_function, given, text_of
-from mapl_flow.runtime.replies import Reply, tool_call
+from mapl_flow.runtime.replies import Reply, ending_of_incomplete, tool_call
 
 NAME = "responses"
 PROMPT: tuple[str, ...] = ("instructions", "input")
@@ -20,12 +21,12 @@ def question(request: Json) -> Json:
     if instructions := request.get("instructions"):
         messages.append({"role": "system", "content": instructions})
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
-        _add(messages, item)
+        add_item(messages, item)
     form = dict((request.get("text") or {}).get("format") or {})
     kind = form.pop("type", "text")
     return {
         **request,
-        "messages": messages,
+        "messages": list(without_blocks(messages)),
         "tools": [as_function(tool, "parameters") for tool in request.get("tools") or ()],
         "max_tokens": request.get("max_output_tokens"),
         "reasoning_effort": (request.get("reasoning") or {}).get("effort"),
@@ -33,7 +34,7 @@ def question(request: Json) -> Json:
     }
 
 
-def _add(messages: list[Message], item: Json) -> None:
+def add_item(messages: list[Message], item: Json) -> None:
     kind = item.get("type") or "message"
     if kind == "message" and "role" in item:
         messages.append({"role": item["role"], "content": _content(item["content"])})
@@ -44,16 +45,22 @@ def _add(messages: list[Message], item: Json) -> None:
     elif kind in _CALLS:
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})
-        messages[-1].setdefault("tool_calls", []).append(_call(item))
-    elif kind != "reasoning":
+        messages[-1] = {**messages[-1], "tool_calls": [*(messages[-1].get("tool_calls") or ()), _call(item)]}
+    elif kind == "reasoning" and messages and messages[-1]["role"] == "assistant":
+        # Between an answer's text and its tool calls.
+        own = messages[-1]["content"] or []
+        messages[-1] = {**messages[-1], "content": [*([own] if isinstance(own, str) else own), given(item)]}
+    else:
         messages.append(
             {"role": "user" if kind.endswith("_output") else "assistant", "content": [given(item)]}
         )
 
 
 def _content(parts: Any) -> Any:
-    if isinstance(parts, str) or all("text" in part for part in parts):
-        return text_of(parts)
+    if isinstance(parts, str):
+        return parts
+    if all("text" in part or "refusal" in part for part in parts):
+        return "".join(part.get("text") or part.get("refusal") or "" for part in parts)
     return list(map(_part, parts))
 
 
@@ -75,6 +82,7 @@ def request_for(messages: Sequence[Message]) -> Json:
     items: list[Json] = []
     for one in messages:
         content = one["content"] if isinstance(one["content"], str) else list(map(_sent, one["content"]))
+        items += one.get(PROVIDER_BLOCKS, ())
         if one["role"] == "tool":
             items.append({"type": "function_call_output", "call_id": one["tool_call_id"], "output": content})
         elif isinstance(content, list) and content and not content[0]["type"].startswith("input_"):
@@ -96,12 +104,12 @@ def reply(body: Json) -> Reply:
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
     made = tuple(_call(item) for item in items if item["type"] in _CALLS)
     ending = ("tool_calls" if made else "stop") if body.get("status") in _ENDED else None
-    if cut := (body.get("incomplete_details") or {}).get("reason"):
-        ending = "length" if cut == "max_output_tokens" else cut
+    if body.get("status") == "incomplete":
+        ending = ending_of_incomplete(body)
     return Reply(
         "".join(part.get("text") or part.get("refusal") or "" for part in parts),
         ending,
-        reasoning="".join(text_of(item.get("summary")) for item in items) or None,
+        reasoning=answer_in(items).get("reasoning_content"),
         tool_calls=made,
         input_tokens=usage.get("input_tokens"),
         output_tokens=usage.get("output_tokens"),
@@ -113,12 +121,14 @@ def body(reply: Reply, model: str, key: str) -> Json:
     said = {"type": "message", "id": f"msg_{key}", "role": "assistant", "content": [text]}
     items = [said] * bool(reply.output or not reply.tool_calls) + list(map(_item, reply.tool_calls))
     read, written = reply.input_tokens or 0, reply.output_tokens or 0
+    cut = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(reply.finish_reason or "")
     return {
         "id": f"resp_{key}",
         "object": "response",
         "created_at": int(time.time()),
         "model": model,
-        "status": "completed",
+        "status": "incomplete" if cut else "completed",
+        "incomplete_details": {"reason": cut} if cut else None,
         "output": [{**item, "status": "completed"} for item in items],
         "usage": {
             "input_tokens": read,
