@@ -20,8 +20,8 @@ STAMP = re.compile(
 )
 # As in "Today is" or "Current date and time:", with nothing but other stamps after it.
 _NAMES_THE_PRESENT = re.compile(
-    r"(?i)(?:(?<![a-z])(?:today|now|current|yesterday|tomorrow|it is|it's)|^\W*(?:date|time)"
-    r"|今天|今日|现在|現在|当前|오늘|현재)"
+    r"(?i)(?:(?<![a-z])(?:today|now|current|yesterday|tomorrow|it is|it's|the (?:date|time) is)"
+    r"|^\W*(?:date|time)|今天|今日|现在|現在|当前|오늘|현재)"
     r"(?:[^\w.!?]|[_Ts是はの日期时间은는]|is|was|the|date|time|day|and|at|local|utc)*$"
 )
 _MASK = "\0"
