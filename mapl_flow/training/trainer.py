@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
-from mapl_flow.core.tally import Tally
+from mapl_flow.core.tally import Tally, counted
 from mapl_flow.core.versions import AgentSettings, Artifact
 from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, logged_runs, with_outages
 from mapl_flow.data.feedback.selection import Selection
@@ -267,6 +267,12 @@ class Training:
         """A resumed training must find the same feedback as before. Its reward's own is made as it goes."""
         is_own = not isinstance(given, Correction) and is_scored(given) and given.name == self.record.reward
         return is_own or given.created_at <= self.record.started_at
+
+    def say_labels_used(self, used: int, total: int, what: str) -> None:
+        """Say how many of the `total` pairs, answers or runs that people labelled it learns from."""
+        if total:
+            level = logging.INFO if used == total else logging.WARNING
+            logger.log(level, "It learns from %d of the %s that people labelled.", used, counted(total, what))
 
     def use(self, runs: Iterable[Run]) -> None:
         """Note runs that the version learns from."""

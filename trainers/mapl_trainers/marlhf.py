@@ -8,7 +8,7 @@ from mapl_flow import Artifact, Training
 from mapl_trainers import run_loop
 from mapl_trainers.loop.batches import check_can_sample, shuffled
 from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.labels import labelled_pairs, stated_pairs
+from mapl_trainers.objectives.labels import all_pairs
 from mapl_trainers.objectives.reward_models import (
     REWARD_MODEL,
     RewardModelSettings,
@@ -20,22 +20,14 @@ from mapl_trainers.objectives.reward_models import (
 
 
 class MARLHF(RewardModelSettings):
-    """A reward model from logged rewards and preferences, or from --tasks, and then MAGRPO on it."""
+    """A reward model from logged rewards, preferences and corrections, or --tasks, and then MAGRPO on it."""
 
     learns_from: ClassVar = "pairs"
-    takes_corrections: ClassVar = False
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         check_can_sample(trainable_agents(training.team))
         base_model(training, self)
-        by_task = stated_pairs(training) if training.tasks else {}
-        # With people's preferences and no reward, --tasks are only for the policy to practise on.
-        if training.team.reward or not by_task:
-            more = labelled_pairs(
-                training, self, self.pairs_per_task, self.rank_pairs_by, required=not by_task
-            )
-            for task, pairs in more.items():
-                by_task[task] = [*by_task.get(task, ()), *pairs]
+        by_task = all_pairs(training, self, self.pairs_per_task, self.rank_pairs_by)
         groups = [by_task[task] for task in shuffled(sorted(by_task), self.seed, "choose")]
 
         folder = training.folder / REWARD_MODEL

@@ -111,7 +111,7 @@ def _pairs_in(logs: Logs, source: str | None, per_task: int) -> Iterable[Pair]:
     groups, _ = group_runs(runs, source)
     outdated = Edits(runs, logs.preferences).outdated(source)
     stated = [one for one in logs.preferences if source_of(one) not in outdated]
-    return chain(*pairs_by_task(runs, groups, stated, per_task, corrections=True).values())
+    return chain(*pairs_by_task(runs, groups, stated, per_task, source=source).values())
 
 
 def _pair_rows(

@@ -1,7 +1,7 @@
 """Preference pairs: two runs of which one is better. Trainers, `export dpo` and `check` all take these."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import chain, permutations, product
 from typing import Literal
@@ -10,7 +10,7 @@ from mapl_flow.core.answers import as_corrected, rival_answers, said
 from mapl_flow.core.failures import fault_of, floored
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import TIE, Call, Preference, Run
-from mapl_flow.data.feedback.groups import Group, content_order
+from mapl_flow.data.feedback.groups import Group, content_order, group_runs
 from mapl_flow.data.feedback.logs import Logs, in_pages, latest_preferences
 
 Ranking = Literal["winner", "gap"]
@@ -20,10 +20,14 @@ PAIRS_PER_TASK = 16
 
 @dataclass(frozen=True)
 class Pair:
-    """A run that is on both sides stands for itself with its corrections, and without."""
+    """A run that is on both sides stands for itself with its corrections, and without.
+
+    `by_person` says that it comes from a person's preference, ratings or correction.
+    """
 
     winner: Run
     loser: Run
+    by_person: bool = field(default=False, compare=False)
 
     @property
     def is_correction(self) -> bool:
@@ -69,25 +73,50 @@ def pairs_by_task(
     k: int = PAIRS_PER_TASK,
     by: Ranking = "winner",
     *,
-    corrections: bool = False,
+    source: str | None = None,
 ) -> dict[str, list[Pair]]:
-    """Every stored preference, the k best pairs of each group, and if asked each corrected run.
+    """Every stored preference and correction, and the k best pairs by people's ratings and of each group.
 
-    On its two runs, a preference or a tie overrules their rewards.
+    On its two runs, a preference or a tie overrules their ratings, and those overrule their rewards. With
+    a `source` that is not people, their ratings make no pairs.
     """
     ended = {run.id: run for run in runs if run.status == "ok"}
     usable = {run.id: run for run in runs if fault_of(run) in (None, "team")}
     latest = latest_preferences(preferences)
     stated = [
-        Pair(ended[p.winner], usable[p.loser]) for p in latest if p.winner in ended and p.loser in usable
+        Pair(ended[p.winner], usable[p.loser], p.source == "person")
+        for p in latest
+        if p.winner in ended and p.loser in usable
     ]
     stated.sort(key=lambda pair: (content_order(pair.winner), content_order(pair.loser)))
     ties = ((run.id, tag.split(":")[1]) for run in runs for tag in run.tags if tag.startswith(TIE))
     settled = {*(frozenset((p.winner, p.loser)) for p in latest), *map(frozenset, ties)}
-    ranked = (pair for group in groups for pair in top_pairs(group, k, by))
-    derived = (pair for pair in ranked if frozenset((pair.winner.id, pair.loser.id)) not in settled)
-    corrected = (Pair(run, run) for run in runs if corrections and run.corrections)
+    by_people = source in (None, "person") and any(
+        one.agent is None for run in ended.values() for one in run.ratings
+    )
+    rated = group_runs(runs, "person", warn=False)[0] if by_people else []
+    derived = []
+    for own, by_person in ((rated, True), (groups, False)):
+        ranked = (replace(pair, by_person=by_person) for group in own for pair in top_pairs(group, k, by))
+        derived += [pair for pair in ranked if _both(pair.winner, pair.loser) not in settled]
+        if by_person:
+            every = (permutations(zip(group.runs, group.rewards, strict=True), 2) for group in own)
+            settled |= {_both(one, other) for (one, won), (other, lost) in chain(*every) if won > lost}
+    corrected = (
+        Pair(run, run, any(one.source == "person" for one in run.corrections))
+        for run in runs
+        if run.corrections
+    )
     return dict(grouped((pair.winner.task.id, pair) for pair in chain(stated, derived, corrected)))
+
+
+def _both(one: Run, other: Run) -> frozenset[str]:
+    return frozenset((one.id, other.id))
+
+
+def count_by_people(groups: Iterable[Iterable[Pair]]) -> int:
+    """A pair that is drawn several times counts once."""
+    return len({id(pair) for pairs in groups for pair in pairs if pair.by_person})
 
 
 def whole_pairs(pairs: Iterable[Pair], logs: Logs) -> Iterator[Pair]:
@@ -100,7 +129,8 @@ def whole_pairs(pairs: Iterable[Pair], logs: Logs) -> Iterator[Pair]:
 def whole_pair(pair: Pair, whole: Mapping[str, Run]) -> Pair:
     """With its runs' calls, and a corrected run's corrections swapped into the winner."""
     won, lost = whole[pair.winner.id], whole[pair.loser.id]
-    return Pair(as_corrected(won) if pair.is_correction else won, lost)
+    better = as_corrected(replace(won, corrections=pair.winner.corrections)) if pair.is_correction else won
+    return replace(pair, winner=better, loser=lost)
 
 
 def answer_pairs(pair: Pair) -> list[AnswerPair]:

@@ -57,6 +57,7 @@ class Rated:
     run: Run
     call: Call
     good: bool
+    by_person: bool = False
 
 
 @dataclass
@@ -116,6 +117,7 @@ class Selector:
             compared |= {run.id} & preferred
             edits.add(run)
             corrected += any(one.source == _PERSON and self.takes(one.agent) for one in run.corrections)
+        self._compared_by_people = in_preferences([p for p in logs.preferences if p.source == _PERSON])
         self._guessed = Scales.of(unscaled)
         outdated = edits.outdated(selection.reward_source)
         for preference in latest_preferences(logs.preferences):
@@ -204,11 +206,17 @@ class Selector:
         wins = self._wins(run) if self.signal in ("preference", "all") else Counter()
         for call in (call for call in answers_in(run) if self.takes(call.agent)):
             if call.id in by_people or (call.id in corrected and self._mark(run, call, _PERSON) != 1):
-                yield Rated(run, corrected[call.id], good=True)
-                yield Rated(run, call, good=False)
+                yield Rated(run, corrected[call.id], good=True, by_person=call.id in by_people)
+                yield Rated(run, call, good=False, by_person=call.id in by_people)
             # A replay's copy of a logged answer is rated in its own run.
             elif run.status == "ok" and call.answered_by != "log" and (sign := self._sign(run, call, wins)):
-                yield Rated(run, call, good=sign > 0)
+                agrees = self._mark(run, call, _PERSON) == (1 if sign > 0 else -1)
+                yield Rated(
+                    run,
+                    call,
+                    good=sign > 0,
+                    by_person=agrees or (self.signal == "preference" and run.id in self._compared_by_people),
+                )
 
     def _sign(self, run: Run, call: Call, wins: Counter[str]) -> int:
         if self.signal == "all":

@@ -112,7 +112,7 @@ def check_logs(
         runs=found.runs,
         held_out=len(logged) - len(kept),
         failed=found.failed,
-        pairs=_pairs(type(trainer), found),
+        pairs=found.pairs + found.corrections,
         agents=found.agents,
         rule=found.rule,
         feeds={"blame": found.bad, "prompts": found.marked, "student": found.good},
@@ -135,10 +135,6 @@ def _trainers() -> dict[str, type]:
     return found
 
 
-def _pairs(kind: type, found: Survey) -> int:
-    return found.pairs + found.corrections * getattr(kind, "takes_corrections", True)
-
-
 def _amount(kind: type, found: Survey, team: Team) -> int:
     is_its_own = team.structure[0] == getattr(kind, "made_for", None)
     learners = [own for own in found.agents.values() if own.trainable]
@@ -146,7 +142,7 @@ def _amount(kind: type, found: Survey, team: Team) -> int:
     return {
         "good answers": sum(own.good for own in learners),
         "rated answers": sum(min(own.good, own.bad) for own in learners),
-        "pairs": _pairs(kind, found),
+        "pairs": found.pairs + found.corrections,
         "samples": sum(own.samples for own in learners),
         "draws or replays": found.choices if is_its_own else replays,
         "draws": found.choices * is_its_own,

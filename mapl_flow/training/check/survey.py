@@ -125,7 +125,7 @@ def survey(
 
     most = getattr(trainer, "pairs_per_task", PAIRS_PER_TASK)
     ranking: Ranking = getattr(trainer, "rank_pairs_by", "winner")
-    by_task = pairs_by_task(logged, groups, logs.preferences, most, ranking, corrections=True)
+    by_task = pairs_by_task(logged, groups, logs.preferences, most, ranking, source=selection.reward_source)
     learners = {name for name, agent in team.agents.items() if agent.trainable and selector.takes(name)}
     rows: Counter[str] = Counter()
     joint: Counter[bool] = Counter()

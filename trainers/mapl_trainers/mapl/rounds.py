@@ -10,7 +10,7 @@ from functools import cache, partial
 from mapl_flow import Artifact, InputError, MaplFlowError, Pair, Run, Task, Team, Training, group_runs
 from mapl_flow.core.records import derive_seed
 from mapl_flow.core.tally import Tally
-from mapl_flow.data.feedback.pairs import best_pairs
+from mapl_flow.data.feedback.pairs import best_pairs, count_by_people
 from mapl_flow.training.trainer import COLLECTED
 from mapl_trainers.loop.batches import batch_at
 from mapl_trainers.loop.learner import Learners, adapters_of
@@ -54,7 +54,7 @@ class Rounds:
             settings.comparator_api_base,
             centralize=settings.paradigm == "dec-cen",
         )
-        self._stated = list(stated_pairs(training).values())
+        self._stated = list(stated_pairs(training, settings.reward_source, settings.pairs_per_task).values())
         logged = [] if training.tasks else training.logged_runs(score=False)
         self.tasks = training.tasks or [own[0].task for _, own in sorted(runs_by_task(logged).items())]
         if not self.tasks:
@@ -167,7 +167,10 @@ class Rounds:
 
     def _draw_round(self, iteration: int) -> Groups:
         by_age = [self._pairs(i) for i in range(iteration, -1, -1)]
-        return self._draw(by_age, len(self.steps[iteration]) * self._settings.batch_size)
+        steps, size = self.steps[iteration], self._settings.batch_size
+        # Each task that people have labelled is learned from once, before the buffer is left to chance.
+        first = [pairs for pairs in self._stated if count_by_people([pairs])][(steps.start - 1) * size :]
+        return [*first, *self._draw(by_age, len(steps) * size)][: len(steps) * size]
 
     def drawn_for(self, number: int) -> list[Pair]:
         """A step's share of its round's sample of the buffer."""
@@ -199,5 +202,10 @@ class Rounds:
             # A hook may have stopped the training before its last round.
             last = self._folder / f"{REWARD_MODEL}-{self.of_step(self._training.steps)}"
             kept[REWARD_MODEL] = Artifact(REWARD_MODEL, last.replace(self._training.folder / REWARD_MODEL))
+        else:
+            labelled = [own for pairs in self._stated if (own := [pair for pair in pairs if pair.by_person])]
+            reached = labelled[: self._training.steps * self._settings.batch_size]
+            used = sum(len(usable_pairs(self._training, pairs, Counter())) for pairs in reached)
+            self._training.say_labels_used(used, count_by_people(labelled), "pair")
         shutil.rmtree(self._folder)
         return kept

@@ -86,6 +86,8 @@ def read_signal(
         logger.warning(
             "%d of %d runs are left out, as they lack %s.", len(ended) - len(rows), len(ended), lack
         )
+    rated = sum(bool(run.ratings) for run in logged)
+    training.say_labels_used(sum(bool(run.ratings) for run, _ in rows) * (source == "person"), rated, "run")
     rows.sort(key=lambda row: content_order(row[0]))
     runs, lessons = [run for run, _ in rows], Lessons.joined([lesson for _, lesson in rows])
     if by_scores and not (lessons.scores.unsqueeze(-1) > lessons.scores.unsqueeze(-2)).any():

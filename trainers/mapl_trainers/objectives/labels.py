@@ -9,7 +9,7 @@ from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Preference, Run
 from mapl_flow.data.feedback.groups import group_runs
-from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, Ranking, pairs_by_task
+from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, Ranking, count_by_people, pairs_by_task
 from mapl_flow.jobs.comparisons import UNREADABLE, compare_all, needs_judge
 from mapl_flow.rewards import is_scored
 from mapl_flow.rewards.judge import Judge
@@ -35,14 +35,16 @@ def offline_pairs(
 ) -> list[list[Pair]]:
     """Each task's pairs, with their calls, for as many tasks as the steps need.
 
-    They are from the logs, or with tasks from runs of the starting version, which are made once.
+    They are from the logs, or with tasks from people's labels and from runs of the starting version, which
+    are made once. Tasks that people have labelled come first.
     """
     trainable_agents(training.team)
-    by_task = labelled_pairs(training, settings, per_task, rank_by, corrections=True)
+    by_task = all_pairs(training, settings, per_task, rank_by)
     steps = settings.steps or STEPS
     usable: list[list[Pair]] = []
     skipped: Counter[str] = Counter()
-    for task in shuffled(sorted(by_task), settings.seed, "choose"):
+    tasks = shuffled(sorted(by_task), settings.seed, "choose")
+    for task in sorted(tasks, key=lambda task: not count_by_people([by_task[task]])):
         if len(usable) == steps * settings.batch_size:
             note_unused(settings, steps, len(by_task))
             break
@@ -55,23 +57,29 @@ def offline_pairs(
     if skipped:
         logger.warning("%s", reasons(skipped))
     logger.info("Learning from %d pairs of %d tasks.", sum(map(len, usable)), len(usable))
+    training.say_labels_used(count_by_people(usable), count_by_people(by_task.values()), "pair")
     return usable
 
 
-def labelled_pairs(
-    training: Training,
-    settings: LoopSettings,
-    per_task: int,
-    rank_by: Ranking,
-    *,
-    required: bool = True,
-    corrections: bool = False,
+def all_pairs(
+    training: Training, settings: LoopSettings, per_task: int, rank_by: Ranking
 ) -> dict[str, list[Pair]]:
-    """All pairs by their task, whether or not the agents can learn from them."""
+    """By their task, whether or not the agents can learn from them."""
+    by_task = stated_pairs(training, settings.reward_source, per_task) if training.tasks else {}
+    # With people's labels and no reward, there is nothing to collect.
+    if training.team.reward or not by_task:
+        for task, pairs in _found_pairs(training, settings, per_task, rank_by, required=not by_task).items():
+            by_task[task] = [*by_task.get(task, ()), *pairs]
+    return by_task
+
+
+def _found_pairs(
+    training: Training, settings: LoopSettings, per_task: int, rank_by: Ranking, *, required: bool
+) -> dict[str, list[Pair]]:
     runs = _runs(training, settings)
     groups, counts = group_runs(runs, settings.reward_source)
     preferences = _preferences(training, of_collected=True)
-    if pairs := pairs_by_task(runs, groups, preferences, per_task, rank_by, corrections=corrections):
+    if pairs := pairs_by_task(runs, groups, preferences, per_task, rank_by, source=settings.reward_source):
         if training.tasks:
             (training.folder / COLLECTED).touch()
         return pairs
@@ -82,10 +90,16 @@ def labelled_pairs(
     raise nothing_to_learn(training, "pair of runs", UNDECIDED if undecided else counts.explain())
 
 
-def stated_pairs(training: Training) -> dict[str, list[Pair]]:
-    """Stored preferences on logged runs, by task, without the pairs that rewards give."""
+def stated_pairs(
+    training: Training, source: str | None = None, per_task: int = PAIRS_PER_TASK
+) -> dict[str, list[Pair]]:
+    """Stored preferences and people's labels on logged runs, by task, without the pairs that rewards give."""
     stated = _preferences(training, of_collected=False)
-    return pairs_by_task(training.logged_runs(score=False), [], stated) if stated else {}
+    if not (stated or training.store.feedback_count(training.team.name)):
+        return {}
+    found = pairs_by_task(training.logged_runs(score=False), [], stated, per_task, source=source)
+    pairs = (pair for own in found.values() for pair in own if pair.by_person or not pair.is_correction)
+    return dict(grouped((pair.winner.task.id, pair) for pair in pairs))
 
 
 def _runs(training: Training, settings: LoopSettings) -> list[Run]:

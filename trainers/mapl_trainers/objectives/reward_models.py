@@ -14,13 +14,14 @@ from statistics import fmean
 import torch
 from pydantic import Field, field_validator
 
+from mapl_flow.core.answers import as_corrected
 from mapl_flow.core.errors import CallError, InputError
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.records import LOCAL, Feedback, Task, derive_seed
+from mapl_flow.core.records import LOCAL, Correction, Feedback, Task, derive_seed
 from mapl_flow.core.stats import interval
 from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.groups import group_runs
-from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, Ranking
+from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, Ranking, count_by_people
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.heads import Scorer
 from mapl_flow.models.engine.requests import Example
@@ -135,17 +136,32 @@ def fit_reward_model(
 def _fit(
     training: Training, settings: RewardModelSettings, scorer: Scorer, model: str, split: Split
 ) -> dict[str, float]:
-    @cache
-    def history(run: str) -> Example | None:
+    def history(run: str, corrections: tuple[Correction, ...] = ()) -> Example | None:
         with suppress(CallError):
-            return joint_history(training.store.run(run), model)
+            return joint_history(
+                as_corrected(replace(training.store.run(run), corrections=corrections)), model
+            )
         return None
 
+    as_logged = cache(history)
+
+    def texts(pair: Pair) -> tuple[Example, Example] | None:
+        won = (
+            history(pair.winner.id, pair.winner.corrections)
+            if pair.is_correction
+            else as_logged(pair.winner.id)
+        )
+        lost = as_logged(pair.loser.id)
+        return (won, lost) if won and lost and won != lost else None
+
     def readable(groups: Groups) -> list[_Read]:
-        texts = [[(history(pair.winner.id), history(pair.loser.id)) for pair in pairs] for pairs in groups]
-        return [own for pairs in texts if (own := [(w, l) for w, l in pairs if w and l and w != l])]  # noqa: E741
+        return [own for pairs in groups if (own := list(filter(None, map(texts, pairs))))]
 
     train, held_out = readable(split.train), readable(split.held_out)
+    learned = count_by_people(
+        [pair for pair in pairs if pair.by_person and texts(pair)] for pairs in split.train
+    )
+    training.say_labels_used(learned, count_by_people([*split.train, *split.held_out]), "pair")
     if lost := sum(map(len, [*split.train, *split.held_out])) - sum(map(len, [*train, *held_out])):
         logger.warning('%d pairs are left out: their runs read alike, or are too long for "%s".', lost, model)
     if not train:

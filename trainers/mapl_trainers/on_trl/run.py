@@ -25,6 +25,12 @@ from mapl_flow.core.records import Run, derive_seed
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine import chat_format
 from mapl_flow.models.engine.requests import Example
+from mapl_flow.models.engine.weights.layer_names import (
+    rename_saved,
+    saved_names,
+    target_modules,
+    with_peft_adapter,
+)
 from mapl_flow.models.engine.weights.loading import from_pretrained, load_model, pick_device
 from mapl_flow.training.trainer import PARTIAL, Trainer, Training
 from mapl_trainers.loop.batches import shuffled
@@ -40,6 +46,7 @@ class Lesson:
     example: Example
     good: bool
     run: Run
+    by_person: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,10 @@ class Turn:
     def lessons_used(self) -> list[Lesson]:
         """Pass after pass, each in an order that depends on the seed and on the lessons' content alone."""
         ordered = sorted(self.lessons, key=lambda one: (one.example.prompt, one.example.completion, one.good))
+        if (room := self.steps * self.batch_size) < len(ordered) and any(one.by_person for one in ordered):
+            ordered = sorted(shuffled(ordered, self.seed, self.name), key=lambda one: not one.by_person)[
+                :room
+            ]
         passes = (lesson for number in count() for lesson in shuffled(ordered, self.seed, self.name, number))
         return list(islice(passes, self.steps * self.batch_size))
 
@@ -119,7 +130,11 @@ def on_one_device(config: Any) -> Any:
 
 def train_turn(training: Training, settings: TRLSettings, turn: Turn) -> None:
     """Train the adapter from where the checkpoint stands, and save it in the training's folder."""
-    position, model = read_position(training), _adapted_model(turn, settings)
+    chat = chat_format(turn.agent.model)
+    # A model of its own, as the engine's may be serving.
+    base = load_model(chat.name, chat.config, pick_device())
+    names = saved_names(base, chat.config)
+    position, model = read_position(training), _adapted(base, turn, settings)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     weights = Optimized(turn.name, trained, settings.learning_rate)
     if position.step < turn.first + turn.steps:
@@ -129,6 +144,7 @@ def train_turn(training: Training, settings: TRLSettings, turn: Turn) -> None:
     # The folder appears whole, as a resumed training takes it for finished.
     folder, partial = training.folder / turn.name, training.folder / PARTIAL
     model.save_pretrained(partial, selected_adapters=["default"], save_embedding_layers=False)
+    rename_saved(partial, names)
     (partial / "README.md").unlink(missing_ok=True)
     sync_tree(partial)
     shutil.rmtree(folder, ignore_errors=True)
@@ -169,18 +185,16 @@ def _take_steps(
     return reached
 
 
-def _adapted_model(turn: Turn, settings: TRLSettings) -> Any:
-    """A model of its own, as the engine's may be serving."""
-    from peft import LoraConfig, PeftModel, get_peft_model
+def _adapted(model: Any, turn: Turn, settings: TRLSettings) -> Any:
+    from peft import LoraConfig, get_peft_model
 
     chat, device = chat_format(turn.agent.model), pick_device()
-    model = load_model(chat.name, chat.config, device)
     if isinstance(start := turn.agent.weights.adapter, Path):
-        return PeftModel.from_pretrained(model, start, is_trainable=True).to(device)
+        return with_peft_adapter(model, chat.config, start, is_trainable=True).to(device)
     config = LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
-        target_modules="all-linear",
+        target_modules=target_modules(model),
         task_type="CAUSAL_LM",
     )
     torch.manual_seed(derive_seed(settings.seed, turn.name))

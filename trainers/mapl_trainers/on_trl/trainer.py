@@ -90,6 +90,9 @@ class OnTRL(TRLSettings, Selection):
                 f'Team "{training.team.name}" lacks {self.learns_from}: {", ".join(idle)}. {rule}'
             )
         logger.info("%s", rule)
+        used = {id(one) for turn in turns for one in turn.lessons_used if one.by_person}
+        labelled = sum(one.by_person for own in lessons.values() for one in own)
+        training.say_labels_used(len(used), labelled, "answer")
         if idle:
             logger.warning(
                 "Some agents have too little to learn from, and are left out: %s.", ", ".join(idle)
@@ -111,7 +114,9 @@ class OnTRL(TRLSettings, Selection):
             except CallError as error:
                 skipped[str(error)] += 1
             else:
-                lessons[rated.call.agent].append(Lesson(example, rated.good, _bare(rated.run)))
+                lessons[rated.call.agent].append(
+                    Lesson(example, rated.good, _bare(rated.run), rated.by_person)
+                )
         if skipped:
             logger.warning(
                 "Answers were left out: %s.", "; ".join(f"{n} because {why}" for why, n in skipped.items())

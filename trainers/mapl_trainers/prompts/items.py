@@ -105,7 +105,9 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
     team, store = training.team, training.store
     logged = [run for run in training.logged_runs(score=False) if run.origin == "live"]
     own = [run for run in logged if run.version == team.version_name and fault_of(run) in (None, "team")]
-    usable = [run for run in own if team.reward or is_marked(run)][-_MOST_LOGGED:]
+    usable = [run for run in own if team.reward or is_marked(run)]
+    kept = {run.id for run in sorted(usable, key=_is_labelled)[-_MOST_LOGGED:]}
+    usable = [run for run in usable if run.id in kept]
     if not usable:
         fix = (
             "Rate some, or give a reward."
@@ -128,6 +130,7 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
             raise InputError(message)
         logger.warning("%s", message)
     roots = [run for run in roots if run.id in originals]
+    training.say_labels_used(sum(map(_is_labelled, roots)), sum(map(_is_labelled, logged)), "run")
     if team.reward:
         return [Item(run.task, [team.reward], run) for run in roots]
     assert marks
@@ -141,6 +144,10 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
         )
         for run in roots
     ]
+
+
+def _is_labelled(run: Run) -> bool:
+    return bool(run.ratings) or any(one.source == "person" for one in run.corrections)
 
 
 def _whole(runs: Sequence[Run], store: Store) -> list[Run]:
