@@ -17,7 +17,7 @@ from sqlalchemy import create_engine, make_url, text
 from mapl_flow import Store
 from mapl_flow.cli import main
 from mapl_flow.core.records import new_id
-from mapl_flow.store import backlog
+from mapl_flow.store import writer
 from mapl_flow.store.database import parse_url
 from outages import until
 from provider import Provider
@@ -152,7 +152,7 @@ def either_store(url):
 @pytest.fixture
 def fault(url, monkeypatch):
     """An open store that can be made to hang: by a relay, or by another program's lock on the file."""
-    monkeypatch.setattr(backlog, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(writer, "_RETRY_SECONDS", 0.02)
     parsed = make_url(url)
     if parsed.get_backend_name() == "sqlite":
         other = sqlite3.connect(parsed.database, isolation_level=None)
@@ -167,4 +167,4 @@ def fault(url, monkeypatch):
         list(fault.store.runs())
         yield fault
         fault.restore()
-        until(lambda: not fault.store.writer.backlog._thread)
+        until(lambda: not fault.store.writer._thread)

@@ -55,7 +55,9 @@ def delete(
         found = deleting(dry_run=not yes or dry_run)
         if not usual.json or asks:
             _show(found, opened, done=yes and not dry_run)
-        if asks and found.runs:
+        if asks and not (found.runs or found.in_progress or run_ids or keep_feedback):
+            note("To refuse such runs that are still on their way to the store, repeat this with --yes.")
+        if asks and (found.runs or found.in_progress):
             unanswered = "Nobody answered, so nothing was deleted. To delete without asking, add --yes."
             if not agrees("Delete them for good?", unanswered):
                 note("Nothing was deleted.")
@@ -103,7 +105,7 @@ def _show(found: "Deletion", store: "Store", *, done: bool) -> None:
     if found.kept:
         say(f"Kept for their feedback: {counted(len(found.kept), 'run')}.")
     if found.in_progress:
-        say(f"Still in progress, and stored when they end: {_some(found.in_progress)}. Repeat this then.")
+        say(f"Still in progress, and then never stored: {_some(found.in_progress)}.")
     if found.later_turns:
         say(
             f"Later turns stay, and may quote the deleted text: {_some(found.later_turns)}. "

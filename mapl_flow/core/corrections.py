@@ -29,9 +29,8 @@ def correction_of(
     name: str | None = None,
 ) -> Correction:
     """`answer` is text, an `AIMessage`, or a message in OpenAI's form."""
-    if source not in get_args(Labeller):
-        raise InputError(f'A correction\'s source is "person" or "model", and not {source!r:.60}.')
-    text, made = _parts(answer)
+    given = unplaced_correction(answer, agent=agent, call=call, source=source, name=name)
+    text, made = given.text, given.tool_calls
     wrong = _named_call(run, call, agent) if call is not None else _agents_call(run, agent, made)
     offered = [own for tool in wrong.tools if (own := tool.get("function", tool).get("name"))]
     if offered and (unknown := next((tool for tool in _tools(made) if tool not in offered), None)):
@@ -39,6 +38,18 @@ def correction_of(
     if _content(text, made) == _content(wrong.output, wrong.tool_calls):
         raise UnchangedError(f'That is what "{wrong.agent}" answered. To approve it, give it a reward.')
     return Cleaner().label(Correction(wrong.id, wrong.agent, text, name, tool_calls=made, source=source))
+
+
+def unplaced_correction(
+    answer: Any, *, agent: str | None, call: str | None, source: Labeller, name: str | None
+) -> Correction:
+    """Before it has met its run. Its `call` and `agent` are as they were given, or empty."""
+    if source not in get_args(Labeller):
+        raise InputError(f'A correction\'s source is "person" or "model", and not {source!r:.60}.')
+    if not (call is None or (isinstance(call, str) and call)):
+        raise InputError(f"A call is named by its id or its address, and not by {call!r:.60}.")
+    text, made = _parts(answer)
+    return Correction(call or "", agent or "", text, name, tool_calls=made, source=source)
 
 
 def typed_answer(text: str | None, tool_calls: str | None) -> Any:
@@ -95,9 +106,7 @@ def _content(text: str, made: Sequence[dict[str, Any]]) -> Any:
         return None
 
 
-def _named_call(run: Run, named: Any, agent: str | None) -> Call:
-    if not (isinstance(named, str) and named):
-        raise InputError(f"A call is named by its id or its address, and not by {named!r:.60}.")
+def _named_call(run: Run, named: str, agent: str | None) -> Call:
     found = [call for call in run.calls if call.address == named]
     # A node that starts again leaves an abandoned call at the same address.
     found = [call for call in found if call.status == "ok"][-1:] or found[-1:]

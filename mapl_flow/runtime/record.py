@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, Token, copy_context
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -17,6 +17,7 @@ from mapl_flow.core.errors import InputError, MaplFlowError, accepts
 from mapl_flow.core.process.fork_safety import around_forks
 from mapl_flow.core.records import Run, derive_seed
 from mapl_flow.core.redaction import Redact
+from mapl_flow.core.team_redaction import recorded_with
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.clients import watch_clients
 from mapl_flow.runtime.job_scope import active_job, job_of
@@ -75,17 +76,33 @@ def current_recording(callbacks: Any = None) -> Target | None:
     return next((one.target for one in recorders if isinstance(one, _LiveRecorder)), None)
 
 
+@dataclass(frozen=True)
+class _Unrecorded:
+    """A `redact` that asks a model would otherwise make a run, to be redacted in its turn."""
+
+    redact: Redact
+
+    def __call__(self, text: str) -> str:
+        with holding(active_recorder, None):
+            return self.redact(text)
+
+
 class _LiveRecorder(Recorder):
     keeps_background = stores_again = True
 
     def __init__(
         self, store: Store, team: str | None, tags: Sequence[str], sample: float, redact: Redact | None
     ) -> None:
-        super().__init__(lambda run: store.writer.offer(run, redact), self._unfinished_run, team)
+        super().__init__(self._keep, self._unfinished_run, team)
         follow_threads()
         self.run_ids: list[str] = []
         self.target = Target(store, team)
-        self._store, self._tags, self._sample, self._redact = store, tags, sample, redact
+        self._store, self._tags, self._sample, self._redact = (
+            store,
+            tags,
+            sample,
+            redact and _Unrecorded(redact),
+        )
         around_forks(self, in_child=Recorder.leave_to_parent)
 
     def admit(self, run: Run) -> Run | None:
@@ -99,6 +116,8 @@ class _LiveRecorder(Recorder):
         if self in _started:
             del self.run_ids[:-_NEWEST_IDS]
         admitted = replace(run, tags=tuple(dict.fromkeys(tags)))
+        if self._redact:
+            recorded_with[self._store.database.name, run.team] = self._redact
         # A run that is resumed is in the store already, and stays as it is if this attempt dies.
         if not run.start:
             self._store.writer.expect(admitted, self._redact)
@@ -109,6 +128,9 @@ class _LiveRecorder(Recorder):
         for ids, _ in ((self.run_ids, ()), *_tracked.get()):
             with suppress(ValueError):
                 ids.remove(run.id)
+
+    def _keep(self, run: Run) -> None:
+        self._store.writer.offer(run, self._redact)
 
     def _is_sampled(self, thread: str | None) -> bool:
         """Every process decides alike for a thread, so a conversation is kept whole or not at all."""
@@ -158,10 +180,12 @@ class Recording:
         if self._recorder not in _started:
             _started.append(self._recorder)
             atexit.register(self.stop)
+            # Such as what the process before this one left at its death.
+            self._store.writer.wake()
         return self
 
     def stop(self) -> None:
-        """End what `start` began, and wait until its runs are on disk."""
+        """End what `start` began, and wait until its runs are committed, unless the store is down."""
         with suppress(ValueError):
             _started.remove(self._recorder)
         atexit.unregister(self.stop)
@@ -171,7 +195,7 @@ class Recording:
     def track(self, *tags: str) -> Iterator[list[str]]:
         """Gives the ids of the runs that start in this block, such as one request's, and tags them.
 
-        It waits for no commit. A run that is left out by sampling has no id.
+        A run outlasts the process from when its id is there. One that is left out by sampling has no id.
         """
         ids: list[str] = []
         with holding(_tracked, (*_tracked.get(), (ids, _checked_tags(tags)))):
@@ -204,7 +228,7 @@ def record(
     """Use with `with` or `async with`, after which the runs are durable, or call `start` on it.
 
     `team` names the runs of graphs that are no `Team`. `sample` is the share of threads to keep.
-    `redact` is given each text, off the caller's thread, and returns what may be stored.
+    `redact` is given each text before it is written anywhere, and returns what may be stored.
     """
     if not isinstance(sample, int | float) or not 0 <= sample <= 1:
         raise InputError(f"sample is the share of threads to record, from 0 to 1, and cannot be {sample!r}.")

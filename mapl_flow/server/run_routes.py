@@ -100,7 +100,7 @@ def run_routes(store: Store) -> APIRouter:
     def to_label(run_id: str, param: str) -> str:
         """The whole id, also of a run that waits in the spool."""
         with _known(run_id, param):
-            return run_to_label(store.writer, run_id, whole=False).id
+            return run.id if (run := run_to_label(store.writer, run_id, whole=False)) else run_id
 
     @router.get("/v1/runs")
     def list_runs(wanted: Annotated[RunFilter, Query()]) -> Json:

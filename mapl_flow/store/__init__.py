@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, get_args
+from typing import TYPE_CHECKING, Literal, Self, cast, get_args
 from uuid import UUID
 
 from sqlalchemy import func, select
 
-from mapl_flow.core.corrections import correction_of
+from mapl_flow.core.corrections import unplaced_correction
 from mapl_flow.core.errors import InputError, finite, suggest
 from mapl_flow.core.holding import standing, withdrawal
 from mapl_flow.core.records import (
@@ -29,7 +29,7 @@ from mapl_flow.core.records import (
     Source,
     Status,
 )
-from mapl_flow.core.redaction import Cleaner, Redact
+from mapl_flow.core.redaction import Cleaner, L, Redact
 from mapl_flow.core.scales import checked_scale
 from mapl_flow.core.team_redaction import recall_redactions
 from mapl_flow.core.versions import LATEST, LIVE, Version
@@ -44,7 +44,7 @@ from mapl_flow.store.label_rows import (
     label_insert,
     preferences_about,
 )
-from mapl_flow.store.outages import run_to_label, write_label
+from mapl_flow.store.outages import give_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import find_run, from_row, narrowed, read_run, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
@@ -84,7 +84,7 @@ class Store:
         self.home = home = self.database.file.parent if self.database.file else _HOME.resolve()
         recall_redactions(home)
         folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
-        self.writer = Writer(self.database, spool_folder(self.database, home))
+        self.writer = Writer.of(self.database, spool_folder(self.database, home))
         self.trainings = TrainingLog(self.database, Path(folder).expanduser().resolve())
         self.releases = ReleaseLog(self.database, self.trainings)
         _opened[self.database.name] = self
@@ -100,8 +100,9 @@ class Store:
 
     def close(self) -> None:
         """Write what is waiting, and close the connections. The store opens again if it is used."""
-        self.writer.secure()
-        self.database.engine.dispose()
+        self.writer.close()
+        for database in (self.database, self.writer.database):
+            database.engine.dispose()
 
     def run(self, run_id: str | UUID) -> Run:
         self.writer.flush()
@@ -162,6 +163,7 @@ class Store:
         return {run_id: found.get(run_id) or self.run(run_id) for run_id in wanted}
 
     def teams(self) -> list[str]:
+        self.writer.flush()
         return sorted(self.database.scalars(select(tables.runs.c.team).distinct()))
 
     def last_serial(self) -> int:
@@ -202,11 +204,11 @@ class Store:
         redact: Redact | None = None,
     ) -> None:
         """They take the place of the run's earlier finding, and of the correction that came with that."""
-        clean = Cleaner(redact)
-        finding, correction = clean.finding(finding), correction and clean.label(correction)
         self.writer.flush()
         with self.database.transaction(write=True) as connection:
-            run = find_run(connection, run_id, self.database.name)["id"]
+            row = find_run(connection, run_id, self.database.name)
+            run, clean = row["id"], Cleaner(redact).of(row["team"])
+            finding, correction = clean.finding(finding), correction and clean.label(correction)
             replace_findings(connection, {run: finding})
             if correction:
                 connection.execute(label_insert(run, replace(correction, source="model", name=BLAME)))
@@ -246,14 +248,11 @@ class Store:
             scale=scale,
             giver=giver,
         )
-        run = run_to_label(self.writer, run_id)
-        if agent is not None:
-            _check_choice("agent", agent, list(dict.fromkeys([*run.outputs, *(c.agent for c in run.calls)])))
-        write_label(self.writer, feedback, run)
-        _tell_listeners("on_feedback", replace(run, feedback=(*run.feedback, feedback)), feedback)
+        self._give(feedback, run_id)
 
     def add_feedback(self, run: str, feedback: Feedback) -> None:
-        self.database.write(label_insert(run, feedback))
+        teams = self.database.scalars(select(tables.runs.c.team).filter_by(id=run))
+        self.database.write(label_insert(run, Cleaner().of(next(iter(teams), None)).label(feedback)))
 
     def add_correction(
         self,
@@ -271,13 +270,8 @@ class Store:
         `call` is a model call's id, the start of it, or its address. Without it, text corrects the last
         answer of `agent`, and a tool call the answer that called that tool. A run of one agent needs neither.
         """
-        run = run_to_label(self.writer, run_id)
-        correction = replace(
-            correction_of(run, text, agent=agent, call=call, source=source, name=name), giver=giver
-        )
-        write_label(self.writer, correction, run)
-        _tell_listeners("on_label", replace(run, corrections=(*run.corrections, correction)), correction)
-        return correction
+        correction = unplaced_correction(text, agent=agent, call=call, source=source, name=name)
+        return self._give(replace(correction, giver=giver), run_id)
 
     def add_preference(
         self,
@@ -291,17 +285,19 @@ class Store:
     ) -> None:
         """Say that one run is better than another run of the same task."""
         _check_choice("source", source, get_args(Source))
-        won, lost = (run_to_label(self.writer, run_id, whole=False) for run_id in (winner, loser))
-        if won.id == lost.id:
-            raise InputError(f"Run {winner} cannot be better than itself. Name two different runs.")
-        if won.task.id != lost.task.id:
-            raise InputError(
-                f"Runs {winner} and {loser} answer different tasks, so they cannot be compared. "
-                "Get several answers to one task with: mapl-flow run TEAM --samples 2"
-            )
-        preference = Preference(won.id, lost.id, source, name, comment=_comment(comment), giver=giver)
-        write_label(self.writer, preference, won, lost)
-        _tell_listeners("on_label", won, preference)
+        names = str(winner), str(loser)
+        self._give(Preference(*names, source, name, comment=_comment(comment), giver=giver), winner, loser)
+
+    def _give(self, given: L, *names: str | UUID) -> L:
+        label, run = give_label(self.writer, given, *names)
+        if run and (listener := listeners.get((run.store, run.team))):
+            if isinstance(label, Feedback):
+                listener("on_feedback", replace(run, feedback=(*run.feedback, label)), label)
+            elif isinstance(label, Correction):
+                listener("on_label", replace(run, corrections=(*run.corrections, label)), label)
+            else:
+                listener("on_label", run, label)
+        return cast(L, label)
 
     def take_back(
         self,
@@ -382,8 +378,3 @@ def _comment(given: str | None) -> str | None:
     if not isinstance(given, str | None):
         raise InputError(f"A comment is text, and not a {type(given).__name__}.")
     return Cleaner().text(given.strip()) or None if given else None
-
-
-def _tell_listeners(event: str, run: Run, given: Label) -> None:
-    if listener := listeners.get((run.store, run.team)):
-        listener(event, run, given)

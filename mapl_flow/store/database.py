@@ -3,12 +3,11 @@
 import re
 import sqlite3
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import (
     URL,
@@ -28,28 +27,19 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError
-from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
+from tenacity import retry, retry_if_exception, wait_random
 
 from mapl_flow.core.credentials import remember
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.process.extras import require_extra
 from mapl_flow.core.process.fork_safety import around_forks, between_forks
-from mapl_flow.core.process.threads import settle
-
-T = TypeVar("T")
+from mapl_flow.store.patience import AT_LENGTH, patience, patience_or
 
 # The newest migration. A store that is already there opens without importing Alembic.
 REVISION = "0008"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60
-# A server that has gone without a word is noticed within half a minute, and not after hours.
-_PATIENCE = {
-    "connect_timeout": 10,
-    "keepalives_idle": 15,
-    "keepalives_interval": 5,
-    "keepalives_count": 3,
-}
 _WRONG_PLACE = re.compile("unable to open|is not a database|already exists")
 _MEANT_FOR_POSTGRES = re.compile(r"password=|^postgres(ql)?(\+\w+)?:")
 _USER = re.compile(r"^[^/]*//[^:/]*(:[^@]*)?@")
@@ -86,11 +76,13 @@ def parse_url(location: str) -> URL:
 
 def _new_engine(url: URL) -> Engine:
     if url.get_backend_name() == "sqlite":
-        engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, max_overflow=-1)
+        engine = create_engine(url, max_overflow=-1)
         event.listen(engine, "connect", _set_up_sqlite)
+        event.listen(engine, "checkout", _set_sqlite_patience)
     else:
-        patience = {key: url.query.get(key, default) for key, default in _PATIENCE.items()}
-        engine = create_engine(url, connect_args=patience, pool_pre_ping=True, max_overflow=-1)
+        from mapl_flow.store.postgresql import server_engine
+
+        engine = server_engine(url)
     # Two processes must not share a connection, and SQLite's locks do not pass to a child.
     around_forks(engine, before=Engine.dispose, in_child=lambda own: own.dispose(close=False))
     return engine
@@ -110,11 +102,17 @@ class Database:
         self.name = str(self.file or url.set(query={}).render_as_string(hide_password=True))
         self.engine = _new_engine(url) if self.file else _server_engine(url)
         self.was_reached = False
+        self.rewrite_mark = self.file and Path(f"{self.file}-rewriting")
         self._start_afresh()
         around_forks(self, in_child=Database._start_afresh)
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
+
+    @property
+    def is_being_rewritten(self) -> bool:
+        """No commit is worth waiting for while a SQLite file is compacted."""
+        return bool(self.rewrite_mark and self.rewrite_mark.exists())
 
     @contextmanager
     def transaction(self, *, write: bool = False, alone: bool = False) -> Iterator[Connection]:
@@ -122,10 +120,8 @@ class Database:
         try:
             # SQLite keeps its locks in the process's memory, too.
             with between_forks() if self.file else nullcontext():
-                with self._lock:
-                    if not self.was_reached:
-                        self._migrate()
-                        self.was_reached = True
+                if not self.was_reached:
+                    self._reach()
                 with self._begin(write, alone) as connection:
                     if write:
                         # A newer release may have migrated the store since it was opened.
@@ -138,11 +134,12 @@ class Database:
             if not self.was_reached and (isinstance(error, OSError) or _WRONG_PLACE.search(reason)):
                 fix = "Choose a file or database of its own with --store."
                 raise InputError(f"{self.name} cannot hold a store: {reason}. {fix}") from None
+            state = str(getattr(cause, "sqlstate", ""))
             # PostgreSQL's class 54 is for a value past a limit, such as one too long for an index.
-            past_a_limit = str(getattr(cause, "sqlstate", "")).startswith("54")
-            if past_a_limit or isinstance(error, IntegrityError | DataError):
+            if state.startswith("54") or isinstance(error, IntegrityError | DataError):
                 raise RefusedValueError(f"The store {self.name} refused a value: {reason}") from None
-            raise MaplFlowError(f"The store {self.name} could not be used: {reason}") from None
+            kind = DeadlockError if state == "40P01" else MaplFlowError
+            raise kind(f"The store {self.name} could not be used: {reason}") from None
 
     def rows(self, query: Executable) -> Sequence[RowMapping]:
         with self.transaction() as connection:
@@ -158,28 +155,15 @@ class Database:
             for statement in statements:
                 connection.execute(statement)
 
-    def within(self, seconds: float, work: Callable[[Connection], T], *, write: bool = False) -> T:
-        """A transaction that is given up on after a while, and rolled back unless it is committing."""
-        done: Future[T] = Future()
-        late = MaplFlowError(f"The store {self.name} has not answered for {seconds:g} seconds")
-        given_up = threading.Event()
-
-        def attempt() -> T:
-            with self.transaction(write=write) as connection:
-                result = work(connection)
-                if given_up.is_set():
-                    raise late
-            return result
-
+    def _reach(self) -> None:
+        if not self._lock.acquire(timeout=(seconds := patience_or(AT_LENGTH))):
+            raise MaplFlowError(f"The store {self.name} has not opened in {seconds:g} seconds")
         try:
-            threading.Thread(target=settle, args=(done, attempt), name="mapl-flow-query", daemon=True).start()
-        except RuntimeError:
-            # Python 3.12 starts no thread while it exits.
-            return attempt()
-        if not wait([done], seconds).done:
-            given_up.set()
-            raise late
-        return done.result()
+            if not self.was_reached:
+                self._migrate()
+                self.was_reached = True
+        finally:
+            self._lock.release()
 
     @contextmanager
     def _begin(self, write: bool, alone: bool = False) -> Iterator[Connection]:
@@ -192,7 +176,9 @@ class Database:
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 elif write:
                     function = "pg_advisory_xact_lock" if alone else "pg_advisory_xact_lock_shared"
-                    connection.exec_driver_sql(f"SELECT {function}(hashtext('mapl_flow writers'))")
+                    # Or the server would go on waiting for a lock after its client has given up.
+                    limit = f"set_config('lock_timeout', '{patience_or(_BUSY_SECONDS) * 1000:.0f}', true)"
+                    connection.exec_driver_sql(f"SELECT {limit}, {function}(hashtext('mapl_flow writers'))")
                 yield connection
 
     def _migrate(self) -> None:
@@ -210,8 +196,9 @@ class Database:
         with between_forks(), _migrating, self._begin(write=True, alone=True) as connection:
             from alembic import command
 
-            if self._revision_if_any(connection) != REVISION:
-                command.upgrade(alembic_config(connection), "head")
+            with patience(AT_LENGTH):
+                if self._revision_if_any(connection) != REVISION:
+                    command.upgrade(alembic_config(connection), "head")
 
     def _refuse_newer_with_log(self, file: Path) -> None:
         """A connection that may write folds a log that was left behind into the file, as it closes."""
@@ -235,6 +222,10 @@ class Database:
 
 class RefusedValueError(MaplFlowError):
     pass
+
+
+class DeadlockError(MaplFlowError):
+    """PostgreSQL has ended one of two transactions that waited for each other."""
 
 
 def is_outage(error: Exception) -> bool:
@@ -287,7 +278,7 @@ def insert_all(connection: Connection, table: Table, rows: Sequence[Mapping[str,
 # Turning WAL on does not wait for a busy file, as other statements do.
 @retry(
     retry=retry_if_exception(lambda error: "locked" in str(error)),
-    stop=stop_after_delay(_BUSY_SECONDS),
+    stop=lambda attempts: (attempts.seconds_since_start or 0) >= patience_or(_BUSY_SECONDS),
     wait=wait_random(0.01, 0.1),
     reraise=True,
 )
@@ -296,8 +287,13 @@ def _turn_wal_on(engine: Engine) -> None:
         connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
 
+def _set_sqlite_patience(connection: sqlite3.Connection, *_: Any) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {patience_or(_BUSY_SECONDS) * 1000:.0f}")
+
+
 def _set_up_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     connection.isolation_level = None
+    _set_sqlite_patience(connection)
     # Some builds default to NORMAL, under which a power cut can undo a commit.
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA foreign_keys = ON")

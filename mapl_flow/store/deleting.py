@@ -11,9 +11,11 @@ from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import Run, now
 from mapl_flow.core.versions import Version
 from mapl_flow.store import Store, StoreLike, as_store, store_of, tables
+from mapl_flow.store.deleted import mark_deleted, selector_key
 from mapl_flow.store.deleting_bytes import compact
 from mapl_flow.store.deleting_choice import Selector, SpooledRuns, choose_runs, later_turns, same_task
-from mapl_flow.store.deleting_text import remove_runs
+from mapl_flow.store.deleting_text import remove_runs, sweep
+from mapl_flow.store.patience import AT_LENGTH, patience
 from mapl_flow.store.run_rows import UnknownRunError, find_run
 
 _AGE = re.compile(r"(\d{1,6}) ?(h|hours?|d|days?|w|weeks?)")
@@ -29,7 +31,7 @@ class Deletion:
     derived: tuple[str, ...] = ()
     # These matched, and stay for their feedback.
     kept: tuple[str, ...] = ()
-    # These matched, and will be stored when they end.
+    # These matched, and will not be stored when they end.
     in_progress: tuple[str, ...] = ()
     # These stay, and may quote a deleted turn or have a deleted run's task.
     later_turns: tuple[str, ...] = ()
@@ -68,20 +70,24 @@ def delete_runs(
     opened = store_of(listed[0], store) if listed else as_store(store)
     database, spool = opened.database, opened.writer.spool
     opened.writer.flush()
-    with spool.locked():
-        spooled = SpooledRuns(spool)
-        with database.transaction(write=not dry_run, alone=not dry_run) as connection:
-            starts = (one.id if isinstance(one, Run) else one for one in listed)
-            ids = tuple(_whole_id(connection, opened, spooled, start) for start in starts)
-            selector = Selector(ids, thread, tag, before, team, keep_feedback)
-            deletion = _planned(connection, opened, spooled, selector)
-            gone = set() if dry_run else {*deletion.runs, *deletion.derived}
-            if gone:
-                remove_runs(connection, gone)
-        if gone:
-            spool.remove(gone)
+    spooled, moment = SpooledRuns(spool), now()
+    if not (listed or keep_feedback or dry_run):
+        # First, so that a run either is found below or is refused when it arrives.
+        with database.transaction(write=True, alone=True) as connection:
+            mark_deleted(connection, [selector_key(team, thread, tag)], before or moment)
+    with patience(AT_LENGTH), database.transaction() as connection:
+        starts = (one.id if isinstance(one, Run) else one for one in listed)
+        ids = tuple(_whole_id(connection, opened, spooled, start) for start in starts)
+        selector = Selector(ids, thread, tag, before, team, keep_feedback)
+        deletion, tasks = _planned(connection, opened, spooled, selector)
+    if dry_run:
+        return deletion
+    gone = [*deletion.runs, *deletion.derived, *deletion.in_progress]
+    remove_runs(database, gone, tasks, spooled.app_ids(gone))
+    if gone:
+        spool.remove(set(gone))
     # On PostgreSQL this would lock readers out, so it is left to the operator.
-    if gone and database.file:
+    if sweep(database) and database.file:
         try:
             compact(database)
         except MaplFlowError as error:
@@ -100,22 +106,28 @@ def _whole_id(connection: Connection, store: Store, spooled: SpooledRuns, start:
         raise
 
 
-def _planned(connection: Connection, store: Store, spooled: SpooledRuns, selector: Selector) -> Deletion:
-    matched, derived, spared = choose_runs(connection, selector)
+def _planned(
+    connection: Connection, store: Store, spooled: SpooledRuns, selector: Selector
+) -> tuple[Deletion, set[str]]:
+    """With the tasks that came from the logs, and of which no logged run will be left."""
+    matched, derived, spared, tasks = choose_runs(connection, selector)
     stored, waiting = matched | derived, spooled.matching(selector)
     counted = {*stored, *spared, *spooled.in_progress}
     extra = [run for run in waiting if run not in counted]
     kept = [run for run in extra if selector.keep_feedback and spooled.has_feedback(run)]
     runs = (*matched, *(run for run in extra if run not in kept))
-    return Deletion(
+    deletion = Deletion(
         runs=runs,
         derived=(*derived, *spooled.replays_of({*runs, *stored})),
         kept=(*spared, *kept),
-        in_progress=tuple(run for run in waiting if run in spooled.in_progress),
+        in_progress=tuple(
+            run for run in waiting if run in spooled.in_progress and run not in {*stored, *spared}
+        ),
         later_turns=tuple(later_turns(connection, stored)),
         same_task=tuple(same_task(connection, stored)),
         versions=tuple(_trained_on(connection, store, stored)),
     )
+    return deletion, tasks
 
 
 def _moment_before(age: timedelta | str) -> datetime:

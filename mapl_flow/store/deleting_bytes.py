@@ -1,6 +1,7 @@
 """Writing a store anew, so that its files hold no row that was deleted."""
 
 import time
+from pathlib import Path
 
 from sqlalchemy import Connection, text
 from sqlalchemy.exc import DBAPIError
@@ -8,6 +9,7 @@ from sqlalchemy.exc import DBAPIError
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database
+from mapl_flow.store.patience import AT_LENGTH, patience
 
 _PATIENCE = 60.0
 # A write in any database of the server holds rows back, and so does a read of this one, or a replica.
@@ -29,21 +31,34 @@ def compact(database: Database) -> None:
         pass
     try:
         with database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            if (_compact_sqlite if database.file else _compact_postgresql)(connection):
+            mark = database.rewrite_mark
+            if _compact_sqlite(connection, mark) if mark else _compact_postgresql(connection):
                 return
         reason = "another program is still reading it as it was"
-    except DBAPIError as error:
-        reason = str(error.orig).strip().partition("\n")[0]
+    except (DBAPIError, OSError) as error:
+        reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
     raise MaplFlowError(
         f"What was deleted is still in the files of {database.name}: {reason}. "
         "When that has passed, run: mapl-flow store compact"
     )
 
 
-def _compact_sqlite(connection: Connection) -> bool:
-    # `secure_delete` would miss the copies that earlier updates left in free pages.
-    connection.exec_driver_sql("VACUUM")
-    return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+def _compact_sqlite(connection: Connection, mark: Path) -> bool:
+    """Apps see the mark, and leave their writes in the spool without waiting."""
+    mark.touch()
+    try:
+        # `secure_delete` would miss the copies that rows leave behind when they move between pages.
+        connection.exec_driver_sql("VACUUM")
+        # This keeps writers out while it waits for readers, and fails at once if another is checkpointing.
+        connection.exec_driver_sql("PRAGMA busy_timeout = 200")
+        deadline = time.monotonic() + _PATIENCE
+        while connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+        return True
+    finally:
+        mark.unlink(missing_ok=True)
 
 
 def _compact_postgresql(connection: Connection) -> bool:
@@ -53,5 +68,6 @@ def _compact_postgresql(connection: Connection) -> bool:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.05)
-    connection.exec_driver_sql(f"VACUUM (FULL, ANALYZE) {', '.join(tables.metadata.tables)}")
+    with patience(AT_LENGTH):
+        connection.exec_driver_sql(f"VACUUM (FULL, ANALYZE) {', '.join(tables.metadata.tables)}")
     return True

@@ -1,7 +1,7 @@
 """Which runs a deletion takes, and which of the others still hold some of their text."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -38,8 +38,11 @@ class Selector:
     keep_feedback: bool
 
 
-def choose_runs(connection: Connection, selector: Selector) -> tuple[Briefs, Briefs, list[str]]:
-    """Oldest first: the runs that match, those that go with them, and those that match but have feedback."""
+def choose_runs(connection: Connection, selector: Selector) -> tuple[Briefs, Briefs, list[str], set[str]]:
+    """Oldest first: the runs that match, those that go with them, and those that match but have feedback.
+
+    And the tasks whose rollouts and evaluations go.
+    """
     query = narrowed(_BRIEF, thread=selector.thread, team=selector.team, tag=selector.tag)
     if selector.before is not None:
         query = query.where(_runs.started_at < selector.before)
@@ -48,24 +51,32 @@ def choose_runs(connection: Connection, selector: Selector) -> tuple[Briefs, Bri
     spared = _with_feedback(connection) if selector.keep_feedback else set()
     matched = {run: row for run, row in found.items() if run not in spared}
     derived: Briefs = {}
-    new = matched | {row.id: row for row in _made_from_tasks(connection, matched) if row.id not in spared}
+    made = _made_from_tasks(connection, matched)
+    new = matched | {row.id: row for rows in made.values() for row in rows if row.id not in spared}
     while new:
         derived |= {run: row for run, row in new.items() if run not in matched}
         replays = rows_in(connection, _BRIEF, _runs.source, new)
         new = {row.id: row for row in replays if row.id not in matched and row.id not in derived}
-    return matched, derived, [run for run in found if run in spared]
+    return (
+        matched,
+        derived,
+        [run for run in found if run in spared],
+        set() if selector.keep_feedback else set(made),
+    )
 
 
-def _made_from_tasks(connection: Connection, matched: Briefs) -> Iterator[Row[Any]]:
+def _made_from_tasks(connection: Connection, matched: Briefs) -> dict[str, list[Row[Any]]]:
     """Rollouts and evaluations of a task that came from the logs, if no logged run of it will be left.
 
     A task that a rollout or an evaluation had first came from a file.
     """
     tasks = {row.task for row in matched.values() if row.origin in _LOGGED}
     rows = rows_in(connection, _BRIEF.order_by(_runs.serial), _runs.task, tasks)
-    for own in grouped((row.task, row) for row in rows).values():
-        if own[0].origin in _LOGGED and all(row.id in matched for row in own if row.origin in _LOGGED):
-            yield from (row for row in own if row.origin in ("rollout", "eval"))
+    return {
+        task: [row for row in own if row.origin in ("rollout", "eval")]
+        for task, own in grouped((row.task, row) for row in rows).items()
+        if own[0].origin in _LOGGED and all(row.id in matched for row in own if row.origin in _LOGGED)
+    }
 
 
 def _with_feedback(connection: Connection) -> set[str]:
@@ -142,7 +153,7 @@ def _extended(head: str | None, said: Mapping[str, str]) -> str:
 
 
 class SpooledRuns:
-    """Runs that the database did not take, and those in progress. The caller holds the spool's lock."""
+    """Runs that the database did not take, and those in progress."""
 
     def __init__(self, spool: Spool) -> None:
         self._runs: dict[str, Run] = {}
@@ -175,6 +186,9 @@ class SpooledRuns:
             and selector.tag in (None, *run.tags)
             and (selector.before is None or run.started_at < selector.before)
         ]
+
+    def app_ids(self, runs: Collection[str]) -> list[str]:
+        return [own for run in runs if run in self._runs for own in self._runs[run].app_run_ids]
 
     def has_feedback(self, run: str) -> bool:
         return run in self._labelled or any(one.value is not None for one in self._runs[run].feedback)

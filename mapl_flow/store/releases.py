@@ -18,6 +18,7 @@ from mapl_flow.core.records import BASE, derive_seed, digest, new_id, now
 from mapl_flow.core.versions import Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
+from mapl_flow.store.patience import patience as limited
 from mapl_flow.store.run_rows import from_row, to_row
 from mapl_flow.store.trainings import TrainingLog
 
@@ -156,9 +157,7 @@ class ReleaseLog:
         """Asking makes no store where there is none. `patience` is for a server, which can hang."""
         if self._database.file and not self._database.file.exists():
             return Traffic(BASE)
-        if patience and not self._database.file:
-            return self._database.within(patience, lambda connection: _traffic(connection, team))
-        with self._database.transaction() as connection:
+        with limited(patience), self._database.transaction() as connection:
             return _traffic(connection, team)
 
     def add(self, promotion: Promotion, *, replacing: Traffic | str) -> None:

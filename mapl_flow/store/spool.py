@@ -1,23 +1,25 @@
-"""A folder in which runs wait while their store cannot be written. Several processes share it.
+"""The folder that every run and all feedback pass through on their way to the database. Processes share it.
 
 TIME_RUN_THREAD_UNIQUE.json    an entry that waits, as spool_entries.py has it. An app's ids follow THREAD.
-... .refused                   one that is damaged, or that the store would not take
+... .refused                   one that is damaged, or that the database would not take
 processes/NAME/                a process's half-written files, and a note of each run that it has going
 processes/NAME.lock            held while that folder is in use. The system frees it if the process dies.
-moving.lock                    held by whoever moves entries to the store, or removes them
+moving.lock                    held by whoever is moving the entries that others have left
+
+A file outlasts its process as soon as it is written, and its machine once it is synced.
 """
 
 import os
 import shutil
 import threading
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.fsync import sync
 from mapl_flow.core.records import Run, digest, new_id
 from mapl_flow.store.database import Database
@@ -26,7 +28,6 @@ from mapl_flow.store.spool_entries import NewerFormatError, Spooled
 _MEGABYTES = 1000
 # What the smallest file takes on disk.
 _BLOCK = 4096
-_LOCK_SECONDS = 60
 # As many as a file's name has room for.
 _MOST_APP_IDS = 12
 
@@ -41,25 +42,34 @@ class Spool:
         self._last_time = 0
         self._bytes, self._count_again_at = 0, 0.0
 
-    def add(self, entry: Spooled) -> None:
-        """It is on disk when this returns. Raises OSError if there is no room."""
-        data = entry.encoded()
-        with self._lock:
-            size = max(len(data), _BLOCK)
-            if self._size() + size > self._most_bytes:
-                raise OSError(f"it is full, at {self._most_bytes / 1e6:g} MB (MAPL_FLOW_SPOOL_MB)")
-            self._write(data, self.folder / self._name(entry), durable=True)
-            self._bytes += size
+    def path_for(self, entry: Spooled) -> Path:
+        self._last_time = moment = max(time.time_ns(), self._last_time + 1)
+        run = entry.record
+        names = (run.thread, *run.app_run_ids[-_MOST_APP_IDS:]) if isinstance(run, Run) else (None,)
+        return self.folder / f"{moment:020}_{entry.run}_{'_'.join(map(_short, names))}_{new_id()[:8]}.json"
 
-    def note(self, run: Run) -> Path:
+    def add(self, entry: Spooled, path: Path | None = None) -> None:
+        """Raises OSError if there is no room."""
+        data = entry.encoded()
+        if self._bytes + (size := max(len(data), _BLOCK)) > self._most_bytes:
+            raise OSError(f"it is full, at {self._most_bytes / 1e6:g} MB (MAPL_FLOW_SPOOL_MB)")
+        self._write(data, path or self.path_for(entry))
+        self._bytes += size
+
+    def note(self, entry: Spooled) -> Path:
         """The run becomes an entry if this process ends before it has removed the file."""
-        entry = Spooled("run", run.id, run)
         with self._lock:
-            self._write(entry.encoded(), path := self._own / self._name(entry), durable=False)
+            self._write(entry.encoded(), path := self._own / self.path_for(entry).name)
         return path
 
+    def sync(self, paths: Iterable[Path]) -> None:
+        for path in (*paths, self.folder, self.folder.parent):
+            # It may have been moved.
+            with suppress(OSError):
+                sync(path)
+
     def leave(self) -> None:
-        """Give up this process's folder, which has no notes left."""
+        """Give up this process's folder, if it has no notes left."""
         with self._lock, suppress(OSError):
             if self._claim:
                 self._own.rmdir()
@@ -79,80 +89,57 @@ class Spool:
                         shutil.rmtree(folder, ignore_errors=True)
                     folder.with_suffix(".lock").unlink(missing_ok=True)
 
-    def waiting(self, named: str = "") -> list[Path]:
-        """Oldest first. `named` is the start of a part of their names, such as a run's id."""
-        return _within(self.folder, ".json", holding=named and f"_{named}")
+    def turn(self) -> FileLock:
+        """The folder keeps strangers out. A lock that root's cron job has made must not keep the app out."""
+        return FileLock(self.folder / "moving.lock", mode=0o666, timeout=0)
 
-    def find(self, *, run: str = "", thread: str | None = None) -> list[Spooled]:
-        """The waiting entries of runs whose id starts so, or of a thread. Oldest first."""
-        found = (entry for _, entry in _read(self.waiting(run if thread is None else _short(thread))))
-        return [entry for entry in found if entry and entry.run.startswith(run)]
+    def waiting(self) -> list[Path]:
+        """Oldest first."""
+        return _within(self.folder, ".json")
 
-    def find_by_app_id(self, given: str) -> list[Spooled]:
-        found = (entry for _, entry in _read(self.waiting(_short(given))))
-        return [entry for entry in found if entry and given in getattr(entry.record, "app_run_ids", ())]
+    def named(self, name: str) -> list[Path]:
+        """The notes and entries that may be of a run's id or its start, of an app's id, or of a thread."""
+        marks = (f"_{name}", f"_{_short(name)}")
+        # Notes first, as a run that ends meanwhile is an entry before its note is removed.
+        folders = (*_within(self._own.parent), self.folder)
+        return [path for folder in folders for path in _within(folder, ".json", marks=marks)]
 
     def entries(self) -> Iterator[tuple[Path, Spooled | None]]:
-        """Every file that holds a run's text, notes too. None is for one that cannot be read."""
+        """Every file that holds a run's text, notes too."""
         self.adopt()
         notes = [note for folder in _within(self._own.parent) for note in _within(folder, ".json")]
-        return _read([*_within(self.folder, ".json", ".refused"), *notes])
+        return read_entries([*_within(self.folder, ".json", ".refused"), *notes])
 
-    def remove(self, runs: Collection[str]) -> int:
-        """Remove the files of some runs and their feedback, and count them. The caller holds `locked`."""
-        removed = 0
+    def remove(self, runs: Collection[str]) -> None:
+        """The files of some runs and their feedback."""
         for path, entry in self.entries():
             if any(run in runs for run in (entry.runs if entry else path.stem.split("_")[1:2])):
                 path.unlink(missing_ok=True)
-                removed += 1
-        if removed:
-            sync(self.folder)
-        return removed
+        self.sync(())
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """No entry moves to the store meanwhile. Do not flush the store's writer within it."""
-        if not self.folder.is_dir():
-            yield
-            return
-        try:
-            # The folder keeps others out. A lock that root's cron job has made must not keep the app out.
-            held = FileLock(self.folder / "moving.lock", mode=0o666).acquire(timeout=_LOCK_SECONDS)
-        except Timeout:
-            raise MaplFlowError(f"The spool {self.folder} is busy. Try again.") from None
-        except OSError as error:
-            raise MaplFlowError(f"The spool {self.folder} could not be used: {error.strerror}") from None
-        try:
-            with held:
-                yield
-        finally:
-            self._count_again_at = 0
+    def measure(self) -> None:
+        """Other processes add and remove files too. Counting them takes a twentieth of the time at most."""
+        if (began := time.monotonic()) >= self._count_again_at:
+            size = 0
+            for path in _within(self.folder, ".json", ".refused"):
+                with suppress(OSError):
+                    size += max(path.stat().st_size, _BLOCK)
+            self._bytes, self._count_again_at = size, began + 20 * (time.monotonic() - began)
 
-    def _name(self, entry: Spooled) -> str:
-        self._last_time = max(time.time_ns(), self._last_time + 1)
-        run = entry.record
-        names = (run.thread, *run.app_run_ids[-_MOST_APP_IDS:]) if isinstance(run, Run) else (None,)
-        return f"{self._last_time:020}_{entry.run}_{'_'.join(map(_short, names))}_{new_id()[:8]}.json"
-
-    def _write(self, data: bytes, path: Path, *, durable: bool) -> None:
-        if not (self._claim and self._own.is_dir()):
-            self._enter()
-        partial = self._own / "writing.partial"
-        try:
-            partial.write_bytes(data)
-            if durable:
-                sync(partial)
-            partial.replace(path)
-        except OSError:
-            partial.unlink(missing_ok=True)
-            raise
-        if durable:
-            sync(self.folder)
+    def _write(self, data: bytes, path: Path) -> None:
+        with self._lock:
+            if not (self._claim and self._own.is_dir()):
+                self._enter()
+            partial = self._own / f"{path.name[:20]}.partial"
+            try:
+                partial.write_bytes(data)
+                partial.replace(path)
+            except OSError:
+                partial.unlink(missing_ok=True)
+                raise
 
     def _enter(self) -> None:
-        if not self.folder.is_dir():
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            sync(self.folder.parent)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._own.parent.mkdir(exist_ok=True)
         # Before the folder is made, so that no other process takes it for a dead one's.
         claim = FileLock(self._own.with_suffix(".lock"), thread_local=False)
@@ -161,16 +148,6 @@ class Spool:
         claim.acquire()
         self._claim = claim
         self._own.mkdir(exist_ok=True)
-
-    def _size(self) -> int:
-        """Other processes add files too. Counting them again takes a twentieth of the time at most."""
-        if (began := time.monotonic()) >= self._count_again_at:
-            self._bytes = 0
-            for path in _within(self.folder, ".json", ".refused"):
-                with suppress(FileNotFoundError):
-                    self._bytes += max(path.stat().st_size, _BLOCK)
-            self._count_again_at = began + 20 * (time.monotonic() - began)
-        return self._bytes
 
 
 def spool_folder(database: Database, home: Path) -> Path:
@@ -185,6 +162,17 @@ def spool_folder(database: Database, home: Path) -> Path:
     return root / digest([url.host, url.port or 5432, url.database or url.username, where])[:16]
 
 
+def read_entries(paths: Iterable[Path]) -> Iterator[tuple[Path, Spooled | None]]:
+    """Those that are still there. None is for one that cannot be read."""
+    for path in paths:
+        try:
+            yield path, Spooled.decoded(path.read_bytes())
+        except FileNotFoundError:
+            continue
+        except (ValueError, OSError, NewerFormatError):
+            yield path, None
+
+
 def _limit() -> float:
     given = os.environ.get("MAPL_FLOW_SPOOL_MB") or _MEGABYTES
     with suppress(ValueError):
@@ -197,19 +185,12 @@ def _short(name: str | None) -> str:
     return digest(name)[:8]
 
 
-def _within(folder: Path, *suffixes: str, holding: str = "") -> list[Path]:
+def _within(folder: Path, *suffixes: str, marks: tuple[str, str] = ("", "")) -> list[Path]:
     try:
         names = os.listdir(folder)  # noqa: PTH208
     except OSError:
         return []
-    return [folder / name for name in sorted(n for n in names if holding in n and n.endswith(suffixes or ""))]
-
-
-def _read(paths: list[Path]) -> Iterator[tuple[Path, Spooled | None]]:
-    for path in paths:
-        try:
-            yield path, Spooled.decoded(path.read_bytes())
-        except FileNotFoundError:
-            continue
-        except (ValueError, OSError, NewerFormatError):
-            yield path, None
+    found = (
+        name for name in names if (marks[0] in name or marks[1] in name) and name.endswith(suffixes or "")
+    )
+    return [folder / name for name in sorted(found)]

@@ -22,6 +22,8 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     false,
+    func,
+    select,
 )
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -152,6 +154,19 @@ tasks = _keyed(
     Column("messages", String(32)),
 )
 
+# Keys of what was deleted, as deleted.py has them, and the marks of deleting_text.py.
+deletions = _numbered("deletions", _required("id", String(32), index=True), _required("before", Moment))
+generation = select(func.max(deletions.c.serial)).scalar_subquery()
+
+# Feedback that waits for `run`, as an entry of the spool. A preference also names an `other`.
+early_labels = _keyed(
+    "early_labels",
+    _required("run", String(32), index=True),
+    Column("other", String(32), index=True),
+    _required("entry", Text),
+    _required("created_at", Moment, index=True),
+)
+
 runs = _numbered(
     "runs",
     _required("id", String(32), unique=True),
@@ -171,6 +186,8 @@ runs = _numbered(
     Column("source", String(32), index=True),
     Column("drift", Json),
     Column("start", Json),
+    # It tells a deletion which runs were written while it looked for text that no run has.
+    Column("generation", BigInteger, default=generation, onupdate=generation, index=True),
     Index("ix_runs_team", "team", "serial"),
     Index("ix_runs_thread", "thread", "serial"),
     # SQLite has no statistics, and would take one of these where another narrows far more.

@@ -1,248 +1,397 @@
-"""Writing runs in batches, off the caller's thread, to the store or else to its spool."""
+"""The one way in for runs and feedback: the caller writes a file in the spool, and a thread moves it on."""
 
+import errno
+import logging
+import os
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import islice
 from pathlib import Path
 from typing import Any
-from weakref import ref
-
-from sqlalchemy import Connection
+from weakref import WeakValueDictionary
 
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.process.fork_safety import around_forks, at_exit
 from mapl_flow.core.records import Run
 from mapl_flow.core.redaction import Cleaner, Redact
-from mapl_flow.store import backlog
-from mapl_flow.store.database import Database, is_outage
-from mapl_flow.store.in_flight import NOTE_SECONDS, InFlight
-from mapl_flow.store.joining import join_run
-from mapl_flow.store.lists import Link, ListWriter
-from mapl_flow.store.run_rows import write_runs
-from mapl_flow.store.spool import Spool
-from mapl_flow.store.spool_entries import Spooled
+from mapl_flow.store.arrivals import add_entries
+from mapl_flow.store.database import Database, DeadlockError, is_outage
+from mapl_flow.store.lists import Link
+from mapl_flow.store.patience import PATIENCE, patience
+from mapl_flow.store.spool import Spool, read_entries
+from mapl_flow.store.spool_entries import Kind, NewerFormatError, Spooled
 
-_MOST_WAITING = 10_000
+logger = logging.getLogger(__name__)
+
+_MOST_IN_MEMORY = 10_000
 _BATCH = 200
-# A job waits longer than an app, and longer than SQLite does for a busy file.
+# A commit costs as much as several runs do, so runs that nobody waits for are gathered for this long.
+_GATHER_SECONDS = 0.05
+_RETRY_SECONDS = 1.0
+# A younger entry of another process is likely being moved by that one.
+_LEFT_SECONDS = 2.0
+_GLANCE_SECONDS = 0.25
 _JOB_PATIENCE = 120.0
-# An app may record through one `Store` and give feedback through another.
-_writers: "set[ref[Writer]]" = set()
+# These say nothing of the file that could not be read.
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_shared: "WeakValueDictionary[tuple[object, ...], Writer]" = WeakValueDictionary()
 
 
 @dataclass
-class _Waiting:
-    run: Run
-    # Whether anyone will look at `future`. If not, a loss has to be logged.
-    watched: bool
-    redact: Redact | None
-    joins: bool = False
-    has_ended: bool = True
-    future: Future[None] = field(default_factory=Future)
-    error: Exception | None = None
+class _Own:
+    """An entry that this process has handed over. It saves reading the file again."""
+
+    entry: Spooled
+    # A job is told of a failure and stops. An app goes on.
+    is_watched: bool
+    has_file: bool = False
+    # It ends with the commit, or when the database has failed to take it.
+    tried: Future[None] = field(default_factory=Future)
 
 
 class Writer:
-    """Its thread lives only while runs are going or waiting. Handing it a run never blocks."""
+    """`outage` says why the database takes no writes. Its thread lives only while entries wait."""
 
-    def __init__(self, database: Database, spool: Path) -> None:
-        self.database, self._folder = database, spool
+    def __init__(self, database: Database, folder: Path) -> None:
+        self.database, self._folder = database, folder
         self._begin()
-        _writers.add(ref(self, _writers.discard))
         around_forks(self, in_child=Writer._begin)
+
+    @staticmethod
+    def of(database: Database, folder: Path) -> "Writer":
+        """One for each store in a process, as an app may open its store anew for every request."""
+        key = (database.engine.url, folder, os.environ.get("MAPL_FLOW_SPOOL_MB"))
+        writer = _shared.setdefault(key, Writer(database, folder))
+        writer.database = database
+        return writer
 
     def _begin(self) -> None:
         """A forked process leaves what was waiting to its parent."""
-        self.backlog = backlog.Backlog.of(self.database, Spool(self._folder))
-        self.spool = self.backlog.spool
-        self._in_flight = InFlight(self.spool)
-        self._lock = threading.Condition()
-        self._waiting: deque[_Waiting] = deque()
-        self._batch: list[_Waiting] = []
-        self._newest: Future[None] | None = None
+        self.spool = Spool(self._folder)
+        self.outage: str | None = None
+        self.lost = 0
+        self._lock, self._cleaning, self._hurry = threading.RLock(), threading.RLock(), threading.Event()
         self._thread: threading.Thread | None = None
+        self._own: dict[Path, _Own] = {}
+        self._notes: dict[str, Path] = {}
+        self._left: deque[Path] = deque()
+        self._look_at = 0.0
+        self._unreadable: set[Path] = set()
+        self._spool_fault: str | None = None
         self._cleaned: Prefixes[Any] = Prefixes()
-        self._linked: Prefixes[Link] = Prefixes()
+        self._linked: list[Prefixes[Link]] = []
+
+    def offer(self, run: Run, redact: Redact | None = None) -> bool:
+        """For an app. Returns whether the run will now outlast the process. A loss is logged and counted."""
+        return self._offer("run", run, redact)
+
+    def join(self, part: Run, redact: Redact | None = None) -> bool:
+        """As `offer`, but its calls are added to those of any run with its id."""
+        return self._offer("part", part, redact)
 
     def submit(self, run: Run, redact: Redact | None = None) -> Future[None]:
-        """The future ends when the run is committed, or with the reason that it is not."""
-        return self._enqueue(_Waiting(run, watched=True, redact=redact))
+        """For a job. The future ends when the run is committed, or with the reason that it is not."""
+        try:
+            return self._take(self._entry("run", run, redact), is_watched=True).tried
+        except Exception as error:
+            failed: Future[None] = Future()
+            failed.set_exception(error)
+            return failed
+        finally:
+            self.forget(run.id)
 
-    def offer(self, run: Run, redact: Redact | None = None) -> None:
-        """For an app that must go on whatever happens to the store. A loss is logged and counted."""
-        self._enqueue(_Waiting(run, watched=False, redact=redact))
+    def give(self, label: Spooled) -> None:
+        """Returns once it is committed, or else synced in the spool. Otherwise raises MaplFlowError."""
+        own = self._take(label)
+        self._wait_for(own)
+        if own.tried.done() and (error := own.tried.exception()):
+            raise error
+        if not own.has_file and (risk := self.at_risk):
+            with self._lock:
+                self._own = {path: other for path, other in self._own.items() if other is not own}
+            raise MaplFlowError(risk)
 
-    def join(self, part: Run) -> None:
-        """As `offer`, but its calls are added to those of any run with its id."""
-        self._enqueue(_Waiting(part, watched=False, redact=None, joins=True))
-
-    def expect(self, run: Run, redact: Redact | None = None) -> None:
+    def expect(self, run: Run, redact: Redact | None = None) -> bool:
         """A run has started. If the process ends before it is handed over, it is stored as abandoned."""
-        with self._lock:
-            self._in_flight.add(run, redact)
-            self._start()
+        # Whatever is wrong will be reported when the run ends.
+        with suppress(Exception):
+            if run.id not in self._notes:
+                left = replace(run, status="abandoned", error="Its process ended before it did.")
+                self._notes[run.id] = Context().run(self.spool.note, self._entry("run", left, redact))
+            return True
+        return False
 
     def forget(self, run_id: str) -> None:
         """An expected run will not be handed over."""
-        self._in_flight.drop(run_id)
-
-    def peers(self) -> "list[Writer]":
-        """This process's writers to the same store, itself among them."""
-        alive = (one() for one in _writers.copy())
-        return [writer for writer in alive if writer and writer.database.name == self.database.name]
-
-    def write_early(self, run_id: str) -> None:
-        """If that run is going, hand it over as it began, to bear feedback. Its end replaces it."""
-        with self._lock:
-            for run, redact in self._in_flight.named(run_id):
-                begun = replace(run, status="abandoned", error="It had not ended when it was given feedback.")
-                self._enqueue(_Waiting(begun, watched=False, redact=redact, has_ended=False))
+        if note := self._notes.pop(run_id, None):
+            with suppress(OSError):
+                Context().run(note.unlink)
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._own)
 
     @property
-    def lost(self) -> int:
-        return self.backlog.lost
+    def at_risk(self) -> str | None:
+        """Why runs are only in memory, if neither the database nor the spool takes them."""
+        outage, fault = self.outage, self._spool_fault
+        if outage and fault and not all(own.has_file for own in self._own.copy().values()):
+            return f"{outage.rstrip('.')}. {fault}"
+        return None
+
+    def find(self, name: str) -> dict[Path, Spooled]:
+        """The notes and entries of any process that may be of this id or thread, oldest first."""
+        own = {path: one.entry for path, one in self._own.copy().items() if not one.has_file}
+        files = {path: entry for path, entry in read_entries(self.spool.named(name)) if entry}
+        return dict(sorted((own | files).items(), key=lambda found: found[0].name))
+
+    def waiting_runs(self, run_id: str) -> list[Run]:
+        """A run's forms and parts that are on their way to the database. Look there only afterwards."""
+        records = (entry.record for entry in self.find(run_id).values())
+        return [run for run in records if isinstance(run, Run) and run.id == run_id]
 
     def secure(self) -> None:
-        """Wait until every run that was handed over is in the store or the spool, or is counted as lost."""
-        if self._newest:
-            wait([self._newest])
+        """Wait until all that was handed over is committed, or else synced in the spool."""
+        self._wait_for(*self._own.copy().values())
 
-    def flush(self) -> None:
-        """Before a read: `secure`, and then move what any process has spooled to the store."""
-        self.secure()
+    def flush(self, paths: Sequence[Path] | None = None) -> None:
+        """Before a read: commit what any process has handed over, or only these entries."""
+        if paths is None:
+            self.secure()
+            self.spool.adopt()
+            paths = sorted({*self.spool.waiting(), *self._own.copy()})
         # If the store is down, the read will say so.
         with suppress(MaplFlowError, OSError):
-            self.backlog.move()
+            for start in range(0, len(paths), _BATCH):
+                self._move(paths[start : start + _BATCH])
 
-    def unwritten(self) -> list[Run]:
-        """The runs that are only in memory, oldest first."""
+    def close(self) -> None:
+        self.secure()
+        self.spool.leave()
+
+    def begin_outage(self, reason: str) -> None:
         with self._lock:
-            return [item.run for item in (*self._batch, *self._waiting)]
+            was, self.outage = self.outage, reason
+        if was != reason:
+            logger.warning("%s. Runs wait in %s until it is back.", reason.rstrip("."), self.spool.folder)
+        self.wake()
 
-    def spill(self, entry: Spooled) -> None:
-        """Add to the spool, or raise MaplFlowError."""
+    def wake(self) -> bool:
+        """It also moves what other processes have left. False if no thread can be had, as during exit."""
+        with self._lock:
+            at_exit(self, Writer.close)
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._work, name="mapl-flow-store", daemon=True)
+                try:
+                    Context().run(self._thread.start)
+                except RuntimeError:
+                    self._thread = None
+            return bool(self._thread)
+
+    def _entry(self, kind: Kind, run: Run, redact: Redact | None) -> Spooled:
+        # In a context of its own, or what `redact` and the spool do would be taken for the run's work.
+        with self._cleaning:
+            return Spooled(kind, run.id, Context().run(Cleaner(redact, self._cleaned).run, run))
+
+    def _offer(self, kind: Kind, run: Run, redact: Redact | None) -> bool:
         try:
-            self.spool.add(entry)
-        except OSError as error:
-            outage = (self.backlog.outage or "The store is down").rstrip(".")
-            raise MaplFlowError(
-                f"{outage}. The spool {self.spool.folder} could not be written: {error.strerror or error}."
-            ) from None
+            own = self._take(self._entry(kind, run, redact))
+        except Exception as error:
+            self._count_loss(f"Run {run.id}", describe(error))
+            return False
         finally:
-            self.backlog.move_soon()
+            self.forget(run.id)
+        if own.has_file:
+            return True
+        self._hurry.set()
+        wait([own.tried], 0 if self.outage else PATIENCE)
+        return own.tried.done() and not (self.outage or own.tried.exception())
 
-    def _enqueue(self, item: _Waiting) -> Future[None]:
+    def _take(self, entry: Spooled, *, is_watched: bool = False) -> _Own:
+        own, path = _Own(entry, is_watched), self.spool.path_for(entry)
         # A caller that gives up waiting must not cancel the write.
-        item.future.set_running_or_notify_cancel()
+        own.tried.set_running_or_notify_cancel()
+        if not self._write(path, own) and len(self._own) >= _MOST_IN_MEMORY:
+            raise MaplFlowError(f"{_MOST_IN_MEMORY} runs already wait in memory. {self._spool_fault}")
         with self._lock:
-            if item.has_ended:
-                self._in_flight.drop(item.run.id)
-            if len(self._waiting) < _MOST_WAITING:
-                self._waiting.append(item)
-                self._newest = item.future
-                if not self._start():
-                    self._write_next()
-                self._lock.notify()
-                return item.future
-        item.error = MaplFlowError(f"{_MOST_WAITING} runs are already waiting for the store.")
-        self._settle(item)
-        return item.future
+            self._own[path] = own
+            has_thread = self.wake()
+        if not has_thread:
+            Context().run(self._try, [path])
+        elif is_watched:
+            self._hurry.set()
+        return own
 
-    def _start(self) -> bool:
-        """False if no thread can be had, as at the system's limit or while Python 3.12 exits."""
-        if not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._work, name="mapl-flow-store", daemon=True)
-            try:
-                self._thread.start()
-            except RuntimeError:
-                return False
-            at_exit(self, Writer.secure)
-        return True
+    def _write(self, path: Path, own: _Own) -> bool:
+        try:
+            Context().run(self.spool.add, own.entry, path)
+            own.has_file, self._spool_fault = True, None
+        except OSError as error:
+            fault = f"The spool {self.spool.folder} could not be written: {error.strerror or error}."
+            if fault != self._spool_fault:
+                self._spool_fault = fault
+                logger.warning("%s Until it can be, each run waits for the database.", fault)
+        return own.has_file
+
+    def _wait_for(self, *own: _Own) -> None:
+        if not own:
+            return
+        self._hurry.set()
+        while not (self.outage and not any(one.is_watched for one in own)):
+            if not wait([one.tried for one in own], _GLANCE_SECONDS).not_done:
+                return
+            if not self.wake():
+                self._try(list(self._own))
+            if self.database.is_being_rewritten and all(one.has_file for one in own):
+                break
+        self.spool.sync(self._own.copy())
 
     def _work(self) -> None:
-        self.backlog.move_leftovers()
         while True:
+            self._hurry.wait(_RETRY_SECONDS if self.outage else 0 if self._left else _GATHER_SECONDS)
+            self._hurry.clear()
+            self.spool.measure()
+            has_others = self._look_around()
             with self._lock:
-                if not (self._waiting or self._in_flight):
-                    self._thread = None
+                paths = list(islice(self._own, _BATCH))
+                if not (paths or has_others or self.outage):
+                    self._thread, self._look_at = None, 0.0
                     return
-                if not self._waiting:
-                    self._lock.wait(NOTE_SECONDS)
-            self._write_next()
-            self._in_flight.write_notes(lambda run, redact: Cleaner(redact, self._cleaned).run(run))
+            # In turns, or every worker would add the same entries after an outage.
+            turn, left = self.spool.turn() if self._left else None, list[Path]()
+            with suppress(OSError):
+                left = list(islice(self._left, _BATCH)) if turn and turn.acquire() else []
+            # With nothing to write, an empty transaction shows whether an outage is over.
+            moved = (paths or left or (self.outage and not has_others)) and self._try(sorted({*left, *paths}))
+            if turn:
+                turn.release()
+            if moved and left:
+                self._left = deque(islice(self._left, len(left), None))
+            else:
+                self._left.clear()
+            if len(paths) == _BATCH and moved:
+                self._hurry.set()
 
-    def _write_next(self) -> None:
-        with self._lock:
-            batch = self._batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
-        for _, alike in groupby(batch, lambda item: item.watched):
-            self._write(list(alike))
-        with self._lock:
-            self._batch = []
-        self._in_flight.remove_notes(lambda: {run.id for run in self.unwritten()})
-        if not self._in_flight:
-            self.spool.leave()
-        for item in batch:
-            self._settle(item)
+    def _look_around(self) -> bool:
+        """Whether the spool may hold entries that are not in memory. A long one is slow to list."""
+        if self._left or (self._own and time.monotonic() < self._look_at):
+            return True
+        self._look_at = time.monotonic() + _RETRY_SECONDS
+        self.spool.adopt()
+        others = [
+            path for path in self.spool.waiting() if not (path in self._own or path in self._unreadable)
+        ]
+        # With both ends, as the clock may have been set back.
+        young = [f"{int((time.time() + side * _LEFT_SECONDS) * 1e9):020}" for side in (-1, 1)]
+        self._left = deque(path for path in others if self.outage or not young[0] < path.name < young[1])
+        return bool(others)
 
-    def _write(self, batch: Sequence[_Waiting]) -> None:
-        watched, entries = batch[0].watched, []
+    def _try(self, paths: Sequence[Path]) -> bool:
+        own = self._own.copy()
         try:
-            cleaners = {redact: Cleaner(redact, self._cleaned) for redact in {item.redact for item in batch}}
-            entries = [
-                Spooled("part" if item.joins else "run", item.run.id, cleaners[item.redact].run(item.run))
-                for item in batch
-            ]
-            if watched or not self.backlog.outage:
-                self._commit(entries, _JOB_PATIENCE if watched else backlog.PATIENCE)
-                return
+            with patience(_JOB_PATIENCE if any(one.is_watched for one in own.values()) else PATIENCE):
+                self._move(paths, even_none=not paths)
+            return True
         except Exception as error:
-            if not (entries and is_outage(error)):
-                # A run that cannot be redacted or turned into rows must not take the others with it.
-                for item in batch:
-                    if len(batch) > 1:
-                        self._write([item])
-                    else:
-                        item.error = error
+            self._put_off(own, error)
+            return False
+
+    def _put_off(self, tried: dict[Path, _Own], error: Exception) -> None:
+        """A job stops. What it has paid for is kept, unless it was never pointed at a store."""
+        if isinstance(error, InputError) or not self.database.was_reached:
+            for path in (path for path, own in tried.items() if own.is_watched):
+                self._settle(path, error)
+            if tried and all(own.is_watched for own in tried.values()):
                 return
-            # A job stops. What it has paid for is kept, unless it was never pointed at a store.
-            for item in batch if watched else ():
-                item.error = error
-            if watched and (isinstance(error, InputError) or not self.database.was_reached):
-                return
-            self.backlog.begin_outage(str(error))
-        for item, entry in zip(batch, entries, strict=True):
-            try:
-                self.spill(entry)
-            except Exception as error:
-                item.error = error
+        tried = {path: own for path, own in tried.items() if path in self._own}
+        kept = [path for path, own in tried.items() if own.has_file or self._write(path, own)]
+        self.spool.sync(kept)
+        self.begin_outage(str(error) if isinstance(error, MaplFlowError) else describe(error))
+        with self._lock:
+            for path, own in tried.items():
+                if own.has_file:
+                    self._own.pop(path, None)
+                if not own.tried.done():
+                    own.tried.set_exception(error) if own.is_watched else own.tried.set_result(None)
+                own.is_watched = False
 
-    def _commit(self, entries: Sequence[Spooled], patience: float) -> None:
-        linked, self._linked = self._linked, Prefixes()
-
-        def write(connection: Connection) -> None:
-            runs = [(entry.kind, entry.record) for entry in entries if isinstance(entry.record, Run)]
-            if whole := [run for kind, run in runs if kind == "run"]:
-                write_runs(connection, whole, ListWriter(linked))
-            for part in (run for kind, run in runs if kind == "part"):
-                join_run(connection, part, ListWriter(linked))
-
-        self.database.within(patience, write, write=True)
-        # A write that was given up on may still be using it.
-        self._linked = linked
-
-    def _settle(self, item: _Waiting) -> None:
-        if item.error is None:
-            item.future.set_result(None)
+    def _move(self, paths: Sequence[Path], *, even_none: bool = False) -> None:
+        """Raises an outage. An entry that the database refuses does not take the others with it."""
+        entries = {path: entry for path in paths if (entry := self._read(path))}
+        if not (entries or even_none):
             return
-        if not item.watched:
-            self.backlog.count_loss(f"Run {item.run.id}", describe(item.error))
-        item.future.set_exception(item.error)
+        refusal = self._commit(list(entries.values()))
+        # Another process may have been committing the same run.
+        if refusal and (refusal := self._commit(list(entries.values()))) and len(entries) > 1:
+            for path in entries:
+                self._move([path])
+            return
+        with self._lock:
+            was, self.outage = self.outage, None
+        for path in entries:
+            self._settle(path, refusal)
+        if was:
+            logger.warning("The store %s is back.", self.database.name)
+
+    def _commit(self, entries: Sequence[Spooled]) -> Exception | None:
+        with self._lock:
+            seen = self._linked.pop() if self._linked else Prefixes()
+        try:
+            with self.database.transaction(write=True) as connection:
+                add_entries(connection, entries, seen)
+        except DeadlockError:
+            return self._commit(entries)
+        except Exception as error:
+            if is_outage(error) or isinstance(error, MemoryError):
+                raise
+            return error
+        finally:
+            with self._lock:
+                self._linked = [seen]
+        return None
+
+    def _read(self, path: Path) -> Spooled | None:
+        if own := self._own.get(path):
+            return own.entry
+        try:
+            return None if path in self._unreadable else Spooled.decoded(path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except ValueError as error:
+            self._settle(path, MaplFlowError(str(error)))
+        except (NewerFormatError, OSError) as error:
+            if isinstance(error, OSError) and error.errno in _PASSING:
+                raise
+            self._unreadable.add(path)
+            reason = describe(error) if isinstance(error, OSError) else "A newer mapl-flow wrote it."
+            logger.warning("%s is left in the spool. %s", path, reason)
+        return None
+
+    def _settle(self, path: Path, error: Exception | None) -> None:
+        own = self._own.get(path)
+        is_lost = error and not (own and own.is_watched)
+        try:
+            path.replace(path.with_suffix(".refused")) if is_lost else path.unlink()
+        except OSError:
+            # Another has moved it, or it is not ours to remove.
+            self._unreadable.update([path] if os.path.lexists(path) else [])
+            is_lost = is_lost and own
+        if error and is_lost:
+            # Another error's own words may quote the run.
+            reason = str(error) if isinstance(error, MaplFlowError) else type(error).__name__
+            self._count_loss(f"The spool's entry {path.with_suffix('.refused')}", reason)
+        with self._lock:
+            if (own := self._own.pop(path, None)) and not own.tried.done():
+                own.tried.set_exception(error) if error else own.tried.set_result(None)
+
+    def _count_loss(self, what: str, reason: str) -> None:
+        with self._lock:
+            lost = self.lost = self.lost + 1
+        logger.error("%s was not stored (%d lost so far). %s", what, lost, reason)

@@ -22,7 +22,8 @@ from mapl_flow.models.agent_weights import Source, Weights
 from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, handlers_of, teams_of
-from mapl_flow.store import Store, backlog
+from mapl_flow.store import Store
+from mapl_flow.store.patience import PATIENCE
 from mapl_flow.store.releases import Release, Traffic
 from mapl_flow.teams.graph_io import Graph
 from mapl_flow.teams.hooks import Hooks, call_hooks
@@ -157,11 +158,11 @@ class Following:
             self._ask_after = time.monotonic() + _RETRY_SECONDS
             retry = threading.Thread(target=self._catch_up, args=(team,), name="mapl-flow-live", daemon=True)
             retry.start()
-            retry.join(_GLANCE_SECONDS if self._is_known else backlog.PATIENCE)
+            retry.join(_GLANCE_SECONDS if self._is_known else PATIENCE)
 
     def _catch_up(self, team: VersionedTeam) -> None:
         try:
-            traffic = self.store.releases.traffic(team.name, patience=backlog.PATIENCE)
+            traffic = self.store.releases.traffic(team.name, patience=PATIENCE)
             if traffic != Traffic(team.version_name, self._shared[0]) or not self._is_known:
                 self._take_up(team)
             self._fault = None

@@ -1,6 +1,5 @@
 """Feedback names a run by the `run_id` that the app gave LangChain, or got from it."""
 
-import threading
 from pathlib import Path
 from uuid import uuid4
 
@@ -11,7 +10,7 @@ from langgraph.types import Command, interrupt
 
 import apps
 from mapl_flow import InputError, Store, Team, import_logs, record
-from mapl_flow.store import backlog
+from mapl_flow.store import writer
 from outages import APP, until
 
 ASKED = {"input": "Hello"}
@@ -74,18 +73,8 @@ def test_a_run_that_is_still_going_takes_feedback_through_another_store_object(s
     assert [one.comment for one in run.feedback] == ["Too slow"]
 
 
-def test_a_run_in_the_queue_of_another_store_object_is_waited_for(store):
-    given, held = uuid4(), threading.Event()
-    with record(store, redact=lambda text: held.wait(60) and text), Store() as other:
-        APP.invoke(ASKED, {"run_id": given})
-        list(other.runs())
-        threading.Timer(0.1, held.set).start()
-        other.add_reward(given, 1)
-    assert values(store) == [[1]]
-
-
 def test_a_spooled_run_takes_a_comment_and_a_tool_call_by_the_apps_id(fault, monkeypatch):
-    monkeypatch.setattr(backlog, "PATIENCE", 0.1)
+    monkeypatch.setattr(writer, "PATIENCE", 0.1)
     store, given = fault.store, uuid4()
     fault.hang()
     with record(store):

@@ -6,9 +6,11 @@ import sqlite3
 import struct
 import sys
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import String, select, text
@@ -16,7 +18,7 @@ from sqlalchemy import String, select, text
 from mapl_flow import Call, Deletion, InputError, MaplFlowError, Run, Store, Task, Version, delete_runs
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Contribution, Feedback, new_id, now
-from mapl_flow.store import database, deleting_bytes, deleting_text, labels, tables
+from mapl_flow.store import deleting_bytes, deleting_text, labels, tables
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.releases import Promotion, Scores
 from mapl_flow.store.run_rows import write_runs
@@ -64,16 +66,17 @@ def add(store, *runs):
     return runs if len(runs) > 1 else runs[0]
 
 
-def rows(store):
+def rows(store, *, marks=False):
+    kept = [table for table in tables.metadata.sorted_tables if marks or table is not tables.deletions]
     with store.database.transaction() as connection:
-        return {t.name: set(map(repr, connection.execute(select(t)))) for t in tables.metadata.sorted_tables}
+        return {t.name: set(map(repr, connection.execute(select(t)))) for t in kept}
 
 
 def on_disk(store):
     """Every byte of a SQLite store's folder, or of the PostgreSQL tables' rows."""
     if file := store.database.file:
         return b"".join(path.read_bytes() for path in file.parent.rglob("*") if path.is_file())
-    return repr(rows(store)).encode()
+    return repr(rows(store, marks=True)).encode()
 
 
 def whole(store):
@@ -92,10 +95,8 @@ def test_the_store_is_as_if_the_run_and_all_made_from_it_had_never_been(either):
 
     # An earlier form of the run leaves rows that nothing points to, and free pages.
     first = add(store, run_about("SENTINEL draft " * 900, status="interrupted"))
-    run = add(
-        store,
-        replace(run_about("SENTINEL", [said("user", "SENTINEL past")], tags=("SENTINEL",)), id=first.id),
-    )
+    ended = run_about("SENTINEL", [said("user", "SENTINEL past")], tags=("SENTINEL",))
+    run = add(store, replace(ended, id=first.id, calls=(replace(ended.calls[0], id=first.calls[0].id),)))
     replay = replace(run_about("SENTINEL replay", origin="counterfactual", source=run.id), task=run.task)
     branch = replace(run_about("SENTINEL branch", origin="counterfactual", source=replay.id), task=run.task)
     scored = replace(run_about("SENTINEL eval", origin="eval"), task=run.task)
@@ -133,6 +134,7 @@ def test_no_column_can_hold_a_list_that_the_sweep_does_not_know():
     assert loose - swept == {
         *("links.previous", "links.content", "runs.source", "runs.training"),
         *("traces.run", "trainings.tasks", "corrections.call", "findings.call", "findings.replay"),
+        *("early_labels.run", "early_labels.other", "offers.task"),
     }
 
 
@@ -238,14 +240,77 @@ def test_runs_in_the_spool_go_too(either):
     for path in spool.waiting():
         path.rename(path.with_suffix(".refused"))
     spool.add(Spooled("run", waiting.id, waiting))
-    note = spool.note(going)
+    store.writer.expect(going)
 
     assert delete_runs(refused.id[:8], dry_run=True, store=store).runs == ids(refused)
     found = delete_runs(tag="ann", store=store)
     assert found == Deletion(ids(waiting, refused), ids(replay), in_progress=ids(going))
-    note.unlink()
+    store.writer.offer(going)
+    assert list(store.runs()) == []
     left = on_disk(store) + spool_text(store).encode()
     assert b"SENTINEL" not in left and b"other answer" in left
+
+
+def test_a_deletion_holds_against_all_that_arrives_later(either):
+    store, given = either, new_id()
+    stored = add(store, run_about("SENTINEL", tags=("ann",)))
+    training = TrainingRecord(new_id(), "team", "sft", "base", {}, None, None)
+    store.trainings.begin(training)
+    late = run_about("SENTINEL late", tags=("x", "ann"), app_run_ids=(given,))
+    turn, bobs = run_about("SENTINEL turn", thread="chat"), run_about("other", tags=("bob",))
+    theirs = replace(run_about("theirs", thread="chat"), team="other")
+    store.add_reward(given, 0, comment="SENTINEL")
+    delete_runs(tag="ann", store=store)
+    assert delete_runs(thread="chat", team="team", store=store) == Deletion()
+
+    replay = run_about("SENTINEL replay", origin="counterfactual", source=late.id)
+    rollout = run_about("SENTINEL", origin="rollout", training=training.id)
+    again = run_about("again", tags=("ann",))
+    for run in (stored, late, turn, replay, rollout, bobs, theirs, again):
+        store.writer.spool.add(Spooled("run", run.id, run))
+        store.writer.spool.add(Spooled.of(run.id, Feedback(1.0, comment=run.input)))
+    assert ids(*store.runs()) == ids(bobs, theirs, again)
+    assert "SENTINEL" not in repr(rows(store, marks=True)) + spool_text(store)
+    assert "'ann'" not in repr(rows(store, marks=True)["deletions"])
+    for name in (stored.id, given):
+        with pytest.raises(InputError, match="There is no run"):
+            store.add_reward(name, 1)
+
+
+def test_text_that_is_used_again_between_a_deletions_turns_stays(either, monkeypatch):
+    history = [said("user", f"turn {i}") for i in range(12)]
+    old, new = add(either, run_about("same", history)), []
+    monkeypatch.setattr(deleting_text, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(deleting_text, "_IDS_AT_ONCE", 4)
+
+    def write_between(_):
+        if len(rows(either)["links"]) < links - 4 and not new:
+            new.append(add(either, run_about("same", history[:10])))
+
+    links = len(rows(either)["links"])
+    monkeypatch.setattr(deleting_text, "time", SimpleNamespace(monotonic=time.monotonic, sleep=write_between))
+    delete_runs(old, store=either)
+    assert whole(either) == [(new[0], new[0].start, [new[0].calls[0].raw])]
+    assert "turn 11" not in repr(rows(either))
+
+
+def test_a_deletion_that_was_cut_short_is_finished_by_the_next(store, monkeypatch):
+    add(store, run_about("SENTINEL", tags=("ann",)))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(deleting_text, "_new_generation", lambda _: 1 / 0)
+        delete_runs(tag="ann", store=store)
+    assert delete_runs(tag="ann", store=store) == Deletion() and b"SENTINEL" not in on_disk(store)
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_an_app_does_not_wait_while_its_file_is_rewritten(fault):
+    store, run = fault.store, add(fault.store, run_about("other"))
+    store.database.rewrite_mark.touch()
+    fault.hang()
+    store.add_reward(run.id, 1)
+    assert (store.writer.outage, store.writer.waiting) == (None, 1)
+    fault.restore()
+    assert store.run(run.id).reward == 1
 
 
 def trained(store, parent, *runs):
@@ -307,7 +372,7 @@ def test_an_empty_list_of_runs_selects_none(store):
 
 
 def test_bytes_that_a_reader_holds_are_reported_and_go_with_compact(cli, monkeypatch):
-    monkeypatch.setattr(database, "_BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(deleting_bytes, "_PATIENCE", 0)
     with Store() as store:
         run = add(store, run_about("SENTINEL"))
         trained(store, "base", run)

@@ -15,10 +15,10 @@ from sqlalchemy import create_engine, event, inspect, make_url, text
 import apps
 from mapl_flow import Artifact, Hooks, InputError, MaplFlowError, Store, Trainer, record, train
 from mapl_flow.core.records import Feedback
-from mapl_flow.store import curves, in_flight, tables
+from mapl_flow.store import curves, tables
 from mapl_flow.store.database import VERSION_TABLE, parse_url
 from mapl_flow.training.trainer import CHECKPOINT
-from outages import ask, only_postgresql, until
+from outages import APP, LLM, ask, only_postgresql
 from stores import add
 from toy_task import TASKS, StopAfter, toy_team
 
@@ -57,9 +57,9 @@ def test_a_store_from_a_newer_release_is_refused_untouched(url, cli, caplog):
     with Store(url) as store:
         spooled = ask(store, "An app goes on.")
         assert "newer mapl-flow" in caplog.text and content(url) == before
-        with store.writer.spool.locked():
-            assert store.writer.spool.remove({spooled}) == 1
-        store.writer.backlog.outage = None
+        assert [run.id for run in store.writer.waiting_runs(spooled)] == [spooled]
+        store.writer.spool.remove({spooled})
+        store.writer.outage = None
 
 
 def test_a_newer_store_is_untouched_even_if_its_process_died_with_its_log_unmerged(store):
@@ -106,16 +106,22 @@ def test_odd_text_is_recorded_labelled_and_found_again(url):
     assert (run.input, run.output, run.metrics, run.corrections[0].text) == (odd, odd, {odd: 1}, odd * 2)
 
 
-def test_a_run_that_ends_soon_is_not_noted_and_a_slow_ones_note_is_gone_with_it(store, monkeypatch):
-    folder = store.writer.spool.folder
-    monkeypatch.setattr(in_flight, "NOTE_SECONDS", 60)
-    ask(store, "quick")
-    assert not folder.exists()
-    monkeypatch.setattr(in_flight, "NOTE_SECONDS", 0)
-    with record(store):
-        apps.chain(("slow", lambda _: until(lambda: list(folder.rglob("*.json"))))).invoke({"input": "x"})
-    assert [path.name for path in folder.rglob("*")] == ["processes"]
-    assert [run.status for run in store.runs()] == ["ok", "ok"]
+def test_a_run_is_on_disk_from_its_start_and_a_closed_store_leaves_no_file(store):
+    def noted(_):
+        return {"output": store.writer.waiting_runs(recording.run_ids[0])[0].status}
+
+    with record(store) as recording:
+        assert apps.chain(("look", noted)).invoke({"input": "x"})["output"] == "abandoned"
+    store.close()
+    assert [path.name for path in store.writer.spool.folder.rglob("*")] == ["processes"]
+    assert [run.status for run in store.runs()] == ["ok"]
+
+
+def test_a_redact_that_asks_a_model_makes_no_run(store):
+    recording = record(store, redact=lambda _: LLM.invoke("Hide it.").text).start()
+    APP.invoke({"input": "private"})
+    recording.stop()
+    assert [run.input for run in store.runs()] == ["An answer."]
 
 
 class Writes(Trainer):

@@ -3,21 +3,25 @@
 import errno
 import json
 import math
+import re
 import shutil
 import threading
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from langgraph.types import Command
-from sqlalchemy import event
+from sqlalchemy import event, select
 
 import apps
 from mapl_flow import Call, InputError, MaplFlowError, Run, Store, Task, record
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Feedback, new_id
-from mapl_flow.store import backlog
+from mapl_flow.store import arrivals, outages, tables, writer
 from mapl_flow.store.lists import ListWriter
+from mapl_flow.store.patience import patience
 from mapl_flow.store.run_rows import write_runs
 from mapl_flow.store.spool_entries import Spooled
 from outages import (
@@ -50,8 +54,8 @@ def test_runs_wait_redacted_while_the_database_is_away_and_go_in_by_themselves(f
     with pytest.raises(MaplFlowError, match="could not be used"):
         list(store.runs())
     fault.restore()
-    until(lambda: "runs that waited are in it" in caplog.text)
-    assert (spool_text(store), store.writer.lost, caplog.text.count("Runs wait in")) == ("", 0, 1)
+    until(lambda: "is back" in caplog.text and not store.writer.outage and not spool_text(store))
+    assert (spool_text(store), store.writer.lost, "Runs wait in" in caplog.text) == ("", 0, True)
     ids.append(ask(store, "after"))
     assert spool_text(store) == ""
     assert [(run.id, len(run.calls)) for run in store.runs()] == [(one, 1) for one in ids]
@@ -60,7 +64,7 @@ def test_runs_wait_redacted_while_the_database_is_away_and_go_in_by_themselves(f
 def test_a_store_that_hangs_holds_up_no_block_and_takes_feedback(fault, monkeypatch, caplog):
     store = fault.store
     with monkeypatch.context() as patch:
-        patch.setattr(backlog, "PATIENCE", 0.05)
+        patch.setattr(writer, "PATIENCE", 0.05)
         fault.hang()
         good, bad = ask(store, "same"), ask(store, "same")
         store.add_reward(good[:8], 1)
@@ -68,7 +72,7 @@ def test_a_store_that_hangs_holds_up_no_block_and_takes_feedback(fault, monkeypa
         store.add_preference(good, bad)
         with pytest.raises(InputError, match='no agent "nobody"'):
             store.add_reward(good, 1, agent="nobody")
-    assert "has not answered" in caplog.text and len(store.writer.spool.waiting()) == 5
+    assert re.search("has not answered|is locked", caplog.text) and len(store.writer.spool.waiting()) == 5
     fault.restore()
     assert [(run.id, len(run.feedback), len(run.corrections)) for run in store.runs()] == [
         (good, 1, 0),
@@ -84,7 +88,7 @@ def test_a_commit_whose_answer_never_comes_is_not_made_twice(fault):
         fault.cut_after = b"COMMIT"
         write(sent if write.__name__ == "offer" else replace(sent, calls=(call(),), feedback=()))
         fault.store.writer.secure()
-        until(lambda: not fault.store.writer.backlog.outage)
+        until(lambda: not fault.store.writer.outage)
         assert fault.cut_after is None
     assert [(len(run.calls), len(run.feedback)) for run in fault.store.runs()] == [(2, 1)]
 
@@ -100,7 +104,7 @@ def test_an_app_starts_and_resumes_a_graph_while_its_store_is_away(fault):
     fault.restore()
     assert [(run.id, run.status) for run in fault.store.runs()] == [(first.run_ids[0], "ok")]
     assert second.run_ids == first.run_ids
-    until(lambda: not store.writer.backlog._thread)
+    until(lambda: not store.writer._thread)
 
 
 @only_postgresql
@@ -116,7 +120,7 @@ def test_a_job_stops_when_its_store_goes_away_and_keeps_what_it_paid_for(fault):
 
 
 @only_sqlite
-def test_a_full_database_fills_the_spool_up_to_its_bound_and_then_counts_each_loss(
+def test_a_full_database_fills_the_spool_and_then_memory_and_then_counts_each_loss(
     fault, monkeypatch, caplog
 ):
     monkeypatch.setenv("MAPL_FLOW_SPOOL_MB", "0.2")
@@ -127,14 +131,76 @@ def test_a_full_database_fills_the_spool_up_to_its_bound_and_then_counts_each_lo
         connection.execute("PRAGMA max_page_count = 1")
 
     event.listen(store.database.engine, "connect", no_more_pages)
-    ids = [ask(store, str(i) * 20_000) for i in range(5)]
+    ids = [ask(store, str(i) * 20_000) for i in range(3)]
+    assert "database or disk is full" in store.writer.outage and not store.writer.at_risk
+    until(lambda: not store.writer.waiting)
+    monkeypatch.setattr(writer, "_MOST_IN_MEMORY", 1)
+    ids += [ask(store, str(i) * 20_000) for i in range(3, 6)]
     assert 100_000 < sum(file.stat().st_size for file in Path("other-disk").rglob("*.json")) <= 200_000
-    assert "database or disk is full" in caplog.text and store.writer.lost == 2
-    assert f"Run {ids[-1]} was not stored (2 lost so far)" in caplog.text and "SPOOL_MB" in caplog.text
+    assert "SPOOL_MB" in store.writer.at_risk and store.writer.lost == 2
+    assert f"Run {ids[-1]} was not stored (2 lost so far)" in caplog.text
+    with pytest.raises(MaplFlowError, match="SPOOL_MB"):
+        store.add_reward(ids[0], 1, comment="long " * 20_000)
     event.remove(store.database.engine, "connect", no_more_pages)
     store.close()
-    assert [run.id for run in Store(fault.url).runs()] == ids[:3]
-    until(lambda: not store.writer.backlog._thread)
+    until(lambda: not store.writer._thread)
+    assert ([run.id for run in store.runs()], store.writer.at_risk) == (ids[:4], None)
+
+
+def test_with_no_spool_to_write_a_run_is_committed_before_its_caller_goes_on(url, monkeypatch, caplog):
+    Path("file").touch()
+    monkeypatch.setenv("MAPL_FLOW_SPOOL", "file/spool")
+    with Store(url) as store:
+        assert not store.teams()
+        assert store.writer.offer(run := Run(new_id(), "t", Task("x")))
+        assert store.database.scalars(select(tables.runs.c.id)) == [run.id]
+    assert "could not be written" in caplog.text
+
+
+def test_feedback_from_another_machine_waits_for_its_run_and_is_checked_against_it(url, monkeypatch, caplog):
+    given = uuid4()
+    good = Run(new_id(), "t", Task("x"), calls=(call(),), app_run_ids=(given.hex,))
+    bad = Run(new_id(), "t", Task("x"))
+    with Store(url) as here:
+        monkeypatch.setenv("MAPL_FLOW_SPOOL", "elsewhere")
+        with Store(url) as there:
+            there.add_reward(given, 1, agent="a")
+            there.add_reward(good.id, 0, agent="nobody")
+            there.add_correction(good.id, "Better.")
+            there.add_preference(given, bad.id)
+            with pytest.raises(InputError, match="There is no run"):
+                there.add_reward(good.id[:8], 1)
+        for run in (good, bad):
+            here.writer.submit(run).result()
+        back = here.run(good.id)
+        assert [(one.value, one.agent) for one in back.feedback] == [(1, "a")]
+        assert [(one.call, one.agent, one.text) for one in back.corrections] == [
+            (good.calls[0].id, "a", "Better.")
+        ]
+        assert [(one.winner, one.loser) for one in here.preferences()] == [(good.id, bad.id)]
+        assert 'no agent "nobody"' in caplog.text and not here.database.rows(select(tables.early_labels))
+
+
+def test_feedback_for_a_run_that_never_comes_is_dropped_in_the_end(store, monkeypatch, caplog):
+    store.add_reward(new_id(), 1)
+    later = arrivals.now() + timedelta(days=8)
+    monkeypatch.setattr(arrivals, "now", lambda: later)
+    store.add_reward(awaited := new_id(), 1)
+    assert store.database.scalars(select(tables.early_labels.c.run)) == [awaited]
+    assert "Dropped the feedback for 1 run" in caplog.text
+
+
+def test_every_wait_on_a_store_that_hangs_ends(fault, monkeypatch):
+    store, run = fault.store, add(fault.store)
+    for module in (writer, outages):
+        monkeypatch.setattr(module, "PATIENCE", 0.05)
+    fault.hang()
+    with patience(0.05), pytest.raises(MaplFlowError, match=r"has not answered|is locked"):
+        store.set_credits({})
+    store.add_reward(run.id, 1)
+    assert store.writer.outage
+    fault.restore()
+    assert store.run(run.id).reward == 1
 
 
 def test_an_entry_that_is_added_again_or_late_changes_nothing(url):
@@ -173,8 +239,7 @@ def test_a_bad_entry_is_set_aside_and_a_newer_one_is_left_and_neither_holds_up_t
         newer.write_text(json.dumps({"mapl_flow_spool": 99}))
         assert [run.id for run in store.runs()] == [taken.id, runs[3].id]
         assert (spool.waiting(), store.writer.lost, caplog.text.count("newer mapl-flow")) == ([newer], 2, 1)
-        with spool.locked():
-            assert spool.remove({run.id for run in runs}) == 3
+        spool.remove({run.id for run in runs})
         assert spool_text(store) == ""
 
 
@@ -184,12 +249,25 @@ def spooled_run(store):
     return run
 
 
-def test_an_outage_ends_though_other_processes_keep_adding_to_the_spool(store):
+def test_an_outage_ends_though_other_processes_keep_adding_to_the_spool(store, monkeypatch):
+    def add_one(_):
+        spooled_run(store)
+
+    monkeypatch.setattr(writer, "_RETRY_SECONDS", 0.01)
     assert not list(store.runs())
-    store.writer.backlog.begin_outage("Away")
-    event.listen(store.database.engine, "commit", lambda _: spooled_run(store))
-    store.writer.backlog.move()
-    assert store.writer.spool.waiting() and not store.writer.backlog.outage
+    event.listen(store.database.engine, "commit", add_one)
+    store.writer.begin_outage("Away")
+    until(lambda: not store.writer.outage)
+    assert store.writer.spool.waiting()
+    event.remove(store.database.engine, "commit", add_one)
+
+
+def test_an_app_that_starts_takes_in_what_an_earlier_one_left(store, monkeypatch):
+    monkeypatch.setattr(writer, "_LEFT_SECONDS", 0)
+    run, recording = spooled_run(store), record(store).start()
+    until(lambda: not store.writer.spool.waiting())
+    recording.stop()
+    assert store.database.scalars(select(tables.runs.c.id)) == [run.id]
 
 
 def test_feedback_on_a_stored_run_does_not_wait_for_the_spool(store):
@@ -200,16 +278,19 @@ def test_feedback_on_a_stored_run_does_not_wait_for_the_spool(store):
 
 
 def test_feedback_is_kept_for_a_run_that_is_behind_it_in_the_spool_or_cannot_be_read(store, monkeypatch):
-    monkeypatch.setattr(backlog, "_BATCH", 1)
+    monkeypatch.setattr(writer, "_BATCH", 1)
     spool, (behind, newer) = store.writer.spool, (spooled_run(store), spooled_run(store))
     for run in (behind, newer):
         spool.add(Spooled.of(run.id, Feedback(1.0)))
-    first, second, _, last = spool.waiting()
+    first, second, *_ = spool.waiting()
+    readable = second.read_bytes()
     # As when the clock is set back between the two.
     first.rename(first.with_name(f"9{first.name[1:]}"))
     second.write_text(json.dumps({"mapl_flow_spool": 99}))
     assert [(run.id, run.reward) for run in store.runs()] == [(behind.id, 1)]
-    assert (spool.waiting(), store.writer.lost) == ([second, last], 0)
+    assert (spool.waiting(), store.writer.lost) == ([second], 0)
+    store.writer.submit(Spooled.decoded(readable).record).result()
+    assert store.run(newer.id).reward == 1
 
 
 @only_postgresql
@@ -230,19 +311,20 @@ def test_a_passing_fault_in_reading_the_spool_is_logged_and_outlasted(store, mon
     def fail(_):
         raise error
 
-    monkeypatch.setattr(backlog, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(writer, "_RETRY_SECONDS", 0.01)
     run = spooled_run(store)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", fail)
-        store.writer.backlog.move_soon()
-        until(lambda: "cannot be emptied yet" in caplog.text)
-    until(lambda: not store.writer.backlog._thread)
-    assert (spool_text(store), store.run(run.id), caplog.text.count("cannot be emptied")) == ("", run, 1)
+        patch.setattr(writer, "_LEFT_SECONDS", 0)
+        store.writer.wake()
+        until(lambda: store.writer.outage)
+    until(lambda: not store.writer._thread)
+    assert (spool_text(store), store.run(run.id), caplog.text.count("Runs wait in")) == ("", run, 1)
 
 
 def test_a_lock_that_another_user_leaves_in_the_spool_keeps_only_strangers_out(store):
     spooled_run(store)
-    with store.writer.spool.locked():
+    with store.writer.spool.turn():
         folder = store.writer.spool.folder
         assert [path.stat().st_mode & 0o777 for path in (folder, folder / "moving.lock")] == [0o700, 0o666]
 

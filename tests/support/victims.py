@@ -29,7 +29,7 @@ from sqlalchemy import Engine, event
 import mapl_trainers.magrpo  # noqa: F401
 from mapl_flow import Hooks, InputError, Store, import_logs, record, train
 from mapl_flow.data.importers import importing
-from mapl_flow.store import backlog
+from mapl_flow.store import writer
 from toy_task import TASKS, toy_team
 
 TRAINING = {"tasks": TASKS[:1], "steps": 3, "samples": 4, "checkpoint_every": 1, "progress": False}
@@ -150,7 +150,7 @@ def recording(tell, url, rounds, fuse=None, *, text="Hello"):
 
 def recording_with_others(tell, url, rounds, barrier):
     # So that every write is made by the process that is asked for it, however busy the machine is.
-    backlog.PATIENCE = 120
+    writer.PATIENCE = 120
     barrier.wait()
     recording(tell, url, rounds)
 
@@ -217,7 +217,7 @@ def on_a_full_disk(tell, url, most_bytes):
 
 
 def opening(tell, url, fuse):
-    backlog._BATCH = 5
+    writer._BATCH = 5
     fuse.light()
     list(Store(url).runs())
     die()

@@ -12,7 +12,8 @@ from mapl_flow.core.process.fork_safety import at_exit
 from mapl_flow.core.records import Feedback, Run
 from mapl_flow.evaluation.promotion import replace_live
 from mapl_flow.evaluation.release_verdicts import release_verdict
-from mapl_flow.store import Store, backlog, store_of
+from mapl_flow.store import Store, store_of
+from mapl_flow.store.patience import PATIENCE
 from mapl_flow.store.releases import SHARE, OvertakenError, Release
 from mapl_flow.teams.hooks import Hooks, check_count
 
@@ -121,4 +122,4 @@ class _Watcher:
             self._is_exiting = True
             self._changed.notify()
         if thread := self._thread:
-            thread.join(backlog.PATIENCE)
+            thread.join(PATIENCE)

@@ -1,0 +1,113 @@
+"""Adding the spool's entries to the database: in any order, and any number of times.
+
+A process can die between a commit and a file's removal, and two may move the same file at once.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+
+from sqlalchemy import Connection, select
+
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.prefixes import Prefixes
+from mapl_flow.core.records import Label, Run, digest, now
+from mapl_flow.core.tally import counted
+from mapl_flow.store import tables
+from mapl_flow.store.database import insert_new, lock, rows_in
+from mapl_flow.store.deleted import deleted_before, undeleted
+from mapl_flow.store.joining import join_run
+from mapl_flow.store.label_checks import fitted
+from mapl_flow.store.label_rows import LABEL_TABLES, label_insert
+from mapl_flow.store.lists import Link, ListWriter
+from mapl_flow.store.run_rows import UnknownRunError, find_run, from_row, read_runs, rows_with, write_runs
+from mapl_flow.store.spool_entries import Spooled
+from mapl_flow.store.tables import early_labels
+
+logger = logging.getLogger(__name__)
+
+# How long feedback waits for its run.
+_EARLY_DAYS = 7
+
+
+def add_entries(connection: Connection, entries: Sequence[Spooled], seen: Prefixes[Link]) -> None:
+    runs = undeleted(connection, [entry.record for entry in entries if isinstance(entry.record, Run)])
+    parts = {id(entry.record) for entry in entries if entry.kind == "part"}
+    ids = tables.runs.c.id
+    known = {row.id for row in rows_in(connection, select(ids), ids, {run.id for run in runs})}
+    new: dict[str, Run] = {}
+    later = [run for run in runs if run.id in known or new.setdefault(run.id, run) is not run]
+    if later:
+        lock(connection, "joining")
+    if new:
+        write_runs(connection, list(new.values()), ListWriter(seen))
+    for run in later:
+        _update(connection, replace(run, feedback=()), ListWriter(seen), is_part=id(run) in parts)
+    attach_early_labels(connection, runs)
+    scores = [Spooled.of(run.id, label) for run in later for label in run.feedback]
+    for entry in (*scores, *entries):
+        _add_label(connection, entry)
+
+
+def attach_early_labels(connection: Connection, runs: Sequence[Run]) -> None:
+    """Call it last in the transaction that stores the runs."""
+    # Or a run and its feedback, each not yet committed, could miss each other.
+    lock(connection, "labels")
+    names = {name for run in runs for name in (run.id, *run.app_run_ids)}
+    query = select(early_labels).order_by(early_labels.c.created_at)
+    for row in list(rows_in(connection, query, early_labels.c.run, names)):
+        connection.execute(early_labels.delete().filter_by(id=row.id))
+        _add_label(connection, Spooled.decoded(row.entry.encode()))
+
+
+def drop_stale_labels(connection: Connection) -> None:
+    stale = early_labels.delete().where(early_labels.c.created_at < now() - timedelta(days=_EARLY_DAYS))
+    if count := connection.execute(stale).rowcount:
+        logger.warning(
+            "Dropped the feedback for %s not stored in %d days.", counted(count, "run"), _EARLY_DAYS
+        )
+
+
+def _update(connection: Connection, run: Run, lists: ListWriter, *, is_part: bool) -> None:
+    """Unless the stored run has come further, as one has that another process resumed meanwhile."""
+    stored = set(connection.scalars(select(tables.calls.c.id).filter_by(run=run.id)))
+    own = {call.id for call in run.calls}
+    if stored.isdisjoint(own) and (is_part or (stored and own)):
+        join_run(connection, run, lists)
+    elif not is_part and run.status != "abandoned" and stored <= own:
+        latency = connection.scalar(select(tables.runs.c.latency).filter_by(id=run.id)) or 0
+        if run.latency >= latency:
+            write_runs(connection, [run], lists)
+
+
+def _add_label(connection: Connection, entry: Spooled) -> None:
+    if isinstance(label := entry.record, Run):
+        return
+    rows = []
+    try:
+        for name in entry.runs:
+            rows.append(find_run(connection, name, ""))
+        if not entry.is_checked:
+            label = fitted(label, read_runs(connection, rows, "", whole=True))
+    except UnknownRunError:
+        _hold(connection, entry, entry.runs[len(rows)])
+    except InputError as error:
+        logger.error("A %s that came before run %s does not fit it. %s", entry.kind, entry.run, error)
+    else:
+        _insert_once(connection, rows[0]["id"], label)
+
+
+def _insert_once(connection: Connection, run: str, label: Label) -> None:
+    rows = rows_with(connection, *LABEL_TABLES[type(label)], [run])
+    if label not in (from_row(type(label), row) for row in rows):
+        connection.execute(label_insert(run, label))
+
+
+def _hold(connection: Connection, entry: Spooled, awaited: str) -> None:
+    drop_stale_labels(connection)
+    if not deleted_before(connection, entry.runs):
+        text = entry.encoded().decode()
+        other = next((name for name in entry.runs if name != awaited), None)
+        row = {"id": digest(text), "run": awaited, "other": other, "entry": text, "created_at": now()}
+        insert_new(connection, early_labels, {digest(text): row})
