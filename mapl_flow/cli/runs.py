@@ -10,7 +10,8 @@ from mapl_flow.cli import deleting, options
 from mapl_flow.cli.option_groups import subcommands
 from mapl_flow.cli.printing import clip, fitted_table, labelled, minute, note, number, say, say_json
 from mapl_flow.core.answers import answer_text
-from mapl_flow.core.records import BLAME, Call, Feedback, Finding, Preference, Run
+from mapl_flow.core.holding import State, giver_of, rating_words, states
+from mapl_flow.core.records import BLAME, Call, Correction, Feedback, Finding, Label, Preference, Run
 
 _SHOWN = 20
 
@@ -71,12 +72,19 @@ def list_runs(
 
 def show(run_id: options.RunId, usual: options.Usual) -> None:
     """Show one run with its calls and feedback."""
-    from mapl_flow.store.labels import preferences_of
+    from mapl_flow.store.labels import preferences_of, scales_of
 
     run = usual.opened.run(run_id)
+    run = scales_of(usual.opened, run.team).apply(run) if run.ratings else run
     preferences = preferences_of(usual.opened, run.id)
+    labels = states(run, preferences)
     if usual.json:
-        say_json(whole_run(run) | {"preferences": preferences})
+        kinds = {"feedback": Feedback, "preferences": Preference, "corrections": Correction}
+        listed = {
+            name: [vars(one) | {"state": state} for one, state in labels if isinstance(one, kind)]
+            for name, kind in kinds.items()
+        }
+        say_json(whole_run(run) | listed)
         return
     say(f"Run {run.id}  {run.status}  reward {number(run.reward)}")
     started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}"
@@ -97,23 +105,29 @@ def show(run_id: options.RunId, usual: options.Usual) -> None:
         say(f"  {', '.join(f'{credit.agent} {credit.value:+.3f}' for credit in own)}")
     if run.blame:
         _show_finding(run.blame)
-    for correction in run.corrections:
-        kind = "Correction" if correction.source == "person" else "Model-labelled correction"
-        say(f"\n{kind} for {correction.agent}, from {correction.name or f'a {correction.source}'}")
-        labelled(f"in place of {correction.call[:8]}", answer_text(correction))
-    for given in run.feedback:
-        value = "missing" if given.value is None else number(given.value)
-        say(f"\nReward {value}{f' for {given.agent}' if given.agent else ''}, from {_giver(given)}")
-        metrics = ", ".join(f"{name} {value:.3g}" for name, value in given.metrics.items())
-        if details := given.error or metrics:
+    for label, state in labels:
+        _show_label(run, label, state)
+
+
+def _show_label(run: Run, label: Label, state: State) -> None:
+    if isinstance(label, Correction):
+        kind = "Correction" if label.source == "person" else "Model-labelled correction"
+        say(f"\n{kind} for {label.agent}, from {giver_of(label)} [{state}]")
+        labelled(f"in place of {label.call[:8]}", answer_text(label))
+        return
+    if isinstance(label, Preference):
+        side, other = ("Better", label.loser) if label.winner == run.id else ("Worse", label.winner)
+        say(f"\n{side} than {other[:8]}, says {_giver(label)} [{state}]")
+    else:
+        value = "missing" if label.value is None else number(label.value)
+        means = f": {words}" if (words := rating_words(label)) else ""
+        whom = f" for {label.agent}" if label.agent else ""
+        say(f"\nReward {value}{whom}, from {_giver(label)}{means} [{state}]")
+        metrics = ", ".join(f"{name} {value:.3g}" for name, value in label.metrics.items())
+        if details := label.error or metrics:
             say(f"  {details}")
-        if given.comment:
-            labelled("comment", given.comment)
-    for one in preferences:
-        side, other = ("Better", one.loser) if one.winner == run.id else ("Worse", one.winner)
-        say(f"\n{side} than {other[:8]}, says {_giver(one)}")
-        if one.comment:
-            labelled("comment", one.comment)
+    if label.comment:
+        labelled("comment", label.comment)
 
 
 def _show_finding(found: Finding) -> None:
@@ -134,7 +148,7 @@ def _show_finding(found: Finding) -> None:
 
 
 def _giver(given: Feedback | Preference) -> str:
-    return f"the {given.source} {given.name}" if given.name else f"a {given.source}"
+    return f"the {given.source} {giver_of(given)}" if given.name else giver_of(given)
 
 
 def run_summary(run: Run) -> dict[str, Any]:

@@ -2,11 +2,15 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from mapl_flow.core.records import Correction, Feedback, Label, Preference, now
+from mapl_flow.core.answers import corrections_by_call
+from mapl_flow.core.records import THUMB, Correction, Feedback, Label, Preference, Run, now
+from mapl_flow.core.sources import latest_from
 
 L = TypeVar("L", bound=Label)
+# A person's rating is outvoted if more people, or as many and a later one, take another side.
+State = Literal["holds", "replaced", "outvoted"]
 
 
 def slot(label: Label) -> Hashable:
@@ -32,6 +36,33 @@ def last_words(labels: Iterable[L]) -> list[L]:
     return list({slot(label): label for label in labels}.values())
 
 
+def states(run: Run, preferences: Sequence[Preference]) -> list[tuple[Label, State]]:
+    """Each label of a run, whose ratings have their scales, and whether it is what trainers go by."""
+    labels: list[Label] = [*run.feedback, *preferences, *run.corrections]
+    last, corrections = {slot(label): label for label in labels}, corrections_by_call(run)
+
+    def state(label: Label) -> State:
+        if last[slot(label)] is not label or (
+            isinstance(label, Correction) and corrections[label.call] is not label
+        ):
+            return "replaced"
+        if isinstance(label, Feedback) and label.source == "person":
+            decider = latest_from(run, "person", label.agent)
+            return "outvoted" if decider and decider.side() != label.side() else "holds"
+        return "holds"
+
+    return [(label, state(label)) for label in labels]
+
+
+def rating_words(given: Feedback) -> str:
+    """What a reward means on its scale, such as "good" or "bad, on 1 to 5". Empty if it has no scale."""
+    if given.value is None or not given.scale:
+        return ""
+    side = ("neither good nor bad", "good", "bad")[given.side()]
+    is_thumb = given.scale == THUMB and given.value in THUMB
+    return side if is_thumb else f"{side}, on {given.scale[0]:g} to {given.scale[1]:g}"
+
+
 def withdrawal(label: Label) -> Label:
     """What takes back all that is in the label's slot. Another machine's clock may have been ahead."""
     at = max(now(), label.created_at)
@@ -46,5 +77,5 @@ def withdrawal(label: Label) -> Label:
 
 def giver_of(label: Label) -> str:
     """Who gave it, in words. The id is what tells two people with one name apart."""
-    named = label.name or ("someone with no name" if label.source == "person" else f"a {label.source}")
+    named = label.name or f"a {label.source}"
     return f"{named} ({label.giver})" if label.giver else named

@@ -8,8 +8,10 @@ from fastapi import APIRouter, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from mapl_flow.server.access import Access
+from mapl_flow.server.pages.visits import GIVER_COOKIE, NAME_COOKIE
 
 SIGN_IN = "/sign-in"
+SIGN_OUT = "/sign-out"
 STYLE = "/sign-in.css"
 
 _OWN_PAGE = re.compile(r"/(ui/[!-~]*|\?[!-~]*)?")
@@ -65,6 +67,15 @@ def sign_in_routes(access: Access) -> APIRouter:
         response = RedirectResponse(then, 303)
         secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
         response.set_cookie(*access.cookie, httponly=True, samesite="strict", secure=secure)
+        return response
+
+    @router.post(SIGN_OUT)
+    async def sign_out() -> Response:
+        """The next person at this browser is somebody else."""
+        response = RedirectResponse("/", 303)
+        response.delete_cookie(access.cookie[0])
+        for cookie in (NAME_COOKIE, GIVER_COOKIE):
+            response.delete_cookie(cookie, path="/ui")
         return response
 
     return router

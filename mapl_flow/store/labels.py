@@ -1,4 +1,4 @@
-"""What labelling reads and writes: runs that share a task, ties, and taking a label back."""
+"""What labelling reads and writes: runs that share a task, ties, and the scales of ratings."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -126,21 +126,22 @@ def _tie_rows(one: str, other: str, name: str) -> list[dict[str, str]]:
     return [{"run": one, "tag": f"{TIE}{other}:{name}"}, {"run": other, "tag": f"{TIE}{one}:{name}"}]
 
 
-def add_tie(store: Store, one: str, other: str, name: str) -> None:
-    store.database.write(tables.tags.insert().values(_tie_rows(one, other, name)))
+def add_tie(connection: Connection, one: str, other: str, name: str) -> None:
+    connection.execute(tables.tags.insert().values(_tie_rows(one, other, name)))
 
 
-def remove_tie(store: Store, one: str, other: str, name: str) -> None:
-    store.database.write(*(tables.tags.delete().filter_by(**row) for row in _tie_rows(one, other, name)))
+def remove_tie(connection: Connection, one: str, other: str, name: str) -> None:
+    for row in _tie_rows(one, other, name):
+        connection.execute(tables.tags.delete().filter_by(**row))
 
 
-def remove_preference(store: Store, winner: str, loser: str, name: str) -> None:
-    """Only that person's newest one on these runs."""
-    table = tables.preferences
-    newest = select(func.max(table.c.serial)).filter_by(
-        winner=winner, loser=loser, source="person", name=name
-    )
-    store.database.write(table.delete().filter_by(serial=newest.correlate(None).scalar_subquery()))
+def is_labelled(connection: Connection, one: str, other: str) -> bool:
+    """Whether a person has given the two runs a preference or a tie."""
+    stated, tags, both = tables.preferences.c, tables.tags.c, (one, other)
+    preferred = select(stated.serial).where(stated.winner.in_(both), stated.loser.in_(both))
+    preferred = preferred.where(stated.source == "person", is_standing(tables.preferences))
+    tied = select(tags.serial).where(tags.run == one, tags.tag.concat("").startswith(f"{TIE}{other}:"))
+    return any(connection.execute(query.limit(1)).first() for query in (preferred, tied))
 
 
 def remove_verdicts(store: Store, preferences: Sequence[Preference]) -> None:

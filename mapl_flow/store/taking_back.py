@@ -56,4 +56,4 @@ def label_meant(
             f"Several {kind}s of run {run.id[:8]} fit. Name its giver's id, call or run: {listed}."
         )
     has = f"It has those {listed}." if there else f"It has no {kind} at all."
-    raise InputError(f"Run {run.id[:8]} has no such {kind} from {name or 'someone with no name'}. {has}")
+    raise InputError(f"Run {run.id[:8]} has no such {kind} from {name or 'a giver with no name'}. {has}")

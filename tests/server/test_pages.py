@@ -87,6 +87,7 @@ def finish(store, started):
 
 
 def press(page, key):
+    page.locator("[data-settle]").first.wait_for(state="detached")
     with page.expect_navigation():
         page.keyboard.press(key)
 
@@ -411,9 +412,8 @@ def test_the_most_useful_pairs_come_first_and_a_tie_outlives_a_restart(either_st
     ]
     assert seen == [pair.split() for pair in names]
     assert len(store.preferences()) == 2 and store.run(known[0].id).feedback == ()
-    desk = label_desk.Desk(store)
-    assert store.run(desk.turn("second", None).offer.left).input == "no calls"
-    assert desk.turn("third", None).offer is None
+    assert store.run(label_desk.Desk(store, "2", "second").turn(None).offer.left_run).input == "no calls"
+    assert label_desk.Desk(store, "3", "third").turn(None).offer is None
 
 
 def test_a_pair_is_blind_in_random_order_and_given_to_one_person_at_a_time(store, monkeypatch):
@@ -438,8 +438,7 @@ def test_a_pair_is_blind_in_random_order_and_given_to_one_person_at_a_time(store
 
     others = [answered(store, "other", text).id for text in "ab"]
     monkeypatch.setattr(label_desk, "LEASE_SECONDS", -1.0)
-    desk = label_desk.Desk(store)
-    assert {desk.turn(f"person {i}", None).offer.left for i in range(30)} == set(others)
+    assert {label_desk.Desk(store, f"{i}", "x").turn(None).offer.left_run for i in range(30)} == set(others)
 
 
 def test_a_pair_whose_run_is_deleted_gives_way_to_the_next(reader, store):

@@ -1,36 +1,36 @@
-"""The web pages: runs, what if, blame, labelling, trainings and versions."""
+"""The web pages: a team, runs, what if, blame, labelling, trainings and versions."""
 
 from functools import partial
 from threading import BoundedSemaphore
 
 from fastapi import FastAPI
 
-from mapl_flow.server.pages import blame, label, run, run_list, trainings, versions, what_if
-from mapl_flow.server.pages.label_desk import Desk
+from mapl_flow.server.pages import blame, label, run, run_list, team, trainings, versions, what_if
 from mapl_flow.server.pages.rendering import redirect
 from mapl_flow.server.pages.visits import Page, endpoint, nowhere, static_file
 from mapl_flow.server.served import Served
 
 
 def add_pages(app: FastAPI, served: Served) -> None:
-    desk = Desk(served.store)
     pages: list[tuple[str, str, Page]] = [
-        ("GET", "/", lambda visit: redirect("/ui/runs")),
-        ("GET", "/ui/", lambda visit: redirect("/ui/runs")),
+        ("GET", "/", lambda visit: redirect("/ui/team")),
+        ("GET", "/ui/", lambda visit: redirect("/ui/team")),
         ("GET", "/static/{name:path}", static_file),
+        ("GET", "/ui/team", team.show),
         ("GET", "/ui/runs", run_list.show),
         ("GET", "/ui/runs/{run}", run.show),
         ("GET", "/ui/runs/{run}/calls/{call}", run.show_call),
         ("POST", "/ui/runs/{run}/reward", run.reward),
         ("POST", "/ui/runs/{run}/correction", run.correct),
+        ("POST", "/ui/runs/{run}/take-back", run.take_back),
         ("GET", "/ui/runs/{run}/what-if", what_if.ask),
         ("POST", "/ui/runs/{run}/what-if", partial(what_if.replay, BoundedSemaphore(what_if.AT_ONCE))),
         ("GET", "/ui/runs/{run}/changes", what_if.show_changes),
         ("POST", "/ui/runs/{run}/preference", what_if.prefer),
         ("GET", "/ui/blame", blame.show),
         ("GET", "/ui/blame/runs", blame.show_runs),
-        ("GET", "/ui/label", partial(label.show, desk)),
-        ("POST", "/ui/label", partial(label.decide, desk)),
+        ("GET", "/ui/label", label.show),
+        ("POST", "/ui/label", label.decide),
         ("POST", "/ui/label/name", label.set_name),
         ("GET", "/ui/trainings", trainings.show_all),
         ("GET", "/ui/trainings/{training}", trainings.show),

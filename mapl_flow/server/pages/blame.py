@@ -62,7 +62,7 @@ def fault_in(run: Run, store: Store) -> Fault | None:
 
 
 def show(visit: Visit) -> Response:
-    store, (runs, about) = visit.store, _chosen(visit)
+    store, (runs, about) = visit.store, examined(visit, visit.get("team"))
     agents = by_agent(runs, {run.id: run.blame for run in runs if run.blame})
     shown = [run for own in list(agents.values())[:_AGENTS_WITH_EXAMPLES] for run in own.examples]
     faults = filter(None, (fault_in(run, store) for run in store.by_id(shown).values()))
@@ -84,7 +84,11 @@ def show(visit: Visit) -> Response:
 
 def show_runs(visit: Visit) -> Response:
     """Those of one agent, or else the unexplained."""
-    (runs, about), agent, start = _chosen(visit), visit.get("agent"), visit.serial("from") or 0
+    (runs, about), agent, start = (
+        examined(visit, visit.get("team")),
+        visit.get("agent"),
+        visit.serial("from") or 0,
+    )
     ids = _blamed_on(agent, runs)
     return render(
         "blame_runs.html",
@@ -96,10 +100,10 @@ def show_runs(visit: Visit) -> Response:
     )
 
 
-def _chosen(visit: Visit) -> tuple[list[Run], dict[str, Any]]:
+def examined(visit: Visit, team: str | None) -> tuple[list[Run], dict[str, Any]]:
     """The runs of one team and basis, by default the newest finding's, and what a page says of them."""
     database = visit.store.database
-    team = visit.get("team") or next((run.team for run in newest_examined(database, None, 1)), None)
+    team = team or next((run.team for run in newest_examined(database, None, 1)), None)
     runs = newest_examined(database, team, MOST_FINDINGS + 1)
     bases = grouped((_basis(run, run.blame), run) for run in runs[:MOST_FINDINGS] if run.blame)
     basis = next((one for one in bases if visit.get("basis") in (None, one.id)), None)

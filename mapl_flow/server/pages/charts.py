@@ -1,9 +1,10 @@
 """A training's metrics as line charts, with a line for each agent."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 from mapl_flow.server.pages.call_graph import COLOURS
 
@@ -27,13 +28,18 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
-    """A tick is its place and its text. A flat chart has had one value for several steps."""
+    """A tick is its place and its text. A flat chart has had one value for several steps.
+
+    `written` and `place` give the words for a value, and for where it is along the chart.
+    """
 
     name: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     is_flat: bool
+    written: Callable[[float], str]
+    place: Callable[[float], str] = "Step {}".format
 
 
 def charts(curves: Mapping[str, Points]) -> list[Chart]:
@@ -66,14 +72,44 @@ def ticks(low: float, high: float, *, least: float = 0.0) -> list[float]:
 
 
 def _is_same(low: float, high: float) -> bool:
-    """As far as the four digits of a tick can tell."""
-    return math.isclose(low, high, rel_tol=2e-3, abs_tol=1e-100)
+    """But for the rounding of a float32."""
+    return math.isclose(low, high, rel_tol=2e-7, abs_tol=1e-100)
 
 
-def _chart(name: str, given: Mapping[str | None, Points], colours: Mapping[str | None, int]) -> Chart:
+def over_time(
+    name: str,
+    given: Mapping[str, Points],
+    colours: Mapping[str, int],
+    moment: Callable[[float], str],
+    span: tuple[float, float],
+    *,
+    is_share: bool,
+) -> Chart:
+    """A line for each version. A point's place is a time in seconds, within `span`."""
+    chart = _chart(name, given, colours, span, (0.0, 1.0) if is_share else ())
+    first, last = span
+    shares = (0.1, 0.5, 0.9) if last > first else (0.5,)
+    across = [(LEFT + (RIGHT - LEFT) * share, moment(first + (last - first) * share)) for share in shares]
+    if is_share:
+        heights = [(y, f"{float(words):.0%}") for y, words in chart.y_ticks]
+        chart = replace(chart, y_ticks=heights, written="{:.0%}".format)
+    return replace(chart, x_ticks=across, place=moment)
+
+
+def _chart(
+    name: str,
+    given: Mapping[Any, Points],
+    colours: Mapping[Any, int],
+    with_steps: Sequence[float] = (),
+    with_values: Sequence[float] = (),
+) -> Chart:
+    """It spans its points, and any steps and values that it is to be drawn with."""
     thinned = {agent: _thinned(points) for agent, points in given.items()}
     steps, values = zip(*(point for points in thinned.values() for point in points), strict=True)
+    steps, values = (*steps, *with_steps), (*values, *with_values)
     first, last, heights = min(steps), max(steps), ticks(min(values), max(values))
+    # As many digits as tell two ticks apart.
+    digits = max(math.ceil(math.log10(max(map(abs, heights)) / (heights[1] - heights[0]))) + 1, 3)
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * ((step - first) / (last - first) if last > first else 0.5), 1)
@@ -87,7 +123,14 @@ def _chart(name: str, given: Mapping[str | None, Points], colours: Mapping[str |
     ]
     is_flat = last - first >= 2 and _is_same(min(values), max(values))
     across = [(x(step), f"{step:,.0f}") for step in ticks(first, last, least=1) if first <= step <= last]
-    return Chart(name, lines, across, [(y(value), f"{value:.4g}") for value in heights], is_flat)
+    return Chart(
+        name,
+        lines,
+        across,
+        [(y(value), f"{value:.{max(digits, 4)}g}") for value in heights],
+        is_flat,
+        f"{{:.{digits}g}}".format,
+    )
 
 
 def _thinned(points: Points) -> Points:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from contextvars import ContextVar
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
@@ -15,6 +16,8 @@ from mapl_flow.core.records import TIE
 from mapl_flow.server.pages import wording
 
 STATIC = Path(__file__).with_name("static")
+# The `Visit` that is being answered, for what every page shows of it.
+visiting: ContextVar[Any] = ContextVar("visiting")
 # Control characters are invisible, and a lone surrogate cannot be sent.
 _UNSHOWABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
@@ -47,5 +50,5 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(link=link, static=_static, tie=TIE)
+_templates.globals.update(link=link, static=_static, tie=TIE, visit=visiting.get)
 _templates.filters.update(inspect.getmembers(wording, inspect.isfunction))

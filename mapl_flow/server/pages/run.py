@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 from starlette.responses import Response
 
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.corrections import typed_answer
 from mapl_flow.core.costs import cost_of, tokens_of
-from mapl_flow.core.records import TIE, Call, Contribution, Feedback, Run
+from mapl_flow.core.holding import states
+from mapl_flow.core.records import THUMB, TIE, Call, Contribution, Correction, Feedback, Preference, Run
 from mapl_flow.server.pages.blame import fault_in, is_judged
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit
 from mapl_flow.server.pages.wording import typed_tool_calls
-from mapl_flow.store.labels import preferences_of, read_tie
-from mapl_flow.store.search import Search, search_runs
+from mapl_flow.store.labels import preferences_of, read_tie, remove_tie, scales_of, stems_from_evaluation
+from mapl_flow.store.search import Search, search_runs, turns_around
 
 _THUMBS = {"up": 1.0, "down": 0.0}
+_KINDS = {Feedback: "reward", Preference: "preference", Correction: "correction"}
 _RELATED = 12
 # Each prompt of an agent's loop repeats the one before, so a long run's prompts have pages of their own.
 _MOST_PROMPTS = 30
@@ -25,10 +28,12 @@ _MOST_PROMPTS = 30
 
 def show(visit: Visit) -> Response:
     run, store = visit.run(), visit.store
+    run = scales_of(store, run.team).apply(run) if run.ratings else run
+    labels = states(run, preferences_of(store, run.id))
     credits = _newest_credits(run)
     tokens = [count for call in run.calls if (count := tokens_of(call)) is not None]
     costs = [cost for call in run.calls if (cost := cost_of(call)) is not None]
-    turns = Search(thread=run.thread, team=run.team, origins=("live", "imported"))
+    turns, has_more_turns = turns_around(store, run, size=_RELATED) if run.thread else ([], False)
     bars, span = _timeline(run.calls)
     return render(
         "run.html",
@@ -40,17 +45,20 @@ def show(visit: Visit) -> Response:
         span=span,
         tokens=sum(tokens) if tokens else None,
         cost=sum(costs) if costs else None,
+        unpriced=sum(map(_lacks_price, run.calls)),
         with_prompts=len(run.calls) <= _MOST_PROMPTS,
         correctable={call.id: typed_tool_calls(call) for call in answers_in(run)},
         tags=[tag for tag in run.tags if not tag.startswith(TIE)],
         ties=[read_tie(tag) for tag in run.tags if tag.startswith(TIE)],
-        preferences=preferences_of(store, run.id),
-        turns=search_runs(store, turns, size=_RELATED) if run.thread else None,
+        labels=[(_KINDS[type(label)], label, state) for label, state in labels],
+        is_of_evaluation=stems_from_evaluation(store, run.id),
+        turns=turns,
+        has_more_turns=has_more_turns,
         replays=search_runs(store, Search(source=run.id, trials=False), size=_RELATED),
         has_trials=bool(search_runs(store, Search(source=run.id, trials=True), size=1).runs),
         fault=fault_in(run, store),
         is_judged=bool(run.blame and is_judged(run.blame)),
-        thumb=_thumb_of(run, visit.person),
+        thumb=_thumb_of(run, visit.giver),
     )
 
 
@@ -62,25 +70,48 @@ def show_call(visit: Visit) -> Response:
 def reward(visit: Visit) -> Response:
     run, thumb = visit.run(), visit.choice("thumb", _THUMBS, needed=True)
     comment = visit.typed("comment").strip()
-    is_new = comment and [one.comment for one in _ratings(run, visit.person)][-1:] != [comment]
-    if thumb and (is_new or thumb != _thumb_of(run, visit.person)):
-        visit.store.add_reward(run.id, _THUMBS[thumb], name=visit.person, comment=comment)
+    is_new = comment and [one.comment for one in _ratings(run, visit.giver)][-1:] != [comment]
+    if thumb and (is_new or thumb != _thumb_of(run, visit.giver)):
+        visit.store.add_reward(
+            run.id, _THUMBS[thumb], name=visit.person, comment=comment, scale=THUMB, giver=visit.giver
+        )
     return redirect(f"/ui/runs/{run.id}")
 
 
 def correct(visit: Visit) -> Response:
     run = visit.run()
     answer = typed_answer(visit.typed("text"), visit.typed("tool_calls"))
-    made = visit.store.add_correction(run.id, answer, call=visit.call(run).id, name=visit.person)
+    made = visit.store.add_correction(
+        run.id, answer, call=visit.call(run).id, name=visit.person, giver=visit.giver
+    )
     return redirect(f"/ui/runs/{run.id}#call-{made.call}")
 
 
-def _ratings(run: Run, person: str | None) -> list[Feedback]:
-    return [f for f in run.feedback if (f.source, f.name, f.agent) == ("person", person, None)]
+def take_back(visit: Visit) -> Response:
+    run = visit.run()
+    kind: Any = visit.choice("kind", (*_KINDS.values(), "tie"), needed=True)
+    if kind == "tie":
+        other = visit.run(visit.need("other"))
+        with visit.store.database.transaction(write=True) as connection:
+            remove_tie(connection, run.id, other.id, visit.get("who") or "")
+    else:
+        which = {key: visit.get(key) for key in ("source", "agent", "call", "other")}
+        visit.store.take_back(run.id, kind, name=visit.get("who"), **which)
+    return redirect(f"/ui/runs/{run.id}?after=take-back#feedback")
 
 
-def _thumb_of(run: Run, person: str | None) -> str | None:
-    own = [one.value for one in _ratings(run, person)]
+def _lacks_price(call: Call) -> bool:
+    """A local model and an answer from the log cost nothing."""
+    is_paid = call.kind == "model" and call.status == "ok" and not (call.answered_by or call.completion_ids)
+    return is_paid and cost_of(call) is None
+
+
+def _ratings(run: Run, giver: str) -> list[Feedback]:
+    return [f for f in run.feedback if (f.source, f.giver, f.agent) == ("person", giver, None)]
+
+
+def _thumb_of(run: Run, giver: str) -> str | None:
+    own = [one.value for one in _ratings(run, giver)]
     return next((thumb for thumb, value in _THUMBS.items() if own[-1:] == [value]), None)
 
 

@@ -28,7 +28,10 @@ _EVALUATIONS = 10
 
 @dataclass(frozen=True)
 class Board:
-    """`previous` is the version that a rollback would make live."""
+    """`previous` is the version that a rollback would make live.
+
+    `is_untested` says that nothing has compared the live version with that one.
+    """
 
     team: str
     rows: list[scoreboard.Row]
@@ -37,12 +40,14 @@ class Board:
     verdict: ReleaseVerdict | None
     previous: str | None
     history: list[Promotion]
+    is_untested: bool
 
 
 def show_all(visit: Visit) -> Response:
     teams = _teams(visit.store)
     shown = [_team_name(visit)] if visit.get("team") else teams
-    return render("versions.html", boards=[_board(visit.store, team) for team in shown], teams=teams)
+    boards = [_board(visit.store, team) for team in shown]
+    return render("versions.html", boards=boards, teams=teams, after=visit.get("after"))
 
 
 def show(visit: Visit) -> Response:
@@ -93,13 +98,13 @@ def promote(visit: Visit) -> Response:
         objections = promotion.objections(store, team, name, traffic.live)
         shown = {"team": team, "name": name, "traffic": traffic, "percent": visit.get("percent")}
         return render("refused.html", status=409, objections=objections, **shown)
-    return redirect(link("/ui/versions", team=team))
+    return redirect(link("/ui/versions", team=team, after="promote"))
 
 
 def roll_back(visit: Visit) -> Response:
     team = _team_name(visit)
     promotion.roll_back(_served(visit, team), _unchanged(visit, team), visit.store)
-    return redirect(link("/ui/versions", team=team))
+    return redirect(link("/ui/versions", team=team, after="rollback"))
 
 
 def _teams(store: Store) -> list[str]:
@@ -155,4 +160,11 @@ def _board(store: Store, team: str) -> Board:
     *earlier, _ = promotion.live_in_turn(history)
     scale = scoreboard.scale(row.newest[1] for row in rows if row.newest)
     traffic, verdict = store.releases.traffic(team), newest_verdict(store, team)
-    return Board(team, rows, scale, traffic, verdict, earlier[-1] if earlier else None, history)
+    previous = earlier[-1] if earlier else None
+    was_released = any(
+        (one.version, one.against) == (traffic.live, previous) for one in store.releases.shares(team)
+    )
+    is_untested = previous and not (
+        was_released or standings(store.releases.scores(team), traffic.live, previous)
+    )
+    return Board(team, rows, scale, traffic, verdict, previous, history, bool(is_untested))

@@ -1,9 +1,14 @@
 """One request for a page: what it asks, checked, and the page that says what was wrong with it."""
 
 import logging
+import os
+import re
+import secrets
+import shlex
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from urllib.parse import parse_qsl, unquote
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -11,16 +16,25 @@ from starlette.responses import FileResponse, Response
 
 from mapl_flow.core.errors import InputError, MaplFlowError, suggest
 from mapl_flow.core.records import Call, Run
-from mapl_flow.server.pages.rendering import STATIC, render
+from mapl_flow.server.pages.rendering import STATIC, render, visiting
 from mapl_flow.server.served import Served
 from mapl_flow.store import Store
 
 logger = logging.getLogger(__name__)
 
 NAME_COOKIE = "mapl-flow-name"
+GIVER_COOKIE = "mapl-flow-giver"
 LONGEST_NAME = 60
+_YEAR = 365 * 24 * 3600
 _LONGEST_VALUE = 2_000
 _STATIC_TYPES = {"pages.css": "text/css", "pages.js": "text/javascript", "icon.svg": "image/svg+xml"}
+# The fields of forms that people type into.
+_TYPED = {
+    "text": "Your answer",
+    "tool_calls": "Your tool calls",
+    "comment": "Your comment",
+    "name": "Your name",
+}
 _TITLES = {404: "Nothing is here", 409: "Nothing was changed", 429: "The server is busy"}
 
 
@@ -32,11 +46,15 @@ class RefusalError(InputError):
 
 @dataclass(frozen=True)
 class Visit:
-    """`values` are those of the query, the form and the path."""
+    """`values` are those of the query, the form and the path.
+
+    `giver` stands for the browser, so that people with no name, or with the same, are told apart.
+    """
 
     served: Served
     values: Mapping[str, str]
     cookies: Mapping[str, str]
+    giver: str
 
     @property
     def store(self) -> Store:
@@ -45,6 +63,27 @@ class Visit:
     @property
     def person(self) -> str | None:
         return unquote(self.cookies.get(NAME_COOKIE, "")).strip()[:LONGEST_NAME] or None
+
+    @property
+    def is_signed_in(self) -> bool:
+        return any(name.startswith("mapl_flow_") for name in self.cookies)
+
+    def commands(self, lines: str, team: str | None = None) -> str:
+        """As they work if pasted: with the served team's file, and on this server's store."""
+        teams, database = self.served.teams, self.store.database
+        own = teams.get(team) if team else next(iter(teams.values())) if len(teams) == 1 else None
+        file = shlex.quote(str(own.source[0])) if own and own.source else "TEAM"
+        is_usual = (
+            database.file == Path(".mapl-flow/store.db").resolve() and "MAPL_FLOW_STORE" not in os.environ
+        )
+        # A URL can hold a password, which its name hides.
+        where = (
+            "" if is_usual else f" --store {'URL' if '***' in database.name else shlex.quote(database.name)}"
+        )
+        named = (
+            re.sub(r"^([\w -]+? )TEAM\b", lambda found: found[1] + file, line) for line in lines.split("\n")
+        )
+        return "\n".join(line + where * (not line.startswith("mapl-flow init")) for line in named)
 
     def get(self, key: str) -> str | None:
         if len(value := self.values.get(key, "")) > _LONGEST_VALUE:
@@ -104,29 +143,53 @@ def static_file(visit: Visit) -> Response:
     return FileResponse(STATIC / name, headers=kept_a_day, media_type=_STATIC_TYPES[name])
 
 
+def new_giver() -> str:
+    return secrets.token_hex(6)
+
+
+def remember(response: Response, cookie: str, value: str) -> None:
+    response.set_cookie(cookie, value, _YEAR, path="/ui", httponly=True, samesite="lax")
+
+
 def endpoint(page: Page, served: Served) -> Callable[[Request], Awaitable[Response]]:
     """Pages read the store and wait for models, so they run off the event loop."""
 
-    def answer(visit: Visit) -> Response:
+    def answer(visit: Visit, request: Request, form: Mapping[str, str]) -> Response:
+        visiting.set(visit)
         try:
             return page(visit)
         except InputError as error:
             status = error.status if isinstance(error, RefusalError) else 400
-            return _problem(status, _TITLES.get(status, "That could not be done"), str(error))
+            title, message = _TITLES.get(status, "That could not be done"), str(error)
         except MaplFlowError as error:
-            return _problem(503, "That could not be finished", str(error))
+            status, title, message = 503, "That could not be finished", str(error)
         except Exception:
             logger.exception("A page could not be made.")
-            return _problem(500, "This page could not be made", "The server's log has the cause.")
+            status, title, message = 500, "This page could not be made", "The server's log has the cause."
+        came_from = urlsplit(request.headers.get("referer", "").replace("[", "").replace("]", ""))
+        return render(
+            "problem.html",
+            status=status,
+            title=title,
+            message=message,
+            sent=form,
+            typed={name: words for name, words in _TYPED.items() if form.get(name)},
+            action=quote(request.scope["path"]),
+            back=f"{came_from.path}?{came_from.query}".rstrip("?")
+            if came_from.path.startswith("/ui/")
+            else None,
+        )
 
     async def respond(request: Request) -> Response:
         body = await request.body() if request.method == "POST" else b""
         form = dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
         values = {**request.query_params, **form, **request.path_params}
-        return await run_in_threadpool(answer, Visit(served, values, request.cookies))
+        known = re.fullmatch("[0-9a-f]{12}", request.cookies.get(GIVER_COOKIE, ""))
+        visit = Visit(served, values, request.cookies, known[0] if known else new_giver())
+        response = await run_in_threadpool(answer, visit, request, form)
+        # Elsewhere a browser does not send the cookie, and would be given a new one.
+        if not known and request.scope["path"].startswith("/ui/"):
+            remember(response, GIVER_COOKIE, visit.giver)
+        return response
 
     return respond
-
-
-def _problem(status: int, title: str, message: str) -> Response:
-    return render("problem.html", status=status, title=title, message=message)

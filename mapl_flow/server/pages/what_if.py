@@ -1,6 +1,7 @@
 """Replaying a run with one answer changed, and the two runs side by side."""
 
 import json
+import re
 from dataclasses import replace
 from threading import BoundedSemaphore
 from typing import Any
@@ -9,6 +10,7 @@ from langchain_core.messages import AIMessage
 from starlette.responses import Response
 
 from mapl_flow.core.errors import InputError, MaplFlowError
+from mapl_flow.core.failures import fault_of
 from mapl_flow.core.records import Call, Feedback, Run, new_id
 from mapl_flow.core.tally import blocking_tool
 from mapl_flow.data.feedback.logs import latest_preferences
@@ -54,7 +56,11 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
         change: dict[str, Any] = (
             {"resample": [call.id]} if how == "again" else {"replace": {call.id: _answer(text, tool_calls)}}
         )
+        if how == "edit" and _is_unchanged(call, text, tool_calls):
+            raise InputError("That is what it answered. Change it, or draw it again.")
         new = replaying.replay(team, run, store=visit.store, **change)
+        if fault_of(new) == "outside":
+            return refuse(502, f"The replay could not be finished, so try again. {new.error or ''}")
         (run,) = with_outputs([run], team.output, visit.store)
         # A live run is seldom scored, and the replay's reward says nothing alone.
         if team.reward and new.reward is not None and run.status == "ok":
@@ -97,7 +103,9 @@ def prefer(visit: Visit) -> Response:
         )
     better = visit.choice("better", ("original", "replay"), needed=True)
     winner, loser = (logged, new) if better == "original" else (new, logged)
-    visit.store.add_preference(winner.id, loser.id, name=visit.person, comment=visit.typed("comment"))
+    visit.store.add_preference(
+        winner.id, loser.id, name=visit.person, comment=visit.typed("comment"), giver=visit.giver
+    )
     return redirect(f"/ui/runs/{new.id}/changes")
 
 
@@ -126,6 +134,12 @@ def _repaired(run: Run, call: Call) -> Call:
     for correction in filter(is_repair, run.corrections):
         return replace(call, output=correction.text, tool_calls=correction.tool_calls)
     return replace(call, output=run.blame.repair, tool_calls=())
+
+
+def _is_unchanged(call: Call, text: str, tool_calls: str) -> bool:
+    """A form changes line ends. The tool calls can be read, as `_answer` has."""
+    made, typed = (json.loads(one.strip() or "[]") for one in (typed_tool_calls(call), tool_calls))
+    return call.status == "ok" and (text, typed) == (re.sub(r"\r\n?", "\n", call.output), made)
 
 
 def _answer(text: str, tool_calls: str) -> str | AIMessage:

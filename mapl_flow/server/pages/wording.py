@@ -10,6 +10,7 @@ from typing import Any
 
 from mapl_flow.core.costs import cost_of as cost_of
 from mapl_flow.core.costs import dollars
+from mapl_flow.core.holding import rating_words as rating_words
 from mapl_flow.core.records import Call, Correction, Feedback, Preference
 from mapl_flow.core.tally import counted as counted
 
@@ -108,6 +109,10 @@ def typed_tool_calls(call: Call) -> str:
     made = [function_of(one) for one in call.tool_calls if call.kind == "model"]
     listed = [{"name": one.get("name"), "arguments": arguments(one.get("arguments"))} for one in made]
     return json.dumps(listed, ensure_ascii=False, indent=2) if listed else ""
+
+
+def as_options(names: list[str]) -> list[tuple[str, str]]:
+    return [(name, clip(name, 40)) for name in names]
 
 
 def reward_label(name: str | None) -> str:

@@ -2,6 +2,7 @@
 "use strict";
 
 const POLL_MS = 2000;
+const SETTLE_MS = 800;
 const root = document.documentElement;
 
 // A browser that blocks storage throws on any use of it.
@@ -46,9 +47,20 @@ function pressKey(event) {
 function sendOnce(event) {
   const form = event.target;
   if (form.method !== "post") return;
-  if (form.ariaBusy) return event.preventDefault();
+  if (form.ariaBusy || event.submitter?.hasAttribute("data-settle")) return event.preventDefault();
   form.ariaBusy = "true";
   if (form.dataset.busy) form.querySelector("[role=status]").textContent = form.dataset.busy;
+}
+
+// A press that comes as soon as the page was meant for the page before it.
+function settle() {
+  for (const button of document.querySelectorAll("[data-settle]")) {
+    button.ariaDisabled = "true";
+    setTimeout(() => {
+      button.ariaDisabled = null;
+      button.removeAttribute("data-settle");
+    }, SETTLE_MS);
+  }
 }
 
 function freeForms() {
@@ -83,8 +95,11 @@ if (storedTheme()) root.dataset.theme = storedTheme();
 addEventListener("keydown", pressKey);
 addEventListener("submit", sendOnce);
 addEventListener("pageshow", (event) => event.persisted && freeForms());
+// The person has stopped the load.
+window.navigation?.addEventListener("navigateerror", freeForms);
 addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").addEventListener("click", switchTheme);
   showLocalTimes(document);
+  settle();
   poll();
 });
