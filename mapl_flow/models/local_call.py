@@ -1,9 +1,7 @@
 """One call of an agent to a local model: from messages to a request, and from a completion to a reply."""
 
 import asyncio
-import json
 import logging
-import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,8 +17,9 @@ from mapl_flow.models.agent_weights import Weights
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.models.engine.requests import Completion, Request
+from mapl_flow.models.engine.turns.reading import Reading, read
 from mapl_flow.models.model_errors import TooLongError
-from mapl_flow.models.streams import OnPiece, Splitter
+from mapl_flow.models.streams import OnPiece, Piece
 from mapl_flow.runtime.job_scope import JobScope
 from mapl_flow.runtime.replies import (
     NUMBER_LIST,
@@ -28,14 +27,12 @@ from mapl_flow.runtime.replies import (
     forced_tool,
     json_object,
     sampling_settings,
-    split_reasoning,
     tool_call,
 )
 
 logger = logging.getLogger(__name__)
 
 DEFAULTS = {"temperature": 1.0, "max_tokens": 256}
-_TOOL_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 class LocalCall:
@@ -79,6 +76,9 @@ class LocalCall:
             raise
         self._engine = engine_for(model)
         adapter, form = weights.adapter, settings.get(NUMBER_LIST)
+        self._fields = self._chat.template((), self._tools).fields
+        # A constrained reply cannot close the tag, and is the answer.
+        self._opening = "" if form else self._chat.opening(prompt)
         self._request = Request(
             prompt,
             max_tokens=min(self._settings["max_tokens"], self._chat.context - len(prompt)),
@@ -105,28 +105,34 @@ class LocalCall:
         return self._reply(await asyncio.wrap_future(self._engine.submit([self._request])[0]))
 
     async def streamed(self, on_piece: OnPiece) -> Reply:
-        splitter = Splitter(on_piece, [*self._stops, *["<tool_call>"] * bool(self._tools)])
-        splitter.add("<think>" * self._opens_reasoning())
+        reading, sent, held = Reading(self._fields, self._tools), Piece(), ""
+        reading.add(self._opening)
         # A token is decoded behind the one before it, which decides whether it starts with a space.
         start = shown = 0
 
+        def send(output: str, reasoning: str | None) -> None:
+            nonlocal sent
+            piece = Piece(output[len(sent.output) :], (reasoning or "")[len(sent.reasoning) :])
+            if piece != Piece():
+                sent = Piece(output, reasoning or "")
+                on_piece(piece)
+
         def on_token(ids: Sequence[int]) -> None:
-            nonlocal start, shown
+            nonlocal start, shown, held
             before, text = self._chat.decode(ids[start:shown]), self._chat.decode(ids[start:])
             # A character may take several tokens.
             if len(text) > len(before) and not text.endswith("\ufffd"):
-                start, shown = shown, len(ids)
-                splitter.add(text[len(before) :])
+                start, shown, held = shown, len(ids), held + text[len(before) :]
+                while held and not any(stop.startswith(held[: len(stop)]) for stop in self._stops):
+                    reading.add(held[0])
+                    held = held[1:]
+                send(reading.output.rstrip(), reading.reasoning)
 
         # The whole text may turn out to be the arguments of a tool that was forced.
         self._request = replace(self._request, on_token=None if self._forced_tool else on_token)
         reply = await self.aresult()
-        splitter.finish(reply)
+        send(reply.output, reply.reasoning)
         return reply
-
-    def _opens_reasoning(self) -> bool:
-        # A constrained reply cannot close the tag, and is the answer.
-        return self._chat.opens_reasoning(self._request.prompt) and not self._request.allowed
 
     def _has_stop_text(self, ids: Sequence[int]) -> bool:
         tail = self._chat.decode(ids[-max(len(stop.encode()) for stop in self._stops) - 1 :])
@@ -136,16 +142,24 @@ class LocalCall:
         text = self._chat.decode(completion.ids)
         for stop in self._stops:
             text = text.partition(stop)[0]
-        reasoning, output = split_reasoning("<think>" * self._opens_reasoning() + text)
-        if reasoning is not None and not output and completion.finish_reason == "length":
+        finished = completion.finish_reason == "stop"
+        said = read(self._opening + text, self._fields, self._tools, finished=finished)
+        if said.reasoning is not None and not (said.output or said.calls or finished):
             _warn_of_thinking(self._agent)
-        output, calls = self._take_tool_calls(output) if self._tools else (output, ())
+        output, made = said.output, said.calls
+        if not made and self._forced_tool and (arguments := json_object(output)) is not None:
+            # Asked for structured output, a model often writes the object alone.
+            named = arguments.get("name") == self._forced_tool and "arguments" in arguments
+            output, made = "", [(self._forced_tool, arguments["arguments"] if named else arguments)]
+        calls = tuple(
+            tool_call(f"call_{digest([self._request.seed, i])[:12]}", *call) for i, call in enumerate(made)
+        )
         return Reply(
             output,
-            "tool_calls" if calls and completion.finish_reason == "stop" else completion.finish_reason,
+            "tool_calls" if calls and finished else completion.finish_reason,
             self._settings,
             self._version,
-            reasoning or None,
+            said.reasoning or None,
             calls,
             self._request.prompt,
             completion.ids,
@@ -154,27 +168,6 @@ class LocalCall:
             output_tokens=len(completion.ids),
             seed=self._request.seed,
         )
-
-    def _take_tool_calls(self, text: str) -> tuple[str, tuple[dict[str, Any], ...]]:
-        calls: list[dict[str, Any]] = []
-
-        def add(name: str, arguments: Any) -> None:
-            calls.append(tool_call(f"call_{digest([self._request.seed, len(calls)])[:12]}", name, arguments))
-
-        def take(match: re.Match[str]) -> str:
-            with suppress(ValueError, KeyError, TypeError):
-                call = json.loads(match[1])
-                add(str(call["name"]), call.get("arguments", {}))
-                return ""
-            return match[0]
-
-        rest = _TOOL_CALL.sub(take, text)
-        if not calls and self._forced_tool and (arguments := json_object(text)) is not None:
-            # Asked for structured output, a model often writes the object alone.
-            named = arguments.get("name") == self._forced_tool and "arguments" in arguments
-            add(self._forced_tool, arguments["arguments"] if named else arguments)
-            rest = ""
-        return rest, tuple(calls)
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

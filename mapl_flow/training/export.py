@@ -80,11 +80,11 @@ def _write(version: Version, name: str, folder: Path, store: Store, *, merged: b
     else:
         shutil.copytree(artifact.path, folder)
     if artifact.kind in OF_AN_AGENT:
-        card = _card(version, name, store, is_adapter=artifact.kind == "adapter" and not merged)
+        card = _card(version, name, store, folder, is_adapter=artifact.kind == "adapter" and not merged)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
 
 
-def _card(version: Version, name: str, store: Store, *, is_adapter: bool) -> str:
+def _card(version: Version, name: str, store: Store, folder: Path, *, is_adapter: bool) -> str:
     settings = version.agents[name]
     base = settings["model"].removeprefix(LOCAL)
     is_folder = Path(base).is_absolute()
@@ -94,9 +94,7 @@ def _card(version: Version, name: str, store: Store, *, is_adapter: bool) -> str
         "pipeline_tag": "text-generation",
         "tags": ["mapl-flow", version.algorithm, *["lora"] * is_adapter],
     }
-    loader = (
-        "peft import AutoPeftModelForCausalLM" if is_adapter else "transformers import AutoModelForCausalLM"
-    )
+    code = _loading(folder, "PATH/TO/BASE" if is_folder else base, is_adapter=is_adapter)
     used = {
         key: value
         for key, value in settings.items()
@@ -117,8 +115,7 @@ def _card(version: Version, name: str, store: Store, *, is_adapter: bool) -> str
             f"trained with mapl-flow from {_text(Path(base).name if is_folder else base)}. "
             "That model's licence applies. It may repeat text from the runs that it was trained on.\n",
             "## Use\n",
-            f"```python\nfrom {loader}\n",
-            f'model = {loader.split()[-1]}.from_pretrained("PATH/TO/THIS/FOLDER")\n```\n',
+            f"```python\n{code}\n```\n",
             "The agent had these prompts and settings:\n",
             _block(used),
             "## Training\n",
@@ -129,6 +126,25 @@ def _card(version: Version, name: str, store: Store, *, is_adapter: bool) -> str
             "## Evaluation\n",
             _evaluations(store.releases.scores(version.team), version, name),
         ]
+    )
+
+
+def _loading(folder: Path, base: str, *, is_adapter: bool) -> str:
+    """A model that also sees images has its text layers under another name, which its own class expects."""
+    if is_adapter:
+        sees = b"language_model." in (folder / "adapter_model.safetensors").read_bytes()
+    else:
+        sees = "vision_config" in json.loads((folder / "config.json").read_bytes())
+    here = '"PATH/TO/THIS/FOLDER"'
+    if is_adapter and not sees:
+        auto = "AutoPeftModelForCausalLM"
+        return f"from peft import {auto}\n\nmodel = {auto}.from_pretrained({here})"
+    auto = "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
+    if not is_adapter:
+        return f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained({here})"
+    return (
+        f"from peft import PeftModel\nfrom transformers import {auto}\n\n"
+        f"model = PeftModel.from_pretrained({auto}.from_pretrained({json.dumps(base)}), {here})"
     )
 
 

@@ -3,9 +3,14 @@
 import asyncio
 from pathlib import Path
 
+import numpy as np
 import pytest
+from langchain_core.messages import ChatMessage
+from safetensors.numpy import save_file
 
 from mapl_flow import Agent, InputError, promote, record, train
+from mapl_flow.models.agent_weights import Weights
+from mapl_flow.models.engine.weights.layer_names import WEIGHTS
 from provider import error
 from toy_task import TASKS, Steps, toy_team
 
@@ -20,10 +25,14 @@ def loaded(provider, model):
                 return error(400, "The lora adapter has already been loaded.")
             adapters[request["lora_name"]] = Path(request["lora_path"])
             return 200, {}, "Success"
-        known = request["model"] in (model.removeprefix("local/"), *adapters)
-        return request["model"] if known else error(404, "The model does not exist.")
+        if request["model"] not in (model.removeprefix("local/"), *adapters):
+            return error(404, "The model does not exist.")
+        if request.get("logprobs"):
+            drawn = {"token": "a", "logprob": -1 - (request["model"] in adapters and provider.applies)}
+            return 200, {}, {"choices": [{"logprobs": {"content": [drawn]}}]}
+        return request["model"]
 
-    provider.answer = answer
+    provider.answer, provider.applies = answer, True
     return adapters
 
 
@@ -56,6 +65,36 @@ def test_a_served_agent_is_trained_here_and_a_promotion_switches_its_adapter_the
     provider.answer = lambda request: error(404)
     with pytest.raises(InputError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
         app.invoke("x")
+
+
+def served(model, provider, folder, update):
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text('{"r": 32}')
+    save_file({"q.lora_A.weight": np.ones(2), "q.lora_B.weight": np.full(2, update)}, folder / WEIGHTS)
+    return Agent("a", model, served_by=provider.url).with_weights(Weights("v1", folder))
+
+
+def test_an_adapter_that_the_server_loads_and_does_not_apply_is_refused_each_time(
+    model, provider, loaded, tmp_path
+):
+    provider.applies = False
+    agent = served(model, provider, tmp_path / "trained", 0.1)
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"answers exactly as .* does without it"):
+            agent.invoke("x")
+    idle = served(model, provider, tmp_path / "idle", 0.0)
+    assert idle.invoke([ChatMessage("Be brief.", role="developer"), ("user", "x")]).content in loaded
+    assert provider.requests[-1]["messages"][0] == {"role": "system", "content": "Be brief."}
+    asked = len(provider.requests)
+    idle.invoke("x")
+    assert len(provider.requests) == asked + 1
+
+
+def test_the_servers_reason_for_refusing_an_adapter_is_passed_on(model, provider, tmp_path):
+    reason = "LoRA rank 32 is greater than max_lora_rank 16."
+    provider.answer = lambda request: error(500, reason) if "lora_name" in request else error(404)
+    with pytest.raises(InputError, match=f"{reason} .* --max-lora-rank of 32 or more"):
+        served(model, provider, tmp_path / "wide", 0.1).invoke("x")
 
 
 def test_served_by_is_for_local_models():

@@ -1,15 +1,19 @@
 import asyncio
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
-from mapl_flow import Agent, Call, InputError, record
+from mapl_flow import Agent, Call, InputError, import_logs, record, train
 from mapl_flow.core.errors import CallError
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.runtime.replies import tool_call
+from mapl_flow.training.check import check_logs
+from mapl_flow.training.train import make_trainer
+from mapl_graphs import single
 from mapl_trainers.loop.tokens import to_example
 from tiny_models import published_template
 
@@ -168,6 +172,46 @@ def test_tools_are_shown_to_the_model_and_its_calls_are_parsed(store, make_model
     prompt = spelled(model, recorded_call(store, agent, history).prompt_ids)
     assert "Add two numbers." in prompt
     assert '"arguments": {"a": 1, "b": 2}' in prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("gemma4_v5", "<|channel>thought\nHm.\n<channel|>I see. <|tool_call>call:add{a:1}<tool_call|>"),
+        ("mistral_large_4", '[THINK]Hm.[/THINK]I see. [TOOL_CALLS]add[ARGS]{"a": 1}'),
+        ("glm4_7", "Hm.</think>I see.<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"),
+    ],
+)
+def test_a_familys_own_reasoning_and_call_are_streamed_apart_from_the_answer(
+    make_model, script, template, text
+):
+    def add(a: int) -> int:
+        """Add one."""
+
+    model = make_model(template=published_template(template))
+    script(model, f"{text}<|im_end|>")
+    chunks = list(Agent("a", model, tools=[add]).stream("1 + 1?"))
+    reply = sum(chunks[1:], chunks[0])
+    assert (reply.content, reply.additional_kwargs["reasoning_content"]) == ("I see.", "Hm.")
+    assert [(call["name"], call["args"]) for call in reply.tool_calls] == [("add", {"a": 1})]
+    assert sum(bool(chunk.content) for chunk in chunks) == 5
+
+
+def test_logs_with_more_calls_at_once_than_a_template_can_write_are_refused_before_training(
+    make_model, store
+):
+    asked, calls = {"role": "user", "content": "Hi"}, [tool_call(str(i), "add", {"a": i}) for i in range(2)]
+    chats = [[asked, {"role": "assistant", "content": "", "tool_calls": made}] for made in (calls[:1], calls)]
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    import_logs("chats.jsonl", team="t", store=store)
+    team = single([Agent("assistant", make_model(template=published_template("llama3_1")))], name="t")
+    found = check_logs(make_trainer("sft", {}), team, store)
+    assert not found.usable and "has room for one" in found.problems[0]
+    with pytest.raises(
+        InputError, match=r'"assistant" cannot learn .* one tool call in an answer, and an answer has 2'
+    ):
+        train("sft", team, store=store)
+    assert not store.versions("t")
 
 
 def test_invoke_and_ainvoke_agree_under_one_seed_and_differ_under_none(model):

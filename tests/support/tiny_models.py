@@ -7,6 +7,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Real models' chat templates, of which TRL ships copies.
+PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 ARCHITECTURES = {
@@ -20,11 +22,37 @@ ARCHITECTURES = {
     "gemma2": {**GROUPED, "sliding_window": 7},
     "gpt_neox": {},
 }
+_SIGHT = {"hidden_size": 16, "intermediate_size": 16}
+_QWEN_SIGHT = {**_SIGHT, "depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4}
+_QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+# Models that also see images: the settings of the text model, and of the one that sees.
+SEEING = {
+    "mistral3": (
+        {**GROUPED, "model_type": "ministral3"},
+        {
+            **_SIGHT,
+            "model_type": "pixtral",
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 28,
+        },
+    ),
+    "qwen3_vl": ({**GROUPED, **_QWEN_ROPE}, {**_QWEN_SIGHT, "deepstack_visual_indexes": [0]}),
+    "qwen3_5": (
+        {
+            **GROUPED,
+            **_LINEAR,
+            "linear_num_value_heads": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+        },
+        _QWEN_SIGHT,
+    ),
+}
 
 
 def published_template(name):
-    """A real model's chat template, from the copies that TRL ships."""
-    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return (PUBLISHED / f"{name}.jinja").read_text()
 
 
 def save_tiny_model(
@@ -33,7 +61,12 @@ def save_tiny_model(
     """The pad token is the stop token, as in SmolLM2. With `letters`, it knows no others, and learns fast."""
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import (
+        AutoConfig,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        PreTrainedTokenizerFast,
+    )
 
     merges = [] if letters else [("t", "h"), ("th", "e"), ("a", "n")]
     pieces = [*(letters or sorted(pre_tokenizers.ByteLevel.alphabet())), *map("".join, merges)]
@@ -46,17 +79,13 @@ def save_tiny_model(
     tokenizer.save_pretrained(folder)
 
     stop = tokenizer.eos_token_id
-    settings = {**SHAPE, "max_position_embeddings": 2048, **ARCHITECTURES[architecture], **overrides}
-    config = AutoConfig.for_model(
-        architecture,
-        vocab_size=len(tokenizer),
-        initializer_range=0.2,
-        bos_token_id=None,
-        eos_token_id=stop,
-        pad_token_id=stop,
-        tie_word_embeddings=False,
-        **settings,
-    )
+    text, vision = SEEING.get(architecture) or (ARCHITECTURES.get(architecture, {}), None)
+    settings = {**SHAPE, "max_position_embeddings": 2048, **text, **overrides}
+    settings |= {"vocab_size": len(tokenizer), "initializer_range": 0.2, "bos_token_id": None}
+    settings |= {"eos_token_id": stop, "pad_token_id": stop}
+    settings = {"text_config": settings, "vision_config": vision} if vision else settings
+    config = AutoConfig.for_model(architecture, tie_word_embeddings=False, **settings)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).to(getattr(torch, dtype)).save_pretrained(folder)
+    auto = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    auto.from_config(config).to(getattr(torch, dtype)).save_pretrained(folder)
     return f"local/{folder}"

@@ -8,7 +8,6 @@ import pytest
 from mapl_flow import Agent, import_logs, record
 from mapl_flow.models.engine import chat_format
 from mapl_trainers.loop.tokens import to_example
-from provider import calls_to
 from tiny_models import published_template
 
 THOUGHT = "<think>Hm.</think>Four"
@@ -61,18 +60,6 @@ def test_reasoning_is_trained_on_once_wherever_it_was_logged(store, logged, taug
 )
 def test_only_an_agent_that_reasons_is_taught_the_reasoning(logged, taught, template, template_kwargs, turn):
     assert taught(logged(THOUGHT), template, template_kwargs) == turn
-
-
-@pytest.mark.parametrize("template", ["qwen3_thinking_2507", "olmo3_think", "nemotron_3_nano"])
-def test_an_answer_with_no_reasoning_is_not_taught_within_an_open_tag(logged, taught, template):
-    assert taught(logged("Four"), template).endswith("|\n</think>\n\nFour")
-
-
-@pytest.mark.parametrize(("template", "template_kwargs"), [("qwen3", NO_THINKING), ("olmo3_think", None)])
-def test_a_tool_call_after_reasoning_is_kept(logged, taught, template, template_kwargs):
-    call = logged(calls_to(("add", {"a": 2})) | {"content": "<think>Hm.</think>"})
-    answer = taught(call, template, template_kwargs).partition("</think>")[2]
-    assert answer.strip("\n|") == '<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>'
 
 
 @pytest.mark.parametrize(

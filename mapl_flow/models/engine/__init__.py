@@ -23,7 +23,7 @@ def chat_format(model: str) -> "ChatFormat":
             require_extra("train", f'The model "{model}"')
             from mapl_flow.models.engine.chat import ChatFormat
 
-            _formats[model] = ChatFormat(model.removeprefix(LOCAL))
+            _formats[model] = ChatFormat.load(model.removeprefix(LOCAL))
         return _formats[model]
 
 

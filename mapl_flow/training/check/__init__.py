@@ -11,6 +11,7 @@ from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import Logs, logged_runs
 from mapl_flow.data.feedback.selection import Selection, wants_scores
 from mapl_flow.data.feedback.splits import is_held_out
+from mapl_flow.models.engine import chat_format
 from mapl_flow.rewards import counts_under, is_scored, reward_name
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
@@ -24,7 +25,7 @@ LEAST_MARKED = 6
 # From this far off 0.5, length alone tells good answers from bad.
 _BIASED = 0.25
 _CUT_SHARE = 0.1
-_RATE = "mapl-flow feedback RUN --reward 1 (or 0)"
+_RATE = "mapl-flow feedback RUN --thumb up (or down)"
 _MENDS = {
     "good answers": f"No answer counts as good. Rate some with: {_RATE}, or take them all with --select all.",
     "rated answers": f"It takes both good and bad answers of an agent. Rate some with: {_RATE}",
@@ -158,6 +159,13 @@ def _stop(kind: type[Trainer], found: Survey, team: Team, store: Store) -> str |
         others = [name for name in store.teams() if name != team.name]
         fix = f"It has runs of: {', '.join(others)}. A team's name must match its runs'." if others else ""
         return f'The store has no logged run of "{team.name}". {fix or "Record or import some."}'
+    for name in sorted(found.parallel) if needs in ("good answers", "rated answers", "pairs") else ():
+        is_learner = name in found.agents and found.agents[name].trainable
+        if is_learner and not chat_format(model := team.agents[name].model).takes_parallel_calls:
+            return (
+                f'Some answers of {name} have several tool calls, and the chat template of "{model}" '
+                "has room for one. Choose another model."
+            )
     if needs is None or _amount(kind, found, team):
         return None
     learners = [own for own in found.agents.values() if own.trainable]

@@ -9,7 +9,7 @@ from sqlalchemy import func, select
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine import chat_format
 from mapl_flow.models.engine.scoring.estimate import Load, need
-from mapl_flow.models.engine.weights.loading import in_four_bits, pick_device, pick_dtype
+from mapl_flow.models.engine.weights.loading import in_four_bits, pick_device, pick_dtype, saved_dtype
 from mapl_flow.models.engine.weights.memory import free_bytes
 from mapl_flow.models.engine.weights.sizes import Shape
 from mapl_flow.models.local_call import DEFAULTS
@@ -72,7 +72,7 @@ def _load(trainer: Trainer, agents: Sequence[Agent], prompt_tokens: int) -> Load
     samples_in_training = trainer.learns_from not in ("good answers", "rated answers")
     return Load(
         Shape.of(config),
-        pick_dtype(pick_device(), config.dtype).itemsize,
+        pick_dtype(pick_device(), saved_dtype(config)).itemsize,
         prompt_tokens,
         answer_tokens=max(agent.max_tokens or int(DEFAULTS["max_tokens"]) for agent in agents),
         learners=len({agent.adapter or agent.name for agent in agents if agent.trainable}),

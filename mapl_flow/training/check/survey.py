@@ -84,6 +84,8 @@ class Survey:
     agents: dict[str, AgentLogs]
     # The agents that answered in the logs, and that the team does not have.
     strangers: list[str]
+    # The agents that have a rated answer with several tool calls.
+    parallel: set[str]
     rule: str
 
 
@@ -111,7 +113,9 @@ def survey(
     selector = Selector(brief_logs, selection, team.students)
     lengths: dict[tuple[str, bool], list[int]] = defaultdict(list)
     bad = {run.id for run in logged if fault_of(run) == "team"}
+    parallel = set()
     for rated in selector.rated():
+        parallel.update([rated.call.agent] * (len(rated.call.tool_calls) > 1))
         bad.update([rated.run.id] * (not rated.good))
         lengths[rated.call.agent, rated.good].append(_length(rated.call))
 
@@ -172,6 +176,7 @@ def survey(
         good=sum(len(own) for (_, is_good), own in lengths.items() if is_good),
         agents={name: of_agent(agent) for name, agent in team.agents.items()},
         strangers=[name for name, _ in speakers.most_common() if name not in team.agents],
+        parallel=parallel,
         rule=selector.explain(),
     )
 

@@ -9,6 +9,7 @@ from mapl_flow.core.records import Call
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine import chat_format
 from mapl_flow.models.engine.requests import Example
+from mapl_flow.models.engine.turns.template import UnwritableError
 from mapl_flow.runtime.replies import NUMBER_LIST
 from mapl_flow.teams.team import Team
 
@@ -42,7 +43,8 @@ def by_adapter(agents: Iterable[Agent]) -> list[list[Agent]]:
 def to_example(call: Call, agent: Agent, temperature: float = 1.0) -> Example:
     """The sampled ids if the agent's model made the call, as its text may encode to other tokens.
 
-    Raises CallError for a call that this model cannot read whole.
+    Raises CallError for a call that this model cannot read whole, and InputError for one that its chat
+    template has no way to write.
     """
     if call.model == agent.model and call.prompt_ids and call.completion_ids:
         ids, allowed = call.completion_ids, []
@@ -52,9 +54,16 @@ def to_example(call: Call, agent: Agent, temperature: float = 1.0) -> Example:
     chat = chat_format(agent.model)
     if not call.messages:
         raise CallError("the log has no prompt for a call")
-    prompt, completion = chat.encode_turn(
-        call.messages, as_message(call), call.tools, agent.template_kwargs, finished=not is_cut_off(call)
-    )
+    try:
+        prompt, completion = chat.encode_turn(
+            call.messages, as_message(call), call.tools, agent.template_kwargs, finished=not is_cut_off(call)
+        )
+    except UnwritableError as error:
+        # To leave all such answers out would teach the agent only a part of its job.
+        raise InputError(
+            f'Agent "{agent.name}" cannot learn from its logs. {error} Choose another model. '
+            "The manual's page on open models says what each can do."
+        ) from None
     if len(prompt) + len(completion) > chat.context:
         raise CallError(f'a call is longer than the {chat.context} tokens that "{agent.model}" reads')
     if not completion:

@@ -39,7 +39,7 @@ class Paths:
     def __init__(self, model: Any, chat: ChatFormat, *, tuned: bool) -> None:
         self.name = chat.name
         self.is_tuned = tuned and fits(chat.config)
-        self.adapted = AdaptedModel(model, chat.name)
+        self.adapted = AdaptedModel(model, chat.name, chat.config)
         self.recomputing = Recomputing(model)
         self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
         self.tuned = TunedPath(model, self.adapted, self.recomputing, chat.stop_ids)

@@ -31,6 +31,12 @@ def pick_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def saved_dtype(config: Any) -> torch.dtype | None:
+    """A model that also sees images may state it only for its text model."""
+    dtype = config.dtype or config.get_text_config().dtype
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # type: ignore[no-any-return]
+
+
 def pick_dtype(device: torch.device, saved_as: torch.dtype | None) -> torch.dtype:
     """bfloat16 where the hardware is faster in it, unless that would round a checkpoint's weights."""
     if (name := os.environ.get("MAPL_FLOW_DTYPE")) and name != FOUR_BIT:
@@ -53,11 +59,20 @@ def in_four_bits() -> bool:
     return os.environ.get("MAPL_FLOW_DTYPE") == FOUR_BIT
 
 
+def auto_class_for(config: Any) -> str:
+    """Some models that see images, such as Ministral 3 and Qwen3-VL, have no class for text alone."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    kind = type(config)
+    sees = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
+
+
 def load_model(name: str, config: Any, device: torch.device) -> Any:
     """A causal model on its device, at the precision that is asked for or suits it."""
-    options: dict[str, Any] = {"dtype": pick_dtype(device, config.dtype), "use_safetensors": True}
+    options: dict[str, Any] = {"dtype": pick_dtype(device, saved_dtype(config)), "use_safetensors": True}
     if not in_four_bits():
-        model = from_pretrained("AutoModelForCausalLM", name, **options).to(device)
+        model = from_pretrained(auto_class_for(config), name, **options).to(device)
     else:
         require_extra("4bit", f"MAPL_FLOW_DTYPE={FOUR_BIT}")
         from transformers import BitsAndBytesConfig
@@ -68,7 +83,7 @@ def load_model(name: str, config: Any, device: torch.device) -> Any:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=options["dtype"],
         )
-        model = from_pretrained("AutoModelForCausalLM", name, device_map={"": device}, **options)
+        model = from_pretrained(auto_class_for(config), name, device_map={"": device}, **options)
     for layer in model.modules():
         # On some CPUs, bitsandbytes repacks a layer at its first inference, in a form that has no backward.
         if getattr(layer, "support_avx512bf16_for_cpu", False):

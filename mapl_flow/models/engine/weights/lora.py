@@ -20,9 +20,14 @@ from torch.nn.functional import linear
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.models.engine.weights.full_weights import WEIGHTS_FILE, FullWeights, SwappedModel
+from mapl_flow.models.engine.weights.layer_names import (
+    PREFIX,
+    WEIGHTS,
+    adapted_layers,
+    saved_names,
+    target_modules,
+)
 
-_PREFIX = "base_model.model."
-_WEIGHTS = "adapter_model.safetensors"
 _CONFIG = "adapter_config.json"
 
 
@@ -79,7 +84,7 @@ class Mix:
 class AdaptedModel:
     """Puts a LoRA hook on every linear layer of a model's decoder, and says what the hooks apply."""
 
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(self, model: Any, name: str, config: Any) -> None:
         self._name = name
         self._device = model.device
         self._dtype = model.dtype
@@ -88,12 +93,8 @@ class AdaptedModel:
         self._in_float32 = False
         self._swapped = SwappedModel(model, name)
 
-        inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-        linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-        self._layers = {name: layer for name, layer in linears.items() if layer in inside}
-        short = {name.rpartition(".")[2] for name in self._layers}
-        others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in self._layers}
-        self._targets = sorted(self._layers if short & others else short)
+        self._layers, self._targets = adapted_layers(model), target_modules(model)
+        self._saved_names = saved_names(model, config)
         for layer_name, layer in self._layers.items():
             self._hook(layer_name, layer)
 
@@ -185,11 +186,11 @@ class AdaptedModel:
             inference_mode=True,
         ).save_pretrained(str(folder))
         tensors = {
-            f"{_PREFIX}{name}.lora_{side}.weight": matrix.detach().cpu()
+            _key(self._saved_names.get(name, name), side): matrix.detach().cpu()
             for name, pair in adapter.weights.items()
             for side, matrix in zip("AB", pair, strict=True)
         }
-        save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
 
     def load(self, folder: Path) -> AgentWeights:
         return self._swapped.load(folder) if (folder / WEIGHTS_FILE).exists() else self.load_lora(folder)
@@ -197,15 +198,16 @@ class AdaptedModel:
     def load_lora(self, folder: Path) -> Adapter:
         try:
             config = json.loads((folder / _CONFIG).read_text(encoding="utf-8"))
-            tensors = load_file(folder / _WEIGHTS)
+            tensors = load_file(folder / WEIGHTS)
             rank, alpha = config["r"], config["lora_alpha"]
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise InputError(
-                f"Cannot read the adapter in {folder}: {error}. It needs {_CONFIG} and {_WEIGHTS}."
+                f"Cannot read the adapter in {folder}: {error}. It needs {_CONFIG} and {WEIGHTS}."
             ) from error
         weights = {}
         for name, layer in self._layers.items():
-            a, b = (tensors.get(f"{_PREFIX}{name}.lora_{side}.weight") for side in "AB")
+            saved = name if _key(name, "A") in tensors else self._saved_names.get(name, name)
+            a, b = (tensors.get(_key(saved, side)) for side in "AB")
             fits = ((rank, layer.in_features), (layer.out_features, rank))
             if a is not None and b is not None and (a.shape, b.shape) == fits:
                 weights[name] = (a.to(self._device, torch.float32), b.to(self._device, torch.float32))
@@ -218,3 +220,7 @@ class AdaptedModel:
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise InputError(f"The adapter in {folder} has weights that are not finite. Use another version.")
         return Adapter(weights, rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha)
+
+
+def _key(layer: str, side: str) -> str:
+    return f"{PREFIX}{layer}.lora_{side}.weight"

@@ -1,0 +1,67 @@
+"""Which layers an adapter changes, and what its file calls them.
+
+Transformers loads only the text model of some checkpoints that also see images, such as Qwen3.5's. vLLM loads
+the whole, and applies nothing of an adapter that names the layers as the text model does.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+PREFIX = "base_model.model."
+WEIGHTS = "adapter_model.safetensors"
+
+
+def adapted_layers(model: Any) -> dict[str, nn.Linear]:
+    """The linear layers of the text decoder."""
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear) and one in inside}
+
+
+def target_modules(model: Any) -> list[str]:
+    """The same, as PEFT's config names them."""
+    layers = adapted_layers(model)
+    short = {name.rpartition(".")[2] for name in layers}
+    # PEFT would also take a parameter of that name, such as the experts' down_proj.
+    names = (name for name, _ in (*model.named_modules(), *model.named_parameters()) if name not in layers)
+    if short.isdisjoint(name.rpartition(".")[2] for name in names):
+        return sorted(short)
+    return sorted(name.removeprefix("model.") for name in layers)
+
+
+def saved_names(model: Any, config: Any) -> dict[str, str]:
+    """For each layer of `model`, its name in the checkpoint whose config this is, where that is another."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
+
+    if type(model.config) is type(config) or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return {}
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(config)
+    saved = {_from_layers(name): name for name in adapted_layers(whole)}
+    return {name: saved.get(_from_layers(name), name) for name in adapted_layers(model)}
+
+
+def _from_layers(name: str) -> str:
+    return "".join(name.partition("layers.")[1:]) or name
+
+
+def rename_saved(folder: Path, names: dict[str, str]) -> None:
+    """In an adapter that was saved by the loaded model's names."""
+    if not names:
+        return
+    tensors = {}
+    for key, tensor in load_file(folder / WEIGHTS).items():
+        name, dot, rest = key.removeprefix(PREFIX).partition(".lora_")
+        tensors[PREFIX + names.get(name, name) + dot + rest] = tensor.clone()
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+
+
+def with_peft_adapter(model: Any, config: Any, folder: Path, **options: Any) -> Any:
+    from peft import PeftModel
+
+    back = {f"^{re.escape(saved)}(?=\\.)": name for name, saved in saved_names(model, config).items()}
+    return PeftModel.from_pretrained(model, folder, key_mapping=back or None, **options)
