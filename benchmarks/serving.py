@@ -1,6 +1,7 @@
 """What `mapl-flow serve` adds to a request, and what concurrent requests gain from sharing batches.
 
     python benchmarks/serving.py api      # against a loopback upstream: direct, to one agent, and to a team
+    python benchmarks/serving.py cpu      # CPU time a request, against one bare litellm.acompletion
     python benchmarks/serving.py local    # a local team: one request at a time against many
 
 The server is the real command, in a process of its own. It exits with 1 if a run is lost.
@@ -8,10 +9,10 @@ The server is the real command, in a process of its own. It exits with 1 if a ru
 
 import argparse
 import asyncio
+import gc
 import json
 import multiprocessing
 import os
-import re
 import socket
 import statistics
 import subprocess
@@ -20,10 +21,12 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import aiohttp
 import httpx
+import psutil
 import yaml
 from aiohttp import web
 
@@ -56,18 +59,19 @@ def upstream(listener: socket.socket, delay: float) -> None:
 
 
 @contextmanager
-def served(team: dict, ids: list[str]) -> Iterator[str]:
-    """Gives the API's URL. After SIGTERM, every one of `ids` must be in the store."""
+def served(team: dict, ids: list[str], workers: int = 1) -> Iterator[tuple[str, psutil.Process]]:
+    """Gives the API's URL and the server. After SIGTERM, every one of `ids` must be in the store."""
     with tempfile.TemporaryDirectory() as folder:
         file, store = Path(folder, "team.yaml"), Path(folder, "store.db")
         file.write_text(yaml.safe_dump(team, sort_keys=False))
         command = [sys.executable, "-m", "mapl_flow", "serve", file, "--port", "0", "--store", store]
+        command += ["--workers", str(workers)] if workers > 1 else []
         environment = {name: value for name, value in os.environ.items() if name != "MAPL_FLOW_TOKEN"}
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
             try:
                 if not (ready := server.stdout.readline()):
                     sys.exit("The server did not start.")
-                yield f"{ready.split()[-1]}/v1"
+                yield f"{ready.split()[-1]}/v1", psutil.Process(server.pid)
             finally:
                 server.terminate()
         with Store(store) as opened:
@@ -77,15 +81,19 @@ def served(team: dict, ids: list[str]) -> Iterator[str]:
             sys.exit(1)
 
 
+def question(number: int) -> list[dict]:
+    text = f"Question {number}: write a long paragraph about {TOPICS[number % len(TOPICS)]}."
+    return [{"role": "user", "content": text}]
+
+
 async def load(url: str, model: str, clients: int, requests: int) -> tuple[list[dict], list[float], float]:
     """The replies, each one's seconds, and the seconds for all. A client waits for one before its next."""
     replies, seconds, numbers = [], [], iter(range(requests))
 
     async def client(session: aiohttp.ClientSession) -> None:
         for number in numbers:
-            text = f"Question {number}: write a long paragraph about {TOPICS[number % len(TOPICS)]}."
             began = time.perf_counter()
-            body = {"model": model, "messages": [{"role": "user", "content": text}]}
+            body = {"model": model, "messages": question(number)}
             async with session.post(f"{url}/chat/completions", json=body) as response:
                 replies.append(await response.json())
             seconds.append(time.perf_counter() - began)
@@ -98,19 +106,85 @@ async def load(url: str, model: str, clients: int, requests: int) -> tuple[list[
         return replies, seconds, time.perf_counter() - began
 
 
-def megabytes(url: str) -> str:
-    text = httpx.get(url.replace("/v1", "/metrics"), timeout=60, trust_env=False).text
-    found = re.search(r"^process_resident_memory_bytes (.+)", text, re.MULTILINE)
-    return f"{float(found[1]) / 1e6:.0f}" if found else "-"
+def megabytes(server: psutil.Process) -> str:
+    """Memory that workers share is counted once."""
+    return f"{sum(one.memory_full_info().pss for one in (server, *server.children())) / 1e6:.0f}"
 
 
-def api(options: argparse.Namespace) -> None:
-    clients, requests, ids = options.clients or 64, options.requests or 5000, []
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(sum(one.cpu_times()[:2]) for one in (process, *process.children()))
+
+
+def one_agent(options: argparse.Namespace, clients: int) -> tuple[str, dict]:
+    """Starts an upstream. Returns its URL, and a team that asks it."""
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     direct = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     multiprocessing.Process(target=upstream, args=(listener, options.delay), daemon=True).start()
     agent = {"model": "openai/test", "api_base": direct, "api_key": "none", "max_concurrency": clients}
-    with served({"name": "bench", "structure": "single", "agents": {"a": agent}}, ids) as url:
+    return direct, {"name": "bench", "structure": "single", "agents": {"a": agent}}
+
+
+def bare_litellm(url: str, clients: int, orders: Connection) -> None:
+    """Makes as many calls as it is told to, with litellm's defaults, until it is told None."""
+    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+    import litellm
+
+    async def client(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            await litellm.acompletion("openai/test", question(number), api_base=url, api_key="none")
+
+    async def calls() -> None:
+        while count := await asyncio.to_thread(orders.recv):
+            numbers = iter(range(count))
+            await asyncio.gather(*(client(numbers) for _ in range(clients)))
+            orders.send(None)
+
+    # As the server does.
+    gc.freeze()
+    asyncio.run(calls())
+
+
+def cpu(options: argparse.Namespace) -> None:
+    """The three take turns, so that a machine whose speed drifts is fair to each."""
+    clients, requests, ids = options.clients or 16, options.requests or 300, []
+    direct, team = one_agent(options, clients)
+    orders, theirs = multiprocessing.Pipe()
+    bare = multiprocessing.Process(target=bare_litellm, args=(direct, clients, theirs), daemon=True)
+    bare.start()
+    with served(team, ids, options.workers) as (url, server):
+        print(f"\nThe server started in {cpu_seconds(server):.1f} s of CPU.")
+
+        def milliseconds(model: str | None, count: int) -> float:
+            process = server if model else psutil.Process(bare.pid)
+            before = cpu_seconds(process)
+            if model:
+                ids.extend(reply["id"] for reply in asyncio.run(load(url, model, clients, count))[0])
+                # A read waits until the runs are in the database.
+                httpx.get(f"{url}/runs?limit=1", timeout=60, trust_env=False).raise_for_status()
+            else:
+                orders.send(count)
+                orders.recv()
+            # For what either does after it has answered.
+            time.sleep(0.3)
+            return (cpu_seconds(process) - before) * 1000 / count
+
+        ways = {"bare litellm.acompletion": None, "an agent": "bench/a", "a one-agent team": "bench"}
+        for model in ways.values():
+            milliseconds(model, 2 * clients)
+        rounds = [[milliseconds(model, requests) for model in ways.values()] for _ in range(options.rounds)]
+        orders.send(None)
+        print(f"\n{options.rounds} rounds of {requests} requests, {clients} at once.\n")
+        print("| Request | CPU ms, median | Times bare litellm | Lowest to highest |\n|---|---|---|---|")
+        for column, label in enumerate(ways):
+            own, ratios = [row[column] for row in rounds], [row[column] / row[0] for row in rounds]
+            middle = f"{statistics.median(own):.1f} | {statistics.median(ratios):.2f}"
+            print(f"| {label} | {middle} | {min(ratios):.2f} to {max(ratios):.2f} |")
+
+
+def api(options: argparse.Namespace) -> None:
+    clients, requests, ids = options.clients or 64, options.requests or 5000, []
+    direct, team = one_agent(options, clients)
+    with served(team, ids, options.workers) as (url, server):
         print(f"\nThe upstream takes {options.delay * 1000:g} ms.\n")
         print("| Clients | Requests | To | Requests/s | Median ms | p99 ms | Added ms | Server MB |")
         print("|---|---|---|---|---|---|---|---|")
@@ -125,7 +199,7 @@ def api(options: argparse.Namespace) -> None:
                 p99 = statistics.quantiles(seconds, n=100, method="inclusive")[-1] * 1000
                 print(
                     f"| {at_once} | {count:,} | {label} | {count / total:,.0f} | {medians[-1]:.1f} "
-                    f"| {p99:.1f} | {medians[-1] - medians[0]:.1f} | {megabytes(url)} |"
+                    f"| {p99:.1f} | {medians[-1] - medians[0]:.1f} | {megabytes(server)} |"
                 )
 
 
@@ -133,7 +207,7 @@ def local(options: argparse.Namespace) -> None:
     clients, requests, ids, rates = options.clients or 16, options.requests or 64, [], []
     team = {"name": "bench", "structure": "sequential", "model": options.model, "max_tokens": options.tokens}
     team["agents"] = {"drafter": {"system": "Write a draft."}, "editor": {"system": "Improve the draft."}}
-    with served(team, ids) as url:
+    with served(team, ids) as (url, _):
         asyncio.run(load(url, "bench", 1, 1))
         print("\n| Clients | Requests | Requests/s | Tokens/s | Median s | Times one at a time |")
         print("|---|---|---|---|---|---|")
@@ -150,11 +224,13 @@ def local(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["api", "local"])
-    parser.add_argument("--clients", type=int, help="64 for api, 16 for local")
-    parser.add_argument("--requests", type=int, help="5,000 for api, 64 for local")
+    parser.add_argument("what", choices=["api", "cpu", "local"])
+    parser.add_argument("--clients", type=int, help="64 for api, else 16")
+    parser.add_argument("--requests", type=int, help="5,000 for api, 300 a round for cpu, 64 for local")
+    parser.add_argument("--rounds", type=int, default=7, help="cpu: how often each is measured")
+    parser.add_argument("--workers", type=int, default=1, help="api and cpu: the server's processes")
     parser.add_argument("--delay", type=float, default=0, help="api: the seconds that the upstream takes")
     parser.add_argument("--model", default="local/HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=32, help="local: max_tokens of each of two agents")
     options = parser.parse_args()
-    {"api": api, "local": local}[options.what](options)
+    {"api": api, "cpu": cpu, "local": local}[options.what](options)

@@ -5,9 +5,10 @@ import json
 import os
 import shlex
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -46,39 +47,70 @@ def serve(
     grace: Annotated[
         int, Option(metavar="SECONDS", min=0, help="How long requests may go on after SIGTERM or Ctrl-C.")
     ] = GRACE_SECONDS,
+    workers: Annotated[
+        int, Option(metavar="N", min=1, max=256, help="Processes that take requests. Each uses one core.")
+    ] = 1,
+    redact: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="A function that all text passes before it is stored."),
+    ] = None,
     store: options.StoreUrl = None,
 ) -> None:
     """Serve an OpenAI-compatible API and the web pages."""
     require_extra("serve", "mapl-flow serve")
+    from mapl_flow.core.costs import quiet_litellm
+    from mapl_flow.core.team_redaction import load_redact, redacting_all
     from mapl_flow.server.access import Access
     from mapl_flow.server.app import create_app
     from mapl_flow.server.running import Server, listen, url_of
     from mapl_flow.server.served import Served
+    from mapl_flow.server.workers import Workers
 
     token = os.environ.get("MAPL_FLOW_TOKEN") or None if token is None else token
     # What is quick to refuse comes before any model is loaded.
     access = Access(host, token, allow_host or ())
-    with listen(host, port) as listener, mapl_flow.Store(store) as opened:
-        teams = _loaded(team_files or [], opened)
-        app = create_app(Served(opened, teams), access, max_body, max_requests)
-        ready = partial(_announce, url_of(listener), teams, needs_token=token is not None)
-        # Or each full collection would walk all that the libraries have loaded, while every request waits.
-        gc.freeze()
-        # Once it has shut down, uvicorn raises the signal again, which would skip all that follows.
-        before = signal.signal(signal.SIGTERM, lambda *_: None)
-        try:
-            Server(app, ready, grace).run([listener])
-        finally:
-            signal.signal(signal.SIGTERM, before)
+
+    def work(shared: Path | None, on_ready: Callable[[str], None], replaces: bool = False) -> None:
+        """A user's code is loaded only here, after any fork, as it may open connections or start threads."""
+        with mapl_flow.Store(store) as opened, redacting_all(load_redact(redact, Path()) if redact else None):
+            # A store that cannot be opened is an error at the start. Later it is an outage.
+            if not replaces:
+                with opened.database.transaction():
+                    pass
+            teams = _loaded(team_files or [], opened)
+            app = create_app(Served(opened, teams), access, max_body, max_requests, shared)
+            ready = partial(on_ready, _about(url, teams, needs_token=token is not None))
+            # Or each full collection would walk all that has been loaded, while every request waits.
+            gc.freeze()
+            # Once it has shut down, uvicorn raises the signal again, which would skip all that follows.
+            before = signal.signal(signal.SIGTERM, lambda *_: None)
+            try:
+                Server(app, ready, grace).run([listener])
+            finally:
+                signal.signal(signal.SIGTERM, before)
+
+    def announce(about: str) -> None:
+        say(f"Ready at {url}")
+        note(about)
+
+    with listen(host, port) as listener:
+        url = url_of(listener)
+        if workers == 1:
+            work(None, announce)
+        else:
+            if team_files:
+                quiet_litellm()
+            # So that the workers go on sharing this memory.
+            gc.freeze()
+            with TemporaryDirectory(prefix="mapl-flow-") as shared:
+                Workers(workers, partial(work, Path(shared)), listener).run(announce)
     note("Stopped.")
 
 
 def _loaded(files: list[Path], store: "Store") -> dict[str, "Team"]:
     from mapl_flow.jobs.attempt import load_models
 
-    # A store that cannot be opened is an error now, and not a lost run later.
-    with store.database.transaction():
-        teams: dict[str, Team] = {}
+    teams: dict[str, Team] = {}
     for file in files:
         team = mapl_flow.load_team(file, store=store)
         if team.name in teams:
@@ -92,15 +124,15 @@ def _loaded(files: list[Path], store: "Store") -> dict[str, "Team"]:
     return teams
 
 
-def _announce(url: str, teams: Mapping[str, "Team"], *, needs_token: bool) -> None:
-    say(f"Ready at {url}")
-    note(f"  Pages: {url}/\n  API:   {url}/v1")
+def _about(url: str, teams: Mapping[str, "Team"], *, needs_token: bool) -> str:
+    lines = [f"  Pages: {url}/", f"  API:   {url}/v1"]
     for team in teams.values():
-        note(f"  {team.name} is at {team.version_name}. Its agents: {', '.join(team.agents) or 'none'}")
+        lines.append(
+            f"  {team.name} is at {team.version_name}. Its agents: {', '.join(team.agents) or 'none'}"
+        )
     curl = 'curl -H "Authorization: Bearer $MAPL_FLOW_TOKEN"' if needs_token else "curl"
     if not teams:
-        note(f"No team is served. Read the runs with:\n  {curl} {url}/v1/runs")
-        return
+        return "\n".join([*lines, "No team is served. Read the runs with:", f"  {curl} {url}/v1/runs"])
     body = json.dumps({"model": next(iter(teams)), "messages": [{"role": "user", "content": "Hello"}]})
     chat = f"{url}/v1/chat/completions -H 'Content-Type: application/json'"
-    note(f"Try:\n  {curl} {chat} -d {shlex.quote(body)}")
+    return "\n".join([*lines, "Try:", f"  {curl} {chat} -d {shlex.quote(body)}"])

@@ -38,6 +38,8 @@ PARTIAL_PROMPTS = "partial-prompts"
 # How many runs a job has in progress at once, unless it is told.
 CONCURRENCY = 64
 
+# Of a reply of /v1/responses: its run's id, and the start of its call's.
+RESPONSE_ID = re.compile(r"resp_([0-9a-f]{32})_([0-9a-f]{12})")
 _UUID = re.compile("[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 
 
@@ -46,7 +48,9 @@ def new_id() -> str:
 
 
 def plain_id(given: Any) -> Any:
-    """A UUID, with or without dashes, as 32 hex digits. Anything else is left as it is."""
+    """A UUID, with or without dashes, as 32 hex digits, and a response's id as its run's. All else stays."""
+    if isinstance(given, str) and (response := RESPONSE_ID.fullmatch(given)):
+        return response[1]
     is_uuid = isinstance(given, str | uuid.UUID) and _UUID.fullmatch(str(given))
     return str(given).replace("-", "").lower() if is_uuid else given
 

@@ -4,7 +4,7 @@ import asyncio
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -22,8 +22,9 @@ from mapl_flow.runtime.clients.revised_requests import revised_messages
 from mapl_flow.runtime.job_scope import RequestScope
 from mapl_flow.runtime.record import active_recorder
 from mapl_flow.runtime.recording.recorder import Recorder
-from mapl_flow.runtime.replies import sampling_settings
+from mapl_flow.runtime.replies import sampling_settings, to_generation
 from mapl_flow.runtime.revisions.revision import Revision
+from mapl_flow.runtime.state_codec import encode
 from mapl_flow.server.chat_request import ChatRequest, unsupported
 from mapl_flow.server.chat_tasks import agent_task, team_task
 from mapl_flow.teams.team import Team
@@ -38,6 +39,8 @@ class Answering(ABC):
     team: Team
     request: ChatRequest
     run: Run
+    # Of its call, if it is an agent's.
+    call_id: str = field(default_factory=new_id)
 
     @abstractmethod
     async def play(self, on_piece: OnPiece | None) -> None: ...
@@ -77,7 +80,7 @@ class _AgentAnswering(Answering):
 
     async def play(self, on_piece: OnPiece | None) -> None:
         agent, settings = self._agent, self._settings
-        messages = tuple(message.plain() for message in self.request.messages)
+        messages = tuple(message.plain() | message.reasoning for message in self.request.messages)
         if agent.system and not any(message["role"] == "system" for message in messages):
             messages = ({"role": "system", "content": agent.system}, *messages)
         elif agent.system and self._adds_system and messages[0]["role"] == "system":
@@ -87,7 +90,7 @@ class _AgentAnswering(Answering):
             )
         messages = tuple(revised_messages(list(messages), self._revision))
         call = Call(
-            new_id(),
+            self.call_id,
             agent.name,
             f"{agent.name}#0:0",
             messages=messages,
@@ -106,7 +109,8 @@ class _AgentAnswering(Answering):
         try:
             # litellm edits the messages that it is given.
             reply = await agent.reply(copy.deepcopy(messages), settings, None, note if on_piece else None)
-            call = replace(call, **vars(replace(reply, version=reply.version or call.version)))
+            raw = {"result": [encode(to_generation(reply, agent.model).message)]} if reply.signed else None
+            call = replace(call, **vars(replace(reply, version=reply.version or call.version, _raw=raw)))
         except asyncio.CancelledError:
             call = replace(call, status="cancelled", output="".join(pieces))
             raise

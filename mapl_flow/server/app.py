@@ -2,23 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
+from shutil import rmtree
+from tempfile import TemporaryFile, gettempdir
 
 from fastapi import APIRouter, FastAPI
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
+from sqlalchemy import select
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
 from mapl_flow.core.credentials import remember
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.process.threads import DaemonThreads
+from mapl_flow.core.records import new_id
 from mapl_flow.server.access import Access
-from mapl_flow.server.admission import Admission
+from mapl_flow.server.admission import Admission, cannot_keep
 from mapl_flow.server.chat_routes import chat_routes
 from mapl_flow.server.guard import Guard
+from mapl_flow.server.joined_runs import JoinedRuns
 from mapl_flow.server.limits import MAX_BODY, MAX_REQUESTS
 from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.pages import add_pages
@@ -29,43 +36,59 @@ from mapl_flow.server.sign_in import sign_in_routes
 from mapl_flow.server.trace_log import QUIET, TraceLog
 from mapl_flow.server.trace_routes import trace_routes
 from mapl_flow.store import Store
+from mapl_flow.store.patience import PATIENCE, patience
 
 logger = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 5
-
 
 def create_app(
-    served: Served, access: Access | None = None, max_body: int = MAX_BODY, max_requests: int = MAX_REQUESTS
+    served: Served,
+    access: Access | None = None,
+    max_body: int = MAX_BODY,
+    max_requests: int = MAX_REQUESTS,
+    shared: Path | None = None,
 ) -> FastAPI:
-    """Without `access` it answers only on loopback, and needs no token."""
+    """Without `access` it answers only on loopback, and needs no token.
+
+    `shared` is a folder that it has in common with the server's other workers.
+    """
     access, store = access or Access(), served.store
     remember(access.token)
-    metrics, traces = Metrics(store), TraceLog(store)
-    admission = Admission(store, max_requests, metrics)
-
-    async def keep_settling() -> None:
-        while True:
-            await asyncio.sleep(_SETTLE_SECONDS)
-            await _settle(traces, QUIET)
+    own = shared or Path(gettempdir(), f"mapl-flow-{new_id()}")
+    metrics, traces = Metrics(store, shared and shared / "metrics"), TraceLog(store)
+    admission, joined_runs = Admission(store, max_requests, metrics), JoinedRuns(served, own / "runs")
+    chores: list[tuple[Callable[[], None], float]] = [
+        (partial(_settle, traces, QUIET), 5),
+        (served.learn_versions, 5),
+        (joined_runs.sweep, 60),
+        *[(metrics.share, 1)] * bool(shared),
+    ]
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(DaemonThreads())
-        settling = asyncio.create_task(keep_settling())
+        if not shared:
+            own.mkdir(mode=0o700)
+        served.learn_versions()
+        metrics.share()
+        repeating = [asyncio.create_task(_repeat(*chore)) for chore in chores]
         yield
-        settling.cancel()
+        for task in repeating:
+            task.cancel()
         # Requests that outlasted the grace period have been cancelled, and are storing their runs.
         await admission.emptied()
-        await _settle(traces, timedelta(0))
+        await asyncio.to_thread(_settle, traces, timedelta(0))
         await asyncio.to_thread(store.writer.secure)
+        metrics.share()
+        if not shared:
+            rmtree(own, ignore_errors=True)
 
     # FastAPI's own documentation pages load scripts from another site.
     app = FastAPI(
         title="mapl-flow", version=version("mapl-flow"), docs_url=None, redoc_url=None, lifespan=lifespan
     )
     app.add_middleware(Guard, access=access, max_body=max_body, metrics=metrics)
-    app.include_router(chat_routes(served, admission, metrics))
+    app.include_router(chat_routes(served, joined_runs, admission, metrics))
     app.include_router(run_routes(store))
     app.include_router(trace_routes(traces, admission, metrics))
     app.include_router(_status_routes(store, metrics))
@@ -78,22 +101,43 @@ def create_app(
 def _status_routes(store: Store, metrics: Metrics) -> APIRouter:
     router = api_router()
 
+    def reach_store() -> None:
+        with store.database.transaction() as connection:
+            connection.execute(select(1))
+        if store.database.file:
+            try:
+                with TemporaryFile(dir=store.database.file.parent, buffering=0) as probe:
+                    probe.write(b"0")
+            except OSError as error:
+                raise MaplFlowError(f"The store's disk takes no writes: {error.strerror}.") from None
+
     @router.get("/healthz")
-    def check_health() -> dict[str, str]:
-        """503 if the store cannot be reached. It needs no token."""
-        with store.database.transaction():
-            return {"status": "ok"}
+    async def check_health(database: bool = True) -> dict[str, str]:
+        """503 if runs cannot be kept, or if the `database` cannot be reached. It needs no token."""
+        if store.writer.at_risk:
+            raise cannot_keep()
+        if database:
+            # Not on the routes' pool of threads, all of which may be waiting for the store.
+            await asyncio.to_thread(reach_store)
+        return {"status": "spooling" if store.writer.outage else "ok"}
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def get_metrics() -> Response:
         """In Prometheus's text format."""
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await asyncio.to_thread(metrics.text), media_type=CONTENT_TYPE_LATEST)
 
     return router
 
 
-async def _settle(traces: TraceLog, quiet: timedelta) -> None:
+async def _repeat(chore: Callable[[], None], seconds: float) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        await asyncio.to_thread(chore)
+
+
+def _settle(traces: TraceLog, quiet: timedelta) -> None:
     try:
-        await asyncio.to_thread(traces.settle, quiet)
+        with patience(PATIENCE):
+            traces.settle(quiet)
     except MaplFlowError as error:
         logger.error("Traces are waiting to become runs. %s", error)

@@ -1,10 +1,12 @@
 """A chat request, as far as it is taken. Nothing that is not declared here reaches a model."""
 
 import re
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from mapl_flow.core.messages import REASONING
 from mapl_flow.core.records import Message
 from mapl_flow.models.agent import Agent
 from mapl_flow.server.wire import ApiError
@@ -21,33 +23,33 @@ _UNSUPPORTED: dict[str, Any] = {
     "web_search_options": None,
 }
 # A request is read on the event loop, where a long list of faults would hold up all others.
-_FEW = Field(max_length=1000, fail_fast=True)
+FEW = Field(max_length=1000, fail_fast=True)
 _IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )
 
 
-class _Part(BaseModel):
+class Part(BaseModel):
     """Other keys are dropped. Clients send a reply back with all that it came with."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class Image(_Part):
+class Image(Part):
     url: str
     detail: Literal["auto", "low", "high"] | None = None
 
     @field_validator("url")
     @classmethod
-    def _inline(cls, url: str) -> str:
+    def inline(cls, url: str) -> str:
         # For some providers, litellm would download any other.
         if not _INLINE_IMAGE.fullmatch(url):
             raise ValueError("This server fetches no image. Send it as a data: URL, in base64")
         return url
 
 
-class Content(_Part):
+class Content(Part):
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: Image | None = None
@@ -59,23 +61,42 @@ class Content(_Part):
         return self
 
 
-class Arguments(_Part):
+class Arguments(Part):
     name: str
     arguments: str
 
 
-class ToolCall(_Part):
+class ToolCall(Part):
     id: str
     type: Literal["function"] = "function"
     function: Arguments
 
 
-class ChatMessage(_Part):
+class Thought(Part):
+    """Reasoning that a provider has signed or encrypted, and wants back in a tool loop."""
+
+    type: str = Field(pattern=r"^(thinking|redacted_thinking|reasoning(\.\w+)?)$")
+    id: str | None = None
+    index: int | None = None
+    format: str | None = None
+    thinking: str | None = None
+    text: str | None = None
+    summary: list[dict[str, str]] | str | None = None
+    signature: str | None = None
+    data: str | None = None
+    encrypted_content: str | None = None
+
+
+class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Content], _FEW] | str | None = None
+    content: Annotated[list[Content], FEW] | str | None = None
     name: str | None = None
-    tool_calls: Annotated[list[ToolCall], _FEW] | None = None
+    tool_calls: Annotated[list[ToolCall], FEW] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    thinking_blocks: Annotated[list[Thought], FEW] | None = None
+    reasoning_items: Annotated[list[Thought], FEW] | None = None
+    reasoning_details: Annotated[list[Thought], FEW] | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -97,15 +118,20 @@ class ChatMessage(_Part):
     def has_image(self) -> bool:
         return isinstance(self.content, list) and any(part.type != "text" for part in self.content)
 
+    @property
+    def reasoning(self) -> Message:
+        """Only a step of a tool loop needs it."""
+        return self.model_dump(include={*REASONING}, exclude_none=True) if self.tool_calls else {}
+
     def plain(self) -> Message:
         """Chat templates know "system" and not "developer"."""
-        own = self.model_dump(exclude_none=True)
+        own = self.model_dump(exclude={*REASONING}, exclude_none=True)
         role = "system" if self.role == "developer" else self.role
         said = {**own, "role": role, "content": own["content"] if self.has_image else self.text}
         return {key: value for key, value in said.items() if value != []}
 
 
-class Named(_Part):
+class Named(Part):
     name: str = Field(min_length=1)
 
 
@@ -115,31 +141,33 @@ class Function(Named):
     strict: bool | None = None
 
 
-class Tool(_Part):
+class Tool(Part):
     type: Literal["function"]
     function: Function
 
 
-class ToolChoice(_Part):
+class ToolChoice(Part):
     type: Literal["function"]
     function: Named
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None
 
 
-class StreamOptions(_Part):
+class StreamOptions(Part):
     include_usage: bool | None = None
 
 
 _Penalty = Annotated[float | None, Field(ge=-2, le=2)]
-_Tokens = Annotated[int | None, Field(ge=1, lt=2**31)]
+Tokens = Annotated[int | None, Field(ge=1, lt=2**31)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None
+Verbosity = Literal["low", "medium", "high"] | None
 _Stop = Annotated[str, Field(max_length=200)]
 
 
-class ChatRequest(_Part):
+class ChatRequest(Part):
     model_config = ConfigDict(extra="forbid")
 
     model: str
@@ -151,15 +179,15 @@ class ChatRequest(_Part):
     stream_options: StreamOptions | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: _Tokens = None
-    max_tokens: _Tokens = None
-    max_completion_tokens: _Tokens = None
+    top_k: Tokens = None
+    max_tokens: Tokens = None
+    max_completion_tokens: Tokens = None
     stop: Annotated[list[_Stop], Field(max_length=16)] | _Stop | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     frequency_penalty: _Penalty = None
     presence_penalty: _Penalty = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    verbosity: Literal["low", "medium", "high"] | None = None
+    reasoning_effort: Effort = None
+    verbosity: Verbosity = None
     response_format: ResponseFormat | None = None
     tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] | None = None
     tool_choice: ToolChoice | Literal["none", "auto", "required"] | None = None
@@ -168,12 +196,7 @@ class ChatRequest(_Part):
     @model_validator(mode="before")
     @classmethod
     def _without_others(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for name, harmless in _UNSUPPORTED.items():
-            if given.get(name) and given[name] != harmless:
-                raise unsupported(name, f'This server does not support "{name}". Leave it out.')
-        return {key: value for key, value in given.items() if key not in _UNSUPPORTED and key not in _IGNORED}
+        return without_others(given, _UNSUPPORTED)
 
     def settings_for(self, agent: Agent) -> dict[str, Any]:
         """What takes the place of the agent's own settings. None removes one."""
@@ -195,6 +218,16 @@ class ChatRequest(_Part):
         if settings.get("temperature", 1) < 1e-4:
             settings["temperature"] = 0
         return settings | ({"tools": None} if self.tool_choice == "none" else {})
+
+
+def without_others(given: Any, refused: Mapping[str, Any], ignored: Collection[str] = ()) -> Any:
+    if not isinstance(given, dict):
+        return given
+    for name, harmless in refused.items():
+        if given.get(name) and given[name] != harmless:
+            raise unsupported(name, f'This server does not support "{name}". Leave it out.')
+    others = {*refused, *ignored, *_IGNORED}
+    return {key: value for key, value in given.items() if key not in others}
 
 
 def unsupported(param: str, message: str) -> ApiError:

@@ -1,8 +1,8 @@
-"""/v1/chat/completions and /v1/models."""
+"""/v1/chat/completions, /v1/responses and /v1/models."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 from functools import partial
 from typing import Annotated, Any
 
@@ -13,14 +13,19 @@ from starlette.types import Receive, Scope, Send
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.records import Run, Task
 from mapl_flow.server.admission import Admission
-from mapl_flow.server.answering import answering
+from mapl_flow.server.answering import Answering, answering
 from mapl_flow.server.chat_request import ChatRequest
-from mapl_flow.server.exchange import RUN_HEADER, Exchange
+from mapl_flow.server.completions import ChatWording
+from mapl_flow.server.earlier_turns import refers_back, with_earlier_turns
+from mapl_flow.server.exchange import RUN_HEADER, Exchange, Wording
 from mapl_flow.server.joined_runs import JoinedRuns
 from mapl_flow.server.metrics import Metrics
 from mapl_flow.server.refusals import api_router, refusal_of
+from mapl_flow.server.responses import ResponseWording
+from mapl_flow.server.responses_request import ResponsesRequest
 from mapl_flow.server.served import Served
 from mapl_flow.store.releases import SHARE
+from mapl_flow.teams.team import Team
 
 
 def _header(name: str, about: str) -> Any:
@@ -43,42 +48,57 @@ class _Deferred(Response):
         await self._respond(scope, receive, send)
 
 
-def chat_routes(served: Served, admission: Admission, metrics: Metrics) -> APIRouter:
-    router, created = api_router(), int(time.time())
-    joined_runs, writer = JoinedRuns(served), served.store.writer
+def chat_routes(served: Served, joined_runs: JoinedRuns, admission: Admission, metrics: Metrics) -> APIRouter:
+    router, created, writer = api_router(), int(time.time()), served.store.writer
 
     async def respond(
-        request: ChatRequest, key: str, thread: str, tags: str, scope: Scope, receive: Receive, send: Send
+        request: ChatRequest,
+        wording: Callable[[Answering], Wording],
+        headers: tuple[str, str, str],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
-        def keep(run: Run) -> None:
-            (writer.join if opened.is_joined else writer.offer)(run)
-            metrics.count_run(run)
+        name, (key, thread, tags) = served.parse(request.model), map(_as_sent, headers)
 
-        name = served.parse(request.model)
-        async with AsyncExitStack() as stack:
-            stack.enter_context(admission.place())
-            try:
-                opened, team = await stack.enter_async_context(joined_runs.join(name, key, thread))
-            except MaplFlowError as error:
-                raise refusal_of(error) from None
+        def begin(run_id: str, team: Team) -> Answering:
             given = (tag for tag in map(str.strip, tags.split(",")) if not tag.startswith(SHARE))
             listed = tuple(dict.fromkeys(filter(None, [*given, team.share_tag])))
-            run = Run(opened.id, team.name, Task(""), team.version_name, thread=thread or None, tags=listed)
-            answer = answering(team, name.agent, request, run, writer.offer)
-            # A joined run's other parts have the same id, and do not depend on this one's end.
-            if not opened.is_joined:
-                writer.expect(answer.run)
-                stack.callback(writer.forget, run.id)
-            await Exchange(answer, scope, receive, send).complete(keep)
+            run = Run(run_id, team.name, Task(""), team.version_name, thread=thread or None, tags=listed)
+            return answering(team, name.agent, request, run, writer.offer)
 
-    answers = {"description": "As OpenAI's. Its id is the run's.", "content": {"text/event-stream": {}}}
+        def keep(run: Run) -> bool:
+            metrics.count_run(run)
+            # A stream gives its id away early, so that a request to any worker may have joined it.
+            return (writer.join if key or request.stream else writer.offer)(run)
+
+        with admission.place():
+            try:
+                answer = await joined_runs.join(name, key, thread, begin)
+            except MaplFlowError as error:
+                raise refusal_of(error) from None
+            is_noted = admission.expect(answer.run)
+            await Exchange(answer, wording(answer), scope, receive, send).complete(keep, is_noted=is_noted)
+
+    answers = {"description": "As OpenAI's. Its id names the run.", "content": {"text/event-stream": {}}}
 
     @router.post("/v1/chat/completions", responses={200: answers})
     async def complete_chat(
         request: ChatRequest, run: _RunHeader = "", thread: _Thread = "", tags: _Tags = ""
     ) -> Response:
         """Ask a team or one of its agents, and record the run."""
-        return _Deferred(partial(respond, request, _as_sent(run), _as_sent(thread), _as_sent(tags)))
+        return _Deferred(partial(respond, request, ChatWording, (run, thread, tags)))
+
+    @router.post("/v1/responses", responses={200: answers})
+    async def create_response(
+        request: ResponsesRequest, run: _RunHeader = "", thread: _Thread = "", tags: _Tags = ""
+    ) -> Response:
+        """As /v1/chat/completions, in the form of OpenAI's Responses API."""
+        if refers_back(request):
+            chat = await asyncio.to_thread(with_earlier_turns, request, served)
+        else:
+            chat = request.as_chat(request.items)
+        return _Deferred(partial(respond, chat, partial(ResponseWording, request), (run, thread, tags)))
 
     def described(model: str) -> dict[str, Any]:
         return {"id": model, "object": "model", "created": created, "owned_by": "mapl-flow"}

@@ -1,4 +1,4 @@
-"""A run as OpenAI's reply, whole or as a stream, and a run that failed as its error."""
+"""A run as a chat completion, whole or as a stream, and a run that failed as its error."""
 
 import logging
 import re
@@ -6,37 +6,46 @@ from typing import Any
 
 from mapl_flow.core.credentials import hide_in_message
 from mapl_flow.core.errors import AccessError, CallError, describe
+from mapl_flow.core.messages import signed_reasoning
 from mapl_flow.core.records import Call, Run
 from mapl_flow.models.streams import Piece
+from mapl_flow.server.answering import Answering
 from mapl_flow.server.wire import ApiError, to_json
 
 logger = logging.getLogger(__name__)
 
-DONE = b"data: [DONE]\n\n"
-# Proxies close a connection that is silent for long.
-KEEP_ALIVE = b": working\n\n"
-
+_DONE = b"data: [DONE]\n\n"
 _FROM_PROVIDER = {400: 400, 408: 504, 413: 400, 422: 400, 429: 429}
 _USER = re.compile(r"(?<=://)[^/@\s]+@")
 
 
-def completion(run: Run, model: str) -> dict[str, Any]:
-    last = _answering_call(run)
-    message: dict[str, Any] = {"role": "assistant", "content": run.output, "refusal": None}
-    if last and last.tool_calls:
-        message |= {"content": run.output or None, "tool_calls": last.tool_calls}
-    if last and last.reasoning and len(run.calls) == 1:
-        message["reasoning_content"] = last.reasoning
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(last)}
-    return {**_head(run, model, "chat.completion"), "choices": [choice], "usage": _usage(run)}
-
-
-class Chunks:
-    """The events of one stream."""
-
-    def __init__(self, run: Run, model: str, *, usage: bool) -> None:
-        self._head = _head(run, model, "chat.completion.chunk") | ({"usage": None} if usage else {})
+class ChatWording:
+    def __init__(self, answering: Answering) -> None:
+        run, request = answering.run, answering.request
+        self._head: dict[str, Any] = {
+            "id": run.id,
+            "object": "chat.completion.chunk",
+            "created": int(run.started_at.timestamp()),
+            "model": request.model,
+            "system_fingerprint": run.version,
+        }
+        if request.stream_options and request.stream_options.include_usage:
+            self._head["usage"] = None
         self._has_text = False
+
+    def whole(self, run: Run) -> dict[str, Any]:
+        last = answering_call(run)
+        message: dict[str, Any] = {"role": "assistant", "content": run.output, "refusal": None}
+        if last and last.tool_calls:
+            message |= {
+                "content": run.output or None,
+                "tool_calls": last.tool_calls,
+                **signed_reasoning(last),
+            }
+        if last and last.reasoning and len(run.calls) == 1:
+            message["reasoning_content"] = last.reasoning
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": finish_reason(last)}
+        return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(run)}
 
     def first(self) -> bytes:
         return self._event({"role": "assistant", "content": ""})
@@ -47,18 +56,21 @@ class Chunks:
         return self._event({key: text for key, text in delta.items() if text})
 
     def last(self, run: Run) -> bytes:
-        last = _answering_call(run)
+        last = answering_call(run)
         events = [] if self._has_text or not run.output else [self.piece(Piece(run.output))]
         if last and last.tool_calls:
             calls = [{"index": i, **made} for i, made in enumerate(last.tool_calls)]
-            events.append(self._event({"tool_calls": calls}))
-        events.append(self._event({}, _finish_reason(last)))
+            events.append(self._event({"tool_calls": calls, **signed_reasoning(last)}))
+        events.append(self._event({}, finish_reason(last)))
         if "usage" in self._head:
             events.append(event({**self._head, "choices": [], "usage": _usage(run)}))
-        return b"".join([*events, DONE])
+        return b"".join([*events, _DONE])
 
-    def _event(self, delta: dict[str, Any], finish_reason: str | None = None) -> bytes:
-        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+    def failed(self, error: ApiError) -> bytes:
+        return event(error.body) + _DONE
+
+    def _event(self, delta: dict[str, Any], ending: str | None = None) -> bytes:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": ending}
         return event({**self._head, "choices": [choice]})
 
 
@@ -85,18 +97,7 @@ def failure(run: Run, error: BaseException | None) -> ApiError:
     return ApiError(status, said, "upstream_error", headers=headers)
 
 
-def _head(run: Run, model: str, kind: str) -> dict[str, Any]:
-    created = int(run.started_at.timestamp())
-    return {
-        "id": run.id,
-        "object": kind,
-        "created": created,
-        "model": model,
-        "system_fingerprint": run.version,
-    }
-
-
-def _answering_call(run: Run) -> Call | None:
+def answering_call(run: Run) -> Call | None:
     """The call whose text is the run's answer. A team's tool calls are its own affair."""
     if run.calls and not run.start:
         return run.calls[-1]
@@ -104,13 +105,17 @@ def _answering_call(run: Run) -> Call | None:
     return next((call for call in own if call.output == run.output), None)
 
 
-def _finish_reason(call: Call | None) -> str:
+def finish_reason(call: Call | None) -> str:
     if call and call.finish_reason in ("length", "content_filter"):
         return call.finish_reason
     return "tool_calls" if call and call.tool_calls else "stop"
 
 
+def tokens_used(run: Run) -> tuple[int, int]:
+    """Those read, and those written."""
+    return sum(c.input_tokens or 0 for c in run.calls), sum(c.output_tokens or 0 for c in run.calls)
+
+
 def _usage(run: Run) -> dict[str, int]:
-    read = sum(call.input_tokens or 0 for call in run.calls)
-    written = sum(call.output_tokens or 0 for call in run.calls)
+    read, written = tokens_used(run)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -12,7 +12,7 @@ from pathlib import Path
 from sqlalchemy import select
 
 from mapl_flow.core.errors import MaplFlowError
-from mapl_flow.core.records import digest, new_id
+from mapl_flow.core.records import RESPONSE_ID, digest, new_id, plain_id
 from mapl_flow.server.answering import Answering
 from mapl_flow.server.served import ModelName, Served
 from mapl_flow.server.wire import ApiError
@@ -42,6 +42,7 @@ class JoinedRuns:
         if not header:
             run_id = new_id()
             return begin(run_id, await asyncio.to_thread(self._served.team, name, None, thread or run_id))
+        header = plain_id(header) if RESPONSE_ID.fullmatch(header) else header
         run_id = header if _RUN_ID.fullmatch(header) else digest(["run", name.team, header])
         while True:
             run_id, team = await asyncio.to_thread(self._find, name, run_id, thread)

@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.server.wire import ApiError, Failure, Json
+from mapl_flow.store.patience import PATIENCE, patience
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +33,10 @@ class _ApiRoute(APIRoute):
             try:
                 if self.body_field:
                     _check_json(request.headers.get("content-type", ""), await request.body())
-                return await handle(request)
+                with patience(PATIENCE):
+                    return await handle(request)
             except RequestValidationError as error:
-                raise _invalid(error.errors()) from None
+                raise invalid(error.errors()) from None
             except MaplFlowError as error:
                 raise refusal_of(error) from None
 
@@ -69,7 +71,7 @@ def _check_json(kind: str, body: bytes) -> None:
         raise ApiError(400, f"The body is not valid JSON: {error}.", "invalid_json") from None
 
 
-def _invalid(errors: Sequence[Mapping[str, Any]]) -> ApiError:
+def invalid(errors: Sequence[Mapping[str, Any]]) -> ApiError:
     # Of the forms that a value may take, the one that it got furthest in says most.
     error = max(errors, key=lambda one: len(_path(one)))
     name = _path(error)

@@ -1,6 +1,8 @@
 """The app under uvicorn."""
 
 import errno
+import multiprocessing
+import os
 import socket
 from collections.abc import Callable
 
@@ -65,3 +67,8 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         if self.started:
             self._on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        """A worker whose parent was killed would keep the port for ever."""
+        parent = multiprocessing.parent_process()
+        return await super().on_tick(counter) or bool(parent and parent.pid != os.getppid())

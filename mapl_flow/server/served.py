@@ -1,18 +1,25 @@
 """What one server offers, and its names as models: team, team/agent, team@v2 and team@v2/agent."""
 
 import logging
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from mapl_flow.core.errors import InputError, suggest
+from sqlalchemy import func, select
+
+from mapl_flow.core.errors import InputError, MaplFlowError, suggest
 from mapl_flow.core.records import BASE
-from mapl_flow.core.versions import LATEST, LIVE
+from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.server.wire import ApiError
-from mapl_flow.store import Store
+from mapl_flow.store import Store, tables
+from mapl_flow.store.patience import PATIENCE, patience
 from mapl_flow.teams.team import Team
 
 logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,14 @@ class Served:
         self.store, self.teams = store, teams
         # A version never changes.
         self._fixed = lru_cache(maxsize=64)(self._at)
+        self._known: dict[str, dict[str, Version]] = {name: {} for name in teams}
+        # Until when the store is not asked, and why.
+        self._fault = 0.0, ""
 
     def names(self) -> Iterator[str]:
+        self.learn_versions()
         for name, team in self.teams.items():
-            versions = [version.name for version in self.store.versions(name)]
+            versions = [*self._known[name]]
             for model in (name, *(f"{name}@{v}" for v in ([BASE, *versions] if versions else ()))):
                 yield model
                 yield from (f"{model}/{agent}" for agent in team.agents)
@@ -58,18 +69,55 @@ class Served:
         elif own.follows and (at_hand := own.follows.at_hand(own, version)):
             team = at_hand
         else:
-            team = (self._at if version == LATEST else self._fixed)(name.team, version)
+            team = self._fixed(name.team, self._named(name.team, version))
         if name.agent is not None and name.agent not in team.agents:
             choices = suggest(name.agent[:200], team.agents) if team.agents else "It declares none."
             raise _unknown(f'Team "{name.team}" has no agent "{name.agent:.200}". {choices}')
         return team
 
-    def _at(self, name: str, version: str) -> Team:
-        known = [BASE, *(one.name for one in self.store.versions(name)), LATEST, LIVE]
-        if version not in known:
-            raise _unknown(f'Team "{name}" has no version "{version:.200}". {suggest(version[:200], known)}')
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        """For what a request can do without. A store that has just failed is left alone for a while."""
+        if time.monotonic() < self._fault[0]:
+            raise MaplFlowError(self._fault[1])
         try:
-            return self.teams[name].for_run().with_version(version, self.store)
+            with patience(PATIENCE):
+                yield
+        except MaplFlowError as error:
+            self._fault = time.monotonic() + _RETRY_SECONDS, str(error)
+            raise
+
+    def learn_versions(self) -> None:
+        """So that they can be named while the store is down."""
+        for name in self.teams:
+            with suppress(MaplFlowError), self.asking():
+                self._learn(name)
+
+    def _learn(self, team: str) -> None:
+        # A manifest lists every run that was trained on, so they are read only when there is a new one.
+        count = select(func.count()).select_from(tables.versions).filter_by(team=team)
+        if self.store.database.scalars(count) != [len(self._known[team])]:
+            self._known[team] = {version.name: version for version in self.store.versions(team)}
+
+    def _named(self, team: str, version: str) -> str:
+        """The name of a version that is known."""
+        if version == BASE or version in self._known[team]:
+            return version
+        try:
+            with self.asking() if version == LATEST else patience(PATIENCE):
+                self._learn(team)
+        except MaplFlowError:
+            if version != LATEST:
+                raise
+        known = [BASE, *self._known[team]]
+        if version not in (*known, LATEST):
+            choices = suggest(version[:200], [*known, LATEST, LIVE])
+            raise _unknown(f'Team "{team}" has no version "{version:.200}". {choices}')
+        return known[-1] if version == LATEST else version
+
+    def _at(self, name: str, version: str) -> Team:
+        try:
+            return self.teams[name].with_version(self._known[name].get(version, BASE))
         except InputError as error:
             logger.error("%s", error)
             raise _unknown(f"Version {version} cannot be used. The server's log has the cause.") from None

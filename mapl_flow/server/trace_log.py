@@ -18,7 +18,9 @@ from mapl_flow.data.importers.traces import Span, read_trace
 from mapl_flow.data.importers.traces.runs import NO_MODEL_CALL
 from mapl_flow.data.readers.skipped import Skipped
 from mapl_flow.store import Store, tables
+from mapl_flow.store.arrivals import attach_early_labels
 from mapl_flow.store.database import insert_new, lock
+from mapl_flow.store.deleted import undeleted
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.run_rows import from_row, write_runs
 
@@ -96,6 +98,9 @@ def _read(connection: Connection, trace: str, state: str, fresh: Mapping[str, Sp
                     _warn_once(found.reason)
                 # A run that this trace did not make is from a file, or from spans that are forgotten.
                 elif row.run or not connection.scalar(select(tables.runs.c.id).filter_by(id=found.id)):
+                    if not undeleted(connection, [found]):
+                        connection.execute(_spans.delete().filter_by(trace=trace))
+                        break
                     _write(connection, replace(found, tags=(*found.tags, *[NO_ROOT] * (state != "whole"))))
                     changes |= {"team": found.team, "run": found.id}
                     for key, text in _redacted(spans, [found.team]).items() if redact_of(found.team) else ():
@@ -114,6 +119,7 @@ def _write(connection: Connection, run: Run) -> None:
     run = Cleaner().run(run)
     run = replace(run, feedback=tuple(one for one in run.feedback if one not in known))
     write_runs(connection, [run], ListWriter())
+    attach_early_labels(connection, [run])
 
 
 def _cleaned(span: Span, cleaner: Cleaner, clean: Callable[[Mapping[str, Any]], dict[str, Any]]) -> Span:

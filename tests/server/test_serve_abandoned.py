@@ -1,17 +1,15 @@
-"""What a server keeps of a request that it did not live to end, or that the store could not take.
-
-And of work that outlives its request.
-"""
+"""What a server keeps of a request that it did not live to end, and of work that outlives its request."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from apps import chain
 from browsing import Reader
 from mapl_flow import Team
-from mapl_flow.store import backlog
+from mapl_flow.core.records import new_id
 from mapl_graphs import single
 from serving import http, serving, until
 
@@ -28,34 +26,13 @@ def test_a_request_in_progress_is_noted_until_it_ends_and_an_abandoned_run_is_sh
         until(lambda: not list(spool.entries()))
         assert [run.status for run in store.runs()] == ["ok"]
 
+        noted = replace(noted, run=(other := new_id()), record=replace(noted.record, id=other))
         store.writer.submit(noted.record).result()
         assert noted.run[:8] in cli("runs", "list", "--status", "abandoned").out
         assert "abandoned" in cli("runs", "show", noted.run).out
         assert "Anyone?" in Reader(address).get("/ui/runs", status="abandoned").text
         assert "Its process ended" in Reader(address).get(f"/ui/runs/{noted.run}").text
         assert "mapl_flow_runs_spooled 0.0" in http.get(f"{address}/metrics").text
-
-
-@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
-def test_feedback_is_taken_while_its_run_waits_for_the_store(provider, fault, monkeypatch):
-    body = {"model": "t", "messages": [{"role": "user", "content": "Anyone?"}]}
-    with (
-        serving(fault.store, single([provider.agent("a")], name="t")) as address,
-        monkeypatch.context() as patch,
-    ):
-        patch.setattr(backlog, "PATIENCE", 0.05)
-        fault.hang()
-        good, bad = (http.post(f"{address}/v1/chat/completions", json=body).json()["id"] for _ in range(2))
-        given = {
-            "rewards": {"run": good, "value": 1},
-            "corrections": {"run": bad, "text": "Better."},
-            "preferences": {"winner": good, "loser": bad},
-        }
-        statuses = [http.post(f"{address}/v1/{kind}", json=one).status_code for kind, one in given.items()]
-        fault.restore()
-    assert statuses == [200] * 3
-    until(fault.store.preferences)
-    assert (fault.store.run(good).reward, len(fault.store.run(bad).corrections)) == (1, 1)
 
 
 @pytest.mark.parametrize("when", ["across", "after"])

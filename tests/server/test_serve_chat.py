@@ -380,13 +380,13 @@ def test_feedback_follows_a_reply_that_is_not_written_yet_and_reaches_the_hooks(
     with ThreadPoolExecutor(1) as pool, server.store.database.transaction(write=True):
         first, second = (server.ask("notes").id for _ in range(2))
         rewarded = pool.submit(post, "rewards", run=second, value=0.5, agent="editor", name="ana")
-        assert len(server.store.writer.unwritten()) == 2
+        assert [len(server.store.writer.waiting_runs(run)) for run in (first, second)] == [1, 1]
     assert rewarded.result().status_code == 200
     assert post("preferences", winner=first, loser=second[:12]).json()["loser"] == second
     assert post("corrections", run=first, text="Better", agent="editor").status_code == 200
     assert server.heard.events == [(second, 0.5), (first, "Preference"), (first, "Correction")]
     assert server.http.get(f"/v1/runs/{second}").json()["feedback"][0]["name"] == "ana"
-    assert post("rewards", run="f" * 32, value=1).status_code == 404
+    assert post("rewards", run="f" * 31, value=1).status_code == 404
     assert post("rewards", run=first, value=1, agent="nobody").status_code == 400
     assert '"agent"' in post("corrections", run=first, text="Whose?").json()["error"]["message"]
 
