@@ -61,7 +61,7 @@ def _has_blocks(message: Message) -> bool:
 
 
 def _as_call(block: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = next((block[key] for key in ("arguments", "args", "input") if key in block), {})
+    arguments: Any = next((block[key] for key in ("arguments", "args", "input") if key in block), {})
     return tool_call(block.get("call_id") or block.get("id"), block.get("name") or "", arguments)
 
 
@@ -75,7 +75,7 @@ def answer_in(blocks: Sequence[Any]) -> Message:
     said: list[Any] = []
     found: dict[str, list[Any]] = {key: [] for key in (*REASONING, PROVIDER_BLOCKS)}
     for given in blocks:
-        block = given if isinstance(given, Mapping) else {"type": "text", "text": str(given)}
+        block: Any = given if isinstance(given, Mapping) else {"type": "text", "text": str(given)}
         # LangChain's wrapper for a block that it has no form for.
         block = block.get("value", block) if block.get("type") == "non_standard" else block
         if (kind := block.get("type")) in ("text", "output_text", "refusal"):

@@ -128,7 +128,9 @@ def test_a_key_reaches_neither_the_store_nor_an_error(store, provider):
             agent.invoke("Hi")
     assert len(list(store.runs())) == 2
     assert key not in f"{raised.value} {agent!r} {agent.model_dump()}"
-    assert not any(key.encode() in file.read_bytes() for file in Path(".mapl-flow").iterdir())
+    assert not any(
+        key.encode() in file.read_bytes() for file in Path(".mapl-flow").rglob("*") if file.is_file()
+    )
 
 
 def test_reasoning_is_kept_apart_from_the_answer(store, provider):

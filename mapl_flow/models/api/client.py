@@ -146,7 +146,7 @@ async def _complete(
                 continue
             if attempts > endpoint.max_retries or not (may_repeat and is_transient(error)):
                 # The provider's own error can quote the key, so it is not chained.
-                raise explain(error, endpoint, settings, attempts) from None
+                raise explain(offers.cause_of(error), endpoint, settings, attempts) from None
             asked = asked_wait(error)
         else:
             offers.remember()

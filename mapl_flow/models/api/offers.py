@@ -19,6 +19,8 @@ class Offers:
     def __init__(self, endpoint: Endpoint, arguments: Mapping[str, Any]) -> None:
         self._arguments, self._known = arguments, _refused[endpoint.model, endpoint.api_base]
         messages = arguments["messages"]
+        # The refusal for which reasoning was taken back on a guess. Its lack may bring on another.
+        self._guessed_at: Exception | None = None
         self._reasoning = {key for one in messages for key in REASONING if key in one}
         self._left_out, self._named = {IF_TAKEN, PROVIDER_BLOCKS, *self._known}, set[str]()
         # Without tools, no provider needs it, and some would charge for it.
@@ -32,17 +34,26 @@ class Offers:
 
     def withdraw(self, error: Exception) -> bool:
         """Whether something has been taken back that may have caused this error."""
-        is_too_long = type(error).__name__ == "ContextWindowExceededError"
-        if getattr(error, "status_code", None) not in (400, 422) or is_too_long:
+        if not _is_refusal(error):
             return False
         offered = self._reasoning.union(self._arguments.get(IF_TAKEN, ())) - self._left_out
         named = {key for key in offered if key in str(error).lower()}
         # Another provider's signature is refused in other words.
         taken_back = named or offered & self._reasoning
+        if taken_back and not named:
+            self._guessed_at = error
         self._named |= named
         self._left_out |= taken_back
         return bool(taken_back)
 
+    def cause_of(self, error: Exception) -> Exception:
+        return self._guessed_at if self._guessed_at and _is_refusal(error) else error
+
     def remember(self) -> None:
         """The call has been answered, so what the provider refused by name is not offered to it again."""
         self._known |= self._named
+
+
+def _is_refusal(error: Exception) -> bool:
+    is_too_long = type(error).__name__ == "ContextWindowExceededError"
+    return getattr(error, "status_code", None) in (400, 422) and not is_too_long

@@ -88,7 +88,9 @@ def _kind_of(arguments: Mapping[str, Any]) -> Hashable:
     # Tracing libraries put a function of their own in its place.
     home = litellm.acompletion.__globals__["__name__"] if type(litellm.acompletion) is FunctionType else ""
     is_traced = not home.startswith("litellm.")
-    if is_traced or others.keys() - _PLAIN or any(map(vars(litellm).get, _HOOKS)):
+    # litellm lists "cache" as a callback after a call to Gemini, though it has no cache.
+    is_hooked = any(one and one != ["cache"] for one in map(vars(litellm).get, _HOOKS))
+    if is_traced or is_hooked or others.keys() - _PLAIN:
         return None
     ids = (made.get("id") or "" for one in messages for made in one.get("tool_calls") or ())
     if any(len(one) > LONGEST_ID for one in ids) or any(type(m.get("content")) is not str for m in messages):
@@ -105,8 +107,8 @@ async def _first(kind: Hashable, arguments: Mapping[str, Any]) -> Any:
     _, provider, key, _ = litellm.get_llm_provider(**reach)
     if len(_known) >= _MOST_KINDS:
         del _known[next(iter(_known))]
-    has_plain_key = key in (None, reach["api_key"]) and (reach["api_key"] or os.getenv("OPENAI_API_KEY"))
-    if provider != "openai" or not has_plain_key:
+    own_key = reach["api_key"] or os.getenv("OPENAI_API_KEY")
+    if provider != "openai" or not own_key or key not in (None, own_key):
         _known[kind] = None
         return await litellm.acompletion(**arguments)
     seen: list[tuple[httpx.Request, httpx.Response]] = []

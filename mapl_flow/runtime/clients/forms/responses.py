@@ -13,6 +13,12 @@ NAME = "responses"
 PROMPT: tuple[str, ...] = ("instructions", "input")
 _ENDED = ("completed", "incomplete", "failed")
 _CALLS = ("function_call", "custom_tool_call")
+# How an item starts in a stream.
+_EMPTY: dict[str, Json] = {
+    "message": {"content": []},
+    "function_call": {"arguments": ""},
+    "reasoning": {"summary": []},
+}
 
 
 def question(request: Json) -> Json:
@@ -170,11 +176,17 @@ def events(body: Json, request: Json, cut: Cut) -> Iterator[Json]:
 
 def _steps(item: Json, cut: Cut) -> Iterator[tuple[str, Json]]:
     own = {"item_id": item.get("id")}
-    empty: Json = {"message": {"content": []}, "function_call": {"arguments": ""}}.get(item["type"], {})  # type: ignore[assignment]
+    empty = _EMPTY.get(item["type"], {})
     yield "output_item.added", {"item": item | empty}
     if "arguments" in empty:
         yield "function_call_arguments.delta", {**own, "delta": item["arguments"]}
         yield "function_call_arguments.done", {**own, "name": item["name"], "arguments": item["arguments"]}
+    for index, part in enumerate(item.get("summary") or () if "summary" in empty else ()):
+        at = {**own, "summary_index": index}
+        yield "reasoning_summary_part.added", {**at, "part": {**part, "text": ""}}
+        yield "reasoning_summary_text.delta", {**at, "delta": part["text"]}
+        yield "reasoning_summary_text.done", {**at, "text": part["text"]}
+        yield "reasoning_summary_part.done", {**at, "part": part}
     for index, part in enumerate(item["content"] if "content" in empty else ()):
         at, is_text = {**own, "content_index": index}, part["type"] == "output_text"
         yield "content_part.added", {**at, "part": {**part, "text": ""} if is_text else part}
