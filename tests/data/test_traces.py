@@ -267,7 +267,7 @@ def test_scores_keep_their_source_and_agent_or_are_counted():
         {"name": "exact", "value": 0.5, "source": "API", "comment": "Half right"},
         {"name": "tone", "value": 0, "stringValue": "warm", "dataType": "CATEGORICAL"},
         {"name": "lost", "value": 1, "observationId": "other"},
-        {"name": "odd", "value": "high"},
+        {"name": "odd", "value": float("nan")},
     ]
     steps = [{"metadata": {"langgraph_node": name}} for name in ("drafter", "editor")]
     (run,), skipped = read(langfuse(*steps, scores=scores, name="notes", tags=["beta"], sessionId="s"))
@@ -277,7 +277,7 @@ def test_scores_keep_their_source_and_agent_or_are_counted():
     assert (run.team, run.tags, run.thread, run.reward) == ("notes", ("beta",), "s", 0.5)
     assert [(one.place[-7:], one.reason) for one in skipped] == [
         ("score 3", "score that is not a number"),
-        ("score 4", "score on a missing observation"),
+        ("score 4", "score on a missing span"),
         ("score 5", "malformed score"),
     ]
 
@@ -616,6 +616,101 @@ def _flattened(indexes, text="Hi"):
     return {"openinference.span.kind": "LLM", "llm.output_messages.0.message.content": "Hello", **prompt}
 
 
+def sent(**attributes):
+    """An observation that Langfuse made from a span, and of which it understood nothing."""
+    return {"input": None, "output": None, "metadata": {"attributes": attributes}}
+
+
+def test_a_call_id_that_is_a_list_ties_its_result_and_a_prompt_without_its_question_is_tagged():
+    use = {"type": "tool_call", "id": ["run_1", "call_0"], "name": "add", "arguments": {"a": 1}}
+    result = {"type": "tool_call_response", "id": '["run_1", "call_0"]', "response": "2"}
+    turns = [{"role": "assistant", "parts": [use]}, {"role": "tool", "parts": [result]}]
+    tool = sent(**{"gen_ai.tool.name": "add", "gen_ai.tool.call.id": use["id"]}) | {"type": "SPAN"}
+    run = only_run(langfuse({"output": turns[:1]}, tool | {"output": "2"}, {"input": turns}))
+    assert [call.tool_calls for call in run.calls] == [(_MADE,), (_MADE,), ()]
+    assert (run.calls[2].messages[1]["tool_call_id"], run.tags) == ("call_0", ("partial-prompts",))
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [
+        {"input": {"args": ["Hi"]}},
+        {"input": {"args": [], "kwargs": {"messages": [USER]}}},
+        {"input": "user: Hi"},
+        {"output": {"index": 0, "message": {"role": "assistant", "content": "Hello"}}},
+        {"output": {"messages": [{"role": "assistant", "content": "Hello"}]}},
+        {"metadata": {"ls_provider": "openai", "instructions": "A value of the app's config."}},
+        sent(**_flattened([0])) | {"input": {"messages": ["role='user' content='Hi' name=None"]}},
+    ],
+)
+def test_a_generation_is_read_however_its_framework_wraps_it(logged):
+    (call,) = only_run(langfuse(logged)).calls
+    assert (call.messages, call.output) == ((USER,), "Hello")
+
+
+def test_instructions_and_tools_that_were_logged_as_metadata_are_part_of_the_prompt():
+    rest = {
+        "instructions": "Be brief.",
+        "tools": [{"type": "function", "name": "add", "parameters": _SCHEMA}],
+    }
+    system = {"role": "system", "content": "Be brief."}
+    run = only_run(langfuse({"input": "Hi", "metadata": rest}, {"input": [system, USER], "metadata": rest}))
+    assert [(call.messages, len(call.tools)) for call in run.calls] == [((system, USER), 1)] * 2
+    assert run.tags == ()
+    assert only_run(langfuse({"metadata": {"previous_response_id": "resp_1"}})).tags == ("partial-prompts",)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        [{"role": "assistant", "finish_reason": "tool_calls", "content": [_MADE | {"id": n}]} for n in "xy"],
+        [{"toolCallId": n, "toolName": "add", "input": '{"a": 1}'} for n in "xy"],
+    ],
+)
+def test_tool_calls_that_were_logged_as_content_are_tool_calls(output):
+    (call,) = only_run(langfuse({"output": output})).calls
+    assert (call.output, call.tool_calls) == ("", (_MADE | {"id": "x"}, _MADE | {"id": "y"}))
+
+
+def test_a_prompt_and_its_answer_in_separate_observations_are_one_call_unless_calls_overlap():
+    def end(*tokens, first=0):
+        return sent(**{f"llm.output_messages.{n}.message.content": t for n, t in enumerate(tokens, first)})
+
+    def start(text):
+        return {"input": text, "output": None}
+
+    run = only_run(langfuse(start("Hi"), end("Hel", "lo", " there"), start("Bye"), end("So long")))
+    assert [(c.messages[0]["content"], c.output) for c in run.calls] == [
+        ("Hi", "Hello there"),
+        ("Bye", "So long"),
+    ]
+    (run,), skipped = read(langfuse(start("Hi"), end("end.", first=70), start("Bye"), end("So long")))
+    assert [(c.messages[0]["content"], c.output) for c in run.calls] == [("Bye", "So long")]
+    assert "model calls whose messages are cut off" in [one.reason for one in skipped]
+    runs, (skipped,) = read(langfuse(start("Hi"), start("Bye"), end("So long"), end("Hello")))
+    assert (runs, skipped.reason) == ([], "trace with model calls whose answers were not captured")
+
+
+def test_an_inner_instrument_that_logs_only_text_adds_no_call_and_hides_no_tool_call():
+    outer = {"input": [{"role": "system", "content": "Add."}, USER], "output": {"tool_calls": [_MADE]}}
+    inner = {"input": "developer: Add.\nuser: Hi", "output": "None", "parentObservationId": "step0"}
+    (call,) = only_run(langfuse(outer, inner)).calls
+    assert (list(call.messages), call.output, call.tool_calls) == (outer["input"], "", (_MADE,))
+
+
+def test_two_instruments_side_by_side_log_one_call_but_parallel_calls_that_agree_are_two():
+    def count(inner, **others):
+        outer = span("framework", 1, 4, chat(**{"gen_ai.request.model": "gpt", "gen_ai.agent.name": "a"}))
+        return len(only_run(outer, span("client", 2, 3, inner, **others)).calls)
+
+    assert count(chat(**{"gen_ai.response.model": "gpt-2026"})) == 1
+    assert count(chat()) == 1
+    assert count(chat("Hey")) == count(chat(), start_time=5 * SECOND, end_time=6 * SECOND) == 2
+    assert count(chat(**{"gen_ai.request.model": "claude"})) == count(chat(**{"gen_ai.agent.name": "b"})) == 2
+    samples = [span(own, 1, 4, chat()) | {"name": "chat"} for own in ("one", "two")]
+    assert len(only_run(*samples).calls) == 2
+
+
 def test_flattened_messages_are_in_numeric_order():
     (call,) = only_run(span("call", 1, 2, _flattened(range(12), "{}"))).calls
     assert [message["content"] for message in call.messages] == [str(n) for n in range(12)]
@@ -626,15 +721,20 @@ def test_flattened_messages_are_in_numeric_order():
     [
         ({"gen_ai.operation.name": "embeddings", "gen_ai.request.model": "m"}, "no model call"),
         ({"gen_ai.operation.name": "chat"}, "not captured"),
-        (chat(answer=[]), "not captured"),
+        (chat(answer=[]), "answers were not captured"),
         (chat(prompt=[{"role": "user"}]), "not captured"),
         (_flattened([0], "__REDACTED__"), "not captured"),
-        (_flattened([5, 6]), "cut off or malformed"),
-        (chat(**{"gen_ai.input.messages": '[{"role": "user", "par'}), "cut off or malformed"),
-        (chat(prompt=[says("narrator", "Hi")]), "cut off or malformed"),
+        (_flattened([5, 6]), "are cut off"),
+        (chat(**{"gen_ai.input.messages": '[{"role": "user", "par'}), "are cut off"),
+        (chat(prompt=[says("narrator", "Hi")]), 'have the unknown role "narrator"'),
+        (chat(prompt=[]), "prompts were not captured"),
+        (
+            {"openinference.span.kind": "LLM", "input.value": '{"question": "Hi"}', "output.value": "Hello"},
+            "are in an unknown form",
+        ),
         (
             {"openinference.span.kind": "LLM", "input.value": "Hi", "output.value": '{"choices": ['},
-            "malformed",
+            "are cut off",
         ),
     ],
 )

@@ -1,13 +1,14 @@
-"""Messages and tools in OpenAI's form, from that form's older and looser kin and from ShareGPT's."""
+"""Messages and tools in OpenAI's form, from its older and looser kin, ShareGPT's and providers' own."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mapl_flow.core.records import Message
 from mapl_flow.data.readers.json_values import as_text, is_missing
 from mapl_flow.data.readers.skipped import BadRowError
+from mapl_flow.runtime.clients.forms.any_form import plain_messages
 from mapl_flow.runtime.replies import tool_call
 
 _ROLES = {
@@ -16,6 +17,9 @@ _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "ai", "model", "function_call"), "assistant"),
 }
+_OF_A_TOOL = ("name", "description", "input_schema", "strict")
+_REASONING = "reasoning_content"
+_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "input_image")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
@@ -30,6 +34,10 @@ class Said:
     @property
     def role(self) -> str:
         return str(self.message["role"])
+
+    @property
+    def with_reasoning(self) -> Message:
+        return self.message | {_REASONING: self.reasoning} if self.reasoning else self.message
 
 
 def decoded(value: Any) -> Any:
@@ -48,7 +56,9 @@ def read_messages(listed: Any) -> list[Said]:
         raise BadRowError("its messages are not a list")
     chat: list[Said] = []
     waiting: list[dict[str, Any]] = []
-    for index, said in enumerate(_with_a_result_each([_read_message(decoded(given)) for given in listed])):
+    for index, said in enumerate(
+        _with_a_result_each(_with_calls_together(map(_read_message, _plain(listed))))
+    ):
         if said.role == "assistant":
             waiting = list(said.message.get("tool_calls", ()))
             for position, made in enumerate(waiting):
@@ -57,6 +67,40 @@ def read_messages(listed: Any) -> list[Said]:
             said.message["tool_call_id"] = asked["id"]
         chat.append(said)
     return chat
+
+
+def _plain(listed: list[Any]) -> list[Any]:
+    items = [decoded(item) for item in listed]
+    if not any(map(is_providers, items)):
+        return items
+    try:
+        return plain_messages(items)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise BadRowError("one of its items or content blocks lacks a field") from None
+
+
+def is_providers(item: Any) -> bool:
+    """Whether it is an item of OpenAI's Responses API, or has blocks that only a provider's own form has."""
+    if not isinstance(item, dict):
+        return False
+    if not item.keys() & {"role", "from"}:
+        return str(item.get("type")).endswith(("_call", "_call_output", "reasoning"))
+    parts = item["content"] if _is_parts(item.get("content")) else ()
+    return any(part["type"].endswith(_BLOCKS) or "source" in part for part in parts)
+
+
+def _with_calls_together(chat: Iterable[Said]) -> list[Said]:
+    """ShareGPT gives each of several calls a turn of its own, and then their results."""
+    joined: list[Said] = []
+    for said in chat:
+        earlier = (
+            joined[-1].message.get("tool_calls") if joined and joined[-1].learned == said.learned else None
+        )
+        if earlier and "tool_calls" in said.message and not said.message["content"]:
+            earlier += said.message["tool_calls"]
+        else:
+            joined.append(said)
+    return joined
 
 
 def _with_a_result_each(chat: list[Said]) -> Iterator[Said]:
@@ -171,9 +215,21 @@ def read_tools(given: Any) -> tuple[dict[str, Any], ...]:
 
 
 def _tool(schema: dict[str, Any]) -> dict[str, Any]:
+    if "input_schema" in schema:
+        schema = {"parameters" if k == "input_schema" else k: v for k, v in schema.items() if k in _OF_A_TOOL}
     if "function" in schema or schema.get("type", "function") != "function":
         return schema
     return {"type": "function", "function": {key: value for key, value in schema.items() if key != "type"}}
+
+
+def with_turn_reasoning(prompt: Sequence[Message]) -> tuple[Message, ...]:
+    """A model is shown its own reasoning only from the steps since the user's last message."""
+    turn = next((i for i in reversed(range(len(prompt))) if prompt[i]["role"] == "user"), 0)
+    earlier = (
+        {key: value for key, value in one.items() if key != _REASONING} if _REASONING in one else one
+        for one in prompt[:turn]
+    )
+    return (*earlier, *prompt[turn:])
 
 
 def text_of(message: Message) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mapl_flow.data.importers.chat_messages import Said, decoded, read_messages, read_tools
+from mapl_flow.data.importers.chat_messages import Said, decoded, is_providers, read_messages, read_tools
 from mapl_flow.data.readers.json_values import as_text, is_missing
 from mapl_flow.data.readers.skipped import BadRowError
 from mapl_flow.data.readers.typed_numbers import typed_number
@@ -61,8 +61,23 @@ def recognise(value: Any) -> str | None:
     if "completion" in value:
         return "TRL unpaired" if labelled else "prompt and completion"
     if "messages" in value or isinstance(value.get("conversation"), list):
-        return "labelled chat" if labelled else "OpenAI chat"
-    return None
+        listed = value["messages"] if isinstance(value.get("messages"), list) else ()
+        is_anthropics = any("role" in one for one in listed if is_providers(one))
+        return "labelled chat" if labelled else "Anthropic messages" if is_anthropics else "OpenAI chat"
+    return "OpenAI Responses" if _items(value) else None
+
+
+def _items(row: dict[str, Any]) -> list[Any]:
+    """The input and output of a Responses API request. Messages with no answer among them are a task."""
+    given, output = decoded(row.get("input")), decoded(row.get("output"))
+    items = [*(given if isinstance(given, list) else [_message("user", row["input"])] if given else ())]
+    items += output if isinstance(output, list) else ()
+    are_items = all(isinstance(item, dict) and item.keys() & {"role", "type"} for item in items)
+    if not (
+        given and are_items and any(one.get("role") == "assistant" or is_providers(one) for one in items)
+    ):
+        return []
+    return items if isinstance(output, list) or not output else [*items, _message("assistant", row["output"])]
 
 
 def _filled(row: dict[str, Any]) -> dict[str, Any]:
@@ -77,6 +92,12 @@ def read(row: dict[str, Any]) -> ChatRow:
     row = _filled(row)
     if "preferred_output" in row and isinstance(request := decoded(row.get("input")), dict):
         row = row | request
+    elif recognise(row) == "OpenAI Responses":
+        if row.get("previous_response_id"):
+            raise BadRowError('its earlier turns are not in it, only their "previous_response_id"')
+        if row.get("status") not in (None, "completed"):
+            raise BadRowError('its "status" is not "completed"')
+        row = {"system": row.get("instructions"), **row, "messages": _items(row)}
     pair = next((keys for keys in _PAIRS if keys[0] in row or keys[1] in row), None)
     label = None if pair else _label(row)
     if pair:
@@ -90,9 +111,18 @@ def read(row: dict[str, Any]) -> ChatRow:
         chats,
         label,
         read_tools(row.get("tools") or row.get("functions")),
-        {key: row[key] for key in _SETTINGS if row.get(key) is not None},
+        {key: _setting(key, row[key]) for key in _SETTINGS if row.get(key) is not None},
         row["model"] if isinstance(row.get("model"), str) else None,
     )
+
+
+def _setting(key: str, value: Any) -> Any:
+    """Anthropic and the Responses API each have their own way to name a choice of tool."""
+    if key != "tool_choice" or not isinstance(value, dict):
+        return value
+    if value.get("name"):
+        return {"type": "function", "function": {"name": value["name"]}}
+    return {"auto": "auto", "any": "required", "none": "none"}.get(str(value.get("type")), value)
 
 
 def last_question(said: list[Said]) -> int:
@@ -170,9 +200,10 @@ def _answered(row: dict[str, Any], prompt: list[Any], answer: Any) -> Chat:
         answer = [_message("assistant", answer)]
     prompt = _with_system(row, prompt)
     said = read_messages([*prompt, *_as_messages(answer, "assistant")])
-    if said[len(prompt) - 1].role == said[len(prompt)].role == "assistant":
+    start = len(read_messages(prompt))
+    if start >= len(said) or said[start - 1].role == said[start].role == "assistant":
         raise BadRowError("its prompt ends with the first words of the answer")
-    return Chat(said, len(prompt))
+    return Chat(said, start)
 
 
 def _pair(row: dict[str, Any], better: str, worse: str) -> tuple[Chat, ...]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from mapl_flow.core.records import Call, Feedback, Message, Preference, Run, Source, Task, digest
+from mapl_flow.core.records import THUMB, Call, Feedback, Message, Preference, Run, Source, Task, digest
 from mapl_flow.data.importers import chat_rows
-from mapl_flow.data.importers.chat_messages import take_answered, text_of
+from mapl_flow.data.importers.chat_messages import take_answered, text_of, with_turn_reasoning
 from mapl_flow.data.importers.chat_rows import Chat, ChatRow
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.row import Row
@@ -42,17 +42,18 @@ class ChatReader:
         if len(sides) == 2:
             given.append(Given(last[0], Preference(last[0], last[1], self.source, LABELLER)))
         elif held.label is not None:
-            given.append(Given(last[0], Feedback(held.label, self.source, LABELLER)))
+            given.append(Given(last[0], Feedback(held.label, self.source, LABELLER, scale=THUMB)))
         return Entry(row.place, tuple(run for runs in sides for run in runs), tuple(given))
 
     def _runs(self, row: ChatRow, chat: Chat, name: str) -> Iterator[Run]:
         messages = tuple(said.message for said in chat.said)
         questions = [index for index, said in enumerate(chat.said) if said.role == "user"]
+        prompts = tuple(said.with_reasoning for said in chat.said)
         turns = []
         # What is said before the first question is a turn too, such as a greeting.
         for question, end in pairwise([-1, *questions, len(messages)]):
             run_id = digest([name, question])
-            calls = self._calls(row, chat, messages, range(question + 1, end), run_id)
+            calls = self._calls(row, chat, prompts, range(question + 1, end), run_id)
             if answers := [call.output for call in calls if call.kind == "model"]:
                 turns.append((run_id, _task(messages, question), calls, answers[-1]))
         for run_id, task, calls, output in turns:
@@ -87,7 +88,7 @@ class ChatReader:
                     self.agent,
                     f"{self.agent}#{visit}:0",
                     parents=tips or asker,
-                    messages=messages[:index],
+                    messages=with_turn_reasoning(messages[:index]),
                     tools=row.tools,
                     settings=row.settings,
                     model=row.model,

@@ -16,6 +16,7 @@ from mapl_flow.data import own_format
 from mapl_flow.data.importers import chat_rows, feedback_rows, traces
 from mapl_flow.data.importers.chat_runs import ChatReader
 from mapl_flow.data.importers.imported import Imported
+from mapl_flow.data.importers.traces import stored_scores
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.documents import Document
 from mapl_flow.data.readers.row import Row
@@ -27,6 +28,7 @@ from mapl_flow.store.bulk import Entry, find_runs
 logger = logging.getLogger(__name__)
 
 _ROWS_LOOKED_AT = 1000
+_SCORES_AT_ONCE = 500
 
 
 def open_document(path: Path) -> Document:
@@ -39,7 +41,8 @@ def _holds_spans(key: str, start: dict[str, Any]) -> bool:
 
 
 def _is_header(names: list[str]) -> bool:
-    return feedback_rows.recognise(names) or bool(chat_rows.recognise(dict.fromkeys(names, "text")))
+    row = dict.fromkeys(names, "text")
+    return feedback_rows.recognise(names) or bool(chat_rows.recognise(row) or traces.recognise(row))
 
 
 def _format_of(value: Any) -> str | None:
@@ -99,11 +102,21 @@ class EntryReader:
             chats = ChatReader(choices.team or stem, choices.agent or "assistant", source)
             yield from self._of_rows(everything, chats)
         else:
-            self._warn_unused(name, "agent", "labelled_by")
+            self._warn_unused(name, "agent")
             self.holds_traces = True
-            others = [team for team in self._store.teams() if team != stem]
-            for run in traces.read_traces(everything, choices.team, partial(self._team_of, stem, others)):
-                yield run if isinstance(run, Skipped) else Entry(f"{self._path}, run {run.id[:8]}", (run,))
+            yield from self._of_traces(everything, stem)
+
+    def _of_traces(self, rows: Iterable[Row], stem: str) -> Iterator[Entry | Skipped]:
+        team, source = self._choices.team, self._choices.labelled_by or "function"
+        others = [other for other in self._store.teams() if other != stem]
+        found = traces.read_traces(rows, team, partial(self._team_of, stem, others), source)
+        for one in found:
+            if isinstance(one, Row):
+                # Only scores follow the first.
+                scores = [one, *(row for row in islice(found, _SCORES_AT_ONCE) if isinstance(row, Row))]
+                yield from stored_scores.entries_of(scores, self._store, team, source)
+            else:
+                yield one if isinstance(one, Skipped) else Entry(f"{self._path}, run {one.id[:8]}", (one,))
 
     def _team_of(self, guess: str, others: list[str], trace: str) -> str:
         """A file's name is only a guess, so a trace that another team has stays with that team."""

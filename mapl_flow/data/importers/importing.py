@@ -24,9 +24,10 @@ from mapl_flow.store.bulk import Entry, add_entries
 logger = logging.getLogger(__name__)
 
 KNOWN = (
-    "The formats that can be imported are: OpenAI chat and preference rows; ShareGPT; Alpaca; TRL's "
-    "preference, unpaired and prompt-completion rows; OpenTelemetry traces (OTLP JSON, Jaeger or a list of "
-    "spans); Langfuse exports; mapl-flow's own; and feedback as a table, with the columns run and reward."
+    "The formats that can be imported are: OpenAI chat, preference and Responses API rows; Anthropic's "
+    "messages; ShareGPT; Alpaca; TRL's preference, unpaired and prompt-completion rows; exports of "
+    "LangSmith, Langfuse, Phoenix and MLflow; OpenTelemetry traces (OTLP JSON, Jaeger or a list of spans); "
+    "mapl-flow's own; and feedback as a table, with the columns run and reward."
 )
 
 # A batch ends at either limit. Runs of traces are held back until they are whole, so their size is not known.
@@ -146,7 +147,8 @@ class _Import:
         runs = [self._cleaner.run(run) for run in entry.runs]
         if tags := self._choices.tags:
             runs = [replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags]))) for run in runs]
-        given = (one._replace(record=self._cleaner.label(one.record)) for one in entry.given)
+        team = runs[0].team if runs else None
+        given = (one._replace(record=self._cleaner.label(one.record, team)) for one in entry.given)
         return Entry(entry.place, tuple(runs), tuple(given), entry.dated)
 
     def _write(self) -> None:

@@ -5,6 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mapl_flow.core.process.code_text import parsed
@@ -13,6 +14,14 @@ from mapl_flow.core.process.code_text import parsed
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 # What OpenInference writes in place of content that it was told to hide.
 REDACTED = "__REDACTED__"
+
+
+class UnreadableError(ValueError):
+    """Its text says what is wrong with a call's messages, and follows "whose messages"."""
+
+
+CUT_OFF = "are cut off"
+UNKNOWN_FORM = "are in an unknown form"
 
 
 def first(values: Mapping[str, Any], *keys: str) -> Any:
@@ -39,7 +48,7 @@ def mapping(value: Any) -> dict[str, Any]:
 def sequence(value: Any) -> list[Any]:
     value = [] if value in (None, "", REDACTED) else decoded(value)
     if not isinstance(value, list):
-        raise TypeError("A list was expected.")
+        raise UnreadableError(CUT_OFF if isinstance(value, str) and value[:1] == "[" else UNKNOWN_FORM)
     return value
 
 
@@ -56,8 +65,14 @@ def label(value: Any) -> str | None:
     return None if value in (None, "") else str(value)
 
 
-def labels(value: Any) -> tuple[str, ...]:
+def call_label(value: Any) -> str | None:
+    """A tool call's id. Microsoft's agent framework logs a list, of its run's id and then the call's."""
     value = decoded(value)
+    return label(value[-1] if isinstance(value, list) and value else value)
+
+
+def labels(value: Any) -> tuple[str, ...]:
+    value = literal(decoded(value))
     return tuple(filter(None, map(label, value if isinstance(value, list) else [value])))
 
 
@@ -109,17 +124,30 @@ def python_value(source: str) -> ast.expr | None:
         return None
 
 
+def literal(value: Any) -> Any:
+    """The list or dictionary that a text is the `repr` of. Anything else stays as it is."""
+    if isinstance(value, str) and value.startswith(("{'", "['", "[{'")) and (tree := python_value(value)):
+        with suppress(*MALFORMED):
+            return json.loads(json.dumps(ast.literal_eval(tree)))
+    return value
+
+
 def nested(attributes: Mapping[str, Any], prefix: str) -> Any:
     """The value that was flattened into keys such as `prefix.0.message.role`, or None."""
-    tree: dict[str, Any] = {}
     start = f"{prefix}."
-    for key in sorted(key for key in attributes if key.startswith(start)):
-        *path, last = key.removeprefix(start).split(".")
+    own = {key.removeprefix(start): value for key, value in attributes.items() if key.startswith(start)}
+    return unflattened(own) if own else attributes.get(prefix)
+
+
+def unflattened(values: Mapping[str, Any]) -> Any:
+    tree: dict[str, Any] = {}
+    for key in sorted(values):
+        *path, last = key.split(".")
         branch = tree
         for step in path:
             branch = branch.setdefault(step, {})
-        branch[last] = attributes[key]
-    return _with_lists(tree) if tree else attributes.get(prefix)
+        branch[last] = values[key]
+    return _with_lists(tree)
 
 
 def _with_lists(tree: Any) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mapl_flow.core.records import Call, digest
+from mapl_flow.data.importers.chat_messages import with_turn_reasoning
 from mapl_flow.data.importers.traces.attributes import decoded
 from mapl_flow.data.importers.traces.call_ids import with_call_ids
 from mapl_flow.data.importers.traces.messages import result_text, text_in
@@ -16,9 +17,10 @@ from mapl_flow.runtime.replies import split_reasoning, tool_call
 
 Ids = tuple[str, ...]
 
+# Vertex AI logs the number of a reason.
 _FINISH_REASONS = {
-    **dict.fromkeys(("end_turn", "stop_sequence", "completed", "complete", "eos", "eos_token"), "stop"),
-    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length"), "length"),
+    **dict.fromkeys(("end_turn", "stop_sequence", "completed", "complete", "eos", "eos_token", "1"), "stop"),
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length", "2"), "length"),
     **dict.fromkeys(("tool_call", "tool_use", "function_call"), "tool_calls"),
 }
 
@@ -112,7 +114,7 @@ class _Walk:
         requests = tuple(answer.get("tool_calls", ()))
         call = replace(
             self._started(node, entry),
-            messages=tuple({k: v for k, v in one.items() if k != "reasoning_content"} for one in messages),
+            messages=with_turn_reasoning(messages),
             tools=exchange.tools,
             settings=exchange.settings,
             model=exchange.model,

@@ -3,13 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mapl_flow.data.importers.traces import jaeger, langfuse, otlp, span_lists
+from mapl_flow.data.importers.traces import (
+    jaeger,
+    langfuse,
+    langsmith,
+    mlflow,
+    otlp,
+    phoenix,
+    scores,
+    span_lists,
+)
 from mapl_flow.data.importers.traces.spans import MALFORMED_SPAN, Span
 from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import Skipped
 
 # An item of one of these lists can be read without the keys around the list.
-SPAN_LISTS = (*otlp.LISTS, "data", "spans")
+SPAN_LISTS = (*otlp.LISTS, "data", "spans", "runs")
 # Tempo's and Jaeger's newer APIs put an OTLP document under one of these.
 _ENVELOPES = ("trace", "result")
 
@@ -17,6 +26,9 @@ _CONTAINERS = (
     ("OTLP", otlp.holds, otlp.spans),
     ("Jaeger", jaeger.holds, jaeger.spans),
     ("Langfuse", langfuse.holds, langfuse.spans),
+    ("LangSmith", langsmith.holds, langsmith.spans),
+    ("MLflow", mlflow.holds, mlflow.spans),
+    ("Phoenix", phoenix.holds, phoenix.spans),
     ("span list", span_lists.holds, span_lists.spans),
 )
 
@@ -25,7 +37,9 @@ def recognise(value: Any) -> str | None:
     """The name of the trace format of a document, an item or a line, judged by each list's first item."""
     while True:
         if isinstance(value, dict):
-            if name := next((name for name, holds, _ in _CONTAINERS if holds(value)), None):
+            if name := next(
+                (name for name, holds, _ in _CONTAINERS if holds(value)), scores.recognise(value)
+            ):
                 return name
             if any(isinstance(value.get(key), list) for key in otlp.LISTS[:2]):
                 return "OTLP"
@@ -35,12 +49,19 @@ def recognise(value: Any) -> str | None:
 
 
 def spans_of(row: Row) -> Iterator[Span | Skipped]:
+    return (one for one in contents_of(row) if not isinstance(one, Row))
+
+
+def contents_of(row: Row) -> Iterator[Span | Row | Skipped]:
+    """Its spans, and a row for each score that stands alone."""
     waiting = [row.value]
     while waiting:
         value = waiting.pop()
         readers = (read for _, holds, read in _CONTAINERS if isinstance(value, dict) and holds(value))
         if read := next(readers, None):
             yield from read(row.place, value)
+        elif scores.recognise(value):
+            yield Row(row.place, value)
         elif (items := _items(value)) is not None:
             waiting += reversed(items)
         else:

@@ -4,18 +4,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mapl_flow.data.importers.traces import adk, genai, observations, openinference
-from mapl_flow.data.importers.traces.attributes import MALFORMED, REDACTED, first, label, loose_mapping
+from mapl_flow.data.importers.traces.attributes import (
+    MALFORMED,
+    REDACTED,
+    UNKNOWN_FORM,
+    UnreadableError,
+    call_label,
+    first,
+    label,
+    loose_mapping,
+)
 from mapl_flow.data.importers.traces.messages import text_in, unwrapped
 from mapl_flow.data.importers.traces.readings import Exchange, Reading, merged
 from mapl_flow.data.importers.traces.spans import Span
 from mapl_flow.runtime.scopes import AGENT_KEY
 
 _CONVENTIONS = (observations, openinference, adk, genai)
-_EXCHANGES = (observations.exchange, openinference.exchange, genai.exchange, adk.exchange)
+_EXCHANGES = (
+    *(observations.details, observations.response, observations.request),
+    *(openinference.exchange, genai.exchange, adk.exchange),
+)
 # What frameworks call an agent, a workflow or a service that the user did not name.
 _UNNAMED = (
     *("", "openai agent", "agent workflow", "invoke_agent", "langgraph", "runnablesequence"),
-    *("unknown_service", "unknown", "default", "openai-generation"),
+    *("unknown_service", "unknown", "default", "openai-generation", "<lambda>"),
 )
 
 
@@ -40,25 +52,33 @@ def reading_of(span: Span) -> Reading:
             kind="tool",
             output=result["content"],
             tool=reading.tool or label(result.get("name")),
-            tool_call_id=label(result["tool_call_id"]),
+            tool_call_id=call_label(result["tool_call_id"]),
         )
     if reading.tool in ("(merged tools)", "(merged)"):
         # ADK sums up parallel tool calls in one more span.
         reading = Reading()
-    thread = reading.thread or label(first(metadata, "thread_id", "session_id"))
+    thread = reading.thread or label(first(metadata, "thread_id", "session_id", "conversation_id"))
     return replace(reading, agent=meaningful(agent), thread=thread)
 
 
-def exchange_of(spans: Sequence[Span]) -> tuple[Exchange, bool]:
-    """The exchange that the spans of one call describe, and whether any account of it was unreadable."""
-    found, unreadable = [], False
+def exchange_of(spans: Sequence[Span]) -> tuple[Exchange, str | None]:
+    """The exchange that the spans of one call describe, and what is wrong with any account of it."""
+    accounts, faults = [], []
     for span in spans:
+        found = []
         for read in _EXCHANGES:
             try:
                 found.append(_captured(read(span)))
-            except MALFORMED:
-                unreadable = True
-    return merged(Exchange, found), unreadable
+            except MALFORMED as error:
+                faults.append(str(error) if isinstance(error, UnreadableError) else UNKNOWN_FORM)
+        accounts.append(merged(Exchange, found))
+    whole = [one for one in accounts if one.messages and one.answer and not one.is_transcript]
+    if whole and any(one.is_transcript for one in accounts):
+        accounts = [
+            replace(one, messages=(), answer=None, is_transcript=None) if one.is_transcript else one
+            for one in accounts
+        ]
+    return merged(Exchange, accounts), next(iter(faults), None)
 
 
 def _captured(exchange: Exchange) -> Exchange:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mapl_flow.core.records import Call, Message, Task
-from mapl_flow.data.importers.traces.attributes import MALFORMED, REDACTED, decoded
+from mapl_flow.data.importers.traces.attributes import MALFORMED, REDACTED, decoded, literal
 from mapl_flow.data.importers.traces.call_ids import with_call_ids
 from mapl_flow.data.importers.traces.messages import messages_of, text_in
 from mapl_flow.data.importers.traces.tree import Node
@@ -83,7 +83,7 @@ def _turns(messages: Sequence[Message]) -> list[Message]:
 def _conversation(logged: Any, keys: Sequence[str], role: str) -> list[Message]:
     """An application's input or output is of any shape, and one that is not understood is passed over."""
     try:
-        value = decoded(logged)
+        value = literal(decoded(logged))
         while isinstance(value, dict) and not {"role", "parts"} & value.keys():
             inner = next((value[key] for key in keys if value.get(key)), None)
             value = inner or value.get("kwargs")

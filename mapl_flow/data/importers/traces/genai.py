@@ -4,6 +4,9 @@ import re
 from typing import Any
 
 from mapl_flow.data.importers.traces.attributes import (
+    CUT_OFF,
+    UnreadableError,
+    call_label,
     count,
     decoded,
     first,
@@ -42,6 +45,8 @@ def reading(span: Span) -> Reading:
     kind = _KINDS.get(operation or "")
     if not operation and (first(values, *_CONTENT) or _is_bare_call(span)):
         kind = "model"
+    elif not operation and "gen_ai.tool.name" in values:
+        kind = "tool"
     own_name = label(values.get("traceloop.entity.name")) or span.name.removeprefix(f"{operation} ")
     agent = label(first(values, "gen_ai.handoff.from_agent", "gen_ai.agent.name"))
     given = first(values, "gen_ai.tool.call.arguments", "gen_ai.input.messages", "traceloop.entity.input")
@@ -57,7 +62,7 @@ def reading(span: Span) -> Reading:
         result,
         metadata=loose_mapping(nested(values, "traceloop.association.properties")),
         tool=label(values.get("gen_ai.tool.name")) or (own_name if kind == "tool" else None),
-        tool_call_id=label(values.get("gen_ai.tool.call.id")),
+        tool_call_id=call_label(values.get("gen_ai.tool.call.id")),
         target=label(values.get("gen_ai.handoff.to_agent")),
         workflow=label(first(values, "gen_ai.workflow.name", "traceloop.workflow.name")),
         thread=label(values.get("gen_ai.conversation.id")),
@@ -74,7 +79,7 @@ def _is_bare_call(span: Span) -> bool:
 def exchange(span: Span) -> Exchange:
     values = _attributes(span)
     if has_gaps(values, "gen_ai.prompt"):
-        raise ValueError("Messages are missing.")
+        raise UnreadableError(CUT_OFF)
     inputs, outputs = _events(span)
     listed = sequence(values.get("gen_ai.input.messages")) or inputs or nested(values, "gen_ai.prompt")
     # A stored prompt's name and version are under the same prefix.

@@ -4,34 +4,39 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from mapl_flow.data.importers.traces import observations
 from mapl_flow.data.importers.traces.attributes import first, label, loose_mapping, mapping
-from mapl_flow.data.importers.traces.spans import Span, error_of, nanoseconds, read_span
+from mapl_flow.data.importers.traces.spans import SCORES, TRACE_SPAN, Span, error_of, nanoseconds, read_span
 from mapl_flow.data.readers.skipped import Skipped
-
-# The trace itself is a span, above the observations that have no parent.
-_TRACE_SPAN = "trace"
 
 
 def holds(value: dict[str, Any]) -> bool:
     """Whether this is a trace with its observations, or one observation."""
     if isinstance(value.get("observations"), list):
-        return isinstance(value.get("trace"), dict) or {"id", "timestamp"} <= value.keys()
+        return bool(_traces(value))
     return {"id", "traceId", "type", "startTime"} <= value.keys()
+
+
+def _traces(export: dict[str, Any]) -> list[Any]:
+    if isinstance(export.get("traces"), list):
+        return list(export["traces"])
+    if isinstance(export.get("trace"), dict):
+        return [{"scores": export.get("scores")} | export["trace"]]
+    return [export] if {"id", "timestamp"} <= export.keys() else []
 
 
 def spans(place: str, export: dict[str, Any]) -> Iterator[Span | Skipped]:
     if not isinstance(export.get("observations"), list):
         yield read_span(place, export, partial(_ids, None), _observation)
         return
-    trace = export["trace"] if isinstance(export.get("trace"), dict) else export
-    trace = {"scores": export.get("scores")} | trace
-    yield read_span(place, trace, lambda raw: (raw["id"], _TRACE_SPAN, None), _trace)
+    for trace in (traces := _traces(export)):
+        yield read_span(place, trace, lambda raw: (raw["id"], TRACE_SPAN, None), _trace)
     for raw in export["observations"]:
-        yield read_span(place, raw, partial(_ids, trace.get("id")), _observation)
+        yield read_span(place, raw, partial(_ids, loose_mapping(traces[0]).get("id")), _observation)
 
 
 def _ids(trace: Any, raw: Any) -> tuple[Any, Any, Any]:
-    return raw.get("traceId") or trace, raw["id"], raw.get("parentObservationId") or _TRACE_SPAN
+    return raw.get("traceId") or trace, raw["id"], raw.get("parentObservationId") or TRACE_SPAN
 
 
 def _trace(raw: Any) -> dict[str, Any]:
@@ -40,32 +45,41 @@ def _trace(raw: Any) -> dict[str, Any]:
         "end": 0,
         "attributes": {
             "session.id": raw.get("sessionId"),
-            **{
-                f"langfuse.trace.{key}": raw.get(key) for key in ("name", "input", "output", "tags", "scores")
-            },
+            SCORES: raw.get("scores"),
+            **{f"langfuse.trace.{key}": raw.get(key) for key in ("name", "input", "output", "tags")},
         },
     }
 
 
 def _observation(raw: Any) -> dict[str, Any]:
-    resource = loose_mapping(loose_mapping(raw.get("metadata")).get("resourceAttributes"))
+    metadata = loose_mapping(raw.get("metadata"))
+    resource = loose_mapping(metadata.get("resourceAttributes"))
+    # The attributes of the span that it was made from may hold what Langfuse did not take over.
+    wanted = ("llm.", "gen_ai.") if raw.get("type") == "GENERATION" else "gen_ai.tool."
+    sent = {
+        key: value
+        for key, value in loose_mapping(metadata.get("attributes")).items()
+        if key.startswith(wanted)
+    }
     usage = {
         "input": first(raw, "inputUsage", "promptTokens"),
         "output": first(raw, "outputUsage", "completionTokens"),
     }
-    fields = {
-        **{key: raw.get(key) for key in ("type", "input", "output", "metadata")},
-        "model.name": first(raw, "model", "providedModelName"),
-        "model.parameters": raw.get("modelParameters"),
-        "usage_details": mapping(raw.get("usageDetails")) or raw.get("usage") or usage,
-        "cost_details": mapping(raw.get("costDetails"))
-        or {"total": first(raw, "totalCost", "calculatedTotalCost")},
-    }
+    own = observations.attributes(
+        raw.get("type"),
+        raw.get("input"),
+        raw.get("output"),
+        metadata=metadata,
+        model=first(raw, "model", "providedModelName"),
+        parameters=raw.get("modelParameters"),
+        usage=mapping(raw.get("usageDetails")) or raw.get("usage") or usage,
+        cost=first(mapping(raw.get("costDetails")) or raw, "total", "totalCost", "calculatedTotalCost"),
+    )
     return {
         "name": label(raw.get("name")) or "",
         "start": nanoseconds(raw["startTime"]),
         "end": nanoseconds(raw.get("endTime") or 0),
-        "attributes": {f"langfuse.observation.{key}": value for key, value in fields.items()},
+        "attributes": sent | own,
         "service": label(resource.get("service.name")),
         "error": error_of(raw.get("level"), raw.get("statusMessage"), {}, ()),
     }

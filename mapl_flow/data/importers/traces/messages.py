@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mapl_flow.core.records import Message
-from mapl_flow.data.importers.traces.attributes import first, label, mapping, sequence
+from mapl_flow.data.importers.traces.attributes import (
+    UnreadableError,
+    call_label,
+    first,
+    label,
+    mapping,
+    sequence,
+)
 from mapl_flow.data.importers.traces.tool_calls import call_in_repr, call_of
 from mapl_flow.data.readers.json_values import as_text
 
@@ -18,10 +25,10 @@ _ROLES = {
 }
 _TEXTS = ("text", "input_text", "output_text", "summary_text", "refusal")
 _THOUGHTS = ("reasoning", "thinking", "redacted_thinking", "reasoningContent")
-_CALLS = ("tool_call", "tool_use", "function_call", "functionCall", "toolUse")
+_CALLS = ("tool_call", "tool_use", "function_call", "functionCall", "toolUse", "tool-call")
 _RESULTS = (
     *("tool_call_response", "tool_result", "function_call_output"),
-    *("function_response", "functionResponse", "toolResult"),
+    *("function_response", "functionResponse", "toolResult", "tool-result"),
 )
 _MEDIA = (
     "image",
@@ -102,8 +109,11 @@ def _converted(raw: dict[str, Any], default_role: str | None) -> list[Message]:
     if "role" not in raw and raw.get("type") in (*_CALLS, *_RESULTS, *_THOUGHTS):
         raw = {"role": "assistant", "parts": [raw]}
     named = raw.get("role") or (raw.get("type") if raw.get("type") != "message" else None) or default_role
-    role = _ROLES[str(named).lower().removeprefix("messagerole.").removesuffix("messagechunk")]
-    content = first(raw, "parts", "contents", "content", "refusal")
+    if not (role := _ROLES.get(str(named).lower().removeprefix("messagerole.").removesuffix("messagechunk"))):
+        raise UnreadableError(f'have the unknown role "{named!s:.20}"')
+    content = first(raw, "parts", "contents", "content", "refusal", "text")
+    if lists_calls(content) and not raw.get("tool_call_id"):
+        role, content, raw = "assistant", None, raw | {"tool_calls": content}
     if isinstance(content, str) and raw.get("contents") is None and "parts" in raw:
         content = sequence(content)
     parts = _sorted(content, strict=role == "tool", is_answer=role == "assistant" and "parts" not in raw)
@@ -128,6 +138,19 @@ def _converted(raw: dict[str, Any], default_role: str | None) -> list[Message]:
     return parts.results + ([message] if message["content"] or calls or not parts.results else [])
 
 
+def lists_calls(content: Any) -> bool:
+    """Koog and Vercel's SDK log a model's tool calls as its content."""
+    items = content if isinstance(content, list) and content else [None]
+    return all(
+        isinstance(item, dict)
+        and (
+            {"id", "type", "function"} == item.keys()
+            or ({"toolCallId", "toolName"} < item.keys() and "type" not in item)
+        )
+        for item in items
+    )
+
+
 def _sorted(content: Any, *, strict: bool = False, is_answer: bool = False) -> _Sorted:
     """Content with no known part is JSON that the exporter parsed, and becomes text again.
 
@@ -149,7 +172,11 @@ def _sorted(content: Any, *, strict: bool = False, is_answer: bool = False) -> _
         if kind in _CALLS:
             parts.calls.append(call_of(inner))
         elif kind in _RESULTS:
-            parts.results.append(_result(inner, first(inner, "response", "result", "content", "output")))
+            result = first(inner, "response", "result", "content", "output")
+            is_typed = (
+                kind == "tool-result" and isinstance(result, dict) and result.keys() == {"type", "value"}
+            )
+            parts.results.append(_result(inner, result["value"] if is_typed else result))
         elif kind in _THOUGHTS or part.get("thought"):
             summary = [*sequence(part.get("summary")), *filter(None, [inner.get("reasoningText")])]
             parts.thoughts += [as_text(one["text"]) for one in summary] or [text]
@@ -193,7 +220,9 @@ def _medium(part: dict[str, Any]) -> dict[str, Any]:
 
 
 def _result(raw: dict[str, Any], content: Any) -> Message:
-    call_id = label(first(raw, "tool_call_id", "tool_use_id", "toolUseId", "call_id", "id"))
+    call_id = call_label(
+        first(raw, "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "call_id", "id")
+    )
     message = {"role": "tool", "content": result_text(content), "tool_call_id": call_id}
     return message if call_id else message | {"name": label(raw.get("name"))}
 

@@ -1,8 +1,14 @@
-"""Langfuse's attributes, on an exported observation or on a span that its SDK sent."""
+"""A span as its input, its output and a few details. Langfuse's SDK sends these attributes.
 
+The spans of LangSmith and MLflow are of the same shape, and are given the same attributes.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from mapl_flow.data.importers.traces.attributes import (
+    MALFORMED,
     count,
     first,
     label,
@@ -13,11 +19,20 @@ from mapl_flow.data.importers.traces.attributes import (
     number,
 )
 from mapl_flow.data.importers.traces.payloads import request_of, response_of, settings_of
-from mapl_flow.data.importers.traces.readings import Exchange, Kind, Reading, merged
+from mapl_flow.data.importers.traces.readings import Exchange, Kind, Reading
 from mapl_flow.data.importers.traces.spans import Span
+from mapl_flow.data.importers.traces.tool_calls import tools_of
 
 _KINDS: dict[str, Kind] = {"generation": "model", "tool": "tool", "agent": "agent"}
 _OWN = "langfuse.observation."
+
+
+def attributes(
+    kind: Any, given: Any, result: Any, *, metadata: Any, model: Any, parameters: Any, usage: Any, cost: Any
+) -> dict[str, Any]:
+    fields = {"type": kind, "input": given, "output": result, "metadata": metadata, "model.name": model}
+    fields |= {"model.parameters": parameters, "usage_details": usage, "cost_details": {"total": cost}}
+    return {f"{_OWN}{key}": value for key, value in fields.items()}
 
 
 def reading(span: Span) -> Reading:
@@ -42,19 +57,33 @@ def _unquoted(value: Any) -> Any:
     return value
 
 
-def exchange(span: Span) -> Exchange:
+def details(span: Span) -> Exchange:
     values = span.attributes
     usage = mapping(values.get(f"{_OWN}usage_details"))
-    details = Exchange(
+    return Exchange(
         settings=settings_of(mapping(values.get(f"{_OWN}model.parameters"))),
         model=label(values.get(f"{_OWN}model.name")),
         input_tokens=_tokens(usage, "input", "prompt_tokens"),
         output_tokens=_tokens(usage, "output", "completion_tokens"),
         cost=number(mapping(values.get(f"{_OWN}cost_details")).get("total")),
     )
-    given, result = (_unquoted(values.get(f"{_OWN}{end}")) for end in ("input", "output"))
+
+
+def response(span: Span) -> Exchange:
     # The output of a call that failed is the text of its error.
-    return merged(Exchange, [details, response_of(None if span.error else result), request_of(given)])
+    return response_of(None if span.error else _unquoted(span.attributes.get(f"{_OWN}output")))
+
+
+def request(span: Span) -> Exchange:
+    """Some clients log a request's messages as the input, and the rest of it as parameters or metadata."""
+    values = span.attributes
+    metadata = loose_mapping(nested(values, f"{_OWN}metadata"))
+    # LangChain's metadata has whatever the app put in its config.
+    rest = ({} if "ls_provider" in metadata else metadata) | mapping(values.get(f"{_OWN}model.parameters"))
+    found = request_of(_unquoted(values.get(f"{_OWN}input")), rest)
+    with suppress(*MALFORMED):
+        return replace(found, tools=found.tools or tools_of(rest.get("tools") or rest.get("functions")))
+    return found
 
 
 def _tokens(usage: dict[str, Any], side: str, openai_key: str) -> int | None:

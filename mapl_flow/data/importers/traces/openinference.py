@@ -4,7 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from mapl_flow.data.importers.traces.attributes import (
+    CUT_OFF,
     MALFORMED,
+    UnreadableError,
+    call_label,
     count,
     first,
     has_gaps,
@@ -43,7 +46,7 @@ def reading(span: Span) -> Reading:
         result,
         metadata=loose_mapping(nested(values, "metadata")),
         tool=label(values.get("tool.name")),
-        tool_call_id=label(first(values, "tool.id", "tool_call.id")),
+        tool_call_id=call_label(first(values, "tool.id", "tool_call.id")),
         thread=label(values.get("session.id")),
         tags=labels(values.get("tag.tags")),
     )
@@ -73,8 +76,8 @@ def _named_arguments(given: Any, parameters: Any) -> Any:
 
 def exchange(span: Span) -> Exchange:
     values = span.attributes
-    if has_gaps(values, "llm.input_messages"):
-        raise ValueError("Messages are missing.")
+    if has_gaps(values, "llm.input_messages") or has_gaps(values, "llm.output_messages"):
+        raise UnreadableError(CUT_OFF)
     parameters = mapping(values.get("llm.invocation_parameters"))
     schemas = [tool["tool"]["json_schema"] for tool in sequence(nested(values, "llm.tools"))]
     flattened = replace(

@@ -7,6 +7,9 @@ from functools import reduce
 from typing import Any
 
 from mapl_flow.data.importers.traces.attributes import (
+    CUT_OFF,
+    UNKNOWN_FORM,
+    UnreadableError,
     count,
     decoded,
     first,
@@ -15,7 +18,7 @@ from mapl_flow.data.importers.traces.attributes import (
     mapping,
     sequence,
 )
-from mapl_flow.data.importers.traces.messages import joined, messages_of, unwrapped
+from mapl_flow.data.importers.traces.messages import joined, lists_calls, messages_of, unwrapped
 from mapl_flow.data.importers.traces.readings import Exchange, merged
 from mapl_flow.data.importers.traces.tool_calls import tools_of
 from mapl_flow.data.readers.json_values import as_text
@@ -27,6 +30,9 @@ _SETTING_NAMES = {
     "stop_sequences": "stop",
 }
 _PAYLOAD = re.compile(r'\[*{\s*"(role|content|parts|messages|model|id|choices|generations|lc)"')
+# OpenLIT logs a prompt as one text, and Agno each of its messages as a `repr`.
+_SPEAKER = re.compile(r"(?:^|\n)(system|developer|user|assistant|tool): ")
+_REPR = re.compile(r"role='\w+' content=")
 _FINISH_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
 
 
@@ -34,7 +40,7 @@ def settings_of(raw: Mapping[str, Any]) -> dict[str, Any]:
     settings = {"reasoning_effort": loose_mapping(raw.get("reasoning")).get("effort")}
     for key, value in raw.items():
         # Instruments write these for a setting that was not given.
-        if (value := decoded(value)) not in (None, [], "", "None", "NOT_GIVEN"):
+        if (value := decoded(value)) not in (None, [], "", "None", "null", "NOT_GIVEN", {"arrayValue": {}}):
             settings[_SETTING_NAMES.get(key, key)] = value
     return {key: _as_number(key, value) for key, value in sampling_settings(settings).items()}
 
@@ -46,20 +52,37 @@ def _as_number(key: str, value: Any) -> Any:
     return float(value) if "." in value else int(value)
 
 
-def request_of(value: Any) -> Exchange:
-    """From a request's body, a list of messages, or the text of a prompt."""
+def request_of(value: Any, rest: Mapping[str, Any] | None = None) -> Exchange:
+    """From a request's body, a list of messages, or the text of a prompt.
+
+    `rest` may have parts of a Responses API request that were logged apart from it.
+    """
     value = _whole(value)
+    if isinstance(value, str) and _SPEAKER.match(value):
+        _, *parts = _SPEAKER.split(value)
+        turns = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+        return Exchange(tuple(messages_of(turns)), is_transcript=True)
     if not isinstance(value, dict) or "role" in value:
         value = {"messages": value}
-    body = value | mapping(value.get("config"))
-    items = first(body, "messages", "contents", "input", "prompt", "prompts")
+    # A decorator logs the arguments of the function that it wraps.
+    body = value | loose_mapping(value.get("kwargs")) | mapping(value.get("config"))
+    keys = ("messages", "contents", "input", "prompt", "prompts")
+    if (items := first(body, *keys)) is None and len(arguments := sequence(body.get("args"))) == 1:
+        items = arguments[0]
     items = [] if items is None else items if isinstance(items, list) else [items]
     if len(items) == 1 and isinstance(items[0], list):
         items = items[0]
+    if (body and not items and not body.keys() & {*keys, "model"}) or any(
+        isinstance(i, str) and _REPR.match(i) for i in items
+    ):
+        raise UnreadableError(UNKNOWN_FORM)
     # Langfuse's LangChain handler lists each tool's schema as one more message.
     schemas = [item["content"] for item in items if _is_schema(item)]
     messages = messages_of([item for item in items if not _is_schema(item)], "user")
-    if system := first(body, "system_instruction", "system", "instructions"):
+    apart = (rest or {}).get("instructions")
+    if not isinstance(apart, str) or any(message["content"] == apart for message in messages[:1]):
+        apart = None
+    if system := first(body, "system_instruction", "system", "instructions") or apart:
         content = system.get("parts") if isinstance(system, dict) else system
         messages = messages and [*messages_of([{"content": content}], "system"), *messages]
     return Exchange(
@@ -67,6 +90,7 @@ def request_of(value: Any) -> Exchange:
         tools=tools_of(body.get("tools") or body.get("functions") or schemas),
         settings=settings_of(body),
         model=label(body.get("model")),
+        is_partial=bool(first({**(rest or {}), **body}, "previous_response_id")) or None,
     )
 
 
@@ -74,7 +98,7 @@ def _whole(value: Any) -> Any:
     """A payload that a length limit cut off would otherwise pass for plain text."""
     value = decoded(value)
     if isinstance(value, str) and _PAYLOAD.match(value):
-        raise ValueError("The JSON is cut off.")
+        raise UnreadableError(CUT_OFF)
     return value
 
 
@@ -94,6 +118,8 @@ def response_of(value: Any) -> Exchange:
         and all(isinstance(i, dict) and {"role", "type"} & i.keys() for i in body)
     ):
         return answer_of(body)
+    if lists_calls(body):
+        return answer_of([{"content": body}])
     if not isinstance(body, dict):
         return answer_of([] if value in (None, "") else [as_text(value)])
     if "generations" in body:
@@ -109,7 +135,11 @@ def response_of(value: Any) -> Exchange:
         return merged(
             Exchange, [Exchange(finish_reason=label(reason)), answer_of(body["output"]), _usage(body)]
         )
-    elif _is_message(body) or _is_gemini(body):
+    elif body.keys() == {"messages"} and all(
+        map(_is_message, map(loose_mapping, sequence(body["messages"])))
+    ):
+        items = body["messages"]
+    elif _is_message(body) or _is_message(loose_mapping(body.get("message"))) or _is_gemini(body):
         items = [_choice(body)]
     else:
         return answer_of([value if isinstance(value, str) else as_text(body)])
@@ -155,6 +185,14 @@ def answer_of(items: Sequence[Any], choices: Any = None) -> Exchange:
     messages = messages_of(raws, "assistant")
     if (count(choices) or 1) > 1 or (len(messages) > 1 and all(reasons)):
         messages, reasons = messages_of(raws[:1], "assistant"), reasons[:1]
+    elif _are_tokens(texts := [raw.get("content") for raw in raws]):
+        messages = messages_of([{"content": "".join(texts)}], "assistant")
     own = [message for message in messages if message["role"] == "assistant"]
     exchange = Exchange(finish_reason=label(next(filter(None, reversed(reasons)), None)))
     return replace(exchange, answer=reduce(joined, own)) if own else exchange
+
+
+def _are_tokens(texts: list[Any]) -> bool:
+    """BeeAI logs each piece of a stream as a message."""
+    are_texts = len(texts) > 1 and all(isinstance(text, str) for text in texts)
+    return are_texts and (len(texts) > 3 or any(text.startswith(" ") for text in texts))

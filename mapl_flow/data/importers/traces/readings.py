@@ -41,6 +41,10 @@ class Exchange:
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost: float | None = None
+    # The messages were logged as one text, without their tool calls.
+    is_transcript: bool | None = None
+    # The provider had earlier messages, which the request only points to.
+    is_partial: bool | None = None
 
 
 _Record = TypeVar("_Record", Reading, Exchange)

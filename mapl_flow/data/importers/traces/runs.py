@@ -1,16 +1,18 @@
 """The run that the spans of one trace make."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mapl_flow.core.lineage import with_quoted_parents
-from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Feedback, Run, Status, digest
+from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Feedback, Run, Source, Status, digest, plain_id
 from mapl_flow.data.importers.traces.agents import name_agents
 from mapl_flow.data.importers.traces.calls import calls_of
 from mapl_flow.data.importers.traces.conventions import meaningful
 from mapl_flow.data.importers.traces.ends import around, output_of, task_of
+from mapl_flow.data.importers.traces.readings import Exchange
 from mapl_flow.data.importers.traces.scores import scores_of
 from mapl_flow.data.importers.traces.spans import MALFORMED_SPAN, Span, moment
-from mapl_flow.data.importers.traces.tree import NOT_CAPTURED, UNREADABLE, Node, tree_of
+from mapl_flow.data.importers.traces.tree import NOT_CAPTURED, Node, tree_of
 from mapl_flow.data.readers.skipped import Skipped
 
 NO_MODEL_CALL = "trace with no model call"
@@ -22,12 +24,17 @@ def run_id_of(trace: str, team: str) -> str:
     return digest(["trace", team, trace])
 
 
-def read_trace(spans: Sequence[Span], team: str | None, default_team: DefaultTeam) -> list[Run | Skipped]:
-    """What was left out of a trace, and then its run if it has one. The spans may be in any order."""
+def read_trace(
+    spans: Sequence[Span], team: str | None, default_team: DefaultTeam, labelled_by: Source = "function"
+) -> list[Run | Skipped]:
+    """What was left out of a trace, and then its run if it has one. The spans may be in any order.
+
+    `labelled_by` is the source of the scores that do not say theirs.
+    """
     place = f"{min(spans, key=lambda span: (span.start, span.id)).place}, trace {spans[0].trace}"
     top = tree_of(spans)
     try:
-        return list(_read(top, place, team, default_team))
+        return list(_read(top, place, team, default_team, labelled_by))
     except RecursionError:
         return [Skipped(place, "trace that is nested too deeply")]
     finally:
@@ -36,7 +43,9 @@ def read_trace(spans: Sequence[Span], team: str | None, default_team: DefaultTea
             node.parent = None
 
 
-def _read(top: Node, place: str, team: str | None, default_team: DefaultTeam) -> Iterator[Run | Skipped]:
+def _read(
+    top: Node, place: str, team: str | None, default_team: DefaultTeam, labelled_by: Source
+) -> Iterator[Run | Skipped]:
     nodes = top.below()[1:]
     models = [node for node in nodes if node.is_call and node.reading.kind == "model"]
     problems = [node.problem for node in nodes if node.problem]
@@ -44,8 +53,10 @@ def _read(top: Node, place: str, team: str | None, default_team: DefaultTeam) ->
         if node.problem and (models or node.problem == MALFORMED_SPAN):
             yield Skipped(f"{node.span.place}, span {node.span.id}", node.problem)
     if not models:
-        reason = next((f"trace with {one}" for one in (UNREADABLE, NOT_CAPTURED) if one in problems), None)
-        yield Skipped(place, reason or NO_MODEL_CALL)
+        causes = sorted(
+            set(problems) - {MALFORMED_SPAN}, key=lambda one: (one == NOT_CAPTURED, "captured" in one, one)
+        )
+        yield Skipped(place, f"trace with {causes[0]}" if causes else NO_MODEL_CALL)
         return
 
     team = team or _team_of(models[0], nodes)
@@ -62,11 +73,14 @@ def _read(top: Node, place: str, team: str | None, default_team: DefaultTeam) ->
     )
     status, error = _status([*outer, last])
     task = task_of(outer, calls[models[0]], calls[last], list(calls.values()))
-    scores = list(scores_of(nodes, _scored_agents(nodes, calls, outer), place))
+    scores = list(
+        scores_of([node.span for node in nodes], _scored_agents(nodes, calls, outer), place, labelled_by)
+    )
     yield from (score for score in scores if isinstance(score, Skipped))
 
     tags = [tag for node in nodes for tag in node.reading.tags]
-    tags += ["missing-spans"] * bool(problems) + [PARTIAL_PROMPTS] * _lacks_results(list(calls.values()))
+    is_partial = any(_lacks_start(node.exchange) for node in models) or _lacks_results(list(calls.values()))
+    tags += ["missing-spans"] * bool(problems) + [PARTIAL_PROMPTS] * is_partial
     timed = [node.span for node in {*outer, *calls} if node.span.start] or [last.span]
     start = min(span.start for span in timed)
     yield Run(
@@ -86,6 +100,7 @@ def _read(top: Node, place: str, team: str | None, default_team: DefaultTeam) ->
         tags=tuple(dict.fromkeys(tags)),
         started_at=moment(start),
         latency=(max(span.end for span in timed) - start) / 1e9,
+        app_run_ids=tuple(re.findall("^[0-9a-f]{32}$", plain_id(top.span.trace))),
     )
 
 
@@ -113,8 +128,15 @@ def _scored_agents(
         inner = {agent for child in node.children for agent in within[child]}
         within[node] = {calls[node].agent} if node in calls else inner
         only = next(iter(within[node])) if len(within[node]) == 1 and node not in outer else None
-        agents[node.span.id] = calls[node].agent if node in calls else node.agent or only
+        agent = calls[node].agent if node in calls else node.agent or only
+        agents[node.span.id] = agent if node.span.parent else None
     return agents
+
+
+def _lacks_start(exchange: Exchange) -> bool:
+    """Where a provider keeps the conversation, a request has only what is new."""
+    roles = {message["role"] for message in exchange.messages}
+    return bool(exchange.is_partial or ("tool" in roles and (exchange.is_transcript or "user" not in roles)))
 
 
 def _lacks_results(calls: Sequence[Call]) -> bool:

@@ -1,46 +1,120 @@
-"""Langfuse's scores as feedback."""
+"""As feedback: Langfuse's scores, LangSmith's feedback, MLflow's assessments, Phoenix's annotations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mapl_flow.core.records import Feedback, Source
-from mapl_flow.data.importers.traces.attributes import MALFORMED, first, label, number
-from mapl_flow.data.importers.traces.spans import moment, nanoseconds, span_id
-from mapl_flow.data.importers.traces.tree import Node
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.records import THUMB, Feedback, Source
+from mapl_flow.core.scales import checked_scale
+from mapl_flow.data.importers.traces.attributes import (
+    MALFORMED,
+    decoded,
+    first,
+    label,
+    loose_mapping,
+    number,
+    sequence,
+)
+from mapl_flow.data.importers.traces.spans import SCORES, Span, moment, nanoseconds, span_id
 from mapl_flow.data.readers.json_values import as_text
 from mapl_flow.data.readers.skipped import Skipped
 
-_SOURCES: dict[str, Source] = {"EVAL": "judge", "ANNOTATION": "person"}
+# A score that came through an API may be a user's thumb or a script's result.
+_SOURCES: dict[str, Source] = {
+    **dict.fromkeys(("annotation", "app", "human"), "person"),
+    **dict.fromkeys(("eval", "model", "auto_eval", "llm", "llm_judge", "ai_judge"), "judge"),
+    "code": "function",
+}
+_ROWS = (
+    ("LangSmith", {"run_id", "key", "feedback_source"}),
+    ("Phoenix", {"span_id", "annotation_name", "annotator_kind"}),
+    ("Langfuse", {"traceId", "name", "dataType"}),
+)
+# MLflow's judges answer in words.
+_VERDICTS = {"yes": True, "no": False, "true": True, "false": False}
+_TIMES = ("timestamp", "createdAt", "modified_at", "updated_at", "last_update_time", "created_at")
+MALFORMED_SCORE = "malformed score"
+
+
+def recognise(value: Any) -> str | None:
+    """The tool whose score this is, if it is a row of its own."""
+    return next((name for name, keys in _ROWS if isinstance(value, dict) and keys <= value.keys()), None)
+
+
+def target_of(score: Mapping[str, Any]) -> str | None:
+    """The span that a score is for. A score that names none is for its whole trace."""
+    return span_id(first(score, "observationId", "run_id", "span_id"))
 
 
 def scores_of(
-    nodes: Sequence[Node], agents: dict[str, str | None], place: str
+    spans: Sequence[Span], agents: Mapping[str, str | None], place: str, unsaid: Source
 ) -> Iterator[Feedback | Skipped]:
     """`agents` has, for each span's id, the agent that a score on it is for. None is the whole team."""
-    for node in nodes:
-        scores = node.span.attributes.get("langfuse.trace.scores") or []
-        for index, score in enumerate(scores if isinstance(scores, list) else [scores], 1):
-            try:
-                found = _feedback(score, agents, node.span.start)
-            except MALFORMED:
-                found = "malformed score"
+    index = 0
+    for span in spans:
+        scores = span.attributes.get(SCORES) or []
+        scores = scores if isinstance(scores, list) else [scores]
+        # LangSmith's runs have the mean of each key, which says less than the scores themselves.
+        whole = [one.get("key") for one in scores if isinstance(one, dict) and "run_id" in one]
+        for score in scores:
+            index += 1
+            if isinstance(score, dict) and "run_id" not in score and score.get("key", ...) in whole:
+                continue
+            found = feedback_of(score, agents, span.id, span.end or span.start, unsaid)
             yield Skipped(f"{place}, score {index}", found) if isinstance(found, str) else found
 
 
-def _feedback(score: Any, agents: dict[str, str | None], start: int) -> Feedback | str:
-    value, target = score.get("value"), span_id(score.get("observationId"))
-    # A category has the value 0 unless a config gives it a number.
-    if value is None or (
-        score.get("dataType") not in (None, "NUMERIC", "BOOLEAN") and not score.get("configId")
-    ):
-        return "score that is not a number"
-    if target and target not in agents:
-        return "score on a missing observation"
-    return Feedback(
-        number(value),
-        _SOURCES.get(str(score.get("source")), "function"),
-        label(score.get("name")),
-        agents[target] if target else None,
-        created_at=moment(nanoseconds(first(score, "timestamp", "createdAt") or start)),
-        comment=as_text(score["comment"]).strip() or None if score.get("comment") else None,
-    )
+def feedback_of(
+    score: Any, agents: Mapping[str, str | None], span: str, time: int, unsaid: Source
+) -> Feedback | str:
+    """Or why there is none. `span`, `time` and `unsaid` stand in for a target, time and source it lacks."""
+    try:
+        score = score | loose_mapping(score.get("feedback")) | loose_mapping(score.get("result"))
+        value = first(score, "score", "result.score", "avg", "value", "result.label", "label")
+        value = _VERDICTS.get(value.lower(), value) if isinstance(value, str) else value
+        if not _is_number(score, value):
+            return "score that is not a number"
+        if (target := target_of(score) or span) not in agents:
+            return "score on a missing span"
+        name = label(first(score, "key", "assessment_name", "annotation_name", "name"))
+        source, user = _giver(score)
+        comment = first(score, "comment", "rationale", "explanation", "result.explanation")
+        return Feedback(
+            number(value),
+            source or unsaid,
+            name,
+            agents[target],
+            created_at=moment(nanoseconds(first(score, *_TIMES) or time)),
+            comment=(as_text(comment) or "\n".join(sequence(score.get("comments")))).strip() or None,
+            scale=checked_scale(float(value), _scale(score, value)),
+            giver=f"{user}:{name}" if user and source == "person" else None,
+        )
+    except (*MALFORMED, InputError):
+        return MALFORMED_SCORE
+
+
+def _is_number(score: dict[str, Any], value: Any) -> bool:
+    # In Langfuse, a category has the value 0 unless a config gives it a number.
+    if score.get("dataType") not in (None, "NUMERIC", "BOOLEAN") and not score.get("configId"):
+        return False
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _giver(score: dict[str, Any]) -> tuple[Source | None, str | None]:
+    given = decoded(first(score, "feedback_source", "annotator_kind", "source"))
+    if len(sources := sequence(score.get("sources"))) == 1:
+        given = decoded(sources[0])
+    about = given if isinstance(given, dict) else {"type": given}
+    user = first(score | about, "user_id", "authorUserId", "source_id")
+    return _SOURCES.get(str(first(about, "type", "source_type")).lower()), label(user)
+
+
+def _scale(score: dict[str, Any], value: Any) -> tuple[float, float] | None:
+    if isinstance(value, bool) or score.get("dataType") == "BOOLEAN":
+        return THUMB
+    config = loose_mapping(score.get("feedback_config"))
+    return None if None in (config.get("min"), config.get("max")) else (config["min"], config["max"])

@@ -37,6 +37,9 @@ def ids(raw: Any) -> tuple[Any, Any, Any]:
 
 def content(raw: Any) -> dict[str, Any]:
     attributes = attributes_of(raw.get("attributes"))
+    if raw.get("span_kind") in ("LLM", "TOOL", "AGENT"):
+        # Phoenix takes it out of the attributes.
+        attributes = {"openinference.span.kind": raw["span_kind"], **attributes}
     events = tuple(map(_event, sequence(first(raw, "span_events", "events"))))
     resource = mapping(raw.get("resource"))
     resource = attributes_of(resource.get("attributes", resource))
@@ -44,8 +47,8 @@ def content(raw: Any) -> dict[str, Any]:
     code = first(status, "code", "status_code", "status")
     return {
         "name": label(raw.get("name")) or "",
-        "start": _time(first(raw, *_START)),
-        "end": _time(first(raw, *_END) or 0),
+        "start": nanoseconds(first(raw, *_START)),
+        "end": nanoseconds(first(raw, *_END) or 0),
         "attributes": attributes,
         "events": events,
         "service": label(resource.get("service.name") or attributes.get("aws.local.service")),
@@ -58,11 +61,3 @@ def content(raw: Any) -> dict[str, Any]:
 def _event(raw: Any) -> Event:
     body = {"body": raw["body"]} if raw.get("body") else {}
     return Event(label(first(raw, "event_name", "name")) or "", attributes_of(raw.get("attributes")) | body)
-
-
-def _time(value: Any) -> int:
-    """These lists name no unit. Only one unit puts a number within this century or the next."""
-    for unit in (10**3, 10**6, 10**9) if isinstance(value, int | float) else ():
-        if 1.5e18 <= value * unit < 7e18 and (unit < 10**9 or isinstance(value, float)):
-            return nanoseconds(value * unit)
-    return nanoseconds(value)

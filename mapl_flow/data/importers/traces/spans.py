@@ -7,12 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
+from uuid import UUID
 
 from mapl_flow.data.importers.traces.attributes import MALFORMED, first, label
 from mapl_flow.data.readers.json_values import as_text
 from mapl_flow.data.readers.skipped import Skipped
 
 MALFORMED_SPAN = "malformed span"
+# The attribute that holds scores, each as its tool wrote it.
+SCORES = "mapl_flow.scores"
+# In Langfuse the trace itself is a span, above the observations that have no parent.
+TRACE_SPAN = "trace"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _HEX = re.compile(r"(?:0x)?([0-9a-fA-F]+)")
@@ -44,7 +49,9 @@ class Span:
     malformed: bool = False
 
     def to_json(self) -> str:
-        return json.dumps(vars(self), default=vars, separators=(",", ":"))
+        fields = vars(self) | {"events": list(map(vars, self.events))}
+        # Parquet has times and decimals of its own.
+        return json.dumps(fields, default=str, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> "Span":
@@ -73,13 +80,17 @@ def read_span(
         return Span(place, trace, own, parent, malformed=True)
 
 
+def trace_id(value: Any) -> str | None:
+    return _id(value, 32)
+
+
 def span_id(value: Any) -> str | None:
     return _id(value, 16)
 
 
 def _id(value: Any, digits: int) -> str | None:
     """Lower-case hex, so that one span has one id in every container. Zero is no id."""
-    text = label(value) or ""
+    text = str(value) if isinstance(value, UUID) else label(value) or ""
     if _BASE64.fullmatch(text):
         text = base64.b64decode(text, altchars=b"-_").hex()
     if found := _HEX.fullmatch(text):
@@ -88,9 +99,15 @@ def _id(value: Any, digits: int) -> str | None:
 
 
 def nanoseconds(value: Any) -> int:
-    """From nanoseconds, or from ISO 8601, which is in UTC unless it says otherwise."""
-    if isinstance(value, str) and not value.isdecimal():
-        given = datetime.fromisoformat(value)
+    """From a number, or from ISO 8601, which is in UTC unless it says otherwise.
+
+    A number names no unit. Only one unit puts it within this century or the next.
+    """
+    for unit in (10**3, 10**6, 10**9) if isinstance(value, int | float) else ():
+        if 1.5e18 <= value * unit < 7e18 and (unit < 10**9 or isinstance(value, float)):
+            return int(value * unit)
+    if isinstance(value, datetime) or (isinstance(value, str) and not value.isdecimal()):
+        given = datetime.fromisoformat(str(value))
         value = (given.replace(tzinfo=given.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
     if not 0 <= int(value) < 2**63:
         raise ValueError("A time is out of range.")

@@ -5,10 +5,12 @@ import json
 from typing import Any
 
 from mapl_flow.data.importers.traces.attributes import (
-    MALFORMED,
+    UnreadableError,
+    call_label,
     decoded,
     first,
     label,
+    literal,
     mapping,
     python_value,
     sequence,
@@ -23,10 +25,10 @@ def call_of(value: Any) -> dict[str, Any]:
     raw = mapping(value)
     raw = mapping(raw.get("tool_call", raw))
     function = mapping(raw.get("function", raw))
-    if not (name := label(function.get("name"))):
-        raise ValueError("A tool call has no name.")
+    if not (name := label(first(function, "name", "toolName"))):
+        raise UnreadableError("have a tool call with no name")
     arguments = arguments_of(first(function, "arguments", "args", "input"))
-    return tool_call(label(first(raw, "call_id", "id", "toolUseId")), name, arguments)
+    return tool_call(call_label(first(raw, "call_id", "id", "toolUseId", "toolCallId")), name, arguments)
 
 
 def arguments_of(value: Any) -> Any:
@@ -36,16 +38,8 @@ def arguments_of(value: Any) -> Any:
     try:
         inner = json.loads(value)
     except ValueError:
-        return _literal(value) or value
+        return literal(value)
     return arguments_of(inner) if isinstance(inner, str) and isinstance(decoded(inner), dict) else value
-
-
-def _literal(text: str) -> str | None:
-    try:
-        tree = python_value(text) if text.startswith("{'") else None
-        return json.dumps(ast.literal_eval(tree), ensure_ascii=False) if tree else None
-    except MALFORMED:
-        return None
 
 
 def call_in_repr(text: str) -> dict[str, Any] | None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice, takewhile
+from typing import Any
 
 from mapl_flow.data.importers.traces import genai
 from mapl_flow.data.importers.traces.attributes import MALFORMED, loose_mapping
@@ -12,7 +14,10 @@ from mapl_flow.data.importers.traces.spans import MALFORMED_SPAN, Span
 from mapl_flow.data.readers.json_values import as_text
 
 NOT_CAPTURED = "model calls whose messages were not captured"
-UNREADABLE = "model calls whose messages are cut off or malformed"
+_NO_PROMPT = "model calls whose prompts were not captured"
+_NO_ANSWER = "model calls whose answers were not captured"
+# Exports round their times to milliseconds.
+_SLACK = 10**6
 
 
 @dataclass(eq=False)
@@ -66,6 +71,11 @@ def tree_of(spans: Sequence[Span]) -> Node:
             _read_model_call(node)
         elif node.reading.kind == "tool":
             _join_tool_spans(node)
+    models = sorted(
+        (node for node in top.below() if node.reading.kind == "model"), key=lambda n: _order(n.span)
+    )
+    _join_halves(models)
+    _join_twins([node for node in models if node.is_call])
     _move_agents_into_tools(top)
     for node in top.below():
         node.children.sort(key=lambda child: _order(child.span))
@@ -107,7 +117,7 @@ def _nearest(node: Node) -> list[Node]:
 
 def _read_model_call(node: Node) -> None:
     """A framework, its client and the provider's SDK may each have a span. The innermost saw the request."""
-    own, unreadable = exchange_of([node.span])
+    own, fault = exchange_of([node.span])
     inner = [one for one in _nearest(node) if one.reading.kind == "model" and not _differ(own, one.exchange)]
     readable = [one for one in inner if not one.problem]
     if len(readable) > 1 or (len(inner) > 1 and not own.messages):
@@ -119,13 +129,63 @@ def _read_model_call(node: Node) -> None:
         node.reading = merged(Reading, [node.reading, one.reading])
     for one in inner:
         one.reading, one.problem = replace(one.reading, kind=None), None
-    node.exchange, unreadable = exchange_of([*node.repeats, node.span]) if inner else (own, unreadable)
+    node.exchange, fault = exchange_of([*node.repeats, node.span]) if inner else (own, fault)
     if not node.exchange.answer and (error := next((s.error for s in node.repeats if s.error), None)):
         node.span = replace(node.span, error=node.span.error or error)
-    if not node.exchange.messages or not (node.exchange.answer or node.span.error):
-        node.problem = UNREADABLE if unreadable else NOT_CAPTURED
+    has_prompt, has_end = bool(node.exchange.messages), bool(node.exchange.answer or node.span.error)
+    if not (has_prompt and has_end):
+        missing = _NO_ANSWER if has_prompt else _NO_PROMPT if node.exchange.answer else NOT_CAPTURED
+        node.problem = f"model calls whose messages {fault}" if fault else missing
     elif not node.exchange.tools:
         _inherit_tools(node)
+
+
+def _join_halves(models: Sequence[Node]) -> None:
+    """One instrument logs a call's start and its end apart. With two calls under way, nothing tells whose."""
+    waiting: list[Node] = []
+    ends = 0
+    for node in models:
+        if node.problem == _NO_ANSWER:
+            waiting.append(node)
+        elif waiting and node.problem not in (None, NOT_CAPTURED):
+            if len(waiting) == 1 and node.problem == _NO_PROMPT:
+                (start,) = waiting
+                start.exchange, start.problem = merged(Exchange, [start.exchange, node.exchange]), None
+                start.span = replace(start.span, end=min(start.span.end, node.span.start) or node.span.end)
+                node.reading, node.problem = replace(node.reading, kind=None), None
+            ends += 1
+            if ends == len(waiting):
+                waiting, ends = [], 0
+
+
+def _join_twins(calls: Sequence[Node]) -> None:
+    """Two instruments that do not know of each other log one call side by side, each under its own name."""
+    for index, outer in enumerate(calls):
+        names = {outer.span.name}
+        for inner in takewhile(lambda one: one.span.start < outer.span.end, islice(calls, index + 1, None)):  # noqa: B023
+            if outer.is_call and inner.is_call and inner.span.name not in names and _are_twins(outer, inner):
+                names.add(inner.span.name)
+                outer.exchange = merged(Exchange, [inner.exchange, outer.exchange])
+                outer.reading = merged(Reading, [outer.reading, inner.reading])
+                inner.reading = replace(inner.reading, kind=None)
+
+
+def _are_twins(outer: Node, inner: Node) -> bool:
+    """Agents in parallel, or two models, may be asked the same and answer alike."""
+    shorter, longer = sorted((one.exchange.model or "" for one in (outer, inner)), key=len)
+    if shorter not in longer or all(
+        one.reading.agent or "ls_provider" in one.reading.metadata for one in (outer, inner)
+    ):
+        return False
+    within = inner.span.end <= outer.span.end + _SLACK or inner.span.start <= outer.span.start + _SLACK
+    return within and _said(outer.exchange) == _said(inner.exchange)
+
+
+def _said(exchange: Exchange) -> list[Any]:
+    messages = (*exchange.messages, *filter(None, [exchange.answer]))
+    return [
+        (text_in(one), [made["function"]["name"] for made in one.get("tool_calls", ())]) for one in messages
+    ]
 
 
 def _differ(outer: Exchange, inner: Exchange) -> bool:
