@@ -18,5 +18,5 @@ runs = {run.input: run for run in map(store.run, recording.run_ids)}
 for ticket in tickets[::2]:
     run = runs[ticket.input]
     for agent, is_right in right(ticket, run.outputs).items():
-        store.add_reward(run.id, float(is_right), agent=agent, name="serve.py")
+        store.add_reward(run.id, bool(is_right), agent=agent, name="serve.py")
 print(f"Served {len(runs)} tickets with {team.version or 'base'}, and gave thumbs on {len(tickets[::2])}.")

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from mapl_flow.server.access import Access
-from mapl_flow.server.pages.visits import GIVER_COOKIE, NAME_COOKIE
+from mapl_flow.server.pages.visits import GIVER_COOKIE, NAME_COOKIE, TOKEN_COOKIES
 
 SIGN_IN = "/sign-in"
 SIGN_OUT = "/sign-out"
@@ -26,6 +26,7 @@ _PAGE = """<!doctype html>
 <h1>mapl-flow</h1>
 <form method="post" action="{action}">
 <input type="hidden" name="next" value="{next}">
+<input name="user" value="mapl-flow" autocomplete="username" hidden>
 <label for="token">Token</label>
 <input id="token" name="token" type="password" autocomplete="current-password" required autofocus>
 <button>Sign in</button>
@@ -70,10 +71,11 @@ def sign_in_routes(access: Access) -> APIRouter:
         return response
 
     @router.post(SIGN_OUT)
-    async def sign_out() -> Response:
-        """The next person at this browser is somebody else."""
+    async def sign_out(request: Request) -> Response:
+        """The next person at this browser is somebody else, for each server on this host."""
         response = RedirectResponse("/", 303)
-        response.delete_cookie(access.cookie[0])
+        for cookie in (name for name in request.cookies if name.startswith(TOKEN_COOKIES)):
+            response.delete_cookie(cookie)
         for cookie in (NAME_COOKIE, GIVER_COOKIE):
             response.delete_cookie(cookie, path="/ui")
         return response

@@ -1,9 +1,14 @@
 import asyncio
 import math
 import re
+import shlex
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import timedelta
+from html import unescape
 from itertools import combinations
+from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -12,8 +17,8 @@ from hypothesis import strategies as st
 from langchain_core.tools import tool
 
 from browsing import Reader, chromium
-from mapl_flow import Call, Task, record, train
-from mapl_flow.core.records import Contribution, Feedback, Finding, new_id
+from mapl_flow import Call, Store, Task, load_team, promote, record, train
+from mapl_flow.core.records import Contribution, Feedback, Finding, new_id, now
 from mapl_flow.core.versions import Version
 from mapl_flow.server.pages import label_desk
 from mapl_flow.server.pages.call_graph import draw
@@ -23,7 +28,7 @@ from mapl_flow.store import search, tables
 from mapl_flow.store.releases import Scores
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_graphs import parallel, sequential, single
-from provider import calls_to
+from provider import calls_to, error
 from serving import serving
 from stores import add
 from toy_task import toy_team
@@ -38,7 +43,9 @@ def browser():
         opened = chromium()
         launched = thread.submit(opened.__enter__).result()
 
-        def drive(steps):
+        def drive(steps, statuses=()):
+            """The console may only tell of responses with these `statuses`."""
+
             def work():
                 with launched.new_context(color_scheme="light") as context:
                     page, errors = context.new_page(), []
@@ -46,7 +53,7 @@ def browser():
                     page.on("console", lambda message: errors.append(message.text))
                     page.on("pageerror", lambda error: errors.append(str(error)))
                     steps(page)
-                    assert errors == []
+                    assert [one for one in errors if not any(f"status of {s}" in one for s in statuses)] == []
 
             thread.submit(work).result()
 
@@ -172,7 +179,7 @@ def test_a_script_tag_is_shown_as_text_on_every_page(browser, store):
         hostile(version, origin="eval", version=version)
         store.releases.add_scores(Scores(SCRIPT, version, SCRIPT, None, {"a": 1.0, "b": 0.0}))
     paths = ["runs", f"runs/{run.id}", f"runs/{run.id}/calls/{run.calls[0].id}", f"runs/{run.id}/what-if"]
-    paths += [f"runs/{replay.id}/changes", "label", "trainings", f"trainings/{started.id}", "blame"]
+    paths += [f"runs/{replay.id}/changes", "label", "trainings", f"trainings/{started.id}", "blame", "team"]
     paths += [f"blame/runs?{urlencode({'agent': SCRIPT})}", "versions"]
 
     def steps(page):
@@ -550,3 +557,261 @@ def test_bad_ids_and_values_get_a_page_that_says_so(reader, store):
     ]:
         assert reader.post(path, **form).status == 400, path
     assert reader.post("/ui/label", verdict="left").status == 409
+
+
+def click(page, name, role="button"):
+    with page.expect_navigation():
+        page.get_by_role(role, name=name).first.click()
+
+
+def test_a_browser_rates_corrects_mends_a_refused_form_takes_back_and_signs_out(browser, store):
+    first, later = (Call(new_id(), "writer", f"writer#{i}:0", output=f"answer {i}") for i in range(2))
+    run = add(store, calls=(first,))
+    store.add_reward(run.id, 1, comment="From the app.")
+
+    def steps(page):
+        def listed():
+            return [" ".join(text.split()) for text in page.locator(".feedback li").all_inner_texts()]
+
+        page.context.request.post(f"{address}/sign-in", form={"token": "a-long-token"})
+        page.goto(f"{address}/ui/runs/{run.id}")
+        assert page.locator("[aria-pressed=true]").count() == 0
+        click(page, "Bad")
+        assert listed() == [
+            "From a person: good From the app. outvoted Take back 1.00",
+            "From you: bad holds Take back 0.00",
+        ]
+        # The run grows, as a joined one does, after the page was made.
+        add(store, id=run.id, calls=(first, later))
+        page.get_by_text("Correct this answer").click()
+        click(page, "Save the correction")
+        assert page.get_by_role("link", name="Go back").get_attribute("href") == f"/ui/runs/{run.id}"
+        assert page.get_by_label("Your answer").input_value() == "answer 0"
+        page.get_by_label("Your answer").fill("better")
+        click(page, "Send it again")
+        assert [(one.call, one.text) for one in store.run(run.id).corrections] == [(first.id, "better")]
+        for _ in range(2):
+            with page.expect_navigation():
+                page.get_by_role("button", name="Take back").last.click()
+        assert listed() == ["From a person: good From the app. holds Take back 1.00"]
+        click(page, "Sign out")
+        assert page.get_by_label("Token").is_visible() and page.context.cookies() == []
+
+    with serving(store, token="a-long-token") as address:
+        browser(steps, statuses=(400, 401))
+    assert (store.run(run.id).reward, store.run(run.id).corrections) == (1, ())
+
+
+def test_a_second_press_labels_nothing_unseen_and_rolls_back_no_further(browser, store):
+    for task in "abc":
+        for i in range(2):
+            answered(store, task, f"answer-{task}{i}")
+    for version in ("v1", "v2"):
+        finish(store, training(store))
+        promote("team", version, store=store)
+
+    def steps(page):
+        page.context.add_cookies([{"name": "mapl-flow-name", "value": "tester", "url": address}])
+        page.clock.install(time=0)
+        page.clock.pause_at(3600)
+        page.goto(f"{address}/ui/label")
+        press(page, "ArrowLeft")
+        page.evaluate("addEventListener('submit', (event) => (window.held = event.defaultPrevented))")
+        page.clock.run_for(400)
+        page.keyboard.press("ArrowLeft")
+        assert page.evaluate("window.held") and len(store.preferences()) == 1
+        page.clock.run_for(400)
+        press(page, "ArrowLeft")
+        assert len(store.preferences()) == 2
+
+        page.goto(f"{address}/ui/versions")
+        assert "v2 is live, and may be worse than v1" in page.get_by_role("alert").inner_text()
+        box = page.get_by_role("button", name="Roll back to v1").bounding_box()
+        place = [box["x"] + box["width"] / 2, box["y"] + box["height"] / 2]
+        click(page, "Roll back to v1")
+        assert page.evaluate("(at) => document.elementFromPoint(...at).closest('button, a')", place) is None
+
+    with serving(store) as address:
+        browser(steps)
+    assert store.releases.live("team") == "v1"
+
+
+def test_what_if_keeps_an_edit_through_a_providers_error_and_a_stopped_load(browser, provider, store):
+    agents = [provider.agent("drafter", prompt="{input}"), provider.agent("editor", prompt="{drafter}")]
+    team = sequential(agents, name="notes")
+    run, asked, go_on = live_run(team, store, "Monday"), threading.Event(), threading.Event()
+
+    def steps(page):
+        page.goto(f"{address}/ui/runs/{run.id}/what-if")
+        click(page, "Replay with this")
+        assert "That is what it answered" in page.get_by_role("alert").inner_text()
+        assert list(store.runs(source=run.id)) == []
+
+        provider.answer = lambda _: error(400, "Not today.")
+        page.get_by_label("Answer").fill("Friday")
+        click(page, "Replay with this")
+        assert "could not be finished" in page.get_by_role("alert").inner_text()
+        assert page.get_by_label("Answer").input_value() == "Friday"
+
+        provider.answer = lambda _: asked.set() or (go_on.wait(60) and "late")
+        session = page.context.new_cdp_session(page)
+        page.evaluate("setTimeout(() => document.querySelector('[value=edit]').click())")
+        assert asked.wait(60)
+        session.send("Page.stopLoading")
+        page.locator("form[aria-busy]").wait_for(state="detached")
+        assert "Replaying" not in page.locator("main").inner_text()
+
+    with serving(store, team) as address:
+        try:
+            browser(steps, statuses=(400, 502))
+        finally:
+            go_on.set()
+
+
+def test_trainings_notices_a_new_one_and_draws_a_loss_that_moves_a_little(browser, store):
+    def steps(page):
+        page.clock.install()
+        page.goto(f"{address}/ui/trainings")
+        started = training(store, steps=[{"loss": 0.6931 - i / 10_000, "pairs": 8} for i in range(4)])
+        page.clock.run_for(2000)
+        click(page, started.id[:8], "link")
+        assert page.locator("figure h2").all_inner_texts() == ["loss"]
+        assert page.locator("figure .legend").inner_text().strip() == "0.6928"
+        # A stopped training may be resumed.
+        store.database.write(tables.trainings.update().values(status="failed"))
+        page.reload()
+        assert page.locator("[data-poll]").count() == 1
+
+    with serving(store) as address:
+        browser(steps)
+
+
+def test_two_servers_share_holds_skips_and_undo_and_a_pair_gets_one_label(either_store, url, monkeypatch):
+    store = either_store
+    runs = [answered(store, task, f"answer-{task}{i}") for task in "ab" for i in range(2)]
+
+    def task_of(page):
+        return shown(page)[0][-2] if shown(page) else None
+
+    with Store(url) as second, serving(store) as one, serving(second) as other:
+        ann, namesake = Reader(one, other), Reader(other, one)
+        page = ann.post("/ui/label/name", name="ann")
+        theirs = namesake.post("/ui/label/name", name="ann")
+        assert (task_of(page), task_of(theirs), task_of(Reader(one).post("/ui/label/name", name="x"))) == (
+            "b",
+            "a",
+            None,
+        )
+
+        # A skip, another person's label, and an undo.
+        page = ann.label(page, "skip")
+        assert "1 skipped pair" in page.text
+        theirs = namesake.label(namesake.label(theirs, "left"), "left")
+        assert "2 labels so far" in theirs.text
+        assert "out of date" in ann.label(theirs, "undo").text
+        page = ann.label(page, "undo")
+        assert "gone to somebody else" in page.text and task_of(page) is None and "0 labels" in page.text
+        assert len(store.preferences()) == 2
+
+        # A page that stays open for longer than its pair is held.
+        theirs = namesake.label(theirs, "undo")
+        monkeypatch.setattr(label_desk, "LEASE_SECONDS", -1.0)
+        page = ann.get("/ui/label")
+        assert task_of(page) == task_of(theirs) == "b"
+        with ThreadPoolExecutor(2) as threads:
+            pages = list(threads.map(Reader.label, (ann, namesake), (page, theirs), ("left", "right")))
+        assert sum("somebody had labelled" in page.text for page in pages) == 1
+    assert sorted(store.run(one.winner).input for one in store.preferences()) == ["a", "b"]
+    assert {run.id for run in runs} == {run for one in store.preferences() for run in (one.winner, one.loser)}
+
+
+def test_tabs_and_teams_keep_their_own_pairs_and_a_deleted_run_is_no_error(either_store, cli, url):
+    store = either_store
+    runs = {
+        t: [answered(store, t, f"answer-{t}{i}", team=t[0]) for i in range(2)]
+        for t in ("x1", "x2", "x3", "y1")
+    }
+    with serving(store) as address:
+        reader = Reader(address)
+        reader.post("/ui/label/name", name="tester")
+        of_x, of_y = (reader.get("/ui/label", team=team) for team in "xy")
+        reader.label(of_x, "skip")
+        of_y = reader.label(of_y, "left")
+        assert len(store.preferences(team="y")) == 1 and "out of date" not in of_y.text
+        one, other = (reader.get("/ui/label", team="x") for _ in range(2))
+        assert "Undo “skip”" in one.text
+
+        one, other = reader.label(one, "left"), reader.label(other, "right")
+        assert "another tab" in other.text and len(store.preferences(team="x")) == 1
+        assert cli("runs", "delete", runs["x1"][0].id, "--store", url, "--yes").code == 0
+        page = reader.label(one, "left")
+        assert (page.status, "deleted" in page.text, len(store.preferences())) == (200, True, 2)
+
+
+def test_a_teams_page_adds_up_its_runs_and_the_list_finds_the_bad_ones(either_store, monkeypatch):
+    store, runs = either_store, []
+    for day, (version, reward, cost) in enumerate(
+        [("base", 0.2, 0.5), ("base", 0.6, None), ("v1", 0.9, 0.25)]
+    ):
+        call = Call(new_id(), "writer", "w#0", cost=cost, latency=day + 1.0)
+        given = (Feedback(reward, "function", "length@abcdef"),)
+        started = now() - timedelta(days=9 - 4 * day)
+        runs.append(add(store, version=version, calls=(call,), feedback=given, started_at=started))
+    failed = Call(new_id(), "writer", "w#0", status="failed", latency=2.0)
+    add(store, version="v1", status="failed", error="Timed out", calls=(failed,))
+    add(store, origin="eval", feedback=(Feedback(0.0),))
+    store.add_reward(runs[0].id, 2, name="stars")
+    store.add_reward(runs[2].id, True)
+    store.add_reward(runs[1].id, False)
+    store.take_back(runs[1].id, "reward")
+    monkeypatch.setattr("mapl_flow.server.pages.run_list._SIZE", 2)
+
+    def ids(**query):
+        pages = [reader.get("/ui/runs", origin="live", **query)]
+        while pages[-1].next:
+            pages.append(reader.get(pages[-1].next))
+        return [row["href"][-32:] for page in pages for row in page.with_class("row")]
+
+    with serving(store) as address:
+        reader = Reader(address)
+        page = reader.get("/")
+        for words in (
+            "Runs 4 Rated good 1 Rated bad 1 Failed 1 Mean reward, by length 0.57",
+            "base 2 0% of 1 0.40 of 2 0",
+            "v1 2 100% of 1 0.90 of 1 1",
+            "writer 4 1 2.0 s 0 at least $0.75 (1 call with no price)",
+            "Timed out 1 run",
+            "mapl-flow blame TEAM --store",
+        ):
+            assert words in page.text
+        assert len(page.with_class("series")) == 6
+        assert "with no price" in reader.get(f"/ui/runs/{runs[1].id}").text
+        assert ids(sort="lowest") == [runs[i].id for i in (1, 2, 0)] == ids(sort="highest")[::-1]
+        assert (ids(most="0.6"), ids(least="0.7", most="1")) == ([runs[1].id], [runs[2].id])
+        assert (ids(rated="bad"), ids(rated="good")) == ([runs[0].id], [runs[2].id])
+        assert (reader.get("/ui/runs", most="nan").status, reader.get("/ui/team", team="\0").status) == (
+            400,
+            404,
+        )
+
+
+def test_an_early_turn_has_its_neighbours_and_numbers_are_not_taken_for_something_else(reader, store):
+    calls = tuple(Call(new_id(), "writer", f"w#{i}") for i in range(25))
+    turns = [
+        add(store, thread="t", id=f"{10_000_000 + i}{new_id()[8:]}", calls=calls * (i == 2))
+        for i in range(30)
+    ]
+    store.set_credits({turns[2].id: [Contribution("writer", 1.0, "leave-one-out", "empty", "r")]})
+    page = reader.get("/ui/runs", q="10000002")
+    assert [f"/ui/runs/{turn.id}" in page.links for turn in turns[:10]] == [True] * 2 + [False] + [
+        True
+    ] * 6 + [False]
+    assert "places in the run" in page.text and "each agent's credit" not in page.text
+
+
+def test_the_empty_pages_command_fills_the_store_that_is_served(provider, cli):
+    Path("my team.yaml").write_text(f"model: openai/test-model\napi_base: {provider.url}\nagents:\n  solo:\n")
+    with Store("elsewhere.db") as store, serving(store, load_team("my team.yaml", store=store)) as address:
+        hint = re.search('class="command">mapl-flow (.*?)<', Reader(address).get("/").source)
+        assert cli(*shlex.split(unescape(hint[1]))).code == 0
+        assert "echo: Hello" in Reader(address).get("/").text

@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import contextmanager
 from html.parser import HTMLParser
+from itertools import cycle
 
 import httpx
 import pytest
@@ -47,16 +48,18 @@ class Html(HTMLParser):
 
 
 class Reader:
-    """One person, with their own cookies."""
+    """One person, with their own cookies. Their requests go to several servers in turn."""
 
-    def __init__(self, url):
-        self._client = httpx.Client(base_url=url, follow_redirects=True, headers={"Origin": url}, timeout=90)
+    def __init__(self, *urls):
+        # The servers are plain HTTP, and loading certificates takes longer than most tests.
+        self._client, self._urls = httpx.Client(follow_redirects=True, timeout=90, verify=False), cycle(urls)
 
     def get(self, path, **query):
-        return Html(self._client.get(path, params=query or None))
+        return Html(self._client.get(next(self._urls) + path, params=query or None))
 
     def post(self, path, /, **form):
-        return Html(self._client.post(path, data=form))
+        url = next(self._urls)
+        return Html(self._client.post(url + path, data=form, headers={"Origin": url}))
 
     def label(self, page, verdict):
         return self.post("/ui/label", **page.hidden, verdict=verdict)

@@ -155,5 +155,8 @@ def _next_step(store: Store, team: str, live: str, total: Summary, *, has_blame:
     if not has_blame and (total.bad or total.failed or len(set(total.rewards)) > 1):
         return "Find the agent at fault in the bad runs.", "mapl-flow blame TEAM"
     if has_blame:
-        return "Improve the blamed agents' instructions.", "mapl-flow train prompts TEAM --expert MODEL"
+        return (
+            "Have an expert model of your choice improve the blamed agents' instructions.",
+            "mapl-flow train prompts TEAM --expert openai/gpt-4o",
+        )
     return "See what these runs can train.", "mapl-flow check sft TEAM"

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 NAME_COOKIE = "mapl-flow-name"
 GIVER_COOKIE = "mapl-flow-giver"
+# How the name of each cookie that stands for a token starts.
+TOKEN_COOKIES = "mapl_flow_"
 LONGEST_NAME = 60
 _YEAR = 365 * 24 * 3600
 _LONGEST_VALUE = 2_000
@@ -66,7 +68,7 @@ class Visit:
 
     @property
     def is_signed_in(self) -> bool:
-        return any(name.startswith("mapl_flow_") for name in self.cookies)
+        return any(name.startswith(TOKEN_COOKIES) for name in self.cookies)
 
     def commands(self, lines: str, team: str | None = None) -> str:
         """As they work if pasted: with the served team's file, and on this server's store."""

@@ -59,8 +59,9 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
         if how == "edit" and _is_unchanged(call, text, tool_calls):
             raise InputError("That is what it answered. Change it, or draw it again.")
         new = replaying.replay(team, run, store=visit.store, **change)
-        if fault_of(new) == "outside":
-            return refuse(502, f"The replay could not be finished, so try again. {new.error or ''}")
+        was_refused = any(c.kind == "model" and c.status == "failed" and not c.answered_by for c in new.calls)
+        if fault_of(new) == "outside" or (new.status == "failed" and was_refused):
+            return refuse(502, f"The replay could not be finished. {new.error or ''}")
         (run,) = with_outputs([run], team.output, visit.store)
         # A live run is seldom scored, and the replay's reward says nothing alone.
         if team.reward and new.reward is not None and run.status == "ok":
