@@ -44,7 +44,7 @@ from mapl_flow.store.label_rows import (
     label_insert,
     preferences_about,
 )
-from mapl_flow.store.outages import give_label
+from mapl_flow.store.outages import give_label, run_to_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import find_run, from_row, narrowed, read_run, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
@@ -316,6 +316,10 @@ class Store:
         gave several, say which with `call`, or with the `other` run of a preference.
         """
         _check_choice("kind of feedback", kind, get_args(LabelKind))
+        # Like the reward itself, this may come before its run.
+        if kind == "reward" and not run_to_label(self.writer, run_id, whole=False):
+            given = cast(Source, _check_choice("source", source or "person", get_args(Source)))
+            return give_label(self.writer, withdrawal(Feedback(None, given, name, agent)), run_id)[0]
         run = self.run(run_id)
         stated = standing(
             [from_row(Preference, row) for row in self.database.rows(preferences_about(run.id))]

@@ -85,15 +85,15 @@ def test_a_recording_that_is_started_once_gives_each_request_its_id_and_tags(sto
 
 def test_a_request_waits_for_no_commit_and_ids_do_not_pile_up(store, llm, start, monkeypatch):
     monkeypatch.setattr("mapl_flow.runtime.record._NEWEST_IDS", 2)
-    may_write, write = threading.Event(), Writer._write
-    monkeypatch.setattr(Writer, "_write", lambda *given: (may_write.wait(30), write(*given)))
+    may_write, write = threading.Event(), Writer._commit
+    monkeypatch.setattr(Writer, "_commit", lambda *given: may_write.wait(30) and write(*given))
     graph, recording = apps.approval(llm), start()
     for i in range(3):
         with recording.track() as ids:
             graph.invoke({"input": "x"}, thread(i))
             graph.invoke(Command(resume="yes"), thread(i))
         assert len(ids) == 1
-    assert (len(store.writer.unwritten()), len(recording.run_ids)) == (6, 2)
+    assert (store.writer.waiting, len(recording.run_ids)) == (6, 2)
     may_write.set()
     assert [run.status for run in store.runs()] == ["ok"] * 3
 

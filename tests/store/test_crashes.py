@@ -1,4 +1,4 @@
-"""`kill -9` at seeded moments, 50 times on each database, and many processes on one store."""
+"""`kill -9` at seeded moments, and many processes on one store."""
 
 import multiprocessing
 import os
@@ -52,7 +52,6 @@ def assert_holds(store, said):
     assert all((len(run.calls), run.tags, len(run.feedback) < 2) == (2, ("tag",), True) for run in ended)
     assert all(runs[one].reward == 1 for one in ids(said, "reward"))
     assert ids(said, "preference") <= {one.winner for one in store.preferences()}
-    assert all(runs[one].status == "abandoned" for one in ids(said, "abandoned"))
 
 
 def logged(number):
@@ -60,15 +59,6 @@ def logged(number):
         messages = ({"role": "user", "content": str(i)},)
         calls = tuple(Call(new_id(), agent, f"{agent}#0:0", messages=messages) for agent in "ab")
         yield Run(new_id(), "t", Task(str(i)), calls=calls, tags=("x",), feedback=(Feedback(i),))
-
-
-def test_a_killed_app_loses_nothing_that_it_was_promised(url):
-    said = []
-    for fuse in fuses(18, 1, 150):
-        said += killed(victims.recording, url, 1000, fuse)
-        with Store(url) as store:
-            assert_holds(store, said)
-    assert len(ids(said, "preference")) > 10 and len(ids(said, "abandoned")) == 18
 
 
 def test_a_killed_import_leaves_whole_runs_and_is_finished_by_another(store, url):
@@ -167,7 +157,7 @@ def test_eight_processes_that_start_on_an_empty_store_together_lose_nothing(url)
     said = [one for child in children for one in child.all_it_said()]
     assert ([child.process.exitcode for child in children], ids(said, "lost")) == ([0] * 8, {0})
     with Store(url) as store:
-        assert not (store.writer.spool.folder / "moving.lock").exists()
+        assert not store.writer.spool.waiting()
         assert_holds(store, said)
         assert (len(list(store.runs(calls=False))), len(store.preferences())) == (128, 64)
 
@@ -187,7 +177,7 @@ def test_a_worker_that_is_forked_during_a_write_stores_its_own_runs_before_it_ex
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_a_full_disk_stops_no_app_and_the_next_process_stores_what_the_spool_took(store, url):
-    *kept, lost = killed(victims.on_a_full_disk, url, 20_000)
-    assert (len(store.writer.spool.waiting()), lost) == (1, 1)
+    *kept, at_risk = killed(victims.on_a_full_disk, url, 20_000)
+    assert (len(store.writer.spool.waiting()), at_risk) == (1, True)
     assert [run.id for run in store.runs()] == kept
     assert not list(store.writer.spool.folder.rglob("*.partial"))

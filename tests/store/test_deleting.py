@@ -106,8 +106,8 @@ def test_the_store_is_as_if_the_run_and_all_made_from_it_had_never_been(either):
     store.add_preference(run.id, replay.id, name="SENTINEL")
     store.set_credits({run.id: [Contribution("writer", 1.0, "rule", "SENTINEL", "r")]})
     store.releases.add_scores(Scores("team", "base", "r", None, {run.task.id: 0.5}))
-    labels.add_tie(store, run.id, other.id, "SENTINEL")
     with store.database.transaction(write=True) as connection:
+        labels.add_tie(connection, run.id, other.id, "SENTINEL")
         connection.execute(tables.traces.insert().values(id="t", run=run.id, state="whole", updated_at=now()))
         connection.execute(tables.spans.insert().values(id="s", trace="t", value="SENTINEL"))
     assert b"SENTINEL" in on_disk(store) and str(TOKEN).encode() in on_disk(store)
@@ -222,7 +222,8 @@ def test_retention_keeps_recent_runs_and_those_with_feedback(either):
     add(either, *going, *staying, *others)
     either.add_correction(mended.id, "Better.")
     either.add_preference(won.id, lost.id)
-    labels.add_tie(either, tied.id, also.id, "ann")
+    with either.database.transaction(write=True) as connection:
+        labels.add_tie(connection, tied.id, also.id, "ann")
 
     found = delete_runs(older_than="30d", team="team", keep_feedback=True, store=either)
     assert found == Deletion(ids(*going), kept=ids(*staying))

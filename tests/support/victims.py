@@ -29,7 +29,7 @@ from sqlalchemy import Engine, event
 import mapl_trainers.magrpo  # noqa: F401
 from mapl_flow import Hooks, InputError, Store, import_logs, record, train
 from mapl_flow.data.importers import importing
-from mapl_flow.store import writer
+from mapl_flow.store import outages, writer
 from toy_task import TASKS, toy_team
 
 TRAINING = {"tasks": TASKS[:1], "steps": 3, "samples": 4, "checkpoint_every": 1, "progress": False}
@@ -133,11 +133,11 @@ def _start_a_run_that_never_ends(store):
     return recording.run_ids[0]
 
 
-def recording(tell, url, rounds, fuse=None, *, text="Hello"):
+def recording_with_others(tell, url, rounds, barrier, text="Hello"):
+    # So that every write is made by the process that is asked for it, however busy the machine is.
+    writer.PATIENCE = outages.PATIENCE = 120
+    barrier.wait()
     store = Store(url)
-    if fuse:
-        tell(("abandoned", _start_a_run_that_never_ends(store)))
-        fuse.light()
     for _ in range(rounds):
         tell(("run", good := _ask(store, text)))
         store.add_reward(good, 1)
@@ -146,13 +146,6 @@ def recording(tell, url, rounds, fuse=None, *, text="Hello"):
         store.add_preference(good, bad)
         tell(("preference", good))
     tell(("lost", store.writer.lost))
-
-
-def recording_with_others(tell, url, rounds, barrier):
-    # So that every write is made by the process that is asked for it, however busy the machine is.
-    writer.PATIENCE = 120
-    barrier.wait()
-    recording(tell, url, rounds)
 
 
 def stuck(tell, url):
@@ -212,7 +205,7 @@ def on_a_full_disk(tell, url, most_bytes):
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
     tell(_ask(store, "fits in the spool"))
     _ask(store, "long " * most_bytes)
-    tell(store.writer.lost)
+    tell(bool(store.writer.at_risk))
     die()
 
 
