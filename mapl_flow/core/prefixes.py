@@ -13,8 +13,12 @@ _MOST_LISTS = 256
 
 def shared_length(ours: Sequence[Any], theirs: Sequence[Any]) -> int:
     """How many items two lists start with alike."""
-    unequal = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    return next(unequal, min(len(ours), len(theirs)))
+    ours, theirs = list(ours), list(theirs)
+    most = min(len(ours), len(theirs))
+    # One list usually continues the other, and whole lists are compared several times as fast as their items.
+    if ours[:most] == theirs[:most]:
+        return most
+    return next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), most)
 
 
 class Prefixes(Generic[T]):

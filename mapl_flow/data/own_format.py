@@ -3,30 +3,33 @@
     {"mapl_flow": 1, "run": {...}}
     {"mapl_flow": 1, "preference": {...}}
 
-Each line has the format's version, so that files can be split and joined. JSON has no NaN or infinity, so
-such a number is written as null, and "non_finite" lists the path to each with its value.
+Each line has the format's version, so that files can be joined. JSON has no NaN or infinity, so such a number
+is written as null, and "non_finite" lists the path to each with its value.
 
-A line is in version 2 only if a reader of version 1 would misread it: one of its corrections is a model's, or
-a tool call.
+A line has the lowest version whose reader would read it right. Version 2 added corrections that are a model's
+or a tool call. Version 3 added feedback's scale and giver, and the long lists of `shared_lists`.
 """
 
 import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import datetime
 from functools import cache
+from itertools import chain
 from typing import Any, TextIO
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Call, Message, Preference, Run
+from mapl_flow.core.records import Call, Feedback, Label, Preference, Run
+from mapl_flow.core.scales import checked_scale
 from mapl_flow.core.text import limits
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import Skipped
+from mapl_flow.data.shared_lists import ListsIn, ListsOut, MissingListError, is_shared
 from mapl_flow.store import Store
 from mapl_flow.store.bulk import Entry, Given, all_preferences
 from mapl_flow.store.lists import heads_within
@@ -34,30 +37,51 @@ from mapl_flow.store.lists import heads_within
 logger = logging.getLogger(__name__)
 
 NAME = "mapl-flow"
-VERSION = 2
+VERSION = 3
 
 _MARK = "mapl_flow"
+_TOKENS_PER_ITEM = 128
 _ID = re.compile("[0-9a-f]{32}")
 
 
 def write(store: Store, runs: Iterable[Run], file: TextIO) -> dict[str, int]:
     """Write whole runs, and then the preferences among them. Returns how many of each, and of calls."""
     counts = {"runs": 0, "calls": 0, "preferences": 0}
-    with closing(Occurrences()) as written:
+    with closing(Occurrences()) as written, closing(ListsOut()) as lists:
         for run in runs:
-            version = (
-                VERSION if any(one.tool_calls or one.source == "model" for one in run.corrections) else 1
-            )
-            if file.write(_line({_MARK: version, "run": run})) > limits.LONGEST + 1:
+            if file.write(_line(_run_line(run, lists))) > limits.LONGEST + 1:
                 logger.warning("Run %s is too long for import to read. To move it, use: store copy", run.id)
             written.add(run.id)
             counts["runs"] += 1
             counts["calls"] += len(run.calls)
         for preference in all_preferences(store):
             if written.count(preference.winner) and written.count(preference.loser):
-                file.write(_line({_MARK: 1, "preference": preference}))
+                file.write(_line({_MARK: _version([preference]), "preference": preference}))
                 counts["preferences"] += 1
     return counts
+
+
+def _run_line(run: Run, lists: ListsOut) -> dict[str, Any]:
+    def of_call(call: Call) -> dict[str, Any]:
+        own = {"messages": lists.shared(call.messages), "_raw": lists.within(call.raw)}
+        ids = call.prompt_ids or ()
+        whole = len(ids) - len(ids) % _TOKENS_PER_ITEM
+        parts = lists.shared([ids[i : i + _TOKENS_PER_ITEM] for i in range(0, whole, _TOKENS_PER_ITEM)])
+        return (
+            _plain(call) | own | ({"prompt_ids": parts | {"rest": ids[whole:]}} if is_shared(parts) else {})
+        )
+
+    lists.begin_line()
+    task = _plain(run.task) | {"messages": lists.shared(run.task.messages)}
+    own = {"task": task, "calls": list(map(of_call, run.calls)), "_start": lists.within(run.start)}
+    line = {_MARK: _version([*run.feedback, *run.corrections]), "run": _plain(run) | own}
+    return line | {_MARK: 3, "lists": lists.new} if lists.is_used else line
+
+
+def _version(labels: Sequence[Label]) -> int:
+    if any(one.giver or getattr(one, "scale", None) for one in labels):
+        return 3
+    return 2 if any(one.source == "model" or getattr(one, "tool_calls", ()) for one in labels) else 1
 
 
 def _line(value: Any) -> str:
@@ -99,7 +123,8 @@ def recognise(value: Any) -> bool:
     return isinstance(value, dict) and type(value.get(_MARK)) is int
 
 
-def read(row: Row) -> Entry | Skipped:
+def read(row: Row, lists: ListsIn) -> Entry | Skipped:
+    """`lists` has those of the file's earlier lines."""
     from pydantic import ValidationError
 
     line = row.value
@@ -114,14 +139,38 @@ def read(row: Row) -> Entry | Skipped:
         return _damaged(row, "non_finite")
     kind = "preference" if "preference" in line else "run"
     try:
-        record = _adapter(kind).validate_python(line.get(kind))
+        record = (
+            _with_lists(line, lists) if "lists" in line else _adapter(kind).validate_python(line.get(kind))
+        )
     except ValidationError as error:
         return _damaged(row, ".".join([kind, *(p for p in error.errors()[0]["loc"] if isinstance(p, str))]))
+    except MissingListError:
+        return Skipped(row.place, "it continues a conversation whose earlier lines are not in the file")
+    except (LookupError, TypeError, AttributeError):
+        return _damaged(row, "lists")
     if isinstance(record, Preference):
         return Entry(row.place, given=(Given(record.winner, record),), dated=True)
     if field := _unsound_field(record):
         return _damaged(row, f"run.{field}")
     return Entry(row.place, (record,), dated=True)
+
+
+def _with_lists(line: dict[str, Any], lists: ListsIn) -> Run:
+    """The messages are put in last, as validating would copy a whole conversation at each of its turns."""
+    for given in line["lists"]:
+        lists.add(given)
+    own = line["run"]
+    messages = []
+    for holder in (own["task"], *own["calls"]):
+        given, holder["messages"] = holder["messages"], ()
+        messages.append(tuple(lists.get(given) if is_shared(given) else given))
+    for call in own["calls"]:
+        call["_raw"] = lists.within(call["_raw"])
+        if is_shared(ids := call["prompt_ids"]):
+            call["prompt_ids"] = [*chain.from_iterable(lists.get(ids)), *ids["rest"]]
+    run: Run = _adapter("run").validate_python(own | {"_start": lists.within(own["_start"])})
+    calls = (replace(call, messages=its) for call, its in zip(run.calls, messages[1:], strict=True))
+    return replace(run, task=replace(run.task, messages=messages[0]), calls=tuple(calls))
 
 
 def _damaged(row: Row, field: str) -> Skipped:
@@ -152,7 +201,7 @@ def _unsound_field(run: Run) -> str | None:
         "team": run.team.strip(),
         "task.messages": all(map(_is_message, run.task.messages)),
         "calls": len(ids) == len(run.calls) and all(_is_call(call, ids) for call in run.calls),
-        "feedback": all(map(math.isfinite, numbers)),
+        "feedback": all(map(math.isfinite, numbers)) and all(map(_fits_its_scale, run.feedback)),
         "credits": all(math.isfinite(credit.value) for credit in run.credits),
         "corrections": all(_is_tool_call(made) for one in run.corrections for made in one.tool_calls),
         "blame": not run.blame or all(map(math.isfinite, (run.blame.gain or 0, *run.blame.gains.values()))),
@@ -160,6 +209,15 @@ def _unsound_field(run: Run) -> str | None:
         "_start": not _names_a_list(run.start),
     }
     return next((field for field, holds in sound.items() if not holds), None)
+
+
+def _fits_its_scale(given: Feedback) -> bool:
+    try:
+        return given.scale is None or bool(
+            checked_scale(given.scale[0] if given.value is None else given.value, given.scale)
+        )
+    except InputError:
+        return False
 
 
 def _is_call(call: Call, ids: set[str]) -> bool:
@@ -174,7 +232,9 @@ def _is_call(call: Call, ids: set[str]) -> bool:
     )
 
 
-def _is_message(message: Message) -> bool:
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict):
+        return False
     made = message.get("tool_calls", [])
     return isinstance(message.get("role"), str) and isinstance(made, list) and all(map(_is_tool_call, made))
 

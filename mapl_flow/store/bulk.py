@@ -10,6 +10,7 @@ from sqlalchemy.exc import StatementError
 
 from mapl_flow.core.records import Contribution, Correction, Feedback, Preference, Run, digest
 from mapl_flow.store import Store, tables
+from mapl_flow.store.arrivals import attach_early_labels
 from mapl_flow.store.database import RefusedValueError, insert_all, lock, rows_in
 from mapl_flow.store.findings import is_repair, replace_findings
 from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_standing, runs_of
@@ -121,6 +122,7 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         rows = [to_row(table, g.record, **{column: g.run}) for g in added.given if type(g.record) is kind]
         insert_all(connection, table, rows)
     _merge_credits(connection, [run for run in runs if run.credits])
+    attach_early_labels(connection, added.runs)
     return added
 
 

@@ -11,10 +11,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from mapl_flow import Call, Feedback, InputError, Run, Store, Task, import_logs, record, replay
+from mapl_flow.core.holding import standing
 from mapl_flow.core.records import Contribution, Correction, new_id
 from mapl_flow.data import own_format as own
 from mapl_flow.data.importers import importing
@@ -663,10 +664,18 @@ RUNS = st.builds(
 )
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
+)
 @given(RUNS)
 def test_any_run_is_the_same_after_a_file_and_a_store(store, drawn):
     run = replace(drawn, id=new_id(), calls=tuple(replace(call, id=new_id()) for call in drawn.calls))
+    # A store gives feedback oldest first.
+    run = replace(run, feedback=tuple(standing(run.feedback)), corrections=tuple(standing(run.corrections)))
     with Path("runs.jsonl").open("w", encoding="ascii") as file:
         own.write(store, [run], file)
     json.loads(Path("runs.jsonl").read_text(), parse_constant=pytest.fail)

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -21,6 +22,7 @@ from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.documents import Document
 from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import Skipped
+from mapl_flow.data.shared_lists import ListsIn
 from mapl_flow.data.tasks.files import INPUT_NAMES
 from mapl_flow.store import Store
 from mapl_flow.store.bulk import Entry, find_runs
@@ -100,7 +102,8 @@ class EntryReader:
             self._warn_unused(name, *(("team", "agent", "labelled_by") if name == own_format.NAME else ()))
             source = choices.labelled_by or "judge"
             chats = ChatReader(choices.team or stem, choices.agent or "assistant", source)
-            yield from self._of_rows(everything, chats)
+            with closing(ListsIn()) as lists:
+                yield from self._of_rows(everything, chats, lists)
         else:
             self._warn_unused(name, "agent")
             self.holds_traces = True
@@ -124,7 +127,7 @@ class EntryReader:
         stored = find_runs(self._store, teams, calls=False) if others else {}
         return next((team for run, team in teams.items() if stored.get(run)), guess)
 
-    def _of_rows(self, rows: Iterable[Row], chats: ChatReader) -> Iterator[Entry | Skipped]:
+    def _of_rows(self, rows: Iterable[Row], chats: ChatReader, lists: ListsIn) -> Iterator[Entry | Skipped]:
         has_team = self._choices.team is not None
         for row in rows:
             if not (
@@ -134,7 +137,7 @@ class EntryReader:
                 continue
             if name != own_format.NAME and not has_team and isinstance(chats.read(row), Entry):
                 chats, has_team = self._as_before(row, chats), True
-            entry = own_format.read(row) if name == own_format.NAME else chats.read(row, self._seen)
+            entry = own_format.read(row, lists) if name == own_format.NAME else chats.read(row, self._seen)
             if isinstance(entry, Entry):
                 self._result.found(name)
             yield entry

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from mapl_flow.core.errors import InputError, accepts, suggest
+from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import BASE, Source
 from mapl_flow.core.redaction import Cleaner, Redact
@@ -90,7 +91,7 @@ class _Import:
         self._bar, self._result = bar, Imported()
         self._reader = EntryReader(document.path, store, choices, seen, self._result)
         self._batch: list[Entry] = []
-        self._cleaner = Cleaner(choices.redact)
+        self._cleaner = Cleaner(choices.redact, Prefixes())
         self._records = self._size_written = self._percent = 0
 
     def finish(self) -> Imported:
@@ -152,7 +153,7 @@ class _Import:
         return Entry(entry.place, tuple(runs), tuple(given), entry.dated)
 
     def _write(self) -> None:
-        batch, self._batch, self._cleaner = self._batch, [], Cleaner(self._choices.redact)
+        batch, self._batch, self._cleaner = self._batch, [], Cleaner(self._choices.redact, Prefixes())
         self._records, self._size_written = 0, self._document.size_read
         for added in add_entries(self._store, batch) if batch else ():
             self._result.add(added)
