@@ -105,8 +105,8 @@ def show(run_id: options.RunId, usual: options.Usual) -> None:
         say(f"  {', '.join(f'{credit.agent} {credit.value:+.3f}' for credit in own)}")
     if run.blame:
         _show_finding(run.blame)
-    for label, state in labels:
-        _show_label(run, label, state)
+    for one, state in labels:
+        _show_label(run, one, state)
 
 
 def _show_label(run: Run, label: Label, state: State) -> None:

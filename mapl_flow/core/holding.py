@@ -19,7 +19,7 @@ def slot(label: Label) -> Hashable:
         about: Hashable = frozenset((label.winner, label.loser))
     else:
         about = label.call if isinstance(label, Correction) else label.agent
-    return type(label), label.source, label.giver or label.name, about
+    return type(label).__name__, label.source, label.giver or label.name, about
 
 
 def standing(labels: Sequence[L]) -> list[L]:

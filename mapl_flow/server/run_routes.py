@@ -138,7 +138,7 @@ def run_routes(store: Store) -> APIRouter:
     def add_preference(given: PreferenceGiven) -> Json:
         """Say that one run is better than another run of the same task."""
         runs = {side: to_label(getattr(given, side), side) for side in ("winner", "loser")}
-        store.add_preference(**runs, **given.model_dump(exclude={"winner", "loser"}))
+        store.add_preference(runs["winner"], runs["loser"], **given.model_dump(exclude={"winner", "loser"}))
         return Json({"object": "preference", **given.model_dump(), **runs})
 
     @router.post("/v1/corrections")
