@@ -417,8 +417,10 @@ def test_litellm_sees_each_call_once_an_app_has_hooked_into_it(provider, monkeyp
         agent.invoke("Hi")
     assert [one["Authorization"] for one in provider.headers] == ["Bearer one"] * 2 + ["Bearer two"]
     assert seen == ["made"] * 2
+    logger = litellm.integrations.custom_logger.CustomLogger()
+    logger.log_pre_api_call = lambda *_, **__: seen.append("callback")
     with monkeypatch.context() as patch:
-        patch.setattr(litellm, "input_callback", [lambda *_, **__: seen.append("callback")])
+        patch.setattr(litellm, "input_callback", [logger])
         agent.invoke("Hi")
     monkeypatch.setattr(litellm, "acompletion", lambda **given: seen.append("traced") or original(**given))
     agent.invoke("Hi")
