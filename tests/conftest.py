@@ -16,6 +16,7 @@ from sqlalchemy import create_engine, make_url, text
 
 from mapl_flow import Store
 from mapl_flow.cli import main
+from mapl_flow.core import team_redaction
 from mapl_flow.core.records import new_id
 from mapl_flow.store import writer
 from mapl_flow.store.database import parse_url
@@ -61,6 +62,7 @@ def _isolated(tmp_path, monkeypatch):
         ):
             monkeypatch.delenv(name)
     yield
+    team_redaction.named.clear()
     # Many tests have an app.py, and a later one may import its own by that name.
     for file in tmp_path.glob("*.py"):
         if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):

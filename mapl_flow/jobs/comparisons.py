@@ -79,7 +79,7 @@ def compare_all(
         except (*NO_MODEL, CapError):
             raise
         except Exception as error:
-            return verdict(None, Cleaner().text(describe(error)))
+            return verdict(None, Cleaner().of(a.team).text(describe(error)))
         return verdict(outcome, UNREADABLE if outcome is None else None)
 
     found: dict[int, Comparison] = {}

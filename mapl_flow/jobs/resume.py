@@ -21,7 +21,7 @@ def stored_runs(job: Rollouts) -> dict[int, Run]:
     """
     # A key in a task is taken out before it is stored, which gives it another id.
     cleaner = Cleaner()
-    ids = {task.id: cleaner.run(Run("", "", task)).task.id for task in job.tasks}
+    ids = {task.id: cleaner.run(Run("", job.team.name, task)).task.id for task in job.tasks}
     found = finished_runs(job.store, job.team.name, job.team.version_name, set(ids.values()))
     if job.seed is not None:
         seeds = {seed for _, seed in job.draws()}

@@ -37,7 +37,7 @@ def score_all(
         if not (given := earlier_feedback(whole, reward_name(reward)) if reuse else None):
             given = score(reward, whole)
             # An error's text may quote a key.
-            given = replace(given, error=given.error and Cleaner().text(given.error))
+            given = replace(given, error=given.error and Cleaner().of(run.team).text(given.error))
             if store:
                 store.add_feedback(run.id, given)
         return replace(whole, feedback=(given,))

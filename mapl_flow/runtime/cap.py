@@ -62,7 +62,8 @@ class CallCounter(BaseCallbackHandler):
             cost = 0.0 if name.startswith(LOCAL) else reply.cost
             # Other libraries' chat models report tokens and no cost.
             if cost is None and reply.input_tokens is not None:
-                cost = list_price(name, reply.input_tokens, reply.output_tokens or 0)
+                usage = getattr(first.message, "usage_metadata", None)
+                cost = list_price(name, reply.input_tokens, reply.output_tokens or 0, usage)
             call.meter.end_call(name, cost)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:

@@ -80,8 +80,8 @@ def with_scores(runs: Sequence[Run], scores: Mapping[str, Feedback]) -> list[Run
 
 def thumbs_judge(model: BaseChatModel, runs: Sequence[Run]) -> Judge:
     if isinstance(model, Agent):
-        plain = {"system": None, "tools": (), "stop": None, "max_tokens": None, "temperature": 0}
-        model = model.model_copy(update=plain)
+        plain = {"system": None, "tools": (), "stop": None, "max_tokens": None}
+        model = model.model_copy(update=plain).at_lowest_temperature()
     uses_tools = any(call.tool and not is_lookup(call) for run in runs for call in run.calls)
     return Judge(model, _RUBRIC, tool_calls=uses_tools, name="blame-judge")
 

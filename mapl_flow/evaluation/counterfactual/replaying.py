@@ -19,7 +19,7 @@ from langgraph.types import Command
 from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import BASE, CONCURRENCY, Call, Origin, Run, derive_seed, new_id
-from mapl_flow.core.redaction import Redact
+from mapl_flow.core.redaction import Redact, redact_of
 from mapl_flow.core.tally import why_unfinished
 from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.evaluation.counterfactual.changes import Changes
@@ -209,6 +209,9 @@ class Replayer:
             self._teams[run.team, run.version] = team
         return self._teams[run.team, run.version]
 
+    def _comparer(self, run: Run) -> Comparer:
+        return Comparer(redact_of(run.team, self.redact), self.normalize)
+
     def rehearse(self, runs: Sequence[Run], concurrency: int = CONCURRENCY) -> Iterator[Run]:
         """Each run's replay with no change, which makes no call.
 
@@ -223,7 +226,7 @@ class Replayer:
 
         for run, again in zip(runs, run_job(map(free, runs), None, concurrency=concurrency), strict=True):
             dates = self._dates[run.id] = LoggedDates(run)
-            matching = Matching(run, Changes(), Comparer(self.redact, self.normalize), dates)
+            matching = Matching(run, Changes(), self._comparer(run), dates)
             for call in again.calls if dates else ():
                 matching.take(call, learn=True)
             yield again
@@ -245,7 +248,7 @@ class Replayer:
 
     def _why_unrepeatable(self, run: Run, again: Run) -> str | None:
         """If only the output differs, as by a time in the state, it will do: both sides are then replays."""
-        differs = again.drift not in ((), Comparer(self.redact, self.normalize).outputs(run, again))
+        differs = again.drift not in ((), self._comparer(run).outputs(run, again))
         if differs and again.status in (run.status, "blocked"):
             return explain_drift(run, again)
         if again.status == "ok" != run.status:
@@ -331,10 +334,10 @@ class _Replay(Attempt):
         # A replay may give the team's graph a checkpointer.
         self.team, self.logged = copy.copy(self.team), self.by.logged
         self.decode = decoder_for(self.team, {} if classes is None else classes)
-        comparer = Comparer(self.by.redact, self.by.normalize)
+        self.comparer = Comparer(redact_of(self.logged.team, self.by.redact), self.by.normalize)
         dates = LoggedDates(self.logged) if self.by.dates is None else self.by.dates
         dates = dates.for_replay(map(str, self.by.changes.replace.values()), _calls_so_far)
-        matching = Matching(self.logged, self.by.changes, comparer, dates)
+        matching = Matching(self.logged, self.by.changes, self.comparer, dates)
         indexes = {} if indexes is None else indexes
         self.script = LogScript(matching, self.decode, indexes, budget=self.by.budget, begun=self.by.begun)
         self.sandbox = Sandbox(self.script)
@@ -424,7 +427,7 @@ class _Replay(Attempt):
         if run.status == self.logged.status == "ok" and not (
             run.drift or has_diverged(run) or self.team.output or is_old
         ):
-            run = changed(run, drift=Comparer(self.by.redact, self.by.normalize).outputs(self.logged, run))
+            run = changed(run, drift=self.comparer.outputs(self.logged, run))
         if run.status == "interrupted":
             error = "The graph was interrupted, and the logged run has no answer that holds there."
             run = changed(run, error=error if self.logged.status != "interrupted" else None)

@@ -292,14 +292,15 @@ class Exchange:
                 self._is_paid = False
                 name = reply.model or self._line.model
                 known = fields.get("cost")
-                self._meter.end_call(name, _price(reply, name, body.get("model")) if known is None else known)
+                self._meter.end_call(name, _price(reply, name, body) if known is None else known)
 
 
-def _price(reply: Reply, *names: Any) -> float | None:
+def _price(reply: Reply, name: str, body: Json) -> float | None:
     """A deployment or an alias has the price of the model that its reply names."""
-    if names[0].startswith(LOCAL):
+    if name.startswith(LOCAL):
         return 0.0
     if reply.input_tokens is None:
         return None
-    prices = (list_price(str(name), reply.input_tokens, reply.output_tokens or 0) for name in names)
+    used = (reply.input_tokens, reply.output_tokens or 0, body.get("usage"))
+    prices = (list_price(str(one), *used) for one in (name, body.get("model")))
     return next((price for price in prices if price is not None), None)
