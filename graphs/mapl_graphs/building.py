@@ -20,7 +20,7 @@ from mapl_flow.rewards import Reward
 from mapl_flow.runtime.scopes import AGENT_KEY
 from mapl_flow.teams.team import Team, by_name
 from mapl_graphs.failures import Failures, left_out
-from mapl_graphs.inline import inline
+from mapl_graphs.inline import Step, inline_node
 from mapl_graphs.prompts import Briefing, warn_if_blind
 from mapl_graphs.state import TeamInput, TeamOutput, TeamState, task_in
 from mapl_graphs.tool_loop import with_tool_loop
@@ -101,7 +101,7 @@ class TeamBuilder:
         after: Sequence[str],
     ) -> None:
         """Add a node that is no agent. Without `arun`, `run` must not block."""
-        self.graph.add_node(node, RunnableLambda(run, arun) if arun else inline(run))
+        self.graph.add_node(node, RunnableLambda(run, arun) if arun else inline_node(run))
         self._wait_for(after, node)
 
     def add_agent(
@@ -175,9 +175,7 @@ class TeamBuilder:
             except may_fail as error:
                 return left_out(agent.name, error)
 
-        self.graph.add_node(
-            node, RunnableLambda(answer, aanswer, name=node), metadata={AGENT_KEY: agent.name}
-        )
+        self.graph.add_node(node, Step(answer, aanswer, name=node), metadata={AGENT_KEY: agent.name})
         self._wait_for(after, node)
         return node
 
