@@ -39,7 +39,7 @@ def add_entries(connection: Connection, entries: Sequence[Spooled], seen: Prefix
     new: dict[str, Run] = {}
     later = [run for run in runs if run.id in known or new.setdefault(run.id, run) is not run]
     if later:
-        lock(connection, "joining")
+        lock(connection, "joining", briefly=True)
     if new:
         write_runs(connection, list(new.values()), ListWriter(seen))
     for run in later:
@@ -53,7 +53,7 @@ def add_entries(connection: Connection, entries: Sequence[Spooled], seen: Prefix
 def attach_early_labels(connection: Connection, runs: Sequence[Run]) -> None:
     """Call it last in the transaction that stores the runs."""
     # Or a run and its feedback, each not yet committed, could miss each other.
-    lock(connection, "labels")
+    lock(connection, "labels", briefly=True)
     names = {name for run in runs for name in (run.id, *run.app_run_ids)}
     query = select(early_labels).order_by(early_labels.c.created_at)
     for row in list(rows_in(connection, query, early_labels.c.run, names)):

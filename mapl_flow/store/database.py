@@ -241,12 +241,15 @@ def alembic_config(connection: Connection | None) -> Any:
     return config
 
 
-def lock(connection: Connection, name: str) -> None:
-    """Keep other processes out until this write transaction ends. SQLite's already does."""
+def lock(connection: Connection, name: str, *, briefly: bool = False) -> None:
+    """Keep other processes out until this write transaction ends. SQLite's already does.
+
+    With `briefly`, the server ends the transaction if its client falls silent, as when its machine has gone.
+    """
     if connection.dialect.name == "postgresql":
-        connection.execute(
-            text("SELECT pg_advisory_xact_lock(hashtext(:name))"), {"name": f"mapl_flow {name}"}
-        )
+        limit = f"set_config('idle_in_transaction_session_timeout', '{_BUSY_SECONDS}s', true), " * briefly
+        query = text(f"SELECT {limit}pg_advisory_xact_lock(hashtext(:name))")
+        connection.execute(query, {"name": f"mapl_flow {name}"})
 
 
 def pages(values: Collection[str]) -> Iterator[list[str]]:

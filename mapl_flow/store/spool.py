@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -30,6 +31,8 @@ _MEGABYTES = 1000
 _BLOCK = 4096
 # As many as a file's name has room for.
 _MOST_APP_IDS = 12
+# `open` makes twice as many system calls, and the caller waits for each.
+_APPENDING = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 class Spool:
@@ -43,24 +46,21 @@ class Spool:
         self._bytes, self._count_again_at = 0, 0.0
 
     def path_for(self, entry: Spooled) -> Path:
-        self._last_time = moment = max(time.time_ns(), self._last_time + 1)
-        run = entry.record
-        names = (run.thread, *run.app_run_ids[-_MOST_APP_IDS:]) if isinstance(run, Run) else (None,)
-        return self.folder / f"{moment:020}_{entry.run}_{'_'.join(map(_short, names))}_{new_id()[:8]}.json"
+        return self.folder / self._name(entry)
 
-    def add(self, entry: Spooled, path: Path | None = None) -> None:
-        """Raises OSError if there is no room."""
-        data = entry.encoded()
+    def add(self, entry: Spooled, path: Path | None = None, note: Path | None = None) -> None:
+        """Raises OSError if there is no room. A run's note becomes its entry, which saves making a file."""
+        data, path = entry.encoded(), path or self.path_for(entry)
         if self._bytes + (size := max(len(data), _BLOCK)) > self._most_bytes:
             raise OSError(f"it is full, at {self._most_bytes / 1e6:g} MB (MAPL_FLOW_SPOOL_MB)")
-        self._write(data, path or self.path_for(entry))
+        with self._lock:
+            os.replace(self._append(note.name if note else f"{path.name[:20]}.partial", data), path)  # noqa: PTH105
         self._bytes += size
 
     def note(self, entry: Spooled) -> Path:
-        """The run becomes an entry if this process ends before it has removed the file."""
+        """It becomes an entry if this process ends before it has removed the file."""
         with self._lock:
-            self._write(entry.encoded(), path := self._own / self.path_for(entry).name)
-        return path
+            return self._append(self._name(entry), entry.encoded())
 
     def sync(self, paths: Iterable[Path]) -> None:
         for path in (*paths, self.folder, self.folder.parent):
@@ -85,7 +85,8 @@ class Spool:
                 with suppress(OSError):
                     with FileLock(folder.with_suffix(".lock"), timeout=0):
                         for note in _within(folder, ".json"):
-                            note.replace(self.folder / note.name)
+                            if note.stat().st_size:
+                                note.replace(self.folder / note.name)
                         shutil.rmtree(folder, ignore_errors=True)
                     folder.with_suffix(".lock").unlink(missing_ok=True)
 
@@ -97,12 +98,12 @@ class Spool:
         """Oldest first."""
         return _within(self.folder, ".json")
 
-    def named(self, name: str) -> list[Path]:
+    def named(self, name: str) -> Iterator[Path]:
         """The notes and entries that may be of a run's id or its start, of an app's id, or of a thread."""
         marks = (f"_{name}", f"_{_short(name)}")
-        # Notes first, as a run that ends meanwhile is an entry before its note is removed.
+        # One folder after another, and notes first, as a run may end meanwhile.
         folders = (*_within(self._own.parent), self.folder)
-        return [path for folder in folders for path in _within(folder, ".json", marks=marks)]
+        return (path for folder in folders for path in _within(folder, ".json", marks=marks))
 
     def entries(self) -> Iterator[tuple[Path, Spooled | None]]:
         """Every file that holds a run's text, notes too."""
@@ -126,17 +127,27 @@ class Spool:
                     size += max(path.stat().st_size, _BLOCK)
             self._bytes, self._count_again_at = size, began + 20 * (time.monotonic() - began)
 
-    def _write(self, data: bytes, path: Path) -> None:
-        with self._lock:
-            if not (self._claim and self._own.is_dir()):
-                self._enter()
-            partial = self._own / f"{path.name[:20]}.partial"
+    def _name(self, entry: Spooled) -> str:
+        self._last_time = moment = max(time.time_ns(), self._last_time + 1)
+        run = entry.record
+        names = (run.thread, *run.app_run_ids[-_MOST_APP_IDS:]) if isinstance(run, Run) else (None,)
+        return f"{moment:020}_{entry.run}_{'_'.join(map(_short, names))}_{self._own.name[:8]}.json"
+
+    def _append(self, name: str, data: bytes) -> Path:
+        if not (self._claim and self._own.is_dir()):
+            self._enter()
+        path = self._own / name
+        try:
+            file = os.open(path, _APPENDING, 0o666)
             try:
-                partial.write_bytes(data)
-                partial.replace(path)
-            except OSError:
-                partial.unlink(missing_ok=True)
-                raise
+                while data:
+                    data = data[os.write(file, data) :]
+            finally:
+                os.close(file)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        return path
 
     def _enter(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -181,6 +192,7 @@ def _limit() -> float:
     raise InputError(f'MAPL_FLOW_SPOOL_MB is a number of megabytes, such as 1000, and cannot be "{given}".')
 
 
+@lru_cache(maxsize=1024)
 def _short(name: str | None) -> str:
     return digest(name)[:8]
 

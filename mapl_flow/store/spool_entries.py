@@ -3,6 +3,7 @@
     {"mapl_flow_spool": 3, "kind": "run", "run": "<id>", "record": {...}, "is_checked": true}
 
 The record has the fields of its dataclass, with times in ISO form. It is ASCII, and may hold NaN.
+Of several lines, the last whole one counts: a run's end is appended to the note of its start.
 """
 
 import json
@@ -60,13 +61,13 @@ class Spooled:
 
     def encoded(self) -> bytes:
         entry = {_MARK: FORMAT, **vars(self)}
-        return json.dumps(entry, separators=(",", ":"), default=_plain).encode() + b"\n"
+        return _ENCODER.encode(entry).encode() + b"\n"
 
     @staticmethod
     def decoded(data: bytes) -> "Spooled":
         """Raises ValueError if it is damaged."""
         try:
-            entry = json.loads(data)
+            entry = json.loads(data.rsplit(b"\n", 2)[-2:][0])
             if entry[_MARK] > FORMAT:
                 raise NewerFormatError
             record = _record(_KINDS[entry["kind"]], entry["record"])
@@ -77,10 +78,14 @@ class Spooled:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, _RECORDS):
-        left_out = "id" if isinstance(value, Task) else "_store"
-        return {key: item for key, item in vars(value).items() if key != left_out}
+        fields = vars(value).copy()
+        fields.pop("id" if isinstance(value, Task) else "_store", None)
+        return fields
     # As in the store's own JSON. For a time, this is its ISO form.
     return str(value)
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False)
 
 
 def _record(kind: type, fields: Mapping[str, Any]) -> Any:

@@ -230,8 +230,11 @@ class Writer:
         return own
 
     def _write(self, path: Path, own: _Own) -> bool:
+        note = self._notes.get(own.entry.run) if isinstance(own.entry.record, Run) else None
         try:
-            Context().run(self.spool.add, own.entry, path)
+            Context().run(self.spool.add, own.entry, path, note)
+            if note:
+                self._notes.pop(own.entry.run, None)
             own.has_file, self._spool_fault = True, None
         except OSError as error:
             fault = f"The spool {self.spool.folder} could not be written: {error.strerror or error}."
@@ -262,7 +265,7 @@ class Writer:
             with self._lock:
                 paths = list(islice(self._own, _BATCH))
                 if not (paths or has_others or self.outage):
-                    self._thread, self._look_at = None, 0.0
+                    self._thread = None
                     return
             # In turns, or every worker would add the same entries after an outage.
             turn, left = self.spool.turn() if self._left else None, list[Path]()
@@ -281,10 +284,12 @@ class Writer:
 
     def _look_around(self) -> bool:
         """Whether the spool may hold entries that are not in memory. A long one is slow to list."""
-        if self._left or (self._own and time.monotonic() < self._look_at):
+        is_due = time.monotonic() >= self._look_at
+        if self._left or (self._own and not is_due):
             return True
-        self._look_at = time.monotonic() + _RETRY_SECONDS
-        self.spool.adopt()
+        if is_due:
+            self._look_at = time.monotonic() + _RETRY_SECONDS
+            self.spool.adopt()
         others = [
             path for path in self.spool.waiting() if not (path in self._own or path in self._unreadable)
         ]
