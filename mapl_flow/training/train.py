@@ -48,6 +48,8 @@ _KEPT_SETTINGS = {"model", "system", "prompt", "temperature", "max_tokens", "top
 # A file of an unfinished training, with the fingerprint of its team.
 _TEAM = "(team)"
 _RUNS_AS_EVIDENCE = 50
+# Enough to warn by. The trainer reads the logs itself.
+_RUNS_CHECKED = 2000
 
 
 def train(
@@ -143,7 +145,7 @@ def team_to_train(trainer: Trainer, team: Team, start: Version | str | None, sto
 
 def _check_first(trainer: Trainer, algorithm: str, team: Team, store: Store) -> str:
     """Warn of what would weaken the training. If it cannot start, the trainer says why, and this what can."""
-    found = check_logs(trainer, team, store)
+    found = check_logs(trainer, team, store, most=_RUNS_CHECKED)
     if found.usable:
         for caution in found.cautions:
             logger.warning("%s", caution)

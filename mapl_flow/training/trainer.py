@@ -3,7 +3,7 @@
 import copy
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import singledispatch
 from pathlib import Path
@@ -16,6 +16,7 @@ from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
 from mapl_flow.core.tally import Tally, counted
 from mapl_flow.core.versions import AgentSettings, Artifact
+from mapl_flow.data.feedback.draws import Draw
 from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, logged_runs, with_outages
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import is_held_out
@@ -184,21 +185,37 @@ class Training:
                 )
         return runs
 
-    def logged_runs(self, *, score: bool = True) -> list[Run]:
+    def logged_runs(self, *, score: bool = True, among: Collection[str] | None = None) -> list[Run]:
         """The team's live, rollout and imported runs, and replays in a preference, without their calls.
 
         Abandoned ones are left out, as are those that the setting `holdout` keeps back. If the team has a
         reward, it takes the place of any that it had before, and scores the runs that have no other feedback.
-        A reward that was given to this training takes the place of all others.
+        A reward that was given to this training takes the place of all others. `among` has the ids of
+        the only logged runs to read.
         """
-        preferences = self.preferences()
-        found = logged_runs(self.store, self.team.name, preferences, until=self.record.started_at)
-        later = self.store.stored_after(int((self.folder / BEGAN).read_text()), self.team.name)
+        found = logged_runs(
+            self.store, self.team.name, self.preferences(), until=self.record.started_at, among=among
+        )
+        later = self.store.stored_after(self._began, self.team.name)
         runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
         share = self._held_out_share(len(runs))
         runs = with_outages([run for run in runs if not is_held_out(run, share)], self.store.by_id)
         runs = with_outputs(runs, self.team.output, self.store)
-        if not score or not (reward := self.team.reward):
+        return self.scored(runs) if score else runs
+
+    @property
+    def _began(self) -> int:
+        return int((self.folder / BEGAN).read_text())
+
+    def draw(self, seed: int) -> Draw:
+        """An order in which to take some of `logged_runs`, that a resumed training finds again."""
+        return Draw.of(
+            self.store, self.team.name, self.preferences(), self._began, self.record.started_at, seed
+        )
+
+    def scored(self, runs: list[Run]) -> list[Run]:
+        """What `logged_runs(score=False)` gave, as `logged_runs()` gives it."""
+        if not (reward := self.team.reward):
             return runs
 
         def counts(feedback: Feedback) -> bool:
@@ -208,7 +225,7 @@ class Training:
 
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
         rated = {run.id for run in runs if run.source} | (
-            set() if self._only_reward else in_preferences(preferences)
+            set() if self._only_reward else in_preferences(self.preferences())
         )
         bare = [run for run in runs if run.status == "ok" and not run.feedback and run.id not in rated]
         if bare:

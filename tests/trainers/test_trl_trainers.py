@@ -85,6 +85,23 @@ def test_thumbs_come_before_the_teams_reward_which_then_scores_nothing(model, st
     assert not any(store.run(run.id).feedback for run in others)
 
 
+def test_a_few_steps_read_and_score_only_enough_of_a_large_log_and_peoples_ratings_first(
+    model, store, monkeypatch, caplog
+):
+    monkeypatch.setattr("mapl_trainers.on_trl.trainer._LEAST_READ", 4)
+    caplog.set_level("INFO")
+    team, size = toy_team(model, reward=None), {"agent": "low", "steps": 1, "batch_size": 2}
+    runs = live_runs(team, store, (f"task {i}" for i in range(20)))
+    train("sft", team, reward=lambda task, run: 1.0, **size)
+    assert sum(bool(run.feedback) for run in store.runs()) == 4
+
+    for run in runs[2:8]:
+        store.add_reward(run.id, run is runs[2])
+    # The first four that are drawn hold too few good answers, and the first sixteen hold all that are rated.
+    assert train("sft", team, **size).runs == (runs[2].id,)
+    assert "Read 4 of the 20 logged runs" in caplog.text and "Read 16 of the 20 logged runs" in caplog.text
+
+
 def test_kto_with_thumbs_up_alone_says_what_fits(model, store):
     team = toy_team(model, reward=None)
     store.add_reward(live_runs(team, store, ["one"])[0].id, 1)

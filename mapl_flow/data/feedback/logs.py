@@ -1,6 +1,6 @@
 """A team's logged runs, for whatever reads them more than once: first without their calls, then whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
@@ -9,8 +9,9 @@ from typing import Self, TypeVar
 from mapl_flow.core.failures import outages
 from mapl_flow.core.holding import last_words
 from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Origin, Preference, Run
-from mapl_flow.store import Store
+from mapl_flow.store import Store, tables
 from mapl_flow.store.labels import rated_replays, scales_of
+from mapl_flow.store.run_rows import read_runs, rows_with
 
 T = TypeVar("T")
 
@@ -30,16 +31,19 @@ class Logs:
         """For runs of one team that were read without their calls. They keep the feedback that they have."""
 
         def read(calls: bool) -> Iterator[Run]:
-            if not calls or not runs:
-                yield from runs
-                return
-            wanted = {run.id: run for run in runs}
-            stored = store.runs(team=runs[0].team, origin=sorted({run.origin for run in runs}))
-            while wanted and (whole := next(stored, None)):
-                if run := wanted.pop(whole.id, None):
-                    yield replace(run, calls=whole.calls, _start=whole.start)
+            return with_calls(runs, store) if calls else iter(runs)
 
         return cls(read, preferences, store.by_id)
+
+
+def with_calls(runs: Iterable[Run], store: Store) -> Iterator[Run]:
+    """In the same order, a page at a time. A run that has been deleted since is left out."""
+    for page in in_pages(runs):
+        with store.database.transaction() as connection:
+            rows = rows_with(connection, tables.runs, "id", [run.id for run in page])
+            whole = {run.id: run for run in read_runs(connection, rows, store.database.name, whole=True)}
+        for run in (run for run in page if run.id in whole):
+            yield replace(run, calls=whole[run.id].calls, _start=whole[run.id].start)
 
 
 def logged_runs(
@@ -48,15 +52,19 @@ def logged_runs(
     preferences: Sequence[Preference],
     newest: int | None = None,
     until: datetime | None = None,
+    among: Collection[str] | None = None,
 ) -> list[Run]:
     """What a training reads, without the calls: the logged runs, and then the replays that have a label.
 
     People's ratings have their scales, as the ratings given `until` then suggest.
     """
-    runs = list(store.runs(team=team, origin=LOGGED, calls=False, newest_first=True, limit=newest))
+    if among is None:
+        runs = list(store.runs(team=team, origin=LOGGED, calls=False, newest_first=True, limit=newest))[::-1]
+    else:
+        runs = list(store.by_id(among, calls=False).values())
     labelled = in_preferences(preferences) | rated_replays(store, team)
     replays = store.runs(team=team, origin="counterfactual", calls=False) if labelled else ()
-    found = [*reversed(runs), *(as_labelled(run) for run in replays if run.id in labelled)]
+    found = [*runs, *(as_labelled(run) for run in replays if run.id in labelled)]
     return list(map(scales_of(store, team, until).apply, found))
 
 

@@ -72,19 +72,20 @@ def check_logs(
     evaluated: Sequence[Task] | None = None,
     *,
     prompts: bool = False,
+    most: int = MOST_RUNS,
 ) -> Check:
     """`team` is as the trainer would train it. `evaluated` are by default the tasks of its evaluations.
 
-    Pairs are counted exactly only with `prompts`.
+    Pairs are counted exactly only with `prompts`. Only the `most` newest runs are counted.
     """
     adopt_old_scores(store, team.name, team.reward)
     reward = reward_name(team.reward) if team.reward else None
     preferences = [one for one in store.preferences(team=team.name) if counts_under(one, reward)]
-    logged = logged_runs(store, team.name, preferences, MOST_RUNS)
+    logged = logged_runs(store, team.name, preferences, most)
     share = held_out_share(trainer, len(logged))
     kept = [run for run in logged if not is_held_out(run, share)]
     if evaluated is None:
-        runs = store.runs(team=team.name, origin="eval", calls=False, newest_first=True, limit=MOST_RUNS)
+        runs = store.runs(team=team.name, origin="eval", calls=False, newest_first=True, limit=most)
         evaluated = [run.task for run in runs]
     own = Selection(reward_source=getattr(trainer, "reward_source", None))
     selection = selection_of(trainer, team) or own
@@ -102,8 +103,8 @@ def check_logs(
     cautions = _cautions(found, trainer.learns_from) if found.runs else []
     if team.students and found.runs == len(logged) > 0 and trainer.holdout is None and selection is not own:
         cautions.append("No run is held out. To evaluate the student on logged prompts, add --holdout 0.2.")
-    if len(logged) >= MOST_RUNS:
-        cautions.append(f"Only the newest {MOST_RUNS:,} runs were counted. A training reads them all.")
+    if len(logged) >= most:
+        cautions.append(f"Only the newest {most:,} runs were counted. A training draws on them all.")
     return Check(
         team=team.name,
         version=team.version_name,

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -13,6 +14,7 @@ from mapl_flow.core.errors import CallError, InputError, suggest
 from mapl_flow.core.process.extras import require_extra
 from mapl_flow.core.records import LOCAL, Run, Task
 from mapl_flow.core.versions import Artifact
+from mapl_flow.data.feedback.logs import Logs, in_preferences, with_calls
 from mapl_flow.data.feedback.selection import Selection, Selector, wants_scores
 from mapl_flow.data.feedback.splits import HELD_OUT
 from mapl_flow.models.agent import Agent
@@ -29,6 +31,18 @@ logger = logging.getLogger(__name__)
 
 # With fewer logged runs, a held-out tenth would be too small to tell anything.
 _ENOUGH_TO_SPLIT = 50
+# However few the steps. A reward's mean, and the shares of good and bad answers, are taken from these runs.
+_LEAST_READ = 500
+
+
+class _Found(NamedTuple):
+    lessons: dict[str, list[Lesson]]
+    skipped: Counter[str]
+    rule: str
+    # Whether a run that had no label gave no lesson.
+    is_by_labels: bool
+    # How many runs people labelled, if some of them were not read.
+    people_labelled: int | None = None
 
 
 class OnTRL(TRLSettings, Selection):
@@ -67,7 +81,11 @@ class OnTRL(TRLSettings, Selection):
                 raise InputError(
                     f'Team "{training.team.name}" has no agent "{name}". {suggest(name, logged)}'
                 )
-        lessons, rule = self._lessons(training, agents, selection)
+        lessons, skipped, rule, _, labelled_runs = self._enough_lessons(training, agents, selection)
+        if skipped:
+            logger.warning(
+                "Answers were left out: %s.", "; ".join(f"{n} because {why}" for why, n in skipped.items())
+            )
         turns: list[Turn] = []
         idle = []
         for name, sharers in _by_adapter(training.team, agents).items():
@@ -90,38 +108,69 @@ class OnTRL(TRLSettings, Selection):
                 f'Team "{training.team.name}" lacks {self.learns_from}: {", ".join(idle)}. {rule}'
             )
         logger.info("%s", rule)
-        used = {id(one) for turn in turns for one in turn.lessons_used if one.by_person}
-        labelled = sum(one.by_person for own in lessons.values() for one in own)
-        training.say_labels_used(len(used), labelled, "answer")
+        used = [one for turn in turns for one in turn.lessons_used if one.by_person]
+        if labelled_runs is None:
+            labelled = sum(one.by_person for own in lessons.values() for one in own)
+            training.say_labels_used(len(set(map(id, used))), labelled, "answer")
+        else:
+            training.say_labels_used(len({one.run.id for one in used}), labelled_runs, "run")
         if idle:
             logger.warning(
                 "Some agents have too little to learn from, and are left out: %s.", ", ".join(idle)
             )
         return turns
 
-    def _lessons(
+    def _enough_lessons(
         self, training: Training, agents: Mapping[str, Agent], selection: Selection
-    ) -> tuple[dict[str, list[Lesson]], str]:
-        logs, own = training.logs(score=False), selection.model_copy(update={"agent": tuple(agents)})
-        if training.team.reward and wants_scores(selection, logs.read(False)):
-            logs = training.logs()
-        selector = Selector(logs, own, training.team.students)
-        lessons: dict[str, list[Lesson]] = {name: [] for name in agents}
-        skipped: Counter[str] = Counter()
-        for rated in selector.rated():
+    ) -> _Found:
+        """With --steps, no more of a large log is read than those steps need."""
+        needed = (self.steps or 0) * self.batch_size
+        draw = training.draw(self.seed) if needed else None
+        most = max(2 * needed, _LEAST_READ)
+        while draw and most < len(draw.ids):
+            found = self._lessons(training, agents, selection, draw.ids[:most])
+            has_all = found.is_by_labels and most >= draw.labelled
+            if has_all or all(len(self.usable(own)) >= needed for own in found.lessons.values()):
+                logger.info(
+                    "Read %d of the %d logged runs, which is enough for --steps.", most, len(draw.ids)
+                )
+                return found._replace(people_labelled=draw.by_people if draw.by_people > most else None)
+            most *= 4
+        return self._lessons(training, agents, selection, None)
+
+    def _lessons(
+        self,
+        training: Training,
+        agents: Mapping[str, Agent],
+        selection: Selection,
+        among: Sequence[str] | None,
+    ) -> _Found:
+        runs, preferences = training.logged_runs(score=False, among=among), training.preferences()
+        if is_scored := bool(training.team.reward and wants_scores(selection, runs)):
+            runs = training.scored(runs)
+        own = selection.model_copy(update={"agent": tuple(agents)})
+        selector = Selector(Logs.of(runs, preferences, training.store), own, training.team.students)
+        if selector.signal != "all":
+            compared = in_preferences(preferences)
+            runs = [
+                run for run in runs if run.feedback or run.credits or run.corrections or run.id in compared
+            ]
+        found = _Found(
+            {name: [] for name in agents},
+            Counter(),
+            selector.explain(),
+            selector.signal != "all" and not is_scored,
+        )
+        for rated in (rated for run in with_calls(runs, training.store) for rated in selector.rate(run)):
             try:
                 example = to_example(rated.call, agents[rated.call.agent])
             except CallError as error:
-                skipped[str(error)] += 1
+                found.skipped[str(error)] += 1
             else:
-                lessons[rated.call.agent].append(
+                found.lessons[rated.call.agent].append(
                     Lesson(example, rated.good, _bare(rated.run), rated.by_person)
                 )
-        if skipped:
-            logger.warning(
-                "Answers were left out: %s.", "; ".join(f"{n} because {why}" for why, n in skipped.items())
-            )
-        return lessons, selector.explain()
+        return found
 
 
 @selection_of.register
