@@ -120,18 +120,23 @@ def one_agent(options: argparse.Namespace, clients: int) -> tuple[str, dict]:
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     direct = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     multiprocessing.Process(target=upstream, args=(listener, options.delay), daemon=True).start()
-    agent = {"model": "openai/test", "api_base": direct, "api_key": "none", "max_concurrency": clients}
+    agent = {
+        "model": f"{options.provider}/test",
+        "api_base": direct,
+        "api_key": "none",
+        "max_concurrency": clients,
+    }
     return direct, {"name": "bench", "structure": "single", "agents": {"a": agent}}
 
 
-def bare_litellm(url: str, clients: int, orders: Connection) -> None:
+def bare_litellm(model: str, url: str, clients: int, orders: Connection) -> None:
     """Makes as many calls as it is told to, with litellm's defaults, until it is told None."""
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
     import litellm
 
     async def client(numbers: Iterator[int]) -> None:
         for number in numbers:
-            await litellm.acompletion("openai/test", question(number), api_base=url, api_key="none")
+            await litellm.acompletion(model, question(number), api_base=url, api_key="none")
 
     async def calls() -> None:
         while count := await asyncio.to_thread(orders.recv):
@@ -149,7 +154,8 @@ def cpu(options: argparse.Namespace) -> None:
     clients, requests, ids = options.clients or 16, options.requests or 300, []
     direct, team = one_agent(options, clients)
     orders, theirs = multiprocessing.Pipe()
-    bare = multiprocessing.Process(target=bare_litellm, args=(direct, clients, theirs), daemon=True)
+    model = team["agents"]["a"]["model"]
+    bare = multiprocessing.Process(target=bare_litellm, args=(model, direct, clients, theirs), daemon=True)
     bare.start()
     with served(team, ids, options.workers) as (url, server):
         print(f"\nThe server started in {cpu_seconds(server):.1f} s of CPU.")
@@ -229,6 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, help="5,000 for api, 300 a round for cpu, 64 for local")
     parser.add_argument("--rounds", type=int, default=7, help="cpu: how often each is measured")
     parser.add_argument("--workers", type=int, default=1, help="api and cpu: the server's processes")
+    parser.add_argument("--provider", default="openai", help="api and cpu: its prefix in litellm")
     parser.add_argument("--delay", type=float, default=0, help="api: the seconds that the upstream takes")
     parser.add_argument("--model", default="local/HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=32, help="local: max_tokens of each of two agents")

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import mapl_flow
 from mapl_flow.cli import options
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 
 def serve(
+    context: Context,
     team_files: Annotated[
         list[Path] | None,
         Argument(metavar="TEAM", help="Team files. With none, it serves the pages, feedback and traces."),
@@ -58,6 +59,9 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API and the web pages."""
     require_extra("serve", "mapl-flow serve")
+    # Nearly all that is made from here until the server is ready stays in use.
+    gc.disable()
+    context.call_on_close(gc.enable)
     from mapl_flow.core.costs import quiet_litellm
     from mapl_flow.core.team_redaction import load_redact, redacting_all
     from mapl_flow.server.access import Access
@@ -82,10 +86,12 @@ def serve(
             ready = partial(on_ready, _about(url, teams, needs_token=token is not None))
             # Or each full collection would walk all that has been loaded, while every request waits.
             gc.freeze()
+            gc.enable()
+            server = Server(app, ready, grace)
             # Once it has shut down, uvicorn raises the signal again, which would skip all that follows.
-            before = signal.signal(signal.SIGTERM, lambda *_: None)
+            before = signal.signal(signal.SIGTERM, server.handle_exit)
             try:
-                Server(app, ready, grace).run([listener])
+                server.run([listener])
             finally:
                 signal.signal(signal.SIGTERM, before)
 

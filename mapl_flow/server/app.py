@@ -59,7 +59,7 @@ def create_app(
     admission, joined_runs = Admission(store, max_requests, metrics), JoinedRuns(served, own / "runs")
     chores: list[tuple[Callable[[], None], float]] = [
         (partial(_settle, traces, QUIET), 5),
-        (served.learn_versions, 5),
+        (served.watch, 2),
         (joined_runs.sweep, 60),
         *[(metrics.share, 1)] * bool(shared),
     ]
@@ -69,7 +69,7 @@ def create_app(
         asyncio.get_running_loop().set_default_executor(DaemonThreads())
         if not shared:
             own.mkdir(mode=0o700)
-        served.learn_versions()
+        served.watch()
         metrics.share()
         repeating = [asyncio.create_task(_repeat(*chore)) for chore in chores]
         yield

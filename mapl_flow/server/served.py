@@ -1,7 +1,6 @@
 """What one server offers, and its names as models: team, team/agent, team@v2 and team@v2/agent."""
 
 import logging
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ from mapl_flow.teams.team import Team
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 2.0
-
 
 @dataclass(frozen=True)
 class ModelName:
@@ -37,12 +34,12 @@ class Served:
         # A version never changes.
         self._fixed = lru_cache(maxsize=64)(self._at)
         self._known: dict[str, dict[str, Version]] = {name: {} for name in teams}
-        # Until when the store is not asked, and why.
-        self._fault = 0.0, ""
+        self._fault: str | None = None
 
     def names(self) -> Iterator[str]:
-        self.learn_versions()
         for name, team in self.teams.items():
+            with suppress(MaplFlowError), self.asking():
+                self._learn(name)
             versions = [*self._known[name]]
             for model in (name, *(f"{name}@{v}" for v in ([BASE, *versions] if versions else ()))):
                 yield model
@@ -77,21 +74,25 @@ class Served:
 
     @contextmanager
     def asking(self) -> Iterator[None]:
-        """For what a request can do without. A store that has just failed is left alone for a while."""
-        if time.monotonic() < self._fault[0]:
-            raise MaplFlowError(self._fault[1])
+        """For what a request can do without. Once the store has failed, only `watch` waits for it."""
+        if self._fault:
+            raise MaplFlowError(self._fault)
         try:
             with patience(PATIENCE):
                 yield
         except MaplFlowError as error:
-            self._fault = time.monotonic() + _RETRY_SECONDS, str(error)
+            self._fault = str(error)
             raise
 
-    def learn_versions(self) -> None:
-        """So that they can be named while the store is down."""
-        for name in self.teams:
-            with suppress(MaplFlowError), self.asking():
-                self._learn(name)
+    def watch(self) -> None:
+        """Learn of new versions, so that they can be named in an outage, and of an outage's end."""
+        try:
+            with patience(PATIENCE):
+                for name in self.teams:
+                    self._learn(name)
+            self._fault = None
+        except MaplFlowError as error:
+            self._fault = str(error)
 
     def _learn(self, team: str) -> None:
         # A manifest lists every run that was trained on, so they are read only when there is a new one.

@@ -112,3 +112,7 @@ def _worker(work: Work, parent: Connection, replaces: bool) -> None:
             parent.send((InputError if isinstance(error, InputError) else MaplFlowError)(str(error)))
         except OSError:
             logger.error("%s", error)
+    except Exception:
+        # multiprocessing would print it with any secret that it quotes.
+        logger.exception("A worker failed.")
+        raise SystemExit(1) from None

@@ -82,7 +82,8 @@ def test_no_id_is_given_out_for_a_run_that_is_only_in_memory(provider, fault, im
 
     with serving(fault.store, single([provider.agent("a")], name="t")) as url:
         with monkeypatch.context() as patch:
-            patch.setattr(Spool, "_write", full)
+            patch.setattr(Spool, "add", full)
+            patch.setattr(Spool, "note", full)
             events = ask(url, stream=True).text.split("\n\n")
             assert json.loads(events[1].removeprefix("data: "))["choices"][0]["delta"]["content"] == "echo: Hi"
             assert not fault.store.writer.waiting

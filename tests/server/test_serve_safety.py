@@ -116,14 +116,15 @@ def test_what_is_not_json_gets_openais_error(client, body):
     assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_json")
 
 
-def test_a_store_that_is_down_is_reported_and_stops_no_answer(tmp_path, provider):
+def test_a_store_that_is_down_is_reported_and_stops_no_answer(tmp_path, provider, monkeypatch):
+    monkeypatch.setenv("MAPL_FLOW_SPOOL", str(tmp_path / "spool"))
     (tmp_path / "file").write_text("")
     with serving(Store(tmp_path / "file" / "store.db"), sequential([provider.agent("a")], name="t")) as url:
         responses = [http.get(f"{url}/healthz"), http.post(f"{url}/v1/traces", json={})]
         responses.append(
             http.post(f"{url}/v1/chat/completions", json=HELLO, headers={"X-Mapl-Flow-Run": "a"})
         )
-        until(lambda: "mapl_flow_runs_lost 1.0" in http.get(f"{url}/metrics").text)
+        until(lambda: "mapl_flow_runs_spooled 1.0" in http.get(f"{url}/metrics").text)
     assert [r.status_code for r in responses] == [503, 503, 200] and str(tmp_path) not in responses[0].text
 
 
@@ -137,7 +138,7 @@ def test_schemathesis_finds_no_server_error(store, provider):
         for schema in document["components"]["schemas"].values():
             schema["properties"] |= {key: {"enum": real[key]} for key in real.keys() & schema["properties"]}
         operations = [found.ok() for found in schemathesis.openapi.from_dict(document).get_all_operations()]
-        assert len(operations) == 11
+        assert len(operations) == 13
         examples = int(os.environ.get("SERVE_EXAMPLES", "4"))
         for operation in operations:
             cases = operation.as_strategy() | operation.as_strategy(generation_mode=GenerationMode.NEGATIVE)
