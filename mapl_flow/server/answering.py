@@ -29,7 +29,7 @@ from mapl_flow.server.chat_request import ChatRequest, unsupported
 from mapl_flow.server.chat_tasks import agent_task, team_task
 from mapl_flow.teams.team import Team
 
-_Keep = Callable[[Run], None]
+_Keep = Callable[[Run], Any]
 
 
 @dataclass(eq=False)

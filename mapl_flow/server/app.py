@@ -54,9 +54,9 @@ def create_app(
     """
     access, store = access or Access(), served.store
     remember(access.token)
-    own = shared or Path(gettempdir(), f"mapl-flow-{new_id()}")
+    claims = shared / "runs" if shared else Path(gettempdir(), f"mapl-flow-{new_id()}")
     metrics, traces = Metrics(store, shared and shared / "metrics"), TraceLog(store)
-    admission, joined_runs = Admission(store, max_requests, metrics), JoinedRuns(served, own / "runs")
+    admission, joined_runs = Admission(store, max_requests, metrics), JoinedRuns(served, claims)
     chores: list[tuple[Callable[[], None], float]] = [
         (partial(_settle, traces, QUIET), 5),
         (served.watch, 2),
@@ -67,8 +67,6 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(DaemonThreads())
-        if not shared:
-            own.mkdir(mode=0o700)
         served.watch()
         metrics.share()
         repeating = [asyncio.create_task(_repeat(*chore)) for chore in chores]
@@ -81,7 +79,7 @@ def create_app(
         await asyncio.to_thread(store.writer.secure)
         metrics.share()
         if not shared:
-            rmtree(own, ignore_errors=True)
+            rmtree(claims, ignore_errors=True)
 
     # FastAPI's own documentation pages load scripts from another site.
     app = FastAPI(

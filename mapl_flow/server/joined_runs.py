@@ -81,7 +81,7 @@ class JoinedRuns:
         if not (self._folder / run_id).exists():
             draft = self._folder / f".{new_id()}"
             with suppress(OSError):
-                self._folder.mkdir(parents=True, exist_ok=True)
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 try:
                     draft.write_text(json.dumps(beginning))
                     os.link(draft, self._folder / run_id)
