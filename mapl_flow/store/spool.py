@@ -59,8 +59,9 @@ class Spool:
 
     def note(self, entry: Spooled) -> Path:
         """It becomes an entry if this process ends before it has removed the file."""
+        self._bytes += len(data := entry.encoded())
         with self._lock:
-            return self._append(self._name(entry), entry.encoded())
+            return self._append(self._name(entry), data)
 
     def sync(self, paths: Iterable[Path]) -> None:
         for path in (*paths, self.folder, self.folder.parent):
@@ -192,7 +193,7 @@ def _limit() -> float:
     raise InputError(f'MAPL_FLOW_SPOOL_MB is a number of megabytes, such as 1000, and cannot be "{given}".')
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8)
 def _short(name: str | None) -> str:
     return digest(name)[:8]
 

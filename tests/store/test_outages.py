@@ -131,11 +131,11 @@ def test_a_full_database_fills_the_spool_and_then_memory_and_then_counts_each_lo
         connection.execute("PRAGMA max_page_count = 1")
 
     event.listen(store.database.engine, "connect", no_more_pages)
-    ids = [ask(store, str(i) * 20_000) for i in range(3)]
+    ids = [ask(store, str(i) * 15_000) for i in range(3)]
     assert "database or disk is full" in store.writer.outage and not store.writer.at_risk
     until(lambda: not store.writer.waiting)
     monkeypatch.setattr(writer, "_MOST_IN_MEMORY", 1)
-    ids += [ask(store, str(i) * 20_000) for i in range(3, 6)]
+    ids += [ask(store, str(i) * 15_000) for i in range(3, 6)]
     assert 100_000 < sum(file.stat().st_size for file in Path("other-disk").rglob("*.json")) <= 200_000
     assert "SPOOL_MB" in store.writer.at_risk and store.writer.lost == 2
     assert f"Run {ids[-1]} was not stored (2 lost so far)" in caplog.text
