@@ -50,7 +50,7 @@ def feedback(
         Path | None, Option("--team", metavar="FILE", help="A team file whose hooks are to hear of it.")
     ] = None,
 ) -> None:
-    """Attach a person's reward, preference or correction to a run, or take one back."""
+    """Give a run a person's feedback, or take that back."""
     if take_back:
         if any(one is not None for one in (thumb, reward, scale, comment, correction, tool_calls)):
             raise InputError("--take-back gives no new feedback. Give that with another command.")
@@ -76,7 +76,7 @@ def feedback(
     if call is not None and not corrects:
         raise InputError("--call names the call to correct. Give --correction TEXT or --tool-calls JSON too.")
     if not (rates or corrects):
-        raise InputError("Give --thumb up|down, --reward X, --better-than RUN or --correction TEXT.")
+        raise InputError("Give --reward X, --better-than RUN or --correction TEXT, or --thumb up or down.")
     if better_than is not None and (agent is not None or corrects):
         raise InputError("--agent and --correction do not go with --better-than, which is of whole runs.")
     opened = usual.opened
