@@ -137,7 +137,8 @@ def test_a_persons_tie_overrules_the_rewards_of_its_two_runs(store):
 
     one, other = (put(store, "y", [value], calls=(call("a", "y", str(value)),)) for value in (0, 1))
     assert pairs() and rows("dpo")
-    add_tie(store, one.id, other.id, "me")
+    with store.database.transaction(write=True) as connection:
+        add_tie(connection, one.id, other.id, "me")
     with pytest.raises(InputError, match="no pairs"):
         rows("dpo")
     assert not pairs()

@@ -75,7 +75,9 @@ def test_check_counts_the_pairs_that_export_gives_and_that_a_training_uses(model
     # Equal rewards, a person's tie and equal answers give no pair.
     for answer in ("one", "other"):
         logged(store, "equal", answer, 1)
-    add_tie(store, logged(store, "tied", "high", 1), logged(store, "tied", "low", 0), "me")
+    tied = logged(store, "tied", "high", 1), logged(store, "tied", "low", 0)
+    with store.database.transaction(write=True) as connection:
+        add_tie(connection, *tied, "me")
     for reward in (0, 1):
         logged(store, "same", "same", reward)
     # Each person's preference counts, and overrules the rewards.
@@ -99,7 +101,7 @@ def test_check_counts_the_pairs_that_export_gives_and_that_a_training_uses(model
         train("madpo", team, steps=1, batch_size=5, pairs_per_task=most, hooks=[steps])
         counts = [found["pairs"], found["agents"]["a"]["pairs"], len(exported_pairs(pairs_per_task=most))]
         assert [*counts, steps.metrics[0]["pairs"]] == [pairs] * 4
-    assert check(cli, "marlhf")["pairs"] == 7
+    assert check(cli, "marlhf")["pairs"] == 8
 
 
 def test_an_agent_that_was_asked_differently_has_no_rows_to_export_and_still_learns_jointly(
