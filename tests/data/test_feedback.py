@@ -166,7 +166,9 @@ def test_labels_on_a_replay_are_exported_unless_it_stems_from_an_evaluation(stor
         store.add_reward(run.id, True)
     store.add_correction(wrong.id, "right")
     assert labels(store) == {"liked": True, "right": True, "wrong": False}
-    assert pairs(store) == {("right", "wrong"): 1}
+    for run in (logged, said(store, "sibling", "task")):
+        store.add_reward(run.id, False)
+    assert pairs(store) == {("right", "wrong"): 1, ("liked", "logged"): 1}
 
 
 @pytest.mark.parametrize(

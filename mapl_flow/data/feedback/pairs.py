@@ -45,7 +45,14 @@ class AnswerPair:
 
 def top_pairs(group: Group, k: int, by: Ranking) -> list[Pair]:
     """The k best pairs, by the winner's reward or by the gap. Ties are no pairs."""
-    return _top(permutations(zip(group.runs, group.rewards, strict=True), 2), k, by)
+    every = permutations(zip(group.runs, group.rewards, strict=True), 2)
+    return _top((pair for pair in every if _are_rivals(pair[0][0], pair[1][0])), k, by)
+
+
+def _are_rivals(one: Run, other: Run) -> bool:
+    """Of the logged runs, a replay is compared only with the one that it replays."""
+    is_alike = (one.origin == "counterfactual") == (other.origin == "counterfactual")
+    return is_alike or one.source == other.id or other.source == one.id
 
 
 def best_pairs(ours: Sequence[Run], theirs: Sequence[Run], k: int, by: Ranking) -> list[Pair]:
