@@ -32,7 +32,10 @@ def import_logs(
     ] = None,
     labelled_by: Annotated[
         Literal["person", "judge", "function"] | None,
-        Option(help="Who gave the labels. By default a judge for a data set, and a person for feedback."),
+        Option(
+            help="Who gave the labels that do not say. By default a judge for a data set, a person for a "
+            "table of feedback, and a function for a trace's scores."
+        ),
     ] = None,
     redact: Annotated[
         str | None, Option(metavar="FILE.py:NAME", help="A function from text to what may be stored of it.")

@@ -711,6 +711,17 @@ def test_two_instruments_side_by_side_log_one_call_but_parallel_calls_that_agree
     assert len(only_run(*samples).calls) == 2
 
 
+@pytest.mark.parametrize("damaged", ["n/a", "NaN", -1, []])
+def test_a_damaged_count_or_cost_is_left_out_of_its_call(damaged):
+    counts = {
+        "llm.token_count.prompt": damaged,
+        "llm.cost.total": damaged,
+        "llm.token_count.completion": "4.0",
+    }
+    (call,) = only_run(span("call", 1, 2, _flattened([0]) | counts)).calls
+    assert (call.input_tokens, call.cost, call.output_tokens) == (None, None, 4)
+
+
 def test_flattened_messages_are_in_numeric_order():
     (call,) = only_run(span("call", 1, 2, _flattened(range(12), "{}"))).calls
     assert [message["content"] for message in call.messages] == [str(n) for n in range(12)]

@@ -82,11 +82,15 @@ def number(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
+def amount(value: Any) -> float | None:
+    """A cost or a count. One that is damaged is not worth the call that it belongs to."""
+    with suppress(*MALFORMED):
+        return found if 0 <= (found := float(value)) < 2**31 else None
+    return None
+
+
 def count(value: Any) -> int | None:
-    found = number(value)
-    if found is not None and not 0 <= found < 2**31:
-        raise ValueError("A count was expected.")
-    return None if found is None else int(found)
+    return None if (found := amount(value)) is None else int(found)
 
 
 def attributes_of(pairs: Any) -> dict[str, Any]:

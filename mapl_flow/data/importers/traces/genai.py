@@ -6,6 +6,7 @@ from typing import Any
 from mapl_flow.data.importers.traces.attributes import (
     CUT_OFF,
     UnreadableError,
+    amount,
     call_label,
     count,
     decoded,
@@ -15,7 +16,6 @@ from mapl_flow.data.importers.traces.attributes import (
     loose_mapping,
     mapping,
     nested,
-    number,
     sequence,
 )
 from mapl_flow.data.importers.traces.messages import messages_of
@@ -100,7 +100,7 @@ def exchange(span: Span) -> Exchange:
         model=label(first(values, "gen_ai.response.model", "gen_ai.request.model")),
         input_tokens=count(first(values, "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")),
         output_tokens=count(first(values, "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens")),
-        cost=number(first(values, "gen_ai.usage.cost", "gen_ai.cost.total_cost", "operation.cost")),
+        cost=amount(first(values, "gen_ai.usage.cost", "gen_ai.cost.total_cost", "operation.cost")),
     )
     return merged(
         Exchange, [answer_of(given, choices) if isinstance(given, list) else response_of(given), details]

@@ -9,6 +9,7 @@ from typing import Any
 
 from mapl_flow.data.importers.traces.attributes import (
     MALFORMED,
+    amount,
     count,
     first,
     label,
@@ -16,7 +17,6 @@ from mapl_flow.data.importers.traces.attributes import (
     loose_mapping,
     mapping,
     nested,
-    number,
 )
 from mapl_flow.data.importers.traces.payloads import request_of, response_of, settings_of
 from mapl_flow.data.importers.traces.readings import Exchange, Kind, Reading
@@ -65,7 +65,7 @@ def details(span: Span) -> Exchange:
         model=label(values.get(f"{_OWN}model.name")),
         input_tokens=_tokens(usage, "input", "prompt_tokens"),
         output_tokens=_tokens(usage, "output", "completion_tokens"),
-        cost=number(mapping(values.get(f"{_OWN}cost_details")).get("total")),
+        cost=amount(mapping(values.get(f"{_OWN}cost_details")).get("total")),
     )
 
 

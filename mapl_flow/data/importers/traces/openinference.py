@@ -7,6 +7,7 @@ from mapl_flow.data.importers.traces.attributes import (
     CUT_OFF,
     MALFORMED,
     UnreadableError,
+    amount,
     call_label,
     count,
     first,
@@ -16,7 +17,6 @@ from mapl_flow.data.importers.traces.attributes import (
     loose_mapping,
     mapping,
     nested,
-    number,
     sequence,
 )
 from mapl_flow.data.importers.traces.payloads import answer_of, request_of, response_of, settings_of
@@ -90,7 +90,7 @@ def exchange(span: Span) -> Exchange:
         model=label(values.get("llm.model_name")),
         input_tokens=count(values.get("llm.token_count.prompt")),
         output_tokens=count(values.get("llm.token_count.completion")),
-        cost=number(values.get("llm.cost.total")),
+        cost=amount(values.get("llm.cost.total")),
     )
     found = [Exchange(finish_reason=label(values.get("llm.finish_reason"))), flattened]
     needed = (not flattened.messages, not flattened.answer)
