@@ -3,12 +3,14 @@ import json
 import os
 import signal
 import sqlite3
+import ssl
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +21,7 @@ from mapl_flow.cli import main
 from mapl_flow.core import team_redaction
 from mapl_flow.core.records import new_id
 from mapl_flow.store import writer
-from mapl_flow.store.database import parse_url
+from mapl_flow.store.database import Database, parse_url
 from outages import until
 from provider import Provider
 from relay import Relay
@@ -28,6 +30,8 @@ from tiny_models import save_tiny_model
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Each HTTP client would spend 40 ms on reading the same certificates.
+ssl.create_default_context = cache(ssl.create_default_context)
 # Two processes whose torch each takes every core slow each other down several times over.
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // int(workers), 1))
@@ -39,6 +43,40 @@ def pytest_collection_modifyitems(items):
     # Looking for garbage among all that the libraries have loaded would take a tenth of the tests' time.
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _out_of_the_collectors_sight():
+    """Libraries are also loaded later on, and some of them look for garbage at every training."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    file = tmp_path_factory.mktemp("empty") / "runs.db"
+    with Store(file) as made:
+        list(made.runs())
+    return file.read_bytes()
+
+
+@pytest.fixture(autouse=True)
+def _stores_are_copied(request, empty_store, monkeypatch):
+    """Migrating a new file takes longer than most tests do. The store's own tests still do it."""
+    migrate = Database._migrate
+
+    def from_a_copy(database):
+        if database.file and not database.file.exists():
+            with suppress(OSError):
+                database.file.parent.mkdir(parents=True, exist_ok=True)
+                with NamedTemporaryFile(dir=database.file.parent, buffering=0) as copy:
+                    copy.write(empty_store)
+                    os.link(copy.name, database.file)
+        migrate(database)
+
+    if request.path.parent.name != "store":
+        monkeypatch.setattr(Database, "_migrate", from_a_copy)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,6 @@ def tracing():
         yield
     finally:
         tracemalloc.stop()
-        gc.unfreeze()
 
 
 def held():
