@@ -37,7 +37,8 @@ def correction_of(
         raise InputError(f'The call {wrong.address} had no tool "{unknown}". {suggest(unknown, offered)}')
     if _content(text, made) == _content(wrong.output, wrong.tool_calls):
         raise UnchangedError(f'That is what "{wrong.agent}" answered. To approve it, give it a reward.')
-    return Cleaner().label(Correction(wrong.id, wrong.agent, text, name, tool_calls=made, source=source))
+    correction = Correction(wrong.id, wrong.agent, text, name, tool_calls=made, source=source)
+    return Cleaner().label(correction, run.team)
 
 
 def unplaced_correction(
