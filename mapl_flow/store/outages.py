@@ -9,7 +9,7 @@ from uuid import UUID
 from sqlalchemy import select
 
 from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import Label, Run, plain_id
+from mapl_flow.core.records import Label, Preference, Run, plain_id
 from mapl_flow.core.redaction import clean_label
 from mapl_flow.store import tables
 from mapl_flow.store.deleted import deleted_before
@@ -68,8 +68,8 @@ def give_label(writer: Writer, label: Label, *names: str | UUID) -> tuple[Label,
     runs = [run for run in found if run]
     if is_checked := len(runs) == len(names):
         label = fitted(label, runs)
-    elif len(ids) == 2:
-        label = replace(label, winner=ids[0], loser=ids[1])  # type: ignore[call-arg]
+    elif isinstance(label, Preference):
+        label = replace(label, winner=ids[0], loser=ids[1])
     run = found[0] or next((run for run in _runs(writer, ids[0], ended=False).values()), None)
     label = clean_label(label, run, writer.database.name)
     writer.give(replace(Spooled.of(ids[0], label), is_checked=is_checked))

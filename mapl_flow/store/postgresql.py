@@ -52,7 +52,7 @@ def server_engine(url: URL) -> Engine:
     def connect(_dialect: Any, _record: Any, arguments: Any, given: dict[str, Any]) -> Connection[Any]:
         seconds = math.ceil(min(patience_or(_CONNECT_SECONDS), _CONNECT_SECONDS))
         # Behind a transaction pooler, a prepared statement would be left on another's connection.
-        usual = {"connect_timeout": seconds, "prepare_threshold": None, **_KEEPALIVES}
+        usual: dict[str, Any] = {"connect_timeout": seconds, "prepare_threshold": None, **_KEEPALIVES}
         return _TimedConnection.connect(*arguments, **usual | given)
 
     @event.listens_for(engine, "handle_error")

@@ -387,7 +387,7 @@ class Writer:
         except OSError:
             # Another has moved it, or it is not ours to remove.
             self._unreadable.update([path] if os.path.lexists(path) else [])
-            is_lost = is_lost and own
+            is_lost = is_lost and bool(own)
         if error and is_lost:
             # Another error's own words may quote the run.
             reason = str(error) if isinstance(error, MaplFlowError) else type(error).__name__

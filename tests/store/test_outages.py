@@ -243,6 +243,13 @@ def test_a_bad_entry_is_set_aside_and_a_newer_one_is_left_and_neither_holds_up_t
         assert spool_text(store) == ""
 
 
+def test_a_run_whose_end_was_half_written_reads_as_its_note():
+    run = Run(new_id(), "t", Task("x"))
+    note, end = (Spooled("run", run.id, one) for one in (replace(run, status="abandoned"), run))
+    both = note.encoded() + end.encoded()
+    assert (Spooled.decoded(both), Spooled.decoded(both[:-9])) == (end, note)
+
+
 def spooled_run(store):
     run = Run(new_id(), "t", Task("x"))
     store.writer.spool.add(Spooled("run", run.id, run))
