@@ -62,7 +62,7 @@ def write(store: Store, runs: Iterable[Run], file: TextIO) -> dict[str, int]:
 
 
 def _run_line(run: Run, lists: ListsOut) -> dict[str, Any]:
-    def of_call(call: Call) -> dict[str, Any]:
+    def of_call(call: Call) -> Any:
         own = {"messages": lists.shared(call.messages), "_raw": lists.within(call.raw)}
         ids = call.prompt_ids or ()
         whole = len(ids) - len(ids) % _TOKENS_PER_ITEM

@@ -186,7 +186,7 @@ def answer_of(items: Sequence[Any], choices: Any = None) -> Exchange:
     if (count(choices) or 1) > 1 or (len(messages) > 1 and all(reasons)):
         messages, reasons = messages_of(raws[:1], "assistant"), reasons[:1]
     elif _are_tokens(texts := [raw.get("content") for raw in raws]):
-        messages = messages_of([{"content": "".join(texts)}], "assistant")
+        messages = messages_of([{"content": "".join(map(str, texts))}], "assistant")
     own = [message for message in messages if message["role"] == "assistant"]
     exchange = Exchange(finish_reason=label(next(filter(None, reversed(reasons)), None)))
     return replace(exchange, answer=reduce(joined, own)) if own else exchange
