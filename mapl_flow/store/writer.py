@@ -210,8 +210,9 @@ class Writer:
             self.forget(run.id)
         if own.has_file:
             return True
-        self._hurry.set()
-        wait([own.tried], 0 if self.outage else PATIENCE)
+        if not self.outage:
+            self._hurry.set()
+            wait([own.tried], PATIENCE)
         return own.tried.done() and not (self.outage or own.tried.exception())
 
     def _take(self, entry: Spooled, *, is_watched: bool = False) -> _Own:
@@ -246,8 +247,8 @@ class Writer:
     def _wait_for(self, *own: _Own) -> None:
         if not own:
             return
-        self._hurry.set()
-        while not (self.outage and not any(one.is_watched for one in own)):
+        while not self.outage or any(one.is_watched and not one.tried.done() for one in own):
+            self._hurry.set()
             if not wait([one.tried for one in own], _GLANCE_SECONDS).not_done:
                 return
             if not self.wake():
@@ -258,7 +259,7 @@ class Writer:
 
     def _work(self) -> None:
         while True:
-            self._hurry.wait(_RETRY_SECONDS if self.outage else 0 if self._left else _GATHER_SECONDS)
+            self._hurry.wait(_RETRY_SECONDS if self.outage else _GATHER_SECONDS)
             self._hurry.clear()
             self.spool.measure()
             has_others = self._look_around()
@@ -275,16 +276,18 @@ class Writer:
             moved = (paths or left or (self.outage and not has_others)) and self._try(sorted({*left, *paths}))
             if turn:
                 turn.release()
-            if moved and left:
-                self._left = deque(islice(self._left, len(left), None))
-            else:
+            # A short list is made anew, so that runs keep their order after an outage.
+            if len(self._left) <= _BATCH:
                 self._left.clear()
-            if len(paths) == _BATCH and moved:
+            elif moved:
+                for _ in left:
+                    self._left.popleft()
+            if moved and _BATCH in (len(paths), len(left)):
                 self._hurry.set()
 
     def _look_around(self) -> bool:
         """Whether the spool may hold entries that are not in memory. A long one is slow to list."""
-        is_due = time.monotonic() >= self._look_at
+        is_due = self.outage or time.monotonic() >= self._look_at
         if self._left or (self._own and not is_due):
             return True
         if is_due:

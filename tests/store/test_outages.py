@@ -271,10 +271,11 @@ def test_an_outage_ends_though_other_processes_keep_adding_to_the_spool(store, m
 
 def test_an_app_that_starts_takes_in_what_an_earlier_one_left(store, monkeypatch):
     monkeypatch.setattr(writer, "_LEFT_SECONDS", 0)
-    run, recording = spooled_run(store), record(store).start()
+    monkeypatch.setattr(writer, "_BATCH", 2)
+    runs, recording = [spooled_run(store) for _ in range(5)], record(store).start()
     until(lambda: not store.writer.spool.waiting())
     recording.stop()
-    assert store.database.scalars(select(tables.runs.c.id)) == [run.id]
+    assert list(store.runs()) == runs
 
 
 def test_feedback_on_a_stored_run_does_not_wait_for_the_spool(store):
