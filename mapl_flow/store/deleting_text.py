@@ -30,10 +30,10 @@ from mapl_flow.store import tables
 from mapl_flow.store.arrivals import drop_stale_labels
 from mapl_flow.store.database import Database
 from mapl_flow.store.deleted import deleted_before, mark_deleted, task_key
-from mapl_flow.store.labels import read_tie
 from mapl_flow.store.lists import heads_within
 from mapl_flow.store.patience import AT_LENGTH, patience
 from mapl_flow.store.tables import calls, contents, deletions, links, runs, tasks
+from mapl_flow.store.ties import read_tie
 
 Step = Callable[[Connection], object]
 

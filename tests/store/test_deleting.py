@@ -18,7 +18,7 @@ from sqlalchemy import String, select, text
 from mapl_flow import Call, Deletion, InputError, MaplFlowError, Run, Store, Task, Version, delete_runs
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Contribution, Feedback, new_id, now
-from mapl_flow.store import deleting_bytes, deleting_text, labels, tables
+from mapl_flow.store import deleting_bytes, deleting_text, tables, ties
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.releases import Promotion, Scores
 from mapl_flow.store.run_rows import write_runs
@@ -107,7 +107,7 @@ def test_the_store_is_as_if_the_run_and_all_made_from_it_had_never_been(either):
     store.set_credits({run.id: [Contribution("writer", 1.0, "rule", "SENTINEL", "r")]})
     store.releases.add_scores(Scores("team", "base", "r", None, {run.task.id: 0.5}))
     with store.database.transaction(write=True) as connection:
-        labels.add_tie(connection, run.id, other.id, "SENTINEL")
+        ties.add_tie(connection, run.id, other.id, "SENTINEL")
         connection.execute(tables.traces.insert().values(id="t", run=run.id, state="whole", updated_at=now()))
         connection.execute(tables.spans.insert().values(id="s", trace="t", value="SENTINEL"))
     assert b"SENTINEL" in on_disk(store) and str(TOKEN).encode() in on_disk(store)
@@ -223,7 +223,7 @@ def test_retention_keeps_recent_runs_and_those_with_feedback(either):
     either.add_correction(mended.id, "Better.")
     either.add_preference(won.id, lost.id)
     with either.database.transaction(write=True) as connection:
-        labels.add_tie(connection, tied.id, also.id, "ann")
+        ties.add_tie(connection, tied.id, also.id, "ann")
 
     found = delete_runs(older_than="30d", team="team", keep_feedback=True, store=either)
     assert found == Deletion(ids(*going), kept=ids(*staying))
