@@ -48,7 +48,7 @@ def quiet_litellm() -> Any:
     # litellm leaves this behind when a call is cancelled while it is being prepared.
     warnings.filterwarnings("ignore", r"coroutine '[\w.]*completion\w*' was never awaited", RuntimeWarning)
     warnings.filterwarnings(
-        "ignore", r"Item '\w+' on TypedDict class 'ChatCompletion\w+' is using", UserWarning
+        "ignore", r"Items? .* on TypedDict class '(ChatCompletion|_\w*CachedContent)\w*' ", UserWarning
     )
     # It dumps a reply of the wrong types before it refuses it.
     warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*field_name=", UserWarning)

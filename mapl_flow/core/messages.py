@@ -30,8 +30,11 @@ def plain_ending(said: str | None) -> str | None:
     return said and _ENDINGS.get(said.lower(), said)
 
 
-def without_blocks(messages: Sequence[Message]) -> Sequence[Message]:
-    """Each answer's blocks, of any provider, are moved to their keys. With none, `messages` is returned."""
+def without_blocks(messages: Sequence[Message], *, are_items: bool = False) -> Sequence[Message]:
+    """Each answer's blocks, of any provider, are moved to their keys. With none, `messages` is returned.
+
+    OpenAI's responses give reasoning, and each search, as an item ahead of the answer. Those are joined.
+    """
     if not any(_has_blocks(one) for one in messages if type(one.get("content")) is list):
         return messages
     plain: list[Message] = []
@@ -46,8 +49,8 @@ def without_blocks(messages: Sequence[Message]) -> Sequence[Message]:
         made = [_as_call(part) for part in blocks if isinstance(part, Mapping) and part.get("type") in _CALLS]
         if made and not own.get("tool_calls"):
             own["tool_calls"] = made
-        # OpenAI's responses give reasoning, and each search, as an item ahead of the answer.
-        goes_on = following.get("role") == "assistant" and not (own["content"] or own.get("tool_calls"))
+        is_silent = not (own["content"] or own.get("tool_calls"))
+        goes_on = are_items and is_silent and following.get("role") == "assistant"
         held = blocks if goes_on else []
         plain += [] if goes_on else [own]
     return tuple(plain)

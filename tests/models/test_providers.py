@@ -184,6 +184,12 @@ def test_a_run_that_was_stored_with_its_blocks_is_read_as_plain_chat_and_replays
     assert replay(graph, old, store=store).drift == () and len(provider.requests) == 2
 
 
+def test_a_stored_answer_that_only_thought_stays_a_message_of_its_own(store):
+    prompt = (ASKED, {"role": "assistant", "content": SIGNED[:1]}, {"role": "assistant", "content": "Four."})
+    (call,) = store.run(add(store, calls=(Call(new_id(), "a", "a", messages=prompt),)).id).calls
+    assert [one["content"] for one in call.messages] == ["Any A7?", "", "Four."]
+
+
 def test_a_providers_own_client_is_recorded_with_its_reasoning(provider, store):
     root = thinking(provider)
     use = {"type": "tool_use", "id": "call_1", "name": "stock", "input": {"sku": "A7"}}
@@ -304,6 +310,15 @@ def test_a_judge_does_without_a_temperature_that_its_model_refuses(provider, mod
     assert [one.get("temperature") for one in provider.requests] == sent
 
 
+def test_a_judge_keeps_its_temperature_though_its_model_refused_that_of_one_that_thinks(provider):
+    refusal, run = error(400, "No temperature with thinking."), Run("1", "shop", Task("Hi"), output="Yes.")
+    provider.answer = lambda one: refusal if {"temperature", "thinking"} <= one.keys() else full_marks(one)
+    thinks = {"thinking": {"type": "enabled"}, "allowed_openai_params": ["thinking"]}
+    for settings in (thinks, {}):
+        Judge("hosted_vllm/m", "Is it right?", api_base=provider.url, **settings)(run.task, run)
+    assert [one.get("temperature") for one in provider.requests] == [0, None, 0]
+
+
 def test_a_temperature_that_the_user_chose_is_never_dropped(provider):
     with pytest.raises(InputError, match='refuses this "temperature"'):
         Judge("openai/gpt-5", "Is it right?", api_base=provider.url, temperature=0).check()
@@ -406,6 +421,21 @@ def test_a_later_call_is_the_request_and_the_reply_that_litellm_would_make(provi
     calls = [run.calls[0] for run in store.runs()]
     (read,) = {(c.output, c.reasoning, c.finish_reason, str(c.tool_calls), c.cost) for c in calls}
     assert read[:3] == ("Yes.", "Hm.", "tool_calls") and read[-1] == pytest.approx((7 * 1.25 + 3 * 10) / 1e6)
+
+
+def test_a_later_call_follows_a_change_to_the_environment_or_to_litellms_settings(provider, monkeypatch):
+    litellm, agent = quiet_litellm(), provider.agent("a", api_key="key", top_p=0.5, max_retries=0)
+    for project in ("one", "one", "two", "two"):
+        monkeypatch.setenv("OPENAI_PROJECT_ID", project)
+        agent.invoke("Hi")
+    assert [one["OpenAI-Project"] for one in provider.headers] == ["one", "one", "two", "two"]
+    monkeypatch.setattr(litellm.OpenAIConfig, "max_tokens", 7)
+    monkeypatch.setattr(litellm, "drop_params", True)
+    agent.invoke("Hi")
+    assert provider.requests[-1]["max_tokens"] == 7
+    refusal = 422, {}, {"error": {"message": json.dumps({"detail": [{"loc": ["body", "top_p"]}]})}}
+    provider.answer = lambda request: refusal if "top_p" in request else "Yes."
+    assert (agent.invoke("Hi").content, len(provider.requests)) == ("Yes.", 7)
 
 
 def test_litellm_sees_each_call_once_an_app_has_hooked_into_it(provider, monkeypatch):

@@ -10,14 +10,16 @@ from mapl_flow.models.api.endpoint import Endpoint
 # A setting that names those other settings which nobody asked for.
 IF_TAKEN = "mapl_flow_if_taken"
 
-_refused: defaultdict[tuple[str, str | None], set[str]] = defaultdict(set)
+_refused: defaultdict[tuple[str, str | None, str], set[str]] = defaultdict(set)
 
 
 class Offers:
     """Some providers fail a tool loop that lacks its earlier reasoning, and others fail one that has it."""
 
     def __init__(self, endpoint: Endpoint, arguments: Mapping[str, Any]) -> None:
-        self._arguments, self._known = arguments, _refused[endpoint.model, endpoint.api_base]
+        # A model may refuse a temperature only while it thinks.
+        effort = repr([arguments.get(key) for key in ("thinking", "reasoning_effort")])
+        self._arguments, self._known = arguments, _refused[endpoint.model, endpoint.api_base, effort]
         messages = arguments["messages"]
         # The refusal for which reasoning was taken back on a guess. Its lack may bring on another.
         self._guessed_at: Exception | None = None
@@ -55,5 +57,5 @@ class Offers:
 
 
 def _is_refusal(error: Exception) -> bool:
-    is_too_long = type(error).__name__ == "ContextWindowExceededError"
-    return getattr(error, "status_code", None) in (400, 422) and not is_too_long
+    is_of_prompt = type(error).__name__ in ("ContextWindowExceededError", "ContentPolicyViolationError")
+    return getattr(error, "status_code", None) in (400, 422) and not is_of_prompt

@@ -5,12 +5,14 @@ prompts are put into that request. A reply that is anything but ordinary is stil
 """
 
 import json
+import logging
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import is_
 from types import FunctionType
 from typing import Any
 
@@ -35,7 +37,6 @@ _HOOKS = (
     *("aclient_session", "network_mock", "model_alias_map", "model_fallbacks", "max_budget", "modify_params"),
     *("custom_provider_map", "enable_json_schema_validation", "route_all_chat_openai_to_responses"),
 )
-_VARIABLES = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENAI_ORGANIZATION")
 _MOST_KINDS = 256
 
 _Send = Callable[[httpx.Request], Awaitable[httpx.Response]]
@@ -57,6 +58,7 @@ class _Request:
 _known: dict[Hashable, _Request | None] = {}
 # litellm is slow to find that it has no price for a model. Its list's length shows that an app has added one.
 _unpriced: deque[Hashable] = deque(maxlen=_MOST_KINDS)
+_last: tuple[list[Any], dict[str, str | None], object] = [], {}, None
 
 
 async def acompletion(arguments: Mapping[str, Any]) -> Any:
@@ -74,12 +76,33 @@ async def acompletion(arguments: Mapping[str, Any]) -> Any:
     except Exception as error:
         outcome = error
 
-    async def again(_: httpx.Request) -> httpx.Response:
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+    unread = [outcome]
+
+    async def again(request: httpx.Request) -> httpx.Response:
+        # litellm may go on to ask anew, as it does without a setting that it has been told to drop.
+        if not unread:
+            return await _send(request)
+        if isinstance(had := unread.pop(), Exception):
+            raise had
+        return had
 
     return await _through(again, arguments)
+
+
+def _surroundings() -> object:
+    """The same object until the environment or a setting of litellm changes. Then all is learned anew."""
+    global _last
+    litellm = quiet_litellm()
+    own = [*vars(litellm.OpenAIConfig).values(), *vars(litellm).values()]
+    variables = {name: os.getenv(name) for name in os.environ if "OPENAI" in name or "LITELLM" in name}
+    own_before, variables_before, mark = _last
+    # litellm adds names as it loads its parts, which is no change.
+    if not mark or variables != variables_before or not all(map(is_, own, own_before)):
+        mark = object()
+        _known.clear()
+        _unpriced.clear()
+    _last = own, variables, mark
+    return mark
 
 
 def _kind_of(arguments: Mapping[str, Any]) -> Hashable:
@@ -87,17 +110,19 @@ def _kind_of(arguments: Mapping[str, Any]) -> Hashable:
     others = {key: value for key, value in arguments.items() if key != "messages"}
     # Tracing libraries put a function of their own in its place.
     home = litellm.acompletion.__globals__["__name__"] if type(litellm.acompletion) is FunctionType else ""
-    is_traced = not home.startswith("litellm.")
+    is_traced = not home.startswith("litellm.") or "request" in vars(litellm.main.openai.AsyncOpenAI)
+    is_traced |= logging.getLogger("LiteLLM").level == logging.DEBUG
     # litellm lists "cache" as a callback after a call to Gemini, though it has no cache.
     is_hooked = any(one and one != ["cache"] for one in map(vars(litellm).get, _HOOKS))
     if is_traced or is_hooked or others.keys() - _PLAIN:
         return None
-    ids = (made.get("id") or "" for one in messages for made in one.get("tool_calls") or ())
-    if any(len(one) > LONGEST_ID for one in ids) or any(type(m.get("content")) is not str for m in messages):
+    ids = (made.get("id") for one in messages for made in one.get("tool_calls") or ())
+    is_rewritten = any(type(one) is not str or len(one) > LONGEST_ID or "__thought__" in one for one in ids)
+    if is_rewritten or any(type(one.get("content")) is not str for one in messages):
         return None
     shapes = [(one["role"], bool(one["content"]), *one) for one in messages]
     with suppress(TypeError, ValueError):
-        return json.dumps(others), frozenset(pairwise([None, *shapes, None])), *map(os.getenv, _VARIABLES)
+        return json.dumps(others), frozenset(pairwise([None, *shapes, None])), _surroundings()
     return None
 
 

@@ -23,4 +23,4 @@ def plain_messages(items: Iterable[Json]) -> list[Message]:
             plain += (one if one["role"] == "tool" else others | one for one in messages.in_openai_form(item))
         else:
             plain.append(item)
-    return list(without_blocks(plain))
+    return list(without_blocks(plain, are_items=True))

@@ -32,7 +32,7 @@ def question(request: Json) -> Json:
     kind = form.pop("type", "text")
     return {
         **request,
-        "messages": list(without_blocks(messages)),
+        "messages": list(without_blocks(messages, are_items=True)),
         "tools": [as_function(tool, "parameters") for tool in request.get("tools") or ()],
         "max_tokens": request.get("max_output_tokens"),
         "reasoning_effort": (request.get("reasoning") or {}).get("effort"),
