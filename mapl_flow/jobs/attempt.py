@@ -1,6 +1,7 @@
 """One run that a job is to make, here or on a pool of workers."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
@@ -136,7 +137,7 @@ class _LiveRecorder(_AttemptRecorder):
 
     def __init__(self, attempt: Attempt, on_start: OnRun, others: OtherRuns) -> None:
         super().__init__(attempt, on_start)
-        self._others, self._own = others, set[str]()
+        self._others, self._own, self._ending = others, set[str](), threading.Lock()
         self._unfinished = lambda *_: None
 
     def admit(self, run: Run) -> Run:
@@ -152,7 +153,10 @@ class _LiveRecorder(_AttemptRecorder):
 
     def _ended(self, run: Run) -> None:
         if run.id in self._own:
-            super()._ended(run)
+            with self._ending:
+                had = self._attempt.run
+                if not (had and had.id == run.id and had.latency > run.latency):
+                    super()._ended(run)
             self._others.store_again(self._attempt)
         else:
             self._others.other_ended(run)

@@ -147,7 +147,7 @@ class LocalJob:
         with self._storing:
             stored, now = attempt.stored, attempt.run
             if stored and now and stored.status == "ok" and stored.calls != now.calls:
-                attempt.stored = replace(stored, calls=now.calls, feedback=())
+                attempt.stored = replace(stored, calls=now.calls, latency=now.latency, feedback=())
                 self.other_ended(attempt.stored)
 
     def _can_afford(self, attempt: Attempt) -> bool:

@@ -19,10 +19,11 @@ STAMP = re.compile(
     r"|(?<![\d:])(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm]\b)?(?:[+-]\d\d:?\d\d| \d{4}\b)?)"
 )
 # As in "Today is" or "Current date and time:", with nothing but other stamps after it.
+# "The deadline is now" does not, and nor does "open today at".
 _NAMES_THE_PRESENT = re.compile(
-    r"(?i)(?:(?<![a-z])(?:today|now|current|yesterday|tomorrow|it is|it's|the (?:date|time) is)"
-    r"|^\W*(?:date|time)|今天|今日|现在|現在|当前|오늘|현재)"
-    r"(?:[^\w.!?]|[_Ts是はの日期时间은는]|is|was|the|date|time|day|and|at|local|utc)*$"
+    r"(?i)(?:(?<![a-z])(?:(?:today|yesterday|tomorrow)(?! at\b)|(?<!\bis )(?<!\bare )now|current"
+    r"|it is|it's|the (?:date|time) is)|^\W*(?:date|time)|今天|今日|现在|現在|当前|오늘|현재)"
+    r"(?:[^\w.!?]|[_Ts是はの日期时间은는]|is|was|the|date|time|day|and|at|now|local|utc)*$"
 )
 _MASK = "\0"
 _BEFORE, _AFTER, _PHRASE = 16, 8, 48

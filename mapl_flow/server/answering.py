@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -41,6 +42,9 @@ class Answering(ABC):
     run: Run
     # Of its call, if it is an agent's.
     call_id: str = field(default_factory=new_id)
+
+    def was_kept(self, run: Run) -> None:  # noqa: B027
+        """This form of its run has been handed to the store."""
 
     @abstractmethod
     async def play(self, on_piece: OnPiece | None) -> None: ...
@@ -131,7 +135,7 @@ class _AgentAnswering(Answering):
 class _TeamAnswering(Answering):
     def __init__(self, team: Team, request: ChatRequest, run: Run, keep_other: _Keep) -> None:
         super().__init__(team, request, replace(run, task=team_task(team, request)))
-        self._keep_other = keep_other
+        self._keep_other, self._ending, self._is_kept = keep_other, threading.Lock(), False
         self._only = _only_agent(team)
         self._settings = request.settings_for(self._only) if self._only else {}
         if not self._only and request.response_format and request.response_format.type != "text":
@@ -162,19 +166,29 @@ class _TeamAnswering(Answering):
                 self.run = replace(asked, status=status, error=describe(error))
             raise
 
+    def was_kept(self, run: Run) -> None:
+        self._is_kept = run.status == "ok"
+        if self._is_kept and self.run.latency > run.latency:
+            self._keep_other(self.run)
+
     def _keep(self, run: Run) -> None:
-        # A run that was cut short may still report its end.
-        if not self.run.start and (run.start or not self.run.calls):
+        with self._ending:
             own = self.run
-            self.run = replace(
-                run, id=own.id, thread=own.thread, tags=tuple(dict.fromkeys((*own.tags, *run.tags)))
-            )
+            is_later = own.status == run.status == "ok" and run.latency > own.latency
+            # A run that was cut short may still report its end.
+            if not (is_later or (not own.start and (run.start or not own.calls))):
+                return
+            tags = tuple(dict.fromkeys((*own.tags, *run.tags)))
+            self.run = replace(run, id=own.id, thread=own.thread, tags=tags)
+        # A call that the request did not wait for has got its answer.
+        if self._is_kept:
+            self._keep_other(self.run)
 
 
 class _RequestRecorder(Recorder):
     """The first run to start is the request's own."""
 
-    keeps_background = is_always_open = True
+    keeps_background = is_always_open = stores_again = True
 
     def __init__(self, keep_own: _Keep, keep_other: _Keep) -> None:
         super().__init__(lambda run: (keep_own if run.id == self._own else keep_other)(run), lambda *_: None)

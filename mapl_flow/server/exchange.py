@@ -75,6 +75,7 @@ class Exchange:
                 error = work.exception()
             # With no spool to write to, it waits for the database.
             is_kept = keep(run) if is_noted else await asyncio.to_thread(keep, run)
+            self._answering.was_kept(run)
         if gone and not stopped:
             return
         if not is_kept:

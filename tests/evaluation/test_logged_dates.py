@@ -8,6 +8,7 @@ from langchain_core.messages import HumanMessage, SystemMessage
 
 from apps import ask, brain, chain, chat, look_up, noting, refund
 from mapl_flow import credit, record, replay
+from mapl_flow.runtime.stamps import stamps_in
 
 THEN = datetime(2026, 3, 1, 9, 5, 7, 120, UTC)
 LATER = THEN + timedelta(days=404, hours=5, minutes=11, seconds=3)
@@ -86,6 +87,15 @@ def test_an_edited_date_is_drift_and_the_model_is_shown_it(then, now, store, pro
     run, _ = logged(store, provider, rule(then), {"input": "x"})
     (drift,) = replay(rule(now), run).drift
     assert now in drift and provider.requests[0]["messages"][-1]["content"] == f"Returns now close at {now}."
+
+
+@pytest.mark.parametrize(
+    ("words", "is_clock"),
+    [("The deadline is now", False), ("We close today at", False), ("It is now", True), ("Now:", True)],
+)
+def test_only_words_that_name_the_present_make_a_stamp_the_clocks(words, is_clock):
+    ((setting, _),) = stamps_in(f"Be brief. {words} 17:00.")
+    assert setting.names_the_present == is_clock
 
 
 @pytest.mark.parametrize("ahead", [0, -1, 30])

@@ -391,6 +391,24 @@ def test_a_stream_that_is_read_after_its_run_is_stored_whole(store, provider, sd
         assert "returns a stream" in replay(graph, run, resample="write").error
 
 
+def test_a_returned_stream_is_not_taken_for_another_calls_answer(store, provider, sdk):
+    ask = partial(sdk.openai.chat.completions.create, **GPT)
+
+    def write(state):
+        stream = ask(messages=user(state["input"]), stream=True)
+        ask(messages=user("A title?"))
+        return {"output": stream}
+
+    def lazy(_):
+        ask(messages=user("Which desk?"))
+        return {"output": (word for word in ("Hello", "there"))}
+
+    with record(store):
+        pieces(chain(write=write).invoke({"input": "a b"})["output"])
+        chain(lazy=lazy).invoke({"input": "a b"})
+    assert {run.output for run in store.runs()} == {"echo a b", '"<generator>"'}
+
+
 def test_a_stream_that_broke_off_breaks_off_again(store, provider, sdk):
     chunk = json.dumps({"choices": [{"index": 0, "delta": {"content": "Half"}}]})
     provider.answer = lambda _: Raw([f"data: {chunk}\n\n"], "text/event-stream", length=999)

@@ -5,6 +5,7 @@ import csv
 import gc
 import gzip
 import logging
+import logging.handlers
 import os
 import shutil
 import socket
@@ -320,6 +321,23 @@ async def apush(connection, text):
         assert run(lambda: asyncio.run(client["apush"](ours, b""))) == "None"
         run(lambda: push(ours, b"live"), "live")
         assert theirs.recv(100) == b"live"
+
+
+def test_a_library_may_log_to_a_socket_and_run_a_loop_whose_callbacks_write(run):
+    library = {"__name__": "some_library"}
+    code = "def call(work, *given): return work(*given)"
+    exec(compile(code, str(Path(pytest.__file__).parents[1] / "some_library.py"), "exec"), library)
+    call, (ours, theirs) = library["call"], socket.socketpair()
+    handler, note = logging.handlers.SocketHandler(None, None), logging.makeLogRecord({"msg": "Noted."})
+    handler.sock = ours
+
+    async def shake_hands():
+        asyncio.get_running_loop().call_soon(ours.send, b"Hello.")
+        await asyncio.sleep(0)
+
+    with closing(handler), theirs:
+        assert run(lambda: call(handler.emit, note)) == "None" and b"Noted." in theirs.recv(10_000)
+        assert run(lambda: call(asyncio.run, shake_hands())) == "None" and theirs.recv(100) == b"Hello."
 
 
 def test_a_file_that_a_library_writes_in_c_is_held_back(run):

@@ -286,6 +286,58 @@ def held():
     return Held(responses=[], begun=threading.Event(), go=threading.Event())
 
 
+def test_a_redact_may_wait_for_the_thread_of_a_late_call_whose_answer_is_then_stored_first(store):
+    model, waited = held(), []
+    thread = threading.Thread(target=model.invoke, args=("x",))
+
+    def redact(text):
+        if text == "Too slow." and not model.go.is_set():
+            model.go.set()
+            # It has reported its call, and now waits its turn to be redacted.
+            waited.append(until(lambda: not recording.handler._late))
+        return text
+
+    with record(store, redact=redact) as recording:
+        team_of(lambda: thread.start() or (model.begun.wait(30) and "Too slow.")).invoke("x")
+        thread.join()
+    (run,) = store.runs()
+    assert waited and [(call.status, call.output) for call in run.calls] == [("abandoned", "A late answer.")]
+
+
+def test_a_runs_first_form_does_not_replace_the_one_with_a_late_answer(store, monkeypatch):
+    model, forms, offer = held(), [], store.writer.offer
+    thread = threading.Thread(target=model.invoke, args=("x",))
+    monkeypatch.setattr(store.writer, "offer", lambda run, _: forms.append(run))
+    with record(store):
+        team_of(lambda: thread.start() or model.begun.wait(30)).invoke("x")
+        model.go.set()
+        thread.join()
+    for form in reversed(forms):
+        offer(form)
+    (run,) = store.runs()
+    assert (len(forms), run.calls[0].output) == (2, "A late answer.")
+
+
+@pytest.mark.parametrize("when", ["as its answer is read", "as it is redacted"])
+def test_a_dropped_stream_may_be_collected_while_its_run_ends(store, when):
+    streams = []
+
+    def peek(_):
+        streams.append(LLM.stream("x"))
+        return {"output": next(streams[0]).text}
+
+    def collect(now, text):
+        if now == when:
+            streams.clear()
+        return text
+
+    team = Team(chain(("peek", peek)), output=lambda state: collect("as its answer is read", state["output"]))
+    with record(store, redact=lambda text: collect("as it is redacted", text) if streams else text):
+        team.invoke("x")
+    (run,) = store.runs()
+    assert (run.status, run.output, [call.output for call in run.calls], streams) == ("ok", "A", ["A"], [])
+
+
 def test_a_call_in_a_task_that_outlives_its_run_keeps_its_answer(store):
     model, tasks = held(), []
 

@@ -58,3 +58,23 @@ def test_a_team_that_outlives_its_request_is_answered_and_stored_as_a_run_of_its
         ("notes", "ok", "Noted.", ["ok"]),
     ]
     assert runs[0].id == reply["id"]
+
+
+def test_a_call_that_outlives_its_request_keeps_its_answer(provider, store):
+    answered = threading.Event()
+    provider.answer = lambda _: "Noted." if answered.wait(60) else ""
+    thread = threading.Thread(target=provider.agent("writer").invoke, args=("y",))
+
+    def start(_):
+        thread.start()
+        until(lambda: provider.requests)
+        return {"output": "Hello."}
+
+    body = {"model": "app", "messages": [{"role": "user", "content": "x"}]}
+    with serving(store, Team(chain(("start", start)), name="app")) as address:
+        reply = http.post(f"{address}/v1/chat/completions", json=body).json()
+        answered.set()
+        thread.join()
+    (run,) = store.runs()
+    assert [(call.status, call.output) for call in run.calls] == [("abandoned", "Noted.")]
+    assert (run.id, run.output) == (reply["id"], "Hello.")

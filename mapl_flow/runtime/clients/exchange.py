@@ -84,6 +84,7 @@ class Exchange:
             fields["model"] = model_name(revision.model)
             fields["settings"] = {**sampling_settings(options), CLIENT: line.client}
             self._taking_over = Detour(Call("", "", new_id(), **fields), str, revision.model, options)
+        fields["is_stream"] = bool(self._request.get("stream"))
         self._owns = {one: own for one in recorders if (own := one.start_call(around, **fields))}
         self._chain.tag(self._owns)
         self._sandbox = job.sandbox if job else None
@@ -219,7 +220,6 @@ class Exchange:
         amenders: list[Callable[[Mapping[str, Any]], None]] = []
 
         def end(error: BaseException | None) -> None:
-            # The garbage collector may close a dropped stream in a thread that holds its run's lock.
             is_collected = isinstance(sys.exception(), GeneratorExit)
             if going and not (is_collected and any(one.is_busy(own) for one, own in self._owns.items())):
                 going.clear()

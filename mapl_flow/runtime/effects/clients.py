@@ -2,6 +2,7 @@
 
 import re
 import sys
+from itertools import takewhile
 from typing import Any
 
 from mapl_flow.runtime.effects import databases
@@ -50,7 +51,8 @@ def _send_raw(original: Method, /, *arguments: Any, **options: Any) -> Any:
 
 def _is_by_unknown_client() -> bool:
     """Nothing tells its reads from its writes, as with a POST."""
-    frames = libraries_frames()
+    # Whatever runs an event loop has no part in what its callbacks do, such as a TLS handshake.
+    frames = list(takewhile(lambda frame: module_of(frame) != "asyncio.events", libraries_frames()))
     packages = {module_of(frame).partition(".")[0] for frame in frames}
     wakes_a_loop = any(frame.f_code.co_name == "_write_to_self" for frame in frames)
     return bool(packages - _PLUMBING) and not (wakes_a_loop or packages & _KNOWN)
@@ -88,7 +90,7 @@ WRAPPERS: dict[str, Method] = {
 }
 
 _PLUMBING = {*sys.stdlib_module_names, "mapl_flow", "langchain_core", "langgraph"}
-# The clients whose writes are judged at a higher level, and those that look up names, count or debug.
+# The clients whose writes are judged at a higher level, and those that look up names, log, count or debug.
 _KNOWN = (
     {
         name.partition(".")[0]
@@ -98,5 +100,6 @@ _KNOWN = (
     - _PLUMBING
 ) | {
     *("http", "httpx", "httpx2", "httpcore", "httpcore2", "urllib3", "requests", "smtplib", "ftplib", "amqp"),
-    *("dns", "statsd", "datadog", "debugpy", "_pydevd_bundle", "ray"),
+    *("dns", "logging", "loguru", "structlog", "statsd", "datadog", "ray"),
+    *("debugpy", "_pydevd_bundle", "_pydev_bundle"),
 }

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -120,9 +120,9 @@ def is_stream(output: str) -> bool:
     return bool(re.fullmatch(r'"<(\w*Stream\w*|(async_)?generator)>"', output))
 
 
-def streamed(output: str, calls: Sequence[Call]) -> str:
-    """What such a stream has brought, once it is whole."""
-    last = next((call for call in reversed(calls) if call.kind == "model"), None)
+def streamed(output: str, calls: Sequence[Call], streams: Collection[str]) -> str:
+    """What such a stream has brought, once it is whole. `streams` are the calls that opened one, by id."""
+    last = next((call for call in reversed(calls) if call.id in streams), None)
     return last.output if last and last.status == "ok" and is_stream(output) else output
 
 

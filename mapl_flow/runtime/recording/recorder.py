@@ -65,6 +65,7 @@ class Recorder(BaseCallbackHandler):
     # Whether it records what a thread does after its run, though no `record` block is open.
     is_always_open = False
     # Whether `on_end` is given a run once more, with the answer to a call that it did not wait for.
+    # A run's forms may come in any order. A later one has the greater latency.
     stores_again = False
 
     def __init__(
@@ -123,8 +124,9 @@ class Recorder(BaseCallbackHandler):
                 trace.run = replace(trace.run, tags=tuple(dict.fromkeys([*trace.run.tags, tag])))
 
     def is_busy(self, runnable: UUID) -> bool:
+        """The garbage collector may close a dropped stream in a thread that is changing its run."""
         trace = self._trace(runnable)
-        return bool(trace and trace.lock.locked())
+        return bool(trace and trace.lock._is_owned())  # type: ignore[attr-defined]  # noqa: SLF001
 
     def root_of(self, runnable: UUID | None) -> UUID | None:
         traces = self._traces.get(runnable) if runnable else None
@@ -142,8 +144,9 @@ class Recorder(BaseCallbackHandler):
         def amend(fields: Mapping[str, Any]) -> None:
             for trace in traces:
                 with trace.lock:
-                    if run := trace.with_whole_stream(own, fields):
-                        self._on_end(run)
+                    run = trace.with_whole_stream(own, fields)
+                if run:
+                    self._on_end(run)
 
         return amend
 
@@ -151,8 +154,10 @@ class Recorder(BaseCallbackHandler):
         """Hand over the runs that have not ended, as they stand."""
         for trace in dict.fromkeys(traces[0] for traces in self._traces.copy().values() if traces):
             with trace.lock:
-                if trace.root in self._traces and not trace.wraps_team:
-                    self._on_end(trace.finished("", "cancelled", "It had not ended when recording stopped."))
+                if trace.root not in self._traces or trace.wraps_team:
+                    continue
+                run = trace.finished("", "cancelled", "It had not ended when recording stopped.")
+            self._on_end(run)
 
     def leave_to_parent(self) -> None:
         """In a forked process. At its exit, it would store its parent's runs as cancelled."""
@@ -247,6 +252,8 @@ class Recorder(BaseCallbackHandler):
     on_retriever_error = on_tool_error = on_chain_error
 
     def fail(self, own: UUID, error: BaseException, **fields: Any) -> None:
+        if isinstance(error, GeneratorExit) and self.is_busy(own):
+            return
         status: Status = "cancelled"
         text = type(error).__name__
         if isinstance(error, Exception):
@@ -331,6 +338,11 @@ class Recorder(BaseCallbackHandler):
     def end(self, own: UUID, result: Any, ending: Status = "ok", **fields: Any) -> None:
         for end_stream in self._streams.pop(own, ()):
             end_stream()
+        # With no lock held, as the app's `redact` may wait for a thread that has a call to report.
+        if run := self._end(own, result, ending, fields):
+            self._on_end(run)
+
+    def _end(self, own: UUID, result: Any, ending: Status, fields: Mapping[str, Any]) -> Run | None:
         with self._locked(own) as traces:
             if not traces:
                 self._traces.pop(own, None)
@@ -339,23 +351,19 @@ class Recorder(BaseCallbackHandler):
             if traces and trace.root not in self._traces:
                 del self._traces[own]
                 self._late.pop(own, None)
-                if late := trace.with_late_call(own):
-                    self._on_end(late)
+                return trace.with_late_call(own)
             if not traces or own != trace.root:
-                return
+                return None
             self._let_go(trace, ending)
             if trace is not traces[0] or (trace.wraps_team and not (trace.calls and self.admit(trace.run))):
-                return
+                return None
             if trace.only_updates_state:
                 self.withdraw(trace.run)
-                return
+                return None
             run = trace.finished(result, ending, fields.get("error") if ending != "ok" else None)
             if run.status == "ok" and self.stores_again:
                 trace.ended_as = run
-                # Under the lock, so that it comes before the run that has a late answer.
-                self._on_end(run)
-                return
-        self._on_end(run)
+            return run
 
     def _let_go(self, ended: Trace, ending: Status) -> None:
         """A spare trace that is still going within a run becomes a run, unless it is cancelled with that."""

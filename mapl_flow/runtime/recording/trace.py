@@ -28,7 +28,7 @@ class Trace:
 
     def __init__(self, event: Mapping[str, Any], run: Run) -> None:
         metadata = event.get("metadata") or {}
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.root, self.run, self.is_team = event["run_id"], run, TEAM_KEY in metadata
         self.wraps_team, self._name = False, str(event.get("name"))
         # The runs of teams that have begun within it, and each runnable's name.
@@ -42,6 +42,8 @@ class Trace:
         # The model calls in progress, and its run once that has ended well and may be stored again.
         self.asking: set[UUID] = set()
         self.ended_as: Run | None = None
+        # The calls for which a provider's client has returned a stream.
+        self._streams: set[str] = set()
 
         self._start = dict(run.start) if run.start else None
         self._pause: Mapping[str, Any] | None = self._start.pop("pause", None) if self._start else None
@@ -183,6 +185,8 @@ class Trace:
             address = place.next_address()
         # A call that never reports its end was cancelled with its run.
         agent = fields.pop("agent", None) or agent
+        if fields.pop("is_stream", False):
+            self._streams.add(call_id)
         self.calls[call_id] = Call(call_id, agent, address, parents=parents, status="cancelled", **fields)
         self._ids[own] = call_id
         if "kind" not in fields:
@@ -284,7 +288,7 @@ class Trace:
             version=version,
             status=status,
             error=error,
-            output=streamed(output, calls),
+            output=streamed(output, calls, self._streams),
             outputs={str(agent): as_text(text) for agent, text in outputs.items()},
             calls=with_quoted_parents(calls, self.run.task),
             feedback=(),
@@ -313,7 +317,9 @@ class Trace:
 
     def _with(self, run: Run, call: Call) -> Run:
         calls = tuple(replace(call, parents=one.parents) if one.id == call.id else one for one in run.calls)
-        self.ended_as = replace(run, calls=calls, output=streamed(run.output, calls))
+        output = streamed(run.output, calls, self._streams)
+        # Of two forms of a run, the store keeps the one that has taken longer.
+        self.ended_as = replace(run, calls=calls, output=output, latency=run.latency + 1e-6)
         return self.ended_as
 
     def _inner_version(self, calls: list[Call]) -> str:
