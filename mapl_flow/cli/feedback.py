@@ -43,8 +43,11 @@ def feedback(
     ] = None,
     by: Annotated[str | None, Option(metavar="NAME", help="Who gives the feedback.")] = None,
     take_back: Annotated[
-        Literal["reward", "preference", "correction"] | None,
-        Option(help="Take back what --by gave. Say which with --agent, --call or --better-than."),
+        Literal["reward", "preference", "tie", "correction"] | None,
+        Option(help="Take back what --by gave. Say which with --agent, --call or --other."),
+    ] = None,
+    other: Annotated[
+        str | None, Option(metavar="RUN", help="The other run of the preference or tie to take back.")
     ] = None,
     team_file: Annotated[
         Path | None, Option("--team", metavar="FILE", help="A team file whose hooks are to hear of it.")
@@ -52,17 +55,19 @@ def feedback(
 ) -> None:
     """Give a run a person's feedback, or take that back."""
     if take_back:
-        if any(one is not None for one in (thumb, reward, scale, comment, correction, tool_calls)):
+        if any(
+            one is not None for one in (thumb, reward, scale, better_than, comment, correction, tool_calls)
+        ):
             raise InputError("--take-back gives no new feedback. Give that with another command.")
         whole_id = usual.opened.run(run_id).id
-        label = usual.opened.take_back(
-            whole_id, take_back, name=by, agent=agent, call=call, other=better_than
-        )
+        label = usual.opened.take_back(whole_id, take_back, name=by, agent=agent, call=call, other=other)
         if usual.json:
             say_json({"id": whole_id, "taken_back": {take_back: label}})
         else:
             say(f"Took back the {take_back} of run {whole_id[:8]} from {giver_of(label)}.")
         return
+    if other is not None:
+        raise InputError("--other goes with --take-back. To prefer this run to another, give --better-than.")
     if thumb and (reward, scale) != (None, None):
         raise InputError("--thumb is a reward with a scale of its own. Leave out --reward and --scale.")
     if scale is not None and reward is None:

@@ -73,6 +73,7 @@ def list_runs(
 def show(run_id: options.RunId, usual: options.Usual) -> None:
     """Show one run with its calls and feedback."""
     from mapl_flow.store.labels import preferences_of, scales_of
+    from mapl_flow.store.ties import ties_of
 
     run = usual.opened.run(run_id)
     run = scales_of(usual.opened, run.team).apply(run) if run.ratings else run
@@ -107,6 +108,8 @@ def show(run_id: options.RunId, usual: options.Usual) -> None:
         _show_finding(run.blame)
     for one, state in labels:
         _show_label(run, one, state)
+    for other, name in ties_of(run):
+        say(f"\nAs good as {other[:8]}, says the person {name} [holds]")
 
 
 def _show_label(run: Run, label: Label, state: State) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, TypeVar
 
 from mapl_flow.core.answers import corrections_by_call
-from mapl_flow.core.records import THUMB, Correction, Feedback, Label, Preference, Run, now
+from mapl_flow.core.records import THUMB, Correction, Feedback, Label, Preference, Run, now, voter
 from mapl_flow.core.sources import latest_from
 
 L = TypeVar("L", bound=Label)
@@ -15,11 +15,15 @@ State = Literal["holds", "replaced", "outvoted"]
 
 def slot(label: Label) -> Hashable:
     """Who speaks, and of what. Among one run's labels, a later one in a slot replaces the earlier ones."""
+    return label.giver or label.name, _subject(label)
+
+
+def _subject(label: Label) -> Hashable:
     if isinstance(label, Preference):
         about: Hashable = frozenset((label.winner, label.loser))
     else:
         about = label.call if isinstance(label, Correction) else label.agent
-    return type(label).__name__, label.source, label.giver or label.name, about
+    return type(label).__name__, label.source, about
 
 
 def standing(labels: Sequence[L]) -> list[L]:
@@ -32,8 +36,8 @@ def standing(labels: Sequence[L]) -> list[L]:
 
 
 def last_words(labels: Iterable[L]) -> list[L]:
-    """Of standing labels, those that their giver has not replaced."""
-    return list({slot(label): label for label in labels}.values())
+    """Of standing labels, each voter's last on each point."""
+    return list({(voter(label), _subject(label)): label for label in labels}.values())
 
 
 def states(run: Run, preferences: Sequence[Preference]) -> list[tuple[Label, State]]:
@@ -49,6 +53,10 @@ def states(run: Run, preferences: Sequence[Preference]) -> list[tuple[Label, Sta
         if isinstance(label, Feedback) and label.source == "person":
             decider = latest_from(run, "person", label.agent)
             return "outvoted" if decider and decider.side() != label.side() else "holds"
+        if isinstance(label, Preference):
+            counted = (one for one in last_words(preferences) if voter(one) == voter(label))
+            is_kept = any((one.winner, one.loser) == (label.winner, label.loser) for one in counted)
+            return "holds" if is_kept else "outvoted"
         return "holds"
 
     return [(label, state(label)) for label in labels]

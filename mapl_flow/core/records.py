@@ -25,7 +25,10 @@ Labeller = Literal["person", "model"]
 Scale = tuple[float, float]
 
 THUMB: Scale = (0.0, 1.0)
-USUAL_SCALES: tuple[Scale, ...] = (THUMB, (-1.0, 1.0), (1.0, 5.0))
+STARS: Scale = (1.0, 5.0)
+USUAL_SCALES: tuple[Scale, ...] = (THUMB, (-1.0, 1.0), STARS)
+# How the id starts that the API makes up for each piece of feedback that does not say whose it is.
+UNNAMED = "unnamed-"
 
 BASE = "base"
 LOCAL = "local/"
@@ -196,6 +199,11 @@ class Correction:
 Label = Feedback | Correction | Preference
 
 
+def voter(label: Label) -> str | None:
+    """Feedback with no name may be one person's repeated clicks, so all of it together has one vote."""
+    return None if (label.giver or "").startswith(UNNAMED) else label.giver or label.name
+
+
 @dataclass(frozen=True)
 class Finding:
     """What `blame` found in one bad run. With no `agent`, the run is unexplained.
@@ -326,7 +334,7 @@ class Run:
     def ratings(self) -> list[Feedback]:
         """Each person's latest rating of the team and of each agent, oldest first."""
         own = [one for one in self.feedback if one.source == "person" and one.value is not None]
-        latest = {(one.giver or one.name, one.agent): place for place, one in enumerate(own)}
+        latest = {(voter(one), one.agent): place for place, one in enumerate(own)}
         return [own[place] for place in sorted(latest.values())]
 
     @property

@@ -1,13 +1,16 @@
 """The scale of a person's rating: the one that came with it, or else the one that its source seems to use."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mapl_flow.core.errors import InputError, finite
-from mapl_flow.core.records import THUMB, USUAL_SCALES, Feedback, Run, Scale, fitting_scale
+from mapl_flow.core.grouping import grouped
+from mapl_flow.core.records import STARS, THUMB, USUAL_SCALES, Feedback, Run, Scale, fitting_scale
+
+# So many ratings that keep to a scale are not one user's low marks on a wider one.
+_TELLING = 10
 
 
 def checked_scale(value: float, scale: Any) -> Scale | None:
@@ -33,29 +36,32 @@ def lacks_scale(given: Feedback) -> bool:
     return given.source == "person" and given.scale is None and given.value is not None
 
 
-class Scales:
-    """For ratings that came with no scale. `spans` has the lowest and highest of those, by their name.
+class Span(NamedTuple):
+    """Of one name's ratings that came with no scale."""
 
-    Each name has its own scale. But the names may be an app's users, who rate once or twice each. So a name
-    is read on the scale that more names use than any other, if its ratings fit that.
+    low: float
+    high: float
+    ratings: int
+
+
+class Scales:
+    """For ratings that came with no scale.
+
+    Names may be an app's users, who rate once or twice each, and then a lone 1 is one star. So all names
+    share one scale, but for those whose ratings show that they have their own.
     """
 
-    def __init__(self, spans: Mapping[str | None, Scale]) -> None:
-        self._by_name = {name: fitting_scale(*span) for name, span in spans.items()}
-        uses = Counter(own if own in USUAL_SCALES else None for own in self._by_name.values()).most_common(2)
-        if uses and (len(uses) == 1 or uses[0][1] > uses[1][1]):
-            ends = [end for span in spans.values() for end in span]
-            low, high = common = uses[0][0] or fitting_scale(min(ends), max(ends))
-            self._by_name |= {name: common for name, own in spans.items() if low <= own[0] and own[1] <= high}
+    def __init__(self, spans: Mapping[str | None, Span]) -> None:
+        above = {top: [one for one in spans.values() if one.high > top] for _, top in USUAL_SCALES}
+        own = {name: scale for name, span in spans.items() if (scale := _own_scale(span, above))}
+        rest = [span for name, span in spans.items() if name not in own or not above[own[name][1]]]
+        ends = [end for span in rest for end in (span.low, span.high)]
+        self._by_name = dict.fromkeys(spans, fitting_scale(min(ends, default=0), max(ends, default=0))) | own
 
     @classmethod
     def of(cls, ratings: Iterable[Feedback]) -> Self:
-        spans: dict[str | None, Scale] = {}
-        for one in ratings:
-            if lacks_scale(one) and (value := one.value) is not None:
-                low, high = spans.get(one.name, (value, value))
-                spans[one.name] = min(low, value), max(high, value)
-        return cls(spans)
+        given = grouped((one.name, one.value or 0.0) for one in ratings if lacks_scale(one))
+        return cls({name: Span(min(values), max(values), len(values)) for name, values in given.items()})
 
     def apply(self, run: Run) -> Run:
         """The run, with a scale on each rating by a person."""
@@ -72,6 +78,27 @@ class Scales:
         return replace(given, scale=scale if fits else fitting_scale(value, value))
 
 
+def _own_scale(span: Span, above: Mapping[float, Sequence[Span]]) -> Scale | None:
+    """A usual scale, if the ratings are not as likely to be low marks on another name's wider one."""
+    low, high = scale = fitting_scale(span.low, span.high)
+    if scale not in USUAL_SCALES:
+        return None
+    wider = above[high]
+    # No star is below 1.
+    are_stars = all(STARS[0] <= one.low and one.high <= STARS[1] for one in wider)
+    if span.high <= 0:
+        return scale if are_stars and any(one.high >= 4 for one in wider) else None
+    if span.high < high or span.low >= (low + high) / 2:
+        return None
+    return scale if span.ratings >= _TELLING or (len(wider) < 2 if scale == STARS else are_stars) else None
+
+
+def place_on_scale(given: Feedback) -> float | None:
+    """From 0 to 1. A reward with no scale keeps its value."""
+    low, high = given.scale or THUMB
+    return None if given.value is None else (given.value - low) / (high - low)
+
+
 def comparable(runs: Sequence[Run]) -> list[Run]:
     """Where people have rated on several scales, such as thumbs and stars, all ratings go from 0 to 1."""
     scales = Scales.of(one for run in runs for one in run.ratings)
@@ -84,5 +111,4 @@ def comparable(runs: Sequence[Run]) -> list[Run]:
 def _from_0_to_1(given: Feedback) -> Feedback:
     if given.source != "person" or given.value is None or not given.scale:
         return given
-    low, high = given.scale
-    return replace(given, value=(given.value - low) / (high - low), scale=THUMB)
+    return replace(given, value=place_on_scale(given), scale=THUMB)

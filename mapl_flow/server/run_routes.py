@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from sqlalchemy import select
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Labeller, Origin, Run, Source, Status
+from mapl_flow.core.records import UNNAMED, Labeller, Origin, Run, Source, Status, new_id
 from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
 from mapl_flow.store import LabelKind, Store, tables
@@ -27,7 +27,13 @@ class _Given(BaseModel):
     name: _Name | None = None
     """Who or what gives it."""
     giver: _Name | None = None
-    """An id of the person, for when names do not tell people apart."""
+    """An id of the person, for when names do not tell people apart. With neither, the reply has a new one."""
+
+    @model_validator(mode="after")
+    def _told_apart(self) -> Self:
+        if not (self.name or self.giver) and vars(self)["source"] == "person":
+            self.giver = UNNAMED + new_id()[:12]
+        return self
 
 
 class RewardGiven(_Given):
@@ -70,13 +76,13 @@ class TakenBack(BaseModel):
     run: _Name
     kind: LabelKind
     name: _Name | None = None
-    """The name or the giver that it came with."""
+    giver: _Name | None = None
     source: _Name | None = None
     agent: _Name | None = None
     call: str | None = None
     """For a correction: the call's id, the start of that, or its address."""
     other: _Name | None = None
-    """For a preference: the other run."""
+    """For a preference or a tie: the other run."""
 
 
 class RunFilter(BaseModel):
@@ -156,9 +162,13 @@ def run_routes(store: Store) -> APIRouter:
 
     @router.post("/v1/take-back")
     def take_back(given: TakenBack) -> Json:
-        """Take back one giver's reward, preference or correction."""
-        run = to_label(given.run, "run")
-        label = store.take_back(run, **given.model_dump(exclude={"run"}))
+        """Take back one giver's reward, preference, tie or correction."""
+        run, name = to_label(given.run, "run"), given.giver or given.name
+        if not name:
+            # Only the run can tell whose is meant.
+            with _known(run, "run"):
+                store.run(run)
+        label = store.take_back(run, name=name, **given.model_dump(exclude={"run", "name", "giver"}))
         return Json({"object": "taken_back", "run": run, given.kind: vars(label)})
 
     return router

@@ -48,7 +48,8 @@ from mapl_flow.store.outages import give_label, run_to_label
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import find_run, from_row, narrowed, read_run, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
-from mapl_flow.store.taking_back import label_meant
+from mapl_flow.store.taking_back import label_meant, withdraw
+from mapl_flow.store.ties import ties_of
 from mapl_flow.store.trainings import TrainingLog
 from mapl_flow.store.writer import Writer
 
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
 
 _HOME = Path(".mapl-flow")
 _PAGE = 200
-LabelKind = Literal["reward", "preference", "correction"]
+LabelKind = Literal["reward", "preference", "tie", "correction"]
 # A run knows its store by name, as a URL may hold a password.
 _opened: dict[str, "Store"] = {}
 # Who in this process is told of feedback, by the store's name and the team's.
@@ -310,10 +311,10 @@ class Store:
         call: str | None = None,
         other: str | UUID | None = None,
     ) -> Label:
-        """Take back one giver's "reward", "preference" or "correction" of a run. Returns what that was.
+        """Take back one giver's "reward", "preference", "tie" or "correction" of a run, and return it.
 
         `name` is the name or the `giver` that it came with, and `agent` the one that it was for. If they
-        gave several, say which with `call`, or with the `other` run of a preference.
+        gave several, say which with `call`, or with the `other` run of a preference or a tie.
         """
         _check_choice("kind of feedback", kind, get_args(LabelKind))
         # Like the reward itself, this may come before its run.
@@ -325,13 +326,13 @@ class Store:
             [from_row(Preference, row) for row in self.database.rows(preferences_about(run.id))]
         )
         labels: dict[str, Sequence[Label]] = {"reward": run.feedback, "correction": run.corrections}
+        labels["tie"] = [Preference(run.id, rival, "person", who) for rival, who in ties_of(run)]
         rival = None if other is None else self.run(other).id
         label = label_meant(
             run, kind, labels.get(kind, stated), name=name, source=source, agent=agent, call=call, other=rival
         )
-        self.database.write(
-            label_insert(label.winner if isinstance(label, Preference) else run.id, withdrawal(label))
-        )
+        with self.database.transaction(write=True) as connection:
+            withdraw(connection, run.id, kind, label)
         return label
 
     def preferences(self, *, team: str | None = None) -> list[Preference]:

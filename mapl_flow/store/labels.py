@@ -9,12 +9,13 @@ from sqlalchemy import ColumnElement, Connection, Select, exists, func, literal,
 
 from mapl_flow.core.holding import standing
 from mapl_flow.core.records import PARTIAL_PROMPTS, TIE, Origin, Preference
-from mapl_flow.core.scales import Scales
+from mapl_flow.core.scales import Scales, Span
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import insert_new, rows_in
 from mapl_flow.store.findings import trial_rows
 from mapl_flow.store.label_rows import is_standing, preferences_about
 from mapl_flow.store.run_rows import from_row
+from mapl_flow.store.ties import read_tie
 
 _STRETCH = 2_000
 _STRETCHES = 25
@@ -116,25 +117,6 @@ def _labelled(connection: Connection, tasks: set[str]) -> dict[frozenset[str], s
     return found | {frozenset((run, read_tie(tag)[0])): task for task, run, tag in connection.execute(tied)}
 
 
-def read_tie(tag: str) -> tuple[str, str]:
-    """The other run's id, and who called it a tie."""
-    other, _, name = tag.removeprefix(TIE).partition(":")
-    return other, name
-
-
-def _tie_rows(one: str, other: str, name: str) -> list[dict[str, str]]:
-    return [{"run": one, "tag": f"{TIE}{other}:{name}"}, {"run": other, "tag": f"{TIE}{one}:{name}"}]
-
-
-def add_tie(connection: Connection, one: str, other: str, name: str) -> None:
-    connection.execute(tables.tags.insert().values(_tie_rows(one, other, name)))
-
-
-def remove_tie(connection: Connection, one: str, other: str, name: str) -> None:
-    for row in _tie_rows(one, other, name):
-        connection.execute(tables.tags.delete().filter_by(**row))
-
-
 def is_labelled(connection: Connection, one: str, other: str) -> bool:
     """Whether a person has given the two runs a preference or a tie."""
     stated, tags, both = tables.preferences.c, tables.tags.c, (one, other)
@@ -162,13 +144,14 @@ def scales_of(store: Store, team: str, until: datetime | None = None) -> Scales:
     """From all of a team's ratings, so that a rating means the same whichever runs are read."""
     own = tables.rewards.c
     query = (
-        select(own.name, func.min(own.value).label("low"), func.max(own.value).label("high"))
+        select(own.name, func.min(own.value), func.max(own.value), func.count())
         .where(own.source == "person", own.scale.is_(None), own.value.is_not(None))
         .where(exists().where(_runs.id == own.run, _runs.team.concat("") == literal(team, tables.AnyText())))
         .where(is_standing(tables.rewards, last_word=True), *([own.created_at <= until] if until else []))
         .group_by(own.name)
     )
-    return Scales({row["name"]: (row["low"], row["high"]) for row in store.database.rows(query)})
+    with store.database.transaction() as connection:
+        return Scales({name: Span(*span) for name, *span in connection.execute(query)})
 
 
 def rated_replays(store: Store, team: str | None) -> set[str]:

@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, exists, func, lite
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.holding import standing
 from mapl_flow.core.records import Feedback, Origin, Run, Status, Task
+from mapl_flow.core.scales import place_on_scale
 from mapl_flow.core.sources import latest_from
 from mapl_flow.store import Store, tables
 from mapl_flow.store.findings import trial_rows
@@ -82,12 +83,16 @@ def search_runs(
         elif search.trials:
             others.append(trial_rows())
         by_reward = search.sort or search.rated in ("good", "bad") or {search.least, search.most} != {None}
+        scored = exists().where(tables.rewards.c.run == _runs.id).correlate(tables.runs)
+        if search.sort:
+            # An order is of all the runs that match, so only those count towards the limit.
+            indexed, others = [*indexed, *others, scored], []
         for stretch in [MOST_SCANNED] if by_reward else [_FIRST_STRETCH, MOST_SCANNED - _FIRST_STRETCH]:
             within = [*indexed] if before is None else [*indexed, _runs.serial < before]
             serials = select(_runs.serial).where(*within).order_by(_runs.serial.desc())
-            before = connection.scalar(serials.offset(stretch - 1).limit(1))
+            edge = connection.scalars(serials.offset(stretch - 1).limit(2)).all()
+            before = edge[0] if edge[1:] else None
             if by_reward:
-                scored = exists().where(tables.rewards.c.run == _runs.id).correlate(tables.runs)
                 found = outlines(connection, [*within, *others, scored, _runs.serial >= (before or 0)])
                 break
             query = select(tables.runs).where(*within, *others, _runs.serial >= (before or 0))
@@ -116,7 +121,8 @@ def _by_reward(store: Store, search: Search, runs: list[Run]) -> list[str]:
             and low <= run.reward <= high
             and side in (None, rating.side() if rating else 0)
         ):
-            rewards[run.id] = run.reward
+            # Two stars are worse than a thumb up.
+            rewards[run.id] = (place_on_scale(rating) if rating else run.reward) or 0.0
     return sorted(rewards, key=lambda run: rewards[run] * {"lowest": 1, "highest": -1, None: 0}[search.sort])
 
 

@@ -1,10 +1,15 @@
-"""Finding the feedback that somebody wants to take back."""
+"""Finding the feedback that somebody wants to take back, and withdrawing it."""
 
 from collections.abc import Sequence
 
+from sqlalchemy import Connection
+
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.holding import giver_of, last_words
-from mapl_flow.core.records import Correction, Label, Preference, Run
+from mapl_flow.core.holding import giver_of, slot, withdrawal
+from mapl_flow.core.records import Correction, Label, Preference, Run, voter
+from mapl_flow.store import tables
+from mapl_flow.store.label_rows import label_insert
+from mapl_flow.store.ties import remove_tie
 
 
 def label_meant(
@@ -38,16 +43,16 @@ def label_meant(
             about = f"for {label.agent or 'the team'}"
         return f"from {giver_of(label)} {about}"
 
-    there = last_words(labels)
+    there = list({slot(label): label for label in labels}.values())
     found = [
         one
         for one in there
         if is_about(one)
         and source in (None, one.source)
-        and (one.name == name or (name and one.giver == name))
+        and (name in (one.name, one.giver) if name else voter(one) is None)
     ]
     # A name alone is first of all the giver who has nothing but that name.
-    found = [one for one in found if not one.giver] or found
+    found = [one for one in found if name and not one.giver] or found
     if len(found) == 1:
         return found[0]
     listed = "; ".join(map(described, (found or there)[:10]))
@@ -57,3 +62,18 @@ def label_meant(
         )
     has = f"It has those {listed}." if there else f"It has no {kind} at all."
     raise InputError(f"Run {run.id[:8]} has no such {kind} from {name or 'a giver with no name'}. {has}")
+
+
+def withdraw(connection: Connection, run: str, kind: str, label: Label) -> None:
+    """A decision that was made on the Label page leaves its count and its undo too."""
+    if not isinstance(label, Preference):
+        connection.execute(label_insert(run, withdrawal(label)))
+        return
+    own, both = tables.offers.c, (label.winner, label.loser)
+    if kind == "tie":
+        remove_tie(connection, *both, label.name or "")
+        decided = (own.verdict == "tie") & (own.name == label.name)
+    else:
+        connection.execute(label_insert(label.winner, withdrawal(label)))
+        decided = own.verdict.in_(("left", "right")) & (own.giver == label.giver)
+    connection.execute(tables.offers.delete().where(decided, own.left_run.in_(both), own.right_run.in_(both)))

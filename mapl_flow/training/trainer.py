@@ -291,6 +291,12 @@ class Training:
             level = logging.INFO if used == total else logging.WARNING
             logger.log(level, "It learns from %d of the %s that people labelled.", used, counted(total, what))
 
+    def say_no_labels_used(self) -> None:
+        """For a training that learns only from the runs that it makes."""
+        if labels := self.store.feedback_count(self.team.name):
+            said = "It learns from fresh runs, and from none of the team's %s. madpo, kto and sft use those."
+            logger.info(said, counted(labels, "stored label"))
+
     def use(self, runs: Iterable[Run]) -> None:
         """Note runs that the version learns from."""
         self.used |= {run.id: digest(run.input) for run in runs}

@@ -23,7 +23,7 @@ from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.data.feedback.pairs import pairs_by_task
 from mapl_flow.data.feedback.splits import held_out, is_held_out
 from mapl_flow.runtime.replies import tool_call
-from mapl_flow.store.labels import add_tie
+from mapl_flow.store.ties import add_tie
 from tiny_models import published_template
 
 

@@ -18,7 +18,9 @@ from mapl_flow.core.answers import answers_in
 from mapl_flow.core.records import THUMB, new_id, now
 from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.data.feedback.selection import Selection, Selector
+from mapl_flow.evaluation.blaming.bad_runs import Marks, comments_on
 from mapl_flow.store.label_rows import label_insert
+from mapl_flow.store.ties import add_tie
 from mapl_flow.training.check import check_logs
 from serving import http, serving
 from stores import add
@@ -54,10 +56,17 @@ def pairs(store, **filters):
     [
         ([(5, None), (4, None), (2, None), (True, None), (False, None)], [1, 1, 0, 1, 0]),
         ([(-1, None), (False, None), (True, None)], [0, 0, 1]),
-        ([(5, "stars"), (4, "stars"), (2, "stars"), (1, "ann"), (9, "ten"), (4, "ten")], [1, 1, 0, 1, 1, 0]),
+        ([(5, "stars"), (4, "stars"), (2, "stars"), (9, "ten"), (4, "ten")], [1, 1, 0, 1, 0]),
+        ([(4, "stars"), (2, "stars"), (-1, "thumbs")], [1, 0, 0]),
+        ([(5, "stars"), (2, "stars"), (1, "thumbs"), (0, "thumbs")], [1, 0, 1, 0]),
+        ([(9, "ten"), (0, "ten"), *[(1, "thumbs"), (0, "thumbs")] * 5], [1, 0] * 6),
         # The names are an app's users, so the one who gave 1 gave one star.
         ([(5, "a"), (4, "b"), (2, "c"), (1, "d")], [1, 1, 0, 0]),
         ([(10, "a"), (8, "b"), (4, "c"), (0, "d"), (7, "e")], [1, 1, 0, 0, 1]),
+        ([(5, None), (4, None), *[(1, "ann")] * 10], [1, 1, *[0] * 10]),
+        ([(1, "a"), (1, "b"), (1, "c"), (5, "d")], [0, 0, 0, 1]),
+        ([(0, "a"), (1, "a"), (5, "b"), (0, "b")], [0, 0, 1, 0]),
+        ([(10, "a"), (4, "b"), (2, "c"), (5, "d"), (3, "e")], [1, 0, 0, 0, 0]),
     ],
 )
 def test_a_thumb_is_a_thumb_and_a_scale_belongs_to_its_source(store, ratings, good):
@@ -94,13 +103,14 @@ def test_ratings_that_the_first_release_stored_keep_their_meaning():
             columns = ", ".join(row[1] for row in old.execute(f"PRAGMA main.table_info({table})"))
             old.execute(f"INSERT INTO main.{table} ({columns}) SELECT {columns} FROM new.{table}")
         old.executemany(
-            "INSERT INTO main.rewards (run, value, source, metrics, created_at) "
-            "VALUES (?, ?, 'person', '{}', '2026-01-01 00:00:00.000000')",
-            [(runs[place].id, value) for place, value in [(0, 1), (1, 4), (2, 5), (2, 2)]],
+            "INSERT INTO main.rewards (run, value, name, source, metrics, created_at) "
+            "VALUES (?, ?, ?, 'person', '{}', '2026-01-01 00:00:00.000000')",
+            [(runs[at].id, *said) for at, *said in [(0, 1, "ann"), (1, 4, None), (2, 5, None), (2, 2, None)]],
         )
     old.close()
     with Store("old.db") as store:
         assert labels(store) == {"one star": False, "four stars": True, "changed": False}
+        assert Marks([store.run(runs[0].id)], store, None, None).is_bad(store.run(runs[0].id))
         store.take_back(runs[2].id, "reward")
         assert labels(store) == {"one star": False, "four stars": True}
 
@@ -135,6 +145,52 @@ def test_taking_back_says_what_there_is_if_nothing_or_too_much_fits(store, cli):
     assert "no correction at all" in cli("feedback", run.id, "--take-back", "correction").err
     assert cli("feedback", run.id, "--take-back", "reward", "--by", "a1").code == 0
     assert [one.giver for one in store.run(run.id).feedback] == ["b2"]
+
+
+def test_people_with_no_name_replace_and_take_back_only_their_own(store, cli):
+    run, rival = (said(store, text, "task") for text in "xy")
+
+    def states(kind):
+        return [one["state"] for one in cli("runs", "show", run.id, "--json").json[kind]]
+
+    with serving(store) as address:
+
+        def post(path, **body):
+            return http.post(f"{address}/v1/{path}", json=body)
+
+        Reader(address).post(f"/ui/runs/{run.id}/reward", thumb="up")
+        assert post("take-back", run=run.id, kind="reward").status_code == 400
+        sent = [post("rewards", run=run.id, value=c != "c", comment=c).json()["giver"] for c in "abc"]
+        # They may be one person's three clicks, so they do not add up.
+        assert (states("feedback"), labels(store)) == (["outvoted"] * 3 + ["holds"], {"x": False})
+        assert comments_on(store.run(run.id)) == "a\nb\nc"
+        assert sent[0] in post("take-back", run=run.id, kind="reward").json()["error"]["message"]
+        post("take-back", run=run.id, kind="reward", giver=sent[2])
+        assert (states("feedback"), labels(store)) == (["holds"] * 3, {"x": True})
+
+        for winner, loser in [(run, rival), (run, rival), (rival, run)]:
+            last = post("preferences", winner=winner.id, loser=loser.id).json()["giver"]
+        assert (states("preferences"), pairs(store)) == (["outvoted"] * 2 + ["holds"], {("y", "x"): 1})
+        post("take-back", run=run.id, kind="preference", giver=last)
+        assert pairs(store) == {("x", "y"): 1}
+        assert post("take-back", run=new_id(), kind="reward").status_code == 404
+
+
+def test_a_tie_is_taken_back_by_command_over_http_and_in_python(store, cli):
+    run = said(store, "long", "task", feedback=(Feedback(1.0, "function"),))
+    others = [said(store, text, "task", feedback=(Feedback(0.0, "function"),)) for text in "abc"]
+    with store.database.transaction(write=True) as connection:
+        for other in others:
+            add_tie(connection, run.id, other.id, "ann")
+    assert f"As good as {others[0].id[:8]}, says the person ann" in cli("runs", "show", run.id).out
+    command = ("feedback", run.id, "--take-back", "tie", "--by", "ann")
+    assert "Several ties" in cli(*command).err and not pairs(store)
+    assert "Took back the tie" in cli(*command, "--other", others[0].id[:8]).out
+    with serving(store) as address:
+        http.post(f"{address}/v1/take-back", json={"run": others[1].id, "kind": "tie", "name": "ann"})
+    assert pairs(store) == {("long", "a"): 1, ("long", "b"): 1}
+    store.take_back(run.id, "tie", name="ann")
+    assert [one.tags for one in store.runs()] == [()] * 4
 
 
 def test_a_file_may_go_back_to_an_earlier_word_and_is_never_doubled(store):
@@ -204,6 +260,15 @@ def test_peoples_pairs_come_before_a_rewards_and_are_counted(model, store, caplo
     assert steps.metrics[0].get("reward_model/pairs", 13) == 13
 
 
+def test_a_trainer_of_fresh_runs_says_that_it_uses_no_label(model, store, caplog):
+    caplog.set_level(logging.INFO)
+    run = said(store, "x")
+    store.add_reward(run.id, False)
+    store.add_correction(run.id, "y")
+    train("magrpo", toy_team(model), tasks=["1", "2"], steps=1)
+    assert caplog.text.count("It learns from fresh runs, and from none of the team's 2 stored labels.") == 1
+
+
 class People:
     """Gives feedback in every way that there is, and keeps beside that what ought to hold."""
 
@@ -234,7 +299,7 @@ class People:
             if given.get(who) == good:
                 return
         elif who == "app":
-            self.post("rewards", run=run.id, value=good)
+            self.post("rewards", run=run.id, value=good, giver=who)
         elif who == "stars":
             self.store.add_reward(run.id, 5 if good else 1, name=who, scale=(1, 5))
         else:
@@ -247,14 +312,14 @@ class People:
         if who in self.browsers:
             self.browsers[who].post(f"/ui/runs/{run.id}/correction", call=run.calls[0].id, text=text)
         else:
-            self.post("corrections", run=run.id, text=text, name=None if who == "app" else who)
+            self.post("corrections", run=run.id, text=text, **{"giver" if who == "app" else "name": who})
         self.corrections[run.output].pop(who, None)
         self.corrections[run.output][who] = text
 
     def prefer(self, run, who):
         if who not in self.browsers:
             rival = self.runs[self.runs.index(run) ^ 1]
-            self.store.add_preference(run.id, rival.id, name=None if who == "app" else who)
+            self.store.add_preference(run.id, rival.id, **{"giver" if who == "app" else "name": who})
             self.preferences[run.output[0], who] = (run.output, rival.output)
         elif who != "no name":
             page = self.browsers[who].get("/ui/label", team=self.team)
@@ -283,7 +348,7 @@ class People:
             giver = re.search(r'From you.*?name="who" value="(\w+)"', source, re.DOTALL)[1]
             self.browsers[who].post(f"/ui/runs/{run.id}/take-back", kind=kind, who=giver)
         elif who == "app":
-            self.post("take-back", run=run.id, kind=kind)
+            self.post("take-back", run=run.id, kind=kind, giver=who)
         elif who == "stars":
             self.store.take_back(run.id, kind, name=who)
         else:

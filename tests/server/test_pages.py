@@ -4,6 +4,7 @@ import re
 import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from html import unescape
@@ -16,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.tools import tool
 
-from browsing import Reader, chromium
-from mapl_flow import Call, Store, Task, load_team, promote, record, train
+from browsing import Reader, balancing, chromium
+from mapl_flow import Call, Store, Task, delete_runs, load_team, promote, record, train
 from mapl_flow.core.records import Contribution, Feedback, Finding, new_id, now
 from mapl_flow.core.versions import Version
 from mapl_flow.server.pages import label_desk
@@ -559,12 +560,34 @@ def test_bad_ids_and_values_get_a_page_that_says_so(reader, store):
     assert reader.post("/ui/label", verdict="left").status == 409
 
 
+on_postgresql = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+
+
+@pytest.fixture
+def two_servers(either_store, url):
+    @contextmanager
+    def serve(*teams, **options):
+        with (
+            Store(url) as second,
+            serving(either_store, *teams, **options) as one,
+            serving(second, *teams, **options) as other,
+            balancing(one, other) as address,
+        ):
+            yield address
+
+    return serve
+
+
 def click(page, name, role="button"):
     with page.expect_navigation():
         page.get_by_role(role, name=name).first.click()
 
 
-def test_a_browser_rates_corrects_mends_a_refused_form_takes_back_and_signs_out(browser, store):
+@on_postgresql
+def test_a_browser_rates_corrects_mends_a_refused_form_takes_back_and_signs_out(
+    browser, either_store, two_servers
+):
+    store = either_store
     first, later = (Call(new_id(), "writer", f"writer#{i}:0", output=f"answer {i}") for i in range(2))
     run = add(store, calls=(first,))
     store.add_reward(run.id, 1, comment="From the app.")
@@ -596,13 +619,23 @@ def test_a_browser_rates_corrects_mends_a_refused_form_takes_back_and_signs_out(
         assert listed() == ["From a person: good From the app. holds Take back 1.00"]
         click(page, "Sign out")
         assert page.get_by_label("Token").is_visible() and page.context.cookies() == []
+        # Two more people with no name.
+        for thumb in ("Bad", "Good"):
+            page.context.clear_cookies()
+            page.context.request.post(f"{address}/sign-in", form={"token": "a-long-token"})
+            page.goto(f"{address}/ui/runs/{run.id}")
+            assert page.locator("[aria-pressed=true]").count() == 0
+            click(page, thumb)
+        assert page.locator(".feedback .status").all_inner_texts() == ["holds", "outvoted", "holds"]
 
-    with serving(store, token="a-long-token") as address:
+    with two_servers(token="a-long-token") as address:
         browser(steps, statuses=(400, 401))
     assert (store.run(run.id).reward, store.run(run.id).corrections) == (1, ())
 
 
-def test_a_second_press_labels_nothing_unseen_and_rolls_back_no_further(browser, store):
+@on_postgresql
+def test_a_second_press_labels_nothing_unseen_and_rolls_back_no_further(browser, either_store, two_servers):
+    store = either_store
     for task in "abc":
         for i in range(2):
             answered(store, task, f"answer-{task}{i}")
@@ -631,12 +664,16 @@ def test_a_second_press_labels_nothing_unseen_and_rolls_back_no_further(browser,
         click(page, "Roll back to v1")
         assert page.evaluate("(at) => document.elementFromPoint(...at).closest('button, a')", place) is None
 
-    with serving(store) as address:
+    with two_servers() as address:
         browser(steps)
     assert store.releases.live("team") == "v1"
 
 
-def test_what_if_keeps_an_edit_through_a_providers_error_and_a_stopped_load(browser, provider, store):
+@on_postgresql
+def test_what_if_keeps_an_edit_through_a_providers_error_and_a_stopped_load(
+    browser, provider, either_store, two_servers
+):
+    store = either_store
     agents = [provider.agent("drafter", prompt="{input}"), provider.agent("editor", prompt="{drafter}")]
     team = sequential(agents, name="notes")
     run, asked, go_on = live_run(team, store, "Monday"), threading.Event(), threading.Event()
@@ -661,14 +698,17 @@ def test_what_if_keeps_an_edit_through_a_providers_error_and_a_stopped_load(brow
         page.locator("form[aria-busy]").wait_for(state="detached")
         assert "Replaying" not in page.locator("main").inner_text()
 
-    with serving(store, team) as address:
+    with two_servers(team) as address:
         try:
             browser(steps, statuses=(400, 502))
         finally:
             go_on.set()
 
 
-def test_trainings_notices_a_new_one_and_draws_a_loss_that_moves_a_little(browser, store):
+@on_postgresql
+def test_trainings_notices_a_new_one_and_draws_a_loss_that_moves_a_little(browser, either_store):
+    store = either_store
+
     def steps(page):
         page.clock.install()
         page.goto(f"{address}/ui/trainings")
@@ -684,6 +724,54 @@ def test_trainings_notices_a_new_one_and_draws_a_loss_that_moves_a_little(browse
 
     with serving(store) as address:
         browser(steps)
+
+
+@on_postgresql
+def test_browsers_share_pairs_across_servers_and_a_restart(browser, either_store, two_servers):
+    store = either_store
+    runs = {task: [answered(store, task, f"answer-{task}{i}") for i in range(2)] for task in "abc"}
+
+    def steps(ann):
+        def says(page, words):
+            return words in page.locator("main").inner_text()
+
+        def key(page, name):
+            page.clock.run_for(800)
+            press(page, name)
+
+        namesake = ann.context.browser.new_context().new_page()
+        with two_servers() as address:
+            for page, task in ((ann, "c"), (namesake, "b")):
+                page.clock.install()
+                page.goto(f"{address}/ui/label")
+                page.get_by_label("Your name").fill("ann")
+                press(page, "Enter")
+                assert says(page, f"answer-{task}")
+            key(ann, "s")
+            key(namesake, "t")
+            key(namesake, "ArrowLeft")
+        with two_servers() as address:
+            for page in (ann, namesake):
+                page.goto(f"{address}/ui/label")
+            assert says(namesake, "2 labels so far") and says(ann, "answer-a")
+            delete_runs([runs["a"][0].id], store=store)
+            key(ann, "ArrowRight")
+            assert says(ann, "a run of it was deleted")
+            key(ann, "u")
+            assert says(ann, "gone to somebody else") and len(store.preferences()) == 1
+
+            ann.goto(f"{address}/ui/runs/{runs['b'][0].id}")
+            click(ann, "Take back")
+            click(ann, "Bad")
+            namesake.reload()
+            assert says(namesake, "1 label so far") and says(namesake, "answer-b")
+            click(ann, "Team", "link")
+            click(ann, re.compile("^1$"), "link")
+            assert ann.locator("a.row").all_inner_texts() == [runs["b"][0].id[:8]]
+        namesake.context.close()
+
+    browser(steps)
+    assert [store.run(one.winner).input for one in store.preferences()] == ["c"]
 
 
 def test_two_servers_share_holds_skips_and_undo_and_a_pair_gets_one_label(either_store, url, monkeypatch):
@@ -759,7 +847,7 @@ def test_a_teams_page_adds_up_its_runs_and_the_list_finds_the_bad_ones(either_st
         runs.append(add(store, version=version, calls=(call,), feedback=given, started_at=started))
     failed = Call(new_id(), "writer", "w#0", status="failed", latency=2.0)
     add(store, version="v1", status="failed", error="Timed out", calls=(failed,))
-    add(store, origin="eval", feedback=(Feedback(0.0),))
+    add(store, origin="eval", feedback=(Feedback(0.0, scale=(0, 1)),))
     store.add_reward(runs[0].id, 2, name="stars")
     store.add_reward(runs[2].id, True)
     store.add_reward(runs[1].id, False)
@@ -786,13 +874,20 @@ def test_a_teams_page_adds_up_its_runs_and_the_list_finds_the_bad_ones(either_st
             assert words in page.text
         assert len(page.with_class("series")) == 6
         assert "with no price" in reader.get(f"/ui/runs/{runs[1].id}").text
-        assert ids(sort="lowest") == [runs[i].id for i in (1, 2, 0)] == ids(sort="highest")[::-1]
+        assert ids(sort="lowest") == [runs[i].id for i in (0, 1, 2)] == ids(sort="highest")[::-1]
         assert (ids(most="0.6"), ids(least="0.7", most="1")) == ([runs[1].id], [runs[2].id])
         assert (ids(rated="bad"), ids(rated="good")) == ([runs[0].id], [runs[2].id])
         assert (reader.get("/ui/runs", most="nan").status, reader.get("/ui/team", team="\0").status) == (
             400,
             404,
         )
+        # The newest runs have no reward or do not match, and so take up none of the limit.
+        monkeypatch.setattr(search, "MOST_SCANNED", 3)
+        assert "not the order of all" not in reader.get("/ui/runs", origin="live", sort="lowest").text
+        assert ids(sort="lowest") == [run.id for run in runs]
+        monkeypatch.setattr(search, "MOST_SCANNED", 2)
+        newer = reader.get("/ui/runs", origin="live", sort="lowest")
+        assert all("not the order of all" in page.text for page in (newer, reader.get(newer.next)))
 
 
 def test_an_early_turn_has_its_neighbours_and_numbers_are_not_taken_for_something_else(reader, store):

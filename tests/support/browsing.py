@@ -1,9 +1,12 @@
-"""The system's Chromium, headless, and a plain client that fills in the pages' forms."""
+"""The system's Chromium, headless, a load balancer, and a plain client that fills in the pages' forms."""
 
 import os
 import shutil
-from contextlib import contextmanager
+import threading
+from contextlib import closing, contextmanager, suppress
 from html.parser import HTMLParser
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle
 
 import httpx
@@ -20,6 +23,33 @@ def chromium():
 
     with sync_playwright() as driver, driver.chromium.launch(executable_path=program) as browser:
         yield browser
+
+
+@contextmanager
+def balancing(shows, takes):
+    """One address for two servers. No form goes to the server that made its page."""
+
+    class Relay(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            address = (takes if self.command == "POST" else shows).removeprefix("http://")
+            with closing(HTTPConnection(address)) as server, suppress(ConnectionError):
+                server.request(self.command, self.path, body, dict(self.headers))
+                reply = server.getresponse()
+                self.send_response_only(reply.status)
+                for header in reply.getheaders():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(reply.read())
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{relay.server_port}"
+        finally:
+            relay.shutdown()
 
 
 class Html(HTMLParser):

@@ -1,5 +1,6 @@
 """The trainer that fits an mmoa team's gate."""
 
+import logging
 import math
 import random
 import re
@@ -86,13 +87,17 @@ def test_only_the_lstm_finds_an_agent_that_depends_on_an_earlier_layer(provider,
     assert found["lstm"] == 1 and found["linear"] <= 0.75
 
 
-def test_ratings_of_agents_train_a_gate_and_a_resumed_training_equals_an_unbroken_one(provider, store):
+def test_ratings_of_agents_train_a_gate_and_a_resumed_training_equals_an_unbroken_one(
+    provider, store, caplog
+):
+    caplog.set_level(logging.INFO)
     team = panel(provider, "ab", layers=2)
     for run in Rollouts(team, [Task(f"task {i}") for i in range(20)], store, "live"):
         for agent in "ab":
             store.add_reward(run.id, agent == "b", agent=agent)
     settings = {**FAST, "steps": 12, "batch_size": 4}
     unbroken = train("mmoa", team, **settings)
+    assert "It learns from 20 of the 20 runs that people labelled." in caplog.text
     with pytest.raises(KeyboardInterrupt):
         train("mmoa", team, hooks=[StopAfter(7)], **settings)
     resumed = train("mmoa", team, resume=True, **settings)

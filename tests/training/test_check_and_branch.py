@@ -8,7 +8,7 @@ from judges import by_length
 from logged_teams import check, serve, write_team
 from mapl_flow import Call, Run, Task, export_logs, load_team, train
 from mapl_flow.core.records import new_id
-from mapl_flow.store.labels import add_tie
+from mapl_flow.store.ties import add_tie
 from toy_task import Steps
 
 

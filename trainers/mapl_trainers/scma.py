@@ -72,6 +72,7 @@ class SCMA(PolicySettings):
                 f'The reasoner "{reasoner.name}" needs a model that starts with local/, not frozen.'
             )
         training.require_reward()
+        training.say_no_labels_used()
         if self.penalty == "importance":
             team = in_three_roles(training.team, frozen=self.frozen_scorer)
             team.check(training.tasks)

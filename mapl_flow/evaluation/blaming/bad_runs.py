@@ -8,6 +8,7 @@ from langchain_core.language_models import BaseChatModel
 from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import fault_of
+from mapl_flow.core.holding import slot
 from mapl_flow.core.records import Feedback, Run, Task, digest
 from mapl_flow.core.sources import reward_from
 from mapl_flow.data.feedback.logs import LOGGED, Logs
@@ -18,13 +19,14 @@ from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.judge_prompts import choice_question
 from mapl_flow.store import Store
+from mapl_flow.store.labels import scales_of
 
 # A judge that liked a new wording would blame whichever agent speaks last.
 _RUBRIC = (
     "The answer is correct and complete, and does what the user asked for. Wording and style count only if "
     "the task or a complaint is about them. Answers that are right alike, or wrong alike, are equally good."
 )
-# The runs from which a scale of ratings or rewards is read.
+# The runs from which a reward's scale is read.
 _MOST_FOR_SCALE = 1000
 
 
@@ -37,7 +39,8 @@ class Marks:
         newest = store.runs(
             team=runs[0].team, origin=LOGGED, calls=False, newest_first=True, limit=_MOST_FOR_SCALE
         )
-        every = list({run.id: run for run in (*newest, *runs)}.values())
+        self._scales = scales_of(store, runs[0].team)
+        every = list({run.id: self._scales.apply(run) for run in (*newest, *runs)}.values())
         given = (reward_from(run, reward) for run in every if reward and run.status == "ok")
         self.scores = scores = [value for value in given if value is not None]
         self.lowest = min(scores, default=0.0)
@@ -56,7 +59,7 @@ class Marks:
     def by_people(self, run: Run) -> bool | None:
         """Whether people found it good. A run that one of them corrected is not."""
         own = tuple(one for one in run.corrections if one.source == "person")
-        return _is_good(self._people, replace(run, corrections=own))
+        return _is_good(self._people, replace(self._scales.apply(run), corrections=own))
 
     def is_bad(self, run: Run) -> bool:
         """A person's word comes before the reward's."""
@@ -64,7 +67,7 @@ class Marks:
             return fault_of(run) == "team"
         is_good = self.by_people(run)
         if is_good is None and self._reward:
-            is_good = _is_good(self._reward, replace(run, corrections=()))
+            is_good = _is_good(self._reward, replace(self._scales.apply(run), corrections=()))
         return is_good is False
 
 
@@ -101,7 +104,7 @@ def is_marked(run: Run) -> bool:
 
 
 def comments_on(run: Run) -> str | None:
-    latest = {(f.name, f.agent): f.comment for f in run.feedback if f.source == "person" and f.comment}
+    latest = {slot(f): f.comment for f in run.feedback if f.source == "person" and f.comment}
     return "\n".join(latest.values()) or None
 
 

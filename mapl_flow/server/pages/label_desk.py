@@ -17,8 +17,9 @@ from mapl_flow.server.pages.label_pairs import ranked_pairs
 from mapl_flow.store import Store, listeners, tables
 from mapl_flow.store.database import lock
 from mapl_flow.store.label_rows import label_insert
-from mapl_flow.store.labels import add_tie, is_labelled, pools, remove_tie, stems_from_evaluation
+from mapl_flow.store.labels import is_labelled, pools, stems_from_evaluation
 from mapl_flow.store.run_rows import UnknownRunError, from_row, read_run
+from mapl_flow.store.ties import add_tie, remove_tie
 
 Verdict = Literal["left", "right", "tie", "skip"]
 # Why a key changed nothing: the page was out of date, or its pair has a label by now, or is another's.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, get_args
 
 from starlette.responses import Response
 
@@ -16,8 +16,10 @@ from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.rendering import redirect, render
 from mapl_flow.server.pages.visits import Visit
 from mapl_flow.server.pages.wording import typed_tool_calls
-from mapl_flow.store.labels import preferences_of, read_tie, remove_tie, scales_of, stems_from_evaluation
+from mapl_flow.store import LabelKind
+from mapl_flow.store.labels import preferences_of, scales_of, stems_from_evaluation
 from mapl_flow.store.search import Search, search_runs, turns_around
+from mapl_flow.store.ties import ties_of
 
 _THUMBS = {"up": 1.0, "down": 0.0}
 _KINDS = {Feedback: "reward", Preference: "preference", Correction: "correction"}
@@ -49,7 +51,7 @@ def show(visit: Visit) -> Response:
         with_prompts=len(run.calls) <= _MOST_PROMPTS,
         correctable={call.id: typed_tool_calls(call) for call in answers_in(run)},
         tags=[tag for tag in run.tags if not tag.startswith(TIE)],
-        ties=[read_tie(tag) for tag in run.tags if tag.startswith(TIE)],
+        ties=ties_of(run),
         labels=[(_KINDS[type(label)], label, state) for label, state in labels],
         is_of_evaluation=stems_from_evaluation(store, run.id),
         turns=turns,
@@ -89,14 +91,9 @@ def correct(visit: Visit) -> Response:
 
 def take_back(visit: Visit) -> Response:
     run = visit.run()
-    kind: Any = visit.choice("kind", (*_KINDS.values(), "tie"), needed=True)
-    if kind == "tie":
-        other = visit.run(visit.need("other"))
-        with visit.store.database.transaction(write=True) as connection:
-            remove_tie(connection, run.id, other.id, visit.get("who") or "")
-    else:
-        which = {key: visit.get(key) for key in ("source", "agent", "call", "other")}
-        visit.store.take_back(run.id, kind, name=visit.get("who"), **which)
+    kind: Any = visit.choice("kind", get_args(LabelKind), needed=True)
+    which = {key: visit.get(key) for key in ("source", "agent", "call", "other")}
+    visit.store.take_back(run.id, kind, name=visit.get("who"), **which)
     return redirect(f"/ui/runs/{run.id}?after=take-back#feedback")
 
 

@@ -46,7 +46,8 @@ def show(visit: Visit) -> Response:
         teams=team_names(visit.store),
         statuses=get_args(Status),
         is_first=before is None and not visit.get("start"),
-        scanned=MOST_SCANNED if found.older and (search.sort or len(found.runs) < _SIZE) else None,
+        scanned=MOST_SCANNED if found.older and not search.sort and len(found.runs) < _SIZE else None,
+        ordered=MOST_SCANNED if search.sort and (found.older or before) else None,
     )
 
 

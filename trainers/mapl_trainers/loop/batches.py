@@ -63,11 +63,7 @@ def tasks_to_run(training: Training, agents: Sequence[Agent] | None = None) -> S
         )
     check_can_sample(trainable_agents(training.team) if agents is None else agents)
     training.require_reward()
-    if labels := training.store.feedback_count(training.team.name):
-        said = (
-            "It learns from fresh runs, and from none of the team's %s. madpo, kto and sft learn from those."
-        )
-        logger.info(said, counted(labels, "stored label"))
+    training.say_no_labels_used()
     return training.tasks
 
 

@@ -69,6 +69,8 @@ class MMoA(Schedule):
             )
         if self.score_answers:
             training.require_reward()
+        if training.tasks:
+            training.say_no_labels_used()
         gate, is_new = self._first_gate(training, layout)
         runs = (
             training.logged_runs()

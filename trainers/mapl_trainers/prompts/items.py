@@ -59,6 +59,7 @@ def split_of(
 ) -> Split:
     if training.tasks:
         training.require_reward()
+        training.say_no_labels_used()
         assert training.team.reward
         items = [
             Item(task, [training.team.reward]) for task in {one.id: one for one in training.tasks}.values()
