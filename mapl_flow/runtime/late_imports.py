@@ -31,17 +31,24 @@ def watch_once_imported(hooks: Mapping[str, Hook]) -> None:
 
 
 def wrap_once_imported(wrappers: Mapping[str, Method]) -> None:
-    """Each key is "modules: classes: methods". Every one of those that exists is wrapped."""
+    """Each key is "modules: classes: methods". Every one of those that exists is wrapped.
+
+    The class "." stands for the module itself.
+    """
     wanted: dict[str, list[tuple[str, str, Method]]] = defaultdict(list)
-    done: set[tuple[type, str]] = set()
+    done: set[tuple[object, str]] = set()
     for key, wrapper in wrappers.items():
         for name, kind, method in product(*(part.split() for part in key.split(":"))):
             wanted[name].append((kind, method, wrapper))
 
     def wrap(name: str, module: ModuleType) -> None:
         for kind, method, wrapper in wanted[name]:
-            owner = getattr(module, kind, None)
-            if isinstance(owner, type) and hasattr(owner, method) and (owner, method) not in done:
+            owner = module if kind == "." else getattr(module, kind, None)
+            if (
+                isinstance(owner, type | ModuleType)
+                and hasattr(owner, method)
+                and (owner, method) not in done
+            ):
                 done.add((owner, method))
                 wrap_methods({(owner, method): wrapper})
 

@@ -99,13 +99,13 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.started_in: ThreadOrigin | None = None
         self.leave: Callable[[], None] = lambda: None
-        self.takes_from: WeakSet[Queue[Any]] = WeakSet()
-        self.works_for: WeakSet[Queue[Any]] = WeakSet()
+        self.takes_from: WeakSet[Hashable] = WeakSet()
+        self.works_for: WeakSet[Hashable] = WeakSet()
 
 
 _this = _ThisThread()
 # For each queue that a run has used: who put each item there, by the item's id.
-_senders: WeakKeyDictionary[Queue[Any], dict[int, deque[_Membership]]] = WeakKeyDictionary()
+_senders: WeakKeyDictionary[Hashable, dict[int, deque[_Membership]]] = WeakKeyDictionary()
 
 
 @cache
@@ -212,6 +212,10 @@ def _get(original: Method, queue: Queue[Any]) -> Any:
     return joining_sender(queue, original(queue))
 
 
+def follow(queue: Hashable) -> None:
+    _senders.setdefault(queue, {})
+
+
 def is_followed(queue: Any) -> bool:
     return queue in _senders
 
@@ -239,7 +243,7 @@ def joining_sender(queue: Any, item: Any) -> Any:
     return item
 
 
-def _served(queue: Queue[Any], sender: _Membership | None) -> _Membership | None:
+def _served(queue: Hashable, sender: _Membership | None) -> _Membership | None:
     """The run that this thread joins by taking an item, or None if it stays where it is."""
     if home := _this.started_in:
         # One sign alone may be the reply to a request, which must not take a thread out of its sandbox.

@@ -349,6 +349,27 @@ def test_a_file_that_a_library_writes_in_c_is_held_back(run):
         assert run(lambda write=write: write(Path(tempfile.mkdtemp(dir=".")) / "scratch.bin")) == "None"
 
 
+def test_duckdb_still_finds_its_callers_data_frames_and_its_writes_are_held_back(run):
+    duckdb, pandas = map(pytest.importorskip, ("duckdb", "pandas"))
+
+    def total():
+        orders = pandas.DataFrame({"price": [2, 3]})  # noqa: F841
+        asks = (duckdb.sql, duckdb.execute, own.sql, own.execute)
+        totals = []
+        for ask in asks:
+            totals += ask("SELECT sum(price) FROM orders").fetchall()[0]
+        return totals
+
+    with duckdb.connect("shop.db") as own:
+        assert run(total) == str(total()) == "[5, 5, 5, 5]"
+        assert (
+            run(lambda: own.execute("CREATE TEMP TABLE t (a INT)").execute("INSERT INTO t VALUES (1)") and 1)
+            == "1"
+        )
+        assert blocked(run(lambda: own.execute("CREATE TABLE kept (a INT)")), "write to a database")
+        assert blocked(run(lambda: duckdb.sql("COPY (SELECT 1) TO 'kept.csv'")), 'write to "kept.csv"')
+
+
 class Payer:
     def __init__(self):
         self.orders, self.paid = SimpleQueue(), []

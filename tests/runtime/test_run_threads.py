@@ -332,8 +332,11 @@ def test_a_dropped_stream_may_be_collected_while_its_run_ends(store, when):
         return text
 
     team = Team(chain(("peek", peek)), output=lambda state: collect("as its answer is read", state["output"]))
-    with record(store, redact=lambda text: collect("as it is redacted", text) if streams else text):
-        team.invoke("x")
+    recording = record(store, redact=lambda text: collect("as it is redacted", text) if streams else text)
+    app = threading.Thread(target=team.invoke, args=("x", {"callbacks": [recording.handler]}), daemon=True)
+    app.start()
+    app.join(30)
+    assert not app.is_alive()
     (run,) = store.runs()
     assert (run.status, run.output, [call.output for call in run.calls], streams) == ("ok", "A", ["A"], [])
 
@@ -391,7 +394,8 @@ def test_a_call_that_outlives_a_jobs_live_run_keeps_its_answer_and_the_run_its_s
 
 
 @pytest.mark.parametrize("kind", [Queue, SimpleQueue])
-def test_a_worker_that_an_evaluation_started_does_the_work_of_later_live_runs(store, kind):
+@pytest.mark.parametrize("first", [["blocked"], []], ids=["given work", "given none"])
+def test_a_worker_that_an_evaluation_started_does_the_work_of_later_live_runs(store, kind, first):
     work, results = kind(), []
 
     def serve():
@@ -402,14 +406,15 @@ def test_a_worker_that_an_evaluation_started_does_the_work_of_later_live_runs(st
         done = len(results)
         if not worker.ident:
             worker.start()
-        work.put(8)
-        until(lambda: len(results) > done)
+        if first or is_live():
+            work.put(8)
+            until(lambda: len(results) > done)
 
     worker = threading.Thread(target=serve, daemon=True)
     evaluated(store, team := team_of(hand_over))
     team.invoke("x")
     work.put(None)
-    assert results == ["blocked", "done"]
+    assert results == [*first, "done"]
 
 
 def test_a_request_that_takes_a_connection_which_an_evaluation_added_to_a_pool_stays_live(store):

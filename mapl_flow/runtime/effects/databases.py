@@ -45,7 +45,7 @@ def _text(value: Any) -> str:
     return bytes(value).decode(errors="replace") if isinstance(value, bytes | bytearray) else str(value)
 
 
-def _sql_writes(sandbox: Sandbox, cursor: Any, given: list[Any]) -> bool:
+def sql_writes(sandbox: Sandbox, cursor: Any, given: list[Any]) -> bool:
     query = given[0] if given else ""
     if hasattr(query, "as_string"):
         query = query.as_string(cursor)
@@ -56,7 +56,7 @@ def _sql_writes(sandbox: Sandbox, cursor: Any, given: list[Any]) -> bool:
 
 def _sqlite_writes(sandbox: Sandbox, owner: Any, given: list[Any]) -> bool:
     """An authorizer would not do: it is not asked again about a statement that a live run has prepared."""
-    if not _sql_writes(sandbox, owner, given):
+    if not sql_writes(sandbox, owner, given):
         return False
     connection = owner.connection if isinstance(owner, sqlite3.Cursor) else owner
     files = [_text(row[2]) for row in sqlite3.Cursor(connection).execute("PRAGMA database_list") if row[2]]
@@ -65,7 +65,7 @@ def _sqlite_writes(sandbox: Sandbox, owner: Any, given: list[Any]) -> bool:
 
 def _sqlalchemy_writes(sandbox: Sandbox, dialect: Any, given: list[Any]) -> bool:
     """For the drivers that are not wrapped themselves."""
-    return dialect.name != "sqlite" and _sql_writes(sandbox, None, given[1:])
+    return dialect.name != "sqlite" and sql_writes(sandbox, None, given[1:])
 
 
 def _redis_writes(_: Sandbox, __: Any, given: list[Any]) -> bool:
@@ -85,7 +85,7 @@ def _for_this_run(original: Method, connection: Any, work: Method, /, *arguments
         return original(connection, partial(copy_context().run, work), *arguments, **options)
 
 
-_SQL, _REDIS, _ALWAYS = _if(_sql_writes), _if(_redis_writes), always(_WRITE, IMPORTS)
+_SQL, _REDIS, _ALWAYS = _if(sql_writes), _if(_redis_writes), always(_WRITE, IMPORTS)
 _MONGO = "pymongo.collection pymongo.asynchronous.collection: Collection AsyncCollection"
 
 EVENTS = {"sqlite3.connect/handle": _note_connection}

@@ -24,6 +24,7 @@ from mapl_flow.runtime.effects.callers import (
 )
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import (
+    follow,
     is_connection,
     is_followed,
     joining_sender,
@@ -102,8 +103,11 @@ def _put_simply(original: Method, queue: Any, item: Any, *arguments: Any, **opti
 
 def _take_simply(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> Any:
     """A worker that a replay has started is followed, as live runs may need it next."""
-    item = _take(original, queue, *arguments, **options)
-    return joining_sender(queue, item) if was_started_guarded() and is_called_by_app() else item
+    if not (was_started_guarded() and is_called_by_app()):
+        return _take(original, queue, *arguments, **options)
+    # Before it waits, as its first item may be a live run's.
+    follow(queue)
+    return joining_sender(queue, _take(original, queue, *arguments, **options))
 
 
 def _known_to_workers() -> Iterator[Any]:

@@ -2,10 +2,12 @@
 
 import os
 import re
+import sys
+from functools import partial
 from typing import Any
 
-from mapl_flow.runtime.effects import sql
-from mapl_flow.runtime.effects.callers import IMPORTS, guarding, judge
+from mapl_flow.runtime.effects.callers import IMPORTS, caller_of_hook, guarding, judge
+from mapl_flow.runtime.effects.databases import sql_writes
 from mapl_flow.runtime.effects.files import is_temporary, judge_change
 from mapl_flow.runtime.wrapping import Method
 
@@ -21,16 +23,21 @@ def _to_a_path(original: Method, owner: Any, /, *arguments: Any, **options: Any)
     return original(owner, *arguments, **options)
 
 
-def _ask_duckdb(original: Method, connection: Any, /, *arguments: Any, **options: Any) -> Any:
-    if guarding():
-        query = str(next(iter((*arguments, options.get("query", "")))))
+def _ask_duckdb(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    if sandbox := guarding():
+        duckdb, given = sys.modules["duckdb"], list(arguments)
+        is_method = bool(given) and isinstance(given[0], duckdb.DuckDBPyConnection)
+        connection = given.pop(0) if is_method else options.get("connection") or duckdb.default_connection()
+        query = str(next(iter((*given, options.get("query", "")))))
         if exported := re.search(r"(?is)\b(?:copy\b.*\bto|export database)\s+'([^']+)'", query):
             judge_change("write to", exported[1])
-        elif sql.writes(query, set()):
+        elif sql_writes(sandbox, None, [query]):
             files = connection.cursor().execute("SELECT path FROM duckdb_databases()").fetchall()
             if not all(is_temporary(path) for (path,) in files if path):
                 judge(_WRITE, IMPORTS)
-    return original(connection, *arguments, **options)
+    # A query may name a data frame, which DuckDB looks for among its caller's variables.
+    caller, ask = caller_of_hook(()), partial(original, *arguments, **options)
+    return eval("_mapl_flow_ask()", caller.f_globals, {**caller.f_locals, "_mapl_flow_ask": ask})
 
 
 def _change_chroma(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -46,7 +53,7 @@ WRAPPERS: dict[str, Method] = {
     "polars: DataFrame: write_avro write_csv write_ipc write_json write_ndjson write_parquet": _to_a_path,
     "polars: LazyFrame: sink_csv sink_ipc sink_ndjson sink_parquet": _to_a_path,
     "torch.serialization: _open_zipfile_writer_file: __init__": _to_a_path,
-    "duckdb: DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
+    "duckdb: . DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
     "duckdb: DuckDBPyRelation: to_csv to_parquet write_csv write_parquet": _to_a_path,
     "chromadb.api.models.Collection: Collection: add upsert update delete modify": _change_chroma,
     "chromadb.api.client: Client: delete_collection reset": _change_chroma,
