@@ -125,7 +125,7 @@ def _over_time(
         (version, (fmean(at for at, _ in own), fmean(value for _, value in own)))
         for (version, _), own in sorted(stretches.items(), key=lambda item: item[0][1])
     )
-    form = "%b %d" if last - first > 3 * 86400 else "%b %d, %H:%M"
+    form = "%b %d" if last - first > 3 * 86400 else "%b %d, %H:%M" if last - first > 600 else "%H:%M:%S"
     return charts.over_time(
         name,
         points,
