@@ -79,9 +79,20 @@ def _write(version: Version, name: str, folder: Path, store: Store, *, merged: b
         save_merged(version.agents[name]["model"], artifact.path, folder)
     else:
         shutil.copytree(artifact.path, folder)
+    if (config := folder / "config.json").exists():
+        config.write_text(json.dumps(_with_rope(json.loads(config.read_bytes())), indent=2), encoding="utf-8")
     if artifact.kind in OF_AN_AGENT:
         card = _card(version, name, store, folder, is_adapter=artifact.kind == "adapter" and not merged)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+
+
+def _with_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Ollama reads the keys of transformers 4, and without them takes another model's values in silence."""
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" not in rope:
+        return config
+    scaled = rope.get("rope_type", "default") != "default"
+    return config | {"rope_theta": rope["rope_theta"]} | ({"rope_scaling": rope} if scaled else {})
 
 
 def _card(version: Version, name: str, store: Store, folder: Path, *, is_adapter: bool) -> str:

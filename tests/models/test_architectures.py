@@ -56,10 +56,15 @@ def test_an_adapter_has_the_checkpoints_own_layer_names_and_answers_alike_everyw
     for merged in (False, True):
         out = export_version(version, f"out-{merged}", merged=merged, store=store)["assistant"]
         (code,) = re.findall("```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)
-        code = code.replace("PATH/TO/THIS/FOLDER", str(out)).replace("PATH/TO/BASE", engine.chat.name)
+        code = code.replace("PATH/TO/THIS/FOLDER", str(out.resolve())).replace(
+            "PATH/TO/BASE", engine.chat.name
+        )
         exec(code, names := {})
         ids = names["model"].generate(input_ids=prompt, max_new_tokens=4, do_sample=False)
         assert engine.chat.decode(ids[0, prompt.shape[1] :].tolist()) == answer(folder)
+    if architecture == "glm4_moe":
+        # Ollama reads no other.
+        assert json.loads((out / "config.json").read_text())["rope_theta"] == 10_000
 
     # Earlier releases named the layers as the text model does.
     if architecture == "qwen3_5":

@@ -93,7 +93,8 @@ def conforms(name, said, messages=ASKED, tools=(), **options):
     prompt, completion, got = taught(name, said, messages, tools, **options)
     calls = [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in said["tool_calls"]]
     thought = said["reasoning_content"] * (said["reasoning_content"] in completion)
-    assert got == (thought, said["content"], calls), completion
+    drops_text = calls and name in ("llama3_1", "llama3_2", "gptoss", "muse_glimmer", "muse_glimmer_v2")
+    assert got == (thought, "" if drops_text else said["content"], calls), completion
     assert "Be brief." in prompt and "Any A7 left?" in prompt
     assert ("How many are left." in prompt) == bool(tools)
     # Where the template's own whole chat goes on from the prompt, it is the judge.
@@ -116,7 +117,7 @@ def abilities(name):
         parallel = "refused"
     else:
         parallel = "yes"
-    step = answer("", "Check the shelf.", CALLS[:1])
+    step = answer("One moment.", "Check the shelf.", CALLS[:1])
     conforms(name, step, tools=TOOLS, **thinking)
     loop = [*ASKED, step, {"role": "tool", "tool_call_id": "call_0", "content": "4 boxes"}]
     looped, _ = conforms(name, answer(ANSWER, "It says four."), loop, TOOLS, **thinking)

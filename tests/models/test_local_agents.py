@@ -197,6 +197,15 @@ def test_a_familys_own_reasoning_and_call_are_streamed_apart_from_the_answer(
     assert sum(bool(chunk.content) for chunk in chunks) == 5
 
 
+def test_a_tool_loop_shows_the_model_the_reasoning_of_its_earlier_step(store, make_model, script):
+    model = make_model(template=published_template("qwen3"))
+    script(model, '<think>Look first.</think><tool_call>{"name": "look"}</tool_call><|im_end|>')
+    agent = Agent("a", model, tools=[{"type": "function", "function": {"name": "look"}}])
+    step = agent.invoke("Any left?")
+    history = [HumanMessage("Any left?"), step, ToolMessage("4", tool_call_id=step.tool_calls[0]["id"])]
+    assert "<think>\nLook first.\n</think>" in spelled(model, recorded_call(store, agent, history).prompt_ids)
+
+
 def test_logs_with_more_calls_at_once_than_a_template_can_write_are_refused_before_training(
     make_model, store
 ):

@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from mapl_flow.core.errors import AccessError, CallError
+from mapl_flow.core.errors import AccessError, CallError, UnreachableError
 from mapl_flow.core.records import LOCAL, Message
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.models.api import client
@@ -102,9 +102,8 @@ def _prepare(endpoint: Endpoint, base: str, name: str, folder: Path) -> None:
                 )
             _proven.add((endpoint.api_base, name))
     except httpx.HTTPError as error:
-        raise CallError(
-            f'The server did not answer when asked for "{name}": {type(error).__name__}.'
-        ) from None
+        kind = UnreachableError if isinstance(error, httpx.ConnectError) else CallError
+        raise kind(f'The server did not answer when asked for "{name}": {type(error).__name__}.') from None
 
 
 def _try(http: httpx.Client, model: str) -> httpx.Response:
@@ -112,11 +111,8 @@ def _try(http: httpx.Client, model: str) -> httpx.Response:
 
 
 def _logprobs(answer: httpx.Response) -> str | None:
-    if answer.is_error:
-        passes = answer.is_server_error or answer.status_code == httpx.codes.TOO_MANY_REQUESTS
-        raise (CallError if passes else AccessError)(
-            f"The server refused a trial of an adapter: {_reason(answer)}"
-        )
+    if answer.is_server_error or answer.status_code == httpx.codes.TOO_MANY_REQUESTS:
+        raise CallError(f"The server failed at the trial of an adapter: {_reason(answer)}")
     with suppress(ValueError, LookupError, TypeError):
         if tokens := answer.json()["choices"][0]["logprobs"]["content"]:
             return json.dumps(tokens)

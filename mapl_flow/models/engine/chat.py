@@ -27,14 +27,13 @@ class ChatFormat:
         self.name, self.config, self._tokenizer = name, config, tokenizer
         self.context: int = getattr(config.get_text_config(), "max_position_embeddings", 2**31)
         # A fast tokenizer changes its own settings while it encodes.
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         if not tokenizer.chat_template:
             raise InputError(
                 f'The model "local/{name}" has no chat template. Choose its instruction-tuned form, '
                 "whose name usually ends in -Instruct or -it."
             )
-        owners = (tokenizer, config, config.get_text_config())
-        declared = [*(getattr(owner, "eos_token_id", None) for owner in owners), *stops]
+        declared: list[Any] = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), *stops]
         ids = [token for one in declared for token in (one if isinstance(one, list) else [one])]
         ids = [token for token in dict.fromkeys(ids) if token is not None]
         source, added = str(tokenizer.chat_template), tokenizer.added_tokens_decoder
@@ -43,7 +42,9 @@ class ChatFormat:
         spelled = tuple(filter(None, (tokenizer.decode([token]) for token in ids)))
         bare = Template(LOCAL + name, tokenizer.apply_chat_template, spelled)
         self._for_text = habits.for_text(bare, source, list(special), self._own)
-        self.stop_ids = frozenset([*ids, *(special[stop] for stop in self._for_text.stops[len(spelled) :])])
+        self.stop_ids: frozenset[int] = frozenset(
+            [*ids, *(special[stop] for stop in self._for_text.stops[len(spelled) :])]
+        )
         # The tokens that transformers keeps a message from spelling.
         controls = [
             t.content for t in added.values() if t.special or (t.content.strip() and t.content in source)

@@ -94,6 +94,7 @@ _MUSE = _tags(
     r"</atem:invoke>\s*</atem:function_calls>",
     r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>',
 )
+_MUSE_TEXT = {"open_pattern": r"to=(?:user|commentary)<\|message\|>", "close": "<|eom|>"}
 _INKLING = _calls(
     r"(?:<\|message_model\|>|\A|(?<=<\|message_model\|>))[\w.-]+<\|content_invoke_tool_json\|>",
     r"<\|end_message\|>",
@@ -109,4 +110,5 @@ def known_schemas() -> Iterator[Mapping[str, Any]]:
         fields = found[name].get("fields", {}) if isinstance(found.get(name), dict) else {}
         if "tool_calls" in fields:
             yield {**fields, "tool_calls": {**fields["tool_calls"], **_AMENDED.get(name, {})}}
-    yield from ({"tool_calls": calls} for calls in (_MISTRAL, _OLMO, _DEEPSEEK_4, _MUSE, _INKLING))
+    yield from ({"tool_calls": calls} for calls in (_MISTRAL, _OLMO, _DEEPSEEK_4, _INKLING))
+    yield {"tool_calls": _MUSE, "content": _MUSE_TEXT}
