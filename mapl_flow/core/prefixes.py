@@ -7,6 +7,9 @@ from mapl_flow.core.records import digest
 
 T = TypeVar("T")
 
+# A list with this many items is worth treating as a conversation's history.
+LONG = 16
+
 _LEAST_ITEMS = 8
 _MOST_LISTS = 256
 
@@ -22,7 +25,7 @@ def shared_length(ours: Sequence[Any], theirs: Sequence[Any]) -> int:
 
 
 class Prefixes(Generic[T]):
-    """Remembers the latest long lists, with a result for each item. It is for one thread."""
+    """Remembers the latest long lists, with a result for each item."""
 
     def __init__(self) -> None:
         self._lists: dict[Hashable, tuple[list[Any], list[T]]] = {}
@@ -39,6 +42,7 @@ class Prefixes(Generic[T]):
             results.append(step(results[-1] if results else None, item))
         if key:
             self._lists[key] = (list(items), results)
-            if len(self._lists) > _MOST_LISTS:
-                del self._lists[next(iter(self._lists))]
+            # In steps that are safe beside other threads.
+            for oldest in list(self._lists)[:-_MOST_LISTS]:
+                self._lists.pop(oldest, None)
         return results, known

@@ -99,7 +99,9 @@ class Cleaner:
             is_telling = call.settings.get(LOOKUP) == EMBEDDING and clean.tool_calls != call.tool_calls
             clean = replace(clean, _raw=None if is_telling else {**clean.raw, "vectors": call.raw["vectors"]})
         # Token ids spell out the text that was taken away.
-        return clean if clean == call else replace(clean, prompt_ids=None, completion_ids=None, logprobs=None)
+        if (call.prompt_ids, call.completion_ids, call.logprobs) == (None, None, None) or clean == call:
+            return clean
+        return replace(clean, prompt_ids=None, completion_ids=None, logprobs=None)
 
     def text(self, text: str) -> str:
         if (clean := self._texts.get(text)) is not None:

@@ -15,7 +15,16 @@ from mapl_flow.store.database import RefusedValueError, insert_all, lock, rows_i
 from mapl_flow.store.findings import is_repair, replace_findings
 from mapl_flow.store.label_rows import LABEL_TABLES, Label, is_standing, runs_of
 from mapl_flow.store.lists import ListWriter
-from mapl_flow.store.run_rows import by_app_ids, from_row, id_starts, read_runs, rows_with, to_row, write_runs
+from mapl_flow.store.run_rows import (
+    by_app_ids,
+    from_row,
+    id_starts,
+    read_runs,
+    rows_with,
+    task_id,
+    to_row,
+    write_runs,
+)
 
 # The fields that tell two labels of a kind apart.
 _TELLING: dict[type, tuple[str, ...]] = {
@@ -103,7 +112,7 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         grown = {run for run, own in theirs.items() if own > calls[run]}
         ended = {run.id for run in entry.runs if run.id in unfinished and run.status != "interrupted"}
         new = [run for run in entry.runs if run.id not in tasks or run.id in grown | ended]
-        tasks |= {run.id: run.task.id for run in new}
+        tasks |= {run.id: task_id(run.task) for run in new}
         unfinished -= {run.id for run in new}
         if reason := _misfit(entry.given, tasks):
             added.refused.append((entry.place, reason))

@@ -20,6 +20,11 @@ class Link(NamedTuple):
     content: str
 
 
+def link_id(previous: str | None, item: Any) -> str:
+    """The id that `ListWriter` gives a list, from that of the list without its last item."""
+    return digest((previous, digest(item, sort_keys=False)))
+
+
 class ListWriter:
     """For one transaction. `seen` outlives it, and saves hashing and sending a conversation at every turn."""
 
@@ -112,4 +117,5 @@ def heads_within(value: Any) -> Iterator[str]:
             yield from heads_within(list(value.values()))
     elif isinstance(value, list):
         for item in value:
-            yield from heads_within(item)
+            if type(item) is not dict or item.get("$") != "message":
+                yield from heads_within(item)

@@ -1,8 +1,10 @@
 """Runs, with their tasks, calls and rewards, to and from rows."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache
+from hashlib import blake2b
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -13,6 +15,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.holding import standing
 from mapl_flow.core.messages import plain_ending, without_blocks
+from mapl_flow.core.prefixes import LONG, Prefixes
 from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Finding, Run, Task, plain_id
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, insert_new, rows_in
@@ -21,6 +24,8 @@ from mapl_flow.store.lists import ListReader, ListWriter, heads_within
 _TOKENS_PER_ITEM = 128
 _BRIEF = ("id", "agent", "address", "kind", "status", "answered_by", "settings", "model", "version")
 _ANSWER = ("output", "tool_calls", "finish_reason")
+_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str).encode
+_task_texts: Prefixes[str] = Prefixes()
 
 
 class UnknownRunError(InputError):
@@ -52,7 +57,7 @@ def _field_names(kind: Any) -> frozenset[str]:
 def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) -> None:
     """A run that is already there, as one that was interrupted is, is replaced and keeps its feedback."""
     runs = {run.id: run for run in given}.values()
-    tasks = {run.task.id: task_row(run.task, lists) for run in runs}
+    tasks = {task_id(run.task): task_row(run.task, lists) for run in runs}
     rows = {
         run.id: to_row(tables.runs, run, task=run.task.id, start=lists.add_within(run.start)) for run in runs
     }
@@ -78,6 +83,15 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
 def add_app_run_ids(connection: Connection, runs: Collection[Run]) -> None:
     rows = [{"run": run.id, "id": own} for run in runs for own in run.app_run_ids]
     insert_all(connection, tables.app_run_ids, rows)
+
+
+def task_id(task: Task) -> str:
+    """`task.id`, without making the JSON of a conversation's earlier turns anew."""
+    if len(task.messages) >= LONG and "id" not in vars(task):
+        texts, _ = _task_texts.fold(task.messages, lambda _, message: _json(message))
+        text = f"[{_json(task.input)},{_json(dict(task.fields))},[{','.join(texts)}]]"
+        vars(task)["id"] = blake2b(text.encode(), digest_size=16).hexdigest()
+    return task.id
 
 
 def task_row(task: Task, lists: ListWriter) -> dict[str, Any]:

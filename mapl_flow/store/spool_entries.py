@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from mapl_flow.core.prefixes import LONG, Prefixes
 from mapl_flow.core.records import Call, Contribution, Correction, Feedback, Finding, Preference, Run, Task
 from mapl_flow.store.label_rows import Label, runs_of
 
@@ -34,6 +35,7 @@ _WITHIN: dict[str, type] = {
     "credits": Contribution,
     "corrections": Correction,
 }
+_AROUND_HISTORIES = ("", "record", "task", "calls", "_start", "input", "checkpoints", "values")
 _RECORDS = (Run, Task, Preference, Finding, *_WITHIN.values())
 
 
@@ -61,7 +63,10 @@ class Spooled:
 
     def encoded(self) -> bytes:
         entry = {_MARK: FORMAT, **vars(self)}
-        return _ENCODER.encode(entry).encode() + b"\n"
+        is_long = isinstance(run := self.record, Run) and any(
+            len(one.messages) >= LONG for one in (run.task, *run.calls)
+        )
+        return b"".join([*(_pieces(entry, []) if is_long else [_json(entry)]), b"\n"])
 
     @staticmethod
     def decoded(data: bytes) -> "Spooled":
@@ -86,6 +91,33 @@ def _plain(value: Any) -> Any:
 
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False)
+_written: Prefixes[bytes] = Prefixes()
+
+
+def _json(value: Any) -> bytes:
+    return _ENCODER.encode(value).encode()
+
+
+def _pieces(value: Any, found: list[bytes], name: str = "") -> list[bytes]:
+    """Adds the pieces of its JSON to `found`. Those of a conversation's earlier turns are not made anew."""
+    if isinstance(value, _RECORDS):
+        value = _plain(value)
+    if name in _AROUND_HISTORIES and isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            found.append(b"%b%b:" % (b"," if index else b"{", _json(str(key))))
+            _pieces(item, found, key)
+        found.append(b"}")
+    elif name in _AROUND_HISTORIES and isinstance(value, list | tuple) and value:
+        for index, item in enumerate(value):
+            found.append(b"," if index else b"[")
+            _pieces(item, found)
+        found.append(b"]")
+    elif name == "messages" and isinstance(value, list | tuple) and len(value) >= LONG:
+        items, _ = _written.fold(value, lambda before, item: (b"," if before else b"[") + _json(item))
+        found += [*items, b"]"]
+    else:
+        found.append(_json(value))
+    return found
 
 
 def _record(kind: type, fields: Mapping[str, Any]) -> Any:

@@ -24,9 +24,10 @@ from mapl_flow.core.errors import BlockedError, describe
 from mapl_flow.core.records import BASE, Call, Run, Status, new_id, plain_id
 from mapl_flow.core.redaction import without_keys_of
 from mapl_flow.runtime.background import LONGEST_RUN_SECONDS
+from mapl_flow.runtime.recording.histories import in_openai_form
 from mapl_flow.runtime.recording.states import task_of, tool_text
 from mapl_flow.runtime.recording.trace import Trace
-from mapl_flow.runtime.replies import from_generation, sampling_settings, to_openai, tool_call
+from mapl_flow.runtime.replies import from_generation, sampling_settings, tool_call
 from mapl_flow.runtime.scopes import (
     AGENT_KEY,
     REVISED_KEY,
@@ -193,7 +194,7 @@ class Recorder(BaseCallbackHandler):
         parameters, metadata = event.get("invocation_params") or {}, event.get("metadata") or {}
         self._add_call(
             event,
-            messages=tuple(to_openai(messages[0])),
+            messages=in_openai_form(messages[0]),
             tools=tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
             settings=sampling_settings(parameters),
             model=parameters.get("model") or metadata.get("ls_model_name"),

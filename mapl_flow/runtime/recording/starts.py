@@ -15,6 +15,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mapl_flow.runtime.recording.histories import encoded
 from mapl_flow.runtime.state_codec import encode
 
 # A config is where apps pass credentials, so a name only has to hint at one.
@@ -81,7 +82,7 @@ def checkpoint_of(loop: Any) -> dict[str, Any]:
     return {
         "memory": memory_of(loop),
         "step": loop.checkpoint_metadata["step"],
-        "values": {name: encode(value) for name, value in values.items()},
+        "values": {name: encoded(value) for name, value in values.items()},
         "versions": {name: rank[version] for name, version in versions.items()},
         "seen": {node: {name: rank[version] for name, version in own.items()} for node, own in seen.items()},
     }

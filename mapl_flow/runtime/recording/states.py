@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from mapl_flow.core.credentials import HIDDEN, names_a_key
 from mapl_flow.core.records import Message, Task
+from mapl_flow.runtime.recording.histories import are_messages, in_openai_form
 from mapl_flow.runtime.replies import to_openai
 from mapl_flow.runtime.state_codec import as_json, encode
 
@@ -89,8 +90,7 @@ def _messages(value: Any) -> tuple[Message, ...]:
         return ()
     try:
         each = listed(value)
-        ready = all(issubclass(kind, BaseMessage) for kind in set(map(type, each)))
-        return tuple(to_openai(each if ready else convert_to_messages(each)))
+        return in_openai_form(each) if are_messages(each) else tuple(to_openai(convert_to_messages(each)))
     except (ValueError, NotImplementedError):
         return ()
 
