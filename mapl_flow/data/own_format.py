@@ -23,6 +23,7 @@ from itertools import chain
 from typing import Any, TextIO
 
 from mapl_flow.core.errors import InputError
+from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Call, Feedback, Label, Preference, Run
 from mapl_flow.core.scales import checked_scale
 from mapl_flow.core.text import limits
@@ -41,6 +42,10 @@ VERSION = 3
 
 _MARK = "mapl_flow"
 _TOKENS_PER_ITEM = 128
+_NEEDS_EARLIER = (
+    "it needs an earlier line of its conversation, which is in neither the file nor the store; "
+    "import that first, or export again with filters in place of removing lines"
+)
 _ID = re.compile("[0-9a-f]{32}")
 
 
@@ -71,7 +76,7 @@ def _run_line(run: Run, lists: ListsOut) -> dict[str, Any]:
             _plain(call) | own | ({"prompt_ids": parts | {"rest": ids[whole:]}} if is_shared(parts) else {})
         )
 
-    lists.begin_line()
+    lists.begin_line(run)
     task = _plain(run.task) | {"messages": lists.shared(run.task.messages)}
     own = {"task": task, "calls": list(map(of_call, run.calls)), "_start": lists.within(run.start)}
     line = {_MARK: _version([*run.feedback, *run.corrections]), "run": _plain(run) | own}
@@ -123,8 +128,8 @@ def recognise(value: Any) -> bool:
     return isinstance(value, dict) and type(value.get(_MARK)) is int
 
 
-def read(row: Row, lists: ListsIn) -> Entry | Skipped:
-    """`lists` has those of the file's earlier lines."""
+def read(row: Row, lists: ListsIn) -> Entry | Skipped | None:
+    """`lists` has those of the file's earlier lines. None is for a line that it will give again later."""
     from pydantic import ValidationError
 
     line = row.value
@@ -145,12 +150,12 @@ def read(row: Row, lists: ListsIn) -> Entry | Skipped:
     except ValidationError as error:
         return _damaged(row, ".".join([kind, *(p for p in error.errors()[0]["loc"] if isinstance(p, str))]))
     except MissingListError:
-        return Skipped(row.place, "it continues a conversation whose earlier lines are not in the file")
-    except (LookupError, TypeError, AttributeError):
+        return None if lists.put_off(row) else Skipped(row.place, _NEEDS_EARLIER)
+    except (LookupError, TypeError, ValueError, AttributeError):
         return _damaged(row, "lists")
     if isinstance(record, Preference):
         return Entry(row.place, given=(Given(record.winner, record),), dated=True)
-    if field := _unsound_field(record):
+    if field := _unsound_field(record, lists.checked):
         return _damaged(row, f"run.{field}")
     return Entry(row.place, (record,), dated=True)
 
@@ -159,7 +164,7 @@ def _with_lists(line: dict[str, Any], lists: ListsIn) -> Run:
     """The messages are put in last, as validating would copy a whole conversation at each of its turns."""
     for given in line["lists"]:
         lists.add(given)
-    own = line["run"]
+    own = line["run"] | {"task": dict(line["run"]["task"]), "calls": list(map(dict, line["run"]["calls"]))}
     messages = []
     for holder in (own["task"], *own["calls"]):
         given, holder["messages"] = holder["messages"], ()
@@ -192,15 +197,20 @@ def _restore_non_finite(line: dict[str, Any]) -> None:
         holder[last] = float(number)
 
 
-def _unsound_field(run: Run) -> str | None:
+def _unsound_field(run: Run, checked: Prefixes[bool]) -> str | None:
     """What has the right types, and would still break whatever reads the run from the store."""
+
+    def are_messages(items: Sequence[Any]) -> bool:
+        return all(checked.fold(items, lambda _, item: _is_message(item))[0])
+
     ids = {call.id for call in run.calls}
     numbers = [n for f in run.feedback for n in (f.value or 0, *f.metrics.values())]
     sound = {
         "id": _ID.fullmatch(run.id),
         "team": run.team.strip(),
-        "task.messages": all(map(_is_message, run.task.messages)),
-        "calls": len(ids) == len(run.calls) and all(_is_call(call, ids) for call in run.calls),
+        "task.messages": are_messages(run.task.messages),
+        "calls": len(ids) == len(run.calls)
+        and all(_is_call(call, ids) and are_messages(call.messages) for call in run.calls),
         "feedback": all(map(math.isfinite, numbers)) and all(map(_fits_its_scale, run.feedback)),
         "credits": all(math.isfinite(credit.value) for credit in run.credits),
         "corrections": all(_is_tool_call(made) for one in run.corrections for made in one.tool_calls),
@@ -226,7 +236,6 @@ def _is_call(call: Call, ids: set[str]) -> bool:
     return (
         {"model": True, "tool": bool(call.tool_calls), "choice": drawn}[call.kind]
         and ids.issuperset(call.parents)
-        and all(map(_is_message, call.messages))
         and all(map(_is_tool_call, call.tool_calls))
         and not _names_a_list(call.raw)
     )

@@ -221,7 +221,8 @@ class Training:
         def counts(feedback: Feedback) -> bool:
             if feedback.name == self.record.reward:
                 return not feedback.error
-            return not (self._only_reward or is_scored(feedback))
+            is_metric = feedback.value is None and feedback.metrics
+            return not (self._only_reward or is_scored(feedback) or is_metric)
 
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
         rated = {run.id for run in runs if run.source} | (

@@ -5,14 +5,21 @@ from dataclasses import replace
 
 import pytest
 from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from mapl_flow import Store, export_logs, import_logs, record
 from mapl_flow.core.records import Call, Feedback, Run, Task, new_id
 from mapl_flow.data import own_format, shared_lists
+from mapl_flow.runtime.recording import histories
+from mapl_flow.store.run_rows import task_id
+from mapl_flow.store.spool_entries import Spooled
 
-EARLIER = "it continues a conversation whose earlier lines are not in the file"
+EARLIER = (
+    "it needs an earlier line of its conversation, which is in neither the file nor the store; "
+    "import that first, or export again with filters in place of removing lines"
+)
 
 
 @pytest.fixture
@@ -85,3 +92,46 @@ def test_a_scale_makes_a_line_newer_and_a_value_off_its_scale_is_damage(tmp_path
         ['its "run.feedback" is missing or damaged'],
     )
     assert path.read_text().startswith('{"mapl_flow":3')
+
+
+@pytest.mark.parametrize("parts", [[slice(None, None, -1)], [slice(17), slice(17, None)]])
+def test_a_file_that_was_reversed_or_split_within_a_conversation_imports_whole(tmp_path, copy, parts):
+    lines = written(path := tmp_path / "runs.jsonl", runs := list(turns(20)), copy).read_text().splitlines()
+    for part in parts:
+        path.write_text("\n".join(lines[part]))
+        assert import_logs(path, store=copy).reasons == {}
+    assert copy.by_id(run.id for run in runs) == {run.id: run for run in runs}
+
+
+def test_a_conversation_needs_no_line_of_another_that_starts_alike(tmp_path, copy):
+    runs = [replace(run, thread=thread) for thread in "ab" for run in list(turns(18))[-3:]]
+    lines = written(path := tmp_path / "runs.jsonl", runs, copy).read_text().splitlines()
+    path.write_text("\n".join(lines[3:]))
+    assert (import_logs(path, store=copy).reasons, list(copy.runs())) == ({}, runs[3:])
+
+
+def test_an_old_message_is_converted_again_only_if_the_app_has_edited_it(copy, monkeypatch):
+    converted, convert = [], histories.to_openai
+    monkeypatch.setattr(histories, "to_openai", lambda given: converted.extend(given) or convert(given))
+    model, made = FakeListChatModel(responses=["Noted."]), {"id": "c", "name": "find", "args": {"sku": "A7"}}
+    chat = [AIMessage("", tool_calls=[made], id=new_id()), ToolMessage("4", tool_call_id="c", id=new_id())]
+    chat += [HumanMessage(f"Order {n}.", id=new_id()) for n in range(16)]
+    with record(copy):
+        model.invoke(chat)
+        converted.clear()
+        chat[0].tool_calls[0]["args"]["sku"] = "B2"
+        chat[5].content = "Cancelled."
+        model.invoke(chat)
+    assert converted == [chat[0], chat[5]]
+    first, second = (run.calls[0].messages for run in copy.runs())
+    said = [(one[0]["tool_calls"][0]["function"]["arguments"], one[5]["content"]) for one in (first, second)]
+    assert said == [('{"sku": "A7"}', "Order 3."), ('{"sku": "B2"}', "Cancelled.")]
+
+
+def test_a_long_runs_spool_entry_and_task_id_are_what_they_would_be_if_made_anew():
+    for run in turns(20):
+        task = replace(run.task, input='é "', fields={"b": None, "a": [1]})
+        start = {"input": {}, "checkpoints": [{"values": {"messages": list(task.messages), "n": [[], "é"]}}]}
+        run = replace(run, task=task, _start=start)
+        back = Spooled.decoded(Spooled("run", run.id, run).encoded()).record
+        assert (everything([back]), task_id(task)) == (everything([run]), back.task.id)

@@ -1,5 +1,6 @@
 """The exports in logs/, which each tool's own library wrote for one app: see logs/make.py."""
 
+import csv
 import gzip
 import json
 from datetime import datetime
@@ -10,7 +11,7 @@ from uuid import uuid4
 
 import pytest
 
-from mapl_flow import InputError, Store, import_logs
+from mapl_flow import InputError, Store, export_logs, import_logs
 from mapl_flow.core.records import THUMB, Run, Task
 from mapl_flow.data.importers.traces import read_traces
 from mapl_flow.data.readers.row import Row
@@ -87,7 +88,7 @@ def check_graph(run):
             "langsmith.jsonl.gz",
             "LangSmith",
             3,
-            [("thumb", 0, "function", None, COMMENT), ("on_topic", 0.75, "judge", "triage", None)],
+            [("thumb", 0, "person", None, COMMENT), ("on_topic", 0.75, "judge", "triage", None)],
         ),
         ("mlflow.jsonl.gz", "MLflow", 3, [("thumb", 0, "person", None, COMMENT)]),
         ("phoenix.jsonl.gz", "Phoenix", 1, [("thumb", 0, "person", None, COMMENT)]),
@@ -238,6 +239,43 @@ def test_feedback_in_a_file_of_its_own_finds_a_run_that_was_imported_or_recorded
     ]
     assert list(found.reasons) == ["score that names no stored run, and no span in its file"]
     assert add(rows, labelled_by="person").duplicates == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "sent", "value", "source"),
+    [
+        ("user_score", {"score": 1}, 1, "person"),
+        ("userFeedback", {"score": None, "value": "👎"}, 0, "person"),
+        ("thumbs-up-down", {"score": 1}, 1, "person"),
+        ("thumbs_down", {"score": 1}, 0, "person"),
+        ("thumbs_down", {"score": False}, None, "person"),
+        ("score", {"score": 1}, 1, "function"),
+        ("user_frustration", {"score": 1}, None, "function"),
+        ("non_toxic", {"score": 1}, 1, "function"),
+    ],
+)
+def test_a_scores_name_tells_who_gave_it_and_whether_more_is_better(store, add, key, sent, value, source):
+    add([*graph_rows(), rows_of("langsmith")[-2] | {"key": key} | sent])
+    assert given(*store.runs()) == [(key, value, source, None, COMMENT)]
+
+
+def test_a_users_latest_thumb_outweighs_a_judges_scores_with_no_flag(store, add, tmp_path):
+    rows, thumb = rows_of("langsmith")[:-2], rows_of("langsmith")[-2] | {"key": "user_score"}
+    judged = thumb | {"key": "helpful", "score": 1, "feedback_source": {"type": "auto_eval"}}
+    add([*rows, *(judged | {"run_id": row["id"]} for row in rows if not row["parent_run_id"])], team="shop")
+    for year, score in enumerate([0, 1, 0], 2030):
+        add([thumb | {"score": score, "modified_at": f"{year}-01-01T00:00:00Z"}])
+    export_logs("kto", path := tmp_path / "kto.jsonl", store=store)
+    labels = {(row["run"], row["label"]) for row in map(json.loads, path.read_text().splitlines())}
+    assert labels == {(store.run(thumb["run_id"]).id, False)}
+
+
+def test_a_phoenix_table_may_have_the_copy_of_its_index_anywhere(store, tmp_path):
+    rows = csv.reader(gzip.decompress((LOGS / "phoenix.csv.gz").read_bytes()).decode().splitlines(True))
+    with (path := tmp_path / "spans.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([n or "", *row] for n, row in enumerate(rows))
+    import_logs(path, store=store)
+    check_graph(*store.runs())
 
 
 def test_a_langsmith_run_that_failed_or_was_hidden_says_so(store, add):

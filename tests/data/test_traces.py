@@ -250,8 +250,8 @@ def test_a_langfuse_export_has_its_tools_costs_and_scores(imported):
     assert json.loads(last.messages[-1]["content"])[0]["url"] == "https://example.com"
     assert first.tools[0]["function"]["name"] == tool.tool == "Web-Search"
     assert (first.cost, first.input_tokens, first.settings) == (7.5e-05, 60, {"temperature": 0})
-    scores = [(one.name, one.value, one.source) for one in run.feedback]
-    assert scores == [("toxicity", 0, "judge"), ("hallucination", 0.1, "judge")]
+    scores = [(one.metrics, one.source) for one in run.feedback]
+    assert (scores, run.reward) == ([({"toxicity": 0}, "judge"), ({"hallucination": 0.1}, "judge")], None)
     assert (run.output, run.thread) == (last.output, "demo-thread-1")
 
 
@@ -646,6 +646,26 @@ def test_a_call_id_that_is_a_list_ties_its_result_and_a_prompt_without_its_quest
 def test_a_generation_is_read_however_its_framework_wraps_it(logged):
     (call,) = only_run(langfuse(logged)).calls
     assert (call.messages, call.output) == ((USER,), "Hello")
+
+
+@pytest.mark.parametrize(
+    ("step", "agent"),
+    [
+        ({"type": "SPAN", "name": "invoke_agent critic"}, "critic"),
+        ({"type": "AGENT", "name": "invoke_agent critic"}, "critic"),
+        ({"type": "SPAN", "name": "critic run", **sent(agent_name="critic")}, "critic"),
+        ({"type": "AGENT", "name": "run.00000000-1111-2222-3333-444444444444"}, "logs"),
+    ],
+)
+def test_an_agent_keeps_its_name_in_langfuse_unless_that_is_new_in_every_run(step, agent):
+    assert only_run(langfuse(step, {"parentObservationId": "step0"})).calls[0].agent == agent
+
+
+def test_instructions_that_only_the_response_repeats_are_part_of_the_prompt():
+    said = [{"role": "assistant", "content": "Hello"}]
+    logged = {"output": {"object": "response", "instructions": "Be brief.", "output": said}}
+    (call,) = only_run(langfuse(logged | {"modelParameters": {"max_tokens": -1}})).calls
+    assert (call.messages, call.settings) == (({"role": "system", "content": "Be brief."}, USER), {})
 
 
 def test_instructions_and_tools_that_were_logged_as_metadata_are_part_of_the_prompt():

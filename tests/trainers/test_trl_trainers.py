@@ -16,6 +16,7 @@ from mapl_flow import Agent, Hooks, InputError, Team, evaluate, load_team, promo
 from mapl_flow.core.records import new_id
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.requests import Example
+from mapl_flow.store import run_rows
 from mapl_graphs import single
 from provider import calls_to
 from toy_task import Steps, live_runs, toy_team, weights
@@ -214,6 +215,23 @@ def test_sft_resumes_to_the_same_weights_whatever_feedback_came_since(model, sto
         6,
         set(unbroken.runs),
     )
+
+
+@pytest.mark.parametrize(("algorithm", "length"), [("kto", {"epochs": 1}), ("sft", {"steps": 2})])
+def test_a_training_reads_each_runs_calls_once_and_resumes_on_the_same_ones(
+    model, store, monkeypatch, algorithm, length
+):
+    monkeypatch.setattr("mapl_trainers.on_trl.trainer._LEAST_READ", 4)
+    team, settings = toy_team(model, reward=None), {"agent": "low", "batch_size": 2, **length}
+    rated_log(team, store, 4 if algorithm == "kto" else 10)
+    read, call_of = [], run_rows._call
+    monkeypatch.setattr(run_rows, "_call", lambda row, lists: read.append(row["id"]) or call_of(row, lists))
+    unbroken = train(algorithm, team, **settings)
+    assert len(read) == len(set(read)) == (8 if algorithm == "kto" else 16)
+    with pytest.raises(KeyboardInterrupt):
+        train(algorithm, team, hooks=[Interrupt(1)], **settings)
+    rated_log(team, store, 2)
+    assert weights(train(algorithm, team, resume=True)) == weights(unbroken)
 
 
 KILLED = """

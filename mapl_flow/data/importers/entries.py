@@ -102,15 +102,15 @@ class EntryReader:
             self._warn_unused(name, *(("team", "agent", "labelled_by") if name == own_format.NAME else ()))
             source = choices.labelled_by or "judge"
             chats = ChatReader(choices.team or stem, choices.agent or "assistant", source)
-            with closing(ListsIn()) as lists:
-                yield from self._of_rows(everything, chats, lists)
+            with closing(ListsIn(self._store)) as lists:
+                yield from self._of_rows(chain(everything, lists.later()), chats, lists)
         else:
             self._warn_unused(name, "agent")
             self.holds_traces = True
             yield from self._of_traces(everything, stem)
 
     def _of_traces(self, rows: Iterable[Row], stem: str) -> Iterator[Entry | Skipped]:
-        team, source = self._choices.team, self._choices.labelled_by or "function"
+        team, source = self._choices.team, self._choices.labelled_by
         others = [other for other in self._store.teams() if other != stem]
         found = traces.read_traces(rows, team, partial(self._team_of, stem, others), source)
         for one in found:
@@ -119,7 +119,11 @@ class EntryReader:
                 scores = [one, *(row for row in islice(found, _SCORES_AT_ONCE) if isinstance(row, Row))]
                 yield from stored_scores.entries_of(scores, self._store, team, source)
             else:
-                yield one if isinstance(one, Skipped) else Entry(f"{self._path}, run {one.id[:8]}", (one,))
+                yield (
+                    one
+                    if isinstance(one, Skipped)
+                    else Entry(f"{self._path}, run {one.id[:8]}", (one,), dated=True)
+                )
 
     def _team_of(self, guess: str, others: list[str], trace: str) -> str:
         """A file's name is only a guess, so a trace that another team has stays with that team."""
@@ -140,7 +144,8 @@ class EntryReader:
             entry = own_format.read(row, lists) if name == own_format.NAME else chats.read(row, self._seen)
             if isinstance(entry, Entry):
                 self._result.found(name)
-            yield entry
+            if entry:
+                yield entry
 
     def _as_before(self, first: Row, chats: ChatReader) -> ChatReader:
         """A file's name is only a guess at its team. One that was renamed is known by its first row."""

@@ -56,9 +56,10 @@ def table_rows(file: UserFile, rows: Iterator[Cells], is_header: IsHeader, *, pa
         return
     start = _below_title(file, first, is_header)
     header, names = first[start], first[start].names
-    # A data frame writes its index as a first column: with no name, or as a copy of another.
-    copy = names.index(names[0], 1) if names[0] and names[0] in names[1:] else 0
-    refuse_repeated_column(header.place, names[bool(copy) :])
+    # A data frame writes its index as a column: with no name, or as a copy of another.
+    copies = [(names.index(name), i) for i, name in enumerate(names) if name and names.index(name) < i]
+    if start + 1 == len(first):
+        refuse_repeated_column(header.place, names)
     unnamed = [index for index, name in enumerate(names) if index and not name]
     last = header
     for last in chain(first[start + 1 :], rows):
@@ -71,8 +72,8 @@ def table_rows(file: UserFile, rows: Iterator[Cells], is_header: IsHeader, *, pa
                 f"({', '.join(names):.200}) has {len(names)}. Put the header first, give each row a cell for "
                 "each column, and put double quotes around text that holds the separator."
             )
-        if cells[0] != cells[copy]:
-            refuse_repeated_column(header.place, names)
+        if differing := [names[own] for own, copy in copies if cells[own] != cells[copy]]:
+            refuse_repeated_column(header.place, differing * 2)
         if any(cell.strip() for cell in chain((cells[index] for index in unnamed), cells[len(names) :])):
             _meet_unnamed(file, header, place)
         if len(names) > 1 and all(a.strip().lower() == b for a, b in zip(cells, names, strict=False)):

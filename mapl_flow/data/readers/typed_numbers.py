@@ -17,11 +17,19 @@ _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?=[ ']|.\d{3}[.,])([ ',.])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
 
+def typed_thumb(cell: str) -> float | None:
+    """1 or 0, for a word or a sign that stands for a thumb."""
+    return _WORDS.get(re.sub("[_-]", " ", _plain(cell)))
+
+
+def _plain(cell: str) -> str:
+    return unicodedata.normalize("NFKC", _SKIN_TONE.sub("", cell)).strip().lower()
+
+
 def typed_number(cell: str) -> float | None:
     """None for anything but a finite number or a word for a thumb."""
-    text = unicodedata.normalize("NFKC", _SKIN_TONE.sub("", cell)).strip().lower()
-    text = text.replace("\N{MINUS SIGN}", "-")
-    if (thumb := _WORDS.get(re.sub("[_-]", " ", text))) is not None:
+    text = _plain(cell).replace("\N{MINUS SIGN}", "-")
+    if (thumb := typed_thumb(text)) is not None:
         return thumb
     scale = 100 if text.endswith("%") else 1
     text = text.removesuffix("%").rstrip()

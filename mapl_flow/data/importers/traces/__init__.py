@@ -17,7 +17,7 @@ __all__ = ["SPAN_LISTS", "Span", "read_trace", "read_traces", "recognise", "run_
 
 
 def read_traces(
-    rows: Iterable[Row], team: str | None, default_team: DefaultTeam, labelled_by: Source = "function"
+    rows: Iterable[Row], team: str | None, default_team: DefaultTeam, labelled_by: Source | None = None
 ) -> Iterator[Run | Row | Skipped]:
     """No run comes before the last row is read, since any row may hold a span of any trace.
 

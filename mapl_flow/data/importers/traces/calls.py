@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mapl_flow.core.messages import plain_ending
 from mapl_flow.core.records import Call, digest
 from mapl_flow.data.importers.chat_messages import with_turn_reasoning
 from mapl_flow.data.importers.traces.attributes import decoded
@@ -20,7 +21,7 @@ Ids = tuple[str, ...]
 # Vertex AI logs the number of a reason.
 _FINISH_REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence", "completed", "complete", "eos", "eos_token", "1"), "stop"),
-    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length", "2"), "length"),
+    "2": "length",
     **dict.fromkeys(("tool_call", "tool_use", "function_call"), "tool_calls"),
 }
 
@@ -174,5 +175,5 @@ def _model_time(node: Node) -> int:
 
 def _finish_reason(given: str | None, has_requests: bool) -> str | None:
     reason = given and given.lower().rpartition(".")[2].replace("-", "_")
-    reason = _FINISH_REASONS.get(reason or "", reason)
+    reason = _FINISH_REASONS.get(reason or "") or plain_ending(reason)
     return "tool_calls" if has_requests and reason in (None, "stop") else reason

@@ -1,5 +1,6 @@
 """One reading of a span, which may follow several conventions at once."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,10 +30,13 @@ _UNNAMED = (
     *("", "openai agent", "agent workflow", "invoke_agent", "langgraph", "runnablesequence"),
     *("unknown_service", "unknown", "default", "openai-generation", "<lambda>"),
 )
+# Others make up a name, which is new in every run.
+_RANDOM = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def meaningful(name: str | None) -> str | None:
-    return None if (name or "").lower().partition(":")[0].strip() in _UNNAMED else name
+    text = (name or "").lower()
+    return None if text.partition(":")[0].strip() in _UNNAMED or _RANDOM.search(text) else name
 
 
 def reading_of(span: Span) -> Reading:
@@ -54,6 +58,9 @@ def reading_of(span: Span) -> Reading:
             tool=reading.tool or label(result.get("name")),
             tool_call_id=call_label(result["tool_call_id"]),
         )
+    elif reading.kind == "tool" and result.keys() == {"id", "name", "response"}:
+        # Gemini's, of which the model is shown the response.
+        reading = replace(reading, output=result["response"])
     if reading.tool in ("(merged tools)", "(merged)"):
         # ADK sums up parallel tool calls in one more span.
         reading = Reading()

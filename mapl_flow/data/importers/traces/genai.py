@@ -42,13 +42,15 @@ _CONTENT = ("gen_ai.input.messages", "gen_ai.prompt", "gen_ai.prompt.0.role", "g
 def reading(span: Span) -> Reading:
     values = _attributes(span)
     operation = label(first(values, "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind"))
+    # Langfuse keeps a span's name, and not always its operation.
+    operation = operation or ("invoke_agent" if span.name.startswith("invoke_agent ") else None)
     kind = _KINDS.get(operation or "")
     if not operation and (first(values, *_CONTENT) or _is_bare_call(span)):
         kind = "model"
     elif not operation and "gen_ai.tool.name" in values:
         kind = "tool"
     own_name = label(values.get("traceloop.entity.name")) or span.name.removeprefix(f"{operation} ")
-    agent = label(first(values, "gen_ai.handoff.from_agent", "gen_ai.agent.name"))
+    agent = label(first(values, "gen_ai.handoff.from_agent", "gen_ai.agent.name", "agent_name"))
     given = first(values, "gen_ai.tool.call.arguments", "gen_ai.input.messages", "traceloop.entity.input")
     result = first(values, "gen_ai.tool.call.result", "gen_ai.output.messages", "traceloop.entity.output")
     if kind in ("tool", "agent") and given is None and result is None:

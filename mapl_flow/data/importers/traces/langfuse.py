@@ -9,6 +9,8 @@ from mapl_flow.data.importers.traces.attributes import first, label, loose_mappi
 from mapl_flow.data.importers.traces.spans import SCORES, TRACE_SPAN, Span, error_of, nanoseconds, read_span
 from mapl_flow.data.readers.skipped import Skipped
 
+_OF_STEPS = ("gen_ai.tool.", "gen_ai.agent.name", "agent_name")
+
 
 def holds(value: dict[str, Any]) -> bool:
     """Whether this is a trace with its observations, or one observation."""
@@ -55,7 +57,7 @@ def _observation(raw: Any) -> dict[str, Any]:
     metadata = loose_mapping(raw.get("metadata"))
     resource = loose_mapping(metadata.get("resourceAttributes"))
     # The attributes of the span that it was made from may hold what Langfuse did not take over.
-    wanted = ("llm.", "gen_ai.") if raw.get("type") == "GENERATION" else "gen_ai.tool."
+    wanted = ("llm.", "gen_ai.") if raw.get("type") == "GENERATION" else _OF_STEPS
     sent = {
         key: value
         for key, value in loose_mapping(metadata.get("attributes")).items()

@@ -80,6 +80,9 @@ def request(span: Span) -> Exchange:
     metadata = loose_mapping(nested(values, f"{_OWN}metadata"))
     # LangChain's metadata has whatever the app put in its config.
     rest = ({} if "ls_provider" in metadata else metadata) | mapping(values.get(f"{_OWN}model.parameters"))
+    # A response of the Responses API repeats these.
+    if (reply := loose_mapping(values.get(f"{_OWN}output"))).get("object") == "response":
+        rest = {key: reply.get(key) for key in ("instructions", "tools", "previous_response_id")} | rest
     found = request_of(_unquoted(values.get(f"{_OWN}input")), rest)
     with suppress(*MALFORMED):
         return replace(found, tools=found.tools or tools_of(rest.get("tools") or rest.get("functions")))

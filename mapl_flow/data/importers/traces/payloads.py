@@ -42,7 +42,8 @@ def settings_of(raw: Mapping[str, Any]) -> dict[str, Any]:
         # Instruments write these for a setting that was not given.
         if (value := decoded(value)) not in (None, [], "", "None", "null", "NOT_GIVEN", {"arrayValue": {}}):
             settings[_SETTING_NAMES.get(key, key)] = value
-    return {key: _as_number(key, value) for key, value in sampling_settings(settings).items()}
+    settings = {key: _as_number(key, value) for key, value in sampling_settings(settings).items()}
+    return {key: value for key, value in settings.items() if (key, value) != ("max_tokens", -1)}
 
 
 def _as_number(key: str, value: Any) -> Any:

@@ -25,7 +25,7 @@ def run_id_of(trace: str, team: str) -> str:
 
 
 def read_trace(
-    spans: Sequence[Span], team: str | None, default_team: DefaultTeam, labelled_by: Source = "function"
+    spans: Sequence[Span], team: str | None, default_team: DefaultTeam, labelled_by: Source | None = None
 ) -> list[Run | Skipped]:
     """What was left out of a trace, and then its run if it has one. The spans may be in any order.
 
@@ -44,7 +44,7 @@ def read_trace(
 
 
 def _read(
-    top: Node, place: str, team: str | None, default_team: DefaultTeam, labelled_by: Source
+    top: Node, place: str, team: str | None, default_team: DefaultTeam, labelled_by: Source | None
 ) -> Iterator[Run | Skipped]:
     nodes = top.below()[1:]
     models = [node for node in nodes if node.is_call and node.reading.kind == "model"]

@@ -1,5 +1,6 @@
 """As feedback: Langfuse's scores, LangSmith's feedback, MLflow's assessments, Phoenix's annotations."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from mapl_flow.data.importers.traces.attributes import (
 from mapl_flow.data.importers.traces.spans import SCORES, Span, moment, nanoseconds, span_id
 from mapl_flow.data.readers.json_values import as_text
 from mapl_flow.data.readers.skipped import Skipped
+from mapl_flow.data.readers.typed_numbers import typed_thumb
 
 # A score that came through an API may be a user's thumb or a script's result.
 _SOURCES: dict[str, Source] = {
@@ -30,8 +32,17 @@ _ROWS = (
     ("Phoenix", {"span_id", "annotation_name", "annotator_kind"}),
     ("Langfuse", {"traceId", "name", "dataType"}),
 )
-# MLflow's judges answer in words.
-_VERDICTS = {"yes": True, "no": False, "true": True, "false": False}
+# These three match a score's name, as words in lower case.
+_OF_PEOPLE = re.compile(
+    r"((end )?(users?|humans?|customers?) |explicit )*"
+    r"(thumbs?|feedback|ratings?|stars?|(dis)?liked?|(up|down)?vote|csat|(?<=r |s |n )(score|satisfaction))"
+    r"( (thumbs?|up|down|feedback|ratings?|score|stars))*"
+)
+_AGAINST = re.compile(r"(?!.*\bup\b).*\b(thumbs? down|disliked?|downvote)\b")
+_OF_A_FAULT = re.compile(
+    r"(?!.*\b(no|non|not|free)\b).*\b(toxic|hallucinat|harmful|offensive|bias|profan|unsafe|pii\b|jailbreak"
+    r"|injection|frustrat|error|latency|cost\b|distance)"
+)
 _TIMES = ("timestamp", "createdAt", "modified_at", "updated_at", "last_update_time", "created_at")
 MALFORMED_SCORE = "malformed score"
 
@@ -47,7 +58,7 @@ def target_of(score: Mapping[str, Any]) -> str | None:
 
 
 def scores_of(
-    spans: Sequence[Span], agents: Mapping[str, str | None], place: str, unsaid: Source
+    spans: Sequence[Span], agents: Mapping[str, str | None], place: str, unsaid: Source | None
 ) -> Iterator[Feedback | Skipped]:
     """`agents` has, for each span's id, the agent that a score on it is for. None is the whole team."""
     index = 0
@@ -65,29 +76,38 @@ def scores_of(
 
 
 def feedback_of(
-    score: Any, agents: Mapping[str, str | None], span: str, time: int, unsaid: Source
+    score: Any, agents: Mapping[str, str | None], span: str, time: int, unsaid: Source | None
 ) -> Feedback | str:
     """Or why there is none. `span`, `time` and `unsaid` stand in for a target, time and source it lacks."""
     try:
         score = score | loose_mapping(score.get("feedback")) | loose_mapping(score.get("result"))
         value = first(score, "score", "result.score", "avg", "value", "result.label", "label")
-        value = _VERDICTS.get(value.lower(), value) if isinstance(value, str) else value
+        if isinstance(value, str) and (thumb := typed_thumb(value)) is not None:
+            value = bool(thumb)
         if not _is_number(score, value):
             return "score that is not a number"
         if (target := target_of(score) or span) not in agents:
             return "score on a missing span"
         name = label(first(score, "key", "assessment_name", "annotation_name", "name"))
         source, user = _giver(score)
+        user = user if source == "person" else None
         comment = first(score, "comment", "rationale", "explanation", "result.explanation")
+        words = " ".join(re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name or "")).lower()
+        source = source or unsaid or ("person" if _OF_PEOPLE.fullmatch(words) else "function")
+        # Apps send 1, 0 or -1 with a thumb down that has a name of its own.
+        is_against, amount = _AGAINST.match(words), number(value) or 0.0
+        # Which end is the good one differs between tools, so it cannot be learned from.
+        is_metric = value is False if is_against else _OF_A_FAULT.match(words)
         return Feedback(
-            number(value),
-            source or unsaid,
+            None if is_metric else 0.0 if is_against else amount,
+            source,
             name,
             agents[target],
+            metrics={str(name): amount} if is_metric else {},
             created_at=moment(nanoseconds(first(score, *_TIMES) or time)),
             comment=(as_text(comment) or "\n".join(sequence(score.get("comments")))).strip() or None,
-            scale=checked_scale(float(value), _scale(score, value)),
-            giver=f"{user}:{name}" if user and source == "person" else None,
+            scale=THUMB if is_against else checked_scale(amount, _scale(score, value)),
+            giver=f"{user}:{name}" if user else None,
         )
     except (*MALFORMED, InputError):
         return MALFORMED_SCORE

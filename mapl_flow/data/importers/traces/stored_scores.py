@@ -13,7 +13,7 @@ from mapl_flow.store.bulk import Entry, Given, find_runs
 
 
 def entries_of(
-    rows: list[Row], store: Store, team: str | None, labelled_by: Source
+    rows: list[Row], store: Store, team: str | None, labelled_by: Source | None
 ) -> Iterator[Entry | Skipped]:
     """A run is known by its trace's id, or by the `run_id` that LangChain had for it if it was recorded."""
     names = [str(plain_id(target_of(row.value) or row.value.get("traceId"))) for row in rows]
@@ -22,7 +22,7 @@ def entries_of(
         yield _entry(row, [run for run in stored.get(name, ()) if team in (None, run.team)], labelled_by)
 
 
-def _entry(row: Row, runs: list[Run], labelled_by: Source) -> Entry | Skipped:
+def _entry(row: Row, runs: list[Run], labelled_by: Source | None) -> Entry | Skipped:
     if not runs:
         return Skipped(row.place, "score that names no stored run, and no span in its file")
     if len(runs) > 1:
@@ -31,4 +31,4 @@ def _entry(row: Row, runs: list[Run], labelled_by: Source) -> Entry | Skipped:
     found = feedback_of(row.value, {target_of(row.value) or TRACE_SPAN: None}, TRACE_SPAN, time, labelled_by)
     if isinstance(found, str):
         return Skipped(row.place, found)
-    return Entry(row.place, given=(Given(runs[0].id, found),))
+    return Entry(row.place, given=(Given(runs[0].id, found),), dated=True)
