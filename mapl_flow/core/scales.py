@@ -56,7 +56,7 @@ class Scales:
         own = {name: scale for name, span in spans.items() if (scale := _own_scale(span, above))}
         rest = [span for name, span in spans.items() if name not in own or not above[own[name][1]]]
         ends = [end for span in rest for end in (span.low, span.high)]
-        self._by_name = dict.fromkeys(spans, fitting_scale(min(ends, default=0), max(ends, default=0))) | own
+        self._own, self._shared = own, fitting_scale(min(ends, default=0), max(ends, default=0))
 
     @classmethod
     def of(cls, ratings: Iterable[Feedback]) -> Self:
@@ -72,10 +72,9 @@ class Scales:
     def _scaled(self, given: Feedback) -> Feedback:
         if not lacks_scale(given) or (value := given.value) is None:
             return given
-        # One that has been replaced since may be off its name's scale.
-        scale = self._by_name.get(given.name)
-        fits = scale and scale[0] <= value <= scale[1]
-        return replace(given, scale=scale if fits else fitting_scale(value, value))
+        # One that has been replaced, or has come since the spans were read, may be off its name's scale.
+        likely = (self._own.get(given.name, self._shared), self._shared, fitting_scale(value, value))
+        return replace(given, scale=next(one for one in likely if one[0] <= value <= one[1]))
 
 
 def _own_scale(span: Span, above: Mapping[float, Sequence[Span]]) -> Scale | None:

@@ -20,6 +20,7 @@ from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.data.feedback.selection import Selection, Selector
 from mapl_flow.evaluation.blaming.bad_runs import Marks, comments_on
 from mapl_flow.store.label_rows import label_insert
+from mapl_flow.store.labels import scales_of
 from mapl_flow.store.ties import add_tie
 from mapl_flow.training.check import check_logs
 from serving import http, serving
@@ -74,6 +75,14 @@ def test_a_thumb_is_a_thumb_and_a_scale_belongs_to_its_source(store, ratings, go
         store.add_reward(said(store, str(place)).id, value, name=name)
     assert labels(store) == {str(place): bool(one) for place, one in enumerate(good)}
     assert labels(store, limit=1) == {str(len(good) - 1): bool(good[-1])}
+
+
+def test_one_star_that_comes_after_the_scales_were_read_is_bad(store):
+    run = said(store, "x")
+    store.add_reward(run.id, 5, name="ann")
+    scales = scales_of(store, "toy")
+    store.add_reward(run.id, 1, name="bob")
+    assert [one.side() for one in scales.apply(store.run(run.id)).feedback] == [1, -1]
 
 
 def test_ratings_on_several_scales_are_compared_by_what_they_mean(store):
