@@ -367,6 +367,7 @@ def test_duckdb_still_finds_its_callers_data_frames_and_its_writes_are_held_back
             == "1"
         )
         assert blocked(run(lambda: own.execute("CREATE TABLE kept (a INT)")), "write to a database")
+        assert blocked(run(lambda: own.sql("SELECT 1").create("kept")), "write to a database")
         assert blocked(run(lambda: duckdb.sql("COPY (SELECT 1) TO 'kept.csv'")), 'write to "kept.csv"')
 
 

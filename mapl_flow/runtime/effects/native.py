@@ -6,7 +6,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from mapl_flow.runtime.effects.callers import IMPORTS, caller_of_hook, guarding, judge
+from mapl_flow.runtime.effects.callers import IMPORTS, always, caller_of_hook, guarding, judge
 from mapl_flow.runtime.effects.databases import sql_writes
 from mapl_flow.runtime.effects.files import is_temporary, judge_change
 from mapl_flow.runtime.wrapping import Method
@@ -55,6 +55,7 @@ WRAPPERS: dict[str, Method] = {
     "torch.serialization: _open_zipfile_writer_file: __init__": _to_a_path,
     "duckdb: . DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
     "duckdb: DuckDBPyRelation: to_csv to_parquet write_csv write_parquet": _to_a_path,
+    "duckdb: DuckDBPyRelation: create insert insert_into to_table update": always(_WRITE, IMPORTS),
     "chromadb.api.models.Collection: Collection: add upsert update delete modify": _change_chroma,
     "chromadb.api.client: Client: delete_collection reset": _change_chroma,
 }
