@@ -106,7 +106,10 @@ class _LiveRecorder(Recorder):
         around_forks(self, in_child=Recorder.leave_to_parent)
 
     def admit(self, run: Run) -> Run | None:
-        if job_of() or not self._is_sampled(run.thread):
+        if job_of():
+            return None
+        if not self._is_sampled(run.thread):
+            self._store.writer.leave_out(run)
             return None
         tags = [*self._tags, *run.tags]
         for ids, own in ((self.run_ids, ()), *_tracked.get()):

@@ -15,7 +15,7 @@ from mapl_flow.server.refusals import api_router
 from mapl_flow.server.wire import ApiError, Json
 from mapl_flow.store import LabelKind, Store, tables
 from mapl_flow.store.findings import TRIAL, trial_rows
-from mapl_flow.store.outages import run_to_label
+from mapl_flow.store.outages import Found, look_up
 from mapl_flow.store.run_rows import UnknownRunError, find_run, narrowed, read_runs
 
 _Name = Annotated[str, Field(max_length=200)]
@@ -103,10 +103,9 @@ class RunFilter(BaseModel):
 def run_routes(store: Store) -> APIRouter:
     router = api_router()
 
-    def to_label(run_id: str, param: str) -> str:
-        """The whole id, also of a run that waits in the spool."""
+    def to_label(run_id: str, param: str) -> Found:
         with _known(run_id, param):
-            return run.id if (run := run_to_label(store.writer, run_id, whole=False)) else run_id
+            return look_up(store.writer, run_id, whole=False)
 
     @router.get("/v1/runs")
     def list_runs(wanted: Annotated[RunFilter, Query()]) -> Json:
@@ -137,15 +136,16 @@ def run_routes(store: Store) -> APIRouter:
     def add_reward(given: RewardGiven) -> Json:
         """Reward a run, or one agent in it."""
         run, rest = to_label(given.run, "run"), given.model_dump(exclude={"run"})
-        store.add_reward(run, **rest)
-        return Json({"object": "reward", "run": run, **rest})
+        store.add_reward(run.id, **rest)
+        return Json({"object": "reward", "run": run.id, **rest, **_waiting(run)})
 
     @router.post("/v1/preferences")
     def add_preference(given: PreferenceGiven) -> Json:
         """Say that one run is better than another run of the same task."""
-        runs = {side: to_label(getattr(given, side), side) for side in ("winner", "loser")}
-        store.add_preference(runs["winner"], runs["loser"], **given.model_dump(exclude={"winner", "loser"}))
-        return Json({"object": "preference", **given.model_dump(), **runs})
+        winner, loser = to_label(given.winner, "winner"), to_label(given.loser, "loser")
+        said = given.model_dump() | {"winner": winner.id, "loser": loser.id}
+        store.add_preference(**said)
+        return Json({"object": "preference", **said, **_waiting(winner, loser)})
 
     @router.post("/v1/corrections")
     def add_correction(given: CorrectionGiven) -> Json:
@@ -154,11 +154,11 @@ def run_routes(store: Store) -> APIRouter:
         answer = {"content": given.text, "tool_calls": given.tool_calls} if given.tool_calls else given.text
         try:
             correction = store.add_correction(
-                run, answer, **given.model_dump(exclude={"run", "text", "tool_calls"})
+                run.id, answer, **given.model_dump(exclude={"run", "text", "tool_calls"})
             )
         except InputError as error:
             raise InputError(re.sub("with --(agent|call):", r'with "\1":', str(error), count=1)) from None
-        return Json({"object": "correction", "run": run, **vars(correction)})
+        return Json({"object": "correction", "run": run.id, **vars(correction), **_waiting(run)})
 
     @router.post("/v1/take-back")
     def take_back(given: TakenBack) -> Json:
@@ -166,12 +166,16 @@ def run_routes(store: Store) -> APIRouter:
         run, name = to_label(given.run, "run"), given.giver or given.name
         if not name:
             # Only the run can tell whose is meant.
-            with _known(run, "run"):
-                store.run(run)
-        label = store.take_back(run, name=name, **given.model_dump(exclude={"run", "name", "giver"}))
-        return Json({"object": "taken_back", "run": run, given.kind: vars(label)})
+            with _known(run.id, "run"):
+                store.run(run.id)
+        label = store.take_back(run.id, name=name, **given.model_dump(exclude={"run", "name", "giver"}))
+        return Json({"object": "taken_back", "run": run.id, given.kind: vars(label), **_waiting(run)})
 
     return router
+
+
+def _waiting(*runs: Found) -> dict[str, bool]:
+    return {} if all(one.run for one in runs) else {"waiting": True}
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The store: every run, its feedback, and the versions trained from it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, cast, get_args
@@ -34,6 +34,7 @@ from mapl_flow.core.scales import checked_scale
 from mapl_flow.core.team_redaction import recall_redactions
 from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.store import tables
+from mapl_flow.store.arrivals import waiting_labels
 from mapl_flow.store.database import Database, insert_all, parse_url
 from mapl_flow.store.findings import replace_findings, team_findings
 from mapl_flow.store.label_rows import (
@@ -44,7 +45,9 @@ from mapl_flow.store.label_rows import (
     label_insert,
     preferences_about,
 )
-from mapl_flow.store.outages import give_label, run_to_label
+from mapl_flow.store.listening import listeners as listeners
+from mapl_flow.store.listening import tell, tell_later
+from mapl_flow.store.outages import give_label, look_up
 from mapl_flow.store.releases import ReleaseLog
 from mapl_flow.store.run_rows import find_run, from_row, narrowed, read_run, read_runs, rows_with, to_row
 from mapl_flow.store.spool import spool_folder
@@ -61,9 +64,6 @@ _PAGE = 200
 LabelKind = Literal["reward", "preference", "tie", "correction"]
 # A run knows its store by name, as a URL may hold a password.
 _opened: dict[str, "Store"] = {}
-# Who in this process is told of feedback, by the store's name and the team's.
-# Each is given the name of a hook's method, the run and the label.
-listeners: dict[tuple[str | None, str], Callable[[str, Run, Label], None]] = {}
 
 
 class Store:
@@ -230,11 +230,12 @@ class Store:
         comment: str | None = None,
         scale: Scale | None = None,
         giver: str | None = None,
-    ) -> None:
+    ) -> bool:
         """Reward a run, or one agent in it. `name` says which person, judge or function gave it.
 
         `scale` is the lowest and highest value that they can give. True and False are thumbs. In any
         feedback, `giver` is an id of the person, for when `name` does not tell people apart.
+        Returns whether the run is known. If it is not, the reward waits for it: see `waiting_feedback`.
         """
         scale = checked_scale(finite(value, "A reward"), THUMB if isinstance(value, bool) else scale)
         _check_choice("source", source, get_args(Source))
@@ -249,7 +250,7 @@ class Store:
             scale=scale,
             giver=giver,
         )
-        self._give(feedback, run_id)
+        return self._give(feedback, run_id)[1]
 
     def add_feedback(self, run: str, feedback: Feedback) -> None:
         teams = self.database.scalars(select(tables.runs.c.team).filter_by(id=run))
@@ -272,7 +273,7 @@ class Store:
         answer of `agent`, and a tool call the answer that called that tool. A run of one agent needs neither.
         """
         correction = unplaced_correction(text, agent=agent, call=call, source=source, name=name)
-        return self._give(replace(correction, giver=giver), run_id)
+        return self._give(replace(correction, giver=giver), run_id)[0]
 
     def add_preference(
         self,
@@ -283,22 +284,26 @@ class Store:
         name: str | None = None,
         comment: str | None = None,
         giver: str | None = None,
-    ) -> None:
-        """Say that one run is better than another run of the same task."""
+    ) -> bool:
+        """Say that one run is better than another run of the same task. Returns whether both are known."""
         _check_choice("source", source, get_args(Source))
         names = str(winner), str(loser)
-        self._give(Preference(*names, source, name, comment=_comment(comment), giver=giver), winner, loser)
+        preference = Preference(*names, source, name, comment=_comment(comment), giver=giver)
+        return self._give(preference, winner, loser)[1]
 
-    def _give(self, given: L, *names: str | UUID) -> L:
-        label, run = give_label(self.writer, given, *names)
-        if run and (listener := listeners.get((run.store, run.team))):
-            if isinstance(label, Feedback):
-                listener("on_feedback", replace(run, feedback=(*run.feedback, label)), label)
-            elif isinstance(label, Correction):
-                listener("on_label", replace(run, corrections=(*run.corrections, label)), label)
-            else:
-                listener("on_label", run, label)
-        return cast(L, label)
+    def _give(self, given: L, *names: str | UUID) -> tuple[L, bool]:
+        label, found = give_label(self.writer, given, *names)
+        if (is_known := all(one.run for one in found)) and found[0].run:
+            tell(found[0].run, label)
+        else:
+            tell_later(self.writer, label, tuple(one.id for one in found))
+        return cast(L, label), is_known
+
+    def waiting_feedback(self) -> dict[str, list[Label]]:
+        """By the id that it was given for: feedback whose run has not come, or that does not fit it."""
+        self.writer.flush()
+        with self.database.transaction() as connection:
+            return waiting_labels(connection)
 
     def take_back(
         self,
@@ -317,8 +322,10 @@ class Store:
         gave several, say which with `call`, or with the `other` run of a preference or a tie.
         """
         _check_choice("kind of feedback", kind, get_args(LabelKind))
-        # Like the reward itself, this may come before its run.
-        if kind == "reward" and not run_to_label(self.writer, run_id, whole=False):
+        # Like the reward itself, this may come before its run, or while the database is down.
+        if kind == "reward" and (
+            not look_up(self.writer, run_id, whole=False).is_whole or self.writer.outage
+        ):
             given = cast(Source, _check_choice("source", source or "person", get_args(Source)))
             return give_label(self.writer, withdrawal(Feedback(None, given, name, agent)), run_id)[0]
         run = self.run(run_id)

@@ -4,21 +4,24 @@ A process can die between a commit and a file's removal, and two may move the sa
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from typing import cast
 
 from sqlalchemy import Connection, select
 
 from mapl_flow.core.errors import InputError
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Label, Run, digest, now
+from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.tally import counted
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_new, lock, rows_in
 from mapl_flow.store.deleted import deleted_before, undeleted
 from mapl_flow.store.joining import join_run
-from mapl_flow.store.label_checks import fitted
+from mapl_flow.store.label_checks import fitted_late
 from mapl_flow.store.label_rows import LABEL_TABLES, label_insert
 from mapl_flow.store.lists import Link, ListWriter
 from mapl_flow.store.run_rows import UnknownRunError, find_run, from_row, read_runs, rows_with, write_runs
@@ -28,7 +31,8 @@ from mapl_flow.store.tables import early_labels
 logger = logging.getLogger(__name__)
 
 # How long feedback waits for its run.
-_EARLY_DAYS = 7
+EARLY_DAYS = 7
+_NEWEST = 1000
 
 
 def add_entries(connection: Connection, entries: Sequence[Spooled], seen: Prefixes[Link]) -> None:
@@ -61,12 +65,25 @@ def attach_early_labels(connection: Connection, runs: Sequence[Run]) -> None:
         _add_label(connection, Spooled.decoded(row.entry.encode()))
 
 
+def waiting_labels(connection: Connection) -> dict[str, list[Label]]:
+    rows = connection.execute(select(early_labels).order_by(early_labels.c.created_at))
+    return dict(grouped((row.run, cast(Label, Spooled.decoded(row.entry.encode()).record)) for row in rows))
+
+
 def drop_stale_labels(connection: Connection) -> None:
-    stale = early_labels.delete().where(early_labels.c.created_at < now() - timedelta(days=_EARLY_DAYS))
-    if count := connection.execute(stale).rowcount:
-        logger.warning(
-            "Dropped the feedback for %s not stored in %d days.", counted(count, "run"), _EARLY_DAYS
-        )
+    is_stale = early_labels.c.created_at < now() - timedelta(days=EARLY_DAYS)
+    if runs := sorted(set(connection.scalars(select(early_labels.c.run).where(is_stale)))):
+        connection.execute(early_labels.delete().where(is_stale))
+        amount, some = counted(len(runs), "run"), ", ".join(runs[:5])
+        logger.warning("Dropped the feedback for %s not stored in %d days: %s", amount, EARLY_DAYS, some)
+
+
+def drop_labels_of(connection: Connection, left_out: Container[str]) -> None:
+    """Only the process that left a run out knows that it will never come."""
+    own = early_labels.c
+    rows = connection.execute(select(own.id, own.run).order_by(own.created_at.desc()).limit(_NEWEST))
+    if ids := [row.id for row in rows if row.run in left_out]:
+        connection.execute(early_labels.delete().where(own.id.in_(ids)))
 
 
 def _update(connection: Connection, run: Run, lists: ListWriter, *, is_part: bool) -> None:
@@ -89,11 +106,16 @@ def _add_label(connection: Connection, entry: Spooled) -> None:
         for name in entry.runs:
             rows.append(find_run(connection, name, ""))
         if not entry.is_checked:
-            label = fitted(label, read_runs(connection, rows, "", whole=True))
+            label = fitted_late(label, read_runs(connection, rows, "", whole=True))
+        # Whoever gave it may not have known its team's `redact`. A correction has just passed that.
+        if not (entry.is_checked or entry.kind == "correction"):
+            label = Cleaner().label(label, rows[0]["team"])
     except UnknownRunError:
         _hold(connection, entry, entry.runs[len(rows)])
     except InputError as error:
+        # It may fit a part of the run that is still to come.
         logger.error("A %s that came before run %s does not fit it. %s", entry.kind, entry.run, error)
+        _hold(connection, entry, entry.run)
     else:
         _insert_once(connection, rows[0]["id"], label)
 

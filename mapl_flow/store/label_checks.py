@@ -3,9 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mapl_flow.core.answers import answers_in
 from mapl_flow.core.corrections import correction_of
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import Correction, Label, Preference, Run
+
+
+def fitted_late(label: Label, runs: Sequence[Run]) -> Label:
+    """A run may have grown while a correction waited. It is for an answer that was already there."""
+    if isinstance(label, Correction) and not label.call:
+        calls = tuple(call for call in runs[0].calls if call.started_at <= label.created_at)
+        if answers_in(then := replace(runs[0], calls=calls), label.agent or None):
+            return fitted(label, [then])
+    return fitted(label, runs)
 
 
 def fitted(label: Label, runs: Sequence[Run]) -> Label:

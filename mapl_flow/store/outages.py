@@ -1,9 +1,9 @@
 """What an app asks of its store that must be answered though the run, or the database, is not there yet."""
 
+import logging
 import re
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import NamedTuple
 from uuid import UUID
 
 from sqlalchemy import select
@@ -12,6 +12,7 @@ from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import Label, Preference, Run, plain_id
 from mapl_flow.core.redaction import clean_label
 from mapl_flow.store import tables
+from mapl_flow.store.arrivals import EARLY_DAYS
 from mapl_flow.store.deleted import deleted_before
 from mapl_flow.store.label_checks import fitted
 from mapl_flow.store.patience import PATIENCE, patience
@@ -19,61 +20,75 @@ from mapl_flow.store.run_rows import UnknownRunError, read_run, read_runs
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.writer import Writer
 
+logger = logging.getLogger(__name__)
+
 _WHOLE_ID = re.compile("[0-9a-f]{32}")
 
 
-def run_to_label(writer: Writer, run_id: str | UUID, *, whole: bool = True) -> Run | None:
-    """From the database, or else the spool. None for a whole id whose run is going, or is still to come."""
+class Found(NamedTuple):
+    """What is known of a run. Feedback can be checked against one that `is_whole`: not a note, or a part."""
+
+    id: str
+    run: Run | None
+    is_whole: bool
+
+
+def look_up(writer: Writer, run_id: str | UUID, *, whole: bool = True) -> Found:
+    """In the database, or else the spool. A whole id that neither has may be of a run still to come."""
     name = given.lower() if isinstance(given := plain_id(run_id), str) else ""
-    found = _runs(writer, name, ended=True) if name else {}
+    entries = writer.find(name) if name else {}
+    seen = {
+        path: run
+        for path, entry in entries.items()
+        if isinstance(run := entry.record, Run) and (run.id.startswith(name) or name in run.app_run_ids)
+    }
+    ended = {path: run for path, run in seen.items() if path.parent == writer.spool.folder}
     is_whole, database = bool(_WHOLE_ID.fullmatch(name)), writer.database
     try:
         with patience(PATIENCE):
             # A server that hangs is not waited for again. A file can be read while it takes no writes.
-            if writer.outage and (found or (is_whole and not database.file)):
+            if writer.outage and (ended or (is_whole and not database.file)):
                 raise MaplFlowError(writer.outage)
             # The run may have other parts in the database.
-            writer.flush(list(found))
-            try:
-                return read_run(database, run_id, whole=whole)
-            except UnknownRunError:
-                with database.transaction() as connection:
-                    if deleted_before(connection, [name]) or not (found or is_whole):
-                        raise
+            if not (ended and database.is_being_rewritten):
+                writer.flush(list(ended))
+                try:
+                    return Found((run := read_run(database, run_id, whole=whole)).id, run, is_whole=True)
+                except UnknownRunError:
+                    with database.transaction() as connection:
+                        if not (seen or is_whole) or deleted_before(connection, [name]):
+                            raise
     except InputError:
         raise
     except MaplFlowError as error:
-        if not (found or is_whole):
+        if not (seen or is_whole):
             raise
         writer.begin_outage(str(error))
-    runs = list(found.values())
+    if not (runs := list((ended or seen).values())):
+        return Found(name, None, is_whole=False)
     if len({run.id for run in runs}) > 1 and not is_whole:
         raise InputError(f'Several runs start with "{run_id}". Give more of the id.')
-    return replace(runs[-1], _store=database.name) if runs and (len(runs) == 1 or not is_whole) else None
+    run, is_one = replace(runs[-1], _store=database.name), [entries[path].kind for path in ended] == ["run"]
+    # An app's id passes from a wrapper's run to its team's.
+    return Found(name if is_whole and not is_one else run.id, run, is_one)
 
 
-def _runs(writer: Writer, name: str, *, ended: bool) -> dict[Path, Run]:
-    return {
-        path: run
-        for path, entry in writer.find(name).items()
-        if isinstance(run := entry.record, Run) and (run.id.startswith(name) or name in run.app_run_ids)
-        if path.parent == writer.spool.folder or not ended
-    }
-
-
-def give_label(writer: Writer, label: Label, *names: str | UUID) -> tuple[Label, Run | None]:
-    """The label as it is kept, and what is known of its run. A preference has two names."""
-    found: Sequence[Run | None] = [run_to_label(writer, name, whole=len(names) == 1) for name in names]
-    ids = [run.id if run else plain_id(name) for run, name in zip(found, names, strict=True)]
-    runs = [run for run in found if run]
-    if is_checked := len(runs) == len(names):
-        label = fitted(label, runs)
+def give_label(writer: Writer, label: Label, *names: str | UUID) -> tuple[Label, list[Found]]:
+    """The label as it is kept, and what is known of its runs. A preference has two names."""
+    found = [look_up(writer, name, whole=len(names) == 1) for name in names]
+    if is_checked := all(one.is_whole for one in found):
+        label = fitted(label, [one.run for one in found if one.run])
     elif isinstance(label, Preference):
-        label = replace(label, winner=ids[0], loser=ids[1])
-    run = found[0] or next((run for run in _runs(writer, ids[0], ended=False).values()), None)
-    label = clean_label(label, run, writer.database.name)
-    writer.give(replace(Spooled.of(ids[0], label), is_checked=is_checked))
-    return label, run and replace(run, _store=writer.database.name)
+        label = replace(label, winner=found[0].id, loser=found[1].id)
+    label = clean_label(label, found[0].run, writer.database.name)
+    writer.give(replace(Spooled.of(found[0].id, label), is_checked=is_checked))
+    # In an outage, or where runs are sampled, an unknown id is no sign of a mistake.
+    for one in (one for one in found if not (one.run or writer.outage or writer.left_out)):
+        logger.warning(
+            'There is no run "%s" in %s. Its feedback waits, and is dropped unless it comes within %d days.',
+            *(one.id, writer.database.name, EARLY_DAYS),
+        )
+    return label, found
 
 
 def unfinished_run(writer: Writer, team: str, thread: str) -> Run | None:

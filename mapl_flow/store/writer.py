@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -21,7 +21,7 @@ from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.process.fork_safety import around_forks, at_exit
 from mapl_flow.core.records import Run
 from mapl_flow.core.redaction import Cleaner, Redact
-from mapl_flow.store.arrivals import add_entries
+from mapl_flow.store.arrivals import add_entries, drop_labels_of
 from mapl_flow.store.database import Database, DeadlockError, is_outage
 from mapl_flow.store.lists import Link
 from mapl_flow.store.patience import PATIENCE, patience
@@ -31,6 +31,7 @@ from mapl_flow.store.spool_entries import Kind, NewerFormatError, Spooled
 logger = logging.getLogger(__name__)
 
 _MOST_IN_MEMORY = 10_000
+_MOST_LEFT_OUT = 50_000
 _BATCH = 200
 # A commit costs as much as several runs do, so runs that nobody waits for are gathered for this long.
 _GATHER_SECONDS = 0.05
@@ -77,6 +78,7 @@ class Writer:
         self.spool = Spool(self._folder)
         self.outage: str | None = None
         self.lost = 0
+        self.left_out: OrderedDict[str, None] = OrderedDict()
         self._lock, self._cleaning, self._hurry = threading.RLock(), threading.RLock(), threading.Event()
         self._thread: threading.Thread | None = None
         self._own: dict[Path, _Own] = {}
@@ -133,6 +135,13 @@ class Writer:
         if note := self._notes.pop(run_id, None):
             with suppress(OSError):
                 Context().run(note.unlink)
+
+    def leave_out(self, run: Run) -> None:
+        """It is not sampled. Feedback that any process holds for it goes with this one's next commit."""
+        with self._lock:
+            self.left_out.update(dict.fromkeys(run.app_run_ids))
+            while len(self.left_out) > _MOST_LEFT_OUT:
+                self.left_out.popitem(last=False)
 
     @property
     def waiting(self) -> int:
@@ -354,6 +363,8 @@ class Writer:
         try:
             with self.database.transaction(write=True) as connection:
                 add_entries(connection, entries, seen)
+                if self.left_out:
+                    drop_labels_of(connection, self.left_out)
         except DeadlockError:
             return self._commit(entries)
         except Exception as error:

@@ -387,6 +387,10 @@ def test_feedback_follows_a_reply_that_is_not_written_yet_and_reaches_the_hooks(
     assert server.heard.events == [(second, 0.5), (first, "Preference"), (first, "Correction")]
     assert server.http.get(f"/v1/runs/{second}").json()["feedback"][0]["name"] == "ana"
     assert post("rewards", run="f" * 31, value=1).status_code == 404
+    assert [post("rewards", run=run, value=1).json().get("waiting") for run in (first, "f" * 32)] == [
+        None,
+        True,
+    ]
     assert post("rewards", run=first, value=1, agent="nobody").status_code == 400
     assert '"agent"' in post("corrections", run=first, text="Whose?").json()["error"]["message"]
 

@@ -309,9 +309,11 @@ def test_an_app_does_not_wait_while_its_file_is_rewritten(fault):
     store.database.rewrite_mark.touch()
     fault.hang()
     store.add_reward(run.id, 1)
-    assert (store.writer.outage, store.writer.waiting) == (None, 1)
+    store.writer.offer(fresh := run_about("fresh"))
+    store.add_reward(fresh.id, 0)
+    assert (store.writer.outage, store.writer.waiting) == (None, 3)
     fault.restore()
-    assert store.run(run.id).reward == 1
+    assert [run.reward for run in store.runs()] == [1, 0]
 
 
 def trained(store, parent, *runs):

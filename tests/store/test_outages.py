@@ -17,14 +17,16 @@ from sqlalchemy import event, select
 
 import apps
 from mapl_flow import Call, InputError, MaplFlowError, Run, Store, Task, record
+from mapl_flow.core import team_redaction
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Feedback, new_id
-from mapl_flow.store import arrivals, outages, tables, writer
+from mapl_flow.store import arrivals, listening, outages, tables, writer
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.patience import patience
 from mapl_flow.store.run_rows import write_runs
 from mapl_flow.store.spool_entries import Spooled
 from outages import (
+    APP,
     LLM,
     ask,
     only_postgresql,
@@ -178,16 +180,93 @@ def test_feedback_from_another_machine_waits_for_its_run_and_is_checked_against_
             (good.calls[0].id, "a", "Better.")
         ]
         assert [(one.winner, one.loser) for one in here.preferences()] == [(good.id, bad.id)]
-        assert 'no agent "nobody"' in caplog.text and not here.database.rows(select(tables.early_labels))
+        (misfit,) = here.waiting_feedback().pop(good.id)
+        assert 'no agent "nobody"' in caplog.text and misfit.agent == "nobody"
+        assert len(here.waiting_feedback()) == 1
+
+
+def test_whoever_names_an_unknown_run_is_told_and_hooks_hear_when_it_comes(store, monkeypatch, caplog):
+    monkeypatch.setattr(listening, "_LEAST_SECONDS", 0.01)
+    heard, known, run = [], add(store), Run(new_id(), "t", Task("x"), calls=(call(),))
+    monkeypatch.setitem(listening.listeners, (store.database.name, "t"), lambda *told: heard.append(told))
+    assert store.add_reward(known.id, 1) and not caplog.text
+    heard.clear()
+    assert store.add_reward(run.id, 0.5) is False and f'There is no run "{run.id}"' in caplog.text
+    assert store.add_preference(known.id, other := new_id()) is False
+    store.add_correction(run.id, "Better.")
+    assert {one: len(labels) for one, labels in store.waiting_feedback().items()} == {run.id: 2, other: 1}
+    store.writer.submit(run).result()
+    until(lambda: len(heard) == 2)
+    back = store.run(run.id)
+    assert {event: told for event, *told in heard} == {
+        "on_feedback": [back, back.feedback[0]],
+        "on_label": [back, back.corrections[0]],
+    }
+
+
+def test_feedback_on_a_run_that_was_not_sampled_does_not_stay(url, monkeypatch, caplog):
+    left_out, to_come = [uuid4(), uuid4()], new_id()
+    with Store(url) as here:
+        with record(here, sample=0):
+            for given in left_out:
+                APP.invoke({"input": "x"}, {"run_id": given})
+        assert here.add_reward(left_out[0], 1) is False and not (here.waiting_feedback() or caplog.text)
+        monkeypatch.setenv("MAPL_FLOW_SPOOL", "elsewhere")
+        with Store(url) as there:
+            for given in (left_out[1], to_come):
+                there.add_reward(given, 1)
+        ask(here, "sampled")
+        assert list(here.waiting_feedback()) == [to_come]
+
+
+def test_feedback_on_a_joined_run_meets_the_part_that_it_was_given_for(store):
+    run_id = new_id()
+
+    def part(agent, output):
+        return Run(run_id, "t", Task("x"), calls=(Call(new_id(), agent, f"{agent}#0:0", output=output),))
+
+    wrong = part("a", "wrong")
+    store.add_correction(run_id, "Better.")
+    store.add_reward(run_id, 1, agent="b")
+    for parts in ([wrong, part("a", "a later answer")], [part("b", "last")]):
+        for one in parts:
+            store.writer.spool.add(Spooled("part", run_id, one))
+        store.writer.flush()
+    run = store.run(run_id)
+    assert ([one.call for one in run.corrections], run.feedback[0].agent) == ([wrong.calls[0].id], "b")
+
+
+def test_an_early_comment_passes_the_redact_of_a_team_that_its_giver_did_not_know(store, monkeypatch):
+    run, said = Run(new_id(), "t", Task("x")), team_redaction.Named("t", Path("team.yaml"), "own.py:redact")
+    store.add_reward(run.id, 1, comment="I am Ann")
+    said.function = lambda text: text.replace("Ann", "-")
+    monkeypatch.setitem(team_redaction.named, "t", said)
+    store.writer.submit(run).result()
+    assert store.run(run.id).feedback[0].comment == "I am -"
+
+
+def test_a_reward_is_taken_back_while_the_store_hangs(fault, monkeypatch):
+    store, stored = fault.store, add(fault.store).id
+    for module in (writer, outages):
+        monkeypatch.setattr(module, "PATIENCE", 0.05)
+    store.add_reward(stored, 1, name="ann")
+    fault.hang()
+    spooled = ask(store, "x")
+    store.add_reward(spooled, 1, giver="ann")
+    for run in (stored, spooled):
+        store.add_reward(run, 0, name="bob")
+        store.take_back(run, "reward", name="ann")
+    fault.restore()
+    assert [[one.name for one in run.feedback] for run in store.runs()] == [["bob"], ["bob"]]
 
 
 def test_feedback_for_a_run_that_never_comes_is_dropped_in_the_end(store, monkeypatch, caplog):
-    store.add_reward(new_id(), 1)
+    store.add_reward(never := new_id(), 1)
     later = arrivals.now() + timedelta(days=8)
     monkeypatch.setattr(arrivals, "now", lambda: later)
     store.add_reward(awaited := new_id(), 1)
     assert store.database.scalars(select(tables.early_labels.c.run)) == [awaited]
-    assert "Dropped the feedback for 1 run" in caplog.text
+    assert f"Dropped the feedback for 1 run not stored in 7 days: {never}" in caplog.text
 
 
 def test_every_wait_on_a_store_that_hangs_ends(fault, monkeypatch):
