@@ -105,7 +105,6 @@ def _card(version: Version, name: str, store: Store, folder: Path, *, is_adapter
         "pipeline_tag": "text-generation",
         "tags": ["mapl-flow", version.algorithm, *["lora"] * is_adapter],
     }
-    code = _loading(folder, "PATH/TO/BASE" if is_folder else base, is_adapter=is_adapter)
     used = {
         key: value
         for key, value in settings.items()
@@ -126,7 +125,7 @@ def _card(version: Version, name: str, store: Store, folder: Path, *, is_adapter
             f"trained with mapl-flow from {_text(Path(base).name if is_folder else base)}. "
             "That model's licence applies. It may repeat text from the runs that it was trained on.\n",
             "## Use\n",
-            f"```python\n{code}\n```\n",
+            f"```python\n{_loading(folder, is_adapter=is_adapter)}\n```\n",
             "The agent had these prompts and settings:\n",
             _block(used),
             "## Training\n",
@@ -140,23 +139,14 @@ def _card(version: Version, name: str, store: Store, folder: Path, *, is_adapter
     )
 
 
-def _loading(folder: Path, base: str, *, is_adapter: bool) -> str:
-    """A model that also sees images has its text layers under another name, which its own class expects."""
+def _loading(folder: Path, *, is_adapter: bool) -> str:
+    config = folder / "config.json"
+    library, auto = "transformers", "AutoModelForCausalLM"
     if is_adapter:
-        sees = b"language_model." in (folder / "adapter_model.safetensors").read_bytes()
-    else:
-        sees = "vision_config" in json.loads((folder / "config.json").read_bytes())
-    here = '"PATH/TO/THIS/FOLDER"'
-    if is_adapter and not sees:
-        auto = "AutoPeftModelForCausalLM"
-        return f"from peft import {auto}\n\nmodel = {auto}.from_pretrained({here})"
-    auto = "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
-    if not is_adapter:
-        return f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained({here})"
-    return (
-        f"from peft import PeftModel\nfrom transformers import {auto}\n\n"
-        f"model = PeftModel.from_pretrained({auto}.from_pretrained({json.dumps(base)}), {here})"
-    )
+        library, auto = "peft", "AutoPeftModelForCausalLM"
+    elif config.exists() and "vision_config" in json.loads(config.read_bytes()):
+        auto = "AutoModelForImageTextToText"
+    return f'from {library} import {auto}\n\nmodel = {auto}.from_pretrained("PATH/TO/THIS/FOLDER")'
 
 
 def _evaluations(stored: Sequence[Scores], version: Version, name: str) -> str:

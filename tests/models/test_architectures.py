@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from mapl_flow import Agent, export_version, import_logs, train
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.models.engine import engine_for
-from mapl_flow.models.engine.weights.layer_names import PREFIX, WEIGHTS, rename_saved
+from mapl_flow.models.engine.weights.layer_names import PREFIX, WEIGHTS, with_peft_adapter
 from mapl_flow.models.engine.weights.loading import saved_dtype
 from mapl_graphs import single
 from tiny_models import GROUPED
@@ -56,20 +57,23 @@ def test_an_adapter_has_the_checkpoints_own_layer_names_and_answers_alike_everyw
     for merged in (False, True):
         out = export_version(version, f"out-{merged}", merged=merged, store=store)["assistant"]
         (code,) = re.findall("```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)
-        code = code.replace("PATH/TO/THIS/FOLDER", str(out.resolve())).replace(
-            "PATH/TO/BASE", engine.chat.name
-        )
-        exec(code, names := {})
+        assert ("AutoPeftModelForCausalLM" in code) != merged
+        exec(code.replace("PATH/TO/THIS/FOLDER", str(out.resolve())), names := {})
         ids = names["model"].generate(input_ids=prompt, max_new_tokens=4, do_sample=False)
         assert engine.chat.decode(ids[0, prompt.shape[1] :].tolist()) == answer(folder)
     if architecture == "glm4_moe":
         # Ollama reads no other.
         assert json.loads((out / "config.json").read_text())["rope_theta"] == 10_000
 
-    # Earlier releases named the layers as the text model does.
     if architecture == "qwen3_5":
-        rename_saved(Path("again"), {name: name.replace("language_model.", "") for name in layers_in(folder)})
-        assert answer(Path("again").resolve()) == answer(folder)
+        text_model = AutoModelForCausalLM.from_pretrained(engine.chat.name)
+        for saved in (folder, "again"):
+            with pytest.raises(ValueError, match="not found in the base model"):
+                PeftModel.from_pretrained(text_model, saved)
+        # Earlier releases named the layers as the text model does.
+        with_peft_adapter(text_model, engine.chat.config, folder).save_pretrained("old")
+        assert all(name.startswith("model.layers.") for name in layers_in(Path("old")))
+        assert answer(Path("old").resolve()) == answer(folder)
 
 
 def test_a_dtype_that_only_the_text_config_states_is_found():

@@ -4,6 +4,7 @@ Transformers loads only the text model of some checkpoints that also see images,
 the whole, and applies nothing of an adapter that names the layers as the text model does.
 """
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 PREFIX = "base_model.model."
+CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
 
@@ -34,11 +36,13 @@ def target_modules(model: Any) -> list[str]:
 
 
 def saved_names(model: Any, config: Any) -> dict[str, str]:
-    """For each layer of `model`, its name in the checkpoint whose config this is, where that is another."""
+    """If the checkpoint whose config this is also sees images, its name for each layer of `model`."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
 
-    if type(model.config) is type(config) or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return {}
+    if type(model.config) is type(config):
+        return {name: name for name in adapted_layers(model)}
     with torch.device("meta"):
         whole = AutoModelForImageTextToText.from_config(config)
     saved = {_from_layers(name): name for name in adapted_layers(whole)}
@@ -50,18 +54,35 @@ def _from_layers(name: str) -> str:
 
 
 def rename_saved(folder: Path, names: dict[str, str]) -> None:
-    """In an adapter that was saved by the loaded model's names."""
+    """In an adapter that was saved by the loaded model's names.
+
+    Its config then has PEFT's auto classes load the whole checkpoint. PEFT would only warn if it were given
+    the text model alone, and apply nothing. With the layers' whole names for targets, it refuses.
+    """
     if not names:
         return
-    tensors = {}
+    tensors, layers = {}, set()
     for key, tensor in load_file(folder / WEIGHTS).items():
         name, dot, rest = key.removeprefix(PREFIX).partition(".lora_")
-        tensors[PREFIX + names.get(name, name) + dot + rest] = tensor.clone()
+        layers.add(saved := names.get(name, name))
+        tensors[PREFIX + saved + dot + rest] = tensor.clone()
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    config = json.loads((folder / CONFIG).read_bytes()) | {
+        "target_modules": sorted(layers),
+        # PEFT reads the class only if there is no task.
+        "task_type": None,
+        "auto_mapping": {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"},
+    }
+    (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def with_peft_adapter(model: Any, config: Any, folder: Path, **options: Any) -> Any:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
-    back = {f"^{re.escape(saved)}(?=\\.)": name for name, saved in saved_names(model, config).items()}
-    return PeftModel.from_pretrained(model, folder, key_mapping=back or None, **options)
+    own: Any = PeftConfig.from_pretrained(str(folder))
+    back = {saved: name for name, saved in saved_names(model, config).items()}
+    if back and own.auto_mapping:
+        own.target_modules = {back.get(saved, saved) for saved in own.target_modules}
+        own.task_type = "CAUSAL_LM"
+    keys = {f"^{re.escape(saved)}(?=\\.)": name for saved, name in back.items() if saved != name}
+    return PeftModel.from_pretrained(model, folder, config=own, key_mapping=keys or None, **options)

@@ -21,14 +21,14 @@ from torch.nn.functional import linear
 from mapl_flow.core.errors import InputError
 from mapl_flow.models.engine.weights.full_weights import WEIGHTS_FILE, FullWeights, SwappedModel
 from mapl_flow.models.engine.weights.layer_names import (
+    CONFIG,
     PREFIX,
     WEIGHTS,
     adapted_layers,
+    rename_saved,
     saved_names,
     target_modules,
 )
-
-_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,23 +186,24 @@ class AdaptedModel:
             inference_mode=True,
         ).save_pretrained(str(folder))
         tensors = {
-            _key(self._saved_names.get(name, name), side): matrix.detach().cpu()
+            _key(name, side): matrix.detach().cpu()
             for name, pair in adapter.weights.items()
             for side, matrix in zip("AB", pair, strict=True)
         }
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        rename_saved(folder, self._saved_names)
 
     def load(self, folder: Path) -> AgentWeights:
         return self._swapped.load(folder) if (folder / WEIGHTS_FILE).exists() else self.load_lora(folder)
 
     def load_lora(self, folder: Path) -> Adapter:
         try:
-            config = json.loads((folder / _CONFIG).read_text(encoding="utf-8"))
+            config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
             tensors = load_file(folder / WEIGHTS)
             rank, alpha = config["r"], config["lora_alpha"]
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise InputError(
-                f"Cannot read the adapter in {folder}: {error}. It needs {_CONFIG} and {WEIGHTS}."
+                f"Cannot read the adapter in {folder}: {error}. It needs {CONFIG} and {WEIGHTS}."
             ) from error
         weights = {}
         for name, layer in self._layers.items():
