@@ -5,7 +5,10 @@ import random
 import time
 import weakref
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -288,6 +291,30 @@ def test_a_step_can_be_captured_and_its_replays_draw_the_same(make_model, archit
     drawn = arriving_at_random(engine, 1)
     assert capture and capture.replays > 20
     assert_as_on_the_plain_path(engine, *drawn)
+
+
+def test_an_engines_graphs_are_dropped_together(monkeypatch):
+    alive = WeakSet()
+
+    class Graph:
+        def __init__(self):
+            alive.add(self)
+
+        def replay(self): ...
+        def pool(self): ...
+
+    for name in ("device", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
+    for name, fake in {"Stream": Mock(), "current_stream": Mock(), "CUDAGraph": Graph}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    capture = Capture(torch.device("cpu"))
+    steps = [capture.record(list) for _ in range(2)]
+    del steps[0]
+    steps.append(capture.record(list))
+    assert len(alive) == 3
+    steps.clear()
+    capture.record(list)
+    assert len(alive) == 1
 
 
 @pytest.mark.parametrize("record", [Capture.record, lambda _, work: (lambda: None, work())])

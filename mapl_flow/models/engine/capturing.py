@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakSet
 
 import torch
@@ -28,7 +29,10 @@ class Capture:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream: torch.cuda.Stream | None = None
-        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        # Destroying a graph frees the cuBLAS workspace that the others on its stream use (pytorch #193402).
+        # So all are kept until none can be replayed any more.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._replays: WeakSet[Callable[[], None]] = WeakSet()
         self.broken = False
 
     def __bool__(self) -> bool:
@@ -37,8 +41,11 @@ class Capture:
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """A function that does the work again on the same tensors, and the tensor that it writes."""
         with _capturing, torch.cuda.device(self._device):
+            if not self._replays:
+                self._graphs.clear()
             stream = self._stream = self._stream or torch.cuda.Stream()
             graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+            self._graphs.append(graph)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 # cuBLAS sets itself up on a stream's first use, which cannot be captured.
@@ -49,8 +56,8 @@ class Capture:
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     output = work()
             torch.cuda.current_stream().wait_stream(stream)
-        self._graphs.add(graph)
-        return graph.replay, output
+        self._replays.add(replay := partial(graph.replay))
+        return replay, output
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from mapl_flow.core.errors import CallError
 from mapl_flow.core.process.threads import settle
 from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.decoding.draws import Row
-from mapl_flow.models.engine.decoding.paths import Paths, Sampler, wants_tuned
+from mapl_flow.models.engine.decoding.paths import Paths, Sampler, wanted_path
 from mapl_flow.models.engine.requests import Completion, Example, Request
 from mapl_flow.models.engine.weights.full_weights import FullWeights
 from mapl_flow.models.engine.weights.loading import load_model, pick_device
@@ -42,11 +42,11 @@ class Engine:
     """
 
     def __init__(self, chat: ChatFormat) -> None:
-        tuned = wants_tuned()
+        wanted = wanted_path()
         self.chat, self.device = chat, pick_device()
         model = load_model(chat.name, chat.config, self.device).eval().requires_grad_(False)
         self.dtype: torch.dtype = model.dtype
-        self.paths = Paths(model, chat, tuned=tuned)
+        self.paths = Paths(model, chat, wanted)
         self.adapters = self.paths.adapted
         self._loading = threading.Lock()
         self._load = lru_cache(maxsize=32)(lambda folder, _stamp: self.adapters.load(folder))

@@ -9,6 +9,7 @@ import torch
 
 from mapl_flow.core.errors import CallError, InputError, describe, suggest
 from mapl_flow.core.grouping import grouped
+from mapl_flow.models.engine.capturing import Capture
 from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.decoding.batch import Decoding
 from mapl_flow.models.engine.decoding.draws import Row
@@ -26,23 +27,26 @@ T = TypeVar("T")
 
 # Rounding in bfloat16 moves a log-probability by some hundredths, and a wrong mask by whole nats.
 _MOST_DIFFERENCE = 0.25
+_PATHS = ("tuned", "plain", "captured")
 
 
-def wants_tuned() -> bool:
+def wanted_path() -> str:
     wanted = os.environ.get("MAPL_FLOW_ENGINE") or "tuned"
-    if wanted not in ("tuned", "plain"):
-        raise InputError(f'MAPL_FLOW_ENGINE is "{wanted}". {suggest(wanted, ["tuned", "plain"])}')
-    return wanted == "tuned"
+    if wanted not in _PATHS:
+        raise InputError(f'MAPL_FLOW_ENGINE is "{wanted}". {suggest(wanted, _PATHS)}')
+    return wanted
 
 
 class Paths:
-    def __init__(self, model: Any, chat: ChatFormat, *, tuned: bool) -> None:
+    def __init__(self, model: Any, chat: ChatFormat, wanted: str) -> None:
         self.name = chat.name
-        self.is_tuned = tuned and fits(chat.config)
+        self.is_tuned = wanted != "plain" and fits(chat.config)
         self.adapted = AdaptedModel(model, chat.name, chat.config)
         self.recomputing = Recomputing(model)
         self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
         self.tuned = TunedPath(model, self.adapted, self.recomputing, chat.stop_ids)
+        if wanted == "captured" and model.device.type == "cuda":
+            self.tuned.capture = Capture(model.device)
         self.rows, self.tokens = Ceiling("sequences"), Ceiling("tokens")
         # On a CPU the tests hold the two paths equal, so a failure there is a fault to be seen.
         self.is_proven = model.device.type == "cpu"

@@ -44,7 +44,7 @@ class TunedPath:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.head = model.get_output_embeddings()
-        self.capture = Capture(self.device) if self.device.type == "cuda" else None
+        self.capture: Capture | None = None
         self.cache_bytes = cache_budget(
             self.device.type, total_bytes(self.device) - model.get_memory_footprint()
         )
