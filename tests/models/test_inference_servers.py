@@ -1,6 +1,8 @@
 """Against a stand-in with vLLM's routes: it knows its base model, and the adapters that it has loaded."""
 
 import asyncio
+import json
+import random
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +30,12 @@ def loaded(provider, model):
         if request["model"] not in (model.removeprefix("local/"), *adapters):
             return error(404, "The model does not exist.")
         if request.get("logprobs"):
-            drawn = {"token": "a", "logprob": -1 - (request["model"] in adapters and provider.applies)}
+            change = request["model"] in adapters and provider.applies
+            drawn = {"token": "a", "logprob": -1 - change + provider.noise()}
             return 200, {}, {"choices": [{"logprobs": {"content": [drawn]}}]}
         return request["model"]
 
-    provider.answer, provider.applies = answer, True
+    provider.answer, provider.applies, provider.noise = answer, True, lambda: 0
     return adapters
 
 
@@ -80,7 +83,7 @@ def test_an_adapter_that_the_server_loads_and_does_not_apply_is_refused_each_tim
     provider.applies = False
     agent = served(model, provider, tmp_path / "trained", 0.1)
     for _ in range(2):
-        with pytest.raises(InputError, match=r"answers exactly as .* does without it"):
+        with pytest.raises(InputError, match=r"answers as .* does without it"):
             agent.invoke("x")
     idle = served(model, provider, tmp_path / "idle", 0.0)
     assert idle.invoke([ChatMessage("Be brief.", role="developer"), ("user", "x")]).content in loaded
@@ -88,6 +91,47 @@ def test_an_adapter_that_the_server_loads_and_does_not_apply_is_refused_each_tim
     asked = len(provider.requests)
     idle.invoke("x")
     assert len(provider.requests) == asked + 1
+
+
+def test_other_traffics_rounding_neither_passes_for_an_adapter_nor_hides_one(
+    model, provider, loaded, tmp_path
+):
+    provider.applies, provider.noise = False, random.Random(0).random
+    agent = served(model, provider, tmp_path / "trained", 0.1)
+    with pytest.raises(InputError, match="apart from rounding"):
+        agent.invoke("x")
+    provider.applies = 2
+    assert agent.invoke("x").content in loaded
+
+
+@pytest.mark.parametrize(
+    ("shown", "dropped"),
+    [(["messages"], "the tools"), (["tools"], "earlier tool calls"), (["messages", "tools"], None)],
+)
+def test_a_server_whose_template_drops_tools_is_refused(provider, shown, dropped):
+    def answer(request):
+        words = len(json.dumps([request[key] for key in shown]).split())
+        choice = {"message": {"role": "assistant", "content": "Yes"}, "finish_reason": "stop"}
+        return 200, {}, {"choices": [choice], "usage": {"prompt_tokens": words, "completion_tokens": 1}}
+
+    provider.answer = answer
+    tool = {"type": "function", "function": {"name": "stock", "parameters": {"type": "object"}}}
+    agent = Agent("a", f"local/shows-{'-'.join(shown)}", served_by=provider.url)
+    assert agent.bind_tools([tool], tool_choice="stock").invoke("x").content == "Yes"
+    if dropped:
+        with pytest.raises(InputError, match=f"leaves {dropped} out of the prompt"):
+            agent.bind_tools([tool]).invoke("x")
+    else:
+        assert [agent.bind_tools([tool]).invoke("x").content for _ in range(2)] == ["Yes", "Yes"]
+        assert len(provider.requests) == 1 + 3 + 2
+
+
+def test_reasoning_that_the_server_left_in_the_answer_is_not_passed_on(provider):
+    provider.answer = lambda _: "Hm.\n</think>\n\nFour"
+    agent = Agent("a", "local/thinker", served_by=provider.url)
+    with pytest.raises(InputError, match="--reasoning-parser"):
+        agent.invoke("x")
+    assert "</think>" in agent.invoke("Quote </think>.").content
 
 
 def test_the_servers_reason_for_refusing_an_adapter_is_passed_on(model, provider, tmp_path):

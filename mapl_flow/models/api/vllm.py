@@ -5,9 +5,9 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import httpx
 from mapl_flow.core.errors import AccessError, CallError, UnreachableError
 from mapl_flow.core.records import LOCAL, Message
 from mapl_flow.models.agent_weights import Weights
-from mapl_flow.models.api import client
+from mapl_flow.models.api import client, trials
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.local_call import DEFAULTS
 from mapl_flow.models.streams import OnPiece
@@ -24,15 +24,8 @@ from mapl_flow.runtime.replies import NUMBER_LIST, Reply, sampling_settings
 
 logger = logging.getLogger(__name__)
 
-_TRIAL = {
-    "messages": [{"role": "user", "content": "Hello."}],
-    "temperature": 0,
-    "max_tokens": 8,
-    "logprobs": True,
-    "top_logprobs": 5,
-}
-# Each server and adapter that it has been seen to apply.
-_proven: set[tuple[str | None, str]] = set()
+# Each check that a server has passed, by its address and the model.
+_proven: set[tuple[Any, ...]] = set()
 _proving = threading.Lock()
 
 
@@ -45,8 +38,9 @@ async def complete(
 ) -> Reply:
     """`endpoint` has the agent's own model. An adapter that the server lacks is loaded there."""
     folder = weights.adapter if isinstance(weights.adapter, Path) else None
+    base = endpoint.model.removeprefix(LOCAL)
     if not folder:
-        name = endpoint.model.removeprefix(LOCAL)
+        name = base
     elif (folder / "adapter_config.json").exists():
         # The team, the training and the agent. What is loaded under a name never changes.
         name = re.sub(r"[^\w.-]", "_", "--".join(folder.parts[-3:]), flags=re.ASCII)
@@ -64,10 +58,19 @@ async def complete(
     # Many chat templates leave a developer's message out.
     messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in messages]
 
+    checks: dict[tuple[Any, ...], Callable[[httpx.Client], None]] = {}
+    if folder:
+        checks[there.api_base, name] = partial(_prepare, base, name, folder)
+    # The server holds a forced call to its schema, whatever the prompt says.
+    if settings.get("tools") and settings.get("tool_choice") in (None, "auto"):
+        checks[there.api_base, name, "tools"] = partial(_check_tools, name)
+
     async def ask() -> Reply:
-        if folder and (there.api_base, name) not in _proven:
-            await asyncio.to_thread(_prepare, there, endpoint.model.removeprefix(LOCAL), name, folder)
+        for what, check in checks.items():
+            if what not in _proven:
+                await asyncio.to_thread(_once, what, there, check)
         reply = await asyncio.wrap_future(client.complete(there, messages, sent, on_piece))
+        _check_reasoning(reply, messages)
         return replace(reply, settings=sampling_settings(own), version=weights.version, cost=None)
 
     try:
@@ -80,43 +83,47 @@ async def complete(
     return await ask()
 
 
-def _prepare(endpoint: Endpoint, base: str, name: str, folder: Path) -> None:
-    """vLLM loads an adapter whose keys match none of its layers, and answers with the base model."""
+def _once(what: tuple[Any, ...], endpoint: Endpoint, check: Callable[[httpx.Client], None]) -> None:
     url, headers = str(endpoint.api_base), {"Authorization": f"Bearer {endpoint.api_key}"}
     try:
         with _proving, httpx.Client(base_url=url, headers=headers, timeout=endpoint.timeout) as http:
-            if (endpoint.api_base, name) in _proven:
-                return
-            if (first := _try(http, name)).status_code == httpx.codes.NOT_FOUND:
-                _load(http, name, folder)
-                first = _try(http, name)
-            # Twice, as other requests in a batch change the rounding.
-            adapted = {_logprobs(first), _logprobs(_try(http, name))}
-            own = {_logprobs(_try(http, base)) for _ in range(2)}
-            if None in adapted | own:
-                logger.warning('The server gives no log-probabilities, so "%s" may not be applied.', name)
-            elif adapted & own and _changes_something(folder):
-                raise AccessError(
-                    f'The server has loaded the adapter at {folder}, but answers exactly as "{base}" does '
-                    "without it. Export the version with --merged, and serve that folder as a model."
-                )
-            _proven.add((endpoint.api_base, name))
+            if what not in _proven:
+                check(http)
+                _proven.add(what)
     except httpx.HTTPError as error:
         kind = UnreachableError if isinstance(error, httpx.ConnectError) else CallError
-        raise kind(f'The server did not answer when asked for "{name}": {type(error).__name__}.') from None
+        raise kind(f'The server did not answer when asked for "{what[1]}": {type(error).__name__}.') from None
 
 
-def _try(http: httpx.Client, model: str) -> httpx.Response:
-    return http.post("chat/completions", json={"model": model, **_TRIAL})
+def _prepare(base: str, name: str, folder: Path, http: httpx.Client) -> None:
+    """vLLM loads an adapter whose keys match none of its layers, and answers with the base model."""
+    if trials.ask(http, name, max_tokens=1).status_code == httpx.codes.NOT_FOUND:
+        _load(http, name, folder)
+    differs = trials.differs(http, name, base)
+    if differs is None:
+        logger.warning('The server gives no log-probabilities, so "%s" may not be applied.', name)
+    elif not differs and _changes_something(folder):
+        raise AccessError(
+            f'The server has loaded the adapter at {folder}, but answers as "{base}" does without it, '
+            "apart from rounding. Export the version with --merged, and serve that folder as a model."
+        )
 
 
-def _logprobs(answer: httpx.Response) -> str | None:
-    if answer.is_server_error or answer.status_code == httpx.codes.TOO_MANY_REQUESTS:
-        raise CallError(f"The server failed at the trial of an adapter: {_reason(answer)}")
-    with suppress(ValueError, LookupError, TypeError):
-        if tokens := answer.json()["choices"][0]["logprobs"]["content"]:
-            return json.dumps(tokens)
-    return None
+def _check_tools(name: str, http: httpx.Client) -> None:
+    if dropped := trials.left_out_of_prompts(http, name):
+        raise AccessError(
+            f'The server\'s chat template for "{name}" leaves {dropped} out of the prompt. '
+            'Remove "served_by" from this agent, or start the server with a --chat-template that has tools.'
+        )
+
+
+def _check_reasoning(reply: Reply, messages: Sequence[Message]) -> None:
+    """Where the prompt opens the tag, only the closing one shows that the reply starts with reasoning."""
+    is_stray = not reply.reasoning and "</think>" in reply.output and "<think>" not in reply.output
+    if is_stray and "think>" not in str(messages):
+        raise AccessError(
+            "The server left the model's reasoning in its answer. Start it with a --reasoning-parser."
+        )
 
 
 def _load(http: httpx.Client, name: str, folder: Path) -> None:
@@ -125,17 +132,10 @@ def _load(http: httpx.Client, name: str, folder: Path) -> None:
     if answer.is_error and "already" not in answer.text:
         rank = json.loads((folder / "adapter_config.json").read_bytes())["r"]
         raise AccessError(
-            f"The server did not load the adapter at {folder}: {_reason(answer)} "
+            f"The server did not load the adapter at {folder}: {trials.reason(answer)} "
             f"It needs that folder at that path, --enable-lora, a --max-lora-rank of {rank} or more, "
             "and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True."
         )
-
-
-def _reason(answer: httpx.Response) -> str:
-    text = answer.text
-    with suppress(ValueError, LookupError, TypeError):
-        text = str(answer.json()["error"]["message"])
-    return f"{' '.join(text.split())[:500]} (status {answer.status_code})."
 
 
 def _changes_something(folder: Path) -> bool:
