@@ -34,7 +34,9 @@ class Comparison:
 
     @property
     def pair(self) -> Pair | None:
-        return Pair(*(self.first, self.second)[:: self.outcome]) if self.outcome else None
+        if not self.outcome:
+            return None
+        return Pair(self.first, self.second) if self.outcome > 0 else Pair(self.second, self.first)
 
 
 def needs_judge(first: Run, second: Run, judge: Reward | None = None) -> bool:
