@@ -64,7 +64,7 @@ class Spooled:
     def encoded(self) -> bytes:
         entry = {_MARK: FORMAT, **vars(self)}
         is_long = isinstance(run := self.record, Run) and any(
-            len(one.messages) >= LONG for one in (run.task, *run.calls)
+            len(messages) >= LONG for messages in (run.task.messages, *(call.messages for call in run.calls))
         )
         return b"".join([*(_pieces(entry, []) if is_long else [_json(entry)]), b"\n"])
 

@@ -254,9 +254,12 @@ def test_feedback_in_a_file_of_its_own_finds_a_run_that_was_imported_or_recorded
         ("non_toxic", {"score": 1}, 1, "function"),
     ],
 )
-def test_a_scores_name_tells_who_gave_it_and_whether_more_is_better(store, add, key, sent, value, source):
+def test_a_scores_name_tells_who_gave_it_and_whether_more_is_better(
+    store, add, caplog, key, sent, value, source
+):
     add([*graph_rows(), rows_of("langsmith")[-2] | {"key": key} | sent])
     assert given(*store.runs()) == [(key, value, source, None, COMMENT)]
+    assert (f"who gave them: {key}." in caplog.text) == (key in ("score", "non_toxic"))
 
 
 def test_a_users_latest_thumb_outweighs_a_judges_scores_with_no_flag(store, add, tmp_path):

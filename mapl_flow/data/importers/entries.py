@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Source
+from mapl_flow.core.records import Feedback, Source
 from mapl_flow.core.redaction import Redact
 from mapl_flow.data import own_format
 from mapl_flow.data.importers import chat_rows, feedback_rows, traces
@@ -107,7 +107,23 @@ class EntryReader:
         else:
             self._warn_unused(name, "agent")
             self.holds_traces = True
-            yield from self._of_traces(everything, stem)
+            yield from self._with_hint(self._of_traces(everything, stem), name)
+
+    def _with_hint(self, entries: Iterable[Entry | Skipped], tool: str) -> Iterator[Entry | Skipped]:
+        """Only a score's name can tell that an app's user sent it through these tools' APIs."""
+        names: set[str] = set()
+        for entry in entries:
+            if isinstance(entry, Entry):
+                given = chain((one.record for one in entry.given), *(run.feedback for run in entry.runs))
+                rewards = (one for one in given if isinstance(one, Feedback) and one.value is not None)
+                names.update(str(one.name) for one in rewards if one.source == "function")
+            yield entry
+        if names and tool in ("LangSmith", "Langfuse") and not self._choices.labelled_by:
+            logger.warning(
+                "These scores do not say who gave them: %.200s. They are stored as a function's. "
+                "If people gave them, import again with --labelled-by person.",
+                ", ".join(sorted(names)),
+            )
 
     def _of_traces(self, rows: Iterable[Row], stem: str) -> Iterator[Entry | Skipped]:
         team, source = self._choices.team, self._choices.labelled_by
