@@ -195,7 +195,7 @@ def fault(url, monkeypatch):
     monkeypatch.setattr(writer, "_RETRY_SECONDS", 0.02)
     parsed = make_url(url)
     if parsed.get_backend_name() == "sqlite":
-        other = sqlite3.connect(parsed.database, isolation_level=None)
+        other = sqlite3.connect(parsed.database, timeout=60, isolation_level=None)
         fault = SimpleNamespace(
             hang=lambda: other.execute("BEGIN IMMEDIATE"), restore=other.rollback, close=other.close
         )

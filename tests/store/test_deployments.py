@@ -45,10 +45,6 @@ class Load:
                 self.runs.append(run := self._get("/"))
                 self.rated.append(self._get(f"/{run}"))
 
-    def wait_for(self, more):
-        goal = len(self.rated) + more
-        until(lambda: len(self.rated) >= goal or self.refused)
-
 
 @contextmanager
 def locked(url):
@@ -63,40 +59,50 @@ def hung(fault):
     fault.restore()
 
 
-@pytest.mark.parametrize("server", ["uvicorn", "gunicorn"])
-def test_nothing_that_was_answered_is_lost_to_sigterm_or_sigkill(server, fault, url):
-    """Each server, and each database, meets 20 of each signal. Two in five come while the store is stuck."""
-    draw, listener = random.Random(0), socket.create_server(("127.0.0.1", 0))
-    program = [sys.executable, Path(outages.__file__).with_name("deployment.py"), server, fault.url]
+def test_nothing_that_was_answered_is_lost_to_sigterm_or_sigkill(fault, url):
+    """Uvicorn and gunicorn, side by side, each meet 10 of each signal on each database.
+
+    Two in five come while the store is stuck.
+    """
+    draw, listeners = random.Random(0), [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+    loads, sockets = [Load(one.getsockname()[1]) for one in listeners], [one.fileno() for one in listeners]
+    program = [sys.executable, Path(outages.__file__).with_name("deployment.py"), fault.url]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    load = Load(listener.getsockname()[1])
-    with subprocess.Popen(
-        [*program, str(listener.fileno())], pass_fds=[listener.fileno()], **pipes
-    ) as parent:
-        listener.close()
-        for _ in range(3):
+
+    def wait_for(more):
+        goals = {load: len(load.rated) + more for load in loads}
+        until(lambda: all(len(load.rated) >= goal or load.refused for load, goal in goals.items()))
+
+    with subprocess.Popen([*program, *map(str, sockets)], pass_fds=sockets, **pipes) as parent:
+        for listener in listeners:
+            listener.close()
+        for load in loads * 3:
             threading.Thread(target=load.keep_asking, daemon=True).start()
         group = None
         try:
             for turn, ending in enumerate([signal.SIGTERM, signal.SIGKILL] * 10):
                 parent.stdin.write("start\n")
                 group = int(parent.stdout.readline())
-                load.wait_for(draw.randint(1, 3))
+                wait_for(draw.randint(1, 3))
                 with ExitStack() as faults:
                     if turn % 5 < 2:
                         faults.enter_context(hung(fault) if turn % 5 else locked(url))
-                        load.wait_for(draw.randint(3, 6))
+                        wait_for(draw.randint(3, 6))
                     os.killpg(group, ending)
                     assert parent.stdout.readline() == "ended\n"
                 group = None
         finally:
-            load.is_over = True
+            for load in loads:
+                load.is_over = True
             if group:
                 os.killpg(group, signal.SIGKILL)
     runs = {run.id: run for run in fault.store.runs()}
-    assert (load.refused, fault.store.writer.lost) == ([], 0) and len(load.rated) > 50
-    assert {(runs[one].status, len(runs[one].calls)) for one in load.runs} == {("ok", 1)}
-    assert {(runs[one].reward, len(runs[one].feedback)) for one in load.rated} == {(1, 1)}
+    # Another process would have counted a loss, but its file stays.
+    assert not (fault.store.waiting_feedback() or list(fault.store.writer.spool.entries()))
+    for load in loads:
+        assert load.refused == [] and len(load.rated) > 50
+        assert {(runs[one].status, len(runs[one].calls)) for one in load.runs} == {("ok", 1)}
+        assert {(runs[one].reward, len(runs[one].feedback)) for one in load.rated} == {(1, 1)}
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
-"""A web app that records, under uvicorn or gunicorn with several workers. It imports once, and then forks.
+"""A web app that records, under uvicorn and gunicorn with several workers each. It imports once, and forks.
 
-Arguments: the server, the store's URL and a listening socket. For each line of input it starts a server in a
-process group of its own, prints the group's id, and prints another line when all of that group has ended.
+Arguments: the store's URL, and a listening socket for each server. For each line of input it starts both in a
+new process group, prints the group's id, and prints another line when all of that group has ended.
 """
 
 import gc
@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 
+import psycopg.connection
 import uvicorn
 from gunicorn.app.base import BaseApplication
 from langchain_core.language_models import FakeListChatModel
@@ -19,7 +20,7 @@ from mapl_flow import Store, record
 from mapl_flow.store import outages, writer
 
 WORKERS = 2
-SERVER, URL, DESCRIPTOR = sys.argv[1:]
+URL, UVICORN, GUNICORN = sys.argv[1:]
 MODEL = FakeListChatModel(responses=["An answer."])
 GRAPH = (
     StateGraph(MessagesState)
@@ -56,8 +57,10 @@ async def asgi(scope, _, send):
 class Gunicorn(BaseApplication):
     def load_config(self):
         settings = {
-            "bind": f"fd://{DESCRIPTOR}",
+            "bind": f"fd://{GUNICORN}",
             "workers": WORKERS,
+            # A worker that has only just been forked misses a SIGTERM.
+            "graceful_timeout": 5,
             "preload_app": True,
             "loglevel": "error",
         }
@@ -69,13 +72,13 @@ class Gunicorn(BaseApplication):
 
 
 def serve():
-    if SERVER == "gunicorn":
+    if os.fork():
         Gunicorn().run()
     # Uvicorn's own workers would each import everything again.
     for _ in range(WORKERS - 1):
         if not os.fork():
             break
-    uvicorn.Server(config).run([socket.socket(fileno=int(DESCRIPTOR))])
+    uvicorn.Server(config).run([socket.socket(fileno=int(UVICORN))])
 
 
 store = Store(URL)
@@ -83,6 +86,8 @@ recording = record(store).start()
 answer(answer("/").decode())
 store.close()
 writer.PATIENCE = outages.PATIENCE = 0.1
+# It would wait for 2 seconds at least.
+psycopg.connection.timeout_from_conninfo = lambda _: 0.2
 config = uvicorn.Config(asgi, lifespan="off", log_level="error")
 config.load()
 signal.signal(signal.SIGTERM, signal.SIG_DFL)
