@@ -140,13 +140,22 @@ def _keys_in(value: Any) -> Iterator[str]:
 
 def known_secrets() -> list[str]:
     """Those of the environment, and those that were remembered. One may hold another, so longest first."""
-    # A placeholder such as "not-needed" is ordinary text.
-    exported = [
+    # Reading the variables takes ten times as long as seeing that none has changed.
+    return sorted(
+        [*_exported(*getattr(os.environ, "_data", os.environ).copy().items()), *_remembered],
+        key=len,
+        reverse=True,
+    )
+
+
+@lru_cache(maxsize=1)
+def _exported(*_environment: object) -> list[str]:
+    """A placeholder such as "not-needed" is ordinary text."""
+    return [
         key
         for name in os.environ
         if name.endswith(_VARIABLE) and len(key := os.environ.get(name, "")) >= 12 and _is_unusual(key)
     ]
-    return sorted([*exported, *_remembered], key=len, reverse=True)
 
 
 def _is_unusual(text: str) -> bool:

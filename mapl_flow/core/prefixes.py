@@ -10,7 +10,8 @@ T = TypeVar("T")
 # A list with this many items is worth treating as a conversation's history.
 LONG = 16
 
-_LEAST_ITEMS = 8
+# A shorter list is not remembered.
+LEAST_ITEMS = 8
 _MOST_LISTS = 256
 
 
@@ -34,7 +35,7 @@ class Prefixes(Generic[T]):
         self, items: Sequence[Any], step: Callable[[T | None, Any], T], kind: Hashable = None
     ) -> tuple[list[T], int]:
         """`step(result before, item)` for each item, and how many of the results were remembered."""
-        key = (kind, digest(items[:3])) if len(items) >= _LEAST_ITEMS else None
+        key = (kind, digest(items[:3])) if len(items) >= LEAST_ITEMS else None
         old, results = self._lists.pop(key, ([], []))
         known = shared_length(old, items)
         results = results[:known]

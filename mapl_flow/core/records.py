@@ -9,10 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 # A chat message in OpenAI's form: `role`, `content`, and perhaps `tool_calls` or `tool_call_id`.
 Message = dict[str, Any]
+_R = TypeVar("_R", "Run", "Call")
 
 Origin = Literal["live", "rollout", "eval", "counterfactual", "imported"]
 # A run is abandoned when its process ends before it does.
@@ -66,6 +67,13 @@ def digest(value: Any, *, sort_keys: bool = True) -> str:
     """A hash of JSON content that is the same in every process and release."""
     text = json.dumps(value, sort_keys=sort_keys, separators=(",", ":"), default=str)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def changed(record: _R, **fields: Any) -> _R:
+    """As `dataclasses.replace`, in a tenth of the time, for where an app's request waits."""
+    copy = object.__new__(type(record))
+    vars(copy).update(vars(record), **fields)
+    return copy
 
 
 def derive_seed(*parts: Any) -> int:

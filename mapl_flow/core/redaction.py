@@ -8,8 +8,18 @@ from typing import Any, TypeVar
 from mapl_flow.core.call_marks import EMBEDDING, LOOKUP
 from mapl_flow.core.credentials import HIDDEN, LEAST_SECRET, hide, known_secrets, names_a_key, secrets_within
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.prefixes import Prefixes
-from mapl_flow.core.records import Call, Correction, Feedback, Finding, Message, Preference, Run, Task
+from mapl_flow.core.prefixes import LEAST_ITEMS, Prefixes
+from mapl_flow.core.records import (
+    Call,
+    Correction,
+    Feedback,
+    Finding,
+    Message,
+    Preference,
+    Run,
+    Task,
+    changed,
+)
 from mapl_flow.core.team_redaction import REDACTED, named, recorded_with, unknown_redact
 from mapl_flow.core.team_redaction import Redact as Redact
 from mapl_flow.core.team_redaction import redact_of as redact_of
@@ -52,7 +62,7 @@ class Cleaner:
         if (own := self.of(run.team)) is not self:
             return own.run(run)
         task, is_marked = run.task, run.team in named and named[run.team].target
-        return replace(
+        return changed(
             run,
             tags=tuple(dict.fromkeys([*run.tags, REDACTED])) if is_marked else run.tags,
             task=Task(self.text(task.input), self.named(task.fields), self.messages(task.messages)),
@@ -83,7 +93,7 @@ class Cleaner:
 
     def call(self, call: Call) -> Call:
         raw = {key: part for key, part in (call.raw or {}).items() if key != "vectors"}
-        clean = replace(
+        clean = changed(
             call,
             error=call.error and self.text(call.error),
             messages=self.messages(call.messages),
@@ -152,7 +162,7 @@ class Cleaner:
         return value
 
     def _each(self, items: Sequence[Any], clean: Callable[[Any], Any]) -> list[Any]:
-        if not self._seen:
+        if not self._seen or len(items) < LEAST_ITEMS:
             return [clean(item) for item in items]
         return self._seen.fold(items, lambda _, item: clean(item), (clean.__name__, self._redact))[0]
 

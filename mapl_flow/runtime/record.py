@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, Token, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -15,7 +15,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.core.errors import InputError, MaplFlowError, accepts
 from mapl_flow.core.process.fork_safety import around_forks
-from mapl_flow.core.records import Run, derive_seed
+from mapl_flow.core.records import Run, changed, derive_seed
 from mapl_flow.core.redaction import Redact
 from mapl_flow.core.team_redaction import recorded_with
 from mapl_flow.core.variables import holding
@@ -118,7 +118,7 @@ class _LiveRecorder(Recorder):
                 ids.append(run.id)
         if self in _started:
             del self.run_ids[:-_NEWEST_IDS]
-        admitted = replace(run, tags=tuple(dict.fromkeys(tags)))
+        admitted = changed(run, tags=tuple(dict.fromkeys(tags)))
         if self._redact:
             recorded_with[self._store.database.name, run.team] = self._redact
         # A run that is resumed is in the store already, and stays as it is if this attempt dies.

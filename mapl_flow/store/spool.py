@@ -48,20 +48,25 @@ class Spool:
     def path_for(self, entry: Spooled) -> Path:
         return self.folder / self._name(entry)
 
-    def add(self, entry: Spooled, path: Path | None = None, note: Path | None = None) -> None:
+    def add(self, entry: Spooled, path: Path | None = None, note: str | None = None) -> None:
         """Raises OSError if there is no room. A run's note becomes its entry, which saves making a file."""
         data, path = entry.encoded(), path or self.path_for(entry)
         if self._bytes + (size := max(len(data), _BLOCK)) > self._most_bytes:
             raise OSError(f"it is full, at {self._most_bytes / 1e6:g} MB (MAPL_FLOW_SPOOL_MB)")
         with self._lock:
-            os.replace(self._append(note.name if note else f"{path.name[:20]}.partial", data), path)  # noqa: PTH105
+            os.replace(self._append(note or f"{path.name[:20]}.partial", data), path)  # noqa: PTH105
         self._bytes += size
 
-    def note(self, entry: Spooled) -> Path:
-        """It becomes an entry if this process ends before it has removed the file."""
+    def note(self, entry: Spooled) -> str:
+        """Returns its name. It becomes an entry if this process ends before it has removed the file."""
         self._bytes += len(data := entry.encoded())
         with self._lock:
-            return self._append(self._name(entry), data)
+            self._append(name := self._name(entry), data)
+        return name
+
+    def remove_note(self, name: str) -> None:
+        with suppress(OSError):
+            (self._own / name).unlink()
 
     def sync(self, paths: Iterable[Path]) -> None:
         for path in (*paths, self.folder, self.folder.parent):
@@ -134,19 +139,21 @@ class Spool:
         names = (run.thread, *run.app_run_ids[-_MOST_APP_IDS:]) if isinstance(run, Run) else (None,)
         return f"{moment:020}_{entry.run}_{'_'.join(map(_short, names))}_{self._own.name[:8]}.json"
 
-    def _append(self, name: str, data: bytes) -> Path:
-        if not (self._claim and self._own.is_dir()):
-            self._enter()
-        path = self._own / name
+    def _append(self, name: str, data: bytes) -> str:
+        path = f"{self._own}{os.sep}{name}"
         try:
             file = os.open(path, _APPENDING, 0o666)
+        except (FileNotFoundError, NotADirectoryError):
+            self._enter()
+            file = os.open(path, _APPENDING, 0o666)
+        try:
             try:
                 while data:
                     data = data[os.write(file, data) :]
             finally:
                 os.close(file)
         except OSError:
-            path.unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)
             raise
         return path
 

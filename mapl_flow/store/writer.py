@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import Context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.process.fork_safety import around_forks, at_exit
-from mapl_flow.core.records import Run
+from mapl_flow.core.records import Run, changed
 from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.store.arrivals import add_entries, drop_labels_of
 from mapl_flow.store.database import Database, DeadlockError, is_outage
@@ -82,7 +82,7 @@ class Writer:
         self._lock, self._cleaning, self._hurry = threading.RLock(), threading.RLock(), threading.Event()
         self._thread: threading.Thread | None = None
         self._own: dict[Path, _Own] = {}
-        self._notes: dict[str, Path] = {}
+        self._notes: dict[str, str] = {}
         self._left: deque[Path] = deque()
         self._look_at = 0.0
         self._unreadable: set[Path] = set()
@@ -125,7 +125,7 @@ class Writer:
         # Whatever is wrong will be reported when the run ends.
         with suppress(Exception):
             if run.id not in self._notes:
-                left = replace(run, status="abandoned", error="Its process ended before it did.")
+                left = changed(run, status="abandoned", error="Its process ended before it did.")
                 self._notes[run.id] = Context().run(self.spool.note, self._entry("run", left, redact))
             return True
         return False
@@ -133,8 +133,7 @@ class Writer:
     def forget(self, run_id: str) -> None:
         """An expected run will not be handed over."""
         if note := self._notes.pop(run_id, None):
-            with suppress(OSError):
-                Context().run(note.unlink)
+            Context().run(self.spool.remove_note, note)
 
     def leave_out(self, run: Run) -> None:
         """It is not sampled. Feedback that any process holds for it goes with this one's next commit."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import replace
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -21,7 +20,7 @@ from langgraph.types import Command
 
 from mapl_flow.core.call_marks import LOOKUP
 from mapl_flow.core.errors import BlockedError, describe
-from mapl_flow.core.records import BASE, Call, Run, Status, new_id, plain_id
+from mapl_flow.core.records import BASE, Call, Run, Status, changed, new_id, plain_id
 from mapl_flow.core.redaction import without_keys_of
 from mapl_flow.runtime.background import LONGEST_RUN_SECONDS
 from mapl_flow.runtime.recording.histories import in_openai_form
@@ -122,7 +121,7 @@ class Recorder(BaseCallbackHandler):
     def tag(self, runnable: UUID, tag: str) -> None:
         with self._locked(runnable) as traces:
             for trace in traces:
-                trace.run = replace(trace.run, tags=tuple(dict.fromkeys([*trace.run.tags, tag])))
+                trace.run = changed(trace.run, tags=tuple(dict.fromkeys([*trace.run.tags, tag])))
 
     def is_busy(self, runnable: UUID) -> bool:
         """The garbage collector may close a dropped stream in a thread that is changing its run."""
@@ -323,7 +322,7 @@ class Recorder(BaseCallbackHandler):
             run = Run(new_id(), team, task_of(inputs), metadata.get(VERSION_KEY, BASE), thread=thread)
         # No app holds the id of a job's run.
         ids = [*(wrapper.app_run_ids if wrapper else ()), plain_id(event["run_id"])] * self.keeps_background
-        return replace(
+        return changed(
             run,
             tags=tuple(dict.fromkeys([*run.tags, *tags])),
             app_run_ids=tuple(dict.fromkeys([*run.app_run_ids, *(str(one)[:32] for one in ids)])),

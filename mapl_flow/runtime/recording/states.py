@@ -90,9 +90,21 @@ def _messages(value: Any) -> tuple[Message, ...]:
         return ()
     try:
         each = listed(value)
+        # The usual input. LangChain would make a message of it first.
+        if len(each) == 1 and (text := _users_text(each[0])) is not None:
+            return ({"role": "user", "content": text},)
         return in_openai_form(each) if are_messages(each) else tuple(to_openai(convert_to_messages(each)))
     except (ValueError, NotImplementedError):
         return ()
+
+
+def _users_text(given: Any) -> str | None:
+    match given:
+        case str(text) | ("user", str(text)) if type(text) is str:
+            return text
+        case {"role": "user", "content": str(text)} if len(given) == 2 and type(text) is str:
+            return text
+    return None
 
 
 def _plain(value: Any) -> Any:

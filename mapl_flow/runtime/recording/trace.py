@@ -3,13 +3,12 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from copy import copy
 from dataclasses import replace
 from typing import Any
 from uuid import UUID
 
 from mapl_flow.core.lineage import in_causal_order, with_quoted_parents
-from mapl_flow.core.records import BASE, Call, Run, Status, new_id, now
+from mapl_flow.core.records import BASE, Call, Run, Status, changed, new_id, now
 from mapl_flow.runtime.recording.agent_loops import middleware_by_mark, middleware_on_stack
 from mapl_flow.runtime.recording.ends import Turn, end_of, held_in, output_of, streamed
 from mapl_flow.runtime.recording.entrypoints import is_entrypoint, logged_task
@@ -200,9 +199,7 @@ class Trace:
         if call := self.call(own):
             latency = (now() - call.started_at).total_seconds()
             fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
-            call = self.calls[call.id] = copy(call)
-            # A tenth of the time that `replace` takes.
-            vars(call).update(fields, latency=latency)
+            call = self.calls[call.id] = changed(call, **fields | {"latency": latency})
             self._note_requests(call)
             place.advance(() if call.kind == "tool" else call.parents, (call.id,))
         if own in self._open:
@@ -283,7 +280,7 @@ class Trace:
         version = self.run.version if self.is_team else self._inner_version(calls)
         if start and not self.is_team and version != BASE:
             start = {**start, "inner_version": True}
-        return replace(
+        return changed(
             self.run,
             version=version,
             status=status,
