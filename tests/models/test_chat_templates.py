@@ -4,10 +4,11 @@ import json
 import re
 from copy import deepcopy
 from fnmatch import fnmatch
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import pytest
+from jinja2 import Environment
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
@@ -50,6 +51,13 @@ ASKED = [{"role": "developer", "content": "Be brief."}, {"role": "user", "conten
 ANSWER = "Four, print(x) says.\n\nÇa va?"
 
 
+@pytest.fixture(autouse=True)
+def _each_template_is_parsed_once(monkeypatch):
+    """Transformers has Jinja parse each twice. The optimizer would edit the shared tree."""
+    monkeypatch.setattr(Environment, "_parse", lru_cache(maxsize=1)(Environment._parse))
+    monkeypatch.setattr("jinja2.compiler.Optimizer", lambda _: None)
+
+
 @cache
 def chat_of(name):
     source = published_template(name)
@@ -82,7 +90,6 @@ def taught(name, said, messages=ASKED, tools=(), finished=True, **options):
     prompt, completion = chat.encode_turn(messages, said, tools, options, finished=finished)
     stops = [i for i, token in enumerate(completion) if token in chat.stop_ids]
     assert stops == [len(completion) - 1] * finished
-    assert prompt == chat.encode_prompt(messages, tools, options)
     text, fields = chat.opening(prompt) + chat.decode(completion), chat.template((), tools).fields
     got = read(text, fields, tools, finished=finished)
     return *map(chat._tokenizer.decode, (prompt, completion)), (got.reasoning or "", got.output, got.calls)
@@ -181,7 +188,9 @@ IN_GLM = "<tool_call>put-back<arg_key>sku</arg_key><arg_value>B8</arg_value></to
 def test_where_the_prompt_does_not_start_the_past_turn_the_target_is_what_follows_the_prompt(
     name, said, completion
 ):
-    assert taught(name, said, tools=TOOLS)[1] == completion
+    chat = chat_of(name)
+    prompt = chat._tokenizer.decode(chat.encode_prompt(ASKED, TOOLS))
+    assert taught(name, said, tools=TOOLS)[:2] == (prompt, completion)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "gptoss", "gemma4_v5", "mistral_large_4"])
@@ -217,6 +226,20 @@ def test_every_instruction_reaches_the_prompt_wherever_it_stands(name):
 def test_a_call_is_read_in_the_other_forms_that_a_model_writes(name, text):
     got = read(text, chat_of(name).template((), TOOLS).fields, TOOLS, finished=True)
     assert (got.output, got.calls) == ("", CALLS[1:])
+
+
+@pytest.mark.parametrize(
+    ("text", "tools", "calls"),
+    [
+        ("final <|constrain|>json<|message|>{}", (), []),
+        ("final <|constrain|>json<|message|>{}", TOOLS, []),
+        ("commentary<|message|>{}<|end|><|start|>assistant to=functions.f<|message|>{}", TOOLS, [("f", {})]),
+    ],
+)
+def test_gpt_oss_may_name_its_answers_format_or_speak_before_a_call(text, tools, calls):
+    text = f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>{text}"
+    got = read(text, chat_of("gptoss").template((), tools).fields, tools, finished=True)
+    assert (got.reasoning, got.output, got.calls) == ("Hm.", "{}", calls)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import Any
 from mapl_flow.core.errors import CallError
 from mapl_flow.core.records import Message
 from mapl_flow.models.engine.turns.reading import read
-from mapl_flow.models.engine.turns.schemas import known_schemas
+from mapl_flow.models.engine.turns.schemas import CONSTRAINT, known_schemas
 from mapl_flow.models.engine.turns.template import QUESTION, THINK, THOUGHTS, Template, Tools
 
 _ANSWER: Message = {"role": "assistant", "content": "zAnswerz"}
@@ -130,7 +130,7 @@ def _thought_in(template: Template, lead: str) -> tuple[str, str] | None:
 def _mark(text: str, *, start: bool) -> str:
     """A pattern for what a template writes before or after the text of an answer."""
     if not text.isspace():
-        return re.escape(text) or "(?!)"
+        return re.escape(text).replace(r"<\|message\|>", rf"{CONSTRAINT}<\|message\|>") or "(?!)"
     return rf"\A{re.escape(text)}" if start else rf"{re.escape(text)}\Z"
 
 

@@ -73,6 +73,16 @@ _AMENDED: dict[str, Mapping[str, Any]] = {
     },
     "gptoss_template": {"open_pattern": rf"to=functions\.{_NAME}.*?<\|message\|>"},
 }
+# gpt-oss may name its answer's format, and may say something before a call.
+CONSTRAINT = r"(?: ?<\|constrain\|>\w+)?"
+_TEXTS = {
+    "gptoss_template": {
+        "content": {
+            "open_pattern": rf"<\|channel\|>(?:final{CONSTRAINT}|commentary)<\|message\|>",
+            "close": "<|end|>",
+        }
+    }
+}
 
 # The families that TRL has no schema for.
 _MISTRAL = _calls(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])")
@@ -109,6 +119,7 @@ def known_schemas() -> Iterator[Mapping[str, Any]]:
     for name in dict.fromkeys([*_AMENDED, *found]):
         fields = found[name].get("fields", {}) if isinstance(found.get(name), dict) else {}
         if "tool_calls" in fields:
-            yield {**fields, "tool_calls": {**fields["tool_calls"], **_AMENDED.get(name, {})}}
+            calls = {**fields["tool_calls"], **_AMENDED.get(name, {})}
+            yield {**fields, **_TEXTS.get(name, {}), "tool_calls": calls}
     yield from ({"tool_calls": calls} for calls in (_MISTRAL, _OLMO, _DEEPSEEK_4, _INKLING))
     yield {"tool_calls": _MUSE, "content": _MUSE_TEXT}
