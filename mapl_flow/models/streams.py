@@ -1,7 +1,7 @@
 """A reply while it is being written: the pieces that are safe to show, and those as LangChain's chunks."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -29,11 +29,11 @@ OnPiece = Callable[[Piece], None]
 class Splitter:
     """Turns a model's raw text into pieces that add up to its reply's `reasoning` and `output`.
 
-    Text that may yet become a tag or one of `ends` is held back. From one of `ends` on, all of it is.
+    Text that may yet become a tag is held back.
     """
 
-    def __init__(self, on_piece: OnPiece, ends: Sequence[str] = ()) -> None:
-        self._on_piece, self._ends = on_piece, ends
+    def __init__(self, on_piece: OnPiece) -> None:
+        self._on_piece = on_piece
         self._output = self._reasoning = 0
         self.restart()
 
@@ -57,8 +57,7 @@ class Splitter:
             self._held = start.removeprefix(_OPEN) if self._thinking else self._held
         if self._after_tag:
             self._held = self._held.lstrip()
-        marks = [*self._ends, _CLOSE] if self._thinking else self._ends
-        safe = self._held[: min((_first(mark, self._held) for mark in marks), default=None)].rstrip()
+        safe = self._held[: _first(_CLOSE, self._held) if self._thinking else None].rstrip()
         self._held, self._after_tag = self._held[len(safe) :], self._after_tag and not safe
         self.send(Piece(reasoning=safe) if self._thinking else Piece(safe))
         if self._thinking and (rest := self._held.lstrip()).startswith(_CLOSE):

@@ -149,6 +149,7 @@ def test_unfinished_reasoning_gets_a_warning_that_names_the_setting(make_model, 
 def test_an_answer_ends_at_a_stop_text(model, script):
     script(model, "one, two, three")
     assert Agent("a", model).invoke("Count", stop=[", t"]).content == "one"
+    assert "".join(chunk.text for chunk in Agent("a", model).stream("Count", stop=[", t"])) == "one"
 
 
 def test_tools_are_shown_to_the_model_and_its_calls_are_parsed(store, make_model, script):

@@ -43,13 +43,13 @@ def kept(call):
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<", "think>", "</", " ", "\n", "a", "EN", "D"])))
+@given(st.lists(st.sampled_from(["<think>", "</think>", "<", "think>", "</", " ", "\n", "a"])))
 def test_pieces_add_up_to_the_reply_however_the_text_is_cut(parts):
     pieces = []
-    splitter = Splitter(pieces.append, ["END"])
+    splitter = Splitter(pieces.append)
     for part in parts:
         splitter.add(part)
-    reasoning, output = split_reasoning("".join(parts).partition("END")[0])
+    reasoning, output = split_reasoning("".join(parts))
     splitter.finish(Reply(output, "stop", reasoning=reasoning))
     assert "".join(piece.output for piece in pieces) == output
     assert "".join(piece.reasoning for piece in pieces) == (reasoning or "")
