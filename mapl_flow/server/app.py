@@ -67,6 +67,8 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(DaemonThreads())
+        # For what the process before this one left at its death.
+        store.writer.wake()
         served.watch()
         metrics.share()
         repeating = [asyncio.create_task(_repeat(*chore)) for chore in chores]

@@ -20,7 +20,7 @@ from mapl_flow.core.tally import counted
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_new, lock, rows_in
 from mapl_flow.store.deleted import deleted_before, undeleted
-from mapl_flow.store.joining import join_run
+from mapl_flow.store.joining import add_late_answers, join_run
 from mapl_flow.store.label_checks import fitted_late
 from mapl_flow.store.label_rows import LABEL_TABLES, label_insert
 from mapl_flow.store.lists import Link, ListWriter
@@ -92,10 +92,12 @@ def _update(connection: Connection, run: Run, lists: ListWriter, *, is_part: boo
     own = {call.id for call in run.calls}
     if stored.isdisjoint(own) and (is_part or (stored and own)):
         join_run(connection, run, lists)
-    elif not is_part and run.status != "abandoned" and stored <= own:
+    elif not is_part and run.status != "abandoned":
         latency = connection.scalar(select(tables.runs.c.latency).filter_by(id=run.id)) or 0
-        if run.latency >= latency:
+        if stored <= own and run.latency >= latency:
             write_runs(connection, [run], lists)
+        else:
+            add_late_answers(connection, run, lists)
 
 
 def _add_label(connection: Connection, entry: Spooled) -> None:

@@ -300,3 +300,5 @@ def _set_up_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     # Some builds default to NORMAL, under which a power cut can undo a commit.
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA foreign_keys = ON")
+    # Builds differ. It is for what goes with no rewrite, such as feedback whose run was refused.
+    connection.execute("PRAGMA secure_delete = ON")

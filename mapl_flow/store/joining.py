@@ -50,6 +50,20 @@ def join_run(connection: Connection, part: Run, lists: ListWriter) -> None:
         insert_all(connection, tables.tags, [{"run": part.id, "tag": t} for t in part.tags if t not in known])
 
 
+def add_late_answers(connection: Connection, part: Run, lists: ListWriter) -> None:
+    """For the calls that were stored as cut short, and have ended since. Each keeps its place in the run."""
+    own = tables.calls.c
+    query = select(own.id, own.address, own.parents).filter_by(run=part.id, status="cancelled")
+    places = {row.id: row._asdict() for row in connection.execute(query)}
+    ended = (call for call in part.calls if call.id in places and call.status != "cancelled")
+    if rows := [call_row(part, call, lists) | places[call.id] for call in ended]:
+        lists.write(connection)
+        for row in rows:
+            connection.execute(tables.calls.update().filter_by(id=row["id"]), row)
+        # Or a deletion that is under way would take their text for unused.
+        connection.execute(tables.runs.update().filter_by(id=part.id).values(generation=tables.generation))
+
+
 def _placed(connection: Connection, part: Run) -> list[Call]:
     """The part's calls, with addresses of their own, behind the calls that had ended when it started."""
     own = tables.calls.c

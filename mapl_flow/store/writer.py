@@ -24,7 +24,7 @@ from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.store.arrivals import add_entries, drop_labels_of
 from mapl_flow.store.database import Database, DeadlockError, is_outage
 from mapl_flow.store.lists import Link
-from mapl_flow.store.patience import PATIENCE, patience
+from mapl_flow.store.patience import PATIENCE, patience, patience_or
 from mapl_flow.store.spool import Spool, read_entries
 from mapl_flow.store.spool_entries import Kind, NewerFormatError, Spooled
 
@@ -39,7 +39,7 @@ _RETRY_SECONDS = 1.0
 # A younger entry of another process is likely being moved by that one.
 _LEFT_SECONDS = 2.0
 _GLANCE_SECONDS = 0.25
-_JOB_PATIENCE = 120.0
+_JOB_PATIENCE, _READ_PATIENCE = 120.0, PATIENCE
 # These say nothing of the file that could not be read.
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _shared: "WeakValueDictionary[tuple[object, ...], Writer]" = WeakValueDictionary()
@@ -61,7 +61,7 @@ class Writer:
     """`outage` says why the database takes no writes. Its thread lives only while entries wait."""
 
     def __init__(self, database: Database, folder: Path) -> None:
-        self.database, self._folder = database, folder
+        self.database, self._folder, self.was_reached = database, folder, False
         self._begin()
         around_forks(self, in_child=Writer._begin)
 
@@ -70,6 +70,7 @@ class Writer:
         """One for each store in a process, as an app may open its store anew for every request."""
         key = (database.engine.url, folder, os.environ.get("MAPL_FLOW_SPOOL_MB"))
         writer = _shared.setdefault(key, Writer(database, folder))
+        writer.was_reached |= writer.database.was_reached
         writer.database = database
         return writer
 
@@ -88,7 +89,7 @@ class Writer:
         self._unreadable: set[Path] = set()
         self._spool_fault: str | None = None
         self._cleaned: Prefixes[Any] = Prefixes()
-        self._linked: list[Prefixes[Link]] = []
+        self._linked: Prefixes[Link] = Prefixes()
 
     def offer(self, run: Run, redact: Redact | None = None) -> bool:
         """For an app. Returns whether the run will now outlast the process. A loss is logged and counted."""
@@ -175,8 +176,9 @@ class Writer:
             self.secure()
             self.spool.adopt()
             paths = sorted({*self.spool.waiting(), *self._own.copy()})
-        # If the store is down, the read will say so.
-        with suppress(MaplFlowError, OSError):
+        # If the store is down, the read will say so. If it only takes no writes, the read must not wait long.
+        seconds = patience_or(_READ_PATIENCE) if self.outage else None
+        with suppress(MaplFlowError, OSError), patience(seconds):
             for start in range(0, len(paths), _BATCH):
                 self._move(paths[start : start + _BATCH])
 
@@ -321,7 +323,7 @@ class Writer:
 
     def _put_off(self, tried: dict[Path, _Own], error: Exception) -> None:
         """A job stops. What it has paid for is kept, unless it was never pointed at a store."""
-        if isinstance(error, InputError) or not self.database.was_reached:
+        if isinstance(error, InputError) or not (self.was_reached or self.database.was_reached):
             for path in (path for path, own in tried.items() if own.is_watched):
                 self._settle(path, error)
             if tried and all(own.is_watched for own in tried.values()):
@@ -357,11 +359,9 @@ class Writer:
             logger.warning("The store %s is back.", self.database.name)
 
     def _commit(self, entries: Sequence[Spooled]) -> Exception | None:
-        with self._lock:
-            seen = self._linked.pop() if self._linked else Prefixes()
         try:
             with self.database.transaction(write=True) as connection:
-                add_entries(connection, entries, seen)
+                add_entries(connection, entries, self._linked)
                 if self.left_out:
                     drop_labels_of(connection, self.left_out)
         except DeadlockError:
@@ -370,9 +370,6 @@ class Writer:
             if is_outage(error) or isinstance(error, MemoryError):
                 raise
             return error
-        finally:
-            with self._lock:
-                self._linked = [seen]
         return None
 
     def _read(self, path: Path) -> Spooled | None:

@@ -20,7 +20,7 @@ from mapl_flow import Call, InputError, MaplFlowError, Run, Store, Task, record
 from mapl_flow.core import team_redaction
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Feedback, new_id
-from mapl_flow.store import arrivals, listening, outages, tables, writer
+from mapl_flow.store import arrivals, database, listening, outages, tables, writer
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.patience import patience
 from mapl_flow.store.run_rows import write_runs
@@ -114,6 +114,8 @@ def test_a_job_stops_when_its_store_goes_away_and_keeps_what_it_paid_for(fault):
     run = Run(new_id(), "t", Task("x"), calls=(call(),))
     scored = replace(run, feedback=(Feedback(1.0, "function"),))
     fault.cut()
+    # As a reward might.
+    Store(fault.url)
     for one in (run, scored):
         with pytest.raises(MaplFlowError, match="could not be used"):
             fault.store.writer.submit(one).result()
@@ -292,6 +294,35 @@ def test_an_entry_that_is_added_again_or_late_changes_nothing(url):
                 store.writer.spool.add(Spooled("run", run.id, run))
             store.writer.spool.add(Spooled.of(ended.id, label))
             assert list(store.runs()) == [replace(ended, feedback=(*ended.feedback, label))]
+
+
+def test_a_late_answer_reaches_a_run_that_others_have_joined(url):
+    first = Run(new_id(), "t", Task("x"), calls=(call(),))
+    second = replace(first, calls=(late := call(status="cancelled"),))
+    answered = replace(second, calls=(replace(late, status="abandoned", output="Late."),), latency=1)
+    with Store(url) as store:
+        for part in (first, second):
+            store.writer.join(part)
+        before = store.run(first.id).calls
+        for form in (answered, second):
+            store.writer.offer(form)
+        assert store.run(first.id).calls == (
+            before[0],
+            replace(before[1], status="abandoned", output="Late."),
+        )
+    assert before[1].address == "a#1:0"
+
+
+@only_sqlite
+def test_a_read_does_not_wait_long_for_a_store_that_takes_no_writes(fault, monkeypatch):
+    for name in ("PATIENCE", "_READ_PATIENCE"):
+        monkeypatch.setattr(writer, name, 0.05)
+    # Waiting as long as a command does would never end.
+    monkeypatch.setattr(database, "_BUSY_SECONDS", 3600)
+    stored = add(fault.store)
+    fault.hang()
+    ask(fault.store, "waits")
+    assert [run.id for run in fault.store.runs()] == [stored.id]
 
 
 def test_odd_text_and_numbers_pass_through_the_spool_as_they_do_without_it(url):
