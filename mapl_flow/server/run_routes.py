@@ -143,7 +143,7 @@ def run_routes(store: Store) -> APIRouter:
     def add_preference(given: PreferenceGiven) -> Json:
         """Say that one run is better than another run of the same task."""
         winner, loser = to_label(given.winner, "winner"), to_label(given.loser, "loser")
-        said = given.model_dump() | {"winner": winner.id, "loser": loser.id}
+        said: dict[str, Any] = given.model_dump() | {"winner": winner.id, "loser": loser.id}
         store.add_preference(**said)
         return Json({"object": "preference", **said, **_waiting(winner, loser)})
 
