@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 
 from mapl_flow.core.errors import describe
 from mapl_flow.core.process.threads import Watcher
-from mapl_flow.core.records import Call, Run, new_id, now
+from mapl_flow.core.records import Call, Run, digest, new_id, now
 from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.core.variables import holding
 from mapl_flow.core.versions import AgentSettings
@@ -40,7 +40,7 @@ class Answering(ABC):
     team: Team
     request: ChatRequest
     run: Run
-    # Of its call, if it is an agent's.
+    # Of its call, if it is an agent's. Else see `team_reply_id`.
     call_id: str = field(default_factory=new_id)
 
     def was_kept(self, run: Run) -> None:  # noqa: B027
@@ -64,6 +64,11 @@ def answering(team: Team, agent: str | None, request: ChatRequest, run: Run, kee
     if agent is None:
         return _TeamAnswering(team, request, run, keep_other)
     return _AgentAnswering(team, request, run, agent)
+
+
+def team_reply_id(run: Run) -> str:
+    """It tells one request from another that joins its run."""
+    return digest([run.id, run.started_at.timestamp()])
 
 
 class _AgentAnswering(Answering):
@@ -134,7 +139,7 @@ class _AgentAnswering(Answering):
 
 class _TeamAnswering(Answering):
     def __init__(self, team: Team, request: ChatRequest, run: Run, keep_other: _Keep) -> None:
-        super().__init__(team, request, replace(run, task=team_task(team, request)))
+        super().__init__(team, request, replace(run, task=team_task(team, request)), team_reply_id(run))
         self._keep_other, self._ending, self._is_kept = keep_other, threading.Lock(), False
         self._only = _only_agent(team)
         self._settings = request.settings_for(self._only) if self._only else {}
@@ -174,6 +179,8 @@ class _TeamAnswering(Answering):
     def _keep(self, run: Run) -> None:
         with self._ending:
             own = self.run
+            waited = (run.started_at - own.started_at).total_seconds()
+            run = replace(run, started_at=own.started_at, latency=run.latency + waited)
             is_later = own.status == run.status == "ok" and run.latency > own.latency
             # A run that was cut short may still report its end.
             if not (is_later or (not own.start and (run.start or not own.calls))):

@@ -11,6 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from mapl_flow import Store
+from mapl_flow.core.errors import MaplFlowError
 from mapl_graphs import sequential, single
 from provider import Provider, Raw, calls_to
 from serving import http, serving
@@ -121,6 +122,58 @@ def test_a_team_goes_on_from_its_previous_replies(server):
     for text in "ABC":
         previous = server.api.create(model="solo", input=text, previous_response_id=previous).id
     assert [text for _, text in said(server)] == ["Be brief.", "A", "Turn 2", "B", "Turn 4", "C"]
+
+
+def going_on(reply, model):
+    """Both ways to name it."""
+    items = [{"type": "item_reference", "id": reply.output[0].id}, {"role": "user", "content": "And?"}]
+    return {"model": model, "input": "And?", "previous_response_id": reply.id}, {
+        "model": model,
+        "input": items,
+    }
+
+
+def refusals(server, reply, model):
+    asked = len(server.upstream.requests)
+    statuses = [
+        http.post(f"{server.url}/responses", json=body).status_code for body in going_on(reply, model)
+    ]
+    assert len(server.upstream.requests) == asked
+    return statuses
+
+
+@pytest.mark.parametrize("model", ["pair", "pair/drafter"])
+def test_another_teams_reply_or_a_deleted_one_is_not_found(server, cli, model):
+    reply = server.api.create(model=model, input="Secret")
+    assert refusals(server, reply, "solo") == [404, 404]
+    assert cli("runs", "delete", reply.id, "--yes", "--store", server.store.database.file).code == 0
+    assert refusals(server, reply, model) == [404, 404]
+
+
+def test_a_teams_reply_in_a_joined_run_is_refused_and_never_taken_for_another(server, monkeypatch):
+    first = server.api.create(model="pair", input="A")
+    server.store.run(first.id)
+    parts, join = [], server.store.writer.join
+    monkeypatch.setattr(server.store.writer, "join", lambda part: parts.append(part) or join(part))
+    second = server.api.create(model="pair", input="B", extra_headers={"X-Mapl-Flow-Run": first.id})
+    assert [refusals(server, reply, "pair") for reply in (first, second)] == [[400, 400]] * 2
+
+    def down(_):
+        raise MaplFlowError("The store is down.")
+
+    monkeypatch.setattr(server.store, "run", down)
+    monkeypatch.setattr(server.store.writer, "waiting_runs", lambda _: parts)
+    assert refusals(server, first, "pair") == [404, 404]
+    server.api.create(**going_on(second, "pair/drafter")[0])
+    assert [text for _, text in said(server)] == ["B", second.output_text, "And?"]
+
+
+def test_a_reply_in_a_joined_run_keeps_its_own_system_message(server):
+    joined = {"extra_headers": {"X-Mapl-Flow-Run": "two systems"}}
+    server.api.create(model="pair/drafter", input="A", instructions="Draft.", **joined)
+    last = server.api.create(model="pair/editor", input="B", instructions="Edit.", **joined)
+    server.api.create(**going_on(last, "pair/editor")[0])
+    assert [text for _, text in said(server)] == ["Edit.", "B", "echo: B", "And?"]
 
 
 def test_a_reply_in_a_joined_run_is_gone_on_from_exactly_and_takes_feedback(server):
