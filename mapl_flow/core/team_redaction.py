@@ -6,6 +6,7 @@ The store itself never names it, as whoever can write to a database must not cho
 
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 Redact = Callable[[str], str]
 # The tag of a run whose team file has a `redact`. It tells a process that has none to add no text to the run.
 REDACTED = "redact:team-file"
-_NOTES = "redact"
+_NOTES, _SEAL = "redact", "seal"
 
 
 @dataclass
@@ -37,8 +38,8 @@ class Named:
     @cached_property
     def function(self) -> Redact | None:
         try:
-            if not self.is_here:
-                raise InputError("The store's folder has been copied or moved.")
+            if self.target and not self.is_here:
+                raise InputError("The store's folder has been copied, or is another user's.")
             return load_redact(self.target, self.file.parent) if self.target else None
         except InputError as error:
             raise InputError(f"{error} {unknown_redact(self.team)}") from None
@@ -100,14 +101,16 @@ def redacting_all(redact: Redact | None) -> Iterator[None]:
 def name_redact(said: Named, home: Path) -> None:
     """Only the file that named a function ends its use. A copy of the team that forgot it does not."""
     was = named.get(said.team)
-    if not said.target and (not was or (was.is_here and was.file != said.file and was.file.exists())):
+    if not said.target and (not was or (was.file != said.file and was.file.exists())):
         return
     named[said.team] = said
     note = home / _NOTES / f"{digest(said.team)}.json"
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
-        text = json.dumps([said.team, str(said.file), said.target, note.parent.stat().st_ino])
-        if not note.exists() or note.read_text() != text:
+        with suppress(FileExistsError):
+            (note.parent / _SEAL).touch(exist_ok=False)
+        text = json.dumps([said.team, str(said.file), said.target, _seal(note)])
+        if not (note.exists() and _is_own(note) and note.read_text() == text):
             (partial := note.with_suffix(f".{new_id()}")).write_text(text)
             replace_durably(partial, note)
     except OSError as error:
@@ -115,8 +118,22 @@ def name_redact(said: Named, home: Path) -> None:
 
 
 def recall_redactions(home: Path) -> None:
-    """A note holds its folder's inode, so that one which came with someone else's store runs nothing."""
+    """A note that came with someone else's store, or that another user put there, runs nothing."""
     for note in (home / _NOTES).glob("*.json"):
         with suppress(OSError, ValueError, TypeError):
-            team, file, target, inode = json.loads(note.read_text())
-            named.setdefault(team, Named(team, Path(file), target, inode == note.parent.stat().st_ino))
+            team, file, target, seal = json.loads(note.read_text())
+            is_here = _is_own(note) and bool(seal) and seal == _seal(note)
+            named.setdefault(team, Named(team, Path(file), target, is_here))
+
+
+def _seal(note: Path) -> list[int]:
+    """An archive cannot set the moment at which a file's inode was changed. An inode alone can be guessed."""
+    with suppress(OSError):
+        made = (note.parent / _SEAL).lstat()
+        return [made.st_ino, made.st_ctime_ns]
+    return []
+
+
+def _is_own(note: Path) -> bool:
+    """Anyone can write beside a store in a folder such as /tmp."""
+    return os.name == "nt" or note.lstat().st_uid == os.geteuid()

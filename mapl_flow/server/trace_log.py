@@ -11,9 +11,11 @@ from typing import Any
 from sqlalchemy import Connection, select
 from sqlalchemy.exc import OperationalError
 
+from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Feedback, Run, digest, now
 from mapl_flow.core.redaction import Cleaner, redact_of
+from mapl_flow.core.team_redaction import named, recall_redactions, unknown_redact
 from mapl_flow.data.importers.traces import Span, read_trace
 from mapl_flow.data.importers.traces.runs import NO_MODEL_CALL
 from mapl_flow.data.readers.skipped import Skipped
@@ -22,6 +24,7 @@ from mapl_flow.store.arrivals import attach_early_labels
 from mapl_flow.store.database import insert_new, lock
 from mapl_flow.store.deleted import undeleted
 from mapl_flow.store.lists import ListWriter
+from mapl_flow.store.redacted_teams import lacks_redact
 from mapl_flow.store.run_rows import from_row, write_runs
 
 logger = logging.getLogger(__name__)
@@ -37,20 +40,26 @@ _FORM = re.compile(
     r"(^|[._])(kind|role|type|model(_name)?|provider|finish_reasons?|json_schema"
     r"|(operation|provider|agent|tool|function)[._]name|(call|session|conversation|thread)[._]id)$"
 )
+_EVENTS = re.compile(r"exception|gen_ai[a-z_.]+")
 
 _traces, _spans = tables.traces, tables.spans
 
 
 class TraceLog:
     def __init__(self, store: Store) -> None:
-        self._database = store.database
+        self._database, self._home = store.database, store.home
 
     def add(self, spans: Sequence[Span], team: str | None) -> None:
         """When it returns the spans are durable, and each trace that has its root is a run."""
+        # A server with no team file may be older than a team's note.
+        recall_redactions(self._home)
         cleaner = Cleaner()
         by_trace = grouped((digest(span.trace), _cleaned(span, cleaner, cleaner.named)) for span in spans)
         with self._database.transaction(write=True) as connection:
             lock(connection, "traces")
+            for name in {team or span.service or _DEFAULT_TEAM for span in spans}:
+                if lacks_redact(connection, name):
+                    raise MaplFlowError(unknown_redact(name))
             for trace, own in by_trace.items():
                 _add(connection, trace, own, team)
 
@@ -77,13 +86,15 @@ def _add(connection: Connection, trace: str, spans: Sequence[Span], team: str | 
     else:
         connection.execute(_traces.insert(), {"id": trace, "team": team, **row})
     # An exporter that got no answer sends the same spans again.
-    named = {digest([trace, span.id]): span for span in spans}
+    fresh = {digest([trace, span.id]): span for span in spans}
     # Until the trace is read, any of its services may turn out to be its team.
-    teams = [own] if own else sorted({span.service or _DEFAULT_TEAM for span in spans})
-    rows = {key: {"id": key, "trace": trace, "value": text} for key, text in _redacted(named, teams).items()}
+    earlier = connection.scalars(select(_spans.c.value).filter_by(trace=trace)) if named and not own else ()
+    every = (*spans, *map(Span.from_json, earlier))
+    teams = [own] if own else sorted({span.service or _DEFAULT_TEAM for span in every})
+    rows = {key: {"id": key, "trace": trace, "value": text} for key, text in _redacted(fresh, teams).items()}
     insert_new(connection, _spans, rows)
     if state == "whole":
-        _read(connection, trace, state, named)
+        _read(connection, trace, state, fresh)
 
 
 def _read(connection: Connection, trace: str, state: str, fresh: Mapping[str, Span]) -> None:
@@ -125,10 +136,19 @@ def _write(connection: Connection, run: Run) -> None:
 def _cleaned(span: Span, cleaner: Cleaner, clean: Callable[[Mapping[str, Any]], dict[str, Any]]) -> Span:
     return replace(
         span,
+        name=cleaner.text(span.name),
         attributes=clean(span.attributes),
-        events=tuple(replace(event, attributes=clean(event.attributes)) for event in span.events),
+        events=tuple(
+            replace(event, name=_event_name(event.name, cleaner), attributes=clean(event.attributes))
+            for event in span.events
+        ),
         error=span.error and cleaner.text(span.error),
     )
+
+
+def _event_name(name: str, cleaner: Cleaner) -> str:
+    """A logger's message may be one."""
+    return name if _EVENTS.fullmatch(name) else cleaner.text(name)
 
 
 def _redacted(spans: Mapping[str, Span], teams: Sequence[str]) -> dict[str, str]:

@@ -1,13 +1,14 @@
 """A team file's `redact` holds on every way into the store."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from browsing import Reader
-from mapl_flow import Store, load_team, record
+from mapl_flow import Store, import_logs, load_team, record
 from mapl_flow.core import team_redaction
 from mapl_flow.core.errors import InputError
 from outages import APP
@@ -20,7 +21,9 @@ PRIVACY = 'import re\n\ndef scrub(text):\n    return re.sub(r"\\S+@\\S+", "[mail
 @pytest.fixture
 def team_file(provider):
     Path("privacy.py").write_text(PRIVACY)
-    text = f"name: t\nmodel: openai/m\napi_base: {provider.url}\nagents:\n  a: {{}}\nredact: privacy.py:scrub\n"
+    text = (
+        f"name: t\nmodel: openai/m\napi_base: {provider.url}\nagents:\n  a: {{}}\nredact: privacy.py:scrub\n"
+    )
     Path("team.yaml").write_text(text)
     yield Path("team.yaml")
     as_a_new_process()
@@ -37,6 +40,7 @@ def on_disk(store):
 
 def trace(number, parent, service, **attributes):
     span = {"traceId": "1" * 32, "spanId": f"{number:016x}", "parentSpanId": f"{parent:016x}"}
+    span |= {"name": f"GET /users/ {MAIL}", "events": [{"name": f"Mailed {MAIL}"}]}
     span |= {"startTimeUnixNano": "1", "endTimeUnixNano": "2", "attributes": listed(attributes)}
     resource = {"attributes": listed({"service.name": service})}
     return {"resourceSpans": [{"resource": resource, "scopeSpans": [{"spans": [span]}]}]}
@@ -62,6 +66,7 @@ def test_nothing_that_a_server_is_sent_reaches_the_disk(team_file, store, provid
         post("preferences", winner=one["id"], loser=other["id"], comment=MAIL)
         post("corrections", run=one["id"], text=f"Hello {MAIL}")
         post("traces", **trace(2, 1, "t", **chat))
+        post("traces", **trace(3, 1, "search", query=MAIL))
         assert MAIL not in on_disk(store)
         post("traces", **trace(1, 0, "gateway", body=MAIL))
         call = store.run(one["id"]).calls[0].id
@@ -90,7 +95,9 @@ def test_commands_that_get_no_team_file_redact_too(team_file, store, cli):
 
 
 @pytest.mark.parametrize("copied", ["the folder", "the database"])
-def test_a_store_from_elsewhere_runs_no_code_and_takes_no_text_until_the_file_is_loaded(team_file, store, copied):
+def test_a_store_from_elsewhere_runs_no_code_and_takes_no_text_until_the_file_is_loaded(
+    team_file, store, copied
+):
     with record(store) as recording:
         load_team(team_file, store=store).invoke("Hi")
     store.close()
@@ -101,8 +108,30 @@ def test_a_store_from_elsewhere_runs_no_code_and_takes_no_text_until_the_file_is
         copy.add_reward(run, 1)
         with pytest.raises(InputError, match='must pass the "redact" of its team file'):
             copy.add_correction(run, MAIL)
+        Path("logs.jsonl").write_text(json.dumps({"prompt": MAIL, "completion": "Hi"}))
+        with pytest.raises(InputError, match='must pass the "redact" of its team file'):
+            import_logs("logs.jsonl", team="t", store=copy)
+        with serving(copy) as url:
+            assert http.post(f"{url}/v1/traces", json=trace(2, 1, "t", body=MAIL)).is_error
+        assert MAIL not in on_disk(copy)
         load_team(team_file, store=copy)
         assert copy.add_correction(run, MAIL).text == "[mail]"
+
+
+@pytest.mark.parametrize("whose", ["an archive's, in a folder with the same inode", "another user's"])
+def test_a_note_that_this_user_did_not_write_here_runs_no_code(team_file, store, monkeypatch, whose):
+    load_team(team_file, store=store)
+    as_a_new_process()
+    Path("privacy.py").write_text(f"open('ran', 'w').close()\n{PRIVACY}")
+    if whose == "another user's":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    else:
+        for file in list((store.home / "redact").iterdir()):
+            shutil.copy2(file, "unpacked")
+            Path("unpacked").replace(file)
+    with pytest.raises(InputError, match="has been copied, or is another user's"):
+        Store().add_reward("0" * 32, 1, comment=MAIL)
+    assert not Path("ran").exists()
 
 
 def test_only_the_file_that_named_it_ends_it(team_file, store):

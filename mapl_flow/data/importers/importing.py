@@ -13,6 +13,7 @@ from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import BASE, Source
 from mapl_flow.core.redaction import Cleaner, Redact
+from mapl_flow.core.team_redaction import REDACTED, unknown_redact
 from mapl_flow.data.importers.entries import Choices, EntryReader, open_document
 from mapl_flow.data.importers.imported import Imported, IncompleteImportError
 from mapl_flow.data.occurrences import Occurrences
@@ -21,6 +22,7 @@ from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import Skipped
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.bulk import Entry, add_entries
+from mapl_flow.store.redacted_teams import lacks_redact
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +93,7 @@ class _Import:
         self._bar, self._result = bar, Imported()
         self._reader = EntryReader(document.path, store, choices, seen, self._result)
         self._batch: list[Entry] = []
+        self._teams: set[str] = set()
         self._cleaner = Cleaner(choices.redact, Prefixes())
         self._records = self._size_written = self._percent = 0
 
@@ -145,6 +148,11 @@ class _Import:
             self._write()
 
     def _cleaned(self, entry: Entry) -> Entry:
+        for name in {run.team for run in entry.runs if REDACTED not in run.tags} - self._teams:
+            with self._store.database.transaction() as connection:
+                if not self._choices.redact and lacks_redact(connection, name):
+                    raise InputError(unknown_redact(name))
+            self._teams.add(name)
         runs = [self._cleaner.run(run) for run in entry.runs]
         if tags := self._choices.tags:
             runs = [replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags]))) for run in runs]

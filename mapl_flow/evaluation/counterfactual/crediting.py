@@ -87,7 +87,7 @@ def credit(
     rule_name, function = _load_rule(rule)
     job = Ablations(replayer, function, baselines, samples, seed, concurrency, progress, confirm)
     by_run = job.credits(logged, chosen)
-    stored = {agent: Cleaner(redact).text(text) for agent, text in baselines.items()}
+    stored = {agent: Cleaner(redact).of(logged[0].team).text(text) for agent, text in baselines.items()}
     kept = partial(Contribution, rule=rule_name, reward=reward_name(scored_by))
     adopt_old_scores(opened, logged[0].team, scored_by)
     opened.set_credits(
