@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from browsing import Html
 from mapl_flow import load_team, new_version, promote
 from mapl_flow.core.errors import InputError
 from mapl_flow.server.running import listen
@@ -74,6 +75,17 @@ def test_workers_act_as_one_server_and_a_dead_one_is_replaced(provider, store, m
         cookies = first.post("/sign-in", data={"token": TOKEN}).cookies
         second.cookies = cookies
         assert second.get("/v1/models", headers={"Authorization": ""}).status_code == 200
+
+        for client, name in ((first, "Ann"), (second, "Bob")):
+            client.headers["Origin"] = url
+            client.post("/ui/label/name", data={"name": name})
+        tickets = [Html(client.get("/ui/label")).hidden for client in (first, second)]
+        assert "ticket" in tickets[0] and tickets[0].get("ticket") != tickets[1].get("ticket")
+        # Ann's page came from one worker, and her key goes to the other. She presses it twice.
+        second.cookies = first.cookies
+        for client in (second, first):
+            client.post("/ui/label", data={**tickets[0], "verdict": "left"})
+        assert [one.name for one in store.preferences()] == ["Ann"]
 
         count = len(list(store.runs())) + 1
         assert figure(second, "workers") == 2 and figure(first, "completions_total") == count
