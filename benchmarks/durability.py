@@ -29,8 +29,9 @@ def caller(folder: str, repeats: int) -> None:
                 graph.invoke({"messages": [("user", text())]})
             return (time.thread_time() - began) / 200 * 1000
 
-    added = [each(True) - each(False) for _ in range(repeats + 1)][1:]
-    print(f"Recording a run of one call adds {shown(added)} ms of the caller's processor time.")
+    pairs = [(each(True), each(False)) for _ in range(repeats + 1)][1:]
+    added, alone = shown([with_it - alone for with_it, alone in pairs]), shown([alone for _, alone in pairs])
+    print(f"A run of one call takes {alone} ms of the caller's processor time. Recording adds {added}.")
 
 
 def delete(url: str, thread: str) -> None:

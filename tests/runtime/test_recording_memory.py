@@ -1,5 +1,8 @@
+import gc
+import weakref
 from itertools import count
 
+import apps
 from held_memory import growth, held, tracing
 from mapl_flow import record
 from outages import APP, until
@@ -34,3 +37,20 @@ def test_a_process_that_records_keeps_nothing_of_its_runs(store, monkeypatch):
     finally:
         recording.stop()
     assert growth(usual) < RUNS * MOST_BYTES_A_RUN < growth(leaking)
+
+
+def test_a_graphs_state_is_freed_when_its_run_ends(store):
+    class Large(str):
+        pass
+
+    graph = apps.chain(("one", lambda _: {"output": "a"}), ("two", lambda _: {"output": "b"}))
+    gc.disable()
+    try:
+        with record(store):
+            state = weakref.ref(given := Large("x"))
+            graph.invoke({"input": given})
+            del given
+        until(lambda: not store.writer._thread)
+        assert state() is None
+    finally:
+        gc.enable()

@@ -163,6 +163,12 @@ class Graph(Place):
     # By a `Send`'s node and the identity of its argument, or None for any: the visits that sent it.
     _sends: dict[tuple[str, int | None], dict[Place, Any]] = field(default_factory=dict)
 
+    def leave(self) -> None:
+        """Its visits refer back to it, which would leave its whole state to the garbage collector."""
+        super().leave()
+        for visits in (self.attempts, self._running, self._edges, self._sends):
+            visits.clear()
+
     def _entry_of(self, metadata: Mapping[str, Any]) -> Calls:
         namespace, node = metadata["langgraph_checkpoint_ns"], metadata["langgraph_node"]
         if earlier := self.attempts.get(namespace):
