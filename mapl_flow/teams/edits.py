@@ -116,7 +116,7 @@ def _short(model: str) -> str:
 
 
 def _unlike(agent: Agent, call: Call, run: Run) -> Iterator[str]:
-    clean = Cleaner().text
+    clean = Cleaner().of(run.team).text
     system = [message for message in call.messages[:1] if message["role"] == "system"]
     if not run.task.messages and text_of(system) != clean(agent.system or ""):
         yield "system"

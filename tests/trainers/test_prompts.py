@@ -2,6 +2,7 @@ import json
 import logging
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,6 +22,7 @@ from mapl_flow import (
     record,
     train,
 )
+from mapl_flow.core.team_redaction import named
 from mapl_flow.store.curves import curves
 from provider import error
 from stores import add
@@ -229,6 +231,13 @@ def test_the_column_that_holds_the_answer_gives_examples(team, store):
     version = train("prompts", team, tasks=tasks, reward=right_desk, agent="sorter", steps=1, seed=2)
     taught = {(desk_of(one.input), one.output) for one in version.settings["sorter"].examples}
     assert taught == {(desk, desk) for desk in DESKS.values()}
+
+
+def test_examples_from_tasks_pass_the_redact_of_the_teams_file(team, monkeypatch):
+    monkeypatch.setitem(named, "desk", SimpleNamespace(target="privacy.py:hide_mail", function=hide_mail))
+    tasks = [Task(f"{task.input} from ann@example.com", task.fields) for task in TASKS]
+    version = train("prompts", team, tasks=tasks, reward=right_desk, agent="sorter", steps=1, seed=2)
+    assert {one.input.split()[-1] for one in version.settings["sorter"].examples} == {"MAIL"}
 
 
 def test_if_nothing_helps_no_version_is_made(team, expert, provider, store, caplog):

@@ -93,7 +93,7 @@ class Adapter:
             return []
         agent = self._agent
         kind = min(self._kinds, key=lambda kind: self._misses[component(agent, kind)])
-        name, clean = component(agent, kind), Cleaner(self._bench.redact)
+        name, clean = component(agent, kind), Cleaner(self._bench.redact).of(self._training.team.name)
         if self._reflector and kind == INSTRUCTIONS:
             text = self._reflector.instructions(self._training.steps, candidate[name], lessons, clean)
         else:
