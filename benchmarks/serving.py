@@ -48,9 +48,17 @@ TOPICS = ("rivers", "bread", "chess", "trains", "bees", "glass", "maps", "tides"
 def upstream(listener: socket.socket, delay: float) -> None:
     body = json.dumps(ANSWER).encode()
 
+    head = {**ANSWER, "object": "chat.completion.chunk", "usage": None}
+    choices = [*[{"delta": {"content": "word "}}] * 50, {"delta": {}, "finish_reason": "stop"}]
+    chunks = [{**head, "choices": [{"index": 0, **choice}]} for choice in choices]
+    chunks.append({**head, "choices": [], "usage": ANSWER["usage"]})
+    events = "".join(f"data: {text}\n\n" for text in (*map(json.dumps, chunks), "[DONE]")).encode()
+
     async def answer(request: web.Request) -> web.Response:
-        await request.read()
+        asked = await request.json()
         await asyncio.sleep(delay)
+        if asked.get("stream"):
+            return web.Response(body=events, content_type="text/event-stream")
         return web.Response(body=body, content_type="application/json")
 
     app = web.Application()
@@ -86,16 +94,19 @@ def question(number: int) -> list[dict]:
     return [{"role": "user", "content": text}]
 
 
-async def load(url: str, model: str, clients: int, requests: int) -> tuple[list[dict], list[float], float]:
+async def load(
+    url: str, model: str, clients: int, requests: int, *, stream: bool = False
+) -> tuple[list[dict], list[float], float]:
     """The replies, each one's seconds, and the seconds for all. A client waits for one before its next."""
     replies, seconds, numbers = [], [], iter(range(requests))
 
     async def client(session: aiohttp.ClientSession) -> None:
         for number in numbers:
             began = time.perf_counter()
-            body = {"model": model, "messages": question(number)}
+            body = {"model": model, "messages": question(number), "stream": stream}
             async with session.post(f"{url}/chat/completions", json=body) as response:
-                replies.append(await response.json())
+                text = await response.text()
+            replies.append(json.loads(text.removeprefix("data: ").partition("\n")[0]))
             seconds.append(time.perf_counter() - began)
 
     async with aiohttp.ClientSession(
@@ -129,14 +140,19 @@ def one_agent(options: argparse.Namespace, clients: int) -> tuple[str, dict]:
     return direct, {"name": "bench", "structure": "single", "agents": {"a": agent}}
 
 
-def bare_litellm(model: str, url: str, clients: int, orders: Connection) -> None:
+def bare_litellm(model: str, url: str, clients: int, orders: Connection, stream: bool) -> None:
     """Makes as many calls as it is told to, with litellm's defaults, until it is told None."""
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
     import litellm
 
     async def client(numbers: Iterator[int]) -> None:
         for number in numbers:
-            await litellm.acompletion(model, question(number), api_base=url, api_key="none")
+            reply = await litellm.acompletion(
+                model, question(number), api_base=url, api_key="none", stream=stream
+            )
+            if stream:
+                async for _ in reply:
+                    pass
 
     async def calls() -> None:
         while count := await asyncio.to_thread(orders.recv):
@@ -155,7 +171,9 @@ def cpu(options: argparse.Namespace) -> None:
     direct, team = one_agent(options, clients)
     orders, theirs = multiprocessing.Pipe()
     model = team["agents"]["a"]["model"]
-    bare = multiprocessing.Process(target=bare_litellm, args=(model, direct, clients, theirs), daemon=True)
+    bare = multiprocessing.Process(
+        target=bare_litellm, args=(model, direct, clients, theirs, options.stream), daemon=True
+    )
     bare.start()
     with served(team, ids, options.workers) as (url, server):
         print(f"\nThe server started in {cpu_seconds(server):.1f} s of CPU.")
@@ -164,7 +182,8 @@ def cpu(options: argparse.Namespace) -> None:
             process = server if model else psutil.Process(bare.pid)
             before = cpu_seconds(process)
             if model:
-                ids.extend(reply["id"] for reply in asyncio.run(load(url, model, clients, count))[0])
+                replies, *_ = asyncio.run(load(url, model, clients, count, stream=options.stream))
+                ids.extend(reply["id"] for reply in replies)
                 # A read waits until the runs are in the database.
                 httpx.get(f"{url}/runs?limit=1", timeout=60, trust_env=False).raise_for_status()
             else:
@@ -236,6 +255,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=7, help="cpu: how often each is measured")
     parser.add_argument("--workers", type=int, default=1, help="api and cpu: the server's processes")
     parser.add_argument("--provider", default="openai", help="api and cpu: its prefix in litellm")
+    parser.add_argument("--stream", action="store_true", help="cpu: each reply comes in 50 pieces")
     parser.add_argument("--delay", type=float, default=0, help="api: the seconds that the upstream takes")
     parser.add_argument("--model", default="local/HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=32, help="local: max_tokens of each of two agents")

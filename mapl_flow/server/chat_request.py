@@ -33,7 +33,7 @@ _IGNORED = (
 class Part(BaseModel):
     """Other keys are dropped. Clients send a reply back with all that it came with."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
 class Image(Part):
@@ -168,7 +168,7 @@ _Stop = Annotated[str, Field(max_length=200)]
 
 
 class ChatRequest(Part):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     model: str
     """team, team/agent, team@v2 or team@v2/agent."""

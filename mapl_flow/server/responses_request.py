@@ -116,7 +116,7 @@ class ReasoningOptions(Part):
 
 
 class ResponsesRequest(Part):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     model: str
     """team, team/agent, team@v2 or team@v2/agent."""

@@ -16,7 +16,7 @@ from langgraph.graph import MessagesState, StateGraph
 from judges import full_marks
 from mapl_flow import InputError, Judge, Task, cap, export_logs, record, replay
 from mapl_flow.core.costs import cost_of, list_price, quiet_litellm
-from mapl_flow.core.errors import CallError
+from mapl_flow.core.errors import CallError, MaplFlowError
 from mapl_flow.core.records import Call, Run, new_id
 from mapl_flow.evaluation.single_agent import match
 from mapl_flow.runtime.clients.forms import chat, messages, responses
@@ -421,6 +421,24 @@ def test_a_later_call_is_the_request_and_the_reply_that_litellm_would_make(provi
     calls = [run.calls[0] for run in store.runs()]
     (read,) = {(c.output, c.reasoning, c.finish_reason, str(c.tool_calls), c.cost) for c in calls}
     assert read[:3] == ("Yes.", "Hm.", "tool_calls") and read[-1] == pytest.approx((7 * 1.25 + 3 * 10) / 1e6)
+
+
+def test_a_later_call_to_vllm_is_litellms_too_and_so_is_its_error(provider, monkeypatch):
+    litellm, made = quiet_litellm(), []
+    main = litellm.main.completion
+    monkeypatch.setattr(litellm.main, "completion", lambda **given: made.append(1) or main(**given))
+    agent = provider.agent("a", model="hosted_vllm/m", top_k=3, tools=[stock], max_retries=0)
+    provider.answer = lambda _: {"content": "Yes.", "reasoning": "Hm.", "tool_calls": [CALL]}
+    replies = []
+    for key in ("one", "one", "two"):
+        monkeypatch.setenv("HOSTED_VLLM_API_KEY", key)
+        replies.append(agent.invoke("Hi").model_dump(exclude={"id"}))
+    assert (replies[1], provider.requests[1], len(made)) == (replies[0], provider.requests[0], 2)
+    assert [one["Authorization"] for one in provider.headers] == ["Bearer one"] * 2 + ["Bearer two"]
+    provider.answer = lambda _: (400, {}, {"error": {"message": "No such adapter."}})
+    with pytest.raises(MaplFlowError, match="No such adapter"):
+        agent.invoke("Hi")
+    assert len(provider.requests) == 4
 
 
 def test_a_later_call_follows_a_change_to_the_environment_or_to_litellms_settings(provider, monkeypatch):

@@ -1,12 +1,13 @@
 """Most of a call through litellm is spent on working out a request like the last one, and on its logs.
 
-So for OpenAI's protocol, litellm makes the first request of each kind. If it left the prompt as it was, later
+So for OpenAI and vLLM, litellm makes the first request of each kind. If it left the prompt as it was, later
 prompts are put into that request. A reply that is anything but ordinary is still handed to litellm to read.
 """
 
 import json
 import logging
 import os
+import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -37,6 +38,9 @@ _HOOKS = (
     *("aclient_session", "network_mock", "model_alias_map", "model_fallbacks", "max_budget", "modify_params"),
     *("custom_provider_map", "enable_json_schema_validation", "route_all_chat_openai_to_responses"),
 )
+_VARIABLES = re.compile("OPENAI|LITELLM|HOSTED_VLLM")
+# litellm reads its replies as it does OpenAI's, with another client.
+_VLLM = "hosted_vllm"
 _MOST_KINDS = 256
 
 _Send = Callable[[httpx.Request], Awaitable[httpx.Response]]
@@ -94,7 +98,7 @@ def _surroundings() -> object:
     global _last
     litellm = quiet_litellm()
     own = [*vars(litellm.OpenAIConfig).values(), *vars(litellm).values()]
-    variables = {name: os.getenv(name) for name in os.environ if "OPENAI" in name or "LITELLM" in name}
+    variables = {name: os.getenv(name) for name in os.environ if _VARIABLES.search(name)}
     own_before, variables_before, mark = _last
     # litellm adds names as it loads its parts, which is no change.
     if not mark or variables != variables_before or not all(map(is_, own, own_before)):
@@ -120,7 +124,7 @@ def _kind_of(arguments: Mapping[str, Any]) -> Hashable:
     is_rewritten = any(type(one) is not str or len(one) > LONGEST_ID or "__thought__" in one for one in ids)
     if is_rewritten or any(type(one.get("content")) is not str for one in messages):
         return None
-    shapes = [(one["role"], bool(one["content"]), *one) for one in messages]
+    shapes = [(one["role"], bool(one["content"]), *one, *map(type, one.values())) for one in messages]
     with suppress(TypeError, ValueError):
         return json.dumps(others), frozenset(pairwise([None, *shapes, None])), _surroundings()
     return None
@@ -133,7 +137,8 @@ async def _first(kind: Hashable, arguments: Mapping[str, Any]) -> Any:
     if len(_known) >= _MOST_KINDS:
         del _known[next(iter(_known))]
     own_key = reach["api_key"] or os.getenv("OPENAI_API_KEY")
-    if provider != "openai" or not own_key or key not in (None, own_key):
+    is_openai = provider == "openai" and own_key and key in (None, own_key)
+    if not (is_openai or _provider(arguments) == _VLLM):
         _known[kind] = None
         return await litellm.acompletion(**arguments)
     seen: list[tuple[httpx.Request, httpx.Response]] = []
@@ -155,13 +160,21 @@ async def _first(kind: Hashable, arguments: Mapping[str, Any]) -> Any:
     return response
 
 
+def _provider(arguments: Mapping[str, Any]) -> str:
+    return _VLLM if arguments["model"].startswith(f"{_VLLM}/") else "openai"
+
+
 async def _through(send: _Send, arguments: Mapping[str, Any]) -> Any:
     litellm = quiet_litellm()
     base = arguments["api_base"] or os.getenv("OPENAI_BASE_URL") or os.getenv("OPENAI_API_BASE")
-    http: Any = httpx.AsyncClient(transport=httpx.MockTransport(send))  # type: ignore[arg-type]
-    client = litellm.main.openai.AsyncOpenAI(
-        api_key=arguments["api_key"], base_url=base, http_client=http, max_retries=0
-    )
+    transport = httpx.MockTransport(send)  # type: ignore[arg-type]
+    if _provider(arguments) == _VLLM:
+        client = litellm.llms.custom_httpx.http_handler.AsyncHTTPHandler(transport=transport)
+    else:
+        http: Any = httpx.AsyncClient(transport=transport)
+        client = litellm.main.openai.AsyncOpenAI(
+            api_key=arguments["api_key"], base_url=base, http_client=http, max_retries=0
+        )
     return await litellm.acompletion(**arguments, client=client)
 
 
@@ -179,7 +192,9 @@ def _read(answer: httpx.Response, arguments: Mapping[str, Any]) -> Any:
     if (names := (model, response.model, len(litellm.model_cost))) in _unpriced:
         return response
     try:
-        cost = litellm.completion_cost(response, model, custom_llm_provider="openai", call_type="acompletion")
+        cost = litellm.completion_cost(
+            response, model, custom_llm_provider=_provider(arguments), call_type="acompletion"
+        )
         response._hidden_params["response_cost"] = cost  # noqa: SLF001
     except Exception:
         if not any(name in litellm.model_cost for name in (model, model.partition("/")[2], response.model)):
