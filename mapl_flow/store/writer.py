@@ -68,7 +68,9 @@ class Writer:
     @staticmethod
     def of(database: Database, folder: Path) -> "Writer":
         """One for each store in a process, as an app may open its store anew for every request."""
-        key = (database.engine.url, folder, os.environ.get("MAPL_FLOW_SPOOL_MB"))
+        # As text, since a URL cannot be hashed while Python shuts down.
+        url = database.engine.url.render_as_string(hide_password=False)
+        key = (url, str(folder), os.environ.get("MAPL_FLOW_SPOOL_MB"))
         writer = _shared.setdefault(key, Writer(database, folder))
         writer.was_reached |= writer.database.was_reached
         writer.database = database

@@ -5,10 +5,11 @@ import json
 
 import pytest
 
-from mapl_flow import new_version, promote
+from mapl_flow import Run, Task, new_version, promote
 from mapl_flow.server import app, refusals, served
 from mapl_flow.store import outages, writer
 from mapl_flow.store.spool import Spool
+from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.teams import live_version
 from mapl_graphs import single
 from outages import only_postgresql
@@ -43,13 +44,23 @@ def test_every_way_to_name_a_version_works_without_the_database(provider, fault,
         store.writer.flush()
         impatient()
         getattr(fault, how)()
-        asked = [("t/a", "old"), ("t/a", "new"), ("t/a", "new"), ("t@v1", ""), ("t@base", ""), ("t@latest", "")]
+        asked = [
+            ("t/a", "old"),
+            ("t/a", "new"),
+            ("t/a", "new"),
+            ("t@v1", ""),
+            ("t@base", ""),
+            ("t@latest", ""),
+        ]
         replies = [ask(url, *one).json() for one in asked]
         assert [one["system_fingerprint"] for one in replies] == ["base", "v2", "v2", "v1", "base", "v3"]
         assert ask(url, "t@v4").status_code == 503
         assert "t@v3/a" in [model["id"] for model in http.get(f"{url}/v1/models").json()["data"]]
         assert http.post(f"{url}/v1/rewards", json={"run": began, "value": 1}).status_code == 200
-        assert [http.get(f"{url}/healthz{query}").status_code for query in ("", "?database=false")] == [503, 200]
+        assert [http.get(f"{url}/healthz{query}").status_code for query in ("", "?database=false")] == [
+            503,
+            200,
+        ]
         fault.restore()
         until(lambda: http.get(f"{url}/healthz").json() == {"status": "ok"})
     old, new = store.run(began), store.run(replies[1]["id"])
@@ -85,7 +96,9 @@ def test_no_id_is_given_out_for_a_run_that_is_only_in_memory(provider, fault, im
             patch.setattr(Spool, "add", full)
             patch.setattr(Spool, "note", full)
             events = ask(url, stream=True).text.split("\n\n")
-            assert json.loads(events[1].removeprefix("data: "))["choices"][0]["delta"]["content"] == "echo: Hi"
+            assert (
+                json.loads(events[1].removeprefix("data: "))["choices"][0]["delta"]["content"] == "echo: Hi"
+            )
             assert not fault.store.writer.waiting
             impatient()
             fault.hang()
@@ -101,3 +114,11 @@ def test_no_id_is_given_out_for_a_run_that_is_only_in_memory(provider, fault, im
         until(lambda: http.get(f"{url}/healthz").json() == {"status": "ok"})
         monkeypatch.setattr(app, "TemporaryFile", lambda **_: full())
         assert http.get(f"{url}/healthz").status_code == 503
+
+
+def test_a_server_that_starts_stores_what_the_last_one_left(provider, store, monkeypatch):
+    monkeypatch.setattr(writer, "_LEFT_SECONDS", 0)
+    store.writer.spool.add(Spooled("run", "a" * 32, run := Run("a" * 32, "t", Task("x"))))
+    with serving(store, single([provider.agent("a")], name="t")):
+        until(lambda: not store.writer.spool.waiting())
+    assert list(store.runs()) == [run]
