@@ -98,7 +98,7 @@ def _conversation(run: Run, call: Call | None, served: Served) -> list[Message]:
         sent = Revision(run.version, settings).undone(sent) if settings else sent
     # A joined run's task is that of its first request alone.
     if len(run.calls) > 1:
-        lead = list(_given_system(sent, own and own.system))
+        lead = list(_given_system(sent, own.system if own else None))
     return [*lead, *(m for m in sent if m["role"] != "system"), _said(call.output, call)]
 
 

@@ -157,5 +157,5 @@ def test_feedback_gets_the_function_that_its_run_was_recorded_with(store):
 @pytest.mark.parametrize("value", ["privacy.py:re", "scrub", "[a]", "''"])
 def test_what_is_no_function_is_refused_at_its_line(team_file, value):
     team_file.write_text(team_file.read_text().replace("privacy.py:scrub", value))
-    with pytest.raises(InputError, match='line 6.*"redact" must'):
+    with pytest.raises(InputError, match=r'line 6.*"redact" must'):
         load_team(team_file)

@@ -220,7 +220,7 @@ def test_a_stream_that_breaks_raises_in_the_sdk(server):
     chunk = '{"choices": [{"index": 0, "delta": {"content": "One "}}]}'
     server.upstream.answer = lambda _: Raw([f"data: {chunk}\n\n"], "text/event-stream")
     events = []
-    with pytest.raises(openai.APIError, match="solo|test-model"):
+    with pytest.raises(openai.APIError, match=r"solo|test-model"):
         events.extend(server.api.create(model="solo/a", input="Hi", stream=True))
     assert server.store.run(events[0].response.id).status == "failed"
 
