@@ -91,10 +91,17 @@ def _add(connection: Connection, trace: str, spans: Sequence[Span], team: str | 
     earlier = connection.scalars(select(_spans.c.value).filter_by(trace=trace)) if named and not own else ()
     every = (*spans, *map(Span.from_json, earlier))
     teams = [own] if own else sorted({span.service or _DEFAULT_TEAM for span in every})
+    # A service that has no runs of its own may be working for any team.
+    if named and not (own or state == "whole" or any(_is_team(connection, name) for name in teams)):
+        teams += list(named)
     rows = {key: {"id": key, "trace": trace, "value": text} for key, text in _redacted(fresh, teams).items()}
     insert_new(connection, _spans, rows)
     if state == "whole":
         _read(connection, trace, state, fresh)
+
+
+def _is_team(connection: Connection, name: str) -> bool:
+    return name in named or bool(connection.scalar(select(tables.runs.c.id).filter_by(team=name).limit(1)))
 
 
 def _read(connection: Connection, trace: str, state: str, fresh: Mapping[str, Span]) -> None:

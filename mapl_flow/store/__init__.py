@@ -87,7 +87,8 @@ class Store:
         folder = weights or os.environ.get("MAPL_FLOW_WEIGHTS") or home / "weights"
         self.writer = Writer.of(self.database, spool_folder(self.database, home))
         self.trainings = TrainingLog(self.database, Path(folder).expanduser().resolve())
-        self.releases = ReleaseLog(self.database, self.trainings)
+        volume = self.writer.spool.folder.parent if os.environ.get("MAPL_FLOW_SPOOL") else None
+        self.releases = ReleaseLog(self.database, self.trainings, volume)
         _opened[self.database.name] = self
 
     def __repr__(self) -> str:

@@ -125,8 +125,9 @@ class OvertakenError(MaplFlowError):
 
 
 class ReleaseLog:
-    def __init__(self, database: Database, trainings: TrainingLog) -> None:
-        self._database, self._trainings = database, trainings
+    def __init__(self, database: Database, trainings: TrainingLog, volume: Path | None = None) -> None:
+        """`volume` is a folder that outlasts a container, which that of the weights may not."""
+        self._database, self._trainings, self._volume = database, trainings, volume
 
     def add_scores(self, scores: Scores) -> None:
         self._database.write(tables.evaluations.insert().values(to_row(tables.evaluations, scores)))
@@ -212,7 +213,10 @@ class ReleaseLog:
             self._write_note(team, note)
 
     def _write_note(self, team: str, note: Mapping[str, Any]) -> None:
-        path, text = self._path(team), json.dumps(note, default=str)
+        for path in self._paths(team):
+            self._write(path, json.dumps(note, default=str))
+
+    def _write(self, path: Path, text: str) -> None:
         with suppress(OSError):
             if path.read_text() == text:
                 return
@@ -231,7 +235,8 @@ class ReleaseLog:
     def remembered(self, team: str) -> tuple[Traffic, dict[str, Version]]:
         """With the versions that it names, but for base. Raises MaplFlowError if it is not known."""
         with suppress(OSError, ValueError, LookupError, TypeError):
-            note = json.loads(self._path(team).read_text())
+            newest = max(filter(Path.exists, self._paths(team)), key=lambda path: path.stat().st_mtime_ns)
+            note = json.loads(newest.read_text())
             live, release = self._noted(team, note), None
             # A share's version that is not at hand gets no traffic.
             with suppress(OSError, ValueError, LookupError):
@@ -251,11 +256,13 @@ class ReleaseLog:
 
     def has_weights(self, team: str) -> bool:
         """Or a note of its live version."""
-        return self._path(team).exists() or any(self._trainings.team_folder(team).glob("*/version.json"))
+        is_noted = any(map(Path.exists, self._paths(team)))
+        return is_noted or any(self._trainings.team_folder(team).glob("*/version.json"))
 
-    def _path(self, team: str) -> Path:
+    def _paths(self, team: str) -> list[Path]:
         # Stores may share a folder of weights.
-        return self._trainings.weights / f".live-{digest([self._database.name, team])[:16]}.json"
+        name = f".live-{digest([self._database.name, team])[:16]}.json"
+        return [folder / name for folder in (self._trainings.weights, self._volume) if folder]
 
 
 def _is_going(team: Any) -> ColumnElement[bool]:

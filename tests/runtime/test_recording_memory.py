@@ -9,7 +9,7 @@ from outages import APP, until
 
 RUNS = 20
 # Less than a run's input. Bounded caches of Python and sqlite3 take up to 200 while they fill.
-MOST_BYTES_A_RUN = 900
+MOST_BYTES_A_RUN = 600
 
 
 def test_a_process_that_records_keeps_nothing_of_its_runs(store, monkeypatch):

@@ -159,3 +159,9 @@ def test_what_is_no_function_is_refused_at_its_line(team_file, value):
     team_file.write_text(team_file.read_text().replace("privacy.py:scrub", value))
     with pytest.raises(InputError, match=r'line 6.*"redact" must'):
         load_team(team_file)
+
+
+def test_another_services_span_that_comes_first_is_redacted_too(team_file, store):
+    with serving(store, load_team(team_file, store=store)) as url:
+        http.post(f"{url}/v1/traces", json=trace(2, 1, "mailer", to=MAIL)).raise_for_status()
+        assert "GET /users/ [mail]" in on_disk(store) and MAIL not in on_disk(store)

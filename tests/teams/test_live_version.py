@@ -13,7 +13,19 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, interrupt
 
 from apps import chain
-from mapl_flow import Agent, MaplFlowError, Store, Team, load_team, promote, record, replay, rollback, train
+from mapl_flow import (
+    Agent,
+    MaplFlowError,
+    Store,
+    Team,
+    load_team,
+    new_version,
+    promote,
+    record,
+    replay,
+    rollback,
+    train,
+)
 from mapl_flow.teams import live_version
 from toy_task import TASKS, toy_team
 
@@ -155,6 +167,18 @@ def test_a_team_of_api_agents_starts_and_answers_in_an_outage(provider, store):
     Path("team.yaml").write_text(f"model: openai/m\napi_base: {provider.url}\nagents:\n  a:\n")
     with outage(store):
         assert load_team("team.yaml").invoke("hi")["output"] == "echo: hi"
+
+
+def test_a_new_container_finds_the_live_version_on_its_spools_volume(provider, store, monkeypatch):
+    Path("team.yaml").write_text(f"model: openai/m\napi_base: {provider.url}\nagents:\n  a:\n")
+    promote(
+        team := load_team("team.yaml"), new_version(team, {"a": {"instructions": "Be kind."}}), force=True
+    )
+    monkeypatch.setenv("MAPL_FLOW_SPOOL", "volume")
+    load_team("team.yaml", store=Store(weights="first"))
+    with outage(store):
+        load_team("team.yaml", store=Store(weights="second")).invoke("hi")
+    assert provider.requests[-1]["messages"][0]["content"] == "Be kind."
 
 
 def test_a_servers_copies_follow_promotions_and_an_edited_thread_keeps_its_version(said, store):
