@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, case, func, select
 
 from mapl_flow.core.costs import cost_of
 from mapl_flow.core.grouping import grouped
@@ -52,23 +52,19 @@ def overview(store: Store, team: str) -> Overview:
 
 
 def _agents(connection: Connection, of_runs: list[ColumnElement[bool]]) -> dict[str, AgentCalls]:
-    """Calls that are alike in how they are priced are added up in the database."""
-    flags = (_calls.cost.is_(None), _calls.input_tokens.is_(None), _calls.completion_ids.is_not(None))
-    alike = (_calls.agent, _calls.model, _calls.status, *flags)
-    sums = (_calls.latency, _calls.cost, _calls.input_tokens, _calls.output_tokens)
-    query = select(*alike, func.count(), *(func.coalesce(func.sum(column), 0) for column in sums))
-    query = query.where(_calls.run == _runs.id, _calls.kind == "model", *of_runs).group_by(*alike)
+    """A call that came with no cost is priced by its reply, which says how many of its tokens were cached."""
+    is_local = _calls.completion_ids.is_not(None)
+    reply = case((_calls.cost.is_(None) & ~is_local, _calls.raw))
+    columns = (_calls[name] for name in ("agent", "model", "status", "latency", "cost"))
+    query = select(*columns, _calls.input_tokens, _calls.output_tokens, is_local, reply)
+    query = query.where(_calls.run == _runs.id, _calls.kind == "model", *of_runs)
     parts = []
-    for row in connection.execute(query):
-        agent, model, status, lacks_cost, lacks_tokens, is_local, count, seconds, cost, sent, made = row
-        if lacks_cost and not (is_local or lacks_tokens):
-            usual = Call("", agent, "", model=model, input_tokens=sent // count, output_tokens=made // count)
-            size = sent // count + made // count
-            cost = (each := cost_of(usual)) and each * (sent + made) / size
-        elif lacks_cost and not is_local and status == "ok":
-            cost = None
-        failed = count * (status == "failed")
-        parts.append((agent, (count, failed, seconds, sent + made, cost or 0, count * (cost is None))))
+    for agent, model, status, seconds, cost, sent, made, local, raw in connection.execute(query):
+        if cost is None and not local:
+            cost = cost_of(Call("", agent, "", model=model, input_tokens=sent, output_tokens=made, _raw=raw))
+        is_unpriced = cost is None and not local and (status == "ok" or sent is not None)
+        tokens = (sent or 0) + (made or 0)
+        parts.append((agent, (1, status == "failed", seconds or 0, tokens, cost or 0, is_unpriced)))
     found = {}
     for agent, own in grouped(parts).items():
         calls, failed, seconds, tokens, cost, unpriced = map(sum, zip(*own, strict=True))

@@ -22,6 +22,7 @@ from mapl_flow.evaluation.single_agent import match
 from mapl_flow.runtime.clients.forms import chat, messages, responses
 from mapl_flow.runtime.clients.forms.any_form import plain_messages
 from mapl_flow.runtime.replies import Reply, tool_call
+from mapl_flow.store.overview import overview
 from mapl_graphs import single
 from provider import Raw, error
 from stores import add
@@ -353,6 +354,8 @@ def test_cached_tokens_have_their_own_prices(provider, store):
     gpt = (500 * 2.5 + 1500 * 1.25 + 10 * 10) / 1e6
     costs = [cost_of(call) for call in recorded(store, one_node(clerk)).calls]
     assert costs == pytest.approx([claude] * 3 + [gpt] * 4)
+    on_the_page = overview(store, store.teams()[0]).agents.values()
+    assert sum(agent.cost for agent in on_the_page) == pytest.approx(sum(costs))
 
 
 def test_a_long_prompt_has_its_tiers_price():
