@@ -8,7 +8,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Real models' chat templates, of which TRL ships copies.
-PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
+# The base install has no TRL, and its tests import this file too.
+PUBLISHED = (trl := find_spec("trl")) and Path(trl.origin).parent / "chat_templates"
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 ARCHITECTURES = {
