@@ -55,7 +55,7 @@ def _agents(connection: Connection, of_runs: list[ColumnElement[bool]]) -> dict[
     """A call that came with no cost is priced by its reply, which says how many of its tokens were cached."""
     is_local = _calls.completion_ids.is_not(None)
     reply = case((_calls.cost.is_(None) & ~is_local, _calls.raw))
-    columns = (_calls[name] for name in ("agent", "model", "status", "latency", "cost"))
+    columns = (_calls.agent, _calls.model, _calls.status, _calls.latency, _calls.cost)
     query = select(*columns, _calls.input_tokens, _calls.output_tokens, is_local, reply)
     query = query.where(_calls.run == _runs.id, _calls.kind == "model", *of_runs)
     parts = []
