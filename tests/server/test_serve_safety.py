@@ -119,13 +119,17 @@ def test_what_is_not_json_gets_openais_error(client, body):
 def test_a_store_that_is_down_is_reported_and_stops_no_answer(tmp_path, provider, monkeypatch):
     monkeypatch.setenv("MAPL_FLOW_SPOOL", str(tmp_path / "spool"))
     (tmp_path / "file").write_text("")
-    with serving(Store(tmp_path / "file" / "store.db"), sequential([provider.agent("a")], name="t")) as url:
+    store = Store(tmp_path / "file" / "store.db")
+    with serving(store, sequential([provider.agent("a")], name="t")) as url:
         responses = [http.get(f"{url}/healthz"), http.post(f"{url}/v1/traces", json={})]
         responses.append(
             http.post(f"{url}/v1/chat/completions", json=HELLO, headers={"X-Mapl-Flow-Run": "a"})
         )
         until(lambda: "mapl_flow_runs_spooled 1.0" in http.get(f"{url}/metrics").text)
     assert [r.status_code for r in responses] == [503, 503, 200] and str(tmp_path) not in responses[0].text
+    (tmp_path / "file").unlink()
+    until(lambda: not store.writer._thread)
+    assert [run.id for run in store.runs()] == [responses[2].json()["id"]]
 
 
 def test_schemathesis_finds_no_server_error(store, provider):

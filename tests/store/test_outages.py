@@ -437,7 +437,9 @@ def test_a_passing_fault_in_reading_the_spool_is_logged_and_outlasted(store, mon
         store.writer.wake()
         until(lambda: store.writer.outage)
     until(lambda: not store.writer._thread)
-    assert (spool_text(store), store.run(run.id), caplog.text.count("Runs wait in")) == ("", run, 1)
+    # An earlier test's store may still be down, and meet the same fault.
+    warnings = caplog.text.count(f"Runs wait in {store.writer.spool.folder}")
+    assert (spool_text(store), store.run(run.id), warnings) == ("", run, 1)
 
 
 def test_a_lock_that_another_user_leaves_in_the_spool_keeps_only_strangers_out(store):
