@@ -8,12 +8,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import pytest
 
 from mapl_flow.core.process import extras
 from mapl_graphs import single
-from serving import http, serving, until
+from serving import http, is_closed, serving, until
 
 TOKEN = "correct-horse-1"
 
@@ -29,14 +28,6 @@ def ask(url, **options):
     body = {"model": "t", "messages": [{"role": "user", "content": "Hi"}], **options}
     headers = {"Authorization": f"Bearer {TOKEN}"}
     return http.post(f"{url}/v1/chat/completions", json=body, headers=headers)
-
-
-def is_closed(url):
-    try:
-        http.get(f"{url}/healthz")
-    except httpx.TransportError:
-        return True
-    return False
 
 
 def test_sigterm_finishes_the_requests_in_flight_and_stores_them(team_file, provider, store, monkeypatch):

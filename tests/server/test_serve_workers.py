@@ -18,7 +18,7 @@ from mapl_flow import load_team, new_version, promote
 from mapl_flow.core.errors import InputError
 from mapl_flow.server.running import listen
 from mapl_flow.server.workers import Workers
-from serving import http, until
+from serving import is_closed, until
 
 TOKEN = "correct-horse-1"
 WHOAMI = """
@@ -103,14 +103,6 @@ def test_workers_act_as_one_server_and_a_dead_one_is_replaced(provider, store, m
         assert server.wait(60) == 0
     assert (len(store.run(late["id"]).calls), store.run(plain["id"]).reward) == (2, 1)
     assert [store.run(one["id"]).output for one in (last, going.result())] == ["Done.", "Done."]
-
-
-def is_closed(url):
-    try:
-        http.get(f"{url}/healthz")
-    except httpx.TransportError:
-        return True
-    return False
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

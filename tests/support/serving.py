@@ -43,3 +43,11 @@ def until(found, seconds=60):
         assert time.monotonic() < deadline, "It did not happen."
         time.sleep(0.01)
     return value
+
+
+def is_closed(url):
+    try:
+        http.get(f"{url}/healthz")
+    except httpx.TransportError:
+        return True
+    return False

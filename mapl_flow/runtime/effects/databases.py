@@ -16,7 +16,7 @@ from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.wrapping import Method
 
-_WRITE = "write to a database"
+WRITE = "write to a database"
 _REDIS_WRITE = re.compile(
     r"SET|DEL|ADD|REM|POP|PUSH|INCR|DECR|STORE|MOVE|TRIM|INSERT|APPEND|PERSIST|RENAME|COPY|UNLINK|FLUSH|SWAP"
     r"|PUBLISH|MERGE|CLAIM|CREATE|DROP|ALTER|CLEAR|(EXPIRE|EXPIREAT|EVAL|EVALSHA|FCALL|XACK|GROUP|GETEX|BITOP)$"
@@ -35,7 +35,7 @@ def _if(writes: Callable[[Sandbox, Any, list[Any]], bool]) -> Method:
 
     def wrapper(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
         if (sandbox := guarding()) and writes(sandbox, owner, [*arguments, *options.values()]):
-            judge(_WRITE, IMPORTS)
+            judge(WRITE, IMPORTS)
         return original(owner, *arguments, **options)
 
     return wrapper
@@ -85,7 +85,7 @@ def _for_this_run(original: Method, connection: Any, work: Method, /, *arguments
         return original(connection, partial(copy_context().run, work), *arguments, **options)
 
 
-_SQL, _REDIS, _ALWAYS = _if(sql_writes), _if(_redis_writes), always(_WRITE, IMPORTS)
+_SQL, _REDIS, _ALWAYS = _if(sql_writes), _if(_redis_writes), always(WRITE, IMPORTS)
 _MONGO = "pymongo.collection pymongo.asynchronous.collection: Collection AsyncCollection"
 
 EVENTS = {"sqlite3.connect/handle": _note_connection}

@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 from mapl_flow.runtime.effects.callers import IMPORTS, always, caller_of_hook, guarding, judge
-from mapl_flow.runtime.effects.databases import sql_writes
+from mapl_flow.runtime.effects.databases import WRITE, sql_writes
 from mapl_flow.runtime.effects.files import is_temporary, judge_change
 from mapl_flow.runtime.wrapping import Method
 
-_WRITE = "write to a database"
 _PATHS = ("file", "path", "where", "name", "file_name")
 
 
@@ -34,7 +33,7 @@ def _ask_duckdb(original: Method, /, *arguments: Any, **options: Any) -> Any:
         elif sql_writes(sandbox, None, [query]):
             files = connection.cursor().execute("SELECT path FROM duckdb_databases()").fetchall()
             if not all(is_temporary(path) for (path,) in files if path):
-                judge(_WRITE, IMPORTS)
+                judge(WRITE, IMPORTS)
     # A query may name a data frame, which DuckDB looks for among its caller's variables.
     caller, ask = caller_of_hook(()), partial(original, *arguments, **options)
     return eval("_mapl_flow_ask()", caller.f_globals, {**caller.f_locals, "_mapl_flow_ask": ask})
@@ -44,7 +43,7 @@ def _change_chroma(original: Method, owner: Any, /, *arguments: Any, **options: 
     if guarding():
         settings = getattr(owner, "_client", owner).get_settings()
         if settings.is_persistent and not is_temporary(settings.persist_directory):
-            judge(_WRITE, IMPORTS)
+            judge(WRITE, IMPORTS)
     return original(owner, *arguments, **options)
 
 
@@ -55,7 +54,7 @@ WRAPPERS: dict[str, Method] = {
     "torch.serialization: _open_zipfile_writer_file: __init__": _to_a_path,
     "duckdb: . DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
     "duckdb: DuckDBPyRelation: to_csv to_parquet write_csv write_parquet": _to_a_path,
-    "duckdb: DuckDBPyRelation: create insert insert_into to_table update": always(_WRITE, IMPORTS),
+    "duckdb: DuckDBPyRelation: create insert insert_into to_table update": always(WRITE, IMPORTS),
     "chromadb.api.models.Collection: Collection: add upsert update delete modify": _change_chroma,
     "chromadb.api.client: Client: delete_collection reset": _change_chroma,
 }
