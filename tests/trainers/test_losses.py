@@ -11,7 +11,7 @@ from mapl_flow.data.feedback.pairs import pairs_by_task, top_pairs
 from mapl_trainers.madpo import joint_dpo_loss
 from mapl_trainers.magrpo import advantages
 from mapl_trainers.mapl.trainer import MAPL
-from mapl_trainers.objectives.losses import clipped_policy_loss, group_advantages, kl_penalty
+from mapl_trainers.objectives.losses import capped_ratio, clipped_policy_loss, group_advantages, kl_penalty
 
 
 def rewarded(*values, task="x", source="function"):
@@ -47,6 +47,14 @@ def test_the_ratio_is_clipped_only_where_it_has_gone_the_rewarded_way(advantage,
     value = clipped_policy_loss(logprobs, torch.zeros(3), advantage, 0.2)
     value.backward()
     assert (value.item(), logprobs.grad.tolist()) == (pytest.approx(loss), pytest.approx(slopes))
+
+
+@pytest.mark.parametrize(("advantage", "slopes"), [(2, [-1, -3, -4]), (-1, [0.5, 1.5, 2])])
+def test_a_logged_token_is_weighted_by_its_capped_ratio_and_never_stopped(advantage, slopes):
+    logprobs = torch.tensor([0.1, 0.3, 0.8]).log().requires_grad_()
+    weights = capped_ratio(logprobs, torch.full((3,), 0.2).log())
+    clipped_policy_loss(logprobs, logprobs.detach(), weights * advantage, 0.2).backward()
+    assert (weights.tolist(), logprobs.grad.tolist()) == (pytest.approx([0.5, 1.5, 2]), pytest.approx(slopes))
 
 
 def test_the_kl_penalty_has_its_worked_value():

@@ -2,6 +2,7 @@ import asyncio
 import copy
 import math
 import shutil
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -341,6 +342,19 @@ def test_a_second_training_starts_from_its_parent_and_takes_it_as_the_reference(
         torch.testing.assert_close(weights(second)[key], matrix)
     assert dpo.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert penalised.metrics[0]["loss"] == pytest.approx(plain.metrics[0]["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(("ratio", "weight"), [(0.5, 0.5), (1.5, 1.5), (4, 2)])
+def test_a_logged_runs_gradient_is_a_fresh_ones_times_the_capped_ratio(store, model, ratio, weight):
+    team = toy_team(model)
+    (run,) = log_runs(team, store, TASKS[:1], samples=1)
+    calls = [replace(c, logprobs=tuple(lp - math.log(ratio) for lp in c.logprobs)) for c in run.calls]
+    fresh, logged, advantages = learners_of(team), learners_of(team), {"low": 1.0, "up": -1.0}
+    add_policy_gradient(fresh, [Episode(run, advantages)])
+    (update,) = policy_step(MAGRPO(), logged, [Episode(replace(run, calls=tuple(calls)), advantages)]).updates
+    metrics = update()
+    torch.testing.assert_close(gradient(logged), weight * gradient(fresh), atol=1e-3, rtol=1e-3)
+    assert (metrics["capped"], metrics["clipped"]) == (ratio > 2, 0)
 
 
 def test_a_kl_penalty_and_later_updates_take_effect(store, model):

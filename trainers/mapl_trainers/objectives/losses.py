@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+RATIO_CAP = 2.0
+
 
 def group_advantages(rewards: Tensor, *, normalize: bool = False) -> Tensor:
     """Each of a task's G rewards less the mean of the others, optionally over their standard deviation.
@@ -17,9 +19,22 @@ def group_advantages(rewards: Tensor, *, normalize: bool = False) -> Tensor:
     return advantages / rewards.std() if normalize else advantages
 
 
-def clipped_policy_loss(logprobs: Tensor, sampled_logprobs: Tensor, advantage: float, clip: float) -> Tensor:
-    """One completion's loss, summed over its tokens. At a ratio of 1 it ascends `advantage * lp`."""
-    ratio = (logprobs - sampled_logprobs).exp()
+def capped_ratio(logprobs: Tensor, sampled_logprobs: Tensor) -> Tensor:
+    """Each token's weight if other weights or a server sampled it: `stopgrad(min(ratio, 2))`.
+
+    A clip against the sampler would stop every token once it had gained its first 20%.
+    """
+    return (logprobs.detach() - sampled_logprobs).exp().clamp(max=RATIO_CAP)
+
+
+def clipped_policy_loss(
+    logprobs: Tensor, first_logprobs: Tensor, advantage: float | Tensor, clip: float
+) -> Tensor:
+    """One completion's loss, summed over its tokens. `first_logprobs` are from before its batch's updates.
+
+    So in the first of those the ratio is 1, and it ascends `advantage * lp`.
+    """
+    ratio = (logprobs - first_logprobs).exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()
 
 

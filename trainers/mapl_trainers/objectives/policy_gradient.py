@@ -1,4 +1,4 @@
-"""The clipped policy-gradient objective, for any rule that gives each agent an advantage."""
+"""The policy-gradient objective, for any rule that gives each agent an advantage."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,13 @@ from mapl_trainers.loop.learner import Learner, Learners
 from mapl_trainers.loop.settings import LoopSettings
 from mapl_trainers.loop.steps import Metrics, Step, nothing_to_learn
 from mapl_trainers.loop.tokens import to_example, trainable_agents
-from mapl_trainers.objectives.losses import clipped_policy_loss, group_advantages, kl_penalty
+from mapl_trainers.objectives.losses import (
+    RATIO_CAP,
+    capped_ratio,
+    clipped_policy_loss,
+    group_advantages,
+    kl_penalty,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +37,7 @@ class PolicySettings(LoopSettings):
     updates: int = Field(default=1, ge=1)
     """Optimizer steps on each batch."""
     clip: float = Field(default=0.2, gt=0)
-    """A token's probability ratio is clipped at 1 +- this."""
+    """In a batch's later updates, a token's probability over what it was at first is clipped at 1 +- this."""
     kl: float = Field(default=0.0, ge=0)
     """The weight of the KL penalty to the starting version."""
 
@@ -55,10 +61,7 @@ def policy_step(
         raise InputError("The episodes' runs have no calls. Read each whole, with store.run(run.id).")
     for episode in episodes:
         _check_names(episode, learners)
-    updates = [
-        partial(_update, settings, learners, episodes, fresh=bool(sampled) and i == 0)
-        for i in range(settings.updates)
-    ]
+    updates = [partial(_update, settings, learners, episodes, bool(sampled), {})] * settings.updates
     return Step(updates if episodes else [], [episode.run for episode in episodes], sampled)
 
 
@@ -75,9 +78,15 @@ def _check_names(episode: Episode, learners: Learners) -> None:
 
 
 def _update(
-    settings: PolicySettings, learners: Learners, episodes: Sequence[Episode], fresh: bool
+    settings: PolicySettings,
+    learners: Learners,
+    episodes: Sequence[Episode],
+    fresh: bool,
+    at_first: dict[tuple[str, int], Tensor],
 ) -> Metrics:
-    ratios: list[Tensor] = []
+    """`at_first` keeps each call's log-probabilities from the batch's first update, for its later ones."""
+    # For each token, its probability now over the sampler's, and over that in the first update.
+    ratios: dict[tuple[str, int], Tensor] = {}
 
     def backward(learner: Learner) -> float:
         agent = learner.agent
@@ -93,11 +102,12 @@ def _update(
 
         def loss(i: int, logprobs: Tensor) -> Tensor:
             call, advantage = calls[i]
-            recorded = logprobs.new_tensor(call.logprobs)
-            ratios.append((logprobs.detach() - recorded).exp())
-            # On fresh runs the ratio is 1, and what differs from that is rounding.
-            before = logprobs.detach() if fresh else recorded
-            total = clipped_policy_loss(logprobs, before, advantage, settings.clip)
+            recorded, now = logprobs.new_tensor(call.logprobs), logprobs.detach()
+            first = at_first.setdefault((agent.name, i), now).to(now)
+            ratios[agent.name, i] = (now - torch.stack([recorded, first])).exp().cpu()
+            # The engine's rounding depends on what shared a batch, and must not reach the weights.
+            weight = 1.0 if fresh and not agent.served_by else capped_ratio(first, recorded)
+            total = clipped_policy_loss(logprobs, first, weight * advantage, settings.clip)
             if settings.kl:
                 total = total + settings.kl * kl_penalty(logprobs, reference[i])
             return total / len(episodes)
@@ -105,9 +115,13 @@ def _update(
         return learner.backward(examples, loss)
 
     loss = sum(map(backward, learners.values()))
-    tokens = max(sum(map(len, ratios)), 1)
-    clipped = 0 if fresh else sum(((ratio - 1).abs() > settings.clip).sum().item() for ratio in ratios)
-    return {"loss": loss, "ratio": sum(r.sum().item() for r in ratios) / tokens, "clipped": clipped / tokens}
+    to_sampler, to_first = torch.cat([torch.empty(2, 0), *(ratios[key] for key in sorted(ratios))], dim=1)
+    each = {
+        "ratio": to_sampler,
+        "capped": to_sampler > RATIO_CAP,
+        "clipped": (to_first - 1).abs() > settings.clip,
+    }
+    return {"loss": loss} | {name: own.sum().item() / max(len(own), 1) for name, own in each.items()}
 
 
 def shared_episodes(groups: Sequence[Group], learners: Learners, *, normalize: bool) -> list[Episode]:
