@@ -5,10 +5,13 @@ import os
 VARIABLES = ("WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
-def process_count() -> int:
+def is_launched() -> bool:
     """A scheduler may set WORLD_SIZE by itself, so the address that a launcher gives is needed too."""
-    launched = all(os.environ.get(name) for name in VARIABLES)
-    return int(os.environ["WORLD_SIZE"]) if launched else 1
+    return all(os.environ.get(name) for name in VARIABLES)
+
+
+def process_count() -> int:
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else 1
 
 
 def process_index() -> int:

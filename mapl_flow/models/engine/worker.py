@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -23,9 +23,10 @@ from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.paths import Paths, Sampler, wanted_path
 from mapl_flow.models.engine.requests import Completion, Example, Request
 from mapl_flow.models.engine.weights.full_weights import FullWeights
-from mapl_flow.models.engine.weights.loading import load_model, pick_device
+from mapl_flow.models.engine.weights.loading import pick_device
 from mapl_flow.models.engine.weights.lora import Adapter, AgentWeights
 from mapl_flow.models.engine.weights.memory import is_out_of_memory
+from mapl_flow.models.engine.weights.sharding import load_base
 from mapl_flow.models.engine.weights.sizes import usual_budget
 
 # How long the first request waits for others, such as its teammates'.
@@ -44,9 +45,10 @@ class Engine:
     def __init__(self, chat: ChatFormat) -> None:
         wanted = wanted_path()
         self.chat, self.device = chat, pick_device()
-        model = load_model(chat.name, chat.config, self.device).eval().requires_grad_(False)
+        model, self.shards = load_base(chat, self.device)
+        model.eval().requires_grad_(False)
         self.dtype: torch.dtype = model.dtype
-        self.paths = Paths(model, chat, wanted)
+        self.paths = Paths(model, chat, "plain" if self.shards else wanted)
         self.adapters = self.paths.adapted
         self._loading = threading.Lock()
         self._load = lru_cache(maxsize=32)(lambda folder, _stamp: self.adapters.load(folder))
@@ -66,6 +68,8 @@ class Engine:
 
     def call(self, work: Callable[[], T]) -> T:
         """Do `work` on the engine's thread. If the caller is interrupted, it has ended when this raises."""
+        if threading.current_thread() is self._thread:
+            return work()
         future: Future[T] = Future()
         abandoned = threading.Event()
 
@@ -213,7 +217,8 @@ class Engine:
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            job()
+            with self.shards.job() if self.shards else nullcontext():
+                job()
             # It holds its sampler's caches, which must not outlive the job that it was for.
             del job
 

@@ -58,7 +58,12 @@ class SwappedModel:
             self._put(self._own)
             self._active = None
 
-    def _refuse_if_quantized(self) -> None:
+    def _refuse_unless_whole(self) -> None:
+        if getattr(self._config, "distributed_config", None):
+            raise InputError(
+                f'"local/{self._name}" is sharded, so its agents can have adapters, and no weights of '
+                "their own. Launch without FSDP, or train without --full."
+            )
         if getattr(self._config, "quantization_config", None):
             raise InputError(
                 f'"local/{self._name}" is quantized, so its agents can have adapters, and no weights of '
@@ -71,7 +76,7 @@ class SwappedModel:
 
     def new(self, changes: Mapping[str, Tensor]) -> FullWeights:
         """The model's weights, with `changes` added to some."""
-        self._refuse_if_quantized()
+        self._refuse_unless_whole()
         return FullWeights(
             {name: own.detach().float() + changes.get(name, 0) for name, own in self._own.items()}
         )
@@ -82,7 +87,7 @@ class SwappedModel:
         save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
     def load(self, folder: Path) -> FullWeights:
-        self._refuse_if_quantized()
+        self._refuse_unless_whole()
         try:
             tensors = load_file(folder / WEIGHTS_FILE)
         except (OSError, SafetensorError) as error:

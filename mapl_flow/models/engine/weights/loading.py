@@ -68,10 +68,23 @@ def auto_class_for(config: Any) -> str:
     return "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
 
 
-def load_model(name: str, config: Any, device: torch.device) -> Any:
-    """A causal model on its device, at the precision that is asked for or suits it."""
+def load_model(name: str, config: Any, device: torch.device, *, shards: int = 1) -> Any:
+    """A causal model on its device, at the precision that is asked for or suits it.
+
+    With several `shards`, that many processes must call this, and each reads only its share of every weight.
+    """
     options: dict[str, Any] = {"dtype": pick_dtype(device, saved_dtype(config)), "use_safetensors": True}
-    if not in_four_bits():
+    if shards > 1:
+        if in_four_bits() or getattr(config, "quantization_config", None):
+            raise InputError(
+                f'"local/{name}" is quantized, and FSDP cannot shard such weights. '
+                "Use it at full precision, or launch without FSDP."
+            )
+        from transformers.distributed import DistributedConfig
+
+        options["distributed_config"] = DistributedConfig(fsdp_size=shards)
+        model = from_pretrained(auto_class_for(config), name, **options)
+    elif not in_four_bits():
         model = from_pretrained(auto_class_for(config), name, **options).to(device)
     else:
         require_extra("4bit", f"MAPL_FLOW_DTYPE={FOUR_BIT}")
