@@ -48,8 +48,17 @@ def demo(
         before = mapl_flow.evaluate(team, unseen, store=opened, seed=seed)
         note(f"\n2. Training with MAGRPO: {steps} steps of 4 tasks x 16 samples.")
         # With 8 samples of each task, some seeds settle on copying the prompt's example, and stay there.
+        # The limit on tokens is meant to end these answers, as it leaves each agent room for one call.
         version = mapl_flow.train(
-            "magrpo", team, tasks=tasks, store=opened, steps=steps, batch_size=4, samples=16, seed=seed
+            "magrpo",
+            team,
+            tasks=tasks,
+            store=opened,
+            steps=steps,
+            batch_size=4,
+            samples=16,
+            seed=seed,
+            cut_off_cost=0,
         )
         note("\n3. The trained team, on the same unseen tasks.")
         after = mapl_flow.evaluate(team, unseen, version=version, store=opened, seed=seed)

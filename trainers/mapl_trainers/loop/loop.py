@@ -13,6 +13,7 @@ from mapl_flow.training.trainer import Training
 from mapl_trainers.loop.batches import Batch, Item, batch_at, note_unused, step_count
 from mapl_trainers.loop.checkpoints import Position, load_checkpoint, save_checkpoint
 from mapl_trainers.loop.learner import make_learners
+from mapl_trainers.loop.lengths import LengthWatch
 from mapl_trainers.loop.optimizer import Optimized
 from mapl_trainers.loop.settings import LoopSettings, Schedule
 from mapl_trainers.loop.steps import Metrics, NotFinite, Step, with_rewards
@@ -44,8 +45,15 @@ def run_loop(
     if len({one.name for one in optimized}) < len(optimized):
         raise InputError("Each of run_loop's others needs a name of its own, which no agent has.")
 
+    watch = LengthWatch()
+
     def step_at(chosen: Sequence[Item], number: int) -> Step:
-        return with_rewards(make_step(Batch(training, settings, learners, chosen, number)))
+        step = make_step(Batch(training, settings, learners, chosen, number))
+        if step.sampled:
+            watch.sampled(number, step.sampled)
+        else:
+            watch.ranked(step.runs)
+        return with_rewards(step)
 
     optimize(training, settings, optimized, items, step_count(settings, items), step_at, iteration_ends)
     artifacts = {name: learner.save(training.folder) for name, learner in distinct.items()}

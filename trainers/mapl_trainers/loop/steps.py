@@ -8,6 +8,7 @@ from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import Run
 from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.training.trainer import Training
+from mapl_trainers.loop.lengths import lengths
 
 Metrics = Mapping[str, float]
 
@@ -50,7 +51,7 @@ def with_rewards(step: Step) -> Step:
         return step
     counts, scores = group_runs(step.sampled)[1], mean_scores(step.sampled)
     lost = {"failed": counts.failed, "unrewarded": counts.unrewarded, "tied": counts.tied}
-    metrics = {**scores, **lost, **step.metrics}
+    metrics = {**scores, **lengths(step.sampled), **lost, **step.metrics}
     return replace(
         step, metrics=metrics, idle=step.idle or counts.explain(), broken=step.broken or not scores
     )

@@ -20,6 +20,7 @@ from mapl_trainers.loop.learner import Learner, Learners
 from mapl_trainers.loop.settings import LoopSettings
 from mapl_trainers.loop.steps import Metrics, Step, nothing_to_learn
 from mapl_trainers.loop.tokens import to_example, trainable_agents
+from mapl_trainers.objectives.cut_offs import excess_cut_offs
 from mapl_trainers.objectives.losses import (
     RATIO_CAP,
     capped_ratio,
@@ -40,6 +41,8 @@ class PolicySettings(LoopSettings):
     """In a batch's later updates, a token's probability over what it was at first is clipped at 1 +- this."""
     kl: float = Field(default=0.0, ge=0)
     """The weight of the KL penalty to the starting version."""
+    cut_off_cost: float = Field(default=0.25, ge=0)
+    """Taken off an agent's advantage if it reaches max_tokens. Give 0 if that is meant to end answers."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,18 @@ def policy_step(
         raise InputError("The episodes' runs have no calls. Read each whole, with store.run(run.id).")
     for episode in episodes:
         _check_names(episode, learners)
+    excess = excess_cut_offs((episode.run for episode in episodes), learners)
+    episodes = [_charged(episode, excess, settings.cut_off_cost) for episode in episodes]
     updates = [partial(_update, settings, learners, episodes, bool(sampled), {})] * settings.updates
     return Step(updates if episodes else [], [episode.run for episode in episodes], sampled)
+
+
+def _charged(episode: Episode, excess: Mapping[tuple[str, str], float], cost: float) -> Episode:
+    run, agents = episode.run, {call.id: call.agent for call in episode.run.calls}
+    given = episode.advantages.items()
+    return Episode(
+        run, {key: own - cost * excess.get((run.id, agents.get(key, key)), 0) for key, own in given}
+    )
 
 
 def _check_names(episode: Episode, learners: Learners) -> None:
