@@ -1,7 +1,8 @@
 """Counterfactual credit against its baseline, with a real model, on unseen tasks.
 
-routing: doubly robust against winner-take-all. free-rider: leave-one-out against the shared reward, which
-goes on training until it has made as many model calls. Each result is kept as it ends.
+routing and routing-graded: doubly robust against winner-take-all. fields: swap against the shared reward.
+free-rider: leave-one-out against the shared reward, which is also trained until it has made as many model
+calls. Each result is kept as it ends.
 """
 
 import argparse
@@ -12,50 +13,35 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
-from learning import EXAMPLES, Steps, by_task, kept, markdown, with_interval
-from safetensors.torch import load_file
+import extraction
+from learning import EXAMPLES, MODEL, by_task, example_team, kept, markdown, trained_version, with_interval
 
-from mapl_flow import Store, Task, Team, evaluate, load_team, read_tasks, train
-from mapl_flow.data.feedback.groups import by_task as groups_of
-from mapl_flow.jobs.rollouts import Rollouts
-from mapl_graphs.encoders import SENTENCES
+from mapl_flow import Store, Task, Team, evaluate, read_tasks
 from mapl_graphs.layouts import Routing
-from mapl_graphs.routers.decisions import decided_in
-from mapl_graphs.routers.learned import LearnedRouter
 from mapl_graphs.routers.measures import routing_row
-from mapl_trainers import Episode, Learner, policy_step
-from mapl_trainers.cofi.advantages import centred
-from mapl_trainers.cofi.leave_one_out import LeftOut
-from mapl_trainers.cofi.routing_credit import doubly_robust_credit, winner_take_all
-from mapl_trainers.cofi.trainer import CoFi
-from mapl_trainers.loop.learner import adapters_of
 
-TEAMS = {
-    "routing": ("cofi", "doubly-robust", "winner-take-all"),
-    "free-rider": ("free-rider", "leave-one-out", "shared"),
+# Each team's default credit, and its baseline.
+CREDITS = {
+    "routing": ("doubly-robust", "winner-take-all"),
+    "routing-graded": ("doubly-robust", "winner-take-all"),
+    "fields": ("swap", "shared"),
+    "free-rider": ("leave-one-out", "shared"),
 }
 # A run of the free rider's team makes 3 calls, and its replays make the reviewer's again, twice.
 CALLS_WITH_REPLAYS = 5 / 3
 
 
-def learners_for(team: Team, seed: int) -> dict[str, Learner]:
-    return {name: Learner(agent, CoFi(seed=seed)) for name, agent in team.agents.items()}
-
-
-class Midway(Steps):
-    """Keeps the team as it was at its first checkpoint."""
-
-    def __init__(self, team: Team) -> None:
-        super().__init__()
-        self._team, self.team = team, None
-
-    def on_checkpoint(self, step: int, path: Path) -> None:
-        if not self.team:
-            learners = learners_for(self._team, 0)
-            for learner in learners.values():
-                learner.restore(load_file(path))
-            self.team = self._team.with_adapters(f"step {step}", adapters_of(learners))
+def setting(given: argparse.Namespace) -> tuple[Team, list[Task], list[Task]]:
+    """The team, its training tasks and its unseen ones."""
+    if given.team == "routing-graded":
+        team, make = extraction.six_proposers(f"local/{given.model}"), extraction.questions
+    elif given.team == "fields":
+        team, make = extraction.eight_readers(f"local/{given.model}"), extraction.notes
+    else:
+        example = "cofi" if given.team == "routing" else given.team
+        tasks, unseen = (read_tasks(EXAMPLES / example / f"{file}.csv") for file in ("tasks", "unseen"))
+        return example_team(example, given.model, given.out), tasks, unseen
+    return team, make(96, unseen=False), make(36, unseen=True)
 
 
 def scored(team: Team, tasks: list[Task], store: Store, seed: int, samples: int) -> dict[str, Any]:
@@ -64,74 +50,18 @@ def scored(team: Team, tasks: list[Task], store: Store, seed: int, samples: int)
     return {"scores": by_task(runs, lambda run: run.reward), "measures": measures}
 
 
-def trained(team: Team, credit: str, seed: int, given: argparse.Namespace) -> dict[str, Any]:
-    steps = math.ceil(given.steps * CALLS_WITH_REPLAYS) if credit == "shared" else given.steps
-    settings = given.settings | {"checkpoint_every": given.steps, "kl": 0}
-    with Store(given.out / f"{credit}-{seed}" / "store.db") as store:
-        hook = Midway(team)
-        version = train(
-            "cofi",
-            team,
-            tasks=given.tasks,
-            store=store,
-            hooks=[hook],
-            credit=credit,
-            steps=steps,
-            seed=seed,
-            **settings,
-        )
-        teams = {given.steps: hook.team, steps: team.with_version(version)}
-        result = {
-            str(at): scored(one, given.unseen, store, seed, given.eval_samples) for at, one in teams.items()
-        }
-    return {"at": result, "steps": hook.metrics}
+def trained(team: Team, credit: str, steps: int, seed: int, given: argparse.Namespace) -> dict[str, Any]:
+    folder = given.out / f"{credit}-{steps}-{seed}"
+    with Store(folder / "store.db") as store:
+        settings = {"credit": credit, "steps": steps, "seed": seed, **given.settings}
+        version, metrics = trained_version("cofi", team, given.tasks, store, folder, **settings)
+        found = scored(team.with_version(version), given.unseen, store, seed, given.eval_samples)
+    return found | {"steps": metrics}
 
 
-def gradient_noise(team: Team, given: argparse.Namespace) -> dict[str, dict[str, float]]:
-    """At the starting weights: each task's gradient from 4 runs, under both credits from the same runs."""
-    learners, store = learners_for(team, 0), Store(given.out / "noise" / "store.db")
-    team = team.with_adapters("start", adapters_of(learners))
-    tasks, (_, ours, theirs) = given.tasks[: given.noise_tasks], TEAMS[given.team]
-    if isinstance(layout := team.layout, Routing):
-        # As after a training's warm-up.
-        early = given.tasks[-4 * CoFi(**given.settings).warmup :]
-        router = team.learned = LearnedRouter(layout.candidates, True, SENTENCES, tau=1, epsilon=0.05)
-        warm = decided_in(Rollouts(team, early, store, "rollout", 4, 0))
-        router = team.learned = router.fitted([decision for _, decision in warm])
-    runs = list(Rollouts(team, tasks, store, "rollout", 4, 1))
-    if isinstance(layout, Routing):
-        decided = decided_in(runs)
-        own = {run.id: doubly_robust_credit(one, router, unseen=False) for run, one in decided}
-        other = [Episode(run, winner_take_all(one)) for run, one in decided]
-    else:
-        own = LeftOut(store, "empty", 1).credits(team, runs, list(learners))
-        other = centred(runs, {run.id: dict.fromkeys(learners, run.reward) for run in runs})
-
-    found = {}
-    for credit, episodes in {ours: centred(runs, own), theirs: other}.items():
-        total, squares = 0, 0.0
-        for group in groups_of(runs):
-            for update in policy_step(
-                CoFi(kl=0), learners, [e for e in episodes if e.run in group], group
-            ).updates:
-                update()
-            parameters = [p for learner in learners.values() for p in learner.adapter.parameters()]
-            gradient = torch.cat(
-                [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
-            )
-            total, squares = total + gradient, squares + gradient.double().square().sum().item()
-            for learner in learners.values():
-                learner.optimizer.zero_grad()
-        n, of_sum = len(tasks), total.double().square().sum().item()
-        variance = (squares - of_sum / n) / (n - 1)
-        found[credit] = {"variance": variance, "squared mean": of_sum / n**2 - variance / n}
-    return found
-
-
-def row(label: str, steps: int, seeds: list[Mapping[str, Any]]) -> dict[str, object]:
-    ends = [one["at"][str(steps)] for one in seeds]
+def row(label: str, steps: int, ends: list[Mapping[str, Any]]) -> dict[str, object]:
     means = [fmean(end["scores"].values()) for end in ends]
-    made = [sum(m.get("calls", 0) + m.get("replay_calls", 0) for m in one["steps"][:steps]) for one in seeds]
+    made = [sum(m.get("calls", 0) + m.get("replay_calls", 0) for m in end["steps"]) for end in ends]
     measures = {
         key: f"{fmean(end['measures'][key] for end in ends):.3f}"
         for key in ends[0]["measures"]
@@ -148,48 +78,52 @@ def row(label: str, steps: int, seeds: list[Mapping[str, Any]]) -> dict[str, obj
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("team", choices=TEAMS)
+    parser.add_argument("team", choices=CREDITS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--eval-samples", type=int, default=4)
-    parser.add_argument("--noise-tasks", type=int, default=24, help="for the gradient's variance; 0 for none")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--unseen", type=int, default=36, help="the most unseen tasks")
+    parser.add_argument(
+        "--also", nargs="+", default=[], metavar="CREDIT", help="more baselines, such as marginal"
+    )
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="cofi's other settings")
     parser.add_argument("--out", type=Path, default=Path(".mapl-flow/counterfactual"))
     given = parser.parse_args()
-    example, ours, theirs = TEAMS[given.team]
+    ours, theirs = CREDITS[given.team]
     given.settings = dict(one.split("=", 1) for one in given.set)
-    given.out /= "-".join([given.team, str(given.steps), str(given.eval_samples), *given.set])
-    given.tasks, given.unseen = (
-        read_tasks(EXAMPLES / example / f"{file}.csv") for file in ("tasks", "unseen")
+    given.out /= "-".join(
+        map(str, [given.team, Path(given.model).name, given.unseen, given.eval_samples, *given.set])
     )
-    team = load_team(EXAMPLES / example / "team.yaml")
+    team, given.tasks, unseen = setting(given)
+    given.unseen = unseen[: given.unseen]
 
-    results: dict[str, list[Any]] = {ours: [], theirs: []}
+    methods = [(credit, given.steps) for credit in (ours, theirs, *given.also)]
+    if ours == "leave-one-out":
+        methods.append((theirs, math.ceil(given.steps * CALLS_WITH_REPLAYS)))
+    results: dict[tuple[str, int], list[Any]] = {method: [] for method in methods}
     for seed in given.seeds:
-        for credit, own in results.items():
-            own.append(kept(given.out / f"{credit}-{seed}.json", partial(trained, team, credit, seed, given)))
+        for (credit, steps), own in results.items():
+            measure = partial(trained, team, credit, steps, seed, given)
+            own.append(kept(given.out / f"{credit}-{steps}-{seed}.json", measure))
     with Store(given.out / "base" / "store.db") as store:
         base = kept(
             given.out / "base.json", partial(scored, team, given.unseen, store, 0, given.eval_samples)
         )
-    rows = [row("untrained", 0, [{"at": {"0": base}, "steps": []}])]
     print(
-        markdown(rows + [row(credit, int(at), own) for credit, own in results.items() for at in own[0]["at"]])
+        markdown(
+            [row("untrained", 0, [base | {"steps": []}]), *(row(*key, own) for key, own in results.items())]
+        )
     )
-    for at in results[theirs][0]["at"]:
-        pairs = [
-            (a["at"][str(given.steps)]["scores"], b["at"][at]["scores"])
-            for a, b in zip(*results.values(), strict=True)
-        ]
+    for credit, steps in methods[1:]:
+        both = zip(results[methods[0]], results[credit, steps], strict=True)
+        pairs = [(a["scores"], b["scores"]) for a, b in both]
         of_tasks = [fmean(a[task] - b[task] for a, b in pairs) for task in pairs[0][0]]
         of_seeds = [fmean(a.values()) - fmean(b.values()) for a, b in pairs]
-        print(f"{ours} less {theirs} at {at} steps: {with_interval(of_tasks, '+.3f')} over tasks, ", end="")
+        print(
+            f"{ours} less {credit} at {steps} steps: {with_interval(of_tasks, '+.3f')} over tasks, ", end=""
+        )
         print(f"{with_interval(of_seeds, '+.3f')} over seeds")
-    if given.noise_tasks:
-        noise = kept(given.out / f"noise-{given.noise_tasks}.json", partial(gradient_noise, team, given))
-        for credit, own in noise.items():
-            ratio = f"{own['variance'] / own['squared mean']:.1f}" if own["squared mean"] > 0 else "unknown"
-            print(f"{credit}: gradient variance {own['variance']:.3g}, or {ratio} times its squared mean")
 
 
 if __name__ == "__main__":

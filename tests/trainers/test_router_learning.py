@@ -27,7 +27,7 @@ from mapl_graphs import parallel, routing
 from mapl_graphs.routers.decisions import Decision
 from mapl_graphs.routers.estimators import doubly_robust
 from mapl_graphs.routers.learned import LearnedRouter
-from mapl_trainers.cofi.routing_credit import doubly_robust_credit, marginal_contributions, winner_take_all
+from mapl_trainers.cofi.routing_credit import marginal_credit, marginal_contributions, winner_take_all
 from routed_teams import MU, P, decision, log, right, specialists, tasks
 from toy_task import Steps, StopAfter, weights
 
@@ -39,7 +39,7 @@ def deltas(chosen, reward, mu):
     return marginal_contributions(doubly_robust(decision(chosen, reward), mu), P, without)
 
 
-def test_doubly_robust_credit_has_its_hand_worked_values():
+def test_marginal_credit_has_its_hand_worked_values():
     values = doubly_robust(decision(1, 1), MU)
     assert (values.tolist(), P @ values) == (pytest.approx([0.6, 2.4, 0.2]), pytest.approx(1.06))
     assert deltas(1, 1, MU) == pytest.approx([-0.46, 0.574286, -0.215], abs=1e-6)
@@ -67,7 +67,7 @@ def test_the_expected_doubly_robust_gradient_is_the_teams_and_winner_take_alls_i
         for j, name in enumerate("abc"):
             seen = Decision(task, options, tuple(p), name, rewards[j])
             rules = {
-                "robust": doubly_robust_credit(seen, router, unseen=False),
+                "robust": marginal_credit(seen, router, unseen=False),
                 "winner": winner_take_all(seen),
             }
             for rule, credit in rules.items():
@@ -224,13 +224,13 @@ def test_an_unchosen_agents_credit_follows_the_predicted_reward_of_its_proposal(
     log = [chose_a(i, ["good", "poor"][i % 2], "other") for i in range(20)]
     router = LearnedRouter(("a", "b"), True, "words", tau=1, epsilon=0.05).fitted(log)
     good, poor = (
-        doubly_robust_credit(chose_a(99, "so so", b), router, unseen=False) for b in ("good", "poor")
+        marginal_credit(chose_a(99, "so so", b), router, unseen=False) for b in ("good", "poor")
     )
     assert good["b"] > poor["b"] + 0.2
 
 
 @pytest.mark.parametrize(("credit", "learn"), [("doubly-robust", 2), ("winner-take-all", 1)])
-def test_only_doubly_robust_credit_reaches_an_agent_that_was_not_chosen(make_model, credit, learn):
+def test_only_marginal_credit_reaches_an_agent_that_was_not_chosen(make_model, credit, learn):
     team, steps = proposers(make_model), Steps()
     team.reward = lambda _, run: 1.0 + (run.output == "b")
     train("cofi", team, tasks=["1"], steps=1, samples=1, credit=credit, warmup=0, hooks=[steps], **FAST)

@@ -52,8 +52,8 @@ class SCMA(PolicySettings):
 
     learns_from: ClassVar = "tasks"
 
-    normalize: bool = False
-    """Divide advantages by the group's standard deviation."""
+    normalize: bool = True
+    """Divide advantages by the group's standard deviation. Without, a small alpha is lost in the noise."""
     penalty: Literal["importance", "flat", "none"] = "importance"
     """flat counts every token alike, and none is plain GRPO. Neither calls the segmenter or the scorer."""
     alpha: float = Field(default=0.1, ge=0)

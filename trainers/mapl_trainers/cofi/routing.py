@@ -4,6 +4,8 @@ import copy
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -19,8 +21,13 @@ from mapl_graphs.routers.measures import best_rewards, routing_measures
 from mapl_trainers import Batch, Episode, PolicySettings, Step, policy_step, run_loop, tasks_to_run
 from mapl_trainers.cofi.advantages import centred, why_no_credit
 from mapl_trainers.cofi.router_fitting import check_prices, decisions_to_learn, held_out_brier, with_handicaps
-from mapl_trainers.cofi.routing_credit import doubly_robust_credit, winner_take_all
-from mapl_trainers.loop.batches import batch_at
+from mapl_trainers.cofi.routing_credit import (
+    RECENT,
+    doubly_robust_advantages,
+    marginal_credit,
+    winner_take_all,
+)
+from mapl_trainers.loop.batches import batch_at, shuffled
 from mapl_trainers.loop.settings import STEPS
 from mapl_trainers.objectives.policy_gradient import sampled_by_start
 
@@ -28,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 # The predictor is fitted anew in each step, to the latest decisions, as the agents keep changing.
 _WINDOW = 1000
+
+RoutingCredit = Literal["doubly-robust", "marginal", "winner-take-all"]
 
 
 class RoutingSettings(PolicySettings):
@@ -69,9 +78,9 @@ class RoutingSettings(PolicySettings):
 
 class RoutedTraining:
     def __init__(
-        self, training: Training, settings: RoutingSettings, layout: Routing, *, robust: bool
+        self, training: Training, settings: RoutingSettings, layout: Routing, credit: RoutingCredit
     ) -> None:
-        self._training, self._settings, self._robust = training, settings, robust
+        self._training, self._settings, self._credit = training, settings, credit
         if settings.cost_weight and layout.propose:
             raise InputError(
                 "--cost-weight saves nothing in a team where every agent proposes, as all are paid for. "
@@ -102,8 +111,9 @@ class RoutedTraining:
             for extra in range(settings.warmup * (batch.number == 1)):
                 early = replace(batch, items=batch_at(tasks, steps + 1 + extra, settings), number=-extra)
                 warm += [run for run, _ in self._decide(early, 0)[2]]
+            earlier = self._decisions()[-RECENT:]
             router, runs, decided = self._decide(batch, (batch.number - 1) / max(steps - 1, 1))
-            episodes, measures = self._episodes(decided, router, False), self._measures(decided)
+            episodes, measures = self._episodes(decided, router, earlier, False), self._measures(decided)
             updates = policy_step(settings, batch.learners, episodes, runs).updates
             if not batch.learners and decided:
                 updates = [lambda: {"loss": measures["brier"]}]
@@ -127,13 +137,14 @@ class RoutedTraining:
             logger.warning("%s%s", others, "" if sampled else " So only the router is trained.")
         if sampled:
             of_run = {run.id: decision for run, decision in decided}
+            mixed = shuffled(decisions, settings.seed, "recent")
             soft = replace(router, tau=settings.tau[1], epsilon=settings.epsilon[1])
 
             def make_step(batch: Batch[list[Run]]) -> Step:
                 whole = [
                     (training.store.run(run.id), of_run[run.id]) for group in batch.items for run in group
                 ]
-                step = policy_step(settings, batch.learners, self._episodes(whole, soft, True))
+                step = policy_step(settings, batch.learners, self._episodes(whole, soft, mixed, True))
                 idle = "No agent had an advantage. To train the router alone, add --router-only."
                 return replace(step, metrics={"brier": brier}, idle=idle)
 
@@ -162,22 +173,31 @@ class RoutedTraining:
             check_prices(self._decisions())
         return router, runs, decided
 
-    def _episodes(self, decided: Decided, router: LearnedRouter, unseen: bool) -> list[Episode]:
-        names = {agent.name for agent in self._agents}
-
-        def credit(decision: Decision) -> dict[str, float]:
-            found = (
-                doubly_robust_credit(decision, router, unseen=unseen)
-                if self._robust
-                else winner_take_all(decision)
-            )
-            return {name: value for name, value in found.items() if name in names}
-
-        credits = {run.id: credit(decision) for run, decision in decided if names}
-        if self._robust:
-            return centred([run for run, _ in decided], credits)
-        episodes = [Episode(run, credits.get(run.id, {})) for run, _ in decided]
-        return episodes if any(any(one.advantages.values()) for one in episodes) else []
+    def _episodes(
+        self, decided: Decided, router: LearnedRouter, others: Sequence[Decision], unseen: bool
+    ) -> list[Episode]:
+        """The baseline reads the first rewards of `others`. With `unseen`, a task's own are passed over."""
+        names, of_run = {agent.name for agent in self._agents}, {run.id: one for run, one in decided}
+        episodes = []
+        for runs in by_task(run for run, _ in decided if names):
+            group = [of_run[run.id] for run in runs]
+            if self._credit == "doubly-robust":
+                recent = (one.reward for one in others if not (unseen and one.task.id == group[0].task.id))
+                predicted = [router.values(one.task, one.options, unseen=unseen) for one in group]
+                found = doubly_robust_advantages(group, predicted, list(islice(recent, RECENT)))
+            elif self._credit == "marginal":
+                found = [marginal_credit(one, router, unseen=unseen) for one in group]
+            else:
+                found = list(map(winner_take_all, group))
+            credits = {
+                run.id: {name: value for name, value in own.items() if name in names}
+                for run, own in zip(runs, found, strict=True)
+            }
+            if self._credit == "marginal":
+                episodes += centred(runs, credits)
+            elif any(any(own.values()) for own in credits.values()):
+                episodes += [Episode(run, credits[run.id]) for run in runs]
+        return episodes
 
     def _measures(self, decided: Decided) -> dict[str, float]:
         settings, reward = self._settings, self._training.team.reward

@@ -1,8 +1,9 @@
 """CoFi-PGMA (arXiv 2604.22785): each agent ascends its own marginal contribution, not the team's reward."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import ClassVar, Literal
 
@@ -15,9 +16,11 @@ from mapl_flow.evaluation.counterfactual.changes import EMPTY, baseline_of
 from mapl_flow.jobs.scores import score_all
 from mapl_graphs.layouts import Routing
 from mapl_trainers import Batch, Step, policy_step, run_loop, tasks_to_run
-from mapl_trainers.cofi.advantages import NO_CREDIT, centred, why_no_credit
+from mapl_trainers.cofi.advantages import NO_CREDIT, centred
+from mapl_trainers.cofi.choice import TeamCredit, choose_credit, why_no_swap
 from mapl_trainers.cofi.leave_one_out import Credits, LeftOut
 from mapl_trainers.cofi.routing import RoutedTraining, RoutingSettings
+from mapl_trainers.cofi.swap import Swapped
 from mapl_trainers.loop.learner import Learners, adapters_of
 from mapl_trainers.loop.steps import Metrics, nothing_to_learn
 from mapl_trainers.loop.tokens import trainable_agents
@@ -27,14 +30,16 @@ logger = logging.getLogger(__name__)
 
 
 class CoFi(RoutingSettings):
-    """Counterfactual credit: a routing team's router and proposers, or any team's agents through replay."""
+    """Counterfactual credit: a routing team's router and proposers, or each agent of any other team."""
 
     learns_from: ClassVar = "draws or replays"
     made_for: ClassVar = "routing"
 
-    credit: Literal["doubly-robust", "winner-take-all", "leave-one-out", "shared"] | None = None
-    """By default doubly-robust in a routing team and leave-one-out in any other.
-    winner-take-all and shared are their baselines.
+    credit: (
+        Literal["doubly-robust", "marginal", "winner-take-all", "swap", "leave-one-out", "shared"] | None
+    ) = None
+    """The first three are for a routing team, whose default is doubly-robust.
+    For any other team, one of the last three is chosen from its graph.
     """
     baseline: str = EMPTY
     """Leave-one-out: what an agent that is left out says. empty, resample, or any other text."""
@@ -47,40 +52,51 @@ class CoFi(RoutingSettings):
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         layout = training.team.layout
-        credit = self.credit or ("doubly-robust" if isinstance(layout, Routing) else "leave-one-out")
-        if credit in ("doubly-robust", "winner-take-all"):
+        credit = self.credit or ("doubly-robust" if isinstance(layout, Routing) else None)
+        if credit in ("doubly-robust", "marginal", "winner-take-all"):
             if not isinstance(layout, Routing):
                 raise InputError(
-                    f'--credit {credit} needs the structure "routing". Use leave-one-out or shared.'
+                    f'--credit {credit} needs the structure "routing", with no cascade. '
+                    "Use swap, leave-one-out or shared."
                 )
-            routed = RoutedTraining(training, self, layout, robust=credit == "doubly-robust")
+            logger.info("The credit is %s.", credit)
+            routed = RoutedTraining(training, self, layout, credit)
             return routed.on_logs() if training.tasks is None else routed.on_tasks()
         if self.router_only or self.cost_weight:
             raise InputError(
-                f"--credit {credit} trains no router, so --router-only and --cost-weight do not apply. "
-                'They need the structure "routing", and its default credit.'
+                "This credit trains no router, so --router-only and --cost-weight do not apply. "
+                'They need the structure "routing" with no cascade, and its default credit.'
             )
-        left_out = LeftOut(training.store, baseline_of("", self.baseline), self.replays)
-        replays = left_out if credit == "leave-one-out" else None
+        if not credit and (self.baseline, self.replays) != (EMPTY, 1):
+            credit = "leave-one-out"
+        rules = _Rules(
+            credit,
+            LeftOut(training.store, baseline_of("", self.baseline), self.replays),
+            Swapped(training.store),
+        )
         try:
-            if training.tasks is None:
-                return self._from_logs(training, replays)
-            return self._from_tasks(training, replays)
+            return (
+                self._from_logs(training, rules)
+                if training.tasks is None
+                else self._from_tasks(training, rules)
+            )
         finally:
-            left_out.warn()
+            rules.left_out.warn()
+            rules.swapped.warn()
 
-    def _from_tasks(self, training: Training, replays: LeftOut | None) -> Mapping[str, Artifact]:
+    def _from_tasks(self, training: Training, rules: "_Rules") -> Mapping[str, Artifact]:
         def make_step(batch: Batch[Task]) -> Step:
             runs = batch.sample()
             team = training.team.with_adapters(runs[0].version, adapters_of(batch.learners))
-            credits, metrics = _credits(team, runs, batch.learners, replays)
+            credit = rules.choose(team, runs, batch.learners)
+            credits, metrics = rules.credits(credit, team, runs, batch.learners)
             step = policy_step(self, batch.learners, centred(runs, credits), runs)
-            return replace(step, metrics=metrics, idle=why_no_credit(runs) if replays else "")
+            return replace(step, metrics=metrics, idle=_why_idle(credit, runs))
 
         return run_loop(training, self, tasks_to_run(training), make_step)
 
-    def _from_logs(self, training: Training, replays: LeftOut | None) -> Mapping[str, Artifact]:
-        """No task has to repeat, as a run is compared with its own replay."""
+    def _from_logs(self, training: Training, rules: "_Rules") -> Mapping[str, Artifact]:
+        """With leave-one-out no task has to repeat, as a run is compared with its own replay."""
         agents, reward = trainable_agents(training.team), training.team.reward
         if not reward or self.reward_source:
             raise InputError(
@@ -93,7 +109,7 @@ class CoFi(RoutingSettings):
             raise nothing_to_learn(training, "logged runs", advice)
         if others:
             logger.warning("%s", others)
-        known: Credits = {}
+        known: dict[TeamCredit, Credits] = defaultdict(dict)
 
         def make_step(batch: Batch[list[Run]]) -> Step:
             whole = [training.store.run(run.id) for group in batch.items for run in group]
@@ -103,29 +119,64 @@ class CoFi(RoutingSettings):
             whole = floored([r if fault_of(r) else replace(r, feedback=(next(scores),)) for r in whole])
             if not any(run.reward is not None for run in whole):
                 return Step([], [], sampled=whole)
-            uncredited = [run for run in whole if run.id not in known]
-            new, metrics = _credits(training.team, uncredited, batch.learners, replays)
-            known.update(new)
-            idle = NO_CREDIT if replays else group_runs(whole)[1].explain()
-            return replace(
-                policy_step(self, batch.learners, centred(whole, known)), metrics=metrics, idle=idle
-            )
+            credit = rules.choose(training.team, whole, batch.learners)
+            uncredited = [run for run in whole if run.id not in known[credit]]
+            new, metrics = rules.credits(credit, training.team, uncredited, batch.learners)
+            known[credit] |= new
+            step = policy_step(self, batch.learners, centred(whole, known[credit]))
+            return replace(step, metrics=metrics, idle=_why_idle(credit, whole))
 
         return run_loop(training, self, groups, make_step)
 
 
-def _credits(
-    team: Team, runs: Sequence[Run], learners: Learners, replays: LeftOut | None
-) -> tuple[Credits, Metrics]:
-    """With no replays, every agent's credit is the team's reward."""
-    rewarded = [run for run in runs if run.reward is not None]
-    metrics: dict[str, float] = {"calls": sum(call.kind == "model" for run in runs for call in run.calls)}
-    if not replays:
-        repeated = [run for group in by_task(rewarded) if len(group) > 1 for run in group]
-        return {r.id: dict.fromkeys(learners, r.reward or 0.0) for r in repeated}, metrics
-    before = replays.calls
-    credits = replays.credits(team, rewarded, list(learners))
-    for agent in learners:
-        if own := [one[agent] for one in credits.values() if agent in one]:
-            metrics[f"credit/{agent}"] = fmean(own)
-    return credits, metrics | {"replay_calls": replays.calls - before}
+@dataclass
+class _Rules:
+    """The credits of a team that does not route."""
+
+    given: TeamCredit | None
+    left_out: LeftOut
+    swapped: Swapped
+    _said: set[TeamCredit] = field(default_factory=set)
+
+    def choose(self, team: Team, runs: Sequence[Run], learners: Learners) -> TeamCredit:
+        """From each step's own runs, as a graph may take other paths, and a resume knows no others."""
+        assert team.reward
+        if not (rewarded := [run for run in runs if run.reward is not None]):
+            return self.given or "shared"
+        if self.given == "swap" and (
+            reason := next(filter(None, (why_no_swap([run], learners) for run in rewarded)), "")
+        ):
+            raise InputError(
+                f"--credit swap does not suit this team, as {reason}. Use leave-one-out or shared."
+            )
+        if self.given:
+            return self.given
+        credit, reason = choose_credit(rewarded, learners, team.reward)
+        if credit not in self._said:
+            logger.info("The credit is %s, as %s. --credit chooses another.", credit, reason)
+            self._said.add(credit)
+        return credit
+
+    def credits(
+        self, credit: TeamCredit, team: Team, runs: Sequence[Run], learners: Learners
+    ) -> tuple[Credits, Metrics]:
+        rewarded = [run for run in runs if run.reward is not None]
+        calls = sum(call.kind == "model" for run in runs for call in run.calls)
+        metrics: dict[str, float] = {f"rule/{credit}": 1, "calls": calls}
+        if credit == "shared":
+            repeated = [run for group in by_task(rewarded) if len(group) > 1 for run in group]
+            return {r.id: dict.fromkeys(learners, r.reward or 0.0) for r in repeated}, metrics
+        if credit == "swap":
+            return self.swapped.credits(team, rewarded, list(learners)), metrics
+        before = self.left_out.calls
+        credits = self.left_out.credits(team, rewarded, list(learners))
+        for agent in learners:
+            if own := [one[agent] for one in credits.values() if agent in one]:
+                metrics[f"credit/{agent}"] = fmean(own)
+        return credits, metrics | {"replay_calls": self.left_out.calls - before}
+
+
+def _why_idle(credit: TeamCredit, runs: Sequence[Run]) -> str:
+    counts = group_runs(runs)[1]
+    has_signal = credit != "shared" and (counts.usable or (credit == "leave-one-out" and counts.alone))
+    return NO_CREDIT if has_signal else counts.explain()
