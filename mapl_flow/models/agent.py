@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from mapl_flow.core.process.threads import run_on_loop, wait_for
 from mapl_flow.core.records import LOCAL, Call, Message
 from mapl_flow.core.text.limits import STUDENT_TOKENS
 from mapl_flow.models.agent_weights import Source, Weights
-from mapl_flow.models.api import client, vllm
+from mapl_flow.models.api import client, draws, vllm
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.api.offers import IF_TAKEN
 from mapl_flow.models.chat_model import ReplyingModel, RunManager
@@ -33,7 +33,7 @@ from mapl_flow.models.engine import chat_format
 from mapl_flow.models.local_call import LocalCall
 from mapl_flow.models.profiles import estimated_tokens, profile_of
 from mapl_flow.models.streams import OnPiece
-from mapl_flow.runtime.job_scope import job_of, watcher_of
+from mapl_flow.runtime.job_scope import JobScope, job_of, watcher_of
 from mapl_flow.runtime.replies import Reply, sampling_settings, to_openai
 from mapl_flow.runtime.revisions.chat_models import revise_chat_models
 from mapl_flow.runtime.revisions.revision import Revision
@@ -117,7 +117,7 @@ class Agent(ReplyingModel):
         self._others = others
         self.metadata = {**(self.metadata or {}), AGENT_KEY: name}
         addresses = {"api_base": self.api_base, "served_by": self.served_by}
-        remember_within({"api_key": self._endpoint().api_key, **addresses, **others})
+        remember_within({"api_key": self.endpoint.api_key, **addresses, **others})
 
     @field_validator("name", "adapter")
     @classmethod
@@ -170,9 +170,9 @@ class Agent(ReplyingModel):
         if self.is_local and not self.served_by:
             chat_format(self.model)
         elif not self.is_local:
-            client.check_endpoint(self._endpoint(), self._others)
+            client.check_endpoint(self.endpoint, self._others)
             if self.temperature is not None and IF_TAKEN not in self._others:
-                client.check_temperature(self._endpoint(), {**self._others, "temperature": self.temperature})
+                client.check_temperature(self.endpoint, {**self._others, "temperature": self.temperature})
 
     def at_lowest_temperature(self) -> Self:
         """A copy at temperature 0, or at its model's own if the model refuses that."""
@@ -288,14 +288,13 @@ class Agent(ReplyingModel):
         self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
     ) -> Reply:
         watcher = watcher_of(run_manager)
-        if self._is_served(run_manager):
-            return wait_for(
-                lambda: run_on_loop("streams", self.reply(messages, settings, run_manager)), watcher
-            )
-        if self.is_local:
+        if self._is_served(messages, settings, run_manager):
+            call = self._served_call(messages, settings, run_manager)
+            reply = wait_for(lambda: run_on_loop("streams", call(None)), watcher)
+        elif self.is_local:
             reply = self._local_call(messages, settings, run_manager).result(watcher)
         else:
-            reply = wait_for(partial(client.complete, self._endpoint(), messages, settings), watcher)
+            reply = wait_for(partial(client.complete, self.endpoint, messages, settings), watcher)
         return replace(reply, model=self.model)
 
     async def reply(
@@ -306,14 +305,13 @@ class Agent(ReplyingModel):
         on_piece: OnPiece | None = None,
     ) -> Reply:
         on_piece = None if self.disable_streaming is True else on_piece
-        if self._is_served(run_manager):
-            weights = self._listed_in(run_manager).weights
-            reply = await vllm.complete(self._endpoint(), weights, messages, settings, on_piece)
+        if self._is_served(messages, settings, run_manager):
+            reply = await self._served_call(messages, settings, run_manager)(on_piece)
         elif self.is_local:
             call = await asyncio.to_thread(self._local_call, messages, settings, run_manager)
             reply = await (call.streamed(on_piece) if on_piece else call.aresult())
         else:
-            future = client.complete(self._endpoint(), messages, settings, on_piece)
+            future = client.complete(self.endpoint, messages, settings, on_piece)
             reply = await asyncio.wrap_future(future)
         return replace(reply, model=self.model)
 
@@ -337,7 +335,8 @@ class Agent(ReplyingModel):
             self._converted = list(self.tools), schemas
         return schemas
 
-    def _endpoint(self) -> Endpoint:
+    @property
+    def endpoint(self) -> Endpoint:
         key = self.api_key.get_secret_value() if self.api_key else None
         base = self.served_by or self.api_base
         return Endpoint(self.model, base, key, self.timeout, self.max_retries, self.max_concurrency)
@@ -403,20 +402,39 @@ class Agent(ReplyingModel):
             return await asyncio.to_thread(self._player_in, run_manager)
         return self._player_in(run_manager)
 
-    def _is_served(self, run_manager: RunManager) -> bool:
-        """A training samples here, as it needs probabilities, and its adapters are in no folder."""
+    def _is_served(
+        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
+    ) -> bool:
+        """The engine answers for weights in no folder, and for a rollout that the server cannot draw."""
         if not self.served_by:
             return False
-        job, adapter = job_of(run_manager), self._listed_in(run_manager).weights.adapter
-        return isinstance(adapter, Path | None) and not (job and job.origin == "rollout" and self.trainable)
+        weights = self._listed_in(run_manager).weights
+        if self._rolls_out(run_manager) and not vllm.can_roll_out(weights, messages, settings):
+            return False
+        return bool(weights.staged) or isinstance(weights.adapter, Path | None)
+
+    def _rolls_out(self, run_manager: RunManager) -> bool:
+        return bool(self.trainable and (job := job_of(run_manager)) and job.origin == "rollout")
+
+    def _served_call(
+        self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
+    ) -> Callable[[OnPiece | None], Coroutine[Any, Any, Reply]]:
+        weights, job = self._listed_in(run_manager).weights, job_of(run_manager)
+        seed = job.seed_at(_address_in(job, run_manager)) if job else None
+        call = partial(vllm.complete, self.endpoint, weights, messages, settings)
+        return partial(call, seed=seed, learns=self.trainable, rollout=self._rolls_out(run_manager))
 
     def _local_call(
         self, messages: Sequence[Message], settings: dict[str, Any], run_manager: RunManager
     ) -> LocalCall:
         weights, job = self._listed_in(run_manager).weights, job_of(run_manager)
-        call = job.recorder.call(run_manager.run_id) if job and run_manager else None
-        address = call.address if call else ""
+        address = _address_in(job, run_manager)
         return LocalCall(self.name, self.model, messages, settings, weights, job, address)
+
+
+def _address_in(job: JobScope | None, run_manager: RunManager) -> str:
+    call = job.recorder.call(run_manager.run_id) if job and run_manager else None
+    return call.address if call else ""
 
 
 class _Profile:
@@ -441,7 +459,5 @@ def is_plain_draw(call: Call, agent: Agent) -> bool:
     return bool(
         (call.model, call.version) == (agent.model, agent.weights.version)
         and call.logprobs is not None
-        and call.settings.get("temperature")
-        and call.settings.get("top_p", 1) == 1
-        and not call.settings.get("top_k")
+        and draws.is_whole_distribution(call.settings)
     )

@@ -27,6 +27,8 @@ class Weights:
     played_by: ReplyingModel | None = None
     # For the agent's calls outside its team's graph. Within it, the team's own count.
     settings: AgentSettings | None = None
+    # A copy of an adapter that is being trained, which the agent's server has loaded.
+    staged: Path | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -116,7 +116,12 @@ def train(
                 write_durably(training.folder / BEGAN, str(store.last_serial()))
             write_durably(training.folder / _TEAM, json.dumps(made_by))
             training.notify("on_train_start", training)
-            version = store.trainings.finish(record, _version_of(training, record, trainer.fit(training)))
+            training.staging.clear_stopped()
+            try:
+                made = trainer.fit(training)
+            finally:
+                training.staging.clear()
+            version = store.trainings.finish(record, _version_of(training, record, made))
         except BaseException as error:
             _leave(training, error)
             if advice and type(error) is InputError:

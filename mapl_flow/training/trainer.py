@@ -24,10 +24,12 @@ from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import check_reward, counts_under, is_scored
+from mapl_flow.rewards.basis import is_current
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.teams.hooks import Hooks, call_hooks
 from mapl_flow.teams.team import Team
+from mapl_flow.training.staging import Staging
 
 if TYPE_CHECKING:
     from mapl_flow.models.engine.weights.lora import AgentWeights
@@ -126,6 +128,7 @@ class Training:
         self.steps = 0
         self.structure = team.version.structure if team.version else None
         self.tally = Tally()
+        self.staging = Staging(record, store.trainings, team)
 
     def progress(self, label: str, total: int, done: int = 0) -> ProgressBar:
         return ProgressBar(label, total, done=done, show=self.shows_progress)
@@ -173,7 +176,7 @@ class Training:
         team = copy.copy(team or self.team)
         team.reward = self.team.reward if scored else None
         if adapters is not None:
-            team = team.with_adapters(f"{self.id[:8]}@{self.steps}", adapters)
+            team = self.staging.stage(team, self.steps, adapters)
         # A step's runs all go at once, up to a number of threads that any system allows.
         at_once = min(len(tasks) * samples, 8 * CONCURRENCY if adapters else CONCURRENCY)
         runs = list(Rollouts(team, tasks, self.store, "rollout", samples, seed, self.id, at_once, ended))
@@ -220,7 +223,7 @@ class Training:
 
         def counts(feedback: Feedback) -> bool:
             if feedback.name == self.record.reward:
-                return not feedback.error
+                return not feedback.error and is_current(feedback, self.record.started_at)
             is_metric = feedback.value is None and feedback.metrics
             return not (self._only_reward or is_scored(feedback) or is_metric)
 

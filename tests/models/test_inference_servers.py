@@ -14,7 +14,7 @@ from mapl_flow import Agent, InputError, promote, record, train
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.models.engine.weights.layer_names import WEIGHTS
 from provider import error
-from toy_task import TASKS, Steps, toy_team
+from toy_task import TASKS, toy_team
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def loaded(provider, model):
             return 200, {}, "Success"
         if request["model"] not in (model.removeprefix("local/"), *adapters):
             return error(404, "The model does not exist.")
-        if request.get("logprobs"):
+        if request.get("top_logprobs"):
             change = request["model"] in adapters and provider.applies
             drawn = {"token": "a", "logprob": -1 - change + provider.noise()}
             return 200, {}, {"choices": [{"logprobs": {"content": [drawn]}}]}
@@ -39,13 +39,9 @@ def loaded(provider, model):
     return adapters
 
 
-def test_a_served_agent_is_trained_here_and_a_promotion_switches_its_adapter_there(
-    model, provider, loaded, store
-):
-    team, steps = toy_team(model, served_by=provider.url), Steps()
-    first = train("magrpo", team, tasks=TASKS[:2], steps=2, hooks=[steps])
-    second = train("magrpo", team, tasks=TASKS[:2], steps=1)
-    assert not provider.requests and steps.metrics[1]["ratio"] == pytest.approx(1, abs=1e-4)
+def test_a_promotion_switches_a_served_agents_adapter(model, provider, loaded, store):
+    team = toy_team(model, served_by=provider.url)
+    first, second = (train("magrpo", toy_team(model), tasks=TASKS[:2], steps=steps) for steps in (2, 1))
 
     app = team.with_version("live")
     assert app.invoke("x")["outputs"]["low"] == model.removeprefix("local/")

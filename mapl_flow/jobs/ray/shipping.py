@@ -115,7 +115,10 @@ def _with_tensors_on(agents: Mapping[str, Agent], device: Callable[[Agent], Any]
     copies: dict[Any, Any] = {}
     found = dict(agents)
     for name, agent in agents.items():
-        if (adapter := agent.weights.adapter) and not isinstance(adapter, Path):
+        if staged := agent.weights.staged:
+            # A server samples for it, so a worker need not load its model.
+            found[name] = agent.with_weights(replace(agent.weights, adapter=staged))
+        elif (adapter := agent.weights.adapter) and not isinstance(adapter, Path):
             from mapl_flow.models.engine.weights.lora import moved
 
             if adapter not in copies:

@@ -21,6 +21,7 @@ from mapl_flow.core.escapes import encodable
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.core.records import Message
 from mapl_flow.models.api import repeats
+from mapl_flow.models.api.draws import Drawn, asks_for_tokens
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.api.errors import BROKEN_STREAM, asked_wait, explain, is_transient
 from mapl_flow.models.api.offers import Offers
@@ -131,7 +132,10 @@ async def _complete(
                 # Some servers cannot stream, or refuse to count a stream's tokens.
                 if splitter and splitter.started:
                     raise
-            reply = to_reply(await repeats.acompletion(arguments), messages, settings)
+            reply = to_reply(response := await repeats.acompletion(arguments), messages, settings)
+        if asks_for_tokens(settings):
+            (drawn := Drawn()).add(response)
+            reply = drawn.given_to(reply)
         if splitter:
             splitter.finish(reply)
         return reply
@@ -181,6 +185,16 @@ async def _streamed(
     events = stream.completion_stream
     if isinstance(events, litellm.llms.base_llm.base_model_iterator.BaseModelResponseIterator):
         events.streaming_response = until_broken(events.streaming_response, faults)
+    drawn = Drawn()
+    if asks_for_tokens(settings):
+        # litellm drops vLLM's own fields, and whole chunks that have no text.
+        create = stream.chunk_creator
+
+        def tapped(chunk: Any) -> Any:
+            drawn.add(chunk)
+            return create(chunk=chunk)
+
+        stream.chunk_creator = tapped
     try:
         async for chunk in stream:
             chunks.append(chunk)
@@ -206,7 +220,7 @@ async def _streamed(
     check_ending(stream.received_finish_reason)
     response = joined(chunks, arguments["messages"])
     response._hidden_params["response_cost"] = stream.logging_obj.response_cost_calculator(result=response)  # noqa: SLF001
-    reply = to_reply(response, arguments["messages"], settings)
+    reply = drawn.given_to(to_reply(response, arguments["messages"], settings))
     splitter.finish(reply)
     return reply
 

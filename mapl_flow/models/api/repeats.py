@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,15 +21,16 @@ import httpx
 
 from mapl_flow.core.costs import quiet_litellm
 from mapl_flow.core.messages import LONGEST_ID
-from mapl_flow.core.records import Message
 from mapl_flow.models.api.replies import cost_in
 
 # The arguments that only shape a request. Any other may make litellm do something at each call.
 _PLAIN = frozenset(
     "model api_base api_key timeout max_retries extra_headers extra_body temperature top_p top_k stop seed "  # noqa: SIM905
     "max_tokens max_completion_tokens frequency_penalty presence_penalty logit_bias user reasoning_effort "
-    "verbosity response_format tools tool_choice parallel_tool_calls drop_params".split()
+    "verbosity response_format tools tool_choice parallel_tool_calls drop_params logprobs".split()
 )
+# The arguments that differ between calls of one kind.
+_OWN = ("messages", "seed")
 # An app that sets any of these on litellm expects it to see each call.
 _HOOKS = (
     *("callbacks", "input_callback", "success_callback", "failure_callback", "_async_input_callback"),
@@ -53,8 +54,8 @@ class _Request:
     extensions: dict[str, Any]
     body: dict[str, Any]
 
-    def of(self, messages: Sequence[Message]) -> httpx.Request:
-        body = {**self.body, "messages": messages}
+    def of(self, arguments: Mapping[str, Any]) -> httpx.Request:
+        body = {**self.body, **{key: arguments[key] for key in _OWN if key in arguments}}
         return httpx.Request("POST", self.url, headers=self.headers, json=body, extensions=self.extensions)
 
 
@@ -74,7 +75,7 @@ async def acompletion(arguments: Mapping[str, Any]) -> Any:
         return await quiet_litellm().acompletion(**arguments)
     outcome: httpx.Response | Exception
     try:
-        outcome = await _send(known.of(arguments["messages"]))
+        outcome = await _send(known.of(arguments))
         with suppress(Exception):
             return _read(outcome, arguments)
     except Exception as error:
@@ -111,7 +112,7 @@ def _surroundings() -> object:
 
 def _kind_of(arguments: Mapping[str, Any]) -> Hashable:
     litellm, messages = quiet_litellm(), arguments["messages"]
-    others = {key: value for key, value in arguments.items() if key != "messages"}
+    others = {key: key in _OWN or value for key, value in arguments.items() if key != "messages"}
     # Tracing libraries put a function of their own in its place.
     home = litellm.acompletion.__globals__["__name__"] if type(litellm.acompletion) is FunctionType else ""
     is_traced = not home.startswith("litellm.") or "request" in vars(litellm.main.openai.AsyncOpenAI)
@@ -154,7 +155,8 @@ async def _first(kind: Hashable, arguments: Mapping[str, Any]) -> Any:
     with suppress(Exception):
         ((request, answer),) = seen
         body, costs = json.loads(request.content), map(cost_in, (response, _read(answer, arguments)))
-        if body.pop("messages") == prompt and len(set(costs)) == 1:
+        is_as_given = (body.pop("messages"), body.pop("seed", None)) == (prompt, arguments.get("seed"))
+        if is_as_given and len(set(costs)) == 1:
             del request.headers["content-length"]
             _known[kind] = _Request(request.url, request.headers, dict(request.extensions), body)
     return response

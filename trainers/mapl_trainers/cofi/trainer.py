@@ -87,7 +87,7 @@ class CoFi(RoutingSettings):
     def _from_tasks(self, training: Training, rules: "_Rules") -> Mapping[str, Artifact]:
         def make_step(batch: Batch[Task]) -> Step:
             runs = batch.sample()
-            team = training.team.with_adapters(runs[0].version, adapters_of(batch.learners))
+            team = training.staging.stage(training.team, training.steps, adapters_of(batch.learners))
             credit = rules.choose(team, runs, batch.learners)
             credits, metrics = rules.credits(credit, team, runs, batch.learners)
             step = policy_step(self, batch.learners, centred(runs, credits), runs)

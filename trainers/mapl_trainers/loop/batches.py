@@ -15,7 +15,9 @@ from mapl_flow.models.agent import Agent
 from mapl_flow.models.engine.decoding.draws import NOT_FINITE
 from mapl_flow.teams.team import Team
 from mapl_flow.training.trainer import Training
+from mapl_trainers.loop import processes
 from mapl_trainers.loop.learner import Learners, adapters_of
+from mapl_trainers.loop.served import check_served
 from mapl_trainers.loop.settings import STEPS, LoopSettings, Schedule
 from mapl_trainers.loop.steps import NotFinite
 from mapl_trainers.loop.tokens import trainable_agents
@@ -50,8 +52,10 @@ class Batch(Generic[Item]):
             scored=scored,
             team=team,
         )
+        processes.check()
         if any(NOT_FINITE in (call.error or "") for run in runs for call in run.calls):
             raise NotFinite("A token's probability", self.number)
+        check_served(self.learners, runs, fresh=True)
         return floored(runs)
 
 

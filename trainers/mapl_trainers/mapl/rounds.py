@@ -14,6 +14,7 @@ from mapl_flow.data.feedback.pairs import best_pairs, count_by_people
 from mapl_flow.training.trainer import COLLECTED
 from mapl_trainers.loop.batches import batch_at
 from mapl_trainers.loop.learner import Learners, adapters_of
+from mapl_trainers.loop.served import check_served
 from mapl_trainers.loop.settings import STEPS
 from mapl_trainers.loop.steps import mean_scores
 from mapl_trainers.mapl.buffers import draw, iteration_weights
@@ -108,8 +109,10 @@ class Rounds:
             if not comparator:
                 # In one job, so that a task's prompts are read once.
                 both = roll_out(samples=2 * settings.samples, seed=seed, adapters=adapters_of(learners))
+                check_served(learners, both, fresh=True)
                 return both[::2], both[1::2]
             ours = roll_out(samples=settings.samples, seed=seed, adapters=adapters_of(learners))
+            check_served(learners, ours, fresh=True)
             roll_out = partial(roll_out, samples=settings.samples, seed=derive_seed(seed), team=comparator)
             if settings.paradigm != "dec-cen":
                 return ours, roll_out()

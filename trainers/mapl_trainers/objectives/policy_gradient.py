@@ -17,6 +17,7 @@ from mapl_flow.data.feedback.groups import Group, group_runs
 from mapl_flow.models.agent import Agent, is_plain_draw
 from mapl_flow.training.trainer import Training
 from mapl_trainers.loop.learner import Learner, Learners
+from mapl_trainers.loop.served import check_served
 from mapl_trainers.loop.settings import LoopSettings
 from mapl_trainers.loop.steps import Metrics, Step, nothing_to_learn
 from mapl_trainers.loop.tokens import to_example, trainable_agents
@@ -64,6 +65,8 @@ def policy_step(
         raise InputError("The episodes' runs have no calls. Read each whole, with store.run(run.id).")
     for episode in episodes:
         _check_names(episode, learners)
+    if not sampled:
+        check_served(learners, [episode.run for episode in episodes], fresh=False)
     excess = excess_cut_offs((episode.run for episode in episodes), learners)
     episodes = [_charged(episode, excess, settings.cut_off_cost) for episode in episodes]
     updates = [partial(_update, settings, learners, episodes, bool(sampled), {})] * settings.updates
@@ -178,5 +181,10 @@ def sampled_by_start(
         f"{len(ended) - len(current)} are not of the version {start}, and {len(current) - len(fit) - silent} "
         "were sampled by another model, at temperature 0, or with top-p or top-k. madpo can."
     )
+    if len(current) > len(fit) + silent and any(agent.served_by for agent in agents):
+        others += (
+            " A served call counts only if the server gave its tokens' log-probabilities. "
+            "At any temperature but 1, that needs --logprobs-mode processed_logprobs."
+        )
     unfit = {run.id for run in ended} - fit
     return [run for run in logged if run.id not in unfit], others if left_out else ""
