@@ -7,14 +7,14 @@ changed answer is left alone, and so is one that somebody has edited.
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
-from datetime import date
+from datetime import date, datetime
 from functools import cached_property
 from typing import Any
 
 from mapl_flow.core.answers import answer_text
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run
-from mapl_flow.runtime.stamps import STAMP, Setting, kept_pace, stamps_in
+from mapl_flow.runtime.stamps import STAMP, Setting, is_the_clocks, stamps_in
 
 _ASKED = ("messages", "tools", "tool_calls")
 
@@ -31,8 +31,9 @@ class LoggedDates:
         self._day = date.today()
 
     @cached_property
-    def _logged(self) -> set[str]:
-        return {stamp for call in self._run.calls for _, stamp in _stamps(call)}
+    def _logged(self) -> dict[str, datetime]:
+        """Each stamp, and when a call first held it."""
+        return {stamp: call.started_at for call in reversed(self._run.calls) for _, stamp in _stamps(call)}
 
     def __bool__(self) -> bool:
         """Whether the log holds any date."""
@@ -55,16 +56,15 @@ class LoggedDates:
         # Calls that start together may each have a date of their own, and take one another's addresses.
         logged = max(candidates, key=lambda c: (len({*present} & {*_stamps(c)}), c.address == call.address))
         before = grouped(_stamps(logged))
-        # The clock may have been read for this call, or when the run began.
-        moments = (logged.started_at, self._run.started_at)
         for setting, stamps in grouped(present).items():
             if len(stamps) != len(before.get(setting, ())):
                 continue
             for now, then in zip(stamps, before[setting], strict=True):
+                # The clock may have been read for this call, for an earlier one, or when the run began.
+                moments = (logged.started_at, self._logged[then], self._run.started_at)
                 if now != then and (
-                    setting.names_the_present
-                    or (normalize and _says_the_same(normalize, setting, then, now))
-                    or any(kept_pace(setting.kind, then, now, one, call.started_at) for one in moments)
+                    (normalize and _says_the_same(normalize, setting, then, now))
+                    or any(is_the_clocks(setting, then, now, one, call.started_at) for one in moments)
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from datetime import UTC, date, datetime, timedelta
-from functools import lru_cache
+from datetime import date, datetime, timedelta, timezone, tzinfo
+from functools import cache, lru_cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
@@ -21,58 +22,82 @@ STAMP = re.compile(
 # As in "Today is" or "Current date and time:", with nothing but other stamps after it.
 # "The deadline is now" does not, and nor does "open today at".
 _NAMES_THE_PRESENT = re.compile(
-    r"(?i)(?:(?<![a-z])(?:(?:today|yesterday|tomorrow)(?! at\b)|(?<!\bis )(?<!\bare )now|current"
+    r"(?i)(?:(?<![a-z])(?:(?P<day>today|yesterday|tomorrow)(?! at\b)|(?<!\bis )(?<!\bare )now|current"
     r"|it is|it's|the (?:date|time) is)|^\W*(?:date|time)|今天|今日|现在|現在|当前|오늘|현재)"
     r"(?:[^\w.!?]|[_Ts是はの日期时间은는]|is|was|the|date|time|day|and|at|now|local|utc)*$"
 )
+_DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _MASK = "\0"
 _BEFORE, _AFTER, _PHRASE = 16, 8, 48
-# How far from today a date may be that is reckoned from it.
-_REACH = 400
-_DAY_SECONDS, _SLACK = 24 * 3600, 90
+# In seconds: how far a time in whole minutes may be behind its call's, and how far ahead.
+_DAY_SECONDS, _EARLIER, _LATER = 24 * 3600, 150, 30
 
 
 class Setting(NamedTuple):
-    """A stamp's kind, and the words around it in its line."""
+    """A stamp's kind, and the words around it in its line. `days_ahead` is 1 after "Tomorrow is"."""
 
     kind: str
     before: str
     after: str
     names_the_present: bool
+    days_ahead: int
+    is_beside_a_date: bool
 
 
 def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
     stamps = list(STAMP.finditer(text))
     masked, removed = STAMP.sub(_MASK, text) if stamps else "", 0
-    for stamp in stamps:
+    for place, stamp in enumerate(stamps):
         at = stamp.start() - removed
         before = masked[max(at - _PHRASE, 0) : at].rpartition("\n")[2]
         after = masked[at + 1 : at + 1 + _AFTER].partition("\n")[0]
-        is_present = bool(_NAMES_THE_PRESENT.search(before))
-        yield Setting(str(stamp.lastgroup), before[-_BEFORE:], after, is_present), stamp
+        words = _NAMES_THE_PRESENT.search(before)
+        ahead = _DAYS_AHEAD.get((words["day"] or "").lower(), 0) if words else 0
+        is_beside = (
+            bool(re.search(r"\0\W*$", before)) and place > 0 and bool(stamps[place - 1]["date"])
+        ) or (bool(re.match(r"\W*\0", after)) and any(one["date"] for one in stamps[place + 1 : place + 2]))
+        yield Setting(str(stamp.lastgroup), before[-_BEFORE:], after, bool(words), ahead, is_beside), stamp
         removed += len(stamp[0]) - 1
 
 
-def kept_pace(kind: str, then: str, now: str, first: datetime, second: datetime) -> bool:
-    """Whether a stamp has moved as far as a clock has between these two moments."""
-    on_the_wall = [(first.astimezone(zone), second.astimezone(zone)) for zone in (UTC, None)]
-    if kind == "time":
-        passed = (b.replace(tzinfo=None) - a.replace(tzinfo=None) for a, b in on_the_wall)
-        misses = (_seconds(now) - _seconds(then) - one.total_seconds() for one in passed)
-        return any((miss + _SLACK) % _DAY_SECONDS <= 2 * _SLACK for miss in misses)
-    # The app may have any time zone.
-    shifts = (timedelta(hours=half / 2) for half in range(-24, 29))
-    days = {((first + shift).date(), (second + shift).date()) for shift in shifts}
-    return any(_reads(then, a) and _reads(now, b) for a, b in days) or any(
-        _are_reckoned_alike(then, now, a.date(), b.date()) for a, b in on_the_wall
+def is_the_clocks(setting: Setting, then: str, now: str, first: datetime, second: datetime) -> bool:
+    """Whether the clock of some time zone showed `then` at the first moment, and `now` at the second.
+
+    It is not enough that a stamp has moved as far as the clock, as an edit may have moved it so too.
+    """
+    # An edit of a weekday or a month would often fit by chance.
+    is_vague = setting.kind == "weekday" or re.fullmatch(r"\D+\d{4}", then)
+    if is_vague and not (setting.names_the_present or setting.is_beside_a_date):
+        return False
+    shows, ahead = _shows_time if setting.kind == "time" else _shows_day, timedelta(setting.days_ahead)
+    minutes = (moment.replace(second=0, microsecond=0) for moment in (first, second))
+    return any(
+        shows(then, first.astimezone(a) + ahead) and shows(now, second.astimezone(b) + ahead)
+        for a, b in _offsets(*minutes)
     )
 
 
 @lru_cache(maxsize=1000)
-def _are_reckoned_alike(then: str, now: str, first: date, second: date) -> bool:
-    """As "in 30 days" is. A month alone fits too many days to tell."""
-    shifts = () if re.fullmatch(r"\D+\d{4}", then) else map(timedelta, range(-_REACH, _REACH))
-    return any(_reads(then, first + shift) and _reads(now, second + shift) for shift in shifts)
+def _offsets(first: datetime, second: datetime) -> set[tuple[timezone, timezone]]:
+    """Each time zone's at both moments. Summer time may have begun or ended between them."""
+    pairs = {(first.astimezone(zone).utcoffset(), second.astimezone(zone).utcoffset()) for zone in _zones()}
+    return {(timezone(a or timedelta()), timezone(b or timedelta())) for a, b in pairs}
+
+
+@cache
+def _zones() -> list[tzinfo | None]:
+    """A machine may have no named ones. None is its own."""
+    fixed = (timezone(timedelta(hours=half / 2)) for half in range(-24, 29))
+    return [None, *fixed, *map(ZoneInfo, available_timezones())]
+
+
+def _shows_time(stamp: str, clock: datetime) -> bool:
+    behind = 3600 * clock.hour + 60 * clock.minute + clock.second - _seconds(stamp)
+    return (behind + _LATER) % _DAY_SECONDS <= _EARLIER + _LATER
+
+
+def _shows_day(stamp: str, clock: datetime) -> bool:
+    return any(_reads(stamp, (clock - timedelta(seconds=ago)).date()) for ago in (0, _EARLIER))
 
 
 def _reads(stamp: str, day: date) -> bool:

@@ -1,6 +1,6 @@
 import re
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
+from zoneinfo import ZoneInfo
 
 import pytest
 from langchain.agents import create_agent
@@ -8,6 +8,7 @@ from langchain_core.messages import HumanMessage, SystemMessage
 
 from apps import ask, brain, chain, chat, look_up, noting, refund
 from mapl_flow import credit, record, replay
+from mapl_flow.core import records
 from mapl_flow.runtime.stamps import stamps_in
 
 THEN = datetime(2026, 3, 1, 9, 5, 7, 120, UTC)
@@ -27,12 +28,19 @@ def llm(provider):
 class Clock:
     """It never reads the same twice."""
 
-    def __init__(self):
-        self.now = THEN
+    now = THEN
 
-    def __call__(self, form):
+    def __call__(self, form, zone=UTC, ahead=0):
         self.now += timedelta(seconds=1)
-        return self.now.strftime(form)
+        return (self.now.astimezone(zone) + timedelta(ahead)).strftime(form)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The recorder's too, as under a library that freezes time."""
+    own = Clock()
+    monkeypatch.setattr(records, "datetime", type("Frozen", (datetime,), {"now": lambda _: own.now}))
+    return own
 
 
 def logged(store, provider, graph, input):
@@ -43,13 +51,20 @@ def logged(store, provider, graph, input):
     return store.run(recording.run_ids[0]), sent
 
 
+def saying(llm, text):
+    return chain(("rule", lambda _: {"output": ask(llm, "rule", text()).text}))
+
+
+def without_dates(text):
+    return re.sub(r"\d{4}-\d\d-\d\d", "DATE", text)
+
+
 def dated(llm, name, today):
     return name, lambda state: {"notes": [ask(llm, name, f"Today is {today()}.\n{state['notes'][-1:]}").text]}
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_todays_date_is_no_drift_and_a_fresh_call_sees_the_logged_one(form, store, provider, llm):
-    clock = Clock()
+def test_todays_date_is_no_drift_and_a_fresh_call_sees_the_logged_one(form, clock, store, provider, llm):
     graph = chain(*(dated(llm, name, lambda: clock(form)) for name in ("first", "second", "third")))
     run, sent = logged(store, provider, graph, {"input": "x"})
     clock.now = LATER
@@ -62,8 +77,7 @@ def test_todays_date_is_no_drift_and_a_fresh_call_sees_the_logged_one(form, stor
 
 @pytest.mark.parametrize("answer", ["2026-03-09", LATER.strftime("%Y-%m-%d")])
 @pytest.mark.parametrize("is_fresh", [False, True])
-def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, store, provider, llm):
-    clock = Clock()
+def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, clock, store, provider, llm):
     provider.answer = lambda _: "2026-03-08"
     graph = chain(("due", noting(llm, "due")), dated(llm, "write", lambda: clock("%Y-%m-%d")))
     run, _ = logged(store, provider, graph, {"input": "x"})
@@ -74,19 +88,28 @@ def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, store, pro
 
 
 @pytest.mark.parametrize(
-    ("then", "now"),
+    ("then", "now", "days"),
     [
-        *(("2026-12-05", "2026-12-06"), ("December 5", "January 9"), ("Friday", "Saturday")),
-        *(("17:00", "18:00"), ("March 2027", "April 2027")),
+        ("Today is 2025-06-01.", "Today is 2025-07-15.", 0),
+        ("Date: December 5", "Date: January 9", 3),
+        ("Time: 17:00", "Time: 18:00", 0),
+        ("It is Friday.", "It is Saturday.", 0),
+        ("Current date: March 2027", "Current date: April 2027", 31),
+        # One of the two was the day's own date.
+        ("Date: 2026-03-01", "Date: 2026-12-24", 7),
+        ("Today is 2025-06-01.", "Today is 2026-03-08.", 7),
+        # These have moved as far as the clock has.
+        ("Date: 2026-12-05", "Date: 2026-12-12", 7),
+        ("Time: 17:00", "Time: 18:00", 1 / 24),
+        ("Returns now close on Sunday.", "Returns now close on Monday.", 1),
+        ("The sale ends in March 2026.", "The sale ends in April 2026.", 31),
     ],
 )
-def test_an_edited_date_is_drift_and_the_model_is_shown_it(then, now, store, provider, llm):
-    def rule(stamp):
-        return chain(("rule", lambda _: {"output": ask(llm, "rule", f"Returns now close at {stamp}.").text}))
-
-    run, _ = logged(store, provider, rule(then), {"input": "x"})
-    (drift,) = replay(rule(now), run).drift
-    assert now in drift and provider.requests[0]["messages"][-1]["content"] == f"Returns now close at {now}."
+def test_an_edited_date_is_drift_and_the_model_is_shown_it(then, now, days, clock, store, provider, llm):
+    run, _ = logged(store, provider, saying(llm, lambda: then), {"input": "x"})
+    clock.now += timedelta(days)
+    (drift,) = replay(saying(llm, lambda: now), run).drift
+    assert now[-12:] in drift and provider.requests[0]["messages"][-1]["content"] == now
 
 
 @pytest.mark.parametrize(
@@ -98,25 +121,37 @@ def test_only_words_that_name_the_present_make_a_stamp_the_clocks(words, is_cloc
     assert setting.names_the_present == is_clock
 
 
-@pytest.mark.parametrize("ahead", [0, -1, 30])
-@pytest.mark.parametrize("form", FORMS[:-1])
-def test_a_date_that_moved_with_the_clock_is_put_back_in_any_words(form, ahead, store, provider, llm):
-    age = timedelta(days=45, hours=3, minutes=7)
+@pytest.mark.parametrize(
+    ("form", "zone", "ahead"),
+    [
+        *((f"Stand: {form}", UTC, 0) for form in FORMS[:-2]),
+        ("%F %R", timezone(timedelta(hours=-11)), 0),
+        ("%F %R", "Asia/Kathmandu", 0),
+        # Summer time has begun since.
+        ("%F %R", "America/New_York", 0),
+        ("Tomorrow is %A, %F.", timezone(timedelta(hours=14)), 1),
+        ("Yesterday was %F.", timezone(timedelta(hours=-12)), -1),
+    ],
+)
+def test_the_clock_is_known_in_any_words_and_time_zone(form, zone, ahead, clock, store, provider, llm):
+    graph = saying(llm, lambda: clock(form, ZoneInfo(zone) if isinstance(zone, str) else zone, ahead))
+    run, _ = logged(store, provider, graph, {"input": "x"})
+    clock.now = LATER + timedelta(hours=-5)
+    assert (replay(graph, run).drift, provider.requests) == ((), [])
 
-    def offer(ago):
-        def text():
-            return f"Valid until {datetime.now(UTC) - ago + timedelta(ahead):{form}}"
 
-        return chain(("offer", lambda _: {"output": ask(llm, "offer", text()).text}))
+@pytest.mark.parametrize("days", [-20, 30], ids=["read at an import", "reckoned"])
+def test_another_day_than_the_clocks_is_put_back_only_by_normalize(days, clock, store, provider, llm):
+    graph = saying(llm, lambda: clock("Today is %F.", ahead=days))
+    run, sent = logged(store, provider, graph, {"input": "x"})
+    clock.now = LATER
+    assert replay(graph, run).drift
+    assert not replay(graph, run, resample="rule", normalize=without_dates).drift
+    assert provider.requests[-1]["messages"][-1]["content"] == sent[0]
 
-    run, _ = logged(store, provider, offer(age), {"input": "x"})
-    calls = tuple(replace(call, started_at=call.started_at - age) for call in run.calls)
-    again = replay(offer(timedelta()), replace(run, started_at=run.started_at - age, calls=calls))
-    assert (again.drift, provider.requests) == ((), [])
 
-
-def test_calls_that_start_together_keep_their_own_dates(store, provider, llm):
-    clock, days = Clock(), ["2025-01-01", "2025-01-02", "2025-01-03"]
+def test_calls_that_start_together_keep_their_own_dates(clock, store, provider, llm):
+    days = ["2025-01-01", "2025-01-02", "2025-01-03"]
     provider.answer = lambda request: request["messages"][-1]["content"][-10:]
 
     def each(_):
@@ -131,9 +166,8 @@ def test_calls_that_start_together_keep_their_own_dates(store, provider, llm):
     assert (replay(graph, run).output, provider.requests) == (" ".join(days), [])
 
 
-@pytest.mark.parametrize("normalize", [None, lambda text: re.sub(r"\d{4}-\d\d-\d\d", "DATE", text)])
-def test_the_calendar_is_credited_to_nobody(normalize, store, provider, llm):
-    clock = Clock()
+@pytest.mark.parametrize("normalize", [None, without_dates])
+def test_the_calendar_is_credited_to_nobody(normalize, clock, store, provider, llm):
     provider.answer = lambda request: str("2026-03-01" in request["messages"][-1]["content"])
     graph = chain(("idle", noting(llm, "idle")), dated(llm, "decide", lambda: clock("%Y-%m-%d")))
     run, _ = logged(store, provider, graph, {"input": "x"})

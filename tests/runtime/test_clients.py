@@ -8,7 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -460,7 +460,8 @@ def test_credit_plans_the_calls_that_it_makes(store, provider, sdk):
 
 
 def test_a_fresh_call_is_sent_the_logged_date(store, provider, sdk):
-    today = [date(2026, 3, 1)]
+    age = timedelta(days=39)
+    today = [then := date.today() - age]
 
     def node(key):
         def ask(state):
@@ -471,10 +472,10 @@ def test_a_fresh_call_is_sent_the_logged_date(store, provider, sdk):
         return ask
 
     run = recorded(store, graph := chain(plan=node("input"), write=node("output")))
-    today[0] = date(2026, 4, 9)
+    run, today[0] = replace(run, started_at=run.started_at - age), date.today()
 
     assert replay(graph, run, replace={"plan": "bye"}).output == "echo bye"
-    assert [request["system"] for request in provider.requests] == ["Today is 2026-03-01."] * 3
+    assert [request["system"] for request in provider.requests] == [f"Today is {then}."] * 3
 
 
 def test_a_response_that_goes_on_from_a_replaced_one_is_asked_again_with_every_turn(store, provider, sdk):
