@@ -67,7 +67,11 @@ def _show_agents(result: "mapl_flow.Blame", given: int, expert: str | None, *, j
         shares = (str(own.blamed), f"{own.share:.0%}", f"{own.ci95[0]:.0%} to {own.ci95[1]:.0%}")
         rows.append((name, *shares, f"{own.headroom:+.3f}", interval(own.headroom_ci95, "+")))
     table(rows)
-    unit = "how much more often the judge prefers a replay" if judged else "the reward that a bad run gains"
+    unit = (
+        "how much more often a replay wins than loses with the judge"
+        if judged
+        else "the reward that a bad run gains"
+    )
     say(f"\nHeadroom is {unit} when that agent answers again.")
     if missed := len(result.unexplained):
         way_on = "" if expert else " An agent that always errs cannot mend its own run: give an --expert."

@@ -9,7 +9,7 @@ from langchain.agents import create_agent
 from pydantic import BaseModel
 
 from apps import EFFECTS, ask, chain, chat, refund, speaker
-from judges import answers_in, prompt_of, verdict
+from judges import answers_in, prompt_of, reworded, to_reword, verdict
 from mapl_flow import CapError, InputError, MaplFlowError, blame, cap, credit, export_logs, record
 from mapl_flow.core.records import Finding, Run, Task
 from mapl_flow.evaluation.blaming.findings import by_agent
@@ -35,6 +35,8 @@ def desk(llm, parse=str):
 
 def answers(request):
     """The extractor is one off for every third order, unless the expert plays it. The writer is faithful."""
+    if to_reword(request):
+        return reworded(request)
     if shown := answers_in(request):
         right = [number_in(text) % 3 != 1 for text in shown]
         return verdict(request, 10 * right[0] if len(shown) == 1 else "AB"[right[1]])
@@ -195,12 +197,12 @@ def test_an_answer_that_was_lucky_is_no_repair(llm, expert, log, provider, store
     graph, notes, lucky = desk(llm), count(), ["Note 0: 4"]
     (run,) = log(graph, [3])
 
-    def reworded(request):
+    def noted(request):
         if speaker(request) == "extractor":
             return f"Note {(note := next(notes))}: {4 if note < 2 else 3}"
         return "Order 3" if prompt_of(request) in lucky and lucky.pop() else answers(request)
 
-    provider.answer = reworded
+    provider.answer = noted
     found = blame(graph, run, reward=has_the_order, expert=expert, concurrency=1).runs[run.id]
     assert (found.repair, store.run(run.id).corrections[0].text) == ("Note 2: 3", "Note 2: 3")
 
@@ -262,11 +264,11 @@ def test_nothing_is_paid_for_twice_after_a_cap(scored, llm, expert, log, store, 
         store.add_reward(run.id, 0)
     needed = blame(graph, whole.id, **options).calls
     provider.requests.clear()
-    # The first ends between a replay's two calls, and the second between a judge's two.
-    for calls in (1, 2, 7):
+    # These end between a replay's two calls, after a rewording, and between a judge's two orders.
+    for calls in (1, 2, 7) if scored else (1, 11, 3, 1):
         with pytest.raises(CapError), cap(calls=calls):
             blame(graph, stopped.id, **options)
-    assert len(provider.requests) <= 10
+    assert len(provider.requests) <= (10 if scored else 16)
     assert blame(graph, stopped.id, **options).runs[stopped.id].agent == "extractor"
     assert len(provider.requests) == needed
     assert blame(graph, stopped.id, **options, confirm=lambda _: False).calls == 0

@@ -7,7 +7,7 @@ import pytest
 
 from apps import ask, chain, chat, speaker
 from browsing import Reader
-from judges import answers_in, prompt_of, verdict
+from judges import answers_in, prompt_of, reworded, to_reword, verdict
 from mapl_flow import Call, blame, delete_runs, record
 from mapl_flow.core.records import Finding, new_id
 from mapl_flow.server.pages import blame as blame_page
@@ -20,6 +20,8 @@ from stores import add
 
 def answers(request):
     """The extractor is one off for every third order, unless the expert plays it."""
+    if to_reword(request):
+        return reworded(request)
     if shown := answers_in(request):
         return verdict(request, "AB"[int(shown[1].split()[-1]) % 3 == 0])
     order = int(prompt_of(request).split()[-1])

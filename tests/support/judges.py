@@ -11,6 +11,17 @@ def answers_in(request):
     return [text for _, text in re.findall(r"<(answer[\w-]+)>\n(.*?)\n</\1>", prompt_of(request), re.DOTALL)]
 
 
+def to_reword(request):
+    """The original answer and the pattern, if the judge is asked to put the one in the other's words."""
+    return re.findall(r"<(?:original|pattern)-\w+>\n(.*?)\n</", prompt_of(request), re.DOTALL)
+
+
+def reworded(request):
+    """An answer's last word is its substance."""
+    original, pattern = (text.rpartition(" ") for text in to_reword(request))
+    return "Same." if original[2] == pattern[2] else f"<reworded>{pattern[0]} {original[2]}</reworded>"
+
+
 def verdict(request, value):
     """The line that the judge was asked to end with."""
     label = re.findall(r'end with the line "(.+?): [NX]"', prompt_of(request))[-1]

@@ -108,24 +108,22 @@ def comments_on(run: Run) -> str | None:
     return "\n".join(latest.values()) or None
 
 
-def against(judge: Judge, logged: Run, original: Run, *, losses: bool = False) -> list[Reward]:
+def against(judge: Judge, logged: Run, original: Run) -> list[Reward]:
     """Two rewards for a replay, one for each order, so that each verdict is stored as it comes.
 
-    The second gives 1 if the replay wins in both, and with `losses` -1 if it loses in both.
+    The second gives 1 if the replay wins in both, and -1 if it loses in both.
     """
-    first = _Against(judge, comments_on(logged), original, losses, None)
-    return [first, _Against(judge, comments_on(logged), original, losses, reward_name(first))]
+    first = Against(judge, comments_on(logged), original, None)
+    return [first, Against(judge, comments_on(logged), original, reward_name(first))]
 
 
-class _Against(Judge):
+class Against(Judge):
     """`after` names the verdict in the other order, if that came first."""
 
-    def __init__(
-        self, judge: Judge, comment: str | None, original: Run, losses: bool, after: str | None
-    ) -> None:
+    def __init__(self, judge: Judge, comment: str | None, original: Run, after: str | None) -> None:
         vars(self).update(vars(judge))
-        self._comment, self._original, self._losses, self._after = comment, original, losses, after
-        self._mark = digest([reward_name(judge), comment, losses])[:6]
+        self._comment, self._original, self._after = comment, original, after
+        self._mark = digest([reward_name(judge), comment])[:6]
 
     @property
     def _judge_name(self) -> str:
@@ -134,12 +132,15 @@ class _Against(Judge):
     def __call__(self, task: Task, run: Run) -> float:
         if self._original.status != "ok":
             return 1.0
-        ours, theirs, sign = self._shown(run), self._shown(self._original), -1 if self._after else 1
+        (ours, theirs), sign = self._sides(task, run), -1 if self._after else 1
         if ours == theirs:
             return 0.0
         first, second = (ours, theirs)[::sign]
         verdict = sign * self._ask(
             choice_question(self._rubric_for(task), task, first, second, self._comment)
         )
-        is_split = self._after and verdict != reward_from(run, self._after)
-        return 0.0 if is_split or (verdict < 0 and not self._losses) else float(verdict)
+        return 0.0 if self._after and verdict != reward_from(run, self._after) else float(verdict)
+
+    def _sides(self, task: Task, run: Run) -> tuple[dict[str, str], dict[str, str]]:
+        """What the judge is shown of the replay, and of the original."""
+        return self._shown(run), self._shown(self._original)

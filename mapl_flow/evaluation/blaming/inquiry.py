@@ -20,10 +20,11 @@ from mapl_flow.core.records import BLAME, CONCURRENCY, LOCAL, Correction, Feedba
 from mapl_flow.core.redaction import Redact
 from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import LOGGED
-from mapl_flow.evaluation.blaming.bad_runs import Marks, against, own_model, thumbs_judge, with_scores
+from mapl_flow.evaluation.blaming.bad_runs import Marks, own_model, thumbs_judge, with_scores
 from mapl_flow.evaluation.blaming.cases import Case
 from mapl_flow.evaluation.blaming.findings import Blame, by_agent
 from mapl_flow.evaluation.blaming.plan import BlamePlan, plan_for
+from mapl_flow.evaluation.blaming.rewording import in_one_style
 from mapl_flow.evaluation.blaming.search import Draw, Search
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, logged_runs
 from mapl_flow.evaluation.counterfactual.spending import budget_for
@@ -160,7 +161,9 @@ class _Inquiry:
             rewards = [[reward]] * len(bad)
         else:
             reward = judge = thumbs_judge(self.expert or own_model(self.replayer, bad), runs)
-            rewards = [against(judge, run, originals[run.id]) for run in bad]
+            rewards = [
+                in_one_style(judge, run, originals[run.id], store, self.replayer.redact) for run in bad
+            ]
             sides = ([run for run in checked if marks.by_people(run) is side] for side in (False, True))
             # With one side alone there is nothing to agree on.
             checked = list(islice(chain.from_iterable(zip(*sides, strict=False)), _MOST_CHECKED))
@@ -204,7 +207,14 @@ class _Inquiry:
         return marks
 
     def _case(self, run: Run, rewards: Sequence[Reward], marks: Marks, longest: int) -> Case:
-        search = Search(run, self.samples, marks.scale, has_expert=bool(self.expert), lowest=marks.lowest)
+        search = Search(
+            run,
+            self.samples,
+            marks.scale,
+            has_expert=bool(self.expert),
+            lowest=marks.lowest,
+            is_compared=not self.replayer.team_for(run).reward,
+        )
         budget = budget_for(run) if run.status == "ok" else longest
         return Case(
             search,

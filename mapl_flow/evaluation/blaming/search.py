@@ -58,14 +58,24 @@ class Search:
     """What it asks for depends only on the values that it was given.
 
     `scale` is the span of the reward, and `lowest` the least that it gave a logged run. A kind of replay is
-    drawn `samples` times, or up to `most` in doubt.
+    drawn `samples` times, or up to `most` in doubt. `is_compared` says that 0 is the value of the run itself.
     """
 
     def __init__(
-        self, run: Run, samples: int, scale: float, *, has_expert: bool, most: int = 60, lowest: float = 0
+        self,
+        run: Run,
+        samples: int,
+        scale: float,
+        *,
+        has_expert: bool,
+        most: int = 60,
+        lowest: float = 0,
+        is_compared: bool = False,
     ) -> None:
         self.run, self._samples, self._scale, self._has_expert = run, samples, scale, has_expert
         self._most, self._lowest = max(most, samples), lowest
+        # To lose less often than the control does is not to mend the run.
+        self._least_mean = 0 if is_compared else -math.inf
         answers = [c for c in in_causal_order(run.calls) if c.kind in _DRAWN and c.status in ("ok", "failed")]
         self._rank = {call.id: rank for rank, call in enumerate(answers)}
         self._calls = grouped((call.agent, call) for call in answers)
@@ -100,7 +110,9 @@ class Search:
 
     def gain(self, lead: Lead) -> float:
         changed, control = self.known(lead.changed), self.known(lead.control)
-        return fmean(changed) - fmean(control) if changed and control else 0.0
+        if not (changed and control):
+            return 0.0
+        return max(fmean(changed), self._least_mean) - max(fmean(control), self._least_mean)
 
     def gains(self) -> dict[str, float]:
         by_agent = grouped((lead.agent, self.gain(lead)) for lead in self.leads)

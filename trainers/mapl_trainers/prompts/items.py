@@ -139,7 +139,7 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
     return [
         Item(
             run.task,
-            against(judge, _with_corrections_said(run), originals[run.id], losses=True),
+            against(judge, _with_corrections_said(run), originals[run.id]),
             run,
             is_marked(run) and marks.is_bad(run),
         )
