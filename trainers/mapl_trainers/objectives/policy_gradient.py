@@ -1,7 +1,7 @@
 """The policy-gradient objective, for any rule that gives each agent an advantage."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -67,18 +67,19 @@ def policy_step(
         _check_names(episode, learners)
     if not sampled:
         check_served(learners, [episode.run for episode in episodes], fresh=False)
-    excess = excess_cut_offs((episode.run for episode in episodes), learners)
-    episodes = [_charged(episode, excess, settings.cut_off_cost) for episode in episodes]
+    episodes = charged(episodes, learners, settings.cut_off_cost)
     updates = [partial(_update, settings, learners, episodes, bool(sampled), {})] * settings.updates
     return Step(updates if episodes else [], [episode.run for episode in episodes], sampled)
 
 
-def _charged(episode: Episode, excess: Mapping[tuple[str, str], float], cost: float) -> Episode:
-    run, agents = episode.run, {call.id: call.agent for call in episode.run.calls}
-    given = episode.advantages.items()
-    return Episode(
-        run, {key: own - cost * excess.get((run.id, agents.get(key, key)), 0) for key, own in given}
-    )
+def charged(episodes: Sequence[Episode], agents: Collection[str], cost: float) -> list[Episode]:
+    """`A_i = A - cost * (cut_i - the mean of cut_i in the task's other runs)`."""
+    excess, found = excess_cut_offs((episode.run for episode in episodes), agents), []
+    for run, advantages in ((episode.run, episode.advantages) for episode in episodes):
+        agent_of = {call.id: call.agent for call in run.calls}
+        owed = {key: cost * excess.get((run.id, agent_of.get(key, key)), 0) for key in advantages}
+        found.append(Episode(run, {key: own - owed[key] for key, own in advantages.items()}))
+    return found
 
 
 def _check_names(episode: Episode, learners: Learners) -> None:
