@@ -234,10 +234,24 @@ def test_a_reward_that_asks_a_judge_follows_its_rubric_and_not_its_key():
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Release 0.1 gave these names on Python 3.11.")
 def test_the_built_in_rewards_find_their_scores_of_the_release():
     """An edit of one of these functions disowns its old scores, which is right only if it changes them."""
-    stored = ["code@d97279", "math@218aee", "tldr@49d5ba", "tools@cad421", "travel@0b5baa"]
+    stored = ["code@d97279", "math@218aee", "tools@cad421", "travel@0b5baa"]
     assert [old_name(load_reward(name.partition("@")[0])) for name in stored] == stored
     judge = Judge("openai/judge", "Is it right?")
     assert reward_name(judge) == old_name(judge) == "judge@ebc839"
+
+
+@pytest.mark.parametrize("old", ["tldr@49d5ba", "tldr@2b94fd"])
+def test_scores_of_the_tldr_that_never_read_the_post_are_kept_and_do_not_count(cli, store, old):
+    Path("team.yaml").write_text(
+        "name: t\nstructure: parallel\nmodel: openai/m\nagents: {a: {}, b: {}}\nreward: tldr\n"
+    )
+    run = Run(
+        new_id(), "t", Task("q"), outputs={"a": "", "b": ""}, feedback=(Feedback(0.99, "function", old),)
+    )
+    store.writer.submit(run, None).result()
+    found = cli("score", "team.yaml", "--json").json
+    assert (found["reused"], found["scored"], found["mean"]) == (0, 1, 0)
+    assert reward_from(store.run(run.id), old) == 0.99
 
 
 PAID = """

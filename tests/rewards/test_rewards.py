@@ -43,12 +43,12 @@ def words(count, letter="w"):
     return " ".join(f"{letter}{index:03}" for index in range(count))
 
 
-def test_tldr_adds_its_parts_and_divides_by_three():
+def test_tldrs_form_adds_its_parts_and_divides_by_three():
     # 49 and 74 characters, 10 and 15 distinct words, and one of 24 content words in common.
     result = summaries(words(10), words(13, "x") + " w000 thus")
     parts = {"structure": 0.5, "length": 0.820408, "vocabulary": 0.142857, "style": 0.6 + 0.4 * 0.4}
-    assert result.metrics == pytest.approx(parts, abs=1e-6)
-    assert result.value == pytest.approx(0.741088, abs=1e-6)
+    assert {name: result.metrics[name] for name in parts} == pytest.approx(parts, abs=1e-6)
+    assert result.metrics["form"] == pytest.approx(0.741088, abs=1e-6)
 
 
 @pytest.mark.parametrize(("brief", "detailed"), [(7, 16), (8, 7), (100, 257), (0, 0)])
@@ -68,9 +68,72 @@ def test_tldr_style_counts_kinds_of_transition_and_shared_content_words():
     assert result.metrics["style"] == pytest.approx(0.6 * 0.02 / 0.03 + 0.4 * 0.45)
 
 
-def test_tldr_tops_out_at_one_and_ignores_a_third_agent():
+def test_tldrs_form_tops_out_at_one_and_ignores_a_third_agent():
     every_kind = " ".join(kind.split("|")[0] for kind in TRANSITIONS.values())
-    assert summaries(words(20), f"{words(30)} {every_kind}", "").value == pytest.approx(1)
+    assert summaries(words(20), f"{words(30)} {every_kind}", "").metrics["form"] == pytest.approx(1)
+
+
+POST = (
+    "My upstairs neighbour has started practising the drums at eleven every night. The building is old and "
+    "the ceiling carries every beat straight into my bedroom. I left a friendly note two weeks ago, and it "
+    "was quiet for exactly three days. Should I knock and talk to him, or go straight to the landlord?"
+)
+BRIEF = "My neighbour plays the drums at night, so should I tell the landlord?"
+DETAILED = (
+    "Because the building is so old, the drums of my upstairs neighbour reach my bedroom at night. A "
+    "friendly note kept him quiet for a while, but I may need the landlord."
+)
+
+
+def of_post(brief, detailed, post=POST, /, **endings):
+    calls = tuple(Call(name, name, name, finish_reason=ending) for name, ending in endings.items())
+    run = Run("run", "team", Task(post), outputs={"brief": brief, "detailed": detailed}, calls=calls)
+    return tldr(run.task, run)
+
+
+def test_tldr_gives_summaries_of_the_post_the_whole_of_their_form():
+    result = of_post(BRIEF, DETAILED)
+    assert result.value == pytest.approx(result.metrics["form"]) and result.value > 0.85
+
+
+@pytest.mark.parametrize(
+    ("brief", "detailed", "post"),
+    [
+        (words(20), f"{words(40)} but thus also if", POST),
+        (
+            BRIEF,
+            DETAILED,
+            "Every loaf of my sourdough comes out flat, and my family makes jokes about bricks.",
+        ),
+        (POST[:110], POST, POST),
+        (POST[:110], f"However, overall, for example, indeed, meanwhile, thus: {POST[:220]}", POST),
+        (BRIEF, " ".join(POST.split()[:30]), POST),
+        ("the drums " * 8, "but the landlord and the drums at night " * 4, POST),
+    ],
+    ids=["nonsense", "another post", "copied", "copied and padded", "one copied", "repeated"],
+)
+def test_tldr_gives_little_to_texts_that_have_only_the_form(brief, detailed, post):
+    result = of_post(brief, detailed, post)
+    assert result.metrics["form"] > 0.85 and result.value < 0.05
+
+
+def test_tldr_gives_the_posts_words_in_another_order_less_than_half():
+    backwards = POST.split()[::-1]
+    assert of_post(" ".join(backwards[:20]), " ".join(backwards[:45])).value < 0.4
+
+
+@pytest.mark.parametrize(
+    ("endings", "kept", "share"),
+    [
+        ({"brief": "stop", "detailed": "stop", "third": "length"}, 1, 0),
+        ({"brief": "length", "detailed": "stop"}, 0.5, 0.5),
+        ({"brief": "length", "detailed": "length"}, 0.25, 1),
+        ({"all-roles": "length"}, 0.5, 1),
+    ],
+)
+def test_tldr_is_halved_for_each_summary_that_is_cut_off(endings, kept, share):
+    result = of_post(BRIEF, DETAILED, **endings)
+    assert (result.value / result.metrics["form"], result.metrics["cut_off"]) == (pytest.approx(kept), share)
 
 
 @pytest.mark.parametrize("field", ["reference", "reference_responses"])
