@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.extras import require_extra
-from mapl_graphs.layouts import Layers, Routing
+from mapl_graphs.layouts import Cascade, Layers, Routing
 from mapl_graphs.routers.learned import LearnedRouter
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ _CHANGED = '{} needs the structure "{}". Change it back, or use the version base
 def load_router(folder: Path, layout: object, label: str) -> LearnedRouter:
     """Predicts the reward of each agent of a routing team, and takes the place of its router."""
     settings = _settings(folder / "router.json", label)
+    if isinstance(layout, Cascade):
+        raise InputError(f'{label} does not suit a cascade. Leave out "cascade", or use the version base.')
     if not isinstance(layout, Routing):
         raise InputError(_CHANGED.format(label, "routing"))
     if settings["reads_proposals"] and not layout.propose:

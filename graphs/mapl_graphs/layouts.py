@@ -19,6 +19,13 @@ class Routing:
 
 
 @dataclass(frozen=True, eq=False)
+class Cascade:
+    """The agents in the order in which they are asked."""
+
+    order: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Layers:
     """`count` includes the aggregator's layer. `active` proposers run in each layer but the first."""
 

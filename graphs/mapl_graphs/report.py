@@ -1,7 +1,9 @@
 """What `report` shows of a routing team, a reasoner and an mmoa team, beside each version's score."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
+from statistics import fmean
 
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import Run, Task
@@ -10,7 +12,7 @@ from mapl_flow.evaluation.compare import score_teams
 from mapl_flow.evaluation.evaluate import evaluation_runs
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
-from mapl_graphs.layouts import Layers, Routing
+from mapl_graphs.layouts import Cascade, Layers, Routing
 from mapl_graphs.reasoners.measures import lengths_of, rate, reasoning_row
 from mapl_graphs.reasoners.page import page
 from mapl_graphs.reasoners.roles import in_three_roles, is_reasoner
@@ -31,7 +33,7 @@ def report(
     concurrency: int,
     category: str | None,
 ) -> Report:
-    if not (isinstance(team.layout, Routing | Layers) or is_reasoner(team)):
+    if not (isinstance(team.layout, Routing | Cascade | Layers) or is_reasoner(team)):
         raise InputError(
             f'There are reports for the structures routing, mmoa, scma and single, and "{team.name}" has '
             "none of them. Score it with: mapl-flow eval"
@@ -44,6 +46,11 @@ def report(
     )
     if isinstance(team.layout, Layers):
         return Report(score({"moa": _as_moa(list(teams.values())[-1], team.layout), **teams}))
+    if isinstance(team.layout, Cascade):
+        order, newest = team.layout.order, list(teams.values())[-1]
+        # The last agent comes first, so that each difference is from what a cascade has to match.
+        result = score({f"{name} alone": _alone(newest, name) for name in reversed(order)} | teams)
+        return Report(result, {e.label: _asked(order, e.runs) for e in result.teams if e.label in teams})
     if isinstance(team.layout, Routing):
         result = score(teams)
         return Report(
@@ -61,6 +68,20 @@ def report(
     rated = {label: rate(one, in_all_roles) for label, one in teams.items()}
     measures = {label: reasoning_row(lengths[label], rated[label]) for label in teams}
     return Report(result, measures, page(team.name, result.teams, lengths, rated))
+
+
+def _asked(order: Sequence[str], runs: Sequence[Run]) -> dict[str, float]:
+    """The share of the runs in which each agent was asked."""
+    called = [{call.agent for call in run.calls} for run in runs]
+    return {f"asked/{name}": fmean(name in own for own in called) for name in order if called}
+
+
+def _alone(team: Team, name: str) -> Team:
+    one = copy.copy(team)
+    one.roles, one.agents = [name], {name: team.agents[name]}
+    one = one.restructured("single").with_weights(team.version_name, lambda _: team.agents[name].weights)
+    one.name = f"{team.name} ({name})"
+    return one
 
 
 def _as_moa(team: Team, layout: Layers) -> Team:

@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Annotated, Any, Unpack
@@ -13,10 +14,11 @@ from mapl_flow.models.agent import Agent
 from mapl_flow.runtime.choose import Probabilities, as_probabilities, draw
 from mapl_flow.teams.team import Team
 from mapl_graphs.building import ANSWER, BEGIN, Common, Question, TeamBuilder, Update, structure
+from mapl_graphs.cascade import Confidence, cascade_of
 from mapl_graphs.failures import FAILURES, survivors
 from mapl_graphs.inline import inline
 from mapl_graphs.layouts import ROUTER, Routing, learned_by, origin_of_run
-from mapl_graphs.options import bad_option, cast_role, check_flag
+from mapl_graphs.options import bad_option, cast_role, check_count, check_flag
 from mapl_graphs.prompts import Briefing, warn_if_blind
 from mapl_graphs.state import TeamState, task_in
 from mapl_graphs.verdicts import pick
@@ -25,6 +27,7 @@ from mapl_graphs.verdicts import pick
 Router = Callable[[Task, Mapping[str, str | None]], Probabilities | Awaitable[Probabilities]]
 
 _DRAW = "(router)"
+_THRESHOLD = 0.5
 
 
 @structure
@@ -34,6 +37,10 @@ def routing(
     router: Router | Agent | str | None = None,
     propose: bool = True,
     explore: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    cascade: bool = False,
+    agree: Annotated[int, Field(ge=1)] | None = None,
+    confidence: Confidence | None = None,
+    threshold: float = _THRESHOLD,
     **common: Unpack[Common],
 ) -> Team:
     """A router chooses whose answer is the team's, after all have proposed or before any is called.
@@ -41,8 +48,24 @@ def routing(
     `router` is a function, or an agent that is asked to pick. With none, the choice is uniform.
     A version's learned router takes its place. A proposer that fails is left out of the choice.
     `explore` is the share of the probability that is spread evenly, except in evaluations.
+
+    A `cascade` has no router. It asks the agents in order, until `agree` of them reach the same final answer:
+    by default 2, or 1 with `confidence`. An answer counts only if that function gives it `threshold` or more.
     """
     check_flag("propose", propose)
+    check_flag("cascade", cascade)
+    of_cascade = {
+        "agree": (agree, None),
+        "confidence": (confidence, None),
+        "threshold": (threshold, _THRESHOLD),
+    }
+    of_router = {"router": (router, None), "propose": (propose, True), "explore": (explore, 0)}
+    for option, (value, default) in (of_router if cascade else of_cascade).items():
+        if value != default:
+            fix = "A cascade does not use it. Leave it out." if cascade else 'It needs "cascade: true".'
+            raise bad_option(option, value, fix)
+    if cascade:
+        return cascade_of(agents, _agreeing(agree, confidence, threshold), confidence, threshold, common)
     if isinstance(explore, bool) or not isinstance(explore, int | float) or not 0 <= explore <= 1:
         raise bad_option("explore", explore, "Give a number from 0 to 1, such as 0.05.")
     function, role = (None, router) if isinstance(router, Agent) or not callable(router) else (router, None)
@@ -111,6 +134,22 @@ def routing(
     return builder.finish(
         [_DRAW] if propose else [], lambda state: state["outputs"][state["chosen"]], layout=layout
     )
+
+
+def _agreeing(agree: int | None, confidence: Confidence | None, threshold: float) -> int:
+    """How many must agree, once a cascade's options are checked."""
+    if confidence is not None and not (callable(confidence) and accepts(confidence, 2)):
+        raise bad_option("confidence", confidence, "Give a function: def confidence(task, answer)")
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not math.isfinite(threshold):
+        raise bad_option("threshold", threshold, "Give a number, such as 0.7.")
+    if not confidence and threshold != _THRESHOLD:
+        raise bad_option("threshold", threshold, 'It needs the option "confidence".')
+    if agree is None:
+        return 1 if confidence else 2
+    check_count("agree", agree, 1)
+    if agree == 1 and not confidence:
+        raise bad_option("agree", agree, 'The first answer would always do. Give "confidence" too, or more.')
+    return agree
 
 
 def among(left: Sequence[str], everyone: Sequence[str], given: Any) -> list[float]:

@@ -38,6 +38,7 @@ class TeamState(TeamInput, TeamOutput):
     # mmoa: each layer's answers, the gate's weights for the latest, and who runs next.
     layers: list[dict[str, str]]
     weights: dict[str, float]
+    # In a cascade, those whose answers count.
     active: list[str]
     # scma: the reasoner's whole text, and the segmenter's reply.
     chain: str

@@ -3,6 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
+
+from mapl_flow.rewards.final_answers import final_answer
 
 _MARKS = " \t*_`\"'$.!#>"
 _FINAL = re.compile(r".*\banswer\b[*_ ]*(?:is\b:?|:)(.*)")
@@ -32,6 +35,12 @@ def _final_line(answer: str) -> str:
         line = found[1]
     # A full stop in front may be a decimal point.
     return " ".join(line.lstrip(_MARKS.replace(".", "")).rstrip(_MARKS).split())
+
+
+@lru_cache(maxsize=256)
+def conclusion(text: str) -> str:
+    """The final answer that the text marks, or else all of it. Saved routers depend on this."""
+    return " ".join((final_answer(text) or text).casefold().split()).rstrip(".")
 
 
 def accepts(critique: str) -> bool:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from mapl_flow.core.records import Task
-from mapl_flow.rewards.final_answers import final_answer
 from mapl_graphs.encoders import Encoder
 from mapl_graphs.routers.decisions import Options
 from mapl_graphs.routers.ridge import Array
+from mapl_graphs.verdicts import conclusion
 
 
 def few_features(agents: int, reads_proposals: bool) -> int:
@@ -31,7 +30,7 @@ def features_of(
             said = encoder(text)
             others = {other: theirs or "" for other, theirs in options.items() if other != name}
             agrees = np.array(
-                [one in others and _conclusion(others[one]) == _conclusion(text) for one in agents]
+                [one in others and conclusion(others[one]) == conclusion(text) for one in agents]
             )
             company = max(len(others), 1)
             likeness = sum(float(said @ encoder(theirs)) for theirs in others.values()) / company
@@ -46,8 +45,3 @@ def features_of(
             many += [said, said * asked * math.sqrt(encoder.width) / 2]
         rows.append(np.concatenate([*few, *many]))
     return np.stack(rows)
-
-
-@lru_cache(maxsize=256)
-def _conclusion(text: str) -> str:
-    return " ".join((final_answer(text) or text).casefold().split()).rstrip(".")
