@@ -120,12 +120,12 @@ def test_learners_that_add_nothing_are_told_so(model):
     team = own_graph(model, digits)
     team.agents = {"rider": team.agents["rider"]}
     with pytest.raises(InputError, match="no agent that can learn made a difference"):
-        train("cofi", team, tasks=["1"], steps=1, samples=8, **FAST)
+        train("cofi", team, tasks=["1"], steps=1, samples=8, credit="leave-one-out", **FAST)
 
 
 def test_a_replay_of_a_rollout_samples_as_the_rollout_did(model, store):
     team = sequential([Agent(name, model, max_tokens=2, top_k=1) for name in ("low", "up")], reward=digits)
-    train("cofi", team, tasks=["1"], steps=1, samples=8, **FAST)
+    train("cofi", team, tasks=["1"], steps=1, samples=8, credit="leave-one-out", **FAST)
     replays = list(store.runs(origin="counterfactual"))
     redrawn = [(run, call) for run in replays for call in run.calls if not call.answered_by]
     assert redrawn

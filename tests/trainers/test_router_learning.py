@@ -27,7 +27,14 @@ from mapl_graphs import parallel, routing
 from mapl_graphs.routers.decisions import Decision
 from mapl_graphs.routers.estimators import doubly_robust
 from mapl_graphs.routers.learned import LearnedRouter
-from mapl_trainers.cofi.routing_credit import marginal_credit, marginal_contributions, winner_take_all
+from mapl_trainers.cofi.routing_credit import (
+    doubly_robust_advantages,
+    marginal_contributions,
+    marginal_credit,
+    own_values,
+    reward_baselines,
+    winner_take_all,
+)
 from routed_teams import MU, P, decision, log, right, specialists, tasks
 from toy_task import Steps, StopAfter, weights
 
@@ -39,7 +46,42 @@ def deltas(chosen, reward, mu):
     return marginal_contributions(doubly_robust(decision(chosen, reward), mu), P, without)
 
 
-def test_marginal_credit_has_its_hand_worked_values():
+def proposed(texts, chosen, reward):
+    return Decision(Task("x"), dict(zip("abc", texts, strict=True)), tuple(P), "abc"[chosen], reward)
+
+
+def own(texts, chosen, reward, mu=MU):
+    return np.array(
+        [*own_values(proposed(texts, chosen, reward), mu, np.full(3, 0.5), np.full(3, 0.3)).values()]
+    )
+
+
+def test_the_default_credit_has_its_hand_worked_values():
+    assert own("xyz", 1, 1) == pytest.approx([0.05, 0.77, -0.06])
+    # The first two share s = 1 and p = 0.8.
+    assert own("yyz", 1, 1) == pytest.approx([0.68, 0.72, -0.06])
+
+
+@pytest.mark.parametrize("mu", [MU, np.array([-3.0, 9.0, 0.0])])
+def test_its_mean_is_each_proposals_probability_times_its_own_advantage_whatever_is_predicted(mu):
+    mean = sum(P[j] * own("xyz", j, reward, mu) for j, reward in enumerate([1, 0, 1]))
+    assert mean == pytest.approx(P * (np.array([1, 0, 1]) - 0.3))
+
+
+def test_its_baselines_come_from_the_tasks_other_runs_and_from_earlier_rewards():
+    recent = [0.2, 0.6]
+    assert reward_baselines(np.array([0.5, 0.1]), recent) == pytest.approx([0.4, 0.2])
+    first, other = proposed("xyz", 1, 1), proposed("xyz", 0, 0)
+    found = doubly_robust_advantages([first, other], [MU, np.full(3, 0.5)], recent)[0]
+    assert found == pytest.approx({"a": 0.05, "b": 0.67, "c": -0.06})
+    # With no other run, m is the mean of the earlier rewards, 0.4, and b is 0.3.
+    assert doubly_robust_advantages([first], [MU], recent) == [
+        pytest.approx({"a": 0.1, "b": 0.7, "c": -0.04})
+    ]
+    assert doubly_robust_advantages([decision(1, 1)], [MU], recent) == [pytest.approx({"b": 0.7})]
+
+
+def test_the_marginal_credit_has_its_hand_worked_values():
     values = doubly_robust(decision(1, 1), MU)
     assert (values.tolist(), P @ values) == (pytest.approx([0.6, 2.4, 0.2]), pytest.approx(1.06))
     assert deltas(1, 1, MU) == pytest.approx([-0.46, 0.574286, -0.215], abs=1e-6)
@@ -51,7 +93,7 @@ def test_its_mean_over_the_routers_choice_is_the_same_whatever_is_predicted(mu):
     assert mean == pytest.approx([0.3, -0.3, 0.075])
 
 
-def test_the_expected_doubly_robust_gradient_is_the_teams_and_winner_take_alls_is_not():
+def test_the_expected_marginal_gradient_is_the_teams_and_winner_take_alls_is_not():
     """The predictor's weights are random, and it reads each proposal and whether the others agree with it."""
     task, texts, truth = Task("x"), ["red", "sky blue"], np.array([[1, 0.2], [0, 0.7], [0.4, 0.9]])
     router = LearnedRouter(tuple("abc"), True, "words", tau=0.7, epsilon=0.1)
@@ -223,17 +265,15 @@ def test_an_unchosen_agents_credit_follows_the_predicted_reward_of_its_proposal(
 
     log = [chose_a(i, ["good", "poor"][i % 2], "other") for i in range(20)]
     router = LearnedRouter(("a", "b"), True, "words", tau=1, epsilon=0.05).fitted(log)
-    good, poor = (
-        marginal_credit(chose_a(99, "so so", b), router, unseen=False) for b in ("good", "poor")
-    )
+    good, poor = (marginal_credit(chose_a(99, "so so", b), router, unseen=False) for b in ("good", "poor"))
     assert good["b"] > poor["b"] + 0.2
 
 
-@pytest.mark.parametrize(("credit", "learn"), [("doubly-robust", 2), ("winner-take-all", 1)])
-def test_only_marginal_credit_reaches_an_agent_that_was_not_chosen(make_model, credit, learn):
+@pytest.mark.parametrize(("credit", "learn"), [(None, 2), ("marginal", 2), ("winner-take-all", 1)])
+def test_only_winner_take_all_passes_over_an_agent_that_was_not_chosen(make_model, credit, learn):
     team, steps = proposers(make_model), Steps()
-    team.reward = lambda _, run: 1.0 + (run.output == "b")
-    train("cofi", team, tasks=["1"], steps=1, samples=1, credit=credit, warmup=0, hooks=[steps], **FAST)
+    team.reward = lambda _, run: 1.0 + sum(map(ord, run.output)) / 100
+    train("cofi", team, tasks=["1"], steps=1, samples=1, credit=credit, warmup=4, hooks=[steps], **FAST)
     assert sum(steps.metrics[0][f"grad_norm/{name}"] > 0 for name in team.agents) == learn
 
 

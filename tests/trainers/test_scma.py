@@ -116,6 +116,16 @@ def test_a_flat_penalty_shortens_the_reasoning_and_calls_no_other_role(model, st
     ]
 
 
+def test_the_penalty_weighs_the_same_at_any_alpha_unless_advantages_are_left_raw(model):
+    def gradient_norm(**settings):
+        team, steps = single([reasoner(model)], reward=lambda *_: 1), Steps()
+        train("scma", team, steps=1, penalty="flat", cut_off_cost=0, hooks=[steps], **settings, **FAST)
+        return steps.metrics[0]["grad_norm/solver"]
+
+    assert gradient_norm() == pytest.approx(gradient_norm(alpha=1), rel=1e-4)
+    assert gradient_norm() > 10 * gradient_norm(normalize=False)
+
+
 def test_plain_grpo_has_no_penalty(model):
     with pytest.raises(InputError, match="nothing to learn from"):
         train("scma", single([reasoner(model)], reward=lambda *_: 1), steps=1, penalty="none", **FAST)
