@@ -6,26 +6,23 @@ as it ends, so the same command goes on from where it stopped.
 """
 
 import argparse
-import json
 import os
-import shutil
-import sys
 import time
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import yaml
-from paper_report import Result, against_mapl, plot, table
+from demonstrations import log_right_calls
+from learning import EXAMPLES, MODEL, example_team, kept, trained_version
+from paper_report import START, Result, against, plot, table
 
 import mapl_graphs
-from mapl_flow import Hooks, InputError, Store, Task, Team, evaluate, load_team, read_tasks, train
-from mapl_flow.training.trainer import can_resume
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
+from mapl_flow import InputError, Store, Task, Team, Version, evaluate, read_tasks
+from mapl_flow.core.answers import answers_in, is_cut_off
+from mapl_flow.training.train import load_trainer
 
 
 @dataclass(frozen=True)
@@ -68,27 +65,17 @@ With --preset paper the models are the paper's, and so are the numbers of runs: 
 - The single agent is one call that writes every role."""
 
 
-def team_for(arguments: argparse.Namespace, folder: Path) -> Team:
-    domain = DOMAINS[arguments.domain]
-    shutil.copytree(EXAMPLES / domain.example, folder / "team", dirs_exist_ok=True)
-    file = folder / "team" / "team.yaml"
-    settings = yaml.safe_load(file.read_text()) | {"model": f"local/{arguments.model}"}
-    if "Qwen3-1.7B" in arguments.model:
-        settings["chat_template_kwargs"] = {"enable_thinking": False}
-    file.write_text(yaml.safe_dump(settings, sort_keys=False))
-    return load_team(file)
-
-
 def tasks_for(arguments: argparse.Namespace) -> tuple[list[Task], list[Task]]:
     """Those for training, and the last --unseen of the file, which training never gets."""
     if arguments.domain == "demo" and not arguments.tasks:
-        return read_tasks(EXAMPLES / "tools" / "tasks.jsonl"), read_tasks(EXAMPLES / "tools" / "unseen.jsonl")
+        tasks, unseen = (read_tasks(EXAMPLES / "tools" / f"{file}.jsonl") for file in ("tasks", "unseen"))
+        return tasks, unseen[: arguments.unseen]
     if not arguments.tasks:
         raise InputError(f"The domain {arguments.domain} needs --tasks, its benchmark's file.")
     tasks = read_tasks(arguments.tasks, input_field=arguments.input_field)
     if arguments.shortest:
-        kept = {task.id for task in sorted(tasks, key=lambda task: len(task.input))[: arguments.shortest]}
-        tasks = [task for task in tasks if task.id in kept]
+        short = {task.id for task in sorted(tasks, key=lambda task: len(task.input))[: arguments.shortest]}
+        tasks = [task for task in tasks if task.id in short]
     if len(tasks) <= arguments.unseen:
         raise InputError(f"{arguments.tasks} has {len(tasks)} tasks. Give a smaller --unseen.")
     return tasks[: -arguments.unseen], tasks[-arguments.unseen :]
@@ -103,15 +90,12 @@ def sizes(method: str, arguments: argparse.Namespace) -> dict[str, int]:
     return size | {"samples": 80} if arguments.preset and method in ("madpo", "marlhf") else size
 
 
-class Curve(Hooks):
-    """Keeps each step's metrics in a file, as a training may be stopped and resumed."""
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-
-    def on_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        with self._file.open("a") as file:
-            print(json.dumps({"step": step, **metrics}), file=file)
+def start_of(team: Team, arguments: argparse.Namespace, store: Store, folder: Path, seed: int) -> Version:
+    """sft on the right calls of the first --sft training tasks. Each method makes it again, from the seed."""
+    log_right_calls(team, tasks_for(arguments)[0][: arguments.sft], store)
+    return trained_version(
+        "sft", team, None, store, folder, seed=seed, holdout=0, epochs=arguments.sft_epochs
+    )[0]
 
 
 def measure(
@@ -120,28 +104,35 @@ def measure(
     training, unseen = tasks_for(arguments)
     started, version = time.monotonic(), None
     # A store for each, so that no trainer sees another's runs or preferences.
-    with Store(folder / f"{method}-{seed}" / "store.db") as store:
+    own = folder / f"{method}-{seed}"
+    with Store(own / "store.db") as store:
         if method in UNTRAINED:
             structure = getattr(mapl_graphs, UNTRAINED[method])
             team = structure(list(team.agents.values()), name=team.name, reward=team.reward)
-        elif not (version := store.version(team.name, "latest")):
+        elif arguments.sft:
+            version = start_of(team, arguments, store, own, seed)
+        if method in TRAINED:
             algorithm, settings = TRAINED[method]
-            resume = any(map(can_resume, (folder / f"{method}-{seed}").glob("weights/*/*")))
             settings = {**settings, **sizes(method, arguments), "seed": seed}
+            if (
+                arguments.domain == "demo"
+                and "cut_off_cost" in load_trainer(algorithm).model_fields
+                and method != "mapl"
+            ):
+                # There the limit on tokens is meant to end an answer.
+                settings["cut_off_cost"] = 0
             settings |= dict(one.split("=", 1) for one in arguments.set)
-            hooks = [Curve(folder / f"{method}-{seed}" / "steps.jsonl")]
-            version = train(
-                algorithm, team, tasks=training, store=store, resume=resume, hooks=hooks, **settings
-            )
+            version, _ = trained_version(algorithm, team, training, store, own, start=version, **settings)
         minutes = (time.monotonic() - started) / 60
         runs = evaluate(
             team, unseen, version=version, store=store, samples=arguments.eval_samples, seed=seed
         ).runs
     headline = DOMAINS[arguments.domain].headline
-    samples: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    samples: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     for run in runs:
         if run.reward is not None:
-            samples[run.task.id].append((run.reward, run.metrics.get(headline, 0)))
+            cut = fmean([*map(is_cut_off, answers_in(run))] or [0])
+            samples[run.task.id].append((run.reward, run.metrics.get(headline, 0), cut))
     scores = {task: [fmean(column) for column in zip(*own, strict=True)] for task, own in samples.items()}
     return {"minutes": minutes, "scores": scores}
 
@@ -151,7 +142,7 @@ def main() -> None:
         description=__doc__, epilog=DIFFERENCES, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("domain", choices=DOMAINS)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--preset", choices=["paper"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--tasks", type=Path)
@@ -162,8 +153,12 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--samples", type=int, default=6)
     parser.add_argument(
-        "--methods", nargs="+", choices=[*UNTRAINED, *TRAINED], default=[*UNTRAINED, *TRAINED]
+        "--methods", nargs="+", choices=[*UNTRAINED, START, *TRAINED], default=[*UNTRAINED, *TRAINED]
     )
+    parser.add_argument(
+        "--sft", type=int, default=0, help="bfcl: start from sft on this many tasks' right calls"
+    )
+    parser.add_argument("--sft-epochs", type=int, default=3)
     parser.add_argument("--eval-samples", type=int, default=1)
     parser.add_argument(
         "--set", nargs="+", default=[], metavar="NAME=VALUE", help="the trainers' other settings"
@@ -173,6 +168,10 @@ def main() -> None:
     domain = DOMAINS[arguments.domain]
     if arguments.samples % 2:
         parser.error("mapl gives half of --samples to its comparator, so it must be even.")
+    if arguments.sft and arguments.domain != "bfcl":
+        parser.error("--sft needs the domain bfcl, whose tasks list the right calls.")
+    if START in arguments.methods and not arguments.sft:
+        parser.error(f"The method {START} needs --sft.")
     if arguments.preset:
         arguments.model = domain.papers_model or parser.error("The demo is not one of the paper's domains.")
         print(DIFFERENCES, end="\n\n")
@@ -187,23 +186,23 @@ def main() -> None:
         f"{arguments.steps}x{arguments.batch_size}x{arguments.samples}",
         arguments.eval_samples > 1 and arguments.eval_samples,
         arguments.preset,
+        arguments.sft and f"sft{arguments.sft}x{arguments.sft_epochs}",
         *arguments.set,
     ]
     folder = arguments.out / "-".join(str(part) for part in name if part)
     folder.mkdir(parents=True, exist_ok=True)
-    team = team_for(arguments, folder)
+    team = example_team(domain.example, arguments.model, folder)
     results: dict[str, list[Result]] = {}
     for method in arguments.methods:
         for seed in arguments.seeds:
-            file = folder / f"{method}-{seed}.json"
-            if not file.exists():
-                print(f"{method}, seed {seed}", file=sys.stderr)
-                file.write_text(json.dumps(measure(method, seed, team, arguments, folder)))
-            results.setdefault(method, []).append(Result(**json.loads(file.read_text())))
+            found = kept(
+                folder / f"{method}-{seed}.json", partial(measure, method, seed, team, arguments, folder)
+            )
+            results.setdefault(method, []).append(Result(**found))
     print(f"{arguments.model}, {os.cpu_count()} cores, {arguments.steps} steps, seeds {arguments.seeds}\n")
-    print(table(results, domain.headline, list(TRAINED)), against_mapl(results), sep="\n\n")
+    print(table(results, domain.headline, [START, *TRAINED]), against(results, domain.headline), sep="\n\n")
     title = f"{arguments.domain}: reward on unseen tasks, with 95% intervals. Blue is trained."
-    (folder / "plot.svg").write_text(plot(results, list(TRAINED), title))
+    (folder / "plot.svg").write_text(plot(results, [START, *TRAINED], title))
     print(f"\nThe plot is {folder / 'plot.svg'}.")
 
 

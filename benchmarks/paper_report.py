@@ -8,12 +8,12 @@ from statistics import fmean
 
 from mapl_flow.core.stats import student
 
-BASELINE, ORACLE = "parallel", "magrpo"
+BASELINE, ORACLE, START = "parallel", "magrpo", "sft"
 
 
 @dataclass(frozen=True)
 class Result:
-    """One method with one seed. `scores` has each task's reward and headline metric, by the task's id."""
+    """One method with one seed. `scores` has each task's reward, headline metric and share cut off."""
 
     minutes: float
     scores: Mapping[str, Sequence[float]]
@@ -28,9 +28,9 @@ def per_task(seeds: Sequence[Result], column: int = 0) -> dict[str, float]:
     return {task: fmean(result.scores[task][column] for result in seeds) for task in tasks}
 
 
-def gains(seeds: Sequence[Result], against: Sequence[Result]) -> list[float]:
-    theirs = per_task(against)
-    return [value - theirs[task] for task, value in per_task(seeds).items() if task in theirs]
+def gains(seeds: Sequence[Result], others: Sequence[Result], column: int = 0) -> list[float]:
+    theirs = per_task(others, column)
+    return [value - theirs[task] for task, value in per_task(seeds, column).items() if task in theirs]
 
 
 def spread(values: Sequence[float]) -> tuple[float, float, float]:
@@ -57,6 +57,7 @@ def table(results: Results, headline: str, trained: Sequence[str]) -> str:
             if gain and whole > 0 and method in trained
             else "",
             f"`{headline}`": f"{fmean(per_task(own, 1).values()):.3f}",
+            "Cut off": f"{fmean(per_task(own, 2).values()):.0%}",
             "Minutes": f"{fmean(one.minutes for one in own):.0f}" * (method in trained),
         }
         if len(own) > 1:
@@ -66,12 +67,15 @@ def table(results: Results, headline: str, trained: Sequence[str]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def against_mapl(results: Results) -> str:
+def against(results: Results, headline: str) -> str:
     """The paired differences that the table's own intervals cannot show."""
-    others = [method for method in results if method != "mapl" and "mapl" in results]
-    return "\n".join(
-        f"mapl less {one}: {_shown(gains(results['mapl'], results[one]), '+')}" for one in others
-    )
+    pairs = [(one, start) for start in (BASELINE, START) for one in results if one not in (BASELINE, start)]
+    pairs += [("mapl", one) for one in results if one not in ("mapl", BASELINE, START)]
+    lines = []
+    for ours, theirs in (pair for pair in pairs if set(pair) <= results.keys()):
+        reward, metric = (_shown(gains(results[ours], results[theirs], column), "+") for column in (0, 1))
+        lines.append(f"{ours} less {theirs}: reward {reward}, {headline} {metric}")
+    return "\n".join(lines)
 
 
 def plot(results: Results, trained: Sequence[str], title: str) -> str:

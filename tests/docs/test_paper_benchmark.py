@@ -5,6 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mapl_flow import read_tasks, record
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -17,7 +19,7 @@ def test_gains_are_paired_by_task_and_seeds_are_averaged_within_one():
     report = importlib.import_module("paper_report")
 
     def seed(*rewards):
-        return report.Result(3, {str(task): (reward, 1) for task, reward in enumerate(rewards)})
+        return report.Result(3, {str(task): (reward, 1, 0) for task, reward in enumerate(rewards)})
 
     results = {
         "parallel": [seed(0, 1, 2), seed(0, 1, 2)],
@@ -25,20 +27,20 @@ def test_gains_are_paired_by_task_and_seeds_are_averaged_within_one():
         "mapl": [seed(0, 2, 4), seed(2, 4, 6)],
     }
     # The gains are 1, 2 and 3, and 4.3027 / sqrt(3) = 2.4841.
-    row = "| `mapl` | 3.000 (-1.968 to 7.968) | +2.000 (-0.484 to +4.484) | 50% | 1.000 | 3 | 2.000, 4.000 |"
-    assert report.table(results, "exact", ["magrpo", "mapl"]).splitlines()[-1] == row
+    row = "| `mapl` | 3.000 (-1.968 to 7.968) | +2.000 (-0.484 to +4.484) | 50% | 1.000 | 0% | 3 |"
+    assert report.table(results, "exact", ["magrpo", "mapl"]).splitlines()[-1] == f"{row} 2.000, 4.000 |"
 
 
 def test_the_command_trains_evaluates_draws_and_pays_for_nothing_twice(model, monkeypatch, capsys):
     paper = importlib.import_module("paper")
-    load_team = paper.load_team
+    example_team = paper.example_team
 
-    def with_a_reward_that_random_text_can_earn(file):
-        team = load_team(file)
+    def with_a_reward_that_random_text_can_earn(*arguments):
+        team = example_team(*arguments)
         team.reward = lambda task, run: sum(run.calls[0].completion_ids) / 4000
         return team
 
-    monkeypatch.setattr(paper, "load_team", with_a_reward_that_random_text_can_earn)
+    monkeypatch.setattr(paper, "example_team", with_a_reward_that_random_text_can_earn)
     size = ["--shortest", "3", "--unseen", "2", "--steps", "1", "--samples", "2"]
     given = ["--model", model.removeprefix("local/"), "--tasks", str(ROOT / "examples/tools/tasks.jsonl")]
     monkeypatch.setattr(sys, "argv", ["paper", "demo", *given, *size, "--methods", "parallel", "mapl"])
@@ -47,6 +49,27 @@ def test_the_command_trains_evaluates_draws_and_pays_for_nothing_twice(model, mo
     assert "| `mapl` |" in first
     assert len(ElementTree.parse(next(Path().glob("**/plot.svg"))).findall("{*}circle")) == 2
 
-    monkeypatch.setattr(paper, "measure", None)
+    monkeypatch.setattr(paper, "measure", lambda *_: pytest.fail("It is measured again."))
     paper.main()
     assert capsys.readouterr().out == first
+
+
+def test_sfts_demonstrations_have_the_teams_own_prompts_and_are_exactly_right(model, store, shared_data):
+    team = importlib.import_module("learning").example_team("bfcl", model.removeprefix("local/"), Path())
+    tasks = read_tasks(shared_data / "bfcl" / "BFCL_v4_parallel.json", limit=50)
+    for _ in range(2):
+        importlib.import_module("demonstrations").log_right_calls(team, tasks, store)
+    shown = list(store.runs())
+    assert [team.reward(run.task, run).metrics["exact"] for run in shown] == [1] * 50
+    with record(store) as recording:
+        team.invoke(shown[0].task)
+    made = store.run(recording.run_ids[0])
+    assert {c.agent: c.messages for c in made.calls} == {c.agent: c.messages for c in shown[0].calls}
+
+
+def test_the_extraction_tasks_that_are_scored_share_no_value_with_those_for_training():
+    notes = importlib.import_module("extraction").notes
+    seen, unseen = (
+        {v for note in notes(96, unseen=own) for v in note.fields.values()} for own in (False, True)
+    )
+    assert seen and unseen and not seen & unseen
