@@ -31,7 +31,7 @@ def estimate(shape: Shape, work: Workload, agents: int, device: str, free: float
 
 def show_table() -> None:
     print("| Shape | Base | 350-token prompts | 8,000-token prompts |\n|---|---|---|---|")
-    for name in SHAPES:
+    for name in list(SHAPES)[1:]:
         for base in ("bfloat16", "4bit"):
             how = {"itemsize": 2, "four_bit": base == "4bit"}
             works = [Workload(name, 4, 4, prompt, 256) for prompt in (350, 8000)]

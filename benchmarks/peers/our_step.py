@@ -78,7 +78,7 @@ def our_step(
         stack.enter_context(patch("mapl_trainers.loop.loop.batch_at", _from_here(spent)))
         train(algorithm, team, store=store, hooks=[Meter()], progress=False, **options, **settings)
     paths = engine_for(LOCAL + work.model).paths
-    if not paths.is_tuned or (paths.tuned.capture is not None and paths.tuned.capture.broken):
+    if not paths.is_tuned or (paths.captures is not None and paths.captures.broken):
         sys.exit("The engine gave up its tuned path or its captured steps. Run a training to see why.")
     return {
         **{name: spent[name] for name in ("total", "tokens", "prefill", "update")},

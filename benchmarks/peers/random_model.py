@@ -7,8 +7,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 from workload import WORDS
 
+from mapl_flow.models.engine.weights.loading import no_progress_bars, pick_device
+
 # Layers, width, the inner width, heads, and whether the output layer is the embedding.
 SHAPES = {
+    "tiny": (2, 64, 128, 8, True),
     "qwen3-0.6b": (28, 1024, 3072, 16, True),
     "qwen3-1.7b": (28, 2048, 6144, 16, True),
     "qwen3-4b": (36, 2560, 9728, 32, True),
@@ -33,13 +36,7 @@ def config_of(shape: str, layers: int | None = None) -> Qwen3Config:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("folder")
-    parser.add_argument("--layers", type=int, help="fewer than the real model has")
-    options = parser.parse_args()
-
+def save(shape: str, folder: str, layers: int | None = None) -> None:
     words = ["<end>", "<pad>", "<unknown>", "user", "assistant", *WORDS, *map(str, range(_VOCABULARY))]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words[:_VOCABULARY])}, "<unknown>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -47,10 +44,20 @@ def main() -> None:
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}assistant "
     )
-    tokenizer.save_pretrained(options.folder)
+    tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    config = config_of(options.shape, options.layers)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(options.folder)
+    with pick_device(), no_progress_bars():
+        AutoModelForCausalLM.from_config(config_of(shape, layers), dtype=torch.bfloat16).save_pretrained(
+            folder
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder")
+    parser.add_argument("--layers", type=int, help="fewer than the real model has")
+    save(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

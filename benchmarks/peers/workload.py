@@ -46,6 +46,9 @@ class Workload:
             texts.append(text)
         return texts
 
+    def encoded(self, agent: str) -> list[tuple[int, ...]]:
+        return [chat_format(LOCAL + self.model).encode_prompt([_asked(text)]) for text in self.texts(agent)]
+
     def rendered(self, agent: str) -> list[str]:
         """For a peer that is given plain text."""
         tokenizer, options = self.tokenizer(), {"add_generation_prompt": True, "tokenize": False}

@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import pairwise
 from unittest.mock import Mock
 from weakref import WeakSet
 
@@ -19,14 +20,13 @@ from engines import assert_same, gradient, mixed_examples, random_adapter, sampl
 from mapl_flow import Agent, InputError, MaplFlowError, Task
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import chat_format, dispatcher, engine_for
-from mapl_flow.models.engine.capturing import Capture
 from mapl_flow.models.engine.decoding.batch import Decoding
+from mapl_flow.models.engine.decoding.capturing import Captures
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.lanes import LaneCache, StepLayout
 from mapl_flow.models.engine.decoding.prefix_cache import BLOCK, PrefixCache
 from mapl_flow.models.engine.requests import Example, Request
 from mapl_flow.models.engine.scoring.attention import TreeLayout
-from mapl_flow.models.engine.scoring.tuned import ARCHITECTURES
 from mapl_flow.models.engine.worker import Engine
 from mapl_graphs import discussion, sequential
 
@@ -53,7 +53,7 @@ def forward_passes(engine, monkeypatch, layout_kind):
 
 def arriving_at_random(engine, seed):
     """Requests that share starts, and join a batch of a few lanes at random steps. Some are cancelled."""
-    rng, decoding = random.Random(seed), Decoding(engine.paths.tuned)
+    rng, decoding = random.Random(seed), Decoding(engine.paths.tuned, engine.paths.captures)
     adapters = [None, random_adapter(engine, 1), random_adapter(engine, 2, rank=2)]
     decoding._most_columns, prompts, rows = 500, [tokens(rng, 40)], []
     with torch.no_grad():
@@ -76,7 +76,9 @@ def arriving_at_random(engine, seed):
     return [row.request for row in kept], [row.future.result(0) for row in kept]
 
 
-@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+@pytest.mark.parametrize(
+    "architecture", ["llama", "mistral", "gemma2", "gemma4_text", "gpt_oss", "phi3", "qwen3_moe"]
+)
 def test_rows_that_join_at_any_step_draw_what_they_would_alone(make_model, architecture):
     engine = engine_for(make_model(architecture))
     assert_as_on_the_plain_path(engine, *arriving_at_random(engine, architecture))
@@ -268,12 +270,13 @@ class Tape(TorchDispatchMode):
                     old.copy_(new)
 
 
-class Taping(Capture):
-    replays = 0
+class Taping(Captures):
+    replays = records = 0
 
     def record(self, work):
         with Tape() as tape:
             output = work()
+        self.records += 1
 
         def replay():
             self.replays += 1
@@ -282,54 +285,97 @@ class Taping(Capture):
         return replay, output
 
 
-@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
-def test_a_step_can_be_captured_and_its_replays_draw_the_same(make_model, architecture, monkeypatch):
-    engine, capture = engine_for(make_model(architecture)), Taping("cpu")
-    monkeypatch.setattr(engine.paths.tuned, "capture", capture)
-    monkeypatch.setattr("mapl_flow.models.engine.capturing._REPEATS", 1)
+def taping(engine, monkeypatch):
+    monkeypatch.setattr(engine.paths, "captures", Taping(engine.device))
+    monkeypatch.setattr(engine, "_shared", engine.new_sampler())
     monkeypatch.setattr("mapl_flow.models.engine.decoding.batch._CAPTURED_COLUMNS", 32)
+    return engine.paths.captures
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gemma4_text"])
+def test_a_step_can_be_captured_and_its_replays_draw_the_same(make_model, architecture, monkeypatch):
+    engine = engine_for(make_model(architecture))
+    captures = taping(engine, monkeypatch)
+    monkeypatch.setattr("mapl_flow.models.engine.decoding.capturing._REPEATS", 1)
     drawn = arriving_at_random(engine, 1)
-    assert capture and capture.replays > 20
+    assert captures and captures.replays > 20
     assert_as_on_the_plain_path(engine, *drawn)
 
 
-def test_an_engines_graphs_are_dropped_together(monkeypatch):
-    alive = WeakSet()
+def test_graphs_serve_later_steps_of_a_training_and_never_weights_that_they_did_not_read(model, monkeypatch):
+    engine, rng, counts = engine_for(model), random.Random(0), []
+    captures, first = taping(engine, monkeypatch), random_adapter(engine, 1)
 
-    class Graph:
-        def __init__(self):
+    def wave(adapter):
+        requests = [
+            Request(tokens(rng, 9), 8, 1.0, i, adapter, allowed=lambda _: range(99)) for i in range(4)
+        ]
+        assert_as_on_the_plain_path(engine, requests, sample(engine, requests))
+        counts.append(captures.records)
+
+    wave(first)
+    engine.call(lambda: [own.detach().mul_(2) for own in first.parameters()])
+    wave(first)
+    wave(random_adapter(engine, 2))
+    assert counts == [1, 1, 1]
+    for adapter in (None, engine.adapters.merged(first), None):
+        wave(adapter)
+    assert counts[3:] == [2, 3, 4]
+
+
+def test_a_cache_that_is_kept_for_later_is_given_up_before_a_batch_is_made_smaller(
+    model, monkeypatch, caplog
+):
+    engine = engine_for(model)
+    captures = taping(engine, monkeypatch)
+    sample(engine, [Request((1, 2), 4)])
+
+    def work(size):
+        if captures._spare:
+            raise torch.OutOfMemoryError("out of memory")
+        return size
+
+    assert captures._spare and engine.paths.tokens.within(100, work) == 100 and not caplog.text
+
+
+def test_an_engines_graphs_are_dropped_together(model, monkeypatch):
+    alive, seen, engine = WeakSet(), [], engine_for(model)
+
+    class Graph(Tape):
+        def capture_begin(self, *_, **__):
+            seen.append(len(alive))
             alive.add(self)
+            self.__enter__()
 
-        def replay(self): ...
+        def capture_end(self):
+            self.__exit__(None, None, None)
+
         def pool(self): ...
 
-    for name in ("device", "stream", "graph"):
+    for name in ("device", "stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
     for name, fake in {"Stream": Mock(), "current_stream": Mock(), "CUDAGraph": Graph}.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    capture = Capture(torch.device("cpu"))
-    steps = [capture.record(list) for _ in range(2)]
-    del steps[0]
-    steps.append(capture.record(list))
-    assert len(alive) == 3
-    steps.clear()
-    capture.record(list)
-    assert len(alive) == 1
+    monkeypatch.setattr(engine.paths, "captures", Captures(engine.device))
+    monkeypatch.setattr("mapl_flow.models.engine.decoding.capturing._MOST_GRAPHS", 2)
+    arriving_at_random(engine, 1)
+    assert seen.count(0) > 1 and max(seen) == 2
+    assert all(later in (0, earlier + 1) for earlier, later in pairwise(seen))
 
 
-@pytest.mark.parametrize("record", [Capture.record, lambda _, work: (lambda: None, work())])
+@pytest.mark.parametrize("record", [Mock(side_effect=RuntimeError), lambda _, work: (lambda: None, work())])
 def test_a_capture_that_fails_or_replays_wrongly_is_given_up(model, record, monkeypatch, caplog):
-    engine, capture = engine_for(model), Capture(torch.device("cpu"))
-    monkeypatch.setattr(engine.paths.tuned, "capture", capture)
-    monkeypatch.setattr(Capture, "record", record)
+    engine = engine_for(model)
+    captures = taping(engine, monkeypatch)
+    monkeypatch.setattr(Taping, "record", record)
     drawn = arriving_at_random(engine, 2)
-    assert not capture and caplog.text.count("could not be captured") == 1
+    assert not captures and caplog.text.count("could not be captured") == 1
     assert_as_on_the_plain_path(engine, *drawn)
 
 
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
 def test_a_device_on_which_the_paths_disagree_takes_the_plain_one(model, fault, monkeypatch):
-    def attend(layout, layer, query, *_):
+    def attend(layout, rule, query, *_):
         if fault == "raises":
             raise RuntimeError("no kernel")
         return query

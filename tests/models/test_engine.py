@@ -1,9 +1,15 @@
+import json
 import random
+import re
 import shutil
+import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,18 +17,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AutoModelForCausalLM
 
 from engines import assert_same, gradient, mixed_examples, random_adapter, sample, tokens
 from mapl_flow import InputError
 from mapl_flow.models.engine import chat_format, engine_for
-from mapl_flow.models.engine.decoding.draws import Row, draw
+from mapl_flow.models.engine.decoding.draws import Row, _at_share, draw
 from mapl_flow.models.engine.decoding.lanes import StepLayout
 from mapl_flow.models.engine.requests import Example, Request
+from mapl_flow.models.engine.scoring import flash
+from mapl_flow.models.engine.scoring.families import ARCHITECTURES
 from mapl_flow.models.engine.scoring.packing import pack
-from mapl_flow.models.engine.scoring.tuned import ARCHITECTURES, fits
 from mapl_flow.models.engine.weights.loading import from_pretrained, pick_device, pick_dtype
 from mapl_flow.models.engine.worker import Engine
+from tiny_models import TUNED
 
 
 def with_peft(model, folder, **options):
@@ -31,7 +40,7 @@ def with_peft(model, folder, **options):
     )
 
 
-@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+@pytest.mark.parametrize("architecture", TUNED)
 def test_tuned_and_plain_paths_agree_on_logprobs_and_gradients(make_model, architecture, monkeypatch):
     engine = engine_for(make_model(architecture))
     adapter, examples = random_adapter(engine, 1), mixed_examples()
@@ -42,7 +51,13 @@ def test_tuned_and_plain_paths_agree_on_logprobs_and_gradients(make_model, archi
     assert_same(tuned[1], gradient(engine, adapter, examples))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_every_family_on_the_tuned_path_is_among_those_that_are_tested(make_model):
+    assert {
+        chat_format(make_model(one)).config.get_text_config().model_type for one in TUNED
+    } == ARCHITECTURES
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt_oss"])
 def test_the_paths_agree_on_a_prompt_that_is_longer_than_a_micro_batch(make_model, architecture, monkeypatch):
     engine, rng = engine_for(make_model(architecture)), random.Random(1)
     prompt, adapter = tokens(rng, 1300), random_adapter(engine, 1)
@@ -52,7 +67,7 @@ def test_the_paths_agree_on_a_prompt_that_is_longer_than_a_micro_batch(make_mode
     assert_same(tuned, gradient(engine, adapter, examples))
 
 
-@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+@pytest.mark.parametrize("architecture", TUNED)
 def test_both_paths_sample_the_same_tokens_from_a_batch_that_mixes_agents(
     make_model, architecture, monkeypatch
 ):
@@ -76,13 +91,15 @@ def test_both_paths_sample_the_same_tokens_from_a_batch_that_mixes_agents(
     assert_same(*(torch.tensor([lp for c in path for lp in c.logprobs]) for path in (tuned, plain)))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text", "gemma2", "gpt_neox"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen3", "gemma3_text", "gemma4_text", "gpt_oss", "gpt_neox"]
+)
 def test_logprobs_and_gradients_are_those_of_peft_on_one_unpadded_sequence(
     make_model, architecture, tmp_path
 ):
     engine = engine_for(make_model(architecture))
     adapter, examples = random_adapter(engine, 3), mixed_examples()
-    assert engine.paths.is_tuned == (architecture in ARCHITECTURES)
+    assert engine.paths.is_tuned == (architecture in TUNED)
     engine.adapters.save(adapter, tmp_path)
     peft = with_peft(make_model(architecture), tmp_path, is_trainable=True)
     expected = []
@@ -110,10 +127,13 @@ def test_greedy_text_is_that_of_peft_at_the_same_precision(make_model, dtype, tm
     model, rng = make_model("qwen3", dtype=dtype), random.Random(4)
     engine = engine_for(model)
     engine.adapters.save(random_adapter(engine, 4), tmp_path)
-    peft = with_peft(model, tmp_path)
+    peft = with_peft(model, tmp_path).to(engine.device)
     for prompt in [tokens(rng, 20) for _ in range(5)]:
         (ours,) = sample(engine, [Request(prompt, 40, 0.0, adapter=engine.adapter_at(tmp_path))])
-        assert list(ours.ids) == peft.generate(torch.tensor([prompt]), max_new_tokens=40)[0, 20:].tolist()
+        assert (
+            list(ours.ids)
+            == peft.generate(torch.tensor([prompt]).to(engine.device), max_new_tokens=40)[0, 20:].tolist()
+        )
 
 
 @pytest.mark.parametrize("tuned", [True, False])
@@ -134,7 +154,7 @@ def test_before_any_update_the_ratio_at_temperature_0_7_is_1(model):
 
     def ratio(temperature):
         examples = [Example(prompt, completion.ids, temperature) for completion in drawn]
-        return (torch.cat(engine.logprobs(adapter, examples)) - sampled).exp()
+        return (torch.cat(engine.logprobs(adapter, examples)).cpu() - sampled).exp()
 
     assert (ratio(0.7) - 1).abs().max() < 1e-4
     assert (ratio(1.0) - 1).abs().max() > 0.1
@@ -245,11 +265,117 @@ def test_an_adapter_of_another_model_is_refused(make_model, model, tmp_path):
         engine_for(model).adapter_at(tmp_path)
 
 
-def test_rotary_embeddings_that_depend_on_the_batch_take_the_plain_path():
-    from transformers import LlamaConfig
+@pytest.mark.parametrize("tuned", [True, False])
+def test_a_long_sequence_does_not_change_the_rotary_embedding_of_a_short_one(make_model, tuned, tmp_path):
+    folder = shutil.copytree(make_model("phi3").removeprefix("local/"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"original_max_position_embeddings": 32}
+    config["rope_parameters"] |= {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 4,
+        "long_factor": [9.0] * 4,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    engine, rng = engine_for(f"local/{folder}"), random.Random(0)
+    assert engine.paths.is_tuned and engine.paths.longest == 32
+    engine.paths.is_tuned = tuned
+    requests = [Request(tokens(rng, length), 6, seed=length) for length in (12, 40, 25)]
+    drawn = sample(engine, requests)
+    assert [own.ids for own in drawn] == [sample(engine, [request])[0].ids for request in requests]
+    examples = [Example(request.prompt, own.ids) for request, own in zip(requests, drawn, strict=True)]
+    together = torch.cat(engine.logprobs(None, examples))
+    assert_same(together, torch.cat([engine.logprobs(None, [example])[0] for example in examples]))
+    assert_same(together, torch.tensor([logprob for own in drawn for logprob in own.logprobs]))
 
-    assert fits(LlamaConfig())
-    assert not fits(LlamaConfig(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
+
+@pytest.mark.parametrize("architecture", ["qwen3_5", "gpt_neox", "gemma3_text"])
+def test_the_plain_path_shares_prompts_and_a_batch_and_draws_what_each_row_would_alone(
+    make_model, architecture, monkeypatch
+):
+    engine, rng, shapes = engine_for(make_model(architecture)), random.Random(0), []
+    monkeypatch.setattr(engine.paths, "is_tuned", False)
+    asked = [
+        (tokens(rng, 20), random_adapter(engine, 1)),
+        (tokens(rng, 9), random_adapter(engine, 2, rank=2)),
+    ]
+    asked.append((asked[0][0], None))
+    requests = [Request(prompt, 5, 1.0, seed, adapter) for prompt, adapter in asked for seed in range(3)]
+    embedding = engine.paths.plain._model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape)):
+        together = sample(engine, requests)
+    assert shapes == [(3, 19), *[(9, 1)] * 5]
+    alone = [sample(engine, [request])[0] for request in requests]
+    assert [own.ids for own in together] == [own.ids for own in alone]
+    assert_same(*(torch.tensor([lp for own in way for lp in own.logprobs]) for way in (together, alone)))
+
+
+def flash_attention(query, key, value, query_starts, key_starts, *longest, scale, window_size_left, **_):
+    """What the kernel computes, for a machine that does not have it."""
+    parts = []
+    for (start, end), (first, last) in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
+        assert end - start <= longest[0] and last - first <= longest[1]
+        back = torch.arange(last - first)[start - end :, None] - torch.arange(last - first)
+        seen = (back >= 0) & ((back <= window_size_left) | (window_size_left < 0))
+        sides = (one.transpose(0, 1) for one in (query[start:end], key[first:last], value[first:last]))
+        parts.append(sdpa(*sides, seen.to(query.device), scale=scale, enable_gqa=True).transpose(0, 1))
+    return (torch.cat(parts),)
+
+
+def test_a_pack_that_is_given_to_flash_attention_has_the_same_gradient(make_model, monkeypatch):
+    engine, kernel = engine_for(make_model("gemma3_text")), Mock(wraps=flash_attention)
+    adapter = random_adapter(engine, 1)
+    expected = gradient(engine, adapter, mixed_examples())
+    monkeypatch.setattr(flash, "_has_kernel", lambda _: True)
+    monkeypatch.setattr(flash, "can_take", lambda _: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
+    assert_same(gradient(engine, adapter, mixed_examples()), expected)
+    assert kernel.call_count == 2
+
+
+@pytest.mark.parametrize("architecture", TUNED if torch.cuda.is_available() else ["qwen3", "gemma3_text"])
+def test_in_bfloat16_the_tuned_path_rounds_about_as_much_as_the_plain_one(
+    make_model, architecture, monkeypatch
+):
+    def engine_in(dtype):
+        monkeypatch.setenv("MAPL_FLOW_DTYPE", dtype)
+        return Engine(chat_format(make_model(architecture, dtype="bfloat16")))
+
+    def errors(examples):
+        found = torch.cat(half.logprobs(adapter, examples)), gradient(half, adapter, examples)
+        return torch.stack([(own - right).abs().mean() for own, right in zip(found, expected, strict=True)])
+
+    half, whole = engine_in("bfloat16"), engine_in("float32")
+    adapter, prompts = random_adapter(whole, 1), [example.prompt for example in mixed_examples()]
+    drawn = sample(half, [Request(prompt, 30, 1.0, i, adapter) for i, prompt in enumerate(prompts)])
+    examples = [Example(prompt, own.ids) for prompt, own in zip(prompts, drawn, strict=True)]
+    expected = torch.cat(whole.logprobs(adapter, examples)), gradient(whole, adapter, examples)
+    sampled, tuned = expected[0].new_tensor([lp for own in drawn for lp in own.logprobs]), errors(examples)
+    assert half.paths.is_tuned and not (half.paths.captures is not None and half.paths.captures.broken)
+    half.paths.is_tuned = False
+    plain = errors(examples)
+    assert (tuned < 2 * plain).all() and (sampled - expected[0]).abs().mean() < 2 * plain[0]
+
+
+def test_a_token_is_found_by_its_share_of_the_whole_vocabulary_and_never_has_no_chance():
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.rand(500, 1280, generator=generator)
+    weights *= torch.rand(500, 1280, generator=generator) < 0.01
+    weights[:, 300] = 1
+    shares = torch.cat([torch.tensor([[2.0**-24], [1.0]]), 1 - torch.rand(498, 1, generator=generator)])
+    sums = weights.double().cumsum(dim=1)
+    assert torch.equal(_at_share(weights, shares), torch.searchsorted(sums, shares * sums[:, -1:]))
+
+
+def test_the_command_for_a_gpu_passes_with_only_torch_transformers_and_peft():
+    script, lacking = (
+        Path(__file__).parents[2] / "benchmarks" / "gpu.py",
+        ("lazy_loader", "langgraph", "pydantic"),
+    )
+    sizes = "--shape tiny --prompts 2 --prompt-tokens 20 --new-tokens 6 --waves 2 --repeats 1"
+    code = f"import runpy, sys; sys.modules |= dict.fromkeys({lacking}); "
+    code += f"runpy.run_path({str(script)!r}, None, '__main__')"
+    ended = subprocess.run([sys.executable, "-c", code, *sizes.split()], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert re.search(r"\| 2 \|.*\| generate \| sampling \|.*\| TRL \| total \|", ended.stdout, re.DOTALL)
 
 
 @pytest.mark.parametrize(("cuda", "mps", "expected"), [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])

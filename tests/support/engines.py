@@ -40,7 +40,7 @@ def gradient(engine, adapter, examples, budget=None):
 
 def assert_same(ours, theirs):
     assert theirs.abs().max() > 0
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4 * theirs.abs().max().item())
+    torch.testing.assert_close(ours.cpu(), theirs.cpu(), rtol=0, atol=2e-4 * theirs.abs().max().item())
 
 
 def sample(engine, requests):

@@ -12,15 +12,41 @@ CHATML = (
 PUBLISHED = (trl := find_spec("trl")) and Path(trl.origin).parent / "chat_templates"
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+_ALTERNATING = {**GROUPED, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {**GROUPED, "num_experts_per_tok": 2}
 ARCHITECTURES = {
     "llama": GROUPED,
     "mistral": {**GROUPED, "sliding_window": 9},
+    "ministral": _ALTERNATING,
+    "mixtral": {**_EXPERTS, "num_local_experts": 4},
+    "smollm3": {**_ALTERNATING, "use_sliding_window": True, "no_rope_layer_interval": 2},
     "qwen2": {"num_key_value_heads": 2},
     "qwen3": GROUPED,
+    "qwen3_moe": {**_EXPERTS, "num_experts": 4, "moe_intermediate_size": 8},
     "gemma": {"num_key_value_heads": 1, "head_dim": 8},
-    "gemma3_text": {**GROUPED, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
-    # These two take the plain path.
-    "gemma2": {**GROUPED, "sliding_window": 7},
+    "gemma2": {**_ALTERNATING, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": _ALTERNATING,
+    "gemma4_text": {
+        **_ALTERNATING,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "attention_k_eq_v": True,
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 300,
+        "final_logit_softcapping": 2.0,
+    },
+    "glm4": GROUPED,
+    "glm4_moe": {**_EXPERTS, "n_routed_experts": 4, "moe_intermediate_size": 8},
+    "gpt_oss": {**_EXPERTS, **_ALTERNATING, "num_local_experts": 4},
+    "olmo2": {"num_key_value_heads": 2},
+    "olmo3": _ALTERNATING,
+    "olmoe": {"num_key_value_heads": 2, "num_experts_per_tok": 2, "num_experts": 4},
+    "phi": {"num_key_value_heads": 2},
+    "phi3": {"num_key_value_heads": 2, "sliding_window": 9},
+    # It takes the plain path.
     "gpt_neox": {},
 }
 _SIGHT = {"hidden_size": 16, "intermediate_size": 16}
@@ -29,6 +55,7 @@ _QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mr
 _LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
 # Models that also see images: the settings of the text model, and of the one that sees.
 SEEING = {
+    "gemma3": (_ALTERNATING, {**_SIGHT, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 256}),
     "mistral3": (
         {**GROUPED, "model_type": "ministral3"},
         {
@@ -50,6 +77,8 @@ SEEING = {
         _QWEN_SIGHT,
     ),
 }
+# Those on the tuned path.
+TUNED = sorted({*ARCHITECTURES, *SEEING} - {"gpt_neox", "qwen3_5"})
 
 
 def published_template(name):

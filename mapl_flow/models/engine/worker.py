@@ -200,7 +200,8 @@ class Engine:
     ) -> None:
         # The tuned path's scores take the output layer to be frozen.
         tuned = self.paths.is_tuned and not isinstance(adapter, FullWeights)
-        path = self.paths.tuned if tuned else self.paths.plain
+        short = all(len(one.prompt) + len(one.completion) <= self.paths.longest for one in examples)
+        path = self.paths.tuned if tuned and short else self.paths.plain
         with closing((path.states if states else path.logprobs)(adapter, examples, budget)) as batches:
             for batch in batches:
                 if self._abandoned.is_set():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mapl_flow.core.grouping import grouped
-from mapl_flow.models.engine.capturing import Captures
+from mapl_flow.models.engine.decoding.capturing import Captures
 from mapl_flow.models.engine.decoding.draws import Row, draw
 from mapl_flow.models.engine.decoding.lanes import Lane, LaneCache, StepLayout
 from mapl_flow.models.engine.decoding.prefill import prefill
@@ -32,8 +32,9 @@ class _Output(NamedTuple):
 class Decoding:
     """Rows wait in a queue until the cache, whose size is bounded, has room for all that they may write."""
 
-    def __init__(self, path: TunedPath) -> None:
-        self._path = path
+    def __init__(self, path: TunedPath, captures: Captures | None = None, *, on_base: bool = True) -> None:
+        """Steps that were captured on the base model's weights are of use to other batches, and no others."""
+        self._path, self._captures, self._on_base = path, captures, on_base
         budget = path.cache_bytes
         self._most_columns = budget // path.shape.cache_bytes(
             attention_dtype(path.device, path.dtype).itemsize
@@ -45,7 +46,6 @@ class Decoding:
         self._kin: dict[Row, Hashable] = {}
         self._cache: LaneCache | None = None
         self._mix: Mix | None = None
-        self._captures: Captures | None = None
 
     @property
     def busy(self) -> bool:
@@ -54,7 +54,7 @@ class Decoding:
     def forget_weights(self) -> None:
         """For when an adapter may have been changed in place."""
         self._earlier.clear()
-        self._mix = self._captures = None
+        self._mix = None
 
     def add(self, rows: Sequence[Row], most_rows: int) -> None:
         by_prompt = grouped(((row.request.adapter, row.request.prompt), row) for row in rows)
@@ -107,25 +107,31 @@ class Decoding:
         cache = self._with_room_for([*self._lanes, *new])
         self._lanes += new
         if self._mix and not self._mix.has([lane.rows[0].request.adapter for lane in new]):
-            self._mix = self._captures = None
+            self._mix = None
         last = prefill(self._path, numbered, cache, self._earlier)
         rows = {row: i for i, number in enumerate(last) for row in numbered[number].rows if not row.done}
         self._kin |= {row: lane for lane in new for row in lane.rows}
         if not rows:
             return None
-        logits = self._path.head(torch.stack(list(last.values())))
+        logits = self._path.logits(torch.stack(list(last.values())))
         return _Output(list(rows), logits[self._path.tensor(list(rows.values()))])
 
     def _with_room_for(self, lanes: Sequence[Lane]) -> LaneCache:
         old, path = self._cache, self._path
         columns = _round_up(
-            max(lane.most_columns for lane in lanes), _CAPTURED_COLUMNS if path.capture else 32
+            max(lane.most_columns for lane in lanes), _CAPTURED_COLUMNS if self._captures else 32
         )
         if old and old.lanes >= len(lanes) and old.columns >= columns:
             return old
-        room = self._most_columns - (old.lanes * old.columns if old else 0)
-        count = max(len(lanes), min(_power_of_two(len(lanes)), room // columns))
-        self._captures = None
+        room, count = self._most_columns - (old.lanes * old.columns if old else 0), len(lanes)
+        if self._captures and self._on_base and not old:
+            if spare := self._captures.borrow(count, columns):
+                self._cache = spare
+                return spare
+            # No smaller than the last, or batches of two shapes would replace each other's cache for ever.
+            both = max(count, self._captures.size[0]), max(columns, self._captures.size[1])
+            count, columns = both if math.prod(both) <= room else (count, columns)
+        count = max(count, min(_power_of_two(count), room // columns))
         self._cache = LaneCache(path.shape, count, columns, path.device, path.dtype)
         for number, lane in enumerate(self._lanes):
             assert old
@@ -143,7 +149,9 @@ class Decoding:
                 self._cache.take(number, self._cache, len(self._lanes), last.used)
                 self._lanes[number] = last
         if not self._lanes:
-            self._cache = self._mix = self._captures = None
+            if self._cache and self._captures is not None:
+                self._captures.give_back(self._cache, keep=self._on_base)
+            self._cache = self._mix = None
             self._kin = {}
 
     def _decode(self, live: list[Row]) -> _Output:
@@ -154,7 +162,7 @@ class Decoding:
         kin = {row: twins.setdefault((self._kin[row], row.ids[-1]), len(twins)) for row in live}
         self._kin = {**kin}
         lanes, width = len(self._lanes), max(len(lane.rows) for lane in self._lanes)
-        if path.capture:
+        if self._captures:
             lanes = min(_power_of_two(lanes), cache.lanes)
 
         sources, columns = [0] * (lanes * width), [cache.columns] * (lanes * width)
@@ -169,18 +177,16 @@ class Decoding:
                         kin[row], (row.ids[-1], position, place, mix.index(row.request.adapter))
                     )
         rows, used = list(computed.values()), max(lane.used for lane in self._lanes)
-        if path.capture:
+        if self._captures:
             rows += rows[:1] * (_power_of_two(len(rows)) - len(rows))
             used = min(_round_up(used, _CAPTURED_COLUMNS), cache.columns)
 
         inputs = (path.tensor(rows), path.tensor([sources, columns]).view(2, lanes, width))
-        forward = partial(_forward, path, cache, mix, used)
-        if path.capture:
-            self._captures = self._captures or Captures(path.capture)
-            hidden = self._captures.run(used, forward, inputs)[: len(computed)]
+        if self._captures:
+            hidden = self._captures.run(cache, mix, used, partial(_forward, path), inputs)[: len(computed)]
         else:
-            hidden = forward(*inputs)
-        logits = path.head(hidden)
+            hidden = _forward(path, cache, mix, used, *inputs)
+        logits = path.logits(hidden)
         return _Output(live, logits if len(computed) == len(live) else logits[list(kin.values())])
 
 

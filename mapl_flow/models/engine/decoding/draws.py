@@ -36,6 +36,11 @@ class Row:
         """Finished, failed, or cancelled by whoever asked."""
         return self.future.done()
 
+    @property
+    def most_tokens(self) -> int:
+        """That the model will read."""
+        return len(self.request.prompt) + self.request.max_tokens - 1
+
     def allowed(self) -> Sequence[int] | None:
         try:
             return self.request.allowed(self.ids) if self.request.allowed else None
@@ -70,21 +75,23 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
     The log-probability that is kept is at the row's temperature (1 if greedy), before top-p and top-k.
     """
     requests = [row.request for row in rows]
+    # Before anything waits for the device, which may still be computing the logits.
+    numbers = [[request.temperature or 1.0 for request in requests], [1 - row.uniform() for row in rows]]
     logits = restricted(logits, [row.allowed() for row in rows])
-    temperatures = logits.new_tensor([r.temperature or 1.0 for r in requests], dtype=torch.float32)
-    logprobs = (logits / temperatures[:, None]).log_softmax(dim=-1)
-    probabilities = logprobs.exp()
-    if greedy := [i for i, request in enumerate(requests) if request.temperature == 0]:
-        probabilities[greedy] = 0
-        probabilities[greedy, logits[greedy].argmax(dim=-1)] = 1
-    if cut := [i for i, r in enumerate(requests) if r.temperature and (r.top_k or r.top_p is not None)]:
-        probabilities[cut] = _truncated(probabilities[cut], [requests[i] for i in cut])
+    temperatures, shares = logits.new_tensor(numbers, dtype=torch.float32)[:, :, None]
+    weights = probabilities = (logits / temperatures).softmax(dim=-1)
+    greedy = [i for i, request in enumerate(requests) if request.temperature == 0]
+    cut = [i for i, r in enumerate(requests) if r.temperature and (r.top_k or r.top_p is not None)]
+    if greedy or cut:
+        weights = probabilities.clone()
+    if greedy:
+        weights[greedy] = 0
+        weights[greedy, logits[greedy].argmax(dim=-1)] = 1
+    if cut:
+        weights[cut] = _truncated(weights[cut], [requests[i] for i in cut])
 
-    cumulative = probabilities.cumsum_(dim=-1)
-    # The draw lies in (0, total], so the first token that reaches it has a probability above 0.
-    targets = (1 - temperatures.new_tensor([row.uniform() for row in rows]))[:, None] * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, targets).clamp_(0, logits.shape[1] - 1)
-    chosen = logprobs.gather(1, tokens)[:, 0].tolist()
+    tokens = _at_share(weights, shares)
+    chosen = probabilities.gather(1, tokens)[:, 0].log().tolist()
     for row, token, logprob in zip(rows, tokens[:, 0].tolist(), chosen, strict=True):
         if math.isfinite(logprob):
             row.append(token, logprob, stop_ids)
@@ -92,6 +99,28 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
             row.diverged = True
             row.fail(CallError(f"Sampling failed, as {NOT_FINITE}."))
     return tokens[:, 0]
+
+
+def _at_share(weights: Tensor, shares: Tensor) -> Tensor:
+    """The first token at which a row's running sum reaches that share of its whole, which is above 0.
+
+    It looks for a block of the vocabulary, and then within that. A running sum over all would be slow.
+    """
+    size = math.gcd(weights.shape[1], 128)
+    blocks = weights.view(len(weights), -1, size)
+    block, rest = _reaching(blocks.sum(dim=2), shares)
+    within = blocks.gather(1, block[:, :, None].expand(-1, 1, size))[:, 0]
+    return block * size + _reaching(within, rest)[0]
+
+
+def _reaching(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The place, and the share of its own weight that it took. It is never one with no weight."""
+    sums = weights.cumsum(dim=1)
+    # A GPU's running sum can rise by a rounding where a weight is 0.
+    sums = sums.where(weights > 0, 0)
+    targets = shares.clamp(1e-12, 1) * sums.amax(dim=1, keepdim=True)
+    place = (sums >= targets).byte().argmax(dim=1, keepdim=True)
+    return place, 1 - (sums.gather(1, place) - targets) / weights.gather(1, place)
 
 
 def _truncated(probabilities: Tensor, requests: Sequence[Request]) -> Tensor:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.nn.functional import pad
 
 from mapl_flow.models.engine.decoding.draws import Row
-from mapl_flow.models.engine.scoring.attention import additive, attention_dtype
+from mapl_flow.models.engine.scoring.attention import Rule, additive, attention_dtype
 from mapl_flow.models.engine.weights.sizes import Shape
 
 _ALL, _NOBODY = -1, -2
@@ -75,8 +75,10 @@ class LaneCache:
         return ((lanes[:, None] * self._heads + heads) * (self.columns + 1) + columns[:, None]).flatten()
 
     def write(self, layer: int, addresses: Tensor, key: Tensor, value: Tensor) -> None:
-        """Takes (tokens, key heads, size)."""
+        """Takes (tokens, key heads, size). A layer with fewer or smaller heads than others is padded."""
+        size, heads = self.tensor.shape[-1] - key.shape[2], self._heads - key.shape[1]
         for side, new in enumerate((key, value)):
+            new = pad(new, (0, size, 0, heads)) if size or heads else new
             self.tensor[side, layer].flatten(0, 2).index_copy_(0, addresses, new.flatten(0, 1))
 
 
@@ -101,21 +103,22 @@ class StepLayout:
         self._addresses = cache.addresses(lanes.flatten(), columns.flatten())
         cache.owners.scatter_(1, columns, self._members.expand_as(columns))
         cache.positions.scatter_(1, columns, self._positions)
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key_heads, size = key.shape[1], key.shape[3]
+        group = query.shape[1] // key_heads
         query, key, value = (rows[:, :, 0].index_select(0, self._sources) for rows in (query, key, value))
-        self._cache.write(layer, self._addresses, key, value)
-        if window not in self._masks:
-            mask = additive(self._visible(window), query.dtype)[:, None, :, None]
-            self._masks[window] = mask.expand(-1, -1, -1, query.shape[1] // key_heads, -1).flatten(2, 3)
+        self._cache.write(rule.layer, self._addresses, key, value)
+        if (kind := (rule.window, group)) not in self._masks:
+            mask = additive(self._visible(rule.window), query.dtype)[:, None, :, None]
+            self._masks[kind] = mask.expand(-1, -1, -1, group, -1).flatten(2, 3)
         # (lanes, key heads, width x heads per key head, size)
         query = query.view(self._lanes, self._width, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
-        keys, values = self._cache.tensor[:, layer, : self._lanes, :, : self._used]
-        output = sdpa(query, keys, values, self._masks[window], scale=scale)
+        if rule.sinks is not None:
+            rule = rule._replace(sinks=rule.sinks.view(key_heads, group, 1).repeat(1, self._width, 1))
+        keys, values = self._cache.tensor[:, rule.layer, : self._lanes, :key_heads, : self._used, :size]
+        output = rule.apply(query, keys, values, self._masks[kind])
         by_place: Tensor = output.unflatten(2, (self._width, -1)).transpose(1, 2)
         return by_place.reshape(self._lanes * self._width, -1, 1, size).index_select(0, self._places)
 

@@ -9,15 +9,17 @@ import torch
 
 from mapl_flow.core.errors import CallError, InputError, describe, suggest
 from mapl_flow.core.grouping import grouped
-from mapl_flow.models.engine.capturing import Capture
 from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.decoding.batch import Decoding
+from mapl_flow.models.engine.decoding.capturing import Captures
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.plain import PlainPath
 from mapl_flow.models.engine.requests import Example, Request
+from mapl_flow.models.engine.scoring.families import fits, longest_in_company
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
-from mapl_flow.models.engine.scoring.tuned import TunedPath, fits
+from mapl_flow.models.engine.scoring.tuned import TunedPath
 from mapl_flow.models.engine.weights.full_weights import FullWeights
+from mapl_flow.models.engine.weights.kernels import Kernels
 from mapl_flow.models.engine.weights.lora import AdaptedModel
 from mapl_flow.models.engine.weights.memory import Ceiling, is_out_of_memory
 
@@ -27,7 +29,7 @@ T = TypeVar("T")
 
 # Rounding in bfloat16 moves a log-probability by some hundredths, and a wrong mask by whole nats.
 _MOST_DIFFERENCE = 0.25
-_PATHS = ("tuned", "plain", "captured")
+_PATHS = ("tuned", "plain")
 
 
 def wanted_path() -> str:
@@ -41,13 +43,15 @@ class Paths:
     def __init__(self, model: Any, chat: ChatFormat, wanted: str) -> None:
         self.name = chat.name
         self.is_tuned = wanted != "plain" and fits(chat.config)
+        self.longest, kernels = longest_in_company(chat.config), Kernels()
+        if self.is_tuned:
+            kernels.install(model)
         self.adapted = AdaptedModel(model, chat.name, chat.config)
         self.recomputing = Recomputing(model)
         self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
-        self.tuned = TunedPath(model, self.adapted, self.recomputing, chat.stop_ids)
-        if wanted == "captured" and model.device.type == "cuda":
-            self.tuned.capture = Capture(model.device)
-        self.rows, self.tokens = Ceiling("sequences"), Ceiling("tokens")
+        self.tuned = TunedPath(model, self.adapted, kernels, self.recomputing, chat.stop_ids)
+        self.captures = Captures(model.device) if model.device.type == "cuda" else None
+        self.rows, self.tokens = Ceiling("sequences", self._free), Ceiling("tokens", self._free)
         # On a CPU the tests hold the two paths equal, so a failure there is a fault to be seen.
         self.is_proven = model.device.type == "cpu"
 
@@ -82,10 +86,14 @@ class Paths:
         except (RuntimeError, CallError) as error:
             self._give_up(describe(error))
 
+    def _free(self) -> bool:
+        return self.captures is not None and self.captures.free()
+
     def _give_up(self, reason: str) -> None:
         if self.is_tuned:
             logger.warning('"local/%s" takes the plain path, as the tuned one failed: %s', self.name, reason)
         self.is_tuned = False
+        self._free()
 
 
 class Sampler:
@@ -127,19 +135,21 @@ class Sampler:
         # Greedy requests that have an adapter each share nothing. On the plain path their text is
         # what transformers and PEFT give, even in bfloat16, where another order of sums can flip a tie.
         alone = len({row.request.adapter for row in rows}) == len(rows) == len(self._rows)
-        plain = not paths.is_tuned or (alone and all(row.request.temperature == 0 for row in rows))
+        is_greedy = alone and all(row.request.temperature == 0 for row in rows)
+        plain = is_greedy or not paths.is_tuned
         for weights, own in _by_full_weights(rows).items():
             with paths.adapted.using(weights):
-                if plain:
-                    for start in range(0, len(own), most_rows):
-                        paths.plain.sample(own[start : start + most_rows])
-                elif weights:
-                    apart = Decoding(paths.tuned)
+                by_path = grouped((plain or row.most_tokens > paths.longest, row) for row in own)
+                left, own = by_path.get(True, []), by_path.get(False, [])
+                for start in range(0, len(left), most_rows):
+                    paths.plain.sample(left[start : start + most_rows], as_peft=is_greedy)
+                if own and weights:
+                    apart = Decoding(paths.tuned, paths.captures, on_base=False)
                     apart.add(own, most_rows)
                     while apart.busy:
                         apart.step(most_rows)
-                else:
-                    self._decoding = self._decoding or Decoding(paths.tuned)
+                elif own:
+                    self._decoding = self._decoding or Decoding(paths.tuned, paths.captures)
                     self._decoding.add(own, most_rows)
         while self._decoding and self._decoding.busy:
             self._decoding.step(most_rows)

@@ -1,7 +1,8 @@
 """The plain path: transformers' `generate` and padded batches. It works for any architecture."""
 
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from inspect import signature
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.decoding.draws import Row, draw
 from mapl_flow.models.engine.number_lists import restricted
 from mapl_flow.models.engine.requests import Example
+from mapl_flow.models.engine.scoring.families import longest_in_company
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
 
@@ -27,16 +29,48 @@ class PlainPath:
         self._adapted, self._recomputing = adapted, recomputing
         self._stop_ids = stop_ids
         self._batch_tokens = 16_384 if model.device.type == "cpu" else 65_536
+        self._longest = longest_in_company(model.config)
+        self._takes_cache = "cache" in signature(model.forward).parameters
 
-    def sample(self, rows: Sequence[Row]) -> None:
-        for adapter, own in grouped((row.request.adapter, row) for row in rows).items():
-            lengths = [len(row.request.prompt) + row.request.max_tokens for row in own]
-            for batch in _batches(lengths, self._batch_tokens):
+    def sample(self, rows: Sequence[Row], *, as_peft: bool) -> None:
+        """Agents share a batch, unless the text is to be exactly PEFT's."""
+        apart = as_peft or not self._adapted.can_mix
+        for own in grouped((row.request.adapter if apart else None, row) for row in rows).values():
+            for batch in _batches([row.most_tokens for row in own], self._batch_tokens, self._longest):
                 if live := [own[i] for i in batch if not own[i].done]:
-                    with self._adapted.using(adapter, as_peft=True):
-                        self._generate(live)
+                    cache = self._shared_start(live)
+                    with self._adapters_of(live):
+                        self._generate(live, cache)
 
-    def _generate(self, rows: list[Row]) -> None:
+    def _adapters_of(self, rows: Sequence[Row]) -> AbstractContextManager[None]:
+        adapters = [row.request.adapter for row in rows]
+        if len(set(adapters)) == 1:
+            return self._adapted.using(adapters[0], as_peft=True)
+        mix = self._adapted.mix(adapters)
+        return self._adapted.using_mix(
+            mix, torch.tensor(list(map(mix.index, adapters)), device=self._model.device)
+        )
+
+    def _shared_start(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """For `generate`: a cache of all but each prompt's last token, with equal prompts computed once."""
+        starts = [(row.request.adapter, row.request.prompt) for row in rows]
+        distinct = dict(zip(starts, rows, strict=True))
+        if not self._takes_cache or len(distinct) == len(rows) or min(len(own) for _, own in starts) < 2:
+            return {}
+        ids, mask = self._pad_left([prompt[:-1] for _, prompt in distinct])
+        with self._adapters_of(list(distinct.values())):
+            cache = self._model(
+                input_ids=ids,
+                attention_mask=mask,
+                position_ids=_positions(mask),
+                use_cache=True,
+                logits_to_keep=1,
+            ).cache
+        places = {start: place for place, start in enumerate(distinct)}
+        cache.reorder_cache(ids.new_tensor([places[start] for start in starts]))
+        return {"cache": cache}
+
+    def _generate(self, rows: list[Row], cache: dict[str, Any]) -> None:
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
             forced = torch.zeros_like(logits)
             if live := [i for i, row in enumerate(rows) if not row.done]:
@@ -53,6 +87,7 @@ class PlainPath:
             max_new_tokens=max(row.request.max_tokens for row in rows),
             logits_processor=[force_our_draw],
             stopping_criteria=[finished],
+            **cache,
         )
 
     def logprobs(
@@ -60,7 +95,7 @@ class PlainPath:
     ) -> Generator[dict[int, Tensor], None, None]:
         """For each micro-batch, its examples' token log-probabilities, by their index."""
         sequences = [(example.prompt + example.completion)[:-1] for example in examples]
-        for batch in _batches([len(sequence) for sequence in sequences], budget):
+        for batch in _batches([len(sequence) for sequence in sequences], budget, self._longest):
             with self._inputs(adapter, [sequences[i] for i in batch]) as inputs:
                 longest = max(len(examples[i].completion) for i in batch)
                 rows = zip(batch, self._model(**inputs, logits_to_keep=longest).logits.unbind(), strict=True)
@@ -70,7 +105,7 @@ class PlainPath:
         self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
     ) -> Generator[dict[int, Tensor], None, None]:
         sequences = [example.prompt + example.completion for example in examples]
-        for batch in _batches([len(sequence) for sequence in sequences], budget):
+        for batch in _batches([len(sequence) for sequence in sequences], budget, self._longest):
             with self._inputs(adapter, [sequences[i] for i in batch]) as inputs:
                 hidden = self._model.get_decoder()(**inputs).last_hidden_state.float()
                 rows = zip(batch, hidden.unbind(), strict=True)
@@ -82,9 +117,13 @@ class PlainPath:
     ) -> Iterator[dict[str, Any]]:
         """The backward pass belongs within it, as that may compute the layers again."""
         ids, mask = self._pad_left(sequences)
-        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
         with self._adapted.using(adapter, as_peft=True), self._recomputing.if_needed(ids.numel()):
-            yield {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": False}
+            yield {
+                "input_ids": ids,
+                "attention_mask": mask,
+                "position_ids": _positions(mask),
+                "use_cache": False,
+            }
 
     def _pad_left(self, sequences: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
         longest = max(map(len, sequences))
@@ -93,17 +132,24 @@ class PlainPath:
         return torch.tensor(ids, device=self._model.device), torch.tensor(mask, device=self._model.device)
 
 
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(dim=1) - 1).clamp(min=0)
+
+
 def _scores(logits: Tensor, example: Example) -> Tensor:
     targets = torch.tensor(example.completion, device=logits.device)[:, None]
     scaled = restricted(logits[-len(targets) :].float(), example.allowed) / example.temperature
     return scaled.log_softmax(dim=-1).gather(1, targets)[:, 0]
 
 
-def _batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Indices, in batches of like length that hold up to `budget` tokens with their padding."""
+def _batches(lengths: Sequence[int], budget: int, longest: int) -> list[list[int]]:
+    """Indices, in batches of like length that hold up to `budget` tokens with their padding.
+
+    One that is over `longest` is alone.
+    """
     batches: list[list[int]] = []
     for i in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if not batches or (len(batches[-1]) + 1) * lengths[i] > budget:
+        if not batches or lengths[i] > longest or (len(batches[-1]) + 1) * lengths[i] > budget:
             batches.append([])
         batches[-1].append(i)
     return batches

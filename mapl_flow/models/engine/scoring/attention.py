@@ -6,12 +6,13 @@ and `StepLayout` while decoding.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from mapl_flow.models.engine.scoring import flash
 from mapl_flow.models.engine.scoring.packing import Pack
 
 ATTENTION = "mapl_flow"
@@ -20,10 +21,38 @@ ATTENTION = "mapl_flow"
 MASKED_CHAIN = 1024
 
 
+class Rule(NamedTuple):
+    """How a layer weighs its keys. gpt-oss has a sink for each head, and Gemma 2 a cap on the scores."""
+
+    layer: int
+    scale: float
+    window: int | None
+    sinks: Tensor | None
+    cap: float | None
+
+    @property
+    def is_usual(self) -> bool:
+        return self.sinks is None and not self.cap
+
+    def apply(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """With no mask, it is causal. `sinks` must by now have a shape that fits (heads, queries, 1)."""
+        groups = query.shape[1] // key.shape[1]
+        # With grouped heads and a mask, CUDA would fall back to a kernel that holds every score.
+        if groups > 1 and not (self.is_usual and query.device.type == "cpu"):
+            key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+        if self.is_usual:
+            return sdpa(
+                query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=groups > 1
+            )
+        assert mask is not None
+        scores = soft_capped((query @ key.mT).float() * self.scale, self.cap) + mask
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks.expand(*scores.shape[:-1], 1)], dim=-1)
+        return scores.softmax(dim=-1)[..., : key.shape[2]].to(value.dtype) @ value
+
+
 class Layout(Protocol):
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> Tensor: ...
+    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 
 
 def attend(
@@ -36,14 +65,20 @@ def attend(
     layout: Layout,
     scaling: float,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, tokens, size) and returns (batch, tokens, heads, size)."""
     dtype = attention_dtype(query.device, query.dtype)
-    output = layout.attend(
-        module.layer_idx, query.to(dtype), key.to(dtype), value.to(dtype), scaling, sliding_window
-    )
+    sinks = None if s_aux is None else s_aux.view(-1, 1, 1)
+    rule = Rule(module.layer_idx, scaling, sliding_window, sinks, softcap)
+    output = layout.attend(rule, query.to(dtype), key.to(dtype), value.to(dtype))
     return output.transpose(1, 2).to(query.dtype), None
+
+
+def soft_capped(values: Tensor, cap: float | None) -> Tensor:
+    return (values / cap).tanh() * cap if cap else values
 
 
 def attention_dtype(device: torch.device, model_dtype: torch.dtype) -> torch.dtype:
@@ -78,6 +113,7 @@ class TreeLayout:
         past: Past | None = None,
     ) -> None:
         self._keep, self._past = keep, past
+        self._branches = None if past else flash.Branches.of(pack, device)
         self._ends = torch.tensor(pack.ends, device=device)
         self._positions = torch.tensor(pack.positions, device=device)
         self._chain = 0 if past else sum(slot == position for slot, position in enumerate(pack.positions))
@@ -94,41 +130,31 @@ class TreeLayout:
                 len(self.computed), device=device
             )
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def attend(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._past:
+            past = self._past.tensor[:, rule.layer, None, : key.shape[1], :, : key.shape[3]]
             key, value = (
-                torch.cat([old[None].to(new.dtype), new], dim=2).index_select(2, self._order)
-                for old, new in zip(self._past.tensor[:, layer], (key, value), strict=True)
+                torch.cat([old.to(new.dtype), new], dim=2).index_select(2, self._order)
+                for old, new in zip(past, (key, value), strict=True)
             )
         if self._keep:
-            self._keep(layer, key, value)
-        if window not in self._blocks:
-            self._blocks[window] = self._plan(window, query.dtype)
-        if query.device.type != "cpu":
-            # With grouped heads and a mask, CUDA falls back to a kernel that holds every score.
-            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        blocks = self._blocks[window]
+            self._keep(rule.layer, key, value)
+        if self._branches and rule.is_usual and flash.can_take(query):
+            return self._branches.attend(query, key, value, rule.scale, rule.window)
+        if rule.window not in self._blocks:
+            self._blocks[rule.window] = self._plan(rule, query.dtype)
+        blocks = self._blocks[rule.window]
         outputs = [
-            sdpa(
-                part,
-                key.index_select(2, seen),
-                value.index_select(2, seen),
-                attn_mask=mask,
-                is_causal=mask is None,
-                scale=scale,
-                enable_gqa=key.shape[1] != query.shape[1],
-            )
+            rule.apply(part, key.index_select(2, seen), value.index_select(2, seen), mask)
             for part, (_, seen, mask) in zip(query.split([b[0] for b in blocks], 2), blocks, strict=True)
         ]
         return torch.cat(outputs, dim=2)
 
-    def _plan(self, window: int | None, dtype: torch.dtype) -> list[tuple[int, Tensor, Tensor | None]]:
+    def _plan(self, rule: Rule, dtype: torch.dtype) -> list[tuple[int, Tensor, Tensor | None]]:
         """For each block: its size, the slots that it may see, and its mask over those."""
-        slots = torch.arange(len(self._ends), device=self._ends.device)
+        slots, window = torch.arange(len(self._ends), device=self._ends.device), rule.window
         lead = min(self._chain, window or self._chain)
-        lead = lead if lead > MASKED_CHAIN else 0
+        lead = lead if lead > MASKED_CHAIN and rule.is_usual else 0
         blocks: list[tuple[int, Tensor, Tensor | None]] = [(lead, slots[:lead], None)] if lead else []
         # Backward keeps a copy of each block's keys, so their number is bounded.
         size = max(self._smallest_block, (len(self.computed) - lead) // 24)

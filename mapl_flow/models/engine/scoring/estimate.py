@@ -5,7 +5,14 @@ benchmarks/peers/memory.py measures it.
 
 from dataclasses import dataclass
 
-from mapl_flow.models.engine.weights.sizes import WIDEST_LANE, Shape, cache_budget, logit_rows, usual_budget
+from mapl_flow.models.engine.weights.sizes import (
+    WIDEST_LANE,
+    Shape,
+    cache_budget,
+    logit_rows,
+    packed_bytes,
+    usual_budget,
+)
 
 # Python with torch and LangGraph on a CPU, and the CUDA context on a GPU.
 _PROCESS_BYTES = 0.8e9
@@ -55,8 +62,9 @@ def need(load: Load, device: str, device_bytes: float) -> Need:
         trained = whole * (load.learners * _TRAINED_BYTES + 2 * load.itemsize)
     sampling, least_sampling = _sampling(load, device, device_bytes - weights)
     update, least_update = _update(load, device)
+    packed = packed_bytes(device, weights, device_bytes) if load.rank and not load.four_bit else 0
     return Need(
-        weights + trained,
+        weights + packed + trained,
         _PROCESS_BYTES + max(sampling, update),
         _PROCESS_BYTES + max(least_sampling, least_update),
     )

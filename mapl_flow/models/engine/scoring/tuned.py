@@ -8,34 +8,28 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mapl_flow.models.engine.capturing import Capture
 from mapl_flow.models.engine.number_lists import restricted
 from mapl_flow.models.engine.requests import Example
-from mapl_flow.models.engine.scoring.attention import ATTENTION, Layout, TreeLayout, attend
+from mapl_flow.models.engine.scoring.attention import ATTENTION, Layout, TreeLayout, attend, soft_capped
 from mapl_flow.models.engine.scoring.packing import Pack, pack
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
+from mapl_flow.models.engine.weights.kernels import Kernels
 from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
 from mapl_flow.models.engine.weights.memory import total_bytes
 from mapl_flow.models.engine.weights.sizes import Shape, cache_budget, logit_rows
 
-ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text"})
 # Not cuDNN, which builds a plan for every new shape. Here the shapes change with each block.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def fits(config: Any) -> bool:
-    """Whether the tuned path computes exactly what this model's own code does."""
-    # These rotary embeddings depend on the longest sequence in the batch.
-    varies = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
-    unusual = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
-    return (
-        config.model_type in ARCHITECTURES and not varies and not any(getattr(config, u, 0) for u in unusual)
-    )
-
-
 class TunedPath:
     def __init__(
-        self, model: Any, adapted: AdaptedModel, recomputing: Recomputing, stop_ids: Collection[int]
+        self,
+        model: Any,
+        adapted: AdaptedModel,
+        kernels: Kernels,
+        recomputing: Recomputing,
+        stop_ids: Collection[int],
     ) -> None:
         from transformers import AttentionInterface
 
@@ -43,13 +37,17 @@ class TunedPath:
         self.adapted, self.stop_ids, self.shape = adapted, stop_ids, Shape.of(model.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.head = model.get_output_embeddings()
-        self.capture: Capture | None = None
         self.cache_bytes = cache_budget(
             self.device.type, total_bytes(self.device) - model.get_memory_footprint()
         )
-        self._config, self._decoder, self._recomputing = model.config, model.get_decoder(), recomputing
+        self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
+        self._config, self._kernels, self._recomputing = model.config.get_text_config(), kernels, recomputing
+        self._cap: float | None = getattr(self._config, "final_logit_softcapping", None)
         self._logit_rows = logit_rows(self.device.type)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self._kernels.on():
+            return soft_capped(self._head(hidden), self._cap)
 
     def logprobs(
         self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int
@@ -73,7 +71,7 @@ class TunedPath:
     def _pass_over(self, packed: Pack, adapter: AgentWeights | None) -> Iterator[Tensor]:
         """The backward pass belongs within it, as that may compute the layers again."""
         recomputing = self._recomputing.if_needed(len(packed.tokens))
-        with self.adapted.using(adapter), self._own_attention(), recomputing:
+        with self.adapted.using(adapter), self._own_code(), recomputing:
             yield self.forward_pack(packed, TreeLayout(packed, self.device))
 
     def _scores(self, packed: Pack, hidden: Tensor, examples: Sequence[Example]) -> dict[int, Tensor]:
@@ -104,7 +102,9 @@ class TunedPath:
         """Log-probabilities whose backward pass holds a vector per token, and not its logits."""
         targets, temperatures = targets[:, None], temperatures[:, None]
         with torch.no_grad():
-            scaled = restricted(self.head(hidden).float(), allowed).div_(temperatures)
+            logits = self.logits(hidden).float()
+            steepness = 1 - (logits / self._cap).square() if self._cap else None
+            scaled = restricted(logits, allowed).div_(temperatures)
             chosen = scaled.sub_(scaled.amax(dim=1, keepdim=True)).gather(1, targets)
             total = scaled.exp_().sum(dim=1, keepdim=True)
             logprobs: Tensor = (chosen - total.log())[:, 0]
@@ -112,7 +112,9 @@ class TunedPath:
                 return logprobs
             # The head is frozen, so the derivative by `hidden` is (one-hot - softmax) W / temperature.
             error = scaled.div_(-total).scatter_add_(1, targets, torch.ones_like(total))
-            slope: Tensor = (error.to(hidden.dtype) @ self.head.weight) / temperatures
+            if steepness is not None:
+                error *= steepness
+            slope: Tensor = (error.to(hidden.dtype) @ self._head.weight) / temperatures
         return logprobs + ((hidden - hidden.detach()) * slope).sum(dim=1)
 
     def forward_pack(self, packed: Pack, layout: TreeLayout) -> Tensor:
@@ -120,16 +122,16 @@ class TunedPath:
         return self.forward(tokens, positions, layout)[0]
 
     def forward(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        with self._own_attention():
+        with self._own_code():
             output = self._decoder(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout)
         hidden: Tensor = output.last_hidden_state
         return hidden
 
     @contextmanager
-    def _own_attention(self) -> Iterator[None]:
+    def _own_code(self) -> Iterator[None]:
         before, self._config._attn_implementation = self._config._attn_implementation, ATTENTION  # noqa: SLF001
         try:
-            with sdpa_kernel(_KERNELS) if self.device.type == "cuda" else nullcontext():
+            with self._kernels.on(), sdpa_kernel(_KERNELS) if self.device.type == "cuda" else nullcontext():
                 yield
         finally:
             self._config._attn_implementation = before  # noqa: SLF001

@@ -6,6 +6,7 @@ or per row of a batch, and keep each adapter's tensors apart for an optimizer of
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -63,7 +64,7 @@ def moved(
     return weights and weights.map(lambda tensor: tensor.detach().to(device).requires_grad_(trainable))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mix:
     """Adapters joined along the rank, so that any number take two products.
 
@@ -80,6 +81,13 @@ class Mix:
     def index(self, adapter: AgentWeights | None) -> int:
         return 1 + self.adapters.index(adapter) if isinstance(adapter, Adapter) else 0
 
+    def tensors(self) -> list[Tensor]:
+        return [self.scales, *(matrix for pair in self.weights.values() for matrix in pair)]
+
+    def copy(self) -> "Mix":
+        """Of its tensors alone."""
+        return Mix((), {n: (a.clone(), b.clone()) for n, (a, b) in self.weights.items()}, self.scales.clone())
+
 
 class AdaptedModel:
     """Puts a LoRA hook on every linear layer of a model's decoder, and says what the hooks apply."""
@@ -95,6 +103,8 @@ class AdaptedModel:
 
         self._layers, self._targets = adapted_layers(model), target_modules(model)
         self._saved_names = saved_names(model, config)
+        # A layer that is one expert sees only some tokens, and cannot tell whose they are.
+        self.can_mix = not any(re.search(r"experts\.(expert_)?\d", layer) for layer in self._layers)
         for layer_name, layer in self._layers.items():
             self._hook(layer_name, layer)
 
@@ -102,14 +112,17 @@ class AdaptedModel:
         base = layer.forward
 
         def forward(x: Tensor) -> Tensor:
-            y = base(x)
             if name not in self._weights:
-                return y
-            a, b = self._weights[name]
+                return base(x)
+            (a, b), scale = self._weights[name], self._scale
             if self._in_float32:
-                return (y + linear(linear(x.float(), a), b) * self._scale).to(y.dtype)
-            low = linear(x, a.to(x.dtype)) * self._scale
-            return torch.addmm(y.flatten(0, -2), low.flatten(0, -2), b.to(x.dtype).T).view_as(y)
+                y = base(x)
+                return (y + linear(linear(x.float(), a), b) * scale).to(y.dtype)
+            # The sum is made in place. On a view, that would slow the backward pass, so the input is flat.
+            flat = x.flatten(0, -2)
+            low = linear(flat, a.to(x.dtype))
+            low = (low.view(len(scale), -1, len(a)) if isinstance(scale, Tensor) else low) * scale
+            return base(flat).addmm_(low.flatten(0, -2), b.to(x.dtype).T).view(*x.shape[:-1], -1)
 
         layer.forward = forward  # type: ignore[method-assign, assignment]
 

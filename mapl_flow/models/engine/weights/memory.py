@@ -24,8 +24,9 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 class Ceiling:
     """The most rows or tokens that go into one batch. It falls when memory runs out, and rises slowly."""
 
-    def __init__(self, unit: str) -> None:
-        self._unit, self._most, self._calm = unit, _NO_LIMIT, 0
+    def __init__(self, unit: str, free_spare: Callable[[], bool]) -> None:
+        """`free_spare` gives up memory that is only kept for later, and says whether there was any."""
+        self._unit, self._free_spare, self._most, self._calm = unit, free_spare, _NO_LIMIT, 0
 
     def within(self, size: int, work: Callable[[int], T]) -> T:
         """`work` is given a batch's size, and must be safe to do again."""
@@ -40,10 +41,13 @@ class Ceiling:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
+            had_spare = self._free_spare()
             # Only now, as the error's frames held the tensors.
             gc.collect()
             if torch.cuda.is_available():
                 torch.cuda.empty_cache()
+            if had_spare:
+                continue
             if size == 1:
                 self._most = _NO_LIMIT
                 raise CallError("One sequence does not fit in memory. Use shorter texts, or a smaller model.")

@@ -15,6 +15,11 @@ def cache_budget(device: str, spare_bytes: float) -> int:
     return max(int(spare_bytes / (3 if device == "cuda" else 8)), 0)
 
 
+def packed_bytes(device: str, weight_bytes: float, device_bytes: float) -> float:
+    """On a CPU, a model that is small beside the memory has its weights a second time, in a faster layout."""
+    return weight_bytes if device == "cpu" and weight_bytes <= device_bytes / 8 else 0
+
+
 def logit_rows(device: str) -> int:
     """Tokens whose logits are held at once."""
     return 64 if device == "cpu" else 1024
@@ -41,9 +46,12 @@ class Shape:
     @classmethod
     def of(cls, config: Any) -> "Shape":
         text = config.get_text_config()
+        layers = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
 
         def read(name: str, otherwise: int) -> int:
-            return value if isinstance(value := getattr(text, name, None), int) else otherwise
+            """Where layers differ, as Gemma 4's do, it is the largest."""
+            values = (getattr(layer, name, None) for layer in layers)
+            return max((value for value in values if isinstance(value, int)), default=otherwise)
 
         width, heads = read("hidden_size", 1), read("num_attention_heads", 1)
         return cls(
