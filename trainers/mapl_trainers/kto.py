@@ -48,7 +48,7 @@ class KTO(OnTRL):
         share = sum(lesson.good for lesson in turn.lessons) / len(turn.lessons) if self.balance else 0.5
         config = KTOConfig(
             **arguments,
-            per_device_train_batch_size=size,
+            per_device_train_batch_size=turn.rows_each,
             beta=self.beta,
             desirable_weight=0.5 / share,
             undesirable_weight=0.5 / (1 - share),

@@ -30,11 +30,11 @@ class SFT(OnTRL):
         # The loss is a mean over the whole batch's tokens, so its parts change only the memory needed.
         longest = max(len(one.example.prompt) + len(one.example.completion) for one in turn.lessons)
         fits = range(1, max(_TOKENS_AT_ONCE // longest, 1) + 1)
-        at_once = max(size for size in fits if turn.batch_size % size == 0)
+        at_once = max(size for size in fits if turn.rows_each % size == 0)
         config = SFTConfig(
             **arguments,
             per_device_train_batch_size=at_once,
-            gradient_accumulation_steps=turn.batch_size // at_once,
+            gradient_accumulation_steps=turn.rows_each // at_once,
         )
         trainer = type("SFT", (OwnTokens, SFTTrainer), {})
         return trainer(args=on_one_device(config), train_dataset=rows_of(row, len(lessons)), **parts)

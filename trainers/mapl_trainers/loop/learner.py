@@ -74,6 +74,7 @@ class Learner(OnEngine):
         return processes.backward(self._engine, self.adapter, examples, loss, self._budget)
 
     def save(self, parent: Path) -> Artifact:
+        processes.check()
         folder = parent / self.name
         self._engine.adapters.save(self.adapter, folder)
         if isinstance(self.adapter, FullWeights):

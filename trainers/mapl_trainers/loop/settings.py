@@ -4,7 +4,6 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from mapl_flow.core.process.rank import process_index
 from mapl_flow.training.trainer import Trainer, share_work
 from mapl_trainers.loop import processes
 
@@ -56,7 +55,4 @@ class LoopSettings(Schedule):
 
 @share_work.register
 def _(_trainer: LoopSettings) -> None:
-    processes.connect()
-    if process_index():
-        processes.assist()
-        raise SystemExit
+    processes.take_part()

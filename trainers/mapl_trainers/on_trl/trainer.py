@@ -22,7 +22,8 @@ from mapl_flow.models.engine.weights.full_weights import WEIGHTS_FILE
 from mapl_flow.store.agent_names import logged_agents
 from mapl_flow.teams.new_version import located
 from mapl_flow.teams.team import Team
-from mapl_flow.training.trainer import Training, held_out_share, selection_of, team_for
+from mapl_flow.training.trainer import Training, held_out_share, selection_of, share_work, team_for
+from mapl_trainers.loop import processes
 from mapl_trainers.loop.checkpoints import read_position
 from mapl_trainers.loop.tokens import adapter_name, by_adapter, to_example, trainable_agents
 from mapl_trainers.on_trl.run import Lesson, TRLSettings, Turn, train_turn
@@ -100,9 +101,9 @@ class OnTRL(TRLSettings, Selection):
             size = min(self.batch_size, len(usable))
             steps = self.steps or math.ceil(self.epochs * len(usable) / size)
             first = turns[-1].first + turns[-1].steps if turns else 0
-            turns.append(
-                Turn(name, sharers[0], [a.name for a in sharers], usable, size, steps, first, self.seed)
-            )
+            model, start = sharers[0].model, sharers[0].weights.adapter
+            folder, names = start if isinstance(start, Path) else None, [agent.name for agent in sharers]
+            turns.append(Turn(name, model, folder, names, usable, size, steps, first, self.seed))
         if not turns or (idle and self.student):
             raise InputError(
                 f'Team "{training.team.name}" lacks {self.learns_from}: {", ".join(idle)}. {rule}'
@@ -171,6 +172,11 @@ class OnTRL(TRLSettings, Selection):
                     Lesson(example, rated.good, _bare(rated.run), rated.by_person)
                 )
         return found
+
+
+@share_work.register
+def _share_work(_trainer: OnTRL) -> None:
+    processes.take_part()
 
 
 @selection_of.register
