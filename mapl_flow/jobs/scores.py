@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 
 from mapl_flow.core.process.threads import as_each_ends
@@ -9,6 +10,7 @@ from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.rewards import REWARDS_AT_ONCE, Reward, reward_name, score
+from mapl_flow.rewards.basis import is_current
 from mapl_flow.rewards.names import in_use
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
@@ -56,7 +58,7 @@ def score_all(
     return [found[place] for place in range(len(runs))]
 
 
-def earlier_feedback(run: Run, name: str) -> Feedback | None:
-    """A reward that failed is tried again. One that returned None has given its answer."""
+def earlier_feedback(run: Run, name: str, asked_since: datetime | None = None) -> Feedback | None:
+    """A reward that failed, or whose basis has changed, is tried again. None is an answer."""
     latest = next((f for f in reversed(run.feedback) if f.name == name and not f.agent), None)
-    return None if latest and latest.error else latest
+    return latest if latest and not latest.error and is_current(latest, asked_since) else None

@@ -66,11 +66,15 @@ def score_runs(
     # A function needs a value for both runs of a pair, though only one was chosen.
     needed = ended if is_judge else {run.id: run for pair in pairs for run in pair} | ended
     known = {
-        run.id: earlier for run in needed.values() if not again and (earlier := earlier_feedback(run, name))
+        run.id: earlier
+        for run in needed.values()
+        if not again and (earlier := earlier_feedback(run, name, asked_since=now()))
     }
+    renewed = {run.id for run in ended.values() if again or name in (one.name for one in run.feedback)}
+    renewed -= known.keys()
     # What the reward's earlier values decided, as in `branch`, stands or falls with the new ones.
-    own = [one for one in store.preferences() if one.name == name] if again and not is_judge else []
-    decided = [one for one in own if one.winner in ended or one.loser in ended]
+    own = [one for one in store.preferences() if one.name == name] if renewed and not is_judge else []
+    decided = [one for one in own if one.winner in renewed or one.loser in renewed]
     others = store.by_id(in_preferences(decided) - ended.keys())
     kept = ended | {run.id: run for run in with_outputs([*others.values()], team.output, store)}
     bare = [run for run in (kept | needed).values() if run.id not in known]

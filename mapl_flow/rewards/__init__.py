@@ -10,6 +10,7 @@ from mapl_flow.core.caps import CapError, all_or_nothing
 from mapl_flow.core.errors import AccessError, InputError, UnreachableError, describe, finite, last_line
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.core.records import Feedback, Run, Score, Task
+from mapl_flow.rewards.basis import noting_basis
 from mapl_flow.rewards.names import counts_under as counts_under
 from mapl_flow.rewards.names import function_of, in_use
 from mapl_flow.rewards.names import is_scored as is_scored
@@ -61,16 +62,17 @@ def score(reward: Reward, run: Run) -> Feedback:
     """Apply a reward. Whatever goes wrong, short of `NO_MODEL` or a cap, the value is missing and never 0."""
     name, source = reward_name(reward), reward_source(reward)
     try:
-        with in_use(reward), all_or_nothing():
+        with in_use(reward), all_or_nothing(), noting_basis(reward, name, run.task) as basis:
             result: Any = reward(run.task, run)
             if inspect.iscoroutine(result):
                 result = run_on_loop("rewards", result).result()
         if result is None:
-            return Feedback(None, source, name)
+            return Feedback(None, source, name, comment=basis.comment())
         if not isinstance(result, Score):
             result = Score(result)
         metrics = {str(key): finite(value, f'The metric "{key}"') for key, value in result.metrics.items()}
-        return Feedback(finite(result.value, "A reward"), source, name, metrics=metrics)
+        value = finite(result.value, "A reward")
+        return Feedback(value, source, name, metrics=metrics, comment=basis.comment())
     except (*NO_MODEL, CapError):
         raise
     except (Exception, SystemExit) as error:

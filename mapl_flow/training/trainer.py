@@ -24,7 +24,7 @@ from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import check_reward, counts_under, is_scored
-from mapl_flow.rewards.basis import is_current
+from mapl_flow.rewards.basis import is_current, still_wins
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.teams.hooks import Hooks, call_hooks
@@ -227,10 +227,14 @@ class Training:
             is_metric = feedback.value is None and feedback.metrics
             return not (self._only_reward or is_scored(feedback) or is_metric)
 
+        # A value that has gone out of date is renewed, also for a run that is in a preference.
+        name = self.record.reward
+        had_value = {run.id for run in runs for one in run.feedback if one.name == name and one.comment}
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
         rated = {run.id for run in runs if run.source} | (
             set() if self._only_reward else in_preferences(self.preferences())
         )
+        rated -= had_value
         bare = [run for run in runs if run.status == "ok" and not run.feedback and run.id not in rated]
         if bare:
             # Not against the tasks: logs are mixed, and a run that the reward cannot score is only left out.
@@ -282,7 +286,14 @@ class Training:
 
     def preferences(self) -> list[Preference]:
         stored = self.store.preferences(team=self.team.name)
-        return [one for one in stored if counts_under(one, self.record.reward) and self._is_in_time(one)]
+        kept = [one for one in stored if counts_under(one, self.record.reward) and self._is_in_time(one)]
+        began = self.record.started_at
+        own = [one for one in kept if one.source == "function" and is_scored(one) and one.created_at <= began]
+        runs = self.store.by_id(in_preferences(own), calls=False)
+        outdated = {
+            id(one) for one in own if not still_wins(runs[one.winner], runs[one.loser], str(one.name), began)
+        }
+        return [one for one in kept if id(one) not in outdated]
 
     def _is_in_time(self, given: Feedback | Preference | Correction) -> bool:
         """A resumed training must find the same feedback as before. Its reward's own is made as it goes."""

@@ -8,6 +8,7 @@ import glob
 import hashlib
 import os
 import re
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -64,7 +65,7 @@ class OutsideReads:
             seen = self._seen_by(own)
             for file in _files_at(path, os.path.dirname(own.__code__.co_filename)):
                 if not any(file == other or fnmatch(file, other) for other in written):
-                    yield seen.setdefault(file, os.path.basename(file) * (_ANY in path) + _hash(file))
+                    yield seen.setdefault(file, os.path.basename(file) * (_ANY in path) + file_hash(file))
 
     def _seen_by(self, own: FunctionType) -> dict[str, str]:
         callers = [own]
@@ -241,17 +242,22 @@ def _files_at(path: str, home: str) -> list[str]:
     whole = _whole(path)
     folder = os.path.dirname(whole.partition(_ANY)[0])
     is_vague = _ANY in whole and any(PurePath(one).is_relative_to(folder) for one in (os.getcwd(), home))
-    is_state = whole.startswith("/proc/") or "cache" in "".join(PurePath(path).parts[-2:]).lower()
-    if is_vague or is_state or not folder or _OF_THE_RUN in path:
+    if is_vague or is_state(path) or not folder or _OF_THE_RUN in path:
         return []
     pattern = re.sub(r"\*+", _ANY, _ANY.join(map(glob.escape, whole.split(_ANY))))
     return list(filter(os.path.isfile, sorted(glob.glob(pattern))[:_MOST_FILES]))
 
 
-def _hash(file: str) -> str:
+def is_state(path: str) -> bool:
+    return path.startswith("/proc/") or "cache" in "".join(PurePath(path).parts[-2:]).lower()
+
+
+def file_hash(file: str) -> str:
     with suppress(OSError):
         status = os.stat(file)
-        return _content(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        # To read a pipe would take what it holds.
+        if stat.S_ISREG(status.st_mode):
+            return _content(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return ""
 
 

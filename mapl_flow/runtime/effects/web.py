@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import cache, partial
 from traceback import walk_stack
 from types import FrameType, ModuleType
@@ -33,6 +34,9 @@ _MAY_EMBED = re.compile(r"/(embeddings|rerank|moderations|count_tokens|(v\d+|api
 # From a sender's arguments, its method and URL.
 _Target = Callable[..., tuple[Any, Any]]
 
+# For a caller that wants to know what kinds of request its code sends.
+methods_sent: ContextVar[set[str] | None] = ContextVar("methods_sent", default=None)
+
 
 @cache
 def watch_requests() -> None:
@@ -58,6 +62,8 @@ def watch_requests() -> None:
 def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None:
     def send(original: Method, /, *arguments: Any, **options: Any) -> Iterator[Method]:
         work = partial(original, *arguments, **options)
+        if (sent := methods_sent.get()) is not None:
+            sent.add(str(target(*arguments, **options)[0]).upper())
         if sandbox_of() or active_meter.get():
             method, url = target(*arguments, **options)
             method, parts = str(method).upper(), urlsplit(str(url))

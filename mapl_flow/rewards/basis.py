@@ -1,0 +1,148 @@
+"""What one score rests on and its reward's name cannot cover: the files of its task, and a service.
+
+A score's comment has a line for each. So they are redacted, exported and deleted with it.
+"""
+
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.outside_reads import file_hash, is_state
+from mapl_flow.core.records import Feedback, Run, Task, digest
+from mapl_flow.core.variables import holding
+from mapl_flow.rewards.names import function_of, reward_source
+
+_ASKED = "Looked something up in a service or a database."
+_READ = re.compile(r"^Read (.+) \[(\w{4}):(\w{6})\]$", re.MULTILINE)
+_WRITING = os.O_WRONLY | os.O_RDWR
+_LONGEST_NAME = 300
+
+_active: ContextVar["Basis | None"] = ContextVar("mapl_flow_basis", default=None)
+# By a reward's name and a task's text: the files that this led to, as they were when last opened.
+# A reward that keeps what it has read opens a file for only the first of the runs that need it.
+_opened: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+_written: set[str] = set()
+
+
+class Basis:
+    def __init__(self, reward: str, task: Task) -> None:
+        self._reward, self._task = reward, task
+        self.methods: set[str] = set()
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        return list(dict.fromkeys(_texts_in([self._task.input, self._task.fields])))
+
+    def note(self, given: Any, *, writes: bool = False) -> None:
+        path = Path(os.fsdecode(given)).absolute()
+        if not is_users_file("app", str(path)) or is_state(str(path)):
+            return
+        # The text that names the file itself comes before one that names its folder.
+        place, text = max(((_place(text, path), text) for text in self._texts), default=(0, ""))
+        if place and writes:
+            _written.add(str(path))
+        elif place and not os.path.isdir(path):  # noqa: PTH112  It raises for no path.
+            _opened[self._reward, text][str(path)] = _mark(str(path))
+
+    def comment(self) -> str | None:
+        lines = [
+            f"Read {path} [{digest(path)[:4]}:{mark}]"
+            for text in self._texts
+            for path, mark in _opened.get((self._reward, text), {}).copy().items()
+            # What has changed already is the reward's own scratch work.
+            if path not in _written and _mark(path) == mark
+        ]
+        # Any other request may be a model's call, or be paid for like one.
+        only_asks = self.methods and self.methods <= {"GET", "HEAD", "CONNECT"}
+        return "\n".join(dict.fromkeys([*lines, *[_ASKED] * bool(only_asks)])) or None
+
+
+@contextmanager
+def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[Basis]:
+    basis = Basis(name, task)
+    # The judges and the built-in rewards read nothing but the run and its task.
+    if reward_source(reward) == "judge" or str(getattr(function_of(reward), "__module__", "")).startswith(
+        "mapl_flow."
+    ):
+        yield basis
+        return
+    # It imports LangGraph, which those who only name a reward do without.
+    from mapl_flow.runtime.effects.web import methods_sent, watch_requests
+
+    watch_requests()
+    _listen()
+    with holding(_active, basis), holding(methods_sent, basis.methods):
+        yield basis
+
+
+def is_current(given: Feedback, asked_since: datetime | None = None) -> bool:
+    """Whether its files are as they were. What a service said before `asked_since` may have changed."""
+    if not given.comment or given.source != "function":
+        return True
+    if asked_since and given.created_at < asked_since and _ASKED in given.comment:
+        return False
+    # A path that was redacted names no file.
+    found = _READ.findall(given.comment)
+    return all(_mark(path) == mark for path, whole, mark in found if digest(path)[:4] == whole)
+
+
+def still_wins(winner: Run, loser: Run, name: str, at: datetime) -> bool:
+    """Whether a preference that a reward's values decided holds by those that it had given by then."""
+    own = [[f for f in run.feedback if f.name == name and f.created_at <= at] for run in (winner, loser)]
+    if not (all(own) and any(one.comment for given in own for one in given)):
+        return True
+    ours, theirs = (given[-1] for given in own)
+    is_ahead = ours.value is not None and theirs.value is not None and ours.value > theirs.value
+    return is_ahead and is_current(ours) and is_current(theirs)
+
+
+@cache
+def _listen() -> None:
+    sys.addaudithook(_hear)
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in ("open", "sqlite3.connect", "subprocess.Popen") or not (basis := _active.get()):
+        return
+    if event == "subprocess.Popen":
+        command, folder = arguments[1], os.fsdecode(arguments[2] or "")
+        parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
+        for word in (word for part in map(os.fsdecode, parts) for word in (part, *part.split())):
+            if os.path.isfile(path := Path(folder, word)):  # noqa: PTH113  It raises for no path.
+                basis.note(path)
+    elif event == "sqlite3.connect":
+        basis.methods.update(["GET"] * (arguments[0] not in ("", ":memory:")))
+    elif not isinstance(arguments[0], int):
+        basis.note(arguments[0], writes=bool(arguments[2] & _WRITING))
+
+
+def _mark(path: str) -> str:
+    with holding(_active, None):
+        return digest(file_hash(path))[:6]
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for one in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(one)
+    elif isinstance(value, str | int | os.PathLike) and value != "":
+        yield str(value)
+
+
+def _place(text: str, path: Path) -> int:
+    """Where in the path the text ends, or 0. A long text, such as a question, may hold the file's name."""
+    if path.suffix and path.name in text:
+        return len(str(path))
+    if len(text) > _LONGEST_NAME:
+        return 0
+    part = re.escape(os.path.normpath(text).lstrip("./~") or text)
+    return max((one.end() for one in re.finditer(rf"(?<![^\W_]){part}(?![^\W_])", str(path))), default=0)

@@ -1,0 +1,149 @@
+"""A score is renewed when a file that its task names has changed, or when it was looked up in a service."""
+
+import json
+import sqlite3
+import threading
+from contextlib import closing
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from textwrap import indent
+
+import pytest
+
+from mapl_flow import Run, Task, Trainer, load_team, train
+from mapl_flow.rewards import score
+from mapl_flow.rewards.basis import is_current
+from mapl_flow.teams.load_reward import load_reward
+
+REWARD = """
+import os, sqlite3, subprocess, urllib.request
+from functools import cache
+from pathlib import Path
+
+@cache
+def cached(path):
+    return Path(path).read_text()
+
+def reward(task, run):
+"""
+
+
+@pytest.fixture
+def scores(cli):
+    """Makes runs of two tasks, and gives what asks `score` for their mean and how many it reused."""
+
+    def make(body):
+        Path("r.py").write_text(REWARD + indent(body, "    "))
+        Path("app.py").write_text(
+            "from apps import chain\nbuild = lambda: chain(('a', lambda _: {'output': 'x'}))"
+        )
+        Path("team.yaml").write_text("name: app\ngraph: app.py:build\nreward: r.py:reward\n")
+        for name in ("one", "two"):
+            Path(f"{name}.txt").write_text("1")
+        tasks = (json.dumps({"input": name, "gold": f"{name}.txt"}) for name in ("one", "two"))
+        Path("tasks.jsonl").write_text("\n".join(tasks))
+        assert cli("run", "team.yaml", "--tasks", "tasks.jsonl").code == 0
+
+        def ask():
+            result = json.loads(cli("score", "team.yaml", "--json").out)
+            return result["mean"], result["reused"]
+
+        return ask
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return float(Path(task.fields['gold']).read_text())",
+        "return float(open(task.input + '.txt').read())",
+        "return float(subprocess.check_output(['cat', task.fields['gold']]))",
+    ],
+)
+def test_only_the_run_whose_file_has_changed_is_scored_again(scores, body):
+    ask = scores(body)
+    Path("one.txt").write_text("1")
+    assert ask() == (1, 2)
+    Path("two.txt").write_text("33")
+    assert (ask(), ask()) == ((17, 1), (17, 2))
+
+
+def test_a_training_learns_from_the_new_value_and_score_drops_what_the_old_one_decided(
+    scores, store, cli, monkeypatch
+):
+    ask, seen = scores("return float(Path(task.fields['gold']).read_text())"), {}
+    cli("run", "team.yaml", "--tasks", "tasks.jsonl")
+    for name in ("one", "two"):
+        first, second = (run for run in store.runs() if run.input == name)
+        store.add_preference(first.id, second.id, source="function", name=first.feedback[0].name)
+    Path("two.txt").write_text("33")
+    assert (ask(), [store.run(one.winner).input for one in store.preferences()]) == ((17, 2), ["one"])
+    Path("one.txt").write_text("5")
+
+    class Reading(Trainer):
+        def fit(self, training):
+            seen.update({run.input: run.reward for run in training.logged_runs()})
+            seen["preferences"] = training.preferences()
+            raise StopAsyncIteration
+
+    monkeypatch.setattr("mapl_flow.training.train.load_plugin", lambda *_: Reading)
+    with pytest.raises(StopAsyncIteration):
+        train("reading", load_team("team.yaml"), store=store)
+    assert seen == {"one": 5, "two": 33, "preferences": []}
+
+
+def scored(body, *inputs):
+    Path("r.py").write_text(REWARD + indent(body, "    "))
+    reward = load_reward("r.py:reward", Path.cwd())
+    return [score(reward, Run("id", "app", Task(text, {"gold": "ann.txt"}))) for text in inputs]
+
+
+def test_a_file_counts_for_a_run_that_got_it_from_the_rewards_cache_but_not_once_its_path_is_redacted():
+    Path("ann.txt").write_text("1")
+    both = scored("return float(cached(task.fields['gold']))", "first", "second")
+    assert list(map(is_current, both)) == [True, True]
+    Path("ann.txt").write_text("22")
+    assert list(map(is_current, both)) == [False, False]
+    assert is_current(replace(both[0], comment=both[0].comment.replace("ann", "[name]")))
+
+
+def test_a_file_that_the_reward_writes_does_not_count():
+    body = "file = Path(task.fields['gold'])\nfile.write_text('1')\nreturn float(file.read_text())"
+    assert [(one.value, one.comment) for one in scored(body, "first")] == [(1, None)]
+
+
+@pytest.fixture
+def service(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        value = b"1"
+
+        def do_GET(self):
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.value)
+
+        do_POST = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("SERVICE_URL", f"http://127.0.0.1:{server.server_port}")
+        yield Handler
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("data", "then"), [(None, (2, 0)), (b"paid for", (1, 2))])
+def test_score_looks_a_value_up_again_and_does_not_repeat_a_post(scores, service, data, then):
+    ask = scores(f"return float(urllib.request.urlopen(os.environ['SERVICE_URL'], {data}).read())")
+    service.value = b"2"
+    assert ask() == then
+
+
+def test_score_asks_a_sqlite_database_again(scores):
+    with closing(sqlite3.connect("shop.db", isolation_level=None)) as shop:
+        shop.execute("CREATE TABLE paid (n)")
+        ask = scores("return sqlite3.connect('shop.db').execute('SELECT count(*) FROM paid').fetchone()[0]")
+        shop.execute("INSERT INTO paid VALUES (1)")
+    assert ask() == (1, 0)
