@@ -254,11 +254,6 @@ class ReleaseLog:
             manifest = json.loads(files[0].read_text(encoding="utf-8"))
         return {note["version"]: self._trainings.from_manifest(manifest)}
 
-    def has_weights(self, team: str) -> bool:
-        """Or a note of its live version."""
-        is_noted = any(map(Path.exists, self._paths(team)))
-        return is_noted or any(self._trainings.team_folder(team).glob("*/version.json"))
-
     def _paths(self, team: str) -> list[Path]:
         # Stores may share a folder of weights.
         name = f".live-{digest([self._database.name, team])[:16]}.json"

@@ -89,7 +89,7 @@ class Following:
             try:
                 last, named = self.store.releases.remembered(team.name)
             except MaplFlowError:
-                last, named, self._is_known = Traffic(BASE), {}, not self._may_be_trained(team)
+                last, named, self._is_known = Traffic(BASE), {}, False
             self._become(team, team.with_version(named.get(last.live, BASE)))
             if last.release:
                 self._shared = last.release, named.get(last.release.version, BASE)
@@ -184,8 +184,7 @@ class Following:
                     current = copy.copy(one)
                 live = current.with_version(name, self.store)
                 self._become(one, live)
-            if release or self._may_be_trained(live):
-                self.store.releases.remember(team.name)
+            self.store.releases.remember(team.name)
             self._is_known = True
 
     def _become(self, team: VersionedTeam, live: VersionedTeam) -> None:
@@ -195,17 +194,13 @@ class Following:
         with self._lock:
             vars(team).update(vars(live), follows=self)
 
-    def _may_be_trained(self, team: VersionedTeam) -> bool:
-        """A team of API agents may be at base, unless it has been seen at another version or has weights."""
-        local = any(agent.trainable for agent in team.agents.values())
-        return local or bool(team.version) or self.store.releases.has_weights(team.name)
-
     def _standing(self, team: VersionedTeam, verb: str) -> str:
         if self._is_known:
             return f'Team "{team.name}" {verb} at {team.version_name} for now.'
         return (
             f'Team "{team.name}" cannot answer until its store says which version is live. '
-            'To answer meanwhile, name a version, as in load_team(path, version="base").'
+            'To answer meanwhile, name a version, as in load_team(path, version="base") or '
+            'team.with_version("base").'
         )
 
 

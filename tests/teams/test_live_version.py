@@ -163,10 +163,33 @@ def test_an_app_that_cannot_know_the_live_version_refuses_until_the_store_is_bac
         assert low(load_team("team.yaml").invoke(ASKED)) == said["v1"]
 
 
-def test_a_team_of_api_agents_starts_and_answers_in_an_outage(provider, store):
+@pytest.mark.parametrize("live", ["base", "v1"])
+def test_an_api_team_on_a_new_machine_refuses_in_an_outage_until_it_has_seen_its_store(provider, store, live):
     Path("team.yaml").write_text(f"model: openai/m\napi_base: {provider.url}\nagents:\n  a:\n")
+    version = new_version(team := load_team("team.yaml"), {"a": {"instructions": "Be kind."}})
+    if live == "v1":
+        promote(team, version, force=True)
+
+    def told(**options):
+        load_team("team.yaml", store=Store(weights="elsewhere"), **options).invoke("hi")
+        return "v1" if provider.requests[-1]["messages"][0]["content"] == "Be kind." else "base"
+
     with outage(store):
-        assert load_team("team.yaml").invoke("hi")["output"] == "echo: hi"
+        with pytest.raises(MaplFlowError, match="cannot answer until its store says which version"):
+            told()
+        assert (len(provider.requests), told(version="base")) == (0, "base")
+    assert told() == live
+    with outage(store):
+        assert told() == live
+
+
+def test_a_wrapped_graph_refuses_in_an_outage_unless_it_names_a_version_and_a_bare_one_answers(store):
+    graph = chain(("work", lambda _: {"output": "done"}))
+    with outage(store), record(store):
+        with pytest.raises(MaplFlowError, match="cannot answer until"):
+            Team(graph).invoke(ASKED)
+        for app in (graph, Team(graph).with_version("base")):
+            assert app.invoke(ASKED)["output"] == "done"
 
 
 def test_a_new_container_finds_the_live_version_on_its_spools_volume(provider, store, monkeypatch):
