@@ -17,6 +17,7 @@ from mapl_flow.core.variables import holding
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.runtime.effects.files import watch_open_files
+from mapl_flow.runtime.effects.pollers import watch_pollers
 from mapl_flow.runtime.effects.web import watch_requests
 from mapl_flow.runtime.job_scope import JobScope, active_job
 from mapl_flow.runtime.proof import install_guards
@@ -76,6 +77,7 @@ class Attempt:
         if self.sandbox:
             install_guards()
             watch_open_files()
+            watch_pollers()
         watch_requests()
 
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)

@@ -1,6 +1,7 @@
 """What a call learns from the job or the request that it is made for."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,13 @@ class RequestScope(Scope):
 
 # A call that is given callbacks of its own loses the handlers, and keeps this.
 active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
+# Only a thread itself can change its context. One that may have to leave its job does so here.
+before_asking: ContextVar[Callable[[], None] | None] = ContextVar("before_asking", default=None)
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:
+    if may_leave := before_asking.get():
+        may_leave()
     return active_job.get() or next(iter(handlers_of(JobScope, callbacks)), None)
 
 
@@ -56,6 +61,17 @@ def watcher_of(callbacks: Any = None) -> Watcher | None:
 def sandbox_of(callbacks: Any = None) -> Sandbox | None:
     job = job_of(callbacks)
     return job.sandbox if job else None
+
+
+class LiveRuns:
+    """Whether this process serves live traffic, beside its jobs."""
+
+    last_began = 0.0
+
+    @classmethod
+    def note_run(cls, callbacks: Any = None) -> None:
+        if not sandbox_of(callbacks):
+            cls.last_began = time.monotonic()
 
 
 def is_live() -> bool:

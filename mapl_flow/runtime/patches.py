@@ -34,6 +34,8 @@ from mapl_flow.runtime.wrapping import Method, Wrappers, sync_and_async, wrap_me
 
 @cache
 def intercept() -> None:
+    # First, as what an effect's wrapper adds to a thread must run within that thread's run.
+    follow_threads()
     wrappers: Wrappers = {
         **sync_and_async(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache", _generate),
         **sync_and_async(BaseTool, "run", "arun", _run_tool),
@@ -48,7 +50,6 @@ def intercept() -> None:
     }
     wrap_methods(wrappers)
     sys.addaudithook(audit)
-    follow_threads()
 
 
 def _graph_defaults(original: Method, graph: Any, config: Any, **options: Any) -> Any:

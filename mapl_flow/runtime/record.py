@@ -20,7 +20,7 @@ from mapl_flow.core.redaction import Redact
 from mapl_flow.core.team_redaction import recorded_with
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.clients import watch_clients
-from mapl_flow.runtime.job_scope import active_job, job_of
+from mapl_flow.runtime.job_scope import LiveRuns, active_job, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.scopes import handlers_of, offer_handler, thread_origin
@@ -108,6 +108,7 @@ class _LiveRecorder(Recorder):
     def admit(self, run: Run) -> Run | None:
         if job_of():
             return None
+        LiveRuns.note_run()
         if not self._is_sampled(run.thread):
             self._store.writer.leave_out(run)
             return None

@@ -15,16 +15,17 @@ from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from queue import PriorityQueue, Queue
 from types import FrameType, MethodType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
-from mapl_flow.core.caps import under_this_cap
+from mapl_flow.core.caps import active_meter, under_this_cap
 from mapl_flow.runtime.background import active_background
-from mapl_flow.runtime.job_scope import active_job, job_of
+from mapl_flow.runtime.job_scope import active_job, before_asking, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.revival import revive_if_blocked
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.scopes import (
     Scope,
@@ -59,8 +60,8 @@ class _Membership:
 
     @staticmethod
     def here() -> "_Membership":
-        handlers = [one for one in handlers_of(BaseCallbackHandler) if isinstance(one, Scope | Recorder)]
         job = job_of()
+        handlers = [one for one in handlers_of(BaseCallbackHandler) if isinstance(one, Scope | Recorder)]
         if not (handlers or job or thread_origin.get()):
             return _Membership()
         guarded = bool(job and job.sandbox)
@@ -130,6 +131,18 @@ def sandbox_in(frames: Iterable[FrameType]) -> Sandbox | None:
     return job.sandbox if job else None
 
 
+def leave_run() -> None:
+    """This thread goes on as if no run had started it."""
+    try:
+        _this.leave()
+        _this.started_in, _this.leave = None, lambda: None
+    except ValueError:
+        # A runnable works in a copy of the context. The thread's own is left when that is next asked.
+        active_job.set(None)
+        thread_origin.set(None)
+    before_asking.set(None)
+
+
 def is_connection(item: Any) -> bool:
     """A pool that grows is given these by whoever first needed them. They are no work."""
     signs = (("close", "aclose"), ("cursor", "request"))
@@ -167,14 +180,29 @@ def _start(original: Method, thread: threading.Thread) -> None:
 
         # A method, as Sentry unbinds it to wrap it in its turn.
         vars(thread)["run"] = MethodType(within_run, thread)
+    elif active_meter.get() and not thread.ident and _is_apps_own(thread):
+        capped = under_this_cap(thread.run)
+
+        def within_cap(_: threading.Thread) -> None:
+            vars(thread).pop("run", None)
+            capped()
+
+        vars(thread)["run"] = MethodType(within_cap, thread)
     original(thread)
 
 
+def _is_apps_own(thread: threading.Thread) -> bool:
+    return not (_serves_the_process(thread) or _home_of(thread).startswith("mapl_flow."))
+
+
 def _serves_the_process(thread: threading.Thread) -> bool:
-    # A thread keeps its target under no public name.
-    work = vars(thread).get("_target") or vars(thread).get("function") or type(thread)
-    module = _module_of(work)
+    module = _home_of(thread)
     return thread.name.startswith("mapl-flow-") or module in _POOLS or module.partition(".")[0] in TRACERS
+
+
+def _home_of(thread: threading.Thread) -> str:
+    # A thread keeps its target under no public name.
+    return _module_of(vars(thread).get("_target") or vars(thread).get("function") or type(thread))
 
 
 def _submit(original: Method, pool: Any, work: Method, /, *arguments: Any, **options: Any) -> Any:
@@ -188,7 +216,8 @@ def _hand_over(original: Method, owner: Any, /, *arguments: Any, **options: Any)
     """Each function among the arguments is the work or a callback, but for the second, which is its input."""
 
     def handed(key: int | str, given: Any) -> Any:
-        return _within_this_run(given) if callable(given) and key not in (1, "iterable") else given
+        is_work = callable(given) and key not in (1, "iterable")
+        return under_this_cap(_within_this_run(given)) if is_work else given
 
     positional = [handed(index, one) for index, one in enumerate(arguments)]
     return original(owner, *positional, **{key: handed(key, one) for key, one in options.items()})
@@ -220,6 +249,10 @@ def is_followed(queue: Any) -> bool:
     return queue in _senders
 
 
+def has_taken_from_a_queue() -> bool:
+    return bool(_this.takes_from)
+
+
 def was_started_guarded() -> bool:
     """Whether a run that is not live has started this thread."""
     return bool(_this.started_in and _this.started_in.is_guarded)
@@ -240,6 +273,8 @@ def joining_sender(queue: Any, item: Any) -> Any:
             _this.leave()
             _this.leave = served.enter()
     _this.takes_from.add(queue)
+    if sender and getattr(sender.origin, "is_guarded", False) and _is_apps_own(threading.current_thread()):
+        revive_if_blocked(lambda: not cast(Any, queue).empty())
     return item
 
 

@@ -30,7 +30,7 @@ from mapl_flow.core.versions import LIVE, AgentSettings, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.rewards import Reward, check_reward
-from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.job_scope import LiveRuns, job_of
 from mapl_flow.runtime.record import current_recording
 from mapl_flow.runtime.recording.entrypoints import is_entrypoint
 from mapl_flow.runtime.revisions.chat_models import revise_chat_models
@@ -143,6 +143,7 @@ class Team(LikeItsGraph):
         self.layout: Any = None
         self.learned: Learned | None = None
         self.follows: Following | None = None
+        follow_threads()
         # Agents that follow this team's live version in one graph do so in another.
         sources = (agent.source for agent in self.agents.values())
         if source := next((one for one in sources if one and one.team == self.name), None):
@@ -374,9 +375,11 @@ class Team(LikeItsGraph):
     @contextmanager
     def scope(self, config: RunnableConfig | None) -> Iterator[RunnableConfig]:
         """The config for one run of this team, which is at one version. The run ends with the block."""
+        # Also here, as a team that was pickled was not made in this process.
         follow_threads()
         own, scope = config.copy() if config else RunnableConfig(), TeamScope(self)
         given = RunnableConfig(callbacks=own.get("callbacks"))
+        LiveRuns.note_run(own.get("callbacks"))
         if self.settings:
             revise_chat_models()
         scopes: list[Any] = [scope, Namer(scope)] if self.settings else [scope]

@@ -245,12 +245,14 @@ def test_a_cap_sees_a_models_own_events_and_leaves_its_stream_in_pieces(provider
 def test_a_cap_in_a_live_app_patches_nothing():
     program = """
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from langchain_core.language_models import BaseChatModel, FakeListChatModel
 from langchain_core.tools import BaseTool
 from mapl_flow import cap
 
 def methods():
-    return [BaseChatModel._generate_with_cache, BaseChatModel.stream, BaseTool.run, ThreadPoolExecutor.submit]
+    model = [BaseChatModel._generate_with_cache, BaseChatModel.stream]
+    return [*model, BaseTool.run, ThreadPoolExecutor.submit, Thread.start]
 
 before = methods()
 with cap(calls=5) as spent:

@@ -343,6 +343,8 @@ def test_a_library_may_log_to_a_socket_and_run_a_loop_whose_callbacks_write(run)
 def test_a_file_that_a_library_writes_in_c_is_held_back(run):
     parquet, arrow, torch = map(pytest.importorskip, ("pyarrow.parquet", "pyarrow", "torch"))
     writers = [lambda to: parquet.write_table(arrow.table({"a": [1]}), to), lambda to: torch.save([1], to)]
+    save_file = pytest.importorskip("safetensors.torch").save_file
+    writers.append(lambda to: save_file({"a": torch.ones(1)}, to))
     for write in writers:
         assert blocked(run(partial(write, "kept.bin")), 'write to "kept.bin"')
         assert not Path("kept.bin").exists()

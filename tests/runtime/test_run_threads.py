@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -18,7 +19,7 @@ from langchain_core.tools import tool
 from langgraph.config import get_config, get_stream_writer
 
 from apps import chain
-from mapl_flow import Task, Team, cap, is_live, record, replay
+from mapl_flow import CapError, Task, Team, cap, is_live, record, replay
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.jobs.rollouts import Rollouts
 from outages import until
@@ -122,6 +123,19 @@ def test_a_thread_counts_against_its_runs_cap(way):
     with cap(calls=5) as spent:
         team_of(lambda: way(lambda: LLM.invoke("x"))).invoke("x")
     assert spent.calls == 1
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_thread_outside_any_run_counts_against_the_cap_around_it(way):
+    team = team_of(lambda: LLM.invoke("x"))
+
+    def twice():
+        team.invoke("x")
+        with suppress(CapError):
+            return LLM.invoke("x")
+
+    with cap(calls=1) as spent:
+        assert (way(twice), spent.calls) == (None, 1)
 
 
 def test_a_shared_pool_that_an_evaluation_started_serves_each_caller_as_its_own(store):
@@ -479,6 +493,30 @@ def test_a_worker_from_before_any_run_pays_only_for_live_runs(store, kind):
     finally:
         orders.put(0)
     assert PAID == [2, 3]
+
+
+@pytest.mark.parametrize("starter", ["the app", "an evaluation"])
+def test_a_worker_that_catches_no_error_outlives_what_is_held_back(store, starter):
+    orders = Queue()
+
+    def serve():
+        while order := orders.get():
+            try:
+                refund.invoke({"order": order})
+            finally:
+                orders.task_done()
+
+    worker = threading.Thread(target=serve, daemon=True)
+    worker.start() if starter == "the app" else evaluated(store, team_of(worker.start))
+    for order in (1, 2):
+        team = team_of(lambda order=order: orders.put(order) or orders.join())
+        assert evaluated(store, team).status == "blocked"
+        # More than Python's stack would hold, if each start were within the one before.
+        evaluated(store, team_of(lambda: [orders.put(9) for _ in range(400)] and orders.join()))
+        team.invoke("x")
+    orders.put(0)
+    worker.join()
+    assert PAID == [1, 2]
 
 
 def test_a_worker_that_was_waiting_before_the_guards_were_installed_is_guarded():

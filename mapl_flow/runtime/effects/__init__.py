@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.callbacks import manager
 
-from mapl_flow.runtime.effects import clients, databases, files, hand_overs, native, web
+from mapl_flow.runtime.effects import clients, databases, files, hand_overs, native, pollers, web
 from mapl_flow.runtime.effects.callers import call_back
 from mapl_flow.runtime.effects.callers import permitted as permitted
 from mapl_flow.runtime.late_imports import wrap_once_imported
@@ -24,7 +24,12 @@ def effect_wrappers() -> Wrappers:
     """A library is wrapped only when the app imports it, which a node may do later."""
     web.watch_requests()
     wrap_once_imported(
-        native.WRAPPERS | files.WRAPPERS | databases.WRAPPERS | clients.WRAPPERS | hand_overs.WRAPPERS
+        native.WRAPPERS
+        | files.WRAPPERS
+        | databases.WRAPPERS
+        | clients.WRAPPERS
+        | hand_overs.WRAPPERS
+        | pollers.WRAPPERS
     )
     return sync_and_async(manager, "handle_event", "ahandle_event", call_back)
 

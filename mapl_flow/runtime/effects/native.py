@@ -22,6 +22,14 @@ def _to_a_path(original: Method, owner: Any, /, *arguments: Any, **options: Any)
     return original(owner, *arguments, **options)
 
 
+def _open_hdf5(
+    original: Method, file: Any, name: Any, mode: str = "r", *arguments: Any, **options: Any
+) -> Any:
+    if guarding() and mode != "r" and isinstance(name, str | bytes | os.PathLike):
+        judge_change("write to", name)
+    return original(file, name, mode, *arguments, **options)
+
+
 def _ask_duckdb(original: Method, /, *arguments: Any, **options: Any) -> Any:
     if sandbox := guarding():
         duckdb, given = sys.modules["duckdb"], list(arguments)
@@ -52,6 +60,9 @@ WRAPPERS: dict[str, Method] = {
     "polars: DataFrame: write_avro write_csv write_ipc write_json write_ndjson write_parquet": _to_a_path,
     "polars: LazyFrame: sink_csv sink_ipc sink_ndjson sink_parquet": _to_a_path,
     "torch.serialization: _open_zipfile_writer_file: __init__": _to_a_path,
+    "safetensors.numpy safetensors.torch: .: serialize_file": _to_a_path,
+    "faiss: .: write_index write_index_binary": _to_a_path,
+    "h5py: File: __init__": _open_hdf5,
     "duckdb: . DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
     "duckdb: DuckDBPyRelation: to_csv to_parquet write_csv write_parquet": _to_a_path,
     "duckdb: DuckDBPyRelation: create insert insert_into to_table update": always(WRITE, IMPORTS),

@@ -1,0 +1,160 @@
+"""Reading from a thread's code whether it is a worker that polls, and which lists it takes its work from."""
+
+import ast
+import inspect
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from mapl_flow.core.process.code_text import path_of, text_of
+from mapl_flow.core.process.fingerprints import is_users_file
+
+ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
+_TAKING = ("pop", "popleft", "clear", "remove")
+_MOST_FUNCTIONS = 50
+
+_Names = dict[str, dict[str, Any]]
+
+
+class Polling(NamedTuple):
+    # The dictionary that holds each list, and its key there.
+    places: list[tuple[dict[str, Any], str]]
+    # The lines at which the thread waits between two looks.
+    rests: set[tuple[CodeType, int]]
+    # For each loop that waits and has no end of its own: whether nobody has stopped it yet.
+    endless: list[Callable[[], bool]]
+
+
+def polling_of(thread: threading.Thread) -> Polling | None:
+    """A thread polls a list if it takes from that, and sleeps in a `while` loop or sets a timer.
+
+    One that it also adds to is a pool or a window of recent calls, unless it only does so after an error.
+    """
+    calls, found, repeats = [_work_of(thread)], Polling([], set(), []), False
+    filled: list[Any] = []
+    # The list grows meanwhile.
+    for call in islice(calls, _MOST_FUNCTIONS):
+        if not (entered := _enter(*call)):
+            continue
+        code, names = entered
+        nodes = list(ast.walk(text_of(code).node or ast.Pass()))
+        on_error = {one for node in nodes if isinstance(node, ast.ExceptHandler) for one in ast.walk(node)}
+        for node in nodes:
+            match node:
+                case ast.While():
+                    waits = [one for one in ast.walk(node) if isinstance(one, ast.Call) and _waits(one)]
+                    found.rests.update((code, one.lineno) for one in waits)
+                    if waits and (goes_on := _if_endless(node, names)):
+                        found.endless.append(goes_on)
+                case ast.Assign([ast.Name(name)], value) if name in code.co_varnames:
+                    names.setdefault(name, {name: _value(value, names)})
+                case ast.Attribute(items, name) if name in ADDING and node not in on_error:
+                    filled.append(_value(items, names))
+                case ast.Call(function, given):
+                    repeats |= (called := _value(function, names)) is threading.Timer
+                    if _function_of(called) and not any(called == one[0] for one in calls):
+                        calls.append((called, [_value(one, names) for one in given], {}))
+            if place := _place(_taken_from(node, code), names):
+                found.places.append(place)
+    found.places[:] = [
+        (holder, key)
+        for holder, key in found.places
+        if issubclass(type(holder.get(key)), list | deque) and id(holder[key]) not in map(id, filled)
+    ]
+    return found if found.endless or (found.places and (found.rests or repeats)) else None
+
+
+def _if_endless(loop: ast.While, names: _Names) -> Callable[[], bool] | None:
+    """A loop that retries one payment, or waits for one order, ends itself. A worker's never does."""
+    body = [one for statement in loop.body for one in ast.walk(statement)]
+    inner = {one for node in body if isinstance(node, ast.While | ast.For) for one in ast.walk(node)}
+    if any(isinstance(one, ast.Return) or (isinstance(one, ast.Break) and one not in inner) for one in body):
+        return None
+    changed = {path_of(one) for one in body if isinstance(getattr(one, "ctx", None), ast.Store)}
+    changed |= {path_of(one.value) for one in body if isinstance(one, ast.Attribute) and one.attr == "set"}
+    match loop.test:
+        case ast.Constant(True | 1):
+            return lambda: True
+        case ast.UnaryOp(ast.Not(), ast.Call(ast.Attribute(flag, "is_set" | "wait"))):
+            if path_of(flag) not in changed and isinstance(event := _value(flag, names), threading.Event):
+                return lambda: not event.is_set()
+        case ast.UnaryOp(ast.Not(), flag) | flag if path_of(flag) not in changed and _place(flag, names):
+            return lambda: _value(flag, names) is (flag is loop.test)
+    return None
+
+
+def _work_of(thread: Any) -> tuple[Any, Any, Any]:
+    if isinstance(thread, threading.Timer):
+        return thread.function, thread.args, thread.kwargs
+    # A thread keeps its target under no public name.
+    if (own := vars(thread).copy()).get("_target") is not None:
+        return own["_target"], own.get("_args", ()), own.get("_kwargs", {})
+    return MethodType(type(thread).run, thread), (), {}
+
+
+def _function_of(work: Any) -> FunctionType | None:
+    """If it is the app's own."""
+    function = work.__func__ if type(work) is MethodType else work
+    if type(function) is not FunctionType:
+        return None
+    module = str(function.__globals__.get("__name__")).partition(".")[0]
+    return function if is_users_file(module, function.__code__.co_filename) else None
+
+
+def _enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, _Names] | None:
+    """Its code, and for each name in that the dictionary which holds its value."""
+    while type(work) is partial:
+        work, arguments, options = work.func, (*work.args, *arguments), {**work.keywords, **options}
+    if not (function := _function_of(work)):
+        return None
+    code, own = function.__code__, dict(options)
+    given = [work.__self__, *arguments] if type(work) is MethodType else arguments
+    own |= zip(code.co_varnames[: code.co_argcount], given, strict=False)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            own[name] = cell.cell_contents
+    return code, dict.fromkeys(
+        set(code.co_names) - set(code.co_varnames), function.__globals__
+    ) | dict.fromkeys(own, own)
+
+
+def _taken_from(node: ast.AST, code: CodeType) -> ast.AST | None:
+    match node:
+        case ast.Attribute(items, name) if name in _TAKING:
+            return items
+        case ast.Subscript(items, _, ast.Del()) | ast.Subscript(items, ast.Slice(), ast.Store()):
+            return items
+        # As in `batch, self.items = self.items, []`.
+        case ast.Attribute(_, _, ast.Store()):
+            return node
+        case ast.Name(name, ast.Store()) if name not in code.co_varnames:
+            return node
+    return None
+
+
+def _place(node: ast.AST | None, names: _Names) -> tuple[dict[str, Any], str] | None:
+    match node:
+        case ast.Name(name) if name in names:
+            return names[name], name
+        case ast.Attribute(holder, name) if (owner := _value(holder, names)) is not None:
+            with suppress(AttributeError):
+                if name in (held := object.__getattribute__(owner, "__dict__")):
+                    return held, name
+            found = inspect.getattr_static(owner, name, None)
+            is_bound = type(found) is FunctionType or inspect.ismemberdescriptor(found)
+            return {name: getattr(owner, name, None) if is_bound else found}, name
+    return None
+
+
+def _value(node: ast.AST, names: _Names) -> Any:
+    """None of the app's code is run for it."""
+    return place[0].get(place[1]) if (place := _place(node, names)) else None
+
+
+def _waits(call: ast.Call) -> bool:
+    return getattr(call.func, "attr", getattr(call.func, "id", "")) in ("sleep", "wait", "wait_for")
