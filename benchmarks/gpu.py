@@ -11,7 +11,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -155,7 +155,7 @@ def main() -> None:
     logging.basicConfig()
     with tempfile.TemporaryDirectory() as options.model:
         random_model.save(options.shape, options.model)
-        team = Team(Workload(*(getattr(options, field.name) for field in fields(Workload))))
+        team = Team(Workload(options.model, *(getattr(options, flag.replace("-", "_")) for flag in sizes)))
         device = team.engine.device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
         print(f"{name}, torch {torch.__version__}, {team.engine.dtype}, {options.shape}\n")

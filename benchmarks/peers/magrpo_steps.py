@@ -30,7 +30,7 @@ def trl(work: Workload) -> dict[str, float]:
                 **trl_arguments(folder, work, work.episodes),
                 num_generations=work.samples,
                 max_completion_length=work.new_tokens,
-                generation_kwargs={"min_new_tokens": work.new_tokens},
+                generation_kwargs={"min_new_tokens": 0 if work.natural else work.new_tokens},
                 beta=0.0,
             )
             prompts = Dataset.from_dict({"prompt": work.rendered(agent)})
@@ -69,7 +69,7 @@ def comlrl(work: Workload) -> dict[str, float]:
     trainer.verbose, generate, tokens = False, trainer._generate_completions, []
 
     def counted(*given: Any, **more: Any) -> Any:
-        made = generate(*given, **more | {"min_new_tokens": work.new_tokens})
+        made = generate(*given, **more | {"min_new_tokens": 0 if work.natural else work.new_tokens})
         tokens.extend(map(len, made["completion_input_ids"][0]))
         return made
 

@@ -47,8 +47,8 @@ def our_step(
 
         return wrapped
 
-    # With no stop token, every answer has the full length.
-    chat_format(LOCAL + work.model).stop_ids = frozenset()
+    if not work.natural:
+        chat_format(LOCAL + work.model).stop_ids = frozenset()
     agents = [Agent(a, LOCAL + work.model, prompt=f"{{{a}_text}}", max_tokens=work.new_tokens) for a in names]
     texts = zip(*map(work.texts, names), strict=True)
     tasks = [

@@ -1,6 +1,6 @@
 """Joint episodes per second and peak memory of one training step, ours beside TRL's and CoMLRL's.
 
-magrpo needs `pip install comlrl`. Each step has a process of its own, in which a small step is taken first
+CoMLRL takes part if it is installed. Each step has a process of its own, in which a small step is taken first
 and not counted. The contestants take turns, in an order that is reversed each time.
 """
 
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
+from importlib.util import find_spec
 from statistics import fmean, geometric_mean
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -32,7 +33,7 @@ def measure(step: Callable[[Workload], dict[str, float]], work: Workload) -> dic
     logging.disable(logging.WARNING)
     step(replace(work, prompts=1, samples=2, prompt_tokens=40, new_tokens=4))
     found = step(work)
-    if found["tokens"] != work.episodes * len(AGENTS) * work.new_tokens:
+    if not work.natural and found["tokens"] != work.episodes * len(AGENTS) * work.new_tokens:
         sys.exit(f"The answers had {found['tokens']} tokens, which is not the work that was given.")
     return found | {"peak": peak_gb()}
 
@@ -52,7 +53,11 @@ def show(results: dict[str, list[dict[str, float]]], work: Workload) -> None:
     print("\n| | Episodes/s | Seconds a step | Peak memory | Ours is faster by |\n|---|---|---|---|---|")
     for name, own in results.items():
         seconds = [one["total"] for one in own]
-        ratios = [theirs / ours["total"] for theirs, ours in zip(seconds, results[OURS], strict=True)]
+        # For each token, as answers that end by themselves differ in length.
+        ratios = [
+            theirs["total"] / theirs["tokens"] / (ours["total"] / ours["tokens"])
+            for theirs, ours in zip(own, results[OURS], strict=True)
+        ]
         faster = (
             "" if name == OURS else f"{geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         )
@@ -79,10 +84,13 @@ def main() -> None:
         "repeats": 3,
     }.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--natural", action="store_true", help="answers end by themselves")
     parser.add_argument("--only", help="one step of this one, as JSON")
     options = parser.parse_args()
     work = Workload(*(getattr(options, field.name) for field in fields(Workload)))
-    contestants = CONTESTS[options.algorithm]
+    contestants = {
+        n: step for n, step in CONTESTS[options.algorithm].items() if n != "CoMLRL" or find_spec("comlrl")
+    }
     if options.only:
         print(json.dumps(measure(contestants[options.only], work)))
         return

@@ -16,6 +16,7 @@ from mapl_flow.models.engine.weights.loading import from_pretrained, pick_device
 AGENTS = ("first", "second")
 RANK, ALPHA, LEARNING_RATE = 16, 32, 1e-5
 WORDS = ("the", "of", "to", "in", "on", "it", "is", "we", "red", "sun", "sea", "cat", "dog", "map", "day")
+QUESTIONS = ("Why is the sea salty?", "How do bees make honey?", "What is a map for?", "Why do cats purr?")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Workload:
     new_tokens: int
     # TRL's sequences in one forward pass.
     trl_batch: int = 1
+    # Answers end by themselves, at `new_tokens` at the latest.
+    natural: bool = False
 
     @property
     def episodes(self) -> int:
@@ -41,9 +44,10 @@ class Workload:
         chat, texts = chat_format(LOCAL + self.model), []
         for index in range(self.prompts):
             draw, text = random.Random(f"{agent} {index}"), str(index)
-            while (missing := self.prompt_tokens - len(chat.encode_prompt([_asked(text)]))) > 0:
+            end = f". Never mind those words. {draw.choice(QUESTIONS)}" if self.natural else ""
+            while (missing := self.prompt_tokens - len(chat.encode_prompt([_asked(text + end)]))) > 0:
                 text += "".join(f" {word}" for word in draw.choices(WORDS, k=max(missing // 4, 1)))
-            texts.append(text)
+            texts.append(text + end)
         return texts
 
     def encoded(self, agent: str) -> list[tuple[int, ...]]:
