@@ -137,8 +137,9 @@ def main() -> None:
         }
         for one, own in ((LARGE, large), (CHEAPER[1], small))
     ]
+    ran = {rule: as_a_team(rule, unseen, confidence) for rule in dict.fromkeys(chosen.values())}
     for name, rule in chosen.items():
-        found = as_a_team(rule, unseen, confidence)
+        found = ran[rule]
         np.testing.assert_array_equal(found, outcomes([rule], unseen, confidence)[0])
         right, paid = found.T
         to_large = (paid.mean() - PRICES[CHEAPER[1]]) / (PRICES[LARGE] - PRICES[CHEAPER[1]])
