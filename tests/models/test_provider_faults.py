@@ -8,6 +8,7 @@ import pytest
 
 from judges import full_marks
 from mapl_flow import InputError, Judge, Task, record
+from mapl_flow.core.costs import quiet_litellm
 from mapl_flow.core.errors import CallError
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_graphs import single
@@ -250,3 +251,11 @@ def test_half_a_stream_is_no_answer_in_litellms_other_clients(provider, model, n
 
 def test_half_an_emoji_in_a_prompt_is_sent_as_a_replacement_character(provider):
     assert provider.agent("a", max_retries=0).invoke("é\ud83d").content == "echo: é\ufffd"
+
+
+def test_a_stream_is_summed_once(provider, monkeypatch):
+    litellm, sums = quiet_litellm(), []
+    build = litellm.stream_chunk_builder
+    monkeypatch.setattr(litellm, "stream_chunk_builder", lambda *a, **k: sums.append(1) or build(*a, **k))
+    assert "".join(chunk.text for chunk in provider.agent("a").stream("Hi")) == "echo: Hi"
+    assert sums == [1]

@@ -25,7 +25,14 @@ from mapl_flow.models.api.draws import Drawn, asks_for_tokens
 from mapl_flow.models.api.endpoint import Endpoint
 from mapl_flow.models.api.errors import BROKEN_STREAM, asked_wait, explain, is_transient
 from mapl_flow.models.api.offers import Offers
-from mapl_flow.models.api.replies import BrokenReplyError, check_ending, joined, to_reply, until_broken
+from mapl_flow.models.api.replies import (
+    BrokenReplyError,
+    check_ending,
+    joined,
+    summed_once,
+    to_reply,
+    until_broken,
+)
 from mapl_flow.models.model_errors import NoAccessError
 from mapl_flow.models.streams import OnPiece, Piece, Splitter
 from mapl_flow.runtime.replies import Reply
@@ -196,15 +203,16 @@ async def _streamed(
 
         stream.chunk_creator = tapped
     try:
-        async for chunk in stream:
-            chunks.append(chunk)
-            for choice in chunk.choices[:1]:
-                reasoning = getattr(choice.delta, "reasoning_content", None) or ""
-                text = choice.delta.content or ""
-                if (reasoning + text).strip() or choice.delta.tool_calls:
-                    deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
-                splitter.send(Piece(reasoning=reasoning))
-                splitter.add(text)
+        with summed_once(stream) as summed:
+            async for chunk in stream:
+                chunks.append(chunk)
+                for choice in chunk.choices[:1]:
+                    reasoning = getattr(choice.delta, "reasoning_content", None) or ""
+                    text = choice.delta.content or ""
+                    if (reasoning + text).strip() or choice.delta.tool_calls:
+                        deadline.reschedule(asyncio.get_running_loop().time() + arguments["timeout"])
+                    splitter.send(Piece(reasoning=reasoning))
+                    splitter.add(text)
     except Exception:
         if not faults:
             raise
@@ -218,7 +226,7 @@ async def _streamed(
     ):
         raise BrokenReplyError(BROKEN_STREAM)
     check_ending(stream.received_finish_reason)
-    response = joined(chunks, arguments["messages"])
+    response = joined(chunks, arguments["messages"], *summed)
     response._hidden_params["response_cost"] = stream.logging_obj.response_cost_calculator(result=response)  # noqa: SLF001
     reply = drawn.given_to(to_reply(response, arguments["messages"], settings))
     splitter.finish(reply)

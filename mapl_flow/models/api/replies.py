@@ -1,8 +1,8 @@
 """What litellm hands back, as a `Reply`. Whatever is not a whole answer is refused."""
 
 import json
-from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mapl_flow.core.costs import quiet_litellm
@@ -15,6 +15,7 @@ from mapl_flow.runtime.replies import Reply, sampling_settings, split_reasoning,
 # Providers' ways of saying that they gave up. litellm turns each of them into "stop".
 _GAVE_UP = ("error", "abort", "cancel", "timeout", "insufficient_system_resource", "malformed")
 _MOST_TOKENS = 2**31
+_SUM = "_async_build_complete_streaming_response"
 
 
 class BrokenReplyError(CallError):
@@ -60,10 +61,17 @@ def cost_in(response: Any) -> float | None:
     return response._hidden_params.get("response_cost")  # type: ignore[no-any-return]  # noqa: SLF001
 
 
-def joined(chunks: Sequence[Any], messages: Sequence[Message]) -> Any:
-    """litellm's own sum merges tool calls that share an index, and leaves out encrypted reasoning."""
+def joined(chunks: Sequence[Any], messages: Sequence[Message], summed: Any = None) -> Any:
+    """litellm's own sum merges tool calls that share an index, and leaves out encrypted reasoning.
+
+    That is `summed`, if it has been made already.
+    """
     litellm = quiet_litellm()
-    response = litellm.stream_chunk_builder(chunks, messages=messages)
+    if isinstance(summed, litellm.ModelResponse):
+        # litellm is still logging it.
+        response = summed.model_copy(deep=True)
+    else:
+        response = litellm.stream_chunk_builder(chunks, messages=messages)
     deltas = [choice.delta for chunk in chunks for choice in chunk.choices[:1]]
     calls: list[dict[str, Any]] = []
     add_calls(calls, (piece.model_dump() for delta in deltas for piece in delta.tool_calls or ()))
@@ -84,6 +92,23 @@ def joined(chunks: Sequence[Any], messages: Sequence[Message]) -> Any:
                 [one for i, one in enumerate(parts) if not one.get("id") or one not in parts[:i]],
             )
     return response
+
+
+@contextmanager
+def summed_once(stream: Any) -> Iterator[list[Any]]:
+    """Will hold litellm's sum of the stream. It would make that for the usage, and again for its logs."""
+    summed: list[Any] = []
+
+    async def once() -> Any:
+        if not summed:
+            summed.append(await getattr(type(stream), _SUM)(stream))
+        return summed[0]
+
+    setattr(stream, _SUM, once)
+    try:
+        yield summed
+    finally:
+        delattr(stream, _SUM)
 
 
 async def until_broken(lines: AsyncIterable[Any], faults: list[BrokenReplyError]) -> AsyncIterator[Any]:
