@@ -22,7 +22,7 @@ from mapl_flow.core import team_redaction
 from mapl_flow.core.records import new_id
 from mapl_flow.store import writer
 from mapl_flow.store.database import Database, parse_url
-from outages import until
+from outages import stop_thread, until
 from provider import Provider
 from relay import Relay
 from tiny_models import save_tiny_model
@@ -105,6 +105,15 @@ def _isolated(tmp_path, monkeypatch):
     for file in tmp_path.glob("*.py"):
         if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
             del sys.modules[file.stem]
+
+
+@pytest.fixture(autouse=True)
+def _no_outage_outlasts_its_test():
+    """Or its writer would log into later tests, and meet what they patch."""
+    yield
+    for one in list(writer._shared.values()):
+        if one.outage:
+            stop_thread(one)
 
 
 @pytest.fixture

@@ -32,6 +32,8 @@ USUAL_SCALES: tuple[Scale, ...] = (THUMB, (-1.0, 1.0), STARS)
 UNNAMED = "unnamed-"
 
 BASE = "base"
+# In place of a version, for a joined run whose requests were answered by several.
+MIXED = "mixed"
 LOCAL = "local/"
 # A person's tie is the tag "tie:OTHER:NAME" on both runs, so nothing takes it for a preference or a reward.
 TIE = "tie:"
@@ -65,7 +67,14 @@ def now() -> datetime:
 
 def digest(value: Any, *, sort_keys: bool = True) -> str:
     """A hash of JSON content that is the same in every process and release."""
-    text = json.dumps(value, sort_keys=sort_keys, separators=(",", ":"), default=str)
+    return _hashed(json_to_hash(value, sort_keys=sort_keys))
+
+
+def json_to_hash(value: Any, *, sort_keys: bool = True) -> str:
+    return json.dumps(value, sort_keys=sort_keys, separators=(",", ":"), default=str)
+
+
+def _hashed(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
@@ -117,7 +126,11 @@ class Task:
 
     @cached_property
     def id(self) -> str:
-        return digest([self.input, dict(self.fields), self.messages])
+        return self.id_from(json_to_hash(self.messages))
+
+    def id_from(self, messages: str) -> str:
+        """Its id, for whoever has the `json_to_hash` of its messages."""
+        return _hashed(f"{json_to_hash([self.input, dict(self.fields)])[:-1]},{messages}]")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from mapl_flow.core.errors import MaplFlowError
-from mapl_flow.core.records import RESPONSE_ID, Call, Message, Run
+from mapl_flow.core.records import MIXED, RESPONSE_ID, Call, Message, Run
 from mapl_flow.core.redaction import redact_of
 from mapl_flow.core.team_redaction import REDACTED
 from mapl_flow.runtime.clients.forms import responses
@@ -94,8 +94,9 @@ def _conversation(run: Run, call: Call | None, served: Served) -> list[Message]:
     sent, own = call.messages, served.teams[run.team].agents.get(call.agent)
     # The version that answers next adds its own examples.
     if call.version:
-        settings = served.team(ModelName(run.team, run.version, None)).settings.get(call.agent)
-        sent = Revision(run.version, settings).undone(sent) if settings else sent
+        version = call.version if run.version == MIXED else run.version
+        settings = served.team(ModelName(run.team, version, None)).settings.get(call.agent)
+        sent = Revision(version, settings).undone(sent) if settings else sent
     # A joined run's task is that of its first request alone.
     if len(run.calls) > 1:
         lead = list(_given_system(sent, own.system if own else None))

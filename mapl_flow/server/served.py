@@ -34,16 +34,21 @@ class Served:
         # A version never changes.
         self._fixed = lru_cache(maxsize=64)(self._at)
         self._known: dict[str, dict[str, Version]] = {name: {} for name in teams}
-        self._fault: str | None = None
+        # Why the store could not be read, until it can.
+        self.fault: str | None = None
 
     def names(self) -> Iterator[str]:
         for name, team in self.teams.items():
-            with suppress(MaplFlowError), self.asking():
-                self._learn(name)
-            versions = [*self._known[name]]
-            for model in (name, *(f"{name}@{v}" for v in ([BASE, *versions] if versions else ()))):
+            versions = self.versions(name)
+            for model in (name, *(f"{name}@{v}" for v in (versions if versions != [BASE] else ()))):
                 yield model
                 yield from (f"{model}/{agent}" for agent in team.agents)
+
+    def versions(self, team: str) -> list[str]:
+        """In an outage, those that were known before it."""
+        with suppress(MaplFlowError), self.asking():
+            self._learn(team)
+        return [BASE, *self._known[team]]
 
     def parse(self, model: str) -> ModelName:
         """A team's name may itself hold a slash or an @."""
@@ -58,7 +63,7 @@ class Served:
     def team(self, name: ModelName, version: str | None = None, thread: str | None = None) -> Team:
         """The team at one version, which is `version` if that is given. It may ask the store.
 
-        A release goes by the `thread` of a run, or else by its id.
+        A release goes by `thread`: that of a run, or else any text of its own.
         """
         version, own = version or name.version or LIVE, self.teams[name.team]
         if version == LIVE:
@@ -75,13 +80,13 @@ class Served:
     @contextmanager
     def asking(self) -> Iterator[None]:
         """For what a request can do without. Once the store has failed, only `watch` waits for it."""
-        if self._fault:
-            raise MaplFlowError(self._fault)
+        if self.fault:
+            raise MaplFlowError(self.fault)
         try:
             with patience(PATIENCE):
                 yield
         except MaplFlowError as error:
-            self._fault = str(error)
+            self.fault = str(error)
             raise
 
     def watch(self) -> None:
@@ -90,9 +95,9 @@ class Served:
             with patience(PATIENCE):
                 for name in self.teams:
                     self._learn(name)
-            self._fault = None
+            self.fault = None
         except MaplFlowError as error:
-            self._fault = str(error)
+            self.fault = str(error)
 
     def _learn(self, team: str) -> None:
         # A manifest lists every run that was trained on, so they are read only when there is a new one.

@@ -15,6 +15,7 @@ from mapl_flow.core.holding import standing, withdrawal
 from mapl_flow.core.records import (
     BASE,
     BLAME,
+    MIXED,
     THUMB,
     Contribution,
     Correction,
@@ -300,8 +301,8 @@ class Store:
             tell_later(self.writer, label, tuple(one.id for one in found))
         return cast(L, label), is_known
 
-    def waiting_feedback(self) -> dict[str, list[Label]]:
-        """By the id that it was given for: feedback whose run has not come, or that does not fit it."""
+    def waiting_feedback(self) -> dict[str, int]:
+        """How many pieces of feedback lack their run, or do not fit it, by the start of the id they name."""
         self.writer.flush()
         with self.database.transaction() as connection:
             return waiting_labels(connection)
@@ -361,6 +362,11 @@ class Store:
         named: dict[str, Version | None] = {BASE: None, **{v.name: v for v in self.versions(team)}}
         named[LATEST] = list(named.values())[-1]
         named[LIVE] = named.get(self.releases.live(team)) if name == LIVE else None
+        if name == MIXED:
+            raise InputError(
+                f'"{MIXED}" is no version. It marks a run that several versions of "{team}" answered, which '
+                "cannot be replayed. To leave such runs out, choose one version's, as with --version."
+            )
         if name not in named:
             raise InputError(
                 f'Team "{team}" has no version "{name}" in {self.database.name}. {suggest(name, named)}'

@@ -7,14 +7,12 @@ import logging
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import cast
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.grouping import grouped
 from mapl_flow.core.prefixes import Prefixes
-from mapl_flow.core.records import Label, Run, digest, now
+from mapl_flow.core.records import Label, Run, now
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.tally import counted
 from mapl_flow.store import tables
@@ -25,6 +23,7 @@ from mapl_flow.store.label_checks import fitted_late
 from mapl_flow.store.label_rows import LABEL_TABLES, label_insert
 from mapl_flow.store.lists import Link, ListWriter
 from mapl_flow.store.run_rows import UnknownRunError, find_run, from_row, read_runs, rows_with, write_runs
+from mapl_flow.store.sealing import SHOWN, hidden_id, seal, unseal
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.tables import early_labels
 
@@ -45,7 +44,7 @@ def add_entries(connection: Connection, entries: Sequence[Spooled], seen: Prefix
     if later:
         lock(connection, "joining", briefly=True)
     if new:
-        write_runs(connection, list(new.values()), ListWriter(seen))
+        write_runs(connection, list(new.values()), ListWriter(seen), are_new=True)
     for run in later:
         _update(connection, replace(run, feedback=()), ListWriter(seen), is_part=id(run) in parts)
     attach_early_labels(connection, runs)
@@ -58,28 +57,30 @@ def attach_early_labels(connection: Connection, runs: Sequence[Run]) -> None:
     """Call it last in the transaction that stores the runs."""
     # Or a run and its feedback, each not yet committed, could miss each other.
     lock(connection, "labels", briefly=True)
-    names = {name for run in runs for name in (run.id, *run.app_run_ids)}
+    names = {hidden_id(name): name for run in runs for name in (run.id, *run.app_run_ids)}
     query = select(early_labels).order_by(early_labels.c.created_at)
     for row in list(rows_in(connection, query, early_labels.c.run, names)):
         connection.execute(early_labels.delete().filter_by(id=row.id))
-        _add_label(connection, Spooled.decoded(row.entry.encode()))
+        _add_label(connection, unseal(row.id, row.entry, names[row.run]))
 
 
-def waiting_labels(connection: Connection) -> dict[str, list[Label]]:
-    rows = connection.execute(select(early_labels).order_by(early_labels.c.created_at))
-    return dict(grouped((row.run, cast(Label, Spooled.decoded(row.entry.encode()).record)) for row in rows))
+def waiting_labels(connection: Connection) -> dict[str, int]:
+    own = early_labels.c
+    query = select(own.id_start, func.count()).group_by(own.id_start).order_by(func.min(own.created_at))
+    return dict(connection.execute(query).all())
 
 
 def drop_stale_labels(connection: Connection) -> None:
-    is_stale = early_labels.c.created_at < now() - timedelta(days=EARLY_DAYS)
-    if runs := sorted(set(connection.scalars(select(early_labels.c.run).where(is_stale)))):
+    own = early_labels.c
+    is_stale = own.created_at < now() - timedelta(days=EARLY_DAYS)
+    if runs := sorted(connection.scalars(select(own.id_start, own.run).where(is_stale).distinct())):
         connection.execute(early_labels.delete().where(is_stale))
         amount, some = counted(len(runs), "run"), ", ".join(runs[:5])
         logger.warning("Dropped the feedback for %s not stored in %d days: %s", amount, EARLY_DAYS, some)
 
 
 def drop_labels_of(connection: Connection, left_out: Container[str]) -> None:
-    """Only the process that left a run out knows that it will never come."""
+    """Only the process that left a run out knows that it will never come. It has their hidden ids."""
     own = early_labels.c
     rows = connection.execute(select(own.id, own.run).order_by(own.created_at.desc()).limit(_NEWEST))
     if ids := [row.id for row in rows if row.run in left_out]:
@@ -131,7 +132,9 @@ def _insert_once(connection: Connection, run: str, label: Label) -> None:
 def _hold(connection: Connection, entry: Spooled, awaited: str) -> None:
     drop_stale_labels(connection)
     if not deleted_before(connection, entry.runs):
-        text = entry.encoded().decode()
-        other = next((name for name in entry.runs if name != awaited), None)
-        row = {"id": digest(text), "run": awaited, "other": other, "entry": text, "created_at": now()}
-        insert_new(connection, early_labels, {digest(text): row})
+        nonce, sealed = seal(entry, awaited)
+        other = next((hidden_id(name) for name in entry.runs if name != awaited), None)
+        names = {"run": hidden_id(awaited), "other": other, "id_start": awaited[:SHOWN]}
+        insert_new(
+            connection, early_labels, {nonce: {"id": nonce, **names, "entry": sealed, "created_at": now()}}
+        )

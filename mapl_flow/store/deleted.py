@@ -12,6 +12,7 @@ from sqlalchemy import Connection, select
 from mapl_flow.core.records import Run, digest
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, pages, rows_in
+from mapl_flow.store.sealing import hidden_id
 from mapl_flow.store.tables import deletions, early_labels
 
 
@@ -28,7 +29,7 @@ def mark_deleted(connection: Connection, keys: Collection[str], before: datetime
     """Feedback that waits for a run with one of these ids goes too."""
     insert_all(connection, deletions, [{"id": key, "before": before} for key in keys])
     early = early_labels.c
-    for some in pages(keys):
+    for some in pages(set(map(hidden_id, keys))):
         connection.execute(early_labels.delete().where(early.run.in_(some) | early.other.in_(some)))
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, func, select
 
-from mapl_flow.core.records import Call, Run
+from mapl_flow.core.records import MIXED, Call, Run
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, insert_new, lock
 from mapl_flow.store.lists import ListWriter
+from mapl_flow.store.releases import SHARE
 from mapl_flow.store.run_rows import add_app_run_ids, call_row, task_row, write_runs
 
 # Parents are looked for among this many of the latest calls, so a long run costs no more to add to.
@@ -18,11 +19,14 @@ _MOST_LOOKED_AT = 256
 
 
 def join_run(connection: Connection, part: Run, lists: ListWriter) -> None:
-    """The run has the task of the part that began first, and the output and status of the last to end."""
+    """The run has the task of the part that began first, and the output and status of the last to end.
+
+    Servers that are cut off from the store may give its parts different versions. Then it counts for none.
+    """
     lock(connection, "joining")
     stored = connection.execute(select(tables.runs).filter_by(id=part.id)).mappings().first()
     if stored is None:
-        write_runs(connection, [part], lists)
+        write_runs(connection, [part], lists, are_new=True)
         return
     start = min(stored["started_at"], part.started_at)
     was, end = _end(stored["started_at"], stored["latency"]), _end(part.started_at, part.latency)
@@ -36,6 +40,10 @@ def join_run(connection: Connection, part: Run, lists: ListWriter) -> None:
     }
     if end >= was:
         row |= {"status": part.status, "error": part.error, "output": part.output}
+    if (stored["team"], stored["version"]) != (part.team, part.version):
+        row["version"], tags = MIXED, tables.tags
+        part = replace(part, tags=tuple(tag for tag in part.tags if not tag.startswith(SHARE)))
+        connection.execute(tags.delete().filter_by(run=part.id).where(tags.c.tag.startswith(SHARE)))
     tasks = {}
     if start < stored["started_at"]:
         row["task"], tasks[part.task.id] = part.task.id, task_row(part.task, lists)

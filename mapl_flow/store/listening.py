@@ -14,6 +14,7 @@ from mapl_flow.core.records import Correction, Feedback, Label, Run
 from mapl_flow.store.label_checks import fitted_late
 from mapl_flow.store.patience import PATIENCE, patience
 from mapl_flow.store.run_rows import read_run
+from mapl_flow.store.sealing import hidden_id
 from mapl_flow.store.writer import Writer
 
 _MOST_AWAITED = 1000
@@ -53,7 +54,7 @@ class _Awaited:
                 runs = [read_run(self.writer.database, name, whole=True) for name in self.names]
                 tell(runs[0], fitted_late(self.label, runs))
                 return True
-        return waited > _MOST_SECONDS or any(name in self.writer.left_out for name in self.names)
+        return waited > _MOST_SECONDS or any(hidden_id(name) in self.writer.left_out for name in self.names)
 
 
 class _Lookout:

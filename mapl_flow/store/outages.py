@@ -17,6 +17,7 @@ from mapl_flow.store.deleted import deleted_before
 from mapl_flow.store.label_checks import fitted
 from mapl_flow.store.patience import PATIENCE, patience
 from mapl_flow.store.run_rows import UnknownRunError, read_run, read_runs
+from mapl_flow.store.sealing import SHOWN
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.writer import Writer
 
@@ -85,8 +86,8 @@ def give_label(writer: Writer, label: Label, *names: str | UUID) -> tuple[Label,
     # In an outage, or where runs are sampled, an unknown id is no sign of a mistake.
     for one in (one for one in found if not (one.run or writer.outage or writer.left_out)):
         logger.warning(
-            'There is no run "%s" in %s. Its feedback waits, and is dropped unless it comes within %d days.',
-            *(one.id, writer.database.name, EARLY_DAYS),
+            'There is no run "%s..." in %s. Its feedback waits, and is dropped unless it comes in %d days.',
+            *(one.id[:SHOWN], writer.database.name, EARLY_DAYS),
         )
     return label, found
 

@@ -1,10 +1,8 @@
 """Runs, with their tasks, calls and rewards, to and from rows."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache
-from hashlib import blake2b
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -16,7 +14,18 @@ from mapl_flow.core.grouping import grouped
 from mapl_flow.core.holding import standing
 from mapl_flow.core.messages import plain_ending, without_blocks
 from mapl_flow.core.prefixes import LONG, Prefixes
-from mapl_flow.core.records import TIE, Call, Contribution, Correction, Feedback, Finding, Run, Task, plain_id
+from mapl_flow.core.records import (
+    TIE,
+    Call,
+    Contribution,
+    Correction,
+    Feedback,
+    Finding,
+    Run,
+    Task,
+    json_to_hash,
+    plain_id,
+)
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, insert_new, rows_in
 from mapl_flow.store.lists import ListReader, ListWriter, heads_within
@@ -24,7 +33,6 @@ from mapl_flow.store.lists import ListReader, ListWriter, heads_within
 _TOKENS_PER_ITEM = 128
 _BRIEF = ("id", "agent", "address", "kind", "status", "answered_by", "settings", "model", "version")
 _ANSWER = ("output", "tool_calls", "finish_reason")
-_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str).encode
 _task_texts: Prefixes[str] = Prefixes()
 
 
@@ -54,8 +62,13 @@ def _field_names(kind: Any) -> frozenset[str]:
     return frozenset(field.name for field in fields(kind))
 
 
-def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) -> None:
-    """A run that is already there, as one that was interrupted is, is replaced and keeps its feedback."""
+def write_runs(
+    connection: Connection, given: Sequence[Run], lists: ListWriter, *, are_new: bool = False
+) -> None:
+    """A run that is already there, as one that was interrupted is, is replaced and keeps its feedback.
+
+    If they `are_new`, the database refuses one that another process has stored meanwhile.
+    """
     runs = {run.id: run for run in given}.values()
     tasks = {task_id(run.task): task_row(run.task, lists) for run in runs}
     rows = {
@@ -64,7 +77,8 @@ def write_runs(connection: Connection, given: Sequence[Run], lists: ListWriter) 
     calls = [call_row(run, call, lists) for run in runs for call in run.calls]
     lists.write(connection)
     insert_new(connection, tables.tasks, tasks)
-    for old in connection.scalars(select(tables.runs.c.id).where(tables.runs.c.id.in_(rows))).all():
+    ids = tables.runs.c.id
+    for old in () if are_new else connection.scalars(select(ids).where(ids.in_(rows))).all():
         connection.execute(tables.runs.update().filter_by(id=old), rows.pop(old))
         connection.execute(tables.calls.delete().filter_by(run=old))
         connection.execute(tables.app_run_ids.delete().filter_by(run=old))
@@ -88,9 +102,8 @@ def add_app_run_ids(connection: Connection, runs: Collection[Run]) -> None:
 def task_id(task: Task) -> str:
     """`task.id`, without making the JSON of a conversation's earlier turns anew."""
     if len(task.messages) >= LONG and "id" not in vars(task):
-        texts, _ = _task_texts.fold(task.messages, lambda _, message: _json(message))
-        text = f"[{_json(task.input)},{_json(dict(task.fields))},[{','.join(texts)}]]"
-        vars(task)["id"] = blake2b(text.encode(), digest_size=16).hexdigest()
+        texts, _ = _task_texts.fold(task.messages, lambda _, message: json_to_hash(message))
+        vars(task)["id"] = task.id_from(f"[{','.join(texts)}]")
     return task.id
 
 

@@ -158,12 +158,21 @@ tasks = _keyed(
 deletions = _numbered("deletions", _required("id", String(32), index=True), _required("before", Moment))
 generation = select(func.max(deletions.c.serial)).scalar_subquery()
 
-# Feedback that waits for `run`, as an entry of the spool. A preference also names an `other`.
+# Feedback that waits for `run`, as sealing.py has it. A preference also has an `other` hidden id.
 early_labels = _keyed(
     "early_labels",
     _required("run", String(32), index=True),
     Column("other", String(32), index=True),
-    _required("entry", Text),
+    _required("id_start", Text),
+    _required("entry", LargeBinary),
+    _required("created_at", Moment, index=True),
+)
+
+# How a joined run began, under its hidden id, for the servers that get its requests before it is stored.
+claims = _keyed(
+    "claims",
+    _required("team", AnyText),
+    _required("version", Text),
     _required("created_at", Moment, index=True),
 )
 

@@ -25,6 +25,7 @@ from mapl_flow.store.arrivals import add_entries, drop_labels_of
 from mapl_flow.store.database import Database, DeadlockError, is_outage
 from mapl_flow.store.lists import Link
 from mapl_flow.store.patience import PATIENCE, patience, patience_or
+from mapl_flow.store.sealing import hidden_id
 from mapl_flow.store.spool import Spool, read_entries
 from mapl_flow.store.spool_entries import Kind, NewerFormatError, Spooled
 
@@ -141,7 +142,7 @@ class Writer:
     def leave_out(self, run: Run) -> None:
         """It is not sampled. Feedback that any process holds for it goes with this one's next commit."""
         with self._lock:
-            self.left_out.update(dict.fromkeys(run.app_run_ids))
+            self.left_out.update(dict.fromkeys(map(hidden_id, run.app_run_ids)))
             while len(self.left_out) > _MOST_LEFT_OUT:
                 self.left_out.popitem(last=False)
 

@@ -8,13 +8,20 @@ from pathlib import Path
 import pytest
 
 from browsing import Reader
-from mapl_flow import Store, import_logs, load_team, record
+from mapl_flow import Run, Store, Task, import_logs, load_team, record
 from mapl_flow.core import team_redaction
 from mapl_flow.core.errors import InputError
+from mapl_flow.server import held_spans
 from outages import APP
 from serving import http, serving
 
 MAIL = "ann@example.com"
+TURNS = json.dumps([{"role": "user", "parts": [{"type": "text", "content": f"I am {MAIL}"}]}])
+CHAT = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.input.messages": TURNS,
+    "gen_ai.output.messages": TURNS.replace("user", "assistant"),
+}
 PRIVACY = 'import re\n\ndef scrub(text):\n    return re.sub(r"\\S+@\\S+", "[mail]", text)\n'
 
 
@@ -51,9 +58,6 @@ def listed(attributes):
 
 
 def test_nothing_that_a_server_is_sent_reaches_the_disk(team_file, store, provider):
-    turns = json.dumps([{"role": "user", "parts": [{"type": "text", "content": f"I am {MAIL}"}]}])
-    chat = {"gen_ai.operation.name": "chat", "gen_ai.input.messages": turns}
-    chat["gen_ai.output.messages"] = turns.replace("user", "assistant")
     with serving(store, load_team(team_file, store=store)) as url:
 
         def post(path, **body):
@@ -65,7 +69,7 @@ def test_nothing_that_a_server_is_sent_reaches_the_disk(team_file, store, provid
         post("rewards", run=one["id"], value=1, comment=f"Says {MAIL}")
         post("preferences", winner=one["id"], loser=other["id"], comment=MAIL)
         post("corrections", run=one["id"], text=f"Hello {MAIL}")
-        post("traces", **trace(2, 1, "t", **chat))
+        post("traces", **trace(2, 1, "t", **CHAT))
         post("traces", **trace(3, 1, "search", query=MAIL))
         assert MAIL not in on_disk(store)
         post("traces", **trace(1, 0, "gateway", body=MAIL))
@@ -161,7 +165,57 @@ def test_what_is_no_function_is_refused_at_its_line(team_file, value):
         load_team(team_file)
 
 
-def test_another_services_span_that_comes_first_is_redacted_too(team_file, store):
+def sent(url, *traces, **headers):
+    for one in traces:
+        http.post(f"{url}/v1/traces", json=one, headers=headers).raise_for_status()
+
+
+@pytest.mark.parametrize(
+    ("first", "team", "later"),
+    [
+        (trace(2, 1, "mailer", to=MAIL), "t", trace(1, 0, "t", **CHAT)),
+        (trace(2, 1, "plain", to=MAIL), "t", trace(1, 0, "t", **CHAT)),
+        (trace(1, 0, "plain", to=MAIL), "t", trace(2, 1, "t", **CHAT)),
+        (trace(2, 1, "t", to=MAIL), "plain", trace(1, 0, "plain", **CHAT)),
+    ],
+    ids=["another service's", "another team's", "a root", "within another team's trace"],
+)
+def test_a_span_that_comes_before_its_trace_has_a_team_is_redacted(team_file, store, first, team, later):
+    store.writer.offer(Run("a" * 32, "plain", Task("Hi")))
     with serving(store, load_team(team_file, store=store)) as url:
-        http.post(f"{url}/v1/traces", json=trace(2, 1, "mailer", to=MAIL)).raise_for_status()
+        sent(url, first)
         assert "GET /users/ [mail]" in on_disk(store) and MAIL not in on_disk(store)
+        sent(url, later)
+    (run,) = store.runs(origin="imported")
+    assert (run.team, run.output) == (team, "I am [mail]") and MAIL not in on_disk(store)
+
+
+@pytest.mark.parametrize("root_goes_to", [0, 1], ids=["one server", "two"])
+def test_a_run_does_not_keep_what_another_teams_function_did_to_its_early_spans(
+    team_file, store, root_goes_to
+):
+    with serving(store, load_team(team_file, store=store)) as one, serving(store) as other:
+        sent(one, trace(2, 1, "plain", **CHAT))
+        assert MAIL not in on_disk(store)
+        sent((one, other)[root_goes_to], trace(1, 0, "plain"))
+    assert [run.output for run in store.runs()] == [f"I am {MAIL}"]
+    with serving(store) as restarted:
+        sent(restarted, trace(3, 1, "plain"))
+    assert [run.output for run in store.runs()] == [f"I am {MAIL}"]
+
+
+def test_a_server_that_lacks_a_teams_function_takes_only_traces_that_are_not_that_teams(store, caplog):
+    store.writer.submit(Run("a" * 32, "t", Task("Hi"), tags=(team_redaction.REDACTED,))).result()
+    with serving(store) as url:
+        assert http.post(f"{url}/v1/traces", json=trace(2, 1, "mailer", to=MAIL)).status_code == 503
+        assert "X-Mapl-Flow-Team" in caplog.text and MAIL not in on_disk(store)
+        sent(url, trace(1, 0, "mailer", **CHAT), **{"X-Mapl-Flow-Team": "plain"})
+    assert [run.team for run in store.runs()] == ["t", "plain"]
+
+
+def test_the_oldest_spans_that_are_held_give_way(monkeypatch):
+    monkeypatch.setattr(held_spans, "_MOST_CHARACTERS", 6)
+    held = held_spans.HeldSpans()
+    for name in "abbc":
+        held.add(name, {"span": "xyz"})
+    assert (held.traces(), held.of("b")) == (["b", "c"], {"span": "xyz"})

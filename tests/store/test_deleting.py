@@ -22,6 +22,7 @@ from mapl_flow.store import deleting_bytes, deleting_text, tables, ties
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.releases import Promotion, Scores
 from mapl_flow.store.run_rows import write_runs
+from mapl_flow.store.sealing import unseal
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.training.hooks.auto_train_schedule import Rounds
@@ -276,6 +277,35 @@ def test_a_deletion_holds_against_all_that_arrives_later(either):
     for name in (stored.id, given):
         with pytest.raises(InputError, match="There is no run"):
             store.add_reward(name, 1)
+
+
+def test_feedback_that_waits_cannot_be_read_after_a_deletion_and_others_keep_theirs(either, caplog):
+    store, given = either, new_id()
+    anns, bobs = run_about("a", tags=("ann",), app_run_ids=(given,)), run_about("b", tags=("bob",))
+    store.add_reward(given, 0, comment="SENTINEL", name="SENTINEL")
+    store.add_correction(anns.id, "SENTINEL")
+    store.add_preference(anns.id, new_id(), comment="SENTINEL")
+    store.add_reward(bobs.id, 1, comment="Bob's words")
+    delete_runs(tag="ann", store=store)
+    store.add_reward(anns.id, 0, comment="SENTINEL, from a spool that was moved late")
+    store.add_correction(bobs.id, "Bob's answer")
+
+    left = on_disk(store) + f"{spool_text(store)}{store.waiting_feedback()}{caplog.text}".encode()
+    # Nor is a key to it left: an id, or a value of the rows themselves.
+    assert not [text for text in ("SENTINEL", anns.id, given) if text.encode() in left]
+    for row in store.database.rows(select(tables.early_labels)):
+        for key in (row["id"], row["run"], row["id_start"]):
+            with pytest.raises(ValueError, match="damaged"):
+                unseal(row["id"], row["entry"], key)
+
+    add(store, anns, bobs)
+    (run,) = store.runs()
+    assert (run.id, run.feedback[0].comment, run.corrections[0].text) == (
+        bobs.id,
+        "Bob's words",
+        "Bob's answer",
+    )
+    assert not store.waiting_feedback()
 
 
 def test_text_that_is_used_again_between_a_deletions_turns_stays(either, monkeypatch):

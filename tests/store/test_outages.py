@@ -31,6 +31,7 @@ from outages import (
     ask,
     only_postgresql,
     spool_text,
+    stop_thread,
     until,
 )
 from stores import add
@@ -182,9 +183,7 @@ def test_feedback_from_another_machine_waits_for_its_run_and_is_checked_against_
             (good.calls[0].id, "a", "Better.")
         ]
         assert [(one.winner, one.loser) for one in here.preferences()] == [(good.id, bad.id)]
-        (misfit,) = here.waiting_feedback().pop(good.id)
-        assert 'no agent "nobody"' in caplog.text and misfit.agent == "nobody"
-        assert len(here.waiting_feedback()) == 1
+        assert 'no agent "nobody"' in caplog.text and here.waiting_feedback() == {good.id[:8]: 1}
 
 
 def test_whoever_names_an_unknown_run_is_told_and_hooks_hear_when_it_comes(store, monkeypatch, caplog):
@@ -193,10 +192,10 @@ def test_whoever_names_an_unknown_run_is_told_and_hooks_hear_when_it_comes(store
     monkeypatch.setitem(listening.listeners, (store.database.name, "t"), lambda *told: heard.append(told))
     assert store.add_reward(known.id, 1) and not caplog.text
     heard.clear()
-    assert store.add_reward(run.id, 0.5) is False and f'There is no run "{run.id}"' in caplog.text
+    assert store.add_reward(run.id, 0.5) is False and f'There is no run "{run.id[:8]}..."' in caplog.text
     assert store.add_preference(known.id, other := new_id()) is False
     store.add_correction(run.id, "Better.")
-    assert {one: len(labels) for one, labels in store.waiting_feedback().items()} == {run.id: 2, other: 1}
+    assert store.waiting_feedback() == {run.id[:8]: 2, other[:8]: 1}
     store.writer.submit(run).result()
     until(lambda: len(heard) == 2)
     back = store.run(run.id)
@@ -218,7 +217,7 @@ def test_feedback_on_a_run_that_was_not_sampled_does_not_stay(url, monkeypatch, 
             for given in (left_out[1], to_come):
                 there.add_reward(given, 1)
         ask(here, "sampled")
-        assert list(here.waiting_feedback()) == [to_come]
+        assert list(here.waiting_feedback()) == [to_come[:8]]
 
 
 def test_feedback_on_a_joined_run_meets_the_part_that_it_was_given_for(store):
@@ -267,8 +266,8 @@ def test_feedback_for_a_run_that_never_comes_is_dropped_in_the_end(store, monkey
     later = arrivals.now() + timedelta(days=8)
     monkeypatch.setattr(arrivals, "now", lambda: later)
     store.add_reward(awaited := new_id(), 1)
-    assert store.database.scalars(select(tables.early_labels.c.run)) == [awaited]
-    assert f"Dropped the feedback for 1 run not stored in 7 days: {never}" in caplog.text
+    assert store.waiting_feedback() == {awaited[:8]: 1}
+    assert f"Dropped the feedback for 1 run not stored in 7 days: {never[:8]}\n" in caplog.text
 
 
 def test_every_wait_on_a_store_that_hangs_ends(fault, monkeypatch):
@@ -294,6 +293,24 @@ def test_an_entry_that_is_added_again_or_late_changes_nothing(url):
                 store.writer.spool.add(Spooled("run", run.id, run))
             store.writer.spool.add(Spooled.of(ended.id, label))
             assert list(store.runs()) == [replace(ended, feedback=(*ended.feedback, label))]
+
+
+@only_postgresql
+@pytest.mark.parametrize("kind", ["part", "run"])
+def test_two_machines_that_store_a_new_run_at_once_lose_no_call(url, monkeypatch, kind):
+    ours = Run(new_id(), "t", Task("x"), calls=(call(),))
+    theirs = replace(ours, calls=(call(),))
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(arrivals, "write_runs", write_runs)
+        with store.database.transaction(write=True) as connection:
+            arrivals.add_entries(connection, [Spooled("part", ours.id, theirs)], Prefixes())
+        write_runs(*arguments, **options)
+
+    with Store(url) as store:
+        monkeypatch.setattr(arrivals, "write_runs", overtaken)
+        store.writer.spool.add(Spooled(kind, ours.id, ours))
+        assert {one.id for one in store.run(ours.id).calls} == {ours.calls[0].id, theirs.calls[0].id}
 
 
 def test_a_late_answer_reaches_a_run_that_others_have_joined(url):
@@ -437,9 +454,18 @@ def test_a_passing_fault_in_reading_the_spool_is_logged_and_outlasted(store, mon
         store.writer.wake()
         until(lambda: store.writer.outage)
     until(lambda: not store.writer._thread)
-    # An earlier test's store may still be down, and meet the same fault.
-    warnings = caplog.text.count(f"Runs wait in {store.writer.spool.folder}")
-    assert (spool_text(store), store.run(run.id), warnings) == ("", run, 1)
+    assert (spool_text(store), store.run(run.id), caplog.text.count("Runs wait in")) == ("", run, 1)
+
+
+def test_an_outage_that_a_test_leaves_behind_can_be_ended(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAPL_FLOW_SPOOL", "spool")
+    (tmp_path / "file").touch()
+    down = Store(tmp_path / "file" / "store.db").writer
+    down.offer(Run(new_id(), "t", Task("x")))
+    until(lambda: down.outage)
+    thread = down._thread
+    stop_thread(down)
+    assert not (thread.is_alive() or down._thread) and len(down.spool.waiting()) == 1
 
 
 def test_a_lock_that_another_user_leaves_in_the_spool_keeps_only_strangers_out(store):

@@ -26,5 +26,20 @@ def ask(store, text, **settings):
     return recording.run_ids[0]
 
 
+def stop_thread(writer):
+    """A writer whose store stays down would try again, and log, for as long as the process lives."""
+
+    def give_up():
+        writer._own, writer.outage = {}, None
+        return False
+
+    if thread := writer._thread:
+        # The thread calls it itself, so no attempt that is under way can begin the outage anew.
+        writer._look_around = give_up
+        writer._hurry.set()
+        thread.join()
+        del writer._look_around
+
+
 def spool_text(store):
     return "".join(file.read_text() for file in store.writer.spool.folder.rglob("*") if file.is_file())

@@ -1,4 +1,4 @@
-"""Deletions that hold against late writers, and feedback that arrives before its run."""
+"""Deletions that hold against late writers, feedback that comes before its run, and claims of joined runs."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -19,7 +19,15 @@ def upgrade() -> None:
         sa.Column("id", sa.String(32), primary_key=True),
         sa.Column("run", sa.String(32), nullable=False, index=True),
         sa.Column("other", sa.String(32), index=True),
-        sa.Column("entry", sa.Text(), nullable=False),
+        sa.Column("id_start", sa.Text(), nullable=False),
+        sa.Column("entry", sa.LargeBinary(), nullable=False),
+        sa.Column("created_at", sa.DateTime(), nullable=False, index=True),
+    )
+    op.create_table(
+        "claims",
+        sa.Column("id", sa.String(32), primary_key=True),
+        sa.Column("team", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=False),
         sa.Column("created_at", sa.DateTime(), nullable=False, index=True),
     )
     op.add_column("runs", sa.Column("generation", sa.BigInteger()))
