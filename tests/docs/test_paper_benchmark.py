@@ -1,11 +1,12 @@
 import importlib
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
-from mapl_flow import read_tasks, record
+from mapl_flow import Team, read_tasks, record
 
 ROOT = Path(__file__).parents[2]
 
@@ -73,3 +74,27 @@ def test_the_extraction_tasks_that_are_scored_share_no_value_with_those_for_trai
         {v for note in notes(96, unseen=own) for v in note.fields.values()} for own in (False, True)
     )
     assert seen and unseen and not seen & unseen
+
+
+@pytest.mark.parametrize("name", ["bfcl", "routing", "scma"])
+def test_an_experiment_of_each_script_runs_at_its_tiny_size(name, model, shared_data, monkeypatch, capsys):
+    """In this process, on a random model, and with a reward that its text can earn."""
+    experiments, build = importlib.import_module("experiments"), Team.__init__
+
+    def with_any_reward(team, *arguments, **settings):
+        build(team, *arguments, **settings | {"reward": lambda _, run: 1 + sum(map(ord, run.output)) / 4000})
+
+    def run(command, check):
+        if "warmup=1" in command:
+            command.insert(command.index("warmup=1"), "encoder=words")
+        monkeypatch.setattr(sys, "argv", [*command[1:], "--model", model.removeprefix("local/")])
+        importlib.import_module(Path(command[1]).stem).main()
+        return SimpleNamespace(returncode=0)
+
+    files = ["bfcl/BFCL_v4_parallel.json"] * (name == "bfcl")
+    monkeypatch.setattr(Team, "__init__", with_any_reward)
+    monkeypatch.setattr(experiments, "subprocess", SimpleNamespace(run=run))
+    monkeypatch.setattr(sys, "argv", ["experiments", name, *(str(shared_data / f) for f in files), "--tiny"])
+    experiments.main()
+    assert "|---" in capsys.readouterr().out.replace("| ---", "|---")
+    assert len(list(Path(".mapl-flow/experiments", name).glob("*/*-0.json"))) >= 2
