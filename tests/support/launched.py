@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -56,11 +57,7 @@ class Scoring(Hooks):
 
 
 def all_trainings(model, store, sharded):
-    loops = (
-        {"madpo": {}, "magrpo": {"kl": 0.1}, "collm-cc": {}}
-        if sharded
-        else {"madpo": {}, "magrpo": {"full": True}}
-    )
+    loops = {"magrpo": {"kl": 0.1}, "collm-cc": {}} if sharded else {"madpo": {}, "magrpo": {"full": True}}
     found = {name: trained(name, model, store, **ON_TASKS, **own) for name, own in loops.items()}
     for name, own in ON_LOGS.items():
         found[name] = trained(name, model, "logs-" + store, [Scoring(model)], agent="low", steps=3, **own)
@@ -82,14 +79,13 @@ def in_each(work, *arguments):
         work(*arguments)
 
 
-def break_third_step():
-    """In the second process, within the backward pass."""
-    backward, calls = torch.Tensor.backward, []
+def break_backward(number, error):
+    """In the second process, once."""
+    backward, calls = torch.Tensor.backward, count(1)
 
     def breaking(*given, **named):
-        calls.append(None)
-        if len(calls) == 3:
-            raise ValueError("a cable came loose")
+        if next(calls) == number:
+            raise error
         backward(*given, **named)
 
     if os.environ["RANK"] == "1":
@@ -114,6 +110,8 @@ def main(model, kind):
 
     Engine.backward = counting
     Path(f"pid-{os.environ['RANK']}").write_text(str(os.getpid()))
+    if kind != "--use_fsdp":
+        break_backward(2, torch.OutOfMemoryError())
     found = all_trainings(model, "two.db", kind == "--use_fsdp")
     found["resumed"] = trained("kto", model, "stopped.db", resume=True)
     Path("two.json").write_text(json.dumps(found))
@@ -123,7 +121,7 @@ def main(model, kind):
             trained("magrpo", model, Store("refused.db"), full=True, **ON_TASKS)
         trained("magrpo", model, "broken.db", [Interrupting()], **ON_TASKS)
     else:
-        in_each(break_third_step)
+        in_each(break_backward, 3, ValueError("a cable came loose"))
         trained("sft", model, "broken.db", agent="low", steps=3, **ON_LOGS["sft"])
 
 

@@ -27,7 +27,9 @@ def launch(kind, *program):
     command = [Path(sys.executable).with_name("accelerate"), "launch", kind, "--num_processes", "2"]
     place = ["--main_process_ip", "127.0.0.1", "--main_process_port", "0", "--mixed_precision", "fp16"]
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    with psutil.Popen([*command, *place, *program], stderr=subprocess.PIPE, text=True, env=hidden) as started:
+    with subprocess.Popen(
+        [*command, *place, *program], stderr=subprocess.PIPE, text=True, env=hidden
+    ) as started:
         try:
             return started.communicate()[1], started.returncode
         finally:
@@ -65,6 +67,7 @@ def test_two_processes_train_resume_and_fail_as_one_does(model, kind):
     said, code = launch(kind, launched.__file__, model, kind)
 
     assert Path("share-1.json").exists(), said
+    assert sharded or "Memory ran out" in said
     two = json.loads(Path("two.json").read_text())
     for name in one:
         assert_same(one[name], two[name])
