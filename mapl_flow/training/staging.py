@@ -39,6 +39,7 @@ class Staging:
         self.clear()
         team = team.with_adapters(f"{self._record.id[:8]}@{step}", adapters)
         folders: dict[Adapter, Path] = {}
+        staged: dict[str, Path] = {}
         for name, agent in team.agents.items():
             if not (agent.served_by and isinstance(adapter := adapters.get(name), Adapter)):
                 continue
@@ -50,8 +51,10 @@ class Staging:
                 engine_for(agent.model).adapters.save(adapter, folders[adapter])
             self._servers.add(agent.endpoint)
             vllm.load_staged(agent.endpoint, folders[adapter])
-            team.agents[name] = agent.with_weights(replace(agent.weights, staged=folders[adapter]))
-        return team
+            staged[name] = folders[adapter]
+        return team.with_weights(
+            team.version_name, lambda one: replace(one.weights, staged=staged.get(one.name))
+        )
 
     def clear(self) -> None:
         self._unload(self._folder.glob("*"))

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -14,9 +15,8 @@ from provider import Raw, error
 class InferenceServer:
     """It answers for `provider`. Its attributes are its flags and its faults."""
 
-    def __init__(self, provider, model, *, weights=None, dtype=torch.float32):
+    def __init__(self, provider, model, *, dtype=torch.float32):
         self.url, self.base = provider.url, model.removeprefix("local/")
-        self._weights, self._dtype = (weights or model).removeprefix("local/"), dtype
         self._tokenizer = AutoTokenizer.from_pretrained(self.base)
         self._lock = threading.Lock()
         self.logprobs_mode, self.max_lora_rank = "raw_logprobs", 16
@@ -25,12 +25,10 @@ class InferenceServer:
         self.applies_adapters = self.gives_ids = True
         self.adapters, self.most_adapters = {}, 0
         # vLLM's prefix cache is by name and outlasts an unload, so a name's first weights live on.
-        self._by_name = {self.base: self._model()}
+        self.weights = AutoModelForCausalLM.from_pretrained(self.base, dtype=dtype)
+        self._by_name = {self.base: self.weights}
         self.sampled = []
         provider.answer = self.answer
-
-    def _model(self):
-        return AutoModelForCausalLM.from_pretrained(self._weights, dtype=self._dtype)
 
     def answer(self, request):
         with self._lock:
@@ -48,7 +46,7 @@ class InferenceServer:
         if (rank := json.loads((folder / "adapter_config.json").read_text())["r"]) > self.max_lora_rank:
             return error(500, f"LoRA rank {rank} is greater than max_lora_rank {self.max_lora_rank}.")
         if name not in self._by_name:
-            self._by_name[name] = PeftModel.from_pretrained(self._model(), folder).merge_and_unload()
+            self._by_name[name] = PeftModel.from_pretrained(deepcopy(self.weights), folder).merge_and_unload()
         self.adapters[name] = folder
         self.most_adapters = max(self.most_adapters, len(self.adapters))
         return 200, {}, "Success"

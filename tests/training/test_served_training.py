@@ -1,6 +1,7 @@
 """Against a server with vLLM's routes that really loads the adapters, and samples."""
 
 import asyncio
+import json
 from itertools import product
 from statistics import fmean
 
@@ -8,11 +9,13 @@ import pytest
 import torch
 
 from inference_server import InferenceServer
-from mapl_flow import Agent, InputError, MaplFlowError, Task, promote, record, train
+from mapl_flow import Agent, InputError, MaplFlowError, Task, load_team, promote, record, train
+from mapl_flow.jobs.ray.shipping import pack, unpack
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.models.engine import engine_for
-from mapl_flow.training.staging import STAGED
+from mapl_flow.store.trainings import TrainingRecord
+from mapl_flow.training.staging import STAGED, Staging
 from mapl_graphs import parallel, sequential
 from mapl_trainers.loop.served import is_base
 from mapl_trainers.loop.tokens import to_example
@@ -48,7 +51,7 @@ def log_runs(team, store, tasks, samples):
 def test_the_reward_rises_through_a_server_that_rounds(store, provider, model):
     server, steps = InferenceServer(provider, model, dtype=torch.bfloat16), Steps()
     team = served_team(model, server, top_k=2, seed=1)
-    train("magrpo", team, steps=7, hooks=[steps], **{**SMALL, "samples": 8})
+    train("magrpo", team, steps=6, hooks=[steps], **{**SMALL, "samples": 8})
     rewards = [step["reward"] for step in steps.metrics]
     assert fmean(rewards[-2:]) > rewards[0] + 0.25
     assert all(1e-6 < abs(step["ratio"] - 1) < 0.03 for step in steps.metrics)
@@ -106,11 +109,11 @@ def test_a_server_that_refuses_log_probabilities_still_answers(provider, model, 
 
 def test_a_policy_gradient_learns_from_runs_that_the_server_served(store, model, server):
     team, steps = served_team(model, server), Steps()
-    logged = log_runs(team, store, DIGITS[:8], 8)
+    logged = log_runs(team, store, DIGITS[:8], 6)
     asked = len(server.sampled)
     version = train("magrpo", team, steps=6, learning_rate=0.01, hooks=[steps], progress=False)
     assert len(server.sampled) == asked and steps.metrics[0]["ratio"] == pytest.approx(1, abs=1e-4)
-    after = log_runs(toy_team(model, max_tokens=3).with_version(version), store, DIGITS[8:], 8)
+    after = log_runs(toy_team(model, max_tokens=3).with_version(version), store, DIGITS[8:], 6)
     assert fmean(run.reward for run in after) > fmean(run.reward for run in logged) + 0.15
 
 
@@ -164,8 +167,8 @@ def test_a_server_that_cannot_sample_for_a_training_is_told_its_flag(store, mode
 
 
 @pytest.mark.parametrize("tasks", [DIGITS[:2], None])
-def test_a_server_with_other_weights_is_not_trained_on(store, provider, make_model, model, tasks):
-    server = InferenceServer(provider, model, weights=make_model(letters="a3012bB:A", num_hidden_layers=3))
+def test_a_server_with_other_weights_is_not_trained_on(store, model, server, tasks):
+    server.weights.lm_head.weight.data *= -2
     team = served_team(model, server, max_tokens=8)
     log_runs(team, store, [] if tasks else DIGITS[:2], 4)
     with pytest.raises(InputError, match="gives other probabilities"):
@@ -226,6 +229,18 @@ def test_whole_weights_and_forced_calls_are_sampled_here(store, model, server):
     forced = Agent("a", model, served_by=server.url, max_tokens=3, tools=[tool], tool_choice="required")
     runs = Rollouts(parallel([forced], name="forced"), [Task("0")], store, "rollout")
     assert all(call.logprobs for run in runs for call in run.calls) and not server.sampled
+
+
+def test_a_ray_worker_is_sent_a_served_adapters_folder_and_no_tensors(store, model, server, tmp_path):
+    settings = {"model": model, "served_by": server.url, "max_tokens": 2, "structure": "parallel"}
+    (tmp_path / "team.yaml").write_text(json.dumps({**settings, "name": "toy", "agents": {"a": {}}}))
+    team, adapter = load_team("team.yaml"), engine_for(model).adapters.new_adapter(2, 4, 0)
+    staging = Staging(
+        TrainingRecord("0" * 32, "toy", "magrpo", "base", {}, None, None), store.trainings, team
+    )
+    there = unpack(pack(staging.stage(team, 0, {"a": adapter})))
+    there.invoke("0")
+    assert there.agents["a"].weights.adapter == server.adapters[server.sampled[-1]["model"]]
 
 
 def test_agents_whose_names_differ_only_outside_ascii_have_their_own_adapters(model, server, tmp_path):

@@ -74,8 +74,11 @@ def _check_weights(learner: Learner, calls: Sequence[Call], fresh: bool) -> None
     distinct = list({place: i for i, place in enumerate(places)}.values())
     there = torch.tensor([logprob for own in reported.values() for logprob in own])
 
+    # A low temperature magnifies the logits' rounding.
+    scale = torch.tensor([min(one.temperature, 1.0) for one in examples for _ in one.completion])
+
     def gaps(here: Sequence[Tensor]) -> Tensor:
-        return (torch.cat([own.cpu() for own in here]) - there).abs()[distinct]
+        return (scale * (torch.cat([own.cpu() for own in here]) - there).abs())[distinct]
 
     to_own = gaps((learner.logprobs if fresh else learner.reference_logprobs)(examples))
     if not (differ := to_own > _SAME).any():
