@@ -46,7 +46,8 @@ def learners_of(team, budget=None):
 
 
 def add_policy_gradient(learners, episodes):
-    (update,) = policy_step(MAGRPO(), learners, episodes, sampled=[one.run for one in episodes]).updates
+    runs = [one.run for one in episodes]
+    (update,) = policy_step(MAGRPO(cut_off_cost=0), learners, episodes, sampled=runs).updates
     return update()
 
 

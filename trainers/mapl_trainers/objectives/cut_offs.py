@@ -18,7 +18,7 @@ def excess_cut_offs(runs: Iterable[Run], agents: Collection[str]) -> dict[tuple[
         for agent in agents
         if (answers := [one for one in answers_in(run, agent) if answer_text(one).strip() or is_cut_off(one)])
     )
-    found = {}
+    found: dict[tuple[str, str], float] = {}
     for (_, agent), own in spoken.items():
         cuts = dict(own)
         if others := len(cuts) - 1:
