@@ -45,7 +45,7 @@ class Engine:
     def __init__(self, chat: ChatFormat) -> None:
         wanted = wanted_path()
         self.chat, self.device = chat, pick_device()
-        model, self.shards = load_base(chat, self.device)
+        model, self.shards = load_base(chat.name, chat.config, self.device)
         model.eval().requires_grad_(False)
         self.dtype: torch.dtype = model.dtype
         self.paths = Paths(model, chat, "plain" if self.shards else wanted)

@@ -8,6 +8,7 @@ is noted in the launcher's store, and is the one that every process reports.
 """
 
 import atexit
+import ctypes
 import os
 import signal
 import sys
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 # The others wait while the first samples or scores, which can take any time.
 _PATIENCE = timedelta(days=7)
+_M_MMAP_THRESHOLD = -3
 _FAILURE = "mapl-flow/failure"
 _GONE = "A process of the training has gone, or the launcher was stopped."
 _UNSUPPORTED = {
@@ -67,6 +69,10 @@ class Launch:
             raise InputError(
                 "FSDP uses the GPUs. Unset MAPL_FLOW_DEVICE, or hide them with CUDA_VISIBLE_DEVICES=."
             )
+        if is_sharded and on_cpu and sys.platform == "linux":
+            # Otherwise glibc keeps the freed copies of the layers, which soon outgrow the whole model.
+            with suppress(AttributeError):
+                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
         os.environ["MAPL_FLOW_DEVICE"] = str(PartialState(cpu=on_cpu).device)
         self._group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         self._notes = self._group.get_group_store()

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from mapl_flow.core.errors import MaplFlowError, describe
 from mapl_flow.core.process.rank import process_count
-from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.weights.loading import load_model
 
 
@@ -42,12 +41,12 @@ class Partners(Protocol):
 partners: Partners | None = None
 
 
-def load_base(chat: ChatFormat, device: torch.device) -> tuple[Any, "Shards | None"]:
+def load_base(name: str, config: Any, device: torch.device) -> tuple[Any, "Shards | None"]:
     if partners is None:
-        return load_model(chat.name, chat.config, device), None
-    with partners.loading(chat.name):
-        model = load_model(chat.name, chat.config, device, shards=process_count())
-    return model, Shards(model, chat.name, partners)
+        return load_model(name, config, device), None
+    with partners.loading(name):
+        model = load_model(name, config, device, shards=process_count())
+    return model, Shards(model, name, partners)
 
 
 class Shards:
