@@ -134,6 +134,9 @@ class TraceLog:
         row = connection.execute(select(_traces).filter_by(id=trace)).one()
         stored = dict(connection.execute(select(_spans.c.id, _spans.c.value).filter_by(trace=trace)).all())
         held, change = self._held.of(trace), _traces.update().filter_by(id=trace)
+        # They came before the team's first run showed that it has a function which is not here.
+        if held and row.team and lacks_redact(connection, row.team):
+            held = {}
         spans = {key: Span.from_json(held.get(key) or text) for key, text in stored.items()} | dict(fresh)
         connection.execute(change, {"state": state})
         try:

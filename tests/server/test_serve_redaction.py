@@ -11,7 +11,10 @@ from browsing import Reader
 from mapl_flow import Run, Store, Task, import_logs, load_team, record
 from mapl_flow.core import team_redaction
 from mapl_flow.core.errors import InputError
+from mapl_flow.data.importers.traces import spans_of
+from mapl_flow.data.readers.row import Row
 from mapl_flow.server import held_spans
+from mapl_flow.server.trace_log import TraceLog
 from outages import APP
 from serving import http, serving
 
@@ -211,6 +214,18 @@ def test_a_server_that_lacks_a_teams_function_takes_only_traces_that_are_not_tha
         assert "X-Mapl-Flow-Team" in caplog.text and MAIL not in on_disk(store)
         sent(url, trace(1, 0, "mailer", **CHAT), **{"X-Mapl-Flow-Team": "plain"})
     assert [run.team for run in store.runs()] == ["t", "plain"]
+
+
+def test_held_spans_do_not_undo_a_function_that_only_another_machine_has(team_file, store, monkeypatch):
+    load_team(team_file, store=store)
+    here, there = TraceLog(store), TraceLog(store)
+    early, root = (list(spans_of(Row("", one))) for one in (trace(2, 1, "u", **CHAT), trace(1, 0, "u")))
+    here.add(early, None)
+    with monkeypatch.context() as patch:
+        patch.setitem(team_redaction.named, "u", team_redaction.named["t"])
+        there.add(root, None)
+    here.settle()
+    assert [run.output for run in store.runs()] == ["I am [mail]"] and MAIL not in on_disk(store)
 
 
 def test_the_oldest_spans_that_are_held_give_way(monkeypatch):
