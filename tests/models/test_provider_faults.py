@@ -259,3 +259,13 @@ def test_a_stream_is_summed_once(provider, monkeypatch):
     monkeypatch.setattr(litellm, "stream_chunk_builder", lambda *a, **k: sums.append(1) or build(*a, **k))
     assert "".join(chunk.text for chunk in provider.agent("a").stream("Hi")) == "echo: Hi"
     assert sums == [1]
+
+
+def test_a_sum_that_a_logger_changes_while_it_is_copied_is_made_again(provider, monkeypatch):
+    litellm = quiet_litellm()
+
+    def changing(*_):
+        raise RuntimeError("dictionary changed size during iteration")
+
+    monkeypatch.setattr(litellm.ModelResponse, "__deepcopy__", changing)
+    assert "".join(chunk.text for chunk in provider.agent("a").stream("Hi")) == "echo: Hi"

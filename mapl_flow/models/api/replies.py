@@ -66,12 +66,11 @@ def joined(chunks: Sequence[Any], messages: Sequence[Message], summed: Any = Non
 
     That is `summed`, if it has been made already.
     """
-    litellm = quiet_litellm()
-    if isinstance(summed, litellm.ModelResponse):
-        # litellm is still logging it.
-        response = summed.model_copy(deep=True)
-    else:
-        response = litellm.stream_chunk_builder(chunks, messages=messages)
+    litellm, response = quiet_litellm(), None
+    # litellm is still logging it, and a callback's thread may change it while it is copied.
+    with suppress(RuntimeError):
+        response = summed.model_copy(deep=True) if isinstance(summed, litellm.ModelResponse) else None
+    response = response or litellm.stream_chunk_builder(chunks, messages=messages)
     deltas = [choice.delta for chunk in chunks for choice in chunk.choices[:1]]
     calls: list[dict[str, Any]] = []
     add_calls(calls, (piece.model_dump() for delta in deltas for piece in delta.tool_calls or ()))
