@@ -9,7 +9,7 @@ import threading
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import pytest
 from langgraph.types import Command
@@ -21,6 +21,7 @@ from mapl_flow.core import team_redaction
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Feedback, new_id
 from mapl_flow.store import arrivals, database, listening, outages, tables, writer
+from mapl_flow.store.copying import copy_store
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.patience import patience
 from mapl_flow.store.run_rows import write_runs
@@ -259,6 +260,21 @@ def test_a_reward_is_taken_back_while_the_store_hangs(fault, monkeypatch):
         store.take_back(run, "reward", name="ann")
     fault.restore()
     assert [[one.name for one in run.feedback] for run in store.runs()] == [["bob"], ["bob"]]
+
+
+def test_feedback_that_waits_under_any_form_of_id_outlasts_a_copy(url):
+    run = Run(new_id(), "t", Task("x"), app_run_ids=((own := UUID(int=7)).hex,))
+    forms = [run.id.upper(), UUID(run.id), f"resp_{run.id}_{'0' * 12}", own, str(own)]
+    with Store("source/store.db") as source, Store(url) as target:
+        for value, form in enumerate(forms):
+            assert source.add_reward(form, value, name=str(value)) is False
+        for form in ("", run.id[:8], run.id * 3, "é" * 32, "ticket-7"):
+            with pytest.raises(InputError, match="There is no run"):
+                source.add_reward(form, 1)
+        copy_store(source, target)
+        target.writer.submit(run).result()
+        assert sorted(one.value for one in target.run(run.id).feedback) == [0, 1, 2, 3, 4]
+        assert not target.waiting_feedback()
 
 
 def test_feedback_for_a_run_that_never_comes_is_dropped_in_the_end(store, monkeypatch, caplog):
