@@ -9,7 +9,7 @@ from typer import Argument, Option
 from mapl_flow.cli import options
 from mapl_flow.cli.printing import agrees, note
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Run
+from mapl_flow.core.records import MIXED, Run
 
 if TYPE_CHECKING:
     from mapl_flow import Store
@@ -43,9 +43,13 @@ class RunChoice:
         if self.run_ids:
             return [store.run(one) for one in self.run_ids]
         filters = {"team": team, "version": self.version, "origin": origin, "tag": self.tag}
-        found = filter(is_marked, store.runs(**filters, newest_first=True, calls=False)) if marked else ()
-        runs = list(store.by_id(run.id for run in islice(found, self.limit)).values())
-        runs = runs or list(store.runs(**filters, limit=self.limit, newest_first=True))
+
+        def newest(only_marked: bool) -> list[Run]:
+            found = store.runs(**filters, newest_first=True, calls=False)
+            ids = (run.id for run in found if run.version != MIXED and (not only_marked or is_marked(run)))
+            return list(store.by_id(islice(ids, self.limit)).values())
+
+        runs = (marked and newest(True)) or newest(False)
         if not runs:
             teams = store.teams()
             fix = "Check the filters." if team in teams else "Record some, or use: mapl-flow run"

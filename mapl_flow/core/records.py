@@ -32,8 +32,9 @@ USUAL_SCALES: tuple[Scale, ...] = (THUMB, (-1.0, 1.0), STARS)
 UNNAMED = "unnamed-"
 
 BASE = "base"
-# In place of a version, for a joined run whose requests were answered by several.
-MIXED = "mixed"
+# In place of a version, for a joined run whose requests were answered by several. It is no plain
+# word, as an imported run's version may be one.
+MIXED = "(mixed)"
 LOCAL = "local/"
 # A person's tie is the tag "tie:OTHER:NAME" on both runs, so nothing takes it for a preference or a reward.
 TIE = "tie:"

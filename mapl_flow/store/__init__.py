@@ -365,7 +365,7 @@ class Store:
         if name == MIXED:
             raise InputError(
                 f'"{MIXED}" is no version. It marks a run that several versions of "{team}" answered, which '
-                "cannot be replayed. To leave such runs out, choose one version's, as with --version."
+                "cannot be replayed."
             )
         if name not in named:
             raise InputError(

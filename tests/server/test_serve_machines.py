@@ -111,7 +111,7 @@ def test_a_run_that_got_two_versions_in_an_outage_counts_for_neither(pair, fault
     fault.restore()
     assert versions(*replies) == ["base", "v1", "base", "v1"]
     run, store = pair.stored(), pair.stores[0]
-    assert (run.version, run.tags, len(run.calls)) == ("mixed", (), 4)
+    assert (run.version, run.tags, len(run.calls)) == ("(mixed)", (), 4)
     assert [side.runs for side in newest_verdict(store, "t").sides] == [0, 0]
 
     with serving(store, pair.team) as pair.urls[0]:
@@ -120,7 +120,7 @@ def test_a_run_that_got_two_versions_in_an_outage_counts_for_neither(pair, fault
         going_on = {"model": "t/a", "input": "And?", "previous_response_id": f"resp_{run.id}_{call.id[:12]}"}
         assert http.post(f"{pair.urls[0]}/v1/responses", json=going_on).status_code == 200
         for page in ("/ui/team?team=t", f"/ui/runs/{run.id}"):
-            assert "mixed" in http.get(pair.urls[0] + page).text
-    assert store.run(run.id).version == "mixed"
+            assert "(mixed)" in http.get(pair.urls[0] + page).text
+    assert store.run(run.id).version == "(mixed)"
     with pytest.raises(InputError, match="several versions"):
         replay(pair.team, store.run(run.id))

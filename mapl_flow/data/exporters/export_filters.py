@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from mapl_flow.core.errors import InputError, explain_invalid, suggest
-from mapl_flow.core.records import Origin, Run
+from mapl_flow.core.records import MIXED, Origin, Run
 from mapl_flow.data.exporters.export_rows import UNSELECTED, Format
 from mapl_flow.data.feedback.logs import LOGGED, Logs, as_labelled, in_preferences
 from mapl_flow.data.feedback.selection import Selection
@@ -65,6 +65,7 @@ def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
     def is_wanted(run: Run) -> bool:
         return (
             (everything or run.origin in LOGGED or run.id in labelled)
+            and (run.version != MIXED or kind.takes in UNSELECTED or chosen.version == MIXED)
             and (not since or run.started_at >= since)
             and (not chosen.split or is_held_out(run, HELD_OUT) == (chosen.split == "held-out"))
         )

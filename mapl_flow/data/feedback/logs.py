@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 from mapl_flow.core.failures import outages
 from mapl_flow.core.holding import last_words
-from mapl_flow.core.records import PARTIAL_PROMPTS, Call, Origin, Preference, Run
+from mapl_flow.core.records import MIXED, PARTIAL_PROMPTS, Call, Origin, Preference, Run
 from mapl_flow.store import Store, tables
 from mapl_flow.store.labels import rated_replays, scales_of
 from mapl_flow.store.run_rows import read_runs, rows_with
@@ -62,6 +62,7 @@ def logged_runs(
         runs = list(store.runs(team=team, origin=LOGGED, calls=False, newest_first=True, limit=newest))[::-1]
     else:
         runs = list(store.by_id(among, calls=False).values())
+    runs = [run for run in runs if run.version != MIXED]
     labelled = in_preferences(preferences) | rated_replays(store, team)
     replays = store.runs(team=team, origin="counterfactual", calls=False) if labelled else ()
     found = [*runs, *(as_labelled(run) for run in replays if run.id in labelled)]

@@ -12,7 +12,7 @@ from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run, derive_seed
 from mapl_flow.core.tally import counted, why_unfinished
 from mapl_flow.evaluation.counterfactual.changes import Changes
-from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.evaluation.counterfactual.replaying import Replayer, of_one_version
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.comparisons import compare_all
 from mapl_flow.jobs.job import check_job_size, run_job
@@ -60,6 +60,7 @@ def branch(
             f'Team "{team.name}" has no reward to tell which of two runs is better. '
             "Give one, or a judge's file, with --reward."
         )
+    logged = of_one_version(logged)
     store, result = replayer.store, Branching(len(logged))
     adopt_old_scores(store, team.name, reward)
     logged = with_outputs(logged, team.output, store)

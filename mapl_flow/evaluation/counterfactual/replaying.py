@@ -18,9 +18,9 @@ from langgraph.types import Command
 
 from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError, suggest
-from mapl_flow.core.records import BASE, CONCURRENCY, Call, Origin, Run, derive_seed, new_id
+from mapl_flow.core.records import BASE, CONCURRENCY, MIXED, Call, Origin, Run, derive_seed, new_id
 from mapl_flow.core.redaction import Redact, redact_of
-from mapl_flow.core.tally import why_unfinished
+from mapl_flow.core.tally import counted, why_unfinished
 from mapl_flow.core.text.limits import USUAL_STEPS
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.matching import Matching
@@ -93,7 +93,19 @@ def logged_runs(runs: Run | str | Iterable[Run | str], store: StoreLike) -> tupl
     if not (given := [runs] if isinstance(runs, Run | str) else list(runs)):
         raise InputError("There is no run to look at. Record some, or check the filters.")
     opened = store_of(given[0], store)
-    return list({run.id: run for run in (whole_run(one, opened) for one in given)}.values()), opened
+    whole = {run.id: run for run in (whole_run(one, opened) for one in given)}
+    return of_one_version(list(whole.values())), opened
+
+
+def of_one_version(runs: Sequence[Run]) -> list[Run]:
+    """Without those that several versions answered, as no one team can repeat them."""
+    kept = [run for run in runs if run.version != MIXED]
+    if left_out := len(runs) - len(kept):
+        problem = f"{counted(left_out, 'run')} that several versions answered cannot be replayed."
+        if not kept:
+            raise InputError(problem)
+        logger.warning("%s Going on with the others.", problem)
+    return kept
 
 
 def has_diverged(run: Run) -> bool:
