@@ -39,10 +39,10 @@ def in_one_style(
     """A replay's rewards, the last of which is 1 if it wins in both orders, and -1 if it loses in both."""
     given = (judge, comments_on(logged), original, store, Cleaner(redact).of(logged.team))
     first = _AgainstReworded(*given, after=None)
-    return [answered, first, _AgainstReworded(*given, after=reward_name(first))]
+    return [ended_well, first, _AgainstReworded(*given, after=reward_name(first))]
 
 
-def answered(task: Task, run: Run) -> float:
+def ended_well(task: Task, run: Run) -> float:
     """The first reward is given before the replay is stored, when a rewording could not be kept with it."""
     return 1.0
 
