@@ -16,6 +16,8 @@ from mapl_flow.cli.option_groups import with_groups
 from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.log_filter import OWN_LOGGERS
+from mapl_flow.core.variables import holding
+from mapl_flow.runtime.background import does_no_live_work
 
 # Each command's module in this package, and its function or its group of subcommands there.
 _COMMANDS = {
@@ -46,6 +48,7 @@ _COMMANDS = {
     "plugins": "plugins:plugins",
     "schema": "schema:schema",
 }
+_NEVER_LIVE = ("replay", "blame", "credit", "branch", "check", "train", "eval")
 
 app = typer.Typer(
     cls=GuardedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -65,11 +68,13 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _program(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Teams of LLM agents that learn from their own runs. Start with: mapl-flow demo"""
+    context.with_resource(holding(does_no_live_work, context.invoked_subcommand in _NEVER_LIVE))
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -17,7 +18,7 @@ from mapl_flow.core.variables import holding
 from mapl_flow.models.engine import engine_for
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.runtime.effects.files import watch_open_files
-from mapl_flow.runtime.effects.pollers import watch_pollers
+from mapl_flow.runtime.effects.pollers import watching_pollers
 from mapl_flow.runtime.effects.web import watch_requests
 from mapl_flow.runtime.job_scope import JobScope, active_job
 from mapl_flow.runtime.proof import install_guards
@@ -77,12 +78,12 @@ class Attempt:
         if self.sandbox:
             install_guards()
             watch_open_files()
-            watch_pollers()
         watch_requests()
 
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
-        with holding(active_job, scope), holding(active_recorder, recorder):
+        watching = watching_pollers(self.sandbox, self.team) if self.sandbox else nullcontext()
+        with watching, holding(active_job, scope), holding(active_recorder, recorder):
             await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
 
     def outcome(self, store: Store | None, capped: CapError | None) -> Run:

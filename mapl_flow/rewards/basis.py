@@ -51,7 +51,8 @@ class Basis:
         if place and writes:
             _written.add(str(path))
         elif place and not os.path.isdir(path):  # noqa: PTH112  It raises for no path.
-            _opened[self._reward, text][str(path)] = _mark(str(path))
+            # As the reward names it, so that in another folder it is the file that the reward would read.
+            _opened[self._reward, text][os.fsdecode(given)] = _mark(str(path))
 
     def comment(self) -> str | None:
         lines = [
@@ -59,7 +60,7 @@ class Basis:
             for text in self._texts
             for path, mark in _opened.get((self._reward, text), {}).copy().items()
             # What has changed already is the reward's own scratch work.
-            if path not in _written and _mark(path) == mark
+            if str(Path(path).absolute()) not in _written and _mark(path) == mark
         ]
         # Any other request may be a model's call, or be paid for like one.
         only_asks = self.methods and self.methods <= {"GET", "HEAD", "CONNECT"}
@@ -90,9 +91,9 @@ def is_current(given: Feedback, asked_since: datetime | None = None) -> bool:
         return True
     if asked_since and given.created_at < asked_since and _ASKED in given.comment:
         return False
-    # A path that was redacted names no file.
-    found = _READ.findall(given.comment)
-    return all(_mark(path) == mark for path, whole, mark in found if digest(path)[:4] == whole)
+    # A path that was redacted names no file. Nor can a file that is not on this machine give a new score.
+    found = [(path, mark) for path, whole, mark in _READ.findall(given.comment) if digest(path)[:4] == whole]
+    return all(_mark(path) == mark for path, mark in found if os.path.isfile(path))  # noqa: PTH113
 
 
 def still_wins(winner: Run, loser: Run, name: str, at: datetime) -> bool:

@@ -41,6 +41,8 @@ class Background:
 
 
 active_background: ContextVar[Background | None] = ContextVar("mapl_flow_background", default=None)
+# Set by a command whose every run is a replay, an evaluation's or a rollout.
+does_no_live_work: ContextVar[bool] = ContextVar("mapl_flow_does_no_live_work", default=False)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """What a call learns from the job or the request that it is made for."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from mapl_flow.core.process.threads import Watcher
 from mapl_flow.core.records import Origin, derive_seed
@@ -44,6 +45,8 @@ class RequestScope(Scope):
 active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
 # Only a thread itself can change its context. One that may have to leave its job does so here.
 before_asking: ContextVar[Callable[[], None] | None] = ContextVar("before_asking", default=None)
+# Workers that are in no run, and can have work only from one that is not live.
+held_threads: dict[threading.Thread, Sandbox] = {}
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:
@@ -59,19 +62,23 @@ def watcher_of(callbacks: Any = None) -> Watcher | None:
 
 
 def sandbox_of(callbacks: Any = None) -> Sandbox | None:
-    job = job_of(callbacks)
-    return job.sandbox if job else None
+    if job := job_of(callbacks):
+        return job.sandbox
+    return held_threads.get(threading.current_thread()) if held_threads else None
 
 
 class LiveRuns:
     """Whether this process serves live traffic, beside its jobs."""
 
     last_began = 0.0
+    on_begin: ClassVar[Callable[[], object] | None] = None
 
     @classmethod
     def note_run(cls, callbacks: Any = None) -> None:
         if not sandbox_of(callbacks):
             cls.last_began = time.monotonic()
+            if on_begin := cls.on_begin:
+                on_begin()
 
 
 def is_live() -> bool:

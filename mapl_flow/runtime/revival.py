@@ -21,12 +21,12 @@ _PATIENCE_SECONDS = 30
 _LOOPS = (ast.While, ast.For, ast.comprehension)
 
 
-def revive_if_blocked(is_needed: Callable[[], bool]) -> None:
+def revive_if_blocked(is_needed: Callable[[], bool] | None) -> None:
     """If that error ends this thread's loop, the thread starts again from the top once it is needed."""
     own = vars(threading.current_thread())
-    if _ON_ERROR in own:
-        if not isinstance(own[_ON_ERROR], _Reviver):
-            own[_ON_ERROR] = _Reviver(own)
+    if is_needed and _ON_ERROR in own and not isinstance(own[_ON_ERROR], _Reviver):
+        own[_ON_ERROR] = _Reviver(own)
+    if isinstance(own.get(_ON_ERROR), _Reviver):
         own[_ON_ERROR].is_needed = is_needed
 
 
@@ -64,11 +64,12 @@ def _repeats(thread: threading.Thread) -> bool:
 def _wait(thread: threading.Thread, is_needed: Callable[[], bool]) -> bool:
     since = time.monotonic()
     while not is_needed():
-        origin = thread_origin.get()
-        is_late = time.monotonic() - since > _PATIENCE_SECONDS and origin and origin.goes_on
+        origin, waited = thread_origin.get(), time.monotonic() - since
+        is_late = waited > _PATIENCE_SECONDS and origin and origin.goes_on
         if is_late or _is_joined(thread) or not threading.main_thread().is_alive():
             return False
-        time.sleep(POLL_SECONDS)
+        # It may never be needed, and each look goes through every thread's stack.
+        time.sleep(min(POLL_SECONDS + waited / 20, 1))
     return True
 
 

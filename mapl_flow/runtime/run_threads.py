@@ -4,9 +4,10 @@ Python hands a new thread nothing, so the ways of starting one are wrapped. Only
 the app's own context variables, callbacks and streams stay out of the thread, as they do without us.
 """
 
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -22,6 +23,7 @@ from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.core.caps import active_meter, under_this_cap
+from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.runtime.background import active_background
 from mapl_flow.runtime.job_scope import active_job, before_asking, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
@@ -49,6 +51,10 @@ _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", 
 # These would outlast a live run. What they hold is among its handlers, too.
 _NOT_FOR_LIVE = ("mapl_flow_job", "mapl_flow_recorder", "mapl_flow_tracked")
 _INHERITS = "_mapl_flow_inherits_daemon"
+
+_guarded: WeakSet[threading.Thread] = WeakSet()
+# Each is called as a thread enters a run that is not live.
+on_guarded_work: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True)
@@ -79,10 +85,17 @@ class _Membership:
         """Returns what leaves it again."""
         values = {**self.values, thread_origin: self.origin, var_child_runnable_config: None}
         tokens = [variable.set(value) for variable, value in values.items()]
+        thread = threading.current_thread()
+        if is_first := bool(self.origin and self.origin.is_guarded and thread not in _guarded):
+            _guarded.add(thread)
+            for prepare in on_guarded_work:
+                prepare()
 
         def leave() -> None:
             for token in tokens:
                 token.var.reset(token)
+            if is_first:
+                _guarded.discard(thread)
 
         return leave
 
@@ -129,6 +142,18 @@ def sandbox_in(frames: Iterable[FrameType]) -> Sandbox | None:
     held = (one for frame in frames if frame.f_globals is globals() for one in frame.f_locals.values())
     job = next((one.values.get(active_job) for one in held if type(one) is _Membership), None)
     return job.sandbox if job else None
+
+
+def guarded_threads() -> set[threading.Thread]:
+    """Those in a run that is not live, but for a library's own, such as a client's heartbeat."""
+
+    def may_run_app(thread: threading.Thread) -> bool:
+        package = (module := _home_of(thread)).partition(".")[0]
+        file = getattr(sys.modules.get(module), "__file__", None)
+        runs_others = package in sys.stdlib_module_names or package.startswith(("lang", "mapl_flow"))
+        return runs_others or not file or is_users_file(package, file)
+
+    return {thread for thread in threading.enumerate() if thread in _guarded and may_run_app(thread)}
 
 
 def leave_run() -> None:
@@ -249,8 +274,8 @@ def is_followed(queue: Any) -> bool:
     return queue in _senders
 
 
-def has_taken_from_a_queue() -> bool:
-    return bool(_this.takes_from)
+def queues_taken_from() -> Collection[Hashable]:
+    return _this.takes_from
 
 
 def was_started_guarded() -> bool:
@@ -273,8 +298,12 @@ def joining_sender(queue: Any, item: Any) -> Any:
             _this.leave()
             _this.leave = served.enter()
     _this.takes_from.add(queue)
-    if sender and getattr(sender.origin, "is_guarded", False) and _is_apps_own(threading.current_thread()):
+    # Only while it is under guard, so that nothing which it does again has an effect.
+    is_guarded = (origin := thread_origin.get()) and origin.is_guarded
+    if sender and is_guarded and _is_apps_own(threading.current_thread()):
         revive_if_blocked(lambda: not cast(Any, queue).empty())
+    elif served:
+        revive_if_blocked(None)
     return item
 
 

@@ -19,19 +19,21 @@ def wrap_methods(wrappers: Wrappers) -> None:
     # All are looked up first, so that one that is missing leaves none installed.
     wrapped = {place: _wrapped(getattr(*place), wrapper) for place, wrapper in wrappers.items()}
     for (owner, name), method in wrapped.items():
-        set_method(owner, name, method)
+        set_methods(owner, {name: method})
 
 
-def set_method(owner: Any, name: str, method: Method) -> None:
+def set_methods(owner: Any, methods: dict[str, Method]) -> None:
     try:
-        setattr(owner, name, method)
+        for name, method in methods.items():
+            setattr(owner, name, method)
     except TypeError:
         # A class that is written in C refuses it, but looks its methods up as any other does.
-        # Python's caches point at the old method until they are told, so that is held meanwhile.
+        # Python's caches point at the old methods until they are told, so those are held meanwhile.
         members = gc.get_referents(vars(owner))[0]
-        _old, members[name] = members.get(name), method
+        _old = members.copy()
+        members.update(methods)
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
-        if getattr(owner, name) is not method:
+        if any(getattr(owner, name) is not method for name, method in methods.items()):
             raise
 
 

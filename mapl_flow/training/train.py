@@ -162,6 +162,11 @@ def _check_first(trainer: Trainer, algorithm: str, team: Team, store: Store) -> 
 
 
 def load_trainer(algorithm: str) -> type[Trainer]:
+    if not isinstance(algorithm, str):
+        raise InputError(
+            f'Give the trainer by its name, such as "sft", and not as {algorithm!r:.60}. '
+            "One of your own gets its name from the entry-point group mapl_flow.trainers."
+        )
     # Before a plugin can import TRL, which would report each training to the hub.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     kind = load_plugin("trainers", algorithm)

@@ -109,6 +109,22 @@ def test_a_file_counts_for_a_run_that_got_it_from_the_rewards_cache_but_not_once
     assert is_current(replace(both[0], comment=both[0].comment.replace("ann", "[name]")))
 
 
+@pytest.mark.parametrize(
+    ("path", "holds"), [("task.fields['gold']", False), ("os.path.abspath('ann.txt')", True)]
+)
+def test_a_score_holds_where_its_file_is_the_same_or_is_not_at_hand(monkeypatch, path, holds):
+    Path("ann.txt").write_text("1")
+    (given,) = scored(f"return float(open({path}).read())", "first")
+    Path("moved").mkdir()
+    file = Path("ann.txt").absolute()
+    monkeypatch.chdir("moved")
+    assert (bool(given.comment), is_current(given)) == (True, True)
+    file.rename("ann.txt")
+    assert is_current(given)
+    Path("ann.txt").write_text("22")
+    assert is_current(given) is holds
+
+
 def test_a_file_that_the_reward_writes_does_not_count():
     body = "file = Path(task.fields['gold'])\nfile.write_text('1')\nreturn float(file.read_text())"
     assert [(one.value, one.comment) for one in scored(body, "first")] == [(1, None)]

@@ -1,5 +1,9 @@
 """A worker that polls a list does every live run's work, and none of a run that is not live."""
 
+import copy
+import pickle
+import subprocess
+import sys
 import threading
 import time
 from collections import deque
@@ -12,7 +16,7 @@ from langchain_core.runnables import RunnableLambda
 from apps import chain
 from mapl_flow import Task, Team, is_live
 from mapl_flow.jobs.rollouts import Rollouts
-from mapl_flow.runtime.effects.pollers import watch_pollers
+from mapl_flow.runtime.effects import pollers
 from outages import until
 
 APPEND = list.append
@@ -108,14 +112,15 @@ LOOPS = [("unprotected", list), ("retrying", deque), ("swapping", list), ("openi
 
 
 @pytest.fixture
-def payer():
+def payer(monkeypatch):
+    monkeypatch.setattr(pollers, "_LIFT_SECONDS", 0.01)
     made = []
     yield lambda *given: made.append(Payer(*given)) or made[-1]
     for one in made:
         one.goes_on = False
         one.stop.set()
         one.thread.join()
-    until(lambda: watch_pollers() or list.append is APPEND)
+    until(lambda: list.append is APPEND)
 
 
 @pytest.fixture
@@ -140,17 +145,158 @@ def test_a_worker_from_before_the_run_is_given_only_live_work(run, payer, loop, 
         until(lambda paid=paid: ledger() == paid)
 
 
-@pytest.mark.parametrize("early", [[], ["before the start"]])
 @pytest.mark.parametrize(("loop", "kind"), LOOPS)
-def test_a_worker_that_an_evaluation_started_does_only_live_work(run, payer, loop, kind, early):
+def test_a_worker_that_an_evaluation_started_does_only_live_work(run, payer, loop, kind):
     worker = payer(loop, kind)
-    run(lambda: (worker.orders.extend(early), worker.thread.start(), worker.orders.append("replayed")))
+    run(lambda: (worker.thread.start(), worker.orders.append("replayed")))
     assert run(lambda: worker.orders.append("again")).status == "blocked"
     run(lambda: worker.orders.append("first"), "live")
     until(lambda: ledger() == ["first"])
     assert run(lambda: worker.orders.append("later")).status == "blocked"
     worker.orders.append("second")
     until(lambda: ledger() == ["first", "second"])
+
+
+def test_what_a_run_added_before_it_started_the_worker_is_held_back(run, payer):
+    worker = payer("unprotected")
+    run(lambda: (worker.orders.extend(["a", "b", "c"]), worker.thread.start()))
+    run(lambda: worker.orders.append("live"), "live")
+    until(lambda: "live" in ledger())
+    assert ledger() == ["live"]
+
+
+def test_only_what_a_guarded_run_was_seen_to_add_is_dropped(run, payer):
+    worker = payer("opening")
+    worker.orders.append("before")
+    run(lambda: (worker.thread.start(), worker.orders.extend(iter(["replayed"]))))
+    worker.orders += ["added"]
+    worker.orders[:0] = ["sliced"]
+    worker.orders.append("appended")
+    until(lambda: len(ledger()) == 4)
+    assert sorted(ledger()) == ["added", "appended", "before", "sliced"]
+
+
+@pytest.mark.parametrize("starter", ["the app", "an evaluation"])
+def test_the_methods_of_lists_are_put_back_while_the_worker_goes_on(run, payer, starter):
+    worker = payer("retrying", deque)
+    worker.thread.start() if starter == "the app" else run(worker.thread.start)
+    assert run(lambda: list.append is APPEND).output == "False"
+    run(lambda: None, "live")
+    until(lambda: list.append is APPEND)
+    worker.orders += ["live"]
+    until(lambda: ledger() == ["live"])
+
+
+def test_a_thread_that_outlives_its_run_still_cannot_add_to_a_polled_list(run, payer):
+    worker, errors = payer("unprotected"), []
+
+    def late():
+        time.sleep(20 * pollers._LIFT_SECONDS)
+        try:
+            worker.orders.append("replayed")
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    worker.thread.start()
+    run((thread := threading.Thread(target=late)).start)
+    thread.join()
+    assert ("polls a list" in errors[0], ledger()) == (True, [])
+
+
+def test_the_replaced_methods_can_be_pickled_copied_and_kept(run, payer):
+    payer("unprotected").thread.start()
+    items, kept = [], []
+
+    def use():
+        kept.extend([items.append, list.append])
+        function, method, queue = pickle.loads(pickle.dumps([list.append, items.append, deque([1])]))
+        function(method.__self__, 1)
+        return method.__self__, copy.deepcopy(queue), function is APPEND
+
+    assert run(use).output == "([1], deque([1]), False)"
+    until(lambda: list.append is APPEND)
+    kept[0](1)
+    kept[1](items, 2)
+    assert items == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("catches", [False, True])
+def test_a_loop_that_was_given_its_runs_order_is_neither_freed_nor_started_again(run, payer, catches):
+    worker = payer("unprotected")
+
+    def remind(order):
+        while not worker.stop.wait(0.005):
+            worker.begun.set()
+            with suppress(RuntimeError if catches else ()):
+                worker.pay(order)
+
+    worker.thread = threading.Thread(target=remind, args=["replayed"])
+    run(worker.thread.start)
+    run(lambda: None, "live")
+    for _ in range(2):
+        worker.begun.clear()
+        until(lambda: worker.begun.is_set() or not worker.thread.is_alive())
+    assert ledger() == []
+
+
+APP = """
+import threading, time
+from apps import chain
+
+orders, marks, added, spared = {}, set(), [], {}
+turns = threading.Semaphore(0)
+
+def write(text):
+    try:
+        with open("ledger", "a") as file:
+            print(text, file=file)
+    except RuntimeError as error:
+        print(error)
+    turns.release()
+
+def serve(work):
+    while True:
+        time.sleep(0.005)
+        if work:
+            work.clear()
+            write("replayed")
+
+def vouched():
+    while True:
+        time.sleep(0.005)
+        if spared:
+            write(spared.popitem()[0])
+
+def refresh():
+    while not begun.wait(0.005):
+        pass
+    write("token")
+
+def work(_):
+    global added
+    orders["a"], spared["vouched"] = 1, 1
+    marks.add(1)
+    added += [1]
+    begun.set()
+    return {"output": str([turns.acquire(timeout=30) for _ in range(5)])}
+
+begun = threading.Event()
+for target, *given in [(serve, orders), (serve, marks), (serve, added), (vouched,), (refresh,)]:
+    threading.Thread(target=target, args=given, daemon=True).start()
+graph = chain(("work", work))
+"""
+
+
+def test_in_a_command_that_does_no_live_work_any_container_hands_over_nothing():
+    Path("app.py").write_text(f"import sys; sys.path[:0] = {sys.path!r}\n{APP}")
+    Path("r.py").write_text("def reward(task, run):\n    return 1")
+    Path("team.yaml").write_text("name: app\ngraph: app.py:graph\nreward: r.py:reward\nsafe_nodes: [vouched]")
+    Path("tasks.jsonl").write_text('{"input": "x"}')
+    command = [sys.executable, "-m", "mapl_flow", "eval", "team.yaml", "--tasks", "tasks.jsonl"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert sorted(ledger()) == ["token", "vouched"], done.stderr
+    assert done.stdout.count("safe_nodes: [vouched, serve]") == 3
 
 
 def test_a_worker_that_polls_something_else_is_free_from_the_next_live_run(run, payer):
@@ -188,11 +334,15 @@ def test_a_run_may_feed_and_join_its_own_worker_though_that_was_held_back(run, p
     assert ('write to "ledger"' in made.error, ledger()) == (True, [])
 
 
-def test_a_list_that_a_thread_only_reads_or_also_fills_is_no_work(run):
+def test_a_list_that_a_thread_only_reads_fetches_or_also_fills_is_no_work(run):
     latencies, window, stop = [], deque(), threading.Event()
 
+    hosts = []
+
     def report():
+        nonlocal hosts
         while not stop.wait(0.005):
+            hosts = sorted("ab")
             window.append(len(latencies))
             window.popleft()
 

@@ -552,3 +552,8 @@ def test_training_works_inside_a_running_event_loop_and_a_record_block(store, mo
 
     assert asyncio.run(notebook_cell()).name == "v1"
     assert [run.origin for run in store.runs()] == ["rollout"] * 32
+
+
+def test_a_trainer_that_is_given_as_a_class_is_refused_with_the_way_to_name_it():
+    with pytest.raises(InputError, match="by its name"):
+        train(MAGRPO, None)

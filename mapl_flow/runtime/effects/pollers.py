@@ -1,134 +1,267 @@
 """Threads that poll for their work, and so cannot tell whose work it is.
 
-Only while one polls a list or a deque are the methods that add to a list or a deque replaced.
+The methods that add to a list or a deque are replaced only while one is polled and guarded code may run.
 """
 
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import wraps
 from traceback import walk_stack
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.callers import guarding, is_apps, judge
 from mapl_flow.runtime.effects.polling_code import ADDING, Polling, polling_of
-from mapl_flow.runtime.job_scope import LiveRuns, before_asking, sandbox_of
+from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
-from mapl_flow.runtime.run_threads import has_taken_from_a_queue, leave_run
+from mapl_flow.runtime.run_threads import guarded_threads, leave_run, on_guarded_work, queues_taken_from
 from mapl_flow.runtime.sandbox.guard import Sandbox
-from mapl_flow.runtime.scopes import thread_origin
-from mapl_flow.runtime.wrapping import Method, set_method
+from mapl_flow.runtime.scopes import RunningTeam, ThreadOrigin, thread_origin
+from mapl_flow.runtime.wrapping import Method, set_methods
 
 _ORIGINALS = {
-    (kind, name): getattr(kind, name) for kind in (list, deque) for name in ADDING if hasattr(kind, name)
+    kind: {name: getattr(kind, name) for name in ADDING if hasattr(kind, name)} for kind in (list, deque)
 }
+# Each change of a class empties Python's caches, so the methods are not put back between two runs of a job.
+_LIFT_SECONDS = 1.0
 
 _lock = threading.RLock()
 _pollers: WeakKeyDictionary[threading.Thread, "_Poller | None"] = WeakKeyDictionary()
-# Each list that is polled: where it is kept, under which key, and for whom. A worker may swap it for another.
+# Each list that is watched: where it is kept, under which key, and for whom. A worker may swap it.
 _places: list[tuple[Any, Any, "_Poller"]] = []
+_runs: set[Sandbox] = set()
 
 
 class _Poller:
-    """One that a guarded run has started is that run's, until live code gives it work.
-
-    If it polls no list, that cannot be seen. It is then the run's until that ends and a live one begins.
-    """
+    """One that a guarded run has started is that run's, until it is wanted and has none of that's work."""
 
     def __init__(self, polling: Polling, sandbox: Sandbox | None = None) -> None:
         self.polling, self.sandbox = polling, sandbox
-        # If it was busy, perhaps with an item of its run: the first live one. It is free once it takes that.
-        self.next_up: list[Any] = []
+        self.is_trusted = False
+        # What was there at its start may be anyone's. Only what a guarded run was seen to add is dropped.
+        self._early = self._waiting() if sandbox else []
+        self._given: list[Any] = []
+        self._not_live = {id(one): one for one in self._early}
+        self._live: dict[int, Any] = {}
+        self._origin: ThreadOrigin | None = None
+        self._queues: Collection[Any] = ()
         self._ident, self._made_at = 0, time.monotonic()
 
-    def is_resting(self) -> bool:
+    def run(self, body: Callable[[], None]) -> None:
+        self._ident, self._origin, self._queues = (
+            threading.get_ident(),
+            thread_origin.get(),
+            queues_taken_from(),
+        )
+        before_asking.set(self._leave_if_free)
+        self._allow_revival()
+        body()
+
+    def note(self, added: Sequence[Any], *, is_live: bool) -> None:
+        self._given = _among(self._given, self._waiting())
+        if is_live:
+            self._live.update({id(one): one for one in added})
+            return
+        # What the worker itself puts back is no more the run's than it was.
+        own = _among(added, [*self._not_live.values()]) if threading.get_ident() == self._ident else added
+        self._given += own
+        self._not_live.update({id(one): one for one in own})
+
+    def is_free(self) -> bool:
+        with _lock:
+            if self.sandbox and self._is_wanted():
+                self._drop()
+                waiting = self._waiting()
+                self._live.update({id(one): one for one in waiting if id(one) not in self._not_live})
+                has_taken_live = not self._live.keys() <= set(map(id, waiting))
+                is_idle = self._is_resting() and not _among(self._early, waiting)
+                if has_taken_live or is_idle or not self.polling.places:
+                    self.sandbox, self._early, self._live, self._not_live = None, [], {}, {}
+            return not self.sandbox
+
+    def _is_wanted(self) -> bool:
+        if self._live or not self.sandbox:
+            return True
+        # A queue's worker belongs to whoever sent its item.
+        has_ended = self._origin and not self._origin.goes_on and not self._queues
+        is_endless = not self.polling.has_data and any(on() for on in self.polling.endless)
+        return bool(LiveRuns.last_began > self._made_at and is_endless and has_ended)
+
+    def _waiting(self) -> list[Any]:
+        return [one for holder, key in self.polling.places for one in list(holder.get(key) or ())]
+
+    def _drop(self) -> None:
+        given, self._given = self._given, []
+        for holder, key in self.polling.places:
+            for one in given:
+                # Not by its index, as the worker may take another meanwhile.
+                with suppress(ValueError, IndexError, RuntimeError):
+                    if _among([one], items := holder.get(key) or []):
+                        items.remove(one)
+
+    def _is_resting(self) -> bool:
         top = sys._current_frames().get(self._ident)  # noqa: SLF001
         lines = {(frame.f_code, line) for frame, line in (walk_stack(top) if top else ()) if is_apps(frame)}
         return not lines or bool(lines & self.polling.rests)
 
-    def run(self, body: Callable[[], None]) -> None:
-        def is_free() -> bool:
-            if is_needed := self._is_needed():
-                leave_run()
-            return is_needed
-
-        self._ident = threading.get_ident()
-        before_asking.set(self._leave_if_free)
-        revive_if_blocked(is_free)
-        body()
-
     def _leave_if_free(self) -> None:
         if threading.get_ident() == self._ident:
             with _lock:
-                waiting = (one for holder, key in self.polling.places for one in list(holder.get(key) or ()))
-                if self._is_needed() and set(map(id, self.next_up)).isdisjoint(map(id, waiting)):
-                    leave_run()
+                self._given = _among(self._given, self._waiting())
+            if self.is_free():
+                leave_run()
 
-    def _is_needed(self) -> bool:
-        if self.polling.places:
-            return not self.sandbox
-        # A queue's worker belongs to whoever sent its item.
-        if has_taken_from_a_queue():
-            return False
-        has_ended = not ((origin := thread_origin.get()) and origin.goes_on)
-        return LiveRuns.last_began > self._made_at and has_ended and any(on() for on in self.polling.endless)
+    def _allow_revival(self) -> None:
+        """Not for a thread that was given its run's data, as it would start again with that."""
+        had = len(_among(self._early, self._waiting()))
+
+        def is_needed() -> bool:
+            if not self._is_wanted():
+                return False
+            # It is held back again only for as long as it gets on with what was there at its start.
+            if len(_among(self._early, self._waiting())) >= had:
+                self._early = []
+            if self.is_free():
+                leave_run()
+            else:
+                self._allow_revival()
+            return True
+
+        if (self.polling.places or self.polling.endless) and not self.polling.has_data:
+            revive_if_blocked(is_needed)
 
 
-def watch_pollers() -> None:
+class _Held(Sandbox):
+    """For a worker from outside any run, in a command that does no live work. It counts as a node."""
+
+    def __init__(self, name: str, team: RunningTeam) -> None:
+        super().__init__()
+        self._name, self._team = name, team
+
+    def for_effect(self, effect: str, nodes: Sequence[str], teams: Sequence[RunningTeam]) -> None:
+        super().for_effect(effect, [self._name], [self._team])
+
+
+def _among(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    ids = set(map(id, others))
+    return [one for one in items if id(one) in ids]
+
+
+@contextmanager
+def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
+    """Around a run that is not live."""
+    _runs.add(sandbox)
+    try:
+        with _lock:
+            _watch()
+            for thread, one in _going().items() if does_no_live_work.get() else ():
+                if one.polling.takes and not (one.sandbox or one.is_trusted):
+                    held_threads.setdefault(thread, _Held(one.polling.name, team))
+        yield
+    finally:
+        _runs.discard(sandbox)
+
+
+def _going() -> dict[threading.Thread, _Poller]:
+    known = list(_pollers.items())
+    return {thread: one for thread, one in known if one and (thread.is_alive() or not thread.ident)}
+
+
+def _watch() -> None:
     with _lock:
         for thread in threading.enumerate():
             if thread not in _pollers:
                 _pollers[thread] = _Poller(polling) if (polling := polling_of(thread)) else None
-        going = [
-            one for thread, one in list(_pollers.items()) if one and (thread.is_alive() or not thread.ident)
-        ]
-        had, _places[:] = bool(_places), [(*place, one) for one in going for place in one.polling.places]
-        if had != bool(_places):
-            for (kind, name), original in _ORIGINALS.items():
-                set_method(kind, name, _watched(original) if _places else original)
+        places = [(*place, one) for one in _going().values() for place in one.polling.places]
+        if places and not _places:
+            _places[:] = places
+            for kind, methods in _ORIGINALS.items():
+                set_methods(kind, {name: _watched(original) for name, original in methods.items()})
+            LiveRuns.on_begin = _still_guarded
+            threading.Thread(target=_lift, name="mapl-flow-pollers", daemon=True).start()
+        elif places:
+            _places[:] = places
+
+
+def _still_guarded() -> bool:
+    with _lock:
+        going = _going()
+        free = [thread for thread, one in going.items() if one.is_free()]
+        is_polled = any(one.polling.places for one in going.values())
+        return is_polled and bool(_runs or guarded_threads().difference(free) or held_threads.keys() & going)
+
+
+def _lift() -> None:
+    while True:
+        time.sleep(_LIFT_SECONDS)
+        with _lock:
+            if not _still_guarded():
+                for kind, methods in _ORIGINALS.items():
+                    set_methods(kind, methods)
+                _places.clear()
+                LiveRuns.on_begin = None
+                return
 
 
 def _watched(original: Method) -> Method:
     places = _places
 
+    @wraps(original)
     def add(items: Any, first: Any, /, *more: Any) -> Any:
         for holder, key, _ in places:
             if holder.get(key) is items:
-                return _hand_over(original, items, (first, *more))
+                return _hand_over(original, items, [first, *more])
         # Every list in the process comes here, and unpacking is slow.
         return original(items, first, *more) if more else original(items, first)
 
+    # Pickle finds it by this.
+    add.__module__ = original.__objclass__.__module__  # type: ignore[attr-defined]
     return add
 
 
-def _hand_over(original: Method, items: Any, arguments: tuple[Any, ...]) -> None:
+def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
     pollers = [one for holder, key, one in _places if holder.get(key) is items]
-    if (sandbox := guarding()) and any(one.sandbox is not sandbox for one in pollers):
+    sandbox = sandbox_of()
+    if guarding() and any(one.sandbox is not sandbox for one in pollers):
         judge("hand work to a worker that polls a list")
-    if sandbox_of() or not any(one.sandbox for one in pollers):
-        original(items, *arguments)
-        return
+    added = arguments[-1:]
+    if original.__name__.startswith("extend"):
+        added = arguments[0] = list(arguments[0])
     with _lock:
-        # No live code has added to it since they began, so what is there is a guarded run's.
-        if all(one.sandbox for one in pollers):
-            items.clear()
-        busy = {one: not one.is_resting() for one in pollers if one.sandbox}
+        for one in pollers:
+            if one.sandbox:
+                one.note(added, is_live=not sandbox)
+            elif not isinstance(sandbox, _Held):
+                # It works for a reward, or for code that the user has vouched for.
+                one.is_trusted = True
+                for thread in [thread for thread in held_threads if _pollers.get(thread) is one]:
+                    del held_threads[thread]
         original(items, *arguments)
-        for one, is_busy in busy.items():
-            one.next_up, one.sandbox = list(items)[:is_busy], None
+        for one in pollers:
+            one.is_free()
 
 
 def _start(original: Method, thread: threading.Thread) -> None:
-    if (sandbox := sandbox_of()) and not thread.ident and (polling := polling_of(thread)):
+    sandbox = None if thread.ident or thread.name.startswith("mapl-flow-") else sandbox_of()
+    if isinstance(sandbox, _Held):
+        with _lock:
+            for ended in [one for one in held_threads if one.ident and not one.is_alive()]:
+                del held_threads[ended]
+            held_threads[thread] = sandbox
+    elif sandbox and (polling := polling_of(thread)):
         poller, body = _Poller(polling, sandbox), thread.run
         vars(thread)["run"] = MethodType(lambda _: poller.run(body), thread)
         with _lock:
             _pollers[thread] = poller
-            watch_pollers()
+            _watch()
     original(thread)
 
 
+on_guarded_work.append(_watch)
 WRAPPERS: dict[str, Method] = {"threading: Thread: start": _start}

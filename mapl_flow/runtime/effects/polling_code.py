@@ -11,23 +11,31 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from mapl_flow.core.process.code_text import path_of, text_of
 from mapl_flow.core.process.fingerprints import is_users_file
 
 ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
-_TAKING = ("pop", "popleft", "clear", "remove")
+_FILLING = (*ADDING, "add", "update", "setdefault")
+_TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 _MOST_FUNCTIONS = 50
 
 _Names = dict[str, dict[str, Any]]
 
 
 class Polling(NamedTuple):
+    name: str
     # The dictionary that holds each list, and its key there.
     places: list[tuple[dict[str, Any], str]]
     # The lines at which the thread waits between two looks.
     rests: set[tuple[CodeType, int]]
     # For each loop that waits and has no end of its own: whether nobody has stopped it yet.
     endless: list[Callable[[], bool]]
+    # Whether it takes from a list, a deque, a dictionary or a set.
+    takes: bool = False
+    # Whether its function was given something that may be one run's, such as an order's id.
+    has_data: bool = False
 
 
 def polling_of(thread: threading.Thread) -> Polling | None:
@@ -35,8 +43,13 @@ def polling_of(thread: threading.Thread) -> Polling | None:
 
     One that it also adds to is a pool or a window of recent calls, unless it only does so after an error.
     """
-    calls, found, repeats = [_work_of(thread)], Polling([], set(), []), False
+    calls, repeats = [_work_of(thread)], False
+    if not (first := _enter(*calls[0])):
+        return None
+    found = Polling(first[0].co_name, [], set(), [])
     filled: list[Any] = []
+    own = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
+    data = {name for name in own if _is_data(first[1][name][name])}
     # The list grows meanwhile.
     for call in islice(calls, _MOST_FUNCTIONS):
         if not (entered := _enter(*call)):
@@ -49,24 +62,33 @@ def polling_of(thread: threading.Thread) -> Polling | None:
                 case ast.While():
                     waits = [one for one in ast.walk(node) if isinstance(one, ast.Call) and _waits(one)]
                     found.rests.update((code, one.lineno) for one in waits)
+                    data -= {one.id for call in waits for one in call.args if isinstance(one, ast.Name)}
                     if waits and (goes_on := _if_endless(node, names)):
                         found.endless.append(goes_on)
                 case ast.Assign([ast.Name(name)], value) if name in code.co_varnames:
                     names.setdefault(name, {name: _value(value, names)})
-                case ast.Attribute(items, name) if name in ADDING and node not in on_error:
+                case ast.Attribute(items, name) if name in _FILLING and node not in on_error:
                     filled.append(_value(items, names))
+                case ast.Subscript(items, key, ast.Store()) if node not in on_error:
+                    filled += [] if isinstance(key, ast.Slice) else [_value(items, names)]
                 case ast.Call(function, given):
                     repeats |= (called := _value(function, names)) is threading.Timer
                     if _function_of(called) and not any(called == one[0] for one in calls):
                         calls.append((called, [_value(one, names) for one in given], {}))
-            if place := _place(_taken_from(node, code), names):
-                found.places.append(place)
-    found.places[:] = [
+            found.places.extend(filter(None, (_place(one, names) for one in _taken_from(node, code))))
+    taken = [
         (holder, key)
         for holder, key in found.places
-        if issubclass(type(holder.get(key)), list | deque) and id(holder[key]) not in map(id, filled)
+        if issubclass(type(holder.get(key)), list | deque | dict | set)
+        and id(holder[key]) not in map(id, filled)
     ]
-    return found if found.endless or (found.places and (found.rests or repeats)) else None
+    lists = [(holder, key) for holder, key in taken if issubclass(type(holder[key]), list | deque)]
+    found = found._replace(places=lists, takes=bool(taken), has_data=bool(data))
+    return found if found.endless or (taken and (found.rests or repeats)) else None
+
+
+def _is_data(value: Any) -> bool:
+    return type(value) is not bool and issubclass(type(value), str | int | dict | BaseModel)
 
 
 def _if_endless(loop: ast.While, names: _Names) -> Callable[[], bool] | None:
@@ -123,18 +145,34 @@ def _enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, _Names] |
     ) | dict.fromkeys(own, own)
 
 
-def _taken_from(node: ast.AST, code: CodeType) -> ast.AST | None:
+def _taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
     match node:
         case ast.Attribute(items, name) if name in _TAKING:
-            return items
-        case ast.Subscript(items, _, ast.Del()) | ast.Subscript(items, ast.Slice(), ast.Store()):
-            return items
+            return [items]
+        case ast.Subscript(items, _, ast.Del()):
+            return [items]
         # As in `batch, self.items = self.items, []`.
-        case ast.Attribute(_, _, ast.Store()):
-            return node
-        case ast.Name(name, ast.Store()) if name not in code.co_varnames:
-            return node
-    return None
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+            pairs = zip(targets, values, strict=False)
+            return [one for target, value in pairs for one in _emptied(target, value, code)]
+        case ast.Assign([target], value):
+            return _emptied(target, value, code)
+    return []
+
+
+def _emptied(target: ast.AST, value: ast.AST, code: CodeType) -> list[ast.AST]:
+    """A thread that only fetches a list anew takes nothing from it."""
+    if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice):
+        target = target.value
+    elif isinstance(target, ast.Name) and target.id in code.co_varnames:
+        return []
+    match value:
+        case ast.List([]) | ast.Dict([]) | ast.Call(ast.Name("list" | "deque" | "dict" | "set"), []):
+            return [target]
+        case ast.Call(ast.Attribute(_, "deque"), []):
+            return [target]
+    # What is left of it, as in `items = items[10:]`.
+    return [target] if path_of(target) in map(path_of, ast.walk(value)) else []
 
 
 def _place(node: ast.AST | None, names: _Names) -> tuple[dict[str, Any], str] | None:
