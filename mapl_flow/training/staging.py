@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 # Each folder in it is an adapter that a server may have under that folder's name. So a training that was
 # killed leaves its list behind.
 STAGED = "(served)"
+HERE = 'To sample in this process, remove "served_by" for the training.'
 
 
 class Staging:
@@ -50,7 +51,10 @@ class Staging:
                 )
                 engine_for(agent.model).adapters.save(adapter, folders[adapter])
             self._servers.add(agent.endpoint)
-            vllm.load_staged(agent.endpoint, folders[adapter])
+            try:
+                vllm.load_staged(agent.endpoint, folders[adapter])
+            except MaplFlowError as error:
+                raise type(error)(f'Agent "{name}" is sampled on its server. {error} {HERE}') from None
             staged[name] = folders[adapter]
         return team.with_weights(
             team.version_name, lambda one: replace(one.weights, staged=staged.get(one.name))

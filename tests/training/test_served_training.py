@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from itertools import product
 from statistics import fmean
 
@@ -117,15 +118,61 @@ def test_a_policy_gradient_learns_from_runs_that_the_server_served(store, model,
     assert fmean(run.reward for run in after) > fmean(run.reward for run in logged) + 0.15
 
 
-def test_log_probabilities_at_another_temperature_are_not_trained_on(store, model, server):
-    team = served_team(model, server, temperature=0.7)
-    log_runs(team, store, DIGITS[:1], 4)
-    for tasks in (None, DIGITS[:1]):
-        with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
-            train("magrpo", team, steps=1, **{**SMALL, "tasks": tasks})
-    server.logprobs_mode, steps = "processed_logprobs", Steps()
-    train("magrpo", team, steps=1, hooks=[steps], **SMALL)
-    assert steps.metrics[0]["ratio"] == pytest.approx(1, abs=1e-4)
+@pytest.mark.parametrize("tasks", [DIGITS[:2], None])
+def test_log_probabilities_at_another_temperature_are_not_trained_on(store, provider, model, server, tasks):
+    def answer(request):
+        if "messages" in request:
+            server.logprobs_mode = ("processed_logprobs", "raw_logprobs")[len(server.sampled) // 3 % 2]
+        return server.answer(request)
+
+    provider.answer, steps = answer, Steps()
+    team = served_team(model, server, temperature=0.5)
+    if not tasks:
+        log_runs(team, store, DIGITS[:2], 4)
+        # The calls say where they were made, so the team need not.
+        team = toy_team(model, max_tokens=3, temperature=0.5)
+    train("magrpo", team, steps=2, hooks=[steps], **{**SMALL, "tasks": tasks})
+    ratios = [step["ratio"] for step in steps.metrics]
+    assert ratios[0] == pytest.approx(1, abs=1e-4)
+    assert (ratios[1] == pytest.approx(1, abs=1e-4)) == bool(tasks)
+
+
+@pytest.mark.parametrize(("mode", "is_corrected"), [("processed_logprobs", True), ("raw_logprobs", False)])
+def test_rounding_is_corrected_where_the_server_reports_what_it_samples_by(
+    store, provider, model, mode, is_corrected
+):
+    server, steps = InferenceServer(provider, model, dtype=torch.bfloat16), Steps()
+    server.logprobs_mode = mode
+    train("magrpo", served_team(model, server, temperature=0.5), steps=1, hooks=[steps], **SMALL)
+    off = abs(steps.metrics[0]["ratio"] - 1)
+    assert off < 0.03 and (off > 1e-5) == is_corrected
+
+
+def test_a_training_whose_server_is_down_says_how_to_sample_here_and_resumes_so(store, model, server):
+    with pytest.raises(KeyboardInterrupt):
+        train("magrpo", served_team(model, server), steps=2, hooks=[StopAfter(1)], **SMALL)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        team = served_team(model, server, served_by=f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+        with pytest.raises(
+            MaplFlowError, match=r'sampled on its server.* did not answer.* remove "served_by"'
+        ):
+            train("magrpo", team, resume=True, **SMALL)
+    assert train("magrpo", toy_team(model, max_tokens=3), resume=True, **SMALL).steps == 2
+    assert staged(store) == []
+
+
+def test_a_training_leaves_the_adapters_of_one_that_is_running(store, model, server):
+    team, adapter = served_team(model, server), engine_for(model).adapters.new_adapter(2, 4, 0)
+    other = TrainingRecord("0" * 32, "toy", "magrpo", "base", {}, None, None)
+    with store.trainings.running(other):
+        Staging(other, store.trainings, team).stage(team, 0, {"low": adapter})
+        (folder,) = server.adapters.values()
+        train("magrpo", team, steps=1, **SMALL)
+        assert list(server.adapters.values()) == [folder] and folder.exists()
+    # Its lock is free and it is not marked as ended, as after a kill.
+    train("magrpo", team, steps=1, **SMALL)
+    assert (server.adapters, staged(store)) == ({}, [])
 
 
 @pytest.mark.parametrize(
@@ -171,7 +218,8 @@ def test_a_server_with_other_weights_is_not_trained_on(store, model, server, tas
     server.weights.lm_head.weight.data *= -2
     team = served_team(model, server, max_tokens=8)
     log_runs(team, store, [] if tasks else DIGITS[:2], 4)
-    with pytest.raises(InputError, match="gives other probabilities"):
+    team = team if tasks else toy_team(model, max_tokens=8)
+    with pytest.raises(InputError, match=r"gives other probabilities.* apart on average"):
         train("magrpo", team, steps=1, **{**SMALL, "tasks": tasks})
 
 

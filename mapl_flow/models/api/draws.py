@@ -9,6 +9,8 @@ from mapl_flow.core.records import Message
 from mapl_flow.runtime.replies import Reply
 
 RETURN_IDS = "return_token_ids"
+# A key of a call's settings: its log-probabilities are a server's, which may be at temperature 1.
+SERVED = "served"
 # For each of these, vLLM would otherwise apply the model's own generation config, which the engine does not.
 NEUTRAL = {"top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 NEUTRAL_EXTRAS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -1,7 +1,6 @@
 """Short requests that show what an inference server does in silence."""
 
 import json
-import math
 import random
 from contextlib import suppress
 from itertools import combinations
@@ -11,7 +10,6 @@ from typing import Any
 import httpx
 
 from mapl_flow.core.errors import CallError
-from mapl_flow.models.api.draws import NEUTRAL, NEUTRAL_EXTRAS
 
 _HELLO = {"role": "user", "content": "Hello."}
 _GREEDY = {"temperature": 0, "max_tokens": 4, "logprobs": True, "top_logprobs": 10}
@@ -81,23 +79,6 @@ def _logprobs(answer: httpx.Response) -> Logprobs:
                 found[*before, likely["token"]] = float(likely["logprob"])
             before += (drawn["token"],)
     return found
-
-
-def reports_temperature(http: httpx.Client, model: str) -> bool:
-    """Whether its log-probabilities are those that it samples by. By default, vLLM's are at temperature 1."""
-    spreads = []
-    for temperature in (1.0, 0.5):
-        first = {**NEUTRAL, **NEUTRAL_EXTRAS, **_GREEDY, "temperature": temperature, "max_tokens": 1}
-        try:
-            (drawn,) = ask(http, model, **first).json()["choices"][0]["logprobs"]["content"]
-            # The token that was drawn is listed too, however unlikely it is.
-            likely = sorted((float(one["logprob"]) for one in drawn["top_logprobs"]), reverse=True)[:5]
-            spreads.append(likely[0] - likely[-1])
-        except (ValueError, LookupError, TypeError):
-            return False
-        if likely[0] > 1 or sum(map(math.exp, likely)) > 1.01:
-            return False
-    return spreads[1] > 1.5 * spreads[0]
 
 
 def left_out_of_prompts(http: httpx.Client, model: str) -> str | None:

@@ -5,7 +5,6 @@ import json
 import logging
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -30,10 +29,6 @@ logger = logging.getLogger(__name__)
 # Each check that a server has passed, by its address and the model.
 _proven: set[tuple[Any, ...]] = set()
 _proving = threading.Lock()
-# Whether a server's log-probabilities follow the temperature, and when it showed. A restart may change it.
-_modes: dict[str | None, tuple[bool, float]] = {}
-_trying_mode = threading.Lock()
-_MODE_SECONDS = 60.0
 # A file in a staged adapter's folder, which keeps a late call from loading it again.
 _UNLOADED = "(unloaded)"
 _CONFIG = "adapter_config.json"
@@ -96,15 +91,8 @@ async def complete(
                 await asyncio.to_thread(_once, what, there, check)
         reply = await asyncio.wrap_future(client.complete(there, messages, sent, on_piece))
         _check_reasoning(reply, messages)
-        if reply.logprobs and own["temperature"] != 1:
-            try:
-                is_scaled = await asyncio.to_thread(_reports_temperature, endpoint)
-            except CallError:
-                if rollout:
-                    raise
-                is_scaled = False
-            reply = reply if is_scaled else replace(reply, logprobs=None)
-        return replace(reply, settings=sampling_settings(own), version=weights.version, cost=None, seed=seed)
+        kept = sampling_settings(own) | ({draws.SERVED: True} if reply.logprobs else {})
+        return replace(reply, settings=kept, version=weights.version, cost=None, seed=seed)
 
     try:
         return await ask()
@@ -130,7 +118,6 @@ def _name_of(folder: Path, version: str) -> str:
 
 def load_staged(endpoint: Endpoint, folder: Path) -> None:
     """Under its folder's name. It needs no trial, as the training scores what is sampled with it."""
-    _modes.pop(endpoint.api_base, None)
     with _proving, _client(endpoint, folder.name) as http:
         if (folder / _UNLOADED).exists() or not folder.exists():
             raise CallError("The training step that this call is for has ended.")
@@ -175,18 +162,6 @@ def _once(what: tuple[Any, ...], endpoint: Endpoint, check: Callable[[httpx.Clie
             with _client(endpoint, what[1]) as http:
                 check(http)
             _proven.add(what)
-
-
-def _reports_temperature(endpoint: Endpoint) -> bool:
-    """While one call looks again, the others go by what was seen last."""
-    server, base = endpoint.api_base, endpoint.model.removeprefix(LOCAL)
-    if (seen := _modes.get(server)) and _trying_mode.locked():
-        return seen[0]
-    with _trying_mode:
-        if not (seen := _modes.get(server)) or time.monotonic() - seen[1] > _MODE_SECONDS:
-            with _client(endpoint, base) as http:
-                seen = _modes[server] = trials.reports_temperature(http, base), time.monotonic()
-        return seen[0]
 
 
 def _prepare(base: str, name: str, folder: Path, http: httpx.Client) -> None:

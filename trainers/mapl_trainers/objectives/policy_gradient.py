@@ -15,9 +15,10 @@ from mapl_flow.core.failures import fault_of
 from mapl_flow.core.records import Run
 from mapl_flow.data.feedback.groups import Group, group_runs
 from mapl_flow.models.agent import Agent, is_plain_draw
+from mapl_flow.models.api.draws import SERVED
 from mapl_flow.training.trainer import Training
 from mapl_trainers.loop.learner import Learner, Learners
-from mapl_trainers.loop.served import check_served
+from mapl_trainers.loop.served import check_served, with_sampler_logprobs
 from mapl_trainers.loop.settings import LoopSettings
 from mapl_trainers.loop.steps import Metrics, Step, nothing_to_learn
 from mapl_trainers.loop.tokens import to_example, trainable_agents
@@ -65,11 +66,14 @@ def policy_step(
         raise InputError("The episodes' runs have no calls. Read each whole, with store.run(run.id).")
     for episode in episodes:
         _check_names(episode, learners)
+    runs = [episode.run for episode in episodes]
     if not sampled:
-        check_served(learners, [episode.run for episode in episodes], fresh=False)
+        check_served(learners, runs, fresh=False)
+    scored = with_sampler_logprobs(learners, runs, fresh=bool(sampled))
+    episodes = [Episode(run, episode.advantages) for run, episode in zip(scored, episodes, strict=True)]
     episodes = charged(episodes, learners, settings.cut_off_cost)
     updates = [partial(_update, settings, learners, episodes, bool(sampled), {})] * settings.updates
-    return Step(updates if episodes else [], [episode.run for episode in episodes], sampled)
+    return Step(updates if episodes else [], runs, sampled)
 
 
 def charged(episodes: Sequence[Episode], agents: Collection[str], cost: float) -> list[Episode]:
@@ -123,7 +127,7 @@ def _update(
             first = at_first.setdefault((agent.name, i), now).to(now)
             ratios[agent.name, i] = (now - torch.stack([recorded, first])).exp().cpu()
             # The engine's rounding depends on what shared a batch, and must not reach the weights.
-            weight = 1.0 if fresh and not agent.served_by else capped_ratio(first, recorded)
+            weight = 1.0 if fresh and SERVED not in call.settings else capped_ratio(first, recorded)
             total = clipped_policy_loss(logprobs, first, weight * advantage, settings.clip)
             if settings.kl:
                 total = total + settings.kl * kl_penalty(logprobs, reference[i])
@@ -183,9 +187,6 @@ def sampled_by_start(
         "were sampled by another model, at temperature 0, or with top-p or top-k. madpo can."
     )
     if len(current) > len(fit) + silent and any(agent.served_by for agent in agents):
-        others += (
-            " A served call counts only if the server gave its tokens' log-probabilities. "
-            "At any temperature but 1, that needs --logprobs-mode processed_logprobs."
-        )
+        others += " A served call counts only if the server gave its token ids and log-probabilities."
     unfit = {run.id for run in ended} - fit
     return [run for run in logged if run.id not in unfit], others if left_out else ""
