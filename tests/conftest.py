@@ -19,6 +19,7 @@ from sqlalchemy import create_engine, make_url, text
 from mapl_flow import Store
 from mapl_flow.cli import main
 from mapl_flow.core import team_redaction
+from mapl_flow.core.process.hub import ask_only_for_files
 from mapl_flow.core.records import new_id
 from mapl_flow.store import writer
 from mapl_flow.store.database import Database, parse_url
@@ -27,7 +28,8 @@ from provider import Provider
 from relay import Relay
 from tiny_models import save_tiny_model
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Tests import PEFT before they load a model.
+ask_only_for_files()
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Each HTTP client would spend 40 ms on reading the same certificates.

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from mapl_flow.core.caps import CapError
 from mapl_flow.core.credentials import HIDDEN, hide_within, remember_within
 from mapl_flow.core.errors import InputError, MaplFlowError, describe, explain_invalid
 from mapl_flow.core.process.fsync import write_durably
+from mapl_flow.core.process.hub import ask_only_for_files
 from mapl_flow.core.process.plugins import load_plugin
 from mapl_flow.core.process.rank import process_count
 from mapl_flow.core.records import digest, new_id
@@ -168,7 +168,7 @@ def load_trainer(algorithm: str) -> type[Trainer]:
             "One of your own gets its name from the entry-point group mapl_flow.trainers."
         )
     # Before a plugin can import TRL, which would report each training to the hub.
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    ask_only_for_files()
     kind = load_plugin("trainers", algorithm)
     if not (isinstance(kind, type) and issubclass(kind, Trainer)):
         raise InputError(f'The trainer "{algorithm}" must be a subclass of mapl_flow.Trainer.')

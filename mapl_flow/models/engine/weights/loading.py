@@ -11,6 +11,7 @@ import torch
 
 from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.process.extras import require_extra
+from mapl_flow.core.process.hub import ask_only_for_files, may_download_kernels
 from mapl_flow.core.records import LOCAL
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -32,9 +33,9 @@ def pick_device() -> torch.device:
 
 
 def saved_dtype(config: Any) -> torch.dtype | None:
-    """A model that also sees images may state it only for its text model."""
-    dtype = config.dtype or config.get_text_config().dtype
-    return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # type: ignore[no-any-return]
+    """A model that also sees images may state it only for its text model. gpt-oss states none."""
+    dtype = config.dtype or config.get_text_config().dtype or ("bfloat16" if _unpacking(config) else None)
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
 
 def pick_dtype(device: torch.device, saved_as: torch.dtype | None) -> torch.dtype:
@@ -106,8 +107,11 @@ def load_model(name: str, config: Any, device: torch.device, *, shards: int = 1)
 
 def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     """Load through a transformers auto class. Cached files are used without asking the hub."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    ask_only_for_files()
     import transformers
+
+    if auto_class.startswith("AutoModel"):
+        options = _unpacking(from_pretrained("AutoConfig", name)) | options
 
     trusted = name in {one.strip().removeprefix(LOCAL) for one in os.environ.get(TRUSTED, "").split(",")}
     loader = partial(getattr(transformers, auto_class).from_pretrained, trust_remote_code=trusted)
@@ -131,6 +135,18 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
             "After local/, give a model folder or a Hugging Face id, "
             "such as local/HuggingFaceTB/SmolLM2-135M-Instruct."
         ) from error
+
+
+def _unpacking(config: Any) -> dict[str, Any]:
+    """Packed as they are, FP8 and MXFP4 need kernels from the hub. MXFP4's also have no backward pass."""
+    from transformers import FineGrainedFP8Config, Mxfp4Config
+
+    method = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method == "mxfp4":
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
+    if method == "fp8" and not may_download_kernels():
+        return {"quantization_config": FineGrainedFP8Config(dequantize=True)}
+    return {}
 
 
 @contextmanager
