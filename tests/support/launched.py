@@ -16,6 +16,8 @@ from mapl_flow.models.engine.requests import Example
 from mapl_flow.models.engine.worker import Engine
 from mapl_trainers.loop.launch import connect
 from mapl_trainers.loop.optimizer import Optimized
+from mapl_trainers.loop.processes import _Share
+from mapl_trainers.on_trl import run
 from toy_task import TASKS, Steps, toy_team
 
 # Small enough that the processes have several micro-batches, and not equally many.
@@ -98,6 +100,18 @@ class Interrupting(Hooks):
             os.kill(int(Path("pid-1").read_text()), signal.SIGINT)
 
 
+def as_on_a_gpu():
+    """There, TRL computes layers again, and a backward pass has its own thread unless that is turned off."""
+    arguments, meet = run._arguments, _Share.meet
+
+    def meeting(share, need):
+        assert not (isinstance(need, dict) and torch.autograd.is_multithreading_enabled())
+        return meet(share, need)
+
+    _Share.meet = meeting
+    run._arguments = lambda *given: arguments(*given) | {"activation_checkpointing": True}
+
+
 scored = []
 
 
@@ -109,6 +123,7 @@ def main(model, kind):
         return backward(engine, adapter, examples, *rest, **named)
 
     Engine.backward = counting
+    as_on_a_gpu()
     Path(f"pid-{os.environ['RANK']}").write_text(str(os.getpid()))
     if kind != "--use_fsdp":
         break_backward(2, torch.OutOfMemoryError())

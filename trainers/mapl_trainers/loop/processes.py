@@ -153,7 +153,8 @@ class _Share:
 
         assert self._weights
         parameters = self._weights.parameters()
-        with self._in_step():
+        # On a GPU, torch would ask for the slopes on another thread, while this one has the launch's turn.
+        with torch.autograd.set_multithreading_enabled(False), self._in_step():
             for parameter in parameters:
                 parameter.requires_grad_()
             self._engine.backward(self._weights, self._examples, self._stand_in_loss, self._budget)
