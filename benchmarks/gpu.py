@@ -6,7 +6,6 @@ It exits with 1 if a check fails. The defaults suit a GPU with 40 GB. On a small
 
 import argparse
 import logging
-import os
 import random
 import sys
 import tempfile
@@ -17,12 +16,15 @@ from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from statistics import geometric_mean, median
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 sys.path.insert(0, str(Path(__file__).parent / "peers"))
 # The checkout's engine, without the package's front door, which needs the other dependencies.
 sys.modules["mapl_flow"] = module_from_spec(
     PathFinder.find_spec("mapl_flow", [str(Path(__file__).parents[1])])
 )
+
+from mapl_flow.core.process.hub import ask_only_for_files
+
+ask_only_for_files()
 
 import magrpo_steps
 import random_model

@@ -16,7 +16,9 @@ from dataclasses import fields, replace
 from importlib.util import find_spec
 from statistics import fmean, geometric_mean
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+from mapl_flow.core.process.hub import ask_only_for_files
+
+ask_only_for_files()
 
 import madpo_steps
 import magrpo_steps

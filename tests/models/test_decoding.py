@@ -331,11 +331,12 @@ def test_a_cache_that_is_kept_for_later_is_given_up_before_a_batch_is_made_small
     sample(engine, [Request((1, 2), 4)])
 
     def work(size):
-        if captures._spare:
+        if captures.cache:
             raise torch.OutOfMemoryError("out of memory")
         return size
 
-    assert captures._spare and engine.paths.tokens.within(100, work) == 100 and not caplog.text
+    assert engine.call(lambda: captures.cache and engine.paths.tokens.within(100, work)) == 100
+    assert not caplog.text
 
 
 def test_an_engines_graphs_are_dropped_together(model, monkeypatch):

@@ -31,7 +31,7 @@ from mapl_flow.models.engine.scoring.families import ARCHITECTURES
 from mapl_flow.models.engine.scoring.packing import pack
 from mapl_flow.models.engine.weights.loading import from_pretrained, pick_device, pick_dtype
 from mapl_flow.models.engine.worker import Engine
-from tiny_models import TUNED
+from tiny_models import SEEING, TUNED, save_tiny_model
 
 
 def with_peft(model, folder, **options):
@@ -278,7 +278,7 @@ def test_a_long_sequence_does_not_change_the_rotary_embedding_of_a_short_one(mak
     engine, rng = engine_for(f"local/{folder}"), random.Random(0)
     assert engine.paths.is_tuned and engine.paths.longest == 32
     engine.paths.is_tuned = tuned
-    requests = [Request(tokens(rng, length), 6, seed=length) for length in (12, 40, 25)]
+    requests = [Request(tokens(rng, length), 6, seed=length) for length in (12, 40, 25, 30)]
     drawn = sample(engine, requests)
     assert [own.ids for own in drawn] == [sample(engine, [request])[0].ids for request in requests]
     examples = [Example(request.prompt, own.ids) for request, own in zip(requests, drawn, strict=True)]
@@ -287,11 +287,31 @@ def test_a_long_sequence_does_not_change_the_rotary_embedding_of_a_short_one(mak
     assert_same(together, torch.tensor([logprob for own in drawn for logprob in own.logprobs]))
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5", "gpt_neox", "gemma3_text"])
-def test_the_plain_path_shares_prompts_and_a_batch_and_draws_what_each_row_would_alone(
-    make_model, architecture, monkeypatch
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "num_key_value_heads": 2}
+EXPERTS["shared_expert_intermediate_size"] = 8
+ON_THE_PLAIN_PATH = {
+    **{name: {} for name in ("qwen3_5", "qwen3_vl", "gpt_neox", "gemma4_text", "mamba")},
+    "qwen3_5_moe_text": SEEING["qwen3_5"][0] | EXPERTS,
+    "qwen3_next": SEEING["qwen3_5"][0] | EXPERTS,
+    "qwen2_moe": EXPERTS,
+    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "phimoe": {"num_key_value_heads": 2, "num_local_experts": 4},
+    "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 32, "attention_window_size": 8},
+}
+
+
+def test_a_row_that_has_ended_does_not_run_past_the_models_last_position(make_model):
+    engine = engine_for(make_model("gpt_bigcode", max_position_embeddings=32))
+    requests = [Request((1,) * 28, 3), Request((2,) * 4, 20)]
+    assert sample(engine, requests) == [sample(engine, [request])[0] for request in requests]
+
+
+@pytest.mark.parametrize("architecture", ON_THE_PLAIN_PATH)
+def test_the_plain_path_shares_what_it_can_and_draws_what_each_row_would_alone(
+    architecture, tmp_path, monkeypatch
 ):
-    engine, rng, shapes = engine_for(make_model(architecture)), random.Random(0), []
+    model = save_tiny_model(tmp_path, architecture, **ON_THE_PLAIN_PATH[architecture])
+    engine, rng, shapes = engine_for(model), random.Random(0), []
     monkeypatch.setattr(engine.paths, "is_tuned", False)
     asked = [
         (tokens(rng, 20), random_adapter(engine, 1)),
@@ -299,10 +319,11 @@ def test_the_plain_path_shares_prompts_and_a_batch_and_draws_what_each_row_would
     ]
     asked.append((asked[0][0], None))
     requests = [Request(prompt, 5, 1.0, seed, adapter) for prompt, adapter in asked for seed in range(3)]
+    sample(engine, requests[2:4])
     embedding = engine.paths.plain._model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape)):
         together = sample(engine, requests)
-    assert shapes == [(3, 19), *[(9, 1)] * 5]
+    assert (shapes == [(3, 19), *[(9, 1)] * 5]) != (architecture in ("mamba", "phimoe", "recurrent_gemma"))
     alone = [sample(engine, [request])[0] for request in requests]
     assert [own.ids for own in together] == [own.ids for own in alone]
     assert_same(*(torch.tensor([lp for own in way for lp in own.logprobs]) for way in (together, alone)))

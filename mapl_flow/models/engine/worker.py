@@ -177,9 +177,8 @@ class Engine:
                 self._each_micro_batch(adapter, examples, budget, states, add_gradient)
             except RuntimeError as error:
                 # A sequence is never cut, so a smaller budget does nothing for one that fills half of it.
-                if is_out_of_memory(error) and any(
-                    2 * len(e.prompt + e.completion) > budget for e in examples
-                ):
+                is_long = any(2 * len(one.prompt + one.completion) > budget for one in examples)
+                if is_out_of_memory(error) and is_long and not self.paths.keeps_a_cache:
                     self.paths.recomputing.always = True
                 raise
 

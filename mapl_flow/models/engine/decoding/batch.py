@@ -18,7 +18,7 @@ from mapl_flow.models.engine.decoding.prefix_cache import PrefixCache
 from mapl_flow.models.engine.scoring.attention import attention_dtype
 from mapl_flow.models.engine.scoring.tuned import TunedPath
 from mapl_flow.models.engine.weights.lora import Mix
-from mapl_flow.models.engine.weights.sizes import WIDEST_LANE
+from mapl_flow.models.engine.weights.sizes import widest_lane
 
 # A captured step serves one shape, so columns are counted in these, and rows and lanes in powers of two.
 _CAPTURED_COLUMNS = 256
@@ -58,7 +58,9 @@ class Decoding:
 
     def add(self, rows: Sequence[Row], most_rows: int) -> None:
         by_prompt = grouped(((row.request.adapter, row.request.prompt), row) for row in rows)
-        width = min(math.ceil(len(rows) / len(by_prompt)), WIDEST_LANE, most_rows)
+        tokens = sum(len(row.request.prompt) for row in rows), sum(row.request.max_tokens for row in rows)
+        widest = widest_lane(self._path.device.type, *tokens)
+        width = min(math.ceil(len(rows) / len(by_prompt)), widest, most_rows)
         lanes = [Lane(own[i : i + width]) for own in by_prompt.values() for i in range(0, len(own), width)]
         # Every lane is as long as the longest, so like lengths go together.
         self._queue += sorted(lanes, key=lambda lane: lane.most_columns)
@@ -110,7 +112,7 @@ class Decoding:
             self._mix = None
         last = prefill(self._path, numbered, cache, self._earlier)
         rows = {row: i for i, number in enumerate(last) for row in numbered[number].rows if not row.done}
-        self._kin |= {row: lane for lane in new for row in lane.rows}
+        self._kin |= {row: (row.request.adapter, row.request.prompt) for row in rows}
         if not rows:
             return None
         logits = self._path.logits(torch.stack(list(last.values())))

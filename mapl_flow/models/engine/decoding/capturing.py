@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from mapl_flow.core.errors import describe
 from mapl_flow.models.engine.decoding.lanes import LaneCache
 from mapl_flow.models.engine.weights.lora import Mix
-from mapl_flow.models.engine.weights.memory import free_bytes, is_out_of_memory
+from mapl_flow.models.engine.weights.memory import free_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,14 @@ _MOST_GRAPHS = 128
 _MOST_MIXES = 8
 # torch allows one capture at a time in a process.
 _capturing = threading.Lock()
+
+
+def can_capture(model: Any) -> bool:
+    if model.device.type != "cuda" or "dynamic" in str(getattr(model.config, "rope_parameters", "")):
+        return False
+    # Elsewhere, a captured step would copy an expert's weights for each token.
+    groups = torch.cuda.get_device_capability(model.device)[0] in (9, 10) and model.dtype == torch.bfloat16
+    return groups or not any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
 @dataclass(frozen=True)
@@ -56,14 +65,14 @@ class Captures:
         self._seen: Counter[Hashable] = Counter()
         self._mixes: dict[Hashable, Mix] = {}
         self._copied: tuple[Mix, Mix] | None = None
-        self._cache: LaneCache | None = None
+        self.cache: LaneCache | None = None
         self._spare: LaneCache | None = None
 
     def free(self) -> bool:
-        """For when memory has run out. Returns whether a cache was being kept for later."""
-        had_spare, self.size = self._spare is not None, (0, 0)
+        """Returns whether a cache was being kept."""
+        had_cache, self.size = self.cache is not None, (0, 0)
         self.drop()
-        return had_spare
+        return had_cache
 
     def borrow(self, lanes: int, columns: int) -> LaneCache | None:
         """The spare cache, if it is large enough. Otherwise it is given up, to make room for a larger."""
@@ -77,10 +86,10 @@ class Captures:
 
     def give_back(self, cache: LaneCache, *, keep: bool) -> None:
         """It is kept only if an update, or another model, would hardly miss the memory."""
-        if self._cache not in (None, cache):
+        if self.cache not in (None, cache):
             return
         if keep and self and cache.tensor.nbytes <= free_bytes(self._device) / 3:
-            self._cache = self._spare = cache
+            self.cache = self._spare = cache
             self.size = cache.lanes, cache.columns
         else:
             self.free()
@@ -92,9 +101,9 @@ class Captures:
 
         Its kernels must follow from the arguments' shapes, and doing it twice must be the same as once.
         """
-        if cache is not self._cache or len(self._graphs) > _MOST_GRAPHS or len(self._mixes) > _MOST_MIXES:
+        if cache is not self.cache or len(self._graphs) > _MOST_GRAPHS or len(self._mixes) > _MOST_MIXES:
             self.drop()
-            self._cache = cache
+            self.cache = cache
         mix = self._in_place(mix)
         key = (mix, used, *(tensor.shape for tensor in inputs))
         if step := self._steps.get(key):
@@ -125,12 +134,11 @@ class Captures:
             step = _Step(inputs, *self.record(work))
             step.output.zero_()
             step.replay()
-            if (step.output - expected).abs().max() > 0.05 * expected.abs().max():
+            slack = 0.05 * expected.nan_to_num(0, 0, 0).abs().max().item()
+            if not step.output.allclose(expected, rtol=0, atol=slack, equal_nan=True):
                 raise RuntimeError("its replay gave other values")
         except Exception as error:
             self.drop()
-            if is_out_of_memory(error):
-                raise
             self.broken = True
             logger.warning("A decode step could not be captured, so sampling is slower: %s", describe(error))
         else:

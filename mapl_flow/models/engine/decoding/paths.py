@@ -11,7 +11,7 @@ from mapl_flow.core.errors import CallError, InputError, describe, suggest
 from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.decoding.batch import Decoding
-from mapl_flow.models.engine.decoding.capturing import Captures
+from mapl_flow.models.engine.decoding.capturing import Captures, can_capture
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.plain import PlainPath
 from mapl_flow.models.engine.requests import Example, Request
@@ -47,11 +47,12 @@ class Paths:
         if self.is_tuned:
             kernels.install(model)
         self.adapted = AdaptedModel(model, chat.name, chat.config)
+        self.is_tuned &= self.adapted.can_mix
         self.recomputing = Recomputing(model)
         self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
         self.tuned = TunedPath(model, self.adapted, kernels, self.recomputing, chat.stop_ids)
-        self.captures = Captures(model.device) if model.device.type == "cuda" else None
-        self.rows, self.tokens = Ceiling("sequences", self._free), Ceiling("tokens", self._free)
+        self.captures = Captures(model.device) if can_capture(model) else None
+        self.rows, self.tokens = Ceiling("sequences", self.free), Ceiling("tokens", self.free)
         # On a CPU the tests hold the two paths equal, so a failure there is a fault to be seen.
         self.is_proven = model.device.type == "cpu"
 
@@ -86,14 +87,18 @@ class Paths:
         except (RuntimeError, CallError) as error:
             self._give_up(describe(error))
 
-    def _free(self) -> bool:
+    @property
+    def keeps_a_cache(self) -> bool:
+        return self.captures is not None and self.captures.cache is not None
+
+    def free(self) -> bool:
         return self.captures is not None and self.captures.free()
 
     def _give_up(self, reason: str) -> None:
         if self.is_tuned:
             logger.warning('"local/%s" takes the plain path, as the tuned one failed: %s', self.name, reason)
         self.is_tuned = False
-        self._free()
+        self.free()
 
 
 class Sampler:
@@ -120,6 +125,7 @@ class Sampler:
                     self._sample([row for row in unplaced if not row.done], most_rows, until)
             except BaseException:
                 self._decoding, unplaced = None, self._rows
+                self._paths.free()
                 for row in (row for row in self._rows if row.ids and not row.done):
                     row.restart()
                 raise

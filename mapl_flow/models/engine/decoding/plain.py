@@ -1,8 +1,7 @@
 """The plain path: transformers' `generate` and padded batches. It works for any architecture."""
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from inspect import signature
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.decoding.draws import Row, draw
 from mapl_flow.models.engine.number_lists import restricted
-from mapl_flow.models.engine.requests import Example
-from mapl_flow.models.engine.scoring.families import longest_in_company
+from mapl_flow.models.engine.requests import Example, Request
+from mapl_flow.models.engine.scoring.families import longest_in_company, shares_prompts
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
 
@@ -30,12 +29,20 @@ class PlainPath:
         self._stop_ids = stop_ids
         self._batch_tokens = 16_384 if model.device.type == "cpu" else 65_536
         self._longest = longest_in_company(model.config)
-        self._takes_cache = "cache" in signature(model.forward).parameters
+        self._shares = shares_prompts(model.config)
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", self._longest)
+        self._last_position = min(self._longest, context)
 
     def sample(self, rows: Sequence[Row], *, as_peft: bool) -> None:
         """Agents share a batch, unless the text is to be exactly PEFT's."""
         apart = as_peft or not self._adapted.can_mix
-        for own in grouped((row.request.adapter if apart else None, row) for row in rows).values():
+        room = self._last_position + 1 - max(row.request.max_tokens for row in rows)
+
+        def kind(request: Request) -> Hashable:
+            # A row's positions go on rising until its whole batch has ended.
+            return apart and request.adapter, len(request.prompt) > room and request.max_tokens
+
+        for own in grouped((kind(row.request), row) for row in rows).values():
             for batch in _batches([row.most_tokens for row in own], self._batch_tokens, self._longest):
                 if live := [own[i] for i in batch if not own[i].done]:
                     cache = self._shared_start(live)
@@ -55,7 +62,7 @@ class PlainPath:
         """For `generate`: a cache of all but each prompt's last token, with equal prompts computed once."""
         starts = [(row.request.adapter, row.request.prompt) for row in rows]
         distinct = dict(zip(starts, rows, strict=True))
-        if not self._takes_cache or len(distinct) == len(rows) or min(len(own) for _, own in starts) < 2:
+        if not self._shares or len(distinct) == len(rows) or min(len(own) for _, own in starts) < 2:
             return {}
         ids, mask = self._pad_left([prompt[:-1] for _, prompt in distinct])
         with self._adapters_of(list(distinct.values())):
@@ -66,6 +73,9 @@ class PlainPath:
                 use_cache=True,
                 logits_to_keep=1,
             ).cache
+        if hasattr(self._model.base_model, "rope_deltas"):
+            # Given a cache, Qwen's models that see would shift positions as in their last `generate`.
+            self._model.base_model.rope_deltas = None
         places = {start: place for place, start in enumerate(distinct)}
         cache.reorder_cache(ids.new_tensor([places[start] for start in starts]))
         return {"cache": cache}
@@ -98,8 +108,16 @@ class PlainPath:
         for batch in _batches([len(sequence) for sequence in sequences], budget, self._longest):
             with self._inputs(adapter, [sequences[i] for i in batch]) as inputs:
                 longest = max(len(examples[i].completion) for i in batch)
-                rows = zip(batch, self._model(**inputs, logits_to_keep=longest).logits.unbind(), strict=True)
-                yield {i: _scores(own, examples[i]) for i, own in rows}
+                logits = self._model(**inputs, logits_to_keep=longest).logits
+                early = self._longest + 1 - len(examples[batch[0]].prompt)
+                if early > 0 and len(sequences[batch[0]]) > self._longest:
+                    # It is alone. These tokens were drawn before its length changed the rotary embedding.
+                    start = {
+                        key: own[:, : self._longest] for key, own in inputs.items() if key != "use_cache"
+                    }
+                    first = self._model(**start, use_cache=False, logits_to_keep=early).logits
+                    logits = torch.cat([first, logits[:, early:]], dim=1)
+                yield {i: _scores(own, examples[i]) for i, own in zip(batch, logits.unbind(), strict=True)}
 
     def states(
         self, adapter: AgentWeights | None, examples: Sequence[Example], budget: int

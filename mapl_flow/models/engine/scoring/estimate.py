@@ -6,12 +6,12 @@ benchmarks/peers/memory.py measures it.
 from dataclasses import dataclass
 
 from mapl_flow.models.engine.weights.sizes import (
-    WIDEST_LANE,
     Shape,
     cache_budget,
     logit_rows,
     packed_bytes,
     usual_budget,
+    widest_lane,
 )
 
 # Python with torch and LangGraph on a CPU, and the CUDA context on a GPU.
@@ -73,7 +73,7 @@ def need(load: Load, device: str, device_bytes: float) -> Need:
 def _sampling(load: Load, device: str, spare_bytes: float) -> tuple[float, float]:
     if not load.sampled:
         return 0, 0
-    width = min(load.samples, WIDEST_LANE)
+    width = min(load.samples, widest_lane(device, load.prompt_tokens, load.answer_tokens))
     column = load.shape.cache_bytes(4 if device == "cpu" else load.itemsize)
     lane = column * (load.prompt_tokens + width * load.answer_tokens)
     budget = cache_budget(device, spare_bytes)

@@ -1,4 +1,4 @@
-"""The models for which the tuned path computes what their own code does."""
+"""Which of the engine's savings leave a model's results as its own code gives them."""
 
 import sys
 from typing import Any
@@ -12,6 +12,13 @@ ARCHITECTURES = frozenset(
         *("glm4", "glm4_moe", "gpt_oss", "olmo2", "olmo3", "olmoe", "phi", "phi3"),
     }
 )
+# Other models whose cache can be copied for several rows, as the tests show. Mamba's cannot.
+_SHARING = frozenset({"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen2_moe", "lfm2", "gpt_neox"})
+
+
+def shares_prompts(config: Any) -> bool:
+    """On the plain path."""
+    return config.get_text_config().model_type in ARCHITECTURES | _SHARING
 
 
 def fits(config: Any) -> bool:
@@ -26,6 +33,9 @@ def longest_in_company(config: Any) -> int:
     Past a length, some rotary embeddings change for the whole batch, as those of Phi-4-mini do.
     """
     text = config.get_text_config()
+    if text.model_type == "recurrent_gemma":
+        # It reads the padding.
+        return 0
     rope = getattr(text, "rope_parameters", None) or {}
     lengths = [
         one["original_max_position_embeddings"]

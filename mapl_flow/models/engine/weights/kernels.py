@@ -48,7 +48,7 @@ class Kernels:
 
 def _fused_norm(norm: Any, own: Forward) -> Forward:
     """One kernel in place of eight. Families scale by the weight or by 1 more, so the norm is asked."""
-    gain = own(torch.full_like(norm.weight, 2.0**16))
+    gain = own(torch.full_like(norm.weight, 2.0**12))
     eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
     return lambda x: rms_norm(x, gain.shape, gain, eps)
 

@@ -20,7 +20,9 @@ WEIGHTS = "adapter_model.safetensors"
 
 def adapted_layers(model: Any) -> dict[str, nn.Linear]:
     """The linear layers of the text decoder."""
-    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    # The routers of Llama 4 and PhiMoE are linear layers that give several results.
+    inside = {one for one in model.get_decoder().modules() if not type(one).__name__.endswith("Router")}
+    inside.discard(model.get_output_embeddings())
     return {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear) and one in inside}
 
 

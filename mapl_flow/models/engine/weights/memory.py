@@ -34,6 +34,7 @@ class Ceiling:
         # One long request must not leave a server with small batches for good.
         if self._calm % _CALM_BATCHES == 0:
             self._most = min(2 * self._most, _NO_LIMIT)
+        has_freed = False
         while True:
             size = min(size, self._most)
             try:
@@ -41,12 +42,13 @@ class Ceiling:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-            had_spare = self._free_spare()
+            had_spare = self._free_spare() and not has_freed
             # Only now, as the error's frames held the tensors.
             gc.collect()
             if torch.cuda.is_available():
                 torch.cuda.empty_cache()
             if had_spare:
+                has_freed = True
                 continue
             if size == 1:
                 self._most = _NO_LIMIT

@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-# Each row of a lane reads the others' masked columns, so wide lanes cost more than they share.
-WIDEST_LANE = 8
+
+def widest_lane(device: str, prompt_tokens: float, answer_tokens: float) -> int:
+    """Rows that share a stored prompt. Each multiplies the others' masked columns too, which a CPU feels."""
+    if device != "cpu" or prompt_tokens >= 3 * answer_tokens:
+        return 8
+    return 4 if prompt_tokens >= answer_tokens / 2 else 2
 
 
 def cache_budget(device: str, spare_bytes: float) -> int:
@@ -22,7 +26,7 @@ def packed_bytes(device: str, weight_bytes: float, device_bytes: float) -> float
 
 def logit_rows(device: str) -> int:
     """Tokens whose logits are held at once."""
-    return 64 if device == "cpu" else 1024
+    return 128 if device == "cpu" else 1024
 
 
 def usual_budget(device: str) -> int:
