@@ -14,7 +14,7 @@ from typing import Any
 from mapl_flow.core.answers import answer_text
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run
-from mapl_flow.runtime.stamps import STAMP, Setting, is_the_clocks, stamps_in
+from mapl_flow.runtime.stamps import STAMP, Reading, Setting, is_the_clocks, stamps_in
 
 _ASKED = ("messages", "tools", "tool_calls")
 
@@ -55,16 +55,17 @@ class LoggedDates:
             return
         # Calls that start together may each have a date of their own, and take one another's addresses.
         logged = max(candidates, key=lambda c: (len({*present} & {*_stamps(c)}), c.address == call.address))
-        before = grouped(_stamps(logged))
-        for setting, stamps in grouped(present).items():
+        before = _with_their_days(_stamps(logged))
+        for setting, stamps in _with_their_days(present).items():
             if len(stamps) != len(before.get(setting, ())):
                 continue
-            for now, then in zip(stamps, before[setting], strict=True):
+            for (now, day), (then, its_day) in zip(stamps, before[setting], strict=True):
                 # The clock may have been read for this call, for an earlier one, or when the run began.
                 moments = (logged.started_at, self._logged[then], self._run.started_at)
+                new = Reading(now, day, call.started_at)
                 if now != then and (
                     (normalize and _says_the_same(normalize, setting, then, now))
-                    or any(is_the_clocks(setting, then, now, one, call.started_at) for one in moments)
+                    or any(is_the_clocks(setting, Reading(then, its_day, one), new) for one in moments)
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
@@ -103,6 +104,10 @@ class LoggedDates:
                 return False
             self._meant.add(stamp)
         return True
+
+
+def _with_their_days(stamps: Sequence[tuple[Setting, str]]) -> dict[Setting, list[tuple[str, str]]]:
+    return grouped((one, (stamp, stamps[at + one.date_at][1])) for at, (one, stamp) in enumerate(stamps))
 
 
 def _says_the_same(normalize: Callable[[str], str], setting: Setting, *stamps: str) -> bool:

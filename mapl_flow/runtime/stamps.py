@@ -19,62 +19,97 @@ STAMP = re.compile(
     rf"|(?P<weekday>(?:{'|'.join(_WEEKDAYS)})(?:(?:s|nes|rs|ur)?day)?\b))(?!\d)"
     r"|(?<![\d:])(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm]\b)?(?:[+-]\d\d:?\d\d| \d{4}\b)?)"
 )
+_UP_TO_THE_STAMP = (
+    r"(?:\0 on|[^\w.!?]|[_Ts是はの日期时间은는]|is|was|the|date|time|day|and|at|now|local|utc)*$"
+)
 # As in "Today is" or "Current date and time:", with nothing but other stamps after it.
 # "The deadline is now" does not, and nor does "open today at".
 _NAMES_THE_PRESENT = re.compile(
     r"(?i)(?:(?<![a-z])(?:(?P<day>today|yesterday|tomorrow)(?! at\b)|(?<!\bis )(?<!\bare )now|current"
-    r"|it is|it's|the (?:date|time) is)|^\W*(?:date|time)|今天|今日|现在|現在|当前|오늘|현재)"
-    r"(?:[^\w.!?]|[_Ts是はの日期时间은는]|is|was|the|date|time|day|and|at|now|local|utc)*$"
+    r"|it is|it's|the (?:date|time) is)|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
 )
+_BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _MASK = "\0"
 _BEFORE, _AFTER, _PHRASE = 16, 8, 48
 # In seconds: how far a time in whole minutes may be behind its call's, and how far ahead.
 _DAY_SECONDS, _EARLIER, _LATER = 24 * 3600, 150, 30
+# How long a process may have run since it read the date.
+_UPTIME_DAYS = 90
 
 
 class Setting(NamedTuple):
-    """A stamp's kind, and the words around it in its line. `days_ahead` is 1 after "Tomorrow is"."""
+    """A stamp's kind, and the words around it in its line. `days_ahead` is 1 after "Tomorrow is".
+
+    `date_at` is -1 or 1 if the stamp just before or after it is a date, and otherwise 0.
+    """
 
     kind: str
     before: str
     after: str
     names_the_present: bool
+    has_a_bare_label: bool
     days_ahead: int
-    is_beside_a_date: bool
+    date_at: int
+
+
+class Reading(NamedTuple):
+    """A stamp, the date beside it or else itself again, and when it was sent."""
+
+    stamp: str
+    day: str
+    moment: datetime
 
 
 def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
     stamps = list(STAMP.finditer(text))
     masked, removed = STAMP.sub(_MASK, text) if stamps else "", 0
+    dates = {place for place, stamp in enumerate(stamps) if stamp["date"]}
     for place, stamp in enumerate(stamps):
         at = stamp.start() - removed
         before = masked[max(at - _PHRASE, 0) : at].rpartition("\n")[2]
         after = masked[at + 1 : at + 1 + _AFTER].partition("\n")[0]
-        words = _NAMES_THE_PRESENT.search(before)
+        words, is_bare = _NAMES_THE_PRESENT.search(before), bool(_BARE_LABEL.search(before))
         ahead = _DAYS_AHEAD.get((words["day"] or "").lower(), 0) if words else 0
-        is_beside = (
-            bool(re.search(r"\0\W*$", before)) and place > 0 and bool(stamps[place - 1]["date"])
-        ) or (bool(re.match(r"\W*\0", after)) and any(one["date"] for one in stamps[place + 1 : place + 2]))
-        yield Setting(str(stamp.lastgroup), before[-_BEFORE:], after, bool(words), ahead, is_beside), stamp
+        touches = {-1: re.search(r"\0(?:\W|T|at)*$", before), 1: re.match(r"(?:\W|on)*\0", after)}
+        sides = (side for side in touches if touches[side] and place + side in dates)
+        date_at = 0 if place in dates else next(sides, 0)
+        kind = str(stamp.lastgroup)
+        yield Setting(kind, before[-_BEFORE:], after, bool(words), is_bare, ahead, date_at), stamp
         removed += len(stamp[0]) - 1
 
 
-def is_the_clocks(setting: Setting, then: str, now: str, first: datetime, second: datetime) -> bool:
-    """Whether the clock of some time zone showed `then` at the first moment, and `now` at the second.
+def is_the_clocks(setting: Setting, then: Reading, now: Reading) -> bool:
+    """Whether both show their moments in one time zone. After words such as "Today is", less will do.
 
     It is not enough that a stamp has moved as far as the clock, as an edit may have moved it so too.
     """
     # An edit of a weekday or a month would often fit by chance.
-    is_vague = setting.kind == "weekday" or re.fullmatch(r"\D+\d{4}", then)
-    if is_vague and not (setting.names_the_present or setting.is_beside_a_date):
+    is_vague = setting.kind == "weekday" or re.fullmatch(r"\D+\d{4}", then.stamp)
+    if is_vague and not (setting.names_the_present or setting.has_a_bare_label or setting.date_at):
         return False
-    shows, ahead = _shows_time if setting.kind == "time" else _shows_day, timedelta(setting.days_ahead)
-    minutes = (moment.replace(second=0, microsecond=0) for moment in (first, second))
-    return any(
-        shows(then, first.astimezone(a) + ahead) and shows(now, second.astimezone(b) + ahead)
-        for a, b in _offsets(*minutes)
-    )
+    ahead = timedelta(setting.days_ahead)
+    minutes = (one.moment.replace(second=0, microsecond=0) for one in (then, now))
+    clocks = [
+        (then.moment.astimezone(a) + ahead, now.moment.astimezone(b) + ahead) for a, b in _offsets(*minutes)
+    ]
+    shows = _shows_time if setting.kind == "time" else _shows_day
+    if any(shows(then.stamp, a) and shows(now.stamp, b) for a, b in clocks):
+        return True
+    if not setting.names_the_present:
+        return False
+    # A process may read the clock once, when it starts. A time or a weekday then goes by its date.
+    shows = _shows_day if setting.date_at else shows
+    if any(shows(then.day, a) or shows(now.day, b) for a, b in clocks):
+        return True
+    if setting.kind != "date" and not setting.date_at:
+        return False
+    old, new = (_recent_days(one.day, (one.moment + ahead).date()) for one in (then, now))
+    return bool(old and new) and min(old) <= max(new)
+
+
+def _recent_days(stamp: str, today: date) -> list[date]:
+    return [day for ago in range(_UPTIME_DAYS + 1) if _reads(stamp, day := today - timedelta(ago))]
 
 
 @lru_cache(maxsize=1000)

@@ -93,11 +93,16 @@ def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, clock, sto
         ("Today is 2025-06-01.", "Today is 2025-07-15.", 0),
         ("Date: December 5", "Date: January 9", 3),
         ("Time: 17:00", "Time: 18:00", 0),
-        ("It is Friday.", "It is Saturday.", 0),
+        ("It is Wednesday.", "It is Thursday.", 0),
+        ("Now: Sunday, 2025-06-01 09:00", "Now: Sunday, 2025-06-01 18:00", 0),
+        ("Today is Sunday, 2025-06-01.", "Today is Tuesday, 2025-07-15.", 0),
+        # No clock goes back, or runs ahead.
+        ("Today is 2026-02-20.", "Today is 2026-02-13.", 0),
+        ("Today is 2026-02-20.", "Today is 2026-04-20.", 7),
         ("Current date: March 2027", "Current date: April 2027", 31),
         # One of the two was the day's own date.
         ("Date: 2026-03-01", "Date: 2026-12-24", 7),
-        ("Today is 2025-06-01.", "Today is 2026-03-08.", 7),
+        ("Date: 2026-02-20", "Date: 2026-03-08", 7),
         # These have moved as far as the clock has.
         ("Date: 2026-12-05", "Date: 2026-12-12", 7),
         ("Time: 17:00", "Time: 18:00", 1 / 24),
@@ -140,9 +145,26 @@ def test_the_clock_is_known_in_any_words_and_time_zone(form, zone, ahead, clock,
     assert (replay(graph, run).drift, provider.requests) == ((), [])
 
 
-@pytest.mark.parametrize("days", [-20, 30], ids=["read at an import", "reckoned"])
-def test_another_day_than_the_clocks_is_put_back_only_by_normalize(days, clock, store, provider, llm):
-    graph = saying(llm, lambda: clock("Today is %F.", ahead=days))
+@pytest.mark.parametrize("form", ["%F", "%A, %B %-d, %Y", "%FT%T.%f", "%F at %R", "%R on %F", "%c"])
+@pytest.mark.parametrize(
+    ("logging", "replaying"),
+    [(200, 0), (0, 200), (20.3, 3.1), (0.2, 0.1)],
+    ids=lambda days: f"{days} days up",
+)
+def test_a_present_that_was_read_at_import_needs_no_set_up(
+    form, logging, replaying, clock, store, provider, llm
+):
+    started = THEN - timedelta(logging)
+    graph = saying(llm, lambda: f"Today is {started:{form}}.")
+    run, sent = logged(store, provider, graph, {"input": "x"})
+    clock.now, started = LATER, LATER - timedelta(replaying)
+    assert (replay(graph, run).drift, provider.requests) == ((), [])
+    replay(graph, run, resample="rule")
+    assert [request["messages"][-1]["content"] for request in provider.requests] == sent
+
+
+def test_a_date_that_is_reckoned_from_the_clock_is_put_back_only_by_normalize(clock, store, provider, llm):
+    graph = saying(llm, lambda: clock("Pay by %F.", ahead=30))
     run, sent = logged(store, provider, graph, {"input": "x"})
     clock.now = LATER
     assert replay(graph, run).drift
