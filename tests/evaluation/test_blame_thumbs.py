@@ -8,6 +8,7 @@ from langchain.agents import create_agent
 from apps import ask, chain, chat, speaker
 from judges import answers_in, prompt_of, reworded, to_reword, verdict
 from mapl_flow import CapError, MaplFlowError, blame, cap, record
+from mapl_flow.core.costs import list_price
 from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.evaluation.blaming.search import Search
 from provider import calls_to
@@ -30,8 +31,8 @@ def number_in(text):
 def examine(store, provider):
     """Order 3 is right. With nobody at fault, the person wanted 0, and the expert's writer guesses."""
 
-    def examined(culprit, taste="length", **options):
-        notes = count()
+    def examined(culprit, taste="length", model="expert", **options):
+        notes, expert = count(), provider.agent("expert", model=f"openai/{model}", max_retries=0)
 
         def answer(request):
             if to_reword(request):
@@ -40,7 +41,7 @@ def examine(store, provider):
                 a, b = (number_in(text) == (3 if culprit else 0) for text in shown)
                 lead = a - b or TASTES[taste](*shown)
                 return verdict(request, "A" if lead > 0 else "B" if lead < 0 else "tie")
-            is_expert, agent = request["model"] == "expert", speaker(request)
+            is_expert, agent = request["model"] == model, speaker(request)
             off = (not culprit and agent == "writer") if is_expert else agent == culprit
             words = f"{POLISH}Note {next(notes)}" if is_expert else "Order"
             return f"{words} {number_in(prompt_of(request)) + off}"
@@ -52,7 +53,7 @@ def examine(store, provider):
         provider.requests.clear()
         return lambda: blame(graph, run, expert=expert, progress=False, concurrency=1, **options).runs[run]
 
-    llm, expert = chat(provider.url), provider.agent("expert", model="openai/expert", max_retries=0)
+    llm = chat(provider.url)
     graph = chain(
         ("extractor", lambda state: {"notes": [ask(llm, "extractor", state["input"]).text]}),
         ("writer", lambda state: {"output": ask(llm, "writer", state["notes"][-1]).text}),
@@ -92,6 +93,53 @@ def test_the_style_of_a_tools_arguments_does_not_count(order, culprit, store, pr
     store.add_reward(run := recording.run_ids[0], 0)
     expert = provider.agent("expert", model="openai/expert")
     assert blame(graph, run, expert=expert, safe_tools=["mail"]).runs[run].agent == culprit
+
+
+@pytest.mark.parametrize(
+    ("comment", "culprit"), [("Too curt!", "writer"), ("Too long!", None), ("Wrong!", None), (None, None)]
+)
+def test_style_is_a_fault_only_where_a_person_asked_for_it(comment, culprit, store, provider):
+    def answer(request):
+        if to_reword(request):
+            return reworded(request)
+        if shown := answers_in(request):
+            lead = TASTES["length"](*shown) * (-1 if "Too long!" in prompt_of(request) else 1)
+            return verdict(request, "A" if lead > 0 else "B" if lead < 0 else "tie")
+        return f"{POLISH * (request['model'] == 'expert')}Order 3"
+
+    provider.answer, llm = answer, chat(provider.url)
+    graph = chain(
+        ("extractor", lambda state: {"notes": [ask(llm, "extractor", state["input"]).text]}),
+        ("writer", lambda state: {"output": ask(llm, "writer", state["notes"][-1]).text}),
+    )
+    with record(store) as recording:
+        graph.invoke({"input": "refund 3"})
+    store.add_reward(run := recording.run_ids[0], 0, comment=comment)
+    assert (
+        blame(graph, run, expert=provider.agent("expert", model="openai/expert")).runs[run].agent == culprit
+    )
+
+
+def test_the_judge_is_shown_a_persons_correction(examine, store, provider):
+    go_on = examine("writer")
+    store.add_correction(next(iter(store.runs())).id, "Order 3", agent="writer")
+    go_on()
+    judged = [prompt_of(one) for one in provider.requests if to_reword(one) or answers_in(one)]
+    assert judged and all("Wrong!\nwriter should have said: Order 3" in text for text in judged)
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_the_plan_covers_the_calls_and_the_price_of_the_judge_too(samples, examine, provider):
+    plans = []
+    examine("extractor", model="gpt-4o", samples=samples, confirm=lambda plan: not plans.append(plan))()
+    (plan,), judged = plans, sum(bool(to_reword(one) or answers_in(one)) for one in provider.requests)
+    assert len(provider.requests) - judged <= plan.calls <= plan.most_calls
+    # Four kinds of replay, each drawn 18 more times, with a rewording and two verdicts.
+    assert judged <= plan.judge_calls == 4 * (samples + 18) * 3 <= plan.most_judge_calls
+    assert plan.judge_calls * list_price("gpt-4o", 400, 150) < plan.cost < plan.most_cost
+    assert f"at most {plan.most_calls} model calls and {plan.most_judge_calls:,} more of the judge" in str(
+        plan
+    )
 
 
 def test_a_stop_after_any_call_loses_nothing(examine, provider):

@@ -17,7 +17,9 @@ def to_reword(request):
 
 
 def reworded(request):
-    """An answer's last word is its substance."""
+    """An answer's last word is its substance. "Too curt" and "too long" ask for a style."""
+    if re.search(r"<complaint-\w+>\nToo (curt|long)", prompt_of(request)):
+        return "Style"
     original, pattern = (text.rpartition(" ") for text in to_reword(request))
     return "Same." if original[2] == pattern[2] else f"<reworded>{pattern[0]} {original[2]}</reworded>"
 

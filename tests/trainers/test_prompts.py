@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from apps import ask, chain, chat
-from judges import answers_in, prompt_of, verdict
+from judges import answers_in, by_length, prompt_of, reworded, to_reword, verdict
 from mapl_flow import (
     CapError,
     Hooks,
@@ -41,6 +41,8 @@ def desk_of(text):
 def answers(request):
     """The sorter knows billing, and any desk that its prompt shows. The others pass text on."""
     system, asked = request["messages"][0]["content"], prompt_of(request)
+    if to_reword(request):
+        return reworded(request)
     if shown := answers_in(request):
         right = [text == desk_of(asked) for text in shown]
         return verdict(request, "tie" if right[0] == right[1] else "AB"[right[1]])
@@ -123,6 +125,38 @@ def test_thumbs_and_comments_will_do_and_logged_text_is_only_data(team, expert, 
     assert json.loads(data["content"])["calls"][0]["a person's comment"] == comment
 
 
+@pytest.mark.parametrize("comment", ["Wrong!", "Too curt!"])
+def test_a_judge_that_likes_length_makes_a_wordier_version_only_if_people_asked_for_one(
+    comment, team, expert, provider, store, caplog
+):
+    def wordy(request):
+        system = request["messages"][0]["content"]
+        if to_reword(request):
+            return reworded(request)
+        if answers_in(request):
+            return by_length(request)
+        if system.startswith("You improve"):
+            return "<instructions>Say more.</instructions>"
+        is_wordy = system.startswith("writer") and (request["model"] == EXPERT or "Say more" in system)
+        return "Gladly! It is " * is_wordy + "billing"
+
+    caplog.set_level(logging.INFO)
+    provider.answer = wordy
+    for run in logged(team, store, provider)[:12]:
+        store.add_reward(run.id, 0, comment=comment)
+    options = {"expert": expert, "steps": 1, "batch_size": 4, "seed": 0}
+    if comment == "Wrong!":
+        with pytest.raises(MaplFlowError, match="Nothing beat base"):
+            train("prompts", team, agent="writer", **options)
+    else:
+        settings = train("prompts", team, **options).settings
+        assert {agent: own.instructions for agent, own in settings.items()} == {"writer": "Say more."}
+    replays, planned = map(
+        int, re.search(r"(?s)(\d+) replays:.* (\d+) calls to the judge", caplog.text).groups()
+    )
+    assert sum(bool(to_reword(one) or answers_in(one)) for one in provider.requests) <= planned == 3 * replays
+
+
 def hide_mail(text):
     return re.sub(r"\S+@\S+", "MAIL", text)
 
@@ -171,6 +205,8 @@ def test_corrections_alone_make_no_version_that_breaks_the_other_runs(team, prov
     def parrot(request):
         """The sorter repeats any example. The judge knows billing, and what it is told."""
         turns, asked = request["messages"], prompt_of(request)
+        if to_reword(request):
+            return reworded(request)
         if shown := answers_in(request):
             right = [
                 f"should have said: {text}" in asked or text == "billing" == desk_of(asked) for text in shown
@@ -189,7 +225,12 @@ def test_corrections_alone_make_no_version_that_breaks_the_other_runs(team, prov
             store.add_correction(run.id, "login", agent="sorter")
     with pytest.raises(MaplFlowError, match="Nothing beat base"):
         train("prompts", team, steps=1, seed=0)
-    scores = {one.value for run in store.runs(origin="counterfactual") for one in run.feedback}
+    scores = {
+        one.value
+        for run in store.runs(origin="counterfactual")
+        for one in run.feedback
+        if "both-orders" in one.name
+    }
     assert 1 in scores
 
 

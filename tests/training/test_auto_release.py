@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from judges import answers_in, verdict
+from judges import answers_in, reworded, to_reword, verdict
 from mapl_flow import InputError, load_team, record
 from mapl_flow.training.hooks import auto_promote
 from mapl_flow.training.hooks.auto_train_process import improve
@@ -19,6 +19,8 @@ FILE = Path("team.yaml")
 
 def answers(request):
     system = request["messages"][0]["content"]
+    if to_reword(request):
+        return reworded(request)
     if shown := answers_in(request):
         return verdict(request, "tie" if shown[0] == shown[1] else "AB"[shown[1] == "kind"])
     if system.startswith("You improve"):

@@ -9,15 +9,13 @@ from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.holding import slot
-from mapl_flow.core.records import Feedback, Run, Task, digest
+from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.sources import reward_from
 from mapl_flow.data.feedback.logs import LOGGED, Logs
 from mapl_flow.data.feedback.selection import Selection, Selector, Signal
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.models.agent import Agent
-from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.judge import Judge
-from mapl_flow.rewards.judge_prompts import choice_question
 from mapl_flow.store import Store
 from mapl_flow.store.labels import scales_of
 
@@ -106,41 +104,3 @@ def is_marked(run: Run) -> bool:
 def comments_on(run: Run) -> str | None:
     latest = {slot(f): f.comment for f in run.feedback if f.source == "person" and f.comment}
     return "\n".join(latest.values()) or None
-
-
-def against(judge: Judge, logged: Run, original: Run) -> list[Reward]:
-    """Two rewards for a replay, one for each order, so that each verdict is stored as it comes.
-
-    The second gives 1 if the replay wins in both, and -1 if it loses in both.
-    """
-    first = Against(judge, comments_on(logged), original, None)
-    return [first, Against(judge, comments_on(logged), original, reward_name(first))]
-
-
-class Against(Judge):
-    """`after` names the verdict in the other order, if that came first."""
-
-    def __init__(self, judge: Judge, comment: str | None, original: Run, after: str | None) -> None:
-        vars(self).update(vars(judge))
-        self._comment, self._original, self._after = comment, original, after
-        self._mark = digest([reward_name(judge), comment])[:6]
-
-    @property
-    def _judge_name(self) -> str:
-        return f"{'preferred-in-both-orders' if self._after else 'preferred'}@{self._mark}"
-
-    def __call__(self, task: Task, run: Run) -> float:
-        if self._original.status != "ok":
-            return 1.0
-        (ours, theirs), sign = self._sides(task, run), -1 if self._after else 1
-        if ours == theirs:
-            return 0.0
-        first, second = (ours, theirs)[::sign]
-        verdict = sign * self._ask(
-            choice_question(self._rubric_for(task), task, first, second, self._comment)
-        )
-        return 0.0 if self._after and verdict != reward_from(run, self._after) else float(verdict)
-
-    def _sides(self, task: Task, run: Run) -> tuple[dict[str, str], dict[str, str]]:
-        """What the judge is shown of the replay, and of the original."""
-        return self._shown(run), self._shown(self._original)

@@ -55,7 +55,8 @@ class Case:
         values = self.repairs.values if isinstance(draw.arm, Check) else self.search.values
         values[draw.arm].append(outcome.value)
         self.replays[draw], self.problem = outcome.replay.id, self.problem or outcome.problem
-        self.spent += max(calls_made(outcome.replay), len(draw.arm.redrawn))
+        # At least 1, which bounds the replays and so the judge's calls.
+        self.spent += max(calls_made(outcome.replay), len(draw.arm.redrawn), 1)
 
     def catch_up(self, trials: Trials) -> None:
         """Take the search as far as the stored replays go."""

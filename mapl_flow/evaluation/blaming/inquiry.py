@@ -232,8 +232,10 @@ class _Inquiry:
         for case in cases:
             case.catch_up(trials)
         if (unfinished := [case for case in cases if case.wanted()]) or checks:
-            plan = plan_for(unfinished, model_name(self.expert) if self.expert else None, reward, checks)
-            agree_on(plan, self.confirm, show=self.progress)
+            expert = model_name(self.expert) if self.expert else None
+            agree_on(
+                plan_for(unfinished, expert, reward, checks, self.samples), self.confirm, show=self.progress
+            )
         waiting, going = iter(cases), list[Case]()
         with ProgressBar("Blaming", len(cases), show=self.progress and bool(unfinished)) as bar:
             while going := [*going, *islice(waiting, max(self.concurrency // 4, 1) - len(going))]:

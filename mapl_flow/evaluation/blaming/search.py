@@ -54,6 +54,10 @@ class Lead:
     control: Arm
 
 
+def _arms_of(leads: list[Lead]) -> list[Arm]:
+    return list(dict.fromkeys(arm for lead in leads for arm in (lead.changed, lead.control)))
+
+
 class Search:
     """What it asks for depends only on the values that it was given.
 
@@ -100,6 +104,10 @@ class Search:
         best = max(map(self.gain, sure), default=0.0)
         equal = (lead for lead in sure if self.gain(lead) >= best * (1 - _TIE))
         return min(equal, key=lambda lead: self._rank[self.call_of(lead).id], default=None)
+
+    def arms(self) -> list[Arm]:
+        """The kinds of replay that it compares at present."""
+        return _arms_of(self.leads)
 
     def arm_of(self, agent: str) -> Arm:
         """The replay in which all of the agent's calls are answered again."""
@@ -156,8 +164,9 @@ class Search:
             yield lead
 
     def _up_to(self, leads: list[Lead], draws: int) -> list[Draw]:
-        arms = dict.fromkeys(arm for lead in leads for arm in (lead.changed, lead.control))
-        return [Draw(arm, number) for arm in arms for number in range(len(self.values[arm]), draws)]
+        return [
+            Draw(arm, number) for arm in _arms_of(leads) for number in range(len(self.values[arm]), draws)
+        ]
 
     def _draws(self, lead: Lead) -> int:
         return min(len(self.values[lead.changed]), len(self.values[lead.control]))

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from langchain_core.language_models import BaseChatModel
 
 from mapl_flow import InputError, Run, Task, Training
-from mapl_flow.core.answers import answer_text, corrected_calls
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.records import Feedback, derive_seed
+from mapl_flow.core.records import derive_seed
 from mapl_flow.core.tally import counted
-from mapl_flow.evaluation.blaming.bad_runs import Marks, against, is_marked, own_model, thumbs_judge
+from mapl_flow.evaluation.blaming.bad_runs import Marks, is_marked, own_model, thumbs_judge
+from mapl_flow.evaluation.blaming.rewording import in_one_style
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.rewards import Reward
 from mapl_flow.store import Store
@@ -139,7 +139,7 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
     return [
         Item(
             run.task,
-            against(judge, _with_corrections_said(run), originals[run.id]),
+            in_one_style(judge, run, originals[run.id], store, replayer.redact),
             run,
             is_marked(run) and marks.is_bad(run),
         )
@@ -158,13 +158,3 @@ def _whole(runs: Sequence[Run], store: Store) -> list[Run]:
         replace(whole[run.id], feedback=run.feedback, corrections=run.corrections, blame=run.blame)
         for run in runs
     ]
-
-
-def _with_corrections_said(run: Run) -> Run:
-    """As comments, for the judge. It may be the very model that did not know better."""
-    by_people = replace(run, corrections=tuple(one for one in run.corrections if one.source == "person"))
-    comments = (
-        Feedback(None, name=key, comment=f"{call.agent} should have said: {answer_text(call)}")
-        for key, call in corrected_calls(by_people).items()
-    )
-    return replace(run, feedback=(*run.feedback, *comments))

@@ -4,20 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from langchain_core.language_models import BaseChatModel
-
 from mapl_flow import Call, Run
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.costs import cost_of, dollars, list_price
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.tally import counted
-from mapl_flow.rewards.judge import Judge
-from mapl_flow.runtime.detours import model_name
+from mapl_flow.evaluation.blaming.plan import judge_prices, total_cost
 from mapl_trainers.prompts.faults import MOST_EXAMINED, MOST_MENDED
 from mapl_trainers.prompts.items import Split
 
-# Tokens in and out, beside what is quoted: of a reflection, and of a verdict.
-_REFLECTION, _VERDICT = (400, 600), (400, 150)
+# A reflection's tokens in and out, beside what is quoted.
+_REFLECTION = (400, 600)
 
 
 @dataclass(frozen=True)
@@ -56,11 +53,8 @@ class Spending:
             quoted = MOST_MENDED * round(fmean(call.input_tokens or 0 for call in busiest))
             asked.append((steps, list_price(self.expert, _REFLECTION[0] + quoted, _REFLECTION[1])))
             shares.append(("the expert", asked))
-        if judges := [one for one in split.final[0].rewards if isinstance(one, Judge)]:
-            quoted = round(fmean(len(run.input) + 2 * len(run.output or "") for run in runs) / 4)
-            name = model_name(judge) if isinstance(judge := judges[0].agent, BaseChatModel) else ""
-            price = list_price(name, _VERDICT[0] + quoted, _VERDICT[1])
-            shares.append(("the judge", [(len(judges) * (fresh + replays), price)]))
+        if judged := [(whole, price) for run in runs for price in judge_prices(split.final[0].rewards, run)]:
+            shares.append(("the judge", judged))
         work = f"{counted(fresh, 'run')} and " * bool(fresh) + counted(replays, "replay")
         lines = (f"\n  {_total(own, whom)}" for whom, own in shares)
         return f"If it takes all {counted(steps, 'step')}, that is up to about {work}:{''.join(lines)}"
@@ -73,7 +67,5 @@ def _priced(model: str, call: Call) -> float | None:
 
 
 def _total(calls: Sequence[tuple[float, float | None]], whom: str) -> str:
-    """From how often each call is made, and its price. A sum that left one out would mislead."""
-    is_priced = all(price is not None for _, price in calls)
-    cost = f", or {dollars(sum(times * (price or 0) for times, price in calls))}" * is_priced
+    cost = "" if (total := total_cost(calls)) is None else f", or {dollars(total)}"
     return f"{counted(round(sum(times for times, _ in calls)), 'call')} to {whom}{cost}"
