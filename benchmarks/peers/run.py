@@ -25,6 +25,7 @@ import magrpo_steps
 import torch
 from workload import AGENTS, Workload, clock, peak_gb
 
+from mapl_flow.models.engine.weights.kernels import _can_pack, _product
 from mapl_flow.models.engine.weights.loading import pick_device
 
 OURS = "mapl-flow"
@@ -41,12 +42,13 @@ def measure(step: Callable[[Workload], dict[str, float]], work: Workload) -> dic
 
 
 def multiply_rate(work: Workload) -> float:
-    """In GFLOP/s, the best of five products of two square matrices."""
+    """In GFLOP/s, the best of five products of two square matrices, by each library that torch has."""
     size = 8192 if pick_device().type == "cuda" else 2048
     matrix, times = torch.randn(size, size, dtype=work.dtype, device=pick_device()), []
-    for _ in range(5):
+    has_both = matrix.is_cpu and _can_pack(work.dtype)
+    for multiply in [torch.mm, *[_product] * has_both] * 5:
         began = clock()
-        matrix @ matrix
+        multiply(matrix, matrix)
         times.append(clock() - began)
     return 2 * size**3 / min(times) / 1e9
 

@@ -79,7 +79,8 @@ def draw(logits: Tensor, rows: Sequence[Row], stop_ids: Collection[int]) -> Tens
     numbers = [[request.temperature or 1.0 for request in requests], [1 - row.uniform() for row in rows]]
     logits = restricted(logits, [row.allowed() for row in rows])
     temperatures, shares = logits.new_tensor(numbers, dtype=torch.float32)[:, :, None]
-    weights = probabilities = (logits / temperatures).softmax(dim=-1)
+    scaled = logits if set(numbers[0]) == {1} else logits / temperatures
+    weights = probabilities = scaled.softmax(dim=-1, dtype=torch.float32)
     greedy = [i for i, request in enumerate(requests) if request.temperature == 0]
     cut = [i for i, r in enumerate(requests) if r.temperature and (r.top_k or r.top_p is not None)]
     if greedy or cut:
