@@ -1,11 +1,13 @@
 """Checks the engine on this machine's GPU, and times it beside `generate` and, if it is installed, TRL.
 
 It needs only torch, transformers and PEFT, and downloads nothing: the model has random weights.
-It exits with 1 if a check fails. The defaults suit a GPU with 40 GB. On a smaller one, lower --prompts.
+It checks MAPL_FLOW_ENGINE=captured unless that is set otherwise, and exits with 1 if the check fails.
+The peers need about 40 GB. On a smaller GPU, lower --prompts and --trl-batch.
 """
 
 import argparse
 import logging
+import os
 import random
 import sys
 import tempfile
@@ -155,6 +157,7 @@ def main() -> None:
         parser.add_argument(f"--{flag}", type=int, default=default)
     options = parser.parse_args()
     logging.basicConfig()
+    os.environ.setdefault("MAPL_FLOW_ENGINE", "captured")
     with tempfile.TemporaryDirectory() as options.model:
         random_model.save(options.shape, options.model)
         team = Team(Workload(options.model, *(getattr(options, flag.replace("-", "_")) for flag in sizes)))
@@ -162,7 +165,7 @@ def main() -> None:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
         print(f"{name}, torch {torch.__version__}, {team.engine.dtype}, {options.shape}\n")
         if not check(team, options.waves):
-            sys.exit("The tuned path failed its check on this machine. Set MAPL_FLOW_ENGINE=plain.")
+            sys.exit(f"MAPL_FLOW_ENGINE={os.environ['MAPL_FLOW_ENGINE']} failed its check on this machine.")
         if options.repeats:
             race(team, options.repeats)
 

@@ -345,7 +345,7 @@ def test_a_pack_that_is_given_to_flash_attention_has_the_same_gradient(make_mode
     engine, kernel = engine_for(make_model("gemma3_text")), Mock(wraps=flash_attention)
     adapter = random_adapter(engine, 1)
     expected = gradient(engine, adapter, mixed_examples())
-    monkeypatch.setattr(flash, "_has_kernel", lambda _: True)
+    monkeypatch.setattr(engine.paths.tuned, "has_flash", True)
     monkeypatch.setattr(flash, "can_take", lambda _: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
     assert_same(gradient(engine, adapter, mixed_examples()), expected)

@@ -15,6 +15,7 @@ from mapl_flow.models.engine.decoding.capturing import Captures, can_capture
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.plain import PlainPath
 from mapl_flow.models.engine.requests import Example, Request
+from mapl_flow.models.engine.scoring import flash
 from mapl_flow.models.engine.scoring.families import fits, longest_in_company
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.scoring.tuned import TunedPath
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 # Rounding in bfloat16 moves a log-probability by some hundredths, and a wrong mask by whole nats.
 _MOST_DIFFERENCE = 0.25
-_PATHS = ("tuned", "plain")
+_PATHS = ("tuned", "plain", "captured")
 
 
 def wanted_path() -> str:
@@ -51,7 +52,8 @@ class Paths:
         self.recomputing = Recomputing(model)
         self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
         self.tuned = TunedPath(model, self.adapted, kernels, self.recomputing, chat.stop_ids)
-        self.captures = Captures(model.device) if can_capture(model) else None
+        self.tuned.has_flash = wanted == "captured" and flash.has_kernel(model.device)
+        self.captures = Captures(model.device) if wanted == "captured" and can_capture(model) else None
         self.rows, self.tokens = Ceiling("sequences", self.free), Ceiling("tokens", self.free)
         # On a CPU the tests hold the two paths equal, so a failure there is a fault to be seen.
         self.is_proven = model.device.type == "cpu"

@@ -48,7 +48,7 @@ def _fill(
     def keep(layer: int, key: Tensor, value: Tensor) -> None:
         cache.write(layer, addresses, *(x[0].transpose(0, 1).index_select(0, slots) for x in (key, value)))
 
-    layout = TreeLayout(packed, path.device, keep, past)
+    layout = TreeLayout(packed, path.device, keep, past, has_flash=path.has_flash)
     ends = torch.searchsorted(layout.computed, path.tensor([own[-1] for own in packed.paths.values()]))
     hidden = path.forward_pack(packed, layout)[ends]
     return dict(zip((numbers[i] for i in packed.paths), hidden, strict=True))

@@ -111,9 +111,11 @@ class TreeLayout:
         device: torch.device,
         keep: Callable[[int, Tensor, Tensor], None] | None = None,
         past: Past | None = None,
+        *,
+        has_flash: bool,
     ) -> None:
         self._keep, self._past = keep, past
-        self._branches = None if past else flash.Branches.of(pack, device)
+        self._branches = flash.Branches.of(pack, device) if has_flash and not past else None
         self._ends = torch.tensor(pack.ends, device=device)
         self._positions = torch.tensor(pack.positions, device=device)
         self._chain = 0 if past else sum(slot == position for slot, position in enumerate(pack.positions))

@@ -16,7 +16,7 @@ from mapl_flow.models.engine.scoring.packing import Pack
 _MOST_KEYS_A_SLOT = 8
 
 
-def _has_kernel(device: torch.device) -> bool:
+def has_kernel(device: torch.device) -> bool:
     return (
         device.type == "cuda"
         and torch.backends.cuda.is_flash_attention_available()
@@ -37,8 +37,6 @@ class Branches:
 
     @classmethod
     def of(cls, pack: Pack, device: torch.device) -> "Branches | None":
-        if not _has_kernel(device):
-            return None
         slots: list[int] = []
         sizes, taken = [], 0
         for path in pack.paths.values():

@@ -37,6 +37,7 @@ class TunedPath:
         self.adapted, self.stop_ids, self.shape = adapted, stop_ids, Shape.of(model.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.has_flash = False
         self.cache_bytes = cache_budget(
             self.device.type, total_bytes(self.device) - model.get_memory_footprint()
         )
@@ -72,7 +73,7 @@ class TunedPath:
         """The backward pass belongs within it, as that may compute the layers again."""
         recomputing = self._recomputing.if_needed(len(packed.tokens))
         with self.adapted.using(adapter), self._own_code(), recomputing:
-            yield self.forward_pack(packed, TreeLayout(packed, self.device))
+            yield self.forward_pack(packed, TreeLayout(packed, self.device, has_flash=self.has_flash))
 
     def _scores(self, packed: Pack, hidden: Tensor, examples: Sequence[Example]) -> dict[int, Tensor]:
         slots: list[int] = []
