@@ -5,8 +5,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextvars import Context
 from traceback import walk_stack, walk_tb
-from typing import Any
+from typing import Any, cast
 
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.process.code_text import text_of
@@ -38,6 +39,11 @@ class _Reviver:
         self._work: dict[str, Any] = {key: own[key] for key in ("_target", "_args", "_kwargs") if key in own}
 
     def __call__(self, thread: threading.Thread) -> None:
+        # From Python 3.14, a thread has left its context by now, and with it the guard.
+        context = vars(thread).get("_context")
+        return self._revive(thread) if context is None else cast(Context, context).run(self._revive, thread)
+
+    def _revive(self, thread: threading.Thread) -> None:
         while self._goes_on(thread):
             vars(thread).update(self._work)
             try:
