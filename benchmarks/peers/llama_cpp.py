@@ -1,12 +1,14 @@
 """Sampling many answers to one prompt, beside llama.cpp on the same weights at the same precision.
 
 llama.cpp is timed by its own llama-batched-bench, which computes the logits and draws no token. Each of its
-settings is first tried once, and the fastest then takes turns with our engine.
+settings is first tried on answers of half the length, and the fastest then takes turns with our engine.
+Build it for this machine: a generic build, such as conda-forge's, uses no AVX.
 """
 
 import argparse
 import json
 import subprocess
+from dataclasses import replace
 from itertools import product
 from statistics import geometric_mean
 
@@ -53,7 +55,7 @@ def main() -> None:
     work = Workload(options.model, 1, options.samples, options.prompt_tokens, options.new_tokens)
     tried = {}
     for settings in SETTINGS:
-        tried[settings] = theirs(work, options.gguf, settings)
+        tried[settings] = theirs(replace(work, new_tokens=work.new_tokens // 2), options.gguf, settings)
         print(f"{settings}: {tried[settings]:.1f} s", flush=True)
     best, ratios = min(tried, key=tried.__getitem__), []
     ours(Workload(options.model, 1, 2, 40, 4), -1)
