@@ -26,7 +26,7 @@ class Kernels:
             if type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight"):
                 self._replace(module, _fused_norm)
         size = packed_bytes(model.device.type, model.get_memory_footprint(), total_bytes(model.device))
-        if size and _can_pack(model.dtype):
+        if size and _can_pack(model.dtype) and not getattr(model, "is_quantized", False):
             for layer in (*adapted_layers(model).values(), model.get_output_embeddings()):
                 if type(layer) is nn.Linear:
                     self._replace(layer, _packed_linear)
