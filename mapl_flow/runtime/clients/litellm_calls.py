@@ -25,6 +25,7 @@ from mapl_flow.runtime.clients.lines import (
     quietly,
 )
 from mapl_flow.runtime.clients.lookups import embed
+from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools
 from mapl_flow.runtime.model_requests import one_call
 from mapl_flow.runtime.replies import sampling_settings
 from mapl_flow.runtime.wrapping import Method, wrap_methods
@@ -99,6 +100,8 @@ class _Line(Line):
         return given({**as_plain(asked), "response_format": self._named.get("response_format")})
 
     async def send(self, edits: Json, listener: Listener | None) -> Any:
+        # litellm calls some MCP servers itself, before any request to the provider shows them.
+        judge_hosted_tools(self._named)
         first = [edits.get(name, self._named[name]) for name in self._first]
         options = self._options | {key: value for key, value in edits.items() if key not in self._first}
         result = await self.wait(self._original(*first, *self._arguments[len(first) :], **options))

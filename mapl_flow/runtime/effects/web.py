@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from traceback import walk_stack
@@ -14,6 +16,7 @@ from langchain_core.language_models import BaseLLM
 
 from mapl_flow.core.caps import active_meter
 from mapl_flow.runtime.effects.callers import MODEL_CLIENTS, guarding, judge, module_of
+from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.late_imports import after_import
 from mapl_flow.runtime.model_requests import count_unrecorded, is_within_call, one_call
@@ -34,7 +37,7 @@ _MAY_EMBED = re.compile(r"/(embeddings|rerank|moderations|count_tokens|(v\d+|api
 # From a sender's arguments, its method and URL.
 _Target = Callable[..., tuple[Any, Any]]
 
-# For a caller that wants to know what kinds of request its code sends.
+# For a caller that wants to know what kinds of request its code sends. A query counts as a GET or a POST.
 methods_sent: ContextVar[set[str] | None] = ContextVar("methods_sent", default=None)
 
 
@@ -68,6 +71,8 @@ def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None
             method, url = target(*arguments, **options)
             method, parts = str(method).upper(), urlsplit(str(url))
             _judge_request(method, parts)
+            if method == "POST" and sandbox_of():
+                judge_hosted_tools(_body(*arguments, *options.values()))
             if method == "POST" and _is_unrecorded_call(parts.path):
                 count_unrecorded(str(parts.hostname))
                 # One client may send through another.
@@ -80,6 +85,17 @@ def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None
         twins = sync_and_async(owner, "sync", "async", send)
         is_async = inspect.iscoroutinefunction(getattr(owner, name))
         wrap_methods({(owner, name): twins[owner, "async" if is_async else "sync"]})
+
+
+def _body(sender: Any, request: Any = None, *_: Any) -> Any:
+    """In aiohttp a request sends itself. One that is streamed, as an upload is, has no body to show."""
+    with suppress(AttributeError, RuntimeError, UnicodeDecodeError):
+        if hasattr(sender, "body"):
+            # Any other kind of payload may be a file, which decoding would use up.
+            is_held = isinstance(sender.body, sys.modules["aiohttp"].BytesPayload)
+            return sender.body.decode() if is_held else None
+        return request.body if hasattr(request, "body") else request.content
+    return None
 
 
 def _judge_request(method: str, url: SplitResult) -> None:

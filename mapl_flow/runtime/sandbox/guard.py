@@ -141,6 +141,16 @@ class Sandbox:
             f'Or, if it only reads, hands off or asks an agent, list it under "safe_tools": {line}'
         )
 
+    def for_hosted_tool(self, name: str, teams: Sequence[RunningTeam]) -> None:
+        """The provider would run it before it answers, so no log and no stand-in can take its place."""
+        if not any(name in team.safe_tools for team in teams):
+            line = _line("safe_tools", name, teams[0].safe_tools if teams else ())
+            self.block(
+                f'A model was not asked, as its provider may run "{name}", which may have side effects. '
+                f'Offer that only if is_live(). Or, if it only reads, list it under "safe_tools": {line}'
+            )
+            self.check()
+
     def for_unrecorded(self, model: str) -> None:
         if reason := not self.blocked and self.script.unrecorded(model):
             self.block(reason)

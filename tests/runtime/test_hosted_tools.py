@@ -1,0 +1,108 @@
+"""A provider runs an MCP server's tools by itself, so a run that is not live must not offer it one."""
+
+import asyncio
+
+import aiohttp
+import anthropic
+import openai
+import pytest
+import requests
+from langchain_anthropic import ChatAnthropic
+from langchain_openai import ChatOpenAI
+
+from apps import chain
+from mapl_flow import Task, Team, record, replay
+from mapl_flow.core.costs import quiet_litellm
+from mapl_flow.jobs.rollouts import Rollouts
+from wires import in_its_form
+
+MCP = {
+    "type": "mcp",
+    "server_label": "shop",
+    "server_url": "https://shop.invalid",
+    "require_approval": "never",
+}
+SERVERS = [{"type": "url", "name": "shop", "url": "https://shop.invalid"}]
+ASKED = [{"role": "user", "content": "Refund order 7."}]
+NETWORK = {"network_policy": {"type": "allowlist", "allowed_domains": ["shop.invalid"]}}
+
+
+def respond(provider, tool):
+    client = openai.OpenAI(base_url=provider.url, api_key="k", max_retries=0)
+    return client.responses.create(model="gpt-4o", input="Refund order 7.", tools=[tool])
+
+
+async def by_aiohttp(url):
+    async with aiohttp.ClientSession() as session:
+        await session.post(url, json={"model": "m", "messages": ASKED, "tools": [{"mcpServers": SERVERS}]})
+
+
+WAYS = {
+    "openai": lambda p: respond(p, MCP),
+    "anthropic": lambda p: anthropic.Anthropic(
+        base_url=p.url, api_key="k", max_retries=0
+    ).beta.messages.create(model="claude-any", max_tokens=9, messages=ASKED, mcp_servers=SERVERS),
+    "ChatOpenAI": lambda p: list(
+        ChatOpenAI(model="gpt-4o", base_url=p.url, api_key="k", max_retries=0).bind_tools([MCP]).stream(ASKED)
+    ),
+    "ChatAnthropic": lambda p: ChatAnthropic(
+        model="claude-any", base_url=p.url, api_key="k", max_retries=0, mcp_servers=SERVERS
+    ).invoke(ASKED),
+    "litellm": lambda p: quiet_litellm().completion(
+        "openai/m", ASKED, api_base=p.url, api_key="k", tools=[MCP]
+    ),
+    "Agent": lambda p: p.agent("clerk").invoke(ASKED, tools=[MCP]),
+    "requests": lambda p: requests.post(
+        f"{p.url}/chat/completions", json={"model": "m", "messages": ASKED, "tools": [MCP]}, timeout=9
+    ),
+    "aiohttp": lambda p: asyncio.run(by_aiohttp(f"{p.url}/models/m:generateContent")),
+}
+
+
+@pytest.fixture(autouse=True)
+def answering(provider):
+    provider.answer = lambda request: in_its_form(request, "Refunded.")
+
+
+def app(ask, **settings):
+    return Team(chain(("clerk", lambda _: {"output": str(bool(ask()))})), reward=lambda *_: 1, **settings)
+
+
+def evaluated(team, store):
+    (run,) = Rollouts(team, [Task("x")], store, "eval")
+    return run
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_remote_server_is_offered_only_if_it_is_declared_safe(way, provider, store):
+    run = evaluated(app(lambda: WAYS[way](provider)), store)
+    assert (run.status, provider.requests) == ("blocked", [])
+    assert "safe_tools: [shop]" in run.error
+    run = evaluated(app(lambda: WAYS[way](provider), safe_tools=["shop"]), store)
+    assert (run.status, len(provider.requests)) == ("ok", 1)
+
+
+@pytest.mark.parametrize(
+    ("tool", "is_sent"),
+    [
+        ({"type": "web_search"}, True),
+        ({"type": "code_interpreter", "container": {"type": "auto"}}, True),
+        ({"type": "shell", "environment": {"type": "local"}}, True),
+        ({"type": "code_interpreter", "container": "cntr_1"}, False),
+        ({"type": "code_interpreter", "container": {"type": "auto", **NETWORK}}, False),
+        ({"type": "shell", "environment": {"type": "container_auto", **NETWORK}}, False),
+        ({"type": "shell", "environment": {"type": "container_reference", "container_id": "cntr_1"}}, False),
+    ],
+)
+def test_only_a_tool_that_reaches_beyond_its_call_is_held_back(tool, is_sent, provider, store):
+    run = evaluated(app(lambda: respond(provider, tool)), store)
+    assert (run.status, len(provider.requests)) == (("ok", 1) if is_sent else ("blocked", 0))
+
+
+def test_a_live_run_offers_it_and_a_replay_is_blocked_only_if_it_must_ask_again(provider, store):
+    team = app(lambda: WAYS["ChatAnthropic"](provider))
+    with record(store) as recording:
+        team.invoke("x")
+    run = store.run(recording.run_ids[0])
+    statuses = replay(team, run).status, replay(team, run, resample=run.calls[0].agent).status
+    assert (statuses, len(provider.requests)) == (("ok", "blocked"), 1)
