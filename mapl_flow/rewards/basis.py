@@ -62,7 +62,7 @@ class Basis:
             # What has changed already is the reward's own scratch work.
             if str(Path(path).absolute()) not in _written and _mark(path) == mark
         ]
-        # Any other request may be a model's call, or be paid for like one.
+        # Any other request may be a write or a model's call, which must not be repeated.
         only_asks = self.methods and self.methods <= {"GET", "HEAD", "CONNECT"}
         return "\n".join(dict.fromkeys([*lines, *[_ASKED] * bool(only_asks)])) or None
 
@@ -77,9 +77,11 @@ def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[
         yield basis
         return
     # It imports LangGraph, which those who only name a reward do without.
+    from mapl_flow.runtime.effects.databases import watch_databases
     from mapl_flow.runtime.effects.web import methods_sent, watch_requests
 
     watch_requests()
+    watch_databases()
     _listen()
     with holding(_active, basis), holding(methods_sent, basis.methods):
         yield basis
@@ -112,7 +114,7 @@ def _listen() -> None:
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "sqlite3.connect", "subprocess.Popen") or not (basis := _active.get()):
+    if event not in ("open", "subprocess.Popen") or not (basis := _active.get()):
         return
     if event == "subprocess.Popen":
         command, folder = arguments[1], os.fsdecode(arguments[2] or "")
@@ -120,8 +122,6 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         for word in (word for part in map(os.fsdecode, parts) for word in (part, *part.split())):
             if os.path.isfile(path := Path(folder, word)):  # noqa: PTH113  It raises for no path.
                 basis.note(path)
-    elif event == "sqlite3.connect":
-        basis.methods.update(["GET"] * (arguments[0] not in ("", ":memory:")))
     elif not isinstance(arguments[0], int):
         basis.note(arguments[0], writes=bool(arguments[2] & _WRITING))
 

@@ -1,19 +1,20 @@
 """A score is renewed when a file that its task names has changed, or when it was looked up in a service."""
 
 import json
-import sqlite3
 import threading
-from contextlib import closing
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from textwrap import indent
 
 import pytest
+from sqlalchemy import create_engine
 
+import apps
 from mapl_flow import Run, Task, Trainer, load_team, train
 from mapl_flow.rewards import score
 from mapl_flow.rewards.basis import is_current
+from mapl_flow.store.database import parse_url
 from mapl_flow.teams.load_reward import load_reward
 
 REWARD = """
@@ -157,9 +158,22 @@ def test_score_looks_a_value_up_again_and_does_not_repeat_a_post(scores, service
     assert ask() == then
 
 
-def test_score_asks_a_sqlite_database_again(scores):
-    with closing(sqlite3.connect("shop.db", isolation_level=None)) as shop:
-        shop.execute("CREATE TABLE paid (n)")
-        ask = scores("return sqlite3.connect('shop.db').execute('SELECT count(*) FROM paid').fetchone()[0]")
-        shop.execute("INSERT INTO paid VALUES (1)")
-    assert ask() == (1, 0)
+@pytest.mark.parametrize(("more", "then"), [("SELECT 1", (1, 0)), ("INSERT INTO seen VALUES (1)", (0, 2))])
+def test_score_asks_a_database_again_unless_the_reward_writes_there(scores, url, more, then, monkeypatch):
+    """The connection was made before any reward ran, as a pool's is."""
+    monkeypatch.setattr(apps, "shop", shop := create_engine(parse_url(url)), raising=False)
+    with shop.begin() as connection:
+        for table in ("paid", "seen"):
+            connection.exec_driver_sql(f"CREATE TABLE {table} (n int)")
+    ask = scores(
+        f"with __import__('apps').shop.begin() as db:\n db.exec_driver_sql({more!r})\n"
+        " return db.exec_driver_sql('SELECT count(*) FROM paid').scalar()"
+    )
+    with shop.begin() as connection:
+        connection.exec_driver_sql("INSERT INTO paid VALUES (1)")
+    assert ask() == then
+    shop.dispose()
+
+
+def test_a_database_in_memory_is_no_reason_to_score_again(scores):
+    assert scores("return sqlite3.connect(':memory:').execute('SELECT 1').fetchone()[0]")() == (1, 2)

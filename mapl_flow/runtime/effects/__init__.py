@@ -23,13 +23,9 @@ _AUDITED: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
 def effect_wrappers() -> Wrappers:
     """A library is wrapped only when the app imports it, which a node may do later."""
     web.watch_requests()
+    databases.watch_databases()
     wrap_once_imported(
-        native.WRAPPERS
-        | files.WRAPPERS
-        | databases.WRAPPERS
-        | clients.WRAPPERS
-        | hand_overs.WRAPPERS
-        | pollers.WRAPPERS
+        native.WRAPPERS | files.WRAPPERS | clients.WRAPPERS | hand_overs.WRAPPERS | pollers.WRAPPERS
     )
     return sync_and_async(manager, "handle_event", "ahandle_event", call_back)
 

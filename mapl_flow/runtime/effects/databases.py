@@ -5,14 +5,17 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mapl_flow.core.variables import holding
 from mapl_flow.runtime.effects import sql
-from mapl_flow.runtime.effects.callers import IMPORTS, always, guarding, is_excused, judge, permitted
+from mapl_flow.runtime.effects.callers import IMPORTS, guarding, is_excused, judge, permitted
 from mapl_flow.runtime.effects.files import is_temporary
+from mapl_flow.runtime.effects.web import methods_sent
 from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.late_imports import wrap_once_imported
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.wrapping import Method
 
@@ -30,10 +33,21 @@ def _note_connection(_: str, arguments: tuple[Any, ...]) -> None:
     (_opened_within.add if sandbox_of() else _opened_within.discard)(id(arguments[0]))
 
 
-def _if(writes: Callable[[Sandbox, Any, list[Any]], bool]) -> Method:
-    """`writes` is given the method's object and its other arguments."""
+@cache
+def watch_databases() -> None:
+    wrap_once_imported(WRAPPERS)
+
+
+def _if(
+    writes: Callable[[Sandbox, Any, list[Any]], bool], is_shared: Callable[[Any], object] = lambda _: True
+) -> Method:
+    """`writes` is given the method's object and its other arguments, and `is_shared` that object alone."""
 
     def wrapper(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+        if (sent := methods_sent.get()) is not None:
+            with holding(methods_sent, None):
+                if is_shared(owner):
+                    sent.add("POST" if writes(Sandbox(), owner, [*arguments, *options.values()]) else "GET")
         if (sandbox := guarding()) and writes(sandbox, owner, [*arguments, *options.values()]):
             judge(WRITE, IMPORTS)
         return original(owner, *arguments, **options)
@@ -58,9 +72,17 @@ def _sqlite_writes(sandbox: Sandbox, owner: Any, given: list[Any]) -> bool:
     """An authorizer would not do: it is not asked again about a statement that a live run has prepared."""
     if not sql_writes(sandbox, owner, given):
         return False
-    connection = owner.connection if isinstance(owner, sqlite3.Cursor) else owner
-    files = [_text(row[2]) for row in sqlite3.Cursor(connection).execute("PRAGMA database_list") if row[2]]
-    return not (all(map(is_temporary, files)) if files else id(connection) in _opened_within)
+    files = _sqlite_files(owner)
+    return not (all(map(is_temporary, files)) if files else id(_connection(owner)) in _opened_within)
+
+
+def _connection(owner: Any) -> Any:
+    return owner.connection if isinstance(owner, sqlite3.Cursor) else owner
+
+
+def _sqlite_files(owner: Any) -> list[str]:
+    rows = sqlite3.Cursor(_connection(owner)).execute("PRAGMA database_list")
+    return [_text(row[2]) for row in rows if row[2]]
 
 
 def _sqlalchemy_writes(sandbox: Sandbox, dialect: Any, given: list[Any]) -> bool:
@@ -85,15 +107,15 @@ def _for_this_run(original: Method, connection: Any, work: Method, /, *arguments
         return original(connection, partial(copy_context().run, work), *arguments, **options)
 
 
-_SQL, _REDIS, _ALWAYS = _if(sql_writes), _if(_redis_writes), always(WRITE, IMPORTS)
+_SQL, _REDIS, _ALWAYS = _if(sql_writes), _if(_redis_writes), _if(lambda *_: True)
 _MONGO = "pymongo.collection pymongo.asynchronous.collection: Collection AsyncCollection"
 
 EVENTS = {"sqlite3.connect/handle": _note_connection}
 WRAPPERS: dict[str, Method] = {
-    "sqlite3: Connection Cursor: execute executemany executescript": _if(_sqlite_writes),
+    "sqlite3: Connection Cursor: execute executemany executescript": _if(_sqlite_writes, _sqlite_files),
     "aiosqlite.core: Connection: _execute": _for_this_run,
     "sqlalchemy.engine.default: DefaultDialect: do_execute do_executemany do_execute_no_params": _if(
-        _sqlalchemy_writes
+        _sqlalchemy_writes, lambda dialect: dialect.name != "sqlite"
     ),
     "psycopg: Cursor AsyncCursor: execute executemany stream copy": _SQL,
     "psycopg2.extensions: cursor: execute executemany copy_expert": _SQL,
@@ -109,6 +131,7 @@ WRAPPERS: dict[str, Method] = {
     "valkey.client valkey.asyncio.client: Valkey Pipeline: execute_command": _REDIS,
     f"{_MONGO}: insert_one insert_many update_one update_many replace_one delete_one delete_many bulk_write"
     " find_one_and_update find_one_and_replace find_one_and_delete drop rename": _ALWAYS,
+    f"{_MONGO}: find count_documents distinct": _if(lambda *_: False),
     f"{_MONGO}: aggregate": _if(_aggregate_writes),
     "pymongo.database pymongo.asynchronous.database: Database AsyncDatabase: drop_collection": _ALWAYS,
     "pymongo: MongoClient AsyncMongoClient: drop_database bulk_write": _ALWAYS,
