@@ -28,14 +28,17 @@ _NAMES_THE_PRESENT = re.compile(
     r"(?i)(?:(?<![a-z])(?:(?P<day>today|yesterday|tomorrow)(?! at\b)|(?<!\bis )(?<!\bare )now|current"
     r"|it is|it's|the (?:date|time) is)|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
 )
+# These open a sentence, and say nothing but which day it is. "The sale ends today," does not.
+_STATES_THE_DAY = re.compile(
+    r"(?i)(?:^|[.!?:;,(\[{>\u3002\uff0c]|\band)[\W_]*(?:the )?"
+    r"(?:today(?:['\u2019]s)?|current|now|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
+)
 _BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _MASK = "\0"
 _BEFORE, _AFTER, _PHRASE = 16, 8, 48
 # In seconds: how far a time in whole minutes may be behind its call's, and how far ahead.
 _DAY_SECONDS, _EARLIER, _LATER = 24 * 3600, 150, 30
-# How long a process may have run since it read the date.
-_UPTIME_DAYS = 90
 
 
 class Setting(NamedTuple):
@@ -48,6 +51,7 @@ class Setting(NamedTuple):
     before: str
     after: str
     names_the_present: bool
+    states_the_day: bool
     has_a_bare_label: bool
     days_ahead: int
     date_at: int
@@ -75,15 +79,19 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
         sides = (side for side in touches if touches[side] and place + side in dates)
         date_at = 0 if place in dates else next(sides, 0)
         kind = str(stamp.lastgroup)
-        yield Setting(kind, before[-_BEFORE:], after, bool(words), is_bare, ahead, date_at), stamp
+        states = (kind == "date" or bool(date_at)) and bool(_STATES_THE_DAY.search(before))
+        yield Setting(kind, before[-_BEFORE:], after, bool(words), states, is_bare, ahead, date_at), stamp
         removed += len(stamp[0]) - 1
 
 
 def is_the_clocks(setting: Setting, then: Reading, now: Reading) -> bool:
-    """Whether both show their moments in one time zone. After words such as "Today is", less will do.
+    """Whether both show their moments in one time zone. After words that name the present, one will do.
 
     It is not enough that a stamp has moved as far as the clock, as an edit may have moved it so too.
     """
+    # That is the run's day, however the app came by it: at its start, from a setting or by a simulated clock.
+    if setting.states_the_day:
+        return True
     # An edit of a weekday or a month would often fit by chance.
     is_vague = setting.kind == "weekday" or re.fullmatch(r"\D+\d{4}", then.stamp)
     if is_vague and not (setting.names_the_present or setting.has_a_bare_label or setting.date_at):
@@ -100,16 +108,7 @@ def is_the_clocks(setting: Setting, then: Reading, now: Reading) -> bool:
         return False
     # A process may read the clock once, when it starts. A time or a weekday then goes by its date.
     shows = _shows_day if setting.date_at else shows
-    if any(shows(then.day, a) or shows(now.day, b) for a, b in clocks):
-        return True
-    if setting.kind != "date" and not setting.date_at:
-        return False
-    old, new = (_recent_days(one.day, (one.moment + ahead).date()) for one in (then, now))
-    return bool(old and new) and min(old) <= max(new)
-
-
-def _recent_days(stamp: str, today: date) -> list[date]:
-    return [day for ago in range(_UPTIME_DAYS + 1) if _reads(stamp, day := today - timedelta(ago))]
+    return any(shows(then.day, a) or shows(now.day, b) for a, b in clocks)
 
 
 @lru_cache(maxsize=1000)

@@ -90,16 +90,12 @@ def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, clock, sto
 @pytest.mark.parametrize(
     ("then", "now", "days"),
     [
-        ("Today is 2025-06-01.", "Today is 2025-07-15.", 0),
+        ("The sale ends today, 2026-02-13.", "The sale ends today, 2026-02-20.", 0),
+        ("We deliver if the date is 2026-02-13.", "We deliver if the date is 2026-02-20.", 0),
+        ("Today: 17:00", "Today: 18:00", 0),
         ("Date: December 5", "Date: January 9", 3),
         ("Time: 17:00", "Time: 18:00", 0),
         ("It is Wednesday.", "It is Thursday.", 0),
-        ("Now: Sunday, 2025-06-01 09:00", "Now: Sunday, 2025-06-01 18:00", 0),
-        ("Today is Sunday, 2025-06-01.", "Today is Tuesday, 2025-07-15.", 0),
-        # No clock goes back, or runs ahead.
-        ("Today is 2026-02-20.", "Today is 2026-02-13.", 0),
-        ("Today is 2026-02-20.", "Today is 2026-04-20.", 7),
-        ("Current date: March 2027", "Current date: April 2027", 31),
         # One of the two was the day's own date.
         ("Date: 2026-03-01", "Date: 2026-12-24", 7),
         ("Date: 2026-02-20", "Date: 2026-03-08", 7),
@@ -148,7 +144,7 @@ def test_the_clock_is_known_in_any_words_and_time_zone(form, zone, ahead, clock,
 @pytest.mark.parametrize("form", ["%F", "%A, %B %-d, %Y", "%FT%T.%f", "%F at %R", "%R on %F", "%c"])
 @pytest.mark.parametrize(
     ("logging", "replaying"),
-    [(200, 0), (0, 200), (20.3, 3.1), (0.2, 0.1)],
+    [(200, 0), (0, 200), (20.3, 3.1), (0.2, 0.1), (300, 800), (-40, -40)],
     ids=lambda days: f"{days} days up",
 )
 def test_a_present_that_was_read_at_import_needs_no_set_up(
@@ -160,6 +156,15 @@ def test_a_present_that_was_read_at_import_needs_no_set_up(
     clock.now, started = LATER, LATER - timedelta(replaying)
     assert (replay(graph, run).drift, provider.requests) == ((), [])
     replay(graph, run, resample="rule")
+    assert [request["messages"][-1]["content"] for request in provider.requests] == sent
+
+
+@pytest.mark.parametrize(
+    "words", ["Be brief. Today's date is", "- **Current date**:", "You help, and today is", "<now>", "今天是"]
+)
+def test_a_replay_takes_place_on_the_day_that_its_run_was_told(words, clock, store, provider, llm):
+    run, sent = logged(store, provider, saying(llm, lambda: f"{words} 2020-01-05"), {"input": "x"})
+    assert not replay(saying(llm, lambda: f"{words} 2020-01-12"), run, resample="rule").drift
     assert [request["messages"][-1]["content"] for request in provider.requests] == sent
 
 
