@@ -7,6 +7,7 @@ as it ends, so the same command goes on from where it stopped.
 
 import argparse
 import os
+import shutil
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from learning import EXAMPLES, MODEL, example_team, kept, trained_version
 from paper_report import START, Result, against, plot, table
 
 import mapl_graphs
-from mapl_flow import InputError, Store, Task, Team, Version, evaluate, read_tasks
+from mapl_flow import InputError, Store, Task, Team, evaluate, read_tasks
 from mapl_flow.core.answers import answers_in, is_cut_off
 from mapl_flow.training.train import load_trainer
 
@@ -90,27 +91,29 @@ def sizes(method: str, arguments: argparse.Namespace) -> dict[str, int]:
     return size | {"samples": 80} if arguments.preset and method in ("madpo", "marlhf") else size
 
 
-def start_of(team: Team, arguments: argparse.Namespace, store: Store, folder: Path, seed: int) -> Version:
-    """sft on the right calls of the first --sft training tasks. Each method makes it again, from the seed."""
-    log_right_calls(team, tasks_for(arguments)[0][: arguments.sft], store)
-    return trained_version(
-        "sft", team, None, store, folder, seed=seed, holdout=0, epochs=arguments.sft_epochs
-    )[0]
+def copy_start(team: Team, arguments: argparse.Namespace, seed: int, own: Path) -> None:
+    """Begin the folder `own` with a store that has sft on the right calls of the first --sft tasks."""
+    start = own.with_name(f"start-{seed}")
+    with Store(start / "store.db") as store:
+        log_right_calls(team, tasks_for(arguments)[0][: arguments.sft], store)
+        trained_version(START, team, None, store, start, seed=seed, holdout=0, epochs=arguments.sft_epochs)
+    shutil.copytree(start, own.with_suffix(".copy"), dirs_exist_ok=True).replace(own)
 
 
 def measure(
     method: str, seed: int, team: Team, arguments: argparse.Namespace, folder: Path
 ) -> dict[str, Any]:
     training, unseen = tasks_for(arguments)
-    started, version = time.monotonic(), None
     # A store for each, so that no trainer sees another's runs or preferences.
-    own = folder / f"{method}-{seed}"
+    own, started, version = folder / f"{method}-{seed}", time.monotonic(), None
+    if arguments.sft and method not in UNTRAINED and not own.exists():
+        copy_start(team, arguments, seed, own)
     with Store(own / "store.db") as store:
         if method in UNTRAINED:
             structure = getattr(mapl_graphs, UNTRAINED[method])
             team = structure(list(team.agents.values()), name=team.name, reward=team.reward)
         elif arguments.sft:
-            version = start_of(team, arguments, store, own, seed)
+            version = next(one for one in store.versions(team.name) if one.algorithm == START)
         if method in TRAINED:
             algorithm, settings = TRAINED[method]
             settings = {**settings, **sizes(method, arguments), "seed": seed}
