@@ -29,9 +29,12 @@ _NAMES_THE_PRESENT = re.compile(
     r"|it is|it's|the (?:date|time) is)|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
 )
 # These open a sentence, and say nothing but which day it is. "The sale ends today," does not.
+# Nor do "Deadline: today," or "Deadline (current):", or "now" in "It was May 1, now May 8".
 _STATES_THE_DAY = re.compile(
     r"(?i)(?:^|[.!?:;,(\[{>\u3002\uff0c]|\band)[\W_]*(?:the )?"
-    r"(?:today(?:['\u2019]s)?|current|now|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
+    r"(?:(?:today|now)(?=[\"'*`]* ?[:=>])"
+    r"|(?:today(?:['\u2019]?s)?|now|current)(?=[ _(-]*(?:is|date|time|day|local|utc))"
+    r"|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
 )
 _BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
@@ -79,7 +82,9 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
         sides = (side for side in touches if touches[side] and place + side in dates)
         date_at = 0 if place in dates else next(sides, 0)
         kind = str(stamp.lastgroup)
-        states = (kind == "date" or bool(date_at)) and bool(_STATES_THE_DAY.search(before))
+        # Only the first date after such words is the day.
+        said, day = _STATES_THE_DAY.search(before), place + date_at
+        states = day in dates and bool(said and dates.isdisjoint(range(place - said[0].count(_MASK), day)))
         yield Setting(kind, before[-_BEFORE:], after, bool(words), states, is_bare, ahead, date_at), stamp
         removed += len(stamp[0]) - 1
 

@@ -92,6 +92,10 @@ def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, clock, sto
     [
         ("The sale ends today, 2026-02-13.", "The sale ends today, 2026-02-20.", 0),
         ("We deliver if the date is 2026-02-13.", "We deliver if the date is 2026-02-20.", 0),
+        ("Deadline: today, 2026-02-13.", "Deadline: today, 2026-02-20.", 0),
+        ("Deadline (current): 2026-02-13.", "Deadline (current): 2026-02-20.", 0),
+        ("It was 2026-02-01, now 2026-02-13.", "It was 2026-02-01, now 2026-02-20.", 0),
+        ("Today is 2026-03-01, and 2026-12-24 is off.", "Today is 2026-03-01, and 2026-12-31 is off.", 0),
         ("Today: 17:00", "Today: 18:00", 0),
         ("Date: December 5", "Date: January 9", 3),
         ("Time: 17:00", "Time: 18:00", 0),
@@ -160,7 +164,15 @@ def test_a_present_that_was_read_at_import_needs_no_set_up(
 
 
 @pytest.mark.parametrize(
-    "words", ["Be brief. Today's date is", "- **Current date**:", "You help, and today is", "<now>", "今天是"]
+    "words",
+    [
+        "Be brief. Today's date is",
+        "- **Current date**:",
+        "You help, and today is",
+        "<now>",
+        '{"today":',
+        "今天是",
+    ],
 )
 def test_a_replay_takes_place_on_the_day_that_its_run_was_told(words, clock, store, provider, llm):
     run, sent = logged(store, provider, saying(llm, lambda: f"{words} 2020-01-05"), {"input": "x"})
