@@ -77,13 +77,12 @@ def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[
         yield basis
         return
     # It imports LangGraph, which those who only name a reward do without.
-    from mapl_flow.runtime.effects.databases import watch_databases
+    from mapl_flow.runtime.effects.databases import noting_queries
     from mapl_flow.runtime.effects.web import methods_sent, watch_requests
 
     watch_requests()
-    watch_databases()
     _listen()
-    with holding(_active, basis), holding(methods_sent, basis.methods):
+    with holding(_active, basis), holding(methods_sent, basis.methods), noting_queries():
         yield basis
 
 

@@ -1,8 +1,11 @@
 """A score is renewed when a file that its task names has changed, or when it was looked up in a service."""
 
 import json
+import sqlite3
 import threading
+from contextlib import closing
 from dataclasses import replace
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from textwrap import indent
@@ -177,3 +180,25 @@ def test_score_asks_a_database_again_unless_the_reward_writes_there(scores, url,
 
 def test_a_database_in_memory_is_no_reason_to_score_again(scores):
     assert scores("return sqlite3.connect(':memory:').execute('SELECT 1').fetchone()[0]")() == (1, 2)
+
+
+ONLY_SELECTS = "db.set_authorizer(lambda action, *_: asked.append(action) or action == sqlite3.SQLITE_PRAGMA)"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ONLY_SELECTS,
+        "db.execute('CREATE TEMP TABLE own (n)')\ndb.execute('INSERT INTO own VALUES (1)')",
+        "db.backup(db := sqlite3.connect(':memory:'))",
+    ],
+)
+def test_a_look_up_is_known_behind_an_authorizer_a_temporary_table_or_a_copy(step):
+    with closing(sqlite3.connect("shop.db")) as shop:
+        shop.executescript("CREATE TABLE paid (n); INSERT INTO paid VALUES (7)")
+    (given,) = scored(
+        f"db, asked = sqlite3.connect('shop.db'), []\n{step}\n"
+        "return db.execute('SELECT n FROM paid').fetchone()[0] - asked.count(sqlite3.SQLITE_PRAGMA)",
+        "first",
+    )
+    assert (given.value, is_current(given, given.created_at + timedelta(1))) == (7, False)

@@ -3,8 +3,8 @@
 import re
 import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import copy_context
+from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,15 +27,26 @@ _REDIS_WRITE = re.compile(
 # The ids of the SQLite connections that were opened in a run that is not live. They take no weak reference.
 _opened_within: set[int] = set()
 _temporary_tables: WeakKeyDictionary[Sandbox, set[str]] = WeakKeyDictionary()
+# The ids of those that have an authorizer.
+_authorized: set[int] = set()
+# It stands for one scoring, as the owner of that one's temporary tables.
+_scoring: ContextVar[Sandbox | None] = ContextVar("scoring", default=None)
 
 
 def _note_connection(_: str, arguments: tuple[Any, ...]) -> None:
     (_opened_within.add if sandbox_of() else _opened_within.discard)(id(arguments[0]))
+    _authorized.discard(id(arguments[0]))
 
 
 @cache
 def watch_databases() -> None:
     wrap_once_imported(WRAPPERS)
+
+
+def noting_queries() -> AbstractContextManager[None]:
+    """Within the block, each query is added to `methods_sent`."""
+    watch_databases()
+    return holding(_scoring, Sandbox())
 
 
 def _if(
@@ -44,10 +55,10 @@ def _if(
     """`writes` is given the method's object and its other arguments, and `is_shared` that object alone."""
 
     def wrapper(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
-        if (sent := methods_sent.get()) is not None:
+        if (sent := methods_sent.get()) is not None and (scoring := _scoring.get()):
             with holding(methods_sent, None):
                 if is_shared(owner):
-                    sent.add("POST" if writes(Sandbox(), owner, [*arguments, *options.values()]) else "GET")
+                    sent.add("POST" if writes(scoring, owner, [*arguments, *options.values()]) else "GET")
         if (sandbox := guarding()) and writes(sandbox, owner, [*arguments, *options.values()]):
             judge(WRITE, IMPORTS)
         return original(owner, *arguments, **options)
@@ -85,6 +96,18 @@ def _sqlite_files(owner: Any) -> list[str]:
     return [_text(row[2]) for row in rows if row[2]]
 
 
+def _may_have_files(owner: Any) -> bool:
+    """A reward that runs a model's SQL may have an authorizer, which would take this for the model's."""
+    with suppress(sqlite3.Error):
+        return id(_connection(owner)) in _authorized or bool(_sqlite_files(owner))
+    return True
+
+
+def _authorize(original: Method, connection: Any, /, *arguments: Any, **options: Any) -> Any:
+    _authorized.add(id(connection))
+    return original(connection, *arguments, **options)
+
+
 def _sqlalchemy_writes(sandbox: Sandbox, dialect: Any, given: list[Any]) -> bool:
     """For the drivers that are not wrapped themselves."""
     return dialect.name != "sqlite" and sql_writes(sandbox, None, given[1:])
@@ -112,7 +135,9 @@ _MONGO = "pymongo.collection pymongo.asynchronous.collection: Collection AsyncCo
 
 EVENTS = {"sqlite3.connect/handle": _note_connection}
 WRAPPERS: dict[str, Method] = {
-    "sqlite3: Connection Cursor: execute executemany executescript": _if(_sqlite_writes, _sqlite_files),
+    "sqlite3: Connection Cursor: execute executemany executescript": _if(_sqlite_writes, _may_have_files),
+    "sqlite3: Connection: backup": _if(lambda *_: False, _may_have_files),
+    "sqlite3: Connection: set_authorizer": _authorize,
     "aiosqlite.core: Connection: _execute": _for_this_run,
     "sqlalchemy.engine.default: DefaultDialect: do_execute do_executemany do_execute_no_params": _if(
         _sqlalchemy_writes, lambda dialect: dialect.name != "sqlite"
