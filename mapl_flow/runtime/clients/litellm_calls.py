@@ -25,7 +25,7 @@ from mapl_flow.runtime.clients.lines import (
     quietly,
 )
 from mapl_flow.runtime.clients.lookups import embed
-from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools
+from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools, without_hosted_tools
 from mapl_flow.runtime.model_requests import one_call
 from mapl_flow.runtime.replies import sampling_settings
 from mapl_flow.runtime.wrapping import Method, wrap_methods
@@ -152,7 +152,7 @@ class _Line(Line):
 
     def as_model(self, form: Form) -> BaseChatModel:
         shaping = (*_SHAPING, *sampling_settings(self._named))
-        reach = {key: value for key, value in self._named.items() if key not in shaping}
+        reach = {key: value for key, value in without_hosted_tools(self._named).items() if key not in shaping}
         original, is_async = self._original, self.is_async
 
         def complete(request: Json) -> Any:

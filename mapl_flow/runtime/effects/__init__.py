@@ -6,7 +6,16 @@ from typing import Any
 
 from langchain_core.callbacks import manager
 
-from mapl_flow.runtime.effects import clients, databases, files, hand_overs, native, pollers, web
+from mapl_flow.runtime.effects import (
+    clients,
+    databases,
+    files,
+    hand_overs,
+    hosted_tools,
+    native,
+    pollers,
+    web,
+)
 from mapl_flow.runtime.effects.callers import call_back
 from mapl_flow.runtime.effects.callers import permitted as permitted
 from mapl_flow.runtime.late_imports import wrap_once_imported
@@ -24,6 +33,7 @@ def effect_wrappers() -> Wrappers:
     """A library is wrapped only when the app imports it, which a node may do later."""
     web.watch_requests()
     databases.watch_databases()
+    wrap_once_imported(hosted_tools.WRAPPERS)
     wrap_once_imported(
         native.WRAPPERS | files.WRAPPERS | clients.WRAPPERS | hand_overs.WRAPPERS | pollers.WRAPPERS
     )

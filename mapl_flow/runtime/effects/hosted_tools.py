@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.scopes import teams_of
+from mapl_flow.runtime.job_scope import job_of, sandbox_of
+from mapl_flow.runtime.scopes import enclosing, teams_of
+from mapl_flow.runtime.wrapping import Method
 
 
 def judge_hosted_tools(request: Any) -> None:
@@ -20,29 +21,79 @@ def judge_hosted_tools(request: Any) -> None:
         sandbox.for_hosted_tool(name, teams_of())
 
 
+def without_hosted_tools(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A client's arguments, for asking its model something else, outside any run."""
+    return {
+        key: without_hosted_tools(value) if key == "extra_body" and isinstance(value, Mapping) else value
+        for key, value in options.items()
+        if key not in ("tools", "mcp_servers", "container")
+    }
+
+
 def _names(request: Any) -> Iterator[str]:
     """An MCP server goes by its own name, and a container by its tool's type."""
-    tools = _listed(request, "tools")
-    # Anthropic's, Gemini's, and those of OpenAI's form.
+    if not isinstance(request, Mapping):
+        return
+    # An item of the input may add tools, and so may a part of a WebSocket's event.
+    parts = [request, *_listed(request, "input"), *map(request.get, ("session", "response", "setup"))]
+    tools = [tool for part in parts for tool in _listed(part, "tools")]
+    # Anthropic's and Gemini's, and those of OpenAI's form.
     servers = [
-        *_listed(request, "mcp_servers"),
-        *(server for tool in tools for server in _listed(tool, "mcpServers")),
+        *(
+            one
+            for at in (request, *tools)
+            for key in ("mcp_servers", "mcpServers")
+            for one in _listed(at, key)
+        ),
         *(tool for tool in tools if tool.get("type") in ("mcp", "mcp_server")),
     ]
     yield from (str(one.get("server_label") or one.get("name") or "mcp") for one in servers)
-    yield from (tool["type"] for tool in tools if _has_open_container(tool))
+    for tool in tools:
+        container = tool.get("container") or tool.get("environment")
+        if tool.get("type") in ("code_interpreter", "shell") and _is_open(container):
+            yield tool["type"]
+    # Anthropic's is given beside the tools.
+    if "messages" in request and _is_open(request.get("container")):
+        yield "code_execution"
 
 
-def _has_open_container(tool: Mapping[str, Any]) -> bool:
-    """One that is given by its id was made before, and may have a network, or a live user's files."""
-    if tool.get("type") not in ("code_interpreter", "shell"):
+def _is_open(container: Any) -> bool:
+    """One that was made before this run may have a network, or a live user's files."""
+    if isinstance(container, Mapping):
+        if (container.get("network_policy") or {}).get("type") == "allowlist":
+            return True
+        container = container.get("container_id") or container.get("id")
+    if not container:
         return False
-    container = tool.get("container") or tool.get("environment")
-    if not isinstance(container, Mapping):
-        return bool(container)
-    return "container_id" in container or (container.get("network_policy") or {}).get("type") == "allowlist"
+    job, around = job_of(), enclosing()
+    calls = job.recorder.calls_around(around.parent_run_id) if job and around else ()
+    return not any(c.kind == "model" and not c.answered_by and repr(container) in str(c.raw) for c in calls)
 
 
 def _listed(owner: Any, key: str) -> list[Mapping[str, Any]]:
     found = owner.get(key) if isinstance(owner, Mapping) else None
     return [one for one in found if isinstance(one, Mapping)] if isinstance(found, list | tuple) else []
+
+
+def _send(original: Method, sender: Any, /, *arguments: Any, **options: Any) -> Any:
+    for given in arguments:
+        judge_hosted_tools(given)
+    return original(sender, *arguments, **options)
+
+
+def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: Any) -> Any:
+    """litellm sends `messages` from Rust, and calls some MCP servers itself for `responses`.
+
+    A completion is judged later, as the log may answer it.
+    """
+    if sandbox_of() and dispatch.route.name in ("MESSAGES", "RESPONSES"):
+        return _send(original, dispatch, *arguments, **options)
+    return original(dispatch, *arguments, **options)
+
+
+# The ways to a provider on which no HTTP client is handed the whole request.
+WRAPPERS: dict[str, Method] = {
+    "http.client: HTTPConnection: send": _send,
+    "websockets.sync.connection websockets.asyncio.connection: Connection: send": _send,
+    "litellm.rust_bridge.dispatch: PublicDispatch: run arun": _dispatch,
+}

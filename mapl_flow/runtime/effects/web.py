@@ -33,6 +33,7 @@ _MAY_ASK = re.compile(
     r"|/model/.+/(converse|invoke)[a-z-]*|:(predict|rawPredict|streamRawPredict))$"
 )
 _MAY_EMBED = re.compile(r"/(embeddings|rerank|moderations|count_tokens|(v\d+|api)/embed)$")
+_COUNTS = ("/count_tokens", ":countTokens", "/input_tokens")
 
 # From a sender's arguments, its method and URL.
 _Target = Callable[..., tuple[Any, Any]]
@@ -71,7 +72,7 @@ def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None
             method, url = target(*arguments, **options)
             method, parts = str(method).upper(), urlsplit(str(url))
             _judge_request(method, parts)
-            if method == "POST" and sandbox_of():
+            if method == "POST" and sandbox_of() and not parts.path.endswith(_COUNTS):
                 judge_hosted_tools(_body(*arguments, *options.values()))
             if method == "POST" and _is_unrecorded_call(parts.path):
                 count_unrecorded(str(parts.hostname))
