@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import urllib.request
+from functools import partial
 
 import aiohttp
 import anthropic
@@ -15,8 +16,10 @@ from langchain_openai import ChatOpenAI
 from websockets.sync.server import serve
 
 from apps import chain
-from mapl_flow import Task, Team, record, replay
+from mapl_flow import CapError, Task, Team, cap, record, replay
 from mapl_flow.core.costs import quiet_litellm
+from mapl_flow.evaluation.blaming.bad_runs import own_model
+from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.runtime.job_scope import sandbox_of
 from wires import in_its_form
@@ -173,3 +176,30 @@ def test_the_model_that_blame_borrows_from_litellm_has_no_remote_server(provider
     (model,) = borrowed[0].values()
     model.invoke("Which is better?")
     assert [request.keys() & {"tools", "mcp_servers"} for request in provider.requests] == [set()]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(ChatAnthropic, model="claude-any", mcp_servers=SERVERS),
+        partial(ChatOpenAI, model="gpt-4o", model_kwargs={"tools": [MCP]}, use_responses_api=True),
+    ],
+)
+def test_the_apps_model_judges_for_blame_without_its_remote_server(make, provider, store):
+    llm = make(base_url=provider.url, api_key="k")
+    graph = chain(("clerk", lambda _: {"output": llm.invoke(ASKED).text}))
+    with record(store) as recording:
+        graph.invoke({"input": "x"})
+    replayer, run = Replayer(graph, store), store.run(recording.run_ids[0])
+    replayer.repeatable([run])
+    own_model(replayer, [run]).invoke("Which is better?")
+    llm.invoke(ASKED)
+    assert ["shop" in str(request) for request in provider.requests] == [True, False, True]
+
+
+def test_what_litellm_sends_from_rust_counts_against_a_cap(provider, store):
+    ask = partial(quiet_litellm().anthropic.messages.acreate, api_base=provider.url, api_key="k")
+    team = app(lambda: [asyncio.run(ask(9, ASKED, "anthropic/claude-any")) for _ in range(3)])
+    with pytest.raises(CapError), cap(calls=2):
+        evaluated(team, store)
+    assert len(provider.requests) == 2

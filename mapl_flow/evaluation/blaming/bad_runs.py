@@ -16,6 +16,7 @@ from mapl_flow.data.feedback.selection import Selection, Selector, Signal
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.models.agent import Agent
 from mapl_flow.rewards.judge import Judge
+from mapl_flow.runtime.effects.hosted_tools import bare_model
 from mapl_flow.store import Store
 from mapl_flow.store.labels import scales_of
 
@@ -92,7 +93,7 @@ def own_model(replayer: Replayer, runs: Sequence[Run]) -> BaseChatModel:
     speakers = (call.agent for run in runs for call in reversed(run.calls))
     if not (agent := next((one for one in speakers if one in replayer.models), None)):
         raise InputError("With no reward, a model must judge the replays. Name one as the expert.")
-    return replayer.models[agent]
+    return bare_model(replayer.models[agent])
 
 
 def is_marked(run: Run) -> bool:

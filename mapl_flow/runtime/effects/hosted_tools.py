@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from langchain_core.language_models import BaseChatModel
+
 from mapl_flow.runtime.job_scope import job_of, sandbox_of
 from mapl_flow.runtime.scopes import enclosing, teams_of
 from mapl_flow.runtime.wrapping import Method
@@ -28,6 +30,16 @@ def without_hosted_tools(options: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in options.items()
         if key not in ("tools", "mcp_servers", "container")
     }
+
+
+def bare_model(model: BaseChatModel) -> BaseChatModel:
+    """A copy of an app's model, for the same use. Its provider's tools may be among its own fields."""
+    fields = vars(model)
+    cleared = {key: None for key in ("mcp_servers", "container", "reuse_last_container") if fields.get(key)}
+    inner = {
+        key: without_hosted_tools(fields[key]) for key in ("model_kwargs", "extra_body") if fields.get(key)
+    }
+    return model.model_copy(update=cleared | inner)
 
 
 def _names(request: Any) -> Iterator[str]:

@@ -18,7 +18,7 @@ from mapl_flow.core.caps import active_meter
 from mapl_flow.runtime.effects.callers import MODEL_CLIENTS, guarding, judge, module_of
 from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools
 from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.late_imports import after_import
+from mapl_flow.runtime.late_imports import after_import, wrap_once_imported
 from mapl_flow.runtime.model_requests import count_unrecorded, is_within_call, one_call
 from mapl_flow.runtime.wrapping import Method, sync_and_async, wrap_methods
 
@@ -61,6 +61,19 @@ def watch_requests() -> None:
             "http.client": partial(_watch, "HTTPConnection", "putrequest", of_connection),
         }
     )
+    wrap_once_imported({"litellm.rust_bridge.dispatch: PublicDispatch: run arun": _dispatch})
+
+
+def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: Any) -> Any:
+    """What litellm sends from Rust passes no HTTP client."""
+
+    def native(*given: Any) -> Any:
+        if not is_within_call():
+            count_unrecorded("litellm")
+        return options["native"](*given)
+
+    is_counted = (sandbox_of() or active_meter.get()) and dispatch.route.name in ("MESSAGES", "RESPONSES")
+    return original(dispatch, *arguments, **options | ({"native": native} if is_counted else {}))
 
 
 def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None:
