@@ -106,6 +106,14 @@ def test_a_centralized_comparators_answers_are_learned_under_our_own_prompts(mod
     assert "usually the worst" in caplog.text
 
 
+def test_mapl_imitates_its_winners_by_default_only_from_a_trained_start(model):
+    def trained(**more):
+        return weights(train("mapl", team_of(model), **{**MAPL, "steps": 1, **more}))
+
+    assert trained() == trained(imitation=0) != trained(imitation=1)
+    assert trained(start="v1") == trained(start="v1", imitation=1) != trained(start="v1", imitation=0)
+
+
 def test_cen_cen_makes_a_version_that_runs_centralized(model):
     def share_of_b(task, run):
         return run.calls[0].output[:4].count("b") / 4

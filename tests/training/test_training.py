@@ -111,11 +111,13 @@ def test_runs_recorded_from_python_are_scored_by_the_teams_reward(store, model):
     assert all(run.reward == cases(run.task, run) for run in store.runs())
 
 
-def test_madpos_gradient_is_that_of_one_backward_pass_over_the_joint_loss(model, tmp_path):
+@pytest.mark.parametrize("imitation", [0, 0.7])
+def test_madpos_gradient_is_that_of_one_backward_pass_over_the_joint_loss(model, imitation, tmp_path):
     learners = learners_of(toy_team(model))
     win, lose = Example((1, 2), (3, 4)), Example((1, 2), (5,))
     pairs = [{"low": {win: 1, lose: -1}, "up": {lose: 1, win: -1}}, {"up": {win: 2, lose: -1}}]
-    update = partial(preferences.update, learners, pairs, partial(joint_dpo_loss, beta=0.5), reference=True)
+    joint = partial(joint_dpo_loss, beta=0.5)
+    update = partial(preferences.update, learners, pairs, joint, reference=True, imitation=imitation)
     update()
     for learner in learners.values():
         learner.step()
@@ -138,7 +140,9 @@ def test_madpos_gradient_is_that_of_one_backward_pass_over_the_joint_loss(model,
         for pair in pairs
     ]
     expected = -torch.nn.functional.logsigmoid(0.5 * torch.stack(margins)).mean()
-    expected.backward()
+    # For each token: the first pair's two winning answers, and the second's one, which was given twice.
+    won = logprob(networks["low"], win) / 2 + logprob(networks["up"], lose) + logprob(networks["up"], win)
+    (expected - imitation * won / len(pairs)).backward()
     theirs = [
         p.grad.flatten() for network in networks.values() for p in network.parameters() if p.requires_grad
     ]

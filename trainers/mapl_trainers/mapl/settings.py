@@ -40,12 +40,14 @@ class RoundSettings(RewardModelSettings):
     """With madpo, how sharply the loss turns on the team's margin."""
     reference: bool = True
     """With madpo, measure margins from the starting version. Without, they are raw log-probabilities."""
+    imitation: float | None = Field(default=None, ge=0)
+    """With madpo, how much the winners are also imitated. By default 1 from trained weights, and else 0."""
 
     @model_validator(mode="after")
     def _warn_of_idle_settings(self) -> Self:
         of_both = {*LoopSettings.model_fields, "pairs_per_task", "rank_pairs_by"}
         of_marlhf = {*RewardModelSettings.model_fields, "policy_samples"} - of_both
-        idle = of_marlhf if self.objective == "madpo" else {"beta", "reference"}
+        idle = of_marlhf if self.objective == "madpo" else {"beta", "reference", "imitation"}
         fields = type(self).model_fields
         if changed := sorted(name for name in idle if getattr(self, name) != fields[name].default):
             logger.warning("The objective %s does not use: %s.", self.objective, ", ".join(changed))

@@ -28,7 +28,10 @@ class MAPL(RoundSettings):
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         training.require_reward()
         self._set_paradigm(training)
-        check_can_sample(trainable_agents(training.team))
+        check_can_sample(agents := trainable_agents(training.team))
+        # It guards what a start has learned.
+        is_trained = all(agent.weights.adapter for agent in agents)
+        imitation = float(is_trained) if self.imitation is None else self.imitation
         if self.objective == "marlhf":
             base_model(training, self)
         rounds = Rounds(self, training)
@@ -40,7 +43,13 @@ class MAPL(RoundSettings):
                 step = step_on_scores(self, rounds.reward_model(iteration), self.policy_samples, batch)
             else:
                 pairs = rounds.drawn_for(batch.number)
-                step = preference_step(batch.learners, pairs, self._madpo_loss, reference=self.reference)
+                step = preference_step(
+                    batch.learners,
+                    pairs,
+                    self._madpo_loss,
+                    reference=self.reference,
+                    imitation=imitation,
+                )
                 step = replace(step, idle=rounds.why_empty)
             return replace(step, metrics={**metrics, **step.metrics, "iteration": iteration + 1})
 

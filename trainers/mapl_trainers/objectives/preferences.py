@@ -30,16 +30,20 @@ def preference_step(
     sampled: Sequence[Run] = (),
     *,
     reference: bool = True,
+    imitation: float = 0,
 ) -> Step:
     """Descend `loss(margins)`, where the margins have the shape (pairs, agents).
 
     An agent's margin is the log-probability of its calls in the winner, less that of its calls in the loser.
     With `reference`, the same under the starting version is taken off. `sampled` are the batch's fresh runs.
+    `imitation` weighs a second term: for each answer that only the winner has, its mean loss on a token.
     """
     contrasts = [contrast(pair, [one.agent for one in learners.values()]) for pair in pairs]
     if pairs and not any(contrasts):
         raise InputError("No learner's calls differ in these pairs. Take pairs from offline_pairs.")
-    updates = [partial(update, learners, contrasts, loss, reference=reference)] if pairs else []
+    updates = [partial(update, learners, contrasts, loss, reference=reference, imitation=imitation)] * bool(
+        pairs
+    )
     return Step(updates, [run for pair in pairs for run in (pair.winner, pair.loser)], sampled)
 
 
@@ -54,7 +58,9 @@ def contrast(pair: Pair, agents: Iterable[Agent]) -> Contrast:
     return found
 
 
-def update(learners: Learners, pairs: Sequence[Contrast], loss: MarginLoss, *, reference: bool) -> Metrics:
+def update(
+    learners: Learners, pairs: Sequence[Contrast], loss: MarginLoss, *, reference: bool, imitation: float = 0
+) -> Metrics:
     """The loss couples the agents. So margins are first found with no gradient, and each agent then
     backpropagates its log-probabilities, weighted by the loss's derivative, a micro-batch at a time.
     """
@@ -73,7 +79,9 @@ def update(learners: Learners, pairs: Sequence[Contrast], loss: MarginLoss, *, r
     for name, learner in learners.items():
         if (slopes := scores[name].grad) is None:
             raise InputError("The loss does not depend on the margins, so no agent can learn from it.")
-        learner.backward(examples[name], partial(_weighted, slopes.tolist()))
+        lengths = torch.tensor([len(one.completion) for one in examples[name]])
+        wins = signs[name].clamp(min=0).mean(dim=0)
+        learner.backward(examples[name], partial(_weighted, (slopes - imitation * wins / lengths).tolist()))
     means = zip(learners, margins.mean(dim=0).tolist(), strict=True)
     return {
         "loss": value.item(),
