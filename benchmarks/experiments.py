@@ -25,8 +25,8 @@ EXPERIMENTS = {
     "bfcl": Experiment(
         "15% exact on 100 unseen tasks, with what mapl adds to its start shown apart",
         (
-            "paper.py bfcl --model HuggingFaceTB/SmolLM2-360M-Instruct --unseen 100 --sft 50"
-            " --methods parallel sft mapl magrpo --seeds 0",
+            "paper.py bfcl --model HuggingFaceTB/SmolLM2-360M-Instruct --unseen 100 --sft 50 --sft-epochs 2"
+            " --samples 8 --set learning_rate=2e-4 --methods parallel sft mapl magrpo --seeds 0",
         ),
         "--model HuggingFaceTB/SmolLM2-135M-Instruct --shortest 4 --unseen 2 --sft 2 --sft-epochs 1"
         " --steps 1 --batch-size 1 --samples 4",
@@ -55,7 +55,7 @@ EXPERIMENTS = {
     ),
     "marlhf": Experiment(
         "70% of MAGRPO's gain on the demo's task",
-        ("paper.py demo --steps 12 --samples 8 --methods parallel magrpo marlhf --seeds 0 1 2",),
+        ("paper.py demo --steps 12 --samples 8 --methods parallel magrpo mapl marlhf --seeds 0 1 2",),
         "--steps 1 --batch-size 2 --samples 4 --unseen 2",
     ),
 }

@@ -1,8 +1,8 @@
 """The comparison of the MAPL paper (arXiv 2609.32827): untrained teams, and each trainer, on unseen tasks.
 
 Without --preset, every trainer gets steps x batch size x samples labelled runs. marlhf and mapl-marlhf
-then sample as many again for their policy steps, which only the reward model scores. Each result is kept
-as it ends, so the same command goes on from where it stopped.
+then sample as many again for their policy steps, which only the reward model scores. magrpo-logs learns from
+a log of that many untrained runs. Each result is kept as it ends, so the same command goes on after a stop.
 """
 
 import argparse
@@ -23,7 +23,9 @@ from paper_report import START, Result, against, plot, table
 import mapl_graphs
 from mapl_flow import InputError, Store, Task, Team, evaluate, read_tasks
 from mapl_flow.core.answers import answers_in, is_cut_off
+from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.training.train import load_trainer
+from mapl_trainers.loop.batches import shuffled
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ UNTRAINED = {
     "sequential": "sequential",
     "discussion": "discussion",
 }
+LOGGED = "magrpo-logs"
 TRAINED: dict[str, tuple[str, dict[str, Any]]] = {
     "magrpo": ("magrpo", {}),
+    LOGGED: ("magrpo", {}),
     "mapl": ("mapl", {}),
     "madpo": ("madpo", {}),
     "marlhf": ("marlhf", {}),
@@ -100,6 +104,14 @@ def copy_start(team: Team, arguments: argparse.Namespace, seed: int, own: Path) 
     shutil.copytree(start, own.with_suffix(".copy"), dirs_exist_ok=True).replace(own)
 
 
+def log_runs(team: Team, tasks: list[Task], store: Store, settings: dict[str, Any]) -> None:
+    """As many as the other trainers label, all by the starting version."""
+    chosen = shuffled(tasks, settings["seed"])[: int(settings["steps"]) * int(settings["batch_size"])]
+    logged = {run.task.id for run in store.runs(origin="live", calls=False)}
+    if left := [task for task in chosen if task.id not in logged]:
+        list(Rollouts(team, left, store, "live", int(settings["samples"]), seed=settings["seed"]))
+
+
 def measure(
     method: str, seed: int, team: Team, arguments: argparse.Namespace, folder: Path
 ) -> dict[str, Any]:
@@ -125,6 +137,9 @@ def measure(
                 # There the limit on tokens is meant to end an answer.
                 settings["cut_off_cost"] = 0
             settings |= dict(one.split("=", 1) for one in arguments.set)
+            if method == LOGGED:
+                log_runs(team.with_version(version or "base", store), training, store, settings)
+                training, settings["steps"] = None, None
             version, _ = trained_version(algorithm, team, training, store, own, start=version, **settings)
         minutes = (time.monotonic() - started) / 60
         runs = evaluate(
@@ -204,9 +219,10 @@ def main() -> None:
             results.setdefault(method, []).append(Result(**found))
     print(f"{arguments.model}, {os.cpu_count()} cores, {arguments.steps} steps, seeds {arguments.seeds}\n")
     print(table(results, domain.headline, [START, *TRAINED]), against(results, domain.headline), sep="\n\n")
-    title = f"{arguments.domain}: reward on unseen tasks, with 95% intervals. Blue is trained."
-    (folder / "plot.svg").write_text(plot(results, [START, *TRAINED], title))
-    print(f"\nThe plot is {folder / 'plot.svg'}.")
+    for column, (file, measured) in enumerate({"plot": "reward", "headline": domain.headline}.items()):
+        title = f"{arguments.domain}: {measured} on unseen tasks, with 95% intervals. Blue is trained."
+        (folder / f"{file}.svg").write_text(plot(results, [START, *TRAINED], title, column))
+    print(f"\nThe plots are plot.svg and headline.svg, in {folder}.")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """The table and the plot of paper.py."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from statistics import fmean
 
-from mapl_flow.core.stats import student
+from mapl_flow.core.stats import Interval, interval, student
 
 BASELINE, ORACLE, START = "parallel", "magrpo", "sft"
 
@@ -33,8 +33,10 @@ def gains(seeds: Sequence[Result], others: Sequence[Result], column: int = 0) ->
     return [value - theirs[task] for task, value in per_task(seeds, column).items() if task in theirs]
 
 
-def spread(values: Sequence[float]) -> tuple[float, float, float]:
-    low, high = student(values) or (values[0], values[0])
+def spread(
+    values: Sequence[float], ends: Callable[[Sequence[float]], Interval | None] = student
+) -> tuple[float, float, float]:
+    low, high = ends(values) or (values[0], values[0])
     return low, fmean(values), high
 
 
@@ -78,8 +80,14 @@ def against(results: Results, headline: str) -> str:
     return "\n".join(lines)
 
 
-def plot(results: Results, trained: Sequence[str], title: str) -> str:
-    spreads = {method: spread(list(per_task(own).values())) for method, own in results.items()}
+def plot(results: Results, trained: Sequence[str], title: str, column: int = 0) -> str:
+    """The headline metric is often pass or fail, so its intervals are the exact ones."""
+    spreads = {
+        method: spread(list(per_task(own, column).values()), interval if column else student)
+        for method, own in results.items()
+    }
+    if len(results.keys() - trained) == 1:
+        spreads = {method if method in trained else "untrained": own for method, own in spreads.items()}
     least, most = min(own[0] for own in spreads.values()), max(own[2] for own in spreads.values())
     step = next((step for step in (0.05, 0.1, 0.2) if most - least <= 7 * step), (most - least) / 5)
     ticks = [i * step for i in range(math.floor(least / step), math.floor(most / step) + 2)]
