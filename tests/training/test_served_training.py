@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import threading
 from itertools import product
 from statistics import fmean
 
@@ -121,11 +122,13 @@ def test_a_policy_gradient_learns_from_runs_that_the_server_served(store, model,
 @pytest.mark.parametrize("tasks", [DIGITS[:2], None])
 def test_log_probabilities_at_another_temperature_are_not_trained_on(store, provider, model, server, tasks):
     def answer(request):
-        if "messages" in request:
-            server.logprobs_mode = ("processed_logprobs", "raw_logprobs")[len(server.sampled) // 3 % 2]
-        return server.answer(request)
+        # Or another request could change the mode between two tokens of this one.
+        with in_turn:
+            if "messages" in request:
+                server.logprobs_mode = ("processed_logprobs", "raw_logprobs")[len(server.sampled) // 3 % 2]
+            return server.answer(request)
 
-    provider.answer, steps = answer, Steps()
+    provider.answer, steps, in_turn = answer, Steps(), threading.Lock()
     team = served_team(model, server, temperature=0.5)
     if not tasks:
         log_runs(team, store, DIGITS[:2], 4)
