@@ -93,19 +93,8 @@ def _send(original: Method, sender: Any, /, *arguments: Any, **options: Any) -> 
     return original(sender, *arguments, **options)
 
 
-def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: Any) -> Any:
-    """litellm sends `messages` from Rust, and calls some MCP servers itself for `responses`.
-
-    A completion is judged later, as the log may answer it.
-    """
-    if sandbox_of() and dispatch.route.name in ("MESSAGES", "RESPONSES"):
-        return _send(original, dispatch, *arguments, **options)
-    return original(dispatch, *arguments, **options)
-
-
 # The ways to a provider on which no HTTP client is handed the whole request.
 WRAPPERS: dict[str, Method] = {
     "http.client: HTTPConnection: send": _send,
     "websockets.sync.connection websockets.asyncio.connection: Connection: send": _send,
-    "litellm.rust_bridge.dispatch: PublicDispatch: run arun": _dispatch,
 }

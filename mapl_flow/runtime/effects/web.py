@@ -65,15 +65,21 @@ def watch_requests() -> None:
 
 
 def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: Any) -> Any:
-    """What litellm sends from Rust passes no HTTP client."""
+    """litellm sends `messages` from Rust, past any HTTP client, and calls some MCP servers for `responses`.
+
+    A completion is judged and counted later, as the log may answer it.
+    """
+    if not (sandbox_of() or active_meter.get()) or dispatch.route.name not in ("MESSAGES", "RESPONSES"):
+        return original(dispatch, *arguments, **options)
+    for given in arguments:
+        judge_hosted_tools(given)
 
     def native(*given: Any) -> Any:
         if not is_within_call():
             count_unrecorded("litellm")
         return options["native"](*given)
 
-    is_counted = (sandbox_of() or active_meter.get()) and dispatch.route.name in ("MESSAGES", "RESPONSES")
-    return original(dispatch, *arguments, **options | ({"native": native} if is_counted else {}))
+    return original(dispatch, *arguments, **options | {"native": native})
 
 
 def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None:
