@@ -41,9 +41,8 @@ def preference_step(
     contrasts = [contrast(pair, [one.agent for one in learners.values()]) for pair in pairs]
     if pairs and not any(contrasts):
         raise InputError("No learner's calls differ in these pairs. Take pairs from offline_pairs.")
-    updates = [partial(update, learners, contrasts, loss, reference=reference, imitation=imitation)] * bool(
-        pairs
-    )
+    descend = partial(update, learners, contrasts, loss, reference=reference, imitation=imitation)
+    updates = [descend] if pairs else []
     return Step(updates, [run for pair in pairs for run in (pair.winner, pair.loser)], sampled)
 
 
@@ -79,7 +78,7 @@ def update(
     for name, learner in learners.items():
         if (slopes := scores[name].grad) is None:
             raise InputError("The loss does not depend on the margins, so no agent can learn from it.")
-        lengths = torch.tensor([len(one.completion) for one in examples[name]])
+        lengths = torch.tensor([max(len(one.completion), 1) for one in examples[name]])
         wins = signs[name].clamp(min=0).mean(dim=0)
         learner.backward(examples[name], partial(_weighted, (slopes - imitation * wins / lengths).tolist()))
     means = zip(learners, margins.mean(dim=0).tolist(), strict=True)
