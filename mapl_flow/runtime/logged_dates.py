@@ -56,7 +56,10 @@ class LoggedDates:
         # Calls that start together may each have a date of their own, and take one another's addresses.
         logged = max(candidates, key=lambda c: (len({*present} & {*_stamps(c)}), c.address == call.address))
         before = _with_their_days(_stamps(logged))
+        in_doubt = _states_several_days(present) or _states_several_days(_stamps(logged))
+        edited = []
         for setting, stamps in _with_their_days(present).items():
+            heard = setting.doubted() if in_doubt and setting.states_the_day else setting
             if len(stamps) != len(before.get(setting, ())):
                 continue
             for (now, day), (then, its_day) in zip(stamps, before[setting], strict=True):
@@ -65,12 +68,18 @@ class LoggedDates:
                 new = Reading(now, day, call.started_at)
                 if now != then and (
                     (normalize and _says_the_same(normalize, setting, then, now))
-                    or any(is_the_clocks(setting, Reading(then, its_day, one), new) for one in moments)
+                    or any(is_the_clocks(heard, Reading(then, its_day, one), new) for one in moments)
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
                     if setting.kind == "date" and now not in self._logged:
                         self._anywhere[now] = then
+                else:
+                    edited.append((setting, now, then))
+        # A date may have been edited to just today's.
+        for setting, now, then in edited:
+            if self._anywhere.get(now, then) != then:
+                self._then.setdefault((setting, now), now)
 
     def teller(self, address: str) -> Callable[[str], str]:
         """What tells a text as it would have been in the logged call at this address."""
@@ -108,6 +117,10 @@ class LoggedDates:
 
 def _with_their_days(stamps: Sequence[tuple[Setting, str]]) -> dict[Setting, list[tuple[str, str]]]:
     return grouped((one, (stamp, stamps[at + one.date_at][1])) for at, (one, stamp) in enumerate(stamps))
+
+
+def _states_several_days(stamps: Sequence[tuple[Setting, str]]) -> bool:
+    return len({stamp for setting, stamp in stamps if setting.states_the_day and setting.kind == "date"}) > 1
 
 
 def _says_the_same(normalize: Callable[[str], str], setting: Setting, *stamps: str) -> bool:

@@ -37,9 +37,10 @@ _STATES_THE_DAY = re.compile(
     r"|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
 )
 _BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
+_EXAMPLE = re.compile(r"(?i)example|\be\.g\.|for instance|few.shot|例|예시")
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _MASK = "\0"
-_BEFORE, _AFTER, _PHRASE = 16, 8, 48
+_BEFORE, _AFTER, _PHRASE, _PASSAGE = 16, 8, 48, 200
 # In seconds: how far a time in whole minutes may be behind its call's, and how far ahead.
 _DAY_SECONDS, _EARLIER, _LATER = 24 * 3600, 150, 30
 
@@ -58,6 +59,11 @@ class Setting(NamedTuple):
     has_a_bare_label: bool
     days_ahead: int
     date_at: int
+
+    def doubted(self) -> "Setting":
+        """Its words may be an example's, so they count for no more than a bare label."""
+        is_labelled = self.has_a_bare_label or self.names_the_present
+        return self._replace(names_the_present=False, states_the_day=False, has_a_bare_label=is_labelled)
 
 
 class Reading(NamedTuple):
@@ -85,7 +91,8 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
         # Only the first date after such words is the day.
         said, day = _STATES_THE_DAY.search(before), place + date_at
         states = day in dates and bool(said and dates.isdisjoint(range(place - said[0].count(_MASK), day)))
-        yield Setting(kind, before[-_BEFORE:], after, bool(words), states, is_bare, ahead, date_at), stamp
+        setting = Setting(kind, before[-_BEFORE:], after, bool(words), states, is_bare, ahead, date_at)
+        yield setting.doubted() if words and _EXAMPLE.search(masked, at - _PASSAGE, at) else setting, stamp
         removed += len(stamp[0]) - 1
 
 

@@ -96,6 +96,8 @@ def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, clock, sto
         ("Deadline (current): 2026-02-13.", "Deadline (current): 2026-02-20.", 0),
         ("It was 2026-02-01, now 2026-02-13.", "It was 2026-02-01, now 2026-02-20.", 0),
         ("Today is 2026-03-01, and 2026-12-24 is off.", "Today is 2026-03-01, and 2026-12-31 is off.", 0),
+        ("An example:\n\nToday is 2024-01-05.", "An example:\n\nToday is 2024-06-07.", 3),
+        ("Today is 2020-01-01.\nQ: Today is 2024-01-05.", "Today is 2020-01-01.\nQ: Today is 2024-06-07.", 3),
         ("Today: 17:00", "Today: 18:00", 0),
         ("Date: December 5", "Date: January 9", 3),
         ("Time: 17:00", "Time: 18:00", 0),
@@ -178,6 +180,21 @@ def test_a_replay_takes_place_on_the_day_that_its_run_was_told(words, clock, sto
     run, sent = logged(store, provider, saying(llm, lambda: f"{words} 2020-01-05"), {"input": "x"})
     assert not replay(saying(llm, lambda: f"{words} 2020-01-12"), run, resample="rule").drift
     assert [request["messages"][-1]["content"] for request in provider.requests] == sent
+
+
+@pytest.mark.parametrize("lead", ["Examples:", "Q:"])
+@pytest.mark.parametrize("edited", ["2024-01-05", "2024-06-07", LATER.strftime("%F")])
+def test_an_examples_day_may_be_edited_while_the_real_one_is_put_back(
+    lead, edited, clock, store, provider, llm
+):
+    def app(day):
+        return saying(llm, lambda: f"{lead} Today is {day}. Is it late?\nToday is {clock('%F')}.")
+
+    run, (sent,) = logged(store, provider, app("2024-01-05"), {"input": "x"})
+    clock.now = LATER
+    assert bool(replay(app(edited), run).drift) == (edited != "2024-01-05")
+    replay(app(edited), run, resample="rule")
+    assert provider.requests[-1]["messages"][-1]["content"] == sent.replace("2024-01-05", edited)
 
 
 def test_a_date_that_is_reckoned_from_the_clock_is_put_back_only_by_normalize(clock, store, provider, llm):
