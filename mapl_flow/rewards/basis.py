@@ -9,12 +9,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from mapl_flow.core.process.doings import Doings, active_doings
 from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.core.process.outside_reads import file_hash, is_state
 from mapl_flow.core.records import Feedback, Run, Task, digest
@@ -26,17 +26,16 @@ _READ = re.compile(r"^Read (.+) \[(\w{4}):(\w{6})\]$", re.MULTILINE)
 _WRITING = os.O_WRONLY | os.O_RDWR
 _LONGEST_NAME = 300
 
-_active: ContextVar["Basis | None"] = ContextVar("mapl_flow_basis", default=None)
 # By a reward's name and a task's text: the files that this led to, as they were when last opened.
 # A reward that keeps what it has read opens a file for only the first of the runs that need it.
 _opened: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
 _written: set[str] = set()
 
 
-class Basis:
+class Basis(Doings):
     def __init__(self, reward: str, task: Task) -> None:
+        super().__init__()
         self._reward, self._task = reward, task
-        self.methods: set[str] = set()
 
     @cached_property
     def _texts(self) -> list[str]:
@@ -62,9 +61,7 @@ class Basis:
             # What has changed already is the reward's own scratch work.
             if str(Path(path).absolute()) not in _written and _mark(path) == mark
         ]
-        # Any other request may be a write or a model's call, which must not be repeated.
-        only_asks = self.methods and self.methods <= {"GET", "HEAD", "CONNECT"}
-        return "\n".join(dict.fromkeys([*lines, *[_ASKED] * bool(only_asks)])) or None
+        return "\n".join(dict.fromkeys([*lines, *[_ASKED] * self.only_looked_up])) or None
 
 
 @contextmanager
@@ -77,12 +74,11 @@ def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[
         yield basis
         return
     # It imports LangGraph, which those who only name a reward do without.
-    from mapl_flow.runtime.effects.databases import noting_queries
-    from mapl_flow.runtime.effects.web import methods_sent, watch_requests
+    from mapl_flow.runtime.effects import watch_rewards
 
-    watch_requests()
+    watch_rewards()
     _listen()
-    with holding(_active, basis), holding(methods_sent, basis.methods), noting_queries():
+    with holding(active_doings, basis):
         yield basis
 
 
@@ -113,7 +109,7 @@ def _listen() -> None:
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "subprocess.Popen") or not (basis := _active.get()):
+    if event not in ("open", "subprocess.Popen") or not isinstance(basis := active_doings.get(), Basis):
         return
     if event == "subprocess.Popen":
         command, folder = arguments[1], os.fsdecode(arguments[2] or "")
@@ -126,7 +122,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _mark(path: str) -> str:
-    with holding(_active, None):
+    with holding(active_doings, None):
         return digest(file_hash(path))[:6]
 
 

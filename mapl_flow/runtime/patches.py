@@ -7,7 +7,6 @@ A cap counts a replay's calls here, as only here is it known that the log does n
 
 import asyncio
 import inspect
-import sys
 from collections.abc import AsyncIterator, Iterator
 from functools import cache, partial
 from typing import Any
@@ -24,7 +23,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.threads import run_on_loop
 from mapl_flow.runtime.cap import CallCounter
 from mapl_flow.runtime.detours import Detour
-from mapl_flow.runtime.effects import audit, effect_wrappers, permitted
+from mapl_flow.runtime.effects import effect_wrappers, permitted
 from mapl_flow.runtime.job_scope import JobScope, job_of, sandbox_of
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import Answer, ToolUse, deciding_team
@@ -49,7 +48,6 @@ def intercept() -> None:
         **effect_wrappers(),
     }
     wrap_methods(wrappers)
-    sys.addaudithook(audit)
 
 
 def _graph_defaults(original: Method, graph: Any, config: Any, **options: Any) -> Any:

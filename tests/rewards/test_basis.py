@@ -178,6 +178,71 @@ def test_score_asks_a_database_again_unless_the_reward_writes_there(scores, url,
     shop.dispose()
 
 
+LOOK_UP = "value = float(urllib.request.urlopen(os.environ['SERVICE_URL']).read())"
+WRITE = "lambda: Path('sent.txt').write_text('x')"
+
+
+def is_asked_again(body):
+    (given,) = scored(
+        f"import asyncio, concurrent.futures, logging, queue, tempfile, threading\n{body}", "first"
+    )
+    assert given.value == 1, given.error
+    return not is_current(given, given.created_at + timedelta(1))
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        f"({WRITE})()",
+        "__import__('apps').audit.write('scored')",
+        "subprocess.run(['true'])",
+        "__import__('sys').audit('smtplib.send', None, b'')",
+        "queue.Queue().put(value)",
+        "queue.SimpleQueue().put(value)",
+        f"thread = threading.Thread(target={WRITE})\nthread.start()\nthread.join()",
+        f"concurrent.futures.ThreadPoolExecutor().submit({WRITE}).result()",
+        # What it will do is not known.
+        "threading.Thread(target=__import__('apps').ended.wait).start()",
+    ],
+)
+def test_a_reward_that_looks_up_and_has_any_effect_is_not_run_again(service, effect, monkeypatch):
+    monkeypatch.setattr(apps, "ended", ended := threading.Event(), raising=False)
+    with Path("audit.txt").open("a") as audit:
+        monkeypatch.setattr(apps, "audit", audit, raising=False)
+        try:
+            assert not is_asked_again(f"{LOOK_UP}\n{effect}\nreturn value")
+        finally:
+            ended.set()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{LOOK_UP}\nlogging.FileHandler('reward.log').close()\nreturn value",
+        f"{LOOK_UP}\nwith tempfile.TemporaryDirectory() as own: Path(own, 'x').write_text('x')\nreturn value",
+        f"def ask(_):\n {LOOK_UP}\n return value\n"
+        "with concurrent.futures.ThreadPoolExecutor() as pool: return max(pool.map(ask, 'ab'))",
+        f"def ask():\n {LOOK_UP}\n return value\nreturn asyncio.to_thread(ask)",
+    ],
+)
+def test_a_log_a_temporary_file_or_a_pool_does_not_keep_a_looked_up_score_stale(service, body):
+    assert is_asked_again(body)
+
+
+@pytest.mark.parametrize(
+    ("body", "again"),
+    [
+        ("return db.execute('SELECT n FROM paid').fetchone()[0]", True),
+        ("return db.table('paid').fetchall()[0][0]", True),
+        ("db.execute('INSERT INTO paid VALUES (1)')\nreturn 1", False),
+    ],
+)
+def test_duckdb_is_asked_again_unless_the_reward_writes_there(body, again):
+    with pytest.importorskip("duckdb").connect("shop.duckdb") as shop:
+        shop.execute("CREATE TABLE paid AS SELECT 1 AS n")
+    assert is_asked_again(f"db = __import__('duckdb').connect('shop.duckdb')\n{body}") is again
+
+
 def test_a_database_in_memory_is_no_reason_to_score_again(scores):
     assert scores("return sqlite3.connect(':memory:').execute('SELECT 1').fetchone()[0]")() == (1, 2)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from langchain_core.callbacks import manager
@@ -14,6 +15,7 @@ from mapl_flow.runtime.effects import (
     hosted_tools,
     native,
     pollers,
+    scoring,
     web,
 )
 from mapl_flow.runtime.effects.callers import call_back
@@ -30,16 +32,28 @@ _AUDITED: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
 
 
 def effect_wrappers() -> Wrappers:
-    """A library is wrapped only when the app imports it, which a node may do later."""
-    web.watch_requests()
-    databases.watch_databases()
+    _watch()
     wrap_once_imported(hosted_tools.WRAPPERS)
-    wrap_once_imported(
-        native.WRAPPERS | files.WRAPPERS | clients.WRAPPERS | hand_overs.WRAPPERS | pollers.WRAPPERS
-    )
+    wrap_once_imported(hand_overs.WRAPPERS | pollers.WRAPPERS)
     return sync_and_async(manager, "handle_event", "ahandle_event", call_back)
 
 
-def audit(event: str, arguments: tuple[Any, ...]) -> None:
+@cache
+def watch_rewards() -> None:
+    """From here on, what a reward does is noted in `active_doings`."""
+    _watch()
+    wrap_once_imported(scoring.WRAPPERS)
+    files.watch_open_files()
+
+
+@cache
+def _watch() -> None:
+    """A library is wrapped only when the app imports it, which it may do later."""
+    web.watch_requests()
+    wrap_once_imported(databases.WRAPPERS | native.WRAPPERS | files.WRAPPERS | clients.WRAPPERS)
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _AUDITED and not sys.is_finalizing():
         _AUDITED[event](event, arguments)

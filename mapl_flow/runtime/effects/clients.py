@@ -9,11 +9,11 @@ from mapl_flow.runtime.effects import databases
 from mapl_flow.runtime.effects.callers import (
     MODEL_CLIENTS,
     always,
-    guarding,
     is_called_by_app,
     judge,
     libraries_frames,
     module_of,
+    watching,
 )
 from mapl_flow.runtime.wrapping import Method
 
@@ -30,7 +30,7 @@ _FTP_WRITE = re.compile(r"(STO[RU]|APPE|DELE|RMD|RNTO)\b", re.IGNORECASE)
 
 
 def _call_by_grpc(original: Method, call: Any, /, *arguments: Any, **options: Any) -> Any:
-    if guarding():
+    if watching():
         name = getattr(call, "_method", b"").decode().rpartition("/")[2]
         if not _GRPC_READ.match(name):
             judge(f'call "{name}" by gRPC')
@@ -44,7 +44,7 @@ def _command_by_ftp(original: Method, client: Any, line: str) -> Any:
 
 
 def _send_raw(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    if guarding() and (is_called_by_app(("socket", "ssl")) or _is_by_unknown_client()):
+    if watching() and (is_called_by_app(("socket", "ssl")) or _is_by_unknown_client()):
         judge("write to a socket")
     return original(*arguments, **options)
 
@@ -60,7 +60,7 @@ def _is_by_unknown_client() -> bool:
 
 def _send_by_zmq(original: Method, /, *arguments: Any, **options: Any) -> Any:
     """A notebook prints through it."""
-    if guarding() and is_called_by_app(("zmq",)):
+    if watching() and is_called_by_app(("zmq",)):
         judge("write to a socket")
     return original(*arguments, **options)
 

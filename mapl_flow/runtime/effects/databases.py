@@ -3,20 +3,19 @@
 import re
 import sqlite3
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from contextvars import ContextVar, copy_context
-from functools import cache, partial
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mapl_flow.core.process.doings import active_doings
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.effects import sql
 from mapl_flow.runtime.effects.callers import IMPORTS, guarding, is_excused, judge, permitted
 from mapl_flow.runtime.effects.files import is_temporary
-from mapl_flow.runtime.effects.web import methods_sent
+from mapl_flow.runtime.effects.scoring import note_request
 from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.late_imports import wrap_once_imported
-from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.wrapping import Method
 
 WRITE = "write to a database"
@@ -26,11 +25,10 @@ _REDIS_WRITE = re.compile(
 )
 # The ids of the SQLite connections that were opened in a run that is not live. They take no weak reference.
 _opened_within: set[int] = set()
-_temporary_tables: WeakKeyDictionary[Sandbox, set[str]] = WeakKeyDictionary()
+# By the sandbox, or the scoring, that has made them.
+_temporary_tables: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 # The ids of those that have an authorizer.
 _authorized: set[int] = set()
-# It stands for one scoring, as the owner of that one's temporary tables.
-_scoring: ContextVar[Sandbox | None] = ContextVar("scoring", default=None)
 
 
 def _note_connection(_: str, arguments: tuple[Any, ...]) -> None:
@@ -38,27 +36,17 @@ def _note_connection(_: str, arguments: tuple[Any, ...]) -> None:
     _authorized.discard(id(arguments[0]))
 
 
-@cache
-def watch_databases() -> None:
-    wrap_once_imported(WRAPPERS)
-
-
-def noting_queries() -> AbstractContextManager[None]:
-    """Within the block, each query is added to `methods_sent`."""
-    watch_databases()
-    return holding(_scoring, Sandbox())
-
-
 def _if(
-    writes: Callable[[Sandbox, Any, list[Any]], bool], is_shared: Callable[[Any], object] = lambda _: True
+    writes: Callable[[object, Any, list[Any]], bool], is_shared: Callable[[Any], object] = lambda _: True
 ) -> Method:
     """`writes` is given the method's object and its other arguments, and `is_shared` that object alone."""
 
     def wrapper(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
-        if (sent := methods_sent.get()) is not None and (scoring := _scoring.get()):
-            with holding(methods_sent, None):
-                if is_shared(owner):
-                    sent.add("POST" if writes(scoring, owner, [*arguments, *options.values()]) else "GET")
+        if doings := active_doings.get():
+            with holding(active_doings, None):
+                counts = is_shared(owner)
+            if counts:
+                note_request(only_reads=not writes(doings, owner, [*arguments, *options.values()]))
         if (sandbox := guarding()) and writes(sandbox, owner, [*arguments, *options.values()]):
             judge(WRITE, IMPORTS)
         return original(owner, *arguments, **options)
@@ -70,18 +58,18 @@ def _text(value: Any) -> str:
     return bytes(value).decode(errors="replace") if isinstance(value, bytes | bytearray) else str(value)
 
 
-def sql_writes(sandbox: Sandbox, cursor: Any, given: list[Any]) -> bool:
+def sql_writes(maker: object, cursor: Any, given: list[Any]) -> bool:
     query = given[0] if given else ""
     if hasattr(query, "as_string"):
         query = query.as_string(cursor)
     # A template string has its text in parts.
     text = " ? ".join(map(_text, getattr(query, "strings", [query])))
-    return sql.writes(text, _temporary_tables.setdefault(sandbox, set()))
+    return sql.writes(text, _temporary_tables.setdefault(maker, set()))
 
 
-def _sqlite_writes(sandbox: Sandbox, owner: Any, given: list[Any]) -> bool:
+def _sqlite_writes(maker: object, owner: Any, given: list[Any]) -> bool:
     """An authorizer would not do: it is not asked again about a statement that a live run has prepared."""
-    if not sql_writes(sandbox, owner, given):
+    if not sql_writes(maker, owner, given):
         return False
     files = _sqlite_files(owner)
     return not (all(map(is_temporary, files)) if files else id(_connection(owner)) in _opened_within)
@@ -108,16 +96,16 @@ def _authorize(original: Method, connection: Any, /, *arguments: Any, **options:
     return original(connection, *arguments, **options)
 
 
-def _sqlalchemy_writes(sandbox: Sandbox, dialect: Any, given: list[Any]) -> bool:
+def _sqlalchemy_writes(maker: object, dialect: Any, given: list[Any]) -> bool:
     """For the drivers that are not wrapped themselves."""
-    return dialect.name != "sqlite" and sql_writes(sandbox, None, given[1:])
+    return dialect.name != "sqlite" and sql_writes(maker, None, given[1:])
 
 
-def _redis_writes(_: Sandbox, __: Any, given: list[Any]) -> bool:
+def _redis_writes(_: object, __: Any, given: list[Any]) -> bool:
     return bool(given and _REDIS_WRITE.search(_text(given[0]).upper().partition(" ")[0]))
 
 
-def _aggregate_writes(_: Sandbox, __: Any, given: list[Any]) -> bool:
+def _aggregate_writes(_: object, __: Any, given: list[Any]) -> bool:
     with suppress(TypeError, LookupError):
         return any(stage in given[0][-1] for stage in ("$out", "$merge"))
     return False

@@ -12,13 +12,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from mapl_flow.core.process.doings import active_doings
 from mapl_flow.runtime.effects.callers import (
     IMPORTS,
     caller_of_hook,
-    guarding,
     is_called_by_app,
     judge,
     module_of,
+    watching,
 )
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.wrapping import Method
@@ -50,7 +51,7 @@ _opened: deque[Any] = deque(maxlen=1000)
 def _change(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & _WRITING):
         return
-    if not guarding():
+    if not watching():
         # `os.open` has no mode, and makes no file object. A lock that is held so must not set off a search.
         is_file = event == "open" and arguments[1] is not None
         if is_file and not module_of(caller_of_hook(("pathlib", "tempfile"))).startswith("mapl_flow."):
@@ -65,13 +66,19 @@ def _change(event: str, arguments: tuple[Any, ...]) -> None:
         if verb != "remove" or os.path.lexists(given):
             judge_change(verb, given)
     if is_removal:
-        _temporary.discard(_whole(arguments[0]))
+        _temporaries().discard(_whole(arguments[0]))
 
 
 def _make(event: str, arguments: tuple[Any, ...]) -> None:
     """An empty folder or database harms nothing, but may be a temporary one."""
-    if sandbox_of() and (event.startswith("tempfile.") or is_temporary(arguments[0])):
-        _temporary.add(_whole(arguments[0]))
+    if (sandbox_of() or active_doings.get()) and (
+        event.startswith("tempfile.") or is_temporary(arguments[0])
+    ):
+        _temporaries().add(_whole(arguments[0]))
+
+
+def _temporaries() -> set[Path]:
+    return doings.temporary if (doings := active_doings.get()) else _temporary
 
 
 EVENTS = {
@@ -85,8 +92,8 @@ def is_temporary(given: Any) -> bool:
     path = _whole(given)
     # `gettempdir` would write a file to find the folder.
     if path.parent == Path(tempfile.tempdir or "/tmp").resolve() and not os.path.lexists(path):
-        _temporary.add(path)
-    return not _temporary.isdisjoint((path, *path.parents))
+        _temporaries().add(path)
+    return any(one in _temporary or one in _temporaries() for one in (path, *path.parents))
 
 
 def _whole(given: Any) -> Path:
@@ -146,14 +153,14 @@ def _watch_all() -> None:
 
 def _write(reference: Any, path: Path, data: Any) -> Any:
     file = reference()
-    if guarding() and file not in (sys.stdout, sys.stderr):
+    if watching() and file not in (sys.stdout, sys.stderr):
         judge_change("write to", path)
     return type(file).write(file, data)
 
 
 def _write_rows(original: Method, writer: Any, /, *arguments: Any) -> Any:
     """A CSV writer holds its file's method as that was when it was made."""
-    for held in gc.get_referents(writer) if guarding() else ():
+    for held in gc.get_referents(writer) if watching() else ():
         if isinstance(file := getattr(held, "__self__", None), io.TextIOWrapper):
             file.write("")
     return original(writer, *arguments)

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import cache, partial
 from traceback import walk_stack
 from types import FrameType, ModuleType
@@ -15,8 +14,10 @@ from urllib.parse import SplitResult, urlsplit
 from langchain_core.language_models import BaseLLM
 
 from mapl_flow.core.caps import active_meter
+from mapl_flow.core.process.doings import active_doings
 from mapl_flow.runtime.effects.callers import MODEL_CLIENTS, guarding, judge, module_of
 from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools
+from mapl_flow.runtime.effects.scoring import note_request
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.late_imports import after_import, wrap_once_imported
 from mapl_flow.runtime.model_requests import count_unrecorded, is_within_call, one_call
@@ -37,9 +38,6 @@ _COUNTS = ("/count_tokens", ":countTokens", "/input_tokens")
 
 # From a sender's arguments, its method and URL.
 _Target = Callable[..., tuple[Any, Any]]
-
-# For a caller that wants to know what kinds of request its code sends. A query counts as a GET or a POST.
-methods_sent: ContextVar[set[str] | None] = ContextVar("methods_sent", default=None)
 
 
 @cache
@@ -85,8 +83,8 @@ def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: An
 def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None:
     def send(original: Method, /, *arguments: Any, **options: Any) -> Iterator[Method]:
         work = partial(original, *arguments, **options)
-        if (sent := methods_sent.get()) is not None:
-            sent.add(str(target(*arguments, **options)[0]).upper())
+        if active_doings.get():
+            note_request(only_reads=str(target(*arguments, **options)[0]).upper() in _READS)
         if sandbox_of() or active_meter.get():
             method, url = target(*arguments, **options)
             method, parts = str(method).upper(), urlsplit(str(url))
