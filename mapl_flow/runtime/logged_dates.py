@@ -4,6 +4,7 @@ Which dates come from the clock is learned from calls that no change has reached
 changed answer is left alone, and so is one that somebody has edited.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typing import Any
 from mapl_flow.core.answers import answer_text
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run
-from mapl_flow.runtime.stamps import STAMP, Reading, Setting, is_the_clocks, stamps_in
+from mapl_flow.runtime.stamps import STAMP, Reading, Setting, as_heard, is_the_clocks, passage_of, stamps_in
 
 _ASKED = ("messages", "tools", "tool_calls")
 
@@ -26,6 +27,8 @@ class LoggedDates:
         self._then: dict[tuple[Setting, str], str] = {}
         self._at: dict[tuple[str, Setting], str] = {}
         self._anywhere: dict[str, str] = {}
+        # For each passage that was compared with the log: whether its stamp stays as it is.
+        self._stays: dict[tuple[str, ...], bool] = {}
         self._meant: set[str] = set()
         self._calls_so_far: Callable[[], Iterable[Call]] = tuple
         self._day = date.today()
@@ -43,9 +46,8 @@ class LoggedDates:
         """A copy. Today's date is meant as it stands in a given answer, or in one that a call has got."""
         own = copy(self)
         meant = {found[0] for text in answers for found in STAMP.finditer(text)}
-        vars(own).update(
-            _then=dict(self._then), _at=dict(self._at), _anywhere=dict(self._anywhere), _meant=meant
-        )
+        learned = {name: dict(vars(self)[name]) for name in ("_then", "_at", "_anywhere", "_stays")}
+        vars(own).update(learned, _meant=meant)
         own._calls_so_far = calls_so_far  # noqa: SLF001
         return own
 
@@ -55,31 +57,31 @@ class LoggedDates:
             return
         # Calls that start together may each have a date of their own, and take one another's addresses.
         logged = max(candidates, key=lambda c: (len({*present} & {*_stamps(c)}), c.address == call.address))
-        before = _with_their_days(_stamps(logged))
-        in_doubt = _states_several_days(present) or _states_several_days(_stamps(logged))
-        edited = []
+        before, found = _with_their_days(_stamps(logged)), grouped(_found(call))
+        stated = _stated_days(_stamps(logged))
+        several = len(stated) > 1 or len(_stated_days(present)) > 1
+        has_the_day = several and any(_shows(one, day, logged.started_at) for day, one in stated.items())
         for setting, stamps in _with_their_days(present).items():
-            heard = setting.doubted() if in_doubt and setting.states_the_day else setting
             if len(stamps) != len(before.get(setting, ())):
                 continue
-            for (now, day), (then, its_day) in zip(stamps, before[setting], strict=True):
+            # If one of several days was the run's own, the others are examples'.
+            base = setting.doubted() if has_the_day and setting.states_the_day else setting
+            for (now, day), (then, its_day), one in zip(stamps, before[setting], found[setting], strict=True):
+                heard = as_heard(base, one, is_one_of_several=several)
                 # The clock may have been read for this call, for an earlier one, or when the run began.
                 moments = (logged.started_at, self._logged[then], self._run.started_at)
                 new = Reading(now, day, call.started_at)
                 if now != then and (
                     (normalize and _says_the_same(normalize, setting, then, now))
-                    or any(is_the_clocks(heard, Reading(then, its_day, one), new) for one in moments)
+                    or any(is_the_clocks(heard, Reading(then, its_day, at), new) for at in moments)
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
                     if setting.kind == "date" and now not in self._logged:
                         self._anywhere[now] = then
+                    self._stays[passage_of(one)] = False
                 else:
-                    edited.append((setting, now, then))
-        # A date may have been edited to just today's.
-        for setting, now, then in edited:
-            if self._anywhere.get(now, then) != then:
-                self._then.setdefault((setting, now), now)
+                    self._stays.setdefault(passage_of(one), True)
 
     def teller(self, address: str) -> Callable[[str], str]:
         """What tells a text as it would have been in the logged call at this address."""
@@ -87,8 +89,9 @@ class LoggedDates:
         def retell(text: str) -> str:
             pieces, end = [], 0
             for setting, found in stamps_in(text):
-                pieces += [text[end : found.start()], self._stamp(address, setting, found[0])]
-                end = found.end()
+                if not self._stays.get(passage_of(found)):
+                    pieces += [text[end : found.start()], self._stamp(address, setting, found[0])]
+                    end = found.end()
             return "".join([*pieces, text[end:]])
 
         return retell if self._then else str
@@ -119,8 +122,13 @@ def _with_their_days(stamps: Sequence[tuple[Setting, str]]) -> dict[Setting, lis
     return grouped((one, (stamp, stamps[at + one.date_at][1])) for at, (one, stamp) in enumerate(stamps))
 
 
-def _states_several_days(stamps: Sequence[tuple[Setting, str]]) -> bool:
-    return len({stamp for setting, stamp in stamps if setting.states_the_day and setting.kind == "date"}) > 1
+def _stated_days(stamps: Sequence[tuple[Setting, str]]) -> dict[str, Setting]:
+    return {stamp: setting for setting, stamp in stamps if setting.states_the_day and setting.kind == "date"}
+
+
+def _shows(setting: Setting, stamp: str, moment: datetime) -> bool:
+    reading = Reading(stamp, stamp, moment)
+    return is_the_clocks(setting.doubted(), reading, reading)
 
 
 def _says_the_same(normalize: Callable[[str], str], setting: Setting, *stamps: str) -> bool:
@@ -137,10 +145,14 @@ def retold(value: Any, retell: Callable[[str], str]) -> Any:
 
 
 def _stamps(call: Call) -> list[tuple[Setting, str]]:
-    found: list[tuple[Setting, str]] = []
+    return [(setting, stamp[0]) for setting, stamp in _found(call)]
+
+
+def _found(call: Call) -> list[tuple[Setting, re.Match[str]]]:
+    found: list[tuple[Setting, re.Match[str]]] = []
 
     def note(text: str) -> str:
-        found.extend((setting, stamp[0]) for setting, stamp in stamps_in(text))
+        found.extend(stamps_in(text))
         return text
 
     retold(call.tool_calls if call.kind == "tool" else (call.messages, call.tools), note)

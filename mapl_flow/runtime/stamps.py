@@ -37,7 +37,7 @@ _STATES_THE_DAY = re.compile(
     r"|今天|今日|现在|現在|当前|오늘|현재)" + _UP_TO_THE_STAMP
 )
 _BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
-_EXAMPLE = re.compile(r"(?i)example|\be\.g\.|for instance|few.shot|例|예시")
+_EXAMPLE = re.compile(r"(?i)example(?!\.\w)|\be\.g\.|for instance|few.shot|例|예시")
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _MASK = "\0"
 _BEFORE, _AFTER, _PHRASE, _PASSAGE = 16, 8, 48, 200
@@ -91,9 +91,25 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
         # Only the first date after such words is the day.
         said, day = _STATES_THE_DAY.search(before), place + date_at
         states = day in dates and bool(said and dates.isdisjoint(range(place - said[0].count(_MASK), day)))
-        setting = Setting(kind, before[-_BEFORE:], after, bool(words), states, is_bare, ahead, date_at)
-        yield setting.doubted() if words and _EXAMPLE.search(masked, at - _PASSAGE, at) else setting, stamp
+        yield Setting(kind, before[-_BEFORE:], after, bool(words), states, is_bare, ahead, date_at), stamp
         removed += len(stamp[0]) - 1
+
+
+def as_heard(setting: Setting, stamp: re.Match[str], *, is_one_of_several: bool) -> Setting:
+    """With only the weight that its words keep, if they may be an example's."""
+    text, at = stamp.string, stamp.start()
+    if _EXAMPLE.search(text, at - _PASSAGE, at):
+        return setting.doubted()
+    if is_one_of_several or _EXAMPLE.search(text, 0, at):
+        return setting._replace(states_the_day=False)
+    return setting
+
+
+def passage_of(stamp: re.Match[str]) -> tuple[str, ...]:
+    """It tells an example's stamp from the real one, which often has the same setting."""
+    text, (start, end) = stamp.string, stamp.span()
+    around = text[max(start - _PHRASE, 0) : start], text[end : end + _PHRASE]
+    return stamp[0], *(re.sub(r"\d", "", side) for side in around)
 
 
 def is_the_clocks(setting: Setting, then: Reading, now: Reading) -> bool:

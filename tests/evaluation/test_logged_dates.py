@@ -98,6 +98,7 @@ def test_a_date_in_a_changed_answer_is_not_put_back(answer, is_fresh, clock, sto
         ("Today is 2026-03-01, and 2026-12-24 is off.", "Today is 2026-03-01, and 2026-12-31 is off.", 0),
         ("An example:\n\nToday is 2024-01-05.", "An example:\n\nToday is 2024-06-07.", 3),
         ("Today is 2020-01-01.\nQ: Today is 2024-01-05.", "Today is 2020-01-01.\nQ: Today is 2024-06-07.", 3),
+        (f"Examples:\n{'Hi. ' * 99}Today is 2024-01-05.", f"Examples:\n{'Hi. ' * 99}Today is 2024-06-07.", 3),
         ("Today: 17:00", "Today: 18:00", 0),
         ("Date: December 5", "Date: January 9", 3),
         ("Time: 17:00", "Time: 18:00", 0),
@@ -195,6 +196,39 @@ def test_an_examples_day_may_be_edited_while_the_real_one_is_put_back(
     assert bool(replay(app(edited), run).drift) == (edited != "2024-01-05")
     replay(app(edited), run, resample="rule")
     assert provider.requests[-1]["messages"][-1]["content"] == sent.replace("2024-01-05", edited)
+
+
+@pytest.mark.parametrize("edited", [datetime(2024, 1, 9, 10, 0), datetime(2024, 6, 7, 11, 30), LATER])
+def test_an_example_in_the_very_form_of_the_real_day_stays_as_written(edited, clock, store, provider, llm):
+    form = "Now: %A %F %R\n"
+
+    def app(day):
+        return saying(llm, lambda: f"{day:{form}}Q: Is it late?\nA: No.\n\n{clock(form)}Q: And now?")
+
+    first = datetime(2024, 1, 9, 10, 0)
+    run, (sent,) = logged(store, provider, app(first), {"input": "x"})
+    clock.now = LATER + timedelta((first.weekday() - LATER.weekday()) % 7 * (edited != LATER))
+    assert bool(replay(app(edited), run).drift) == (edited != first)
+    replay(app(edited), run, resample="rule")
+    assert provider.requests[-1]["messages"][-1]["content"] == f"{edited:{form}}" + sent.partition("\n")[2]
+
+
+@pytest.mark.parametrize("lead", ["Write to help@example.com.", "Q: Today is 2024-01-05. Is it late?"])
+def test_a_day_that_was_read_at_import_is_put_back_beside_an_example(lead, clock, store, provider, llm):
+    run, _ = logged(store, provider, saying(llm, lambda: f"{lead}\nToday is 2026-02-01."), {"input": "x"})
+    clock.now = LATER
+    assert not replay(saying(llm, lambda: f"{lead}\nToday is {LATER:%F}."), run).drift
+
+
+def test_the_word_example_in_a_changed_answer_does_not_change_the_day(clock, store, provider, llm):
+    def write(state):
+        return {"output": ask(llm, "write", f"{state['notes']}\n{clock('Today is %A, %F %R.')}").text}
+
+    graph = chain(("plan", noting(llm, "plan")), ("write", write))
+    run, _ = logged(store, provider, graph, {"input": "x"})
+    clock.now = LATER
+    replay(graph, run, replace={"plan": "An example."})
+    assert provider.requests[-1]["messages"][-1]["content"].endswith("Today is Sunday, 2026-03-01 09:05.")
 
 
 def test_a_date_that_is_reckoned_from_the_clock_is_put_back_only_by_normalize(clock, store, provider, llm):
