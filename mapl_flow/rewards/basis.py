@@ -74,11 +74,10 @@ def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[
         yield basis
         return
     # It imports LangGraph, which those who only name a reward do without.
-    from mapl_flow.runtime.effects import watch_rewards
+    from mapl_flow.runtime.effects import noting_doings
 
-    watch_rewards()
     _listen()
-    with holding(active_doings, basis):
+    with noting_doings(basis):
         yield basis
 
 
@@ -109,7 +108,9 @@ def _listen() -> None:
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "subprocess.Popen") or not isinstance(basis := active_doings.get(), Basis):
+    if event not in ("open", "subprocess.Popen") or not isinstance(
+        basis := active_doings.get() or None, Basis
+    ):
         return
     if event == "subprocess.Popen":
         command, folder = arguments[1], os.fsdecode(arguments[2] or "")

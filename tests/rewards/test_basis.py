@@ -1,20 +1,26 @@
 """A score is renewed when a file that its task names has changed, or when it was looked up in a service."""
 
+import asyncio
 import json
+import os
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import replace
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from textwrap import indent
+from urllib.request import urlopen
 
 import pytest
 from sqlalchemy import create_engine
 
 import apps
 from mapl_flow import Run, Task, Trainer, load_team, train
+from mapl_flow.core.process.doings import active_doings
 from mapl_flow.rewards import score
 from mapl_flow.rewards.basis import is_current
 from mapl_flow.store.database import parse_url
@@ -182,6 +188,11 @@ LOOK_UP = "value = float(urllib.request.urlopen(os.environ['SERVICE_URL']).read(
 WRITE = "lambda: Path('sent.txt').write_text('x')"
 
 
+def in_a_library(line):
+    code = f"compile({line!r}, '/site-packages/uploader.py', 'exec')"
+    return f"exec({code}, {{**globals(), **locals(), '__name__': 'uploader'}})"
+
+
 def is_asked_again(body):
     (given,) = scored(
         f"import asyncio, concurrent.futures, logging, queue, tempfile, threading\n{body}", "first"
@@ -197,20 +208,30 @@ def is_asked_again(body):
         "__import__('apps').audit.write('scored')",
         "subprocess.run(['true'])",
         "__import__('sys').audit('smtplib.send', None, b'')",
-        "queue.Queue().put(value)",
-        "queue.SimpleQueue().put(value)",
+        "queue.Queue().put(1)",
+        "queue.SimpleQueue().put(1)",
         f"thread = threading.Thread(target={WRITE})\nthread.start()\nthread.join()",
         f"concurrent.futures.ThreadPoolExecutor().submit({WRITE}).result()",
+        in_a_library(f"concurrent.futures.ThreadPoolExecutor().submit({WRITE}).result()"),
+        in_a_library(f"thread = threading.Thread(target={WRITE}); thread.start(); thread.join()"),
+        in_a_library("queue.Queue().put(1)"),
         # What it will do is not known.
+        "__import__('apps').loop.call_soon_threadsafe(int)",
+        "asyncio.run_coroutine_threadsafe(__import__('apps').later, __import__('apps').loop)",
         "threading.Thread(target=__import__('apps').ended.wait).start()",
     ],
 )
 def test_a_reward_that_looks_up_and_has_any_effect_is_not_run_again(service, effect, monkeypatch):
     monkeypatch.setattr(apps, "ended", ended := threading.Event(), raising=False)
-    with Path("audit.txt").open("a") as audit:
-        monkeypatch.setattr(apps, "audit", audit, raising=False)
+    with (
+        Path("audit.txt").open("a") as audit,
+        closing(asyncio.new_event_loop()) as loop,
+        closing(asyncio.sleep(0)) as later,
+    ):
+        for name, value in {"audit": audit, "loop": loop, "later": later}.items():
+            monkeypatch.setattr(apps, name, value, raising=False)
         try:
-            assert not is_asked_again(f"{LOOK_UP}\n{effect}\nreturn value")
+            assert not is_asked_again(f"{effect}\n{LOOK_UP}\nreturn value")
         finally:
             ended.set()
 
@@ -223,10 +244,48 @@ def test_a_reward_that_looks_up_and_has_any_effect_is_not_run_again(service, eff
         f"def ask(_):\n {LOOK_UP}\n return value\n"
         "with concurrent.futures.ThreadPoolExecutor() as pool: return max(pool.map(ask, 'ab'))",
         f"def ask():\n {LOOK_UP}\n return value\nreturn asyncio.to_thread(ask)",
+        f"{LOOK_UP}\nqueue.Queue().put(db := sqlite3.connect(':memory:'))\ndb.close()\nreturn value",
+        "return float(__import__('requests').get(os.environ['SERVICE_URL']).text)",
+        "return float(__import__('httpx').get(os.environ['SERVICE_URL'], verify=False).text)",
+        *(
+            f"async def ask():\n async with __import__({library!r}).{client} as client:\n"
+            f"  answer = await client.get(os.environ['SERVICE_URL'])\n  return float({text})\nreturn {call}"
+            for library, client, text in [
+                ("httpx", "AsyncClient(verify=False)", "answer.text"),
+                ("aiohttp", "ClientSession()", "await answer.text()"),
+            ]
+            for call in ("ask()", "asyncio.run(ask())")
+        ),
     ],
 )
 def test_a_log_a_temporary_file_or_a_pool_does_not_keep_a_looked_up_score_stale(service, body):
     assert is_asked_again(body)
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_file_that_another_scoring_has_opened_and_kept_is_an_effect(service, at_once):
+    kept = []
+
+    def reward(task, run):
+        if task.input == "opens":
+            kept.append(Path("audit.txt").open("a"))  # noqa: SIM115
+            return 0
+        if at_once:
+            score(reward, Run("id", "app", Task("opens")))
+        kept[0].write("scored")
+        return float(urlopen(os.environ["SERVICE_URL"]).read())
+
+    given = [score(reward, Run("id", "app", Task(text))) for text in ("opens", "writes")[at_once:]][-1]
+    kept[0].close()
+    assert (given.value, given.comment) == (1, None)
+
+
+def test_a_thread_that_outlives_its_reward_adds_nothing_to_that_ones_notes():
+    contexts = []
+    score(lambda *_: contexts.append(copy_context()), Run("id", "app", Task("x")))
+    with ThreadPoolExecutor() as pool:
+        contexts[0].run(pool.submit, int)
+    assert contexts[0][active_doings].started == []
 
 
 @pytest.mark.parametrize(
@@ -235,6 +294,7 @@ def test_a_log_a_temporary_file_or_a_pool_does_not_keep_a_looked_up_score_stale(
         ("return db.execute('SELECT n FROM paid').fetchone()[0]", True),
         ("return db.table('paid').fetchall()[0][0]", True),
         ("db.execute('INSERT INTO paid VALUES (1)')\nreturn 1", False),
+        ("db.append('paid', db.table('paid').df())\nreturn 1", False),
     ],
 )
 def test_duckdb_is_asked_again_unless_the_reward_writes_there(body, again):

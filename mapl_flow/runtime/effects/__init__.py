@@ -1,12 +1,17 @@
 """Holding back what a node's own code does outside its run. Each kind of effect has a file here."""
 
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from langchain_core.callbacks import manager
 
+from mapl_flow.core.process.doings import Doings, active_doings
+from mapl_flow.core.variables import holding
 from mapl_flow.runtime.effects import (
     clients,
     databases,
@@ -29,21 +34,38 @@ _AUDITED: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
     **clients.EVENTS,
     **hand_overs.EVENTS,
 }
+# Several rewards begin at once, and `cache` would let each of them wrap.
+_wrapping = threading.RLock()
 
 
 def effect_wrappers() -> Wrappers:
-    _watch()
-    wrap_once_imported(hosted_tools.WRAPPERS)
-    wrap_once_imported(hand_overs.WRAPPERS | pollers.WRAPPERS)
+    with _wrapping:
+        _watch()
+        wrap_once_imported(hosted_tools.WRAPPERS)
+        wrap_once_imported(hand_overs.WRAPPERS | pollers.WRAPPERS)
     return sync_and_async(manager, "handle_event", "ahandle_event", call_back)
 
 
+@contextmanager
+def noting_doings(doings: Doings) -> Iterator[None]:
+    """Around a reward."""
+    with _wrapping:
+        _watch_rewards()
+    began = time.monotonic()
+    files.watch_open_files()
+    try:
+        with holding(active_doings, doings):
+            yield
+    finally:
+        if doings.looked_up and files.is_kept_open_since(began):
+            doings.had_effect = True
+        doings.end()
+
+
 @cache
-def watch_rewards() -> None:
-    """From here on, what a reward does is noted in `active_doings`."""
+def _watch_rewards() -> None:
     _watch()
     wrap_once_imported(scoring.WRAPPERS)
-    files.watch_open_files()
 
 
 @cache

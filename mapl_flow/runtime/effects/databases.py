@@ -9,12 +9,11 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mapl_flow.core.process.doings import active_doings
+from mapl_flow.core.process.doings import active_doings, note_request
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.effects import sql
 from mapl_flow.runtime.effects.callers import IMPORTS, guarding, is_excused, judge, permitted
 from mapl_flow.runtime.effects.files import is_temporary
-from mapl_flow.runtime.effects.scoring import note_request
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.wrapping import Method
 

@@ -5,6 +5,8 @@ import io
 import os
 import sys
 import tempfile
+import threading
+import time
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -46,14 +48,17 @@ _DEVICES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/")
 _temporary: set[Path] = set()
 # What the app has opened for writing outside such runs, since open files were last looked for.
 _opened: deque[Any] = deque(maxlen=1000)
+# When a reward has opened which file, if that was an effect.
+_opened_by_rewards: deque[tuple[float, Path]] = deque(maxlen=100)
+_searching = threading.RLock()
 
 
 def _change(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & _WRITING):
         return
+    # `os.open` has no mode, and makes no file object. A lock that is held so must not set off a search.
+    is_file = event == "open" and arguments[1] is not None
     if not watching():
-        # `os.open` has no mode, and makes no file object. A lock that is held so must not set off a search.
-        is_file = event == "open" and arguments[1] is not None
         if is_file and not module_of(caller_of_hook(("pathlib", "tempfile"))).startswith("mapl_flow."):
             _opened.append(Path(os.fsdecode(arguments[0])).absolute())
         return
@@ -65,6 +70,10 @@ def _change(event: str, arguments: tuple[Any, ...]) -> None:
     for given in (arguments[place] for place in places):
         if verb != "remove" or os.path.lexists(given):
             judge_change(verb, given)
+    if is_file and (doings := active_doings.get()) and not is_temporary(path := _whole(arguments[0])):
+        _opened.append(path)
+        if doings.had_effect:
+            _opened_by_rewards.append((time.monotonic(), path))
     if is_removal:
         _temporaries().discard(_whole(arguments[0]))
 
@@ -112,12 +121,23 @@ def judge_change(verb: str, given: Any) -> None:
 
 def watch_open_files() -> None:
     """A write to a file that is open already raises no event, so each such file's own method is replaced."""
-    _watch_at_first()
-    if paths := {_opened.pop() for _ in range(len(_opened))}:
+    with _searching:
+        _watch_at_first()
         # Looking through all objects is slow, and most files are closed at once.
-        descriptors = _identities(Path("/dev/fd").glob("*"))
-        if not descriptors or descriptors & _identities(paths):
+        if _may_be_open({_opened.pop() for _ in range(len(_opened))}):
             _watch_all()
+
+
+def is_kept_open_since(moment: float) -> bool:
+    """Whether a reward has opened a file since then, to which another may have written unseen."""
+    return _may_be_open({path for at, path in _opened_by_rewards.copy() if at >= moment})
+
+
+def _may_be_open(paths: set[Path]) -> bool:
+    if not paths:
+        return False
+    descriptors = _identities(Path("/dev/fd").glob("*"))
+    return not descriptors or not descriptors.isdisjoint(_identities(paths))
 
 
 @cache

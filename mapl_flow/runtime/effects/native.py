@@ -6,10 +6,10 @@ import sys
 from functools import partial
 from typing import Any
 
+from mapl_flow.core.process.doings import note_request
 from mapl_flow.runtime.effects.callers import IMPORTS, always, caller_of_hook, judge, watching
 from mapl_flow.runtime.effects.databases import WRITE, sql_writes
 from mapl_flow.runtime.effects.files import is_temporary, judge_change
-from mapl_flow.runtime.effects.scoring import note_request
 from mapl_flow.runtime.wrapping import Method
 
 _PATHS = ("file", "path", "where", "name", "file_name")
@@ -41,12 +41,22 @@ def _ask_duckdb(original: Method, /, *arguments: Any, **options: Any) -> Any:
         if exported := re.search(r"(?is)\b(?:copy\b.*\bto|export database)\s+'([^']+)'", query):
             judge_change("write to", exported[1])
         elif sql_writes(watcher, None, [query]):
-            files = connection.cursor().execute("SELECT path FROM duckdb_databases()").fetchall()
-            if not all(is_temporary(path) for (path,) in files if path):
-                judge(WRITE, IMPORTS)
+            _judge_duckdb(connection)
     # A query may name a data frame, which DuckDB looks for among its caller's variables.
     caller, ask = caller_of_hook(()), partial(original, *arguments, **options)
     return eval("_mapl_flow_ask()", caller.f_globals, {**caller.f_locals, "_mapl_flow_ask": ask})
+
+
+def _append_to_duckdb(original: Method, connection: Any, /, *arguments: Any, **options: Any) -> Any:
+    if watching():
+        _judge_duckdb(connection)
+    return original(connection, *arguments, **options)
+
+
+def _judge_duckdb(connection: Any) -> None:
+    files = connection.cursor().execute("SELECT path FROM duckdb_databases()").fetchall()
+    if not all(is_temporary(path) for (path,) in files if path):
+        judge(WRITE, IMPORTS)
 
 
 def _look_up(original: Method, /, *arguments: Any, **options: Any) -> Any:
@@ -72,6 +82,7 @@ WRAPPERS: dict[str, Method] = {
     "h5py: File: __init__": _open_hdf5,
     "duckdb: . DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
     "duckdb: . DuckDBPyConnection: table view read_csv read_json read_parquet": _look_up,
+    "duckdb: DuckDBPyConnection: append": _append_to_duckdb,
     "duckdb: DuckDBPyRelation: to_csv to_parquet write_csv write_parquet": _to_a_path,
     "duckdb: DuckDBPyRelation: create insert insert_into to_table update": always(WRITE, IMPORTS),
     "chromadb.api.models.Collection: Collection: add upsert update delete modify": _change_chroma,

@@ -2,31 +2,28 @@
 
 import threading
 from functools import partial
+from queue import LifoQueue, Queue
 from types import MethodType
 from typing import Any
 
 from mapl_flow.core.process.doings import Doings, active_doings
 from mapl_flow.core.variables import holding
-from mapl_flow.runtime.effects.callers import is_called_by_app
-from mapl_flow.runtime.effects.files import watch_open_files
+from mapl_flow.runtime.effects.callers import caller_of_hook, is_called_by_app, is_excused, module_of
+from mapl_flow.runtime.effects.clients import is_by_unknown_client
+from mapl_flow.runtime.run_threads import is_connection
 from mapl_flow.runtime.wrapping import Method
 
 _BETWEEN = ("mapl_flow.runtime", "asyncio", "concurrent.futures._base", "queue", "multiprocessing")
 
 
-def note_request(*, only_reads: bool) -> None:
-    if not (doings := active_doings.get()):
-        return
-    if not only_reads:
-        doings.had_effect = True
-    elif not doings.looked_up:
-        doings.looked_up = True
-        watch_open_files()
-
-
 def _rewards_own() -> Doings | None:
-    """What a library starts or queues, such as a driver's heartbeat, is that library's business."""
     return doings if (doings := active_doings.get()) and is_called_by_app(_BETWEEN) else None
+
+
+def _unknown_librarys() -> Doings | None:
+    """It may upload or send for the reward. A driver's heartbeat or a tracer's upload is its own business."""
+    doings = active_doings.get()
+    return doings if doings and is_by_unknown_client() and not is_excused(below="mapl_flow.rewards") else None
 
 
 def _within(doings: Doings, work: Method, /, *arguments: Any, **options: Any) -> Any:
@@ -35,7 +32,7 @@ def _within(doings: Doings, work: Method, /, *arguments: Any, **options: Any) ->
 
 
 def _start(original: Method, thread: threading.Thread) -> None:
-    if (doings := _rewards_own()) and not thread.ident:
+    if (doings := (own := _rewards_own()) or _unknown_librarys()) and not thread.ident:
         body = thread.run
 
         def run(_: threading.Thread) -> None:
@@ -43,14 +40,18 @@ def _start(original: Method, thread: threading.Thread) -> None:
             _within(doings, body)
 
         vars(thread)["run"] = MethodType(run, thread)
-        doings.started.append(lambda: not thread.is_alive())
+        # A library's may well serve the whole process.
+        if own:
+            doings.started.append(lambda: not thread.is_alive())
     original(thread)
 
 
 def _submit(original: Method, pool: Any, work: Method, /, *arguments: Any, **options: Any) -> Any:
-    if doings := _rewards_own():
-        work = partial(_within, doings, work)
-    return _await(original, pool, work, *arguments, **options)
+    if not (doings := _rewards_own() or _unknown_librarys()):
+        return original(pool, work, *arguments, **options)
+    future = original(pool, partial(_within, doings, work), *arguments, **options)
+    doings.started.append(future.done)
+    return future
 
 
 def _await(original: Method, /, *arguments: Any, **options: Any) -> Any:
@@ -58,6 +59,26 @@ def _await(original: Method, /, *arguments: Any, **options: Any) -> Any:
     if doings := _rewards_own():
         doings.started.append(future.done)
     return future
+
+
+def _schedule(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    """For another thread's loop. `run_coroutine_threadsafe` is not wrapped, as apps import it by name."""
+    if doings := _rewards_own():
+        caller = caller_of_hook(())
+        if (module_of(caller), caller.f_code.co_name) == ("asyncio.tasks", "run_coroutine_threadsafe"):
+            doings.started.append(caller.f_locals["future"].done)
+        elif is_called_by_app():
+            doings.had_effect = True
+    return original(*arguments, **options)
+
+
+def _put(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> Any:
+    """A connection that goes back to its pool is no work. Libraries keep theirs in a stack."""
+    if active_doings.get() and not (arguments and is_connection(arguments[0])):
+        is_for_a_worker = isinstance(queue, Queue) and not isinstance(queue, LifoQueue)
+        if doings := _rewards_own() or (is_for_a_worker and _unknown_librarys()):
+            doings.had_effect = True
+    return original(queue, *arguments, **options)
 
 
 def _hand_over(original: Method, /, *arguments: Any, **options: Any) -> Any:
@@ -70,7 +91,8 @@ WRAPPERS: dict[str, Method] = {
     "threading: Thread: start": _start,
     "concurrent.futures.thread: ThreadPoolExecutor: submit": _submit,
     "asyncio: BaseEventLoop: create_task": _await,
-    "queue asyncio multiprocessing.queues: Queue JoinableQueue SimpleQueue: put put_nowait": _hand_over,
+    "asyncio: BaseEventLoop: call_soon_threadsafe": _schedule,
+    "queue asyncio multiprocessing.queues: Queue JoinableQueue SimpleQueue: put put_nowait": _put,
     "concurrent.futures.process: ProcessPoolExecutor: submit": _hand_over,
     "multiprocessing.process: BaseProcess: start": _hand_over,
     "multiprocessing.connection: Connection: send send_bytes": _hand_over,

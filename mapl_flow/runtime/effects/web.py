@@ -14,10 +14,9 @@ from urllib.parse import SplitResult, urlsplit
 from langchain_core.language_models import BaseLLM
 
 from mapl_flow.core.caps import active_meter
-from mapl_flow.core.process.doings import active_doings
+from mapl_flow.core.process.doings import active_doings, note_request
 from mapl_flow.runtime.effects.callers import MODEL_CLIENTS, guarding, judge, module_of
 from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools
-from mapl_flow.runtime.effects.scoring import note_request
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.late_imports import after_import, wrap_once_imported
 from mapl_flow.runtime.model_requests import count_unrecorded, is_within_call, one_call
@@ -67,8 +66,10 @@ def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: An
 
     A completion is judged and counted later, as the log may answer it.
     """
-    if not (sandbox_of() or active_meter.get()) or dispatch.route.name not in ("MESSAGES", "RESPONSES"):
+    is_watched = sandbox_of() or active_meter.get() or active_doings.get()
+    if not is_watched or dispatch.route.name not in ("MESSAGES", "RESPONSES"):
         return original(dispatch, *arguments, **options)
+    note_request(only_reads=False)
     for given in arguments:
         judge_hosted_tools(given)
 
