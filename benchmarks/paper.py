@@ -1,8 +1,9 @@
 """The comparison of the MAPL paper (arXiv 2609.32827): untrained teams, and each trainer, on unseen tasks.
 
-Without --preset, every trainer gets steps x batch size x samples labelled runs. marlhf and mapl-marlhf
-then sample as many again for their policy steps, which only the reward model scores. magrpo-logs learns from
-a log of that many untrained runs. Each result is kept as it ends, so the same command goes on after a stop.
+Without --preset, a trainer gets steps x batch size x samples labelled runs. Only marlhf has more: its default
+of 80 for a task. It and mapl-marlhf then sample as many as the others for their policy steps, which only the
+reward model scores. magrpo-logs learns from a log of that many untrained runs. Each result is kept as it
+ends, so the same command goes on after a stop.
 """
 
 import argparse
@@ -92,7 +93,7 @@ def sizes(method: str, arguments: argparse.Namespace) -> dict[str, int]:
         each_side = 20 if arguments.preset else arguments.samples // 2
         fresh = {"policy_samples": arguments.samples} if method == "mapl-marlhf" else {}
         return size | {"samples": each_side} | fresh
-    return size | {"samples": 80} if arguments.preset and method in ("madpo", "marlhf") else size
+    return size | {"samples": 80} if arguments.preset and method == "madpo" else size
 
 
 def copy_start(team: Team, arguments: argparse.Namespace, seed: int, own: Path) -> None:

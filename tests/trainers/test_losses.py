@@ -6,7 +6,7 @@ import torch
 
 from mapl_flow import Run, Task
 from mapl_flow.core.records import Feedback, Preference, new_id
-from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.groups import Group, group_runs
 from mapl_flow.data.feedback.pairs import pairs_by_task, top_pairs
 from mapl_trainers.madpo import joint_dpo_loss
 from mapl_trainers.magrpo import advantages
@@ -82,6 +82,22 @@ def test_the_top_pairs_are_kept_and_ties_are_dropped(by, expected):
     (group,), _ = group_runs(rewarded(8, 0, 9, 8))
     assert [(pair.winner.reward, pair.loser.reward) for pair in top_pairs(group, 3, by)] == expected
     assert len(top_pairs(group, 100, by)) == 5
+
+
+@pytest.mark.parametrize(
+    ("rewards", "k", "runs", "expected"),
+    [
+        ((0, 0, 0, 9, 8, 8), 3, 3, [(8, 0), (9, 0), (9, 8)]),
+        (range(7), 3, 3, [(3, 0), (6, 0), (6, 3)]),
+        (range(7), 1, 2, [(6, 0)]),
+        ((1, 0, 0, 0, 0), 3, 4, [(1, 0)] * 3),
+        ((1, 1), 3, 0, []),
+    ],
+)
+def test_spread_pairs_compare_a_few_runs_from_the_best_to_the_worst(rewards, k, runs, expected):
+    pairs = top_pairs(Group(tuple(rewarded(*rewards)), tuple(rewards)), k, "spread")
+    assert sorted((pair.winner.reward, pair.loser.reward) for pair in pairs) == expected
+    assert len({run.id for pair in pairs for run in (pair.winner, pair.loser)}) == runs
 
 
 def test_a_persons_latest_preference_overrules_the_rewards():

@@ -30,8 +30,8 @@ class MADPO(LoopSettings):
     """AdamW's learning rate."""
     pairs_per_task: int = Field(default=16, ge=1)
     """How many of the pairs that rewards give are kept for a task. Other preferences are all kept."""
-    rank_pairs_by: Literal["winner", "gap"] = "winner"
-    """Keep the pairs with the best winner, or with the widest gap."""
+    rank_pairs_by: Literal["winner", "gap", "spread"] = "winner"
+    """Keep the pairs with the best winner, those with the widest gap, or some of every gap."""
     beta: float = Field(default=0.1, gt=0)
     """How sharply the loss turns on the team's margin."""
     reference: bool = True

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar
 
+from pydantic import Field
+
 from mapl_flow import Artifact, Training
+from mapl_flow.data.feedback.pairs import Ranking
 from mapl_trainers import run_loop
 from mapl_trainers.loop.batches import check_can_sample, shuffled
 from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.labels import all_pairs
+from mapl_trainers.objectives.labels import all_pairs, has_judge
 from mapl_trainers.objectives.reward_models import (
     REWARD_MODEL,
     RewardModelSettings,
@@ -18,16 +21,35 @@ from mapl_trainers.objectives.reward_models import (
     step_on_scores,
 )
 
+PAPERS_SAMPLES = 80
+
+
+def _may_pay(training: Training) -> bool:
+    """A graph of the user's own may ask models that its team does not declare."""
+    team = training.team
+    return has_judge(training) or not (team.built_in and all(one.is_local for one in team.agents.values()))
+
 
 class MARLHF(RewardModelSettings):
     """A reward model from logged rewards, preferences and corrections, or --tasks, and then MAGRPO on it."""
 
     learns_from: ClassVar = "pairs"
 
+    normalize: bool = True
+    """Divide advantages by the group's standard deviation, as the reward model's scores have no unit."""
+    labelled_samples: int | None = Field(default=None, ge=2)
+    """Runs of each task to choose pairs from. By default 80, or --samples where a call may be paid for."""
+    rank_pairs_by: Ranking = "spread"
+    """Keep the pairs with the best winner, those with the widest gap, or some of every gap."""
+    reward_epochs: int = Field(default=4, ge=1)
+    """The reward model's passes over its pairs."""
+
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         check_can_sample(trainable_agents(training.team))
         base_model(training, self)
-        by_task = all_pairs(training, self, self.pairs_per_task, self.rank_pairs_by)
+        samples = self.labelled_samples or (self.samples if _may_pay(training) else PAPERS_SAMPLES)
+        labelling = self.model_copy(update={"samples": samples})
+        by_task = all_pairs(training, labelling, self.pairs_per_task, self.rank_pairs_by)
         groups = [by_task[task] for task in shuffled(sorted(by_task), self.seed, "choose")]
 
         folder = training.folder / REWARD_MODEL

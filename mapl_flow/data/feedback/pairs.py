@@ -1,9 +1,11 @@
 """Preference pairs: two runs of which one is better. Trainers, `export dpo` and `check` all take these."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import chain, permutations, product
+from math import isqrt
 from typing import Literal
 
 from mapl_flow.core.answers import as_corrected, rival_answers, said
@@ -13,7 +15,7 @@ from mapl_flow.core.records import TIE, Call, Preference, Run
 from mapl_flow.data.feedback.groups import Group, content_order, group_runs
 from mapl_flow.data.feedback.logs import Logs, in_pages, latest_preferences
 
-Ranking = Literal["winner", "gap"]
+Ranking = Literal["winner", "gap", "spread"]
 
 PAIRS_PER_TASK = 16
 
@@ -44,7 +46,7 @@ class AnswerPair:
 
 
 def top_pairs(group: Group, k: int, by: Ranking) -> list[Pair]:
-    """The k best pairs, by the winner's reward or by the gap. Ties are no pairs."""
+    """The k best pairs, by the winner's reward, by the gap, or spread over the rewards. Ties are no pairs."""
     every = permutations(zip(group.runs, group.rewards, strict=True), 2)
     return _top((pair for pair in every if _are_rivals(pair[0][0], pair[1][0])), k, by)
 
@@ -65,12 +67,24 @@ def best_pairs(ours: Sequence[Run], theirs: Sequence[Run], k: int, by: Ranking) 
 
 
 def _top(candidates: Iterable[Sequence[tuple[Run, float]]], k: int, by: Ranking) -> list[Pair]:
+    ordered = [pair for pair in candidates if pair[0][1] > pair[1][1]]
+    rungs = _rungs(sorted({reward for pair in ordered for _, reward in pair}), k)
+    seen: Counter[tuple[float, float]] = Counter()
+
     def rank(pair: Sequence[tuple[Run, float]]) -> tuple[float, float]:
         (_, won), (_, lost) = pair
+        if by == "spread":
+            seen[won, lost] += 1
+            return {won, lost} <= rungs, -seen[won, lost]
         return (won, won - lost) if by == "winner" else (won - lost, won)
 
-    ordered = (pair for pair in candidates if pair[0][1] > pair[1][1])
     return [Pair(won, lost) for (won, _), (lost, _) in nlargest(k, ordered, key=rank)]
+
+
+def _rungs(rewards: Sequence[float], k: int) -> set[float]:
+    """As many as k pairs can all compare, evenly spaced by rank from the lowest to the highest."""
+    gaps = (isqrt(8 * k + 1) - 1) // 2
+    return {rewards[round(i * (len(rewards) - 1) / gaps)] for i in range(gaps + 1) if rewards}
 
 
 def pairs_by_task(

@@ -67,13 +67,13 @@ class RewardModelSettings(PolicySettings):
     pairs_per_task: int = Field(default=PAIRS_PER_TASK, ge=1)
     """How many of the pairs that rewards give are kept for a task. Other preferences are all kept."""
     rank_pairs_by: Ranking = "winner"
-    """Keep the pairs with the best winner, or with the widest gap."""
+    """Keep the pairs with the best winner, those with the widest gap, or some of every gap."""
     reward_model: str | None = None
     """The local/ model that the reward model is built on. By default the first trainable agent's."""
     reward_epochs: int = Field(default=2, ge=1)
     """The reward model's passes over its pairs."""
     reward_learning_rate: float = Field(default=1e-3, gt=0)
-    """The reward model's learning rate."""
+    """The reward model's first learning rate. It falls evenly to 0."""
     reward_holdout: float = Field(default=0.15, ge=0, lt=1)
     """The share of tasks whose pairs only measure the reward model's accuracy."""
 
@@ -170,13 +170,14 @@ def _fit(
     order = [
         task for epoch in range(settings.reward_epochs) for task in shuffled(train, settings.seed, epoch)
     ]
-    starts = range(0, len(order), settings.batch_size)
-    with training.progress("Fitting the reward model", len(starts)) as bar:
-        for number, start in enumerate(starts, 1):
-            pairs = [pair for task in order[start : start + settings.batch_size] for pair in task]
+    with training.progress("Fitting the reward model", len(order)) as bar:
+        for number, pairs in enumerate(order, 1):
             loss = _backward(scorer, pairs, settings.micro_batch_tokens)
             if not math.isfinite(loss + optimized.clip_gradient(settings.max_grad_norm)):
                 raise NotFinite("The reward model's loss", number)
+            # At a steady rate, the last few tasks would decide how close runs are ranked.
+            (group,) = optimized.optimizer.param_groups
+            group["lr"] = settings.reward_learning_rate * (1 - (number - 1) / len(order))
             optimized.step()
             bar.advance(f"loss {loss:.3f}")
     return {"pairs": sum(map(len, train)), **_accuracy(scorer, held_out, settings.micro_batch_tokens)}
