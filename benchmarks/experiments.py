@@ -55,7 +55,10 @@ EXPERIMENTS = {
     ),
     "marlhf": Experiment(
         "70% of MAGRPO's gain on the demo's task",
-        ("paper.py demo --steps 12 --samples 8 --methods parallel magrpo mapl marlhf --seeds 0 1 2",),
+        (
+            "paper.py demo --steps 12 --samples 8 --methods parallel magrpo magrpo-logs mapl marlhf"
+            " --seeds 0 1 2",
+        ),
         "--steps 1 --batch-size 2 --samples 4 --unseen 2",
     ),
 }

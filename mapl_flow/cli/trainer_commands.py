@@ -80,7 +80,7 @@ def _flag(name: str, field: "FieldInfo") -> inspect.Parameter:
     shown = " ".join((field.description or "").split())
     shown += "" if default in (None, ()) else f" Default: {default}."
     kind: Any = field.annotation
-    if kind is bool:
+    if kind in (bool, bool | None):
         annotation: Any = Annotated[bool | None, Option(help=shown)]
     elif kind in (tuple[str, ...], list[str]):
         annotation = Annotated[list[str] | None, Option(metavar="NAME", help=shown)]

@@ -63,6 +63,7 @@ def test_the_whole_loop_works_from_the_command_line(cli, files):
     assert (shown["reward"], sorted(call["agent"] for call in shown["calls"])) == (-1, ["low", "up"])
     assert "user: Say one" in cli("runs", "show", first).out
 
+    assert "--no-normalize" in cli("train", "magrpo", "--help").out
     trained = cli("train", "madpo", "team.yaml", "--steps", 2, "--beta", 0.2, "--no-reference", "--json").json
     assert (trained["version"], trained["steps"]) == ("v1", 2)
     assert Path(trained["artifacts"]["low"], "adapter_config.json").exists()

@@ -25,6 +25,7 @@ def test_an_advantage_is_the_reward_less_the_mean_of_the_others(rule):
     rewards = torch.tensor([1.0, 2.0, 3.0, 6.0])
     assert rule(rewards).tolist() == pytest.approx([-8 / 3, -4 / 3, 0, 4])
     assert rule(rewards, normalize=True)[3].item() == pytest.approx(4 / math.sqrt(14 / 3))
+    assert rule(torch.tensor([0.1 + 0.2, 0.3], dtype=torch.float64), normalize=True).abs().max() < 1e-6
 
 
 def test_equal_rewards_give_no_advantage_despite_rounding():

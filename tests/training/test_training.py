@@ -362,6 +362,17 @@ def test_a_logged_runs_gradient_is_a_fresh_ones_times_the_capped_ratio(store, mo
     assert (metrics["capped"], metrics["clipped"]) == (ratio > 2, 0)
 
 
+@pytest.mark.parametrize("tasks", [None, TASKS])
+def test_advantages_are_normalized_by_default_only_for_logged_runs(store, model, tasks):
+    def gradient_norm(**settings):
+        steps = Steps()
+        train("magrpo", team, tasks=tasks, start="base", steps=1, hooks=[steps], **settings, **FAST)
+        return steps.metrics[0]["grad_norm/low"]
+
+    log_runs(team := toy_team(model), store)
+    assert gradient_norm() == gradient_norm(normalize=not tasks) != gradient_norm(normalize=bool(tasks))
+
+
 def test_a_kl_penalty_and_later_updates_take_effect(store, model):
     def second_step(**settings):
         steps = Steps()

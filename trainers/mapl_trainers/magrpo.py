@@ -23,7 +23,7 @@ from mapl_trainers import (
 def advantages(rewards: Tensor, *, normalize: bool = False) -> Tensor:
     """Each of a group's G rewards less the mean of the others: `G / (G - 1) * (R - mean R)`."""
     centred = len(rewards) / (len(rewards) - 1) * (rewards - rewards.mean())
-    return centred / rewards.std() if normalize else centred
+    return centred / rewards.std().clamp(min=1e-9) if normalize else centred
 
 
 class MAGRPO(PolicySettings):
@@ -31,8 +31,8 @@ class MAGRPO(PolicySettings):
 
     learns_from: ClassVar = "samples"
 
-    normalize: bool = False
-    """Divide advantages by the group's standard deviation."""
+    normalize: bool | None = None
+    """Divide advantages by the group's standard deviation. By default only for logged runs."""
 
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         if training.tasks is None:
@@ -52,9 +52,9 @@ class MAGRPO(PolicySettings):
     def _ascend(
         self, learners: Mapping[str, Learner], groups: Sequence[Group], sampled: Sequence[Run]
     ) -> Step:
-        episodes = []
+        episodes, normalize = [], not sampled if self.normalize is None else self.normalize
         for group in groups:
-            found = advantages(torch.tensor(group.rewards, dtype=torch.float64), normalize=self.normalize)
+            found = advantages(torch.tensor(group.rewards, dtype=torch.float64), normalize=normalize)
             for run, advantage in zip(group.runs, found.tolist(), strict=True):
                 episodes.append(Episode(run, dict.fromkeys(learners, advantage)))
         return policy_step(self, learners, episodes, sampled)

@@ -16,7 +16,8 @@ def group_advantages(rewards: Tensor, *, normalize: bool = False) -> Tensor:
     if (rewards == rewards[0]).all():
         return torch.zeros_like(rewards)
     advantages = len(rewards) / (len(rewards) - 1) * (rewards - rewards.mean())
-    return advantages / rewards.std() if normalize else advantages
+    # Nor must rewards that differ only by rounding.
+    return advantages / rewards.std().clamp(min=1e-9) if normalize else advantages
 
 
 def capped_ratio(logprobs: Tensor, sampled_logprobs: Tensor) -> Tensor:
