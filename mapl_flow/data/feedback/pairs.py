@@ -67,8 +67,12 @@ def best_pairs(ours: Sequence[Run], theirs: Sequence[Run], k: int, by: Ranking) 
 
 
 def _top(candidates: Iterable[Sequence[tuple[Run, float]]], k: int, by: Ranking) -> list[Pair]:
-    ordered = [pair for pair in candidates if pair[0][1] > pair[1][1]]
-    rungs = _rungs(sorted({reward for pair in ordered for _, reward in pair}), k)
+    ordered: Iterable[Sequence[tuple[Run, float]]] = (pair for pair in candidates if pair[0][1] > pair[1][1])
+    rungs: set[float] = set()
+    # A task with n logged runs has up to n * n / 2 pairs, so only this ranking holds them all.
+    if by == "spread":
+        ordered = list(ordered)
+        rungs = _rungs(sorted({reward for pair in ordered for _, reward in pair}), k)
     seen: Counter[tuple[float, float]] = Counter()
 
     def rank(pair: Sequence[tuple[Run, float]]) -> tuple[float, float]:

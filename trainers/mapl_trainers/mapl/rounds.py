@@ -55,7 +55,10 @@ class Rounds:
             settings.comparator_api_base,
             centralize=settings.paradigm == "dec-cen",
         )
-        self._stated = list(stated_pairs(training, settings.reward_source, settings.pairs_per_task).values())
+        stated = stated_pairs(
+            training, settings.reward_source, settings.pairs_per_task, settings.rank_pairs_by
+        )
+        self._stated = list(stated.values())
         logged = [] if training.tasks else training.logged_runs(score=False)
         self.tasks = training.tasks or [own[0].task for _, own in sorted(runs_by_task(logged).items())]
         if not self.tasks:

@@ -65,7 +65,7 @@ def all_pairs(
     training: Training, settings: LoopSettings, per_task: int, rank_by: Ranking
 ) -> dict[str, list[Pair]]:
     """By their task, whether or not the agents can learn from them."""
-    by_task = stated_pairs(training, settings.reward_source, per_task) if training.tasks else {}
+    by_task = stated_pairs(training, settings.reward_source, per_task, rank_by) if training.tasks else {}
     # With people's labels and no reward, there is nothing to collect.
     if training.team.reward or not by_task:
         for task, pairs in _found_pairs(training, settings, per_task, rank_by, required=not by_task).items():
@@ -91,13 +91,13 @@ def _found_pairs(
 
 
 def stated_pairs(
-    training: Training, source: str | None = None, per_task: int = PAIRS_PER_TASK
+    training: Training, source: str | None, per_task: int, rank_by: Ranking
 ) -> dict[str, list[Pair]]:
     """Stored preferences and people's labels on logged runs, by task, without the pairs that rewards give."""
     stated = _preferences(training, of_collected=False)
     if not (stated or training.store.feedback_count(training.team.name)):
         return {}
-    found = pairs_by_task(training.logged_runs(score=False), [], stated, per_task, source=source)
+    found = pairs_by_task(training.logged_runs(score=False), [], stated, per_task, rank_by, source=source)
     pairs = (pair for own in found.values() for pair in own if pair.by_person or not pair.is_correction)
     return dict(grouped((pair.winner.task.id, pair) for pair in pairs))
 
