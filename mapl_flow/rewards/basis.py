@@ -19,7 +19,7 @@ from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.core.process.outside_reads import file_hash, is_state
 from mapl_flow.core.records import Feedback, Run, Task, digest
 from mapl_flow.core.variables import holding
-from mapl_flow.rewards.names import function_of, reward_source
+from mapl_flow.rewards.names import is_built_in, reward_source
 
 _ASKED = "Looked something up in a service or a database."
 _READ = re.compile(r"^Read (.+) \[(\w{4}):(\w{6})\]$", re.MULTILINE)
@@ -67,10 +67,7 @@ class Basis(Doings):
 @contextmanager
 def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[Basis]:
     basis = Basis(name, task)
-    # The judges and the built-in rewards read nothing but the run and its task.
-    if reward_source(reward) == "judge" or str(getattr(function_of(reward), "__module__", "")).startswith(
-        "mapl_flow."
-    ):
+    if reward_source(reward) == "judge" or is_built_in(reward):
         yield basis
         return
     # It imports LangGraph, which those who only name a reward do without.

@@ -91,3 +91,9 @@ def _own_mark(value: Any) -> Any:
     if kind.__module__.startswith("mapl_flow.rewards."):
         return getattr(value, "_judge_name", None) or getattr(value, "args", None)
     return None
+
+
+def is_built_in(reward: Callable[..., Any]) -> bool:
+    """These read nothing but the run and its task. A judge, which asks a model, is none."""
+    module = str(getattr(function_of(reward), "__module__", ""))
+    return reward_source(reward) != "judge" and module.startswith("mapl_flow.")

@@ -29,7 +29,3 @@ SMALL = {"tasks": TASK, "steps": 2, "samples": 4, **FAST}
 
 def varied(task, run):
     return sum(sum(call.completion_ids or ()) for call in run.calls)
-
-
-def few(algorithm):
-    return {"labelled_samples": 4} if algorithm == "marlhf" else {}

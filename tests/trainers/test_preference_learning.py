@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mapl_graphs
 from judges import answers_in, verdict
-from letter_task import FAST, LETTERS, SMALL, TASK, assert_learned, cases, few, team_of, varied
+from letter_task import FAST, LETTERS, SMALL, TASK, assert_learned, cases, team_of, varied
 from mapl_flow import Agent, Call, Feedback, InputError, Judge, Run, Store, Task, evaluate, record, train
 from mapl_flow.data.feedback.pairs import best_pairs
 from mapl_flow.jobs.rollouts import Rollouts
@@ -132,7 +132,7 @@ def test_marlhf_learns_without_showing_the_policy_the_oracle(model, store, caplo
     tasks = ["1", "2", "3", "0", "11"]
     settings = {**MARLHF, "reward_holdout": 0.2, "batch_size": 1}
     version = train("marlhf", team, tasks=tasks, steps=12, samples=16, hooks=[hook], **settings, **FAST)
-    assert len(asked) == 5 * 80
+    assert len(asked) == 5 * 16
     assert hook.metrics[0]["reward_model/accuracy"] > 0.6
     assert "held-out pairs rightly" in caplog.text
     assert_learned(team, version)
@@ -232,7 +232,7 @@ def test_every_trainer_changes_every_trainable_agent_of_every_structure(make_mod
         [*agents, Agent("c", model, max_tokens=1, frozen=True)], reward=varied
     )
     task = Task("go", messages=({"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}))
-    version = train(algorithm, team, **{**SMALL, "tasks": [task], "steps": 1, "samples": 3}, **few(algorithm))
+    version = train(algorithm, team, **{**SMALL, "tasks": [task], "steps": 1, "samples": 3})
     trained = {name: artifact for name, artifact in version.artifacts.items() if artifact.kind == "adapter"}
     changed = {
         name
@@ -245,7 +245,7 @@ def test_every_trainer_changes_every_trainable_agent_of_every_structure(make_mod
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("marlhf", few("marlhf")),
+        ("marlhf", {}),
         ("mapl", {"comparator": "previous", "iterations": 2}),
         ("mapl", {"objective": "marlhf", "iterations": 2}),
         ("collm-dc", {}),

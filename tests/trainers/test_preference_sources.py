@@ -7,11 +7,12 @@ import pytest
 
 import mapl_graphs
 from judges import answers_in, by_length, verdict
-from letter_task import LETTERS, SMALL, few, team_of, varied
+from letter_task import LETTERS, SMALL, team_of, varied
 from mapl_flow import Agent, EarlyStopping, InputError, Judge, MaplFlowError, Run, Task, train
 from mapl_flow.data.feedback.pairs import Pair
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import engine_for
+from mapl_flow.rewards.tools import tools
 from mapl_trainers.mapl import trainer
 from mapl_trainers.marlhf import MARLHF
 from mapl_trainers.objectives.preferences import usable_pairs
@@ -168,7 +169,7 @@ def test_runs_that_were_collected_before_the_first_update_are_not_made_again(
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    settings = {**SMALL, "steps": 1, **few(algorithm)}
+    settings = {**SMALL, "steps": 1}
     with monkeypatch.context() as patch:
         patch.setattr("mapl_trainers.loop.optimizer.Optimized.clip_gradient", interrupt)
         with pytest.raises(KeyboardInterrupt):
@@ -235,7 +236,7 @@ def test_a_run_that_is_too_long_to_be_valued_is_left_out_with_a_warning(make_mod
         algorithm,
         mapl_graphs.parallel(agents, reward=varied),
         **{**SMALL, "tasks": ["1", "2" * 40], "steps": 1},
-        **settings | few(algorithm),
+        **settings,
     )
     assert "4 of 8 runs are left out" in caplog.text
 
@@ -250,22 +251,21 @@ def test_a_training_keeps_its_own_verdicts_when_its_judge_is_mended(model, provi
     assert train("madpo", team_of(model, reward=mended), resume=True, **SMALL).steps == 2
 
 
-@pytest.mark.parametrize("paid", ["agent", "judge"])
-def test_marlhf_labels_no_more_runs_than_a_step_makes_if_a_call_is_paid_for(model, provider, store, paid):
-    provider.answer = lambda request: (
-        verdict(request, "AB"[answers_in(request) == sorted(answers_in(request))]) if paid == "judge" else "x"
-    )
-    reward = Judge("openai/j", "Late.", api_base=provider.url) if paid == "judge" else varied
+@pytest.mark.parametrize(("paid", "runs"), [(None, 80), ("agent", 4), ("reward", 4)])
+def test_marlhf_labels_80_runs_of_a_task_only_if_no_call_may_be_paid_for(model, provider, store, paid, runs):
     agents = [*team_of(model).agents.values(), *[provider.agent("hired")] * (paid == "agent")]
-    train("marlhf", mapl_graphs.parallel(agents, reward=reward), reward_holdout=0, **{**SMALL, "steps": 1})
-    assert len(list(store.runs())) == 2 * SMALL["samples"]
+    team = mapl_graphs.parallel(agents, reward=(lambda *_: 0) if paid == "reward" else tools)
+    task = Task("1", {"ground_truth": [{"ring": {"times": [1]}}]})
+    with pytest.raises(InputError, match="pair of runs"):
+        train("marlhf", team, **{**SMALL, "tasks": [task]})
+    assert len(list(store.runs())) == runs
 
 
 def test_marlhf_goes_on_with_peoples_pairs_when_the_new_runs_tie(model, store, caplog):
     team = team_of(model, reward=lambda task, run: 1)
     runs = {run.output: run.id for run in Rollouts(team, [Task("1")], store, "live", 4, seed=0)}
     store.add_preference(*list(runs.values())[:2])
-    assert "reward_model" in train("marlhf", team, reward_holdout=0, **SMALL | few("marlhf")).artifacts
+    assert "reward_model" in train("marlhf", team, reward_holdout=0, **SMALL).artifacts
     assert "The new runs give no pair" in caplog.text
 
 

@@ -6,12 +6,13 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from mapl_flow import Artifact, Training
+from mapl_flow import Artifact, Team, Training
 from mapl_flow.data.feedback.pairs import Ranking
+from mapl_flow.rewards.names import is_built_in
 from mapl_trainers import run_loop
 from mapl_trainers.loop.batches import check_can_sample, shuffled
 from mapl_trainers.loop.tokens import trainable_agents
-from mapl_trainers.objectives.labels import all_pairs, has_judge
+from mapl_trainers.objectives.labels import all_pairs
 from mapl_trainers.objectives.reward_models import (
     REWARD_MODEL,
     RewardModelSettings,
@@ -24,10 +25,10 @@ from mapl_trainers.objectives.reward_models import (
 PAPERS_SAMPLES = 80
 
 
-def _may_pay(training: Training) -> bool:
-    """A graph of the user's own may ask models that its team does not declare."""
-    team = training.team
-    return has_judge(training) or not (team.built_in and all(one.is_local for one in team.agents.values()))
+def _may_pay(team: Team) -> bool:
+    """A graph or a reward of the user's own may ask models that the team does not declare."""
+    is_local = team.built_in and all(agent.is_local for agent in team.agents.values())
+    return not (is_local and team.reward and is_built_in(team.reward))
 
 
 class MARLHF(RewardModelSettings):
@@ -47,7 +48,7 @@ class MARLHF(RewardModelSettings):
     def fit(self, training: Training) -> Mapping[str, Artifact]:
         check_can_sample(trainable_agents(training.team))
         base_model(training, self)
-        samples = self.labelled_samples or (self.samples if _may_pay(training) else PAPERS_SAMPLES)
+        samples = self.labelled_samples or (self.samples if _may_pay(training.team) else PAPERS_SAMPLES)
         labelling = self.model_copy(update={"samples": samples})
         by_task = all_pairs(training, labelling, self.pairs_per_task, self.rank_pairs_by)
         groups = [by_task[task] for task in shuffled(sorted(by_task), self.seed, "choose")]

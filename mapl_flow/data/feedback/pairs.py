@@ -48,7 +48,7 @@ class AnswerPair:
 def top_pairs(group: Group, k: int, by: Ranking) -> list[Pair]:
     """The k best pairs, by the winner's reward, by the gap, or spread over the rewards. Ties are no pairs."""
     every = permutations(zip(group.runs, group.rewards, strict=True), 2)
-    return _top((pair for pair in every if _are_rivals(pair[0][0], pair[1][0])), k, by)
+    return _top((pair for pair in every if _are_rivals(pair[0][0], pair[1][0])), group.rewards, k, by)
 
 
 def _are_rivals(one: Run, other: Run) -> bool:
@@ -63,23 +63,24 @@ def best_pairs(ours: Sequence[Run], theirs: Sequence[Run], k: int, by: Ranking) 
     left, right = (
         [(run, reward) for run in side if (reward := rewards[run.id]) is not None] for side in (ours, theirs)
     )
-    return _top([*product(left, right), *(() if ours is theirs else product(right, left))], k, by)
+    every = [*product(left, right), *(() if ours is theirs else product(right, left))]
+    return _top(every, (reward for _, reward in (*left, *right)), k, by)
 
 
-def _top(candidates: Iterable[Sequence[tuple[Run, float]]], k: int, by: Ranking) -> list[Pair]:
-    ordered: Iterable[Sequence[tuple[Run, float]]] = (pair for pair in candidates if pair[0][1] > pair[1][1])
-    rungs: set[float] = set()
-    # A task with n logged runs has up to n * n / 2 pairs, so only this ranking holds them all.
-    if by == "spread":
-        ordered = list(ordered)
-        rungs = _rungs(sorted({reward for pair in ordered for _, reward in pair}), k)
+def _top(
+    candidates: Iterable[Sequence[tuple[Run, float]]], rewards: Iterable[float], k: int, by: Ranking
+) -> list[Pair]:
+    ordered = (pair for pair in candidates if pair[0][1] > pair[1][1])
+    rungs = _rungs(sorted(set(rewards)), k)
     seen: Counter[tuple[float, float]] = Counter()
 
     def rank(pair: Sequence[tuple[Run, float]]) -> tuple[float, float]:
         (_, won), (_, lost) = pair
         if by == "spread":
+            if not {won, lost} <= rungs:
+                return False, won - lost
             seen[won, lost] += 1
-            return {won, lost} <= rungs, -seen[won, lost]
+            return True, -seen[won, lost]
         return (won, won - lost) if by == "winner" else (won - lost, won)
 
     return [Pair(won, lost) for (won, _), (lost, _) in nlargest(k, ordered, key=rank)]
@@ -87,7 +88,7 @@ def _top(candidates: Iterable[Sequence[tuple[Run, float]]], k: int, by: Ranking)
 
 def _rungs(rewards: Sequence[float], k: int) -> set[float]:
     """As many as k pairs can all compare, evenly spaced by rank from the lowest to the highest."""
-    gaps = (isqrt(8 * k + 1) - 1) // 2
+    gaps = max((isqrt(8 * k + 1) - 1) // 2, 1)
     return {rewards[round(i * (len(rewards) - 1) / gaps)] for i in range(gaps + 1) if rewards}
 
 
