@@ -105,9 +105,9 @@ def _listen() -> None:
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "subprocess.Popen") or not isinstance(
-        basis := active_doings.get() or None, Basis
-    ):
+    if event not in ("open", "subprocess.Popen"):
+        return
+    if not ((basis := active_doings.get()) and isinstance(basis, Basis)):
         return
     if event == "subprocess.Popen":
         command, folder = arguments[1], os.fsdecode(arguments[2] or "")

@@ -53,12 +53,13 @@ class LoggedDates:
 
     def learn(self, candidates: Sequence[Call], call: Call, normalize: Callable[[str], str] | None) -> None:
         """From a call that no change has reached, and the logged ones that it may stand for."""
-        if not (candidates and (present := _stamps(call))):
+        if not (candidates and (matches := _found(call))):
             return
+        present = [(setting, stamp[0]) for setting, stamp in matches]
         # Calls that start together may each have a date of their own, and take one another's addresses.
         logged = max(candidates, key=lambda c: (len({*present} & {*_stamps(c)}), c.address == call.address))
-        before, found = _with_their_days(_stamps(logged)), grouped(_found(call))
-        stated = _stated_days(_stamps(logged))
+        past = _stamps(logged)
+        before, stated, found = _with_their_days(past), _stated_days(past), grouped(matches)
         several = len(stated) > 1 or len(_stated_days(present)) > 1
         has_the_day = several and any(_shows(one, day, logged.started_at) for day, one in stated.items())
         for setting, stamps in _with_their_days(present).items():
