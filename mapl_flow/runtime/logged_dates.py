@@ -68,13 +68,16 @@ class LoggedDates:
             # If one of several days was the run's own, the others are examples'.
             base = setting.doubted() if has_the_day and setting.states_the_day else setting
             for (now, day), (then, its_day), one in zip(stamps, before[setting], found[setting], strict=True):
-                heard = as_heard(base, one, is_one_of_several=several)
                 # The clock may have been read for this call, for an earlier one, or when the run began.
                 moments = (logged.started_at, self._logged[then], self._run.started_at)
-                new = Reading(now, day, call.started_at)
+                olds, new = [Reading(then, its_day, at) for at in moments], Reading(now, day, call.started_at)
                 if now != then and (
                     (normalize and _says_the_same(normalize, setting, then, now))
-                    or any(is_the_clocks(heard, Reading(then, its_day, at), new) for at in moments)
+                    # Where both show the clock, the app's texts need not be searched.
+                    or is_the_clocks(base.doubted(), olds[0], new)
+                    or any(
+                        is_the_clocks(as_heard(base, one, is_one_of_several=several), o, new) for o in olds
+                    )
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then

@@ -7,6 +7,8 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
+from mapl_flow.core.process.written_texts import texts_with
+
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
@@ -98,11 +100,33 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
 def as_heard(setting: Setting, stamp: re.Match[str], *, is_one_of_several: bool) -> Setting:
     """With only the weight that its words keep, if they may be an example's."""
     text, at = stamp.string, stamp.start()
-    if _EXAMPLE.search(text, at - _PASSAGE, at):
+    if not setting.names_the_present or _EXAMPLE.search(text, at - _PASSAGE, at):
         return setting.doubted()
-    if is_one_of_several or _EXAMPLE.search(text, 0, at):
+    line = text[max(at - _PASSAGE, 0) : stamp.end()].rpartition("\n")[2]
+    masked = STAMP.sub(_MASK, line[: -len(stamp[0])])
+    said = _NAMES_THE_PRESENT.search(masked)
+    words = re.sub(r"\W*(\0.*)?$", "", said[0]) if said else ""
+    if not words or _is_spelled_out(line[line.rfind(words) :]):
+        return setting.doubted()
+    if is_one_of_several or _EXAMPLE.search(text, 0, at) or not _is_filled_in(words):
         return setting._replace(states_the_day=False)
     return setting
+
+
+@lru_cache(maxsize=1000)
+def _is_spelled_out(statement: str) -> bool:
+    return _is_written(statement, r"(?!\d)")
+
+
+@lru_cache(maxsize=1000)
+def _is_filled_in(words: str) -> bool:
+    """Whether the app has these words before a placeholder, or at the end of a string."""
+    return _is_written(words, r"[^\w.!?]*(?:[{%$]|\Z)")
+
+
+def _is_written(words: str, then: str) -> bool:
+    pattern = re.compile(r"\s+".join(map(re.escape, words.split())) + then)
+    return any(map(pattern.search, texts_with(re.split(r"\W", words)[0])))
 
 
 def passage_of(stamp: re.Match[str]) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 import re
 from datetime import UTC, datetime, timedelta, timezone
+from itertools import count
+from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -9,6 +11,9 @@ from langchain_core.messages import HumanMessage, SystemMessage
 from apps import ask, brain, chain, chat, look_up, noting, refund
 from mapl_flow import credit, record, replay
 from mapl_flow.core import records
+from mapl_flow.core.process import written_texts
+from mapl_flow.core.process.user_code import load_target
+from mapl_flow.runtime import stamps
 from mapl_flow.runtime.stamps import stamps_in
 
 THEN = datetime(2026, 3, 1, 9, 5, 7, 120, UTC)
@@ -218,6 +223,68 @@ def test_a_day_that_was_read_at_import_is_put_back_beside_an_example(lead, clock
     run, _ = logged(store, provider, saying(llm, lambda: f"{lead}\nToday is 2026-02-01."), {"input": "x"})
     clock.now = LATER
     assert not replay(saying(llm, lambda: f"{lead}\nToday is {LATER:%F}."), run).drift
+
+
+@pytest.fixture
+def app_of(llm, monkeypatch):
+    """Loads an app whose own files are the only ones that count, as this one's texts would too."""
+    monkeypatch.setattr(written_texts, "is_users_file", lambda _, file: Path(file).is_relative_to(Path.cwd()))
+    names = (f"app{n}.py" for n in count())
+
+    def load(code, prompt=""):
+        Path("prompts").mkdir(exist_ok=True)
+        Path("prompts/rule.md").write_text(prompt, "utf-8-sig")
+        (file := Path(next(names))).write_text(f"read = open('prompts/rule.md').read()[1:]\ntext = {code}")
+        text = load_target(f"{file}:text")
+        return saying(llm, lambda: text)
+
+    for name in ("_is_filled_in", "_is_spelled_out"):
+        monkeypatch.setattr(stamps, name, getattr(stamps, name).__wrapped__)
+    return load
+
+
+@pytest.mark.parametrize("edited", ["2024-06-07", LATER.strftime("%F")])
+@pytest.mark.parametrize(
+    ("code", "prompt"),
+    [
+        ("'Q: Today is DAY. Is it late?'", ""),
+        ("('Q: Today is '\n'DAY. Is it late?')\nother = 'Today is {}.'", ""),
+        ("read\nother = 'Today is {}.'", "Q: Today is DAY. Is it late?"),
+    ],
+)
+def test_an_edit_of_the_only_day_that_a_prompt_states_is_drift(
+    code, prompt, edited, app_of, clock, store, provider
+):
+    def app(day):
+        return app_of(code.replace("DAY", day), prompt.replace("DAY", day))
+
+    run, _ = logged(store, provider, app("2024-01-05"), {"input": "x"})
+    clock.now = LATER
+    assert replay(app(edited), run).drift
+    assert provider.requests[-1]["messages"][-1]["content"] == f"Q: Today is {edited}. Is it late?"
+
+
+def test_an_edited_day_in_a_prompt_from_elsewhere_is_drift(app_of, clock, store, provider, llm):
+    run, _ = logged(store, provider, saying(llm, lambda: "Today is 2024-01-05."), {"input": "x"})
+    assert replay(saying(llm, lambda: "Today is 2024-06-07."), run).drift
+    assert not replay(saying(llm, lambda: f"Today is {clock('%F')}."), run).drift
+
+
+@pytest.mark.parametrize(
+    ("code", "prompt"),
+    [
+        ("f'Today is {DAY}.'", ""),
+        ("'Today is ' + DAY", ""),
+        ("'Today is %s.' % DAY  # As in: Today is 2024-06-07.", ""),
+        ("read.replace('{{ day }}', DAY)", "**Current date:** {{ day }}"),
+    ],
+)
+def test_a_day_that_the_app_fills_in_from_a_setting_is_put_back(code, prompt, app_of, clock, store, provider):
+    def app(day):
+        return app_of(code.replace("DAY", f'"{day}"'), prompt)
+
+    run, _ = logged(store, provider, app("2024-01-05"), {"input": "x"})
+    assert (replay(app("2024-06-07"), run).drift, provider.requests) == ((), [])
 
 
 def test_the_word_example_in_a_changed_answer_does_not_change_the_day(clock, store, provider, llm):
