@@ -15,6 +15,7 @@ from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.plans import Plan, agree_on, is_api_judge
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import Reward, check_reward, reward_name
+from mapl_flow.rewards.basis import warn_of_old_look_ups
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
@@ -70,6 +71,7 @@ def score_runs(
         for run in needed.values()
         if not again and (earlier := earlier_feedback(run, name, asked_since=now()))
     }
+    warn_of_old_look_ups(known.values(), now())
     renewed = {run.id for run in ended.values() if again or name in (one.name for one in run.feedback)}
     renewed -= known.keys()
     # What the reward's earlier values decided, as in `branch`, stands or falls with the new ones.

@@ -3,11 +3,12 @@
 A score's comment has a line for each. So they are redacted, exported and deleted with it.
 """
 
+import logging
 import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache, cached_property
@@ -18,10 +19,14 @@ from mapl_flow.core.process.doings import Doings, active_doings
 from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.core.process.outside_reads import file_hash, is_state
 from mapl_flow.core.records import Feedback, Run, Task, digest
+from mapl_flow.core.tally import counted
 from mapl_flow.core.variables import holding
 from mapl_flow.rewards.names import is_built_in, reward_source
 
+logger = logging.getLogger(__name__)
+
 _ASKED = "Looked something up in a service or a database."
+_ASKED_ONCE = "Looked something up, and had a side effect."
 _READ = re.compile(r"^Read (.+) \[(\w{4}):(\w{6})\]$", re.MULTILINE)
 _WRITING = os.O_WRONLY | os.O_RDWR
 _LONGEST_NAME = 300
@@ -61,7 +66,8 @@ class Basis(Doings):
             # What has changed already is the reward's own scratch work.
             if str(Path(path).absolute()) not in _written and _mark(path) == mark
         ]
-        return "\n".join(dict.fromkeys([*lines, *[_ASKED] * self.only_looked_up])) or None
+        lines += [_ASKED if self.only_looked_up else _ASKED_ONCE] * self.looked_up
+        return "\n".join(dict.fromkeys(lines)) or None
 
 
 @contextmanager
@@ -74,7 +80,7 @@ def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[
     from mapl_flow.runtime.effects import noting_doings
 
     _listen()
-    with noting_doings(basis):
+    with noting_doings(basis, reward):
         yield basis
 
 
@@ -87,6 +93,16 @@ def is_current(given: Feedback, asked_since: datetime | None = None) -> bool:
     # A path that was redacted names no file. Nor can a file that is not on this machine give a new score.
     found = [(path, mark) for path, whole, mark in _READ.findall(given.comment) if digest(path)[:4] == whole]
     return all(_mark(path) == mark for path, mark in found if os.path.isfile(path))  # noqa: PTH113
+
+
+def warn_of_old_look_ups(reused: Iterable[Feedback], since: datetime) -> None:
+    """These cannot be renewed without repeating an effect, so that is for the user to decide."""
+    if old := sum(one.created_at < since and _ASKED_ONCE in (one.comment or "") for one in reused):
+        logger.warning(
+            "For %s, the reward looked something up that may have changed since. It was not run again, as it"
+            " also has a side effect or may be paid for. To renew the scores, run `mapl-flow score --again`.",
+            counted(old, "run"),
+        )
 
 
 def still_wins(winner: Run, loser: Run, name: str, at: datetime) -> bool:

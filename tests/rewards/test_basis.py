@@ -11,6 +11,7 @@ from contextvars import copy_context
 from dataclasses import replace
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from textwrap import indent
 from urllib.request import urlopen
@@ -167,6 +168,27 @@ def test_score_looks_a_value_up_again_and_does_not_repeat_a_post(scores, service
     assert ask() == then
 
 
+def test_score_and_a_training_say_which_look_ups_an_effect_kept_them_from_renewing(
+    scores, service, cli, store, caplog, monkeypatch
+):
+    ask = scores(f"open('sent.txt', 'a').write('x')\n{LOOK_UP}\nreturn value")
+    service.value, said = b"2", "For 2 runs, the reward looked something up that may have changed"
+    assert said in cli("score", "team.yaml").err
+
+    class Reading(Trainer):
+        def fit(self, training):
+            training.logged_runs()
+            raise StopAsyncIteration
+
+    monkeypatch.setattr("mapl_flow.training.train.load_plugin", lambda *_: Reading)
+    caplog.clear()
+    with pytest.raises(StopAsyncIteration):
+        train("reading", load_team("team.yaml"), store=store)
+    assert (said in caplog.text, Path("sent.txt").read_text()) == (True, "xx")
+    assert said not in cli("score", "team.yaml", "--again").err
+    assert (ask(), Path("sent.txt").read_text()) == ((2, 2), "xxxx")
+
+
 @pytest.mark.parametrize(("more", "then"), [("SELECT 1", (1, 0)), ("INSERT INTO seen VALUES (1)", (0, 2))])
 def test_score_asks_a_database_again_unless_the_reward_writes_there(scores, url, more, then, monkeypatch):
     """The connection was made before any reward ran, as a pool's is."""
@@ -219,6 +241,9 @@ def is_asked_again(body):
         "__import__('apps').loop.call_soon_threadsafe(int)",
         "asyncio.run_coroutine_threadsafe(__import__('apps').later, __import__('apps').loop)",
         "threading.Thread(target=__import__('apps').ended.wait).start()",
+        in_a_library("threading.Thread(target=__import__('apps').ended.wait).start()"),
+        "__import__('apps').pool.apply_async(int)",
+        in_a_library("__import__('apps').pool.apply_async(int)"),
     ],
 )
 def test_a_reward_that_looks_up_and_has_any_effect_is_not_run_again(service, effect, monkeypatch):
@@ -227,8 +252,9 @@ def test_a_reward_that_looks_up_and_has_any_effect_is_not_run_again(service, eff
         Path("audit.txt").open("a") as audit,
         closing(asyncio.new_event_loop()) as loop,
         closing(asyncio.sleep(0)) as later,
+        ThreadPool(1) as pool,
     ):
-        for name, value in {"audit": audit, "loop": loop, "later": later}.items():
+        for name, value in {"audit": audit, "loop": loop, "later": later, "pool": pool}.items():
             monkeypatch.setattr(apps, name, value, raising=False)
         try:
             assert not is_asked_again(f"{effect}\n{LOOK_UP}\nreturn value")
@@ -262,6 +288,55 @@ def test_a_log_a_temporary_file_or_a_pool_does_not_keep_a_looked_up_score_stale(
     assert is_asked_again(body)
 
 
+WORKERS = """
+import threading
+from collections import deque
+
+mails, orders, kept, stop = deque(), {}, [], threading.Event()
+
+class Outbox:
+    def __init__(self):
+        self._items = []
+
+    def add(self, item):
+        self._items += [item]
+
+    def work(self):
+        while not stop.wait(0.001):
+            batch, self._items = self._items, []
+
+def work():
+    while not stop.wait(0.001):
+        if mails or orders:
+            mails.clear()
+            orders.clear()
+
+def send(mail):
+    mails.append(mail)
+
+outbox = Outbox()
+threads = [threading.Thread(target=one, daemon=True) for one in (work, outbox.work)]
+for thread in threads:
+    thread.start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "again"),
+    [("send(1)", False), ("orders[1] = 1", False), ("outbox.add(1)", False), ("kept.append(1)", True)],
+)
+def test_a_reward_that_leaves_work_to_a_polling_thread_is_not_run_again(service, step, again):
+    Path("r.py").write_text(WORKERS + REWARD + indent(f"{step}\n{LOOK_UP}\nreturn value", "    "))
+    reward = load_reward("r.py:reward", Path.cwd())
+    try:
+        given = score(reward, Run("id", "app", Task("x")))
+    finally:
+        reward.__globals__["stop"].set()
+        for thread in reward.__globals__["threads"]:
+            thread.join()
+    assert (given.value, is_current(given, given.created_at + timedelta(1))) == (1, not again)
+
+
 @pytest.mark.parametrize("at_once", [False, True])
 def test_a_file_that_another_scoring_has_opened_and_kept_is_an_effect(service, at_once):
     kept = []
@@ -277,7 +352,7 @@ def test_a_file_that_another_scoring_has_opened_and_kept_is_an_effect(service, a
 
     given = [score(reward, Run("id", "app", Task(text))) for text in ("opens", "writes")[at_once:]][-1]
     kept[0].close()
-    assert (given.value, given.comment) == (1, None)
+    assert (given.value, is_current(given, given.created_at + timedelta(1))) == (1, True)
 
 
 def test_a_thread_that_outlives_its_reward_adds_nothing_to_that_ones_notes():

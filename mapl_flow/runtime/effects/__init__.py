@@ -47,8 +47,7 @@ def effect_wrappers() -> Wrappers:
 
 
 @contextmanager
-def noting_doings(doings: Doings) -> Iterator[None]:
-    """Around a reward."""
+def noting_doings(doings: Doings, reward: Any) -> Iterator[None]:
     with _wrapping:
         _watch_rewards()
     began = time.monotonic()
@@ -57,8 +56,8 @@ def noting_doings(doings: Doings) -> Iterator[None]:
         with holding(active_doings, doings):
             yield
     finally:
-        if doings.looked_up and files.is_kept_open_since(began):
-            doings.had_effect = True
+        if doings.looked_up and not doings.had_effect:
+            doings.had_effect = files.is_kept_open_since(began) or pollers.may_feed_a_poller(reward)
         doings.end()
 
 

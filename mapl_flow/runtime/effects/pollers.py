@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.callers import guarding, is_apps, judge
-from mapl_flow.runtime.effects.polling_code import ADDING, Polling, polling_of
+from mapl_flow.runtime.effects.polling_code import ADDING, Polling, leads_to, polling_of
 from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
 from mapl_flow.runtime.run_threads import guarded_threads, leave_run, on_guarded_work, queues_taken_from
@@ -173,12 +173,23 @@ def _going() -> dict[threading.Thread, _Poller]:
     return {thread: one for thread, one in known if one and (thread.is_alive() or not thread.ident)}
 
 
-def _watch() -> None:
+def _all_going() -> Collection[_Poller]:
     with _lock:
         for thread in threading.enumerate():
             if thread not in _pollers:
                 _pollers[thread] = _Poller(polling) if (polling := polling_of(thread)) else None
-        places = [(*place, one) for one in _going().values() for place in one.polling.places]
+        return _going().values()
+
+
+def may_feed_a_poller(reward: Any) -> bool:
+    """Told from its code, as a reward also runs beside live traffic, where no list may be slowed."""
+    places = [place for one in _all_going() for place in one.polling.takes]
+    return bool(places) and leads_to(reward, places)
+
+
+def _watch() -> None:
+    with _lock:
+        places = [(*place, one) for one in _all_going() for place in one.polling.places]
         if places and not _places:
             _places[:] = places
             for kind, methods in _ORIGINALS.items():

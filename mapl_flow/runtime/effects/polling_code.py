@@ -4,7 +4,7 @@ import ast
 import inspect
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from mapl_flow.core.process.code_text import path_of, text_of
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.fingerprints import fingerprint, is_users_file
 
 ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
 _FILLING = (*ADDING, "add", "update", "setdefault")
@@ -32,8 +32,8 @@ class Polling(NamedTuple):
     rests: set[tuple[CodeType, int]]
     # For each loop that waits and has no end of its own: whether nobody has stopped it yet.
     endless: list[Callable[[], bool]]
-    # Whether it takes from a list, a deque, a dictionary or a set.
-    takes: bool = False
+    # As `places`, with the dictionaries and sets that it takes from.
+    takes: tuple[tuple[dict[str, Any], str], ...] = ()
     # Whether its function was given something that may be one run's, such as an order's id.
     has_data: bool = False
 
@@ -83,8 +83,29 @@ def polling_of(thread: threading.Thread) -> Polling | None:
         and id(holder[key]) not in map(id, filled)
     ]
     lists = [(holder, key) for holder, key in taken if issubclass(type(holder[key]), list | deque)]
-    found = found._replace(places=lists, takes=bool(taken), has_data=bool(data))
+    found = found._replace(places=lists, takes=tuple(taken), has_data=bool(data))
     return found if found.endless or (taken and (found.rests or repeats)) else None
+
+
+def leads_to(work: Any, places: Sequence[tuple[dict[str, Any], str]]) -> bool:
+    """Whether its code can get at any of these. A worker may swap its list, so the holder counts too."""
+    reached = []
+
+    def note(one: Any) -> bool | None:
+        is_function = type(one) is FunctionType
+        own: Any = one.__globals__ if is_function else None
+        with suppress(AttributeError):
+            own = own or object.__getattribute__(one, "__dict__")
+        for holder, key in places:
+            if one is holder.get(key) or (
+                own is holder and (not is_function or key in one.__code__.co_names)
+            ):
+                reached.append(one)
+                return True
+        return None
+
+    fingerprint(work, known=note)
+    return bool(reached)
 
 
 def _is_data(value: Any) -> bool:

@@ -32,7 +32,7 @@ def _within(doings: Doings, work: Method, /, *arguments: Any, **options: Any) ->
 
 
 def _start(original: Method, thread: threading.Thread) -> None:
-    if (doings := (own := _rewards_own()) or _unknown_librarys()) and not thread.ident:
+    if (doings := _rewards_own() or _unknown_librarys()) and not thread.ident:
         body = thread.run
 
         def run(_: threading.Thread) -> None:
@@ -40,9 +40,7 @@ def _start(original: Method, thread: threading.Thread) -> None:
             _within(doings, body)
 
         vars(thread)["run"] = MethodType(run, thread)
-        # A library's may well serve the whole process.
-        if own:
-            doings.started.append(lambda: not thread.is_alive())
+        doings.started.append(lambda: not thread.is_alive())
     original(thread)
 
 
@@ -82,7 +80,7 @@ def _put(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> An
 
 
 def _hand_over(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    if doings := _rewards_own():
+    if doings := _rewards_own() or _unknown_librarys():
         doings.had_effect = True
     return original(*arguments, **options)
 
@@ -96,6 +94,7 @@ WRAPPERS: dict[str, Method] = {
     "concurrent.futures.process: ProcessPoolExecutor: submit": _hand_over,
     "multiprocessing.process: BaseProcess: start": _hand_over,
     "multiprocessing.connection: Connection: send send_bytes": _hand_over,
-    "multiprocessing.pool: Pool: apply_async map map_async starmap starmap_async imap"
+    # `run_threads` gives `ThreadPool` methods of its own.
+    "multiprocessing.pool: Pool ThreadPool: apply_async map map_async starmap starmap_async imap"
     " imap_unordered": _hand_over,
 }
