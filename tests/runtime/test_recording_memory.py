@@ -1,10 +1,13 @@
 import gc
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 from itertools import count
+from multiprocessing import get_context
+from unittest.mock import patch
 
 import apps
 from held_memory import growth, held, tracing
-from mapl_flow import record
+from mapl_flow import Store, record
 from outages import APP, until
 
 RUNS = 20
@@ -12,9 +15,16 @@ RUNS = 20
 MOST_BYTES_A_RUN = 600
 
 
-def test_a_process_that_records_keeps_nothing_of_its_runs(store, monkeypatch):
-    monkeypatch.setattr("mapl_flow.runtime.record._NEWEST_IDS", 10)
-    numbers, leaked = count(), []
+def test_a_process_that_records_keeps_nothing_of_its_runs():
+    """In a process of its own, as threads that earlier tests have left would count too."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as other:
+        usual, leaking = other.submit(bytes_held).result()
+    assert growth(usual) < RUNS * MOST_BYTES_A_RUN < growth(leaking)
+
+
+@patch("mapl_flow.runtime.record._NEWEST_IDS", 10)
+def bytes_held():
+    store, numbers, leaked = Store(), count(), []
 
     def serve(leak=0):
         for i in (next(numbers) for _ in range(RUNS)):
@@ -36,7 +46,8 @@ def test_a_process_that_records_keeps_nothing_of_its_runs(store, monkeypatch):
             leaking = [usual[-1], *(serve(leak=3 * MOST_BYTES_A_RUN) for _ in range(3))]
     finally:
         recording.stop()
-    assert growth(usual) < RUNS * MOST_BYTES_A_RUN < growth(leaking)
+        store.close()
+    return usual, leaking
 
 
 def test_a_graphs_state_is_freed_when_its_run_ends(store):
