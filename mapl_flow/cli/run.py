@@ -37,9 +37,13 @@ def run(
     resume: Annotated[
         bool, Option("--resume", help="Take the runs that are finished from the store, and make the others.")
     ] = False,
+    again: Annotated[
+        bool,
+        Option("--again", help="With --resume, also start over the runs that may have had side effects."),
+    ] = False,
 ) -> None:
     """Run a team, score its runs and record them."""
-    from mapl_flow.jobs.resume import score_unscored, stored_runs
+    from mapl_flow.jobs.resume import score_unscored, stored_runs, warn_of_unfinished
     from mapl_flow.jobs.rollouts import Rollouts
     from mapl_flow.rewards.renaming import adopt_old_scores
     from mapl_flow.runtime.background import awaiting_background
@@ -48,6 +52,8 @@ def run(
 
     if (text is None) == (tasks is None) or (tasks and field):
         raise InputError("Give either --input TEXT, with any --field, or --tasks FILE.")
+    if again and not resume:
+        raise InputError("--again goes with --resume. Without that, every task is run again.")
     opened = job.opened
     team = with_reward(mapl_flow.load_team(team_file, version=version, store=opened), job.reward)
     chosen = choice.read(tasks, team.name, opened) or [_typed_task(text or "", field or [])]
@@ -62,7 +68,7 @@ def run(
         team, chosen, opened, "live", samples, job.seed, None, job.concurrency, fingerprint=made_by
     )
     tally, total = Tally(), len(chosen) * samples
-    stored = stored_runs(runs) if resume else {}
+    stored = stored_runs(runs, again=again) if resume else {}
     if resume:
         oldest = min((one.started_at for one in stored.values()), default=None)
         since = f", the oldest from {minute(oldest)}" if oldest else ""
@@ -70,7 +76,7 @@ def run(
     reused = {one.id for one in stored.values()}
 
     def way_on() -> str:
-        done = max(tally.runs - tally.failed, len(stored))
+        done = max(tally.runs - tally.failed, sum(one.status == "ok" for one in stored.values()))
         return (
             f"{done:,} of {total:,} runs are finished and stored. Repeat the command with --resume to go on."
         )
@@ -85,6 +91,7 @@ def run(
                 _show(one, whole=tasks is None)
     # The runs that were left going have been handed over only now.
     job.opened.writer.secure()
+    warn_of_unfinished(runs, stored.values())
     if tally.failed == total:
         raise MaplFlowError(tally.problems()[0])
     tally.warn()

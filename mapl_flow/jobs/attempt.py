@@ -36,6 +36,11 @@ OnRun = Callable[[Run], None]
 _UNREAD = "The graph returns a stream, which nothing reads here. Let its last node read it unless is_live()."
 
 
+def can_act(team: Team) -> bool:
+    """Whether its live runs may have side effects. Those of a node's own code are in no log."""
+    return not team.built_in or any(agent.tools for agent in team.agents.values())
+
+
 @dataclass(eq=False)
 class Attempt:
     """One run that a job is to make. A subclass says how the graph is invoked."""
@@ -55,6 +60,10 @@ class Attempt:
     @property
     def purpose(self) -> Origin:
         return self.origin
+
+    @property
+    def may_have_effects(self) -> bool:
+        return not self.sandbox and can_act(self.team)
 
     async def play(self, config: RunnableConfig) -> None:
         raise NotImplementedError
@@ -166,7 +175,9 @@ class _LiveRecorder(_AttemptRecorder):
 
 
 class Workers(Protocol):
-    def runs(self, attempts: Iterable[Attempt], concurrency: int) -> Generator[list[Ended], None, None]: ...
+    def runs(
+        self, attempts: Iterable[Attempt], concurrency: int, store: Store | None
+    ) -> Generator[list[Ended], None, None]: ...
 
 
 active_pool: ContextVar[Workers | None] = ContextVar("mapl_flow_pool", default=None)

@@ -26,7 +26,7 @@ def run_job(
     A run that a cap cuts short is not given: the job raises `CapError` once the others have ended.
     """
     if pool := active_pool.get():
-        ends = _stored(pool.runs(attempts, concurrency), store, redact)
+        ends = _stored(pool.runs(attempts, concurrency, store), store, redact)
     else:
         ends = LocalJob(store, redact, Signs()).runs(attempts, concurrency)
     early: dict[int, Run] = {}

@@ -182,11 +182,14 @@ class LocalJob:
                     if not (spent.stopped and attempt.run):
                         self._take_failure(attempt, error)
                 run = await self._finish(attempt, spent)
-            is_kept = not spent.stopped or _was_paid_for(run)
+            is_kept = not spent.stopped or _has_cost_anything(attempt, run)
             stored = writer.submit(run, self._redact) if writer and is_kept else None
         except asyncio.CancelledError:
             if attempt.run:
-                self._keep_what_was_paid_for(attempt.outcome(self._store, None))
+                self._keep_what_was_paid_for(attempt, attempt.outcome(self._store, None))
+            elif attempt.may_have_effects:
+                # Its thread goes on. It stays expected, so that `run --resume` knows of it.
+                started.clear()
             raise
         finally:
             if writer and started:
@@ -209,7 +212,7 @@ class LocalJob:
             if attempt.team.reward:
                 if attempt.origin == "live":
                     # A judge may take long, and `run --resume` must not pay for the answers again.
-                    self._keep_what_was_paid_for(run)
+                    self._keep_what_was_paid_for(attempt, run)
                 with suppress(CapError):
                     run = replace(run, feedback=(await self._score(attempt.team.reward, run),))
         if run.status in ("ok", "interrupted") and not spent.stopped:
@@ -226,8 +229,8 @@ class LocalJob:
         if new and isinstance(error, UnreachableError):
             self._signs.unreachable = error
 
-    def _keep_what_was_paid_for(self, run: Run) -> None:
-        if self._store and _was_paid_for(run):
+    def _keep_what_was_paid_for(self, attempt: Attempt, run: Run) -> None:
+        if self._store and _has_cost_anything(attempt, run):
             self._store.writer.offer(run, self._redact)
 
     async def _score(self, reward: Reward, run: Run) -> Feedback:
@@ -241,5 +244,7 @@ class LocalJob:
         return feedback
 
 
-def _was_paid_for(run: Run) -> bool:
-    return any(call.status == "ok" for call in run.calls)
+def _has_cost_anything(attempt: Attempt, run: Run) -> bool:
+    """A node of the user's may have had a side effect before any call."""
+    may_have_acted = attempt.may_have_effects and not attempt.team.built_in
+    return may_have_acted or any(call.status == "ok" for call in run.calls)

@@ -1,23 +1,32 @@
 """Going on with a job that stopped: which of its runs are in the store, and the rewards that they lack."""
 
+import logging
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import in_pages
+from mapl_flow.jobs.attempt import can_act
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import reward_name
-from mapl_flow.store.earlier_runs import Finished, finished_runs
+from mapl_flow.store.earlier_runs import Finished, finished_runs, unfinished_runs
 from mapl_flow.teams.edits import edits_shown_by, edits_since, listed
+from mapl_flow.teams.team import Team
+
+logger = logging.getLogger(__name__)
 
 
-def stored_runs(job: Rollouts) -> dict[int, Run]:
+def stored_runs(job: Rollouts, *, again: bool) -> dict[int, Run]:
     """By their places in the job, without their calls, and with no feedback but that of the job's reward.
 
     With a seed, a run is that of one sample. With none, a task's samples are alike, so its newest runs do.
+    Unless `again`, a run that did not finish keeps its place too, if it may have had a side effect.
     """
     # A key in a task is taken out before it is stored, which gives it another id.
     cleaner = Cleaner()
@@ -27,6 +36,8 @@ def stored_runs(job: Rollouts) -> dict[int, Run]:
         seeds = {seed for _, seed in job.draws()}
         found = {task: [run for run in runs if run.seed in seeds] for task, runs in found.items()}
     found = _of_this_team(job, found)
+    for task, run in () if again else _not_to_repeat(job, set(ids.values())):
+        found.setdefault(task, []).append(run)
     if job.seed is None:
         wanted = Counter(ids[task.id] for task, _ in job.draws())
         newest = {task: [run.id for run in runs[: wanted[task]]] for task, runs in found.items()}
@@ -41,6 +52,34 @@ def stored_runs(job: Rollouts) -> dict[int, Run]:
         for place, (run, (task, _)) in enumerate(zip(taken, job.draws(), strict=True))
         if run
     }
+
+
+def _not_to_repeat(job: Rollouts, tasks: set[str]) -> Iterator[tuple[str, Finished]]:
+    """Whether the team has been edited since does not matter, as the effect stays."""
+    team = job.team
+    ids = unfinished_runs(job.store, team.name, team.version_name, tasks) if can_act(team) else []
+    for page in in_pages(ids):
+        for run in job.store.by_id(page).values():
+            # An abandoned run has lost its calls.
+            if run.seed is not None and (not team.built_in or run.status == "abandoned" or _tools(run, team)):
+                yield run.task.id, Finished(run.id, run.seed, ())
+
+
+def _tools(run: Run, team: Team) -> set[str]:
+    return {call.tool for call in run.calls if call.tool and not is_lookup(call)} - team.safe_tools
+
+
+def warn_of_unfinished(job: Rollouts, stored: Iterable[Run]) -> None:
+    if not (left := [run.id for run in stored if run.status not in ("ok", "interrupted")]):
+        return
+    whole = (run for page in in_pages(left) for run in job.store.by_id(page).values())
+    tools = ", ".join(sorted({tool for run in whole for tool in _tools(run, job.team)}))
+    logger.warning(
+        "Not made again, so that no side effect is repeated: %s that stopped part of the way%s. "
+        "To start each over, with its side effects, add --again.",
+        counted(len(left), "run"),
+        tools and f", after calls of {tools}",
+    )
 
 
 def _of_this_team(job: Rollouts, found: dict[str, list[Finished]]) -> dict[str, list[Finished]]:

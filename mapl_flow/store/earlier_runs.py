@@ -14,6 +14,7 @@ from mapl_flow.store.run_rows import read_runs, rows_with
 
 # A common task may have been logged a million times.
 _NEWEST = 10
+_FINISHED = ("ok", "interrupted")
 
 
 class Finished(NamedTuple):
@@ -32,7 +33,7 @@ def finished_runs(store: Store, team: str, version: str, tasks: Collection[str])
     query = select(runs.task, runs.id, runs.seed, runs.start).filter_by(
         team=team, version=version, origin="live"
     )
-    query = query.where(runs.status.in_(("ok", "interrupted")), runs.seed.is_not(None))
+    query = query.where(runs.status.in_(_FINISHED), runs.seed.is_not(None))
     store.writer.flush()
     with store.database.transaction() as connection:
         newest = rows_in(connection, query.order_by(runs.serial.desc()), runs.task, tasks)
@@ -41,6 +42,15 @@ def finished_runs(store: Store, team: str, version: str, tasks: Collection[str])
     return grouped(
         (task, Finished(run, seed, tuple(lists.get_within(made_by)))) for task, run, seed, made_by in rows
     )
+
+
+def unfinished_runs(store: Store, team: str, version: str, tasks: Collection[str]) -> list[str]:
+    """The ids of the live runs that jobs began on these tasks and did not finish, newest first."""
+    runs = tables.runs.c
+    query = select(runs.id).filter_by(team=team, version=version, origin="live")
+    query = query.where(runs.status.not_in(_FINISHED), runs.seed.is_not(None))
+    with store.database.transaction() as connection:
+        return [row.id for row in rows_in(connection, query.order_by(runs.serial.desc()), runs.task, tasks)]
 
 
 def runs_with_tools(store: Store, team: str, tasks: Collection[str]) -> dict[str, list[Run]]:

@@ -90,7 +90,11 @@ def test_the_live_runs_of_a_killed_worker_are_made_again_only_on_request_if_they
     command = ("run", "team.yaml", "--input", "t5", "--json")
     stopped = cli(*command, "--ray", address)
     assert (stopped.code, len(provider.requests), "with --resume" in stopped.err) == (1, 2, True)
-    assert [run["status"] for run in cli(*command, "--resume").lines] == ["ok"]
+    assert ([run["status"] for run in cli(*command, "--resume").lines], len(provider.requests)) == (
+        ["abandoned"],
+        2,
+    )
+    assert [run["status"] for run in cli(*command, "--resume", "--again").lines] == ["ok"]
 
 
 def test_workers_share_one_cap_and_the_job_can_be_resumed(address, provider, store, cli):

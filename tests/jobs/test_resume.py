@@ -1,5 +1,6 @@
 """`run --resume`. Calls are counted where they arrive, at the provider."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ from mapl_flow.core.process.plugins import plugin_names
 from mapl_flow.core.records import new_id
 from mapl_flow.store import tables
 from mapl_flow.teams.edits import edits_shown_by, edits_since, team_fingerprint
-from provider import error
+from provider import calls_to, error
 
 RUN = ("run", "team.yaml", "--tasks", "tasks.txt", "--json")
 
@@ -89,6 +90,94 @@ def test_only_missing_samples_and_failed_runs_are_made(provider, cli, seed):
     second = cli(*RUN, *seed, "--samples", 2, "--resume")
     assert asked(provider)[0] == {"new": 2, keyed: 1, "a": 3, "fails": 2}
     assert [second.lines[i]["id"] for i in (4, 2)] == [first.lines[i]["id"] for i in (0, 2)]
+
+
+PAYING = """
+import os, signal, time
+from langgraph.graph import StateGraph
+from mapl_flow import Agent
+
+def pay(order: str) -> str:
+    "Pay."
+    with open("paid.txt", "a") as file:
+        file.write(order + " ")
+    if order == "b" and (stop := os.environ.get("STOP")):
+        os.kill(os.getpid(), getattr(signal, stop))
+        time.sleep(2)
+    return order
+
+def graph():
+    clerk = Agent("clerk", "openai/agent", api_base=os.environ["URL"], max_retries=0)
+    steps = [pay, ("tell", lambda order: clerk.invoke(order).text)]
+    return StateGraph(str).add_sequence(steps).add_edge("__start__", "pay").compile()
+"""
+
+
+@pytest.fixture
+def paying(request, provider, monkeypatch):
+    """Each run pays, and then asks a model. Gives how many calls a run makes."""
+    Path("shop.py").write_text(PAYING)
+    monkeypatch.setenv("URL", provider.url)
+    write_files(provider, "abc", tools=["shop.py:pay"])
+    if request.param == "node":
+        Path("team.yaml").write_text("name: t\ngraph: shop.py:graph\n")
+
+    def answer(request):
+        last = request["messages"][-1]
+        if request.get("tools") and last["role"] == "user":
+            return calls_to(("pay", {"order": last["content"]}))
+        return error(400) if last["content"] == "b" and "FAIL" in os.environ else "Paid."
+
+    provider.answer = answer
+    return 2 if request.param == "tool" else 1
+
+
+@pytest.mark.parametrize(
+    ("paying", "stop", "seed"),
+    [
+        ("tool", "cap", ()),
+        ("node", "cap", ("--seed", "1")),
+        ("tool", "error", ("--seed", "1")),
+        ("node", "error", ()),
+        ("node", "SIGINT", ()),
+        ("tool", "SIGKILL", ()),
+    ],
+    indirect=["paying"],
+)
+def test_a_resume_repeats_a_side_effect_only_with_again(paying, stop, seed, cli, monkeypatch):
+    command = (*RUN, *seed, "--concurrency", "1")
+    with monkeypatch.context() as first:
+        if stop == "cap":
+            cli(*command, "--limit", 1)
+            cli(*command, "--resume", "--max-calls", paying - 1)
+        elif stop == "error":
+            first.setenv("FAIL", "1")
+            cli(*command, "--limit", 2)
+        else:
+            first.setenv("STOP", stop)
+            subprocess.run([sys.executable, "-m", "mapl_flow", *command], capture_output=True, check=False)
+    assert Path("paid.txt").read_text() == "a b "
+
+    resumed = cli(*command, "--resume")
+    assert ([run["status"] == "ok" for run in resumed.lines], "add --again" in resumed.err) == (
+        [True, False, True],
+        True,
+    )
+    assert Path("paid.txt").read_text() == "a b c "
+    for more in (["--again"], []):
+        assert [run["status"] for run in cli(*command, "--resume", *more).lines] == ["ok"] * 3
+    assert Path("paid.txt").read_text() == "a b c b "
+
+
+def test_a_run_that_called_only_safe_tools_is_made_again(provider, cli):
+    Path("tools.py").write_text(TOOL)
+    write_files(provider, ["a"], tools=["tools.py:look_up"], safe_tools=["look_up"])
+    provider.answer = lambda request: (
+        error(400) if request["messages"][1:] else calls_to(("look_up", {"word": "a"}))
+    )
+    assert cli(*RUN).lines[0]["status"] == "failed"
+    provider.answer = lambda _: "ok"
+    assert cli(*RUN, "--resume").json["status"] == "ok"
 
 
 def test_a_reward_that_failed_is_tried_again(provider, cli):

@@ -11,18 +11,19 @@ import socket
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from mapl_flow.core.caps import Meter, active_meter
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
-from mapl_flow.core.records import new_id
+from mapl_flow.core.records import Run, Task, new_id
 from mapl_flow.jobs.attempt import Attempt, Ended
 from mapl_flow.jobs.loop import Signs
 from mapl_flow.jobs.ray.ledger import shared
 from mapl_flow.jobs.ray.shipping import Parcel, identity, pack
 from mapl_flow.jobs.ray.worker import Outcome, Worker
+from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ _MOST_TRIES = 3
 _START_SECONDS = 300
 _LOST = (
     "The runs of a lost Ray worker were not made again, as they may have had side effects. "
-    "The finished runs are stored. To make the others from their start, repeat the command with --resume."
+    "The finished runs are stored. To go on, repeat the command with --resume."
 )
 
 
@@ -41,7 +42,8 @@ class _Share:
 
     first: int
     arguments: tuple[Any, ...]
-    may_have_effects: bool
+    # What is stored, if the worker is lost, of those that may have side effects.
+    if_lost: list[Run]
     tries: int = 0
 
 
@@ -74,15 +76,17 @@ class Pool:
         if self._is_ours:
             self._ray.shutdown()
 
-    def runs(self, attempts: Iterable[Attempt], concurrency: int) -> Generator[list[Ended], None, None]:
+    def runs(
+        self, attempts: Iterable[Attempt], concurrency: int, store: Store | None
+    ) -> Generator[list[Ended], None, None]:
         """Each share's runs as it ends, with their places among `attempts`."""
         if not self._size:
             raise InputError("The Ray cluster has no machine with a CPU or a GPU to run on.")
         with shared(active_meter.get()) as meter:
-            yield from self._spread(self._shares(iter(attempts), concurrency), concurrency, meter)
+            yield from self._spread(self._shares(iter(attempts), concurrency), concurrency, meter, store)
 
     def _spread(
-        self, shares: Iterator[_Share], concurrency: int, meter: Meter | None
+        self, shares: Iterator[_Share], concurrency: int, meter: Meter | None, store: Store | None
     ) -> Iterator[list[Ended]]:
         signs = Signs()
         waiting = deque(islice(shares, 1))
@@ -94,6 +98,9 @@ class Pool:
             while busy or (waiting and not error):
                 while self._idle and waiting and not error and len(busy) < concurrency:
                     worker, share = self._idle.popleft(), waiting.popleft()
+                    if store:
+                        for run in share.if_lost:
+                            store.writer.expect(run)
                     busy[worker.run.remote(signs, meter, *share.arguments)] = worker, share
                     waiting.extend(islice(shares, not waiting))
                 since = time.monotonic() if busy else since
@@ -107,13 +114,17 @@ class Pool:
                         continue
                     worker, share = busy.pop(ended)
                     if not (outcome := self._take_outcome(ended, worker, share)):
-                        if share.may_have_effects:
+                        if share.if_lost:
+                            yield [(None, run) for run in share.if_lost]
                             error = error or MaplFlowError(_LOST)
                         else:
                             waiting.appendleft(share)
                         continue
                     signs.add(outcome.signs)
                     yield [(None if at is None else share.first + at, run) for at, run in outcome.runs]
+                    if store:
+                        for run in share.if_lost:
+                            store.writer.forget(run.id)
                     error = error or outcome.error or (signs.hopeless if waiting else None)
             if error:
                 raise error
@@ -135,8 +146,8 @@ class Pool:
                 teams = [sent[identity(one.team)] for one in own]
                 made = Parcel.of([(key, one.maker()) for one, (_, key, _) in zip(own, teams, strict=True)])
                 parcels = {key: parcel for _, key, parcel in teams}
-                effects = any(map(_may_have_effects, own))
-                yield _Share(first, (made, list(parcels), *parcels.values()), effects)
+                if_lost = [_as_lost(one) for one in own if one.may_have_effects]
+                yield _Share(first, (made, list(parcels), *parcels.values()), if_lost)
                 first += len(own)
 
     def _start(self, needs: dict[str, int]) -> None:
@@ -173,16 +184,17 @@ class Pool:
                 raise MaplFlowError(
                     f"{_MOST_TRIES} Ray workers failed on the same runs: {_last_line(error)}"
                 ) from None
-            again = "" if share.may_have_effects else ", and its runs are made again"
+            again = "" if share.if_lost else ", and its runs are made again"
             logger.warning("A Ray worker was lost%s. %s", again, _last_line(error))
             return None
         self._idle.append(worker)
         return outcome
 
 
-def _may_have_effects(attempt: Attempt) -> bool:
-    team = attempt.team
-    return not attempt.sandbox and (not team.built_in or any(agent.tools for agent in team.agents.values()))
+def _as_lost(attempt: Attempt) -> Run:
+    team, why = attempt.team, "Its Ray worker ended before it did."
+    run = Run(new_id(), team.name, Task(""), team.version_name, attempt.origin, "abandoned", why)
+    return attempt.labelled(replace(run, seed=attempt.seed))
 
 
 def _connect(ray: Any, address: str) -> None:
