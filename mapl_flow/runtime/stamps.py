@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import date, datetime, timedelta, timezone, tzinfo
+from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
@@ -40,6 +41,7 @@ _STATES_THE_DAY = re.compile(
 )
 _BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
 _EXAMPLE = re.compile(r"(?i)example(?!\.\w)|\be\.g\.|for instance|few.shot|例|예시")
+_PLACEHOLDER = re.compile(r"\$?\{+[\w\s.:%|()'-]*\}+|%(?:\(\w+\)|-)?[A-Za-z]|\$[A-Za-z_]+")
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _MASK = "\0"
 _BEFORE, _AFTER, _PHRASE, _PASSAGE = 16, 8, 48, 200
@@ -102,31 +104,46 @@ def as_heard(setting: Setting, stamp: re.Match[str], *, is_one_of_several: bool)
     text, at = stamp.string, stamp.start()
     if not setting.names_the_present or _EXAMPLE.search(text, at - _PASSAGE, at):
         return setting.doubted()
-    line = text[max(at - _PASSAGE, 0) : stamp.end()].rpartition("\n")[2]
-    masked = STAMP.sub(_MASK, line[: -len(stamp[0])])
-    said = _NAMES_THE_PRESENT.search(masked)
-    words = re.sub(r"\W*(\0.*)?$", "", said[0]) if said else ""
-    if not words or _is_spelled_out(line[line.rfind(words) :]):
+    before, after = text[:at].rpartition("\n")[2], text[at:].partition("\n")[0]
+    said = _NAMES_THE_PRESENT.search(STAMP.sub(_MASK, before[-_PASSAGE:]))
+    if not (words := re.sub(r"\W*(\0.*)?$", "", said[0]) if said else ""):
         return setting.doubted()
-    if is_one_of_several or _EXAMPLE.search(text, 0, at) or not _is_filled_in(words):
+    # Up to its date, as the time differs with each call.
+    statement = (before + after)[before.rfind(words) :][:_PASSAGE]
+    day = next((one for one in STAMP.finditer(statement) if one["date"]), None) or STAMP.search(statement)
+    if not day or _is_spelled_out(statement[: day.end()]):
+        return setting.doubted()
+    if is_one_of_several or _EXAMPLE.search(text, 0, at):
         return setting._replace(states_the_day=False)
-    return setting
+    line = _bare(before + after)
+    is_filled_in = any(fnmatchcase(line, one) for one in _lines_that_fill_in(words))
+    return setting if is_filled_in else setting._replace(states_the_day=False)
 
 
 @lru_cache(maxsize=1000)
 def _is_spelled_out(statement: str) -> bool:
-    return _is_written(statement, r"(?!\d)")
+    pattern = re.compile(r"\s+".join(map(re.escape, statement.split())) + r"(?!\d)")
+    return any(map(pattern.search, texts_with(re.split(r"\W", statement)[0])))
 
 
 @lru_cache(maxsize=1000)
-def _is_filled_in(words: str) -> bool:
-    """Whether the app has these words before a placeholder, or at the end of a string."""
-    return _is_written(words, r"[^\w.!?]*(?:[{%$]|\Z)")
+def _lines_that_fill_in(words: str) -> set[str]:
+    """The app's lines that have a placeholder after these words. Any other placeholder becomes `*`."""
+    filled = re.compile(rf"({re.escape(words)})[^\w.!?\0]*\0(?:\W|\b(?:at|on|T)\b)*")
+    found = set()
+    for text in texts_with(re.split(r"\W", words)[0]):
+        for line in (_PLACEHOLDER.sub(_MASK, one) for one in text.splitlines() if words in one):
+            if filled.search(line):
+                # In YAML or JSON, a key comes first.
+                forms = (line, re.sub(r"^\W*\w+\W?\s?[:=]", "", line))
+                own = (filled.sub(r"\1 ", one) for one in forms if words in one)
+                found |= {"*".join(map(_bare, one.split(_MASK))) for one in own}
+    return found
 
 
-def _is_written(words: str, then: str) -> bool:
-    pattern = re.compile(r"\s+".join(map(re.escape, words.split())) + then)
-    return any(map(pattern.search, texts_with(re.split(r"\W", words)[0])))
+def _bare(text: str) -> str:
+    """Its words, without its stamps and what joins those."""
+    return re.sub(r"\b(?:at|on|T|Z)\b|\W", "", STAMP.sub(" ", text))
 
 
 def passage_of(stamp: re.Match[str]) -> tuple[str, ...]:

@@ -182,9 +182,9 @@ def test_a_present_that_was_read_at_import_needs_no_set_up(
         "今天是",
     ],
 )
-def test_a_replay_takes_place_on_the_day_that_its_run_was_told(words, clock, store, provider, llm):
-    run, sent = logged(store, provider, saying(llm, lambda: f"{words} 2020-01-05"), {"input": "x"})
-    assert not replay(saying(llm, lambda: f"{words} 2020-01-12"), run, resample="rule").drift
+def test_a_replay_takes_place_on_the_day_that_its_run_was_told(words, app_of, clock, store, provider):
+    run, sent = logged(store, provider, app_of(f"{words!r} + str(' 2020-01-05')"), {"input": "x"})
+    assert not replay(app_of(f"{words!r} + str(' 2020-01-12')"), run, resample="rule").drift
     assert [request["messages"][-1]["content"] for request in provider.requests] == sent
 
 
@@ -232,13 +232,13 @@ def app_of(llm, monkeypatch):
     names = (f"app{n}.py" for n in count())
 
     def load(code, prompt=""):
-        Path("prompts").mkdir(exist_ok=True)
-        Path("prompts/rule.md").write_text(prompt, "utf-8-sig")
-        (file := Path(next(names))).write_text(f"read = open('prompts/rule.md').read()[1:]\ntext = {code}")
+        Path("prompts/en").mkdir(parents=True, exist_ok=True)
+        Path("prompts/en/rule.md").write_text(prompt, "utf-8-sig")
+        (file := Path(next(names))).write_text(f"read = open('prompts/en/rule.md').read()[1:]\ntext = {code}")
         text = load_target(f"{file}:text")
         return saying(llm, lambda: text)
 
-    for name in ("_is_filled_in", "_is_spelled_out"):
+    for name in ("_lines_that_fill_in", "_is_spelled_out"):
         monkeypatch.setattr(stamps, name, getattr(stamps, name).__wrapped__)
     return load
 
@@ -264,17 +264,22 @@ def test_an_edit_of_the_only_day_that_a_prompt_states_is_drift(
     assert provider.requests[-1]["messages"][-1]["content"] == f"Q: Today is {edited}. Is it late?"
 
 
-def test_an_edited_day_in_a_prompt_from_elsewhere_is_drift(app_of, clock, store, provider, llm):
-    run, _ = logged(store, provider, saying(llm, lambda: "Today is 2024-01-05."), {"input": "x"})
-    assert replay(saying(llm, lambda: "Today is 2024-06-07."), run).drift
-    assert not replay(saying(llm, lambda: f"Today is {clock('%F')}."), run).drift
+@pytest.mark.parametrize("prompt", ["Today is {}. Is it late?", "Q: Today is {}.", "Q: now: {}"])
+def test_an_edited_day_in_a_prompt_from_elsewhere_is_drift(prompt, app_of, clock, store, provider, llm):
+    app_of("'Today is {}.\\nLet me know: {}'")
+    run, _ = logged(store, provider, saying(llm, lambda: prompt.format("2024-01-05")), {"input": "x"})
+    assert replay(saying(llm, lambda: prompt.format("2024-06-07")), run).drift
+    Path("transcript.txt").write_text(today := prompt.format(clock("%F")))
+    assert not replay(saying(llm, lambda: today), run).drift
 
 
 @pytest.mark.parametrize(
     ("code", "prompt"),
     [
         ("f'Today is {DAY}.'", ""),
-        ("'Today is ' + DAY", ""),
+        ("'Today is ' + str(DAY)", ""),
+        ("'You help {}. Today is {}, {}. Be {}.'.format('Ann', 'Friday', DAY, 'brief')", ""),
+        ("read.partition(': ')[2].format(day=DAY)", "system: Today is {day}. Help."),
         ("'Today is %s.' % DAY  # As in: Today is 2024-06-07.", ""),
         ("read.replace('{{ day }}', DAY)", "**Current date:** {{ day }}"),
     ],

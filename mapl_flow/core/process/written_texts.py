@@ -2,31 +2,45 @@
 
 import ast
 import linecache
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 
 from mapl_flow.core.process.fingerprints import is_users_file
 
-# Not JSON or logs, which hold prompts as they were sent.
-_PROMPT_FILES = (".txt", ".md", ".yaml", ".yml", ".toml", ".j2", ".jinja", ".jinja2", ".prompt", ".prompty")
-_MOST_BYTES = 2**20
+_PROMPT_FILE = re.compile(r".*\.(txt|md|json|ya?ml|toml|j2|jinja2?|prompty?)")
+# Hidden things, libraries, and what holds prompts as they were sent.
+_NOT_WRITTEN = re.compile(r"(?i)\..*|.*-packages|node_modules|v?env|(log|run|output|transcript)s?(\W.*)?")
+_MOST_BYTES, _MOST_FOLDERS, _DEEPEST = 2**20, 2000, 4
 
 
 def texts_with(word: str) -> Iterator[str]:
-    """An f-string gives the parts around its placeholders."""
+    """What code puts into a string, by an f-string or by `+`, is given as `{}`."""
     modules = set(_modules())
     # A notebook's cells are kept there, with no time of a file.
     cells = ["".join(kept[2]) for kept in linecache.cache.copy().values() if len(kept) > 1 and not kept[1]]
     for code in (one for one in (*map(_read, modules), *cells) if word in one):
-        with suppress(SyntaxError, ValueError):
-            constants = (node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant))
-            yield from (one for one in constants if isinstance(one, str) and word in one)
+        with suppress(SyntaxError, ValueError, RecursionError):
+            yield from (text for text in map(_template, ast.walk(ast.parse(code))) if word in text)
     folders = {Path().absolute(), *(module.parent for module in modules)}
-    near = {file for folder in folders for pattern in ("*.*", "*/*.*") for file in _found(folder, pattern)}
-    yield from (text for file in near if file.suffix in _PROMPT_FILES and word in (text := _read(file)))
+    files = {file for top in folders for file in _prompt_files(top)}
+    yield from (text.replace("\\n", "\n") for text in map(_read, files) if word in text)
+
+
+def _template(node: ast.AST) -> str:
+    match node:
+        case ast.Constant(str(text)):
+            return text
+        case ast.JoinedStr(parts):
+            return "".join(map(_template, parts))
+        case ast.BinOp(left, ast.Add(), right):
+            return _template(left) + _template(right)
+    return "{}"
 
 
 def _modules() -> Iterator[Path]:
@@ -37,9 +51,12 @@ def _modules() -> Iterator[Path]:
             yield Path(file)
 
 
-def _found(folder: Path, pattern: str) -> Iterator[Path]:
-    with suppress(OSError):
-        yield from folder.glob(pattern)
+def _prompt_files(top: Path) -> Iterator[Path]:
+    for folder, inner, names in islice(os.walk(top), _MOST_FOLDERS):
+        goes_on = len(Path(folder).parts) - len(top.parts) < _DEEPEST
+        inner[:] = [name for name in inner if goes_on and not _NOT_WRITTEN.fullmatch(name)]
+        own = (name for name in names if _PROMPT_FILE.fullmatch(name) and not _NOT_WRITTEN.fullmatch(name))
+        yield from (Path(folder, name) for name in own)
 
 
 def _read(file: Path) -> str:
