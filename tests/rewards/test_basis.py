@@ -243,6 +243,7 @@ def is_asked_again(body):
         "threading.Thread(target=__import__('apps').ended.wait).start()",
         in_a_library("threading.Thread(target=__import__('apps').ended.wait).start()"),
         "__import__('apps').pool.apply_async(int)",
+        "__import__('apps').pool.map(Path('sent.txt').write_text, 'x')",
         in_a_library("__import__('apps').pool.apply_async(int)"),
     ],
 )
@@ -270,6 +271,9 @@ def test_a_reward_that_looks_up_and_has_any_effect_is_not_run_again(service, eff
         f"def ask(_):\n {LOOK_UP}\n return value\n"
         "with concurrent.futures.ThreadPoolExecutor() as pool: return max(pool.map(ask, 'ab'))",
         f"def ask():\n {LOOK_UP}\n return value\nreturn asyncio.to_thread(ask)",
+        f"def ask(_):\n {LOOK_UP}\n return value\nreturn max(__import__('apps').pool.map(ask, 'ab'))",
+        "bar = type('Bar', (__import__('tqdm').tqdm,), {'monitor': None})\n"
+        f"bar().close()\n{LOOK_UP}\nreturn value",
         f"{LOOK_UP}\nqueue.Queue().put(db := sqlite3.connect(':memory:'))\ndb.close()\nreturn value",
         "return float(__import__('requests').get(os.environ['SERVICE_URL']).text)",
         "return float(__import__('httpx').get(os.environ['SERVICE_URL'], verify=False).text)",
@@ -284,8 +288,10 @@ def test_a_reward_that_looks_up_and_has_any_effect_is_not_run_again(service, eff
         ),
     ],
 )
-def test_a_log_a_temporary_file_or_a_pool_does_not_keep_a_looked_up_score_stale(service, body):
-    assert is_asked_again(body)
+def test_a_log_a_temporary_file_or_a_pool_does_not_keep_a_looked_up_score_stale(service, body, monkeypatch):
+    with ThreadPool(1) as pool:
+        monkeypatch.setattr(apps, "pool", pool, raising=False)
+        assert is_asked_again(body)
 
 
 WORKERS = """

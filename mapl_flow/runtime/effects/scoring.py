@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from queue import LifoQueue, Queue
 from types import MethodType
 from typing import Any
@@ -40,7 +41,9 @@ def _start(original: Method, thread: threading.Thread) -> None:
             _within(doings, body)
 
         vars(thread)["run"] = MethodType(run, thread)
-        doings.started.append(lambda: not thread.is_alive())
+        # A progress bar's monitor only redraws it.
+        if not type(thread).__module__.startswith("tqdm."):
+            doings.started.append(lambda: not thread.is_alive())
     original(thread)
 
 
@@ -75,7 +78,8 @@ def _put(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> An
     if active_doings.get() and not (arguments and is_connection(arguments[0])):
         is_for_a_worker = isinstance(queue, Queue) and not isinstance(queue, LifoQueue)
         if doings := _rewards_own() or (is_for_a_worker and _unknown_librarys()):
-            doings.had_effect = True
+            # `_give_to_pool` has judged that.
+            doings.had_effect |= module_of(caller_of_hook(())) != "multiprocessing.pool"
     return original(queue, *arguments, **options)
 
 
@@ -83,6 +87,15 @@ def _hand_over(original: Method, /, *arguments: Any, **options: Any) -> Any:
     if doings := _rewards_own() or _unknown_librarys():
         doings.had_effect = True
     return original(*arguments, **options)
+
+
+def _give_to_pool(original: Method, pool: Any, func: Method, *arguments: Any, **options: Any) -> Any:
+    """Threads can be followed, and are done when `map` returns."""
+    if doings := _rewards_own() or _unknown_librarys():
+        has_threads = isinstance(pool, ThreadPool)
+        func = partial(_within, doings, func) if has_threads else func
+        doings.had_effect |= not (has_threads and original.__name__ in ("map", "starmap"))
+    return original(pool, func, *arguments, **options)
 
 
 WRAPPERS: dict[str, Method] = {
@@ -96,5 +109,5 @@ WRAPPERS: dict[str, Method] = {
     "multiprocessing.connection: Connection: send send_bytes": _hand_over,
     # `run_threads` gives `ThreadPool` methods of its own.
     "multiprocessing.pool: Pool ThreadPool: apply_async map map_async starmap starmap_async imap"
-    " imap_unordered": _hand_over,
+    " imap_unordered": _give_to_pool,
 }
