@@ -1,5 +1,6 @@
 """`run`."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +19,8 @@ from mapl_flow.core.tally import Tally
 
 if TYPE_CHECKING:
     from mapl_flow.jobs.rollouts import Rollouts
+
+logger = logging.getLogger(__name__)
 
 
 def run(
@@ -43,7 +46,7 @@ def run(
     ] = False,
 ) -> None:
     """Run a team, score its runs and record them."""
-    from mapl_flow.jobs.resume import score_unscored, stored_runs, warn_of_unfinished
+    from mapl_flow.jobs.resume import score_unscored, stored_runs, why_left
     from mapl_flow.jobs.rollouts import Rollouts
     from mapl_flow.rewards.renaming import adopt_old_scores
     from mapl_flow.runtime.background import awaiting_background
@@ -69,17 +72,19 @@ def run(
     )
     tally, total = Tally(), len(chosen) * samples
     stored = stored_runs(runs, again=again) if resume else {}
+    left = [one for one in stored.values() if one.status not in ("ok", "interrupted")]
+    finished = len(stored) - len(left)
     if resume:
         oldest = min((one.started_at for one in stored.values()), default=None)
         since = f", the oldest from {minute(oldest)}" if oldest else ""
-        note(f"{len(stored):,} of {total:,} runs are in the store already{since}.")
+        more = f", and {len(left):,} more are unfinished" * bool(left)
+        note(f"{finished:,} of {total:,} runs are in the store already{more}{since}.")
     reused = {one.id for one in stored.values()}
 
     def way_on() -> str:
-        done = max(tally.runs - tally.failed, sum(one.status == "ok" for one in stored.values()))
-        return (
-            f"{done:,} of {total:,} runs are finished and stored. Repeat the command with --resume to go on."
-        )
+        done = max(tally.runs - tally.failed, finished)
+        way = "Repeat the command with --resume to go on." + (f" {why_left(runs, left)}" if left else "")
+        return f"{done:,} of {total:,} runs are finished and stored. {way}"
 
     with job.capped(way_on), awaiting_background():
         score_unscored(runs, stored)
@@ -91,10 +96,11 @@ def run(
                 _show(one, whole=tasks is None)
     # The runs that were left going have been handed over only now.
     job.opened.writer.secure()
-    warn_of_unfinished(runs, stored.values())
     if tally.failed == total:
-        raise MaplFlowError(tally.problems()[0])
+        raise MaplFlowError(why_left(runs, left) if len(left) == total else tally.problems()[0])
     tally.warn()
+    if left:
+        logger.warning("%s", why_left(runs, left))
     if not job.json:
         show = job.command("runs", "show", one.id[:8])
         mean = "" if tally.mean_reward is None else f", with a mean reward of {tally.mean_reward:.3f}"

@@ -106,6 +106,10 @@ class LocalJob:
                     self._one_ended.clear()
                 if error := self._capped or signs.hopeless:
                     break
+                # Cut short, it could be finished only by repeating its side effects.
+                if attempt.may_have_effects and signs.dearest and not self._can_afford(attempt):
+                    error = CapError("The cap leaves too little for another whole run.")
+                    break
                 self._running[index] = Meter(outer=self._meter)
                 self._dispatcher.live_runs += 1
                 is_live &= not attempt.sandbox
@@ -190,6 +194,10 @@ class LocalJob:
             elif attempt.may_have_effects:
                 # Its thread goes on. It stays expected, so that `run --resume` knows of it.
                 started.clear()
+            raise
+        except Exception:
+            if attempt.run and attempt.may_have_effects:
+                self._keep_what_was_paid_for(attempt, attempt.outcome(self._store, None))
             raise
         finally:
             if writer and started:

@@ -1,8 +1,7 @@
 """Going on with a job that stopped: which of its runs are in the store, and the rewards that they lack."""
 
-import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mapl_flow.core.call_marks import is_lookup
@@ -18,8 +17,6 @@ from mapl_flow.rewards import reward_name
 from mapl_flow.store.earlier_runs import Finished, finished_runs, unfinished_runs
 from mapl_flow.teams.edits import edits_shown_by, edits_since, listed
 from mapl_flow.teams.team import Team
-
-logger = logging.getLogger(__name__)
 
 
 def stored_runs(job: Rollouts, *, again: bool) -> dict[int, Run]:
@@ -69,16 +66,14 @@ def _tools(run: Run, team: Team) -> set[str]:
     return {call.tool for call in run.calls if call.tool and not is_lookup(call)} - team.safe_tools
 
 
-def warn_of_unfinished(job: Rollouts, stored: Iterable[Run]) -> None:
-    if not (left := [run.id for run in stored if run.status not in ("ok", "interrupted")]):
-        return
-    whole = (run for page in in_pages(left) for run in job.store.by_id(page).values())
+def why_left(job: Rollouts, left: Sequence[Run]) -> str:
+    """Of the unfinished among `stored_runs`."""
+    whole = (run for page in in_pages(one.id for one in left) for run in job.store.by_id(page).values())
     tools = ", ".join(sorted({tool for run in whole for tool in _tools(run, job.team)}))
-    logger.warning(
-        "Not made again, so that no side effect is repeated: %s that stopped part of the way%s. "
-        "To start each over, with its side effects, add --again.",
-        counted(len(left), "run"),
-        tools and f", after calls of {tools}",
+    after = tools and f", after calls of {tools}"
+    return (
+        f"Not made again, so that no side effect is repeated: {counted(len(left), 'run')} that stopped part "
+        f"of the way{after}. To start each over, with its side effects, add --again."
     )
 
 

@@ -126,7 +126,8 @@ def paying(request, provider, monkeypatch):
         last = request["messages"][-1]
         if request.get("tools") and last["role"] == "user":
             return calls_to(("pay", {"order": last["content"]}))
-        return error(400) if last["content"] == "b" and "FAIL" in os.environ else "Paid."
+        status = last["content"] == "b" and os.environ.get("FAIL")
+        return error(int(status)) if status else "Paid."
 
     provider.answer = answer
     return 2 if request.param == "tool" else 1
@@ -139,6 +140,8 @@ def paying(request, provider, monkeypatch):
         ("node", "cap", ("--seed", "1")),
         ("tool", "error", ("--seed", "1")),
         ("node", "error", ()),
+        ("node", "wrong key", ()),
+        ("tool", "wrong key", ()),
         ("node", "SIGINT", ()),
         ("tool", "SIGKILL", ()),
     ],
@@ -150,9 +153,10 @@ def test_a_resume_repeats_a_side_effect_only_with_again(paying, stop, seed, cli,
         if stop == "cap":
             cli(*command, "--limit", 1)
             cli(*command, "--resume", "--max-calls", paying - 1)
-        elif stop == "error":
-            first.setenv("FAIL", "1")
-            cli(*command, "--limit", 2)
+        elif stop in ("error", "wrong key"):
+            first.setenv("FAIL", "400" if stop == "error" else "401")
+            cli(*command, "--limit", 1)
+            cli(*command, "--resume", "--limit", 2)
         else:
             first.setenv("STOP", stop)
             subprocess.run([sys.executable, "-m", "mapl_flow", *command], capture_output=True, check=False)
@@ -167,6 +171,13 @@ def test_a_resume_repeats_a_side_effect_only_with_again(paying, stop, seed, cli,
     for more in (["--again"], []):
         assert [run["status"] for run in cli(*command, "--resume", *more).lines] == ["ok"] * 3
     assert Path("paid.txt").read_text() == "a b c b "
+
+
+@pytest.mark.parametrize("paying", ["tool", "node"], indirect=True)
+def test_a_cap_starts_no_run_that_would_pay_and_then_be_cut_short(paying, cli):
+    stopped = cli(*RUN, "--max-calls", 3 * paying - 1)
+    assert (stopped.code, len(stopped.lines), Path("paid.txt").read_text()) == (3, 2, "a b ")
+    assert [run["status"] for run in cli(*RUN, "--resume").lines] == ["ok"] * 3
 
 
 def test_a_run_that_called_only_safe_tools_is_made_again(provider, cli):
