@@ -15,7 +15,7 @@ from mapl_flow.cli.runs import run_summary
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import Run, Task
-from mapl_flow.core.tally import Tally
+from mapl_flow.core.tally import Tally, counted
 
 if TYPE_CHECKING:
     from mapl_flow.jobs.rollouts import Rollouts
@@ -77,7 +77,7 @@ def run(
     if resume:
         oldest = min((one.started_at for one in stored.values()), default=None)
         since = f", the oldest from {minute(oldest)}" if oldest else ""
-        more = f", and {len(left):,} more are unfinished" * bool(left)
+        more = f", with {counted(len(left), 'unfinished run')}" * bool(left)
         note(f"{finished:,} of {total:,} runs are in the store already{more}{since}.")
     reused = {one.id for one in stored.values()}
 
