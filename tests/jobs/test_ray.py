@@ -12,6 +12,7 @@ import yaml
 
 from judges import full_marks
 from mapl_flow import InputError, evaluate, load_team, on_ray, train
+from provider import calls_to, error
 from toy_task import TASKS, Steps, toy_team
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason='It needs the "ray" extra.')
@@ -95,6 +96,17 @@ def test_the_live_runs_of_a_killed_worker_are_made_again_only_on_request_if_they
         2,
     )
     assert [run["status"] for run in cli(*command, "--resume", "--again").lines] == ["ok"]
+
+
+def test_a_run_that_a_wrong_key_stopped_on_a_worker_after_a_tool_is_not_resumed(address, provider, cli):
+    Path("tools.py").write_text("def pay(order: int):\n    'Pay.'\n")
+    write_team(model="openai/m", api_base=provider.url, agents={"low": {"tools": ["tools.py:pay"]}, "up": {}})
+    provider.answer = lambda request: (
+        error(401) if request["messages"][1:] else calls_to(("pay", {"order": 1}))
+    )
+    command = ("run", "team.yaml", "--input", "t1", "--json")
+    assert (cli(*command, "--ray", address).code, len(provider.requests)) == (2, 2)
+    assert ("add --again" in cli(*command, "--resume").err, len(provider.requests)) == (True, 2)
 
 
 def test_workers_share_one_cap_and_the_job_can_be_resumed(address, provider, store, cli):

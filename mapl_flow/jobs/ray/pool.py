@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from mapl_flow.core.caps import Meter, active_meter
+from mapl_flow.core.caps import CapError, Meter, active_meter
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.core.records import Run, Task, new_id
 from mapl_flow.jobs.attempt import Attempt, Ended
@@ -122,6 +122,10 @@ class Pool:
                         continue
                     signs.add(outcome.signs)
                     yield [(None if at is None else share.first + at, run) for at, run in outcome.runs]
+                    # A cap lets the runs that had started come back. Another error does not.
+                    if outcome.error and not isinstance(outcome.error, CapError):
+                        back = {run.seed for _, run in outcome.runs}
+                        yield [(None, run) for run in share.if_lost if run.seed not in back]
                     if store:
                         for run in share.if_lost:
                             store.writer.forget(run.id)
@@ -192,7 +196,7 @@ class Pool:
 
 
 def _as_lost(attempt: Attempt) -> Run:
-    team, why = attempt.team, "Its Ray worker ended before it did."
+    team, why = attempt.team, "Its Ray worker stopped before it had ended."
     run = Run(new_id(), team.name, Task(""), team.version_name, attempt.origin, "abandoned", why)
     return attempt.labelled(replace(run, seed=attempt.seed))
 
