@@ -358,7 +358,7 @@ def test_a_file_that_another_scoring_has_opened_and_kept_is_an_effect(service, a
 
     given = [score(reward, Run("id", "app", Task(text))) for text in ("opens", "writes")[at_once:]][-1]
     kept[0].close()
-    assert (given.value, is_current(given, given.created_at + timedelta(1))) == (1, True)
+    assert (given.value, given.comment) == (1, "Looked something up, and had a side effect.")
 
 
 def test_a_thread_that_outlives_its_reward_adds_nothing_to_that_ones_notes():

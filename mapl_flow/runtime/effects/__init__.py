@@ -56,8 +56,9 @@ def noting_doings(doings: Doings, reward: Any) -> Iterator[None]:
         with holding(active_doings, doings):
             yield
     finally:
-        if doings.looked_up and not doings.had_effect:
-            doings.had_effect = files.is_kept_open_since(began) or pollers.may_feed_a_poller(reward)
+        is_in_doubt = doings.looked_up and not doings.had_effect
+        if is_in_doubt and (files.is_kept_open_since(began) or pollers.may_feed_a_poller(reward)):
+            doings.had_effect = True
         doings.end()
 
 

@@ -77,9 +77,10 @@ def _put(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> An
     """A connection that goes back to its pool is no work. Libraries keep theirs in a stack."""
     if active_doings.get() and not (arguments and is_connection(arguments[0])):
         is_for_a_worker = isinstance(queue, Queue) and not isinstance(queue, LifoQueue)
-        if doings := _rewards_own() or (is_for_a_worker and _unknown_librarys()):
-            # `_give_to_pool` has judged that.
-            doings.had_effect |= module_of(caller_of_hook(())) != "multiprocessing.pool"
+        doings = _rewards_own() or (_unknown_librarys() if is_for_a_worker else None)
+        # `_give_to_pool` judges what a pool is given.
+        if doings and module_of(caller_of_hook(())) != "multiprocessing.pool":
+            doings.had_effect = True
     return original(queue, *arguments, **options)
 
 
@@ -94,7 +95,8 @@ def _give_to_pool(original: Method, pool: Any, func: Method, *arguments: Any, **
     if doings := _rewards_own() or _unknown_librarys():
         has_threads = isinstance(pool, ThreadPool)
         func = partial(_within, doings, func) if has_threads else func
-        doings.had_effect |= not (has_threads and original.__name__ in ("map", "starmap"))
+        if not (has_threads and original.__name__ in ("map", "starmap")):
+            doings.had_effect = True
     return original(pool, func, *arguments, **options)
 
 
