@@ -14,7 +14,7 @@ from mapl_flow.cli.printing import clip, labelled, minute, note, number, say, sa
 from mapl_flow.cli.runs import run_summary
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import Run, Task
+from mapl_flow.core.records import FINISHED, Run, Task
 from mapl_flow.core.tally import Tally, counted
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def run(
     )
     tally, total = Tally(), len(chosen) * samples
     stored = stored_runs(runs, again=again) if resume else {}
-    left = [one for one in stored.values() if one.status not in ("ok", "interrupted")]
+    left = [one for one in stored.values() if one.status not in FINISHED]
     finished = len(stored) - len(left)
     if resume:
         oldest = min((one.started_at for one in stored.values()), default=None)

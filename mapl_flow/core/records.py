@@ -18,6 +18,8 @@ _R = TypeVar("_R", "Run", "Call")
 Origin = Literal["live", "rollout", "eval", "counterfactual", "imported"]
 # A run is abandoned when its process ends before it does.
 Status = Literal["ok", "failed", "cancelled", "interrupted", "blocked", "abandoned"]
+# Such a run has gone as far as it can without a person.
+FINISHED = ("ok", "interrupted")
 # A call is abandoned when its node starts again, after an interrupt or a failure.
 CallStatus = Literal["ok", "failed", "cancelled", "abandoned", "blocked"]
 Source = Literal["person", "judge", "function"]

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from mapl_flow.core.caps import Amount, CapError, Meter, active_meter, metered_by
 from mapl_flow.core.errors import AccessError, InputError, UnreachableError
 from mapl_flow.core.process.threads import DaemonThreads
-from mapl_flow.core.records import Feedback, Run
+from mapl_flow.core.records import FINISHED, Feedback, Run
 from mapl_flow.core.redaction import Redact
 from mapl_flow.jobs.attempt import Attempt, Ended, Ends
 from mapl_flow.models.engine.dispatcher import Dispatcher
@@ -223,7 +223,7 @@ class LocalJob:
                     self._keep_what_was_paid_for(attempt, run)
                 with suppress(CapError):
                     run = replace(run, feedback=(await self._score(attempt.team.reward, run),))
-        if run.status in ("ok", "interrupted") and not spent.stopped:
+        if run.status in FINISHED and not spent.stopped:
             calls, cost = self._signs.dearest or (0, 0)
             self._signs.dearest = Amount(max(calls, spent.calls), max(cost, spent.cost))
         return run

@@ -74,10 +74,8 @@ class LoggedDates:
                 if now != then and (
                     (normalize and _says_the_same(normalize, setting, then, now))
                     # Where both show the clock, the app's texts need not be searched.
-                    or is_the_clocks(base.doubted(), olds[0], new)
-                    or any(
-                        is_the_clocks(as_heard(base, one, is_one_of_several=several), o, new) for o in olds
-                    )
+                    or _has_ticked(base.doubted(), olds, new)
+                    or _has_ticked(as_heard(base, one, is_one_of_several=several), olds, new)
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
@@ -128,6 +126,10 @@ def _with_their_days(stamps: Sequence[tuple[Setting, str]]) -> dict[Setting, lis
 
 def _stated_days(stamps: Sequence[tuple[Setting, str]]) -> dict[str, Setting]:
     return {stamp: setting for setting, stamp in stamps if setting.states_the_day and setting.kind == "date"}
+
+
+def _has_ticked(setting: Setting, olds: Sequence[Reading], new: Reading) -> bool:
+    return any(is_the_clocks(setting, old, new) for old in olds)
 
 
 def _shows(setting: Setting, stamp: str, moment: datetime) -> bool:

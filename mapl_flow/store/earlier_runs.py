@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import func, select
 
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.records import Run
+from mapl_flow.core.records import FINISHED, Run
 from mapl_flow.store import Store, tables
 from mapl_flow.store.database import rows_in
 from mapl_flow.store.lists import ListReader, heads_within
@@ -14,7 +14,6 @@ from mapl_flow.store.run_rows import read_runs, rows_with
 
 # A common task may have been logged a million times.
 _NEWEST = 10
-_FINISHED = ("ok", "interrupted")
 
 
 class Finished(NamedTuple):
@@ -33,7 +32,7 @@ def finished_runs(store: Store, team: str, version: str, tasks: Collection[str])
     query = select(runs.task, runs.id, runs.seed, runs.start).filter_by(
         team=team, version=version, origin="live"
     )
-    query = query.where(runs.status.in_(_FINISHED), runs.seed.is_not(None))
+    query = query.where(runs.status.in_(FINISHED), runs.seed.is_not(None))
     store.writer.flush()
     with store.database.transaction() as connection:
         newest = rows_in(connection, query.order_by(runs.serial.desc()), runs.task, tasks)
@@ -48,7 +47,7 @@ def unfinished_runs(store: Store, team: str, version: str, tasks: Collection[str
     """The ids of the live runs that jobs began on these tasks and did not finish, newest first."""
     runs = tables.runs.c
     query = select(runs.id).filter_by(team=team, version=version, origin="live")
-    query = query.where(runs.status.not_in(_FINISHED), runs.seed.is_not(None))
+    query = query.where(runs.status.not_in(FINISHED), runs.seed.is_not(None))
     with store.database.transaction() as connection:
         return [row.id for row in rows_in(connection, query.order_by(runs.serial.desc()), runs.task, tasks)]
 
