@@ -9,20 +9,31 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from datetime import date, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from mapl_flow.core.answers import answer_text
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run
-from mapl_flow.runtime.stamps import STAMP, Reading, Setting, as_heard, is_the_clocks, passage_of, stamps_in
+from mapl_flow.runtime.stamps import (
+    STAMP,
+    Reading,
+    Setting,
+    as_heard,
+    fills_in_several_days,
+    is_the_clocks,
+    passage_of,
+    stamps_in,
+)
 
 _ASKED = ("messages", "tools", "tool_calls")
 
 
 class LoggedDates:
-    def __init__(self, logged: Run) -> None:
+    def __init__(self, logged: Run, rehearsed: Sequence[Call] = ()) -> None:
         self._run = logged
+        # Its copies share the answer.
+        self._has_several_days = cache(lambda: any(map(_has_several_days, (logged.calls, rehearsed))))
         # By setting and present text. The time is never the same twice, so it goes by its setting alone.
         self._then: dict[tuple[Setting, str], str] = {}
         self._at: dict[tuple[str, Setting], str] = {}
@@ -58,15 +69,11 @@ class LoggedDates:
         present = [(setting, stamp[0]) for setting, stamp in matches]
         # Calls that start together may each have a date of their own, and take one another's addresses.
         logged = max(candidates, key=lambda c: (len({*present} & {*_stamps(c)}), c.address == call.address))
-        past = _stamps(logged)
-        before, stated, found = _with_their_days(past), _stated_days(past), grouped(matches)
-        several = len(stated) > 1 or len(_stated_days(present)) > 1
-        has_the_day = several and any(_shows(one, day, logged.started_at) for day, one in stated.items())
+        before, found = _with_their_days(_stamps(logged)), grouped(matches)
+        is_the_only_day = cache(lambda: not (self._has_several_days() or fills_in_several_days(matches)))
         for setting, stamps in _with_their_days(present).items():
             if len(stamps) != len(before.get(setting, ())):
                 continue
-            # If one of several days was the run's own, the others are examples'.
-            base = setting.doubted() if has_the_day and setting.states_the_day else setting
             for (now, day), (then, its_day), one in zip(stamps, before[setting], found[setting], strict=True):
                 # The clock may have been read for this call, for an earlier one, or when the run began.
                 moments = (logged.started_at, self._logged[then], self._run.started_at)
@@ -74,8 +81,8 @@ class LoggedDates:
                 if now != then and (
                     (normalize and _says_the_same(normalize, setting, then, now))
                     # Where both show the clock, the app's texts need not be searched.
-                    or _has_ticked(base.doubted(), olds, new)
-                    or _has_ticked(as_heard(base, one, is_one_of_several=several), olds, new)
+                    or _has_ticked(setting.doubted(), olds, new)
+                    or (_has_ticked(as_heard(setting, one), olds, new) and is_the_only_day())
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
@@ -124,17 +131,12 @@ def _with_their_days(stamps: Sequence[tuple[Setting, str]]) -> dict[Setting, lis
     return grouped((one, (stamp, stamps[at + one.date_at][1])) for at, (one, stamp) in enumerate(stamps))
 
 
-def _stated_days(stamps: Sequence[tuple[Setting, str]]) -> dict[str, Setting]:
-    return {stamp: setting for setting, stamp in stamps if setting.states_the_day and setting.kind == "date"}
+def _has_several_days(calls: Sequence[Call]) -> bool:
+    return fills_in_several_days(one for call in calls for one in _found(call))
 
 
 def _has_ticked(setting: Setting, olds: Sequence[Reading], new: Reading) -> bool:
     return any(is_the_clocks(setting, old, new) for old in olds)
-
-
-def _shows(setting: Setting, stamp: str, moment: datetime) -> bool:
-    reading = Reading(stamp, stamp, moment)
-    return is_the_clocks(setting.doubted(), reading, reading)
 
 
 def _says_the_same(normalize: Callable[[str], str], setting: Setting, *stamps: str) -> bool:

@@ -1,7 +1,7 @@
 """Dates, weekdays and times in a text, and whether one that has changed came from a clock."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date, datetime, timedelta, timezone, tzinfo
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
@@ -41,6 +41,7 @@ _STATES_THE_DAY = re.compile(
 )
 _BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
 _EXAMPLE = re.compile(r"(?i)example(?!\.\w)|\be\.g\.|for instance|few.shot|例|예시")
+_QUESTION = re.compile(r"(?i)[^\w\n]*(?:Q|question|input) ?\d*:")
 _PLACEHOLDER = re.compile(r"\$?\{+[\w\s.:%|()'-]*\}+|%(?:\(\w+\)|-)?[A-Za-z]|\$[A-Za-z_]+")
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _MASK = "\0"
@@ -99,25 +100,45 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
         removed += len(stamp[0]) - 1
 
 
-def as_heard(setting: Setting, stamp: re.Match[str], *, is_one_of_several: bool) -> Setting:
+def as_heard(setting: Setting, stamp: re.Match[str]) -> Setting:
     """With only the weight that its words keep, if they may be an example's."""
     text, at = stamp.string, stamp.start()
-    if not setting.names_the_present or _EXAMPLE.search(text, at - _PASSAGE, at):
+    is_example = _EXAMPLE.search(text, at - _PASSAGE, at) or _QUESTION.match(
+        text, text.rfind("\n", 0, at) + 1
+    )
+    if is_example or not _is_filled_in(setting, stamp):
         return setting.doubted()
+    return setting._replace(states_the_day=False) if _EXAMPLE.search(text, 0, at) else setting
+
+
+def fills_in_several_days(stamps: Iterable[tuple[Setting, re.Match[str]]]) -> bool:
+    """As the present, in whatever form. All but one are then examples', and nothing says which."""
+    days = set()
+    for setting, stamp in stamps:
+        if setting.kind == "date" and not setting.days_ahead and _is_filled_in(setting, stamp):
+            month = [at for at, name in enumerate(_MONTHS, 1) if name in stamp[0]]
+            days.add(tuple(sorted([*month, *(int(one) % 100 for one in re.findall(r"\d+", stamp[0]))])))
+            if len(days) > 1:
+                return True
+    return False
+
+
+def _is_filled_in(setting: Setting, stamp: re.Match[str]) -> bool:
+    """Whether the app's own code or prompt file puts it after its words for the present."""
+    if not setting.names_the_present:
+        return False
+    text, at = stamp.string, stamp.start()
     before, after = text[:at].rpartition("\n")[2], text[at:].partition("\n")[0]
     said = _NAMES_THE_PRESENT.search(STAMP.sub(_MASK, before[-_PASSAGE:]))
     if not (words := re.sub(r"\W*(\0.*)?$", "", said[0]) if said else ""):
-        return setting.doubted()
+        return False
+    line = _bare(before + after)
+    if not any(fnmatchcase(line, one) for one in _lines_that_fill_in(words)):
+        return False
     # Up to its date, as the time differs with each call.
     statement = (before + after)[before.rfind(words) :][:_PASSAGE]
     day = next((one for one in STAMP.finditer(statement) if one["date"]), None) or STAMP.search(statement)
-    if not day or _is_spelled_out(statement[: day.end()]):
-        return setting.doubted()
-    if is_one_of_several or _EXAMPLE.search(text, 0, at):
-        return setting._replace(states_the_day=False)
-    line = _bare(before + after)
-    is_filled_in = any(fnmatchcase(line, one) for one in _lines_that_fill_in(words))
-    return setting if is_filled_in else setting._replace(states_the_day=False)
+    return bool(day and not _is_spelled_out(statement[: day.end()]))
 
 
 @lru_cache(maxsize=1000)

@@ -269,8 +269,60 @@ def test_an_edited_day_in_a_prompt_from_elsewhere_is_drift(prompt, app_of, clock
     app_of("'Today is {}.\\nLet me know: {}'")
     run, _ = logged(store, provider, saying(llm, lambda: prompt.format("2024-01-05")), {"input": "x"})
     assert replay(saying(llm, lambda: prompt.format("2024-06-07")), run).drift
-    Path("transcript.txt").write_text(today := prompt.format(clock("%F")))
+
+
+def test_a_transcript_does_not_make_the_day_one_that_was_written_out(app_of, clock, store, provider, llm):
+    app_of("'Today is {}.'")
+    run, _ = logged(store, provider, saying(llm, lambda: "Today is 2024-01-05."), {"input": "x"})
+    Path("transcript.txt").write_text(today := clock("Today is %F."))
     assert not replay(saying(llm, lambda: today), run).drift
+
+
+@pytest.mark.parametrize(("then", "now"), [(THEN.replace(2024), LATER), (THEN, THEN.replace(2024))])
+@pytest.mark.parametrize(
+    ("code", "prompt"),
+    [
+        ("''", "Today is {}. Is it late?"),
+        ("''", "It is {}."),
+        ("'Q: Today is {}. {}'", "Q: Today is {}. Is it late?"),
+    ],
+)
+def test_an_example_from_a_database_is_drift_though_one_of_its_days_was_the_clocks(
+    code, prompt, then, now, app_of, clock, store, provider, llm
+):
+    app_of(code)
+    run, _ = logged(store, provider, saying(llm, lambda: prompt.format(then.date())), {"input": "x"})
+    clock.now, edited = LATER, prompt.format(now.date())
+    assert replay(saying(llm, lambda: edited), run).drift
+    assert provider.requests[-1]["messages"][-1]["content"] == edited
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [("2024-01-05", "2024-06-07"), ("2024-01-05", f"{LATER:%F}"), (f"{THEN:%F}", "2024-06-07")],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_example_in_another_call_is_not_taken_for_the_runs_day(
+    order, then, now, app_of, clock, store, provider, llm
+):
+    def app(day):
+        return chain(*[dated(llm, "shown", lambda: day), dated(llm, "told", lambda: clock("%F"))][::order])
+
+    app_of("'Today is {}.'")
+    run, _ = logged(store, provider, app(then), {"input": "x"})
+    clock.now = LATER
+    again = replay(app(now), run)
+    days = {call.agent: call.messages[-1]["content"][9:19] for call in again.calls}
+    assert (bool(again.drift), days["shown"]) == (True, now)
+
+
+def test_one_day_in_two_forms_is_not_several(app_of, clock, store, provider, llm):
+    def app(day):
+        return chain(dated(llm, "one", lambda: f"{day:%F}"), dated(llm, "two", lambda: f"{day:%B %-d, %Y}"))
+
+    app_of("'Today is {}.'")
+    run, _ = logged(store, provider, app(datetime(2024, 1, 5)), {"input": "x"})
+    assert (replay(app(datetime(2024, 6, 7)), run).drift, provider.requests) == ((), [])
 
 
 @pytest.mark.parametrize(

@@ -237,7 +237,7 @@ class Replayer:
             return attempt
 
         for run, again in zip(runs, run_job(map(free, runs), None, concurrency=concurrency), strict=True):
-            dates = self._dates[run.id] = LoggedDates(run)
+            dates = self._dates[run.id] = LoggedDates(run, again.calls)
             matching = Matching(run, Changes(), self._comparer(run), dates)
             for call in again.calls if dates else ():
                 matching.take(call, learn=True)
