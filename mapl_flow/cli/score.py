@@ -54,6 +54,10 @@ def _show(result: "Scoring") -> None:
     others = {"scored before": result.reused, "with no value": result.missing, "unfinished": result.skipped}
     counts = [f"{result.scored:,} scored now", *(f"{n:,} {what}" for what, n in others.items() if n)]
     say(f"Runs: {', '.join(counts)}. Mean of {result.reward}: {number(result.mean)}")
+    if result.reused:
+        say(
+            "A stored score is what the reward gave then. If a service that it asks has changed, add --again."
+        )
     if result.mean is None:
         return
     say()

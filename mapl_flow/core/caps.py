@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from mapl_flow.core.costs import dollars
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.tally import counted
-from mapl_flow.core.variables import holding
+from mapl_flow.core.variables import carried, holding
 
 T = TypeVar("T")
 
@@ -100,6 +100,7 @@ class Meter:
 
 
 active_meter: ContextVar[Meter | None] = ContextVar("mapl_flow_meter", default=None)
+carried.append(active_meter)
 
 
 def metered_by(meter: Meter | None) -> AbstractContextManager[None]:
@@ -118,8 +119,3 @@ def all_or_nothing() -> Iterator[None]:
             raise
     if meter and meter.stopped:
         raise meter.stopped
-
-
-def under_this_cap(work: Callable[..., T]) -> Callable[..., T]:
-    """`work`, for another thread to do."""
-    return holding(active_meter, meter)(work) if (meter := active_meter.get()) else work

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 
 from mapl_flow.core.process.threads import as_each_ends
@@ -58,7 +57,7 @@ def score_all(
     return [found[place] for place in range(len(runs))]
 
 
-def earlier_feedback(run: Run, name: str, asked_since: datetime | None = None) -> Feedback | None:
+def earlier_feedback(run: Run, name: str) -> Feedback | None:
     """A reward that failed, or whose basis has changed, is tried again. None is an answer."""
     latest = next((f for f in reversed(run.feedback) if f.name == name and not f.agent), None)
-    return latest if latest and not latest.error and is_current(latest, asked_since) else None
+    return latest if latest and not latest.error and is_current(latest) else None

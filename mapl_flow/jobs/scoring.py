@@ -15,7 +15,6 @@ from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.plans import Plan, agree_on, is_api_judge
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import Reward, check_reward, reward_name
-from mapl_flow.rewards.basis import warn_of_old_look_ups
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
@@ -67,11 +66,8 @@ def score_runs(
     # A function needs a value for both runs of a pair, though only one was chosen.
     needed = ended if is_judge else {run.id: run for pair in pairs for run in pair} | ended
     known = {
-        run.id: earlier
-        for run in needed.values()
-        if not again and (earlier := earlier_feedback(run, name, asked_since=now()))
+        run.id: earlier for run in needed.values() if not again and (earlier := earlier_feedback(run, name))
     }
-    warn_of_old_look_ups(known.values(), now())
     renewed = {run.id for run in ended.values() if again or name in (one.name for one in run.feedback)}
     renewed -= known.keys()
     # What the reward's earlier values decided, as in `branch`, stands or falls with the new ones.

@@ -1,32 +1,26 @@
-"""What one score rests on and its reward's name cannot cover: the files of its task, and a service.
+"""What one score rests on and its reward's name cannot cover: the files of its task.
 
 A score's comment has a line for each. So they are redacted, exported and deleted with it.
 """
 
-import logging
 import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from mapl_flow.core.process.doings import Doings, active_doings
 from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.core.process.outside_reads import file_hash, is_state
 from mapl_flow.core.records import Feedback, Run, Task, digest
-from mapl_flow.core.tally import counted
-from mapl_flow.core.variables import holding
+from mapl_flow.core.variables import carried, holding
 from mapl_flow.rewards.names import is_built_in, reward_source
 
-logger = logging.getLogger(__name__)
-
-_ASKED = "Looked something up in a service or a database."
-_ASKED_ONCE = "Looked something up, and had a side effect."
 _READ = re.compile(r"^Read (.+) \[(\w{4}):(\w{6})\]$", re.MULTILINE)
 _WRITING = os.O_WRONLY | os.O_RDWR
 _LONGEST_NAME = 300
@@ -37,10 +31,15 @@ _opened: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
 _written: set[str] = set()
 
 
-class Basis(Doings):
+class Basis:
+    """False once its scoring has ended, as a thread or a task that lives on keeps it."""
+
     def __init__(self, reward: str, task: Task) -> None:
-        super().__init__()
         self._reward, self._task = reward, task
+        self.has_ended = False
+
+    def __bool__(self) -> bool:
+        return not self.has_ended
 
     @cached_property
     def _texts(self) -> list[str]:
@@ -66,8 +65,11 @@ class Basis(Doings):
             # What has changed already is the reward's own scratch work.
             if str(Path(path).absolute()) not in _written and _mark(path) == mark
         ]
-        lines += [_ASKED if self.only_looked_up else _ASKED_ONCE] * self.looked_up
         return "\n".join(dict.fromkeys(lines)) or None
+
+
+_active: ContextVar[Basis | None] = ContextVar("mapl_flow_basis", default=None)
+carried.append(_active)
 
 
 @contextmanager
@@ -76,33 +78,21 @@ def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[
     if reward_source(reward) == "judge" or is_built_in(reward):
         yield basis
         return
-    # It imports LangGraph, which those who only name a reward do without.
-    from mapl_flow.runtime.effects import noting_doings
-
     _listen()
-    with noting_doings(basis, reward):
-        yield basis
+    try:
+        with holding(_active, basis):
+            yield basis
+    finally:
+        basis.has_ended = True
 
 
-def is_current(given: Feedback, asked_since: datetime | None = None) -> bool:
-    """Whether its files are as they were. What a service said before `asked_since` may have changed."""
+def is_current(given: Feedback) -> bool:
+    """Whether its files are as they were."""
     if not given.comment or given.source != "function":
         return True
-    if asked_since and given.created_at < asked_since and _ASKED in given.comment:
-        return False
     # A path that was redacted names no file. Nor can a file that is not on this machine give a new score.
     found = [(path, mark) for path, whole, mark in _READ.findall(given.comment) if digest(path)[:4] == whole]
     return all(_mark(path) == mark for path, mark in found if os.path.isfile(path))  # noqa: PTH113
-
-
-def warn_of_old_look_ups(reused: Iterable[Feedback], since: datetime) -> None:
-    """These cannot be renewed without repeating an effect, so that is for the user to decide."""
-    if old := sum(one.created_at < since and _ASKED_ONCE in (one.comment or "") for one in reused):
-        logger.warning(
-            "For %s, the reward looked something up that may have changed since. It was not run again, as it"
-            " also has a side effect or may be paid for. To renew the scores, run `mapl-flow score --again`.",
-            counted(old, "run"),
-        )
 
 
 def still_wins(winner: Run, loser: Run, name: str, at: datetime) -> bool:
@@ -117,13 +107,15 @@ def still_wins(winner: Run, loser: Run, name: str, at: datetime) -> bool:
 
 @cache
 def _listen() -> None:
+    # It imports LangChain, which those who only name a reward do without.
+    from mapl_flow.runtime.run_threads import follow_threads
+
+    follow_threads()
     sys.addaudithook(_hear)
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "subprocess.Popen"):
-        return
-    if not ((basis := active_doings.get()) and isinstance(basis, Basis)):
+    if event not in ("open", "subprocess.Popen") or not (basis := _active.get()):
         return
     if event == "subprocess.Popen":
         command, folder = arguments[1], os.fsdecode(arguments[2] or "")
@@ -136,7 +128,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _mark(path: str) -> str:
-    with holding(active_doings, None):
+    with holding(_active, None):
         return digest(file_hash(path))[:6]
 
 

@@ -22,8 +22,8 @@ from weakref import WeakKeyDictionary, WeakSet
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
-from mapl_flow.core.caps import active_meter, under_this_cap
 from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.variables import carried, carrying
 from mapl_flow.runtime.background import active_background
 from mapl_flow.runtime.job_scope import active_job, before_asking, job_of
 from mapl_flow.runtime.recording.recorder import Recorder
@@ -205,14 +205,14 @@ def _start(original: Method, thread: threading.Thread) -> None:
 
         # A method, as Sentry unbinds it to wrap it in its turn.
         vars(thread)["run"] = MethodType(within_run, thread)
-    elif active_meter.get() and not thread.ident and _is_apps_own(thread):
-        capped = under_this_cap(thread.run)
+    elif any(one.get() for one in carried) and not thread.ident and _is_apps_own(thread):
+        work = carrying(thread.run)
 
-        def within_cap(_: threading.Thread) -> None:
+        def outside_runs(_: threading.Thread) -> None:
             vars(thread).pop("run", None)
-            capped()
+            work()
 
-        vars(thread)["run"] = MethodType(within_cap, thread)
+        vars(thread)["run"] = MethodType(outside_runs, thread)
     original(thread)
 
 
@@ -231,7 +231,7 @@ def _home_of(thread: threading.Thread) -> str:
 
 
 def _submit(original: Method, pool: Any, work: Method, /, *arguments: Any, **options: Any) -> Any:
-    future = original(pool, under_this_cap(_within_this_run(work)), *arguments, **options)
+    future = original(pool, carrying(_within_this_run(work)), *arguments, **options)
     if background := active_background.get():
         background.add(future)
     return future
@@ -242,7 +242,7 @@ def _hand_over(original: Method, owner: Any, /, *arguments: Any, **options: Any)
 
     def handed(key: int | str, given: Any) -> Any:
         is_work = callable(given) and key not in (1, "iterable")
-        return under_this_cap(_within_this_run(given)) if is_work else given
+        return carrying(_within_this_run(given)) if is_work else given
 
     positional = [handed(index, one) for index, one in enumerate(arguments)]
     return original(owner, *positional, **{key: handed(key, one) for key, one in options.items()})

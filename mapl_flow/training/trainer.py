@@ -24,7 +24,7 @@ from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import check_reward, counts_under, is_scored
-from mapl_flow.rewards.basis import is_current, still_wins, warn_of_old_look_ups
+from mapl_flow.rewards.basis import is_current, still_wins
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.teams.hooks import Hooks, call_hooks
@@ -223,7 +223,7 @@ class Training:
 
         def counts(feedback: Feedback) -> bool:
             if feedback.name == self.record.reward:
-                return not feedback.error and is_current(feedback, self.record.started_at)
+                return not feedback.error and is_current(feedback)
             is_metric = feedback.value is None and feedback.metrics
             return not (self._only_reward or is_scored(feedback) or is_metric)
 
@@ -231,8 +231,6 @@ class Training:
         name = self.record.reward
         had_value = {run.id for run in runs for one in run.feedback if one.name == name and one.comment}
         runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
-        kept = (one for run in runs for one in [f for f in run.feedback if f.name == name][-1:])
-        warn_of_old_look_ups(kept, self.record.started_at)
         rated = {run.id for run in runs if run.source} | (
             set() if self._only_reward else in_preferences(self.preferences())
         )

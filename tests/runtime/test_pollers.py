@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from contextvars import Context
 from pathlib import Path
 
 import pytest
@@ -163,6 +164,48 @@ def test_what_a_run_added_before_it_started_the_worker_is_held_back(run, payer):
     run(lambda: worker.orders.append("live"), "live")
     until(lambda: "live" in ledger())
     assert ledger() == ["live"]
+
+
+@pytest.mark.parametrize(("loop", "kind"), LOOPS)
+def test_live_work_that_waits_for_a_worker_is_done_though_an_evaluation_starts_that(run, payer, loop, kind):
+    worker = payer(loop, kind)
+
+    def order_while_a_live_one_comes_in():
+        worker.orders += [7, "replayed"]
+        Context().run(worker.orders.append, "meanwhile")
+        worker.thread.start()
+
+    run(lambda: worker.orders.append(7), "live")
+    run(lambda: worker.orders.append("earlier"))
+    assert run(order_while_a_live_one_comes_in).status == "ok"
+    until(lambda: len(ledger()) > 1 and not worker.orders)
+    assert run(lambda: worker.orders.append("later")).status == "blocked"
+    assert sorted(ledger()) == ["7", "meanwhile"]
+
+
+def test_a_thread_with_its_runs_order_is_not_started_on_live_work(run, payer):
+    worker = payer("unprotected")
+
+    def pay_all(order):
+        worker.pay(order)
+        worker.unprotected()
+
+    def work():
+        worker.orders.append("replayed")
+        threading.Thread(target=pay_all, args=["own"]).start()
+
+    run(lambda: worker.orders.append("live"), "live")
+    assert "start a thread that would take live work" in run(work).error
+    worker.thread.start()
+    until(lambda: ledger() and not worker.orders)
+    assert ledger() == ["live"]
+
+
+def test_a_safe_nodes_work_is_not_dropped_for_live_work(run, payer):
+    worker = payer("unprotected")
+    run(lambda: worker.orders.append("live"), "live")
+    run(lambda: (worker.orders.append("vouched"), worker.thread.start()), safe_nodes=["work"])
+    until(lambda: ledger() == ["live", "vouched"])
 
 
 def test_only_what_a_guarded_run_was_seen_to_add_is_dropped(run, payer):

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from mapl_flow.core.caps import under_this_cap
+from mapl_flow.core.variables import carrying
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def as_each_ends(work: Iterable[Callable[[], T]], at_once: int) -> Iterator[tupl
     error: BaseException | None = None
     while True:
         running |= {
-            threads.submit(under_this_cap(one)): i
+            threads.submit(carrying(one)): i
             for i, one in islice(waiting, 0 if error else at_once - len(running))
         }
         if not running:

@@ -21,12 +21,11 @@ from langchain_core.vectorstores import VectorStore
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
-from mapl_flow.core.process.doings import Doings, active_doings
 from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import TRACERS
-from mapl_flow.runtime.sandbox.guard import Sandbox
+from mapl_flow.runtime.sandbox.guard import Sandbox, are_safe
 from mapl_flow.runtime.sandbox.memory import reading_through
 from mapl_flow.runtime.scopes import enclosing_nodes, teams_of
 from mapl_flow.runtime.wrapping import Method
@@ -78,15 +77,13 @@ def guarding() -> Sandbox | None:
     return sandbox if sandbox and _permitted_in.get() is not sandbox and not reading_through.get() else None
 
 
-def watching() -> Sandbox | Doings | None:
-    """That sandbox, or else what notes the effects of the reward that is running."""
-    return guarding() or active_doings.get()
+def is_vouched_for() -> bool:
+    """Whether the running code is a safe tool's or a safe node's."""
+    return not guarding() or are_safe(enclosing_nodes(), teams_of())
 
 
 def judge(effect: str, unless_within: tuple[str, ...] = ()) -> None:
     """Returns only if the running code may do this. It may, if it was called through one of these modules."""
-    if (doings := active_doings.get()) and not is_excused(unless_within, below="mapl_flow.rewards"):
-        doings.had_effect = True
     if (sandbox := guarding()) and not is_excused(unless_within):
         sandbox.for_effect(effect, enclosing_nodes(), teams_of())
 
@@ -101,9 +98,9 @@ def always(effect: str, unless_within: tuple[str, ...] = ()) -> Method:
     return wrapper
 
 
-def is_excused(unless_within: tuple[str, ...] = (), below: str = "") -> bool:
-    # What has called a callback, or a reward, does not speak for it.
-    frames = list(takewhile(lambda frame: module_of(frame) not in (manager.__name__, below), _stack()))
+def is_excused(unless_within: tuple[str, ...] = ()) -> bool:
+    # What has called a callback does not speak for it.
+    frames = list(takewhile(lambda frame: frame.f_globals is not vars(manager), _stack()))
     modules = list(map(module_of, frames))
     prefixes = tuple(f"{package}." for package in (*_OWN_BUSINESS, *unless_within))
     is_within = any(f"{module}.".startswith(prefixes) for module in modules)

@@ -5,16 +5,15 @@ import sys
 from itertools import takewhile
 from typing import Any
 
-from mapl_flow.core.process.doings import note_request
 from mapl_flow.runtime.effects import databases
 from mapl_flow.runtime.effects.callers import (
     MODEL_CLIENTS,
     always,
+    guarding,
     is_called_by_app,
     judge,
     libraries_frames,
     module_of,
-    watching,
 )
 from mapl_flow.runtime.wrapping import Method
 
@@ -25,18 +24,16 @@ EVENTS = dict.fromkeys(("smtplib.connect", "smtplib.send"), lambda *_: judge(_MA
 _GRPC_READ = re.compile(
     r"(Batch|Run|Stream|Streaming|Hybrid|Server|Model|Collection)?(Get|List|Search|Query|Read|Describe|Count"
     r"|Check|Fetch|Find|Lookup|Scroll|Recommend|Watch|Has|Exists|Show|Aggregat|Health|Connect|Reflection"
-    r"|(?P<paid>Predict|Infer|Embed|Generate(Content|Text)))"
+    r"|Predict|Infer|Embed|Generate(Content|Text))"
 )
 _FTP_WRITE = re.compile(r"(STO[RU]|APPE|DELE|RMD|RNTO)\b", re.IGNORECASE)
 
 
 def _call_by_grpc(original: Method, call: Any, /, *arguments: Any, **options: Any) -> Any:
-    if watching():
+    if guarding():
         name = getattr(call, "_method", b"").decode().rpartition("/")[2]
-        if not (read := _GRPC_READ.match(name)):
+        if not _GRPC_READ.match(name):
             judge(f'call "{name}" by gRPC')
-        elif read["paid"]:
-            note_request(only_reads=False)
     return original(call, *arguments, **options)
 
 
@@ -47,12 +44,12 @@ def _command_by_ftp(original: Method, client: Any, line: str) -> Any:
 
 
 def _send_raw(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    if watching() and (is_called_by_app(("socket", "ssl")) or is_by_unknown_client()):
+    if guarding() and (is_called_by_app(("socket", "ssl")) or _is_by_unknown_client()):
         judge("write to a socket")
     return original(*arguments, **options)
 
 
-def is_by_unknown_client() -> bool:
+def _is_by_unknown_client() -> bool:
     """Nothing tells its reads from its writes, as with a POST."""
     # Whatever runs an event loop has no part in what its callbacks do, such as a TLS handshake.
     frames = list(takewhile(lambda frame: module_of(frame) != "asyncio.events", libraries_frames()))
@@ -63,7 +60,7 @@ def is_by_unknown_client() -> bool:
 
 def _send_by_zmq(original: Method, /, *arguments: Any, **options: Any) -> Any:
     """A notebook prints through it."""
-    if watching() and is_called_by_app(("zmq",)):
+    if guarding() and is_called_by_app(("zmq",)):
         judge("write to a socket")
     return original(*arguments, **options)
 

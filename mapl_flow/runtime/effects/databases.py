@@ -9,12 +9,11 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mapl_flow.core.process.doings import active_doings, note_request
-from mapl_flow.core.variables import holding
 from mapl_flow.runtime.effects import sql
-from mapl_flow.runtime.effects.callers import IMPORTS, guarding, is_excused, judge, permitted
+from mapl_flow.runtime.effects.callers import IMPORTS, always, guarding, is_excused, judge, permitted
 from mapl_flow.runtime.effects.files import is_temporary
 from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.wrapping import Method
 
 WRITE = "write to a database"
@@ -24,28 +23,17 @@ _REDIS_WRITE = re.compile(
 )
 # The ids of the SQLite connections that were opened in a run that is not live. They take no weak reference.
 _opened_within: set[int] = set()
-# By the sandbox, or the scoring, that has made them.
-_temporary_tables: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
-# The ids of those that have an authorizer.
-_authorized: set[int] = set()
+_temporary_tables: WeakKeyDictionary[Sandbox, set[str]] = WeakKeyDictionary()
 
 
 def _note_connection(_: str, arguments: tuple[Any, ...]) -> None:
     (_opened_within.add if sandbox_of() else _opened_within.discard)(id(arguments[0]))
-    _authorized.discard(id(arguments[0]))
 
 
-def _if(
-    writes: Callable[[object, Any, list[Any]], bool], is_shared: Callable[[Any], object] = lambda _: True
-) -> Method:
-    """`writes` is given the method's object and its other arguments, and `is_shared` that object alone."""
+def _if(writes: Callable[[Sandbox, Any, list[Any]], bool]) -> Method:
+    """`writes` is given the method's object and its other arguments."""
 
     def wrapper(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
-        if doings := active_doings.get():
-            with holding(active_doings, None):
-                counts = is_shared(owner)
-            if counts:
-                note_request(only_reads=not writes(doings, owner, [*arguments, *options.values()]))
         if (sandbox := guarding()) and writes(sandbox, owner, [*arguments, *options.values()]):
             judge(WRITE, IMPORTS)
         return original(owner, *arguments, **options)
@@ -57,54 +45,34 @@ def _text(value: Any) -> str:
     return bytes(value).decode(errors="replace") if isinstance(value, bytes | bytearray) else str(value)
 
 
-def sql_writes(maker: object, cursor: Any, given: list[Any]) -> bool:
+def sql_writes(sandbox: Sandbox, cursor: Any, given: list[Any]) -> bool:
     query = given[0] if given else ""
     if hasattr(query, "as_string"):
         query = query.as_string(cursor)
     # A template string has its text in parts.
     text = " ? ".join(map(_text, getattr(query, "strings", [query])))
-    return sql.writes(text, _temporary_tables.setdefault(maker, set()))
+    return sql.writes(text, _temporary_tables.setdefault(sandbox, set()))
 
 
-def _sqlite_writes(maker: object, owner: Any, given: list[Any]) -> bool:
+def _sqlite_writes(sandbox: Sandbox, owner: Any, given: list[Any]) -> bool:
     """An authorizer would not do: it is not asked again about a statement that a live run has prepared."""
-    if not sql_writes(maker, owner, given):
+    if not sql_writes(sandbox, owner, given):
         return False
-    files = _sqlite_files(owner)
-    return not (all(map(is_temporary, files)) if files else id(_connection(owner)) in _opened_within)
+    connection = owner.connection if isinstance(owner, sqlite3.Cursor) else owner
+    files = [_text(row[2]) for row in sqlite3.Cursor(connection).execute("PRAGMA database_list") if row[2]]
+    return not (all(map(is_temporary, files)) if files else id(connection) in _opened_within)
 
 
-def _connection(owner: Any) -> Any:
-    return owner.connection if isinstance(owner, sqlite3.Cursor) else owner
-
-
-def _sqlite_files(owner: Any) -> list[str]:
-    rows = sqlite3.Cursor(_connection(owner)).execute("PRAGMA database_list")
-    return [_text(row[2]) for row in rows if row[2]]
-
-
-def _may_have_files(owner: Any) -> bool:
-    """A reward that runs a model's SQL may have an authorizer, which would take this for the model's."""
-    with suppress(sqlite3.Error):
-        return id(_connection(owner)) in _authorized or bool(_sqlite_files(owner))
-    return True
-
-
-def _authorize(original: Method, connection: Any, /, *arguments: Any, **options: Any) -> Any:
-    _authorized.add(id(connection))
-    return original(connection, *arguments, **options)
-
-
-def _sqlalchemy_writes(maker: object, dialect: Any, given: list[Any]) -> bool:
+def _sqlalchemy_writes(sandbox: Sandbox, dialect: Any, given: list[Any]) -> bool:
     """For the drivers that are not wrapped themselves."""
-    return dialect.name != "sqlite" and sql_writes(maker, None, given[1:])
+    return dialect.name != "sqlite" and sql_writes(sandbox, None, given[1:])
 
 
-def _redis_writes(_: object, __: Any, given: list[Any]) -> bool:
+def _redis_writes(_: Sandbox, __: Any, given: list[Any]) -> bool:
     return bool(given and _REDIS_WRITE.search(_text(given[0]).upper().partition(" ")[0]))
 
 
-def _aggregate_writes(_: object, __: Any, given: list[Any]) -> bool:
+def _aggregate_writes(_: Sandbox, __: Any, given: list[Any]) -> bool:
     with suppress(TypeError, LookupError):
         return any(stage in given[0][-1] for stage in ("$out", "$merge"))
     return False
@@ -117,17 +85,15 @@ def _for_this_run(original: Method, connection: Any, work: Method, /, *arguments
         return original(connection, partial(copy_context().run, work), *arguments, **options)
 
 
-_SQL, _REDIS, _ALWAYS = _if(sql_writes), _if(_redis_writes), _if(lambda *_: True)
+_SQL, _REDIS, _ALWAYS = _if(sql_writes), _if(_redis_writes), always(WRITE, IMPORTS)
 _MONGO = "pymongo.collection pymongo.asynchronous.collection: Collection AsyncCollection"
 
 EVENTS = {"sqlite3.connect/handle": _note_connection}
 WRAPPERS: dict[str, Method] = {
-    "sqlite3: Connection Cursor: execute executemany executescript": _if(_sqlite_writes, _may_have_files),
-    "sqlite3: Connection: backup": _if(lambda *_: False, _may_have_files),
-    "sqlite3: Connection: set_authorizer": _authorize,
+    "sqlite3: Connection Cursor: execute executemany executescript": _if(_sqlite_writes),
     "aiosqlite.core: Connection: _execute": _for_this_run,
     "sqlalchemy.engine.default: DefaultDialect: do_execute do_executemany do_execute_no_params": _if(
-        _sqlalchemy_writes, lambda dialect: dialect.name != "sqlite"
+        _sqlalchemy_writes
     ),
     "psycopg: Cursor AsyncCursor: execute executemany stream copy": _SQL,
     "psycopg2.extensions: cursor: execute executemany copy_expert": _SQL,
@@ -143,7 +109,6 @@ WRAPPERS: dict[str, Method] = {
     "valkey.client valkey.asyncio.client: Valkey Pipeline: execute_command": _REDIS,
     f"{_MONGO}: insert_one insert_many update_one update_many replace_one delete_one delete_many bulk_write"
     " find_one_and_update find_one_and_replace find_one_and_delete drop rename": _ALWAYS,
-    f"{_MONGO}: find count_documents distinct": _if(lambda *_: False),
     f"{_MONGO}: aggregate": _if(_aggregate_writes),
     "pymongo.database pymongo.asynchronous.database: Database AsyncDatabase: drop_collection": _ALWAYS,
     "pymongo: MongoClient AsyncMongoClient: drop_database bulk_write": _ALWAYS,

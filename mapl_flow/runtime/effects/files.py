@@ -5,8 +5,6 @@ import io
 import os
 import sys
 import tempfile
-import threading
-import time
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -14,14 +12,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from mapl_flow.core.process.doings import active_doings
 from mapl_flow.runtime.effects.callers import (
     IMPORTS,
     caller_of_hook,
+    guarding,
     is_called_by_app,
     judge,
     module_of,
-    watching,
 )
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.wrapping import Method
@@ -48,17 +45,14 @@ _DEVICES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/")
 _temporary: set[Path] = set()
 # What the app has opened for writing outside such runs, since open files were last looked for.
 _opened: deque[Any] = deque(maxlen=1000)
-# When a reward has opened which file, if that was an effect.
-_opened_by_rewards: deque[tuple[float, Path]] = deque(maxlen=100)
-_searching = threading.RLock()
 
 
 def _change(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & _WRITING):
         return
-    # `os.open` has no mode, and makes no file object. A lock that is held so must not set off a search.
-    is_file = event == "open" and arguments[1] is not None
-    if not watching():
+    if not guarding():
+        # `os.open` has no mode, and makes no file object. A lock that is held so must not set off a search.
+        is_file = event == "open" and arguments[1] is not None
         if is_file and not module_of(caller_of_hook(("pathlib", "tempfile"))).startswith("mapl_flow."):
             _opened.append(Path(os.fsdecode(arguments[0])).absolute())
         return
@@ -70,24 +64,14 @@ def _change(event: str, arguments: tuple[Any, ...]) -> None:
     for given in (arguments[place] for place in places):
         if verb != "remove" or os.path.lexists(given):
             judge_change(verb, given)
-    if is_file and (doings := active_doings.get()) and not is_temporary(path := _whole(arguments[0])):
-        _opened.append(path)
-        if doings.had_effect:
-            _opened_by_rewards.append((time.monotonic(), path))
     if is_removal:
-        _temporaries().discard(_whole(arguments[0]))
+        _temporary.discard(_whole(arguments[0]))
 
 
 def _make(event: str, arguments: tuple[Any, ...]) -> None:
     """An empty folder or database harms nothing, but may be a temporary one."""
-    if (sandbox_of() or active_doings.get()) and (
-        event.startswith("tempfile.") or is_temporary(arguments[0])
-    ):
-        _temporaries().add(_whole(arguments[0]))
-
-
-def _temporaries() -> set[Path]:
-    return doings.temporary if (doings := active_doings.get()) else _temporary
+    if sandbox_of() and (event.startswith("tempfile.") or is_temporary(arguments[0])):
+        _temporary.add(_whole(arguments[0]))
 
 
 EVENTS = {
@@ -101,8 +85,8 @@ def is_temporary(given: Any) -> bool:
     path = _whole(given)
     # `gettempdir` would write a file to find the folder.
     if path.parent == Path(tempfile.tempdir or "/tmp").resolve() and not os.path.lexists(path):
-        _temporaries().add(path)
-    return any(one in _temporary or one in _temporaries() for one in (path, *path.parents))
+        _temporary.add(path)
+    return not _temporary.isdisjoint((path, *path.parents))
 
 
 def _whole(given: Any) -> Path:
@@ -121,23 +105,12 @@ def judge_change(verb: str, given: Any) -> None:
 
 def watch_open_files() -> None:
     """A write to a file that is open already raises no event, so each such file's own method is replaced."""
-    with _searching:
-        _watch_at_first()
+    _watch_at_first()
+    if paths := {_opened.pop() for _ in range(len(_opened))}:
         # Looking through all objects is slow, and most files are closed at once.
-        if _may_be_open({_opened.pop() for _ in range(len(_opened))}):
+        descriptors = _identities(Path("/dev/fd").glob("*"))
+        if not descriptors or descriptors & _identities(paths):
             _watch_all()
-
-
-def is_kept_open_since(moment: float) -> bool:
-    """Whether a reward has opened a file since then, to which another may have written unseen."""
-    return _may_be_open({path for at, path in _opened_by_rewards.copy() if at >= moment})
-
-
-def _may_be_open(paths: set[Path]) -> bool:
-    if not paths:
-        return False
-    descriptors = _identities(Path("/dev/fd").glob("*"))
-    return not descriptors or not descriptors.isdisjoint(_identities(paths))
 
 
 @cache
@@ -173,14 +146,14 @@ def _watch_all() -> None:
 
 def _write(reference: Any, path: Path, data: Any) -> Any:
     file = reference()
-    if watching() and file not in (sys.stdout, sys.stderr):
+    if guarding() and file not in (sys.stdout, sys.stderr):
         judge_change("write to", path)
     return type(file).write(file, data)
 
 
 def _write_rows(original: Method, writer: Any, /, *arguments: Any) -> Any:
     """A CSV writer holds its file's method as that was when it was made."""
-    for held in gc.get_referents(writer) if watching() else ():
+    for held in gc.get_referents(writer) if guarding() else ():
         if isinstance(file := getattr(held, "__self__", None), io.TextIOWrapper):
             file.write("")
     return original(writer, *arguments)

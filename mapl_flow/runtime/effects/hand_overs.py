@@ -1,17 +1,15 @@
 """Work that would leave the run: for another process, or for a worker that cannot tell whose work it is."""
 
 import asyncio
-import gc
 import sys
 import threading
 from collections.abc import Iterator
 from itertools import takewhile
 from traceback import walk_stack
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.runtime.effects.callers import (
     IMPORTS,
     always,
@@ -22,6 +20,7 @@ from mapl_flow.runtime.effects.callers import (
     judge,
     module_of,
 )
+from mapl_flow.runtime.effects.reach import within_reach
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import (
     follow,
@@ -48,7 +47,6 @@ EVENTS = dict.fromkeys(
     lambda *_: judge(*_PROCESS),
 )
 _TO_A_WORKER = "hand work to a worker outside its run"
-_MOST_OBJECTS, _MOST_OF_ONE = 20_000, 1000
 
 _made_within: WeakSet[asyncio.Queue[Any]] = WeakSet()
 _borrowed: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
@@ -115,18 +113,7 @@ def _known_to_workers() -> Iterator[Any]:
     found: list[Any] = []
     for frame in _frames_of_workers():
         found += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    seen: set[int] = set()
-    # The list grows meanwhile.
-    for one in found:
-        if id(one) in seen or len(seen) > _MOST_OBJECTS:
-            continue
-        seen.add(id(one))
-        yield one
-        if type(one) is FunctionType:
-            if is_users_file(str(one.__module__).partition(".")[0], one.__code__.co_filename):
-                found += [*map(one.__globals__.get, one.__code__.co_names), *(one.__closure__ or ())]
-        elif not issubclass(type(one), FrameType) and not _is_a_librarys(one):
-            found += gc.get_referents(one)[:_MOST_OF_ONE]
+    return within_reach(found)
 
 
 def _frames_of_workers() -> Iterator[FrameType]:
@@ -137,14 +124,6 @@ def _frames_of_workers() -> Iterator[FrameType]:
         if not (waits or thread == threading.get_ident() or sandbox_in(frames) is sandbox_of()):
             outer = takewhile(lambda frame: not module_of(frame).startswith("langgraph."), reversed(frames))
             yield from filter(is_apps, outer)
-
-
-def _is_a_librarys(value: Any) -> bool:
-    """Through a library's module or class, everything is within reach."""
-    if not issubclass(type(value), type | ModuleType):
-        return False
-    name = str(value.__module__ if isinstance(value, type) else value.__name__)
-    return not is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")
 
 
 def _to_a_process(original: Method, /, *arguments: Any, **options: Any) -> Any:

@@ -6,8 +6,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from mapl_flow.core.process.doings import note_request
-from mapl_flow.runtime.effects.callers import IMPORTS, always, caller_of_hook, judge, watching
+from mapl_flow.runtime.effects.callers import IMPORTS, always, caller_of_hook, guarding, judge
 from mapl_flow.runtime.effects.databases import WRITE, sql_writes
 from mapl_flow.runtime.effects.files import is_temporary, judge_change
 from mapl_flow.runtime.wrapping import Method
@@ -16,7 +15,7 @@ _PATHS = ("file", "path", "where", "name", "file_name")
 
 
 def _to_a_path(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
-    if watching():
+    if guarding():
         path = next(iter((*arguments, *(options[key] for key in _PATHS if key in options))), None)
         if isinstance(path, str | os.PathLike):
             judge_change("write to", path)
@@ -26,21 +25,20 @@ def _to_a_path(original: Method, owner: Any, /, *arguments: Any, **options: Any)
 def _open_hdf5(
     original: Method, file: Any, name: Any, mode: str = "r", *arguments: Any, **options: Any
 ) -> Any:
-    if watching() and mode != "r" and isinstance(name, str | bytes | os.PathLike):
+    if guarding() and mode != "r" and isinstance(name, str | bytes | os.PathLike):
         judge_change("write to", name)
     return original(file, name, mode, *arguments, **options)
 
 
 def _ask_duckdb(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    if watcher := watching():
-        note_request(only_reads=True)
+    if sandbox := guarding():
         duckdb, given = sys.modules["duckdb"], list(arguments)
         is_method = bool(given) and isinstance(given[0], duckdb.DuckDBPyConnection)
         connection = given.pop(0) if is_method else options.get("connection") or duckdb.default_connection()
         query = str(next(iter((*given, options.get("query", "")))))
         if exported := re.search(r"(?is)\b(?:copy\b.*\bto|export database)\s+'([^']+)'", query):
             judge_change("write to", exported[1])
-        elif sql_writes(watcher, None, [query]):
+        elif sql_writes(sandbox, None, [query]):
             _judge_duckdb(connection)
     # A query may name a data frame, which DuckDB looks for among its caller's variables.
     caller, ask = caller_of_hook(()), partial(original, *arguments, **options)
@@ -48,7 +46,7 @@ def _ask_duckdb(original: Method, /, *arguments: Any, **options: Any) -> Any:
 
 
 def _append_to_duckdb(original: Method, connection: Any, /, *arguments: Any, **options: Any) -> Any:
-    if watching():
+    if guarding():
         _judge_duckdb(connection)
     return original(connection, *arguments, **options)
 
@@ -59,13 +57,8 @@ def _judge_duckdb(connection: Any) -> None:
         judge(WRITE, IMPORTS)
 
 
-def _look_up(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    note_request(only_reads=True)
-    return original(*arguments, **options)
-
-
 def _change_chroma(original: Method, owner: Any, /, *arguments: Any, **options: Any) -> Any:
-    if watching():
+    if guarding():
         settings = getattr(owner, "_client", owner).get_settings()
         if settings.is_persistent and not is_temporary(settings.persist_directory):
             judge(WRITE, IMPORTS)
@@ -81,11 +74,9 @@ WRAPPERS: dict[str, Method] = {
     "faiss: .: write_index write_index_binary": _to_a_path,
     "h5py: File: __init__": _open_hdf5,
     "duckdb: . DuckDBPyConnection: execute executemany sql query": _ask_duckdb,
-    "duckdb: . DuckDBPyConnection: table view read_csv read_json read_parquet": _look_up,
     "duckdb: DuckDBPyConnection: append": _append_to_duckdb,
     "duckdb: DuckDBPyRelation: to_csv to_parquet write_csv write_parquet": _to_a_path,
     "duckdb: DuckDBPyRelation: create insert insert_into to_table update": always(WRITE, IMPORTS),
     "chromadb.api.models.Collection: Collection: add upsert update delete modify": _change_chroma,
-    "chromadb.api.models.Collection: Collection: get query count": _look_up,
     "chromadb.api.client: Client: delete_collection reset": _change_chroma,
 }

@@ -1,6 +1,6 @@
 """Threads that poll for their work, and so cannot tell whose work it is.
 
-The methods that add to a list or a deque are replaced only while one is polled and guarded code may run.
+The methods that add to a list or a deque are replaced only while guarded code may feed or start one.
 """
 
 import sys
@@ -16,8 +16,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from mapl_flow.runtime.background import does_no_live_work
-from mapl_flow.runtime.effects.callers import guarding, is_apps, judge
-from mapl_flow.runtime.effects.polling_code import ADDING, Polling, leads_to, polling_of
+from mapl_flow.runtime.effects.backlogs import Backlogs
+from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
+from mapl_flow.runtime.effects.polling_code import ADDING, Polling, polling_of
 from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
 from mapl_flow.runtime.run_threads import guarded_threads, leave_run, on_guarded_work, queues_taken_from
@@ -36,6 +37,7 @@ _pollers: WeakKeyDictionary[threading.Thread, "_Poller | None"] = WeakKeyDiction
 # Each list that is watched: where it is kept, under which key, and for whom. A worker may swap it.
 _places: list[tuple[Any, Any, "_Poller"]] = []
 _runs: set[Sandbox] = set()
+_backlogs = Backlogs()
 
 
 class _Poller:
@@ -76,7 +78,8 @@ class _Poller:
     def is_free(self) -> bool:
         with _lock:
             if self.sandbox and self._is_wanted():
-                self._drop()
+                given, self._given = self._given, []
+                _drop(given, self.polling)
                 waiting = self._waiting()
                 self._live.update({id(one): one for one in waiting if id(one) not in self._not_live})
                 has_taken_live = not self._live.keys() <= set(map(id, waiting))
@@ -95,15 +98,6 @@ class _Poller:
 
     def _waiting(self) -> list[Any]:
         return [one for holder, key in self.polling.places for one in list(holder.get(key) or ())]
-
-    def _drop(self) -> None:
-        given, self._given = self._given, []
-        for holder, key in self.polling.places:
-            for one in given:
-                # Not by its index, as the worker may take another meanwhile.
-                with suppress(ValueError, IndexError, RuntimeError):
-                    if _among([one], items := holder.get(key) or []):
-                        items.remove(one)
 
     def _is_resting(self) -> bool:
         top = sys._current_frames().get(self._ident)  # noqa: SLF001
@@ -153,19 +147,33 @@ def _among(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
     return [one for one in items if id(one) in ids]
 
 
+def _drop(given: Sequence[Any], polling: Polling) -> None:
+    for holder, key in polling.places:
+        for one in given:
+            # Not by its index, as the worker may take another meanwhile.
+            with suppress(ValueError, IndexError, RuntimeError):
+                if _among([one], items := holder.get(key) or []):
+                    items.remove(one)
+
+
 @contextmanager
 def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
     """Around a run that is not live."""
     _runs.add(sandbox)
     try:
         with _lock:
+            if not does_no_live_work.get():
+                _backlogs.open(team)
             _watch()
             for thread, one in _going().items() if does_no_live_work.get() else ():
                 if one.polling.takes and not (one.sandbox or one.is_trusted):
                     held_threads.setdefault(thread, _Held(one.polling.name, team))
         yield
     finally:
-        _runs.discard(sandbox)
+        with _lock:
+            _runs.discard(sandbox)
+            if not _runs:
+                _backlogs.close()
 
 
 def _going() -> dict[threading.Thread, _Poller]:
@@ -181,30 +189,21 @@ def _all_going() -> Collection[_Poller]:
         return _going().values()
 
 
-def may_feed_a_poller(reward: Any) -> bool:
-    """Told from its code, as a reward also runs beside live traffic, where no list may be slowed."""
-    places = [place for one in _all_going() for place in one.polling.takes]
-    return bool(places) and leads_to(reward, places)
-
-
 def _watch() -> None:
     with _lock:
-        places = [(*place, one) for one in _all_going() for place in one.polling.places]
-        if places and not _places:
-            _places[:] = places
+        _places[:] = [(*place, one) for one in _all_going() for place in one.polling.places]
+        if (_places or _backlogs.live) and not LiveRuns.on_begin:
             for kind, methods in _ORIGINALS.items():
                 set_methods(kind, {name: _watched(original) for name, original in methods.items()})
             LiveRuns.on_begin = _still_guarded
             threading.Thread(target=_lift, name="mapl-flow-pollers", daemon=True).start()
-        elif places:
-            _places[:] = places
 
 
 def _still_guarded() -> bool:
     with _lock:
         going = _going()
         free = [thread for thread, one in going.items() if one.is_free()]
-        is_polled = any(one.polling.places for one in going.values())
+        is_polled = bool(_backlogs.live) or any(one.polling.places for one in going.values())
         return is_polled and bool(_runs or guarded_threads().difference(free) or held_threads.keys() & going)
 
 
@@ -221,13 +220,15 @@ def _lift() -> None:
 
 
 def _watched(original: Method) -> Method:
-    places = _places
+    places, backlogs = _places, _backlogs.live
 
     @wraps(original)
     def add(items: Any, first: Any, /, *more: Any) -> Any:
         for holder, key, _ in places:
             if holder.get(key) is items:
                 return _hand_over(original, items, [first, *more])
+        if backlogs and id(items) in backlogs:
+            return _hand_over(original, items, [first, *more])
         # Every list in the process comes here, and unpacking is slow.
         return original(items, first, *more) if more else original(items, first)
 
@@ -245,6 +246,9 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
     if original.__name__.startswith("extend"):
         added = arguments[0] = list(arguments[0])
     with _lock:
+        if id(items) in _backlogs.live and not sandbox:
+            _, live = _backlogs.live[id(items)]
+            live += added
         for one in pollers:
             if one.sandbox:
                 one.note(added, is_live=not sandbox)
@@ -266,12 +270,24 @@ def _start(original: Method, thread: threading.Thread) -> None:
                 del held_threads[ended]
             held_threads[thread] = sandbox
     elif sandbox and (polling := polling_of(thread)):
-        poller, body = _Poller(polling, sandbox), thread.run
-        vars(thread)["run"] = MethodType(lambda _: poller.run(body), thread)
+        body = thread.run
         with _lock:
-            _pollers[thread] = poller
+            poller = _pollers[thread] = _Poller(polling, None if _finds_live_work(polling) else sandbox)
             _watch()
+        vars(thread)["run"] = MethodType(lambda _: poller.run(body), thread)
     original(thread)
+
+
+def _finds_live_work(polling: Polling) -> bool:
+    """Under guard, the worker would take that work and fail at it. So it is freed, or is not started."""
+    lists = {id(holder[key]): holder[key] for holder, key in polling.places}
+    has_live, not_live = _backlogs.split(lists.values())
+    if not has_live or is_vouched_for():
+        return False
+    _drop(not_live, polling)
+    if not polling.serves_any_run:
+        judge("start a thread that would take live work from a list")
+    return polling.serves_any_run
 
 
 on_guarded_work.append(_watch)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from mapl_flow.core.process.code_text import path_of, text_of
-from mapl_flow.core.process.fingerprints import fingerprint, is_users_file
+from mapl_flow.runtime.effects.reach import is_apps_function
 
 ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
 _FILLING = (*ADDING, "add", "update", "setdefault")
@@ -36,6 +36,11 @@ class Polling(NamedTuple):
     takes: tuple[tuple[dict[str, Any], str], ...] = ()
     # Whether its function was given something that may be one run's, such as an order's id.
     has_data: bool = False
+
+    @property
+    def serves_any_run(self) -> bool:
+        """It goes on for good, in a loop or by timers, and has nothing of one run's."""
+        return not self.has_data and bool(self.endless or not self.rests)
 
 
 def polling_of(thread: threading.Thread) -> Polling | None:
@@ -87,25 +92,17 @@ def polling_of(thread: threading.Thread) -> Polling | None:
     return found if found.endless or (taken and (found.rests or repeats)) else None
 
 
-def leads_to(work: Any, places: Sequence[tuple[dict[str, Any], str]]) -> bool:
-    """Whether its code can get at any of these. A worker may swap its list, so the holder counts too."""
-    reached = []
-
-    def note(one: Any) -> bool | None:
-        is_function = type(one) is FunctionType
-        own: Any = one.__globals__ if is_function else None
-        with suppress(AttributeError):
-            own = own or object.__getattribute__(one, "__dict__")
-        for holder, key in places:
-            if one is holder.get(key) or (
-                own is holder and (not is_function or key in one.__code__.co_names)
-            ):
-                reached.append(one)
-                return True
-        return None
-
-    fingerprint(work, known=note)
-    return bool(reached)
+def may_start_polling(reached: Sequence[Any]) -> bool:
+    """Whether the app's functions among these set a timer, or wait in a loop where there are threads."""
+    texts = [text_of(one.__code__) for one in reached if is_apps_function(one)]
+    names = {name.lstrip(".") for text in texts for name in text.reads}
+    kinds = (one if type(one) is type else type(one) for one in reached)
+    if "Timer" in names:
+        return True
+    if not any(issubclass(kind, threading.Thread) for kind in kinds) and "Thread" not in names:
+        return False
+    loops = (one for text in texts for one in ast.walk(text.node or ast.Pass()) if isinstance(one, ast.While))
+    return any(isinstance(one, ast.Call) and _waits(one) for loop in loops for one in ast.walk(loop))
 
 
 def _is_data(value: Any) -> bool:
@@ -143,10 +140,7 @@ def _work_of(thread: Any) -> tuple[Any, Any, Any]:
 def _function_of(work: Any) -> FunctionType | None:
     """If it is the app's own."""
     function = work.__func__ if type(work) is MethodType else work
-    if type(function) is not FunctionType:
-        return None
-    module = str(function.__globals__.get("__name__")).partition(".")[0]
-    return function if is_users_file(module, function.__code__.co_filename) else None
+    return function if is_apps_function(function) else None
 
 
 def _enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, _Names] | None:

@@ -14,7 +14,6 @@ from urllib.parse import SplitResult, urlsplit
 from langchain_core.language_models import BaseLLM
 
 from mapl_flow.core.caps import active_meter
-from mapl_flow.core.process.doings import active_doings, note_request
 from mapl_flow.runtime.effects.callers import MODEL_CLIENTS, guarding, judge, module_of
 from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools
 from mapl_flow.runtime.job_scope import sandbox_of
@@ -66,10 +65,8 @@ def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: An
 
     A completion is judged and counted later, as the log may answer it.
     """
-    is_watched = sandbox_of() or active_meter.get() or active_doings.get()
-    if not is_watched or dispatch.route.name not in ("MESSAGES", "RESPONSES"):
+    if not (sandbox_of() or active_meter.get()) or dispatch.route.name not in ("MESSAGES", "RESPONSES"):
         return original(dispatch, *arguments, **options)
-    note_request(only_reads=False)
     for given in arguments:
         judge_hosted_tools(given)
 
@@ -84,8 +81,6 @@ def _dispatch(original: Method, dispatch: Any, /, *arguments: Any, **options: An
 def _watch(classes: str, name: str, target: _Target, module: ModuleType) -> None:
     def send(original: Method, /, *arguments: Any, **options: Any) -> Iterator[Method]:
         work = partial(original, *arguments, **options)
-        if active_doings.get():
-            note_request(only_reads=str(target(*arguments, **options)[0]).upper() in _READS)
         if sandbox_of() or active_meter.get():
             method, url = target(*arguments, **options)
             method, parts = str(method).upper(), urlsplit(str(url))

@@ -158,7 +158,7 @@ class Sandbox:
 
     def for_effect(self, effect: str, nodes: Sequence[str], teams: Sequence[RunningTeam]) -> None:
         """Returns only if the code may do this. It runs within `nodes`, the outermost first."""
-        if not any(node in team.safe_nodes for team in teams for node in nodes):
+        if not are_safe(nodes, teams):
             if nodes:
                 line = _line("safe_nodes", nodes[-1], teams[0].safe_nodes if teams else ())
                 who, way = f'The node "{nodes[-1]}"', f" Or, if that is harmless, list the node: {line}"
@@ -166,6 +166,10 @@ class Sandbox:
                 who, way = "Code outside the graph's nodes", ""
             self.block(f"{who} tried to {effect}, which may be a side effect. Skip it unless is_live().{way}")
         self.check()
+
+
+def are_safe(nodes: Sequence[str], teams: Sequence[RunningTeam]) -> bool:
+    return any(node in team.safe_nodes for team in teams for node in nodes)
 
 
 def deciding_team(tool: str, teams: Sequence[RunningTeam]) -> RunningTeam | None:

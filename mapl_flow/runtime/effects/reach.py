@@ -1,0 +1,45 @@
+"""The objects that some of the app's code can get at."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, TypeGuard
+
+from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.fingerprints import is_users_file
+
+_MOST_OBJECTS, _MOST_OF_ONE = 20_000, 1000
+
+
+def within_reach(starts: list[Any]) -> Iterator[Any]:
+    """These, what they hold, and what the app's functions among those name, the nearest first."""
+    found = [*starts]
+    seen: set[int] = set()
+    # The list grows meanwhile.
+    for one in found:
+        if id(one) in seen or len(seen) > _MOST_OBJECTS:
+            continue
+        seen.add(id(one))
+        yield one
+        if is_apps_function(one):
+            text = text_of(one.__code__)
+            found += [*map(one.__globals__.get, text.reads), *(one.__closure__ or ()), one.__defaults__]
+            found += [sys.modules.get(name) for level, name in text.imports if not level]
+        elif type(one) not in (FunctionType, FrameType) and not _is_a_librarys(one):
+            found += gc.get_referents(one)[:_MOST_OF_ONE]
+
+
+def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
+    if type(value) is not FunctionType:
+        return False
+    module = str(value.__globals__.get("__name__")).partition(".")[0]
+    return is_users_file(module, value.__code__.co_filename)
+
+
+def _is_a_librarys(value: Any) -> bool:
+    """Through a library's module or class, everything is within reach."""
+    if not issubclass(type(value), type | ModuleType):
+        return False
+    name = str(value.__module__ if isinstance(value, type) else value.__name__)
+    return not is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")
