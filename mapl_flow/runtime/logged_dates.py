@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from datetime import date, datetime
-from functools import cache, cached_property
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from mapl_flow.core.answers import answer_text
@@ -20,10 +21,10 @@ from mapl_flow.runtime.stamps import (
     Reading,
     Setting,
     as_heard,
-    fills_in_several_days,
     is_the_clocks,
     passage_of,
     stamps_in,
+    states_several_days,
 )
 
 _ASKED = ("messages", "tools", "tool_calls")
@@ -32,8 +33,7 @@ _ASKED = ("messages", "tools", "tool_calls")
 class LoggedDates:
     def __init__(self, logged: Run, rehearsed: Sequence[Call] = ()) -> None:
         self._run = logged
-        # Its copies share the answer.
-        self._has_several_days = cache(lambda: any(map(_has_several_days, (logged.calls, rehearsed))))
+        self._rehearsed = rehearsed
         # By setting and present text. The time is never the same twice, so it goes by its setting alone.
         self._then: dict[tuple[Setting, str], str] = {}
         self._at: dict[tuple[str, Setting], str] = {}
@@ -45,9 +45,19 @@ class LoggedDates:
         self._day = date.today()
 
     @cached_property
+    def _past(self) -> dict[str, list[tuple[Setting, str]]]:
+        """By each logged call's id."""
+        return {call.id: _stamps(call) for call in self._run.calls}
+
+    @cached_property
     def _logged(self) -> dict[str, datetime]:
         """Each stamp, and when a call first held it."""
-        return {stamp: call.started_at for call in reversed(self._run.calls) for _, stamp in _stamps(call)}
+        return {stamp: call.started_at for call in self._run.calls[::-1] for _, stamp in self._past[call.id]}
+
+    @cached_property
+    def _has_several_days(self) -> bool:
+        sides = self._past.values(), map(_stamps, self._rehearsed)
+        return any(states_several_days(chain.from_iterable(side)) for side in sides)
 
     def __bool__(self) -> bool:
         """Whether the log holds any date."""
@@ -67,10 +77,9 @@ class LoggedDates:
         if not (candidates and (matches := _found(call))):
             return
         present = [(setting, stamp[0]) for setting, stamp in matches]
-        # Calls that start together may each have a date of their own, and take one another's addresses.
-        logged = max(candidates, key=lambda c: (len({*present} & {*_stamps(c)}), c.address == call.address))
-        before, found = _with_their_days(_stamps(logged)), grouped(matches)
-        is_the_only_day = cache(lambda: not (self._has_several_days() or fills_in_several_days(matches)))
+        logged = self._likeliest(candidates, call.address, {one for one in present if one[1] in self._logged})
+        before, found = _with_their_days(self._past[logged.id]), grouped(matches)
+        several = self._has_several_days or states_several_days(present)
         for setting, stamps in _with_their_days(present).items():
             if len(stamps) != len(before.get(setting, ())):
                 continue
@@ -82,7 +91,7 @@ class LoggedDates:
                     (normalize and _says_the_same(normalize, setting, then, now))
                     # Where both show the clock, the app's texts need not be searched.
                     or _has_ticked(setting.doubted(), olds, new)
-                    or (_has_ticked(as_heard(setting, one), olds, new) and is_the_only_day())
+                    or _has_ticked(as_heard(setting, one, is_one_of_several=several), olds, new)
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
@@ -91,6 +100,13 @@ class LoggedDates:
                     self._stays[passage_of(one)] = False
                 else:
                     self._stays.setdefault(passage_of(one), True)
+
+    def _likeliest(self, candidates: Sequence[Call], address: str, kept: set[tuple[Setting, str]]) -> Call:
+        """Calls that start together may each have a date of their own, and take one another's addresses."""
+        own = next((one for one in candidates if one.address == address), None)
+        if own and kept.issubset(self._past[own.id]):
+            return own
+        return max(candidates, key=lambda one: (len(kept.intersection(self._past[one.id])), one is own))
 
     def teller(self, address: str) -> Callable[[str], str]:
         """What tells a text as it would have been in the logged call at this address."""
@@ -129,10 +145,6 @@ class LoggedDates:
 
 def _with_their_days(stamps: Sequence[tuple[Setting, str]]) -> dict[Setting, list[tuple[str, str]]]:
     return grouped((one, (stamp, stamps[at + one.date_at][1])) for at, (one, stamp) in enumerate(stamps))
-
-
-def _has_several_days(calls: Sequence[Call]) -> bool:
-    return fills_in_several_days(one for call in calls for one in _found(call))
 
 
 def _has_ticked(setting: Setting, olds: Sequence[Reading], new: Reading) -> bool:

@@ -44,6 +44,7 @@ _EXAMPLE = re.compile(r"(?i)example(?!\.\w)|\be\.g\.|for instance|few.shot|ä¾‹|ì
 _QUESTION = re.compile(r"(?i)[^\w\n]*(?:Q|question|input) ?\d*:")
 _PLACEHOLDER = re.compile(r"\$?\{+[\w\s.:%|()'-]*\}+|%(?:\(\w+\)|-)?[A-Za-z]|\$[A-Za-z_]+")
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
+_UPTIME_DAYS = 90
 _MASK = "\0"
 _BEFORE, _AFTER, _PHRASE, _PASSAGE = 16, 8, 48, 200
 # In seconds: how far a time in whole minutes may be behind its call's, and how far ahead.
@@ -100,45 +101,35 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
         removed += len(stamp[0]) - 1
 
 
-def as_heard(setting: Setting, stamp: re.Match[str]) -> Setting:
+def as_heard(setting: Setting, stamp: re.Match[str], *, is_one_of_several: bool) -> Setting:
     """With only the weight that its words keep, if they may be an example's."""
     text, at = stamp.string, stamp.start()
-    is_example = _EXAMPLE.search(text, at - _PASSAGE, at) or _QUESTION.match(
-        text, text.rfind("\n", 0, at) + 1
-    )
-    if is_example or not _is_filled_in(setting, stamp):
-        return setting.doubted()
-    return setting._replace(states_the_day=False) if _EXAMPLE.search(text, 0, at) else setting
-
-
-def fills_in_several_days(stamps: Iterable[tuple[Setting, re.Match[str]]]) -> bool:
-    """As the present, in whatever form. All but one are then examples', and nothing says which."""
-    days = set()
-    for setting, stamp in stamps:
-        if setting.kind == "date" and not setting.days_ahead and _is_filled_in(setting, stamp):
-            month = [at for at, name in enumerate(_MONTHS, 1) if name in stamp[0]]
-            days.add(tuple(sorted([*month, *(int(one) % 100 for one in re.findall(r"\d+", stamp[0]))])))
-            if len(days) > 1:
-                return True
-    return False
-
-
-def _is_filled_in(setting: Setting, stamp: re.Match[str]) -> bool:
-    """Whether the app's own code or prompt file puts it after its words for the present."""
-    if not setting.names_the_present:
-        return False
-    text, at = stamp.string, stamp.start()
     before, after = text[:at].rpartition("\n")[2], text[at:].partition("\n")[0]
+    if not setting.names_the_present or _EXAMPLE.search(text, at - _PASSAGE, at) or _QUESTION.match(before):
+        return setting.doubted()
     said = _NAMES_THE_PRESENT.search(STAMP.sub(_MASK, before[-_PASSAGE:]))
-    if not (words := re.sub(r"\W*(\0.*)?$", "", said[0]) if said else ""):
-        return False
-    line = _bare(before + after)
-    if not any(fnmatchcase(line, one) for one in _lines_that_fill_in(words)):
-        return False
+    words = re.sub(r"\W*(\0.*)?$", "", said[0]) if said else ""
+    if not (words and (templates := _lines_that_fill_in(words))):
+        return setting.doubted()
     # Up to its date, as the time differs with each call.
     statement = (before + after)[before.rfind(words) :][:_PASSAGE]
     day = next((one for one in STAMP.finditer(statement) if one["date"]), None) or STAMP.search(statement)
-    return bool(day and not _is_spelled_out(statement[: day.end()]))
+    if not day or _is_spelled_out(statement[: day.end()]):
+        return setting.doubted()
+    is_filled_in = any(fnmatchcase(_bare(before + after), one) for one in templates)
+    is_certain = is_filled_in and not (is_one_of_several or _EXAMPLE.search(text, 0, at))
+    return setting if is_certain else setting._replace(states_the_day=False)
+
+
+def states_several_days(stamps: Iterable[tuple[Setting, str]]) -> bool:
+    """One day may come in several forms, also without its year."""
+    days = [
+        {int(number) % 100 for number in re.findall(r"\d+", stamp)}
+        | {at for at, month in enumerate(_MONTHS, 1) if month in stamp}
+        for stamp in {stamp for setting, stamp in stamps if setting.states_the_day and setting.kind == "date"}
+    ]
+    fullest = max(days, key=len, default=set())
+    return not all(day <= fullest for day in days)
 
 
 @lru_cache(maxsize=1000)
@@ -150,7 +141,7 @@ def _is_spelled_out(statement: str) -> bool:
 @lru_cache(maxsize=1000)
 def _lines_that_fill_in(words: str) -> set[str]:
     """The app's lines that have a placeholder after these words. Any other placeholder becomes `*`."""
-    filled = re.compile(rf"({re.escape(words)})[^\w.!?\0]*\0(?:\W|\b(?:at|on|T)\b)*")
+    filled = re.compile(rf"({re.escape(words)})[^\w.!?\0]*\0(?:[^\w\0]|\b(?:at|on|T)\b)*")
     found = set()
     for text in texts_with(re.split(r"\W", words)[0]):
         for line in (_PLACEHOLDER.sub(_MASK, one) for one in text.splitlines() if words in one):
@@ -175,7 +166,7 @@ def passage_of(stamp: re.Match[str]) -> tuple[str, ...]:
 
 
 def is_the_clocks(setting: Setting, then: Reading, now: Reading) -> bool:
-    """Whether both show their moments in one time zone. After words that name the present, one will do.
+    """Whether both show their moments in one time zone. After words for the present, one may be older.
 
     It is not enough that a stamp has moved as far as the clock, as an edit may have moved it so too.
     """
@@ -198,7 +189,13 @@ def is_the_clocks(setting: Setting, then: Reading, now: Reading) -> bool:
         return False
     # A process may read the clock once, when it starts. A time or a weekday then goes by its date.
     shows = _shows_day if setting.date_at else shows
-    return any(shows(then.day, a) or shows(now.day, b) for a, b in clocks)
+    is_recent = shows is _shows_time or (_is_recent(then) and _is_recent(now))
+    return is_recent and any(shows(then.day, a) or shows(now.day, b) for a, b in clocks)
+
+
+def _is_recent(one: Reading) -> bool:
+    """Whether a process that is still running may have started on its day."""
+    return any(_reads(one.day, (one.moment - timedelta(ago)).date()) for ago in range(-2, _UPTIME_DAYS + 1))
 
 
 @lru_cache(maxsize=1000)

@@ -13,7 +13,7 @@ from mapl_flow import credit, record, replay
 from mapl_flow.core import records
 from mapl_flow.core.process import written_texts
 from mapl_flow.core.process.user_code import load_target
-from mapl_flow.runtime import stamps
+from mapl_flow.runtime import logged_dates, stamps
 from mapl_flow.runtime.stamps import stamps_in
 
 THEN = datetime(2026, 3, 1, 9, 5, 7, 120, UTC)
@@ -316,9 +316,58 @@ def test_an_example_in_another_call_is_not_taken_for_the_runs_day(
     assert (bool(again.drift), days["shown"]) == (True, now)
 
 
-def test_one_day_in_two_forms_is_not_several(app_of, clock, store, provider, llm):
+@pytest.mark.parametrize(
+    "code",
+    [
+        "f'You are a clerk. Today is {DAY}. {\"Be brief.\"}'",
+        "'You are a clerk.'\ntext += f' Today is {DAY}.'",
+        "'You are a clerk. %s Be brief.' % f'Today is {DAY}.'",
+        "f'Current time: {DAY}' + ' 10:30 CET'.upper()",
+    ],
+)
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_servers_starting_day_is_put_back_however_its_prompt_is_joined(
+    has_company, code, app_of, clock, store, provider, llm
+):
     def app(day):
-        return chain(dated(llm, "one", lambda: f"{day:%F}"), dated(llm, "two", lambda: f"{day:%B %-d, %Y}"))
+        first = app_of(code.replace("DAY", f'"{day:%F}"'))
+        return chain(("first", first), dated(llm, "then", lambda: clock("%F"))) if has_company else first
+
+    run, _ = logged(store, provider, app(THEN - timedelta(3)), {"input": "x"})
+    clock.now = LATER
+    assert (replay(app(LATER), run).drift, provider.requests) == ((), [])
+
+
+def test_an_example_that_the_app_fills_in_is_not_the_day_of_a_prompt_from_elsewhere(
+    app_of, clock, store, provider, llm
+):
+    def app(day):
+        return saying(llm, lambda: f"You are a clerk. Today is {clock('%F')}.\nToday is {day}.\nIs it late?")
+
+    app_of("'Today is {}.'")
+    run, (sent,) = logged(store, provider, app("2024-01-05"), {"input": "x"})
+    clock.now = LATER
+    assert replay(app("2024-06-07"), run).drift
+    assert provider.requests[-1]["messages"][-1]["content"] == sent.replace("2024-01-05", "2024-06-07")
+
+
+def test_calls_that_differ_only_in_time_replay_and_are_read_a_few_times_each(
+    clock, store, provider, llm, monkeypatch
+):
+    graph = chain(
+        ("each", lambda _: {"output": str([ask(llm, "each", clock("Now: %F %T")).text for _ in range(40)])})
+    )
+    run, _ = logged(store, provider, graph, {"input": "x"})
+    clock.now, read, found = LATER, [], logged_dates._found
+    monkeypatch.setattr(logged_dates, "_found", lambda call: read.append(call) or found(call))
+    assert not replay(graph, run).drift
+    assert len(read) < 10 * 40
+
+
+@pytest.mark.parametrize("form", ["%B %-d, %Y", "%A, %B %d"])
+def test_one_day_in_two_forms_is_not_several(form, app_of, clock, store, provider, llm):
+    def app(day):
+        return chain(dated(llm, "one", lambda: f"{day:%F}"), dated(llm, "two", lambda: f"{day:{form}}"))
 
     app_of("'Today is {}.'")
     run, _ = logged(store, provider, app(datetime(2024, 1, 5)), {"input": "x"})

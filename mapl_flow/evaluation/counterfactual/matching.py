@@ -72,11 +72,15 @@ class Matching:
             self._asked[place] = grouped((_key(self.comparer.logged(one)), one) for one in logged)
         forms = self.comparer.forms(self.dates.restored(call)) if self._asked[place] else ()
         found = next(filter(None, (self._asked[place].get(_key(form)) for form in forms)), [])
+        if not (learn and self.dates):
+            return found
+        # With an earlier call's time put back, it reads as that call if nothing else differs.
+        unused = [one for one in found if one.id not in self.used]
         # The user's `normalize` may hide a date from the comparison, and fresh calls must still get it.
-        if learn and (not found or self.comparer.normalize) and self.dates:
-            unused = [one for one in found or self._by_place[place] if one.id not in self.used]
-            self.dates.learn(unused, call, self.comparer.normalize)
-            return found or self.alike(call)
+        if not unused or self.comparer.normalize:
+            others = (one for one in self._by_place[place] if one.id not in self.used)
+            self.dates.learn(unused or [*others], call, self.comparer.normalize)
+            return found if unused else self.alike(call)
         return found
 
     def take(self, call: Call, *, learn: bool = False) -> tuple[Call | None, bool]:
