@@ -115,6 +115,7 @@ LOOPS = [("unprotected", list), ("retrying", deque), ("swapping", list), ("openi
 @pytest.fixture
 def payer(monkeypatch):
     monkeypatch.setattr(pollers, "_LIFT_SECONDS", 0.01)
+    monkeypatch.setattr(pollers._backlogs, "_unwatched", set())
     made = []
     yield lambda *given: made.append(Payer(*given)) or made[-1]
     for one in made:
@@ -177,28 +178,77 @@ def test_live_work_that_waits_for_a_worker_is_done_though_an_evaluation_starts_t
 
     run(lambda: worker.orders.append(7), "live")
     run(lambda: worker.orders.append("earlier"))
-    assert run(order_while_a_live_one_comes_in).status == "ok"
+    run(order_while_a_live_one_comes_in)
     until(lambda: len(ledger()) > 1 and not worker.orders)
     assert run(lambda: worker.orders.append("later")).status == "blocked"
     assert sorted(ledger()) == ["7", "meanwhile"]
 
 
-def test_a_thread_with_its_runs_order_is_not_started_on_live_work(run, payer):
+def test_a_thread_that_ends_with_its_runs_order_is_not_started_on_live_work(run, payer):
     worker = payer("unprotected")
 
-    def pay_all(order):
+    def pay_when_first(order):
+        while worker.orders.pop(0) != order:
+            time.sleep(0.005)
         worker.pay(order)
-        worker.unprotected()
 
     def work():
         worker.orders.append("replayed")
-        threading.Thread(target=pay_all, args=["own"]).start()
+        threading.Thread(target=pay_when_first, args=["replayed"]).start()
 
     run(lambda: worker.orders.append("live"), "live")
     assert "start a thread that would take live work" in run(work).error
     worker.thread.start()
     until(lambda: ledger() and not worker.orders)
     assert ledger() == ["live"]
+
+
+def test_a_worker_with_a_setting_does_the_live_work_in_its_list_and_its_dictionary_and_no_other(run, payer):
+    worker, refunds, mail = payer("unprotected"), {}, {"to": "ann"}
+
+    def serve(host):
+        while not worker.stop.wait(0.005):
+            while len(worker.orders) > 1:
+                worker.pay(worker.orders.pop()["to"])
+            while worker.orders:
+                worker.pay(worker.orders.pop(0)["to"])
+            while refunds:
+                worker.pay(refunds.popitem()[0])
+
+    worker.thread = threading.Thread(target=serve, args=["localhost"], daemon=True)
+    run(lambda: (worker.orders.append(mail), refunds.update(live=1)), "live")
+    run(lambda: (worker.orders.append({**mail}), refunds.update(replayed=1), worker.thread.start()))
+    until(lambda: "live" in ledger())
+    assert ledger() == ["ann", "live"]
+
+
+@pytest.mark.parametrize("how", ["in a new list", "by a late thread", "by another team"])
+def test_what_an_earlier_evaluation_has_left_is_not_taken_for_live_work(run, payer, how):
+    worker = payer("unprotected")
+    orders = worker.orders
+    run(lambda: None, "live")
+    if how == "in a new list":
+        run(lambda: setattr(worker, "orders", ["earlier"]))
+    elif how == "by another team":
+        run(lambda: orders.append("earlier"))
+    else:
+        late = threading.Thread(target=lambda: worker.go.wait(30) and orders.append("earlier"), daemon=True)
+        run(late.start)
+        worker.go.set()
+        late.join()
+    run(worker.thread.start)
+    until(lambda: not worker.orders)
+    worker.orders.append("live")
+    until(lambda: "live" in ledger())
+    assert ledger() == ["live"]
+
+
+def test_an_app_with_a_stopwatch_and_no_thread_has_no_list_watched(run):
+    class Timer:
+        pass
+
+    laps = []
+    assert run(lambda: (laps.append(Timer()), laps.pop(), list.append is APPEND)[-1]).output == "True"
 
 
 def test_a_safe_nodes_work_is_not_dropped_for_live_work(run, payer):

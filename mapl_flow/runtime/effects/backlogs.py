@@ -1,54 +1,109 @@
-"""Whose items wait in the lists that a graph can reach, in case one of its runs starts a worker on them."""
+"""Whose work waits where a worker would find it, in case a run that is not live starts that worker."""
 
+import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
-from mapl_flow.runtime.effects.polling_code import may_start_polling
-from mapl_flow.runtime.effects.reach import within_reach
+from mapl_flow.runtime.effects.polling_code import polled_names
+from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.job_scope import LiveRuns
 from mapl_flow.runtime.scopes import RunningTeam
+
+_KINDS = (list, deque, dict, set)
+# The id of what holds a container, and its name there. A worker may swap the container itself.
+_Place = tuple[int, str]
 
 
 class Backlogs:
     """Its owner holds a lock around each use."""
 
     def __init__(self) -> None:
-        # By a list's id, while guarded runs go on: the list, and the items that are live work.
+        # By a container's id, while guarded code may run: the container, and the items that are live work.
         self.live: dict[int, tuple[Any, list[Any]]] = {}
-        # Between such runs: the list, and what they have left in it.
-        self._left: dict[int, tuple[Any, list[Any]]] = {}
+        # Between such times: what guarded code has left there.
+        self._left: dict[_Place, list[Any]] = {}
+        # The ids of the containers that guarded code could reach while they were not watched.
+        self._unwatched: set[int] = set()
         self._open: list[RunningTeam] = []
-        self._without_workers: WeakSet[RunningTeam] = WeakSet()
+        self._places: dict[_Place, Any] = {}
+        # With the number of modules that were loaded then, as a node may import its worker.
+        self._without_workers: WeakKeyDictionary[RunningTeam, int] = WeakKeyDictionary()
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
 
     def open(self, team: RunningTeam) -> None:
-        if team in self._without_workers or team in self._open:
+        if self._without_workers.get(team) == len(sys.modules) or team in self._open:
             return
-        if not may_start_polling(reached := list(within_reach([team]))):
-            self._without_workers.add(team)
+        reached = list(within_reach([team]))
+        if not (names := polled_names(reached)):
+            self._without_workers[team] = len(sys.modules)
+            self._unwatched.update(id(one) for one in reached if type(one) in (list, deque))
             return
         self._open.append(team)
-        for items in reached:
-            if issubclass(type(items), list | deque) and id(items) not in self.live:
-                _, left = self._left.pop(id(items), (items, []))
-                self.live[id(items)] = items, _without(items, left) if LiveRuns.last_began else []
+        for place, items in _containers(reached, names):
+            is_known = LiveRuns.last_began and id(items) not in self._unwatched
+            live = _without(_items_in(items), self._left.get(place, [])) if is_known else []
+            self.live.setdefault(id(items), (items, live))
+            self._places[place] = items
 
     def close(self) -> None:
-        for key, (items, live) in self.live.items():
-            if left := _without(items, live):
-                self._left[key] = items, left
+        """They are looked for again, as a run may have made one."""
+        reached = list(within_reach(self._open))
+        self._places.update(_containers(reached, polled_names(reached)))
+        for place, items in self._places.items():
+            self._left.pop(place, None)
+            if left := _without(_items_in(items), self.live.get(id(items), (items, []))[1]):
+                self._left[place] = left
         self.live.clear()
         self._open.clear()
+        self._places.clear()
 
-    def split(self, lists: Iterable[Any]) -> tuple[bool, list[Any]]:
-        """Whether live work waits in these lists, and the items there that guarded runs have added."""
-        known = [self.live[id(items)] for items in lists if id(items) in self.live]
-        has_live = any(set(map(id, live)).intersection(map(id, list(items))) for items, live in known)
-        return has_live, [one for items, live in known for one in _without(items, live)]
+    def note_live(self, items: Any, added: Sequence[Any]) -> None:
+        if id(items) in self.live:
+            _, live = self.live[id(items)]
+            if len(live) > 2 * len(items):
+                live[:] = self.live_in(items)
+            live += added
+
+    def live_in(self, items: Any) -> list[Any]:
+        waiting = _items_in(items)
+        return _without(waiting, _without(waiting, self.live.get(id(items), (items, []))[1]))
+
+    def drop_the_rest(self, items: Any) -> None:
+        """Nothing takes from it meanwhile, as its worker has not begun."""
+        for one in _without(_items_in(items), self.live_in(items)) if id(items) in self.live else ():
+            if isinstance(items, dict):
+                items.pop(one, None)
+            elif isinstance(items, set):
+                items.discard(one)
+            else:
+                del items[[*map(id, _items_in(items))].index(id(one))]
 
 
-def _without(items: Iterable[Any], others: Sequence[Any]) -> list[Any]:
+def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Place, Any]]:
+    for one in reached:
+        found: list[tuple[Any, str, Any]] = []
+        with suppress(AttributeError, ValueError):
+            own = one.__globals__ if is_apps_function(one) else object.__getattribute__(one, "__dict__")
+            found += [(own if is_apps_function(one) else one, name, own.get(name)) for name in names]
+            if is_apps_function(one):
+                cells = zip(one.__code__.co_freevars, one.__closure__ or (), strict=True)
+                found += [(cell, name, cell.cell_contents) for name, cell in cells if name in names]
+        yield from (((id(at), name), items) for at, name, items in found if issubclass(type(items), _KINDS))
+
+
+def _items_in(container: Any) -> list[Any]:
+    """None of the app's code is run for it."""
+    kind: Any = next(kind for kind in _KINDS if issubclass(type(container), kind))
+    return list(kind.__iter__(container))
+
+
+def _without(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
     """By identity. A small number or a constant may be there for a live run and again for a replay."""
     spare = Counter(map(id, others))
 
@@ -56,4 +111,4 @@ def _without(items: Iterable[Any], others: Sequence[Any]) -> list[Any]:
         spare[id(one)] -= 1
         return spare[id(one)] < 0
 
-    return list(filter(is_own, list(items)))
+    return list(filter(is_own, items))

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -45,6 +46,8 @@ _DEVICES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/")
 _temporary: set[Path] = set()
 # What the app has opened for writing outside such runs, since open files were last looked for.
 _opened: deque[Any] = deque(maxlen=1000)
+# No run may begin while another job is still looking for the files that it has taken from that.
+_searching = threading.RLock()
 
 
 def _change(event: str, arguments: tuple[Any, ...]) -> None:
@@ -105,12 +108,13 @@ def judge_change(verb: str, given: Any) -> None:
 
 def watch_open_files() -> None:
     """A write to a file that is open already raises no event, so each such file's own method is replaced."""
-    _watch_at_first()
-    if paths := {_opened.pop() for _ in range(len(_opened))}:
-        # Looking through all objects is slow, and most files are closed at once.
-        descriptors = _identities(Path("/dev/fd").glob("*"))
-        if not descriptors or descriptors & _identities(paths):
-            _watch_all()
+    with _searching:
+        _watch_at_first()
+        if paths := {_opened.pop() for _ in range(len(_opened))}:
+            # Looking through all objects is slow, and most files are closed at once.
+            descriptors = _identities(Path("/dev/fd").glob("*"))
+            if not descriptors or descriptors & _identities(paths):
+                _watch_all()
 
 
 @cache

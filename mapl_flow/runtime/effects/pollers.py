@@ -43,14 +43,14 @@ _backlogs = Backlogs()
 class _Poller:
     """One that a guarded run has started is that run's, until it is wanted and has none of that's work."""
 
-    def __init__(self, polling: Polling, sandbox: Sandbox | None = None) -> None:
+    def __init__(self, polling: Polling, sandbox: Sandbox | None = None, live: Sequence[Any] = ()) -> None:
         self.polling, self.sandbox = polling, sandbox
         self.is_trusted = False
         # What was there at its start may be anyone's. Only what a guarded run was seen to add is dropped.
-        self._early = self._waiting() if sandbox else []
+        self._early = self._waiting() if sandbox and not live else []
         self._given: list[Any] = []
         self._not_live = {id(one): one for one in self._early}
-        self._live: dict[int, Any] = {}
+        self._live = {id(one): one for one in live}
         self._origin: ThreadOrigin | None = None
         self._queues: Collection[Any] = ()
         self._ident, self._made_at = 0, time.monotonic()
@@ -78,8 +78,7 @@ class _Poller:
     def is_free(self) -> bool:
         with _lock:
             if self.sandbox and self._is_wanted():
-                given, self._given = self._given, []
-                _drop(given, self.polling)
+                self._drop()
                 waiting = self._waiting()
                 self._live.update({id(one): one for one in waiting if id(one) not in self._not_live})
                 has_taken_live = not self._live.keys() <= set(map(id, waiting))
@@ -99,10 +98,19 @@ class _Poller:
     def _waiting(self) -> list[Any]:
         return [one for holder, key in self.polling.places for one in list(holder.get(key) or ())]
 
+    def _drop(self) -> None:
+        given, self._given = self._given, []
+        for items in _held_at(self.polling.places):
+            for one in given:
+                # Not by its index, as the worker may take another meanwhile.
+                with suppress(ValueError, IndexError, RuntimeError):
+                    if _among([one], items):
+                        items.remove(one)
+
     def _is_resting(self) -> bool:
         top = sys._current_frames().get(self._ident)  # noqa: SLF001
         lines = {(frame.f_code, line) for frame, line in (walk_stack(top) if top else ()) if is_apps(frame)}
-        return not lines or bool(lines & self.polling.rests)
+        return bool(lines & self.polling.rests) if lines else not self.polling.has_data
 
     def _leave_if_free(self) -> None:
         if threading.get_ident() == self._ident:
@@ -142,18 +150,14 @@ class _Held(Sandbox):
         super().for_effect(effect, [self._name], [self._team])
 
 
+def _held_at(places: Sequence[tuple[dict[str, Any], str]]) -> Collection[Any]:
+    """Each once, though a worker takes from it in two ways."""
+    return {id(items): items for holder, key in places if (items := holder.get(key))}.values()
+
+
 def _among(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
     ids = set(map(id, others))
     return [one for one in items if id(one) in ids]
-
-
-def _drop(given: Sequence[Any], polling: Polling) -> None:
-    for holder, key in polling.places:
-        for one in given:
-            # Not by its index, as the worker may take another meanwhile.
-            with suppress(ValueError, IndexError, RuntimeError):
-                if _among([one], items := holder.get(key) or []):
-                    items.remove(one)
 
 
 @contextmanager
@@ -172,8 +176,8 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
     finally:
         with _lock:
             _runs.discard(sandbox)
-            if not _runs:
-                _backlogs.close()
+            if _backlogs.is_open:
+                _still_guarded()
 
 
 def _going() -> dict[threading.Thread, _Poller]:
@@ -192,7 +196,7 @@ def _all_going() -> Collection[_Poller]:
 def _watch() -> None:
     with _lock:
         _places[:] = [(*place, one) for one in _all_going() for place in one.polling.places]
-        if (_places or _backlogs.live) and not LiveRuns.on_begin:
+        if (_places or _backlogs.is_open) and not LiveRuns.on_begin:
             for kind, methods in _ORIGINALS.items():
                 set_methods(kind, {name: _watched(original) for name, original in methods.items()})
             LiveRuns.on_begin = _still_guarded
@@ -203,8 +207,11 @@ def _still_guarded() -> bool:
     with _lock:
         going = _going()
         free = [thread for thread, one in going.items() if one.is_free()]
-        is_polled = bool(_backlogs.live) or any(one.polling.places for one in going.values())
-        return is_polled and bool(_runs or guarded_threads().difference(free) or held_threads.keys() & going)
+        is_running = bool(_runs or guarded_threads().difference(free))
+        if _backlogs.is_open and not is_running:
+            _backlogs.close()
+        is_polled = _backlogs.is_open or any(one.polling.places for one in going.values())
+        return is_polled and bool(is_running or held_threads.keys() & going)
 
 
 def _lift() -> None:
@@ -246,9 +253,8 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
     if original.__name__.startswith("extend"):
         added = arguments[0] = list(arguments[0])
     with _lock:
-        if id(items) in _backlogs.live and not sandbox:
-            _, live = _backlogs.live[id(items)]
-            live += added
+        if not sandbox:
+            _backlogs.note_live(items, added)
         for one in pollers:
             if one.sandbox:
                 one.note(added, is_live=not sandbox)
@@ -272,22 +278,25 @@ def _start(original: Method, thread: threading.Thread) -> None:
     elif sandbox and (polling := polling_of(thread)):
         body = thread.run
         with _lock:
-            poller = _pollers[thread] = _Poller(polling, None if _finds_live_work(polling) else sandbox)
+            poller = _pollers[thread] = _Poller(polling, sandbox, _live_work_for(polling))
             _watch()
         vars(thread)["run"] = MethodType(lambda _: poller.run(body), thread)
     original(thread)
 
 
-def _finds_live_work(polling: Polling) -> bool:
-    """Under guard, the worker would take that work and fail at it. So it is freed, or is not started."""
-    lists = {id(holder[key]): holder[key] for holder, key in polling.places}
-    has_live, not_live = _backlogs.split(lists.values())
-    if not has_live or is_vouched_for():
-        return False
-    _drop(not_live, polling)
-    if not polling.serves_any_run:
+def _live_work_for(polling: Polling) -> list[Any]:
+    """What waits for a worker that starts under guard, and would fail at it. All else is dropped."""
+    goes_on = polling.endless or not (polling.rests or polling.has_data)
+    # A thread that waits for its own order may look for that in a dictionary of everyone's.
+    signs = polling.takes if goes_on and not polling.has_data else polling.places
+    live = [one for items in _held_at(signs) for one in _backlogs.live_in(items)]
+    if not live or is_vouched_for():
+        return []
+    for items in _held_at(polling.takes):
+        _backlogs.drop_the_rest(items)
+    if not goes_on:
         judge("start a thread that would take live work from a list")
-    return polling.serves_any_run
+    return live
 
 
 on_guarded_work.append(_watch)

@@ -37,11 +37,6 @@ class Polling(NamedTuple):
     # Whether its function was given something that may be one run's, such as an order's id.
     has_data: bool = False
 
-    @property
-    def serves_any_run(self) -> bool:
-        """It goes on for good, in a loop or by timers, and has nothing of one run's."""
-        return not self.has_data and bool(self.endless or not self.rests)
-
 
 def polling_of(thread: threading.Thread) -> Polling | None:
     """A thread polls a list if it takes from that, and sleeps in a `while` loop or sets a timer.
@@ -92,17 +87,32 @@ def polling_of(thread: threading.Thread) -> Polling | None:
     return found if found.endless or (taken and (found.rests or repeats)) else None
 
 
-def may_start_polling(reached: Sequence[Any]) -> bool:
-    """Whether the app's functions among these set a timer, or wait in a loop where there are threads."""
-    texts = [text_of(one.__code__) for one in reached if is_apps_function(one)]
-    names = {name.lstrip(".") for text in texts for name in text.reads}
-    kinds = (one if type(one) is type else type(one) for one in reached)
-    if "Timer" in names:
-        return True
-    if not any(issubclass(kind, threading.Thread) for kind in kinds) and "Thread" not in names:
-        return False
-    loops = (one for text in texts for one in ast.walk(text.node or ast.Pass()) if isinstance(one, ast.While))
-    return any(isinstance(one, ast.Call) and _waits(one) for loop in loops for one in ast.walk(loop))
+def polled_names(reached: Sequence[Any]) -> set[str]:
+    """If the app's functions among these may start a thread that polls: what they take from, or give one."""
+    functions = [one for one in reached if is_apps_function(one)]
+    texts = {one.__code__: text_of(one.__code__) for one in functions}
+    reads = {name for text in texts.values() for name in text.reads}
+    kinds = [one if type(one) is type else type(one) for one in reached]
+    if not (reads & {".Thread", ".Timer"} or any(issubclass(kind, threading.Thread) for kind in kinds)):
+        return set()
+    nodes = [(one, code) for code, text in texts.items() for one in ast.walk(text.node or ast.Pass())]
+    looped = (one for loop, _ in nodes if isinstance(loop, ast.While) for one in ast.walk(loop))
+    has_timers = ".Timer" in reads or any(kind is threading.Timer for kind in kinds)
+    if not (has_timers or any(isinstance(one, ast.Call) and _waits(one) for one in looped)):
+        return set()
+    taken = [one for node, code in nodes if code.co_name != "__init__" for one in _taken_from(node, code)]
+    names = set(map(_last_name, taken))
+    for node, _ in nodes:
+        match node:
+            case ast.Call(function) if _last_name(function) in ("Thread", "Timer"):
+                names.update(map(_last_name, ast.walk(node)))
+            case ast.Assign([target], value) if _last_name(target) in names - {""}:
+                names.add(_last_name(value))
+    return names - {""}
+
+
+def _last_name(node: ast.AST) -> str:
+    return getattr(node, "attr", getattr(node, "id", ""))
 
 
 def _is_data(value: Any) -> bool:
@@ -210,4 +220,4 @@ def _value(node: ast.AST, names: _Names) -> Any:
 
 
 def _waits(call: ast.Call) -> bool:
-    return getattr(call.func, "attr", getattr(call.func, "id", "")) in ("sleep", "wait", "wait_for")
+    return _last_name(call.func) in ("sleep", "wait", "wait_for")
