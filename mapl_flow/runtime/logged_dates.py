@@ -10,7 +10,7 @@ from copy import copy
 from dataclasses import replace
 from datetime import date, datetime
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 from mapl_flow.core.answers import answer_text
@@ -80,6 +80,7 @@ class LoggedDates:
         logged = self._likeliest(candidates, call.address, {one for one in present if one[1] in self._logged})
         before, found = _with_their_days(self._past[logged.id]), grouped(matches)
         several = self._has_several_days or states_several_days(present)
+        answered = _answered_texts(call)
         for setting, stamps in _with_their_days(present).items():
             if len(stamps) != len(before.get(setting, ())):
                 continue
@@ -91,7 +92,9 @@ class LoggedDates:
                     (normalize and _says_the_same(normalize, setting, then, now))
                     # Where both show the clock, the app's texts need not be searched.
                     or _has_ticked(setting.doubted(), olds, new)
-                    or _has_ticked(as_heard(setting, one, is_one_of_several=several), olds, new)
+                    or _has_ticked(
+                        as_heard(setting, one, is_in_doubt=several or one.string in answered), olds, new
+                    )
                 ):
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
@@ -147,6 +150,15 @@ def _with_their_days(stamps: Sequence[tuple[Setting, str]]) -> dict[Setting, lis
     return grouped((one, (stamp, stamps[at + one.date_at][1])) for at, (one, stamp) in enumerate(stamps))
 
 
+def _answered_texts(call: Call) -> set[str]:
+    """Those of the user's messages that the prompt itself answers, as it does a few-shot example."""
+    pairs = pairwise(call.messages)
+    asked = [
+        a for a, b in pairs if (a["role"], b["role"]) == ("user", "assistant") and not b.get("tool_calls")
+    ]
+    return {stamp.string for _, stamp in _found_in(asked)}
+
+
 def _has_ticked(setting: Setting, olds: Sequence[Reading], new: Reading) -> bool:
     return any(is_the_clocks(setting, old, new) for old in olds)
 
@@ -169,11 +181,15 @@ def _stamps(call: Call) -> list[tuple[Setting, str]]:
 
 
 def _found(call: Call) -> list[tuple[Setting, re.Match[str]]]:
+    return _found_in(call.tool_calls if call.kind == "tool" else (call.messages, call.tools))
+
+
+def _found_in(value: Any) -> list[tuple[Setting, re.Match[str]]]:
     found: list[tuple[Setting, re.Match[str]]] = []
 
     def note(text: str) -> str:
         found.extend(stamps_in(text))
         return text
 
-    retold(call.tool_calls if call.kind == "tool" else (call.messages, call.tools), note)
+    retold(value, note)
     return found

@@ -42,6 +42,7 @@ _STATES_THE_DAY = re.compile(
 _BARE_LABEL = re.compile(r"(?i)^\W*(?:date|time)" + _UP_TO_THE_STAMP)
 _EXAMPLE = re.compile(r"(?i)example(?!\.\w)|\be\.g\.|for instance|few.shot|例|예시")
 _QUESTION = re.compile(r"(?i)[^\w\n]*(?:Q|question|input) ?\d*:")
+_ANSWER = re.compile(r"(?im)^[^\w\n]*(?:A|answer|output|response|assistant|AI) ?\d*:[ \t]*\S")
 _PLACEHOLDER = re.compile(r"\$?\{+[\w\s.:%|()'-]*\}+|%(?:\(\w+\)|-)?[A-Za-z]|\$[A-Za-z_]+")
 _DAYS_AHEAD = {"yesterday": -1, "tomorrow": 1}
 _UPTIME_DAYS = 90
@@ -101,7 +102,7 @@ def stamps_in(text: str) -> Iterator[tuple[Setting, re.Match[str]]]:
         removed += len(stamp[0]) - 1
 
 
-def as_heard(setting: Setting, stamp: re.Match[str], *, is_one_of_several: bool) -> Setting:
+def as_heard(setting: Setting, stamp: re.Match[str], *, is_in_doubt: bool) -> Setting:
     """With only the weight that its words keep, if they may be an example's."""
     text, at = stamp.string, stamp.start()
     before, after = text[:at].rpartition("\n")[2], text[at:].partition("\n")[0]
@@ -117,8 +118,8 @@ def as_heard(setting: Setting, stamp: re.Match[str], *, is_one_of_several: bool)
     if not day or _is_spelled_out(statement[: day.end()]):
         return setting.doubted()
     is_filled_in = any(fnmatchcase(_bare(before + after), one) for one in templates)
-    is_certain = is_filled_in and not (is_one_of_several or _EXAMPLE.search(text, 0, at))
-    return setting if is_certain else setting._replace(states_the_day=False)
+    is_in_doubt |= bool(_EXAMPLE.search(text, 0, at) or _ANSWER.search(text, at))
+    return setting if is_filled_in and not is_in_doubt else setting._replace(states_the_day=False)
 
 
 def states_several_days(stamps: Iterable[tuple[Setting, str]]) -> bool:

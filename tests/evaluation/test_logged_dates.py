@@ -351,6 +351,21 @@ def test_an_example_that_the_app_fills_in_is_not_the_day_of_a_prompt_from_elsewh
     assert provider.requests[-1]["messages"][-1]["content"] == sent.replace("2024-01-05", "2024-06-07")
 
 
+@pytest.mark.parametrize("is_one_text", [False, True])
+def test_the_only_stated_day_is_an_examples_if_the_prompt_answers_it(
+    is_one_text, app_of, store, provider, llm
+):
+    def app(day):
+        shown = [("user", f"Today is {day}.\nIs it late?"), ("ai", "No."), ("user", "And now?")]
+        prompt = f"Today is {day}.\nIs it late?\nAnswer: No.\n\nAnd now?" if is_one_text else shown
+        return chain(("rule", lambda _: {"output": llm.invoke(prompt).text}))
+
+    app_of("'Today is {}.'")
+    run, _ = logged(store, provider, app("2024-01-05"), {"input": "x"})
+    assert replay(app("2024-06-07"), run).drift
+    assert provider.requests[-1]["messages"][0]["content"].startswith("Today is 2024-06-07.")
+
+
 def test_calls_that_differ_only_in_time_replay_and_are_read_a_few_times_each(
     clock, store, provider, llm, monkeypatch
 ):
