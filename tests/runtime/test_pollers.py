@@ -222,6 +222,23 @@ def test_a_worker_with_a_setting_does_the_live_work_in_its_list_and_its_dictiona
     assert ledger() == ["ann", "live"]
 
 
+def test_what_live_code_notes_in_a_dictionary_during_an_evaluation_is_not_dropped(run, payer):
+    worker, amounts = payer("unprotected"), {}
+
+    def serve():
+        while not worker.stop.wait(0.005):
+            if worker.orders:
+                worker.pay(amounts.pop(worker.orders.pop(0)))
+
+    def order(name, amount):
+        amounts[name] = amount
+        worker.orders.append(name)
+
+    worker.thread = threading.Thread(target=serve, daemon=True)
+    run(lambda: (order("replayed", 1), Context().run(order, "live", 2), worker.thread.start(), serve))
+    until(lambda: ledger() == ["2"])
+
+
 @pytest.mark.parametrize("how", ["in a new list", "by a late thread", "by another team"])
 def test_what_an_earlier_evaluation_has_left_is_not_taken_for_live_work(run, payer, how):
     worker = payer("unprotected")

@@ -29,6 +29,8 @@ class Backlogs:
         self._unwatched: set[int] = set()
         self._open: list[RunningTeam] = []
         self._places: dict[_Place, Any] = {}
+        # The last live run's start when they were opened, or None once live code has added to one since.
+        self._quiet_since: float | None = None
         # With the number of modules that were loaded then, as a node may import its worker.
         self._without_workers: WeakKeyDictionary[RunningTeam, int] = WeakKeyDictionary()
 
@@ -44,6 +46,8 @@ class Backlogs:
             self._without_workers[team] = len(sys.modules)
             self._unwatched.update(id(one) for one in reached if type(one) in (list, deque))
             return
+        if not self._open:
+            self._quiet_since = LiveRuns.last_began
         self._open.append(team)
         for place, items in _containers(reached, names):
             is_known = LiveRuns.last_began and id(items) not in self._unwatched
@@ -69,6 +73,7 @@ class Backlogs:
             if len(live) > 2 * len(items):
                 live[:] = self.live_in(items)
             live += added
+            self._quiet_since = None
 
     def live_in(self, items: Any) -> list[Any]:
         waiting = _items_in(items)
@@ -76,7 +81,11 @@ class Backlogs:
 
     def drop_the_rest(self, items: Any) -> None:
         """Nothing takes from it meanwhile, as its worker has not begun."""
-        for one in _without(_items_in(items), self.live_in(items)) if id(items) in self.live else ():
+        # What live code has put into a dictionary or a set was not seen, and must stay.
+        is_known = isinstance(items, list | deque) or self._quiet_since == LiveRuns.last_began
+        if id(items) not in self.live or not is_known:
+            return
+        for one in _without(_items_in(items), self.live_in(items)):
             if isinstance(items, dict):
                 items.pop(one, None)
             elif isinstance(items, set):
