@@ -42,6 +42,7 @@ class RunningTeam(Protocol):
     stand_ins: dict[str, Any]
     input: str | Callable[[Task], Any] | None
     output: str | Callable[[Any], Any] | None
+    plain: Any
     layout: Any
     learned: Any
 

@@ -31,19 +31,21 @@ class Backlogs:
         self._places: dict[_Place, Any] = {}
         # The last live run's start when they were opened, or None once live code has added to one since.
         self._quiet_since: float | None = None
-        # With the number of modules that were loaded then, as a node may import its worker.
-        self._without_workers: WeakKeyDictionary[RunningTeam, int] = WeakKeyDictionary()
+        # Graphs, with the number of modules that were loaded then, as a node may import its worker.
+        self._without_workers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
     @property
     def is_open(self) -> bool:
         return bool(self._open)
 
     def open(self, team: RunningTeam) -> None:
-        if self._without_workers.get(team) == len(sys.modules) or team in self._open:
+        # Each replay has a copy of the team.
+        is_open = any(one.plain is team.plain for one in self._open)
+        if is_open or self._without_workers.get(team.plain) == len(sys.modules):
             return
         reached = list(within_reach([team]))
         if not (names := polled_names(reached)):
-            self._without_workers[team] = len(sys.modules)
+            self._without_workers[team.plain] = len(sys.modules)
             self._unwatched.update(id(one) for one in reached if type(one) in (list, deque))
             return
         if not self._open:
