@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from copy import deepcopy
 from functools import cache
 from pkgutil import resolve_name
+from time import sleep
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -44,6 +45,7 @@ from mapl_flow.runtime.wrapping import Method, wrap_methods
 
 logger = logging.getLogger(__name__)
 
+_LOCK_SECONDS = 0.0005
 _LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
 _MOST_CUT_SHORT = 20_000
 
@@ -269,11 +271,16 @@ class Recorder(BaseCallbackHandler):
     @contextmanager
     def _locked(self, runnable: UUID | None) -> Iterator[tuple[Trace, ...]]:
         """Its traces are looked up again under the lock, as the first may have ended meanwhile."""
-        if runnable and (trace := self._trace(runnable)):
-            with trace.lock:
-                yield self._traces.get(runnable, ())
-        else:
+        if not (runnable and (trace := self._trace(runnable))):
             yield ()
+            return
+        # A thread that blocks gets the lock before the GIL, so all of a fan-out would queue at each turn.
+        while not trace.lock.acquire(blocking=False):
+            sleep(_LOCK_SECONDS)
+        try:
+            yield self._traces.get(runnable, ())
+        finally:
+            trace.lock.release()
 
     def _start(self, event: Mapping[str, Any], inputs: Any) -> bool:
         """Returns whether the runnable is recorded."""
