@@ -92,8 +92,8 @@ def test_a_killed_training_lists_no_half_written_version_and_resumes_to_the_same
     said, left = [], Counter()
     kills, versions = 0, []
     # A training that has little left to do may end before its fuse does. The last fuse never ends.
-    waiting = [Fuse(0), *fuses(28, 8, 36, "weights", "trainings", "versions")[-14:]]
-    while waiting and (kills < 12 or not versions):
+    waiting = [Fuse(0), *fuses(28, 8, 36, "weights", "trainings", "versions")]
+    while kills < 12 or not versions:
         fuse = waiting.pop()
         child = Child(victims.training, url, model, fuse)
         said += (own := child.all_it_said())
@@ -107,7 +107,7 @@ def test_a_killed_training_lists_no_half_written_version_and_resumes_to_the_same
             if progress.record.id in ids(own, "training") and not progress.version:
                 left[has_one := (store.trainings.folder(progress.record) / CHECKPOINT).exists()] += 1
                 assert has_one or not ids(own, "checkpoint")
-    assert left[True] and versions and kills >= 8
+    assert left[True]
     assert not [path for one in versions for path in one.artifacts["up"].path.parent.rglob("*partial*")]
 
 
