@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from mapl_flow.core.costs import dollars
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.tally import counted
 from mapl_flow.core.variables import carried, holding
-
-T = TypeVar("T")
 
 # One for all meters, which can then be pickled for a cluster.
 _lock = threading.RLock()

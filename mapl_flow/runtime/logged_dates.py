@@ -33,7 +33,9 @@ _ASKED = ("messages", "tools", "tool_calls")
 class LoggedDates:
     def __init__(self, logged: Run, rehearsed: Sequence[Call] = ()) -> None:
         self._run = logged
-        self._rehearsed = rehearsed
+        self._rehearsed_several_days = bool(rehearsed and self) and states_several_days(
+            chain.from_iterable(map(_stamps, rehearsed))
+        )
         # By setting and present text. The time is never the same twice, so it goes by its setting alone.
         self._then: dict[tuple[Setting, str], str] = {}
         self._at: dict[tuple[str, Setting], str] = {}
@@ -56,8 +58,7 @@ class LoggedDates:
 
     @cached_property
     def _has_several_days(self) -> bool:
-        sides = self._past.values(), map(_stamps, self._rehearsed)
-        return any(states_several_days(chain.from_iterable(side)) for side in sides)
+        return self._rehearsed_several_days or states_several_days(chain.from_iterable(self._past.values()))
 
     def __bool__(self) -> bool:
         """Whether the log holds any date."""

@@ -63,7 +63,7 @@ class Backlogs:
         self._places.update(_containers(reached, polled_names(reached)))
         for place, items in self._places.items():
             self._left.pop(place, None)
-            if left := _without(_items_in(items), self.live.get(id(items), (items, []))[1]):
+            if left := self._not_live_in(items, _items_in(items)):
                 self._left[place] = left
         self.live.clear()
         self._open.clear()
@@ -79,7 +79,11 @@ class Backlogs:
 
     def live_in(self, items: Any) -> list[Any]:
         waiting = _items_in(items)
-        return _without(waiting, _without(waiting, self.live.get(id(items), (items, []))[1]))
+        return _without(waiting, self._not_live_in(items, waiting))
+
+    def _not_live_in(self, items: Any, waiting: Sequence[Any]) -> list[Any]:
+        _, live = self.live.get(id(items), (items, []))
+        return _without(waiting, live)
 
     def drop_the_rest(self, items: Any) -> None:
         """Nothing takes from it meanwhile, as its worker has not begun."""
@@ -87,7 +91,7 @@ class Backlogs:
         is_known = isinstance(items, list | deque) or self._quiet_since == LiveRuns.last_began
         if id(items) not in self.live or not is_known:
             return
-        for one in _without(_items_in(items), self.live_in(items)):
+        for one in self._not_live_in(items, _items_in(items)):
             if isinstance(items, dict):
                 items.pop(one, None)
             elif isinstance(items, set):
@@ -100,11 +104,13 @@ def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Plac
     for one in reached:
         found: list[tuple[Any, str, Any]] = []
         with suppress(AttributeError, ValueError):
-            own = one.__globals__ if is_apps_function(one) else object.__getattribute__(one, "__dict__")
-            found += [(own if is_apps_function(one) else one, name, own.get(name)) for name in names]
             if is_apps_function(one):
+                found += [(one.__globals__, name, one.__globals__.get(name)) for name in names]
                 cells = zip(one.__code__.co_freevars, one.__closure__ or (), strict=True)
                 found += [(cell, name, cell.cell_contents) for name, cell in cells if name in names]
+            else:
+                own = object.__getattribute__(one, "__dict__")
+                found += [(one, name, own.get(name)) for name in names]
         yield from (((id(at), name), items) for at, name, items in found if issubclass(type(items), _KINDS))
 
 
