@@ -43,6 +43,8 @@ class LoggedDates:
         # For each passage that was compared with the log: whether its stamp stays as it is.
         self._stays: dict[tuple[str, ...], bool] = {}
         self._meant: set[str] = set()
+        # By agent, then and now: a stamp that is put back for its words alone, as the clocks do not show it.
+        self.assumed: dict[str, tuple[str, str]] = {}
         self._calls_so_far: Callable[[], Iterable[Call]] = tuple
         self._day = date.today()
 
@@ -68,7 +70,9 @@ class LoggedDates:
         """A copy. Today's date is meant as it stands in a given answer, or in one that a call has got."""
         own = copy(self)
         meant = {found[0] for text in answers for found in STAMP.finditer(text)}
-        learned = {name: dict(vars(self)[name]) for name in ("_then", "_at", "_anywhere", "_stays")}
+        learned = {
+            name: dict(vars(self)[name]) for name in ("_then", "_at", "_anywhere", "_stays", "assumed")
+        }
         vars(own).update(learned, _meant=meant)
         own._calls_so_far = calls_so_far  # noqa: SLF001
         return own
@@ -89,14 +93,17 @@ class LoggedDates:
                 # The clock may have been read for this call, for an earlier one, or when the run began.
                 moments = (logged.started_at, self._logged[then], self._run.started_at)
                 olds, new = [Reading(then, its_day, at) for at in moments], Reading(now, day, call.started_at)
-                if now != then and (
+                is_sure = now != then and (
                     (normalize and _says_the_same(normalize, setting, then, now))
                     # Where both show the clock, the app's texts need not be searched.
                     or _has_ticked(setting.doubted(), olds, new)
-                    or _has_ticked(
-                        as_heard(setting, one, is_in_doubt=several or one.string in answered), olds, new
-                    )
+                )
+                is_in_doubt = several or one.string in answered
+                if is_sure or (
+                    now != then and _has_ticked(as_heard(setting, one, is_in_doubt=is_in_doubt), olds, new)
                 ):
+                    if not is_sure:
+                        self.assumed.setdefault(logged.agent, (then, now))
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then
                     if setting.kind == "date" and now not in self._logged:

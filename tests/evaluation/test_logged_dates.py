@@ -408,6 +408,29 @@ def test_a_day_that_the_app_fills_in_from_a_setting_is_put_back(code, prompt, ap
     assert (replay(app("2024-06-07"), run).drift, provider.requests) == ((), [])
 
 
+@pytest.mark.parametrize(
+    ("words", "then", "now", "is_named"),
+    [
+        ("Today is", "2024-01-05", "2024-06-07", True),
+        ("It is", "2026-02-20", f"{LATER:%F}", True),
+        ("Today is", f"{THEN:%F}", f"{LATER:%F}", False),
+    ],
+)
+def test_a_day_that_is_put_back_for_its_words_alone_is_named_once(
+    words, then, now, is_named, app_of, clock, store, provider, caplog
+):
+    def app(day, lead=""):
+        return app_of(f"'{lead}{words} ' + str('{day}')")
+
+    runs = [logged(store, provider, app(then), {"input": "x"})[0] for _ in range(2)]
+    clock.now = LATER
+    credit(app(now), runs, reward=lambda *_: 1)
+    assert caplog.text.count(f'the present was "{then}", and the app now says "{now}"') == is_named
+    if is_named:
+        assert replay(app(now, "Example: "), runs[0]).drift
+        assert provider.requests[-1]["messages"][-1]["content"] == f"Example: {words} {now}"
+
+
 def test_the_word_example_in_a_changed_answer_does_not_change_the_day(clock, store, provider, llm):
     def write(state):
         return {"output": ask(llm, "write", f"{state['notes']}\n{clock('Today is %A, %F %R.')}").text}

@@ -44,6 +44,10 @@ logger = logging.getLogger(__name__)
 
 TeamOrGraph = Team | Pregel[Any, Any, Any, Any]
 _CONFIG_KEYS = {"configurable", "metadata"}
+_ASSUMED_DAY = (
+    'Run %s told "%s" that the present was "%s", and the app now says "%s". Replays keep the logged one. '
+    'If that is an example which you have edited, put "Example:" before it.'
+)
 
 
 def replay(
@@ -178,6 +182,7 @@ class Replayer:
     _classes: dict[str, type | None] = field(default_factory=dict)
     _dates: dict[str, LoggedDates] = field(default_factory=dict)
     _indexes: dict[str, Any] = field(default_factory=dict)
+    _told_of: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         check_text_function("redact", self.redact)
@@ -241,6 +246,9 @@ class Replayer:
             matching = Matching(run, Changes(), self._comparer(run), dates)
             for call in again.calls if dates else ():
                 matching.take(call, learn=True)
+            for agent in dates.assumed.keys() - self._told_of:
+                logger.warning(_ASSUMED_DAY, run.id[:8], agent, *dates.assumed[agent])
+                self._told_of.add(agent)
             yield again
 
     def repeatable(
