@@ -184,6 +184,54 @@ def test_live_work_that_waits_for_a_worker_is_done_though_an_evaluation_starts_t
     assert sorted(ledger()) == ["7", "meanwhile"]
 
 
+@pytest.mark.parametrize(("loop", "kind"), LOOPS)
+@pytest.mark.parametrize("is_meanwhile", [False, True])
+def test_a_worker_that_live_code_starts_does_nothing_that_an_evaluation_has_left(
+    is_meanwhile, run, payer, loop, kind
+):
+    worker = payer(loop, kind)
+
+    def serve():
+        worker.orders.append(7)
+        worker.thread.start()
+
+    def evaluated():
+        worker.orders.extend([7, "replayed"])
+        if is_meanwhile:
+            Context().run(serve)
+            worker.orders.append("later")
+
+    worker.orders.append("before")
+    assert run(evaluated).status == ("blocked" if is_meanwhile else "ok")
+    if not is_meanwhile:
+        run(serve, "live")
+    until(lambda: len(ledger()) > 1 and not worker.orders)
+    assert sorted(ledger()) == ["7", "before"]
+
+
+def test_a_worker_that_ends_when_its_list_is_empty_does_all_live_work_whoever_starts_it(run, payer):
+    worker, busy = payer("unprotected"), threading.Lock()
+    worker.thread.start()
+    batch = []
+
+    def drain():
+        while len(batch) > 0:
+            worker.pay(batch.pop(0))
+            time.sleep(0.005)
+        busy.release()
+
+    def order(name):
+        batch.append(name)
+        if len(batch) > 1 and busy.acquire(blocking=False):
+            threading.Thread(target=drain).start()
+
+    run(lambda: order("first"), "live")
+    run(lambda: order("replayed"))
+    until(lambda: not busy.locked())
+    run(lambda: (order("second"), order("third")), "live")
+    until(lambda: ledger() == ["first", "second", "third"])
+
+
 def test_a_thread_that_ends_with_its_runs_order_is_not_started_on_live_work(run, payer):
     worker = payer("unprotected")
 

@@ -1,4 +1,4 @@
-"""Whose work waits where a worker would find it, in case a run that is not live starts that worker."""
+"""Whose work waits where a worker would find it, while that worker has not been started."""
 
 import sys
 from collections import Counter, deque
@@ -25,6 +25,8 @@ class Backlogs:
         self.live: dict[int, tuple[Any, list[Any]]] = {}
         # Between such times: what guarded code has left there.
         self._left: dict[_Place, list[Any]] = {}
+        # By a list's id: the list, and what guarded code was seen to add to it.
+        self.added: dict[int, tuple[Any, list[Any]]] = {}
         # The ids of the containers that guarded code could reach while they were not watched.
         self._unwatched: set[int] = set()
         self._open: list[RunningTeam] = []
@@ -51,7 +53,7 @@ class Backlogs:
         if not self._open:
             self._quiet_since = LiveRuns.last_began
         self._open.append(team)
-        for place, items in _containers(reached, names):
+        for place, items in containers_in(reached, names):
             is_known = LiveRuns.last_began and id(items) not in self._unwatched
             live = _without(_items_in(items), self._left.get(place, [])) if is_known else []
             self.live.setdefault(id(items), (items, live))
@@ -60,11 +62,13 @@ class Backlogs:
     def close(self) -> None:
         """They are looked for again, as a run may have made one."""
         reached = list(within_reach(self._open))
-        self._places.update(_containers(reached, polled_names(reached)))
+        self._places.update(containers_in(reached, polled_names(reached)))
         for place, items in self._places.items():
             self._left.pop(place, None)
             if left := self._not_live_in(items, _items_in(items)):
                 self._left[place] = left
+        waiting = ((items, self._added_in(items)) for items, _ in self.added.values())
+        self.added = {id(items): (items, added) for items, added in waiting if added}
         self.live.clear()
         self._open.clear()
         self._places.clear()
@@ -76,6 +80,20 @@ class Backlogs:
                 live[:] = self.live_in(items)
             live += added
             self._quiet_since = None
+
+    def note_guarded(self, items: Any, added: Sequence[Any]) -> None:
+        if id(items) in self.live:
+            self.added.setdefault(id(items), (items, []))[1].extend(added)
+
+    def _added_in(self, items: Any) -> list[Any]:
+        _, added = self.added.get(id(items), (items, []))
+        waiting = self._not_live_in(items, _items_in(items))
+        return _without(waiting, _without(waiting, added))
+
+    def take_back(self, items: Any) -> None:
+        """What guarded code was seen to add, before a worker that live code starts would do it."""
+        _remove(items, self._added_in(items))
+        self.added.pop(id(items), None)
 
     def live_in(self, items: Any) -> list[Any]:
         waiting = _items_in(items)
@@ -89,18 +107,21 @@ class Backlogs:
         """Nothing takes from it meanwhile, as its worker has not begun."""
         # What live code has put into a dictionary or a set was not seen, and must stay.
         is_known = isinstance(items, list | deque) or self._quiet_since == LiveRuns.last_began
-        if id(items) not in self.live or not is_known:
-            return
-        for one in self._not_live_in(items, _items_in(items)):
-            if isinstance(items, dict):
-                items.pop(one, None)
-            elif isinstance(items, set):
-                items.discard(one)
-            else:
-                del items[[*map(id, _items_in(items))].index(id(one))]
+        if id(items) in self.live and is_known:
+            _remove(items, self._not_live_in(items, _items_in(items)))
 
 
-def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Place, Any]]:
+def _remove(items: Any, unwanted: Sequence[Any]) -> None:
+    for one in unwanted:
+        if isinstance(items, dict):
+            items.pop(one, None)
+        elif isinstance(items, set):
+            items.discard(one)
+        else:
+            del items[[*map(id, _items_in(items))].index(id(one))]
+
+
+def containers_in(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Place, Any]]:
     for one in reached:
         found: list[tuple[Any, str, Any]] = []
         with suppress(AttributeError, ValueError):

@@ -255,6 +255,8 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
     with _lock:
         if not sandbox:
             _backlogs.note_live(items, added)
+        elif not is_vouched_for():
+            _backlogs.note_guarded(items, added)
         for one in pollers:
             if one.sandbox:
                 one.note(added, is_live=not sandbox)
@@ -281,20 +283,28 @@ def _start(original: Method, thread: threading.Thread) -> None:
             poller = _pollers[thread] = _Poller(polling, sandbox, _live_work_for(polling))
             _watch()
         vars(thread)["run"] = MethodType(lambda _: poller.run(body), thread)
+    elif not sandbox and (_backlogs.added or _backlogs.is_open) and (polling := polling_of(thread)):
+        with _lock:
+            for items in _held_at(polling.places):
+                _backlogs.take_back(items)
+            # A run that is going must not add to its lists from now on.
+            _pollers.setdefault(thread, _Poller(polling))
+            _watch()
     original(thread)
 
 
 def _live_work_for(polling: Polling) -> list[Any]:
     """What waits for a worker that starts under guard, and would fail at it. All else is dropped."""
-    goes_on = polling.endless or not (polling.rests or polling.has_data)
     # A thread that waits for its own order may look for that in a dictionary of everyone's.
-    signs = polling.takes if goes_on and not polling.has_data else polling.places
+    signs = (
+        polling.takes if not polling.has_data and (polling.endless or not polling.rests) else polling.places
+    )
     live = [one for items in _held_at(signs) for one in _backlogs.live_in(items)]
     if not live or is_vouched_for():
         return []
     for items in _held_at(polling.takes):
         _backlogs.drop_the_rest(items)
-    if not goes_on:
+    if polling.has_data and not polling.endless:
         judge("start a thread that would take live work from a list")
     return live
 

@@ -19,6 +19,7 @@ from mapl_flow.runtime.effects.reach import is_apps_function
 ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
 _FILLING = (*ADDING, "add", "update", "setdefault")
 _TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
+_THREADS = ("Thread", "Timer")
 _MOST_FUNCTIONS = 50
 
 _Names = dict[str, dict[str, Any]]
@@ -104,11 +105,20 @@ def polled_names(reached: Sequence[Any]) -> set[str]:
     names = set(map(_last_name, taken))
     for node, _ in nodes:
         match node:
-            case ast.Call(function) if _last_name(function) in ("Thread", "Timer"):
+            case ast.Call(function) if _last_name(function) in _THREADS:
                 names.update(map(_last_name, ast.walk(node)))
             case ast.Assign([target], value) if _last_name(target) in names - {""}:
                 names.add(_last_name(value))
     return names - {""}
+
+
+def started_names(reached: Sequence[Any]) -> set[str]:
+    """Those of the app's functions among these that one of them gives to a thread."""
+    codes = [one.__code__ for one in reached if is_apps_function(one)]
+    nodes = [one for code in codes for one in ast.walk(text_of(code).node or ast.Pass())]
+    starts = (one for one in nodes if isinstance(one, ast.Call) and _last_name(one.func) in _THREADS)
+    given = {_last_name(one) for start in starts for one in ast.walk(start)}
+    return given & {one.name for one in nodes if isinstance(one, ast.FunctionDef)}
 
 
 def _last_name(node: ast.AST) -> str:

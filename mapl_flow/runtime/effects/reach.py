@@ -12,8 +12,11 @@ from mapl_flow.core.process.fingerprints import is_users_file
 _MOST_OBJECTS, _MOST_OF_ONE = 20_000, 1000
 
 
-def within_reach(starts: list[Any]) -> Iterator[Any]:
-    """These, what they hold, and what the app's functions among those name, the nearest first."""
+def within_reach(starts: list[Any], closed: tuple[type, ...] = ()) -> Iterator[Any]:
+    """These, what they hold, and what the app's functions among those name, the nearest first.
+
+    An object of a class in `closed` is not looked into.
+    """
     found = [*starts]
     seen: set[int] = set()
     # The list grows meanwhile.
@@ -26,7 +29,7 @@ def within_reach(starts: list[Any]) -> Iterator[Any]:
             text = text_of(one.__code__)
             found += [*map(one.__globals__.get, text.reads), *(one.__closure__ or ()), one.__defaults__]
             found += [sys.modules.get(name) for level, name in text.imports if not level]
-        elif type(one) not in (FunctionType, FrameType) and not _is_a_librarys(one):
+        elif not (issubclass(type(one), (FunctionType, FrameType, *closed)) or is_a_librarys(one)):
             found += gc.get_referents(one)[:_MOST_OF_ONE]
 
 
@@ -37,7 +40,7 @@ def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
     return is_users_file(module, value.__code__.co_filename)
 
 
-def _is_a_librarys(value: Any) -> bool:
+def is_a_librarys(value: Any) -> bool:
     """Through a library's module or class, everything is within reach."""
     if not issubclass(type(value), type | ModuleType):
         return False

@@ -135,7 +135,7 @@ class Sandbox:
         declared = [other for team in teams for other in (*team.safe_tools, *team.stand_ins)]
         if near := get_close_matches(name, declared, 1, 0.8):
             why += f' Is "{near[0]}" misspelt?'
-        line = _line("safe_tools", name, teams[0].safe_tools if teams else ())
+        line = line_to_paste("safe_tools", name, teams[0].safe_tools if teams else ())
         return self.block(
             f'The tool "{name}" was not run, as it may have side effects.{why} Give it one of "stand_ins". '
             f'Or, if it only reads, hands off or asks an agent, list it under "safe_tools": {line}'
@@ -144,7 +144,7 @@ class Sandbox:
     def for_hosted_tool(self, name: str, teams: Sequence[RunningTeam]) -> None:
         """The provider would run it before it answers, so no log and no stand-in can take its place."""
         if not any(name in team.safe_tools for team in teams):
-            line = _line("safe_tools", name, teams[0].safe_tools if teams else ())
+            line = line_to_paste("safe_tools", name, teams[0].safe_tools if teams else ())
             self.block(
                 f'A model was not asked, as its provider may run "{name}", which may have side effects. '
                 f'Offer that only if is_live(). Or, if it only reads, list it under "safe_tools": {line}'
@@ -160,7 +160,7 @@ class Sandbox:
         """Returns only if the code may do this. It runs within `nodes`, the outermost first."""
         if not are_safe(nodes, teams):
             if nodes:
-                line = _line("safe_nodes", nodes[-1], teams[0].safe_nodes if teams else ())
+                line = line_to_paste("safe_nodes", nodes[-1], teams[0].safe_nodes if teams else ())
                 who, way = f'The node "{nodes[-1]}"', f" Or, if that is harmless, list the node: {line}"
             else:
                 who, way = "Code outside the graph's nodes", ""
@@ -177,7 +177,7 @@ def deciding_team(tool: str, teams: Sequence[RunningTeam]) -> RunningTeam | None
     return next((team for team in teams if tool in team.stand_ins or tool in team.safe_tools), None)
 
 
-def _line(key: str, new: str, listed: Iterable[str]) -> str:
+def line_to_paste(key: str, new: str, listed: Iterable[str]) -> str:
     """What to paste, with the names that are listed already."""
     names = [*sorted(listed), new]
     spelt = ", ".join(name if name.isidentifier() else json.dumps(name) for name in names)
