@@ -19,6 +19,7 @@ from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, missing, score
 from mapl_flow.rewards.names import in_use
 from mapl_flow.runtime.background import POLL_SECONDS, Background, active_background
+from mapl_flow.runtime.effects.pollers import end_job
 from mapl_flow.runtime.record import detached_context
 from mapl_flow.store import Store
 
@@ -72,6 +73,7 @@ class LocalJob:
             with suppress(RuntimeError):
                 self._dispatcher.call_soon_threadsafe(main.cancel)
             thread.join()
+            end_job()
             if self._store:
                 self._store.writer.secure()
 

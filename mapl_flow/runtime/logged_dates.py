@@ -102,7 +102,8 @@ class LoggedDates:
                 if is_sure or (
                     now != then and _has_ticked(as_heard(setting, one, is_in_doubt=is_in_doubt), olds, new)
                 ):
-                    if not is_sure:
+                    # A weekday or a time goes by the date beside it.
+                    if not (is_sure or setting.date_at):
                         self.assumed.setdefault(logged.agent, (then, now))
                     self._then.setdefault((setting, ""), then)
                     self._then[setting, now] = self._at[logged.address, setting] = then

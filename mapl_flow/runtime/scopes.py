@@ -43,6 +43,7 @@ class RunningTeam(Protocol):
     input: str | Callable[[Task], Any] | None
     output: str | Callable[[Any], Any] | None
     plain: Any
+    factory: Any
     layout: Any
     learned: Any
 

@@ -414,6 +414,7 @@ def test_a_day_that_the_app_fills_in_from_a_setting_is_put_back(code, prompt, ap
         ("Today is", "2024-01-05", "2024-06-07", True),
         ("It is", "2026-02-20", f"{LATER:%F}", True),
         ("Today is", f"{THEN:%F}", f"{LATER:%F}", False),
+        ("Today is", f"{THEN:%F} 02:00", f"{LATER:%F} 03:00", False),
     ],
 )
 def test_a_day_that_is_put_back_for_its_words_alone_is_named_once(
@@ -425,8 +426,9 @@ def test_a_day_that_is_put_back_for_its_words_alone_is_named_once(
     runs = [logged(store, provider, app(then), {"input": "x"})[0] for _ in range(2)]
     clock.now = LATER
     credit(app(now), runs, reward=lambda *_: 1)
-    assert caplog.text.count(f'the present was "{then}", and the app now says "{now}"') == is_named
+    assert caplog.text.count("the present was") == is_named
     if is_named:
+        assert f'was "{then}", and the app now says "{now}"' in caplog.text
         assert replay(app(now, "Example: "), runs[0]).drift
         assert provider.requests[-1]["messages"][-1]["content"] == f"Example: {words} {now}"
 

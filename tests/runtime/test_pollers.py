@@ -178,9 +178,9 @@ def test_live_work_that_waits_for_a_worker_is_done_though_an_evaluation_starts_t
 
     run(lambda: worker.orders.append(7), "live")
     run(lambda: worker.orders.append("earlier"))
-    run(order_while_a_live_one_comes_in)
+    run(order_while_a_live_one_comes_in, safe_nodes=[loop, "timed"])
     until(lambda: len(ledger()) > 1 and not worker.orders)
-    assert run(lambda: worker.orders.append("later")).status == "blocked"
+    assert run(lambda: worker.orders.append("later"), safe_nodes=[loop, "timed"]).status == "blocked"
     assert sorted(ledger()) == ["7", "meanwhile"]
 
 
@@ -209,27 +209,55 @@ def test_a_worker_that_live_code_starts_does_nothing_that_an_evaluation_has_left
     assert sorted(ledger()) == ["7", "before"]
 
 
-def test_a_worker_that_ends_when_its_list_is_empty_does_all_live_work_whoever_starts_it(run, payer):
-    worker, busy = payer("unprotected"), threading.Lock()
+def test_what_a_job_has_left_is_there_for_its_reward_and_gone_after_it(run, payer):
+    worker = payer("unprotected")
+    made = run(lambda: worker.orders.append(7), reward=lambda *_: len(worker.orders))
+    assert (made.reward, worker.orders) == (1, [])
+    worker.orders.append(7)
     worker.thread.start()
-    batch = []
+    until(lambda: ledger() == ["7"])
 
-    def drain():
-        while len(batch) > 0:
-            worker.pay(batch.pop(0))
+
+class Batcher:
+    def __init__(self):
+        self.batch, self.busy = [], threading.Lock()
+
+    def drain(self):
+        while self.batch:
+            with suppress(RuntimeError):
+                Payer.pay(self, self.batch[0])
+            self.batch.pop(0)
             time.sleep(0.005)
-        busy.release()
+        self.busy.release()
 
-    def order(name):
-        batch.append(name)
-        if len(batch) > 1 and busy.acquire(blocking=False):
-            threading.Thread(target=drain).start()
+    def order(self, name):
+        self.batch.append(name)
+        if len(self.batch) > 1 and self.busy.acquire(blocking=False):
+            threading.Thread(target=self.drain).start()
 
-    run(lambda: order("first"), "live")
-    run(lambda: order("replayed"))
-    until(lambda: not busy.locked())
-    run(lambda: (order("second"), order("third")), "live")
+
+def test_a_worker_that_ends_when_its_list_is_empty_does_all_live_work_whoever_starts_it(run, payer):
+    batcher = Batcher()
+    run(lambda: batcher.order("first"), "live")
+    run(lambda: batcher.order("replayed"))
+    until(lambda: not batcher.busy.locked())
+    run(lambda: (batcher.order("second"), batcher.order("third")), "live")
     until(lambda: ledger() == ["first", "second", "third"])
+
+
+@pytest.mark.parametrize("order", ["replayed", ["replayed"], Path("replayed")])
+def test_a_thread_that_does_the_backlog_and_then_its_own_order_is_not_started(order, run, payer):
+    backlog = []
+
+    def send(own):
+        while backlog:
+            Payer.pay(None, backlog.pop(0))
+            time.sleep(0.005)
+        Payer.pay(None, own)
+
+    run(lambda: backlog.append("live"), "live")
+    assert run(lambda: threading.Thread(target=send, args=[order]).start()).status == "blocked"
+    assert (backlog, ledger()) == (["live"], [])
 
 
 def test_a_thread_that_ends_with_its_runs_order_is_not_started_on_live_work(run, payer):
@@ -265,7 +293,10 @@ def test_a_worker_with_a_setting_does_the_live_work_in_its_list_and_its_dictiona
 
     worker.thread = threading.Thread(target=serve, args=["localhost"], daemon=True)
     run(lambda: (worker.orders.append(mail), refunds.update(live=1)), "live")
-    run(lambda: (worker.orders.append({**mail}), refunds.update(replayed=1), worker.thread.start()))
+    run(
+        lambda: (worker.orders.append({**mail}), refunds.update(replayed=1), worker.thread.start()),
+        safe_nodes=["serve"],
+    )
     until(lambda: "live" in ledger())
     assert ledger() == ["ann", "live"]
 
@@ -283,7 +314,10 @@ def test_what_live_code_notes_in_a_dictionary_during_an_evaluation_is_not_droppe
         worker.orders.append(name)
 
     worker.thread = threading.Thread(target=serve, daemon=True)
-    run(lambda: (order("replayed", 1), Context().run(order, "live", 2), worker.thread.start(), serve))
+    run(
+        lambda: (order("replayed", 1), Context().run(order, "live", 2), worker.thread.start(), serve),
+        safe_nodes=["serve"],
+    )
     until(lambda: ledger() == ["2"])
 
 
@@ -459,7 +493,10 @@ def test_in_a_command_that_does_no_live_work_any_container_hands_over_nothing():
 
 def test_a_worker_that_polls_something_else_is_free_from_the_next_live_run(run, payer):
     table, dictionary = payer("from_a_table"), payer("from_a_dictionary", dict)
-    run(lambda: (table.thread.start(), dictionary.thread.start(), dictionary.orders.update(replayed=1)))
+    run(
+        lambda: (table.thread.start(), dictionary.thread.start(), dictionary.orders.update(replayed=1)),
+        safe_nodes=["from_a_dictionary", "timed"],
+    )
     assert dictionary.begun.wait(30)
     run(lambda: Path("draft").write_text("first") and Path("draft").rename("outbox"), "live")
     until(lambda: ledger() == ["first"])

@@ -53,7 +53,7 @@ class Backlogs:
         if not self._open:
             self._quiet_since = LiveRuns.last_began
         self._open.append(team)
-        for place, items in containers_in(reached, names):
+        for place, items in _containers(reached, names):
             is_known = LiveRuns.last_began and id(items) not in self._unwatched
             live = _without(_items_in(items), self._left.get(place, [])) if is_known else []
             self.live.setdefault(id(items), (items, live))
@@ -62,13 +62,11 @@ class Backlogs:
     def close(self) -> None:
         """They are looked for again, as a run may have made one."""
         reached = list(within_reach(self._open))
-        self._places.update(containers_in(reached, polled_names(reached)))
+        self._places.update(_containers(reached, polled_names(reached)))
         for place, items in self._places.items():
             self._left.pop(place, None)
             if left := self._not_live_in(items, _items_in(items)):
                 self._left[place] = left
-        waiting = ((items, self._added_in(items)) for items, _ in self.added.values())
-        self.added = {id(items): (items, added) for items, added in waiting if added}
         self.live.clear()
         self._open.clear()
         self._places.clear()
@@ -85,15 +83,11 @@ class Backlogs:
         if id(items) in self.live:
             self.added.setdefault(id(items), (items, []))[1].extend(added)
 
-    def _added_in(self, items: Any) -> list[Any]:
-        _, added = self.added.get(id(items), (items, []))
-        waiting = self._not_live_in(items, _items_in(items))
-        return _without(waiting, _without(waiting, added))
-
     def take_back(self, items: Any) -> None:
-        """What guarded code was seen to add, before a worker that live code starts would do it."""
-        _remove(items, self._added_in(items))
-        self.added.pop(id(items), None)
+        """What guarded code was seen to add, before live code or a worker of that finds it."""
+        _, added = self.added.pop(id(items), (items, []))
+        waiting = self._not_live_in(items, _items_in(items))
+        _remove(items, _without(waiting, _without(waiting, added)))
 
     def live_in(self, items: Any) -> list[Any]:
         waiting = _items_in(items)
@@ -118,10 +112,15 @@ def _remove(items: Any, unwanted: Sequence[Any]) -> None:
         elif isinstance(items, set):
             items.discard(one)
         else:
-            del items[[*map(id, _items_in(items))].index(id(one))]
+            # Live code may change it meanwhile.
+            while id(one) in (ids := [*map(id, _items_in(items))]):
+                at = ids.index(id(one))
+                if at < len(items) and items[at] is one:
+                    del items[at]
+                    break
 
 
-def containers_in(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Place, Any]]:
+def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Place, Any]]:
     for one in reached:
         found: list[tuple[Any, str, Any]] = []
         with suppress(AttributeError, ValueError):

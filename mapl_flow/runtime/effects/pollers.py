@@ -13,12 +13,13 @@ from functools import wraps
 from traceback import walk_stack
 from types import MethodType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.backlogs import Backlogs
 from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
 from mapl_flow.runtime.effects.polling_code import ADDING, Polling, polling_of
+from mapl_flow.runtime.effects.unseen_work import refuse_unseen_work
 from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
 from mapl_flow.runtime.run_threads import guarded_threads, leave_run, on_guarded_work, queues_taken_from
@@ -38,6 +39,8 @@ _pollers: WeakKeyDictionary[threading.Thread, "_Poller | None"] = WeakKeyDiction
 _places: list[tuple[Any, Any, "_Poller"]] = []
 _runs: set[Sandbox] = set()
 _backlogs = Backlogs()
+# The graphs that have passed `refuse_unseen_work` in the jobs that are going.
+_checked: WeakSet[Any] = WeakSet()
 
 
 class _Poller:
@@ -61,8 +64,11 @@ class _Poller:
             thread_origin.get(),
             queues_taken_from(),
         )
-        before_asking.set(self._leave_if_free)
-        self._allow_revival()
+        if self.sandbox:
+            before_asking.set(self._leave_if_free)
+            self._allow_revival()
+        else:
+            leave_run()
         body()
 
     def note(self, added: Sequence[Any], *, is_live: bool) -> None:
@@ -172,12 +178,24 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
             for thread, one in _going().items() if does_no_live_work.get() else ():
                 if one.polling.takes and not (one.sandbox or one.is_trusted):
                     held_threads.setdefault(thread, _Held(one.polling.name, team))
+            running = [one.polling for one in _going().values() if one.polling.takes]
+        if (running or _backlogs.is_open) and not does_no_live_work.get() and team.plain not in _checked:
+            refuse_unseen_work(team, running)
+            _checked.add(team.plain)
         yield
     finally:
         with _lock:
             _runs.discard(sandbox)
             if _backlogs.is_open:
                 _still_guarded()
+
+
+def end_job() -> None:
+    """Not at a run's end, as its reward may look at what the run has added."""
+    with _lock:
+        _checked.clear()
+        for items, _ in [] if _runs else list(_backlogs.added.values()):
+            _backlogs.take_back(items)
 
 
 def _going() -> dict[threading.Thread, _Poller]:
@@ -255,7 +273,7 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
     with _lock:
         if not sandbox:
             _backlogs.note_live(items, added)
-        elif not is_vouched_for():
+        elif not (pollers or is_vouched_for()):
             _backlogs.note_guarded(items, added)
         for one in pollers:
             if one.sandbox:
@@ -280,7 +298,12 @@ def _start(original: Method, thread: threading.Thread) -> None:
     elif sandbox and (polling := polling_of(thread)):
         body = thread.run
         with _lock:
-            poller = _pollers[thread] = _Poller(polling, sandbox, _live_work_for(polling))
+            live = _live_work_for(polling)
+            # All that waits for it is live work, and it has none of its own.
+            is_free = bool(live) and polling.is_bare
+            poller = _pollers[thread] = _Poller(polling) if is_free else _Poller(polling, sandbox, live)
+            for items in _held_at(polling.places):
+                _backlogs.added.pop(id(items), None)
             _watch()
         vars(thread)["run"] = MethodType(lambda _: poller.run(body), thread)
     elif not sandbox and (_backlogs.added or _backlogs.is_open) and (polling := polling_of(thread)):
@@ -295,16 +318,15 @@ def _start(original: Method, thread: threading.Thread) -> None:
 
 def _live_work_for(polling: Polling) -> list[Any]:
     """What waits for a worker that starts under guard, and would fail at it. All else is dropped."""
+    goes_on = polling.is_bare or polling.endless or not (polling.rests or polling.has_data)
     # A thread that waits for its own order may look for that in a dictionary of everyone's.
-    signs = (
-        polling.takes if not polling.has_data and (polling.endless or not polling.rests) else polling.places
-    )
+    signs = polling.takes if goes_on and not polling.has_data else polling.places
     live = [one for items in _held_at(signs) for one in _backlogs.live_in(items)]
     if not live or is_vouched_for():
         return []
     for items in _held_at(polling.takes):
         _backlogs.drop_the_rest(items)
-    if polling.has_data and not polling.endless:
+    if not goes_on:
         judge("start a thread that would take live work from a list")
     return live
 

@@ -1,28 +1,55 @@
 """Reading from a thread's code whether it is a worker that polls, and which lists it takes its work from."""
 
 import ast
-import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from mapl_flow.core.process.code_text import path_of, text_of
+from mapl_flow.runtime.effects.code_values import (
+    Names,
+    enter,
+    function_of,
+    last_name,
+    place_of,
+    value_of,
+    work_of,
+)
 from mapl_flow.runtime.effects.reach import is_apps_function
 
 ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
 _FILLING = (*ADDING, "add", "update", "setdefault")
 _TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
-_THREADS = ("Thread", "Timer")
+THREADS = ("Thread", "Timer")
+# All that a cache's cleaner calls.
+_TIDYING = {
+    *(
+        *_TAKING,
+        "get",
+        "items",
+        "keys",
+        "values",
+        "copy",
+        "list",
+        "tuple",
+        "len",
+        "sorted",
+        "min",
+        "max",
+        "next",
+    ),
+    *("iter", "sleep", "wait", "is_set", "acquire", "release", "Timer", "start", "time", "monotonic", "now"),
+    *("utcnow", "timedelta", "total_seconds", "debug", "info"),
+}
+_SIGNALS = (threading.Event, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 _MOST_FUNCTIONS = 50
-
-_Names = dict[str, dict[str, Any]]
 
 
 class Polling(NamedTuple):
@@ -37,23 +64,31 @@ class Polling(NamedTuple):
     takes: tuple[tuple[dict[str, Any], str], ...] = ()
     # Whether its function was given something that may be one run's, such as an order's id.
     has_data: bool = False
+    # Whether it was given nothing but what it takes from, and so surely works for everyone.
+    is_bare: bool = False
+    # Whether it only throws away what it takes, as from a cache.
+    only_tidies: bool = False
 
 
 def polling_of(thread: threading.Thread) -> Polling | None:
+    return polling_in(*work_of(thread))
+
+
+def polling_in(*work: Any) -> Polling | None:
     """A thread polls a list if it takes from that, and sleeps in a `while` loop or sets a timer.
 
     One that it also adds to is a pool or a window of recent calls, unless it only does so after an error.
     """
-    calls, repeats = [_work_of(thread)], False
-    if not (first := _enter(*calls[0])):
+    calls, repeats, only_tidies = [work], False, True
+    if not (first := enter(*calls[0])):
         return None
-    found = Polling(first[0].co_name, [], set(), [])
+    found = Polling(_name_of(work[0]), [], set(), [])
     filled: list[Any] = []
     own = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
     data = {name for name in own if _is_data(first[1][name][name])}
     # The list grows meanwhile.
     for call in islice(calls, _MOST_FUNCTIONS):
-        if not (entered := _enter(*call)):
+        if not (entered := enter(*call)):
             continue
         code, names = entered
         nodes = list(ast.walk(text_of(code).node or ast.Pass()))
@@ -67,16 +102,17 @@ def polling_of(thread: threading.Thread) -> Polling | None:
                     if waits and (goes_on := _if_endless(node, names)):
                         found.endless.append(goes_on)
                 case ast.Assign([ast.Name(name)], value) if name in code.co_varnames:
-                    names.setdefault(name, {name: _value(value, names)})
+                    names.setdefault(name, {name: value_of(value, names)})
                 case ast.Attribute(items, name) if name in _FILLING and node not in on_error:
-                    filled.append(_value(items, names))
+                    filled.append(value_of(items, names))
                 case ast.Subscript(items, key, ast.Store()) if node not in on_error:
-                    filled += [] if isinstance(key, ast.Slice) else [_value(items, names)]
+                    filled += [] if isinstance(key, ast.Slice) else [value_of(items, names)]
                 case ast.Call(function, given):
-                    repeats |= (called := _value(function, names)) is threading.Timer
-                    if _function_of(called) and not any(called == one[0] for one in calls):
-                        calls.append((called, [_value(one, names) for one in given], {}))
-            found.places.extend(filter(None, (_place(one, names) for one in _taken_from(node, code))))
+                    repeats |= (called := value_of(function, names)) is threading.Timer
+                    if function_of(called) and not any(called == one[0] for one in calls):
+                        calls.append((called, [value_of(one, names) for one in given], {}))
+                    only_tidies &= bool(function_of(called)) or last_name(function) in _TIDYING
+            found.places.extend(filter(None, (place_of(one, names) for one in _taken_from(node, code))))
     taken = [
         (holder, key)
         for holder, key in found.places
@@ -84,7 +120,10 @@ def polling_of(thread: threading.Thread) -> Polling | None:
         and id(holder[key]) not in map(id, filled)
     ]
     lists = [(holder, key) for holder, key in taken if issubclass(type(holder[key]), list | deque)]
-    found = found._replace(places=lists, takes=tuple(taken), has_data=bool(data))
+    is_bare = all(_is_everyones(first[1][name][name], taken) for name in own)
+    found = Polling(
+        found.name, lists, found.rests, found.endless, tuple(taken), bool(data), is_bare, only_tidies
+    )
     return found if found.endless or (taken and (found.rests or repeats)) else None
 
 
@@ -102,34 +141,41 @@ def polled_names(reached: Sequence[Any]) -> set[str]:
     if not (has_timers or any(isinstance(one, ast.Call) and _waits(one) for one in looped)):
         return set()
     taken = [one for node, code in nodes if code.co_name != "__init__" for one in _taken_from(node, code)]
-    names = set(map(_last_name, taken))
+    names = set(map(last_name, taken))
     for node, _ in nodes:
         match node:
-            case ast.Call(function) if _last_name(function) in _THREADS:
-                names.update(map(_last_name, ast.walk(node)))
-            case ast.Assign([target], value) if _last_name(target) in names - {""}:
-                names.add(_last_name(value))
+            case ast.Call(function) if last_name(function) in THREADS:
+                names.update(map(last_name, ast.walk(node)))
+            case ast.Assign([target], value) if last_name(target) in names - {""}:
+                names.add(last_name(value))
     return names - {""}
 
 
-def started_names(reached: Sequence[Any]) -> set[str]:
-    """Those of the app's functions among these that one of them gives to a thread."""
-    codes = [one.__code__ for one in reached if is_apps_function(one)]
-    nodes = [one for code in codes for one in ast.walk(text_of(code).node or ast.Pass())]
-    starts = (one for one in nodes if isinstance(one, ast.Call) and _last_name(one.func) in _THREADS)
-    given = {_last_name(one) for start in starts for one in ast.walk(start)}
-    return given & {one.name for one in nodes if isinstance(one, ast.FunctionDef)}
+def _name_of(work: Any) -> str:
+    """A subclass of `Thread` goes by its own name."""
+    while type(work) is partial:
+        work = work.func
+    *outer, name = work.__qualname__.split(".")
+    return str(outer[-1] if name == "run" and outer[-1:] not in ([], ["<locals>"]) else name)
 
 
-def _last_name(node: ast.AST) -> str:
-    return getattr(node, "attr", getattr(node, "id", ""))
+def _is_everyones(value: Any, taken: Sequence[tuple[dict[str, Any], str]]) -> bool:
+    with suppress(AttributeError):
+        if any(holder is object.__getattribute__(value, "__dict__") for holder, _ in taken):
+            return True
+    is_plain = (
+        value is None
+        or type(value) in (bool, *_SIGNALS)
+        or getattr(function_of(value), "__closure__", 1) is None
+    )
+    return is_plain or any(value is holder.get(key) for holder, key in taken)
 
 
 def _is_data(value: Any) -> bool:
     return type(value) is not bool and issubclass(type(value), str | int | dict | BaseModel)
 
 
-def _if_endless(loop: ast.While, names: _Names) -> Callable[[], bool] | None:
+def _if_endless(loop: ast.While, names: Names) -> Callable[[], bool] | None:
     """A loop that retries one payment, or waits for one order, ends itself. A worker's never does."""
     body = [one for statement in loop.body for one in ast.walk(statement)]
     inner = {one for node in body if isinstance(node, ast.While | ast.For) for one in ast.walk(node)}
@@ -141,49 +187,26 @@ def _if_endless(loop: ast.While, names: _Names) -> Callable[[], bool] | None:
         case ast.Constant(True | 1):
             return lambda: True
         case ast.UnaryOp(ast.Not(), ast.Call(ast.Attribute(flag, "is_set" | "wait"))):
-            if path_of(flag) not in changed and isinstance(event := _value(flag, names), threading.Event):
+            if path_of(flag) not in changed and isinstance(event := value_of(flag, names), threading.Event):
                 return lambda: not event.is_set()
-        case ast.UnaryOp(ast.Not(), flag) | flag if path_of(flag) not in changed and _place(flag, names):
-            return lambda: _value(flag, names) is (flag is loop.test)
+        case ast.UnaryOp(ast.Not(), flag) | flag if path_of(flag) not in changed and place_of(flag, names):
+            if not issubclass(type(value_of(flag, names)), list | deque | dict | set):
+                return lambda: value_of(flag, names) is (flag is loop.test)
     return None
-
-
-def _work_of(thread: Any) -> tuple[Any, Any, Any]:
-    if isinstance(thread, threading.Timer):
-        return thread.function, thread.args, thread.kwargs
-    # A thread keeps its target under no public name.
-    if (own := vars(thread).copy()).get("_target") is not None:
-        return own["_target"], own.get("_args", ()), own.get("_kwargs", {})
-    return MethodType(type(thread).run, thread), (), {}
-
-
-def _function_of(work: Any) -> FunctionType | None:
-    """If it is the app's own."""
-    function = work.__func__ if type(work) is MethodType else work
-    return function if is_apps_function(function) else None
-
-
-def _enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, _Names] | None:
-    """Its code, and for each name in that the dictionary which holds its value."""
-    while type(work) is partial:
-        work, arguments, options = work.func, (*work.args, *arguments), {**work.keywords, **options}
-    if not (function := _function_of(work)):
-        return None
-    code, own = function.__code__, dict(options)
-    given = [work.__self__, *arguments] if type(work) is MethodType else arguments
-    own |= zip(code.co_varnames[: code.co_argcount], given, strict=False)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            own[name] = cell.cell_contents
-    return code, dict.fromkeys(
-        set(code.co_names) - set(code.co_varnames), function.__globals__
-    ) | dict.fromkeys(own, own)
 
 
 def _taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
     match node:
-        case ast.Attribute(items, name) if name in _TAKING:
+        case ast.Attribute(ast.Subscript(items) | items, name) if name in _TAKING:
             return [items]
+        case ast.Call(called, [items]) if last_name(called) == "heappop":
+            return [items]
+        # From each of a dictionary's lists.
+        case ast.For(target, source):
+            uses = (one for one in ast.walk(node) if isinstance(one, ast.Attribute) and one.attr in _TAKING)
+            if {last_name(one.value) for one in uses} & set(map(last_name, ast.walk(target))) - {""}:
+                views = (one for one in ast.walk(source) if isinstance(one, ast.Attribute))
+                return [one.value for one in views if one.attr in ("items", "values")]
         case ast.Subscript(items, _, ast.Del()):
             return [items]
         # As in `batch, self.items = self.items, []`.
@@ -210,24 +233,5 @@ def _emptied(target: ast.AST, value: ast.AST, code: CodeType) -> list[ast.AST]:
     return [target] if path_of(target) in map(path_of, ast.walk(value)) else []
 
 
-def _place(node: ast.AST | None, names: _Names) -> tuple[dict[str, Any], str] | None:
-    match node:
-        case ast.Name(name) if name in names:
-            return names[name], name
-        case ast.Attribute(holder, name) if (owner := _value(holder, names)) is not None:
-            with suppress(AttributeError):
-                if name in (held := object.__getattribute__(owner, "__dict__")):
-                    return held, name
-            found = inspect.getattr_static(owner, name, None)
-            is_bound = type(found) is FunctionType or inspect.ismemberdescriptor(found)
-            return {name: getattr(owner, name, None) if is_bound else found}, name
-    return None
-
-
-def _value(node: ast.AST, names: _Names) -> Any:
-    """None of the app's code is run for it."""
-    return place[0].get(place[1]) if (place := _place(node, names)) else None
-
-
 def _waits(call: ast.Call) -> bool:
-    return _last_name(call.func) in ("sleep", "wait", "wait_for")
+    return last_name(call.func) in ("sleep", "wait", "wait_for")

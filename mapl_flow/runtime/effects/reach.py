@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
@@ -10,15 +10,13 @@ from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.process.fingerprints import is_users_file
 
 _MOST_OBJECTS, _MOST_OF_ONE = 20_000, 1000
+_HOLD_NOTHING = (str, float, int, bytes)
 
 
-def within_reach(starts: list[Any], closed: tuple[type, ...] = ()) -> Iterator[Any]:
-    """These, what they hold, and what the app's functions among those name, the nearest first.
-
-    An object of a class in `closed` is not looked into.
-    """
+def within_reach(starts: list[Any], but: Iterable[Any] = ()) -> Iterator[Any]:
+    """These, what they hold, and what the app's functions among those name, the nearest first."""
     found = [*starts]
-    seen: set[int] = set()
+    seen = set(map(id, but))
     # The list grows meanwhile.
     for one in found:
         if id(one) in seen or len(seen) > _MOST_OBJECTS:
@@ -29,8 +27,11 @@ def within_reach(starts: list[Any], closed: tuple[type, ...] = ()) -> Iterator[A
             text = text_of(one.__code__)
             found += [*map(one.__globals__.get, text.reads), *(one.__closure__ or ()), one.__defaults__]
             found += [sys.modules.get(name) for level, name in text.imports if not level]
-        elif not (issubclass(type(one), (FunctionType, FrameType, *closed)) or is_a_librarys(one)):
-            found += gc.get_referents(one)[:_MOST_OF_ONE]
+        elif type(one) is FunctionType:
+            # A library's decorator may hold one of the app's.
+            found += one.__closure__ or ()
+        elif type(one) is not FrameType and not _is_a_librarys(one):
+            found += [it for it in gc.get_referents(one)[:_MOST_OF_ONE] if type(it) not in _HOLD_NOTHING]
 
 
 def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
@@ -40,7 +41,7 @@ def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
     return is_users_file(module, value.__code__.co_filename)
 
 
-def is_a_librarys(value: Any) -> bool:
+def _is_a_librarys(value: Any) -> bool:
     """Through a library's module or class, everything is within reach."""
     if not issubclass(type(value), type | ModuleType):
         return False

@@ -18,7 +18,6 @@ from mapl_flow.evaluation.counterfactual import replaying
 from mapl_flow.jobs.logged_outputs import with_outputs
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import is_scored
-from mapl_flow.runtime.effects.shared_work import refuse_shared_work
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.differences import compare_calls, compare_texts
 from mapl_flow.server.pages.rendering import redirect, render
@@ -59,8 +58,6 @@ def replay(free: BoundedSemaphore, visit: Visit) -> Response:
         )
         if how == "edit" and _is_unchanged(call, text, tool_calls):
             raise InputError("That is what it answered. Change it, or draw it again.")
-        command = f"mapl-flow replay TEAM {run.id[:8]} --replace {call.id[:8]}=TEXT"
-        refuse_shared_work(team, f"Replay it in a terminal, with `{visit.commands(command, run.team)}`.")
         new = replaying.replay(team, run, store=visit.store, **change)
         was_refused = any(c.kind == "model" and c.status == "failed" and not c.answered_by for c in new.calls)
         if fault_of(new) == "outside" or (new.status == "failed" and was_refused):

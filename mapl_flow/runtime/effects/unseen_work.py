@@ -1,0 +1,96 @@
+"""Refusing a job that could hand a worker its work in a way of which Python gives no sign."""
+
+import ast
+import inspect
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+from langchain_core.tools import BaseTool
+
+from mapl_flow.core.errors import InputError
+from mapl_flow.core.process.code_text import text_of
+from mapl_flow.runtime.effects.code_values import enter, last_name, value_of, work_of
+from mapl_flow.runtime.effects.polling_code import THREADS, Polling, polling_in
+from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
+from mapl_flow.runtime.sandbox.guard import line_to_paste
+from mapl_flow.runtime.scopes import RunningTeam
+
+
+def refuse_unseen_work(team: RunningTeam, running: Sequence[Polling]) -> None:
+    """For a process that may do live work, and so cannot hold back a worker as a whole."""
+    reached = _outside_tools([team.plain, team.factory, team.input, team.output])
+    ids, unseen = set(map(id, reached)), _added_to_unseen(reached)
+    functions = list(filter(is_apps_function, reached))
+
+    def may_be_fed(holder: dict[str, Any], key: str) -> bool:
+        # By its name too, as the worker may have swapped it meanwhile.
+        named = (one.__globals__ is holder and key in text_of(one.__code__).reads for one in functions)
+        is_reached = id(holder) in ids or id(holder.get(key)) in ids or any(named)
+        return is_reached and (key in unseen or not issubclass(type(holder.get(key)), list | deque))
+
+    for worker in (*running, *_startable(reached)):
+        fed = [key for holder, key in worker.takes if may_be_fed(holder, key)]
+        if fed and not (worker.only_tidies or worker.name in team.safe_nodes):
+            line = line_to_paste("safe_nodes", worker.name, team.safe_nodes)
+            raise InputError(
+                f'The graph can reach "{fed[0]}", from which the thread "{worker.name}" takes its work. '
+                "What a replay or an evaluation puts there cannot be told from live work, and would be done. "
+                "Use a command such as `mapl-flow replay`, which does no live work. Or, if they put nothing "
+                f"there that matters, list the thread: {line}"
+            )
+
+
+def _outside_tools(starts: list[Any]) -> list[Any]:
+    """A tool runs only if the user has vouched for it."""
+    tools = [one for one in within_reach(starts) if issubclass(type(one), BaseTool)]
+    bodies = [vars(one).get(name) for one in tools for name in ("func", "coroutine")]
+    return list(within_reach(starts, but=[*tools, *bodies]))
+
+
+def _startable(reached: Sequence[Any]) -> Iterator[Polling]:
+    """The polling threads among these that have not been started, and those that their code makes."""
+    works: list[tuple[Any, Any, Any]] = []
+    for one in reached:
+        if issubclass(type(one), threading.Thread):
+            works += [] if one.ident else [work_of(one)]
+        elif type(one) is type and issubclass(one, threading.Thread):
+            works.append((one.run, (), {}))
+        elif is_apps_function(one) and (starts := _starts_in(one.__code__)):
+            owners = (it for it in reached if inspect.getattr_static(type(it), one.__name__, None) is one)
+            for starter in (one, *(MethodType(one, owner) for owner in owners)):
+                works += [_work_given(start, starter) for start in starts]
+    return filter(None, (polling_in(*work) for work in works))
+
+
+def _starts_in(code: CodeType) -> list[ast.Call]:
+    nodes = ast.walk(text_of(code).node or ast.Pass())
+    return [one for one in nodes if isinstance(one, ast.Call) and last_name(one.func) in THREADS]
+
+
+def _work_given(start: ast.Call, starter: Any) -> tuple[Any, Any, Any]:
+    entered, given = enter(starter, (), {}), {one.arg: one.value for one in start.keywords}
+    assert entered
+    code, names = entered
+    target = given.get("target") or given.get("function") or [ast.Pass(), *start.args[1:2]][-1]
+    work = value_of(target, names)
+    for inner in (one for one in code.co_consts if type(one) is CodeType):
+        if inner.co_name == ("<lambda>" if isinstance(target, ast.Lambda) else last_name(target)):
+            cells = tuple(CellType(value_of(ast.Name(name), names)) for name in inner.co_freevars)
+            work = FunctionType(inner, starter.__globals__, closure=cells)
+    return work, [value_of(one, names) for one in getattr(given.get("args"), "elts", ())], {}
+
+
+def _added_to_unseen(reached: Sequence[Any]) -> set[str]:
+    """The names of what the app's functions among these add to by `+=` or `heappush`."""
+    names = set()
+    for function in filter(is_apps_function, reached):
+        for node in ast.walk(text_of(function.__code__).node or ast.Pass()):
+            match node:
+                case ast.AugAssign(items):
+                    names.add(last_name(items))
+                case ast.Call(called, [items, _]) if last_name(called) == "heappush":
+                    names.add(last_name(items))
+    return names
