@@ -218,6 +218,21 @@ def test_what_a_job_has_left_is_there_for_its_reward_and_gone_after_it(run, paye
     until(lambda: ledger() == ["7"])
 
 
+@pytest.mark.parametrize("back", [lambda one: one, lambda one: f"{one} "[:-1]], ids=["itself", "a copy"])
+def test_live_work_that_a_job_takes_out_and_puts_back_stays(back, run, payer):
+    worker = payer("unprotected")
+    worker.orders += ["first", "second"]
+    run(lambda: worker.orders.append(back(worker.orders.pop(0))))
+    worker.thread.start()
+    until(lambda: ledger() == ["second", "first"])
+
+
+def test_a_list_that_is_no_workers_keeps_what_a_job_adds(run, payer):
+    worker, idle = payer("unprotected"), []
+    run(lambda: (idle.append(idle.pop() if idle else "connection"), worker.thread.start()))
+    assert idle == ["connection"]
+
+
 class Batcher:
     def __init__(self):
         self.batch, self.busy = [], threading.Lock()
@@ -246,17 +261,40 @@ def test_a_worker_that_ends_when_its_list_is_empty_does_all_live_work_whoever_st
 
 
 @pytest.mark.parametrize("order", ["replayed", ["replayed"], Path("replayed")])
-def test_a_thread_that_does_the_backlog_and_then_its_own_order_is_not_started(order, run, payer):
+@pytest.mark.parametrize("given", ["as an argument", "as a default", "in the thread"])
+def test_a_thread_that_does_the_backlog_and_then_its_own_order_is_not_started(given, order, run, payer):
     backlog = []
 
-    def send(own):
-        while backlog:
-            Payer.pay(None, backlog.pop(0))
+    def send(items, own):
+        while items:
+            Payer.pay(None, items.pop(0))
             time.sleep(0.005)
         Payer.pay(None, own)
 
+    class Sender(threading.Thread):
+        def run(self):
+            while self.backlog:
+                Payer.pay(None, self.backlog.pop(0))
+                time.sleep(0.005)
+            Payer.pay(None, self.own)
+
+    def work():
+        def with_default(own=order):
+            while backlog:
+                Payer.pay(None, backlog.pop(0))
+                time.sleep(0.005)
+            Payer.pay(None, own)
+
+        sender = Sender()
+        sender.backlog, sender.own = backlog, order
+        threads = {
+            "as an argument": threading.Thread(target=send, args=[backlog, order]),
+            "as a default": threading.Thread(target=with_default),
+        }
+        threads.get(given, sender).start()
+
     run(lambda: backlog.append("live"), "live")
-    assert run(lambda: threading.Thread(target=send, args=[order]).start()).status == "blocked"
+    assert run(work).status == "blocked"
     assert (backlog, ledger()) == (["live"], [])
 
 

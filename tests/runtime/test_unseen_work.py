@@ -96,7 +96,11 @@ KINDS = {
         "for mails in list(orders.values()): mails and pay(mails.pop())",
     ),
 }
-CACHE = ("{}", "orders[text] = time.time()", "for key in list(orders): del orders[key]")
+CACHE = ("{}", "orders[text] = time.time()", "for key in list(orders): print(orders.pop(key))")
+WINDOWS = [
+    ("{1: []}", "pass", "orders[1].append(id(stop)); orders[1].pop(0)"),
+    ("{1: []}", "pass", "for rates in orders.values(): rates.append(id(stop)); rates.pop(0)"),
+]
 
 
 @pytest.fixture
@@ -154,6 +158,7 @@ def test_so_is_one_that_may_start_its_worker_later(start, name, app, store):
     [
         pytest.param(KINDS["dict"], "pass", "start()", "", id="only a tool and the reward feed it"),
         pytest.param(KINDS["dict"], "len(orders)", "start()", "safe_nodes: [pay_all]", id="it is listed"),
+        *(pytest.param(kind, "len(orders)", "start()", "", id="a sampler") for kind in WINDOWS),
         pytest.param(CACHE, "order(answer.text)", "start()", "", id="a cache's cleaner"),
         pytest.param(
             KINDS["dict"], "orders.pop(1, 0); threading.Thread(target=beat).start()", "", "", id="a heartbeat"

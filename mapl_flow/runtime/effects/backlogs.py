@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,8 +25,9 @@ class Backlogs:
         self.live: dict[int, tuple[Any, list[Any]]] = {}
         # Between such times: what guarded code has left there.
         self._left: dict[_Place, list[Any]] = {}
-        # By a list's id: the list, and what guarded code was seen to add to it.
-        self.added: dict[int, tuple[Any, list[Any]]] = {}
+        # During a job, by the id of a list whose worker has not been started: the list, what was there
+        # or live code has added, and what guarded code was seen to add.
+        self.added: dict[int, tuple[Any, list[Any], list[Any]]] = {}
         # The ids of the containers that guarded code could reach while they were not watched.
         self._unwatched: set[int] = set()
         self._open: list[RunningTeam] = []
@@ -78,16 +79,26 @@ class Backlogs:
                 live[:] = self.live_in(items)
             live += added
             self._quiet_since = None
+        if id(items) in self.added:
+            self.added[id(items)][1].extend(added)
+
+    def held_before(self, ids: Set[int]) -> bool:
+        """Whether each of these objects held a backlog before the runs that are going began."""
+        return ids <= {holder for holder, _ in self._places}
+
+    def await_worker(self, items: Any) -> None:
+        self.added.setdefault(id(items), (items, _items_in(items), []))
 
     def note_guarded(self, items: Any, added: Sequence[Any]) -> None:
-        if id(items) in self.live:
-            self.added.setdefault(id(items), (items, []))[1].extend(added)
+        if id(items) in self.added:
+            self.added[id(items)][2].extend(added)
 
     def take_back(self, items: Any) -> None:
-        """What guarded code was seen to add, before live code or a worker of that finds it."""
-        _, added = self.added.pop(id(items), (items, []))
-        waiting = self._not_live_in(items, _items_in(items))
-        _remove(items, _without(waiting, _without(waiting, added)))
+        """What guarded code was seen to add, but not in the place of something that it took out."""
+        _, others, added = self.added.pop(id(items), (items, [], []))
+        waiting = _items_in(items)
+        new = _without(waiting, others)
+        _remove(items, _without(new, _without(new, added))[: max(len(waiting) - len(others), 0)])
 
     def live_in(self, items: Any) -> list[Any]:
         waiting = _items_in(items)

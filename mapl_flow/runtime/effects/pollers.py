@@ -180,8 +180,11 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
                     held_threads.setdefault(thread, _Held(one.polling.name, team))
             running = [one.polling for one in _going().values() if one.polling.takes]
         if (running or _backlogs.is_open) and not does_no_live_work.get() and team.plain not in _checked:
-            refuse_unseen_work(team, running)
-            _checked.add(team.plain)
+            unstarted = refuse_unseen_work(team, running)
+            with _lock:
+                _checked.add(team.plain)
+                for holder, key in (place for one in unstarted for place in one.places):
+                    _backlogs.await_worker(holder[key])
         yield
     finally:
         with _lock:
@@ -194,7 +197,7 @@ def end_job() -> None:
     """Not at a run's end, as its reward may look at what the run has added."""
     with _lock:
         _checked.clear()
-        for items, _ in [] if _runs else list(_backlogs.added.values()):
+        for items, *_ in [] if _runs else list(_backlogs.added.values()):
             _backlogs.take_back(items)
 
 
@@ -300,7 +303,7 @@ def _start(original: Method, thread: threading.Thread) -> None:
         with _lock:
             live = _live_work_for(polling)
             # All that waits for it is live work, and it has none of its own.
-            is_free = bool(live) and polling.is_bare
+            is_free = bool(live) and _backlogs.held_before(polling.given)
             poller = _pollers[thread] = _Poller(polling) if is_free else _Poller(polling, sandbox, live)
             for items in _held_at(polling.places):
                 _backlogs.added.pop(id(items), None)
@@ -318,7 +321,8 @@ def _start(original: Method, thread: threading.Thread) -> None:
 
 def _live_work_for(polling: Polling) -> list[Any]:
     """What waits for a worker that starts under guard, and would fail at it. All else is dropped."""
-    goes_on = polling.is_bare or polling.endless or not (polling.rests or polling.has_data)
+    is_everyones = _backlogs.held_before(polling.given)
+    goes_on = is_everyones or polling.endless or not (polling.rests or polling.has_data)
     # A thread that waits for its own order may look for that in a dictionary of everyone's.
     signs = polling.takes if goes_on and not polling.has_data else polling.places
     live = [one for items in _held_at(signs) for one in _backlogs.live_in(items)]

@@ -1,10 +1,11 @@
 """Reading from a thread's code whether it is a worker that polls, and which lists it takes its work from."""
 
 import ast
+import inspect
+import re
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import islice
 from types import CodeType
@@ -29,25 +30,11 @@ _FILLING = (*ADDING, "add", "update", "setdefault")
 _TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 THREADS = ("Thread", "Timer")
 # All that a cache's cleaner calls.
-_TIDYING = {
-    *(
-        *_TAKING,
-        "get",
-        "items",
-        "keys",
-        "values",
-        "copy",
-        "list",
-        "tuple",
-        "len",
-        "sorted",
-        "min",
-        "max",
-        "next",
-    ),
-    *("iter", "sleep", "wait", "is_set", "acquire", "release", "Timer", "start", "time", "monotonic", "now"),
-    *("utcnow", "timedelta", "total_seconds", "debug", "info"),
-}
+_TIDYING = re.compile(
+    rf"{'|'.join(_TAKING)}|get|items|keys|values|copy|list|tuple|len|sorted|min|max|next|iter|is_\w+|\w*expired"
+    r"|sleep|wait|acquire|release|Timer|start|time|monotonic|now|utcnow|timedelta|total_seconds"
+    r"|print|getLogger|debug|info|warning|error|exception"
+)
 _SIGNALS = (threading.Event, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 _MOST_FUNCTIONS = 50
 
@@ -64,8 +51,8 @@ class Polling(NamedTuple):
     takes: tuple[tuple[dict[str, Any], str], ...] = ()
     # Whether its function was given something that may be one run's, such as an order's id.
     has_data: bool = False
-    # Whether it was given nothing but what it takes from, and so surely works for everyone.
-    is_bare: bool = False
+    # The ids of all that it was given, except what it takes from, signals and the length of its rests.
+    given: frozenset[int] = frozenset()
     # Whether it only throws away what it takes, as from a cache.
     only_tidies: bool = False
 
@@ -86,6 +73,7 @@ def polling_in(*work: Any) -> Polling | None:
     filled: list[Any] = []
     own = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
     data = {name for name in own if _is_data(first[1][name][name])}
+    waited: set[str] = set()
     # The list grows meanwhile.
     for call in islice(calls, _MOST_FUNCTIONS):
         if not (entered := enter(*call)):
@@ -98,20 +86,22 @@ def polling_in(*work: Any) -> Polling | None:
                 case ast.While():
                     waits = [one for one in ast.walk(node) if isinstance(one, ast.Call) and _waits(one)]
                     found.rests.update((code, one.lineno) for one in waits)
-                    data -= {one.id for call in waits for one in call.args if isinstance(one, ast.Name)}
+                    waited |= {one.id for call in waits for one in call.args if isinstance(one, ast.Name)}
                     if waits and (goes_on := _if_endless(node, names)):
                         found.endless.append(goes_on)
                 case ast.Assign([ast.Name(name)], value) if name in code.co_varnames:
                     names.setdefault(name, {name: value_of(value, names)})
                 case ast.Attribute(items, name) if name in _FILLING and node not in on_error:
-                    filled.append(value_of(items, names))
+                    filled.append(value_of(items.value if isinstance(items, ast.Subscript) else items, names))
+                case ast.For():
+                    filled += [value_of(one, names) for one in _gone_through(node, _FILLING, on_error)]
                 case ast.Subscript(items, key, ast.Store()) if node not in on_error:
                     filled += [] if isinstance(key, ast.Slice) else [value_of(items, names)]
-                case ast.Call(function, given):
+                case ast.Call(function, arguments):
                     repeats |= (called := value_of(function, names)) is threading.Timer
                     if function_of(called) and not any(called == one[0] for one in calls):
-                        calls.append((called, [value_of(one, names) for one in given], {}))
-                    only_tidies &= bool(function_of(called)) or last_name(function) in _TIDYING
+                        calls.append((called, [value_of(one, names) for one in arguments], {}))
+                    only_tidies &= bool(function_of(called)) or _tidies(node)
             found.places.extend(filter(None, (place_of(one, names) for one in _taken_from(node, code))))
     taken = [
         (holder, key)
@@ -120,9 +110,13 @@ def polling_in(*work: Any) -> Polling | None:
         and id(holder[key]) not in map(id, filled)
     ]
     lists = [(holder, key) for holder, key in taken if issubclass(type(holder[key]), list | deque)]
-    is_bare = all(_is_everyones(first[1][name][name], taken) for name in own)
-    found = Polling(
-        found.name, lists, found.rests, found.endless, tuple(taken), bool(data), is_bare, only_tidies
+    given = [first[1][name][name] for name in own - waited] + _not_named(*work)
+    found = found._replace(
+        places=lists,
+        takes=tuple(taken),
+        has_data=bool(data - waited),
+        given=frozenset(id(one) for one in given if not _is_everyones(one, taken)),
+        only_tidies=only_tidies,
     )
     return found if found.endless or (taken and (found.rests or repeats)) else None
 
@@ -151,6 +145,10 @@ def polled_names(reached: Sequence[Any]) -> set[str]:
     return names - {""}
 
 
+def _tidies(call: ast.Call) -> bool:
+    return bool(_TIDYING.fullmatch(last_name(call.func))) and all(one.arg != "file" for one in call.keywords)
+
+
 def _name_of(work: Any) -> str:
     """A subclass of `Thread` goes by its own name."""
     while type(work) is partial:
@@ -159,16 +157,20 @@ def _name_of(work: Any) -> str:
     return str(outer[-1] if name == "run" and outer[-1:] not in ([], ["<locals>"]) else name)
 
 
+def _not_named(work: Any, *given: Any) -> list[Any]:
+    """What may hold values that `enter` has no name for, such as the default in `def send(order=order)`."""
+    if not (function := function_of(work)):
+        return [work]
+    is_inner = "<locals>" in function.__qualname__
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()] * is_inner
+    takes_more = function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return [*defaults, *(filter(None, given) if takes_more else ())]
+
+
 def _is_everyones(value: Any, taken: Sequence[tuple[dict[str, Any], str]]) -> bool:
-    with suppress(AttributeError):
-        if any(holder is object.__getattribute__(value, "__dict__") for holder, _ in taken):
-            return True
-    is_plain = (
-        value is None
-        or type(value) in (bool, *_SIGNALS)
-        or getattr(function_of(value), "__closure__", 1) is None
-    )
-    return is_plain or any(value is holder.get(key) for holder, key in taken)
+    if function := function_of(value):
+        return function is value and not function.__closure__ and not _not_named(function)
+    return value is None or type(value) in (bool, *_SIGNALS) or any(value is at.get(key) for at, key in taken)
 
 
 def _is_data(value: Any) -> bool:
@@ -201,12 +203,8 @@ def _taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
             return [items]
         case ast.Call(called, [items]) if last_name(called) == "heappop":
             return [items]
-        # From each of a dictionary's lists.
-        case ast.For(target, source):
-            uses = (one for one in ast.walk(node) if isinstance(one, ast.Attribute) and one.attr in _TAKING)
-            if {last_name(one.value) for one in uses} & set(map(last_name, ast.walk(target))) - {""}:
-                views = (one for one in ast.walk(source) if isinstance(one, ast.Attribute))
-                return [one.value for one in views if one.attr in ("items", "values")]
+        case ast.For():
+            return _gone_through(node, _TAKING)
         case ast.Subscript(items, _, ast.Del()):
             return [items]
         # As in `batch, self.items = self.items, []`.
@@ -216,6 +214,16 @@ def _taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
         case ast.Assign([target], value):
             return _emptied(target, value, code)
     return []
+
+
+def _gone_through(loop: ast.For, methods: Sequence[str], but: Collection[ast.AST] = ()) -> list[ast.AST]:
+    """The dictionary, if the loop calls one of these methods on each of its values."""
+    parts = (one for one in ast.walk(loop) if isinstance(one, ast.Attribute) and one not in but)
+    used = {last_name(one.value) for one in parts if one.attr in methods} - {""}
+    if used.isdisjoint(map(last_name, ast.walk(loop.target))):
+        return []
+    views = (one for one in ast.walk(loop.iter) if isinstance(one, ast.Attribute))
+    return [one.value for one in views if one.attr in ("items", "values")]
 
 
 def _emptied(target: ast.AST, value: ast.AST, code: CodeType) -> list[ast.AST]:

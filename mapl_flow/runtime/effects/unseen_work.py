@@ -19,8 +19,11 @@ from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
 
 
-def refuse_unseen_work(team: RunningTeam, running: Sequence[Polling]) -> None:
-    """For a process that may do live work, and so cannot hold back a worker as a whole."""
+def refuse_unseen_work(team: RunningTeam, running: Sequence[Polling]) -> list[Polling]:
+    """For a process that may do live work, and so cannot hold back a worker as a whole.
+
+    Returns the workers that the graph may start.
+    """
     reached = _outside_tools([team.plain, team.factory, team.input, team.output])
     ids, unseen = set(map(id, reached)), _added_to_unseen(reached)
     functions = list(filter(is_apps_function, reached))
@@ -31,7 +34,8 @@ def refuse_unseen_work(team: RunningTeam, running: Sequence[Polling]) -> None:
         is_reached = id(holder) in ids or id(holder.get(key)) in ids or any(named)
         return is_reached and (key in unseen or not issubclass(type(holder.get(key)), list | deque))
 
-    for worker in (*running, *_startable(reached)):
+    unstarted = list(_startable(reached))
+    for worker in (*running, *unstarted):
         fed = [key for holder, key in worker.takes if may_be_fed(holder, key)]
         if fed and not (worker.only_tidies or worker.name in team.safe_nodes):
             line = line_to_paste("safe_nodes", worker.name, team.safe_nodes)
@@ -41,6 +45,7 @@ def refuse_unseen_work(team: RunningTeam, running: Sequence[Polling]) -> None:
                 "Use a command such as `mapl-flow replay`, which does no live work. Or, if they put nothing "
                 f"there that matters, list the thread: {line}"
             )
+    return unstarted
 
 
 def _outside_tools(starts: list[Any]) -> list[Any]:
@@ -59,7 +64,9 @@ def _startable(reached: Sequence[Any]) -> Iterator[Polling]:
         elif type(one) is type and issubclass(one, threading.Thread):
             works.append((one.run, (), {}))
         elif is_apps_function(one) and (starts := _starts_in(one.__code__)):
-            owners = (it for it in reached if inspect.getattr_static(type(it), one.__name__, None) is one)
+            kinds = {id(type(it)): type(it) for it in reached}.items()
+            own = {key for key, kind in kinds if inspect.getattr_static(kind, one.__name__, None) is one}
+            owners = (it for it in reached if id(type(it)) in own)
             for starter in (one, *(MethodType(one, owner) for owner in owners)):
                 works += [_work_given(start, starter) for start in starts]
     return filter(None, (polling_in(*work) for work in works))
