@@ -63,7 +63,7 @@ class _Reviver:
 def _repeats(thread: threading.Thread) -> bool:
     found = ((str(one.f_globals.get("__name__")), one.f_code) for one, _ in walk_tb(sys.exc_info()[2]))
     own = (code for module, code in found if is_users_file(module.partition(".")[0], code.co_filename))
-    nodes = (node for code in own for node in ast.walk(text_of(code).node or ast.Pass()))
+    nodes = (node for code in own for node in text_of(code).nodes())
     return isinstance(thread, threading.Timer) or any(isinstance(node, _LOOPS) for node in nodes)
 
 

@@ -45,6 +45,10 @@ class Text:
     fills: frozenset[tuple[str, ...]] = frozenset()
     node: _Function | None = field(default=None, compare=False)
 
+    def nodes(self) -> Iterator[ast.AST]:
+        """None, if its source is not known."""
+        return ast.walk(self.node) if self.node else iter(())
+
 
 def text_of(code: CodeType, ignored: frozenset[str] = frozenset()) -> Text:
     """Keyword arguments that are `ignored` are left out of the calls in it."""

@@ -301,10 +301,7 @@ def _start(original: Method, thread: threading.Thread) -> None:
     elif sandbox and (polling := polling_of(thread)):
         body = thread.run
         with _lock:
-            live = _live_work_for(polling)
-            # All that waits for it is live work, and it has none of its own.
-            is_free = bool(live) and _backlogs.held_before(polling.given)
-            poller = _pollers[thread] = _Poller(polling) if is_free else _Poller(polling, sandbox, live)
+            poller = _pollers[thread] = _started_under_guard(polling, sandbox)
             for items in _held_at(polling.places):
                 _backlogs.added.pop(id(items), None)
             _watch()
@@ -319,20 +316,21 @@ def _start(original: Method, thread: threading.Thread) -> None:
     original(thread)
 
 
-def _live_work_for(polling: Polling) -> list[Any]:
-    """What waits for a worker that starts under guard, and would fail at it. All else is dropped."""
+def _started_under_guard(polling: Polling, sandbox: Sandbox) -> _Poller:
+    """It would fail at any live work that waits for it. If there is some, all else is dropped."""
     is_everyones = _backlogs.held_before(polling.given)
     goes_on = is_everyones or polling.endless or not (polling.rests or polling.has_data)
     # A thread that waits for its own order may look for that in a dictionary of everyone's.
     signs = polling.takes if goes_on and not polling.has_data else polling.places
     live = [one for items in _held_at(signs) for one in _backlogs.live_in(items)]
     if not live or is_vouched_for():
-        return []
+        return _Poller(polling, sandbox)
     for items in _held_at(polling.takes):
         _backlogs.drop_the_rest(items)
     if not goes_on:
         judge("start a thread that would take live work from a list")
-    return live
+    # With no order of its own, it has only live work.
+    return _Poller(polling) if is_everyones else _Poller(polling, sandbox, live)
 
 
 on_guarded_work.append(_watch)

@@ -79,7 +79,7 @@ def polling_in(*work: Any) -> Polling | None:
         if not (entered := enter(*call)):
             continue
         code, names = entered
-        nodes = list(ast.walk(text_of(code).node or ast.Pass()))
+        nodes = list(text_of(code).nodes())
         on_error = {one for node in nodes if isinstance(node, ast.ExceptHandler) for one in ast.walk(node)}
         for node in nodes:
             match node:
@@ -129,7 +129,7 @@ def polled_names(reached: Sequence[Any]) -> set[str]:
     kinds = [one if type(one) is type else type(one) for one in reached]
     if not (reads & {".Thread", ".Timer"} or any(issubclass(kind, threading.Thread) for kind in kinds)):
         return set()
-    nodes = [(one, code) for code, text in texts.items() for one in ast.walk(text.node or ast.Pass())]
+    nodes = [(one, code) for code, text in texts.items() for one in text.nodes()]
     looped = (one for loop, _ in nodes if isinstance(loop, ast.While) for one in ast.walk(loop))
     has_timers = ".Timer" in reads or any(kind is threading.Timer for kind in kinds)
     if not (has_timers or any(isinstance(one, ast.Call) and _waits(one) for one in looped)):

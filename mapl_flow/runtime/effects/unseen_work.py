@@ -58,13 +58,13 @@ def _outside_tools(starts: list[Any]) -> list[Any]:
 def _startable(reached: Sequence[Any]) -> Iterator[Polling]:
     """The polling threads among these that have not been started, and those that their code makes."""
     works: list[tuple[Any, Any, Any]] = []
+    kinds = {id(type(one)): type(one) for one in reached}.items()
     for one in reached:
         if issubclass(type(one), threading.Thread):
             works += [] if one.ident else [work_of(one)]
         elif type(one) is type and issubclass(one, threading.Thread):
             works.append((one.run, (), {}))
         elif is_apps_function(one) and (starts := _starts_in(one.__code__)):
-            kinds = {id(type(it)): type(it) for it in reached}.items()
             own = {key for key, kind in kinds if inspect.getattr_static(kind, one.__name__, None) is one}
             owners = (it for it in reached if id(type(it)) in own)
             for starter in (one, *(MethodType(one, owner) for owner in owners)):
@@ -73,7 +73,7 @@ def _startable(reached: Sequence[Any]) -> Iterator[Polling]:
 
 
 def _starts_in(code: CodeType) -> list[ast.Call]:
-    nodes = ast.walk(text_of(code).node or ast.Pass())
+    nodes = text_of(code).nodes()
     return [one for one in nodes if isinstance(one, ast.Call) and last_name(one.func) in THREADS]
 
 
@@ -94,7 +94,7 @@ def _added_to_unseen(reached: Sequence[Any]) -> set[str]:
     """The names of what the app's functions among these add to by `+=` or `heappush`."""
     names = set()
     for function in filter(is_apps_function, reached):
-        for node in ast.walk(text_of(function.__code__).node or ast.Pass()):
+        for node in text_of(function.__code__).nodes():
             match node:
                 case ast.AugAssign(items):
                     names.add(last_name(items))
