@@ -7,6 +7,8 @@ import pytest
 
 from browsing import Reader
 from mapl_flow import InputError, evaluate, load_team
+from mapl_flow.core.variables import holding
+from mapl_flow.runtime.background import does_no_live_work
 from serving import http, serving, until
 
 APP = """
@@ -96,6 +98,19 @@ KINDS = {
         "for mails in list(orders.values()): mails and pay(mails.pop())",
     ),
 }
+KEEPING = {
+    "marks": (
+        "[]",
+        "orders.append({'text': text})",
+        "for job in list(orders): job['paid'] = job.get('paid') or pay(job['text']) or True",
+    ),
+    "puts back": (
+        "{}",
+        "orders[text] = 0",
+        "for key in list(orders):\n            tries = orders.pop(key)\n"
+        "            if pay(key): orders[key] = tries + 1",
+    ),
+}
 CACHE = ("{}", "orders[text] = time.time()", "for key in list(orders): print(orders.pop(key))")
 WINDOWS = [
     ("{1: []}", "pass", "orders[1].append(id(stop)); orders[1].pop(0)"),
@@ -143,6 +158,23 @@ def test_a_graph_that_feeds_a_running_worker_is_refused(kind, app, provider, sto
     assert provider.requests == []
 
 
+@pytest.mark.parametrize("kind", KEEPING)
+@pytest.mark.parametrize("is_command", [False, True])
+def test_a_worker_whose_work_stays_in_its_list_is_refused_by_commands_too(
+    is_command, kind, app, provider, store
+):
+    team = app(KEEPING[kind], "order(answer.text)", "start()")
+    with holding(does_no_live_work, is_command), pytest.raises(InputError, match=r"Queue.*\[pay_all\]"):
+        evaluate(team, ["x"], store=store)
+    assert provider.requests == []
+
+
+def test_a_tool_whose_function_a_node_calls_counts(app, store):
+    at_import = "from langchain_core.tools import tool\nrefund = tools[0] = tool(refund)\nstart()"
+    with pytest.raises(InputError, match="pay_all"):
+        evaluate(app(KINDS["dict"], "refund.func(answer.text)", at_import), ["x"], store=store)
+
+
 @pytest.mark.parametrize(
     ("start", "name"),
     [("start", "pay_all"), ("start_nested", "loop"), ("desk.open", "serve"), ("Payer().start", "Payer")],
@@ -159,6 +191,7 @@ def test_so_is_one_that_may_start_its_worker_later(start, name, app, store):
         pytest.param(KINDS["dict"], "pass", "start()", "", id="only a tool and the reward feed it"),
         pytest.param(KINDS["dict"], "len(orders)", "start()", "safe_nodes: [pay_all]", id="it is listed"),
         *(pytest.param(kind, "len(orders)", "start()", "", id="a sampler") for kind in WINDOWS),
+        pytest.param(KEEPING["marks"], "len(orders)", "start()", "", id="the graph only reads its list"),
         pytest.param(CACHE, "order(answer.text)", "start()", "", id="a cache's cleaner"),
         pytest.param(
             KINDS["dict"], "orders.pop(1, 0); threading.Thread(target=beat).start()", "", "", id="a heartbeat"

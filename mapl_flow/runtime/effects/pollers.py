@@ -178,8 +178,8 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
             for thread, one in _going().items() if does_no_live_work.get() else ():
                 if one.polling.takes and not (one.sandbox or one.is_trusted):
                     held_threads.setdefault(thread, _Held(one.polling.name, team))
-            running = [one.polling for one in _going().values() if one.polling.takes]
-        if (running or _backlogs.is_open) and not does_no_live_work.get() and team.plain not in _checked:
+            running = [one.polling for one in _going().values() if one.polling.takes or one.polling.keeps]
+        if (running or _backlogs.is_open) and team.plain not in _checked:
             unstarted = refuse_unseen_work(team, running)
             with _lock:
                 _checked.add(team.plain)

@@ -5,7 +5,7 @@ import inspect
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from types import CodeType
@@ -55,6 +55,9 @@ class Polling(NamedTuple):
     given: frozenset[int] = frozenset()
     # Whether it only throws away what it takes, as from a cache.
     only_tidies: bool = False
+    # As `takes`, but its work may stay there: it marks each item, or may put one back.
+    keeps: tuple[tuple[dict[str, Any], str], ...] = ()
+    codes: frozenset[CodeType] = frozenset()
 
 
 def polling_of(thread: threading.Thread) -> Polling | None:
@@ -74,11 +77,14 @@ def polling_in(*work: Any) -> Polling | None:
     own = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
     data = {name for name in own if _is_data(first[1][name][name])}
     waited: set[str] = set()
+    kept: list[tuple[dict[str, Any], str]] = []
+    codes: set[CodeType] = set()
     # The list grows meanwhile.
     for call in islice(calls, _MOST_FUNCTIONS):
         if not (entered := enter(*call)):
             continue
         code, names = entered
+        codes.add(code)
         nodes = list(text_of(code).nodes())
         on_error = {one for node in nodes if isinstance(node, ast.ExceptHandler) for one in ast.walk(node)}
         for node in nodes:
@@ -103,6 +109,7 @@ def polling_in(*work: Any) -> Polling | None:
                         calls.append((called, [value_of(one, names) for one in arguments], {}))
                     only_tidies &= bool(function_of(called)) or _tidies(node)
             found.places.extend(filter(None, (place_of(one, names) for one in _taken_from(node, code))))
+        kept += filter(None, (place_of(one, names) for one in _kept_in(nodes, code)))
     taken = [
         (holder, key)
         for holder, key in found.places
@@ -117,8 +124,46 @@ def polling_in(*work: Any) -> Polling | None:
         has_data=bool(data - waited),
         given=frozenset(id(one) for one in given if not _is_everyones(one, taken)),
         only_tidies=only_tidies,
+        keeps=tuple(
+            (at, key) for at, key in kept if issubclass(type(at.get(key)), list | deque | dict | set)
+        ),
+        codes=frozenset(codes),
     )
     return found if found.endless or (taken and (found.rests or repeats)) else None
+
+
+def filled_names(codes: Iterable[CodeType]) -> set[str]:
+    """What this code adds to, and never takes from as it would from a pool."""
+    nodes = [(one, code) for code in codes for one in text_of(code).nodes()]
+    taken = {
+        last_name(one)
+        for node, code in nodes
+        if code.co_name != "__init__"
+        for one in _taken_from(node, code)
+    }
+    return {last_name(one) for node, _ in nodes for one in _filled_by(node)} - taken
+
+
+def _filled_by(node: ast.AST) -> list[ast.AST]:
+    match node:
+        case ast.Attribute(items, name) if name in _FILLING:
+            return [items]
+        case ast.Assign([ast.Subscript(items)]) | ast.AugAssign(items):
+            return [items]
+    return []
+
+
+def _kept_in(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[ast.AST]:
+    """A window of recent calls is filled at each turn, and work is put back only at times."""
+    taken = {last_name(one) for node in nodes for one in _taken_from(node, code)}
+    for node in nodes:
+        if isinstance(node, ast.If):
+            yield from (one for part in ast.walk(node) for one in _filled_by(part) if last_name(one) in taken)
+        elif isinstance(node, ast.For):
+            parts = (one for one in ast.walk(node) if isinstance(one, ast.Subscript | ast.Attribute))
+            marked = {last_name(one.value) for one in parts if isinstance(one.ctx, ast.Store)} - {""}
+            if not marked.isdisjoint(map(last_name, ast.walk(node.target))):
+                yield from ast.walk(node.iter)
 
 
 def polled_names(reached: Sequence[Any]) -> set[str]:

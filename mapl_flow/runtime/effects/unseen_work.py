@@ -3,8 +3,7 @@
 import ast
 import inspect
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -12,45 +11,57 @@ from langchain_core.tools import BaseTool
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.code_text import text_of
+from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.code_values import enter, last_name, value_of, work_of
-from mapl_flow.runtime.effects.polling_code import THREADS, Polling, polling_in
+from mapl_flow.runtime.effects.polling_code import THREADS, Polling, filled_names, polling_in
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
 
 
 def refuse_unseen_work(team: RunningTeam, running: Sequence[Polling]) -> list[Polling]:
-    """For a process that may do live work, and so cannot hold back a worker as a whole.
-
-    Returns the workers that the graph may start.
-    """
+    """Returns the workers that the graph may start."""
     reached = _outside_tools([team.plain, team.factory, team.input, team.output])
     ids, unseen = set(map(id, reached)), _added_to_unseen(reached)
     functions = list(filter(is_apps_function, reached))
 
-    def may_be_fed(holder: dict[str, Any], key: str) -> bool:
+    def is_reached(holder: dict[str, Any], key: str) -> bool:
         # By its name too, as the worker may have swapped it meanwhile.
         named = (one.__globals__ is holder and key in text_of(one.__code__).reads for one in functions)
-        is_reached = id(holder) in ids or id(holder.get(key)) in ids or any(named)
-        return is_reached and (key in unseen or not issubclass(type(holder.get(key)), list | deque))
+        return id(holder) in ids or id(holder.get(key)) in ids or any(named)
+
+    def refuse(worker: Polling, places: Iterable[tuple[dict[str, Any], str]], remedy: str) -> None:
+        for key in (key for holder, key in places if is_reached(holder, key)):
+            raise InputError(
+                f'The graph can reach "{key}", from which the thread "{worker.name}" takes its work. '
+                "What a replay or an evaluation puts there cannot be told from live work, and would be done. "
+                f"{remedy} Or, if they put nothing there that matters, list the thread: "
+                f"{line_to_paste('safe_nodes', worker.name, team.safe_nodes)}"
+            )
 
     unstarted = list(_startable(reached))
     for worker in (*running, *unstarted):
-        fed = [key for holder, key in worker.takes if may_be_fed(holder, key)]
-        if fed and not (worker.only_tidies or worker.name in team.safe_nodes):
-            line = line_to_paste("safe_nodes", worker.name, team.safe_nodes)
-            raise InputError(
-                f'The graph can reach "{fed[0]}", from which the thread "{worker.name}" takes its work. '
-                "What a replay or an evaluation puts there cannot be told from live work, and would be done. "
-                "Use a command such as `mapl-flow replay`, which does no live work. Or, if they put nothing "
-                f"there that matters, list the thread: {line}"
-            )
+        if worker.only_tidies or worker.name in team.safe_nodes:
+            continue
+        if worker.keeps:
+            filled = filled_names({one.__code__ for one in functions} - worker.codes)
+            refuse(worker, (one for one in worker.keeps if one[1] in filled), "Give it a `queue.Queue`.")
+        # A command holds back such a worker as a whole.
+        if not does_no_live_work.get():
+            watched = {key for _, key in worker.places} - unseen
+            others = (one for one in worker.takes if one[1] not in watched)
+            refuse(worker, others, "Use a command such as `mapl-flow replay`, which does no live work.")
     return unstarted
 
 
 def _outside_tools(starts: list[Any]) -> list[Any]:
     """A tool runs only if the user has vouched for it."""
-    tools = [one for one in within_reach(starts) if issubclass(type(one), BaseTool)]
+    reached = list(within_reach(starts))
+    tools = [one for one in reached if issubclass(type(one), BaseTool)]
+    # A node that calls `tool.func` goes around the guard.
+    reads = {name for one in filter(is_apps_function, reached) for name in text_of(one.__code__).reads}
+    if reads & {".func", ".coroutine"}:
+        return reached
     bodies = [vars(one).get(name) for one in tools for name in ("func", "coroutine")]
     return list(within_reach(starts, but=[*tools, *bodies]))
 
