@@ -234,13 +234,13 @@ def test_a_list_that_is_no_workers_keeps_what_a_job_adds(run, payer):
 
 
 class Batcher:
-    def __init__(self):
-        self.batch, self.busy = [], threading.Lock()
+    def __init__(self, *settings):
+        self.batch, self.busy, self.settings = [], threading.Lock(), settings
 
-    def drain(self):
+    def drain(self, prefix=""):
         while self.batch:
             with suppress(RuntimeError):
-                Payer.pay(self, self.batch[0])
+                Payer.pay(self, prefix + self.batch[0])
             self.batch.pop(0)
             time.sleep(0.005)
         self.busy.release()
@@ -248,11 +248,12 @@ class Batcher:
     def order(self, name):
         self.batch.append(name)
         if len(self.batch) > 1 and self.busy.acquire(blocking=False):
-            threading.Thread(target=self.drain).start()
+            threading.Thread(target=self.drain, args=self.settings).start()
 
 
-def test_a_worker_that_ends_when_its_list_is_empty_does_all_live_work_whoever_starts_it(run, payer):
-    batcher = Batcher()
+@pytest.mark.parametrize("settings", [(), (" ",)])
+def test_a_worker_that_ends_when_its_list_is_empty_does_all_live_work_whoever_starts_it(settings, run, payer):
+    batcher = Batcher(*settings)
     run(lambda: batcher.order("first"), "live")
     run(lambda: batcher.order("replayed"))
     until(lambda: not batcher.busy.locked())

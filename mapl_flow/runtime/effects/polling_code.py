@@ -51,7 +51,7 @@ class Polling(NamedTuple):
     takes: tuple[tuple[dict[str, Any], str], ...] = ()
     # Whether its function was given something that may be one run's, such as an order's id.
     has_data: bool = False
-    # The ids of all that it was given, except what it takes from, signals and the length of its rests.
+    # The ids of all that it was given, except what it takes from, signals and settings.
     given: frozenset[int] = frozenset()
     # Whether it only throws away what it takes, as from a cache.
     only_tidies: bool = False
@@ -117,7 +117,7 @@ def polling_in(*work: Any) -> Polling | None:
         and id(holder[key]) not in map(id, filled)
     ]
     lists = [(holder, key) for holder, key in taken if issubclass(type(holder[key]), list | deque)]
-    given = [first[1][name][name] for name in own - waited] + _not_named(*work)
+    given = [first[1][name][name] for name in own - waited - _settings_of(first[0])] + _not_named(*work)
     found = found._replace(
         places=lists,
         takes=tuple(taken),
@@ -200,6 +200,19 @@ def _name_of(work: Any) -> str:
         work = work.func
     *outer, name = work.__qualname__.split(".")
     return str(outer[-1] if name == "run" and outer[-1:] not in ([], ["<locals>"]) else name)
+
+
+def _settings_of(code: CodeType) -> set[str]:
+    """The parameters that it uses only once for each item that waits, as `host` in a loop `while batch`."""
+    nodes = list(text_of(code).nodes())
+    within: set[ast.AST] = set()
+    for loop in (one for one in nodes if isinstance(one, ast.While)):
+        body = [one for statement in loop.body for one in ast.walk(statement)]
+        taken = {last_name(one) for node in body for one in _taken_from(node, code)} - {""}
+        if not taken.isdisjoint(map(last_name, ast.walk(loop.test))):
+            within.update(body)
+    outside = {one.id for one in nodes if isinstance(one, ast.Name) and one not in within}
+    return set(code.co_varnames[: code.co_argcount]) - outside
 
 
 def _not_named(work: Any, *given: Any) -> list[Any]:
