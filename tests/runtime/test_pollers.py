@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -15,7 +13,7 @@ import pytest
 from langchain_core.runnables import RunnableLambda
 
 from apps import chain
-from mapl_flow import Task, Team, is_live
+from mapl_flow import InputError, Task, Team, is_live
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.runtime.effects import pollers
 from outages import until
@@ -222,7 +220,7 @@ def test_what_a_job_has_left_is_there_for_its_reward_and_gone_after_it(run, paye
 def test_live_work_that_a_job_takes_out_and_puts_back_stays(back, run, payer):
     worker = payer("unprotected")
     worker.orders += ["first", "second"]
-    run(lambda: worker.orders.append(back(worker.orders.pop(0))))
+    run(lambda: worker.orders.append(back(worker.orders.pop(0))), safe_nodes=["unprotected", "timed"])
     worker.thread.start()
     until(lambda: ledger() == ["second", "first"])
 
@@ -295,7 +293,9 @@ def test_a_thread_that_does_the_backlog_and_then_its_own_order_is_not_started(gi
         threads.get(given, sender).start()
 
     run(lambda: backlog.append("live"), "live")
-    assert run(work).status == "blocked"
+    with pytest.raises(InputError, match="beside work of its own"):
+        run(work)
+    assert run(work, safe_nodes=["send", "Sender", "with_default"]).status == "blocked"
     assert (backlog, ledger()) == (["live"], [])
 
 
@@ -312,7 +312,7 @@ def test_a_thread_that_ends_with_its_runs_order_is_not_started_on_live_work(run,
         threading.Thread(target=pay_when_first, args=["replayed"]).start()
 
     run(lambda: worker.orders.append("live"), "live")
-    assert "start a thread that would take live work" in run(work).error
+    assert "start a thread that would take live work" in run(work, safe_nodes=["pay_when_first"]).error
     worker.thread.start()
     until(lambda: ledger() and not worker.orders)
     assert ledger() == ["live"]
@@ -469,65 +469,6 @@ def test_a_loop_that_was_given_its_runs_order_is_neither_freed_nor_started_again
         worker.begun.clear()
         until(lambda: worker.begun.is_set() or not worker.thread.is_alive())
     assert ledger() == []
-
-
-APP = """
-import threading, time
-from apps import chain
-
-orders, marks, added, spared = {}, set(), [], {}
-turns = threading.Semaphore(0)
-
-def write(text):
-    try:
-        with open("ledger", "a") as file:
-            print(text, file=file)
-    except RuntimeError as error:
-        print(error)
-    turns.release()
-
-def serve(work):
-    while True:
-        time.sleep(0.005)
-        if work:
-            work.clear()
-            write("replayed")
-
-def vouched():
-    while True:
-        time.sleep(0.005)
-        if spared:
-            write(spared.popitem()[0])
-
-def refresh():
-    while not begun.wait(0.005):
-        pass
-    write("token")
-
-def work(_):
-    global added
-    orders["a"], spared["vouched"] = 1, 1
-    marks.add(1)
-    added += [1]
-    begun.set()
-    return {"output": str([turns.acquire(timeout=30) for _ in range(5)])}
-
-begun = threading.Event()
-for target, *given in [(serve, orders), (serve, marks), (serve, added), (vouched,), (refresh,)]:
-    threading.Thread(target=target, args=given, daemon=True).start()
-graph = chain(("work", work))
-"""
-
-
-def test_in_a_command_that_does_no_live_work_any_container_hands_over_nothing():
-    Path("app.py").write_text(f"import sys; sys.path[:0] = {sys.path!r}\n{APP}")
-    Path("r.py").write_text("def reward(task, run):\n    return 1")
-    Path("team.yaml").write_text("name: app\ngraph: app.py:graph\nreward: r.py:reward\nsafe_nodes: [vouched]")
-    Path("tasks.jsonl").write_text('{"input": "x"}')
-    command = [sys.executable, "-m", "mapl_flow", "eval", "team.yaml", "--tasks", "tasks.jsonl"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert sorted(ledger()) == ["token", "vouched"], done.stderr
-    assert done.stdout.count("safe_nodes: [vouched, serve]") == 3
 
 
 def test_a_worker_that_polls_something_else_is_free_from_the_next_live_run(run, payer):

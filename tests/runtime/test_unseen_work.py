@@ -7,12 +7,12 @@ import pytest
 
 from browsing import Reader
 from mapl_flow import InputError, evaluate, load_team
-from mapl_flow.core.variables import holding
-from mapl_flow.runtime.background import does_no_live_work
 from serving import http, serving, until
 
 APP = """
-import heapq, threading, time
+import asyncio, atexit, heapq, itertools, threading, time
+from types import SimpleNamespace
+from mapl_flow import is_live
 from collections import defaultdict
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
@@ -61,6 +61,45 @@ def beat():
     while not stop.wait(0.005):
         time.sleep(0)
 
+def put(box, text):
+    box[text] = 1
+
+def get_orders():
+    return orders
+
+def pay_once():
+    for one in orders:
+        pay(one)
+
+def debounce():
+    threading.Timer(1, pay_once).start()
+
+async def pay_soon():
+    while not stop.is_set():
+        pay_once()
+        await asyncio.sleep(0.005)
+
+def pay_by_count():
+    for _ in itertools.count():
+        if stop.wait(0.005):
+            break
+        pay_once()
+
+class Outbox:
+    def __init__(self):
+        self.mails, self.sent = [], 0
+        threading.Thread(target=self.send, daemon=True).start()
+
+    def send(self):
+        while not stop.wait(0.005):
+            for mail in self.mails[self.sent:]:
+                pay(mail)
+                self.sent += 1
+
+def mail(text):
+    history[:] = history or [Outbox()]
+    history[0].mails.append(text)
+
 def order(text):
     global orders
     ADD
@@ -97,8 +136,17 @@ KINDS = {
         "orders[1].append(text)",
         "for mails in list(orders.values()): mails and pay(mails.pop())",
     ),
-}
-KEEPING = {
+    "cursor": (
+        "[]",
+        "orders.append(text)",
+        "while len(history) < len(orders): history.append(pay(orders[-1]))",
+    ),
+    "variable": ("None", "orders = text", "orders and pay(orders)"),
+    "attribute": ("SimpleNamespace(due=0)", "orders.due += 1", "orders.due and pay(orders.due)"),
+    "another name": ("{}", "box = orders.setdefault(1, []); box.append(text)", "orders and pay(orders)"),
+    "argument": ("{}", "put(orders, text)", "orders and pay(orders)"),
+    "returned": ("{}", "get_orders()[text] = 1", "orders and pay(orders)"),
+    "cancelled": ("[]", "orders.remove(text)", "while orders: pay(orders.pop())"),
     "marks": (
         "[]",
         "orders.append({'text': text})",
@@ -136,7 +184,7 @@ def app(provider, store, monkeypatch):
     for stop in stops:
         stop.set()
     for thread in set(threading.enumerate()) - before:
-        if thread.name.endswith(("(pay_all)", "(beat)")):
+        if thread.name.endswith(("(pay_all)", "(beat)", "(pay_by_count)", "(run)", "(submit)")):
             thread.join()
 
 
@@ -146,7 +194,7 @@ def test_what_if_says_why_it_does_not_replay(app, provider, store):
         run = store.run(http.post(f"{url}/v1/responses", json={"model": "t", "input": "x"}).json()["id"])
         form = {"call": run.calls[0].id, "how": "edit", "text": "replayed"}
         page = Reader(url).post(f"/ui/runs/{run.id}/what-if", **form)
-    assert page.status == 400 and 'reach "orders", from which the thread "pay_all"' in page.text
+    assert page.status == 400 and 'change "orders", which "pay_all" uses' in page.text
     until(lambda: Path("ledger").exists() and Path("ledger").read_text() == "live\n")
     assert [run.origin for run in store.runs()] == ["live"]
 
@@ -158,15 +206,47 @@ def test_a_graph_that_feeds_a_running_worker_is_refused(kind, app, provider, sto
     assert provider.requests == []
 
 
-@pytest.mark.parametrize("kind", KEEPING)
-@pytest.mark.parametrize("is_command", [False, True])
-def test_a_worker_whose_work_stays_in_its_list_is_refused_by_commands_too(
-    is_command, kind, app, provider, store
-):
-    team = app(KEEPING[kind], "order(answer.text)", "start()")
-    with holding(does_no_live_work, is_command), pytest.raises(InputError, match=r"Queue.*\[pay_all\]"):
-        evaluate(team, ["x"], store=store)
-    assert provider.requests == []
+@pytest.mark.parametrize(
+    ("at_import", "name"),
+    [
+        ("threading.Thread(target=pay_by_count).start()", "pay_by_count"),
+        ("threading.Thread(target=asyncio.run, args=[pay_soon()]).start(); time.sleep(0.1)", "pay_soon"),
+        (
+            "from concurrent.futures import *; ThreadPoolExecutor().submit(pay_all); time.sleep(0.1)",
+            "pay_all",
+        ),
+        ("atexit.register(pay_once); stop.set = lambda: atexit.unregister(pay_once)", "pay_once"),
+        ("import schedule; schedule.every().day.do(pay_once); stop.set = schedule.clear", "pay_once"),
+        (
+            "from apscheduler.schedulers.background import BackgroundScheduler as Jobs; jobs = Jobs()\n"
+            "jobs.add_job(pay_once, 'interval', days=1); jobs.start(); stop.set = jobs.shutdown",
+            "pay_once",
+        ),
+    ],
+    ids=["a for loop", "a task", "a pool", "at exit", "schedule", "APScheduler"],
+)
+def test_it_makes_no_difference_what_runs_the_worker(at_import, name, app, store):
+    with pytest.raises(InputError, match=rf"safe_nodes: \[{name}\]"):
+        evaluate(app(KINDS["cursor"], "order(answer.text)", at_import), ["x"], store=store)
+
+
+def test_a_list_that_a_later_run_would_find_full_and_send_counts(app, store):
+    add = "orders.append(text)\n    if is_live() and len(orders) > 9: pay(orders); orders.clear()"
+    with pytest.raises(InputError, match='"orders", which "order" empties'):
+        evaluate(app(("[]", add, "pass"), "order(answer.text)"), ["x"], store=store)
+
+
+def test_so_does_a_worker_whose_object_is_made_at_its_first_use(app, store):
+    with pytest.raises(InputError, match='"mails", which "send" uses'):
+        evaluate(app(("[]", "pass", "pass"), "mail(answer.text)"), ["x"], store=store)
+
+
+@pytest.mark.parametrize(
+    "work", ["if not is_live(): order(1)", "if answer or is_live(): order(1)", "1 if is_live() else order(1)"]
+)
+def test_a_change_that_is_live_does_not_rule_out_counts(work, app, store):
+    with pytest.raises(InputError, match="pay_all"):
+        evaluate(app(KINDS["dict"], work, "start()"), ["x"], store=store)
 
 
 def test_a_tool_whose_function_a_node_calls_counts(app, store):
@@ -177,7 +257,10 @@ def test_a_tool_whose_function_a_node_calls_counts(app, store):
 
 @pytest.mark.parametrize(
     ("start", "name"),
-    [("start", "pay_all"), ("start_nested", "loop"), ("desk.open", "serve"), ("Payer().start", "Payer")],
+    [
+        *[("start", "pay_all"), ("start_nested", "loop"), ("desk.open", "serve")],
+        *[("Payer().start", "Payer"), ("debounce", "pay_once")],
+    ],
 )
 def test_so_is_one_that_may_start_its_worker_later(start, name, app, store):
     team = app(KINDS["dict"], f"order(answer.text); len(orders) > 2 and {start}()")
@@ -191,7 +274,15 @@ def test_so_is_one_that_may_start_its_worker_later(start, name, app, store):
         pytest.param(KINDS["dict"], "pass", "start()", "", id="only a tool and the reward feed it"),
         pytest.param(KINDS["dict"], "len(orders)", "start()", "safe_nodes: [pay_all]", id="it is listed"),
         *(pytest.param(kind, "len(orders)", "start()", "", id="a sampler") for kind in WINDOWS),
-        pytest.param(KEEPING["marks"], "len(orders)", "start()", "", id="the graph only reads its list"),
+        pytest.param(KINDS["dict"], "print(orders.get(1))", "start()", "", id="the graph only reads"),
+        pytest.param(KINDS["dict"], "is_live() and order(1)", "start()", "", id="and"),
+        pytest.param(KINDS["dict"], "if answer and is_live(): order(1)", "start()", "", id="if"),
+        pytest.param(KINDS["dict"], "if not is_live(): return {}\n    order(1)", "start()", "", id="return"),
+        pytest.param(KINDS["dict"], "order(1)", "start()", "safe_nodes: [clerk]", id="a safe node"),
+        pytest.param(
+            ("{}", "orders[1] = 1", "order(1); id(1)"), "order(1)", "start()", "", id="a shared cache"
+        ),
+        pytest.param(KINDS["dict"], "history.append(1)", "start()", "", id="another list"),
         pytest.param(CACHE, "order(answer.text)", "start()", "", id="a cache's cleaner"),
         pytest.param(
             KINDS["dict"], "orders.pop(1, 0); threading.Thread(target=beat).start()", "", "", id="a heartbeat"

@@ -11,6 +11,7 @@ from mapl_flow.runtime.effects import (
     databases,
     files,
     hand_overs,
+    held,
     hosted_tools,
     native,
     pollers,
@@ -35,6 +36,7 @@ def effect_wrappers() -> Wrappers:
     wrap_once_imported(databases.WRAPPERS | native.WRAPPERS | files.WRAPPERS | clients.WRAPPERS)
     wrap_once_imported(hosted_tools.WRAPPERS)
     wrap_once_imported(hand_overs.WRAPPERS | pollers.WRAPPERS)
+    wrap_once_imported(held.WRAPPERS)
     sys.addaudithook(_audit)
     return sync_and_async(manager, "handle_event", "ahandle_event", call_back)
 

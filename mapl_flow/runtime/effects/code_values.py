@@ -3,17 +3,23 @@
 import ast
 import inspect
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.effects.reach import is_apps_function
 
 Names = dict[str, dict[str, Any]]
+# A function, its arguments and its keyword arguments.
+Work = tuple[Any, Any, Any]
+_MOST_FUNCTIONS = 50
 
 
-def work_of(thread: Any) -> tuple[Any, Any, Any]:
+def work_of(thread: Any) -> Work:
     if isinstance(thread, threading.Timer):
         return thread.function, thread.args, thread.kwargs
     # A thread keeps its target under no public name.
@@ -25,7 +31,19 @@ def work_of(thread: Any) -> tuple[Any, Any, Any]:
 def function_of(work: Any) -> FunctionType | None:
     """If it is the app's own."""
     function = work.__func__ if type(work) is MethodType else work
+    if type(function) is FunctionType:
+        # From within a library's decorator.
+        function = inspect.unwrap(function, stop=is_apps_function)
     return function if is_apps_function(function) else None
+
+
+def name_of(work: Any) -> str:
+    """A subclass of `Thread` goes by its own name."""
+    while type(work) is partial:
+        work = work.func
+    whole = work.co_qualname if type(work) is CodeType else getattr(work, "__qualname__", "")
+    *outer, name = whole.split(".")
+    return str(outer[-1] if name == "run" and outer[-1:] not in ([], ["<locals>"]) else name)
 
 
 def enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, Names] | None:
@@ -43,6 +61,23 @@ def enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, Names] | N
     return code, dict.fromkeys(
         set(code.co_names) - set(code.co_varnames), function.__globals__
     ) | dict.fromkeys(own, own)
+
+
+def calls_from(work: Work) -> Iterator[tuple[CodeType, Names, list[ast.AST]]]:
+    """It, and the app's functions that it is sure to mean by its calls."""
+    calls = [work]
+    # The list grows meanwhile.
+    for code, names in filter(None, (enter(*call) for call in islice(calls, _MOST_FUNCTIONS))):
+        nodes = list(text_of(code).nodes())
+        for node in nodes:
+            match node:
+                case ast.Assign([ast.Name(name)], value) if name in code.co_varnames:
+                    names.setdefault(name, {name: value_of(value, names)})
+                case ast.Call(function, arguments):
+                    called = value_of(function, names)
+                    if function_of(called) and not any(called == one[0] for one in calls):
+                        calls.append((called, [value_of(one, names) for one in arguments], {}))
+        yield code, names, nodes
 
 
 def place_of(node: ast.AST | None, names: Names) -> tuple[dict[str, Any], str] | None:

@@ -1,12 +1,7 @@
 """Work that would leave the run: for another process, or for a worker that cannot tell whose work it is."""
 
 import asyncio
-import sys
-import threading
 from collections.abc import Iterator
-from itertools import takewhile
-from traceback import walk_stack
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -21,6 +16,7 @@ from mapl_flow.runtime.effects.callers import (
     module_of,
 )
 from mapl_flow.runtime.effects.reach import within_reach
+from mapl_flow.runtime.effects.workers import frames_of_workers
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import (
     follow,
@@ -28,7 +24,6 @@ from mapl_flow.runtime.run_threads import (
     is_followed,
     joining_sender,
     note_sender,
-    sandbox_in,
     was_started_guarded,
 )
 from mapl_flow.runtime.wrapping import Method
@@ -111,19 +106,9 @@ def _take_simply(original: Method, queue: Any, /, *arguments: Any, **options: An
 def _known_to_workers() -> Iterator[Any]:
     """The objects that the app's code in other threads names, and what those hold, the nearest first."""
     found: list[Any] = []
-    for frame in _frames_of_workers():
+    for frame in frames_of_workers():
         found += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
     return within_reach(found)
-
-
-def _frames_of_workers() -> Iterator[FrameType]:
-    """Not those of this run's threads, of a graph's nodes, or of the thread that waits for the job."""
-    for thread, top in sys._current_frames().items():  # noqa: SLF001
-        frames = [frame for frame, _ in walk_stack(top)]
-        waits = any(module_of(frame).startswith("mapl_flow.jobs.") for frame in frames)
-        if not (waits or thread == threading.get_ident() or sandbox_in(frames) is sandbox_of()):
-            outer = takewhile(lambda frame: not module_of(frame).startswith("langgraph."), reversed(frames))
-            yield from filter(is_apps, outer)
 
 
 def _to_a_process(original: Method, /, *arguments: Any, **options: Any) -> Any:

@@ -18,7 +18,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.backlogs import Backlogs
 from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
-from mapl_flow.runtime.effects.polling_code import ADDING, Polling, polling_of
+from mapl_flow.runtime.effects.changes import ADDING
+from mapl_flow.runtime.effects.held import Held, hold_too, hold_workers
+from mapl_flow.runtime.effects.polling_code import Polling, polling_of
 from mapl_flow.runtime.effects.unseen_work import refuse_unseen_work
 from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
@@ -48,7 +50,6 @@ class _Poller:
 
     def __init__(self, polling: Polling, sandbox: Sandbox | None = None, live: Sequence[Any] = ()) -> None:
         self.polling, self.sandbox = polling, sandbox
-        self.is_trusted = False
         # What was there at its start may be anyone's. Only what a guarded run was seen to add is dropped.
         self._early = self._waiting() if sandbox and not live else []
         self._given: list[Any] = []
@@ -145,17 +146,6 @@ class _Poller:
             revive_if_blocked(is_needed)
 
 
-class _Held(Sandbox):
-    """For a worker from outside any run, in a command that does no live work. It counts as a node."""
-
-    def __init__(self, name: str, team: RunningTeam) -> None:
-        super().__init__()
-        self._name, self._team = name, team
-
-    def for_effect(self, effect: str, nodes: Sequence[str], teams: Sequence[RunningTeam]) -> None:
-        super().for_effect(effect, [self._name], [self._team])
-
-
 def _held_at(places: Sequence[tuple[dict[str, Any], str]]) -> Collection[Any]:
     """Each once, though a worker takes from it in two ways."""
     return {id(items): items for holder, key in places if (items := holder.get(key))}.values()
@@ -175,15 +165,13 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
             if not does_no_live_work.get():
                 _backlogs.open(team)
             _watch()
-            for thread, one in _going().items() if does_no_live_work.get() else ():
-                if one.polling.takes and not (one.sandbox or one.is_trusted):
-                    held_threads.setdefault(thread, _Held(one.polling.name, team))
-            running = [one.polling for one in _going().values() if one.polling.takes or one.polling.keeps]
-        if (running or _backlogs.is_open) and team.plain not in _checked:
-            unstarted = refuse_unseen_work(team, running)
+        if command := does_no_live_work.get():
+            hold_workers(command, team)
+        elif team.plain not in _checked:
+            unstarted = refuse_unseen_work(team, [one.polling for one in _all_going()])
             with _lock:
                 _checked.add(team.plain)
-                for holder, key in (place for one in unstarted for place in one.places):
+                for holder, key in unstarted if _backlogs.is_open else ():
                     _backlogs.await_worker(holder[key])
         yield
     finally:
@@ -281,9 +269,8 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
         for one in pollers:
             if one.sandbox:
                 one.note(added, is_live=not sandbox)
-            elif not isinstance(sandbox, _Held):
+            elif not isinstance(sandbox, Held):
                 # It works for a reward, or for code that the user has vouched for.
-                one.is_trusted = True
                 for thread in [thread for thread in held_threads if _pollers.get(thread) is one]:
                     del held_threads[thread]
         original(items, *arguments)
@@ -293,11 +280,8 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
 
 def _start(original: Method, thread: threading.Thread) -> None:
     sandbox = None if thread.ident or thread.name.startswith("mapl-flow-") else sandbox_of()
-    if isinstance(sandbox, _Held):
-        with _lock:
-            for ended in [one for one in held_threads if one.ident and not one.is_alive()]:
-                del held_threads[ended]
-            held_threads[thread] = sandbox
+    if isinstance(sandbox, Held):
+        hold_too(thread, sandbox)
     elif sandbox and (polling := polling_of(thread)):
         body = thread.run
         with _lock:

@@ -2,20 +2,20 @@
 
 import ast
 import inspect
-import re
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from mapl_flow.core.process.code_text import path_of, text_of
+from mapl_flow.runtime.effects.changes import ADDING
 from mapl_flow.runtime.effects.code_values import (
     Names,
+    Work,
+    calls_from,
     enter,
     function_of,
     last_name,
@@ -25,22 +25,13 @@ from mapl_flow.runtime.effects.code_values import (
 )
 from mapl_flow.runtime.effects.reach import is_apps_function
 
-ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
 _FILLING = (*ADDING, "add", "update", "setdefault")
 _TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 THREADS = ("Thread", "Timer")
-# All that a cache's cleaner calls.
-_TIDYING = re.compile(
-    rf"{'|'.join(_TAKING)}|get|items|keys|values|copy|list|tuple|len|sorted|min|max|next|iter|is_\w+|\w*expired"
-    r"|sleep|wait|acquire|release|Timer|start|time|monotonic|now|utcnow|timedelta|total_seconds"
-    r"|print|getLogger|debug|info|warning|error|exception"
-)
 _SIGNALS = (threading.Event, threading.Condition, type(threading.Lock()), type(threading.RLock()))
-_MOST_FUNCTIONS = 50
 
 
 class Polling(NamedTuple):
-    name: str
     # The dictionary that holds each list, and its key there.
     places: list[tuple[dict[str, Any], str]]
     # The lines at which the thread waits between two looks.
@@ -53,11 +44,6 @@ class Polling(NamedTuple):
     has_data: bool = False
     # The ids of all that it was given, except what it takes from, signals and settings.
     given: frozenset[int] = frozenset()
-    # Whether it only throws away what it takes, as from a cache.
-    only_tidies: bool = False
-    # As `takes`, but its work may stay there: it marks each item, or may put one back.
-    keeps: tuple[tuple[dict[str, Any], str], ...] = ()
-    codes: frozenset[CodeType] = frozenset()
 
 
 def polling_of(thread: threading.Thread) -> Polling | None:
@@ -69,23 +55,15 @@ def polling_in(*work: Any) -> Polling | None:
 
     One that it also adds to is a pool or a window of recent calls, unless it only does so after an error.
     """
-    calls, repeats, only_tidies = [work], False, True
-    if not (first := enter(*calls[0])):
+    repeats = False
+    if not (first := enter(*work)):
         return None
-    found = Polling(_name_of(work[0]), [], set(), [])
+    found = Polling([], set(), [])
     filled: list[Any] = []
     own = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
     data = {name for name in own if _is_data(first[1][name][name])}
     waited: set[str] = set()
-    kept: list[tuple[dict[str, Any], str]] = []
-    codes: set[CodeType] = set()
-    # The list grows meanwhile.
-    for call in islice(calls, _MOST_FUNCTIONS):
-        if not (entered := enter(*call)):
-            continue
-        code, names = entered
-        codes.add(code)
-        nodes = list(text_of(code).nodes())
+    for code, names, nodes in calls_from(work):
         on_error = {one for node in nodes if isinstance(node, ast.ExceptHandler) for one in ast.walk(node)}
         for node in nodes:
             match node:
@@ -95,21 +73,15 @@ def polling_in(*work: Any) -> Polling | None:
                     waited |= {one.id for call in waits for one in call.args if isinstance(one, ast.Name)}
                     if waits and (goes_on := _if_endless(node, names)):
                         found.endless.append(goes_on)
-                case ast.Assign([ast.Name(name)], value) if name in code.co_varnames:
-                    names.setdefault(name, {name: value_of(value, names)})
                 case ast.Attribute(items, name) if name in _FILLING and node not in on_error:
                     filled.append(value_of(items.value if isinstance(items, ast.Subscript) else items, names))
                 case ast.For():
                     filled += [value_of(one, names) for one in _gone_through(node, _FILLING, on_error)]
                 case ast.Subscript(items, key, ast.Store()) if node not in on_error:
                     filled += [] if isinstance(key, ast.Slice) else [value_of(items, names)]
-                case ast.Call(function, arguments):
-                    repeats |= (called := value_of(function, names)) is threading.Timer
-                    if function_of(called) and not any(called == one[0] for one in calls):
-                        calls.append((called, [value_of(one, names) for one in arguments], {}))
-                    only_tidies &= bool(function_of(called)) or _tidies(node)
+                case ast.Call(function):
+                    repeats |= value_of(function, names) is threading.Timer
             found.places.extend(filter(None, (place_of(one, names) for one in _taken_from(node, code))))
-        kept += filter(None, (place_of(one, names) for one in _kept_in(nodes, code)))
     taken = [
         (holder, key)
         for holder, key in found.places
@@ -123,47 +95,8 @@ def polling_in(*work: Any) -> Polling | None:
         takes=tuple(taken),
         has_data=bool(data - waited),
         given=frozenset(id(one) for one in given if not _is_everyones(one, taken)),
-        only_tidies=only_tidies,
-        keeps=tuple(
-            (at, key) for at, key in kept if issubclass(type(at.get(key)), list | deque | dict | set)
-        ),
-        codes=frozenset(codes),
     )
     return found if found.endless or (taken and (found.rests or repeats)) else None
-
-
-def filled_names(codes: Iterable[CodeType]) -> set[str]:
-    """What this code adds to, and never takes from as it would from a pool."""
-    nodes = [(one, code) for code in codes for one in text_of(code).nodes()]
-    taken = {
-        last_name(one)
-        for node, code in nodes
-        if code.co_name != "__init__"
-        for one in _taken_from(node, code)
-    }
-    return {last_name(one) for node, _ in nodes for one in _filled_by(node)} - taken
-
-
-def _filled_by(node: ast.AST) -> list[ast.AST]:
-    match node:
-        case ast.Attribute(items, name) if name in _FILLING:
-            return [items]
-        case ast.Assign([ast.Subscript(items)]) | ast.AugAssign(items):
-            return [items]
-    return []
-
-
-def _kept_in(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[ast.AST]:
-    """A window of recent calls is filled at each turn, and work is put back only at times."""
-    taken = {last_name(one) for node in nodes for one in _taken_from(node, code)}
-    for node in nodes:
-        if isinstance(node, ast.If):
-            yield from (one for part in ast.walk(node) for one in _filled_by(part) if last_name(one) in taken)
-        elif isinstance(node, ast.For):
-            parts = (one for one in ast.walk(node) if isinstance(one, ast.Subscript | ast.Attribute))
-            marked = {last_name(one.value) for one in parts if isinstance(one.ctx, ast.Store)} - {""}
-            if not marked.isdisjoint(map(last_name, ast.walk(node.target))):
-                yield from ast.walk(node.iter)
 
 
 def polled_names(reached: Sequence[Any]) -> set[str]:
@@ -190,16 +123,17 @@ def polled_names(reached: Sequence[Any]) -> set[str]:
     return names - {""}
 
 
-def _tidies(call: ast.Call) -> bool:
-    return bool(_TIDYING.fullmatch(last_name(call.func))) and all(one.arg != "file" for one in call.keywords)
+def goes_on(work: Work) -> bool:
+    """A thread that neither loops nor waits does only what it was started for."""
+    return any(
+        isinstance(node, ast.While) or (isinstance(node, ast.Call) and (_waits(node) or is_timer(node)))
+        for *_, nodes in calls_from(work)
+        for node in nodes
+    )
 
 
-def _name_of(work: Any) -> str:
-    """A subclass of `Thread` goes by its own name."""
-    while type(work) is partial:
-        work = work.func
-    *outer, name = work.__qualname__.split(".")
-    return str(outer[-1] if name == "run" and outer[-1:] not in ([], ["<locals>"]) else name)
+def is_timer(call: ast.Call) -> bool:
+    return last_name(call.func) == "Timer"
 
 
 def _settings_of(code: CodeType) -> set[str]:
@@ -271,6 +205,18 @@ def _taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
             return [one for target, value in pairs for one in _emptied(target, value, code)]
         case ast.Assign([target], value):
             return _emptied(target, value, code)
+    return []
+
+
+def emptied_by(node: ast.AST, code: CodeType) -> list[ast.AST]:
+    """As a whole, and not by one item, as a pool is, or down to its newest ones."""
+    match node:
+        case ast.Attribute(items, "clear") | ast.Subscript(items, ast.Slice(None, None), ast.Del()):
+            return [items]
+        case ast.While(ast.Name() | ast.Attribute() as items):
+            return [] if any(isinstance(one, ast.Return | ast.Break) for one in ast.walk(node)) else [items]
+        case ast.Assign(_, value) if not isinstance(value, ast.Subscript | ast.ListComp | ast.BinOp):
+            return _taken_from(node, code)
     return []
 
 

@@ -3,13 +3,14 @@
 import gc
 import sys
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.process.fingerprints import is_users_file
 
-_MOST_OBJECTS, _MOST_OF_ONE = 20_000, 1000
+MOST_OBJECTS, MOST_OF_ONE = 20_000, 1000
 _HOLD_NOTHING = (str, float, int, bytes)
 
 
@@ -19,7 +20,7 @@ def within_reach(starts: list[Any], but: Iterable[Any] = ()) -> Iterator[Any]:
     seen = set(map(id, but))
     # The list grows meanwhile.
     for one in found:
-        if id(one) in seen or len(seen) > _MOST_OBJECTS:
+        if id(one) in seen or len(seen) > MOST_OBJECTS:
             continue
         seen.add(id(one))
         yield one
@@ -30,20 +31,28 @@ def within_reach(starts: list[Any], but: Iterable[Any] = ()) -> Iterator[Any]:
         elif type(one) is FunctionType:
             # A library's decorator may hold one of the app's.
             found += one.__closure__ or ()
-        elif type(one) is not FrameType and not _is_a_librarys(one):
-            found += [it for it in gc.get_referents(one)[:_MOST_OF_ONE] if type(it) not in _HOLD_NOTHING]
+        elif type(one) is not FrameType and not is_a_librarys(one):
+            found += held_by(one)
+
+
+def held_by(holder: Any) -> list[Any]:
+    return [one for one in gc.get_referents(holder)[:MOST_OF_ONE] if type(one) not in _HOLD_NOTHING]
 
 
 def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
     if type(value) is not FunctionType:
         return False
-    module = str(value.__globals__.get("__name__")).partition(".")[0]
-    return is_users_file(module, value.__code__.co_filename)
+    return _is_users(str(value.__globals__.get("__name__")), value.__code__.co_filename)
 
 
-def _is_a_librarys(value: Any) -> bool:
+def is_a_librarys(value: Any) -> bool:
     """Through a library's module or class, everything is within reach."""
     if not issubclass(type(value), type | ModuleType):
         return False
     name = str(value.__module__ if isinstance(value, type) else value.__name__)
-    return not is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")
+    return not _is_users(name, getattr(sys.modules.get(name), "__file__", None) or "")
+
+
+@lru_cache(maxsize=4096)
+def _is_users(module: str, file: str) -> bool:
+    return is_users_file(module.partition(".")[0], file)

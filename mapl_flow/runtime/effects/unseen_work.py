@@ -1,114 +1,168 @@
-"""Refusing a job that could hand a worker its work in a way of which Python gives no sign."""
+"""Refusing a job that could leave work for live code in a way of which Python gives no sign."""
 
 import ast
-import inspect
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from queue import Queue
+from typing import Any, NoReturn, TypeGuard
 
 from langchain_core.tools import BaseTool
+from langgraph.pregel import Pregel
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.runtime.background import does_no_live_work
-from mapl_flow.runtime.effects.code_values import enter, last_name, value_of, work_of
-from mapl_flow.runtime.effects.polling_code import THREADS, Polling, filled_names, polling_in
+from mapl_flow.runtime.effects.changes import Change
+from mapl_flow.runtime.effects.code_values import (
+    Names,
+    Work,
+    calls_from,
+    function_of,
+    last_name,
+    name_of,
+    value_of,
+)
+from mapl_flow.runtime.effects.polling_code import Polling, emptied_by, polling_in
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
+from mapl_flow.runtime.effects.usage import Usage, containers_in
+from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
 
-
-def refuse_unseen_work(team: RunningTeam, running: Sequence[Polling]) -> list[Polling]:
-    """Returns the workers that the graph may start."""
-    reached = _outside_tools([team.plain, team.factory, team.input, team.output])
-    ids, unseen = set(map(id, reached)), _added_to_unseen(reached)
-    functions = list(filter(is_apps_function, reached))
-
-    def is_reached(holder: dict[str, Any], key: str) -> bool:
-        # By its name too, as the worker may have swapped it meanwhile.
-        named = (one.__globals__ is holder and key in text_of(one.__code__).reads for one in functions)
-        return id(holder) in ids or id(holder.get(key)) in ids or any(named)
-
-    def refuse(worker: Polling, places: Iterable[tuple[dict[str, Any], str]], remedy: str) -> None:
-        for key in (key for holder, key in places if is_reached(holder, key)):
-            raise InputError(
-                f'The graph can reach "{key}", from which the thread "{worker.name}" takes its work. '
-                "What a replay or an evaluation puts there cannot be told from live work, and would be done. "
-                f"{remedy} Or, if they put nothing there that matters, list the thread: "
-                f"{line_to_paste('safe_nodes', worker.name, team.safe_nodes)}"
-            )
-
-    unstarted = list(_startable(reached))
-    for worker in (*running, *unstarted):
-        if worker.only_tidies or worker.name in team.safe_nodes:
-            continue
-        if worker.keeps:
-            filled = filled_names({one.__code__ for one in functions} - worker.codes)
-            refuse(worker, (one for one in worker.keeps if one[1] in filled), "Give it a `queue.Queue`.")
-        # A command holds back such a worker as a whole.
-        if not does_no_live_work.get():
-            watched = {key for _, key in worker.places} - unseen
-            others = (one for one in worker.takes if one[1] not in watched)
-            refuse(worker, others, "Use a command such as `mapl-flow replay`, which does no live work.")
-    return unstarted
+# All that a cache's cleaner calls, or a thread that logs some figures.
+_OF_CONTAINERS = ("append", "pop", "popleft", "popitem", "clear", "remove", "discard")
+_HARMLESS = re.compile(
+    r"get|items|keys|values|copy|next|iter|is_\w+|\w*expired"
+    r"|list|tuple|dict|str|int|float|len|range|sorted|min|max|sum|mean|median|round|format"
+    r"|sleep|wait|acquire|release|Timer|start|time|monotonic|now|utcnow|timedelta|total_seconds"
+    r"|print|getLogger|debug|info|warning|error|exception"
+)
 
 
-def _outside_tools(starts: list[Any]) -> list[Any]:
-    """A tool runs only if the user has vouched for it."""
+def refuse_unseen_work(team: RunningTeam, watched: Sequence[Polling]) -> list[tuple[dict[str, Any], str]]:
+    """Returns where the lists are kept that a worker will poll, once it has been started."""
+    starts = [team.plain, team.factory, team.input, team.output]
     reached = list(within_reach(starts))
-    tools = [one for one in reached if issubclass(type(one), BaseTool)]
+    if not any(map(is_apps_function, reached)):
+        return []
+    unmade = list(unmade_owners(reached))
+    waiting = list(unstarted([*reached, *unmade]))
+    places = [place for work in waiting for place in _lists_of(work, team)]
+    workers, buffers = [*running(), *waiting], list(_buffers(reached))
+    if not (buffers or any(map(_may_act, workers))):
+        return places
+    lists = {id(holder.get(key)) for holder, key in (*places, *(one for it in watched for one in it.places))}
+    # A worker takes from its own list, also if the graph starts it.
+    but = [*_vouched_for(reached, team), team, *(_unbound(work[0]) for work in workers)]
+    graph = Usage([*starts, *unmade], but, is_live=False)
+    graphs = [one for one in reached if issubclass(type(one), Pregel)]
+    for work in (one for one in workers if name_of(one[0]) not in team.safe_nodes and _may_act(one)):
+        for name in _handed_over(graph, Usage(work, [*graphs, team], is_live=True), work, lists):
+            _refuse(team, name, name_of(work[0]), "uses outside any run", "Or give it a `queue.Queue`. ")
+    filled = {name for it, name, how in graph.changed(graph.nodes) if how is Change.ADDED and it not in lists}
+    for name, function in buffers:
+        if name in filled and function not in team.safe_nodes:
+            _refuse(team, name, function, "empties when it is full")
+    return places
+
+
+def _refuse(team: RunningTeam, thing: str, user: str, does: str, remedy: str = "") -> NoReturn:
+    raise InputError(
+        f'The graph may change "{thing}", which "{user}" {does}. What a replay or an evaluation leaves there '
+        f"cannot be told from live work, and would be done. Change it only if is_live(). {remedy}"
+        "Or use a command such as `mapl-flow replay`, which does no live work. "
+        f'Or, if that change is harmless, list "{user}": {line_to_paste("safe_nodes", user, team.safe_nodes)}'
+    )
+
+
+def _lists_of(work: Work, team: RunningTeam) -> list[tuple[dict[str, Any], str]]:
+    """A thread with an order of its own could only be blocked as it starts, which may leave a lock taken."""
+    if not ((polling := polling_in(*work)) and polling.places):
+        return []
+    is_everyones = polling.endless or polling.given <= {id(getattr(work[0], "__self__", None))}
+    if not (is_everyones or name_of(work[0]) in team.safe_nodes):
+        _refuse(team, polling.places[0][1], name_of(work[0]), "empties beside work of its own")
+    return polling.places
+
+
+def _handed_over(graph: Usage, worker: Usage, work: Work, watched: set[int]) -> Iterator[str]:
+    """What only the code that both run has to do with, such as a cache, is no work."""
+    own_use = worker.used(worker.nodes.keys() - graph.nodes.keys())
+    own_use |= set(map(id, containers_in([*work[1], *work[2].values()])))
+    own_changes = graph.changed(graph.nodes.keys() - worker.nodes.keys())
+    for changes, used in ((own_changes, worker.used()), (graph.changed(graph.nodes), own_use)):
+        for thing, name, change in changes:
+            if thing in used and not (change is Change.ADDED and thing in watched):
+                yield name
+
+
+def _vouched_for(reached: Sequence[Any], team: RunningTeam) -> list[Any]:
+    """The safe nodes, and the tools, which run only if they are safe."""
+    graphs = (one for one in reached if issubclass(type(one), Pregel))
+    nodes = [node.bound for graph in graphs for name, node in graph.nodes.items() if name in team.safe_nodes]
     # A node that calls `tool.func` goes around the guard.
     reads = {name for one in filter(is_apps_function, reached) for name in text_of(one.__code__).reads}
-    if reads & {".func", ".coroutine"}:
-        return reached
-    bodies = [vars(one).get(name) for one in tools for name in ("func", "coroutine")]
-    return list(within_reach(starts, but=[*tools, *bodies]))
+    tools = [
+        one for one in reached if issubclass(type(one), BaseTool) and not reads & {".func", ".coroutine"}
+    ]
+    return [*nodes, *tools, *(vars(one).get(name) for one in tools for name in ("func", "coroutine"))]
 
 
-def _startable(reached: Sequence[Any]) -> Iterator[Polling]:
-    """The polling threads among these that have not been started, and those that their code makes."""
-    works: list[tuple[Any, Any, Any]] = []
-    kinds = {id(type(one)): type(one) for one in reached}.items()
-    for one in reached:
-        if issubclass(type(one), threading.Thread):
-            works += [] if one.ident else [work_of(one)]
-        elif type(one) is type and issubclass(one, threading.Thread):
-            works.append((one.run, (), {}))
-        elif is_apps_function(one) and (starts := _starts_in(one.__code__)):
-            own = {key for key, kind in kinds if inspect.getattr_static(kind, one.__name__, None) is one}
-            owners = (it for it in reached if id(type(it)) in own)
-            for starter in (one, *(MethodType(one, owner) for owner in owners)):
-                works += [_work_given(start, starter) for start in starts]
-    return filter(None, (polling_in(*work) for work in works))
+def _unbound(work: Any) -> Any:
+    return _unbound(work.func) if type(work) is partial else function_of(work)
 
 
-def _starts_in(code: CodeType) -> list[ast.Call]:
-    nodes = text_of(code).nodes()
-    return [one for one in nodes if isinstance(one, ast.Call) and last_name(one.func) in THREADS]
+def _calls_in(work: Work) -> Iterator[tuple[ast.Call, Names]]:
+    for _, names, nodes in calls_from(work):
+        yield from ((one, names) for one in nodes if isinstance(one, ast.Call))
 
 
-def _work_given(start: ast.Call, starter: Any) -> tuple[Any, Any, Any]:
-    entered, given = enter(starter, (), {}), {one.arg: one.value for one in start.keywords}
-    assert entered
-    code, names = entered
-    target = given.get("target") or given.get("function") or [ast.Pass(), *start.args[1:2]][-1]
-    work = value_of(target, names)
-    for inner in (one for one in code.co_consts if type(one) is CodeType):
-        if inner.co_name == ("<lambda>" if isinstance(target, ast.Lambda) else last_name(target)):
-            cells = tuple(CellType(value_of(ast.Name(name), names)) for name in inner.co_freevars)
-            work = FunctionType(inner, starter.__globals__, closure=cells)
-    return work, [value_of(one, names) for one in getattr(given.get("args"), "elts", ())], {}
+def _may_act(work: Work) -> bool:
+    return not (all(_is_harmless(*one) for one in _calls_in(work)) or _is_queues_worker(work))
 
 
-def _added_to_unseen(reached: Sequence[Any]) -> set[str]:
-    """The names of what the app's functions among these add to by `+=` or `heappush`."""
-    names = set()
-    for function in filter(is_apps_function, reached):
-        for node in text_of(function.__code__).nodes():
-            match node:
-                case ast.AugAssign(items):
-                    names.add(last_name(items))
-                case ast.Call(called, [items, _]) if last_name(called) == "heappush":
-                    names.add(last_name(items))
-    return names
+def _is_harmless(call: ast.Call, names: Names) -> bool:
+    if function_of(value_of(call.func, names)):
+        return True
+    if isinstance(call.func, ast.Attribute) and call.func.attr in _OF_CONTAINERS:
+        return (owner := value_of(call.func.value, names)) is None or bool(list(containers_in([owner])))
+    return bool(_HARMLESS.fullmatch(last_name(call.func))) and all(one.arg != "file" for one in call.keywords)
+
+
+def _is_queues_worker(work: Work) -> bool:
+    """It wakes only when it is sent an item, and then belongs to the sender."""
+    for call, names in _calls_in(work):
+        match call:
+            case ast.Call(ast.Attribute(queue, "get"), [], []) | ast.Call(
+                _, [ast.Attribute(queue, "get"), _]
+            ):
+                if issubclass(type(value_of(queue, names)), Queue):
+                    return True
+    return False
+
+
+def _buffers(reached: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    """Each list that runs fill until one finds it long enough, with the function that then passes it on."""
+    codes = {one.__code__ for one in filter(is_apps_function, reached)}
+    nodes = [(code, node) for code in codes for node in text_of(code).nodes()]
+    compared = (one for _, node in nodes if isinstance(node, ast.Compare) for one in ast.walk(node))
+    measured = {last_name(one.args[0]) for one in compared if _is_length(one)}
+    for code, node in nodes:
+        for name in measured.intersection(map(last_name, emptied_by(node, code))):
+            if any(name in map(last_name, _passed_on(one)) for one in text_of(code).nodes()):
+                yield name, code.co_name
+
+
+def _is_length(node: ast.AST) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and last_name(node.func) == "len" and bool(node.args)
+
+
+def _passed_on(node: ast.AST) -> list[ast.AST]:
+    match node:
+        case ast.Call(_, arguments, options) if not _is_length(node):
+            return [*arguments, *(one.value for one in options)]
+        case ast.For(_, items) | ast.comprehension(_, items) | ast.While(items):
+            return [items]
+        case ast.Assign(_, value):
+            return [part for part in ast.walk(value) if isinstance(part, ast.Name | ast.Attribute)]
+    return []

@@ -1,0 +1,158 @@
+"""Which names some of the app's functions change, also by way of other names for the same object."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from types import CodeType
+
+from mapl_flow.core.process.code_text import FILLS, Text, text_of
+from mapl_flow.runtime.effects.code_values import last_name
+
+ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
+# A variable in a function, or with no function an attribute of any object, or what a function returns.
+Name = tuple[CodeType | None, str]
+_METHODS = {*FILLS, *ADDING, "__setitem__", "subtract"}
+# These change their first argument.
+_FUNCTIONS = ("heappush", "heappushpop", "heapreplace", "heappop", "insort", "insort_left", "insort_right")
+# These give a part of their object.
+_PARTS = ("get", "setdefault", "values", "items")
+
+
+class Change(Enum):
+    # By a method that can be watched, on the variable's own list.
+    ADDED = auto()
+    ASSIGNED = auto()
+    OTHER = auto()
+
+
+def changed_names(
+    nodes: Mapping[CodeType, Sequence[ast.AST]], codes: Collection[CodeType]
+) -> list[tuple[Name, Change]]:
+    """By the functions in `codes`. An object may come to them through any of the others."""
+    sources: dict[Name, set[Name]] = defaultdict(set)
+    by_name = defaultdict(list)
+    for code in nodes:
+        *outer, name = code.co_qualname.split(".")
+        by_name[outer[-1] if name == "__init__" and outer else name].append(code)
+    for code, own in nodes.items():
+        for name_, source in (one for node in own for one in _flows(node, code, by_name)):
+            sources[name_].add(source)
+    found = list(dict.fromkeys(one for code in codes for one in _changes(nodes[code], code)))
+    seen = set(found)
+    # The list grows meanwhile.
+    for changed, change in found:
+        new = {(one, change) for one in sources[changed] if change is not Change.ASSIGNED} - seen
+        seen |= new
+        found += new
+    return found
+
+
+def not_live_nodes(text: Text, skipped: Collection[ast.AST | None]) -> Iterator[ast.AST]:
+    """A function's nodes, but for those that run only if `is_live()`."""
+    found: list[ast.AST] = [text.node] if text.node else []
+    parts: list[object]
+    # The list grows meanwhile.
+    for node in found:
+        yield node
+        match node:
+            case ast.If(test, body, otherwise) | ast.IfExp(test, body, otherwise):
+                holds = _when_not_live(test)
+                parts = [test, [] if holds is False else body, [] if holds else otherwise]
+            case ast.BoolOp(ast.And(), values):
+                last = next(
+                    (at for at, one in enumerate(values) if _when_not_live(one) is False), len(values)
+                )
+                parts = [values[: last + 1]]
+            case _:
+                parts = [value for _, value in ast.iter_fields(node)]
+        for part in parts:
+            for one in part if isinstance(part, list) else [part]:
+                found += [one] if isinstance(one, ast.AST) and one not in skipped else []
+                leaves = isinstance(one, ast.If) and isinstance(one.body[-1], ast.Return | ast.Raise)
+                if isinstance(one, ast.If) and leaves and _when_not_live(one.test):
+                    break
+
+
+def _when_not_live(test: ast.AST) -> bool | None:
+    """Its value then, if that is known."""
+    match test:
+        case ast.Call(function, []) if last_name(function) == "is_live":
+            return False
+        case ast.UnaryOp(ast.Not(), inner) if (value := _when_not_live(inner)) is not None:
+            return not value
+        case ast.BoolOp(kind, values) if isinstance(kind, ast.Or) in map(_when_not_live, values):
+            return isinstance(kind, ast.Or)
+    return None
+
+
+def _changes(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[tuple[Name, Change]]:
+    text = text_of(code)
+    if not text.node and any(f".{name}" in text.reads for name in _METHODS):
+        # With no source, it may change all that it names.
+        yield from (((None, one[1:]) if one[0] == "." else (code, one), Change.ADDED) for one in text.reads)
+    for node in nodes:
+        changed, change = [], Change.OTHER
+        match node:
+            case ast.Attribute(items, name, ast.Load()) if name in _METHODS:
+                changed, change = _names(items, code), Change.ADDED if name in ADDING else change
+            case ast.Subscript(items, _, ast.Store() | ast.Del()) | ast.AugAssign(items):
+                changed = _names(items, code)
+            case ast.Call(function, [items, *_]) if last_name(function) in _FUNCTIONS:
+                changed = _names(items, code)
+            case ast.Attribute(_, _, ast.Store()) if code.co_name not in ("__init__", "__post_init__"):
+                changed, change = _names(node, code), Change.ASSIGNED
+            case ast.Name(name, ast.Store()) if (name,) in text.assigns:
+                changed, change = _names(node, code), Change.ASSIGNED
+        yield from ((name_, change) for name_ in changed)
+
+
+def _flows(
+    node: ast.AST, code: CodeType, by_name: Mapping[str, Sequence[CodeType]]
+) -> Iterator[tuple[Name, Name]]:
+    """Each name that this gives an object, with one that the object may have had."""
+    pairs: list[tuple[list[Name], ast.AST]] = []
+    match node:
+        case ast.Assign(targets, value):
+            pairs = [(_names(one, code), value) for one in targets if not isinstance(one, ast.Subscript)]
+        case (
+            ast.AnnAssign(target, _, ast.AST() as value)
+            | ast.NamedExpr(target, value)
+            | ast.For(target, value)
+            | ast.comprehension(target, value)
+            | ast.withitem(value, ast.AST() as target)
+        ):
+            pairs = [(_names(target, code), value)]
+        case ast.Return(ast.AST() as value) | ast.Yield(ast.AST() as value):
+            pairs = [([(None, code.co_name)], value)]
+        case ast.alias(name, given):
+            yield (code, given or name), (None, name)
+        case ast.Call(function, arguments, keywords):
+            for called in by_name.get(last_name(function), ()):
+                names = [
+                    one for one in called.co_varnames[: called.co_argcount] if one not in ("self", "cls")
+                ]
+                named = [*zip(names, arguments, strict=False), *((one.arg, one.value) for one in keywords)]
+                pairs += [([(called, name)], value) for name, value in named if name]
+    for names_, given_ in pairs:
+        yield from ((name_, source) for name_ in names_ for source in _names(given_, code))
+
+
+def _names(node: ast.AST, code: CodeType) -> list[Name]:
+    """Of the objects that this may be, or be a part of."""
+    match node:
+        case ast.Name(name):
+            return [(code, name)]
+        case ast.Call(ast.Attribute(whole, name)) if name in _PARTS:
+            return [(None, name), *_names(whole, code)]
+        case ast.Attribute(_, name) | ast.Call(ast.Name(name) | ast.Attribute(_, name)):
+            return [(None, name)]
+        case ast.Subscript(_, ast.Slice(), ast.Load()):
+            return []
+        case ast.Subscript(whole) | ast.Await(whole) | ast.NamedExpr(_, whole):
+            return _names(whole, code)
+        case ast.IfExp(_, first, second):
+            return [*_names(first, code), *_names(second, code)]
+        case ast.BoolOp(_, parts) | ast.Tuple(parts):
+            return [name for part in parts for name in _names(part, code)]
+    return []

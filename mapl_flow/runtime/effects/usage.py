@@ -1,0 +1,169 @@
+"""What some of the app's code may run, use and change. It is read by its names, and none of it is run."""
+
+import ast
+import gc
+import inspect
+import sys
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
+from contextlib import suppress
+from functools import partial
+from importlib.util import resolve_name
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from mapl_flow.core.process.code_text import FILLS, text_of
+from mapl_flow.runtime.effects.changes import Change, Name, changed_names, not_live_nodes
+from mapl_flow.runtime.effects.code_values import enter
+from mapl_flow.runtime.effects.reach import (
+    MOST_OBJECTS,
+    MOST_OF_ONE,
+    held_by,
+    is_a_librarys,
+    is_apps_function,
+)
+
+# A container's id, or the id of what holds a variable and its name there.
+Thing = int | tuple[int, str]
+_CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
+
+
+class Usage:
+    """An attribute of one of the app's objects counts once any code that counts has its name."""
+
+    def __init__(self, starts: Iterable[Any], but: Iterable[Any] = (), *, is_live: bool) -> None:
+        self.nodes: dict[CodeType, list[ast.AST]] = {}
+        self._is_live, self._seen = is_live, set(map(id, but := list(but)))
+        self._skipped = {text_of(one.__code__).node for one in but if type(one) is FunctionType}
+        # For each name: the variables that it may stand for, with their values.
+        self._values: dict[Name, list[tuple[Thing, Any]]] = defaultdict(list)
+        self._attributes: dict[str, list[tuple[Thing, Any]]] = defaultdict(list)
+        self._names: dict[CodeType, set[Name]] = {}
+        # As `send = outbox.append` is.
+        self._bound: list[Any] = []
+        self._found = deque(starts)
+        self._kept: list[Any] = []
+        while self._found:
+            if id(one := self._found.popleft()) not in self._seen:
+                self._seen.add(id(one))
+                self._kept.append(one)
+                self._visit(one)
+
+    def used(self, codes: Collection[CodeType] | None = None) -> set[Thing]:
+        """By these of its functions, or by any."""
+        names = self._values if codes is None else {one for code in codes for one in self._names[code]}
+        variables = [one for name in names for one in self._values.get(name, ())]
+        values = self._kept if codes is None else [value for _, value in variables]
+        return {place for place, _ in variables} | set(map(id, containers_in(values)))
+
+    def changed(self, codes: Collection[CodeType]) -> Iterator[tuple[Thing, str, Change]]:
+        """By these of its functions. Each comes with its name."""
+        for method in self._bound:
+            yield id(method.__self__), method.__qualname__, Change.OTHER
+        for name, change in changed_names(self.nodes, codes):
+            for place, value in self._values.get(name, ()):
+                # The change may be to a part, as in `outbox[user].append(mail)`.
+                is_whole = change is Change.ADDED and issubclass(type(value), list | deque)
+                parts = [value] if is_whole else containers_in([value])
+                things = [place] if change is Change.ASSIGNED else map(id, parts)
+                yield from ((thing, name[1], change) for thing in things)
+
+    def _visit(self, one: Any) -> None:
+        if is_apps_function(one):
+            self._visit_function(one)
+        elif type(one) is FunctionType:
+            # A library's decorator may hold one of the app's.
+            self._found += one.__closure__ or ()
+        elif type(one) is BuiltinMethodType:
+            self._bound += [one] * (one.__name__ in FILLS and issubclass(type(one.__self__), _CONTAINERS))
+            self._found.append(one.__self__)
+        elif type(one) is not FrameType and not is_a_librarys(one):
+            if type(one) is partial and (entered := enter(one, (), {})):
+                for name, holder in entered[1].items():
+                    self._values[entered[0], name].append(((id(holder), name), holder.get(name)))
+            is_apps = issubclass(type(one), type | ModuleType) or not is_a_librarys(type(one))
+            self._visit_attributes(one, is_apps)
+            if (not is_apps or issubclass(type(one), _CONTAINERS)) and len(self._seen) < MOST_OBJECTS:
+                self._found += held_by(one)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        code, text = function.__code__, text_of(function.__code__)
+        nodes = self.nodes[code] = list(
+            text.nodes() if self._is_live else not_live_nodes(text, self._skipped)
+        )
+        said = {getattr(one, key, None) for one in nodes for key in ("id", "attr", "name")}
+        names = {*text.reads, *(path[0] for path in text.assigns if len(path) == 1)}
+        names |= {f".{one.attr}" for one in nodes if isinstance(one, ast.Attribute)}
+        names = {name for name in names if name.lstrip(".") in said or not text.node}
+        own = {name: ((id(function.__globals__), name), function.__globals__.get(name)) for name in names}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):
+                own |= {name: ((id(cell), name), cell.cell_contents)} if name in names else {}
+        defaults = zip(
+            code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
+        )
+        for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
+            own[name] = (id(function), name), value
+        self._names[code] = {(None, name[1:]) if name[0] == "." else (code, name) for name in own}
+        for name, variable in own.items():
+            if name[0] == ".":
+                self._read(name[1:])
+            else:
+                self._values[code, name].append(variable)
+                self._found.appendleft(variable[1])
+        # As `getattr(self, "flush")` does.
+        for node in nodes if "getattr" in names else ():
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                self._read(node.value)
+        for level, name in text.imports:
+            with suppress(ImportError):
+                module = resolve_name("." * level + name, function.__globals__.get("__package__"))
+                self._found.append(sys.modules.get(module))
+
+    def _visit_attributes(self, owner: Any, is_apps: bool) -> None:
+        kinds = (owner if issubclass(type(owner), type) else type(owner)).__mro__
+        own: dict[str, tuple[Any, Any]] = {}
+        for kind in (one for one in reversed(kinds) if is_apps and not is_a_librarys(one)):
+            for name, value in vars(kind).items():
+                with suppress(AttributeError, TypeError):
+                    is_slot = inspect.ismemberdescriptor(value)
+                    own[name] = (owner, value.__get__(owner)) if is_slot else (kind, value)
+                # What it overrides is there for `super()`.
+                self._offer(name, kind, value)
+        if not issubclass(type(owner), type):
+            with suppress(AttributeError):
+                held = object.__getattribute__(owner, "__dict__")
+                own |= {name: (held, value) for name, value in list(held.items())}
+        for name, (holder, value) in own.items():
+            self._offer(name, holder, value)
+            # Python and libraries call these with no word of it in the app.
+            is_called = (
+                is_apps and callable(value) and (name[:2] == "__" or any(map(partial(_has, name), kinds)))
+            )
+            if is_called and (owner is kinds[0] or not name.endswith("init__")):
+                self._found.append(value)
+
+    def _offer(self, name: str, holder: Any, value: Any) -> None:
+        self._attributes[name].append(((id(holder), name), value))
+        if (None, name) in self._values:
+            self._read(name)
+
+    def _read(self, name: str) -> None:
+        new = self._attributes.pop(name, [])
+        self._values[None, name] += new
+        self._found.extendleft(value for _, value in new)
+
+
+def _has(name: str, kind: type) -> bool:
+    return name in vars(kind) and is_a_librarys(kind)
+
+
+def containers_in(values: Iterable[Any]) -> Iterator[Any]:
+    """Those among them, and those that these hold."""
+    found, seen = list(values), set()
+    # The list grows meanwhile.
+    for one in found:
+        if id(one) not in seen and issubclass(type(one), (*_CONTAINERS, tuple)):
+            seen.add(id(one))
+            yield from () if issubclass(type(one), tuple) else [one]
+            found += gc.get_referents(one)[:MOST_OF_ONE] if len(found) < MOST_OBJECTS else ()

@@ -1,0 +1,167 @@
+"""The app's code that goes on outside any run, and so may act on what a run has left in memory."""
+
+import ast
+import asyncio
+import atexit
+import inspect
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from traceback import walk_stack
+from types import CellType, CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+from mapl_flow.core.process.code_text import text_of
+from mapl_flow.runtime.effects.callers import is_apps, module_of
+from mapl_flow.runtime.effects.code_values import Names, Work, enter, last_name, place_of, value_of, work_of
+from mapl_flow.runtime.effects.polling_code import THREADS, goes_on, is_timer, polling_in
+from mapl_flow.runtime.effects.reach import is_a_librarys, is_apps_function
+from mapl_flow.runtime.job_scope import sandbox_of
+from mapl_flow.runtime.run_threads import sandbox_in
+
+# In the place of a value that is made as the graph runs.
+_UNKNOWN = object()
+_EMPTY = {"List": list, "Dict": dict, "dict": dict, "list": list, "set": set, "deque": deque}
+_EMPTY |= dict.fromkeys(("defaultdict", "OrderedDict", "Counter"), dict)
+
+
+def running() -> list[Work]:
+    return [*_lasting(threading.enumerate()), *_endless_loops(), *_scheduled()]
+
+
+def _lasting(threads: Iterable[threading.Thread]) -> Iterator[Work]:
+    yield from (work_of(one) for one in threads if isinstance(one, threading.Timer) or goes_on(work_of(one)))
+
+
+def _endless_loops() -> Iterator[Work]:
+    """Wherever they run: in a task, in a pool or in the main thread."""
+    for frame in (*frames_of_workers(), *_frames_of_tasks()):
+        code, own = frame.f_code, dict(frame.f_locals)
+        if code.co_flags & inspect.CO_OPTIMIZED:
+            cells = tuple(CellType(own.get(name)) for name in code.co_freevars)
+            work = FunctionType(code, frame.f_globals, closure=cells), (), own
+            if (polling := polling_in(*work)) and polling.endless:
+                yield work
+
+
+def _scheduled() -> Iterator[Work]:
+    """The jobs of the `schedule` package and of APScheduler, and what is to run at exit."""
+    if (schedule := sys.modules.get("schedule")) and is_a_librarys(schedule):
+        yield from ((job.job_func, (), {}) for job in schedule.get_jobs())
+    owner: Any
+    for owner in (
+        work.__self__ for work, *_ in map(work_of, threading.enumerate()) if type(work) is MethodType
+    ):
+        if type(owner).__module__.startswith("apscheduler.schedulers."):
+            yield from ((job.func, job.args, job.kwargs) for job in owner.get_jobs())
+    atexit.unregister(at_exit := _Compared())
+    yield from ((one, (), {}) for one in at_exit.others)
+
+
+class _Compared:
+    """`atexit` lists its functions to nobody, but compares each with one that is to be unregistered."""
+
+    def __init__(self) -> None:
+        self.others: list[Any] = []
+
+    def __call__(self) -> None: ...
+
+    def __eq__(self, other: object) -> bool:
+        self.others.append(other)
+        return False
+
+
+def frames_of_workers() -> Iterator[FrameType]:
+    """Not those of this run's threads, of a graph's nodes, or of the thread that waits for the job."""
+    for thread, top in sys._current_frames().items():  # noqa: SLF001
+        frames = [frame for frame, _ in walk_stack(top)]
+        waits = any(module_of(frame).startswith("mapl_flow.jobs.") for frame in frames)
+        is_own = thread == threading.get_ident() or (sandbox_of() and sandbox_in(frames) is sandbox_of())
+        if not (waits or is_own):
+            outer = takewhile(lambda frame: not module_of(frame).startswith("langgraph."), reversed(frames))
+            yield from filter(is_apps, outer)
+
+
+def _frames_of_tasks() -> Iterator[FrameType]:
+    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))  # noqa: SLF001
+    held = [one for frame in frames if _may_hold_a_loop(frame) for one in list(frame.f_locals.values())]
+    loops = {one for one in held if issubclass(type(one), asyncio.AbstractEventLoop)}
+    loops |= {one.get_loop() for one in held if issubclass(type(one), asyncio.Task)}
+    for task in (task for loop in loops for task in asyncio.all_tasks(loop)):
+        awaited: Any = task.get_coro()
+        while (frame := getattr(awaited, "cr_frame", None)) and not module_of(frame).startswith("langgraph."):
+            yield from [frame] * is_apps(frame)
+            awaited = awaited.cr_await
+
+
+def _may_hold_a_loop(frame: FrameType) -> bool:
+    return module_of(frame) in ("asyncio.base_events", "asyncio.runners")
+
+
+def unstarted(reached: Sequence[Any]) -> Iterator[Work]:
+    """The threads among these that have not been started, and those that their code makes."""
+    kinds = {id(type(one)): type(one) for one in reached}.items()
+    for one in reached:
+        if issubclass(type(one), threading.Thread):
+            yield from _lasting([] if one.ident else [one])
+        elif type(one) is type and issubclass(one, threading.Thread):
+            yield from filter(goes_on, [(one.run, [_UNKNOWN], {})])
+        elif is_apps_function(one) and (starts := _starts_in(one.__code__)):
+            own = {key for key, kind in kinds if inspect.getattr_static(kind, one.__name__, None) is one}
+            owners = [it for it in reached if id(type(it)) in own]
+            for starter in (one, *(MethodType(one, owner) for owner in owners)):
+                works = ((start, _work_given(start, starter)) for start in starts)
+                yield from (work for start, work in works if is_timer(start) or goes_on(work))
+
+
+def unmade_owners(reached: Sequence[Any]) -> Iterator[Any]:
+    """For each class that starts a thread and has no object yet, one with its methods and its containers."""
+    made = {id(type(one)) for one in reached}
+    for kind in (one for one in reached if issubclass(type(one), type) and id(one) not in made):
+        methods = {
+            name: one for name, one in vars(kind).items() if is_apps_function(one) and name != "__del__"
+        }
+        if "__init__" in methods and any(_starts_in(one.__code__) for one in methods.values()):
+            owner: Any = object.__new__(type(kind.__name__, (), {**methods, "__module__": kind.__module__}))
+            vars(owner).update(_containers_made(text_of(methods["__init__"].__code__).nodes()))
+            yield owner
+
+
+def _containers_made(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Any]]:
+    pairs: list[tuple[ast.AST, ast.AST | None]] = []
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                pairs += zip(targets, values, strict=False)
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, value):
+                pairs.append((target, value))
+    for place, made in pairs:
+        kind = last_name(made.func) if isinstance(made, ast.Call) else type(made).__name__
+        if isinstance(place, ast.Attribute) and kind in _EMPTY:
+            yield place.attr, _EMPTY[kind]()
+
+
+def _starts_in(code: CodeType) -> list[ast.Call]:
+    nodes = text_of(code).nodes()
+    return [one for one in nodes if isinstance(one, ast.Call) and last_name(one.func) in THREADS]
+
+
+def _work_given(start: ast.Call, starter: Any) -> Work:
+    entered, given = enter(starter, (), {}), {one.arg: one.value for one in start.keywords}
+    assert entered
+    code, names = entered
+    target = given.get("target") or given.get("function") or [ast.Pass(), *start.args[1:2]][-1]
+    work = value_of(target, names)
+    for inner in (one for one in code.co_consts if type(one) is CodeType):
+        if inner.co_name == ("<lambda>" if isinstance(target, ast.Lambda) else last_name(target)):
+            cells = tuple(CellType(_value(ast.Name(name), names)) for name in inner.co_freevars)
+            work = FunctionType(inner, starter.__globals__, closure=cells)
+    return work, [_value(one, names) for one in getattr(given.get("args"), "elts", ())], {}
+
+
+def _value(node: ast.AST, names: Names) -> Any:
+    if isinstance(node, ast.Constant):
+        return node.value
+    return value_of(node, names) if place_of(node, names) else _UNKNOWN

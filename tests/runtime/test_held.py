@@ -1,0 +1,112 @@
+"""In a command that does no live work, no thread of the app's has an effect, however it gets its work."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+APP = """
+import asyncio, atexit, queue, threading, time, urllib.request
+from concurrent.futures import Future
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from apscheduler.schedulers.background import BackgroundScheduler
+from apps import chain
+
+orders, seen, turns = [], set(), threading.Semaphore(0)
+
+def write(text):
+    try:
+        with open("ledger", "a") as file:
+            print(text, file=file)
+    except RuntimeError as error:
+        print(error)
+    turns.release()
+
+def look(name):
+    if orders and name not in seen:
+        seen.add(name)
+        write(name)
+
+def by_index():
+    while True:
+        look("by_index")
+        time.sleep(0.005)
+
+def vouched():
+    while not time.sleep(0.005):
+        look("vouched")
+
+def timed():
+    look("timed")
+    threading.Timer(0.005, timed).start() if "timed" not in seen else None
+
+async def in_a_task():
+    while not await asyncio.sleep(0.005):
+        look("in_a_task")
+
+def scheduled():
+    look("scheduled")
+
+def at_exit():
+    look("at_exit")
+
+def judge():
+    for done in iter(asked.get, None):
+        done.set_result(write("judged"))
+
+async def judge_soon():
+    write("judged_soon")
+
+class Page(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\nserved")
+
+def work(_):
+    orders.append("replayed")
+    assert all(turns.acquire(timeout=30) for _ in range(5))
+    return {"output": urllib.request.urlopen(f"http://127.0.0.1:{server.server_port}").read().decode()}
+
+def reward(task, run):
+    asked.put(done := Future())
+    done.result(30)
+    asyncio.run_coroutine_threadsafe(judge_soon(), loop).result(30)
+    return run.output == "served"
+
+asked, loop, jobs = queue.Queue(), asyncio.new_event_loop(), BackgroundScheduler()
+server, task = ThreadingHTTPServer(("127.0.0.1", 0), Page), loop.create_task(in_a_task())
+for target in (by_index, vouched, timed, judge, loop.run_forever, server.serve_forever):
+    threading.Thread(target=target, daemon=True).start()
+jobs.add_job(scheduled, "interval", seconds=0.05)
+jobs.start()
+atexit.register(at_exit)
+graph = chain(("work", work))
+"""
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("held")
+    (folder / "app.py").write_text(f"import sys; sys.path[:0] = {sys.path!r}\n{APP}")
+    (folder / "team.yaml").write_text(
+        "name: app\ngraph: app.py:graph\nreward: app.py:reward\nsafe_nodes: [vouched]"
+    )
+    (folder / "tasks.jsonl").write_text('{"input": "x"}')
+    command = [sys.executable, "-m", "mapl_flow", "eval", "team.yaml", "--tasks", "tasks.jsonl"]
+    command += ["--store", "sqlite:///runs.db"]
+    ended = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=120)
+    ended.ledger = sorted(Path(folder, "ledger").read_text().split())
+    return ended
+
+
+def test_only_a_listed_thread_and_those_that_work_for_the_reward_have_effects(done):
+    assert done.ledger == ["judged", "judged_soon", "vouched"], done.stderr
+
+
+@pytest.mark.parametrize("name", ["by_index", "timed", "in_a_task", "scheduled", "at_exit"])
+def test_each_error_gives_the_line_that_would_allow_it(done, name):
+    assert f"safe_nodes: [vouched, {name}]" in done.stdout
+
+
+def test_a_server_in_a_thread_still_answers(done):
+    assert "reward 1.000" in done.stderr
