@@ -17,7 +17,7 @@ from mapl_flow.cli.printing import StderrHandler, note
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.log_filter import OWN_LOGGERS
 from mapl_flow.core.variables import holding
-from mapl_flow.runtime.background import NoLiveWork, does_no_live_work
+from mapl_flow.runtime.background import does_no_live_work
 
 # Each command's module in this package, and its function or its group of subcommands there.
 _COMMANDS = {
@@ -74,8 +74,7 @@ def _program(
     ] = False,
 ) -> None:
     """Teams of LLM agents that learn from their own runs. Start with: mapl-flow demo"""
-    if context.invoked_subcommand in _NEVER_LIVE:
-        context.with_resource(holding(does_no_live_work, NoLiveWork()))
+    context.with_resource(holding(does_no_live_work, context.invoked_subcommand in _NEVER_LIVE))
 
 
 def main() -> None:

@@ -41,18 +41,8 @@ class Background:
 
 
 active_background: ContextVar[Background | None] = ContextVar("mapl_flow_background", default=None)
-
-
-class NoLiveWork:
-    """A command whose every run is a replay, an evaluation's or a rollout."""
-
-    def __init__(self) -> None:
-        # Those that were there before it loaded the app.
-        self.threads = set(threading.enumerate())
-        self.has_begun = False
-
-
-does_no_live_work: ContextVar[NoLiveWork | None] = ContextVar("mapl_flow_does_no_live_work", default=None)
+# Set by a command whose every run is a replay, an evaluation's or a rollout.
+does_no_live_work: ContextVar[bool] = ContextVar("mapl_flow_does_no_live_work", default=False)
 
 
 @contextmanager

@@ -1,14 +1,16 @@
 """What a call learns from the job or the request that it is made for."""
 
-import threading
+import inspect
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, ClassVar
 
 from mapl_flow.core.process.threads import Watcher
 from mapl_flow.core.records import Origin, derive_seed
+from mapl_flow.core.variables import carried
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.scopes import Scope, handlers_of
@@ -45,8 +47,11 @@ class RequestScope(Scope):
 active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
 # Only a thread itself can change its context. One that may have to leave its job does so here.
 before_asking: ContextVar[Callable[[], None] | None] = ContextVar("before_asking", default=None)
-# Workers that are in no run, and can have work only from one that is not live.
-held_threads: dict[threading.Thread, Sandbox] = {}
+# By its id, the code of each worker that is in no run, and can have work only from one that is not live.
+held_code: dict[int, tuple[CodeType, Sandbox]] = {}
+# In the threads, tasks and pools' work that such a worker starts.
+held_work: ContextVar[Sandbox | None] = ContextVar("mapl_flow_held_work", default=None)
+carried.append(held_work)
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:
@@ -64,7 +69,12 @@ def watcher_of(callbacks: Any = None) -> Watcher | None:
 def sandbox_of(callbacks: Any = None) -> Sandbox | None:
     if job := job_of(callbacks):
         return job.sandbox
-    return held_threads.get(threading.current_thread()) if held_threads else None
+    frame = inspect.currentframe() if held_code else None
+    while frame:
+        if held := held_code.get(id(frame.f_code)):
+            return held[1]
+        frame = frame.f_back
+    return held_work.get()
 
 
 class LiveRuns:

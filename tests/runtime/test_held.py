@@ -1,4 +1,4 @@
-"""In a command that does no live work, no thread of the app's has an effect, however it gets its work."""
+"""In a command that does no live work, no worker does what a run has left, however it gets its work."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 APP = """
 import asyncio, atexit, queue, threading, time, urllib.request
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from apscheduler.schedulers.background import BackgroundScheduler
 from apps import chain
@@ -48,6 +48,22 @@ async def in_a_task():
 def scheduled():
     look("scheduled")
 
+def in_a_pool():
+    while not stop.wait(0.005):
+        look("in_a_pool")
+
+def passing_on():
+    while not orders:
+        time.sleep(0.005)
+    threading.Thread(target=write, args=["thread"]).start()
+    pool.submit(write, "pool")
+    asyncio.run_coroutine_threadsafe(write_soon("loop"), loop)
+
+def refresh():
+    while not begun.wait(0.005):
+        pass
+    write("token")
+
 def at_exit():
     look("at_exit")
 
@@ -55,8 +71,8 @@ def judge():
     for done in iter(asked.get, None):
         done.set_result(write("judged"))
 
-async def judge_soon():
-    write("judged_soon")
+async def write_soon(text):
+    write(text)
 
 class Page(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -64,18 +80,22 @@ class Page(BaseHTTPRequestHandler):
 
 def work(_):
     orders.append("replayed")
-    assert all(turns.acquire(timeout=30) for _ in range(5))
+    begun.set()
+    assert all(turns.acquire(timeout=30) for _ in range(10))
+    stop.set()
     return {"output": urllib.request.urlopen(f"http://127.0.0.1:{server.server_port}").read().decode()}
 
 def reward(task, run):
     asked.put(done := Future())
     done.result(30)
-    asyncio.run_coroutine_threadsafe(judge_soon(), loop).result(30)
+    asyncio.run_coroutine_threadsafe(write_soon("judged_soon"), loop).result(30)
     return run.output == "served"
 
 asked, loop, jobs = queue.Queue(), asyncio.new_event_loop(), BackgroundScheduler()
 server, task = ThreadingHTTPServer(("127.0.0.1", 0), Page), loop.create_task(in_a_task())
-for target in (by_index, vouched, timed, judge, loop.run_forever, server.serve_forever):
+pool, stop, begun = ThreadPoolExecutor(), threading.Event(), threading.Event()
+pool.submit(in_a_pool)
+for target in (by_index, vouched, timed, passing_on, refresh, judge, loop.run_forever, server.serve_forever):
     threading.Thread(target=target, daemon=True).start()
 jobs.add_job(scheduled, "interval", seconds=0.05)
 jobs.start()
@@ -99,11 +119,13 @@ def done(tmp_path_factory):
     return ended
 
 
-def test_only_a_listed_thread_and_those_that_work_for_the_reward_have_effects(done):
-    assert done.ledger == ["judged", "judged_soon", "vouched"], done.stderr
+def test_only_a_listed_worker_and_those_that_use_nothing_of_a_runs_have_effects(done):
+    assert done.ledger == ["judged", "judged_soon", "token", "vouched"], done.stderr
 
 
-@pytest.mark.parametrize("name", ["by_index", "timed", "in_a_task", "scheduled", "at_exit"])
+@pytest.mark.parametrize(
+    "name", ["by_index", "timed", "in_a_task", "in_a_pool", "passing_on", "scheduled", "at_exit"]
+)
 def test_each_error_gives_the_line_that_would_allow_it(done, name):
     assert f"safe_nodes: [vouched, {name}]" in done.stdout
 

@@ -145,6 +145,9 @@ KINDS = {
     "attribute": ("SimpleNamespace(due=0)", "orders.due += 1", "orders.due and pay(orders.due)"),
     "another name": ("{}", "box = orders.setdefault(1, []); box.append(text)", "orders and pay(orders)"),
     "argument": ("{}", "put(orders, text)", "orders and pay(orders)"),
+    "in a thread": ("{}", "asyncio.run(asyncio.to_thread(put, orders, text))", "orders and pay(orders)"),
+    "carried": ("{}", "{'box': orders}['box'][text] = 1", "while orders: pay(orders.popitem())"),
+    "setattr": ("SimpleNamespace(due=0)", "setattr(orders, 'due', text)", "orders.due and pay(orders.due)"),
     "returned": ("{}", "get_orders()[text] = 1", "orders and pay(orders)"),
     "cancelled": ("[]", "orders.remove(text)", "while orders: pay(orders.pop())"),
     "marks": (
@@ -281,6 +284,14 @@ def test_so_is_one_that_may_start_its_worker_later(start, name, app, store):
         pytest.param(KINDS["dict"], "order(1)", "start()", "safe_nodes: [clerk]", id="a safe node"),
         pytest.param(
             ("{}", "orders[1] = 1", "order(1); id(1)"), "order(1)", "start()", "", id="a shared cache"
+        ),
+        pytest.param(KINDS["dict"], "text = orders.get(1, ''); text += '!'", "start()", "", id="a copy"),
+        pytest.param(
+            ("{}", "orders[1] = 1", "print(', '.join(orders.get(2, '')))"),
+            "order(1)",
+            "start()",
+            "",
+            id="a log",
         ),
         pytest.param(KINDS["dict"], "history.append(1)", "start()", "", id="another list"),
         pytest.param(CACHE, "order(answer.text)", "start()", "", id="a cache's cleaner"),

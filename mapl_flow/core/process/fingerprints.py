@@ -18,7 +18,7 @@ from importlib.util import find_spec, resolve_name
 from numbers import Number
 from pathlib import Path, PurePath
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -399,12 +399,20 @@ def _origin(value: Any) -> tuple[str, str]:
 def is_users_file(top: str, file: str, package: str = "") -> bool:
     if top in _OURS:
         return False
+    place = _place_of_file(file)
+    if place is None:
+        # With no file, it was typed in, or else is compiled into Python or a library.
+        return top not in sys.modules or top == "__main__" or top.startswith("mapl_flow_user_")
+    return top == package if place == "installed" else place == "elsewhere"
+
+
+@lru_cache(maxsize=2**15)
+def _place_of_file(file: str) -> Literal["installed", "standard", "elsewhere"] | None:
     if re.search(r"[/\\](site|dist)-packages[/\\]", file):
-        return top == package
-    if Path(file).is_absolute():
-        return not file.startswith(sysconfig.get_path("stdlib") + os.sep)
-    # With no file, it was typed in, or else is compiled into Python or a library.
-    return top not in sys.modules or top == "__main__" or top.startswith("mapl_flow_user_")
+        return "installed"
+    if not Path(file).is_absolute():
+        return None
+    return "standard" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "elsewhere"
 
 
 def _classes_of(value: Any) -> tuple[type, ...]:

@@ -100,7 +100,7 @@ def always(effect: str, unless_within: tuple[str, ...] = ()) -> Method:
 
 def is_excused(unless_within: tuple[str, ...] = ()) -> bool:
     # What has called a callback does not speak for it.
-    frames = list(takewhile(lambda frame: frame.f_globals is not vars(manager), stack()))
+    frames = list(takewhile(lambda frame: frame.f_globals is not vars(manager), _stack()))
     modules = list(map(module_of, frames))
     prefixes = tuple(f"{package}." for package in (*_OWN_BUSINESS, *unless_within))
     is_within = any(f"{module}.".startswith(prefixes) for module in modules)
@@ -114,7 +114,7 @@ def is_called_by_app(through: tuple[str, ...] = ()) -> bool:
 
 def caller_of_hook(through: tuple[str, ...]) -> FrameType:
     between = tuple(f"{package}." for package in (*_HOOKS, *through))
-    for frame in stack():
+    for frame in _stack():
         if not f"{module_of(frame)}.".startswith(between):
             break
     return frame
@@ -122,7 +122,7 @@ def caller_of_hook(through: tuple[str, ...]) -> FrameType:
 
 def libraries_frames() -> list[FrameType]:
     """Those between a hook and the app's own code."""
-    return list(takewhile(lambda frame: not is_apps(frame), stack()))
+    return list(takewhile(lambda frame: not is_apps(frame), _stack()))
 
 
 def is_apps(frame: FrameType) -> bool:
@@ -133,7 +133,7 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def stack() -> Iterator[FrameType]:
+def _stack() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame:
         yield frame

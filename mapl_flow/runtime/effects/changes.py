@@ -15,6 +15,8 @@ Name = tuple[CodeType | None, str]
 _METHODS = {*FILLS, *ADDING, "__setitem__", "subtract"}
 # These change their first argument.
 _FUNCTIONS = ("heappush", "heappushpop", "heapreplace", "heappop", "insort", "insort_left", "insort_right")
+_READING = ("len", "print", "bool", "str", "list", "dict", "set", "sorted", "dumps")
+_LITERALS = (ast.List, ast.Tuple, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 # These give a part of their object.
 _PARTS = ("get", "setdefault", "values", "items")
 
@@ -24,6 +26,8 @@ class Change(Enum):
     ADDED = auto()
     ASSIGNED = auto()
     OTHER = auto()
+    # Given to a call or put into something else, where it may be changed.
+    PASSED = auto()
 
 
 def changed_names(
@@ -91,9 +95,18 @@ def _changes(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[tuple[Name, C
     if not text.node and any(f".{name}" in text.reads for name in _METHODS):
         # With no source, it may change all that it names.
         yield from (((None, one[1:]) if one[0] == "." else (code, one), Change.ADDED) for one in text.reads)
+    made = {last_name(one.targets[0]) for one in nodes if isinstance(one, ast.Assign) and _is_new(one.value)}
     for node in nodes:
+        yield from ((name_, Change.PASSED) for one in _passed_by(node) for name_ in _names(one, code))
         changed, change = [], Change.OTHER
         match node:
+            # A text or a number that is made longer or larger is another object.
+            case ast.AugAssign(ast.Name(name), _, more) if (name,) not in text.assigns:
+                changed = _names(ast.Name(name), code) if isinstance(more, _LITERALS) else []
+            case ast.Attribute(ast.Name(name), _, ast.Store()) if name in made:
+                pass
+            case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
+                changed, change = [(None, name)], Change.ASSIGNED
             case ast.Attribute(items, name, ast.Load()) if name in _METHODS:
                 changed, change = _names(items, code), Change.ADDED if name in ADDING else change
             case ast.Subscript(items, _, ast.Store() | ast.Del()) | ast.AugAssign(items):
@@ -105,6 +118,19 @@ def _changes(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[tuple[Name, C
             case ast.Name(name, ast.Store()) if (name,) in text.assigns:
                 changed, change = _names(node, code), Change.ASSIGNED
         yield from ((name_, change) for name_ in changed)
+
+
+def _is_new(value: ast.AST) -> bool:
+    return isinstance(value, ast.Call) and last_name(value.func)[:1].isupper()
+
+
+def _passed_by(node: ast.AST) -> Sequence[ast.AST]:
+    match node:
+        case ast.Call(function, arguments, options) if last_name(function) not in _READING:
+            return [*arguments, *(one.value for one in options)]
+        case ast.List(parts) | ast.Tuple(parts) | ast.Dict(_, parts):
+            return parts
+    return []
 
 
 def _flows(
@@ -128,12 +154,17 @@ def _flows(
         case ast.alias(name, given):
             yield (code, given or name), (None, name)
         case ast.Call(function, arguments, keywords):
-            for called in by_name.get(last_name(function), ()):
-                names = [
-                    one for one in called.co_varnames[: called.co_argcount] if one not in ("self", "cls")
-                ]
-                named = [*zip(names, arguments, strict=False), *((one.arg, one.value) for one in keywords)]
-                pairs += [([(called, name)], value) for name, value in named if name]
+            # The function may be an argument, as of `to_thread`, `submit` or `partial`.
+            for at, named_ in enumerate([function, *arguments[:2]]):
+                for called in by_name.get(last_name(named_), ()):
+                    names = [
+                        it for it in called.co_varnames[: called.co_argcount] if it not in ("self", "cls")
+                    ]
+                    named = [
+                        *zip(names, arguments[at:], strict=False),
+                        *((it.arg, it.value) for it in keywords),
+                    ]
+                    pairs += [([(called, name)], value) for name, value in named if name]
     for names_, given_ in pairs:
         yield from ((name_, source) for name_ in names_ for source in _names(given_, code))
 

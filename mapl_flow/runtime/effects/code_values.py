@@ -37,12 +37,18 @@ def function_of(work: Any) -> FunctionType | None:
     return function if is_apps_function(function) else None
 
 
+def function_in(work: Work) -> FunctionType | None:
+    function = work[0]
+    while type(function) is partial:
+        function = function.func
+    return function_of(function)
+
+
 def name_of(work: Any) -> str:
     """A subclass of `Thread` goes by its own name."""
     while type(work) is partial:
         work = work.func
-    whole = work.co_qualname if type(work) is CodeType else getattr(work, "__qualname__", "")
-    *outer, name = whole.split(".")
+    *outer, name = work.__qualname__.split(".")
     return str(outer[-1] if name == "run" and outer[-1:] not in ([], ["<locals>"]) else name)
 
 

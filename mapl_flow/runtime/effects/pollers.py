@@ -19,10 +19,11 @@ from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.backlogs import Backlogs
 from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
 from mapl_flow.runtime.effects.changes import ADDING
-from mapl_flow.runtime.effects.held import Held, hold_too, hold_workers
+from mapl_flow.runtime.effects.code_values import work_of
+from mapl_flow.runtime.effects.held import Held, hold, is_held, let_go
 from mapl_flow.runtime.effects.polling_code import Polling, polling_of
-from mapl_flow.runtime.effects.unseen_work import refuse_unseen_work
-from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
+from mapl_flow.runtime.effects.unseen_work import UnseenWork
+from mapl_flow.runtime.job_scope import LiveRuns, before_asking, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
 from mapl_flow.runtime.run_threads import guarded_threads, leave_run, on_guarded_work, queues_taken_from
 from mapl_flow.runtime.sandbox.guard import Sandbox
@@ -41,7 +42,7 @@ _pollers: WeakKeyDictionary[threading.Thread, "_Poller | None"] = WeakKeyDiction
 _places: list[tuple[Any, Any, "_Poller"]] = []
 _runs: set[Sandbox] = set()
 _backlogs = Backlogs()
-# The graphs that have passed `refuse_unseen_work` in the jobs that are going.
+# The graphs that have been looked at for unseen work in the jobs that are going.
 _checked: WeakSet[Any] = WeakSet()
 
 
@@ -50,6 +51,7 @@ class _Poller:
 
     def __init__(self, polling: Polling, sandbox: Sandbox | None = None, live: Sequence[Any] = ()) -> None:
         self.polling, self.sandbox = polling, sandbox
+        self.is_trusted = False
         # What was there at its start may be anyone's. Only what a guarded run was seen to add is dropped.
         self._early = self._waiting() if sandbox and not live else []
         self._given: list[Any] = []
@@ -165,20 +167,30 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
             if not does_no_live_work.get():
                 _backlogs.open(team)
             _watch()
-        if command := does_no_live_work.get():
-            hold_workers(command, team)
-        elif team.plain not in _checked:
-            unstarted = refuse_unseen_work(team, [one.polling for one in _all_going()])
-            with _lock:
-                _checked.add(team.plain)
-                for holder, key in unstarted if _backlogs.is_open else ():
-                    _backlogs.await_worker(holder[key])
+            for thread, one in _going().items() if does_no_live_work.get() else ():
+                if one.polling.takes and not (one.sandbox or one.is_trusted):
+                    hold(work_of(thread), team)
+        if team.plain not in _checked:
+            _look_for_unseen_work(team)
         yield
     finally:
         with _lock:
             _runs.discard(sandbox)
             if _backlogs.is_open:
                 _still_guarded()
+
+
+def _look_for_unseen_work(team: RunningTeam) -> None:
+    unseen = UnseenWork(team, [one.polling for one in _all_going()])
+    if does_no_live_work.get():
+        for work, _ in unseen.fed_workers():
+            hold(work, team)
+    else:
+        unseen.refuse()
+    with _lock:
+        _checked.add(team.plain)
+        for holder, key in unseen.awaited if _backlogs.is_open else ():
+            _backlogs.await_worker(holder[key])
 
 
 def end_job() -> None:
@@ -220,7 +232,7 @@ def _still_guarded() -> bool:
         if _backlogs.is_open and not is_running:
             _backlogs.close()
         is_polled = _backlogs.is_open or any(one.polling.places for one in going.values())
-        return is_polled and bool(is_running or held_threads.keys() & going)
+        return is_polled and bool(is_running or any(is_held(work_of(thread)) for thread in going))
 
 
 def _lift() -> None:
@@ -271,8 +283,9 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
                 one.note(added, is_live=not sandbox)
             elif not isinstance(sandbox, Held):
                 # It works for a reward, or for code that the user has vouched for.
-                for thread in [thread for thread in held_threads if _pollers.get(thread) is one]:
-                    del held_threads[thread]
+                one.is_trusted = True
+                for thread in (thread for thread, other in _going().items() if other is one):
+                    let_go(work_of(thread))
         original(items, *arguments)
         for one in pollers:
             one.is_free()
@@ -280,9 +293,7 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
 
 def _start(original: Method, thread: threading.Thread) -> None:
     sandbox = None if thread.ident or thread.name.startswith("mapl-flow-") else sandbox_of()
-    if isinstance(sandbox, Held):
-        hold_too(thread, sandbox)
-    elif sandbox and (polling := polling_of(thread)):
+    if sandbox and not isinstance(sandbox, Held) and (polling := polling_of(thread)):
         body = thread.run
         with _lock:
             poller = _pollers[thread] = _started_under_guard(polling, sandbox)

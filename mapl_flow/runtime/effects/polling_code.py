@@ -81,7 +81,7 @@ def polling_in(*work: Any) -> Polling | None:
                     filled += [] if isinstance(key, ast.Slice) else [value_of(items, names)]
                 case ast.Call(function):
                     repeats |= value_of(function, names) is threading.Timer
-            found.places.extend(filter(None, (place_of(one, names) for one in _taken_from(node, code))))
+            found.places.extend(filter(None, (place_of(one, names) for one in taken_from(node, code))))
     taken = [
         (holder, key)
         for holder, key in found.places
@@ -112,7 +112,7 @@ def polled_names(reached: Sequence[Any]) -> set[str]:
     has_timers = ".Timer" in reads or any(kind is threading.Timer for kind in kinds)
     if not (has_timers or any(isinstance(one, ast.Call) and _waits(one) for one in looped)):
         return set()
-    taken = [one for node, code in nodes if code.co_name != "__init__" for one in _taken_from(node, code)]
+    taken = [one for node, code in nodes if code.co_name != "__init__" for one in taken_from(node, code)]
     names = set(map(last_name, taken))
     for node, _ in nodes:
         match node:
@@ -132,6 +132,11 @@ def goes_on(work: Work) -> bool:
     )
 
 
+def loops_and_waits(code: CodeType) -> bool:
+    loops = (one for one in text_of(code).nodes() if isinstance(one, ast.While))
+    return any(isinstance(one, ast.Call) and _waits(one) for loop in loops for one in ast.walk(loop))
+
+
 def is_timer(call: ast.Call) -> bool:
     return last_name(call.func) == "Timer"
 
@@ -142,7 +147,7 @@ def _settings_of(code: CodeType) -> set[str]:
     within: set[ast.AST] = set()
     for loop in (one for one in nodes if isinstance(one, ast.While)):
         body = [one for statement in loop.body for one in ast.walk(statement)]
-        taken = {last_name(one) for node in body for one in _taken_from(node, code)} - {""}
+        taken = {last_name(one) for node in body for one in taken_from(node, code)} - {""}
         if not taken.isdisjoint(map(last_name, ast.walk(loop.test))):
             within.update(body)
     outside = {one.id for one in nodes if isinstance(one, ast.Name) and one not in within}
@@ -189,7 +194,7 @@ def _if_endless(loop: ast.While, names: Names) -> Callable[[], bool] | None:
     return None
 
 
-def _taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
+def taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
     match node:
         case ast.Attribute(ast.Subscript(items) | items, name) if name in _TAKING:
             return [items]
@@ -205,18 +210,6 @@ def _taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
             return [one for target, value in pairs for one in _emptied(target, value, code)]
         case ast.Assign([target], value):
             return _emptied(target, value, code)
-    return []
-
-
-def emptied_by(node: ast.AST, code: CodeType) -> list[ast.AST]:
-    """As a whole, and not by one item, as a pool is, or down to its newest ones."""
-    match node:
-        case ast.Attribute(items, "clear") | ast.Subscript(items, ast.Slice(None, None), ast.Del()):
-            return [items]
-        case ast.While(ast.Name() | ast.Attribute() as items):
-            return [] if any(isinstance(one, ast.Return | ast.Break) for one in ast.walk(node)) else [items]
-        case ast.Assign(_, value) if not isinstance(value, ast.Subscript | ast.ListComp | ast.BinOp):
-            return _taken_from(node, code)
     return []
 
 

@@ -3,7 +3,6 @@
 import gc
 import sys
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
@@ -42,7 +41,8 @@ def held_by(holder: Any) -> list[Any]:
 def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
     if type(value) is not FunctionType:
         return False
-    return _is_users(str(value.__globals__.get("__name__")), value.__code__.co_filename)
+    module = str(value.__globals__.get("__name__")).partition(".")[0]
+    return is_users_file(module, value.__code__.co_filename)
 
 
 def is_a_librarys(value: Any) -> bool:
@@ -50,9 +50,4 @@ def is_a_librarys(value: Any) -> bool:
     if not issubclass(type(value), type | ModuleType):
         return False
     name = str(value.__module__ if isinstance(value, type) else value.__name__)
-    return not _is_users(name, getattr(sys.modules.get(name), "__file__", None) or "")
-
-
-@lru_cache(maxsize=4096)
-def _is_users(module: str, file: str) -> bool:
-    return is_users_file(module.partition(".")[0], file)
+    return not is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")

@@ -4,7 +4,7 @@ import ast
 import gc
 import inspect
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
 from functools import partial
@@ -25,6 +25,9 @@ from mapl_flow.runtime.effects.reach import (
 
 # A container's id, or the id of what holds a variable and its name there.
 Thing = int | tuple[int, str]
+_MAKING = ("__init__", "__post_init__")
+# More objects than this are data, such as documents.
+_MOST_OF_A_CLASS = 100
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 
 
@@ -41,6 +44,9 @@ class Usage:
         self._names: dict[CodeType, set[Name]] = {}
         # As `send = outbox.append` is.
         self._bound: list[Any] = []
+        # By a class's id.
+        self._slots: dict[int, list[tuple[str, Any]]] = {}
+        self._counts = Counter[int]()
         self._found = deque(starts)
         self._kept: list[Any] = []
         while self._found:
@@ -56,6 +62,13 @@ class Usage:
         values = self._kept if codes is None else [value for _, value in variables]
         return {place for place, _ in variables} | set(map(id, containers_in(values)))
 
+    def containers_named(self, names: Iterable[tuple[CodeType, str]]) -> set[int]:
+        """By a variable of that function's, or by an attribute."""
+        keys = (key for code, name in names for key in ((code, name), (None, name)))
+        return {
+            id(it) for key in keys for _, it in self._values.get(key, ()) if issubclass(type(it), _CONTAINERS)
+        }
+
     def changed(self, codes: Collection[CodeType]) -> Iterator[tuple[Thing, str, Change]]:
         """By these of its functions. Each comes with its name."""
         for method in self._bound:
@@ -63,7 +76,9 @@ class Usage:
         for name, change in changed_names(self.nodes, codes):
             for place, value in self._values.get(name, ()):
                 # The change may be to a part, as in `outbox[user].append(mail)`.
-                is_whole = change is Change.ADDED and issubclass(type(value), list | deque)
+                is_whole = change is Change.PASSED or (
+                    change is Change.ADDED and issubclass(type(value), list | deque)
+                )
                 parts = [value] if is_whole else containers_in([value])
                 things = [place] if change is Change.ASSIGNED else map(id, parts)
                 yield from ((thing, name[1], change) for thing in things)
@@ -121,27 +136,33 @@ class Usage:
                 self._found.append(sys.modules.get(module))
 
     def _visit_attributes(self, owner: Any, is_apps: bool) -> None:
-        kinds = (owner if issubclass(type(owner), type) else type(owner)).__mro__
-        own: dict[str, tuple[Any, Any]] = {}
-        for kind in (one for one in reversed(kinds) if is_apps and not is_a_librarys(one)):
-            for name, value in vars(kind).items():
-                with suppress(AttributeError, TypeError):
-                    is_slot = inspect.ismemberdescriptor(value)
-                    own[name] = (owner, value.__get__(owner)) if is_slot else (kind, value)
-                # What it overrides is there for `super()`.
-                self._offer(name, kind, value)
-        if not issubclass(type(owner), type):
+        is_class = issubclass(type(owner), type)
+        kind = owner if is_class else type(owner)
+        if is_apps and id(kind) not in self._slots:
+            self._visit_class(kind)
+        if is_class:
+            self._found += (vars(one).get(name) for one in kind.__mro__ for name in _MAKING)
+            return
+        self._counts[id(kind)] += 1
+        if self._counts[id(kind)] <= _MOST_OF_A_CLASS:
+            for name, slot in self._slots.get(id(kind), ()):
+                with suppress(AttributeError):
+                    self._offer(name, owner, slot.__get__(owner))
             with suppress(AttributeError):
                 held = object.__getattribute__(owner, "__dict__")
-                own |= {name: (held, value) for name, value in list(held.items())}
-        for name, (holder, value) in own.items():
-            self._offer(name, holder, value)
-            # Python and libraries call these with no word of it in the app.
-            is_called = (
-                is_apps and callable(value) and (name[:2] == "__" or any(map(partial(_has, name), kinds)))
-            )
-            if is_called and (owner is kinds[0] or not name.endswith("init__")):
-                self._found.append(value)
+                for name, value in list(held.items()):
+                    self._offer(name, held, value)
+
+    def _visit_class(self, kind: type) -> None:
+        self._slots[id(kind)] = slots = list[tuple[str, Any]]()
+        inherited = {name for one in kind.__mro__ if is_a_librarys(one) for name in vars(one)}
+        for base in (one for one in kind.__mro__ if not is_a_librarys(one)):
+            for name, value in list(vars(base).items()):
+                slots += [(name, value)] * inspect.ismemberdescriptor(value)
+                self._offer(name, base, value)
+                # Python and libraries call these with no word of it in the app.
+                if callable(value) and (name[:2] == "__" or name in inherited) and name not in _MAKING:
+                    self._found.append(value)
 
     def _offer(self, name: str, holder: Any, value: Any) -> None:
         self._attributes[name].append(((id(holder), name), value))
@@ -152,10 +173,6 @@ class Usage:
         new = self._attributes.pop(name, [])
         self._values[None, name] += new
         self._found.extendleft(value for _, value in new)
-
-
-def _has(name: str, kind: type) -> bool:
-    return name in vars(kind) and is_a_librarys(kind)
 
 
 def containers_in(values: Iterable[Any]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from traceback import walk_stack
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
@@ -16,7 +17,7 @@ from typing import Any
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.effects.callers import is_apps, module_of
 from mapl_flow.runtime.effects.code_values import Names, Work, enter, last_name, place_of, value_of, work_of
-from mapl_flow.runtime.effects.polling_code import THREADS, goes_on, is_timer, polling_in
+from mapl_flow.runtime.effects.polling_code import THREADS, goes_on, is_timer, loops_and_waits, polling_in
 from mapl_flow.runtime.effects.reach import is_a_librarys, is_apps_function
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import sandbox_in
@@ -28,22 +29,26 @@ _EMPTY |= dict.fromkeys(("defaultdict", "OrderedDict", "Counter"), dict)
 
 
 def running() -> list[Work]:
-    return [*_lasting(threading.enumerate()), *_endless_loops(), *_scheduled()]
+    return [*_lasting(threading.enumerate()), *_loops(), *_scheduled()]
 
 
 def _lasting(threads: Iterable[threading.Thread]) -> Iterator[Work]:
     yield from (work_of(one) for one in threads if isinstance(one, threading.Timer) or goes_on(work_of(one)))
 
 
-def _endless_loops() -> Iterator[Work]:
-    """Wherever they run: in a task, in a pool or in the main thread."""
-    for frame in (*frames_of_workers(), *_frames_of_tasks()):
-        code, own = frame.f_code, dict(frame.f_locals)
-        if code.co_flags & inspect.CO_OPTIMIZED:
-            cells = tuple(CellType(own.get(name)) for name in code.co_freevars)
-            work = FunctionType(code, frame.f_globals, closure=cells), (), own
-            if (polling := polling_in(*work)) and polling.endless:
-                yield work
+def _loops() -> Iterator[Work]:
+    """Those that wait, in a task. In a pool or the main thread, which do much else, only endless ones."""
+    for work in map(_work_in, _frames_of_tasks()):
+        yield from [work] * loops_and_waits(work[0].__code__)
+    for work in (_work_in(one) for one in frames_of_workers() if one.f_code.co_flags & inspect.CO_OPTIMIZED):
+        if (polling := polling_in(*work)) and polling.endless:
+            yield work
+
+
+def _work_in(frame: FrameType) -> Work:
+    own = dict(frame.f_locals)
+    cells = tuple(CellType(own.get(name)) for name in frame.f_code.co_freevars)
+    return FunctionType(frame.f_code, frame.f_globals, closure=cells), (), own
 
 
 def _scheduled() -> Iterator[Work]:
@@ -56,7 +61,10 @@ def _scheduled() -> Iterator[Work]:
     ):
         if type(owner).__module__.startswith("apscheduler.schedulers."):
             yield from ((job.func, job.args, job.kwargs) for job in owner.get_jobs())
-    atexit.unregister(at_exit := _Compared())
+    at_exit = _Compared()
+    # Another's `__eq__` may fail on it.
+    with suppress(Exception):
+        atexit.unregister(at_exit)
     yield from ((one, (), {}) for one in at_exit.others)
 
 

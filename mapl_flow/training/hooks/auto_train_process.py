@@ -19,7 +19,7 @@ from mapl_flow.data.tasks.read import read_tasks
 from mapl_flow.evaluation.evaluate import evaluate
 from mapl_flow.evaluation.promotion import replace_live
 from mapl_flow.evaluation.verdicts import Verdict, outcomes_of
-from mapl_flow.runtime.background import NoLiveWork, does_no_live_work
+from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.store import Store
 from mapl_flow.store.releases import Traffic
 from mapl_flow.teams.load_reward import load_reward
@@ -124,5 +124,5 @@ def main(job: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    does_no_live_work.set(NoLiveWork())
+    does_no_live_work.set(True)
     main(json.loads(sys.argv[1]))
