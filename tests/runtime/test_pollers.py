@@ -366,7 +366,7 @@ def test_what_an_earlier_evaluation_has_left_is_not_taken_for_live_work(run, pay
     orders = worker.orders
     run(lambda: None, "live")
     if how == "in a new list":
-        run(lambda: setattr(worker, "orders", ["earlier"]))
+        run(lambda: setattr(worker, "orders", ["earlier"]), safe_nodes=["unprotected", "timed"])
     elif how == "by another team":
         run(lambda: orders.append("earlier"))
     else:

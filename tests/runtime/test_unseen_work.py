@@ -148,6 +148,12 @@ KINDS = {
     "in a thread": ("{}", "asyncio.run(asyncio.to_thread(put, orders, text))", "orders and pay(orders)"),
     "carried": ("{}", "{'box': orders}['box'][text] = 1", "while orders: pay(orders.popitem())"),
     "setattr": ("SimpleNamespace(due=0)", "setattr(orders, 'due', text)", "orders.due and pay(orders.due)"),
+    "signal": ("threading.Event()", "orders.set()", "stop.is_set() and orders.wait() and pay(1)"),
+    "one helper": (
+        "{}",
+        "orders[text] = 1\n    for key in list(orders) * is_live(): pay(orders.pop(key))",
+        "order(1)",
+    ),
     "returned": ("{}", "get_orders()[text] = 1", "orders and pay(orders)"),
     "cancelled": ("[]", "orders.remove(text)", "while orders: pay(orders.pop())"),
     "marks": (
@@ -233,8 +239,9 @@ def test_it_makes_no_difference_what_runs_the_worker(at_import, name, app, store
         evaluate(app(KINDS["cursor"], "order(answer.text)", at_import), ["x"], store=store)
 
 
-def test_a_list_that_a_later_run_would_find_full_and_send_counts(app, store):
-    add = "orders.append(text)\n    if is_live() and len(orders) > 9: pay(orders); orders.clear()"
+@pytest.mark.parametrize("when", ["len(orders) > 9", "is_live()"])
+def test_a_list_that_a_later_run_would_send_counts(when, app, store):
+    add = f"orders.append(text)\n    if {when}: pay(orders); orders.clear()"
     with pytest.raises(InputError, match='"orders", which "order" empties'):
         evaluate(app(("[]", add, "pass"), "order(answer.text)"), ["x"], store=store)
 

@@ -26,8 +26,8 @@ class Change(Enum):
     ADDED = auto()
     ASSIGNED = auto()
     OTHER = auto()
-    # Given to a call or put into something else, where it may be changed.
-    PASSED = auto()
+    # It counts only if a worker is sure to act on it: given to a call, put into something else, or set.
+    TOUCHED = auto()
 
 
 def changed_names(
@@ -97,7 +97,7 @@ def _changes(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[tuple[Name, C
         yield from (((None, one[1:]) if one[0] == "." else (code, one), Change.ADDED) for one in text.reads)
     made = {last_name(one.targets[0]) for one in nodes if isinstance(one, ast.Assign) and _is_new(one.value)}
     for node in nodes:
-        yield from ((name_, Change.PASSED) for one in _passed_by(node) for name_ in _names(one, code))
+        yield from ((name_, Change.TOUCHED) for one in _touched_by(node) for name_ in _names(one, code))
         changed, change = [], Change.OTHER
         match node:
             # A text or a number that is made longer or larger is another object.
@@ -124,8 +124,10 @@ def _is_new(value: ast.AST) -> bool:
     return isinstance(value, ast.Call) and last_name(value.func)[:1].isupper()
 
 
-def _passed_by(node: ast.AST) -> Sequence[ast.AST]:
+def _touched_by(node: ast.AST) -> Sequence[ast.AST]:
     match node:
+        case ast.Call(ast.Attribute(event, "set"), [], []):
+            return [event]
         case ast.Call(function, arguments, options) if last_name(function) not in _READING:
             return [*arguments, *(one.value for one in options)]
         case ast.List(parts) | ast.Tuple(parts) | ast.Dict(_, parts):

@@ -14,7 +14,7 @@ from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
 from mapl_flow.runtime.effects.polling_code import Polling, polling_in
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
-from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act
+from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act, woken_by
 from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
@@ -56,13 +56,14 @@ class UnseenWork:
         for code, name in buffers(self._codes):
             changes = self._graph.changed(self._graph.nodes)
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in changes):
-                self._refuse(name, code.co_name, "empties when it is full")
+                self._refuse(name, code.co_name, "empties in a later run")
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
         if user not in self._team.safe_nodes:
             raise InputError(
-                f'The graph may change "{thing}", which "{user}" {does}. What a replay or an evaluation leaves '
-                f"there cannot be told from live work, and would be done. Change it only if is_live(). {remedy}"
+                f'The graph may change "{thing}", which "{user}" {does}. What a replay or an evaluation '
+                "leaves there cannot be told from live work, and would be done. "
+                f"Change it only if is_live(). {remedy}"
                 "Or use a command such as `mapl-flow replay`, which does no live work. Or, if that change is "
                 f'harmless, list "{user}": {line_to_paste("safe_nodes", user, self._team.safe_nodes)}'
             )
@@ -74,22 +75,25 @@ class UnseenWork:
         return Usage([*self._starts, *self._unmade], but, is_live=False)
 
     def _handed_to(self, worker: Usage, work: Work) -> Iterator[str]:
-        graph, polling = self._graph, polling_in(*work)
+        graph, is_sent = self._graph, is_queues_worker(work)
+        polling = None if is_sent else polling_in(*work)
         taken: set[Thing] = {id(holder.get(key)) for holder, key in (polling.takes if polling else ())}
-        taken |= worker.containers_named(drained(worker.nodes))
+        taken |= worker.named([*drained(worker.nodes), *woken_by(worker.nodes)])
         for thing, name, change in graph.changed(graph.nodes):
-            if thing in taken and not (change in (Change.ADDED, Change.PASSED) and thing in self._watched):
+            if thing in taken and not (change in (Change.ADDED, Change.TOUCHED) and thing in self._watched):
                 yield name
-        if is_queues_worker(work):
+        if is_sent:
             return
         # What only the code that both run has to do with, such as a cache, is no work.
         own_use = worker.used(worker.nodes.keys() - graph.nodes.keys())
         own_use |= set(map(id, containers_in([*work[1], *work[2].values()])))
         own_changes = graph.changed(graph.nodes.keys() - worker.nodes.keys())
-        for changes, used in ((own_changes, worker.used()), (graph.changed(graph.nodes), own_use)):
+        # Nor is a variable that such code sets, as to a client or a token.
+        in_place = (one for one in graph.changed(graph.nodes) if one[2] is not Change.ASSIGNED)
+        for changes, used in ((own_changes, worker.used()), (in_place, own_use)):
             for thing, name, change in changes:
                 is_seen = change is Change.ADDED and thing in self._watched
-                if thing in used and not (is_seen or change is Change.PASSED):
+                if thing in used and not (is_seen or change is Change.TOUCHED):
                     yield name
 
 

@@ -1,9 +1,11 @@
 """What some of the app's code may run, use and change. It is read by its names, and none of it is run."""
 
 import ast
+import asyncio
 import gc
 import inspect
 import sys
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
@@ -62,11 +64,12 @@ class Usage:
         values = self._kept if codes is None else [value for _, value in variables]
         return {place for place, _ in variables} | set(map(id, containers_in(values)))
 
-    def containers_named(self, names: Iterable[tuple[CodeType, str]]) -> set[int]:
-        """By a variable of that function's, or by an attribute."""
+    def named(self, names: Iterable[tuple[CodeType, str]]) -> set[int]:
+        """The containers and events that a variable of that function's stands for, or an attribute."""
         keys = (key for code, name in names for key in ((code, name), (None, name)))
+        values = (value for key in keys for _, value in self._values.get(key, ()))
         return {
-            id(it) for key in keys for _, it in self._values.get(key, ()) if issubclass(type(it), _CONTAINERS)
+            id(one) for one in values if issubclass(type(one), (*_CONTAINERS, threading.Event, asyncio.Event))
         }
 
     def changed(self, codes: Collection[CodeType]) -> Iterator[tuple[Thing, str, Change]]:
@@ -76,7 +79,7 @@ class Usage:
         for name, change in changed_names(self.nodes, codes):
             for place, value in self._values.get(name, ()):
                 # The change may be to a part, as in `outbox[user].append(mail)`.
-                is_whole = change is Change.PASSED or (
+                is_whole = change is Change.TOUCHED or (
                     change is Change.ADDED and issubclass(type(value), list | deque)
                 )
                 parts = [value] if is_whole else containers_in([value])
@@ -127,7 +130,7 @@ class Usage:
                 self._values[code, name].append(variable)
                 self._found.appendleft(variable[1])
         # As `getattr(self, "flush")` does.
-        for node in nodes if "getattr" in names else ():
+        for node in nodes if names & {"getattr", "setattr"} else ():
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 self._read(node.value)
         for level, name in text.imports:

@@ -25,7 +25,8 @@ _HARMLESS = re.compile(
 
 def may_act(work: Work, codes: Iterable[CodeType]) -> bool:
     """`codes` are the app's functions that it may run. One of those may have a harmless name."""
-    own = {code.co_name for code in codes}
+    methods = ((code, one) for code in codes if code.co_argcount for one in text_of(code).nodes())
+    own = {code.co_name for code, one in methods if isinstance(one, ast.Call) and not _is_harmless(one, {})}
     calls = (one for one in _calls_in(work) if not function_of(value_of(one[0].func, one[1])))
     return any(last_name(call.func) in own or not _is_harmless(call, names) for call, names in calls)
 
@@ -54,7 +55,9 @@ def is_queues_worker(work: Work) -> bool:
 
 
 def buffers(codes: Collection[CodeType]) -> Iterator[tuple[CodeType, str]]:
-    """Of what is drained, the lists whose length is first compared with something."""
+    """Of what is drained, what a run may leave for a later one: until it is long enough, or the run is live."""
+    if any("is_live" in {name.lstrip(".") for name in text_of(code).reads} for code in codes):
+        return drained(codes)
     nodes = (node for code in codes for node in text_of(code).nodes())
     compared = (one for node in nodes if isinstance(node, ast.Compare) for one in ast.walk(node))
     measured = {last_name(one.args[0]) for one in compared if _is_length(one)}
@@ -71,6 +74,16 @@ def drained(codes: Iterable[CodeType]) -> Iterator[tuple[CodeType, str]]:
         )
 
 
+def woken_by(codes: Iterable[CodeType]) -> Iterator[tuple[CodeType, str]]:
+    """Each function with a loop that takes a turn only on a signal, with that signal's name."""
+    for code in codes:
+        loops = (one for one in text_of(code).nodes() if isinstance(one, ast.While))
+        for node in (one for loop in loops for one in ast.walk(loop)):
+            match node:
+                case ast.Call(ast.Attribute(signal, "wait"), [], []):
+                    yield code, last_name(signal)
+
+
 def _emptied_by(node: ast.AST, code: CodeType) -> list[ast.AST]:
     """As a whole, and not by one item, as a pool is, or down to its newest ones."""
     match node:
@@ -78,6 +91,10 @@ def _emptied_by(node: ast.AST, code: CodeType) -> list[ast.AST]:
             return [items]
         case ast.While(ast.Name() | ast.Attribute() as items):
             return [] if any(isinstance(one, ast.Return | ast.Break) for one in ast.walk(node)) else [items]
+        case ast.For(_, items, body):
+            steps = (one for step in body if not isinstance(step, ast.If) for one in ast.walk(step))
+            gone_through = set(map(last_name, ast.walk(items)))
+            return [it for one in steps for it in taken_from(one, code) if last_name(it) in gone_through]
         case ast.Assign(_, value) if not isinstance(value, ast.Subscript | ast.ListComp | ast.BinOp):
             return taken_from(node, code)
     return []
@@ -92,7 +109,7 @@ def _passed_on(node: ast.AST) -> list[ast.AST]:
         case ast.Call(_, arguments, options) if not _is_length(node):
             return [*arguments, *(one.value for one in options)]
         case ast.For(_, items) | ast.comprehension(_, items) | ast.While(items):
-            return [items]
+            return list(ast.walk(items))
         case ast.Assign(_, value):
             return [part for part in ast.walk(value) if isinstance(part, ast.Name | ast.Attribute)]
     return []

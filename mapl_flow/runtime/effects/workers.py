@@ -37,12 +37,14 @@ def _lasting(threads: Iterable[threading.Thread]) -> Iterator[Work]:
 
 
 def _loops() -> Iterator[Work]:
-    """Those that wait, in a task. In a pool or the main thread, which do much else, only endless ones."""
-    for work in map(_work_in, _frames_of_tasks()):
-        yield from [work] * loops_and_waits(work[0].__code__)
-    for work in (_work_in(one) for one in frames_of_workers() if one.f_code.co_flags & inspect.CO_OPTIMIZED):
-        if (polling := polling_in(*work)) and polling.endless:
-            yield work
+    """Those that wait. One in the main thread may only be waiting for the job, so it must be endless."""
+    top = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
+    main = {frame for frame, _ in walk_stack(top)} if top else set()
+    for frame in (*_frames_of_tasks(), *frames_of_workers()):
+        if loops_and_waits(frame.f_code):
+            work = _work_in(frame)
+            if frame not in main or getattr(polling_in(*work), "endless", False):
+                yield work
 
 
 def _work_in(frame: FrameType) -> Work:
@@ -165,7 +167,10 @@ def _work_given(start: ast.Call, starter: Any) -> Work:
     for inner in (one for one in code.co_consts if type(one) is CodeType):
         if inner.co_name == ("<lambda>" if isinstance(target, ast.Lambda) else last_name(target)):
             cells = tuple(CellType(_value(ast.Name(name), names)) for name in inner.co_freevars)
-            work = FunctionType(inner, starter.__globals__, closure=cells)
+            has_defaults = (node := text_of(inner).node) and node.args.defaults
+            work = FunctionType(
+                inner, starter.__globals__, None, (_UNKNOWN,) if has_defaults else None, cells
+            )
     return work, [_value(one, names) for one in getattr(given.get("args"), "elts", ())], {}
 
 
