@@ -148,7 +148,7 @@ KINDS = {
     "in a thread": ("{}", "asyncio.run(asyncio.to_thread(put, orders, text))", "orders and pay(orders)"),
     "carried": ("{}", "{'box': orders}['box'][text] = 1", "while orders: pay(orders.popitem())"),
     "setattr": ("SimpleNamespace(due=0)", "setattr(orders, 'due', text)", "orders.due and pay(orders.due)"),
-    "signal": ("threading.Event()", "orders.set()", "stop.is_set() and orders.wait() and pay(1)"),
+    "signal": ("threading.Event()", "orders.set()", "history and orders.wait() and pay(1)"),
     "one helper": (
         "{}",
         "orders[text] = 1\n    for key in list(orders) * is_live(): pay(orders.pop(key))",

@@ -55,7 +55,7 @@ def is_queues_worker(work: Work) -> bool:
 
 
 def buffers(codes: Collection[CodeType]) -> Iterator[tuple[CodeType, str]]:
-    """Of what is drained, what a run may leave for a later one: until it is long enough, or the run is live."""
+    """What is drained, if that may be left to a later run: one that finds it long enough, or is live."""
     if any("is_live" in {name.lstrip(".") for name in text_of(code).reads} for code in codes):
         return drained(codes)
     nodes = (node for code in codes for node in text_of(code).nodes())
