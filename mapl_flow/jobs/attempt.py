@@ -62,6 +62,11 @@ class Attempt:
         return self.origin
 
     @property
+    def given(self) -> list[Any]:
+        """The app's own objects that the graph is invoked with."""
+        return []
+
+    @property
     def may_have_effects(self) -> bool:
         return not self.sandbox and can_act(self.team)
 
@@ -91,7 +96,7 @@ class Attempt:
 
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
-        watching = watching_pollers(self.sandbox, self.team) if self.sandbox else nullcontext()
+        watching = watching_pollers(self.sandbox, self.team, self.given) if self.sandbox else nullcontext()
         with watching, holding(active_job, scope), holding(active_recorder, recorder):
             await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
 

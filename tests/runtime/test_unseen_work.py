@@ -1,12 +1,13 @@
 """Beside live traffic, no job starts that could leave work where Python gives no sign of it."""
 
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 
 from browsing import Reader
-from mapl_flow import InputError, evaluate, load_team
+from mapl_flow import InputError, evaluate, load_team, record, replay
 from serving import http, serving, until
 
 APP = """
@@ -257,6 +258,26 @@ def test_so_does_a_worker_whose_object_is_made_at_its_first_use(app, store):
 def test_a_change_that_is_live_does_not_rule_out_counts(work, app, store):
     with pytest.raises(InputError, match="pay_all"):
         evaluate(app(KINDS["dict"], work, "start()"), ["x"], store=store)
+
+
+def test_a_module_with_a_worker_must_be_loaded_first(app, store):
+    Path("mailer.py").write_text("from threading import Thread\nwhile False:\n    Thread()")
+    team = app(KINDS["dict"], "import mailer")
+    with pytest.raises(InputError, match='imports "mailer" only as it runs'):
+        evaluate(team, ["x"], store=store)
+    __import__("mailer")
+    assert evaluate(team, ["x"], store=store).mean == 1
+
+
+def test_what_a_replay_is_given_counts(app, store):
+    work = "from langgraph.config import get_config; get_config()['configurable'].get('box', {})[1] = 1"
+    team = app(KINDS["dict"], work, "start()")
+    with record(store) as recording:
+        team.invoke({"messages": [("user", "x")]})
+    run, orders = store.run(recording.run_ids[0]), sys.modules[team.reward.__module__].orders
+    assert replay(team, run).status == "ok"
+    with pytest.raises(InputError, match="pay_all"):
+        replay(team, run, config={"configurable": {"box": orders}})
 
 
 def test_a_tool_whose_function_a_node_calls_counts(app, store):

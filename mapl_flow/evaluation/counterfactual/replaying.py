@@ -366,6 +366,10 @@ class _Replay(Attempt):
     def purpose(self) -> Origin:
         return self.logged.origin
 
+    @property
+    def given(self) -> list[Any]:
+        return [self.by.config, self.by.context]
+
     async def play(self, config: RunnableConfig) -> None:
         start, thread = self.logged.start, self.logged.thread
         config["configurable"] = (

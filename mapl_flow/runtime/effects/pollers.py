@@ -159,7 +159,7 @@ def _among(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 
 @contextmanager
-def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
+def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any]) -> Iterator[None]:
     """Around a run that is not live."""
     _runs.add(sandbox)
     try:
@@ -171,7 +171,7 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
                 if one.polling.takes and not (one.sandbox or one.is_trusted):
                     hold(work_of(thread), team)
         if team.plain not in _checked:
-            _look_for_unseen_work(team)
+            _look_for_unseen_work(team, given)
         yield
     finally:
         with _lock:
@@ -180,8 +180,8 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam) -> Iterator[None]:
                 _still_guarded()
 
 
-def _look_for_unseen_work(team: RunningTeam) -> None:
-    unseen = UnseenWork(team, [one.polling for one in _all_going()])
+def _look_for_unseen_work(team: RunningTeam, given: list[Any]) -> None:
+    unseen = UnseenWork(team, given, [one.polling for one in _all_going()])
     if does_no_live_work.get():
         for work, _ in unseen.fed_workers():
             hold(work, team)

@@ -15,14 +15,15 @@ from mapl_flow.runtime.effects.polling_code import Polling, polling_in
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
 from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act, woken_by
-from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
+from mapl_flow.runtime.effects.workers import running, unloaded_with_threads, unmade_owners, unstarted
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
 
 
 class UnseenWork:
-    def __init__(self, team: RunningTeam, watched: Sequence[Polling]) -> None:
-        self._team, self._starts = team, [team.plain, team.factory, team.input, team.output]
+    def __init__(self, team: RunningTeam, given: list[Any], watched: Sequence[Polling]) -> None:
+        self._team, self._starts = team, [team.plain, team.factory, team.input, team.output, *given]
+        self._given = set(map(id, containers_in(given)))
         self._reached = list(within_reach(self._starts))
         self._codes = {one.__code__ for one in filter(is_apps_function, self._reached)}
         self._unmade = list(unmade_owners(self._reached))
@@ -53,6 +54,12 @@ class UnseenWork:
             polling, owner = polling_in(*work), getattr(work[0], "__self__", None)
             if polling and polling.places and not (polling.endless or polling.given <= {id(owner)}):
                 self._refuse(polling.places[0][1], name_of(work[0]), "empties beside work of its own")
+        for code, module in unloaded_with_threads(self._reached):
+            if code in self._graph.nodes:
+                raise InputError(
+                    f'The graph imports "{module}" only as it runs, and that may start a thread, which would '
+                    "then be a replay's or an evaluation's. Import it at the top of your file."
+                )
         for code, name in buffers(self._codes):
             changes = self._graph.changed(self._graph.nodes)
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in changes):
@@ -82,6 +89,7 @@ class UnseenWork:
         for thing, name, change in graph.changed(graph.nodes):
             if thing in taken and not (change in (Change.ADDED, Change.TOUCHED) and thing in self._watched):
                 yield name
+        yield from ["config or context"] * bool(taken & self._given - self._watched)
         if is_sent:
             return
         # What only the code that both run has to do with, such as a cache, is no work.

@@ -4,17 +4,21 @@ import ast
 import asyncio
 import atexit
 import inspect
+import re
 import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from importlib.util import find_spec, resolve_name
 from itertools import takewhile
+from pathlib import Path
 from traceback import walk_stack
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.runtime.effects.callers import is_apps, module_of
 from mapl_flow.runtime.effects.code_values import Names, Work, enter, last_name, place_of, value_of, work_of
 from mapl_flow.runtime.effects.polling_code import THREADS, goes_on, is_timer, loops_and_waits, polling_in
@@ -124,6 +128,22 @@ def unstarted(reached: Sequence[Any]) -> Iterator[Work]:
             for starter in (one, *(MethodType(one, owner) for owner in owners)):
                 works = ((start, _work_given(start, starter)) for start in starts)
                 yield from (work for start, work in works if is_timer(start) or goes_on(work))
+
+
+def unloaded_with_threads(reached: Sequence[Any]) -> Iterator[tuple[CodeType, str]]:
+    """Each function that would be the first to import a module of the app's with a loop and a thread."""
+    for function in filter(is_apps_function, reached):
+        for level, name in text_of(function.__code__).imports:
+            with suppress(ImportError, ValueError, OSError):
+                module = resolve_name("." * level + name, function.__globals__.get("__package__"))
+                # To look within a package would import that.
+                package = module.rpartition(".")[0]
+                is_next = module not in sys.modules and (not package or package in sys.modules)
+                file = (is_next and (spec := find_spec(module)) and spec.origin) or ""
+                if file.endswith(".py") and is_users_file(module.partition(".")[0], file):
+                    text = Path(file).read_bytes()
+                    if b"while " in text and re.search(rb"Thread[()]|Timer\(", text):
+                        yield function.__code__, module
 
 
 def unmade_owners(reached: Sequence[Any]) -> Iterator[Any]:
