@@ -1,6 +1,7 @@
 """What a call learns from the job or the request that it is made for."""
 
 import inspect
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -47,9 +48,11 @@ class RequestScope(Scope):
 active_job: ContextVar[JobScope | None] = ContextVar("mapl_flow_job", default=None)
 # Only a thread itself can change its context. One that may have to leave its job does so here.
 before_asking: ContextVar[Callable[[], None] | None] = ContextVar("before_asking", default=None)
-# By its id, the code of each worker that is in no run, and can have work only from one that is not live.
+# Workers that are in no run, and can have work only from one that is not live.
+held_threads: dict[threading.Thread, Sandbox] = {}
+# By its id, the code of each that has no thread of its own.
 held_code: dict[int, tuple[CodeType, Sandbox]] = {}
-# In the threads, tasks and pools' work that such a worker starts.
+# In the tasks and pools' work that such a worker starts.
 held_work: ContextVar[Sandbox | None] = ContextVar("mapl_flow_held_work", default=None)
 carried.append(held_work)
 
@@ -74,7 +77,7 @@ def sandbox_of(callbacks: Any = None) -> Sandbox | None:
         if held := held_code.get(id(frame.f_code)):
             return held[1]
         frame = frame.f_back
-    return held_work.get()
+    return held_work.get() or (held_threads.get(threading.current_thread()) if held_threads else None)
 
 
 class LiveRuns:

@@ -205,7 +205,7 @@ def _start(original: Method, thread: threading.Thread) -> None:
 
         # A method, as Sentry unbinds it to wrap it in its turn.
         vars(thread)["run"] = MethodType(within_run, thread)
-    elif any(one.get() for one in carried) and not thread.ident and _is_apps_own(thread):
+    elif any(one.get() for one in carried) and not thread.ident and is_apps_own(thread):
         work = carrying(thread.run)
 
         def outside_runs(_: threading.Thread) -> None:
@@ -216,7 +216,7 @@ def _start(original: Method, thread: threading.Thread) -> None:
     original(thread)
 
 
-def _is_apps_own(thread: threading.Thread) -> bool:
+def is_apps_own(thread: threading.Thread) -> bool:
     return not (_serves_the_process(thread) or _home_of(thread).startswith("mapl_flow."))
 
 
@@ -300,7 +300,7 @@ def joining_sender(queue: Any, item: Any) -> Any:
     _this.takes_from.add(queue)
     # Only while it is under guard, so that nothing which it does again has an effect.
     is_guarded = (origin := thread_origin.get()) and origin.is_guarded
-    if sender and is_guarded and _is_apps_own(threading.current_thread()):
+    if sender and is_guarded and is_apps_own(threading.current_thread()):
         revive_if_blocked(lambda: not cast(Any, queue).empty())
     elif served:
         revive_if_blocked(None)

@@ -59,10 +59,10 @@ def passing_on():
     pool.submit(write, "pool")
     asyncio.run_coroutine_threadsafe(write_soon("loop"), loop)
 
-def refresh():
+def once_begun(work):
     while not begun.wait(0.005):
         pass
-    write("token")
+    work()
 
 def at_exit():
     look("at_exit")
@@ -81,7 +81,7 @@ class Page(BaseHTTPRequestHandler):
 def work(_):
     orders.append("replayed")
     begun.set()
-    assert all(turns.acquire(timeout=30) for _ in range(10))
+    assert all(turns.acquire(timeout=30) for _ in range(11))
     stop.set()
     return {"output": urllib.request.urlopen(f"http://127.0.0.1:{server.server_port}").read().decode()}
 
@@ -95,8 +95,10 @@ asked, loop, jobs = queue.Queue(), asyncio.new_event_loop(), BackgroundScheduler
 server, task = ThreadingHTTPServer(("127.0.0.1", 0), Page), loop.create_task(in_a_task())
 pool, stop, begun = ThreadPoolExecutor(), threading.Event(), threading.Event()
 pool.submit(in_a_pool)
-for target in (by_index, vouched, timed, passing_on, refresh, judge, loop.run_forever, server.serve_forever):
+for target in (by_index, vouched, timed, passing_on, judge, loop.run_forever, server.serve_forever):
     threading.Thread(target=target, daemon=True).start()
+for job in (lambda: write("token"), lambda: look("shared")):
+    threading.Thread(target=once_begun, args=[job], daemon=True).start()
 jobs.add_job(scheduled, "interval", seconds=0.05)
 jobs.start()
 atexit.register(at_exit)

@@ -321,6 +321,13 @@ def test_so_is_one_that_may_start_its_worker_later(start, name, app, store):
             "",
             id="a log",
         ),
+        pytest.param(
+            ("[]", "orders.append(text); id(orders); orders.clear(); is_live()", "pass"),
+            "order(1)",
+            "",
+            "",
+            id="scratch",
+        ),
         pytest.param(KINDS["dict"], "history.append(1)", "start()", "", id="another list"),
         pytest.param(CACHE, "order(answer.text)", "start()", "", id="a cache's cleaner"),
         pytest.param(

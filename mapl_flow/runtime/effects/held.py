@@ -1,11 +1,14 @@
 """In a command that does no live work, holding back the workers that its runs may feed."""
 
+import threading
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 from mapl_flow.core.variables import holding
-from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
-from mapl_flow.runtime.job_scope import held_code, held_work, sandbox_of
+from mapl_flow.runtime.effects.code_values import Work, function_in, name_of, work_of
+from mapl_flow.runtime.job_scope import held_code, held_threads, held_work, sandbox_of
+from mapl_flow.runtime.run_threads import is_apps_own
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.scopes import RunningTeam
 from mapl_flow.runtime.wrapping import Method
@@ -23,28 +26,38 @@ class Held(Sandbox):
 
 
 def hold(work: Work, team: RunningTeam) -> None:
-    if function := function_in(work):
-        held_code.setdefault(id(function.__code__), (function.__code__, Held(name_of(work[0]), team)))
+    """A thread goes by itself, as another may run the same function."""
+    held = Held(name_of(work[0]), team)
+    threads = [one for one in threading.enumerate() if _is_same(work_of(one), work)]
+    for thread in threads:
+        held_threads.setdefault(thread, held)
+    # A timer that has fired since has started another.
+    if (function := function_in(work)) and not threads:
+        held_code.setdefault(id(function.__code__), (function.__code__, held))
 
 
-def is_held(work: Work) -> bool:
-    return id(getattr(function_in(work), "__code__", None)) in held_code
+def _is_same(one: Work, other: Work) -> bool:
+    is_alike = one[0] is other[0] or (type(one[0]) is type(other[0]) is MethodType and one[0] == other[0])
+    return is_alike and one[1] is other[1] and (one[2] is other[2] or not (one[2] or other[2]))
 
 
-def let_go(work: Work) -> None:
-    if function := function_in(work):
-        held_code.pop(id(function.__code__), None)
+def _start(original: Method, thread: threading.Thread) -> None:
+    if (held_code or held_threads) and isinstance(sandbox := sandbox_of(), Held) and is_apps_own(thread):
+        for ended in [one for one in list(held_threads) if one.ident and not one.is_alive()]:
+            held_threads.pop(ended, None)
+        held_threads[thread] = sandbox
+    original(thread)
 
 
 def _pass_on(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    if not (held_code and isinstance(sandbox := sandbox_of(), Held)):
+    if not ((held_code or held_threads) and isinstance(sandbox := sandbox_of(), Held)):
         return original(*arguments, **options)
     with holding(held_work, sandbox):
         return original(*arguments, **options)
 
 
 WRAPPERS: dict[str, Method] = {
-    "threading: Thread: start": _pass_on,
+    "threading: Thread: start": _start,
     "concurrent.futures.thread: ThreadPoolExecutor: submit": _pass_on,
     "asyncio: BaseEventLoop: create_task call_soon_threadsafe": _pass_on,
 }

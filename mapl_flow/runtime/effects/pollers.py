@@ -20,10 +20,10 @@ from mapl_flow.runtime.effects.backlogs import Backlogs
 from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
 from mapl_flow.runtime.effects.changes import ADDING
 from mapl_flow.runtime.effects.code_values import work_of
-from mapl_flow.runtime.effects.held import Held, hold, is_held, let_go
+from mapl_flow.runtime.effects.held import Held, hold
 from mapl_flow.runtime.effects.polling_code import Polling, polling_of
 from mapl_flow.runtime.effects.unseen_work import UnseenWork
-from mapl_flow.runtime.job_scope import LiveRuns, before_asking, sandbox_of
+from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
 from mapl_flow.runtime.run_threads import guarded_threads, leave_run, on_guarded_work, queues_taken_from
 from mapl_flow.runtime.sandbox.guard import Sandbox
@@ -183,7 +183,7 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any]) -> I
 def _look_for_unseen_work(team: RunningTeam, given: list[Any]) -> None:
     unseen = UnseenWork(team, given, [one.polling for one in _all_going()])
     if does_no_live_work.get():
-        for work, _ in unseen.fed_workers():
+        for work, _ in unseen.fed(unseen.running):
             hold(work, team)
     else:
         unseen.refuse()
@@ -232,7 +232,7 @@ def _still_guarded() -> bool:
         if _backlogs.is_open and not is_running:
             _backlogs.close()
         is_polled = _backlogs.is_open or any(one.polling.places for one in going.values())
-        return is_polled and bool(is_running or any(is_held(work_of(thread)) for thread in going))
+        return is_polled and bool(is_running or held_threads.keys() & going)
 
 
 def _lift() -> None:
@@ -285,7 +285,7 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
                 # It works for a reward, or for code that the user has vouched for.
                 one.is_trusted = True
                 for thread in (thread for thread, other in _going().items() if other is one):
-                    let_go(work_of(thread))
+                    held_threads.pop(thread, None)
         original(items, *arguments)
         for one in pollers:
             one.is_free()

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
@@ -13,10 +13,10 @@ MOST_OBJECTS, MOST_OF_ONE = 20_000, 1000
 _HOLD_NOTHING = (str, float, int, bytes)
 
 
-def within_reach(starts: list[Any], but: Iterable[Any] = ()) -> Iterator[Any]:
+def within_reach(starts: list[Any]) -> Iterator[Any]:
     """These, what they hold, and what the app's functions among those name, the nearest first."""
     found = [*starts]
-    seen = set(map(id, but))
+    seen = set[int]()
     # The list grows meanwhile.
     for one in found:
         if id(one) in seen or len(seen) > MOST_OBJECTS:

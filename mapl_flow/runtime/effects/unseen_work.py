@@ -28,7 +28,8 @@ class UnseenWork:
         self._codes = {one.__code__ for one in filter(is_apps_function, self._reached)}
         self._unmade = list(unmade_owners(self._reached))
         self._unstarted = list(unstarted([*self._reached, *self._unmade]))
-        self._workers = [*running(), *self._unstarted] if self._codes else []
+        self.running = running() if self._codes else []
+        self._workers = [*self.running, *self._unstarted]
         # Where the lists are kept that a worker will poll, once it has been started.
         self.awaited = [
             place for work in self._unstarted if (one := polling_in(*work)) for place in one.places
@@ -36,10 +37,10 @@ class UnseenWork:
         places = [*self.awaited, *(place for one in watched for place in one.places)]
         self._watched = {id(holder.get(key)) for holder, key in places}
 
-    def fed_workers(self) -> Iterator[tuple[Work, str]]:
+    def fed(self, workers: Sequence[Work]) -> Iterator[tuple[Work, str]]:
         """Each with the name of something that it uses and the graph may change."""
         graphs = [one for one in self._reached if issubclass(type(one), Pregel)]
-        for work in self._workers:
+        for work in workers:
             if function_in(work) and name_of(work[0]) not in self._team.safe_nodes:
                 worker = Usage(work, [*graphs, self._team], is_live=True)
                 if may_act(work, worker.nodes) and (name := next(self._handed_to(worker, work), "")):
@@ -47,7 +48,7 @@ class UnseenWork:
 
     def refuse(self) -> None:
         """Where live work may be done too, no worker can be held back."""
-        for work, name in self.fed_workers():
+        for work, name in self.fed(self._workers):
             self._refuse(name, name_of(work[0]), "uses outside any run", "Or give it a `queue.Queue`. ")
         for work in self._unstarted:
             # It could only be blocked as it starts, which may leave a lock taken.
@@ -60,7 +61,7 @@ class UnseenWork:
                     f'The graph imports "{module}" only as it runs, and that may start a thread, which would '
                     "then be a replay's or an evaluation's. Import it at the top of your file."
                 )
-        for code, name in buffers(self._codes):
+        for code, name in buffers(self._codes, lambda: self._graph):
             changes = self._graph.changed(self._graph.nodes)
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in changes):
                 self._refuse(name, code.co_name, "empties in a later run")

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from queue import Queue
 from types import CodeType
 from typing import TypeGuard
@@ -10,12 +10,12 @@ from typing import TypeGuard
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.effects.code_values import Names, Work, calls_from, function_of, last_name, value_of
 from mapl_flow.runtime.effects.polling_code import taken_from
-from mapl_flow.runtime.effects.usage import containers_in
+from mapl_flow.runtime.effects.usage import Usage, containers_in
 
 # All that a cache's cleaner calls, a thread that logs some figures, or a function that closes a client.
 _OF_CONTAINERS = ("append", "pop", "popleft", "popitem", "clear", "remove", "discard")
 _HARMLESS = re.compile(
-    r"get|items|keys|values|copy|next|iter|is_\w+|\w*expired|a?close|shutdown|dispose"
+    r"get|items|keys|values|copy|next|iter|is_\w+|\w*expired|collect|a?close|shutdown|dispose"
     r"|list|tuple|dict|str|int|float|len|range|sorted|min|max|sum|mean|median|round|any|all|enumerate|zip"
     r"|format|dumps|join|split|strip|lower|upper|startswith|endswith|isoformat|strftime"
     r"|sleep|wait|acquire|release|Timer|start|time|monotonic|now|utcnow|timedelta|total_seconds"
@@ -37,6 +37,8 @@ def _calls_in(work: Work) -> Iterator[tuple[ast.Call, Names]]:
 
 
 def _is_harmless(call: ast.Call, names: Names) -> bool:
+    if isinstance(call.func, ast.Attribute) and last_name(call.func.value) in ("stdout", "stderr"):
+        return True
     if isinstance(call.func, ast.Attribute) and call.func.attr in _OF_CONTAINERS:
         return (owner := value_of(call.func.value, names)) is None or bool(list(containers_in([owner])))
     return bool(_HARMLESS.fullmatch(last_name(call.func))) and all(one.arg != "file" for one in call.keywords)
@@ -54,24 +56,35 @@ def is_queues_worker(work: Work) -> bool:
     return False
 
 
-def buffers(codes: Collection[CodeType]) -> Iterator[tuple[CodeType, str]]:
+def buffers(codes: Collection[CodeType], not_live: Callable[[], Usage]) -> Iterator[tuple[CodeType, str]]:
     """What is drained, if that may be left to a later run: one that finds it long enough, or is live."""
-    if any("is_live" in {name.lstrip(".") for name in text_of(code).reads} for code in codes):
-        return drained(codes)
-    nodes = (node for code in codes for node in text_of(code).nodes())
+    if not (found := list(_drains(codes))):
+        return
+    nodes = [node for code in codes for node in text_of(code).nodes()]
     compared = (one for node in nodes if isinstance(node, ast.Compare) for one in ast.walk(node))
     measured = {last_name(one.args[0]) for one in compared if _is_length(one)}
-    return (one for one in drained(codes if measured else ()) if one[1] in measured)
+    asks = "is_live" in map(last_name, nodes)
+    for code, name, drain in found:
+        # A loop may put back what it does not send.
+        may_wait = asks and (
+            isinstance(drain, ast.For | ast.While) or drain not in not_live().nodes.get(code, ())
+        )
+        if name in measured or may_wait:
+            yield code, name
 
 
-def drained(codes: Iterable[CodeType]) -> Iterator[tuple[CodeType, str]]:
+def drained(codes: Iterable[CodeType]) -> list[tuple[CodeType, str]]:
     """Each function that passes something on and empties it, with that thing's name."""
+    return [(code, name) for code, name, _ in _drains(codes)]
+
+
+def _drains(codes: Iterable[CodeType]) -> Iterator[tuple[CodeType, str, ast.AST]]:
     for code in codes:
         nodes = list(text_of(code).nodes())
-        emptied = {last_name(one) for node in nodes for one in _emptied_by(node, code)} - {""}
-        yield from (
-            (code, name) for name in emptied & {last_name(it) for one in nodes for it in _passed_on(one)}
-        )
+        for node in nodes:
+            for name in filter(None, map(last_name, _emptied_by(node, code))):
+                if any(name == last_name(it) for one in nodes for it in _passed_on(one)):
+                    yield code, name, node
 
 
 def woken_by(codes: Iterable[CodeType]) -> Iterator[tuple[CodeType, str]]:

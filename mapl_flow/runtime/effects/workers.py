@@ -4,23 +4,31 @@ import ast
 import asyncio
 import atexit
 import inspect
-import re
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib.util import find_spec, resolve_name
+from importlib.util import decode_source, find_spec, resolve_name
 from itertools import takewhile
 from pathlib import Path
 from traceback import walk_stack
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.code_text import parsed, text_of
 from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.runtime.effects.callers import is_apps, module_of
-from mapl_flow.runtime.effects.code_values import Names, Work, enter, last_name, place_of, value_of, work_of
+from mapl_flow.runtime.effects.code_values import (
+    Names,
+    Work,
+    calls_from,
+    enter,
+    last_name,
+    place_of,
+    value_of,
+    work_of,
+)
 from mapl_flow.runtime.effects.polling_code import THREADS, goes_on, is_timer, loops_and_waits, polling_in
 from mapl_flow.runtime.effects.reach import is_a_librarys, is_apps_function
 from mapl_flow.runtime.job_scope import sandbox_of
@@ -33,18 +41,32 @@ _EMPTY |= dict.fromkeys(("defaultdict", "OrderedDict", "Counter"), dict)
 
 
 def running() -> list[Work]:
-    return [*_lasting(threading.enumerate()), *_loops(), *_scheduled()]
+    stacks = {ident: [one for one, _ in walk_stack(top)] for ident, top in sys._current_frames().items()}  # noqa: SLF001
+    others = (one for one in threading.enumerate() if not _waits_for_a_job(stacks.get(one.ident or 0, [])))
+    threads = list(_lasting(others))
+    known = {code for work in threads for code, *_ in calls_from(work)}
+    return [*threads, *_loops(stacks, known), *_scheduled()]
+
+
+def _waits_for_a_job(frames: Iterable[FrameType]) -> bool:
+    return any(module_of(frame).startswith("mapl_flow.jobs.") for frame in frames)
 
 
 def _lasting(threads: Iterable[threading.Thread]) -> Iterator[Work]:
     yield from (work_of(one) for one in threads if isinstance(one, threading.Timer) or goes_on(work_of(one)))
 
 
-def _loops() -> Iterator[Work]:
-    """Those that wait. One in the main thread may only be waiting for the job, so it must be endless."""
-    top = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
-    main = {frame for frame, _ in walk_stack(top)} if top else set()
-    for frame in (*_frames_of_tasks(), *frames_of_workers()):
+def _loops(stacks: Mapping[int, list[FrameType]], known: Collection[CodeType]) -> Iterator[Work]:
+    """Those that wait. One in the main thread or task must be endless, as it may only wait for the job."""
+    frames = (frame for stack in stacks.values() for frame in stack if _may_hold_a_loop(frame))
+    held = [one for frame in frames for one in list(frame.f_locals.values())]
+    main_tasks = {one for one in held if issubclass(type(one), asyncio.Task)}
+    loops = {one for one in held if issubclass(type(one), asyncio.AbstractEventLoop)}
+    tasks = (
+        task for loop in loops | {one.get_loop() for one in main_tasks} for task in asyncio.all_tasks(loop)
+    )
+    main = {*stacks.get(threading.main_thread().ident or 0, ()), *_frames_of(main_tasks)}
+    for frame in (*_frames_of(tasks), *(one for one in frames_of_workers() if one.f_code not in known)):
         if loops_and_waits(frame.f_code):
             work = _work_in(frame)
             if frame not in main or getattr(polling_in(*work), "endless", False):
@@ -91,19 +113,14 @@ def frames_of_workers() -> Iterator[FrameType]:
     """Not those of this run's threads, of a graph's nodes, or of the thread that waits for the job."""
     for thread, top in sys._current_frames().items():  # noqa: SLF001
         frames = [frame for frame, _ in walk_stack(top)]
-        waits = any(module_of(frame).startswith("mapl_flow.jobs.") for frame in frames)
         is_own = thread == threading.get_ident() or (sandbox_of() and sandbox_in(frames) is sandbox_of())
-        if not (waits or is_own):
+        if not (_waits_for_a_job(frames) or is_own):
             outer = takewhile(lambda frame: not module_of(frame).startswith("langgraph."), reversed(frames))
             yield from filter(is_apps, outer)
 
 
-def _frames_of_tasks() -> Iterator[FrameType]:
-    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))  # noqa: SLF001
-    held = [one for frame in frames if _may_hold_a_loop(frame) for one in list(frame.f_locals.values())]
-    loops = {one for one in held if issubclass(type(one), asyncio.AbstractEventLoop)}
-    loops |= {one.get_loop() for one in held if issubclass(type(one), asyncio.Task)}
-    for task in (task for loop in loops for task in asyncio.all_tasks(loop)):
+def _frames_of(tasks: Iterable[asyncio.Task[Any]]) -> Iterator[FrameType]:
+    for task in tasks:
         awaited: Any = task.get_coro()
         while (frame := getattr(awaited, "cr_frame", None)) and not module_of(frame).startswith("langgraph."):
             yield from [frame] * is_apps(frame)
@@ -134,15 +151,17 @@ def unloaded_with_threads(reached: Sequence[Any]) -> Iterator[tuple[CodeType, st
     """Each function that would be the first to import a module of the app's with a loop and a thread."""
     for function in filter(is_apps_function, reached):
         for level, name in text_of(function.__code__).imports:
-            with suppress(ImportError, ValueError, OSError):
+            with suppress(ImportError, ValueError, OSError, SyntaxError):
                 module = resolve_name("." * level + name, function.__globals__.get("__package__"))
                 # To look within a package would import that.
                 package = module.rpartition(".")[0]
                 is_next = module not in sys.modules and (not package or package in sys.modules)
                 file = (is_next and (spec := find_spec(module)) and spec.origin) or ""
                 if file.endswith(".py") and is_users_file(module.partition(".")[0], file):
-                    text = Path(file).read_bytes()
-                    if b"while " in text and re.search(rb"Thread[()]|Timer\(", text):
+                    nodes = list(ast.walk(parsed(decode_source(Path(file).read_bytes()))))
+                    made = [one.func for one in nodes if isinstance(one, ast.Call)]
+                    made += [base for one in nodes if isinstance(one, ast.ClassDef) for base in one.bases]
+                    if ast.While in map(type, nodes) and any(last_name(one) in THREADS for one in made):
                         yield function.__code__, module
 
 
