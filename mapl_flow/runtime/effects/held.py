@@ -31,8 +31,8 @@ def hold(work: Work, team: RunningTeam) -> None:
     threads = [one for one in threading.enumerate() if _is_same(work_of(one), work)]
     for thread in threads:
         held_threads.setdefault(thread, held)
-    # A timer that has fired since has started another.
-    if (function := function_in(work)) and not threads:
+    # A timer may have started the next one already.
+    if (function := function_in(work)) and all(isinstance(one, threading.Timer) for one in threads):
         held_code.setdefault(id(function.__code__), (function.__code__, held))
 
 

@@ -19,7 +19,7 @@ from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.backlogs import Backlogs
 from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
 from mapl_flow.runtime.effects.changes import ADDING
-from mapl_flow.runtime.effects.code_values import work_of
+from mapl_flow.runtime.effects.code_values import name_of, work_of
 from mapl_flow.runtime.effects.held import Held, hold
 from mapl_flow.runtime.effects.polling_code import Polling, polling_of
 from mapl_flow.runtime.effects.unseen_work import UnseenWork
@@ -169,7 +169,7 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any]) -> I
             _watch()
             for thread, one in _going().items() if does_no_live_work.get() else ():
                 if one.polling.takes and not (one.sandbox or one.is_trusted):
-                    hold(work_of(thread), team)
+                    held_threads.setdefault(thread, Held(name_of(work_of(thread)[0]), team))
         if team.plain not in _checked:
             _look_for_unseen_work(team, given)
         yield
