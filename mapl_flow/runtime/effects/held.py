@@ -41,8 +41,12 @@ def _is_same(one: Work, other: Work) -> bool:
     return is_alike and one[1] is other[1] and (one[2] is other[2] or not (one[2] or other[2]))
 
 
+def _held_here() -> Held | None:
+    return sandbox if (held_code or held_threads) and isinstance(sandbox := sandbox_of(), Held) else None
+
+
 def _start(original: Method, thread: threading.Thread) -> None:
-    if (held_code or held_threads) and isinstance(sandbox := sandbox_of(), Held) and is_apps_own(thread):
+    if (sandbox := _held_here()) and is_apps_own(thread):
         for ended in [one for one in list(held_threads) if one.ident and not one.is_alive()]:
             held_threads.pop(ended, None)
         held_threads[thread] = sandbox
@@ -50,7 +54,7 @@ def _start(original: Method, thread: threading.Thread) -> None:
 
 
 def _pass_on(original: Method, /, *arguments: Any, **options: Any) -> Any:
-    if not ((held_code or held_threads) and isinstance(sandbox := sandbox_of(), Held)):
+    if not (sandbox := _held_here()):
         return original(*arguments, **options)
     with holding(held_work, sandbox):
         return original(*arguments, **options)

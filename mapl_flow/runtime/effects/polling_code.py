@@ -108,9 +108,8 @@ def polled_names(reached: Sequence[Any]) -> set[str]:
     if not (reads & {".Thread", ".Timer"} or any(issubclass(kind, threading.Thread) for kind in kinds)):
         return set()
     nodes = [(one, code) for code, text in texts.items() for one in text.nodes()]
-    looped = (one for loop, _ in nodes if isinstance(loop, ast.While) for one in ast.walk(loop))
     has_timers = ".Timer" in reads or any(kind is threading.Timer for kind in kinds)
-    if not (has_timers or any(isinstance(one, ast.Call) and _waits(one) for one in looped)):
+    if not (has_timers or any(map(loops_and_waits, texts))):
         return set()
     taken = [one for node, code in nodes if code.co_name != "__init__" for one in taken_from(node, code)]
     names = set(map(last_name, taken))

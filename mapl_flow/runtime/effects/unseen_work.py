@@ -26,6 +26,7 @@ class UnseenWork:
         self._given = set(map(id, containers_in(given)))
         self._reached = list(within_reach(self._starts))
         self._codes = {one.__code__ for one in filter(is_apps_function, self._reached)}
+        self._graphs = [one for one in self._reached if issubclass(type(one), Pregel)]
         self._unmade = list(unmade_owners(self._reached))
         self._unstarted = list(unstarted([*self._reached, *self._unmade]))
         self.running = running() if self._codes else []
@@ -39,10 +40,9 @@ class UnseenWork:
 
     def fed(self, workers: Sequence[Work]) -> Iterator[tuple[Work, str]]:
         """Each with the name of something that it uses and the graph may change."""
-        graphs = [one for one in self._reached if issubclass(type(one), Pregel)]
         for work in workers:
             if function_in(work) and name_of(work[0]) not in self._team.safe_nodes:
-                worker = Usage(work, [*graphs, self._team], is_live=True)
+                worker = Usage(work, [*self._graphs, self._team], is_live=True)
                 if may_act(work, worker.nodes) and (name := next(self._handed_to(worker, work), "")):
                     yield work, name
 
@@ -62,8 +62,7 @@ class UnseenWork:
                     "then be a replay's or an evaluation's. Import it at the top of your file."
                 )
         for code, name in buffers(self._codes, lambda: self._graph):
-            changes = self._graph.changed(self._graph.nodes)
-            if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in changes):
+            if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in self._changes):
                 self._refuse(name, code.co_name, "empties in a later run")
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
@@ -79,18 +78,23 @@ class UnseenWork:
     @cached_property
     def _graph(self) -> Usage:
         """Without the workers, as each takes from its own list also if the graph starts it."""
-        but = [*_vouched_for(self._reached, self._team), self._team, *map(function_in, self._workers)]
+        but = [*self._vouched_for(), self._team, *map(function_in, self._workers)]
         return Usage([*self._starts, *self._unmade], but, is_live=False)
+
+    @cached_property
+    def _changes(self) -> list[tuple[Thing, str, Change]]:
+        return list(self._graph.changed(self._graph.nodes))
 
     def _handed_to(self, worker: Usage, work: Work) -> Iterator[str]:
         graph, is_sent = self._graph, is_queues_worker(work)
         polling = None if is_sent else polling_in(*work)
         taken: set[Thing] = {id(holder.get(key)) for holder, key in (polling.takes if polling else ())}
         taken |= worker.named([*drained(worker.nodes), *woken_by(worker.nodes)])
-        for thing, name, change in graph.changed(graph.nodes):
+        for thing, name, change in self._changes:
             if thing in taken and not (change in (Change.ADDED, Change.TOUCHED) and thing in self._watched):
                 yield name
-        yield from ["config or context"] * bool(taken & self._given - self._watched)
+        if taken & (self._given - self._watched):
+            yield "config or context"
         if is_sent:
             return
         # What only the code that both run has to do with, such as a cache, is no work.
@@ -98,21 +102,19 @@ class UnseenWork:
         own_use |= set(map(id, containers_in([*work[1], *work[2].values()])))
         own_changes = graph.changed(graph.nodes.keys() - worker.nodes.keys())
         # Nor is a variable that such code sets, as to a client or a token.
-        in_place = (one for one in graph.changed(graph.nodes) if one[2] is not Change.ASSIGNED)
+        in_place = (one for one in self._changes if one[2] is not Change.ASSIGNED)
         for changes, used in ((own_changes, worker.used()), (in_place, own_use)):
             for thing, name, change in changes:
                 is_seen = change is Change.ADDED and thing in self._watched
                 if thing in used and not (is_seen or change is Change.TOUCHED):
                     yield name
 
-
-def _vouched_for(reached: Sequence[Any], team: RunningTeam) -> list[Any]:
-    """The safe nodes, and the tools, which run only if they are safe."""
-    graphs = (one for one in reached if issubclass(type(one), Pregel))
-    nodes = [node.bound for graph in graphs for name, node in graph.nodes.items() if name in team.safe_nodes]
-    # A node that calls `tool.func` goes around the guard.
-    reads = {name for one in filter(is_apps_function, reached) for name in text_of(one.__code__).reads}
-    tools = [
-        one for one in reached if issubclass(type(one), BaseTool) and not reads & {".func", ".coroutine"}
-    ]
-    return [*nodes, *tools, *(vars(one).get(name) for one in tools for name in ("func", "coroutine"))]
+    def _vouched_for(self) -> list[Any]:
+        """The safe nodes, and the tools, which run only if they are safe."""
+        safe = self._team.safe_nodes
+        nodes = [node.bound for graph in self._graphs for name, node in graph.nodes.items() if name in safe]
+        # A node that calls `tool.func` goes around the guard.
+        if any(text_of(code).reads & {".func", ".coroutine"} for code in self._codes):
+            return nodes
+        tools = [one for one in self._reached if issubclass(type(one), BaseTool)]
+        return [*nodes, *tools, *(vars(one).get(name) for one in tools for name in ("func", "coroutine"))]
