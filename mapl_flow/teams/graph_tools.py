@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.tools import BaseTool
 
+from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.teams.graph_io import Graph
 
 # The packages whose objects hold an app's tools. Any other library's are left unopened.
@@ -70,5 +71,4 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _is_users(module: dict[str, Any]) -> bool:
-    top = str(module.get("__name__")).partition(".")[0]
-    return not (top in (*sys.stdlib_module_names, "mapl_flow") or "-packages" in str(module.get("__file__")))
+    return is_users_file(str(module.get("__name__")).partition(".")[0], module.get("__file__") or "")

@@ -209,17 +209,22 @@ def test_a_very_long_reward_has_a_name():
     assert score(load_reward("r.py:reward"), replace(RUN, output="399")).value == 399
 
 
-def test_an_installed_librarys_code_counts_only_for_its_own_rewards(monkeypatch):
+@pytest.mark.parametrize(
+    ("place", "listed", "names"),
+    [("site-packages", "", [1, 2]), ("target", "plugin.py", [1, 2]), ("target", "other.py", [2, 2])],
+)
+def test_an_installed_librarys_code_counts_only_for_its_own_rewards(place, listed, names, monkeypatch):
     found = []
     for n in (1, 2):
-        folder = Path(f"{n}/site-packages").resolve()
-        folder.mkdir(parents=True)
+        folder = Path(f"{n}/{place}").resolve()
+        (folder / "some-1.0.dist-info").mkdir(parents=True)
+        (folder / "some-1.0.dist-info" / "RECORD").write_text(f"{listed},sha256=x,1\n")
         (folder / "plugin.py").write_text(f"def helper(): return {n}\ndef own(task, run): return helper()")
         monkeypatch.syspath_prepend(folder)
         scope = {}
         exec("import plugin\nreward = lambda task, run: plugin.helper()", scope)
         found.append((reward_name(scope["reward"]), reward_name(sys.modules.pop("plugin").own)))
-    assert [len(set(both)) for both in zip(*found, strict=True)] == [1, 2]
+    assert [len(set(both)) for both in zip(*found, strict=True)] == names
 
 
 def test_a_reward_that_asks_a_judge_follows_its_rubric_and_not_its_key():

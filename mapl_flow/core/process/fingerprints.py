@@ -1,5 +1,6 @@
 """The fingerprint of a value: a hash of it, and of all the user's code and settings that it leads to."""
 
+import csv
 import inspect
 import linecache
 import os
@@ -412,7 +413,21 @@ def _place_of_file(file: str) -> Literal["installed", "standard", "elsewhere"] |
         return "installed"
     if not Path(file).is_absolute():
         return None
-    return "standard" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "elsewhere"
+    if file.startswith(sysconfig.get_path("stdlib") + os.sep):
+        return "standard"
+    path = Path(file)
+    is_listed = any(path.relative_to(folder).as_posix() in _installed_in(folder) for folder in path.parents)
+    return "installed" if is_listed else "elsewhere"
+
+
+@lru_cache(maxsize=4096)
+def _installed_in(folder: Path) -> frozenset[str]:
+    """`pip install --target` puts libraries in any folder, also among the app's own files."""
+    files: set[str] = set()
+    for record in folder.glob("*.dist-info/RECORD"):
+        with suppress(OSError), record.open(encoding="utf-8", errors="replace", newline="") as rows:
+            files.update(row[0] for row in csv.reader(rows) if row)
+    return frozenset(files)
 
 
 def _classes_of(value: Any) -> tuple[type, ...]:
