@@ -96,7 +96,8 @@ class Attempt:
 
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
-        watching = watching_pollers(self.sandbox, self.team, self.given) if self.sandbox else nullcontext()
+        team, sandbox = self.team, self.sandbox
+        watching = watching_pollers(sandbox, team, self.given, team.reward) if sandbox else nullcontext()
         with watching, holding(active_job, scope), holding(active_recorder, recorder):
             await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 APP = """
-import asyncio, atexit, queue, threading, time, urllib.request
+import asyncio, atexit, queue, threading, time, urllib.request, weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -67,6 +67,14 @@ def once_begun(work):
 def at_exit():
     look("at_exit")
 
+def finalized():
+    look("finalized")
+
+def of_the_reward():
+    while "of_the_reward" not in seen:
+        look("of_the_reward")
+        time.sleep(0.005)
+
 def judge():
     for done in iter(asked.get, None):
         done.set_result(write("judged"))
@@ -86,6 +94,8 @@ def work(_):
     return {"output": urllib.request.urlopen(f"http://127.0.0.1:{server.server_port}").read().decode()}
 
 def reward(task, run):
+    threading.Thread(target=of_the_reward).start()
+    assert turns.acquire(timeout=30)
     asked.put(done := Future())
     done.result(30)
     asyncio.run_coroutine_threadsafe(write_soon("judged_soon"), loop).result(30)
@@ -102,6 +112,7 @@ for job in (lambda: write("token"), lambda: look("shared")):
 jobs.add_job(scheduled, "interval", seconds=0.05)
 jobs.start()
 atexit.register(at_exit)
+weakref.finalize(jobs, finalized)
 graph = chain(("work", work))
 """
 
@@ -126,7 +137,18 @@ def test_only_a_listed_worker_and_those_that_use_nothing_of_a_runs_have_effects(
 
 
 @pytest.mark.parametrize(
-    "name", ["by_index", "timed", "in_a_task", "in_a_pool", "passing_on", "scheduled", "at_exit"]
+    "name",
+    [
+        "by_index",
+        "timed",
+        "in_a_task",
+        "in_a_pool",
+        "passing_on",
+        "scheduled",
+        "at_exit",
+        "finalized",
+        "of_the_reward",
+    ],
 )
 def test_each_error_gives_the_line_that_would_allow_it(done, name):
     assert f"safe_nodes: [vouched, {name}]" in done.stdout

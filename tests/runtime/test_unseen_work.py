@@ -226,6 +226,13 @@ def test_a_graph_that_feeds_a_running_worker_is_refused(kind, app, provider, sto
             "pay_all",
         ),
         ("atexit.register(pay_once); stop.set = lambda: atexit.unregister(pay_once)", "pay_once"),
+        ("import weakref; stop.set = weakref.finalize(desk, pay_once).detach", "pay_once"),
+        (
+            "from signal import *; signal(SIGUSR1, lambda *_: pay_once())\n"
+            "stop.set = lambda: signal(SIGUSR1, SIG_DFL)",
+            "<lambda>",
+        ),
+        ("def reward(task, run): return start() or 1", "pay_all"),
         ("import schedule; schedule.every().day.do(pay_once); stop.set = schedule.clear", "pay_once"),
         (
             "from apscheduler.schedulers.background import BackgroundScheduler as Jobs; jobs = Jobs()\n"
@@ -233,10 +240,20 @@ def test_a_graph_that_feeds_a_running_worker_is_refused(kind, app, provider, sto
             "pay_once",
         ),
     ],
-    ids=["a for loop", "a task", "a pool", "at exit", "schedule", "APScheduler"],
+    ids=[
+        "a for loop",
+        "a task",
+        "a pool",
+        "at exit",
+        "a finalizer",
+        "a signal",
+        "the reward",
+        "schedule",
+        "APScheduler",
+    ],
 )
 def test_it_makes_no_difference_what_runs_the_worker(at_import, name, app, store):
-    with pytest.raises(InputError, match=rf"safe_nodes: \[{name}\]"):
+    with pytest.raises(InputError, match=rf"safe_nodes: \[.?{name}.?\]"):
         evaluate(app(KINDS["cursor"], "order(answer.text)", at_import), ["x"], store=store)
 
 

@@ -159,7 +159,7 @@ def _among(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 
 @contextmanager
-def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any]) -> Iterator[None]:
+def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any], reward: object) -> Iterator[None]:
     """Around a run that is not live."""
     _runs.add(sandbox)
     try:
@@ -171,7 +171,7 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any]) -> I
                 if one.polling.takes and not (one.sandbox or one.is_trusted):
                     held_threads.setdefault(thread, Held(name_of(work_of(thread)[0]), team))
         if team.plain not in _checked:
-            _look_for_unseen_work(team, given)
+            _look_for_unseen_work(team, given, reward)
         yield
     finally:
         with _lock:
@@ -180,10 +180,10 @@ def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any]) -> I
                 _still_guarded()
 
 
-def _look_for_unseen_work(team: RunningTeam, given: list[Any]) -> None:
-    unseen = UnseenWork(team, given, [one.polling for one in _all_going()])
+def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object) -> None:
+    unseen = UnseenWork(team, given, reward, [one.polling for one in _all_going()])
     if does_no_live_work.get():
-        for work, _ in unseen.fed(unseen.running):
+        for work, _ in unseen.fed(unseen.outside_runs):
             hold(work, team)
     else:
         unseen.refuse()

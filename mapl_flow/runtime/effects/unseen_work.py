@@ -21,7 +21,9 @@ from mapl_flow.runtime.scopes import RunningTeam
 
 
 class UnseenWork:
-    def __init__(self, team: RunningTeam, given: list[Any], watched: Sequence[Polling]) -> None:
+    def __init__(
+        self, team: RunningTeam, given: list[Any], reward: object, watched: Sequence[Polling]
+    ) -> None:
         self._team, self._starts = team, [team.plain, team.factory, team.input, team.output, *given]
         self._given = set(map(id, containers_in(given)))
         self._reached = list(within_reach(self._starts))
@@ -29,8 +31,8 @@ class UnseenWork:
         self._graphs = [one for one in self._reached if issubclass(type(one), Pregel)]
         self._unmade = list(unmade_owners(self._reached))
         self._unstarted = list(unstarted([*self._reached, *self._unmade]))
-        self.running = running() if self._codes else []
-        self._workers = [*self.running, *self._unstarted]
+        self.outside_runs = [*running(), *_started_by(reward)] if self._codes else []
+        self._workers = [*self.outside_runs, *self._unstarted]
         # Where the lists are kept that a worker will poll, once it has been started.
         self.awaited = [
             place for work in self._unstarted if (one := polling_in(*work)) for place in one.places
@@ -118,3 +120,8 @@ class UnseenWork:
             return nodes
         tools = [one for one in self._reached if issubclass(type(one), BaseTool)]
         return [*nodes, *tools, *(vars(one).get(name) for one in tools for name in ("func", "coroutine"))]
+
+
+def _started_by(reward: object) -> Iterator[Work]:
+    reached = list(within_reach([reward]))
+    return unstarted([*reached, *unmade_owners(reached)])

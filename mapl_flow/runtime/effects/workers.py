@@ -4,8 +4,10 @@ import ast
 import asyncio
 import atexit
 import inspect
+import signal
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -45,7 +47,7 @@ def running() -> list[Work]:
     others = (one for one in threading.enumerate() if not _waits_for_a_job(stacks.get(one.ident or 0, [])))
     threads = list(_lasting(others))
     known = {code for work in threads for code, *_ in calls_from(work)}
-    return [*threads, *_loops(stacks, known), *_scheduled()]
+    return [*threads, *_loops(stacks, known), *_scheduled(), *_handlers()]
 
 
 def _waits_for_a_job(frames: Iterable[FrameType]) -> bool:
@@ -80,7 +82,7 @@ def _work_in(frame: FrameType) -> Work:
 
 
 def _scheduled() -> Iterator[Work]:
-    """The jobs of the `schedule` package and of APScheduler, and what is to run at exit."""
+    """The jobs of the `schedule` package and of APScheduler."""
     if (schedule := sys.modules.get("schedule")) and is_a_librarys(schedule):
         yield from ((job.job_func, (), {}) for job in schedule.get_jobs())
     owner: Any
@@ -89,6 +91,13 @@ def _scheduled() -> Iterator[Work]:
     ):
         if type(owner).__module__.startswith("apscheduler.schedulers."):
             yield from ((job.func, job.args, job.kwargs) for job in owner.get_jobs())
+
+
+def _handlers() -> Iterator[Work]:
+    """What is to run at exit, on a signal, or when an object is gone."""
+    finalizers = list(vars(weakref.finalize)["_registry"])
+    yield from (waiting[1:] for one in finalizers if (waiting := one.peek()))
+    yield from ((one, (), {}) for one in map(signal.getsignal, signal.valid_signals()) if callable(one))
     at_exit = _Compared()
     # Another's `__eq__` may fail on it.
     with suppress(Exception):
