@@ -17,6 +17,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from statistics import geometric_mean, median
+from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parent / "peers"))
 # The checkout's engine, without the package's front door, which needs the other dependencies.
@@ -68,6 +69,15 @@ class Team:
         drawn = [future.result() for future in self.engine.submit(requests)]
         answers = [(Example(r.prompt, own.ids), own.logprobs) for r, own in zip(requests, drawn, strict=True)]
         return [answers[: len(answers) // 2], answers[len(answers) // 2 :]]
+
+    def step_uncaptured(self, _: Workload) -> dict[str, float]:
+        """As with MAPL_FLOW_ENGINE=tuned."""
+        paths = self.engine.paths
+        with patch.object(paths, "captures", None), patch.object(paths.tuned, "has_flash", new=False):
+            self.engine._shared = self.engine.new_sampler()
+            spent = self.step()
+        self.engine._shared = self.engine.new_sampler()
+        return spent
 
     def gradient(self, adapter, examples: list[Example]) -> torch.Tensor:
         self.engine.backward(adapter, examples, lambda i, logprobs: (i % 3 - 0.7) * logprobs.sum())
@@ -133,8 +143,12 @@ def race(team: Team, repeats: int) -> None:
     work, peers = team.work, {"generate": ("sampling", generate)}
     if find_spec("trl"):
         peers["TRL"] = ("total", magrpo_steps.trl)
+    # cuDNN builds a plan for every new length, which would slow the peers down.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     for _, peer in peers.values():
         peer(replace(work, prompts=1, samples=2, new_tokens=4))
+    if team.engine.paths.captures:
+        peers["ours, not captured"] = ("total", team.step_uncaptured)
     team.step()
     seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in peers}
     for _ in range(repeats):
