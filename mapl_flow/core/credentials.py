@@ -54,7 +54,11 @@ _NAMED_PASSWORD = re.compile(
 )
 _TOKEN = re.compile(r"(Bearer |[?&](?:access_)?token=)(?=[\w.~+/=%-]*\d)([\w.~+/=%-]{16,})")
 # A field of JSON or of a printed dict, such as a tool's result. Its name decides.
-_FIELD = re.compile(r"""(["']([\w.-]{1,64}+)["']: ?["'])(?=[^\s"'\\]*\d)[^\s"'\\]{6,}+(?=["'])""")
+_FIELD = re.compile(r"""(["']([\w.-]{1,64}+)["']: ?["'])([^\s"'\\]{6,}+)(?=["'])""")
+# What a schema or a form's error says of such a field.
+_ABOUT_A_FIELD = re.compile(
+    r"(?i:string|required|optional|missing|invalid|incorrect|redacted)|[A-Z]+(_[A-Z]+)+"
+)
 _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
 _PLACEHOLDER = re.compile(r"(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$\w+|%s|\$?[{<\[].*[}>\]]")
 
@@ -175,8 +179,14 @@ def hide(text: str, secrets: Iterable[str]) -> str:
         if mark in text:
             text = pattern.sub(_unless_placeholder, text)
     if '":' in text or "':" in text:
-        text = _FIELD.sub(lambda match: match[1] + HIDDEN if names_a_key(match[2]) else match[0], text)
+        text = _FIELD.sub(_if_secret, text)
     return text
+
+
+def _if_secret(field: re.Match[str]) -> str:
+    start, name, value = field.groups()
+    is_secret = names_a_key(name) and not (_PLACEHOLDER.fullmatch(value) or _ABOUT_A_FIELD.fullmatch(value))
+    return start + HIDDEN if is_secret else field[0]
 
 
 def _hide_outside_base64(form: re.Pattern[str], text: str) -> str:

@@ -76,6 +76,11 @@ def test_a_secrets_form_is_hidden_in_any_text(text):
     assert MARK not in clean and hide(clean, ()) == clean and MARK not in hide_in_message(text)
 
 
+def test_a_fields_secret_needs_no_digit():
+    found = '{"password": "sunshine", "client_secret": "abcdefGHIJKL", "user": "annabel"}'
+    assert hide(found, ()) == '{"password": "[key]", "client_secret": "[key]", "user": "annabel"}'
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -97,6 +102,7 @@ def test_a_message_loses_more(text):
         "postgresql://user:password@localhost/db, mysql://u:${DB_PASSWORD}@h/db or amqp://u:<password>@h",
         "postgresql://app:***@db/shop",
         '{"password": "string", "api_key": "The key of 1 user", "next_page_token": "abc123"}',
+        '{"password": "required", "api_key": "YOUR_API_KEY", "access_token": "<token>"}',
         "http://localhost:8000/@ann, http://localhost:8000?to=ann@mail.test and https://blog.test/@ann",
         "I forgot my password: where is the key? Bearer bonds. reward.py:length@0a1b2c",
     ],
