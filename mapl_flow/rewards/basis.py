@@ -15,8 +15,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from mapl_flow.core.process.fingerprints import is_users_file
 from mapl_flow.core.process.outside_reads import file_hash, is_state
+from mapl_flow.core.process.own_code import is_users_file
 from mapl_flow.core.records import Feedback, Run, Task, digest
 from mapl_flow.core.variables import carried, holding
 from mapl_flow.rewards.names import is_built_in, reward_source

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.own_code import is_users_file
 from mapl_flow.runtime.background import POLL_SECONDS
 from mapl_flow.runtime.scopes import thread_origin
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from queue import PriorityQueue, Queue
@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.own_code import is_users_file
 from mapl_flow.core.variables import carried, carrying
 from mapl_flow.runtime.background import active_background
 from mapl_flow.runtime.job_scope import active_job, before_asking, job_of
@@ -149,9 +149,10 @@ def guarded_threads() -> set[threading.Thread]:
 
     def may_run_app(thread: threading.Thread) -> bool:
         package = (module := _home_of(thread)).partition(".")[0]
-        file = getattr(sys.modules.get(module), "__file__", None)
         runs_others = package in sys.stdlib_module_names or package.startswith(("lang", "mapl_flow"))
-        return runs_others or not file or is_users_file(package, file)
+        return (
+            runs_others or not getattr(sys.modules.get(module), "__file__", None) or _runs_apps_code(thread)
+        )
 
     return {thread for thread in threading.enumerate() if thread in _guarded and may_run_app(thread)}
 
@@ -313,14 +314,21 @@ def _served(queue: Hashable, sender: _Membership | None) -> _Membership | None:
         # One sign alone may be the reply to a request, which must not take a thread out of its sandbox.
         signs = (queue in _this.takes_from, sender and sender.origin, not home.goes_on)
         return sender if sum(map(bool, signs)) >= 2 else None
-    # Any other thread joins no live run, as it may be a request's, which only reads that run's stream.
-    guarded = sender if sender and sender.origin and sender.origin.is_guarded else None
+    thread, joined = threading.current_thread(), sender if sender and sender.origin else None
+    if joined and joined.origin and not joined.origin.is_guarded:
+        # It may only be reading a stream. So a server's thread stays out, and the app's leaves at the end.
+        visit = replace(joined, origin=replace(joined.origin, teams=()))
+        joined = visit if _runs_apps_code(thread) else None
     if queue in _this.works_for:
-        return guarded or _Membership()
-    thread = threading.current_thread()
-    if not guarded or thread is threading.main_thread() or _serves_the_process(thread):
+        return joined or _Membership()
+    if not joined or thread is threading.main_thread() or _serves_the_process(thread):
         return None
-    return guarded if _this.works_for or not _Membership.here().origin else None
+    return joined if _this.works_for or not _Membership.here().origin else None
+
+
+def _runs_apps_code(thread: threading.Thread) -> bool:
+    file = getattr(sys.modules.get(module := _home_of(thread)), "__file__", None)
+    return is_users_file(module.partition(".")[0], file or "")
 
 
 def _module_of(work: Any) -> str:

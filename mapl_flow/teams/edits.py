@@ -41,7 +41,7 @@ def team_fingerprint(team: Team, *, training: bool = False) -> list[str]:
         parts |= {"the graph's factory": team.factory.make} if team.factory else {}
     entries = []
     for label, value in parts.items():
-        found = fingerprint(value, ignored=PLUMBING, known=partial(_as_agent, team))
+        found = fingerprint(value, ignored=PLUMBING, known=partial(_as_agent, team), outside=True)
         entries.append(f"{found.hash[:12]} {label}")
         entries += [f"{_DETAIL}{own[:12]} {part}" for part, own in found.parts.items()]
     return list(dict.fromkeys(entries))

@@ -1,5 +1,6 @@
-"""The tools that a graph holds, found without running it."""
+"""The tools and the code that a graph holds, found without running it."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,8 +10,9 @@ from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.tools import BaseTool
+from langgraph.pregel import Pregel
 
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.own_code import count_as_app, is_users_file
 from mapl_flow.teams.graph_io import Graph
 
 # The packages whose objects hold an app's tools. Any other library's are left unopened.
@@ -27,6 +29,36 @@ def tools_of(graph: Graph) -> list[BaseTool]:
             seen[id(value)] = value
             waiting += _held_by(value)
     return [value for value in seen.values() if issubclass(type(value), BaseTool)]
+
+
+def note_apps_code(graph: Graph, *functions: Any) -> None:
+    """What defines its nodes is the app, installed or not. Where it has none of its own, its tools say."""
+    runnables = list(_nodes_in(graph))
+    tools = [tool for one in runnables for tool in getattr(one, "tools_by_name", {}).values()]
+    for holders in (runnables, tools):
+        held = (vars(one).get(name) for one in holders for name in ("func", "afunc", "coroutine"))
+        found = list(filter(None, map(_function_behind, (*functions, *held))))
+        for function in found:
+            count_as_app(function.__code__.co_filename)
+        if any(_is_users(function.__globals__) for function in found):
+            return
+
+
+def _nodes_in(graph: Any) -> Iterator[Any]:
+    for node in graph.nodes.values():
+        yield from getattr(node.bound, "steps", [node.bound])
+        for inner in node.subgraphs:
+            if isinstance(inner, Pregel):
+                yield from _nodes_in(inner)
+
+
+def _function_behind(value: Any) -> FunctionType | None:
+    while type(value) is partial:
+        value = value.func
+    if callable(value) and not inspect.isroutine(value := inspect.unwrap(value)):
+        value = inspect.unwrap(type(value).__call__)
+    value = value.__func__ if type(value) is MethodType else value
+    return value if type(value) is FunctionType else None
 
 
 def _held_by(value: Any) -> Iterator[Any]:

@@ -42,6 +42,7 @@ from mapl_flow.store import Store, StoreLike, as_store, listeners
 from mapl_flow.teams.file.builders import first_graph
 from mapl_flow.teams.graph_factory import Factory, compiled
 from mapl_flow.teams.graph_io import Graph, checked_end, state_for
+from mapl_flow.teams.graph_tools import note_apps_code
 from mapl_flow.teams.hooks import Hooks, call_hooks
 from mapl_flow.teams.live_version import Following, apaused_at, goes_on, paused_at
 from mapl_flow.teams.load_reward import load_reward
@@ -111,6 +112,7 @@ class Team(LikeItsGraph):
         if callable(graph):
             self.factory, graph = first_graph("The graph's factory", graph, {})
         self.plain = graph = compiled(graph)
+        note_apps_code(graph, self.factory and self.factory.make)
         # For a graph that counts on its server for long-term memory: the empty one that a job lends it.
         self.lent_store: BaseStore | None = None
         recording = current_recording()

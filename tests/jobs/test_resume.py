@@ -348,6 +348,49 @@ def test_an_apps_edited_python_stops_a_resume_and_a_comment_a_key_or_a_move_does
     assert len(provider.requests) == 2
 
 
+READS_AS_IT_RUNS = """
+import os
+from pathlib import Path
+from langgraph.graph import MessagesState, StateGraph
+
+def write(state):
+    return {"messages": [("ai", Path("prompt.txt").read_text() + os.environ["TONE"] + "!")]}
+
+graph = StateGraph(MessagesState).add_node(write).add_edge("__start__", "write").compile()
+"""
+
+
+def test_a_file_or_a_variable_that_a_node_reads_stops_a_resume(cli, monkeypatch):
+    files = {"app.py": READS_AS_IT_RUNS, "tasks.txt": "a", "team.yaml": "name: t\ngraph: app.py:graph\n"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+
+    def resume(prompt, tone):
+        Path("prompt.txt").write_text(prompt)
+        monkeypatch.setenv("TONE", tone)
+        return cli(*RUN, "--resume")
+
+    assert resume("Old", " dry").json["output"] == "Old dry!"
+    assert "the graph, the file prompt.txt. Undo" in " ".join(resume("New", " dry").err.split())
+    assert "the graph, $TONE. Undo" in " ".join(resume("Old", " warm").err.split())
+    assert resume("Old", " dry").json["reused"]
+
+
+def test_so_does_an_edit_of_an_app_that_is_installed(cli, monkeypatch):
+    Path("tasks.txt").write_text("a")
+    Path("team.yaml").write_text("name: t\ngraph: shop:graph\n")
+    done = []
+    for n, mark in enumerate("!!?"):
+        (folder := Path(f"{n}/site-packages").resolve()).mkdir(parents=True)
+        (folder / "shop.py").write_text(READS_AS_IT_RUNS.replace("!", mark))
+        Path("prompt.txt").write_text("Old")
+        monkeypatch.setenv("TONE", "")
+        monkeypatch.syspath_prepend(folder)
+        done.append(cli(*RUN, "--resume"))
+        del sys.modules["shop"]
+    assert done[1].json["reused"] and "write in shop.py" in " ".join(done[2].err.split())
+
+
 @pytest.mark.parametrize("structure", plugin_names("graphs"))
 def test_in_every_structure_an_edited_prompt_shows_and_no_edit_is_made_up(provider, store, structure):
     Path("tools.py").write_text(TOOL)

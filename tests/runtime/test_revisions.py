@@ -5,6 +5,7 @@ import json
 import threading
 from functools import partial
 from pathlib import Path
+from queue import Queue
 from types import SimpleNamespace
 
 import anthropic
@@ -155,6 +156,26 @@ def test_settings_reach_one_agent_are_logged_and_replay_for_free(app, provider, 
     assert first.model.endswith(billing["model"])
     again = replay(team, run)
     assert (again.status, again.drift, again.output, len(provider.requests)) == ("ok", (), run.output, 4)
+
+
+def test_a_worker_from_before_any_run_answers_at_a_live_runs_version_until_that_ends(app, provider, store):
+    asked, answers, ended = Queue(), Queue(), threading.Event()
+
+    def serve():
+        for _ in range(2):
+            answers.put(app.llm.invoke(asked.get(timeout=30)).text)
+        ended.wait(30)
+        app.llm.invoke(ASKED)
+
+    (worker := threading.Thread(target=serve)).start()
+    team = released(graph_of(billing=lambda: asked.put(ASKED) or answers.get(timeout=30)), billing=SETTINGS)
+    team.invoke("hello there")
+    run = run_of(team, store)
+    ended.set()
+    worker.join()
+
+    assert [request["messages"] for request in provider.requests] == [REVISED, REVISED, ASKED]
+    assert (run.version, [(call.agent, call.version) for call in run.calls]) == ("v1", [("billing", "v1")])
 
 
 def test_anthropics_cache_marks_stay_and_an_example_with_a_tool_call_is_text(app, provider):

@@ -1,13 +1,15 @@
 """Beside live traffic, no job starts that could leave work where Python gives no sign of it."""
 
+import signal
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from browsing import Reader
-from mapl_flow import InputError, evaluate, load_team, record, replay
+from mapl_flow import InputError, Team, evaluate, load_team, record, replay
 from serving import http, serving, until
 
 APP = """
@@ -176,17 +178,20 @@ WINDOWS = [
 ]
 
 
+def code_of(kind, work, at_import, url):
+    code, parts = APP, zip(("EMPTY", "ADD", "TAKE"), kind, strict=True)
+    for key, text in (*parts, ("WORK", work), ("AT_IMPORT", at_import), ("URL", url)):
+        code = code.replace(key, text)
+    return code
+
+
 @pytest.fixture
 def app(provider, store, monkeypatch):
     stops, before = [], set(threading.enumerate())
     monkeypatch.setattr(threading.current_thread(), "stops", stops, raising=False)
 
     def load(kind, work, at_import="", declared=""):
-        code = APP
-        parts = zip(("EMPTY", "ADD", "TAKE"), kind, strict=True)
-        for key, text in (*parts, ("WORK", work), ("AT_IMPORT", at_import), ("URL", provider.url)):
-            code = code.replace(key, text)
-        Path("app.py").write_text(code)
+        Path("app.py").write_text(code_of(kind, work, at_import, provider.url))
         Path("team.yaml").write_text(f"name: t\ngraph: app.py:graph\nreward: app.py:reward\n{declared}")
         return load_team("team.yaml", store=store)
 
@@ -196,6 +201,80 @@ def app(provider, store, monkeypatch):
     for thread in set(threading.enumerate()) - before:
         if thread.name.endswith(("(pay_all)", "(beat)", "(pay_by_count)", "(run)", "(submit)")):
             thread.join()
+
+
+@pytest.mark.parametrize("place", ["site-packages", "target"])
+def test_an_app_that_is_installed_is_read_as_any_other(place, provider, store, monkeypatch):
+    (folder := Path(place).resolve() / "shop").mkdir(parents=True)
+    (folder.parent / "shop-1.dist-info").mkdir()
+    (folder.parent / "shop-1.dist-info" / "RECORD").write_text("shop/__init__.py,,\nshop/desk.py,,\n")
+    (folder / "desk.py").write_text(code_of(KINDS["dict"], "order(1); start()", "", provider.url))
+    (folder / "__init__.py").write_text("from shop.desk import graph")
+    monkeypatch.syspath_prepend(folder.parent)
+    monkeypatch.setattr(threading.current_thread(), "stops", [], raising=False)
+    team = Team(__import__("shop").graph, name="t", reward=lambda *_: 1)
+    del sys.modules["shop"], sys.modules["shop.desk"]
+    with pytest.raises(InputError, match="pay_all"):
+        evaluate(team, ["x"], store=store)
+
+
+KEEPING = """
+from functools import lru_cache
+from langchain_core.retrievers import BaseRetriever
+
+class Search(BaseRetriever):
+    def _get_relevant_documents(self, query):
+        return []
+
+search, desk.turns = Search(), []
+
+def ask(text):
+    return model.invoke(text).text
+
+@lru_cache(maxsize=9)
+def ask_once(text):
+    return ask(text)
+
+def keep(reply):
+    orders["last"] = reply
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "name"),
+    [
+        ("answer = orders.get(1) or answer; orders[1] = answer", "clerk"),
+        ("if 1 not in orders: orders[1] = ask('x')\n    answer = orders[1]", "clerk"),
+        ("keep(answer.text); answer = orders['last']", "keep"),
+        ("model.invoke([*history, 'x']); history.append({'text': answer.text})", "clerk"),
+        ("own = orders.setdefault(1, []); own.append(answer); model.invoke(own)", "clerk"),
+        ("desk.turns += [answer]; model.invoke(desk.turns)", "clerk"),
+        ("ask_once('x')", "ask_once"),
+    ],
+)
+def test_a_graph_that_keeps_answers_for_later_runs_is_refused(work, name, app, store, cli):
+    with pytest.raises(InputError, match=rf"keeps a model's answers.*safe_nodes: \[{name}\]"):
+        evaluate(app(KINDS["dict"], work, KEEPING), ["x"], store=store)
+    Path("tasks.txt").write_text("x")
+    assert "keeps a model's answers" in " ".join(cli("eval", "team.yaml", "--tasks", "tasks.txt").err.split())
+    assert evaluate(app(KINDS["dict"], work, KEEPING, f"safe_nodes: [{name}]"), ["x"], store=store).mean == 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "history.append(answer); print(history); len(history)",
+        "if is_live(): answer = orders.setdefault(1, answer)",
+        "orders[1] = orders.get(1, 0) + len(answer.text)",
+        "orders[1] = orders.get(1) or answer.usage_metadata",
+        "orders[1] = orders.get(1) or search.invoke('x')",
+        "history = []; history.append(answer); model.invoke(history)",
+        "own = SimpleNamespace(turns=[]); own.turns.append(answer); model.invoke(own.turns)",
+        "state['messages'].append(answer); model.invoke(state['messages'])",
+    ],
+)
+def test_a_log_a_count_or_a_runs_own_list_is_no_kept_answer(work, app, store):
+    assert evaluate(app(KINDS["dict"], work, KEEPING), ["x"], store=store).mean == 1
 
 
 def test_what_if_says_why_it_does_not_replay(app, provider, store):
@@ -354,3 +433,22 @@ def test_so_is_one_that_may_start_its_worker_later(start, name, app, store):
 )
 def test_other_threads_are_no_reason_to_refuse(kind, work, at_import, declared, app, store):
     assert evaluate(app(kind, work, at_import, declared), ["x"], store=store).mean == 1
+
+
+@pytest.mark.parametrize(
+    ("does", "is_harmless"),
+    [
+        ("print(len(orders)), stop.set(), sys.exit(0)", True),
+        ("orders.update(json.loads(Path('settings').read_text()))", True),
+        ("desk.redis.set('orders', orders), sys.exit(0)", False),
+        ("desk.table.update(orders)", False),
+    ],
+)
+def test_a_handler_may_shut_down_or_reload(does, is_harmless, app, store):
+    at_import = "import json, sys; from pathlib import Path; from signal import *\n"
+    at_import += f"signal(SIGUSR1, lambda *_: ({does}))"
+    try:
+        with nullcontext() if is_harmless else pytest.raises(InputError, match="<lambda>"):
+            assert evaluate(app(KINDS["dict"], "order(1)", at_import), ["x"], store=store).mean == 1
+    finally:
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)

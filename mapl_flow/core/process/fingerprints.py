@@ -1,12 +1,10 @@
 """The fingerprint of a value: a hash of it, and of all the user's code and settings that it leads to."""
 
-import csv
 import inspect
 import linecache
 import os
 import re
 import sys
-import sysconfig
 from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
@@ -19,7 +17,7 @@ from importlib.util import find_spec, resolve_name
 from numbers import Number
 from pathlib import Path, PurePath
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -28,9 +26,9 @@ from mapl_flow.core.process.assignments import Assignment, Assignments, Varies
 from mapl_flow.core.process.code_text import Text, text_of
 from mapl_flow.core.process.object_settings import is_tool, schema_hash, settings_of
 from mapl_flow.core.process.outside_reads import OutsideReads
+from mapl_flow.core.process.own_code import is_users_file
 from mapl_flow.core.records import digest
 
-_OURS = ("mapl_flow", "mapl_graphs", "mapl_trainers")
 _SCALARS = (str, PurePath, Number, bytes, date, timedelta, range)
 _CONTAINERS = (dict, MappingProxyType, list, tuple, set, frozenset, deque)
 _BUILDERS = ("__init__", "__post_init__", "model_post_init")
@@ -71,8 +69,10 @@ def fingerprint(
         found = walk.whole(value, root)
         # These show only once the code that changes the state, or the module that has the value, is reached.
         if walk.changed <= state and (root or not (root := walk.assignment_of(value))):
-            read = walk.read_outside() if outside else None
-            return Fingerprint(digest([found.hash, read]), found.parts) if read else found
+            if not (read := walk.read_outside() if outside else None):
+                return found
+            parts = {**found.parts, **{label: digest(own) for own, label in read.items()}}
+            return Fingerprint(digest([found.hash, sorted(read)]), parts)
         state |= walk.changed
 
 
@@ -109,10 +109,11 @@ class _Walk:
                     return made
         return None
 
-    def read_outside(self) -> list[str]:
+    def read_outside(self) -> dict[str, str]:
+        """What each file or variable holds, with its label."""
         found = OutsideReads(self._running(), self._named)
-        variables = (f"{name}={_portable(value, self._folder)}" for name, value in found.variables())
-        return sorted({*variables, *found.files()})
+        variables = {f"{name}={_portable(one, self._folder)}": f"${name}" for name, one in found.variables()}
+        return variables | {held: f"the file {name}" for name, held in found.files()}
 
     def _running(self) -> Iterator[tuple[FunctionType, Text]]:
         """A constructor, and a setter that nothing calls, make settings and not state."""
@@ -394,40 +395,6 @@ def _origin(value: Any) -> tuple[str, str]:
     if isinstance(value, ModuleType):
         return value.__name__, vars(value).get("__file__") or next(iter(vars(value).get("__path__", ())), "")
     return value.name, value.origin or next(iter(value.submodule_search_locations))
-
-
-@lru_cache(maxsize=4096)
-def is_users_file(top: str, file: str, package: str = "") -> bool:
-    if top in _OURS:
-        return False
-    place = _place_of_file(file)
-    if place is None:
-        # With no file, it was typed in, or else is compiled into Python or a library.
-        return top not in sys.modules or top == "__main__" or top.startswith("mapl_flow_user_")
-    return top == package if place == "installed" else place == "elsewhere"
-
-
-@lru_cache(maxsize=2**15)
-def _place_of_file(file: str) -> Literal["installed", "standard", "elsewhere"] | None:
-    if re.search(r"[/\\](site|dist)-packages[/\\]", file):
-        return "installed"
-    if not Path(file).is_absolute():
-        return None
-    if file.startswith(sysconfig.get_path("stdlib") + os.sep):
-        return "standard"
-    path = Path(file)
-    is_listed = any(path.relative_to(folder).as_posix() in _installed_in(folder) for folder in path.parents)
-    return "installed" if is_listed else "elsewhere"
-
-
-@lru_cache(maxsize=4096)
-def _installed_in(folder: Path) -> frozenset[str]:
-    """`pip install --target` puts libraries in any folder, also among the app's own files."""
-    files: set[str] = set()
-    for record in folder.glob("*.dist-info/RECORD"):
-        with suppress(OSError), record.open(encoding="utf-8", errors="replace", newline="") as rows:
-            files.update(row[0] for row in csv.reader(rows) if row)
-    return frozenset(files)
 
 
 def _classes_of(value: Any) -> tuple[type, ...]:

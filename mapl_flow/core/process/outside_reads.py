@@ -57,15 +57,16 @@ class OutsideReads:
                 if name in os.environ and not (names_a_key(name) or _OF_THE_MACHINE.fullmatch(name)):
                     yield name, self._seen_by(own).setdefault(name, os.environ[name])
 
-    def files(self) -> Iterator[str]:
-        """A hash of each. One that they also write is state, such as a cache or a log."""
+    def files(self) -> Iterator[tuple[str, str]]:
+        """The name and a hash of each. One that they also write is state, such as a cache or a log."""
         uses = [(own, *use) for own, call in self._calls for use in self._uses(own, call)]
         written = [_whole(path) for _, path, writes in uses if writes and path.strip(_ANY + os.sep)]
         for own, path in dict.fromkeys((own, path) for own, path, writes in uses if not writes):
             seen = self._seen_by(own)
             for file in _files_at(path, os.path.dirname(own.__code__.co_filename)):
                 if not any(file == other or fnmatch(file, other) for other in written):
-                    yield seen.setdefault(file, os.path.basename(file) * (_ANY in path) + file_hash(file))
+                    name = os.path.basename(file)
+                    yield name, seen.setdefault(file, name * (_ANY in path) + file_hash(file))
 
     def _seen_by(self, own: FunctionType) -> dict[str, str]:
         callers = [own]

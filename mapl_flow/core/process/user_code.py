@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from mapl_flow.core.errors import InputError, describe, last_line, suggest
+from mapl_flow.core.process.own_code import count_as_app
 from mapl_flow.core.records import digest
 
 _INIT = "__init__.py"
@@ -46,7 +47,9 @@ def load_module_target(target: str, folder: Path) -> Any:
     dotted, _, name = target.rpartition(":")
     _put_within_reach(folder.resolve(), folder.resolve() / "src")
     with _explained(dotted, ""):
-        return _member(import_module(dotted), name, dotted)
+        module = import_module(dotted)
+        count_as_app(getattr(module, "__file__", None) or "")
+        return _member(module, name, dotted)
 
 
 def _member(module: ModuleType, name: str, shown: Path | str) -> Any:

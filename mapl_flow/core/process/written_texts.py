@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from mapl_flow.core.process.code_text import parsed
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.own_code import is_users_file
 
 _PROMPT_FILE = re.compile(r".*\.(txt|md|json|ya?ml|toml|j2|jinja2?|prompty?)")
 # Hidden things, libraries, and what holds prompts as they were sent.

@@ -21,7 +21,7 @@ from langchain_core.vectorstores import VectorStore
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.own_code import is_users_file
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import TRACERS

@@ -35,13 +35,8 @@ def changed_names(
 ) -> list[tuple[Name, Change]]:
     """By the functions in `codes`. An object may come to them through any of the others."""
     sources: dict[Name, set[Name]] = defaultdict(set)
-    by_name = defaultdict(list)
-    for code in nodes:
-        *outer, name = code.co_qualname.split(".")
-        by_name[outer[-1] if name == "__init__" and outer else name].append(code)
-    for code, own in nodes.items():
-        for name_, source in (one for node in own for one in _flows(node, code, by_name)):
-            sources[name_].add(source)
+    for name, value, code in bindings(nodes):
+        sources[name].update(names_of(value, code))
     found = list(dict.fromkeys(one for code in codes for one in _changes(nodes[code], code)))
     seen = set(found)
     # The list grows meanwhile.
@@ -50,6 +45,17 @@ def changed_names(
         seen |= new
         found += new
     return found
+
+
+def bindings(nodes: Mapping[CodeType, Sequence[ast.AST]]) -> Iterator[tuple[Name, ast.AST, CodeType]]:
+    """Each name that is given a value, with that value and the function in which it is written."""
+    by_name = defaultdict(list)
+    for code in nodes:
+        *outer, name = code.co_qualname.split(".")
+        by_name[outer[-1] if name == "__init__" and outer else name].append(code)
+    for code, own in nodes.items():
+        for names, value in (one for node in own for one in _bound_by(node, code, by_name)):
+            yield from ((one, value, code) for one in names)
 
 
 def not_live_nodes(text: Text, skipped: Collection[ast.AST | None]) -> Iterator[ast.AST]:
@@ -97,26 +103,26 @@ def _changes(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[tuple[Name, C
         yield from (((None, one[1:]) if one[0] == "." else (code, one), Change.ADDED) for one in text.reads)
     made = {last_name(one.targets[0]) for one in nodes if isinstance(one, ast.Assign) and _is_new(one.value)}
     for node in nodes:
-        yield from ((name_, Change.TOUCHED) for one in _touched_by(node) for name_ in _names(one, code))
+        yield from ((name_, Change.TOUCHED) for one in _touched_by(node) for name_ in names_of(one, code))
         changed, change = [], Change.OTHER
         match node:
             # A text or a number that is made longer or larger is another object.
             case ast.AugAssign(ast.Name(name), _, more) if (name,) not in text.assigns:
-                changed = _names(ast.Name(name), code) if isinstance(more, _LITERALS) else []
+                changed = names_of(ast.Name(name), code) if isinstance(more, _LITERALS) else []
             case ast.Attribute(ast.Name(name), _, ast.Store()) if name in made:
                 pass
             case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
                 changed, change = [(None, name)], Change.ASSIGNED
             case ast.Attribute(items, name, ast.Load()) if name in _METHODS:
-                changed, change = _names(items, code), Change.ADDED if name in ADDING else change
+                changed, change = names_of(items, code), Change.ADDED if name in ADDING else change
             case ast.Subscript(items, _, ast.Store() | ast.Del()) | ast.AugAssign(items):
-                changed = _names(items, code)
+                changed = names_of(items, code)
             case ast.Call(function, [items, *_]) if last_name(function) in _FUNCTIONS:
-                changed = _names(items, code)
+                changed = names_of(items, code)
             case ast.Attribute(_, _, ast.Store()) if code.co_name not in ("__init__", "__post_init__"):
-                changed, change = _names(node, code), Change.ASSIGNED
+                changed, change = names_of(node, code), Change.ASSIGNED
             case ast.Name(name, ast.Store()) if (name,) in text.assigns:
-                changed, change = _names(node, code), Change.ASSIGNED
+                changed, change = names_of(node, code), Change.ASSIGNED
         yield from ((name_, change) for name_ in changed)
 
 
@@ -135,14 +141,13 @@ def _touched_by(node: ast.AST) -> Sequence[ast.AST]:
     return []
 
 
-def _flows(
+def _bound_by(
     node: ast.AST, code: CodeType, by_name: Mapping[str, Sequence[CodeType]]
-) -> Iterator[tuple[Name, Name]]:
-    """Each name that this gives an object, with one that the object may have had."""
+) -> list[tuple[list[Name], ast.AST]]:
     pairs: list[tuple[list[Name], ast.AST]] = []
     match node:
         case ast.Assign(targets, value):
-            pairs = [(_names(one, code), value) for one in targets if not isinstance(one, ast.Subscript)]
+            pairs = [(names_of(one, code), value) for one in targets if not isinstance(one, ast.Subscript)]
         case (
             ast.AnnAssign(target, _, ast.AST() as value)
             | ast.NamedExpr(target, value)
@@ -150,11 +155,11 @@ def _flows(
             | ast.comprehension(target, value)
             | ast.withitem(value, ast.AST() as target)
         ):
-            pairs = [(_names(target, code), value)]
+            pairs = [(names_of(target, code), value)]
         case ast.Return(ast.AST() as value) | ast.Yield(ast.AST() as value):
             pairs = [([(None, code.co_name)], value)]
         case ast.alias(name, given):
-            yield (code, given or name), (None, name)
+            pairs = [([(code, given or name)], ast.Attribute(ast.Constant(None), name))]
         case ast.Call(function, arguments, keywords):
             # The function may be an argument, as of `to_thread`, `submit` or `partial`.
             for at, named_ in enumerate([function, *arguments[:2]]):
@@ -167,25 +172,24 @@ def _flows(
                         *((it.arg, it.value) for it in keywords),
                     ]
                     pairs += [([(called, name)], value) for name, value in named if name]
-    for names_, given_ in pairs:
-        yield from ((name_, source) for name_ in names_ for source in _names(given_, code))
+    return pairs
 
 
-def _names(node: ast.AST, code: CodeType) -> list[Name]:
+def names_of(node: ast.AST, code: CodeType) -> list[Name]:
     """Of the objects that this may be, or be a part of."""
     match node:
         case ast.Name(name):
             return [(code, name)]
         case ast.Call(ast.Attribute(whole, name)) if name in _PARTS:
-            return [(None, name), *_names(whole, code)]
+            return [(None, name), *names_of(whole, code)]
         case ast.Attribute(_, name) | ast.Call(ast.Name(name) | ast.Attribute(_, name)):
             return [(None, name)]
         case ast.Subscript(_, ast.Slice(), ast.Load()):
             return []
         case ast.Subscript(whole) | ast.Await(whole) | ast.NamedExpr(_, whole):
-            return _names(whole, code)
+            return names_of(whole, code)
         case ast.IfExp(_, first, second):
-            return [*_names(first, code), *_names(second, code)]
+            return [*names_of(first, code), *names_of(second, code)]
         case ast.BoolOp(_, parts) | ast.Tuple(parts):
-            return [name for part in parts for name in _names(part, code)]
+            return [name for part in parts for name in names_of(part, code)]
     return []

@@ -187,6 +187,7 @@ def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object) -
             hold(work, team)
     else:
         unseen.refuse()
+    unseen.refuse_kept_answers()
     with _lock:
         _checked.add(team.plain)
         for holder, key in unseen.awaited if _backlogs.is_open else ():

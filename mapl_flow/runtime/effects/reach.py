@@ -7,7 +7,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.own_code import is_users_file
 
 MOST_OBJECTS, MOST_OF_ONE = 20_000, 1000
 _HOLD_NOTHING = (str, float, int, bytes)

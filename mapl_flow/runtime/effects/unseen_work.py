@@ -11,6 +11,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.effects.changes import Change
 from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
+from mapl_flow.runtime.effects.kept_answers import kept_answers
 from mapl_flow.runtime.effects.polling_code import Polling, polling_in
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
@@ -66,6 +67,16 @@ class UnseenWork:
         for code, name in buffers(self._codes, lambda: self._graph):
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in self._changes):
                 self._refuse(name, code.co_name, "empties in a later run")
+
+    def refuse_kept_answers(self) -> None:
+        for code, name in kept_answers(self._graph) if self._codes else ():
+            if (user := code.co_name) not in self._team.safe_nodes:
+                raise InputError(
+                    f'"{user}" keeps a model\'s answers in "{name}" for later runs. A replay or an '
+                    "evaluation would take those of another version, and leave its own for live runs. Use it "
+                    "only if is_live(), or keep them in the graph's state. Or, if that is harmless, "
+                    f'list "{user}": {line_to_paste("safe_nodes", user, self._team.safe_nodes)}'
+                )
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
         if user not in self._team.safe_nodes:

@@ -67,10 +67,11 @@ class Usage:
     def named(self, names: Iterable[tuple[CodeType, str]]) -> set[int]:
         """The containers and events that a variable of that function's stands for, or an attribute."""
         keys = (key for code, name in names for key in ((code, name), (None, name)))
-        values = (value for key in keys for _, value in self._values.get(key, ()))
-        return {
-            id(one) for one in values if issubclass(type(one), (*_CONTAINERS, threading.Event, asyncio.Event))
-        }
+        kinds = (*_CONTAINERS, threading.Event, asyncio.Event)
+        return {id(one) for one in self.values_of(keys) if issubclass(type(one), kinds)}
+
+    def values_of(self, names: Iterable[Name]) -> list[Any]:
+        return [value for name in names for _, value in self._values.get(name, ())]
 
     def changed(self, codes: Collection[CodeType]) -> Iterator[tuple[Thing, str, Change]]:
         """By these of its functions. Each comes with its name."""

@@ -1,7 +1,9 @@
 """What a worker's code says of it: whether it can have an effect, and what it takes all its work from."""
 
 import ast
+import asyncio
 import re
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from queue import Queue
 from types import CodeType
@@ -12,13 +14,14 @@ from mapl_flow.runtime.effects.code_values import Names, Work, calls_from, funct
 from mapl_flow.runtime.effects.polling_code import taken_from
 from mapl_flow.runtime.effects.usage import Usage, containers_in
 
-# All that a cache's cleaner calls, a thread that logs some figures, or a function that closes a client.
+# All that a cache's cleaner calls, a thread that logs some figures, or a handler that reloads or shuts down.
 _OF_CONTAINERS = ("append", "pop", "popleft", "popitem", "clear", "remove", "discard")
 _HARMLESS = re.compile(
     r"get|items|keys|values|copy|next|iter|is_\w+|\w*expired|collect|a?close|shutdown|dispose"
     r"|list|tuple|dict|str|int|float|len|range|sorted|min|max|sum|mean|median|round|any|all|enumerate|zip"
     r"|format|dumps|join|split|strip|lower|upper|startswith|endswith|isoformat|strftime"
     r"|sleep|wait|acquire|release|Timer|start|time|monotonic|now|utcnow|timedelta|total_seconds"
+    r"|Path|read_text|loads|exit|SystemExit|KeyboardInterrupt"
     r"|print|getLogger|debug|info|warning|error|exception"
 )
 
@@ -41,6 +44,8 @@ def _is_harmless(call: ast.Call, names: Names) -> bool:
         return True
     if isinstance(call.func, ast.Attribute) and call.func.attr in _OF_CONTAINERS:
         return (owner := value_of(call.func.value, names)) is None or bool(list(containers_in([owner])))
+    if isinstance(call.func, ast.Attribute) and call.func.attr in ("set", "update"):
+        return type(value_of(call.func.value, names)) in (dict, threading.Event, asyncio.Event)
     return bool(_HARMLESS.fullmatch(last_name(call.func))) and all(one.arg != "file" for one in call.keywords)
 
 

@@ -19,7 +19,7 @@ from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from mapl_flow.core.process.code_text import parsed, text_of
-from mapl_flow.core.process.fingerprints import is_users_file
+from mapl_flow.core.process.own_code import is_users_file
 from mapl_flow.runtime.effects.callers import is_apps, module_of
 from mapl_flow.runtime.effects.code_values import (
     Names,

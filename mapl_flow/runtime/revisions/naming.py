@@ -85,8 +85,8 @@ class Namer(Scope):
 
 def namers_of(callbacks: Any = None) -> list[Namer]:
     """Outermost first. A thread keeps its run's version after that has ended."""
-    found = handlers_of(Namer, callbacks)
-    if not found and (origin := thread_origin.get()) and not handlers_of(TeamScope, callbacks):
+    found, origin = handlers_of(Namer, callbacks), thread_origin.get()
+    if not found and origin and origin.teams and not handlers_of(TeamScope, callbacks):
         found = [one for one in origin.callbacks.handlers if isinstance(one, Namer)]
     return sorted(found, key=lambda one: one.order)
 
