@@ -265,6 +265,7 @@ def test_a_graph_that_keeps_answers_for_later_runs_is_refused(work, name, app, s
     [
         "history.append(answer); print(history); len(history)",
         "if is_live(): answer = orders.setdefault(1, answer)",
+        "history.append(answer); answer = history.pop()",
         "orders[1] = orders.get(1, 0) + len(answer.text)",
         "orders[1] = orders.get(1) or answer.usage_metadata",
         "orders[1] = orders.get(1) or search.invoke('x')",

@@ -14,6 +14,7 @@ from mapl_flow.runtime.effects.worker_code import drained
 _ASKING = ("invoke", "ainvoke", "batch", "abatch", "completion", "acompletion")
 _OF_AN_SDK = ("completions", "messages", "responses")
 _STORING = (*ADDING, "setdefault", "update")
+_TAKING = ("pop", "popleft")
 # What goes through these reaches no later answer.
 _NO_ANSWER = ("len", "print", "debug", "info", "usage", "usage_metadata", "response_metadata")
 
@@ -85,11 +86,12 @@ def _shared_names(place: ast.AST, code: CodeType, nodes: list[ast.AST]) -> Itera
 
 
 def _read_by(graph: Usage, name: str) -> set[int]:
-    """What that name stands for where the graph uses it, other than to store or to count."""
+    """What that name stands for where the graph uses it, other than to store, to count or to take out."""
     readers = []
     for code, nodes in graph.nodes.items():
         writes = (one for one in nodes if last_name(getattr(one, "func", one)) != "setdefault")
         aside = {part for node in writes for place, _ in _stored_by(node) for part in ast.walk(place)}
+        aside |= {one.value for one in nodes if isinstance(one, ast.Attribute) and one.attr in _TAKING}
         used = set(_parts(nodes[0]) if nodes else ()).intersection(nodes) - aside
         readers += [(code, name)] * (name in map(last_name, used))
     return graph.named(readers)
