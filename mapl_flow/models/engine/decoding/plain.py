@@ -1,7 +1,7 @@
 """The plain path: transformers' `generate` and padded batches. It works for any architecture."""
 
 from collections.abc import Collection, Generator, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.decoding.draws import Row, draw
 from mapl_flow.models.engine.number_lists import restricted
 from mapl_flow.models.engine.requests import Example, Request
+from mapl_flow.models.engine.scoring.attention import without_cudnn
 from mapl_flow.models.engine.scoring.families import longest_in_company, shares_prompts
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
@@ -45,9 +46,10 @@ class PlainPath:
         for own in grouped((kind(row.request), row) for row in rows).values():
             for batch in _batches([row.most_tokens for row in own], self._batch_tokens, self._longest):
                 if live := [own[i] for i in batch if not own[i].done]:
-                    cache = self._shared_start(live)
-                    with self._adapters_of(live):
-                        self._generate(live, cache)
+                    with nullcontext() if as_peft else without_cudnn(self._model.device):
+                        cache = self._shared_start(live)
+                        with self._adapters_of(live):
+                            self._generate(live, cache)
 
     def _adapters_of(self, rows: Sequence[Row]) -> AbstractContextManager[None]:
         adapters = [row.request.adapter for row in rows]
@@ -135,7 +137,8 @@ class PlainPath:
     ) -> Iterator[dict[str, Any]]:
         """The backward pass belongs within it, as that may compute the layers again."""
         ids, mask = self._pad_left(sequences)
-        with self._adapted.using(adapter, as_peft=True), self._recomputing.if_needed(ids.numel()):
+        recomputing = self._recomputing.if_needed(ids.numel())
+        with self._adapted.using(adapter, as_peft=True), recomputing, without_cudnn(ids.device):
             yield {
                 "input_ids": ids,
                 "attention_mask": mask,

@@ -5,11 +5,13 @@ and `StepLayout` while decoding.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from mapl_flow.models.engine.scoring import flash
@@ -75,6 +77,12 @@ def attend(
     rule = Rule(module.layer_idx, scaling, sliding_window, sinks, softcap)
     output = layout.attend(rule, query.to(dtype), key.to(dtype), value.to(dtype))
     return output.transpose(1, 2).to(query.dtype), None
+
+
+def without_cudnn(device: torch.device) -> AbstractContextManager[object]:
+    """cuDNN builds a plan for every new shape, and here the shapes change with each step or block."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
 
 
 def soft_capped(values: Tensor, cap: float | None) -> Tensor:

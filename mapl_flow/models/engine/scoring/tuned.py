@@ -1,25 +1,28 @@
 """The tuned path's forward pass, and its scoring of packed examples."""
 
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mapl_flow.models.engine.number_lists import restricted
 from mapl_flow.models.engine.requests import Example
-from mapl_flow.models.engine.scoring.attention import ATTENTION, Layout, TreeLayout, attend, soft_capped
+from mapl_flow.models.engine.scoring.attention import (
+    ATTENTION,
+    Layout,
+    TreeLayout,
+    attend,
+    soft_capped,
+    without_cudnn,
+)
 from mapl_flow.models.engine.scoring.packing import Pack, pack
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.weights.kernels import Kernels
 from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
 from mapl_flow.models.engine.weights.memory import total_bytes
 from mapl_flow.models.engine.weights.sizes import Shape, cache_budget, logit_rows
-
-# Not cuDNN, which builds a plan for every new shape. Here the shapes change with each block.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TunedPath:
@@ -132,7 +135,7 @@ class TunedPath:
     def _own_code(self) -> Iterator[None]:
         before, self._config._attn_implementation = self._config._attn_implementation, ATTENTION  # noqa: SLF001
         try:
-            with self._kernels.on(), sdpa_kernel(_KERNELS) if self.device.type == "cuda" else nullcontext():
+            with self._kernels.on(), without_cudnn(self.device):
                 yield
         finally:
             self._config._attn_implementation = before  # noqa: SLF001
