@@ -30,6 +30,8 @@ from tiny_models import save_tiny_model
 
 # Tests import PEFT before they load a model.
 ask_only_for_files()
+# Many tests compare weights bit for bit, which a GPU does not repeat.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Each HTTP client would spend 40 ms on reading the same certificates.
