@@ -26,6 +26,10 @@ _ESCAPED = r"(?<=\\[nrt]...)|(?<=%[0-9A-F]{2}...)"
 _FORMS = {
     "sk-": re.compile(rf"sk-(?:(?<![\w-]sk-)|{_ESCAPED})(?=[\w-]*\d)[\w-]{{20,}}", re.ASCII),
     "hf_": re.compile(rf"hf_(?:(?<!\whf_)|{_ESCAPED})[A-Za-z0-9]{{30,}}", re.ASCII),
+    "gh": re.compile(rf"gh[pousr](?:(?<!\wgh.)|{_ESCAPED})_[A-Za-z0-9]{{36,}}", re.ASCII),
+    "github_pat_": re.compile(r"github_pat_\w{60,}", re.ASCII),
+    "sk_live_": re.compile(r"sk_live_[A-Za-z0-9]{24,}"),
+    "rk_live_": re.compile(r"rk_live_[A-Za-z0-9]{24,}"),
     # Its length is fixed, so in the middle of a longer word it is no key.
     "AIza": re.compile(r"AIza(?!(?<=[\w+/-]AIza)[\w-]{35}[A-Za-z0-9])[\w-]{35}", re.ASCII),
 }
@@ -60,7 +64,9 @@ _ABOUT_A_FIELD = re.compile(
     r"(?i:string|required|optional|missing|invalid|incorrect|redacted)|[A-Z]+(_[A-Z]+)+"
 )
 _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
-_PLACEHOLDER = re.compile(r"(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$\w+|%s|\$?[{<\[].*[}>\]]")
+_PLACEHOLDER = re.compile(
+    r"\$?(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$[A-Z_][A-Z\d_]*|%s|\$?[{<\[].*[}>\]]"
+)
 
 # A message is not training data, so more can go from it than is surely a secret.
 # Over HTTP, a user's name with no password is a token.
@@ -185,8 +191,10 @@ def hide(text: str, secrets: Iterable[str]) -> str:
 
 def _if_secret(field: re.Match[str]) -> str:
     start, name, value = field.groups()
-    is_secret = names_a_key(name) and not (_PLACEHOLDER.fullmatch(value) or _ABOUT_A_FIELD.fullmatch(value))
-    return start + HIDDEN if is_secret else field[0]
+    if not names_a_key(name):
+        return field[0]
+    may_stay = _PLACEHOLDER.fullmatch(value) or _ABOUT_A_FIELD.fullmatch(value)
+    return field[0] if may_stay and not any(map(str.isdigit, value)) else start + HIDDEN
 
 
 def _hide_outside_base64(form: re.Pattern[str], text: str) -> str:

@@ -69,11 +69,23 @@ def kept(folder=".mapl-flow"):
         f'{{"api_key": "{MARK}-key"}}',
         f'{{"user":"ann","access_token":"ya29.{MARK}"}}',
         f"{{'db_password': '{MARK}!'}}",
+        f"postgresql://app:$uper{MARK}@db/shop",
     ],
 )
 def test_a_secrets_form_is_hidden_in_any_text(text):
     clean = hide(text, ())
     assert MARK not in clean and hide(clean, ()) == clean and MARK not in hide_in_message(text)
+
+
+@pytest.mark.parametrize("value", ["$uper123", "$uperSecret", "{a9!x7Q}", "$ECRET123"])
+def test_a_password_that_looks_like_a_placeholder_is_hidden(value):
+    assert hide(f'{{"password": "{value}"}}', ()) == '{"password": "[key]"}'
+
+
+@pytest.mark.parametrize("start", ["ghp_", "ghs_", f"github_pat_{'a' * 22}_", "sk_live_", "rk_live_"])
+def test_githubs_and_stripes_keys_are_hidden_by_their_form(start):
+    assert hide(f"Use {start}{'aB3' * 20}.", ()) == "Use [key]."
+    assert hide(f"It starts with {start}.", ()) == f"It starts with {start}."
 
 
 def test_a_fields_secret_needs_no_digit():
