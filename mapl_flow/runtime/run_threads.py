@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
-from mapl_flow.core.process.own_code import is_users_file
+from mapl_flow.core.process.own_code import is_users_module
 from mapl_flow.core.variables import carried, carrying
 from mapl_flow.runtime.background import active_background
 from mapl_flow.runtime.job_scope import active_job, before_asking, job_of
@@ -150,9 +150,8 @@ def guarded_threads() -> set[threading.Thread]:
     def may_run_app(thread: threading.Thread) -> bool:
         package = (module := _home_of(thread)).partition(".")[0]
         runs_others = package in sys.stdlib_module_names or package.startswith(("lang", "mapl_flow"))
-        return (
-            runs_others or not getattr(sys.modules.get(module), "__file__", None) or _runs_apps_code(thread)
-        )
+        has_file = getattr(sys.modules.get(module), "__file__", None)
+        return runs_others or not has_file or is_users_module(module)
 
     return {thread for thread in threading.enumerate() if thread in _guarded and may_run_app(thread)}
 
@@ -318,17 +317,12 @@ def _served(queue: Hashable, sender: _Membership | None) -> _Membership | None:
     if joined and joined.origin and not joined.origin.is_guarded:
         # It may only be reading a stream. So a server's thread stays out, and the app's leaves at the end.
         visit = replace(joined, origin=replace(joined.origin, teams=()))
-        joined = visit if _runs_apps_code(thread) else None
+        joined = visit if is_users_module(_home_of(thread)) else None
     if queue in _this.works_for:
         return joined or _Membership()
     if not joined or thread is threading.main_thread() or _serves_the_process(thread):
         return None
     return joined if _this.works_for or not _Membership.here().origin else None
-
-
-def _runs_apps_code(thread: threading.Thread) -> bool:
-    file = getattr(sys.modules.get(module := _home_of(thread)), "__file__", None)
-    return is_users_file(module.partition(".")[0], file or "")
 
 
 def _module_of(work: Any) -> str:

@@ -33,7 +33,9 @@ def tools_of(graph: Graph) -> list[BaseTool]:
 
 def note_apps_code(graph: Graph, *functions: Any) -> None:
     """What defines its nodes is the app, installed or not. Where it has none of its own, its tools say."""
-    runnables = list(_nodes_in(graph))
+    graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, Pregel))]
+    nodes = (node.bound for one in graphs for node in one.nodes.values())
+    runnables = [step for node in nodes for step in getattr(node, "steps", [node])]
     tools = [tool for one in runnables for tool in getattr(one, "tools_by_name", {}).values()]
     for holders in (runnables, tools):
         held = (vars(one).get(name) for one in holders for name in ("func", "afunc", "coroutine"))
@@ -42,14 +44,6 @@ def note_apps_code(graph: Graph, *functions: Any) -> None:
             count_as_app(function.__code__.co_filename)
         if any(_is_users(function.__globals__) for function in found):
             return
-
-
-def _nodes_in(graph: Any) -> Iterator[Any]:
-    for node in graph.nodes.values():
-        yield from getattr(node.bound, "steps", [node.bound])
-        for inner in node.subgraphs:
-            if isinstance(inner, Pregel):
-                yield from _nodes_in(inner)
 
 
 def _function_behind(value: Any) -> FunctionType | None:

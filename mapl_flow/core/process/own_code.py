@@ -28,6 +28,10 @@ def is_users_file(top: str, file: str, package: str = "") -> bool:
     return not file.startswith(sysconfig.get_path("stdlib") + os.sep)
 
 
+def is_users_module(name: str) -> bool:
+    return is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")
+
+
 def count_as_app(file: str) -> None:
     """An app may be installed as any library is. Its whole package is then the user's."""
     installed = _installed_as(file)

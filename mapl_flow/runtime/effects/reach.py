@@ -7,7 +7,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.core.process.own_code import is_users_file
+from mapl_flow.core.process.own_code import is_users_file, is_users_module
 
 MOST_OBJECTS, MOST_OF_ONE = 20_000, 1000
 _HOLD_NOTHING = (str, float, int, bytes)
@@ -50,4 +50,4 @@ def is_a_librarys(value: Any) -> bool:
     if not issubclass(type(value), type | ModuleType):
         return False
     name = str(value.__module__ if isinstance(value, type) else value.__name__)
-    return not is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")
+    return not is_users_module(name)
