@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 HIDDEN = "[key]"
 
 _NAME = re.compile(
-    r"api.?key|(secret|access|private|subscription).?key|client.?secret|passw(or)?d$"
+    r"api.?key|(secret|access|private|subscription).?key|client.?secret|pass(w(or)?d|.?phrase)$"
     r"|(access|auth|api|bearer|refresh|session|hf|hub|azure.?ad).?token$"
     r"|(^|^proxy-|header\.)authorization$|header\.(set.)?cookie$",
     re.IGNORECASE,
@@ -58,10 +58,17 @@ _NAMED_PASSWORD = re.compile(
 )
 _TOKEN = re.compile(r"(Bearer |[?&](?:access_)?token=)(?=[\w.~+/=%-]*\d)([\w.~+/=%-]{16,})")
 # A field of JSON or of a printed dict, such as a tool's result. Its name decides.
-_FIELD = re.compile(r"""(["']([\w.-]{1,64}+)["']: ?["'])([^\s"'\\]{6,}+)(?=["'])""")
+# Its quotes are escaped where it is within another JSON text.
+_FIELD = re.compile(r"""["']([\w.-]{1,64}+)(\\*+)["'] ?: ?\2(["'])""")
 # What a schema or a form's error says of such a field.
 _ABOUT_A_FIELD = re.compile(
-    r"(?i:string|required|optional|missing|invalid|incorrect|redacted)|[A-Z]+(_[A-Z]+)+"
+    r"(?i:str(ing)?|text|required|optional|missing|invalid|incorrect|redacted|none|null|n/a|\.+| +)"
+    r"|[A-Z]+(_[A-Z]+)+"
+)
+_A_SENTENCE_ABOUT_IT = re.compile(
+    r"(?i)^(the|your|enter|wrong|invalid|incorrect) ([\w']+ ){0,2}(pass(word|phrase)|key|token)\b"
+    r"|\d characters|\bmust (be|not|have|contain|include|match)\b|\bis (required|invalid|incorrect|missing)\b"
+    r"|\btoo (short|long|weak|common)\b|(not|n't) (match|be (blank|empty|null))\b"
 )
 _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
 _PLACEHOLDER = re.compile(
@@ -184,17 +191,33 @@ def hide(text: str, secrets: Iterable[str]) -> str:
     for mark, pattern in _AFTER.items():
         if mark in text:
             text = pattern.sub(_unless_placeholder, text)
-    if '":' in text or "':" in text:
-        text = _FIELD.sub(_if_secret, text)
-    return text
+    return _hide_fields(text) if '":' in text or "':" in text else text
 
 
-def _if_secret(field: re.Match[str]) -> str:
-    start, name, value = field.groups()
-    if not names_a_key(name):
-        return field[0]
-    may_stay = _PLACEHOLDER.fullmatch(value) or _ABOUT_A_FIELD.fullmatch(value)
-    return field[0] if may_stay and not any(map(str.isdigit, value)) else start + HIDDEN
+def _hide_fields(text: str) -> str:
+    parts, done = [], 0
+    for field in _FIELD.finditer(text):
+        name, escape, quote_mark = field.groups()
+        if field.start() >= done and names_a_key(name):
+            value = _value_before(escape, quote_mark).match(text, field.end())
+            if value and _is_secret(value[0]):
+                parts += [text[done : value.start()], HIDDEN]
+                done = value.end()
+    return "".join([*parts, text[done:]])
+
+
+@lru_cache(maxsize=16)
+def _value_before(escape: str, quote_mark: str) -> re.Pattern[str]:
+    """Each level of JSON doubles the backslashes of the one within."""
+    slashes = re.escape(escape)
+    within = rf"[^\\\n{quote_mark}]|{slashes}\\(?:{slashes}[\\{quote_mark}]|[^\\\n])|\\+[^\\\n{quote_mark}]"
+    return re.compile(rf"(?:{within})++(?={slashes}{quote_mark})")
+
+
+def _is_secret(value: str) -> bool:
+    if _PLACEHOLDER.fullmatch(value) or _ABOUT_A_FIELD.fullmatch(value):
+        return any(map(str.isdigit, value))
+    return not _A_SENTENCE_ABOUT_IT.search(value)
 
 
 def _hide_outside_base64(form: re.Pattern[str], text: str) -> str:

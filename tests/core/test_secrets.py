@@ -88,6 +88,18 @@ def test_githubs_and_stripes_keys_are_hidden_by_their_form(start):
     assert hide(f"It starts with {start}.", ()) == f"It starts with {start}."
 
 
+@pytest.mark.parametrize(
+    "value", ["correct horse battery staple", "my secret key", "it's me", 'a "b" c', "a\\b\\", "1234", "pässwört", "a\nb"]
+)
+@pytest.mark.parametrize("name", ["password", "ssh_passphrase"])
+def test_a_fields_secret_goes_whole_however_the_text_was_written(name, value):
+    for write in (json.dumps, lambda one: json.dumps({"result": json.dumps(one)}), repr):
+        given, wanted = ({name: one, "user": "ann"} for one in (value, "[key]"))
+        assert hide(write(given), ()).replace('"[key]"', "'[key]'") == write(wanted).replace(
+            '"[key]"', "'[key]'"
+        )
+
+
 def test_a_fields_secret_needs_no_digit():
     found = '{"password": "sunshine", "client_secret": "abcdefGHIJKL", "user": "annabel"}'
     assert hide(found, ()) == '{"password": "[key]", "client_secret": "[key]", "user": "annabel"}'
@@ -114,6 +126,7 @@ def test_a_message_loses_more(text):
         "postgresql://user:password@localhost/db, mysql://u:${DB_PASSWORD}@h/db or amqp://u:<password>@h",
         "postgresql://app:***@db/shop",
         '{"password": "string", "api_key": "The key of 1 user", "next_page_token": "abc123"}',
+        '{"password": "Must be at least 8 characters", "old_password": "This field is required."}',
         '{"password": "required", "api_key": "YOUR_API_KEY", "access_token": "<token>"}',
         "http://localhost:8000/@ann, http://localhost:8000?to=ann@mail.test and https://blog.test/@ann",
         "I forgot my password: where is the key? Bearer bonds. reward.py:length@0a1b2c",
