@@ -113,6 +113,7 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.started_in: ThreadOrigin | None = None
         self.leave: Callable[[], None] = lambda: None
+        self.made: WeakSet[Hashable] = WeakSet()
         self.takes_from: WeakSet[Hashable] = WeakSet()
         self.works_for: WeakSet[Hashable] = WeakSet()
 
@@ -133,7 +134,7 @@ def follow_threads() -> None:
     }
     # Not `get`, in which a worker may be waiting already. Nor `LifoQueue`, as connection pools are stacks.
     for kind in (Queue, PriorityQueue):
-        wrappers |= {(kind, "_put"): _put, (kind, "_get"): _get}
+        wrappers |= {(kind, "_init"): _init, (kind, "_put"): _put, (kind, "_get"): _get}
     wrap_methods(wrappers)
 
 
@@ -248,6 +249,12 @@ def _hand_over(original: Method, owner: Any, /, *arguments: Any, **options: Any)
     return original(owner, *positional, **{key: handed(key, one) for key, one in options.items()})
 
 
+def _init(original: Method, queue: Queue[Any], most: int) -> None:
+    original(queue, most)
+    if isinstance(queue, Hashable):
+        _this.made.add(queue)
+
+
 def _put(original: Method, queue: Queue[Any], item: Any) -> None:
     """The queue holds its lock around this, and around `_get`."""
     original(queue, item)
@@ -315,9 +322,11 @@ def _served(queue: Hashable, sender: _Membership | None) -> _Membership | None:
         return sender if sum(map(bool, signs)) >= 2 else None
     thread, joined = threading.current_thread(), sender if sender and sender.origin else None
     if joined and joined.origin and not joined.origin.is_guarded:
-        # It may only be reading a stream. So a server's thread stays out, and the app's leaves at the end.
-        visit = replace(joined, origin=replace(joined.origin, teams=()))
-        joined = visit if is_users_module(_home_of(thread)) else None
+        # A server's thread is no worker, and one that made the queue may only be reading a run's stream.
+        if not is_users_module(_home_of(thread)):
+            joined = None
+        elif queue in _this.made:
+            joined = replace(joined, origin=replace(joined.origin, teams=()))
     if queue in _this.works_for:
         return joined or _Membership()
     if not joined or thread is threading.main_thread() or _serves_the_process(thread):

@@ -158,24 +158,46 @@ def test_settings_reach_one_agent_are_logged_and_replay_for_free(app, provider, 
     assert (again.status, again.drift, again.output, len(provider.requests)) == ("ok", (), run.output, 4)
 
 
-def test_a_worker_from_before_any_run_answers_at_a_live_runs_version_until_that_ends(app, provider, store):
+def test_a_worker_from_before_any_run_answers_at_the_version_of_its_item(app, provider, store):
     asked, answers, ended = Queue(), Queue(), threading.Event()
 
     def serve():
-        for _ in range(2):
+        for _ in range(3):
             answers.put(app.llm.invoke(asked.get(timeout=30)).text)
+        item = asked.get(timeout=30)
         ended.wait(30)
-        app.llm.invoke(ASKED)
+        app.llm.invoke(item)
+        app.llm.invoke(asked.get(timeout=30))
 
     (worker := threading.Thread(target=serve)).start()
     team = released(graph_of(billing=lambda: asked.put(ASKED) or answers.get(timeout=30)), billing=SETTINGS)
     team.invoke("hello there")
     run = run_of(team, store)
+    asked.put(ASKED)
+    Team(graph_of(billing=lambda: asked.put(ASKED) or "")).invoke("and do not wait")
     ended.set()
+    asked.put(ASKED)
     worker.join()
 
-    assert [request["messages"] for request in provider.requests] == [REVISED, REVISED, ASKED]
+    assert [one["messages"] for one in provider.requests] == [REVISED, REVISED, ASKED, REVISED, ASKED]
     assert (run.version, [(call.agent, call.version) for call in run.calls]) == ("v1", [("billing", "v1")])
+
+
+def test_a_thread_that_only_reads_a_runs_stream_does_not_keep_its_version(app, provider):
+    streams = []
+    team = released(graph_of(billing=lambda: streams[0].put("Hi") or ""), billing=SETTINGS)
+
+    def request():
+        streams.append(Queue())
+        (run := threading.Thread(target=team.invoke, args=["hello"])).start()
+        streams[0].get(timeout=30)
+        run.join()
+        app.llm.invoke(ASKED)
+
+    (reader := threading.Thread(target=request)).start()
+    reader.join()
+
+    assert [request["messages"] for request in provider.requests] == [ASKED]
 
 
 def test_anthropics_cache_marks_stay_and_an_example_with_a_tool_call_is_text(app, provider):
