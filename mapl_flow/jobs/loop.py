@@ -14,12 +14,14 @@ from mapl_flow.core.errors import AccessError, InputError, UnreachableError
 from mapl_flow.core.process.threads import DaemonThreads
 from mapl_flow.core.records import FINISHED, Feedback, Run
 from mapl_flow.core.redaction import Redact
+from mapl_flow.core.variables import holding
 from mapl_flow.jobs.attempt import Attempt, Ended, Ends
 from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, missing, score
 from mapl_flow.rewards.names import in_use
 from mapl_flow.runtime.background import POLL_SECONDS, Background, active_background
 from mapl_flow.runtime.effects.pollers import end_job
+from mapl_flow.runtime.job_scope import job_starter
 from mapl_flow.runtime.record import detached_context
 from mapl_flow.store import Store
 
@@ -61,7 +63,9 @@ class LocalJob:
 
     def runs(self, attempts: Iterable[Attempt], concurrency: int) -> Ends:
         # A model that a reward calls makes no run, and belongs to no graph that started the job.
-        main = self._dispatcher.create_task(self._run_all(attempts, concurrency), context=detached_context())
+        with holding(job_starter, job_starter.get() or threading.current_thread()):
+            context = detached_context()
+        main = self._dispatcher.create_task(self._run_all(attempts, concurrency), context=context)
         thread = threading.Thread(target=self._serve, args=(main,), name="mapl-flow-job", daemon=True)
         thread.start()
         try:

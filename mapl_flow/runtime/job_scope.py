@@ -55,6 +55,8 @@ held_code: dict[int, tuple[CodeType, Sandbox]] = {}
 # In the tasks and pools' work that such a worker starts.
 held_work: ContextVar[Sandbox | None] = ContextVar("mapl_flow_held_work", default=None)
 carried.append(held_work)
+# The thread that waits for the job, also within its rewards.
+job_starter: ContextVar[threading.Thread | None] = ContextVar("job_starter", default=None)
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:
@@ -85,12 +87,17 @@ class LiveRuns:
 
     last_began = 0.0
     on_begin: ClassVar[Callable[[], object] | None] = None
+    # Called for one that the main thread does not wait for, and so may go on beside that thread's job.
+    on_begin_aside: ClassVar[Callable[[], object] | None] = None
 
     @classmethod
     def note_run(cls, callbacks: Any = None) -> None:
         if not sandbox_of(callbacks):
             cls.last_began = time.monotonic()
             if on_begin := cls.on_begin:
+                on_begin()
+            is_aside = (job_starter.get() or threading.current_thread()) is not threading.main_thread()
+            if is_aside and (on_begin := cls.on_begin_aside):
                 on_begin()
 
 

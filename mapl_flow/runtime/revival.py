@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.core.process.own_code import is_users_file
+from mapl_flow.core.process.own_code import is_apps_code
 from mapl_flow.runtime.background import POLL_SECONDS
 from mapl_flow.runtime.scopes import thread_origin
 
@@ -62,7 +62,7 @@ class _Reviver:
 
 def _repeats(thread: threading.Thread) -> bool:
     found = ((str(one.f_globals.get("__name__")), one.f_code) for one, _ in walk_tb(sys.exc_info()[2]))
-    own = (code for module, code in found if is_users_file(module.partition(".")[0], code.co_filename))
+    own = (code for module, code in found if is_apps_code(module, code))
     nodes = (node for code in own for node in text_of(code).nodes())
     return isinstance(thread, threading.Timer) or any(isinstance(node, _LOOPS) for node in nodes)
 

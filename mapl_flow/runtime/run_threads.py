@@ -323,10 +323,9 @@ def _served(queue: Hashable, sender: _Membership | None) -> _Membership | None:
     thread, joined = threading.current_thread(), sender if sender and sender.origin else None
     if joined and joined.origin and not joined.origin.is_guarded:
         # A server's thread is no worker, and one that made the queue may only be reading a run's stream.
-        if not is_users_module(_home_of(thread)):
-            joined = None
-        elif queue in _this.made:
+        if queue in _this.made:
             joined = replace(joined, origin=replace(joined.origin, teams=()))
+        joined = joined if is_users_module(_home_of(thread)) else None
     if queue in _this.works_for:
         return joined or _Membership()
     if not joined or thread is threading.main_thread() or _serves_the_process(thread):

@@ -89,7 +89,17 @@ def test_githubs_and_stripes_keys_are_hidden_by_their_form(start):
 
 
 @pytest.mark.parametrize(
-    "value", ["correct horse battery staple", "my secret key", "it's me", 'a "b" c', "a\\b\\", "1234", "pässwört", "a\nb"]
+    "value",
+    [
+        "correct horse battery staple",
+        "my secret key",
+        "it's me",
+        'a "b" c',
+        "a\\b\\",
+        "1234",
+        "pässwört",
+        "a\nb",
+    ],
 )
 @pytest.mark.parametrize("name", ["password", "ssh_passphrase"])
 def test_a_fields_secret_goes_whole_however_the_text_was_written(name, value):

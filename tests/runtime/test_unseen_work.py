@@ -205,15 +205,17 @@ def app(provider, store, monkeypatch):
 
 @pytest.mark.parametrize("place", ["site-packages", "target"])
 def test_an_app_that_is_installed_is_read_as_any_other(place, provider, store, monkeypatch):
-    (folder := Path(place).resolve() / "shop").mkdir(parents=True)
-    (folder.parent / "shop-1.dist-info").mkdir()
-    (folder.parent / "shop-1.dist-info" / "RECORD").write_text("shop/__init__.py,,\nshop/desk.py,,\n")
+    (folder := Path(place).resolve() / "installed_shop").mkdir(parents=True)
+    (folder.parent / "installed_shop-1.dist-info").mkdir()
+    (folder.parent / "installed_shop-1.dist-info" / "RECORD").write_text(
+        "installed_shop/__init__.py,,\ninstalled_shop/desk.py,,\n"
+    )
     (folder / "desk.py").write_text(code_of(KINDS["dict"], "order(1); start()", "", provider.url))
-    (folder / "__init__.py").write_text("from shop.desk import graph")
+    (folder / "__init__.py").write_text("from installed_shop.desk import graph")
     monkeypatch.syspath_prepend(folder.parent)
     monkeypatch.setattr(threading.current_thread(), "stops", [], raising=False)
-    team = Team(__import__("shop").graph, name="t", reward=lambda *_: 1)
-    del sys.modules["shop"], sys.modules["shop.desk"]
+    team = Team(__import__("installed_shop").graph, name="t", reward=lambda *_: 1)
+    del sys.modules["installed_shop"], sys.modules["installed_shop.desk"]
     with pytest.raises(InputError, match="pay_all"):
         evaluate(team, ["x"], store=store)
 
@@ -453,3 +455,42 @@ def test_a_handler_may_shut_down_or_reload(does, is_harmless, app, store):
             assert evaluate(app(KINDS["dict"], "order(1)", at_import), ["x"], store=store).mean == 1
     finally:
         signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+
+
+CHOOSING = """
+import importlib, sys
+def on_order(text): order(text)
+def show_order(text): return text
+Desk.on_order = lambda self, text: order(text)
+Desk.act = lambda self, kind: getattr(self, "on_" + kind)(1)
+start()
+"""
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "globals()[f'on_{answer.text}'](1)",
+        "globals().get(answer.text)(1)",
+        "getattr(desk, answer.text)(1)",
+        "desk.act(answer.text)",
+        "eval(f'on_{answer.text}(1)')",
+        "getattr(sys.modules[__name__], f'on_{answer.text}')(1)",
+        "importlib.import_module(__name__).on_order(1)",
+    ],
+)
+def test_code_that_is_chosen_by_a_name_made_in_the_run_counts(work, app, store):
+    with pytest.raises(InputError, match='which "pay_all" uses'):
+        evaluate(app(KINDS["dict"], work, CHOOSING), ["x"], store=store)
+
+
+@pytest.mark.parametrize("work", ["globals().get(f'show_{answer.text}')", "getattr(answer, answer.type, 1)"])
+def test_not_code_that_the_name_cannot_be_of(work, app, store):
+    assert evaluate(app(KINDS["dict"], work, CHOOSING), ["x"], store=store).mean == 1
+
+
+@pytest.mark.parametrize("work", ["import late_order", "importlib.import_module(f'late_{answer.text}')"])
+def test_a_module_that_may_feed_a_worker_must_be_loaded_first(work, app, store):
+    Path("late_order.py").write_text("from app import orders\ndef order(text): orders[text] = 1")
+    with pytest.raises(InputError, match=r'imports "late_order" only as it runs.*"pay_all"'):
+        evaluate(app(KINDS["dict"], work, CHOOSING), ["x"], store=store)

@@ -8,11 +8,14 @@ import sysconfig
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from types import CodeType
 
 _OURS = ("mapl_flow", "mapl_graphs", "mapl_trainers")
 _FRAMEWORKS = re.compile(r"langchain(_\w+)?|langgraph(_supervisor|_swarm)?|deepagents")
 _IN_SITE = re.compile(r".*[/\\](site|dist)-packages[/\\][^/\\]+")
 _apps: set[Path] = set()
+# Libraries' files that hold a worker which polls. For a run's effects, they count as the app's.
+workers_files: set[str] = set()
 
 
 @lru_cache(maxsize=4096)
@@ -30,6 +33,10 @@ def is_users_file(top: str, file: str, package: str = "") -> bool:
 
 def is_users_module(name: str) -> bool:
     return is_users_file(name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or "")
+
+
+def is_apps_code(module: str, code: CodeType) -> bool:
+    return code.co_filename in workers_files or is_users_file(module.partition(".")[0], code.co_filename)
 
 
 def count_as_app(file: str) -> None:

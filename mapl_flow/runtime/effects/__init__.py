@@ -14,6 +14,7 @@ from mapl_flow.runtime.effects import (
     held,
     hosted_tools,
     native,
+    outboxes,
     pollers,
     web,
 )
@@ -34,7 +35,7 @@ def effect_wrappers() -> Wrappers:
     """A library is wrapped only when the app imports it, which a node may do later."""
     web.watch_requests()
     wrap_once_imported(databases.WRAPPERS | native.WRAPPERS | files.WRAPPERS | clients.WRAPPERS)
-    wrap_once_imported(hosted_tools.WRAPPERS)
+    wrap_once_imported(hosted_tools.WRAPPERS | outboxes.WRAPPERS)
     wrap_once_imported(hand_overs.WRAPPERS | pollers.WRAPPERS)
     wrap_once_imported(held.WRAPPERS)
     sys.addaudithook(_audit)

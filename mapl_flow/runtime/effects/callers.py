@@ -21,7 +21,7 @@ from langchain_core.vectorstores import VectorStore
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
-from mapl_flow.core.process.own_code import is_users_file
+from mapl_flow.core.process.own_code import is_apps_code
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import TRACERS
@@ -126,7 +126,7 @@ def libraries_frames() -> list[FrameType]:
 
 
 def is_apps(frame: FrameType) -> bool:
-    return is_users_file(module_of(frame).partition(".")[0], frame.f_code.co_filename)
+    return is_apps_code(module_of(frame), frame.f_code)
 
 
 def module_of(frame: FrameType) -> str:

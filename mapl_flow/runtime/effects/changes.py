@@ -18,7 +18,7 @@ _FUNCTIONS = ("heappush", "heappushpop", "heapreplace", "heappop", "insort", "in
 _READING = ("len", "print", "bool", "str", "list", "dict", "set", "sorted", "dumps")
 _LITERALS = (ast.List, ast.Tuple, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 # These give a part of their object.
-_PARTS = ("get", "setdefault", "values", "items")
+PARTS = ("get", "setdefault", "values", "items")
 
 
 class Change(Enum):
@@ -180,7 +180,7 @@ def names_of(node: ast.AST, code: CodeType) -> list[Name]:
     match node:
         case ast.Name(name):
             return [(code, name)]
-        case ast.Call(ast.Attribute(whole, name)) if name in _PARTS:
+        case ast.Call(ast.Attribute(whole, name)) if name in PARTS:
             return [(None, name), *names_of(whole, code)]
         case ast.Attribute(_, name) | ast.Call(ast.Name(name) | ast.Attribute(_, name)):
             return [(None, name)]

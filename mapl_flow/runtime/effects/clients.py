@@ -5,7 +5,8 @@ import sys
 from itertools import takewhile
 from typing import Any
 
-from mapl_flow.runtime.effects import databases
+from mapl_flow.core.process.own_code import is_users_module
+from mapl_flow.runtime.effects import databases, native
 from mapl_flow.runtime.effects.callers import (
     MODEL_CLIENTS,
     always,
@@ -15,6 +16,7 @@ from mapl_flow.runtime.effects.callers import (
     libraries_frames,
     module_of,
 )
+from mapl_flow.runtime.run_threads import TRACERS
 from mapl_flow.runtime.wrapping import Method
 
 _MAIL = "send a mail"
@@ -58,6 +60,13 @@ def _is_by_unknown_client() -> bool:
     return bool(packages - _PLUMBING) and not (wakes_a_loop or packages & _KNOWN)
 
 
+def is_unknown_library(module: str) -> bool:
+    """Whether nothing here knows what it does."""
+    package = module.partition(".")[0]
+    is_known = package in _PLUMBING or package in _KNOWN or package in _EXCUSED
+    return not (is_known or package.startswith(("lang", "mapl_")) or is_users_module(module))
+
+
 def _send_by_zmq(original: Method, /, *arguments: Any, **options: Any) -> Any:
     """A notebook prints through it."""
     if guarding() and is_called_by_app(("zmq",)):
@@ -90,16 +99,19 @@ WRAPPERS: dict[str, Method] = {
 }
 
 _PLUMBING = {*sys.stdlib_module_names, "mapl_flow", "langchain_core", "langgraph"}
+
+
+def _packages_in(*keys: str) -> set[str]:
+    return {name.partition(".")[0] for key in keys for name in key.partition(":")[0].split()}
+
+
 # The clients whose writes are judged at a higher level, and those that look up names, log, count or debug.
-_KNOWN = (
-    {
-        name.partition(".")[0]
-        for key in (*WRAPPERS, *databases.WRAPPERS)
-        for name in key.partition(":")[0].split()
-    }
-    - _PLUMBING
-) | {
+_KNOWN = (_packages_in(*WRAPPERS, *databases.WRAPPERS) - _PLUMBING) | {
     *("http", "httpx", "httpx2", "httpcore", "httpcore2", "urllib3", "requests", "smtplib", "ftplib", "amqp"),
     *("dns", "logging", "loguru", "structlog", "statsd", "datadog", "ray", "psycopg_pool"),
     *("debugpy", "_pydevd_bundle", "_pydev_bundle"),
 }
+# With those that write only files, or to a screen.
+_EXCUSED = _packages_in(
+    *TRACERS, *MODEL_CLIENTS, *native.WRAPPERS, "numpy pandas tqdm rich ipykernel IPython"
+)

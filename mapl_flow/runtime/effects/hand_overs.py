@@ -1,7 +1,7 @@
 """Work that would leave the run: for another process, or for a worker that cannot tell whose work it is."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -16,7 +16,7 @@ from mapl_flow.runtime.effects.callers import (
     module_of,
 )
 from mapl_flow.runtime.effects.reach import within_reach
-from mapl_flow.runtime.effects.workers import frames_of_workers
+from mapl_flow.runtime.effects.workers import frames_of_workers, is_taken_unfollowed
 from mapl_flow.runtime.job_scope import sandbox_of
 from mapl_flow.runtime.run_threads import (
     follow,
@@ -43,13 +43,13 @@ EVENTS = dict.fromkeys(
 )
 _TO_A_WORKER = "hand work to a worker outside its run"
 
-_made_within: WeakSet[asyncio.Queue[Any]] = WeakSet()
+_made_within: WeakSet[Any] = WeakSet()
 _borrowed: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
 
 
-def _make_queue(original: Method, queue: asyncio.Queue[Any], /, *arguments: Any, **options: Any) -> None:
+def _make_queue(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> None:
     original(queue, *arguments, **options)
-    if sandbox_of():
+    if sandbox_of() and isinstance(queue, Hashable):
         _made_within.add(queue)
 
 
@@ -62,7 +62,7 @@ def _take(original: Method, queue: Any, /, *arguments: Any, **options: Any) -> A
 
 def _is_work(queue: Any, item: Any) -> bool:
     """A connection is not, nor what a run has taken from a queue and puts back."""
-    if not guarding() or queue in _made_within:
+    if not (guarding() and isinstance(queue, Hashable)) or queue in _made_within:
         return False
     return id(item) not in _borrowed.get(queue, ()) and not is_connection(item)
 
@@ -83,6 +83,12 @@ def _schedule(original: Method, loop: Any, callback: Any, *arguments: Any, **opt
     if is_put and arguments and _is_work(queue, arguments[0]) and is_called_by_app():
         judge(_TO_A_WORKER)
     return original(loop, callback, *arguments, **options)
+
+
+def _put(original: Method, queue: Any, item: Any, *arguments: Any, **options: Any) -> Any:
+    if _is_work(queue, item) and is_called_by_app(("queue",)) and is_taken_unfollowed(queue):
+        judge(f"{_TO_A_WORKER} that has no thread of its own")
+    return original(queue, item, *arguments, **options)
 
 
 def _put_simply(original: Method, queue: Any, item: Any, *arguments: Any, **options: Any) -> Any:
@@ -125,7 +131,8 @@ WRAPPERS: dict[str, Method] = {
     "queue: SimpleQueue: put put_nowait": _put_simply,
     "queue: SimpleQueue: get get_nowait": _take_simply,
     "asyncio: Queue: get_nowait": _take,
-    "asyncio: Queue: __init__": _make_queue,
+    "queue: Queue: put": _put,
+    "asyncio queue: Queue: __init__": _make_queue,
     "asyncio: Queue: put_nowait": _put_async,
     "asyncio: BaseEventLoop: call_soon_threadsafe": _schedule,
 }

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from mapl_flow.core.process.code_text import path_of, text_of
+from mapl_flow.core.process.own_code import workers_files
 from mapl_flow.runtime.effects.changes import ADDING
+from mapl_flow.runtime.effects.clients import is_unknown_library
 from mapl_flow.runtime.effects.code_values import (
     Names,
     Work,
@@ -26,7 +28,7 @@ from mapl_flow.runtime.effects.code_values import (
 from mapl_flow.runtime.effects.reach import is_apps_function
 
 _FILLING = (*ADDING, "add", "update", "setdefault")
-_TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
+TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 THREADS = ("Thread", "Timer")
 _SIGNALS = (threading.Event, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 
@@ -47,7 +49,16 @@ class Polling(NamedTuple):
 
 
 def polling_of(thread: threading.Thread) -> Polling | None:
-    return polling_in(*work_of(thread))
+    """A library's file is read as the app's from now on, if the thread takes work from something there."""
+    work = work_of(thread)
+    code = getattr(work[0], "__code__", None)
+    if not code or code.co_filename in workers_files or not is_unknown_library(str(work[0].__module__)):
+        return polling_in(*work)
+    workers_files.add(code.co_filename)
+    if (polling := polling_in(*work)) and polling.takes:
+        return polling
+    workers_files.discard(code.co_filename)
+    return None
 
 
 def polling_in(*work: Any) -> Polling | None:
@@ -195,12 +206,12 @@ def _if_endless(loop: ast.While, names: Names) -> Callable[[], bool] | None:
 
 def taken_from(node: ast.AST, code: CodeType) -> list[ast.AST]:
     match node:
-        case ast.Attribute(ast.Subscript(items) | items, name) if name in _TAKING:
+        case ast.Attribute(ast.Subscript(items) | items, name) if name in TAKING:
             return [items]
         case ast.Call(called, [items]) if last_name(called) == "heappop":
             return [items]
         case ast.For():
-            return _gone_through(node, _TAKING)
+            return _gone_through(node, TAKING)
         case ast.Subscript(items, _, ast.Del()):
             return [items]
         # As in `batch, self.items = self.items, []`.

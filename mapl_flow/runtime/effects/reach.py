@@ -7,7 +7,8 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.core.process.own_code import is_users_file, is_users_module
+from mapl_flow.core.process.own_code import is_apps_code, is_users_module, workers_files
+from mapl_flow.runtime.effects.chosen_code import modules_chosen_in
 
 MOST_OBJECTS, MOST_OF_ONE = 20_000, 1000
 _HOLD_NOTHING = (str, float, int, bytes)
@@ -27,6 +28,7 @@ def within_reach(starts: list[Any]) -> Iterator[Any]:
             text = text_of(one.__code__)
             found += [*map(one.__globals__.get, text.reads), *(one.__closure__ or ()), one.__defaults__]
             found += [sys.modules.get(name) for level, name in text.imports if not level]
+            found += [*modules_chosen_in(one), *[one.__globals__] * ("globals" in text.reads)]
         elif type(one) is FunctionType:
             # A library's decorator may hold one of the app's.
             found += one.__closure__ or ()
@@ -41,8 +43,7 @@ def held_by(holder: Any) -> list[Any]:
 def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
     if type(value) is not FunctionType:
         return False
-    module = str(value.__globals__.get("__name__")).partition(".")[0]
-    return is_users_file(module, value.__code__.co_filename)
+    return is_apps_code(str(value.__globals__.get("__name__")), value.__code__)
 
 
 def is_a_librarys(value: Any) -> bool:
@@ -50,4 +51,4 @@ def is_a_librarys(value: Any) -> bool:
     if not issubclass(type(value), type | ModuleType):
         return False
     name = str(value.__module__ if isinstance(value, type) else value.__name__)
-    return not is_users_module(name)
+    return not (is_users_module(name) or getattr(sys.modules.get(name), "__file__", None) in workers_files)

@@ -1,9 +1,12 @@
 """The workers for which a graph could leave work in a way of which Python gives no sign."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.embeddings import Embeddings
+from langchain_core.language_models import BaseLanguageModel
 from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 
@@ -11,14 +14,21 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.effects.changes import Change
 from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
-from mapl_flow.runtime.effects.kept_answers import kept_answers
+from mapl_flow.runtime.effects.kept_state import KeptState
+from mapl_flow.runtime.effects.locks import exposed_locks
+from mapl_flow.runtime.effects.outboxes import watch_outboxes
 from mapl_flow.runtime.effects.polling_code import Polling, polling_in
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
+from mapl_flow.runtime.effects.rewinding import Rewind
+from mapl_flow.runtime.effects.unloaded import Unloaded, unloaded
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
 from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act, woken_by
-from mapl_flow.runtime.effects.workers import running, unloaded_with_threads, unmade_owners, unstarted
+from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
+
+_BY_COMMAND = "Or use a command such as `mapl-flow replay`, which does no live work."
+_SEE_EVERY_CALL = (BaseLanguageModel, Embeddings, BaseCallbackHandler)
 
 
 class UnseenWork:
@@ -28,7 +38,9 @@ class UnseenWork:
         self._team, self._starts = team, [team.plain, team.factory, team.input, team.output, *given]
         self._given = set(map(id, containers_in(given)))
         self._reached = list(within_reach(self._starts))
+        watch_outboxes(self._reached)
         self._codes = {one.__code__ for one in filter(is_apps_function, self._reached)}
+        self._unloaded = list(unloaded(filter(is_apps_function, self._reached)))
         self._graphs = [one for one in self._reached if issubclass(type(one), Pregel)]
         self._unmade = list(unmade_owners(self._reached))
         self._unstarted = list(unstarted([*self._reached, *self._unmade]))
@@ -45,9 +57,15 @@ class UnseenWork:
         """Each with the name of something that it uses and the graph may change."""
         for work in workers:
             if function_in(work) and name_of(work[0]) not in self._team.safe_nodes:
-                worker = Usage(work, [*self._graphs, self._team], is_live=True)
-                if may_act(work, worker.nodes) and (name := next(self._handed_to(worker, work), "")):
+                worker = self._usage_of(work)
+                if not may_act(work, worker.nodes):
+                    continue
+                if name := next(self._handed_to(worker, work), ""):
                     yield work, name
+                elif not is_queues_worker(work) and any(type(one) is int for one in worker.used()):
+                    for module in filter(Unloaded.reaches_app, self._unloaded):
+                        if module.importer in self._graph.nodes:
+                            raise _import_first(module, f'leave work for "{name_of(work[0])}"')
 
     def refuse(self) -> None:
         """Where live work may be done too, no worker can be held back."""
@@ -58,40 +76,76 @@ class UnseenWork:
             polling, owner = polling_in(*work), getattr(work[0], "__self__", None)
             if polling and polling.places and not (polling.endless or polling.given <= {id(owner)}):
                 self._refuse(polling.places[0][1], name_of(work[0]), "empties beside work of its own")
-        for code, module in unloaded_with_threads(self._reached):
-            if code in self._graph.nodes:
-                raise InputError(
-                    f'The graph imports "{module}" only as it runs, and that may start a thread, which would '
-                    "then be a replay's or an evaluation's. Import it at the top of your file."
+        for module in filter(Unloaded.has_worker, self._unloaded):
+            if module.importer in self._graph.nodes:
+                raise _import_first(
+                    module, "start a thread, which would then be a replay's or an evaluation's"
                 )
         for code, name in buffers(self._codes, lambda: self._graph):
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in self._changes):
                 self._refuse(name, code.co_name, "empties in a later run")
 
-    def refuse_kept_answers(self) -> None:
-        for code, name in kept_answers(self._graph) if self._codes else ():
-            if (user := code.co_name) not in self._team.safe_nodes:
-                raise InputError(
-                    f'"{user}" keeps a model\'s answers in "{name}" for later runs. A replay or an '
-                    "evaluation would take those of another version, and leave its own for live runs. Use it "
-                    "only if is_live(), or keep them in the graph's state. Or, if that is harmless, "
-                    f'list "{user}": {line_to_paste("safe_nodes", user, self._team.safe_nodes)}'
-                )
+    def protect_memory(self, rewind: Rewind) -> None:
+        """What the job changes for later runs is put back at its end, if that can be done."""
+        if not (self._codes and any(self._kept.changes())):
+            return
+        # What a model or a callback keeps, such as a count of its calls, is true of a job's calls too.
+        graph = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
+        changes = [one for one in KeptState(graph).changes() if one[0].co_name not in self._team.safe_nodes]
+        for code, name, _ in () if rewind.is_possible() else changes:
+            self._refuse_unless_listed(
+                code.co_name,
+                f'"{code.co_name}" changes "{name}", which later runs read. What a replay or an evaluation '
+                "does there would hold for the live runs beside it. Change it only if is_live(), or keep it "
+                f"in the graph's state or store. {_BY_COMMAND}",
+            )
+        rewind.note(graph, (thing for *_, thing in changes))
+
+    def refuse_anywhere(self) -> None:
+        """What would harm a job's own later runs."""
+        for code, name, _ in self._kept.answers() if self._codes else ():
+            self._refuse_unless_listed(
+                code.co_name,
+                f'"{code.co_name}" keeps a model\'s answers in "{name}" for later runs. A replay or an '
+                "evaluation would take those of another version, and leave its own for live runs. Use it "
+                "only if is_live(), or keep them in the graph's state.",
+            )
+        fed = (self._usage_of(work) for work in self._workers if is_queues_worker(work))
+        usages = [self._graph, *fed] if self._codes else []
+        for code, name in (one for usage in usages for one in exposed_locks(usage)):
+            self._refuse_unless_listed(
+                code.co_name,
+                f'"{code.co_name}" takes "{name}", and would not release it if a side effect were held back. '
+                f"Later runs would wait for ever. Write `with {name}:`, or release it in `finally`.",
+            )
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
+        self._refuse_unless_listed(
+            user,
+            f'The graph may change "{thing}", which "{user}" {does}. What a replay or an evaluation '
+            "leaves there cannot be told from live work, and would be done. "
+            f"Change it only if is_live(). {remedy}{_BY_COMMAND}",
+        )
+
+    def _refuse_unless_listed(self, user: str, reason: str) -> None:
         if user not in self._team.safe_nodes:
-            raise InputError(
-                f'The graph may change "{thing}", which "{user}" {does}. What a replay or an evaluation '
-                "leaves there cannot be told from live work, and would be done. "
-                f"Change it only if is_live(). {remedy}"
-                "Or use a command such as `mapl-flow replay`, which does no live work. Or, if that change is "
-                f'harmless, list "{user}": {line_to_paste("safe_nodes", user, self._team.safe_nodes)}'
-            )
+            line = line_to_paste("safe_nodes", user, self._team.safe_nodes)
+            raise InputError(f'{reason} Or, if that is harmless, list "{user}": {line}')
 
     @cached_property
     def _graph(self) -> Usage:
-        """Without the workers, as each takes from its own list also if the graph starts it."""
-        but = [*self._vouched_for(), self._team, *map(function_in, self._workers)]
+        return self._usage_without(())
+
+    @cached_property
+    def _kept(self) -> KeptState:
+        return KeptState(self._graph)
+
+    def _usage_of(self, worker: Work) -> Usage:
+        return Usage(worker, [*self._graphs, self._team], is_live=True)
+
+    def _usage_without(self, others: Iterable[Any]) -> Usage:
+        """Nor the workers, as each takes from its own list also if the graph starts it."""
+        but = [*self._vouched_for(), self._team, *map(function_in, self._workers), *others]
         return Usage([*self._starts, *self._unmade], but, is_live=False)
 
     @cached_property
@@ -131,6 +185,13 @@ class UnseenWork:
             return nodes
         tools = [one for one in self._reached if issubclass(type(one), BaseTool)]
         return [*nodes, *tools, *(vars(one).get(name) for one in tools for name in ("func", "coroutine"))]
+
+
+def _import_first(module: Unloaded, may: str) -> InputError:
+    return InputError(
+        f'The graph imports "{module.name}" only as it runs, and that may {may}. '
+        "Import it at the top of your file."
+    )
 
 
 def _started_by(reward: object) -> Iterator[Work]:

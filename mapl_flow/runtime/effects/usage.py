@@ -15,8 +15,9 @@ from types import BuiltinMethodType, CodeType, FrameType, FunctionType, ModuleTy
 from typing import Any
 
 from mapl_flow.core.process.code_text import FILLS, text_of
-from mapl_flow.runtime.effects.changes import Change, Name, changed_names, not_live_nodes
-from mapl_flow.runtime.effects.code_values import enter
+from mapl_flow.runtime.effects.changes import Change, Name, changed_names, names_of, not_live_nodes
+from mapl_flow.runtime.effects.chosen_code import modules_chosen_in, names_made_in
+from mapl_flow.runtime.effects.code_values import enter, function_of
 from mapl_flow.runtime.effects.reach import (
     MOST_OBJECTS,
     MOST_OF_ONE,
@@ -27,7 +28,7 @@ from mapl_flow.runtime.effects.reach import (
 
 # A container's id, or the id of what holds a variable and its name there.
 Thing = int | tuple[int, str]
-_MAKING = ("__init__", "__post_init__")
+MAKING = ("__init__", "__post_init__")
 # More objects than this are data, such as documents.
 _MOST_OF_A_CLASS = 100
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
@@ -38,6 +39,8 @@ class Usage:
 
     def __init__(self, starts: Iterable[Any], but: Iterable[Any] = (), *, is_live: bool) -> None:
         self.nodes: dict[CodeType, list[ast.AST]] = {}
+        # Those of the app's objects that exist, each with one such object.
+        self.methods: dict[CodeType, Any] = {}
         self._is_live, self._seen = is_live, set(map(id, but := list(but)))
         self._skipped = {text_of(one.__code__).node for one in but if type(one) is FunctionType}
         # For each name: the variables that it may stand for, with their values.
@@ -51,11 +54,18 @@ class Usage:
         self._counts = Counter[int]()
         self._found = deque(starts)
         self._kept: list[Any] = []
+        # By its id, each container and what holds each variable.
+        self.objects: dict[int, Any] = {}
+        # Each object whose attribute is chosen as the code runs, with how that one's name begins.
+        self._chosen: list[tuple[list[Name], str]] = []
+        self._modules: list[ModuleType] = []
         while self._found:
             if id(one := self._found.popleft()) not in self._seen:
                 self._seen.add(id(one))
                 self._kept.append(one)
                 self._visit(one)
+            if not self._found:
+                self._read_chosen()
 
     def used(self, codes: Collection[CodeType] | None = None) -> set[Thing]:
         """By these of its functions, or by any."""
@@ -69,6 +79,14 @@ class Usage:
         keys = (key for code, name in names for key in ((code, name), (None, name)))
         kinds = (*_CONTAINERS, threading.Event, asyncio.Event)
         return {id(one) for one in self.values_of(keys) if issubclass(type(one), kinds)}
+
+    def containers_of(self, names: Iterable[Name]) -> set[int]:
+        found = {id(one): one for one in self.values_of(names) if issubclass(type(one), _CONTAINERS)}
+        self.objects |= found
+        return set(found)
+
+    def places_of(self, names: Iterable[Name]) -> set[Thing]:
+        return {place for name in names for place, _ in self._values.get(name, ())}
 
     def values_of(self, names: Iterable[Name]) -> list[Any]:
         return [value for name in names for _, value in self._values.get(name, ())]
@@ -100,7 +118,7 @@ class Usage:
             if type(one) is partial and (entered := enter(one, (), {})):
                 for name, holder in entered[1].items():
                     self._values[entered[0], name].append(((id(holder), name), holder.get(name)))
-            is_apps = issubclass(type(one), type | ModuleType) or not is_a_librarys(type(one))
+            is_apps = _is_apps(one)
             self._visit_attributes(one, is_apps)
             if (not is_apps or issubclass(type(one), _CONTAINERS)) and len(self._seen) < MOST_OBJECTS:
                 self._found += held_by(one)
@@ -114,6 +132,12 @@ class Usage:
         names = {*text.reads, *(path[0] for path in text.assigns if len(path) == 1)}
         names |= {f".{one.attr}" for one in nodes if isinstance(one, ast.Attribute)}
         names = {name for name in names if name.lstrip(".") in said or not text.node}
+        for owner, start in names_made_in(nodes):
+            if owner is None:
+                names |= {name for name in list(function.__globals__) if name.startswith(start)}
+            else:
+                self._chosen.append((names_of(owner, code), start))
+        self.objects |= {id(one): one for one in (function.__globals__, *(function.__closure__ or ()))}
         own = {name: ((id(function.__globals__), name), function.__globals__.get(name)) for name in names}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
@@ -130,7 +154,7 @@ class Usage:
             else:
                 self._values[code, name].append(variable)
                 self._found.appendleft(variable[1])
-        # As `getattr(self, "flush")` does.
+        # As `getattr(self, "flush")` does, whatever its object is.
         for node in nodes if names & {"getattr", "setattr"} else ():
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 self._read(node.value)
@@ -138,6 +162,8 @@ class Usage:
             with suppress(ImportError):
                 module = resolve_name("." * level + name, function.__globals__.get("__package__"))
                 self._found.append(sys.modules.get(module))
+        self._modules += (modules := modules_chosen_in(function))
+        self._found += modules
 
     def _visit_attributes(self, owner: Any, is_apps: bool) -> None:
         is_class = issubclass(type(owner), type)
@@ -145,9 +171,11 @@ class Usage:
         if is_apps and id(kind) not in self._slots:
             self._visit_class(kind)
         if is_class:
-            self._found += (vars(one).get(name) for one in kind.__mro__ for name in _MAKING)
+            self._found += (vars(one).get(name) for one in kind.__mro__ for name in MAKING)
             return
         self._counts[id(kind)] += 1
+        if is_apps and self._counts[id(kind)] == 1:
+            self.methods |= dict.fromkeys(_codes_of(kind), owner)
         if self._counts[id(kind)] <= _MOST_OF_A_CLASS:
             for name, slot in self._slots.get(id(kind), ()):
                 with suppress(AttributeError):
@@ -165,18 +193,38 @@ class Usage:
                 slots += [(name, value)] * inspect.ismemberdescriptor(value)
                 self._offer(name, base, value)
                 # Python and libraries call these with no word of it in the app.
-                if callable(value) and (name[:2] == "__" or name in inherited) and name not in _MAKING:
+                if callable(value) and (name[:2] == "__" or name in inherited) and name not in MAKING:
                     self._found.append(value)
 
     def _offer(self, name: str, holder: Any, value: Any) -> None:
+        self.objects[id(holder)] = holder
         self._attributes[name].append(((id(holder), name), value))
         if (None, name) in self._values:
             self._read(name)
+
+    def _read_chosen(self) -> None:
+        """An object with no known value may be a method's own, or a module that was chosen."""
+        for names, start in self._chosen:
+            own = [self.methods[code] for code, name in names if name == "self" and code in self.methods]
+            for owner in filter(_is_apps, own or self.values_of(names) or self._modules):
+                for name in dir(owner):
+                    if name.startswith(start) and not name.startswith("__"):
+                        self._read(name)
 
     def _read(self, name: str) -> None:
         new = self._attributes.pop(name, [])
         self._values[None, name] += new
         self._found.extendleft(value for _, value in new)
+
+
+def _is_apps(value: Any) -> bool:
+    return not is_a_librarys(value if issubclass(type(value), type | ModuleType) else type(value))
+
+
+def _codes_of(kind: type) -> Iterator[CodeType]:
+    members = (one for base in kind.__mro__ for one in list(vars(base).values()))
+    functions = (function_of(one.__func__ if type(one) is classmethod else one) for one in members)
+    return (one.__code__ for one in functions if one)
 
 
 def containers_in(values: Iterable[Any]) -> Iterator[Any]:

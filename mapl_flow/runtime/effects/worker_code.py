@@ -29,9 +29,9 @@ _HARMLESS = re.compile(
 def may_act(work: Work, codes: Iterable[CodeType]) -> bool:
     """`codes` are the app's functions that it may run. One of those may have a harmless name."""
     methods = ((code, one) for code in codes if code.co_argcount for one in text_of(code).nodes())
-    own = {code.co_name for code, one in methods if isinstance(one, ast.Call) and not _is_harmless(one, {})}
+    own = {code.co_name for code, one in methods if isinstance(one, ast.Call) and not is_harmless(one, {})}
     calls = (one for one in _calls_in(work) if not function_of(value_of(one[0].func, one[1])))
-    return any(last_name(call.func) in own or not _is_harmless(call, names) for call, names in calls)
+    return any(last_name(call.func) in own or not is_harmless(call, names) for call, names in calls)
 
 
 def _calls_in(work: Work) -> Iterator[tuple[ast.Call, Names]]:
@@ -39,7 +39,7 @@ def _calls_in(work: Work) -> Iterator[tuple[ast.Call, Names]]:
         yield from ((one, names) for one in nodes if isinstance(one, ast.Call))
 
 
-def _is_harmless(call: ast.Call, names: Names) -> bool:
+def is_harmless(call: ast.Call, names: Names) -> bool:
     if isinstance(call.func, ast.Attribute) and last_name(call.func.value) in ("stdout", "stderr"):
         return True
     if isinstance(call.func, ast.Attribute) and call.func.attr in _OF_CONTAINERS:

@@ -11,15 +11,12 @@ import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib.util import decode_source, find_spec, resolve_name
 from itertools import takewhile
-from pathlib import Path
 from traceback import walk_stack
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from mapl_flow.core.process.code_text import parsed, text_of
-from mapl_flow.core.process.own_code import is_users_file
+from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.effects.callers import is_apps, module_of
 from mapl_flow.runtime.effects.code_values import (
     Names,
@@ -34,20 +31,25 @@ from mapl_flow.runtime.effects.code_values import (
 from mapl_flow.runtime.effects.polling_code import THREADS, goes_on, is_timer, loops_and_waits, polling_in
 from mapl_flow.runtime.effects.reach import is_a_librarys, is_apps_function
 from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.run_threads import sandbox_in
+from mapl_flow.runtime.run_threads import is_apps_own, sandbox_in
 
 # In the place of a value that is made as the graph runs.
 _UNKNOWN = object()
+_GETS = ("get", "get_nowait")
 _EMPTY = {"List": list, "Dict": dict, "dict": dict, "list": list, "set": set, "deque": deque}
 _EMPTY |= dict.fromkeys(("defaultdict", "OrderedDict", "Counter"), dict)
 
 
 def running() -> list[Work]:
-    stacks = {ident: [one for one, _ in walk_stack(top)] for ident, top in sys._current_frames().items()}  # noqa: SLF001
+    stacks = _stacks()
     others = (one for one in threading.enumerate() if not _waits_for_a_job(stacks.get(one.ident or 0, [])))
     threads = list(_lasting(others))
     known = {code for work in threads for code, *_ in calls_from(work)}
     return [*threads, *_loops(stacks, known), *_scheduled(), *_handlers()]
+
+
+def _stacks() -> dict[int, list[FrameType]]:
+    return {ident: [one for one, _ in walk_stack(top)] for ident, top in sys._current_frames().items()}  # noqa: SLF001
 
 
 def _waits_for_a_job(frames: Iterable[FrameType]) -> bool:
@@ -60,6 +62,33 @@ def _lasting(threads: Iterable[threading.Thread]) -> Iterator[Work]:
 
 def _loops(stacks: Mapping[int, list[FrameType]], known: Collection[CodeType]) -> Iterator[Work]:
     """Those that wait. One in the main thread or task must be endless, as it may only wait for the job."""
+    of_tasks, main = _tasks_and_main(stacks)
+    for frame in (*of_tasks, *(one for one in frames_of_workers() if one.f_code not in known)):
+        if loops_and_waits(frame.f_code):
+            work = _work_in(frame)
+            if frame not in main or getattr(polling_in(*work), "endless", False):
+                yield work
+
+
+def is_taken_unfollowed(queue: Any) -> bool:
+    """Whether a loop takes from it in a task, a pool or the main thread, none of which can join a run."""
+    of_tasks, main = _tasks_and_main(stacks := _stacks())
+    own = (one for one in threading.enumerate() if is_apps_own(one) and one is not threading.main_thread())
+    followed = {frame for one in own for frame in stacks.get(one.ident or 0, ())}
+    for frame in (*of_tasks, *(one for one in frames_of_workers() if one not in followed)):
+        _, names = enter(*_work_in(frame)) or (None, {})
+        for loop in (one for one in text_of(frame.f_code).nodes() if isinstance(one, ast.While | ast.For)):
+            parts = list(ast.walk(loop))
+            gets = (one for one in parts if isinstance(one, ast.Attribute) and one.attr in _GETS)
+            ends = isinstance(loop, ast.For) or any(isinstance(one, ast.Break | ast.Return) for one in parts)
+            is_endless = not ends and isinstance(getattr(loop, "test", None), ast.Constant)
+            if (is_endless or frame not in main) and any(value_of(one.value, names) is queue for one in gets):
+                return True
+    return False
+
+
+def _tasks_and_main(stacks: Mapping[int, list[FrameType]]) -> tuple[list[FrameType], set[FrameType]]:
+    """The frames of all tasks, and those of the main thread and of each loop's main task."""
     frames = (frame for stack in stacks.values() for frame in stack if _may_hold_a_loop(frame))
     held = [one for frame in frames for one in list(frame.f_locals.values())]
     main_tasks = {one for one in held if issubclass(type(one), asyncio.Task)}
@@ -68,11 +97,7 @@ def _loops(stacks: Mapping[int, list[FrameType]], known: Collection[CodeType]) -
         task for loop in loops | {one.get_loop() for one in main_tasks} for task in asyncio.all_tasks(loop)
     )
     main = {*stacks.get(threading.main_thread().ident or 0, ()), *_frames_of(main_tasks)}
-    for frame in (*_frames_of(tasks), *(one for one in frames_of_workers() if one.f_code not in known)):
-        if loops_and_waits(frame.f_code):
-            work = _work_in(frame)
-            if frame not in main or getattr(polling_in(*work), "endless", False):
-                yield work
+    return list(_frames_of(tasks)), main
 
 
 def _work_in(frame: FrameType) -> Work:
@@ -120,8 +145,7 @@ class _Compared:
 
 def frames_of_workers() -> Iterator[FrameType]:
     """Not those of this run's threads, of a graph's nodes, or of the thread that waits for the job."""
-    for thread, top in sys._current_frames().items():  # noqa: SLF001
-        frames = [frame for frame, _ in walk_stack(top)]
+    for thread, frames in _stacks().items():
         is_own = thread == threading.get_ident() or (sandbox_of() and sandbox_in(frames) is sandbox_of())
         if not (_waits_for_a_job(frames) or is_own):
             outer = takewhile(lambda frame: not module_of(frame).startswith("langgraph."), reversed(frames))
@@ -154,24 +178,6 @@ def unstarted(reached: Sequence[Any]) -> Iterator[Work]:
             for starter in (one, *(MethodType(one, owner) for owner in owners)):
                 works = ((start, _work_given(start, starter)) for start in starts)
                 yield from (work for start, work in works if is_timer(start) or goes_on(work))
-
-
-def unloaded_with_threads(reached: Sequence[Any]) -> Iterator[tuple[CodeType, str]]:
-    """Each function that would be the first to import a module of the app's with a loop and a thread."""
-    for function in filter(is_apps_function, reached):
-        for level, name in text_of(function.__code__).imports:
-            with suppress(ImportError, ValueError, OSError, SyntaxError):
-                module = resolve_name("." * level + name, function.__globals__.get("__package__"))
-                # To look within a package would import that.
-                package = module.rpartition(".")[0]
-                is_next = module not in sys.modules and (not package or package in sys.modules)
-                file = (is_next and (spec := find_spec(module)) and spec.origin) or ""
-                if file.endswith(".py") and is_users_file(module.partition(".")[0], file):
-                    nodes = list(ast.walk(parsed(decode_source(Path(file).read_bytes()))))
-                    made = [one.func for one in nodes if isinstance(one, ast.Call)]
-                    made += [base for one in nodes if isinstance(one, ast.ClassDef) for base in one.bases]
-                    if ast.While in map(type, nodes) and any(last_name(one) in THREADS for one in made):
-                        yield function.__code__, module
 
 
 def unmade_owners(reached: Sequence[Any]) -> Iterator[Any]:

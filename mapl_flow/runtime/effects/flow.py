@@ -1,0 +1,66 @@
+"""Where the values in a graph's code come from, and which shared variables they may be."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType
+
+from mapl_flow.runtime.effects.changes import PARTS, Name, bindings, names_of
+from mapl_flow.runtime.effects.code_values import last_name
+from mapl_flow.runtime.effects.usage import Usage
+
+# Says something of a part of a function.
+Test = Callable[[ast.AST, CodeType], bool]
+# What goes through these reaches no later answer.
+_DEAD_ENDS = ("len", "print", "debug", "info", "usage", "usage_metadata", "response_metadata")
+
+
+class Flow:
+    def __init__(self, graph: Usage) -> None:
+        self._graph = graph
+        self.given: dict[Name, list[tuple[ast.AST, CodeType]]] = defaultdict(list)
+        for name, value, code in bindings(graph.nodes):
+            self.given[name].append((value, code))
+
+    def spread(self, is_source: Test) -> Test:
+        """Whether a value may be made from a source."""
+        reached = set[Name]()
+
+        def holds(value: ast.AST, code: CodeType) -> bool:
+            return any(
+                is_source(one, code) or reached.intersection(names_of(one, code))
+                for one in parts_of(value)
+                if isinstance(one, ast.Name | ast.Call)
+            )
+
+        left = self.given.keys() - reached
+        while new := {name for name in left if any(holds(*one) for one in self.given[name])}:
+            reached |= new
+            left -= new
+        return holds
+
+    def shared(self, node: ast.AST, code: CodeType, seen: Collection[Name] = ()) -> set[Name]:
+        """The names outside any run of what this may be, or be a part of."""
+        match node:
+            case ast.Subscript(whole) | ast.Await(whole):
+                return self.shared(whole, code, seen)
+            case ast.Call(ast.Attribute(whole, method)) if method in PARTS:
+                return self.shared(whole, code, seen)
+            case ast.Attribute(ast.Name("self" | "cls"), name):
+                return {(None, name)} if code in self._graph.methods else set()
+            case ast.Attribute(whole, name):
+                # An attribute of a function's own variable is most often the run's state.
+                return owners | {(None, name)} if (owners := self.shared(whole, code, seen)) else set()
+            case ast.Name() | ast.Call():
+                (name_,) = names_of(node, code) or [(None, "")]
+                own = {name_} if isinstance(node, ast.Name) and self._graph.values_of([name_]) else set()
+                given = () if own or name_ in seen else self.given.get(name_, ())
+                return own.union(*(self.shared(*one, {*seen, name_}) for one in given))
+        return set()
+
+
+def parts_of(node: ast.AST) -> Iterator[ast.AST]:
+    if last_name(getattr(node, "func", node)) not in _DEAD_ENDS:
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from parts_of(child)

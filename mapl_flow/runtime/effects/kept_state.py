@@ -1,0 +1,190 @@
+"""What a graph keeps in the process's memory, where its later runs find it."""
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from types import CodeType
+from typing import NamedTuple
+
+from langchain_core.retrievers import BaseRetriever
+
+from mapl_flow.core.process.code_text import text_of
+from mapl_flow.runtime.effects.changes import ADDING, Name, names_of
+from mapl_flow.runtime.effects.code_values import last_name
+from mapl_flow.runtime.effects.flow import Flow, Test, parts_of
+from mapl_flow.runtime.effects.polling_code import TAKING
+from mapl_flow.runtime.effects.usage import MAKING, Thing, Usage
+from mapl_flow.runtime.effects.worker_code import drained
+
+_ASKING = ("invoke", "ainvoke", "batch", "abatch", "completion", "acompletion")
+_OF_AN_SDK = ("completions", "messages", "responses")
+_OF_THE_RUN = ("get_config", "get_runtime", "interrupt")
+_STORING = (*ADDING, "add", "setdefault", "update")
+_CACHE = re.compile(r"(?i)cache|memo(?!r)")
+# A function, and the place that it changes with that one's name.
+Finding = tuple[CodeType, str, Thing]
+
+
+class _Write(NamedTuple):
+    code: CodeType
+    statement: ast.AST
+    # The container, or the variable that gets another value.
+    place: ast.AST
+    is_variable: bool = False
+    # None if something is taken away.
+    value: ast.AST | None = None
+
+
+class KeptState:
+    def __init__(self, graph: Usage) -> None:
+        self._graph, self._flow = graph, Flow(graph)
+        found = (one for code, nodes in graph.nodes.items() for node in nodes for one in _writes(node, code))
+        self._writes = [one for one in found if one.code.co_name not in MAKING]
+
+    def answers(self) -> Iterator[Finding]:
+        """Those of models, with which one version would answer for another."""
+        is_answer = self._flow.spread(self._asks)
+        for code, nodes in self._graph.nodes.items():
+            decorators = getattr(nodes and nodes[0], "decorator_list", ())
+            is_cached = any("cache" in last_name(getattr(one, "func", one)) for one in decorators)
+            if is_cached and is_answer(ast.Call(ast.Name(code.co_name), [], []), code):
+                yield code, "@cache", id(code)
+        for write in self._writes:
+            if write.value and not write.is_variable and is_answer(write.value, write.code):
+                yield from self._if_read(write)
+
+    def changes(self) -> Iterator[Finding]:
+        """What a run says, and what it uses up. Not a count of runs, or what any run would work out alike."""
+        is_of_run = self._flow.spread(lambda *given: self._asks(*given) or self._is_given(*given))
+        refilled = {thing for one in self._writes if one.value for _, thing in self._things(one)}
+        for write in self._writes:
+            if not (things := self._things(write)) or self._is_cached(write):
+                continue
+            if not write.value:
+                is_used = isinstance(write.statement, ast.Call) and write.statement not in self._unused
+                for name, thing in things:
+                    if thing not in refilled and (is_used or thing in self._read):
+                        yield write.code, name, thing
+            elif is_of_run(write.statement, write.code) or self._is_decided(write, is_of_run):
+                yield from self._if_read(write)
+
+    def _if_read(self, write: _Write) -> Iterator[Finding]:
+        return ((write.code, name, thing) for name, thing in self._things(write) if thing in self._read)
+
+    def _things(self, write: _Write) -> list[tuple[str, Thing]]:
+        names = sorted(self._flow.shared(write.place, write.code), key=lambda name: name[1])
+        if write.is_variable:
+            own = set(names_of(write.place, write.code)).intersection(names)
+            variables = [(name[1], place) for name in own for place in self._graph.places_of([name])]
+            # It may be an attribute of an item.
+            return [*variables, *self._containers([name for name in names if name not in own])]
+        return self._containers(names)
+
+    def _containers(self, names: list[Name]) -> list[tuple[str, Thing]]:
+        return [(name[1], one) for name in names for one in self._graph.containers_of([name])]
+
+    @cached_property
+    def _read(self) -> set[Thing]:
+        """Other than to store, to count, to take out or to hand to a helper, whose own use counts."""
+        aside: set[ast.AST] = {
+            one for values in self._flow.given.values() for one, _ in values if type(one) is ast.Name
+        }
+        aside -= {one.value for _, one in self._nodes() if isinstance(one, ast.Return)}
+        for code, statement, place, *_ in self._writes:
+            if last_name(getattr(statement, "func", statement)) != "setdefault":
+                own = self._flow.shared(place, code)
+                aside.update(one for one in ast.walk(statement) if self._flow.shared(one, code) & own)
+        names = set[Name]()
+        for code, nodes in self._graph.nodes.items():
+            for one in set(parts_of(nodes[0]) if nodes else ()).intersection(nodes) - aside:
+                if isinstance(one, ast.Name | ast.Attribute | ast.Call) and _is_loaded(one):
+                    names |= self._flow.shared(one, code)
+        # An outbox is emptied as it is read.
+        sent = self._graph.named(drained(self._graph.nodes))
+        return {*self._graph.places_of(names), *self._graph.containers_of(names)} - sent
+
+    @cached_property
+    def _unused(self) -> set[ast.AST]:
+        return {one.value for _, one in self._nodes() if isinstance(one, ast.Expr)}
+
+    def _nodes(self) -> Iterator[tuple[CodeType, ast.AST]]:
+        return ((code, one) for code, nodes in self._graph.nodes.items() for one in nodes)
+
+    def _asks(self, node: ast.AST, code: CodeType) -> bool:
+        match node:
+            case ast.Call(ast.Attribute(asked, "create" | "parse")):
+                return last_name(asked) in _OF_AN_SDK
+            case ast.Call(function) if last_name(function) in _ASKING:
+                values = self._graph.values_of(names_of(getattr(function, "value", function), code))
+                return not any(issubclass(type(one), BaseRetriever) for one in values)
+        return False
+
+    def _is_given(self, node: ast.AST, code: CodeType) -> bool:
+        """A parameter that none of the app's own calls fills is filled by the graph."""
+        match node:
+            case ast.Name(name) if name not in ("self", "cls") and (code, name) not in self._flow.given:
+                parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+                return name in parameters and not self._graph.values_of([(code, name)])
+        return isinstance(node, ast.Call) and last_name(node.func) in _OF_THE_RUN
+
+    def _is_cached(self, write: _Write) -> bool:
+        """It is named so, or is the result of a call that is made only if that is missing."""
+        if _CACHE.search(" ".join([write.code.co_qualname, *(name for name, _ in self._things(write))])):
+            return True
+        if not (write.value and isinstance(write.statement, ast.Assign | ast.AnnAssign)):
+            return False
+        given = (
+            one for name in names_of(write.value, write.code) for one, _ in self._flow.given.get(name, ())
+        )
+        parts = [one for value in (write.value, *given) for one in ast.walk(value)]
+        own = self._flow.shared(write.place, write.code)
+        tests = (one.test for one in self._graph.nodes[write.code] if isinstance(one, ast.If))
+        is_looked_up = any(
+            self._flow.shared(one, write.code) & own for test in tests for one in ast.walk(test)
+        )
+        is_made = any(isinstance(one, ast.Call) and not self._flow.shared(one, write.code) for one in parts)
+        return is_looked_up and is_made
+
+    def _is_decided(self, write: _Write, is_of_run: Test) -> bool:
+        """As in `if state["stop"]: paused = True`."""
+        choices = (one for one in self._graph.nodes[write.code] if isinstance(one, ast.If))
+        around = (one for one in choices if write.statement in ast.walk(one))
+        return isinstance(write.statement, ast.Assign) and any(
+            is_of_run(one.test, write.code) for one in around
+        )
+
+
+def _writes(node: ast.AST, code: CodeType) -> Iterator[_Write]:
+    targets: list[ast.AST] = []
+    value: ast.AST | None = None
+    match node:
+        case ast.Call(ast.Attribute(place, method), arguments, options) if method in _STORING:
+            yield from (_Write(code, node, place, value=one) for one in [*arguments, *options][-1:])
+        case ast.Call(ast.Attribute(place, method)) if method in TAKING:
+            yield _Write(code, node, place)
+        case ast.AugAssign(place, ast.Add(), ast.List() as more):
+            yield _Write(code, node, place, value=more)
+        case ast.Delete(gone):
+            targets += gone
+        case ast.AugAssign(less, ast.Sub()):
+            targets.append(less)
+        case ast.Assign(several, value):
+            targets += several
+        case ast.AugAssign(single, _, value) | ast.AnnAssign(single, _, ast.AST() as value):
+            targets.append(single)
+    # The list grows meanwhile.
+    for target in targets:
+        match target:
+            case ast.Tuple(parts):
+                targets += parts
+            case ast.Subscript(place):
+                yield _Write(code, node, place, value=value)
+            case ast.Attribute():
+                yield _Write(code, node, target, is_variable=True, value=value)
+            case ast.Name(name) if (name,) in text_of(code).assigns:
+                yield _Write(code, node, target, is_variable=True, value=value)
+
+
+def _is_loaded(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
