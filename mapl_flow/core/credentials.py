@@ -59,17 +59,21 @@ _NAMED_PASSWORD = re.compile(
 _TOKEN = re.compile(r"(Bearer |[?&](?:access_)?token=)(?=[\w.~+/=%-]*\d)([\w.~+/=%-]{16,})")
 # A field of JSON or of a printed dict, such as a tool's result. Its name decides.
 # Its quotes are escaped where it is within another JSON text.
-_FIELD = re.compile(r"""["']([\w.-]{1,64}+)(\\*+)["'] ?: ?\2(["'])""")
+_FIELD = re.compile(r"""["']([\w.-]{1,64}+)(\\*+)["'] ?: ?(?:\2(["'])|(?=\d))""")
+_NUMBER = re.compile(r"\d{4,}+(?=\s*[,}])")
 # What a schema or a form's error says of such a field.
 _ABOUT_A_FIELD = re.compile(
-    r"(?i:str(ing)?|text|required|optional|missing|invalid|incorrect|redacted|none|null|n/a|\.+| +)"
+    r"(?i:str(ing)?|text|required|optional|missing|invalid|incorrect|redacted"
+    r"|none|null|yes|no|true|false|n/a|\.+| +)"
     r"|[A-Z]+(_[A-Z]+)+"
 )
 _A_SENTENCE_ABOUT_IT = re.compile(
-    r"(?i)^(the|your|enter|wrong|invalid|incorrect) ([\w']+ ){0,2}(pass(word|phrase)|key|token)\b"
-    r"|\d characters|\bmust (be|not|have|contain|include|match)\b|\bis (required|invalid|incorrect|missing)\b"
-    r"|\btoo (short|long|weak|common)\b|(not|n't) (match|be (blank|empty|null))\b"
+    r"^(The|Your|Enter|Wrong|Invalid|Incorrect) ([\w']+ ){0,2}pass(word|phrase)\b"
+    r"|(?i:\d characters|\bmust (be|not|have|contain|include|match)\b|\bis (required|invalid|incorrect)\b"
+    r"|\btoo (short|long|weak|common)\b|(not|n't) (match|be (blank|empty|null))\b)"
 )
+# A person chooses these, so they may be short, a number or several words. "reset_password" is a topic.
+_CHOSEN = re.compile(r"(?i)(?!(reset|forgot|change|recover|has|use|require|need|show|how)).*pass(w|.?phrase)")
 _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
 _PLACEHOLDER = re.compile(
     r"\$?(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$[A-Z_][A-Z\d_]*|%s|\$?[{<\[].*[}>\]]"
@@ -199,9 +203,9 @@ def _hide_fields(text: str) -> str:
     for field in _FIELD.finditer(text):
         name, escape, quote_mark = field.groups()
         if field.start() >= done and names_a_key(name):
-            value = _value_before(escape, quote_mark).match(text, field.end())
-            if value and _is_secret(value[0]):
-                parts += [text[done : value.start()], HIDDEN]
+            value = (_value_before(escape, quote_mark) if quote_mark else _NUMBER).match(text, field.end())
+            if value and _is_secret(name, value[0]):
+                parts += [text[done : value.start()], HIDDEN if quote_mark else f'{escape}"{HIDDEN}{escape}"']
                 done = value.end()
     return "".join([*parts, text[done:]])
 
@@ -214,7 +218,9 @@ def _value_before(escape: str, quote_mark: str) -> re.Pattern[str]:
     return re.compile(rf"(?:{within})++(?={slashes}{quote_mark})")
 
 
-def _is_secret(value: str) -> bool:
+def _is_secret(name: str, value: str) -> bool:
+    if not _CHOSEN.match(name) and (len(value) < LEAST_SECRET or " " in value):
+        return False
     if _PLACEHOLDER.fullmatch(value) or _ABOUT_A_FIELD.fullmatch(value):
         return any(map(str.isdigit, value))
     return not _A_SENTENCE_ABOUT_IT.search(value)

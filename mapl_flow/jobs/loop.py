@@ -21,7 +21,7 @@ from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, missing, score
 from mapl_flow.rewards.names import in_use
 from mapl_flow.runtime.background import POLL_SECONDS, Background, active_background
 from mapl_flow.runtime.effects.pollers import end_job
-from mapl_flow.runtime.job_scope import job_starter
+from mapl_flow.runtime.job_scope import is_job_aside
 from mapl_flow.runtime.record import detached_context
 from mapl_flow.store import Store
 
@@ -63,7 +63,7 @@ class LocalJob:
 
     def runs(self, attempts: Iterable[Attempt], concurrency: int) -> Ends:
         # A model that a reward calls makes no run, and belongs to no graph that started the job.
-        with holding(job_starter, job_starter.get() or threading.current_thread()):
+        with holding(is_job_aside, threading.current_thread() is not threading.main_thread()):
             context = detached_context()
         main = self._dispatcher.create_task(self._run_all(attempts, concurrency), context=context)
         thread = threading.Thread(target=self._serve, args=(main,), name="mapl-flow-job", daemon=True)

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import islice
 from types import CodeType
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 from mapl_flow.core.process.threads import Watcher
 from mapl_flow.core.records import Origin, derive_seed
@@ -55,8 +57,8 @@ held_code: dict[int, tuple[CodeType, Sandbox]] = {}
 # In the tasks and pools' work that such a worker starts.
 held_work: ContextVar[Sandbox | None] = ContextVar("mapl_flow_held_work", default=None)
 carried.append(held_work)
-# The thread that waits for the job, also within its rewards.
-job_starter: ContextVar[threading.Thread | None] = ContextVar("job_starter", default=None)
+# Within a job that a thread other than the main one has started, as a server's are.
+is_job_aside: ContextVar[bool] = ContextVar("is_job_aside", default=False)
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:
@@ -87,8 +89,8 @@ class LiveRuns:
 
     last_began = 0.0
     on_begin: ClassVar[Callable[[], object] | None] = None
-    # Called for one that the main thread does not wait for, and so may go on beside that thread's job.
-    on_begin_aside: ClassVar[Callable[[], object] | None] = None
+    # Each graph that has run live, by its first node, which its copies share.
+    _graphs: ClassVar[WeakSet[Any]] = WeakSet()
 
     @classmethod
     def note_run(cls, callbacks: Any = None) -> None:
@@ -96,9 +98,15 @@ class LiveRuns:
             cls.last_began = time.monotonic()
             if on_begin := cls.on_begin:
                 on_begin()
-            is_aside = (job_starter.get() or threading.current_thread()) is not threading.main_thread()
-            if is_aside and (on_begin := cls.on_begin_aside):
-                on_begin()
+
+    @classmethod
+    def note_graph(cls, graph: Any, callbacks: Any = None) -> None:
+        if not sandbox_of(callbacks):
+            cls._graphs.update(islice(graph.nodes.values(), 1))
+
+    @classmethod
+    def has_run(cls, graph: Any) -> bool:
+        return any(node in cls._graphs for node in islice(graph.nodes.values(), 1))
 
 
 def is_live() -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
+from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
@@ -104,6 +105,10 @@ class _LiveRecorder(Recorder):
             redact and _Unrecorded(redact),
         )
         around_forks(self, in_child=Recorder.leave_to_parent)
+
+    def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
+        super().on_graph_start(loop, run_id=run_id)
+        LiveRuns.note_graph(loop)
 
     def admit(self, run: Run) -> Run | None:
         if job_of():

@@ -382,6 +382,7 @@ class Team(LikeItsGraph):
         own, scope = config.copy() if config else RunnableConfig(), TeamScope(self)
         given = RunnableConfig(callbacks=own.get("callbacks"))
         LiveRuns.note_run(own.get("callbacks"))
+        LiveRuns.note_graph(self.plain, own.get("callbacks"))
         if self.settings:
             revise_chat_models()
         scopes: list[Any] = [scope, Namer(scope)] if self.settings else [scope]

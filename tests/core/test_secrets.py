@@ -92,7 +92,7 @@ def test_githubs_and_stripes_keys_are_hidden_by_their_form(start):
     "value",
     [
         "correct horse battery staple",
-        "my secret key",
+        "the quick key pie",
         "it's me",
         'a "b" c',
         "a\\b\\",
@@ -108,6 +108,13 @@ def test_a_fields_secret_goes_whole_however_the_text_was_written(name, value):
         assert hide(write(given), ()).replace('"[key]"', "'[key]'") == write(wanted).replace(
             '"[key]"', "'[key]'"
         )
+
+
+def test_a_password_may_be_a_number():
+    assert json.loads(hide('{"password": 48291736, "order": 48291736}', ())) == {
+        "password": "[key]",
+        "order": 48291736,
+    }
 
 
 def test_a_fields_secret_needs_no_digit():
@@ -137,6 +144,8 @@ def test_a_message_loses_more(text):
         "postgresql://app:***@db/shop",
         '{"password": "string", "api_key": "The key of 1 user", "next_page_token": "abc123"}',
         '{"password": "Must be at least 8 characters", "old_password": "This field is required."}',
+        '{"reset_password": "Go to Settings.", "requires_api_key": "yes", "authorization": "By a manager"}',
+        '{"Authorization": "Bearer " + token, "authorization": "Bearer <token>", "password": 0}',
         '{"password": "required", "api_key": "YOUR_API_KEY", "access_token": "<token>"}',
         "http://localhost:8000/@ann, http://localhost:8000?to=ann@mail.test and https://blog.test/@ann",
         "I forgot my password: where is the key? Bearer bonds. reward.py:length@0a1b2c",

@@ -1,20 +1,21 @@
-"""What a job's runs change in the app's memory holds for no live run, and for no other version."""
+"""What a job's runs change in the app's memory holds for no live run."""
 
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from browsing import Reader
-from mapl_flow import InputError, evaluate, load_team
+from mapl_flow import InputError, evaluate, load_team, record
 from serving import http, serving
 
 APP = """
 import threading
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from langchain_core.chat_history import InMemoryChatMessageHistory
 from langchain_core.language_models import FakeListChatModel
 from langgraph.graph import MessagesState, StateGraph
 from mapl_flow import is_live
@@ -36,6 +37,7 @@ def pay():
 
 seen, table, used, coupons = set(), {}, Counter(), ["a", "b"]
 accounts, account, turns = {"ann": Account()}, Account(), defaultdict(list)
+history = InMemoryChatMessageHistory()
 log, cache, window = [], {}, deque()
 paused = last = client = None
 calls, lock = 0, threading.Lock()
@@ -63,6 +65,9 @@ CHANGES = {
     "an attribute": ("account.left -= 1; said = account.left", "1"),
     "by a method": ("account.note(who); said = account.notes", "['ann']"),
     "a history": ("turns[who].append(who); said = turns[who]", "['ann']"),
+    "a time": ("said = who in table\n    if said: return {}\n    table[who] = id(who)", "False"),
+    "a length": ("turns[who].append(0); said = len(turns[who]) > 1", "False"),
+    "a library's history": ("history.add_user_message(who); said = history.messages[1:]", "[]"),
     "a variable": ("said = [last]; last = who", "[None]"),
     "a switch": ("said = [paused]\n    if who == 'ann': paused = True", "[None]"),
 }
@@ -87,21 +92,18 @@ def aside(work, *arguments, **options):
         return pool.submit(work, *arguments, **options).result()
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_it_is_put_back_when_the_job_ends(change, app, store):
-    work, first = CHANGES[change]
-    team = app(work)
-    for _ in range(2):
-        evaluate(team, ["ann"], store=store)
-    assert [run.output for run in store.runs()] == [first, first]
-    assert live(team) == first != live(team)
-
-
-def test_what_live_runs_have_changed_stays(app, store):
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_once_a_graph_has_run_live_in_a_process_the_job_is_refused(is_recorded, app, store):
     team = app(CHANGES["a quota"][0])
-    assert live(team) == "1"
-    evaluate(team, ["ann"], samples=3, store=store)
+    with record(store) if is_recorded else nullcontext():
+        assert live(team.plain if is_recorded else team) == "1"
+    with pytest.raises(InputError, match='"clerk" changes "used"'):
+        evaluate(team, ["ann"], store=store)
     assert live(team) == "2"
+
+
+def test_a_script_that_only_evaluates_is_not_refused(app, store):
+    assert evaluate(app(CHANGES["a quota"][0]), ["ann"], store=store).mean == 1
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -111,20 +113,6 @@ def test_beside_live_runs_the_job_is_refused(change, app, store):
     with pytest.raises(InputError, match=r"which later runs read.*safe_nodes: \[(clerk|put|note)\]"):
         aside(evaluate, team, ["ann"], store=store)
     assert live(team) == first
-
-
-def test_a_live_run_that_begins_during_a_job_finds_nothing_of_it_and_loses_nothing(app, store):
-    team, said, go = app(CHANGES["a quota"][0]), [], threading.Event()
-    (server := threading.Thread(target=lambda: go.wait(30) and said.append(live(team)))).start()
-
-    def reward(task, run):
-        go.set()
-        server.join()
-        return 1
-
-    with pytest.raises(InputError, match="which later runs read"):
-        evaluate(team, ["ann", "bob"], reward=reward, concurrency=1, store=store)
-    assert (said, live(team)) == (["1"], "2")
 
 
 def test_what_if_is_refused(app, store):
@@ -148,6 +136,9 @@ def test_what_if_is_refused(app, store):
         "if is_live(): seen.add(who)\n    said = who in seen",
         "own = Account(); own.left -= 1; said = own.left",
         "seen = set(); seen.add(who); said = who in seen",
+        "own = log\n    own = [*own]\n    own.append(model.invoke(who)); said = own",
+        "said = table.setdefault(who, who.upper())",
+        "try: said = table[who]\n    except KeyError: said = table[who] = who.upper()",
         "with lock: said = 1",
         "lock.acquire(); said = len(who); lock.release()",
         "lock.acquire()\n    try: said = model.invoke(who).text\n    finally: lock.release()",
@@ -160,8 +151,7 @@ def test_a_log_a_count_a_cache_or_a_runs_own_is_no_reason_to_refuse(work, app, s
 def test_a_listed_nodes_change_stays(app, store):
     team = app(CHANGES["a quota"][0], "safe_nodes: [clerk]")
     aside(evaluate, team, ["ann"], store=store)
-    evaluate(team, ["ann"], store=store)
-    assert live(team) == "3"
+    assert live(team) == "2"
 
 
 def test_a_lock_that_a_block_would_leave_taken_is_refused(app, store):

@@ -491,6 +491,11 @@ def test_not_code_that_the_name_cannot_be_of(work, app, store):
 
 @pytest.mark.parametrize("work", ["import late_order", "importlib.import_module(f'late_{answer.text}')"])
 def test_a_module_that_may_feed_a_worker_must_be_loaded_first(work, app, store):
+    Path("late_tidy.py").write_text("from app import Desk\ndef tidy(text): return text")
+    assert (
+        evaluate(app(KINDS["dict"], "if not answer: import late_tidy", CHOOSING), ["x"], store=store).mean
+        == 1
+    )
     Path("late_order.py").write_text("from app import orders\ndef order(text): orders[text] = 1")
     with pytest.raises(InputError, match=r'imports "late_order" only as it runs.*"pay_all"'):
         evaluate(app(KINDS["dict"], work, CHOOSING), ["x"], store=store)

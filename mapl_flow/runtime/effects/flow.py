@@ -54,9 +54,16 @@ class Flow:
             case ast.Name() | ast.Call():
                 (name_,) = names_of(node, code) or [(None, "")]
                 own = {name_} if isinstance(node, ast.Name) and self._graph.values_of([name_]) else set()
-                given = () if own or name_ in seen else self.given.get(name_, ())
+                given = () if own or name_ in seen else self._last_given(name_, node)
                 return own.union(*(self.shared(*one, {*seen, name_}) for one in given))
         return set()
+
+    def _last_given(self, name: Name, use: ast.AST) -> list[tuple[ast.AST, CodeType]]:
+        """After `items = list(items)`, that name no longer stands for what it did."""
+        given = self.given.get(name, [])
+        lines = {getattr(one, "end_lineno", 0): (one, code) for one, code in given if code is name[0]}
+        before = [line for line in lines if line and line <= getattr(use, "lineno", 0)]
+        return [lines[max(before)]] if before else given
 
 
 def parts_of(node: ast.AST) -> Iterator[ast.AST]:

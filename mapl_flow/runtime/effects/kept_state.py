@@ -10,20 +10,20 @@ from typing import NamedTuple
 from langchain_core.retrievers import BaseRetriever
 
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.runtime.effects.changes import ADDING, Name, names_of
+from mapl_flow.runtime.effects.changes import Name, names_of
 from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.flow import Flow, Test, parts_of
-from mapl_flow.runtime.effects.polling_code import TAKING
+from mapl_flow.runtime.effects.polling_code import FILLING, TAKING
 from mapl_flow.runtime.effects.usage import MAKING, Thing, Usage
 from mapl_flow.runtime.effects.worker_code import drained
 
 _ASKING = ("invoke", "ainvoke", "batch", "abatch", "completion", "acompletion")
 _OF_AN_SDK = ("completions", "messages", "responses")
 _OF_THE_RUN = ("get_config", "get_runtime", "interrupt")
-_STORING = (*ADDING, "add", "setdefault", "update")
+_STORING = re.compile(rf"{'|'.join(FILLING)}|a?add_\w+")
 _CACHE = re.compile(r"(?i)cache|memo(?!r)")
-# A function, and the place that it changes with that one's name.
-Finding = tuple[CodeType, str, Thing]
+# A function, and the name of the place that it changes.
+Finding = tuple[CodeType, str]
 
 
 class _Write(NamedTuple):
@@ -49,7 +49,7 @@ class KeptState:
             decorators = getattr(nodes and nodes[0], "decorator_list", ())
             is_cached = any("cache" in last_name(getattr(one, "func", one)) for one in decorators)
             if is_cached and is_answer(ast.Call(ast.Name(code.co_name), [], []), code):
-                yield code, "@cache", id(code)
+                yield code, "@cache"
         for write in self._writes:
             if write.value and not write.is_variable and is_answer(write.value, write.code):
                 yield from self._if_read(write)
@@ -61,16 +61,16 @@ class KeptState:
         for write in self._writes:
             if not (things := self._things(write)) or self._is_cached(write):
                 continue
+            if is_of_run(write.statement, write.code) or self._is_decided(write, is_of_run):
+                yield from self._if_read(write)
             if not write.value:
                 is_used = isinstance(write.statement, ast.Call) and write.statement not in self._unused
                 for name, thing in things:
                     if thing not in refilled and (is_used or thing in self._read):
-                        yield write.code, name, thing
-            elif is_of_run(write.statement, write.code) or self._is_decided(write, is_of_run):
-                yield from self._if_read(write)
+                        yield write.code, name
 
     def _if_read(self, write: _Write) -> Iterator[Finding]:
-        return ((write.code, name, thing) for name, thing in self._things(write) if thing in self._read)
+        return ((write.code, name) for name, thing in self._things(write) if thing in self._read)
 
     def _things(self, write: _Write) -> list[tuple[str, Thing]]:
         names = sorted(self._flow.shared(write.place, write.code), key=lambda name: name[1])
@@ -97,7 +97,11 @@ class KeptState:
                 aside.update(one for one in ast.walk(statement) if self._flow.shared(one, code) & own)
         names = set[Name]()
         for code, nodes in self._graph.nodes.items():
-            for one in set(parts_of(nodes[0]) if nodes else ()).intersection(nodes) - aside:
+            parts = set(parts_of(nodes[0]) if nodes else ())
+            # An item's length, as in `len(hits[user]) > 9`, is no mere count of runs.
+            compared = (one for node in parts if isinstance(node, ast.Compare) for one in ast.walk(node))
+            parts.update([one.value for one in compared if isinstance(one, ast.Subscript)])
+            for one in parts.intersection(nodes) - aside:
                 if isinstance(one, ast.Name | ast.Attribute | ast.Call) and _is_loaded(one):
                     names |= self._flow.shared(one, code)
         # An outbox is emptied as it is read.
@@ -129,22 +133,28 @@ class KeptState:
         return isinstance(node, ast.Call) and last_name(node.func) in _OF_THE_RUN
 
     def _is_cached(self, write: _Write) -> bool:
-        """It is named so, or is the result of a call that is made only if that is missing."""
-        if _CACHE.search(" ".join([write.code.co_qualname, *(name for name, _ in self._things(write))])):
+        """It is named so, or is filled where it lacks a value, after which the run goes on as with a hit."""
+        code, statement = write.code, write.statement
+        if _CACHE.search(" ".join([code.co_qualname, *(name for name, _ in self._things(write))])):
             return True
-        if not (write.value and isinstance(write.statement, ast.Assign | ast.AnnAssign)):
+        if not write.value or isinstance(write.value, ast.Constant):
             return False
-        given = (
-            one for name in names_of(write.value, write.code) for one, _ in self._flow.given.get(name, ())
-        )
-        parts = [one for value in (write.value, *given) for one in ast.walk(value)]
-        own = self._flow.shared(write.place, write.code)
-        tests = (one.test for one in self._graph.nodes[write.code] if isinstance(one, ast.If))
-        is_looked_up = any(
-            self._flow.shared(one, write.code) & own for test in tests for one in ast.walk(test)
-        )
-        is_made = any(isinstance(one, ast.Call) and not self._flow.shared(one, write.code) for one in parts)
-        return is_looked_up and is_made
+        if not isinstance(statement, ast.Assign | ast.AnnAssign):
+            return last_name(getattr(statement, "func", statement)) == "setdefault"
+        own = self._flow.shared(write.place, code)
+
+        def is_own(node: ast.AST | None) -> bool:
+            return bool(node and self._flow.shared(node, code) & own)
+
+        for node in self._graph.nodes[code]:
+            match node:
+                case ast.ExceptHandler(ast.Name("KeyError")) if statement in ast.walk(node):
+                    return True
+                case ast.If(test, body, []) if any(map(is_own, ast.walk(test))):
+                    ends = [one.value for one in body if isinstance(one, ast.Return)]
+                    if all(map(is_own, ends)) and (ends or statement in ast.walk(node)):
+                        return True
+        return False
 
     def _is_decided(self, write: _Write, is_of_run: Test) -> bool:
         """As in `if state["stop"]: paused = True`."""
@@ -159,7 +169,7 @@ def _writes(node: ast.AST, code: CodeType) -> Iterator[_Write]:
     targets: list[ast.AST] = []
     value: ast.AST | None = None
     match node:
-        case ast.Call(ast.Attribute(place, method), arguments, options) if method in _STORING:
+        case ast.Call(ast.Attribute(place, method), arguments, options) if _STORING.fullmatch(method):
             yield from (_Write(code, node, place, value=one) for one in [*arguments, *options][-1:])
         case ast.Call(ast.Attribute(place, method)) if method in TAKING:
             yield _Write(code, node, place)

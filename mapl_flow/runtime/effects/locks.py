@@ -49,7 +49,10 @@ def _sure(graph: Usage) -> set[str]:
                 parts.append(node)
             case ast.FunctionDef("__exit__") | ast.AsyncFunctionDef("__aexit__"):
                 parts.append(node)
-    return _released_in(one for part in parts for one in ast.walk(part))
+    nodes = [one for part in parts for one in ast.walk(part)]
+    called = {last_name(one.func) for one in nodes if isinstance(one, ast.Call)}
+    nodes += (one for code, own in graph.nodes.items() if code.co_name in called for one in own)
+    return _released_in(nodes)
 
 
 def _released_in(nodes: Iterable[ast.AST]) -> set[str]:

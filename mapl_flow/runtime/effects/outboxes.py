@@ -16,7 +16,7 @@ from mapl_flow.runtime.wrapping import Method, wrap_methods
 _FLUSHES = ("flush", "force_flush")
 _READS = re.compile(
     r"a?(get|list|search|hybrid_search|query|read|describe|count|check|fetch|find|lookup|has|exists|is|load"
-    r"|evaluate|all_flags|variation|\w+_variation|keys|values|items|seek|tell)(_|$)"
+    r"|evaluate|all_flags|variation|\w+_variation|(try_)?acquire|keys|values|items|seek|tell)(_|$)"
 )
 
 _watched = WeakSet[type]()
@@ -49,9 +49,11 @@ def _is_unknown(kind: type) -> bool:
 def _keep(original: Method, /, *arguments: Any, **options: Any) -> Any:
     if guarding():
         package = original.__module__.partition(".")[0]
-        frames = (one for one in libraries_frames() if module_of(one).partition(".")[0] == package)
-        called = [original.__name__, *(one.f_code.co_name for one in frames)][-1]
-        if not _READS.match(called):
+        frames = libraries_frames()
+        own = (one.f_code.co_name for one in frames if module_of(one).partition(".")[0] == package)
+        called = [original.__name__, *own][-1]
+        # With no frame of the app's below these, it is the library's own thread.
+        if frames[-1].f_back and not _READS.match(called):
             judge(f'leave work with {package} by "{called}"', IMPORTS)
     return original(*arguments, **options)
 

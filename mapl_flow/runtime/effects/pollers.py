@@ -22,7 +22,6 @@ from mapl_flow.runtime.effects.changes import ADDING
 from mapl_flow.runtime.effects.code_values import name_of, work_of
 from mapl_flow.runtime.effects.held import Held, hold
 from mapl_flow.runtime.effects.polling_code import Polling, polling_of
-from mapl_flow.runtime.effects.rewinding import Rewind
 from mapl_flow.runtime.effects.unseen_work import UnseenWork
 from mapl_flow.runtime.job_scope import LiveRuns, before_asking, held_threads, sandbox_of
 from mapl_flow.runtime.revival import revive_if_blocked
@@ -42,7 +41,7 @@ _pollers: WeakKeyDictionary[threading.Thread, "_Poller | None"] = WeakKeyDiction
 # Each list that is watched: where it is kept, under which key, and for whom. A worker may swap it.
 _places: list[tuple[Any, Any, "_Poller"]] = []
 _runs: set[Sandbox] = set()
-_backlogs, _rewind = Backlogs(), Rewind()
+_backlogs = Backlogs()
 # The graphs that have been looked at for unseen work in the jobs that are going.
 _checked: WeakSet[Any] = WeakSet()
 
@@ -189,29 +188,18 @@ def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object) -
     else:
         unseen.refuse()
     unseen.refuse_anywhere()
+    if not does_no_live_work.get():
+        unseen.refuse_changes()
     with _lock:
-        unseen.protect_memory(_rewind)
-        LiveRuns.on_begin_aside = None if does_no_live_work.get() else _make_way
         _checked.add(team.plain)
         for holder, key in unseen.awaited if _backlogs.is_open else ():
             _backlogs.await_worker(holder[key])
-
-
-def _make_way() -> None:
-    """A live run finds the memory as it was. The job's next run is refused, if it would change that again."""
-    with _lock:
-        if _rewind.do():
-            _rewind.has_met_live_run = True
-            _checked.clear()
 
 
 def end_job() -> None:
     """Not at a run's end, as its reward may look at what the run has added."""
     with _lock:
         _checked.clear()
-        if not _runs:
-            _rewind.do()
-            _rewind.has_met_live_run = False
         for items, *_ in [] if _runs else list(_backlogs.added.values()):
             _backlogs.take_back(items)
 

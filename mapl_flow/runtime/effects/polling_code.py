@@ -27,7 +27,7 @@ from mapl_flow.runtime.effects.code_values import (
 )
 from mapl_flow.runtime.effects.reach import is_apps_function
 
-_FILLING = (*ADDING, "add", "update", "setdefault")
+FILLING = (*ADDING, "add", "update", "setdefault")
 TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
 THREADS = ("Thread", "Timer")
 _SIGNALS = (threading.Event, threading.Condition, type(threading.Lock()), type(threading.RLock()))
@@ -49,16 +49,17 @@ class Polling(NamedTuple):
 
 
 def polling_of(thread: threading.Thread) -> Polling | None:
-    """A library's file is read as the app's from now on, if the thread takes work from something there."""
-    work = work_of(thread)
+    _adopt_if_polling(work := work_of(thread))
+    return polling_in(*work)
+
+
+def _adopt_if_polling(work: Work) -> None:
+    """A library's file is read as the app's from now on, if this takes work from something there."""
     code = getattr(work[0], "__code__", None)
-    if not code or code.co_filename in workers_files or not is_unknown_library(str(work[0].__module__)):
-        return polling_in(*work)
-    workers_files.add(code.co_filename)
-    if (polling := polling_in(*work)) and polling.takes:
-        return polling
-    workers_files.discard(code.co_filename)
-    return None
+    if code and code.co_filename not in workers_files and is_unknown_library(str(work[0].__module__)):
+        workers_files.add(code.co_filename)
+        if not getattr(polling_in(*work), "takes", None):
+            workers_files.discard(code.co_filename)
 
 
 def polling_in(*work: Any) -> Polling | None:
@@ -84,10 +85,10 @@ def polling_in(*work: Any) -> Polling | None:
                     waited |= {one.id for call in waits for one in call.args if isinstance(one, ast.Name)}
                     if waits and (goes_on := _if_endless(node, names)):
                         found.endless.append(goes_on)
-                case ast.Attribute(items, name) if name in _FILLING and node not in on_error:
+                case ast.Attribute(items, name) if name in FILLING and node not in on_error:
                     filled.append(value_of(items.value if isinstance(items, ast.Subscript) else items, names))
                 case ast.For():
-                    filled += [value_of(one, names) for one in _gone_through(node, _FILLING, on_error)]
+                    filled += [value_of(one, names) for one in _gone_through(node, FILLING, on_error)]
                 case ast.Subscript(items, key, ast.Store()) if node not in on_error:
                     filled += [] if isinstance(key, ast.Slice) else [value_of(items, names)]
                 case ast.Call(function):

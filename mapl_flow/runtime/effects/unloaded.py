@@ -27,12 +27,10 @@ class Unloaded(NamedTuple):
         made += [base for one in self.nodes if isinstance(one, ast.ClassDef) for base in one.bases]
         return ast.While in map(type, self.nodes) and any(last_name(one) in THREADS for one in made)
 
-    def reaches_app(self) -> bool:
-        """Whether it imports more of the app, and so may change anything there."""
-        taken = [one for one in self.nodes if isinstance(one, ast.ImportFrom)]
-        names = [it.name for one in self.nodes if isinstance(one, ast.Import) for it in one.names]
-        tops = {name.partition(".")[0] for name in (*names, *(one.module or "" for one in taken))}
-        return any(one.level for one in taken) or any(map(_users_source, tops))
+    def takes_any(self, names: set[str]) -> bool:
+        """From another module."""
+        taken = (one.name if isinstance(one, ast.alias) else getattr(one, "attr", "") for one in self.nodes)
+        return not names.isdisjoint(taken)
 
 
 def unloaded(functions: Iterable[FunctionType]) -> Iterator[Unloaded]:

@@ -19,11 +19,11 @@ from mapl_flow.runtime.effects.locks import exposed_locks
 from mapl_flow.runtime.effects.outboxes import watch_outboxes
 from mapl_flow.runtime.effects.polling_code import Polling, polling_in
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
-from mapl_flow.runtime.effects.rewinding import Rewind
 from mapl_flow.runtime.effects.unloaded import Unloaded, unloaded
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
 from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act, woken_by
 from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
+from mapl_flow.runtime.job_scope import LiveRuns, is_job_aside
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
 
@@ -62,9 +62,10 @@ class UnseenWork:
                     continue
                 if name := next(self._handed_to(worker, work), ""):
                     yield work, name
-                elif not is_queues_worker(work) and any(type(one) is int for one in worker.used()):
-                    for module in filter(Unloaded.reaches_app, self._unloaded):
-                        if module.importer in self._graph.nodes:
+                elif not is_queues_worker(work) and self._unloaded:
+                    names = self._ways_to(worker)
+                    for module in self._unloaded:
+                        if module.takes_any(names) and module.importer in self._graph.nodes:
                             raise _import_first(module, f'leave work for "{name_of(work[0])}"')
 
     def refuse(self) -> None:
@@ -85,25 +86,23 @@ class UnseenWork:
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in self._changes):
                 self._refuse(name, code.co_name, "empties in a later run")
 
-    def protect_memory(self, rewind: Rewind) -> None:
-        """What the job changes for later runs is put back at its end, if that can be done."""
-        if not (self._codes and any(self._kept.changes())):
+    def refuse_changes(self) -> None:
+        """Those that live runs would find. To put them back could undo what others have changed meanwhile."""
+        if not (self._codes and (is_job_aside.get() or any(map(LiveRuns.has_run, self._graphs)))):
             return
         # What a model or a callback keeps, such as a count of its calls, is true of a job's calls too.
         graph = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
-        changes = [one for one in KeptState(graph).changes() if one[0].co_name not in self._team.safe_nodes]
-        for code, name, _ in () if rewind.is_possible() else changes:
+        for code, name in KeptState(graph).changes():
             self._refuse_unless_listed(
                 code.co_name,
                 f'"{code.co_name}" changes "{name}", which later runs read. What a replay or an evaluation '
-                "does there would hold for the live runs beside it. Change it only if is_live(), or keep it "
-                f"in the graph's state or store. {_BY_COMMAND}",
+                "does there would hold for live runs in this process. Change it only if is_live(), or keep "
+                f"it in the graph's state or store. {_BY_COMMAND}",
             )
-        rewind.note(graph, (thing for *_, thing in changes))
 
     def refuse_anywhere(self) -> None:
         """What would harm a job's own later runs."""
-        for code, name, _ in self._kept.answers() if self._codes else ():
+        for code, name in KeptState(self._graph).answers() if self._codes else ():
             self._refuse_unless_listed(
                 code.co_name,
                 f'"{code.co_name}" keeps a model\'s answers in "{name}" for later runs. A replay or an '
@@ -136,9 +135,13 @@ class UnseenWork:
     def _graph(self) -> Usage:
         return self._usage_without(())
 
-    @cached_property
-    def _kept(self) -> KeptState:
-        return KeptState(self._graph)
+    @staticmethod
+    def _ways_to(worker: Usage) -> set[str]:
+        """The names of the containers that it uses, and of the functions beside it that name those."""
+        names = {name for code, name in worker.names() if worker.containers_of([(code, name)])}
+        spaces = {id(one.__globals__): one.__globals__ for one in worker.functions()}.values()
+        beside = (one for space in spaces for one in list(space.items()) if is_apps_function(one[1]))
+        return names | {name for name, one in beside if names.intersection(one.__code__.co_names)}
 
     def _usage_of(self, worker: Work) -> Usage:
         return Usage(worker, [*self._graphs, self._team], is_live=True)

@@ -14,6 +14,9 @@ from importlib.util import resolve_name
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from langchain_core.chat_history import BaseChatMessageHistory
+from langchain_core.vectorstores import VectorStore
+
 from mapl_flow.core.process.code_text import FILLS, text_of
 from mapl_flow.runtime.effects.changes import Change, Name, changed_names, names_of, not_live_nodes
 from mapl_flow.runtime.effects.chosen_code import modules_chosen_in, names_made_in
@@ -54,8 +57,6 @@ class Usage:
         self._counts = Counter[int]()
         self._found = deque(starts)
         self._kept: list[Any] = []
-        # By its id, each container and what holds each variable.
-        self.objects: dict[int, Any] = {}
         # Each object whose attribute is chosen as the code runs, with how that one's name begins.
         self._chosen: list[tuple[list[Name], str]] = []
         self._modules: list[ModuleType] = []
@@ -81,9 +82,14 @@ class Usage:
         return {id(one) for one in self.values_of(keys) if issubclass(type(one), kinds)}
 
     def containers_of(self, names: Iterable[Name]) -> set[int]:
-        found = {id(one): one for one in self.values_of(names) if issubclass(type(one), _CONTAINERS)}
-        self.objects |= found
-        return set(found)
+        """With the objects that hold items as those do."""
+        return {id(one) for one in self.values_of(names) if _holds_items(type(one))}
+
+    def names(self) -> Collection[Name]:
+        return self._values.keys()
+
+    def functions(self) -> Iterator[FunctionType]:
+        return filter(is_apps_function, self._kept)
 
     def places_of(self, names: Iterable[Name]) -> set[Thing]:
         return {place for name in names for place, _ in self._values.get(name, ())}
@@ -137,7 +143,6 @@ class Usage:
                 names |= {name for name in list(function.__globals__) if name.startswith(start)}
             else:
                 self._chosen.append((names_of(owner, code), start))
-        self.objects |= {id(one): one for one in (function.__globals__, *(function.__closure__ or ()))}
         own = {name: ((id(function.__globals__), name), function.__globals__.get(name)) for name in names}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
@@ -197,7 +202,6 @@ class Usage:
                     self._found.append(value)
 
     def _offer(self, name: str, holder: Any, value: Any) -> None:
-        self.objects[id(holder)] = holder
         self._attributes[name].append(((id(holder), name), value))
         if (None, name) in self._values:
             self._read(name)
@@ -215,6 +219,12 @@ class Usage:
         new = self._attributes.pop(name, [])
         self._values[None, name] += new
         self._found.extendleft(value for _, value in new)
+
+
+def _holds_items(kind: type) -> bool:
+    return issubclass(kind, (*_CONTAINERS, BaseChatMessageHistory, VectorStore)) or hasattr(
+        kind, "__setitem__"
+    )
 
 
 def _is_apps(value: Any) -> bool:
