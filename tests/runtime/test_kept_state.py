@@ -1,4 +1,4 @@
-"""What a job's runs change in the app's memory holds for no live run."""
+"""What a job's runs change in the app's memory holds for no live run, and for no other version."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +42,11 @@ log, cache, window = [], {}, deque()
 paused = last = client = None
 calls, lock = 0, threading.Lock()
 model = FakeListChatModel(responses=["Hello."])
+
+def search(text, options=table):
+    options = dict(options)
+    options["text"] = text
+    return options
 
 def clerk(state):
     global paused, last, client, calls
@@ -102,7 +107,13 @@ def test_once_a_graph_has_run_live_in_a_process_the_job_is_refused(is_recorded, 
     assert live(team) == "2"
 
 
-def test_a_script_that_only_evaluates_is_not_refused(app, store):
+def test_a_command_is_refused_too_as_one_versions_runs_would_change_the_others(app, cli):
+    app(CHANGES["a set"][0])
+    Path("tasks.txt").write_text("ann")
+    assert 'changes "seen"' in " ".join(cli("eval", "team.yaml", "--tasks", "tasks.txt").err.split())
+
+
+def test_a_script_that_only_evaluates_may_count_by_task(app, store):
     assert evaluate(app(CHANGES["a quota"][0]), ["ann"], store=store).mean == 1
 
 
@@ -137,6 +148,7 @@ def test_what_if_is_refused(app, store):
         "own = Account(); own.left -= 1; said = own.left",
         "seen = set(); seen.add(who); said = who in seen",
         "own = log\n    own = [*own]\n    own.append(model.invoke(who)); said = own",
+        "said = search(who)",
         "said = table.setdefault(who, who.upper())",
         "try: said = table[who]\n    except KeyError: said = table[who] = who.upper()",
         "with lock: said = 1",

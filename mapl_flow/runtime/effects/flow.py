@@ -12,7 +12,7 @@ from mapl_flow.runtime.effects.usage import Usage
 # Says something of a part of a function.
 Test = Callable[[ast.AST, CodeType], bool]
 # What goes through these reaches no later answer.
-_DEAD_ENDS = ("len", "print", "debug", "info", "usage", "usage_metadata", "response_metadata")
+_DEAD_ENDS = ("len", "count", "print", "debug", "info", "usage", "usage_metadata", "response_metadata")
 
 
 class Flow:
@@ -53,17 +53,20 @@ class Flow:
                 return owners | {(None, name)} if (owners := self.shared(whole, code, seen)) else set()
             case ast.Name() | ast.Call():
                 (name_,) = names_of(node, code) or [(None, "")]
-                own = {name_} if isinstance(node, ast.Name) and self._graph.values_of([name_]) else set()
-                given = () if own or name_ in seen else self._last_given(name_, node)
-                return own.union(*(self.shared(*one, {*seen, name_}) for one in given))
+                given = self._last_given(name_, node)
+                if not given and isinstance(node, ast.Name) and self._graph.values_of([name_]):
+                    return {name_}
+                given = [] if name_ in seen else given or self.given.get(name_, [])
+                return set().union(*(self.shared(*one, {*seen, name_}) for one in given))
         return set()
 
     def _last_given(self, name: Name, use: ast.AST) -> list[tuple[ast.AST, CodeType]]:
         """After `items = list(items)`, that name no longer stands for what it did."""
-        given = self.given.get(name, [])
-        lines = {getattr(one, "end_lineno", 0): (one, code) for one, code in given if code is name[0]}
+        code, variable = name
+        given = self.given.get(name, []) if code and variable in code.co_varnames else []
+        lines = {getattr(one, "end_lineno", 0): (one, at) for one, at in given if at is code}
         before = [line for line in lines if line and line <= getattr(use, "lineno", 0)]
-        return [lines[max(before)]] if before else given
+        return [lines[max(before)]] if before else []
 
 
 def parts_of(node: ast.AST) -> Iterator[ast.AST]:

@@ -54,12 +54,14 @@ class KeptState:
             if write.value and not write.is_variable and is_answer(write.value, write.code):
                 yield from self._if_read(write)
 
-    def changes(self) -> Iterator[Finding]:
-        """What a run says, and what it uses up. Not a count of runs, or what any run would work out alike."""
+    def changes(self, *, with_counts: bool) -> Iterator[Finding]:
+        """What a run says or uses up, and perhaps its counts by user. Not what any run works out alike."""
         is_of_run = self._flow.spread(lambda *given: self._asks(*given) or self._is_given(*given))
         refilled = {thing for one in self._writes if one.value for _, thing in self._things(one)}
         for write in self._writes:
             if not (things := self._things(write)) or self._is_cached(write):
+                continue
+            if _is_count(write) and not with_counts:
                 continue
             if is_of_run(write.statement, write.code) or self._is_decided(write, is_of_run):
                 yield from self._if_read(write)
@@ -194,6 +196,15 @@ def _writes(node: ast.AST, code: CodeType) -> Iterator[_Write]:
                 yield _Write(code, node, target, is_variable=True, value=value)
             case ast.Name(name) if (name,) in text_of(code).assigns:
                 yield _Write(code, node, target, is_variable=True, value=value)
+
+
+def _is_count(write: _Write) -> bool:
+    match write.statement:
+        case ast.AugAssign(_, ast.Add(), ast.Constant(1)) | ast.Assign(
+            _, ast.BinOp(_, ast.Add(), ast.Constant(1))
+        ):
+            return True
+    return False
 
 
 def _is_loaded(node: ast.AST) -> bool:

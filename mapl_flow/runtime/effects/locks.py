@@ -15,6 +15,7 @@ _LOCKS = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Semaphore, threading.Condition),
     *(asyncio.Lock, asyncio.Semaphore, asyncio.Condition),
 )
+_OF_TEXT = set(dir(str)) - {"replace"}
 
 
 def exposed_locks(graph: Usage) -> Iterator[tuple[CodeType, str]]:
@@ -26,6 +27,7 @@ def exposed_locks(graph: Usage) -> Iterator[tuple[CodeType, str]]:
             releases = (one.lineno for one in _uses(nodes, "release") if last_name(one.value) == name)
             held = range(taking.lineno, max(releases, default=0) + 1)
             calls = (one for one in nodes if isinstance(one, ast.Call) and one.lineno in held)
+            calls = (one for one in calls if last_name(one.func) not in _OF_TEXT)
             if held:
                 may_end = not all(is_harmless(one, {}) for one in calls)
             else:

@@ -188,8 +188,6 @@ def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object) -
     else:
         unseen.refuse()
     unseen.refuse_anywhere()
-    if not does_no_live_work.get():
-        unseen.refuse_changes()
     with _lock:
         _checked.add(team.plain)
         for holder, key in unseen.awaited if _backlogs.is_open else ():

@@ -12,6 +12,7 @@ from langgraph.pregel import Pregel
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.code_text import text_of
+from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.changes import Change
 from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
 from mapl_flow.runtime.effects.kept_state import KeptState
@@ -27,7 +28,6 @@ from mapl_flow.runtime.job_scope import LiveRuns, is_job_aside
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
 
-_BY_COMMAND = "Or use a command such as `mapl-flow replay`, which does no live work."
 _SEE_EVERY_CALL = (BaseLanguageModel, Embeddings, BaseCallbackHandler)
 
 
@@ -86,29 +86,16 @@ class UnseenWork:
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in self._changes):
                 self._refuse(name, code.co_name, "empties in a later run")
 
-    def refuse_changes(self) -> None:
-        """Those that live runs would find. To put them back could undo what others have changed meanwhile."""
-        if not (self._codes and (is_job_aside.get() or any(map(LiveRuns.has_run, self._graphs)))):
-            return
-        # What a model or a callback keeps, such as a count of its calls, is true of a job's calls too.
-        graph = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
-        for code, name in KeptState(graph).changes():
-            self._refuse_unless_listed(
-                code.co_name,
-                f'"{code.co_name}" changes "{name}", which later runs read. What a replay or an evaluation '
-                "does there would hold for live runs in this process. Change it only if is_live(), or keep "
-                f"it in the graph's state or store. {_BY_COMMAND}",
-            )
-
     def refuse_anywhere(self) -> None:
         """What would harm a job's own later runs."""
-        for code, name in KeptState(self._graph).answers() if self._codes else ():
+        for code, name in self._kept.answers() if self._codes else ():
             self._refuse_unless_listed(
                 code.co_name,
                 f'"{code.co_name}" keeps a model\'s answers in "{name}" for later runs. A replay or an '
                 "evaluation would take those of another version, and leave its own for live runs. Use it "
                 "only if is_live(), or keep them in the graph's state.",
             )
+        self._refuse_changes()
         fed = (self._usage_of(work) for work in self._workers if is_queues_worker(work))
         usages = [self._graph, *fed] if self._codes else []
         for code, name in (one for usage in usages for one in exposed_locks(usage)):
@@ -118,12 +105,29 @@ class UnseenWork:
                 f"Later runs would wait for ever. Write `with {name}:`, or release it in `finally`.",
             )
 
+    def _refuse_changes(self) -> None:
+        """To put them back instead could undo what others have changed meanwhile."""
+        has_live_runs = is_job_aside.get() or any(map(LiveRuns.has_run, self._graphs))
+        with_counts = has_live_runs and not does_no_live_work.get()
+        if not (self._codes and any(self._kept.changes(with_counts=with_counts))):
+            return
+        # What a model or a callback keeps, such as a list of its calls, is true of a job's calls too.
+        graph = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
+        for code, name in KeptState(graph).changes(with_counts=with_counts):
+            self._refuse_unless_listed(
+                code.co_name,
+                f'"{code.co_name}" changes "{name}", which later runs read. What a replay or an evaluation '
+                "does there would hold for other versions' runs, and for live ones. Change it only if "
+                "is_live(), or keep it in the graph's state or store.",
+            )
+
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
         self._refuse_unless_listed(
             user,
             f'The graph may change "{thing}", which "{user}" {does}. What a replay or an evaluation '
             "leaves there cannot be told from live work, and would be done. "
-            f"Change it only if is_live(). {remedy}{_BY_COMMAND}",
+            f"Change it only if is_live(). {remedy}"
+            "Or use a command such as `mapl-flow replay`, which does no live work.",
         )
 
     def _refuse_unless_listed(self, user: str, reason: str) -> None:
@@ -134,6 +138,10 @@ class UnseenWork:
     @cached_property
     def _graph(self) -> Usage:
         return self._usage_without(())
+
+    @cached_property
+    def _kept(self) -> KeptState:
+        return KeptState(self._graph)
 
     @staticmethod
     def _ways_to(worker: Usage) -> set[str]:
