@@ -61,7 +61,7 @@ class KeptState:
         for write in self._writes:
             if not (things := self._things(write)) or self._is_cached(write):
                 continue
-            if _is_count(write) and not with_counts:
+            if _is_set_anew(write) or (_is_count(write) and not with_counts):
                 continue
             if is_of_run(write.statement, write.code) or self._is_decided(write, is_of_run):
                 yield from self._if_read(write)
@@ -196,6 +196,19 @@ def _writes(node: ast.AST, code: CodeType) -> Iterator[_Write]:
                 yield _Write(code, node, target, is_variable=True, value=value)
             case ast.Name(name) if (name,) in text_of(code).assigns:
                 yield _Write(code, node, target, is_variable=True, value=value)
+
+
+def _is_set_anew(write: _Write) -> bool:
+    """A variable that a function always sets before it reads it holds nothing for that one's next call."""
+    statements = getattr(text_of(write.code).node, "body", None)
+    if not (write.is_variable and isinstance(statements, list) and write.statement in statements):
+        return False
+    name = last_name(write.place)
+    reading = [
+        one for one in statements if any(last_name(it) == name and _is_loaded(it) for it in ast.walk(one))
+    ]
+    is_first = reading and statements.index(write.statement) < statements.index(reading[0])
+    return bool(is_first and isinstance(write.statement, ast.Assign))
 
 
 def _is_count(write: _Write) -> bool:
