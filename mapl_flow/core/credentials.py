@@ -73,7 +73,9 @@ _A_SENTENCE_ABOUT_IT = re.compile(
     r"|\btoo (short|long|weak|common)\b|(not|n't) (match|be (blank|empty|null))\b)"
 )
 # A person chooses these, so they may be short, a number or several words. "reset_password" is a topic.
-_CHOSEN = re.compile(r"(?i)(?!(reset|forgot|change|recover|has|use|require|need|show|how)).*pass(w|.?phrase)")
+_CHOSEN = re.compile(
+    r"(?i)(?!reset|forgot|change|recover|has|use(?!r)|require|need|show|how).*pass(w|.?phrase)"
+)
 _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
 _PLACEHOLDER = re.compile(
     r"\$?(?i:(your|my|db)?_?pass(word|wd)?|secret)|\*+|x+|\$[A-Z_][A-Z\d_]*|%s|\$?[{<\[].*[}>\]]"

@@ -101,7 +101,7 @@ def test_githubs_and_stripes_keys_are_hidden_by_their_form(start):
         "a\nb",
     ],
 )
-@pytest.mark.parametrize("name", ["password", "ssh_passphrase"])
+@pytest.mark.parametrize("name", ["password", "user_password", "ssh_passphrase"])
 def test_a_fields_secret_goes_whole_however_the_text_was_written(name, value):
     for write in (json.dumps, lambda one: json.dumps({"result": json.dumps(one)}), repr):
         given, wanted = ({name: one, "user": "ann"} for one in (value, "[key]"))

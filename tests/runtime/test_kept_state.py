@@ -161,6 +161,16 @@ def test_a_log_a_count_a_cache_or_a_runs_own_is_no_reason_to_refuse(work, app, s
     assert aside(evaluate, app(work), ["ann"], store=store).mean == 1
 
 
+def test_a_change_is_found_behind_many_ways_to_it(app, store):
+    lines = ["step0(table, who); said = table.get(who)"]
+    lines += [
+        f"def step{n}(box, key): step{n + 1}(box, key) if key else step{n + 1}(box, 0)" for n in range(40)
+    ]
+    lines += ["def step40(box, key):", "    box[key] = True"]
+    with pytest.raises(InputError, match='"step40" changes "table"'):
+        evaluate(app("\n".join(lines)), ["ann"], store=store)
+
+
 def test_a_listed_nodes_change_stays(app, store):
     team = app(CHANGES["a quota"][0], "safe_nodes: [clerk]")
     aside(evaluate, team, ["ann"], store=store)

@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
 
 from mapl_flow.runtime.effects.changes import PARTS, Name, bindings, names_of
@@ -39,8 +39,9 @@ class Flow:
             left -= new
         return holds
 
-    def shared(self, node: ast.AST, code: CodeType, seen: Collection[Name] = ()) -> set[Name]:
+    def shared(self, node: ast.AST, code: CodeType, seen: set[Name] | None = None) -> set[Name]:
         """The names outside any run of what this may be, or be a part of."""
+        seen = set() if seen is None else seen
         match node:
             case ast.Subscript(whole) | ast.Await(whole):
                 return self.shared(whole, code, seen)
@@ -57,7 +58,8 @@ class Flow:
                 if not given and isinstance(node, ast.Name) and self._graph.values_of([name_]):
                     return {name_}
                 given = [] if name_ in seen else given or self.given.get(name_, [])
-                return set().union(*(self.shared(*one, {*seen, name_}) for one in given))
+                seen.add(name_)
+                return set().union(*(self.shared(*one, seen) for one in given))
         return set()
 
     def _last_given(self, name: Name, use: ast.AST) -> list[tuple[ast.AST, CodeType]]:

@@ -4,7 +4,6 @@ import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakSet
@@ -25,7 +24,7 @@ _watched = WeakSet[type]()
 def watch_outboxes(reached: Iterable[Any]) -> None:
     """Such a client has a `flush`. Only its methods' names tell its reads from its writes."""
     for kind in {id(one): one for one in _classes_in(reached)}.values():
-        if any(map(partial(hasattr, kind), _FLUSHES)) and _is_unknown(kind):
+        if any(name in vars(base) for base in kind.__mro__ for name in _FLUSHES) and _is_unknown(kind):
             for base in filter(_is_unknown, kind.__mro__):
                 if base not in _watched:
                     _watched.add(base)
