@@ -149,6 +149,7 @@ def test_what_if_is_refused(app, store):
         "seen = set(); seen.add(who); said = who in seen",
         "own = log\n    own = [*own]\n    own.append(model.invoke(who)); said = own",
         "said = search(who)",
+        "said = Account().note(model.invoke(who).text), account.notes",
         "last = who; said = last",
         "said = table.setdefault(who, who.upper())",
         "try: said = table[who]\n    except KeyError: said = table[who] = who.upper()",

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType
 
+from mapl_flow.core.process.code_text import path_of, text_of
 from mapl_flow.runtime.effects.changes import PARTS, Name, bindings, names_of
 from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.usage import Usage
@@ -21,6 +22,14 @@ class Flow:
         self.given: dict[Name, list[tuple[ast.AST, CodeType]]] = defaultdict(list)
         for name, value, code in bindings(graph.nodes):
             self.given[name].append((value, code))
+        nodes = [(one, text_of(code)) for code, own in graph.nodes.items() for one in own]
+        for_all = {
+            one.value
+            for one, text in nodes
+            if isinstance(one, ast.Assign) and path_of(one.targets[0]) in text.assigns
+        }
+        # The classes of which a run makes objects of its own. `self` may be one of those.
+        self._made = {last_name(one.func) for one, _ in nodes if type(one) is ast.Call and one not in for_all}
 
     def spread(self, is_source: Test) -> Test:
         """Whether a value may be made from a source."""
@@ -48,15 +57,22 @@ class Flow:
             case ast.Call(ast.Attribute(whole, method)) if method in PARTS:
                 return self.shared(whole, code, seen)
             case ast.Attribute(ast.Name("self" | "cls"), name):
-                return {(None, name)} if code in self._graph.methods else set()
+                owner = self._graph.methods.get(code)
+                return set() if owner is None or type(owner).__name__ in self._made else {(None, name)}
             case ast.Attribute(whole, name):
                 # An attribute of a function's own variable is most often the run's state.
                 return owners | {(None, name)} if (owners := self.shared(whole, code, seen)) else set()
+            case ast.Call(ast.Attribute(whole)) if last_name(whole) != "self" and not self.shared(
+                whole, code, seen
+            ):
+                # Another class may have a method of that name.
+                return set()
             case ast.Name() | ast.Call():
                 (name_,) = names_of(node, code) or [(None, "")]
                 given = self._last_given(name_, node)
-                if not given and isinstance(node, ast.Name) and self._graph.values_of([name_]):
-                    return {name_}
+                if not given and isinstance(node, ast.Name) and (values := self._graph.values_of([name_])):
+                    # A class that is handed on is to be called or compared.
+                    return set() if seen and isinstance(values[0], type | None) else {name_}
                 given = [] if name_ in seen else given or self.given.get(name_, [])
                 seen.add(name_)
                 return set().union(*(self.shared(*one, seen) for one in given))
