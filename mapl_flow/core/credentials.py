@@ -65,7 +65,7 @@ _NUMBER = re.compile(r"\d{4,}+(?=\s*[,}])")
 _ABOUT_A_FIELD = re.compile(
     r"(?i:str(ing)?|text|required|optional|missing|invalid|incorrect|redacted"
     r"|none|null|yes|no|true|false|n/a|\.+| +)"
-    r"|[A-Z]+(_[A-Z]+)+"
+    r"|(?=.*(KEY|TOKEN|SECRET|PASS|PWD|YOUR|HERE|INVALID|REQUIRED|TOO_))[A-Z]+(_[A-Z]+)+"
 )
 _A_SENTENCE_ABOUT_IT = re.compile(
     r"^(The|Your|Enter|Wrong|Invalid|Incorrect) ([\w']+ ){0,2}pass(word|phrase)\b"
@@ -74,7 +74,7 @@ _A_SENTENCE_ABOUT_IT = re.compile(
 )
 # A person chooses these, so they may be short, a number or several words. "reset_password" is a topic.
 _CHOSEN = re.compile(
-    r"(?i)(?!reset|forgot|change|recover|has|use(?!r)|require|need|show|how).*pass(w|.?phrase)"
+    r"(?i)(?!(reset|forgot|change|recover|has|use|require|need|show)s?.?pass|how).*pass(w|.?phrase)"
 )
 _AFTER = {"://": _URL_PASSWORD, "assword=": _NAMED_PASSWORD, "Bearer ": _TOKEN, "token=": _TOKEN}
 _PLACEHOLDER = re.compile(

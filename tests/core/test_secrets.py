@@ -77,7 +77,7 @@ def test_a_secrets_form_is_hidden_in_any_text(text):
     assert MARK not in clean and hide(clean, ()) == clean and MARK not in hide_in_message(text)
 
 
-@pytest.mark.parametrize("value", ["$uper123", "$uperSecret", "{a9!x7Q}", "$ECRET123"])
+@pytest.mark.parametrize("value", ["$uper123", "$uperSecret", "{a9!x7Q}", "$ECRET123", "HUNTER_TWO"])
 def test_a_password_that_looks_like_a_placeholder_is_hidden(value):
     assert hide(f'{{"password": "{value}"}}', ()) == '{"password": "[key]"}'
 
@@ -101,7 +101,7 @@ def test_githubs_and_stripes_keys_are_hidden_by_their_form(start):
         "a\nb",
     ],
 )
-@pytest.mark.parametrize("name", ["password", "user_password", "ssh_passphrase"])
+@pytest.mark.parametrize("name", ["password", "user_password", "recovery_passphrase"])
 def test_a_fields_secret_goes_whole_however_the_text_was_written(name, value):
     for write in (json.dumps, lambda one: json.dumps({"result": json.dumps(one)}), repr):
         given, wanted = ({name: one, "user": "ann"} for one in (value, "[key]"))
