@@ -161,6 +161,26 @@ def test_a_queues_taker_with_no_thread_of_its_own_gets_only_live_work(where, sto
     assert (run.status, paid) == ("blocked", ["live"])
 
 
+def test_nor_does_a_loop_in_the_main_thread(store):
+    orders, paid = Queue(), []
+
+    def evaluate_and_stop():
+        try:
+            return evaluated(store, team_of(lambda: orders.put(lambda: paid.append("replayed"))))
+        finally:
+            orders.put(sys.exit)
+
+    def serve():
+        while True:
+            orders.get()()
+
+    with ThreadPoolExecutor() as pool, suppress(SystemExit):
+        orders.put(lambda: jobs.append(pool.submit(evaluate_and_stop)))
+        jobs = []
+        serve()
+    assert (jobs[0].result().status, paid) == ("blocked", [])
+
+
 def test_a_runs_own_queue_and_task_go_on(store):
     async def work(state):
         own, taken = Queue(), []
