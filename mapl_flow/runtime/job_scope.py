@@ -93,16 +93,17 @@ class LiveRuns:
     _graphs: ClassVar[WeakSet[Any]] = WeakSet()
 
     @classmethod
-    def note_run(cls, callbacks: Any = None) -> None:
+    def note_run(cls, callbacks: Any = None, graph: Any = None) -> None:
         if not sandbox_of(callbacks):
+            if graph is not None:
+                cls.note_graph(graph)
             cls.last_began = time.monotonic()
             if on_begin := cls.on_begin:
                 on_begin()
 
     @classmethod
-    def note_graph(cls, graph: Any, callbacks: Any = None) -> None:
-        if not sandbox_of(callbacks):
-            cls._graphs.update(islice(graph.nodes.values(), 1))
+    def note_graph(cls, graph: Any) -> None:
+        cls._graphs.update(islice(graph.nodes.values(), 1))
 
     @classmethod
     def has_run(cls, graph: Any) -> bool:

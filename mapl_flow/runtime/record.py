@@ -21,7 +21,7 @@ from mapl_flow.core.redaction import Redact
 from mapl_flow.core.team_redaction import recorded_with
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.clients import watch_clients
-from mapl_flow.runtime.job_scope import LiveRuns, active_job, job_of
+from mapl_flow.runtime.job_scope import LiveRuns, active_job, job_of, sandbox_of
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.scopes import handlers_of, offer_handler, thread_origin
@@ -108,7 +108,8 @@ class _LiveRecorder(Recorder):
 
     def on_graph_start(self, loop: Any, *, run_id: UUID) -> None:
         super().on_graph_start(loop, run_id=run_id)
-        LiveRuns.note_graph(loop)
+        if not sandbox_of():
+            LiveRuns.note_graph(loop)
 
     def admit(self, run: Run) -> Run | None:
         if job_of():

@@ -381,8 +381,7 @@ class Team(LikeItsGraph):
         follow_threads()
         own, scope = config.copy() if config else RunnableConfig(), TeamScope(self)
         given = RunnableConfig(callbacks=own.get("callbacks"))
-        LiveRuns.note_run(own.get("callbacks"))
-        LiveRuns.note_graph(self.plain, own.get("callbacks"))
+        LiveRuns.note_run(own.get("callbacks"), self.plain)
         if self.settings:
             revise_chat_models()
         scopes: list[Any] = [scope, Namer(scope)] if self.settings else [scope]

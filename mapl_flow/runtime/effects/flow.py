@@ -22,7 +22,7 @@ class Flow:
         self.given: dict[Name, list[tuple[ast.AST, CodeType]]] = defaultdict(list)
         for name, value, code in bindings(graph.nodes):
             self.given[name].append((value, code))
-        nodes = [(one, text_of(code)) for code, own in graph.nodes.items() for one in own]
+        nodes = [(one, text_of(code)) for code, one in graph.all_nodes()]
         for_all = {
             one.value
             for one, text in nodes

@@ -39,7 +39,7 @@ class _Write(NamedTuple):
 class KeptState:
     def __init__(self, graph: Usage) -> None:
         self._graph, self._flow = graph, Flow(graph)
-        found = (one for code, nodes in graph.nodes.items() for node in nodes for one in _writes(node, code))
+        found = (one for code, node in graph.all_nodes() for one in _writes(node, code))
         self._writes = [one for one in found if one.code.co_name not in MAKING]
 
     def answers(self) -> Iterator[Finding]:
@@ -92,7 +92,7 @@ class KeptState:
         aside: set[ast.AST] = {
             one for values in self._flow.given.values() for one, _ in values if type(one) is ast.Name
         }
-        aside -= {one.value for _, one in self._nodes() if isinstance(one, ast.Return)}
+        aside -= {one.value for _, one in self._graph.all_nodes() if isinstance(one, ast.Return)}
         for code, statement, place, *_ in self._writes:
             if last_name(getattr(statement, "func", statement)) != "setdefault":
                 own = self._flow.shared(place, code)
@@ -112,10 +112,7 @@ class KeptState:
 
     @cached_property
     def _unused(self) -> set[ast.AST]:
-        return {one.value for _, one in self._nodes() if isinstance(one, ast.Expr)}
-
-    def _nodes(self) -> Iterator[tuple[CodeType, ast.AST]]:
-        return ((code, one) for code, nodes in self._graph.nodes.items() for one in nodes)
+        return {one.value for _, one in self._graph.all_nodes() if isinstance(one, ast.Expr)}
 
     def _asks(self, node: ast.AST, code: CodeType) -> bool:
         match node:

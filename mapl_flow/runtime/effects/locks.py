@@ -33,7 +33,7 @@ def exposed_locks(graph: Usage) -> Iterator[tuple[CodeType, str]]:
             else:
                 # A semaphore that another function releases is a signal.
                 values = [one for one in values if "Semaphore" not in type(one).__name__]
-                may_end = name in _released_in(one for own in graph.nodes.values() for one in own)
+                may_end = name in _released_in(one for _, one in graph.all_nodes())
             if may_end and any(issubclass(type(one), _LOCKS) for one in values) and name not in _sure(graph):
                 yield code, name
 
@@ -41,7 +41,7 @@ def exposed_locks(graph: Usage) -> Iterator[tuple[CodeType, str]]:
 def _sure(graph: Usage) -> set[str]:
     """The locks that are released after an error too."""
     parts: list[ast.AST] = []
-    for node in (one for nodes in graph.nodes.values() for one in nodes):
+    for _, node in graph.all_nodes():
         match node:
             case ast.Try(finalbody=last):
                 parts += last
@@ -53,7 +53,7 @@ def _sure(graph: Usage) -> set[str]:
                 parts.append(node)
     nodes = [one for part in parts for one in ast.walk(part)]
     called = {last_name(one.func) for one in nodes if isinstance(one, ast.Call)}
-    nodes += (one for code, own in graph.nodes.items() if code.co_name in called for one in own)
+    nodes += (one for code, one in graph.all_nodes() if code.co_name in called)
     return _released_in(nodes)
 
 

@@ -62,9 +62,7 @@ def _imported_by(function: FunctionType) -> Iterator[str]:
 
 def _users_source(module: str) -> str:
     with suppress(ImportError, ValueError):
-        file = getattr(sys.modules.get(module), "__file__", None) or getattr(
-            find_spec(module), "origin", None
-        )
+        file = getattr(find_spec(module), "origin", None)
         if file and file.endswith(".py") and is_users_file(module.partition(".")[0], file):
             return str(file)
     return ""

@@ -40,7 +40,6 @@ class UnseenWork:
         self._reached = list(within_reach(self._starts))
         watch_outboxes(self._reached)
         self._codes = {one.__code__ for one in filter(is_apps_function, self._reached)}
-        self._unloaded = list(unloaded(filter(is_apps_function, self._reached)))
         self._graphs = [one for one in self._reached if issubclass(type(one), Pregel)]
         self._unmade = list(unmade_owners(self._reached))
         self._unstarted = list(unstarted([*self._reached, *self._unmade]))
@@ -138,6 +137,10 @@ class UnseenWork:
     @cached_property
     def _graph(self) -> Usage:
         return self._usage_without(())
+
+    @cached_property
+    def _unloaded(self) -> list[Unloaded]:
+        return list(unloaded(filter(is_apps_function, self._reached)))
 
     @cached_property
     def _kept(self) -> KeptState:

@@ -85,6 +85,9 @@ class Usage:
         """With the objects that hold items as those do."""
         return {id(one) for one in self.values_of(names) if _holds_items(type(one))}
 
+    def all_nodes(self) -> Iterator[tuple[CodeType, ast.AST]]:
+        return ((code, one) for code, nodes in self.nodes.items() for one in nodes)
+
     def names(self) -> Collection[Name]:
         return self._values.keys()
 
