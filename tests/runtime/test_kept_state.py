@@ -12,12 +12,17 @@ from mapl_flow import InputError, evaluate, load_team, record
 from serving import http, serving
 
 APP = """
-import threading
+import heapq, importlib, itertools, queue, threading, time
 from collections import Counter, defaultdict, deque
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import lru_cache
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.chat_history import InMemoryChatMessageHistory
 from langchain_core.language_models import FakeListChatModel
+from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.graph import MessagesState, StateGraph
+from langgraph.store.memory import InMemoryStore
 from mapl_flow import is_live
 
 @dataclass
@@ -28,6 +33,37 @@ class Account:
     def note(self, text):
         self.notes.append(text)
         return len(self.notes) and self.notes[0]
+
+class Desk:
+    handled, booked = 0, []
+
+    def book(self, who):
+        self.booked.append(who)
+        return self.booked
+
+class Ledger:
+    only = None
+
+    def __new__(cls):
+        if cls.only is None:
+            cls.only = super().__new__(cls)
+            cls.only.paid = set()
+        return cls.only
+
+    def pay(self, who):
+        was_paid = who in self.paid
+        self.paid.add(who)
+        return was_paid
+
+class Spending(BaseCallbackHandler):
+    spent = 0.0
+
+    def on_llm_end(self, *_, **__):
+        self.spent += 0.5
+
+@lru_cache
+def account_of(who):
+    return Account()
 
 def put(box, key):
     box[key] = True
@@ -41,7 +77,9 @@ history = InMemoryChatMessageHistory()
 log, cache, window = [], {}, deque()
 paused = last = client = None
 calls, lock = 0, threading.Lock()
-model = FakeListChatModel(responses=["Hello."])
+model = FakeListChatModel(responses=["Hello."], callbacks=[spending := Spending()])
+rota, slots, serials, batch = deque("xy"), iter("xy"), itertools.count(), queue.Queue()
+FORM, notes, histories = {"lines": []}, InMemoryStore(), defaultdict(InMemoryChatMessageHistory)
 
 def search(text, options=table):
     options = dict(options)
@@ -60,6 +98,19 @@ def reward(task, run):
 
 graph = StateGraph(MessagesState).add_node(clerk).add_edge("__start__", "clerk").compile()
 """
+LATE = {
+    "late_stock": "codes = ['a', 'b']\ndef take(): return codes.pop()",
+    "late_shop": "import late_stock\ndef sell(): return late_stock.take()",
+    "late_texts": """
+from dataclasses import dataclass, field
+@dataclass
+class Letter:
+    parts: list = field(default_factory=list)
+    def add(self, part):
+        self.parts.append(part)
+        return self.parts
+""",
+}
 # Each with what the first run for "ann" says.
 CHANGES = {
     "a set": ("said = who in seen; seen.add(who)", "False"),
@@ -74,18 +125,46 @@ CHANGES = {
     "a length": ("turns[who].append(0); said = len(turns[who]) > 1", "False"),
     "a library's history": ("history.add_user_message(who); said = history.messages[1:]", "[]"),
     "a variable": ("said = [last]; last = who", "[None]"),
+    "a shared limit": ("calls += 1; said = calls > 1", "False"),
+    "a class's limit": ("Desk.handled += 1; n = Desk.handled; said = n > 1", "False"),
+    "a class's list": ("said = Desk().book(who)", "['ann']"),
+    "a balance": ("calls += 5; calls -= 2; said = calls", "3"),
+    "a callback's budget": ("said = spending.spent > 0.5", "False"),
+    "a notice": ("said = ''\n    if not paused: said = 'New!'; paused = True", "New!"),
+    "a rota": ("said = rota[0]; rota.rotate()", "x"),
+    "an iterator": ("said = next(slots)", "x"),
+    "a heap": ("heapq.heappush(log, who); said = log", "['ann']"),
+    "a batch": ("batch.put(who); said = batch.qsize() > 1", "False"),
+    "a store of its own": ("said = notes.get(('a',), who); notes.put(('a',), who, {})", "None"),
+    "a shallow copy": ("form = FORM.copy(); form['lines'].append(who); said = form['lines']", "['ann']"),
+    "a set made later": (
+        "if last is None: last = set()\n    said = who in last; last.add(who)",
+        "False",
+    ),
+    "an object made later": ("if last is None: last = Account()\n    said = last.note(who)", "ann"),
+    "a cached object": ("own = account_of(who); own.left -= 1; said = own.left", "1"),
+    "a singleton": ("said = Ledger().pay(who)", "False"),
+    "a module loaded later": ("from late_stock import take; said = take()", "b"),
+    "its variable": ("from late_stock import codes; said = codes.pop()", "b"),
+    "a chosen module": ("said = importlib.import_module('late_' + 'stock').take()", "b"),
+    "a module behind it": ("import late_shop; said = late_shop.sell()", "b"),
     "a switch": ("said = [paused]\n    if who == 'ann': paused = True", "[None]"),
 }
 
 
 @pytest.fixture
 def app(store):
+    for name, source in LATE.items():
+        Path(f"{name}.py").write_text(source)
+
     def load(work, declared=""):
         Path("app.py").write_text(APP.replace("WORK", work))
         Path("team.yaml").write_text(f"name: t\ngraph: app.py:graph\nreward: app.py:reward\n{declared}")
         return load_team("team.yaml", store=store)
 
-    return load
+    yield load
+    for name in LATE:
+        sys.modules.pop(name, None)
 
 
 def live(team):
@@ -113,15 +192,64 @@ def test_a_command_is_refused_too_as_one_versions_runs_would_change_the_others(a
     assert 'changes "seen"' in " ".join(cli("eval", "team.yaml", "--tasks", "tasks.txt").err.split())
 
 
-def test_a_script_that_only_evaluates_may_count_by_task(app, store):
-    assert evaluate(app(CHANGES["a quota"][0]), ["ann"], store=store).mean == 1
+@pytest.mark.parametrize(
+    "work",
+    [
+        "used[who] += 1; said = used[who] > 1",
+        "table[who] = table.get(who, 0) + 1; said = table[who] > 1",
+        "calls += 1; said = calls > 1",
+        "Desk.handled += 1; said = Desk.handled > 1",
+        "account.left += 1; said = account.left > 3",
+    ],
+)
+def test_with_no_live_runs_a_job_may_count_and_leaves_no_count_behind(work, app, store):
+    team = app(work)
+    for _ in range(2):
+        runs = evaluate(team, ["ann"], store=store, samples=2, concurrency=1).runs
+        assert [run.output for run in runs] == ["False", "True"]
+    assert live(team) == "False"
+
+
+def test_each_version_in_a_command_starts_from_the_same_counts(app, cli, store):
+    app(CHANGES["a quota"][0])
+    Path("tasks.txt").write_text("ann")
+    cli("versions", "new", "team.yaml", "--set", "clerk.instructions=Be brief.")
+    cli("eval", "team.yaml", "--tasks", "tasks.txt", "--version", "v1", "--against", "base")
+    assert sorted((run.version, run.output) for run in store.runs()) == [("base", "1"), ("v1", "1")]
+
+
+def test_a_count_that_cannot_be_put_back_is_refused(app, store):
+    with pytest.raises(InputError, match='"clerk" changes "left"'):
+        evaluate(app("own = account_of(who); own.left += 1; said = own.left"), ["ann"], store=store)
+
+
+def test_replays_may_not_count_as_each_must_find_what_the_others_did(app, cli, store):
+    with record(store):
+        live(app(CHANGES["a quota"][0]))
+    (run,) = store.runs()
+    assert 'changes "used"' in " ".join(cli("replay", "team.yaml", run.id).err.split())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_history_that_langchain_fills_is_refused(app, store):
+    chain = "chain = RunnableWithMessageHistory(model, lambda session_id: histories[session_id])"
+    team = app(f"return chain.invoke(who, {{'configurable': {{'session_id': who}}}})\n{chain}\ndef unused():")
+    with pytest.raises(InputError, match='answers in "histories"'):
+        evaluate(team, ["ann"], store=store)
+
+
+def test_a_module_that_is_looked_at_is_not_run(app, store):
+    Path("late_texts.py").write_text("open('imported', 'w')\ndef tidy(text): return text")
+    team = app("if not who: from late_texts import tidy; tidy(who)\n    said = 1")
+    assert evaluate(team, ["ann"], store=store).mean == 1
+    assert not Path("imported").exists()
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_beside_live_runs_the_job_is_refused(change, app, store):
     work, first = CHANGES[change]
     team = app(work)
-    with pytest.raises(InputError, match=r"which later runs read.*safe_nodes: \[(clerk|put|note)\]"):
+    with pytest.raises(InputError, match=r"which later runs read.*safe_nodes: \[\w+\]"):
         aside(evaluate, team, ["ann"], store=store)
     assert live(team) == first
 
@@ -140,7 +268,18 @@ def test_what_if_is_refused(app, store):
         "put(table, who); said = 1",
         "used[who] += 1; said = 1",
         "calls += 1; said = calls",
-        "window.append(0)\n    while window[0]: window.popleft()\n    said = 1",
+        "window.append(time.time())\n    if len(window) > 9: time.sleep(window[0] % 1)\n    said = 1",
+        "calls += 1\n    try: said = calls > 9\n    finally: calls -= 1",
+        "used['runs'] += 1; said = used['runs']",
+        "said = next(serials)",
+        "log.clear(); log.append(model.invoke(who)); said = log",
+        "if not window: window.extend('abc')\n    said = window[0]",
+        "if last is None: last = []\n    last.append(who); said = 1",
+        "form = deepcopy(FORM); form['lines'].append(who); said = form",
+        "form = FORM.copy(); form['lines'] = []; form['lines'].append(who); said = form",
+        "said = account_of(who).left",
+        "own = Account(); own.note(who); log.append(own); said = own.notes",
+        "from late_texts import Letter; said = Letter().add(who)",
         "cache[who] = who; said = cache[who]",
         "if who not in table: table[who] = who.upper()\n    said = table[who]",
         "if client is None: client = Account(who)\n    said = client.left",

@@ -37,7 +37,8 @@ def imports_chosen_in(function: FunctionType) -> Iterator[str]:
             case ast.Call(
                 ast.Name("import_module" | "__import__") | ast.Attribute(_, "import_module"), [name, *_]
             ) | ast.Subscript(ast.Attribute(ast.Name("sys"), "modules"), name):
-                start = _start_of(name)
+                known = function.__globals__.get(name.id) if isinstance(name, ast.Name) else None
+                start = known if type(known) is str else _start_of(name)
                 yield "" if start.startswith(".") else start
 
 

@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType
 
-from mapl_flow.core.process.code_text import path_of, text_of
-from mapl_flow.runtime.effects.changes import PARTS, Name, bindings, names_of
+from mapl_flow.runtime.effects.changes import ADDING, PARTS, Name, bindings, names_of
 from mapl_flow.runtime.effects.code_values import last_name
-from mapl_flow.runtime.effects.usage import Usage
+from mapl_flow.runtime.effects.usage import MAKING, Usage
+from mapl_flow.runtime.effects.writes import is_cached, writes_in
 
 # Says something of a part of a function.
 Test = Callable[[ast.AST, CodeType], bool]
 # What goes through these reaches no later answer.
 _DEAD_ENDS = ("len", "count", "print", "debug", "info", "usage", "usage_metadata", "response_metadata")
+# These give a part of their first argument.
+_PARTS_OF = ("min", "max", "enumerate", "reversed")
 
 
 class Flow:
@@ -22,14 +24,19 @@ class Flow:
         self.given: dict[Name, list[tuple[ast.AST, CodeType]]] = defaultdict(list)
         for name, value, code in bindings(graph.nodes):
             self.given[name].append((value, code))
-        nodes = [(one, text_of(code)) for code, one in graph.all_nodes()]
-        for_all = {
-            one.value
-            for one, text in nodes
-            if isinstance(one, ast.Assign) and path_of(one.targets[0]) in text.assigns
-        }
-        # The classes of which a run makes objects of its own. `self` may be one of those.
-        self._made = {last_name(one.func) for one, _ in nodes if type(one) is ast.Call and one not in for_all}
+        self.called = {last_name(one.func) for _, one in graph.all_nodes() if type(one) is ast.Call}
+        self.writes = [one for code, node in graph.all_nodes() for one in writes_in(node, code)]
+        self._assigned = {last_name(one.place) for one in self.writes if one.is_variable}
+        self._cached = {code.co_name for code in graph.nodes if is_cached(code)}
+        # The classes of which an object that a run makes is kept for later runs.
+        self.kept = set(graph.self_keeping)
+        while new := set(self._classes_kept()) - self.kept:
+            self.kept |= new
+
+    @property
+    def keeping(self) -> set[str]:
+        """The functions and classes whose call gives something that other runs get too."""
+        return self.kept | self._cached
 
     def spread(self, is_source: Test) -> Test:
         """Whether a value may be made from a source."""
@@ -52,16 +59,32 @@ class Flow:
         """The names outside any run of what this may be, or be a part of."""
         seen = set() if seen is None else seen
         match node:
-            case ast.Subscript(whole) | ast.Await(whole):
+            case ast.Subscript(_, ast.Slice()):
+                return set()
+            case ast.Subscript(whole, ast.Constant(key)) if names := self._copied(whole, key, code):
+                return names
+            case ast.Subscript(whole) | ast.Await(whole) | ast.NamedExpr(_, whole):
+                return self.shared(whole, code, seen)
+            case ast.IfExp(_, first, second) | ast.BoolOp(_, [first, second]):
+                return self.shared(first, code, seen) | self.shared(second, code, seen)
+            case ast.Call(ast.Name("getattr"), [whole, ast.Constant(str(name)), *_]):
+                return self.shared(ast.Attribute(whole, name), code, seen)
+            case ast.Call(ast.Name(function), [whole, *_]) if function in _PARTS_OF:
                 return self.shared(whole, code, seen)
             case ast.Call(ast.Attribute(whole, method)) if method in PARTS:
                 return self.shared(whole, code, seen)
-            case ast.Attribute(ast.Name("self" | "cls"), name):
-                owner = self._graph.methods.get(code)
-                return set() if owner is None or type(owner).__name__ in self._made else {(None, name)}
+            case ast.Attribute(ast.Name("self"), name):
+                is_the_classes = name in self._graph.class_containers and name not in self._assigned
+                is_shared = is_the_classes or (code.co_name not in MAKING and self._has_shared_self(code))
+                return {(None, name)} if is_shared else set()
+            # The second is a name that the function imports.
+            case ast.Attribute(ast.Name("cls") | ast.Constant(None), name):
+                return {(None, name)}
             case ast.Attribute(whole, name):
                 # An attribute of a function's own variable is most often the run's state.
                 return owners | {(None, name)} if (owners := self.shared(whole, code, seen)) else set()
+            case ast.Call(function) if last_name(function) in self.keeping:
+                return {(None, last_name(function))}
             case ast.Call(ast.Attribute(whole)) if last_name(whole) != "self" and not self.shared(
                 whole, code, seen
             ):
@@ -72,10 +95,73 @@ class Flow:
                 given = self._last_given(name_, node)
                 if not given and isinstance(node, ast.Name) and (values := self._graph.values_of([name_])):
                     # A class that is handed on is to be called or compared.
-                    return set() if seen and isinstance(values[0], type | None) else {name_}
+                    is_idle = isinstance(values[0], type | None) and node.id not in self._assigned
+                    return set() if seen and is_idle else {name_}
                 given = [] if name_ in seen else given or self.given.get(name_, [])
                 seen.add(name_)
                 return set().union(*(self.shared(*one, seen) for one in given))
+        return set()
+
+    def measured(self, node: ast.AST, code: CodeType, seen: set[Name] | None = None) -> set[Name]:
+        """The shared names from which this number may be worked out."""
+        seen = set() if seen is None else seen
+        match node:
+            case ast.BinOp(first, _, second):
+                return self.measured(first, code, seen) | self.measured(second, code, seen)
+            case ast.Call(ast.Name("len" | "sum" | "next"), [whole, *_]) | ast.Call(
+                ast.Attribute(whole, "find" | "index" | "count" | "qsize")
+            ):
+                return self.shared(whole, code)
+        names = set(names_of(node, code)) - seen
+        seen |= names
+        given = (one for name in names for one in self.given.get(name, ()))
+        return self.shared(node, code).union(*(self.measured(*one, seen) for one in given))
+
+    def results_of(self, code: CodeType) -> list[ast.AST]:
+        match self._graph.nodes.get(code):
+            case [ast.Lambda(_, body), *_]:
+                return [body]
+        return [one for one, at in self.given.get((None, code.co_name), ()) if at is code]
+
+    def _has_shared_self(self, code: CodeType) -> bool:
+        """If a run makes objects of that class for itself, `self` may be one of those."""
+        if self.kept & self._graph.classes.get(code, set()):
+            return True
+        return code in self._graph.methods and type(self._graph.methods[code]).__name__ not in self.called
+
+    def _classes_kept(self) -> Iterator[str]:
+        """Not in a list, which is most often a log. A lambda that makes an object is a factory."""
+        values = [one for name in self._cached for one in self.given.get((None, name), ())]
+        values += [(one.body, code) for code, one in self._graph.all_nodes() if type(one) is ast.Lambda]
+        for write in self.writes:
+            is_kept = self.shared(write.place, write.code) or (
+                write.code.co_name in MAKING and self.kept & self._graph.classes.get(write.code, set())
+            )
+            values += (
+                [(write.value, write.code)] if write.value and is_kept and write.method not in ADDING else []
+            )
+        classes, seen = set().union(*self._graph.classes.values()), set[Name]()
+        # The list grows meanwhile.
+        for value, code in values:
+            for name in set(names_of(value, code)) - seen if type(value) is not ast.Attribute else ():
+                seen.add(name)
+                values += self.given.get(name, ())
+                yield from classes & {name[1]} if type(value) is ast.Call else ()
+
+    def _copied(self, whole: ast.AST, key: object, code: CodeType) -> set[Name]:
+        """A shallow copy of a dictionary has the same items, until it is given others."""
+        given = self._last_given((code, last_name(whole)), whole) if type(whole) is ast.Name else []
+        match given:
+            case [
+                (ast.Call(ast.Attribute(source, "copy"), []) | ast.Call(ast.Name("dict"), [source], []), _)
+            ]:
+                names = names_of(source, code)
+                items = (one.get(key) for one in self._graph.values_of(names) if type(one) is dict)
+                is_replaced = any(
+                    one.code is code and last_name(one.place) == last_name(whole) for one in self.writes
+                )
+                if not is_replaced and any(type(one) in (list, dict, set) for one in items):
+                    return set(names)
         return set()
 
     def _last_given(self, name: Name, use: ast.AST) -> list[tuple[ast.AST, CodeType]]:

@@ -4,6 +4,7 @@ import ast
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
 from pkgutil import iter_modules
@@ -36,11 +37,8 @@ class Unloaded(NamedTuple):
 def unloaded(functions: Iterable[FunctionType]) -> Iterator[Unloaded]:
     for function in functions:
         for module in _imported_by(function):
-            # To look within a package would import that.
-            package = module.rpartition(".")[0]
-            is_next = module not in sys.modules and (not package or package in sys.modules)
             with suppress(OSError, SyntaxError):
-                if is_next and (file := _users_source(module)):
+                if module not in sys.modules and (file := users_source(module)):
                     tree = parsed(decode_source(Path(file).read_bytes()))
                     yield Unloaded(function.__code__, module, list(ast.walk(tree)))
 
@@ -50,8 +48,13 @@ def _imported_by(function: FunctionType) -> Iterator[str]:
     for level, name in text_of(function.__code__).imports:
         with suppress(ImportError):
             yield resolve_name("." * level + name, own)
+    yield from names_chosen_in(function)
+
+
+def names_chosen_in(function: FunctionType) -> Iterator[str]:
     for start in imports_chosen_in(function):
-        package = start.rpartition(".")[0] if start else own
+        package = start.rpartition(".")[0] if start else function.__globals__.get("__package__")
+        yield start
         # If the package is not loaded either, it may hold anything.
         yield package or ""
         folder = [str(Path(function.__code__.co_filename).parent)]
@@ -60,9 +63,18 @@ def _imported_by(function: FunctionType) -> Iterator[str]:
         yield from (name for name in names if name.startswith(start))
 
 
-def _users_source(module: str) -> str:
-    with suppress(ImportError, ValueError):
-        file = getattr(find_spec(module), "origin", None)
+def users_source(module: str) -> str:
+    with suppress(ImportError, ValueError, KeyError):
+        file = getattr(_spec_of(module), "origin", None)
         if file and file.endswith(".py") and is_users_file(module.partition(".")[0], file):
             return str(file)
     return ""
+
+
+def _spec_of(module: str) -> ModuleSpec | None:
+    """`find_spec` would import the package."""
+    package = module.rpartition(".")[0]
+    if not package or hasattr(sys.modules.get(package), "__path__"):
+        return find_spec(module)
+    folders = getattr(_spec_of(package), "submodule_search_locations", None)
+    return PathFinder.find_spec(module, list(folders)) if folders else None

@@ -15,6 +15,7 @@ from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.changes import Change
 from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
+from mapl_flow.runtime.effects.counts import Undo, undoing
 from mapl_flow.runtime.effects.kept_state import KeptState
 from mapl_flow.runtime.effects.locks import exposed_locks
 from mapl_flow.runtime.effects.outboxes import watch_outboxes
@@ -85,40 +86,46 @@ class UnseenWork:
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in self._changes):
                 self._refuse(name, code.co_name, "empties in a later run")
 
-    def refuse_anywhere(self) -> None:
-        """What would harm a job's own later runs."""
-        for code, name in self._kept.answers() if self._codes else ():
+    def refuse_anywhere(self, *, may_count: bool) -> list[Undo]:
+        """What would harm a job's own later runs. It gives what undoes the counts that it allows."""
+        if not self._codes:
+            return []
+        kept = KeptState(self._graph, self._graph.nodes)
+        for code, name in kept.answers():
             self._refuse_unless_listed(
                 code.co_name,
                 f'"{code.co_name}" keeps a model\'s answers in "{name}" for later runs. A replay or an '
                 "evaluation would take those of another version, and leave its own for live runs. Use it "
                 "only if is_live(), or keep them in the graph's state.",
             )
-        self._refuse_changes()
+        undos = self._refuse_changes(may_count=may_count) if any(kept.changes()) else []
         fed = (self._usage_of(work) for work in self._workers if is_queues_worker(work))
-        usages = [self._graph, *fed] if self._codes else []
-        for code, name in (one for usage in usages for one in exposed_locks(usage)):
+        for code, name in (one for usage in [self._graph, *fed] for one in exposed_locks(usage)):
             self._refuse_unless_listed(
                 code.co_name,
                 f'"{code.co_name}" takes "{name}", and would not release it if a side effect were held back. '
                 f"Later runs would wait for ever. Write `with {name}:`, or release it in `finally`.",
             )
+        return undos
 
-    def _refuse_changes(self) -> None:
-        """To put them back instead could undo what others have changed meanwhile."""
+    def _refuse_changes(self, *, may_count: bool) -> list[Undo]:
+        """To put back more than counts, or any beside live runs, could undo what others have changed."""
         has_live_runs = is_job_aside.get() or any(map(LiveRuns.has_run, self._graphs))
-        with_counts = has_live_runs and not does_no_live_work.get()
-        if not (self._codes and any(self._kept.changes(with_counts=with_counts))):
-            return
-        # What a model or a callback keeps, such as a list of its calls, is true of a job's calls too.
-        graph = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
-        for code, name in KeptState(graph).changes(with_counts=with_counts):
-            self._refuse_unless_listed(
-                code.co_name,
-                f'"{code.co_name}" changes "{name}", which later runs read. What a replay or an evaluation '
-                "does there would hold for other versions' runs, and for live ones. Change it only if "
-                "is_live(), or keep it in the graph's state or store.",
-            )
+        may_count = may_count and (does_no_live_work.get() or not has_live_runs)
+        # What only a model or a callback reads, such as a list of its calls, is true of a job's calls too.
+        readers = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
+        undos: list[Undo] = []
+        for write, name, thing in KeptState(self._graph, readers.nodes).changes():
+            undos += (own := undoing(write, thing, self._graph) if may_count else [])
+            # What is added to a polled list is blocked or dropped as it happens.
+            if not (own or thing in self._watched):
+                self._refuse_unless_listed(
+                    write.code.co_name,
+                    f'"{write.code.co_name}" changes "{name}", which later runs read. What a replay or an '
+                    "evaluation does there would hold for other versions' runs, and for live ones. Change it "
+                    "only if is_live(), or keep it in the graph's state or store.",
+                )
+        return undos
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
         self._refuse_unless_listed(
@@ -141,10 +148,6 @@ class UnseenWork:
     @cached_property
     def _unloaded(self) -> list[Unloaded]:
         return list(unloaded(filter(is_apps_function, self._reached)))
-
-    @cached_property
-    def _kept(self) -> KeptState:
-        return KeptState(self._graph)
 
     @staticmethod
     def _ways_to(worker: Usage) -> set[str]:

@@ -4,18 +4,21 @@ import ast
 import asyncio
 import gc
 import inspect
-import sys
+import io
+import queue
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import resolve_name
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.chat_history import BaseChatMessageHistory
+from langchain_core.stores import InMemoryBaseStore
 from langchain_core.vectorstores import VectorStore
+from langgraph.store.base import BaseStore
 
 from mapl_flow.core.process.code_text import FILLS, text_of
 from mapl_flow.runtime.effects.changes import Change, Name, changed_names, names_of, not_live_nodes
@@ -28,13 +31,16 @@ from mapl_flow.runtime.effects.reach import (
     is_a_librarys,
     is_apps_function,
 )
+from mapl_flow.runtime.effects.sketches import Sketches
 
-# A container's id, or the id of what holds a variable and its name there.
-Thing = int | tuple[int, str]
+# A container's id, the id of what holds a variable and its name there, or the name of what is yet to be made.
+Thing = int | tuple[int, str] | Name
+Kind = TypeVar("Kind")
 MAKING = ("__init__", "__post_init__")
 # More objects than this are data, such as documents.
 _MOST_OF_A_CLASS = 100
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
+_STORES = (BaseChatMessageHistory, VectorStore, BaseStore, InMemoryBaseStore, queue.Queue, io.StringIO)
 
 
 class Usage:
@@ -44,6 +50,15 @@ class Usage:
         self.nodes: dict[CodeType, list[ast.AST]] = {}
         # Those of the app's objects that exist, each with one such object.
         self.methods: dict[CodeType, Any] = {}
+        # The names of the app's classes that have each method.
+        self.classes: dict[CodeType, set[str]] = defaultdict(set)
+        # Those whose objects are kept with no word of it where they are made, as a singleton is.
+        self.self_keeping = set[str]()
+        # The attributes that those classes declare, and the containers among their own.
+        self.fields, self.class_containers = set[str](), set[str]()
+        # What holds variables, by its id.
+        self.holders: dict[int, Any] = {}
+        self._sketches = Sketches()
         self._is_live, self._seen = is_live, set(map(id, but := list(but)))
         self._skipped = {text_of(one.__code__).node for one in but if type(one) is FunctionType}
         # For each name: the variables that it may stand for, with their values.
@@ -94,6 +109,9 @@ class Usage:
     def functions(self) -> Iterator[FunctionType]:
         return filter(is_apps_function, self._kept)
 
+    def objects(self, kind: type[Kind]) -> Iterator[Kind]:
+        return (one for one in self._kept if issubclass(type(one), kind))
+
     def places_of(self, names: Iterable[Name]) -> set[Thing]:
         return {place for name in names for place, _ in self._values.get(name, ())}
 
@@ -127,6 +145,12 @@ class Usage:
             if type(one) is partial and (entered := enter(one, (), {})):
                 for name, holder in entered[1].items():
                     self._values[entered[0], name].append(((id(holder), name), holder.get(name)))
+            if (
+                type(one) is defaultdict
+                and isinstance(one.default_factory, type)
+                and _is_apps(one.default_factory)
+            ):
+                self.self_keeping.add(one.default_factory.__name__)
             is_apps = _is_apps(one)
             self._visit_attributes(one, is_apps)
             if (not is_apps or issubclass(type(one), _CONTAINERS)) and len(self._seen) < MOST_OBJECTS:
@@ -146,6 +170,7 @@ class Usage:
                 names |= {name for name in list(function.__globals__) if name.startswith(start)}
             else:
                 self._chosen.append((names_of(owner, code), start))
+        self.holders |= {id(one): one for one in (function.__globals__, *(function.__closure__ or ()))}
         own = {name: ((id(function.__globals__), name), function.__globals__.get(name)) for name in names}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
@@ -169,8 +194,8 @@ class Usage:
         for level, name in text.imports:
             with suppress(ImportError):
                 module = resolve_name("." * level + name, function.__globals__.get("__package__"))
-                self._found.append(sys.modules.get(module))
-        self._modules += (modules := modules_chosen_in(function))
+                self._found.append(self._sketches.module(module))
+        self._modules += (modules := [*modules_chosen_in(function), *self._sketches.chosen_in(function)])
         self._found += modules
 
     def _visit_attributes(self, owner: Any, is_apps: bool) -> None:
@@ -195,16 +220,25 @@ class Usage:
 
     def _visit_class(self, kind: type) -> None:
         self._slots[id(kind)] = slots = list[tuple[str, Any]]()
+        for code in _codes_of(kind):
+            self.classes[code].add(kind.__name__)
+        if function_of(kind.__new__) or function_of(type(kind).__call__):
+            self.self_keeping.add(kind.__name__)
         inherited = {name for one in kind.__mro__ if is_a_librarys(one) for name in vars(one)}
         for base in (one for one in kind.__mro__ if not is_a_librarys(one)):
+            self.fields.update(
+                getattr(base, "__dataclass_fields__", ()), vars(base).get("__pydantic_fields__", ())
+            )
             for name, value in list(vars(base).items()):
                 slots += [(name, value)] * inspect.ismemberdescriptor(value)
                 self._offer(name, base, value)
+                self.class_containers.update([name] * issubclass(type(value), _CONTAINERS))
                 # Python and libraries call these with no word of it in the app.
                 if callable(value) and (name[:2] == "__" or name in inherited) and name not in MAKING:
                     self._found.append(value)
 
     def _offer(self, name: str, holder: Any, value: Any) -> None:
+        self.holders[id(holder)] = holder
         self._attributes[name].append(((id(holder), name), value))
         if (None, name) in self._values:
             self._read(name)
@@ -225,9 +259,8 @@ class Usage:
 
 
 def _holds_items(kind: type) -> bool:
-    return issubclass(kind, (*_CONTAINERS, BaseChatMessageHistory, VectorStore)) or hasattr(
-        kind, "__setitem__"
-    )
+    is_sized = hasattr(kind, "__len__") and not issubclass(kind, str | bytes | tuple | frozenset)
+    return is_sized or issubclass(kind, _STORES) or hasattr(kind, "__setitem__") or hasattr(kind, "__next__")
 
 
 def _is_apps(value: Any) -> bool:
@@ -236,7 +269,10 @@ def _is_apps(value: Any) -> bool:
 
 def _codes_of(kind: type) -> Iterator[CodeType]:
     members = (one for base in kind.__mro__ for one in list(vars(base).values()))
-    functions = (function_of(one.__func__ if type(one) is classmethod else one) for one in members)
+    within = {classmethod: "__func__", staticmethod: "__func__", property: "fget", cached_property: "func"}
+    functions = (
+        function_of(getattr(one, within[type(one)]) if type(one) in within else one) for one in members
+    )
     return (one.__code__ for one in functions if one)
 
 

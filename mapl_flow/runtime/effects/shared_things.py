@@ -1,0 +1,97 @@
+"""The variables and containers outside any run that a graph's code changes, and those that it reads."""
+
+import ast
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from queue import Queue
+from types import CodeType
+
+from mapl_flow.runtime.effects.changes import Name, names_of
+from mapl_flow.runtime.effects.code_values import last_name
+from mapl_flow.runtime.effects.flow import Flow, parts_of
+from mapl_flow.runtime.effects.usage import Thing, Usage
+from mapl_flow.runtime.effects.worker_code import drained
+from mapl_flow.runtime.effects.writes import Write
+
+_LIMITS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_MADE = (ast.Call, ast.List, ast.Dict)
+
+
+class SharedThings:
+    """Only what the functions among `readers` read counts."""
+
+    def __init__(self, graph: Usage, flow: Flow, readers: Collection[CodeType]) -> None:
+        self._graph, self._flow = graph, flow
+        self._readers = {code: nodes for code, nodes in graph.nodes.items() if code in readers}
+
+    def changed_by(self, write: Write) -> dict[Thing, str]:
+        """Each with its name."""
+        names = sorted(self._flow.shared(write.place, write.code), key=lambda name: name[1])
+        if not write.is_variable:
+            return {one: name[1] for name in names for one in self._containers(name)}
+        own = [name for name in names if name in names_of(write.place, write.code)]
+        variables = {place: name[1] for name in own for place in self._graph.places_of([name]) or [name]}
+        # It may be an attribute of an object that has not been made yet, or of an item.
+        variables |= {name: name[1] for name in own if self._flow.kept and not name[0]}
+        others = (name for name in names if name not in own)
+        return variables | {one: name[1] for name in others for one in self._graph.containers_of([name])}
+
+    def _containers(self, name: Name) -> Iterator[Thing]:
+        """One that has not been made yet goes by its variable, or by its name."""
+        yield from self._graph.containers_of([name])
+        if all(one is None for one in self._graph.values_of([name])):
+            is_apps = name in self._flow.given or name[1] in {
+                *self._graph.fields,
+                *self._flow.keeping,
+                "environ",
+            }
+            yield from self._graph.places_of([name]) or [name] * is_apps
+
+    def _named(self, names: Collection[Name]) -> set[Thing]:
+        return {*names, *self._graph.places_of(names), *self._graph.containers_of(names)}
+
+    @cached_property
+    def read(self) -> set[Thing]:
+        aside, names = set(self._not_reading()), set[Name]()
+        for code, nodes in self._readers.items():
+            parts = set(parts_of(nodes[0]) if nodes else ())
+            for node in nodes:
+                match node:
+                    # An item's length, as in `len(hits[user])`, is no mere count of runs.
+                    case ast.Call(ast.Name("len"), [item]):
+                        is_item = isinstance(item, ast.Subscript) or len(self._flow.shared(item, code)) > 1
+                        parts.update(ast.walk(item) if is_item else ())
+            for one in parts.intersection(nodes) - aside:
+                is_loaded = not isinstance(getattr(one, "ctx", None), ast.Store | ast.Del)
+                if isinstance(one, ast.Name | ast.Attribute | ast.Call) and is_loaded:
+                    names |= self._flow.shared(one, code)
+        # An outbox or a queue is emptied as it is read.
+        sent = self._graph.named(drained(self._graph.nodes)).union(map(id, self._graph.objects(Queue)))
+        return self._named(names) - sent
+
+    def _not_reading(self) -> Iterable[ast.AST]:
+        """The uses that change a thing, ask if it has been made, or hand it to code whose own use counts."""
+        for (holder, name), values in self._flow.given.items():
+            if holder or name in self._flow.called:
+                yield from (one for one, _ in values if isinstance(one, ast.Name | ast.Call))
+        made = set[tuple[CodeType, str]]()
+        for write in self._flow.writes:
+            own = self._flow.shared(write.place, write.code)
+            if own and write.method != "setdefault":
+                yield from (it for it in ast.walk(write.statement) if self._flow.shared(it, write.code) & own)
+            if write.is_variable and isinstance(write.value, _MADE):
+                made.add((write.code, last_name(write.place)))
+        for code, node in self._graph.all_nodes():
+            match node:
+                case ast.Compare(one, [ast.Is()], [ast.Constant(None)]) if (code, last_name(one)) in made:
+                    yield one
+
+    @cached_property
+    def limited(self) -> set[Thing]:
+        """Those whose value or size is set against a limit."""
+        names = set[Name]()
+        for code, nodes in self._readers.items():
+            for node in nodes:
+                if isinstance(node, ast.Compare) and any(isinstance(one, _LIMITS) for one in node.ops):
+                    names.update(*(self._flow.measured(one, code) for one in (node.left, *node.comparators)))
+        return self._named(names)
