@@ -6,9 +6,10 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+from langgraph.graph import StateGraph
 
 from browsing import Reader
-from mapl_flow import InputError, evaluate, load_team, record
+from mapl_flow import InputError, Team, evaluate, load_team, record
 from serving import http, serving
 
 APP = """
@@ -131,6 +132,8 @@ CHANGES = {
     "a balance": ("calls += 5; calls -= 2; said = calls", "3"),
     "a callback's budget": ("said = spending.spent > 0.5", "False"),
     "a notice": ("said = ''\n    if not paused: said = 'New!'; paused = True", "New!"),
+    "a greeting": ("said = '' if paused else 'Hi'; paused = True", "Hi"),
+    "another name for it": ("own = log; own += who.split(); said = own", "['ann']"),
     "a rota": ("said = rota[0]; rota.rotate()", "x"),
     "an iterator": ("said = next(slots)", "x"),
     "a heap": ("heapq.heappush(log, who); said = log", "['ann']"),
@@ -238,6 +241,27 @@ def test_a_history_that_langchain_fills_is_refused(app, store):
         evaluate(team, ["ann"], store=store)
 
 
+def test_a_list_that_is_handed_on_in_the_state_is_still_shared(store):
+    steps = ["a", "b"]
+
+    def load(_):
+        return {"todo": steps}
+
+    def take(state):
+        return {"output": state["todo"].pop()}
+
+    graph = StateGraph(dict).add_sequence([load, take]).add_edge("__start__", "load").compile()
+    with pytest.raises(InputError, match='"take" changes "steps"'):
+        evaluate(Team(graph, name="t", input=lambda _: {}, reward=lambda *_: 1), ["x"], store=store)
+    assert steps == ["a", "b"]
+
+
+def test_a_cached_factory_keeps_no_answers(app, store):
+    maker = "@lru_cache\ndef make():\n    def ask(text): return model.invoke(text).text\n    return ask"
+    team = app(f"return {{'messages': [('ai', make()(who))]}}\n{maker}\ndef unused():")
+    assert evaluate(team, ["ann"], store=store).runs[0].output == "Hello."
+
+
 def test_a_module_that_is_looked_at_is_not_run(app, store):
     Path("late_texts.py").write_text("open('imported', 'w')\ndef tidy(text): return text")
     team = app("if not who: from late_texts import tidy; tidy(who)\n    said = 1")
@@ -272,6 +296,10 @@ def test_what_if_is_refused(app, store):
         "calls += 1\n    try: said = calls > 9\n    finally: calls -= 1",
         "used['runs'] += 1; said = used['runs']",
         "said = next(serials)",
+        "client = client or Account(); said = client.left",
+        "client = Account() if client is None else client; said = client.left",
+        "n = used[who]; n += len(who); said = n",
+        "own = list(log); own += [who]; said = own",
         "log.clear(); log.append(model.invoke(who)); said = log",
         "if not window: window.extend('abc')\n    said = window[0]",
         "if last is None: last = []\n    last.append(who); said = 1",

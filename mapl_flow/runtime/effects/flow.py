@@ -14,8 +14,9 @@ from mapl_flow.runtime.effects.writes import is_cached, writes_in
 Test = Callable[[ast.AST, CodeType], bool]
 # What goes through these reaches no later answer.
 _DEAD_ENDS = ("len", "count", "print", "debug", "info", "usage", "usage_metadata", "response_metadata")
-# These give a part of their first argument.
-_PARTS_OF = ("min", "max", "enumerate", "reversed")
+_PLAIN = (list, dict, set)
+# These give parts of their arguments.
+_PARTS_OF = ("min", "max", "enumerate", "reversed", "zip")
 
 
 class Flow:
@@ -26,8 +27,12 @@ class Flow:
             self.given[name].append((value, code))
         self.called = {last_name(one.func) for _, one in graph.all_nodes() if type(one) is ast.Call}
         self.writes = [one for code, node in graph.all_nodes() for one in writes_in(node, code)]
+        self.writes = [
+            one for one in self.writes if not one.is_in_place or self.is_container(one.place, one.code)
+        ]
         self._assigned = {last_name(one.place) for one in self.writes if one.is_variable}
         self._cached = {code.co_name for code in graph.nodes if is_cached(code)}
+        self._in_state = dict(self._put_in_state())
         # The classes of which an object that a run makes is kept for later runs.
         self.kept = set(graph.self_keeping)
         while new := set(self._classes_kept()) - self.kept:
@@ -63,14 +68,19 @@ class Flow:
                 return set()
             case ast.Subscript(whole, ast.Constant(key)) if names := self._copied(whole, key, code):
                 return names
+            case ast.Subscript(ast.Name(name), ast.Constant(key)) if (
+                code,
+                name,
+            ) not in self.given and key in self._in_state:
+                return self._in_state[key] | self.shared(node.value, code, seen)
             case ast.Subscript(whole) | ast.Await(whole) | ast.NamedExpr(_, whole):
                 return self.shared(whole, code, seen)
             case ast.IfExp(_, first, second) | ast.BoolOp(_, [first, second]):
                 return self.shared(first, code, seen) | self.shared(second, code, seen)
             case ast.Call(ast.Name("getattr"), [whole, ast.Constant(str(name)), *_]):
                 return self.shared(ast.Attribute(whole, name), code, seen)
-            case ast.Call(ast.Name(function), [whole, *_]) if function in _PARTS_OF:
-                return self.shared(whole, code, seen)
+            case ast.Call(ast.Name(function), wholes) if function in _PARTS_OF:
+                return set().union(*(self.shared(one, code, seen) for one in wholes))
             case ast.Call(ast.Attribute(whole, method)) if method in PARTS:
                 return self.shared(whole, code, seen)
             case ast.Attribute(ast.Name("self"), name):
@@ -118,10 +128,35 @@ class Flow:
         return self.shared(node, code).union(*(self.measured(*one, seen) for one in given))
 
     def results_of(self, code: CodeType) -> list[ast.AST]:
-        match self._graph.nodes.get(code):
-            case [ast.Lambda(_, body), *_]:
-                return [body]
-        return [one for one, at in self.given.get((None, code.co_name), ()) if at is code]
+        """Not those of the functions within it."""
+        outer, *nodes = self._graph.nodes.get(code) or [ast.Pass()]
+        if isinstance(outer, ast.Lambda):
+            return [outer.body]
+        inner = {
+            it
+            for one in nodes
+            if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef)
+            for it in ast.walk(one)
+        }
+        return [one.value for one in nodes if isinstance(one, ast.Return) and one.value and one not in inner]
+
+    def is_container(self, node: ast.AST, code: CodeType) -> bool:
+        """Whether it is a shared one itself, and not an item or a copy of one."""
+        given = [one for one, _ in self._last_given((code, last_name(node)), node)] or [node]
+        names = names_of(given[0], code) if isinstance(given[0], ast.Name | ast.Attribute) else []
+        return any(type(one) in _PLAIN for one in self._graph.values_of(names))
+
+    def _put_in_state(self) -> Iterator[tuple[object, set[Name]]]:
+        """The keys under which a node hands on a shared container, as in `return {"todo": STEPS}`."""
+        for code in self._graph.nodes:
+            for result in (one for one in self.results_of(code) if isinstance(one, ast.Dict)):
+                for key, value in zip(result.keys, result.values, strict=True):
+                    if (
+                        isinstance(key, ast.Constant)
+                        and isinstance(value, ast.Name)
+                        and self.is_container(value, code)
+                    ):
+                        yield key.value, {(code, value.id)}
 
     def _has_shared_self(self, code: CodeType) -> bool:
         """If a run makes objects of that class for itself, `self` may be one of those."""
@@ -160,7 +195,7 @@ class Flow:
                 is_replaced = any(
                     one.code is code and last_name(one.place) == last_name(whole) for one in self.writes
                 )
-                if not is_replaced and any(type(one) in (list, dict, set) for one in items):
+                if not is_replaced and any(type(one) in _PLAIN for one in items):
                     return set(names)
         return set()
 

@@ -38,7 +38,7 @@ class KeptState:
         """Each function that keeps a model's answers, with the name of their place."""
         is_answer = self._flow.spread(self._asks)
         for code in filter(is_cached, self._graph.nodes):
-            if is_answer(ast.Call(ast.Name(code.co_name), [], []), code):
+            if any(is_answer(one, code) for one in self._flow.results_of(code)):
                 yield code, "@cache"
         for write, things in self._writes.items():
             if write.value and not write.is_variable and is_answer(write.value, write.code):
@@ -69,11 +69,7 @@ class KeptState:
         ):
             return is_limited
         if write.value:
-            differs = (
-                is_own
-                or self._builds_up(write)
-                or any(self._shows(one, write) for one in self._guards(write))
-            )
+            differs = is_own or self._builds_up(write) or self._is_notice(write)
             return differs and (is_read or (is_limited and write.method in (*ADDING, "put", "put_nowait")))
         if any(one.value and thing in things for one, things in self._writes.items()):
             return is_own and is_read
@@ -167,7 +163,19 @@ class KeptState:
             match node:
                 case ast.ExceptHandler(ast.Name("KeyError")) if statement in ast.walk(node):
                     return True
+        match write.value:
+            case ast.BoolOp(ast.Or(), [first, *_]) | ast.IfExp(first) if not is_own:
+                own = self._flow.shared(write.place, code)
+                return any(own & self._flow.shared(one, code) for one in ast.walk(first))
         return any(not self._shows(one, write) for one in self._guards(write))
+
+    def _is_notice(self, write: Write) -> bool:
+        """A switch that makes the first run go another way."""
+        code, own = write.code, self._flow.shared(write.place, write.code)
+        tests = (one.test for one in self._graph.nodes[code] if isinstance(one, ast.IfExp))
+        return any(self._shows(one, write) for one in self._guards(write)) or any(
+            own & self._flow.shared(one, code) for test in tests for one in ast.walk(test)
+        )
 
     def _is_throttle(self, write: Write) -> bool:
         """Its function waits for as long as that says. A provider's limit holds for a job's calls too."""

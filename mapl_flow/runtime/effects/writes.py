@@ -31,6 +31,16 @@ class Write(NamedTuple):
         return last_name(self.statement.func) if isinstance(self.statement, ast.Call) else ""
 
     @property
+    def is_in_place(self) -> bool:
+        """As in `items += more`, which changes a list and replaces a number."""
+        return (
+            isinstance(self.statement, ast.AugAssign)
+            and self.place is self.statement.target
+            and isinstance(self.place, ast.Name)
+            and not self.is_variable
+        )
+
+    @property
     def is_count(self) -> bool:
         match self.statement:
             case ast.AugAssign(_, ast.Add(), ast.Constant(1)) | ast.Assign(
@@ -50,13 +60,16 @@ def writes_in(node: ast.AST, code: CodeType) -> Iterator[Write]:
             yield Write(code, node, place, value=value)
         case ast.Call(function, [place, *_]) if last_name(function) in _TAKING_FROM:
             yield Write(code, node, place)
-        case ast.Call(ast.Name("print"), [value, *_], options):
+        case ast.Call(ast.Name("print"), arguments, options):
+            value = ast.Tuple(arguments)
             yield from (Write(code, node, one.value, value=value) for one in options if one.arg == "file")
         case ast.Call(ast.Attribute(place, method), arguments, options) if _STORING.fullmatch(method):
             yield from (Write(code, node, place, value=one) for one in [*arguments, *options][-1:])
         case ast.Call(ast.Attribute(place, method)) if method in _TAKING:
             yield Write(code, node, place)
         case ast.AugAssign(place, ast.Add(), ast.List() as more):
+            yield Write(code, node, place, value=more)
+        case ast.AugAssign(ast.Name(name) as place, _, more) if (name,) not in text_of(code).assigns:
             yield Write(code, node, place, value=more)
         case ast.Delete(gone):
             targets += gone
