@@ -18,6 +18,7 @@ from collections import Counter, defaultdict, deque
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import lru_cache
+from types import SimpleNamespace
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.chat_history import InMemoryChatMessageHistory
 from langchain_core.language_models import FakeListChatModel
@@ -63,6 +64,10 @@ class Spending(BaseCallbackHandler):
         self.spent += 0.5
 
 @lru_cache
+def web():
+    return SimpleNamespace(put=len, get=len)
+
+@lru_cache
 def account_of(who):
     return Account()
 
@@ -80,6 +85,7 @@ paused = last = client = None
 calls, lock = 0, threading.Lock()
 model = FakeListChatModel(responses=["Hello."], callbacks=[spending := Spending()])
 rota, slots, serials, batch = deque("xy"), iter("xy"), itertools.count(), queue.Queue()
+meter, makers = SimpleNamespace(turns=0), {'own': lambda: Account()}
 FORM, notes, histories = {"lines": []}, InMemoryStore(), defaultdict(InMemoryChatMessageHistory)
 
 def search(text, options=table):
@@ -134,8 +140,15 @@ CHANGES = {
     "a notice": ("said = ''\n    if not paused: said = 'New!'; paused = True", "New!"),
     "a greeting": ("said = '' if paused else 'Hi'; paused = True", "Hi"),
     "another name for it": ("own = log; own += who.split(); said = own", "['ann']"),
-    "a rota": ("said = rota[0]; rota.rotate()", "x"),
     "an iterator": ("said = next(slots)", "x"),
+    "trimmed at the end": ("log.append(who)\n    try: said = str(log)\n    finally: del log[:-9]", "['ann']"),
+    "added at the end": ("try: said = who in seen\n    finally: seen.add(who)", "False"),
+    "with a wait": ("said = who in seen\n    if said: time.sleep(0)\n    seen.add(who)", "False"),
+    "with an else": (
+        "if who in table: table[who] = table[who] + who\n    else: table[who] = who\n    said = table[who]",
+        "ann",
+    ),
+    "a first time": ("said = last is None; last = str(who)", "True"),
     "a heap": ("heapq.heappush(log, who); said = log", "['ann']"),
     "a batch": ("batch.put(who); said = batch.qsize() > 1", "False"),
     "a store of its own": ("said = notes.get(('a',), who); notes.put(('a',), who, {})", "None"),
@@ -202,7 +215,7 @@ def test_a_command_is_refused_too_as_one_versions_runs_would_change_the_others(a
         "table[who] = table.get(who, 0) + 1; said = table[who] > 1",
         "calls += 1; said = calls > 1",
         "Desk.handled += 1; said = Desk.handled > 1",
-        "account.left += 1; said = account.left > 3",
+        "meter.turns += 1; said = meter.turns > 1",
     ],
 )
 def test_with_no_live_runs_a_job_may_count_and_leaves_no_count_behind(work, app, store):
@@ -219,6 +232,18 @@ def test_each_version_in_a_command_starts_from_the_same_counts(app, cli, store):
     cli("versions", "new", "team.yaml", "--set", "clerk.instructions=Be brief.")
     cli("eval", "team.yaml", "--tasks", "tasks.txt", "--version", "v1", "--against", "base")
     assert sorted((run.version, run.output) for run in store.runs()) == [("base", "1"), ("v1", "1")]
+
+
+def test_what_a_reward_keeps_beside_the_counts_stays(app, store):
+    team = app("table[who] = table.get(who, 0) + 1; said = table[who]")
+    table = sys.modules[team.reward.__module__].table
+    evaluate(team, ["ann"], store=store, reward=lambda _, run: table.update(scored=[run.output]) or 1)
+    assert table == {"scored": ["1"]}
+
+
+def test_a_table_that_holds_more_than_counts_is_not_put_back(app, store):
+    with pytest.raises(InputError, match='"clerk" changes "used"'):
+        evaluate(app("used[who] += 1; used['last'] = len(who); said = used[who]"), ["ann"], store=store)
 
 
 def test_a_count_that_cannot_be_put_back_is_refused(app, store):
@@ -296,6 +321,12 @@ def test_what_if_is_refused(app, store):
         "calls += 1\n    try: said = calls > 9\n    finally: calls -= 1",
         "used['runs'] += 1; said = used['runs']",
         "said = next(serials)",
+        "calls = (calls + 1) % 2; said = rota[calls]",
+        "log.append(who)\n    if len(log) > 9: log.pop(0)\n    said = 1",
+        "calls += 1\n    if calls > 9: print(calls)\n    said = 1",
+        "own = makers['own'](); said = own.note(who)",
+        "web().put(who); said = web().get(who)",
+        "said = rota[0]; rota.rotate()",
         "client = client or Account(); said = client.left",
         "client = Account() if client is None else client; said = client.left",
         "n = used[who]; n += len(who); said = n",

@@ -2,18 +2,22 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from types import CodeType
 
 from mapl_flow.runtime.effects.changes import ADDING, PARTS, Name, bindings, names_of
 from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.usage import MAKING, Usage
-from mapl_flow.runtime.effects.writes import is_cached, writes_in
+from mapl_flow.runtime.effects.writes import Write, is_cached, writes_in
 
 # Says something of a part of a function.
 Test = Callable[[ast.AST, CodeType], bool]
 # What goes through these reaches no later answer.
-_DEAD_ENDS = ("len", "count", "print", "debug", "info", "usage", "usage_metadata", "response_metadata")
+_DEAD_ENDS = ("len", "count", "usage", "usage_metadata", "response_metadata")
+_LOGGING = ("print", "debug", "info", "warning", "error", "exception")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_COMBINING = (ast.BinOp, ast.JoinedStr, ast.Subscript, ast.Starred, ast.UnaryOp)
 _PLAIN = (list, dict, set)
 # These give parts of their arguments.
 _PARTS_OF = ("min", "max", "enumerate", "reversed", "zip")
@@ -26,22 +30,20 @@ class Flow:
         for name, value, code in bindings(graph.nodes):
             self.given[name].append((value, code))
         self.called = {last_name(one.func) for _, one in graph.all_nodes() if type(one) is ast.Call}
-        self.writes = [one for code, node in graph.all_nodes() for one in writes_in(node, code)]
-        self.writes = [
-            one for one in self.writes if not one.is_in_place or self.is_container(one.place, one.code)
-        ]
+        writes = (one for code, node in graph.all_nodes() for one in writes_in(node, code))
+        self.writes = [one for one in writes if not one.is_in_place or self.is_container(one.place, one.code)]
         self._assigned = {last_name(one.place) for one in self.writes if one.is_variable}
-        self._cached = {code.co_name for code in graph.nodes if is_cached(code)}
+        self._cached = {code.co_name for code in graph.nodes if is_cached(code) and not graph.classes[code]}
         self._in_state = dict(self._put_in_state())
+        self._known: dict[Hashable, set[Name]] = {}
         # The classes of which an object that a run makes is kept for later runs.
         self.kept = set(graph.self_keeping)
-        while new := set(self._classes_kept()) - self.kept:
+        # With the functions whose call gives something that other runs get too.
+        self.keeping = self.kept | self._cached
+        while new := self._classes_kept() - self.kept:
             self.kept |= new
-
-    @property
-    def keeping(self) -> set[str]:
-        """The functions and classes whose call gives something that other runs get too."""
-        return self.kept | self._cached
+            self.keeping |= new
+            self._known.clear()
 
     def spread(self, is_source: Test) -> Test:
         """Whether a value may be made from a source."""
@@ -60,31 +62,28 @@ class Flow:
             left -= new
         return holds
 
-    def shared(self, node: ast.AST, code: CodeType, seen: set[Name] | None = None) -> set[Name]:
+    def shared(self, node: ast.AST, code: CodeType) -> set[Name]:
         """The names outside any run of what this may be, or be a part of."""
-        seen = set() if seen is None else seen
+        return self._once(("shared", node, code), lambda: self._shared(node, code))
+
+    def _shared(self, node: ast.AST, code: CodeType) -> set[Name]:
         match node:
             case ast.Subscript(_, ast.Slice()):
                 return set()
-            case ast.Subscript(whole, ast.Constant(key)) if names := self._copied(whole, key, code):
-                return names
-            case ast.Subscript(ast.Name(name), ast.Constant(key)) if (
-                code,
-                name,
-            ) not in self.given and key in self._in_state:
-                return self._in_state[key] | self.shared(node.value, code, seen)
+            case ast.Subscript(ast.Name() as whole, ast.Constant(key)):
+                return self.shared(whole, code) or self._held_at(whole, key, code)
             case ast.Subscript(whole) | ast.Await(whole) | ast.NamedExpr(_, whole):
-                return self.shared(whole, code, seen)
+                return self.shared(whole, code)
             case ast.IfExp(_, first, second) | ast.BoolOp(_, [first, second]):
-                return self.shared(first, code, seen) | self.shared(second, code, seen)
+                return self.shared(first, code) | self.shared(second, code)
             case ast.Call(ast.Name("getattr"), [whole, ast.Constant(str(name)), *_]):
-                return self.shared(ast.Attribute(whole, name), code, seen)
+                return self.shared(ast.Attribute(whole, name), code)
             case ast.Call(ast.Name(function), wholes) if function in _PARTS_OF:
-                return set().union(*(self.shared(one, code, seen) for one in wholes))
+                return {name for one in wholes for name in self.shared(one, code)}
             case ast.Call(ast.Attribute(whole, method)) if method in PARTS:
-                return self.shared(whole, code, seen)
+                return self.shared(whole, code)
             case ast.Attribute(ast.Name("self"), name):
-                is_the_classes = name in self._graph.class_containers and name not in self._assigned
+                is_the_classes = name in self._graph.class_containers[code] and name not in self._assigned
                 is_shared = is_the_classes or (code.co_name not in MAKING and self._has_shared_self(code))
                 return {(None, name)} if is_shared else set()
             # The second is a name that the function imports.
@@ -92,52 +91,75 @@ class Flow:
                 return {(None, name)}
             case ast.Attribute(whole, name):
                 # An attribute of a function's own variable is most often the run's state.
-                return owners | {(None, name)} if (owners := self.shared(whole, code, seen)) else set()
+                return owners | {(None, name)} if (owners := self.shared(whole, code)) else set()
             case ast.Call(function) if last_name(function) in self.keeping:
                 return {(None, last_name(function))}
             case ast.Call(ast.Attribute(whole)) if last_name(whole) != "self" and not self.shared(
-                whole, code, seen
+                whole, code
             ):
                 # Another class may have a method of that name.
                 return set()
             case ast.Name() | ast.Call():
                 (name_,) = names_of(node, code) or [(None, "")]
-                given = self._last_given(name_, node)
-                if not given and isinstance(node, ast.Name) and (values := self._graph.values_of([name_])):
-                    # A class that is handed on is to be called or compared.
-                    is_idle = isinstance(values[0], type | None) and node.id not in self._assigned
-                    return set() if seen and is_idle else {name_}
-                given = [] if name_ in seen else given or self.given.get(name_, [])
-                seen.add(name_)
-                return set().union(*(self.shared(*one, seen) for one in given))
+                if given := self._last_given(name_, node):
+                    return self._handed(given)
+                if isinstance(node, ast.Name) and self._graph.values_of([name_]):
+                    return {name_}
+                return self._once(("given", name_), lambda: self._handed(self.given.get(name_, [])))
         return set()
 
-    def measured(self, node: ast.AST, code: CodeType, seen: set[Name] | None = None) -> set[Name]:
+    def _handed(self, given: Iterable[tuple[ast.AST, CodeType]]) -> set[Name]:
+        """A class that is handed on is to be called or compared."""
+        names = {name for one in given for name in self.shared(*one)}
+        idle = (one for one in names if one[0] and one[1] not in self._assigned)
+        return names - {one for one in idle if isinstance(self._graph.values_of([one])[0], type | None)}
+
+    def measured(self, node: ast.AST, code: CodeType) -> set[Name]:
         """The shared names from which this number may be worked out."""
-        seen = set() if seen is None else seen
         match node:
             case ast.BinOp(first, _, second):
-                return self.measured(first, code, seen) | self.measured(second, code, seen)
-            case ast.Call(ast.Name("len" | "sum" | "next"), [whole, *_]) | ast.Call(
+                return self.measured(first, code) | self.measured(second, code)
+            case ast.Call(ast.Name("len" | "sum"), [whole, *_]) | ast.Call(
                 ast.Attribute(whole, "find" | "index" | "count" | "qsize")
             ):
                 return self.shared(whole, code)
-        names = set(names_of(node, code)) - seen
-        seen |= names
-        given = (one for name in names for one in self.given.get(name, ()))
-        return self.shared(node, code).union(*(self.measured(*one, seen) for one in given))
+        return self.shared(node, code).union(*map(self._measured_as, names_of(node, code)))
+
+    def _measured_as(self, name: Name) -> set[Name]:
+        found = (one for given in self.given.get(name, ()) for one in self.measured(*given))
+        return self._once(("measured", name), lambda: set(found))
+
+    def _once(self, key: Hashable, find: Callable[[], set[Name]]) -> set[Name]:
+        """Within a circle of calls, what is still being looked for has no names."""
+        if key not in self._known:
+            self._known[key] = set()
+            with suppress(RecursionError):
+                self._known[key] = find()
+        return self._known[key]
+
+    def builds_up(self, write: Write) -> bool:
+        """Whether it would leave something else if it were done twice."""
+        if isinstance(write.statement, ast.AugAssign) or write.method in (*ADDING, "at"):
+            return True
+        own = self.shared(write.place, write.code)
+        keys = (one.slice for one in ast.walk(write.statement) if isinstance(one, ast.Subscript))
+        within = ast.walk(write.value or ast.Pass())
+        sums = (
+            one
+            for one in within
+            if isinstance(one, _COMBINING) or last_name(getattr(one, "func", one)) == "get"
+        )
+        parts = (one for part in (*sums, *keys) for one in ast.walk(part))
+        return any(own <= self.measured(one, write.code) for one in parts)
 
     def results_of(self, code: CodeType) -> list[ast.AST]:
-        """Not those of the functions within it."""
+        """Not those of a function within it that it only hands on."""
         outer, *nodes = self._graph.nodes.get(code) or [ast.Pass()]
         if isinstance(outer, ast.Lambda):
             return [outer.body]
-        inner = {
-            it
-            for one in nodes
-            if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef)
-            for it in ast.walk(one)
-        }
+        called = {last_name(one.func) for one in nodes if isinstance(one, ast.Call)}
+        uncalled = (one for one in nodes if isinstance(one, _FUNCTIONS) and one.name not in called)
+        inner = {it for one in uncalled for it in ast.walk(one)}
         return [one.value for one in nodes if isinstance(one, ast.Return) and one.value and one not in inner]
 
     def is_container(self, node: ast.AST, code: CodeType) -> bool:
@@ -160,40 +182,51 @@ class Flow:
 
     def _has_shared_self(self, code: CodeType) -> bool:
         """If a run makes objects of that class for itself, `self` may be one of those."""
-        if self.kept & self._graph.classes.get(code, set()):
+        if self.kept & self._graph.classes[code]:
             return True
         return code in self._graph.methods and type(self._graph.methods[code]).__name__ not in self.called
 
-    def _classes_kept(self) -> Iterator[str]:
-        """Not in a list, which is most often a log. A lambda that makes an object is a factory."""
-        values = [one for name in self._cached for one in self.given.get((None, name), ())]
-        values += [(one.body, code) for code, one in self._graph.all_nodes() if type(one) is ast.Lambda]
+    def _classes_kept(self) -> set[str]:
+        """Each of whose objects is kept, other than in a list, which is most often a log."""
+        cached = (code for code in self._graph.nodes if is_cached(code))
+        values = [
+            (one, code)
+            for code in cached
+            if code.co_name in self._cached or self._has_shared_self(code)
+            for one in self.results_of(code)
+        ]
         for write in self.writes:
-            is_kept = self.shared(write.place, write.code) or (
-                write.code.co_name in MAKING and self.kept & self._graph.classes.get(write.code, set())
-            )
-            values += (
-                [(write.value, write.code)] if write.value and is_kept and write.method not in ADDING else []
-            )
-        classes, seen = set().union(*self._graph.classes.values()), set[Name]()
+            is_a_part = write.code.co_name in MAKING and self.kept & self._graph.classes[write.code]
+            if (
+                write.value
+                and write.method not in ADDING
+                and (is_a_part or self.shared(write.place, write.code))
+            ):
+                values.append((write.value, write.code))
+        seen = set[Name]()
         # The list grows meanwhile.
         for value, code in values:
-            for name in set(names_of(value, code)) - seen if type(value) is not ast.Attribute else ():
+            values += [(one, code) for one in getattr(value, "values", ()) if isinstance(value, ast.BoolOp)]
+            for name in set(names_of(value, code)) - seen if isinstance(value, ast.Name | ast.Call) else ():
                 seen.add(name)
                 values += self.given.get(name, ())
-                yield from classes & {name[1]} if type(value) is ast.Call else ()
+        kept = {value for value, _ in values}
+        calls = [one for _, one in self._graph.all_nodes() if isinstance(one, ast.Call)]
+        classes = self.called.intersection(set().union(*self._graph.classes.values()))
+        return classes - {last_name(one.func) for one in calls if one not in kept}
 
-    def _copied(self, whole: ast.AST, key: object, code: CodeType) -> set[Name]:
-        """A shallow copy of a dictionary has the same items, until it is given others."""
-        given = self._last_given((code, last_name(whole)), whole) if type(whole) is ast.Name else []
-        match given:
+    def _held_at(self, whole: ast.Name, key: object, code: CodeType) -> set[Name]:
+        """What is shared within a run's own dictionary: its state, or a shallow copy."""
+        match self._last_given((code, whole.id), whole):
+            case [] if key in self._in_state:
+                return self._in_state[key]
             case [
                 (ast.Call(ast.Attribute(source, "copy"), []) | ast.Call(ast.Name("dict"), [source], []), _)
             ]:
                 names = names_of(source, code)
                 items = (one.get(key) for one in self._graph.values_of(names) if type(one) is dict)
                 is_replaced = any(
-                    one.code is code and last_name(one.place) == last_name(whole) for one in self.writes
+                    one.code is code and last_name(one.place) == whole.id for one in self.writes
                 )
                 if not is_replaced and any(type(one) in _PLAIN for one in items):
                     return set(names)
@@ -208,8 +241,12 @@ class Flow:
         return [lines[max(before)]] if before else []
 
 
+def is_logging(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and last_name(node.func) in _LOGGING
+
+
 def parts_of(node: ast.AST) -> Iterator[ast.AST]:
-    if last_name(getattr(node, "func", node)) not in _DEAD_ENDS:
+    if not is_logging(node) and last_name(getattr(node, "func", node)) not in _DEAD_ENDS:
         yield node
         for child in ast.iter_child_nodes(node):
             yield from parts_of(child)

@@ -45,7 +45,7 @@ _runs: set[Sandbox] = set()
 _backlogs = Backlogs()
 # The graphs that have been looked at for unseen work in the jobs that are going.
 _checked: WeakSet[Any] = WeakSet()
-_undos: list[tuple[float, Undo]] = []
+_undos: list[Undo] = []
 
 
 class _Poller:
@@ -194,7 +194,7 @@ def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object, *
     # Each replay of a run must find the same counts.
     undos = unseen.refuse_anywhere(may_count=not is_replay)
     with _lock:
-        _undos.extend((LiveRuns.last_began, one) for one in undos)
+        _undos.extend(undos)
         _checked.add(team.plain)
         for holder, key in unseen.awaited if _backlogs.is_open else ():
             _backlogs.await_worker(holder[key])
@@ -205,10 +205,7 @@ def end_job() -> None:
     with _lock:
         _checked.clear()
         while _undos and not _runs:
-            last_began, undo = _undos.pop()
-            # A live run's own counts must stay.
-            if last_began == LiveRuns.last_began:
-                undo()
+            _undos.pop()()
         for items, *_ in [] if _runs else list(_backlogs.added.values()):
             _backlogs.take_back(items)
 

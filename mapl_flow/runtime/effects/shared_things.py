@@ -8,10 +8,10 @@ from types import CodeType
 
 from mapl_flow.runtime.effects.changes import Name, names_of
 from mapl_flow.runtime.effects.code_values import last_name
-from mapl_flow.runtime.effects.flow import Flow, parts_of
+from mapl_flow.runtime.effects.flow import Flow, is_logging, parts_of
 from mapl_flow.runtime.effects.usage import Thing, Usage
 from mapl_flow.runtime.effects.worker_code import drained
-from mapl_flow.runtime.effects.writes import Write
+from mapl_flow.runtime.effects.writes import Write, is_container_made, writes_in
 
 _LIMITS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _MADE = (ast.Call, ast.List, ast.Dict)
@@ -39,20 +39,24 @@ class SharedThings:
     def _containers(self, name: Name) -> Iterator[Thing]:
         """One that has not been made yet goes by its variable, or by its name."""
         yield from self._graph.containers_of([name])
-        if all(one is None for one in self._graph.values_of([name])):
-            is_apps = name in self._flow.given or name[1] in {
-                *self._graph.fields,
-                *self._flow.keeping,
-                "environ",
-            }
-            yield from self._graph.places_of([name]) or [name] * is_apps
+        if all(one is None for one in self._graph.values_of([name])) and self._will_hold_items(name):
+            yield from self._graph.places_of([name]) or [name]
+
+    def _will_hold_items(self, name: Name) -> bool:
+        values = [one for one, _ in self._flow.given.get(name, ())]
+        values += (
+            one.value
+            for one in self._flow.writes
+            if one.is_variable and one.value and last_name(one.place) == name[1]
+        )
+        return any(map(is_container_made, values)) or name[1] in self._graph.fields or name[1] == "environ"
 
     def _named(self, names: Collection[Name]) -> set[Thing]:
         return {*names, *self._graph.places_of(names), *self._graph.containers_of(names)}
 
     @cached_property
     def read(self) -> set[Thing]:
-        aside, names = set(self._not_reading()), set[Name]()
+        names = set[Name]()
         for code, nodes in self._readers.items():
             parts = set(parts_of(nodes[0]) if nodes else ())
             for node in nodes:
@@ -61,13 +65,17 @@ class SharedThings:
                     case ast.Call(ast.Name("len"), [item]):
                         is_item = isinstance(item, ast.Subscript) or len(self._flow.shared(item, code)) > 1
                         parts.update(ast.walk(item) if is_item else ())
-            for one in parts.intersection(nodes) - aside:
+            for one in parts.intersection(nodes) - self._aside:
                 is_loaded = not isinstance(getattr(one, "ctx", None), ast.Store | ast.Del)
                 if isinstance(one, ast.Name | ast.Attribute | ast.Call) and is_loaded:
                     names |= self._flow.shared(one, code)
         # An outbox or a queue is emptied as it is read.
         sent = self._graph.named(drained(self._graph.nodes)).union(map(id, self._graph.objects(Queue)))
         return self._named(names) - sent
+
+    @cached_property
+    def _aside(self) -> set[ast.AST]:
+        return set(self._not_reading())
 
     def _not_reading(self) -> Iterable[ast.AST]:
         """The uses that change a thing, ask if it has been made, or hand it to code whose own use counts."""
@@ -83,15 +91,35 @@ class SharedThings:
                 made.add((write.code, last_name(write.place)))
         for code, node in self._graph.all_nodes():
             match node:
-                case ast.Compare(one, [ast.Is()], [ast.Constant(None)]) if (code, last_name(one)) in made:
+                case ast.If(ast.Compare(one, [ast.Is()], [ast.Constant(None)])) if (
+                    code,
+                    last_name(one),
+                ) in made:
                     yield one
+            if self._is_upkeep(node, code):
+                yield from ast.walk(node)
+
+    def _is_upkeep(self, node: ast.AST, code: CodeType) -> bool:
+        """A choice that only logs, or trims what it looks at."""
+        if not isinstance(node, ast.If | ast.While) or node.orelse:
+            return False
+        steps = [getattr(one, "value", one) if isinstance(one, ast.Expr) else one for one in node.body]
+        looked_at = set[Name]().union(*(self._flow.measured(one, code) for one in ast.walk(node.test)))
+
+        def trims(step: ast.AST) -> bool:
+            return any(
+                not one.value and self._flow.shared(one.place, code) & looked_at
+                for one in writes_in(step, code)
+            )
+
+        return all(is_logging(one) or trims(one) for one in steps)
 
     @cached_property
     def limited(self) -> set[Thing]:
         """Those whose value or size is set against a limit."""
         names = set[Name]()
         for code, nodes in self._readers.items():
-            for node in nodes:
+            for node in (one for one in nodes if one not in self._aside):
                 if isinstance(node, ast.Compare) and any(isinstance(one, _LIMITS) for one in node.ops):
                     names.update(*(self._flow.measured(one, code) for one in (node.left, *node.comparators)))
         return self._named(names)

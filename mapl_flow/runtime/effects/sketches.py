@@ -1,4 +1,4 @@
-"""Likenesses of the app's modules that are not loaded yet, made from their source without running it."""
+"""Sketches of the app's modules that are not loaded yet, made from their source without running it."""
 
 import ast
 import sys
@@ -10,10 +10,12 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from mapl_flow.core.process.code_text import parsed
+from mapl_flow.runtime.effects.chosen_code import imports_chosen_in
 from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.unloaded import names_chosen_in, users_source
+from mapl_flow.runtime.effects.writes import is_container_made
 
-# Python would call the others as the likeness is looked at.
+# Python would call the others as the sketch is looked at.
 _KEPT_DUNDERS = (
     "__init__",
     "__post_init__",
@@ -27,8 +29,8 @@ _KEPT_DUNDERS = (
 _UNLOADED = "unloaded "
 
 
-class _Unknown(dict[Any, Any]):
-    """It may be a container."""
+class _Container(dict[Any, Any]):
+    """It is not the real one, so nothing can be put back in it."""
 
 
 class Sketches:
@@ -40,15 +42,18 @@ class Sketches:
         if name not in sys.modules and name not in self._made and (file := users_source(name)):
             module = self._made[name] = ModuleType(_UNLOADED + name)
             module.__package__ = name if file.endswith("__init__.py") else name.rpartition(".")[0]
-            with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            with (
+                suppress(OSError, SyntaxError, ValueError, RecursionError),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 tree = parsed(decode_source(Path(file).read_bytes()))
                 self._fill(vars(module), tree.body, compile(tree, file, "exec", dont_inherit=True), module)
-        return sys.modules.get(name) or self._made.get(name)
+        return sys.modules.get(name, self._made.get(name))
 
     def chosen_in(self, function: FunctionType) -> list[ModuleType]:
-        return list(
-            filter(None, (self.module(one) for one in names_chosen_in(function) if one not in sys.modules))
-        )
+        """With no word of how its name begins, it could be any script in the folder."""
+        names = names_chosen_in(function) if all(imports_chosen_in(function)) else ()
+        return list(filter(None, (self.module(one) for one in names if one not in sys.modules)))
 
     def _fill(self, space: dict[str, Any], body: list[ast.stmt], code: CodeType, module: ModuleType) -> None:
         codes = {one.co_name: one for one in code.co_consts if type(one) is CodeType}
@@ -66,20 +71,26 @@ class Sketches:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
                     ast.Name(name), _, ast.AST() as value
                 ):
-                    space |= {} if name.startswith("__") else {name: _likeness(value, module)}
+                    if not name.startswith("__"):
+                        space[name] = _sketch_of(value, module)
                 case ast.Import(names):
                     space |= {one.asname or one.name: self.module(one.name) for one in names}
                 case ast.ImportFrom(source, names, level):
                     with suppress(ImportError):
                         source = resolve_name("." * level + (source or ""), module.__package__)
-                        held = getattr(self.module(source), "__dict__", {})
+                        held = _variables_of(self.module(source))
                         for one in names:
                             own = held[one.name] if one.name in held else self.module(f"{source}.{one.name}")
                             space[one.asname or one.name] = own
 
 
-def _likeness(value: ast.AST, module: ModuleType) -> Any:
+def _sketch_of(value: ast.AST, module: ModuleType) -> Any:
     kind = vars(module).get(last_name(value.func)) if isinstance(value, ast.Call) else None
     if type(kind) is type and kind.__module__.startswith(_UNLOADED):
         return object.__new__(kind)
-    return None if isinstance(value, ast.Constant) else _Unknown()
+    return _Container() if is_container_made(value) else None
+
+
+def _variables_of(module: Any) -> dict[str, Any]:
+    """To ask a lazy module would load it."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}

@@ -1,7 +1,7 @@
 """The workers for which a graph could leave work in a way of which Python gives no sign."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -37,6 +37,7 @@ class UnseenWork:
         self, team: RunningTeam, given: list[Any], reward: object, watched: Sequence[Polling]
     ) -> None:
         self._team, self._starts = team, [team.plain, team.factory, team.input, team.output, *given]
+        self._reward = reward
         self._given = set(map(id, containers_in(given)))
         self._reached = list(within_reach(self._starts))
         watch_outboxes(self._reached)
@@ -110,20 +111,29 @@ class UnseenWork:
 
     def _refuse_changes(self, *, may_count: bool) -> list[Undo]:
         """To put back more than counts, or any beside live runs, could undo what others have changed."""
-        has_live_runs = is_job_aside.get() or any(map(LiveRuns.has_run, self._graphs))
-        may_count = may_count and (does_no_live_work.get() or not has_live_runs)
         # What only a model or a callback reads, such as a list of its calls, is true of a job's calls too.
         readers = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
-        undos: list[Undo] = []
-        for write, name, thing in KeptState(self._graph, readers.nodes).changes():
-            undos += (own := undoing(write, thing, self._graph) if may_count else [])
+        kept, undos = KeptState(self._graph, readers.nodes), list[Undo]()
+        is_live_work_possible = not does_no_live_work.get()
+
+        def has_run_live() -> bool:
+            return is_live_work_possible and any(map(LiveRuns.has_run, self._graphs))
+
+        may_count = may_count and not (has_run_live() or (is_live_work_possible and is_job_aside.get()))
+        others = {thing for write, things in kept.writes.items() if not write.is_count for thing in things}
+        for write, things in kept.changes():
             # What is added to a polled list is blocked or dropped as it happens.
-            if not (own or thing in self._watched):
+            if not (names := [name for thing, name in things.items() if thing not in self._watched]):
+                continue
+            is_alone = write.is_variable or others.isdisjoint(things)
+            if undo := may_count and is_alone and undoing(write, kept.writes[write], self._graph):
+                undos.append(partial(_unless, has_run_live, undo))
+            else:
                 self._refuse_unless_listed(
                     write.code.co_name,
-                    f'"{write.code.co_name}" changes "{name}", which later runs read. What a replay or an '
-                    "evaluation does there would hold for other versions' runs, and for live ones. Change it "
-                    "only if is_live(), or keep it in the graph's state or store.",
+                    f'"{write.code.co_name}" changes "{names[0]}", which later runs read. What a replay or '
+                    "an evaluation does there would hold for other versions' runs, and for live ones. "
+                    "Change it only if is_live(), or keep it in the graph's state or store.",
                 )
         return undos
 
@@ -162,7 +172,7 @@ class UnseenWork:
 
     def _usage_without(self, others: Iterable[Any]) -> Usage:
         """Nor the workers, as each takes from its own list also if the graph starts it."""
-        but = [*self._vouched_for(), self._team, *map(function_in, self._workers), *others]
+        but = [*self._vouched_for(), self._team, self._reward, *map(function_in, self._workers), *others]
         return Usage([*self._starts, *self._unmade], but, is_live=False)
 
     @cached_property
@@ -202,6 +212,12 @@ class UnseenWork:
             return nodes
         tools = [one for one in self._reached if issubclass(type(one), BaseTool)]
         return [*nodes, *tools, *(vars(one).get(name) for one in tools for name in ("func", "coroutine"))]
+
+
+def _unless(has_run_live: Callable[[], bool], undo: Undo) -> None:
+    """A live run's own counts must stay."""
+    if not has_run_live():
+        undo()
 
 
 def _import_first(module: Unloaded, may: str) -> InputError:

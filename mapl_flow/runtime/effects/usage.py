@@ -40,6 +40,7 @@ MAKING = ("__init__", "__post_init__")
 # More objects than this are data, such as documents.
 _MOST_OF_A_CLASS = 100
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
+_DECLARING = ("__dataclass_fields__", "__pydantic_fields__")
 _STORES = (BaseChatMessageHistory, VectorStore, BaseStore, InMemoryBaseStore, queue.Queue, io.StringIO)
 
 
@@ -54,8 +55,9 @@ class Usage:
         self.classes: dict[CodeType, set[str]] = defaultdict(set)
         # Those whose objects are kept with no word of it where they are made, as a singleton is.
         self.self_keeping = set[str]()
-        # The attributes that those classes declare, and the containers among their own.
-        self.fields, self.class_containers = set[str](), set[str]()
+        # The attributes that those classes declare, and by method the containers of its class.
+        self.fields = set[str]()
+        self.class_containers: dict[CodeType, set[str]] = defaultdict(set)
         # What holds variables, by its id.
         self.holders: dict[int, Any] = {}
         self._sketches = Sketches()
@@ -220,19 +222,22 @@ class Usage:
 
     def _visit_class(self, kind: type) -> None:
         self._slots[id(kind)] = slots = list[tuple[str, Any]]()
+        own = [vars(base) for base in kind.__mro__ if not is_a_librarys(base)]
+        held = {
+            name for one in own for name, value in list(one.items()) if issubclass(type(value), _CONTAINERS)
+        }
         for code in _codes_of(kind):
             self.classes[code].add(kind.__name__)
-        if function_of(kind.__new__) or function_of(type(kind).__call__):
+            self.class_containers[code] |= held
+        self.fields.update(name for one in own for key in _DECLARING for name in one.get(key, ()))
+        makers = (function_of(kind.__new__), function_of(type(kind).__call__))
+        if any(map(_stores_in_class, filter(None, makers))):
             self.self_keeping.add(kind.__name__)
         inherited = {name for one in kind.__mro__ if is_a_librarys(one) for name in vars(one)}
         for base in (one for one in kind.__mro__ if not is_a_librarys(one)):
-            self.fields.update(
-                getattr(base, "__dataclass_fields__", ()), vars(base).get("__pydantic_fields__", ())
-            )
             for name, value in list(vars(base).items()):
                 slots += [(name, value)] * inspect.ismemberdescriptor(value)
                 self._offer(name, base, value)
-                self.class_containers.update([name] * issubclass(type(value), _CONTAINERS))
                 # Python and libraries call these with no word of it in the app.
                 if callable(value) and (name[:2] == "__" or name in inherited) and name not in MAKING:
                     self._found.append(value)
@@ -261,6 +266,13 @@ class Usage:
 def _holds_items(kind: type) -> bool:
     is_sized = hasattr(kind, "__len__") and not issubclass(kind, str | bytes | tuple | frozenset)
     return is_sized or issubclass(kind, _STORES) or hasattr(kind, "__setitem__") or hasattr(kind, "__next__")
+
+
+def _stores_in_class(function: FunctionType) -> bool:
+    text = text_of(function.__code__)
+    return any(
+        len(path) == 2 and path[0] == function.__code__.co_varnames[0] for path in text.fills | text.assigns
+    )
 
 
 def _is_apps(value: Any) -> bool:

@@ -11,9 +11,11 @@ from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.polling_code import FILLING, TAKING
 
 _STORING = re.compile(rf"{'|'.join(FILLING)}|a?add_\w+|a?(put|mset|save_context)|put_nowait|subtract|write")
-_TAKING = (*TAKING, "get_nowait", "rotate", "reverse", "delete", "mdelete")
+_TAKING = (*TAKING, "get_nowait", "delete", "mdelete")
 # These change their first argument.
 _STORING_IN = re.compile(r"heap(push|replace)\w*|insort\w*|at")
+_LITERALS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
+_CONTAINERS = re.compile(r"(?i)dict$|^(list|set|deque|counter|iter)$|cache$|history$|memory|frame$")
 _TAKING_FROM = ("heappop", "next", "anext")
 
 
@@ -41,11 +43,24 @@ class Write(NamedTuple):
         )
 
     @property
+    def is_nested(self) -> bool:
+        return isinstance(self.place, ast.Subscript | ast.Call)
+
+    @property
+    def direction(self) -> int:
+        """1 if it adds, -1 if it takes away, and 0 if it replaces a variable's value."""
+        if not self.value or isinstance(getattr(self.statement, "op", None), ast.Sub):
+            return -1
+        return int(not (self.is_variable and isinstance(self.statement, ast.Assign)))
+
+    @property
     def is_count(self) -> bool:
         match self.statement:
             case ast.AugAssign(_, ast.Add(), ast.Constant(1)) | ast.Assign(
                 _, ast.BinOp(_, ast.Add(), ast.Constant(1))
             ):
+                return True
+            case ast.Assign(_, ast.BinOp(ast.BinOp(_, ast.Add(), ast.Constant(1)), ast.Mod())):
                 return True
         return False
 
@@ -88,6 +103,13 @@ def writes_in(node: ast.AST, code: CodeType) -> Iterator[Write]:
                 yield Write(code, node, target, is_variable=True, value=value)
             case ast.Name(name) if (name,) in text_of(code).assigns:
                 yield Write(code, node, target, is_variable=True, value=value)
+
+
+def is_container_made(value: ast.AST) -> bool:
+    """As far as its words say."""
+    return isinstance(value, _LITERALS) or (
+        isinstance(value, ast.Call) and bool(_CONTAINERS.search(last_name(value.func)))
+    )
 
 
 def is_cached(code: CodeType) -> bool:
