@@ -12,6 +12,7 @@ from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import CONCURRENCY, Run, Task, digest, now
 from mapl_flow.core.stats import Difference, Interval
 from mapl_flow.core.tally import Tally, counted
+from mapl_flow.core.variables import holding
 from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.data.tasks.read import Tasks, as_tasks
 from mapl_flow.evaluation import single_agent, version_use
@@ -20,6 +21,7 @@ from mapl_flow.jobs.job import check_job_size
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.renaming import adopt_old_scores
+from mapl_flow.runtime.job_scope import compares_versions
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.releases import Scores
 from mapl_flow.teams.team import Team, with_reward
@@ -120,7 +122,8 @@ def evaluate(
         return tuple(replace(run, task=counts_as[run.task.id]) for run in made)
 
     named = {one.version_name: one for one in reversed(teams)}
-    sides = judge(named, run, chosen, store, reward_name(team.reward), agent)
+    with holding(compares_versions, against is not None):
+        sides = judge(named, run, chosen, store, reward_name(team.reward), agent)
     if problems := [side.problem for side in sides if side.problem]:
         raise MaplFlowError(" ".join(problems))
     *other, ours = (side.evaluation for side in sides)

@@ -97,13 +97,7 @@ class Attempt:
         recorder = _AttemptRecorder(self, on_start) if self.sandbox else _LiveRecorder(self, on_start, others)
         scope = JobScope(index, dispatcher, recorder, self.seed, self.seeds, self.purpose, self.sandbox)
         team, sandbox = self.team, self.sandbox
-        watching = (
-            watching_pollers(
-                sandbox, team, self.given, team.reward, is_replay=self.origin == "counterfactual"
-            )
-            if sandbox
-            else nullcontext()
-        )
+        watching = watching_pollers(sandbox, team, self.given, team.reward) if sandbox else nullcontext()
         with watching, holding(active_job, scope), holding(active_recorder, recorder):
             await self.play(RunnableConfig(callbacks=[recorder, scope], recursion_limit=USUAL_STEPS))
 

@@ -9,7 +9,7 @@ import pytest
 from langgraph.graph import StateGraph
 
 from browsing import Reader
-from mapl_flow import InputError, Team, evaluate, load_team, record
+from mapl_flow import InputError, Team, evaluate, load_team, record, replay
 from serving import http, serving
 
 APP = """
@@ -135,7 +135,7 @@ CHANGES = {
     "a shared limit": ("calls += 1; said = calls > 1", "False"),
     "a class's limit": ("Desk.handled += 1; n = Desk.handled; said = n > 1", "False"),
     "a class's list": ("said = Desk().book(who)", "['ann']"),
-    "a balance": ("calls += 5; calls -= 2; said = calls", "3"),
+    "a balance": ("calls += 5; calls -= 2; said = calls > 4", "False"),
     "a callback's budget": ("said = spending.spent > 0.5", "False"),
     "a notice": ("said = ''\n    if not paused: said = 'New!'; paused = True", "New!"),
     "a greeting": ("said = '' if paused else 'Hi'; paused = True", "Hi"),
@@ -143,6 +143,8 @@ CHANGES = {
     "an iterator": ("said = next(slots)", "x"),
     "trimmed at the end": ("log.append(who)\n    try: said = str(log)\n    finally: del log[:-9]", "['ann']"),
     "added at the end": ("try: said = who in seen\n    finally: seen.add(who)", "False"),
+    "with a rate limit": ("time.sleep(0); said = who in seen; seen.add(who)", "False"),
+    "a next step": ("last = {None: 'a', 'a': 'b'}[last]; said = last", "a"),
     "with a wait": ("said = who in seen\n    if said: time.sleep(0)\n    seen.add(who)", "False"),
     "with an else": (
         "if who in table: table[who] = table[who] + who\n    else: table[who] = who\n    said = table[who]",
@@ -208,54 +210,21 @@ def test_a_command_is_refused_too_as_one_versions_runs_would_change_the_others(a
     assert 'changes "seen"' in " ".join(cli("eval", "team.yaml", "--tasks", "tasks.txt").err.split())
 
 
-@pytest.mark.parametrize(
-    "work",
-    [
-        "used[who] += 1; said = used[who] > 1",
-        "table[who] = table.get(who, 0) + 1; said = table[who] > 1",
-        "calls += 1; said = calls > 1",
-        "Desk.handled += 1; said = Desk.handled > 1",
-        "meter.turns += 1; said = meter.turns > 1",
-    ],
-)
-def test_with_no_live_runs_a_job_may_count_and_leaves_no_count_behind(work, app, store):
-    team = app(work)
-    for _ in range(2):
-        runs = evaluate(team, ["ann"], store=store, samples=2, concurrency=1).runs
-        assert [run.output for run in runs] == ["False", "True"]
-    assert live(team) == "False"
-
-
-def test_each_version_in_a_command_starts_from_the_same_counts(app, cli, store):
-    app(CHANGES["a quota"][0])
+@pytest.mark.parametrize("count", ["a quota", "a shared limit", "a class's limit", "a batch", "an iterator"])
+def test_a_version_may_count_alone_but_not_against_another(count, app, cli, store):
+    work, first = CHANGES[count]
+    assert evaluate(app(work), ["ann"], store=store).runs[0].output == first
     Path("tasks.txt").write_text("ann")
     cli("versions", "new", "team.yaml", "--set", "clerk.instructions=Be brief.")
-    cli("eval", "team.yaml", "--tasks", "tasks.txt", "--version", "v1", "--against", "base")
-    assert sorted((run.version, run.output) for run in store.runs()) == [("base", "1"), ("v1", "1")]
+    said = cli("eval", "team.yaml", "--tasks", "tasks.txt", "--version", "v1", "--against", "base").err
+    assert "would hold for the other version's runs" in " ".join(said.split())
+    assert len(list(store.runs())) == 1
 
 
-def test_what_a_reward_keeps_beside_the_counts_stays(app, store):
-    team = app("table[who] = table.get(who, 0) + 1; said = table[who]")
-    table = sys.modules[team.reward.__module__].table
-    evaluate(team, ["ann"], store=store, reward=lambda _, run: table.update(scored=[run.output]) or 1)
-    assert table == {"scored": ["1"]}
-
-
-def test_a_table_that_holds_more_than_counts_is_not_put_back(app, store):
-    with pytest.raises(InputError, match='"clerk" changes "used"'):
-        evaluate(app("used[who] += 1; used['last'] = len(who); said = used[who]"), ["ann"], store=store)
-
-
-def test_a_count_that_cannot_be_put_back_is_refused(app, store):
-    with pytest.raises(InputError, match='"clerk" changes "left"'):
-        evaluate(app("own = account_of(who); own.left += 1; said = own.left"), ["ann"], store=store)
-
-
-def test_replays_may_not_count_as_each_must_find_what_the_others_did(app, cli, store):
+def test_a_node_that_fails_its_first_calls_may_be_replayed(app, store):
     with record(store):
-        live(app(CHANGES["a quota"][0]))
-    (run,) = store.runs()
-    assert 'changes "used"' in " ".join(cli("replay", "team.yaml", run.id).err.split())
+        live(team := app("calls += 1\n    if calls < 1: raise OSError\n    said = 1"))
+    assert replay(team, next(store.runs())).output == "1"
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -285,6 +254,17 @@ def test_a_cached_factory_keeps_no_answers(app, store):
     maker = "@lru_cache\ndef make():\n    def ask(text): return model.invoke(text).text\n    return ask"
     team = app(f"return {{'messages': [('ai', make()(who))]}}\n{maker}\ndef unused():")
     assert evaluate(team, ["ann"], store=store).runs[0].output == "Hello."
+
+
+def test_a_proxy_that_is_looked_at_is_not_woken(app, store):
+    proxies = [
+        "class Unset(type):\n    def __getattr__(cls, name): raise KeyError(name)",
+        "class Settings(metaclass=Unset):\n    __class__ = property(lambda _: 1 / 0)",
+        "settings = Settings()",
+    ]
+    work = "if not who: put(settings, who)\n    return {'messages': [('ai', 'fine')]}"
+    team = app("\n".join([work, *proxies, "def unused():"]))
+    assert evaluate(team, ["ann"], store=store).runs[0].output == "fine"
 
 
 def test_a_module_that_is_looked_at_is_not_run(app, store):
@@ -321,6 +301,10 @@ def test_what_if_is_refused(app, store):
         "calls += 1\n    try: said = calls > 9\n    finally: calls -= 1",
         "used['runs'] += 1; said = used['runs']",
         "said = next(serials)",
+        "calls += 1; said = 1 / calls if calls > 0 else 0",
+        "calls += 1\n    if calls >= 2: calls = 0\n    said = rota[calls]",
+        "meter.turns += time.time(); mean = meter.turns / 2; print(mean); said = 1",
+        "if last is None: last = 'a'; last = last + 'b'\n    said = last",
         "calls = (calls + 1) % 2; said = rota[calls]",
         "log.append(who)\n    if len(log) > 9: log.pop(0)\n    said = 1",
         "calls += 1\n    if calls > 9: print(calls)\n    said = 1",
@@ -331,7 +315,6 @@ def test_what_if_is_refused(app, store):
         "client = Account() if client is None else client; said = client.left",
         "n = used[who]; n += len(who); said = n",
         "own = list(log); own += [who]; said = own",
-        "log.clear(); log.append(model.invoke(who)); said = log",
         "if not window: window.extend('abc')\n    said = window[0]",
         "if last is None: last = []\n    last.append(who); said = 1",
         "form = deepcopy(FORM); form['lines'].append(who); said = form",

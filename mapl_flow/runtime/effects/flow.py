@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType
 
-from mapl_flow.runtime.effects.changes import ADDING, PARTS, Name, bindings, names_of
+from mapl_flow.runtime.effects.changes import PARTS, Name, bindings, names_of
 from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.usage import MAKING, Usage
 from mapl_flow.runtime.effects.writes import Write, is_cached, writes_in
@@ -15,7 +15,7 @@ from mapl_flow.runtime.effects.writes import Write, is_cached, writes_in
 Test = Callable[[ast.AST, CodeType], bool]
 # What goes through these reaches no later answer.
 _DEAD_ENDS = ("len", "count", "usage", "usage_metadata", "response_metadata")
-_LOGGING = ("print", "debug", "info", "warning", "error", "exception")
+_LOGGING = ("print", "debug", "info", "warning", "error", "exception", "log")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMBINING = (ast.BinOp, ast.JoinedStr, ast.Subscript, ast.Starred, ast.UnaryOp)
 _PLAIN = (list, dict, set)
@@ -112,7 +112,7 @@ class Flow:
         """A class that is handed on is to be called or compared."""
         names = {name for one in given for name in self.shared(*one)}
         idle = (one for one in names if one[0] and one[1] not in self._assigned)
-        return names - {one for one in idle if isinstance(self._graph.values_of([one])[0], type | None)}
+        return names - {one for one in idle if issubclass(type(self._graph.values_of([one])[0]), type | None)}
 
     def measured(self, node: ast.AST, code: CodeType) -> set[Name]:
         """The shared names from which this number may be worked out."""
@@ -137,10 +137,8 @@ class Flow:
                 self._known[key] = find()
         return self._known[key]
 
-    def builds_up(self, write: Write) -> bool:
-        """Whether it would leave something else if it were done twice."""
-        if isinstance(write.statement, ast.AugAssign) or write.method in (*ADDING, "at"):
-            return True
+    def is_step(self, write: Write) -> bool:
+        """Whether what it stores, or where, is worked out from what was there."""
         own = self.shared(write.place, write.code)
         keys = (one.slice for one in ast.walk(write.statement) if isinstance(one, ast.Subscript))
         within = ast.walk(write.value or ast.Pass())
@@ -153,13 +151,14 @@ class Flow:
         return any(own <= self.measured(one, write.code) for one in parts)
 
     def results_of(self, code: CodeType) -> list[ast.AST]:
-        """Not those of a function within it that it only hands on."""
+        """Not those of a function within it that it returns, or builds a graph of."""
         outer, *nodes = self._graph.nodes.get(code) or [ast.Pass()]
         if isinstance(outer, ast.Lambda):
             return [outer.body]
-        called = {last_name(one.func) for one in nodes if isinstance(one, ast.Call)}
-        uncalled = (one for one in nodes if isinstance(one, _FUNCTIONS) and one.name not in called)
-        inner = {it for one in uncalled for it in ast.walk(one)}
+        handed = {last_name(one.value) for one in nodes if isinstance(one, ast.Return) and one.value}
+        builds = "compile" in map(last_name, nodes)
+        made = (one for one in nodes if isinstance(one, _FUNCTIONS) and (builds or one.name in handed))
+        inner = {it for one in made for it in ast.walk(one)}
         return [one.value for one in nodes if isinstance(one, ast.Return) and one.value and one not in inner]
 
     def is_container(self, node: ast.AST, code: CodeType) -> bool:
@@ -187,7 +186,7 @@ class Flow:
         return code in self._graph.methods and type(self._graph.methods[code]).__name__ not in self.called
 
     def _classes_kept(self) -> set[str]:
-        """Each of whose objects is kept, other than in a list, which is most often a log."""
+        """Each of whose objects is kept for later runs to use."""
         cached = (code for code in self._graph.nodes if is_cached(code))
         values = [
             (one, code)
@@ -197,11 +196,7 @@ class Flow:
         ]
         for write in self.writes:
             is_a_part = write.code.co_name in MAKING and self.kept & self._graph.classes[write.code]
-            if (
-                write.value
-                and write.method not in ADDING
-                and (is_a_part or self.shared(write.place, write.code))
-            ):
+            if write.value and (is_a_part or self._is_fetched(write)):
                 values.append((write.value, write.code))
         seen = set[Name]()
         # The list grows meanwhile.
@@ -214,6 +209,14 @@ class Flow:
         calls = [one for _, one in self._graph.all_nodes() if isinstance(one, ast.Call)]
         classes = self.called.intersection(set().union(*self._graph.classes.values()))
         return classes - {last_name(one.func) for one in calls if one not in kept}
+
+    def _is_fetched(self, write: Write) -> bool:
+        """Whether its function looks for the value first, so as to use that again."""
+        own, nodes = self.shared(write.place, write.code), self._graph.nodes[write.code]
+        tests = [one.test for one in nodes if isinstance(one, ast.If | ast.IfExp)]
+        tests += (one.values[0] for one in nodes if isinstance(one, ast.BoolOp))
+        asks = (own & self.shared(one, write.code) for test in tests for one in ast.walk(test))
+        return bool(own) and (write.method == "setdefault" or any(asks))
 
     def _held_at(self, whole: ast.Name, key: object, code: CodeType) -> set[Name]:
         """What is shared within a run's own dictionary: its state, or a shallow copy."""

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from types import CodeType
@@ -14,6 +14,7 @@ from mapl_flow.runtime.effects.usage import MAKING, Thing, Usage
 from mapl_flow.runtime.effects.writes import Write, is_cached
 
 _CACHE = re.compile(r"(?i)cache|memo(?!r)")
+_PACING = re.compile(r"(?i)^sleep$|limiter|throttl|bucket|breaker")
 _EXITS = ("__exit__", "__aexit__")
 
 
@@ -24,58 +25,46 @@ class HarmlessWrites:
     def is_cache(self, write: Write, *, is_own: bool) -> bool:
         """It is named so, or is filled where it lacks a value, after which the run goes on as with a hit."""
         code, statement, own = write.code, write.statement, self._flow.shared(write.place, write.code)
-        if code in self._run_once or _CACHE.search(
-            " ".join([code.co_qualname, *self._writes[write].values()])
-        ):
+        if code in self._run_once or _CACHE.search(" ".join([code.co_qualname, *(name for _, name in own)])):
             return True
         if not write.value or isinstance(statement, ast.AugAssign) or write.is_count:
             return False
-        if is_own and (write.method or isinstance(write.value, ast.Constant)):
+        if not is_own:
+            return any(self._guards(write)) and not self.is_notice(write)
+        if write.method or isinstance(write.value, ast.Constant):
             return write.method == "setdefault" and not isinstance(write.value, ast.Constant)
         for node in self._graph.nodes[code]:
             match node:
                 case ast.ExceptHandler(ast.Name("KeyError")) if statement in ast.walk(node):
                     return True
-        match write.value:
-            case ast.BoolOp(ast.Or(), [first, *_]) | ast.IfExp(first) if not is_own:
-                return self._uses(first, code, own)
-        guards = (one for one in self._guards(write) if not is_own or self._uses(one.test, code, own))
-        return (bool(write.method) or not self._flow.builds_up(write)) and any(
-            not (one.orelse or self._shows(one, write, is_own=is_own)) for one in guards
-        )
+        guards = (one for one in self._guards(write) if self._uses(one.test, code, own) and not one.orelse)
+        return any(all(self._flow.shared(end, code) & own for end in _ends(one)) for one in guards)
 
     def is_notice(self, write: Write) -> bool:
-        """A switch that makes the first run go another way, though it is set as a cache is."""
+        """A switch that makes the first run go another way, as in `if not shown: text += notice`."""
+        if not isinstance(write.value, ast.Constant):
+            return False
         code, own = write.code, self._flow.shared(write.place, write.code)
-        tests = (one.test for one in self._graph.nodes[code] if isinstance(one, ast.IfExp))
-        return any(self._uses(one, code, own) for one in tests) or any(
-            self._shows(one, write, is_own=False) for one in self._guards(write)
-        )
+        nodes = self._graph.nodes[code]
+        for choice in self._guards(write):
+            inside = set(ast.walk(choice))
+            bound = {one.id for one in inside if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)}
+            used = {one.id for one in nodes if isinstance(one, ast.Name) and one not in inside}
+            ends = (one for one in _ends(choice) if not isinstance(one, ast.Constant))
+            if (bound & used).intersection(code.co_varnames) or not all(
+                self._flow.shared(one, code) for one in ends
+            ):
+                return True
+        return any(self._uses(one.test, code, own) for one in nodes if isinstance(one, ast.IfExp))
 
     def is_passing(self, write: Write, thing: Thing) -> bool:
         """Whether a run gives it back at its end, or this function sets it anew before it uses it."""
         return thing in self._given_back or (write.code, thing) in self._set_anew
 
-    def is_throttle(self, write: Write) -> bool:
-        """Its function or its class waits by what it holds, as a job's calls must too."""
-        is_on_self = last_name(getattr(write.place, "value", write.place)) == "self"
-        return any(
-            code is write.code or (is_on_self and self._graph.classes[code] & self._graph.classes[write.code])
-            for code in self._waiting
-        )
-
-    @cached_property
-    def _waiting(self) -> set[CodeType]:
-        found = set[CodeType]()
-        for code, node in self._graph.all_nodes():
-            if isinstance(node, ast.If | ast.While) and "sleep" in map(last_name, ast.walk(node)):
-                changed = self._changed_in(code)
-                leaves = any(isinstance(one, ast.Return | ast.Raise) for one in ast.walk(node))
-                limits = (one for one in ast.walk(node) if isinstance(one, ast.Compare))
-                measures = (self._flow.measured(one.left, code) for one in limits)
-                if not (leaves and isinstance(node, ast.If)) and any(changed & one for one in measures):
-                    found.add(code)
-        return found
+    def is_pacing(self, write: Write) -> bool:
+        """A rate limit or a circuit breaker, which must hold for a job's calls too."""
+        names = [write.code.co_qualname, *map(last_name, self._graph.nodes[write.code])]
+        return any(map(_PACING.search, names))
 
     @cached_property
     def _run_once(self) -> set[CodeType]:
@@ -104,26 +93,23 @@ class HarmlessWrites:
         for one in last:
             last += one.body if isinstance(one, ast.With | ast.AsyncWith) else ()
             last += ast.walk(one.value) if isinstance(one, ast.Expr) else ()
-        made: dict[Thing, set[int]] = defaultdict(set)
-        undone: dict[Thing, set[int]] = defaultdict(set)
+        balance, undone = Counter[Thing](), set[Thing]()
         for write, things in self._writes.items():
-            trims = any(isinstance(one, ast.Slice) for one in ast.walk(write.statement))
-            for thing in things:
-                if write.statement in last and not trims:
-                    undone[thing].add(-write.direction)
-                else:
-                    made[thing].add(write.direction)
-        return {thing for thing, ways in undone.items() if ways & made[thing]}
+            is_last = write.statement in last and ast.Slice not in map(type, ast.walk(write.statement))
+            undone.update(things if is_last else ())
+            # A variable that is only replaced is given back if the last to replace it is this.
+            balance.update(dict.fromkeys(things, write.direction or (-1 if is_last else 1)))
+        return {thing for thing in undone if not balance[thing]}
 
     @cached_property
     def _set_anew(self) -> set[tuple[CodeType, Thing]]:
         found = set[tuple[CodeType, Thing]]()
         for write, things in self._writes.items():
             body = getattr(self._graph.nodes[write.code][0], "body", None)
-            resets = write.method == "clear" or (write.is_variable and not self._flow.builds_up(write))
+            resets = write.direction == 0 and not (write.is_count or self._flow.is_step(write))
             if resets and isinstance(body, list):
                 using = [one for one in body if last_name(write.place) in map(last_name, ast.walk(one))]
-                if len(using) > 1 and write.statement in (using[0], getattr(using[0], "value", None)):
+                if len(using) > 1 and write.statement is using[0]:
                     held = self._graph.containers_of(names_of(write.place, write.code))
                     found.update((write.code, one) for one in (*things, *held))
         return found
@@ -146,17 +132,6 @@ class HarmlessWrites:
             ):
                 yield node
 
-    def _shows(self, choice: ast.If, write: Write, *, is_own: bool) -> bool:
-        """Whether the run goes on in another way for it, as in `if not shown: text += notice`."""
-        code, inside = write.code, set(ast.walk(choice))
-        own = self._flow.shared(write.place, code)
-        for end in (one.value for one in inside if isinstance(one, ast.Return) and one.value):
-            if not self._flow.shared(end, code) & own and (is_own or not isinstance(end, ast.Constant)):
-                return True
-        bound = {one.id for one in inside if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)}
-        used = {one.id for one in self._graph.nodes[code] if isinstance(one, ast.Name) and one not in inside}
-        return bool(
-            (bound & used)
-            .intersection(code.co_varnames)
-            .difference(map(last_name, ast.walk(write.statement)))
-        )
+
+def _ends(choice: ast.If) -> Iterator[ast.AST]:
+    return (one.value for one in ast.walk(choice) if isinstance(one, ast.Return) and one.value)

@@ -3,14 +3,14 @@
 import ast
 import itertools
 from collections.abc import Collection, Iterator
-from datetime import datetime
+from enum import Enum, auto
 from functools import cached_property
 from types import CodeType
 
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables.history import RunnableWithMessageHistory
 
-from mapl_flow.runtime.effects.changes import ADDING, names_of
+from mapl_flow.runtime.effects.changes import names_of
 from mapl_flow.runtime.effects.code_values import function_of, last_name
 from mapl_flow.runtime.effects.flow import Flow, Test
 from mapl_flow.runtime.effects.harmless_writes import HarmlessWrites
@@ -21,8 +21,16 @@ from mapl_flow.runtime.effects.writes import Write, is_cached
 _ASKING = ("invoke", "ainvoke", "batch", "abatch", "completion", "acompletion")
 _OF_AN_SDK = ("completions", "messages", "responses")
 _OF_THE_RUN = ("get_config", "get_runtime", "interrupt")
-# A number, a turn or a clock's tick that is passed over does no harm.
-_SERIALS = {itertools.count, itertools.cycle, datetime}
+# A number or a turn that is passed over does no harm.
+_SERIALS = {itertools.count, itertools.cycle}
+
+
+class Kept(Enum):
+    STATE = auto()
+    # By user or by task.
+    COUNT = auto()
+    # All runs add to it or take from it alike, until it is reached.
+    LIMIT = auto()
 
 
 class KeptState:
@@ -33,8 +41,8 @@ class KeptState:
         self._things = SharedThings(graph, self._flow, readers)
         made = {code for code, classes in graph.classes.items() if classes & self._flow.called}
         writes = (one for one in self._flow.writes if one.code.co_name not in MAKING or one.code in made)
-        self.writes = {one: things for one in writes if (things := self._things.changed_by(one))}
-        self._harmless = HarmlessWrites(graph, self._flow, self.writes)
+        self._writes = {one: things for one in writes if (things := self._things.changed_by(one))}
+        self._harmless = HarmlessWrites(graph, self._flow, self._writes)
 
     def answers(self) -> Iterator[tuple[CodeType, str]]:
         """Each function that keeps a model's answers, with the name of their place."""
@@ -42,7 +50,7 @@ class KeptState:
         for code in filter(is_cached, self._graph.nodes):
             if any(is_answer(one, code) for one in self._flow.results_of(code)):
                 yield code, "@cache"
-        for write, things in self.writes.items():
+        for write, things in self._writes.items():
             if write.value and not write.is_variable and is_answer(write.value, write.code):
                 read = (one for one in things if one in self._things.read)
                 yield from (
@@ -53,30 +61,40 @@ class KeptState:
                 results = self._flow.results_of(code := getter.__code__)
                 yield from ((code, name) for one in results for _, name in self._flow.shared(one, code))
 
-    def changes(self) -> Iterator[tuple[Write, dict[Thing, str]]]:
-        """What a run says, counts or uses up. Each write comes with the things that matter, by name."""
+    def changes(self) -> Iterator[tuple[Write, Thing, str, Kept]]:
+        """What a run says, counts or uses up. Not what any run works out alike, or gives back."""
         is_of_run = self._flow.spread(lambda *given: self._asks(*given) or self._is_given(*given))
-        for write, things in self.writes.items():
-            parts = filter(None, [write.statement, write.value])
-            is_own = any(is_of_run(one, write.code) for one in parts) or self._is_decided(write, is_of_run)
-            if not (self._harmless.is_cache(write, is_own=is_own) or self._harmless.is_throttle(write)):
-                lasting = (one for one in things if not self._harmless.is_passing(write, one))
-                if found := {one: things[one] for one in lasting if self._matters(write, one, is_own=is_own)}:
-                    yield write, found
+        for write, things in self._writes.items():
+            is_own = is_of_run(write.statement, write.code) or self._is_decided(write, is_of_run)
+            if self._harmless.is_cache(write, is_own=is_own) or (
+                not is_own and self._harmless.is_pacing(write)
+            ):
+                continue
+            for thing, name in things.items():
+                if not self._harmless.is_passing(write, thing) and (
+                    kind := self._kind(write, thing, is_own=is_own)
+                ):
+                    yield write, thing, name, kind
 
-    def _matters(self, write: Write, thing: Thing, *, is_own: bool) -> bool:
+    def _kind(self, write: Write, thing: Thing, *, is_own: bool) -> Kept | None:
+        """`is_own` says that it depends on what the run was given or told."""
         is_read, is_limited = thing in self._things.read, thing in self._things.limited
-        kinds = map(type, self._graph.values_of(names_of(write.place, write.code)))
-        if not is_own and _SERIALS.intersection(kinds):
-            return False
-        if not is_own and write.is_count:
-            return is_limited
-        if write.value:
-            differs = is_own or self._flow.builds_up(write) or self._harmless.is_notice(write)
-            return differs and (is_read or (is_limited and write.method in (*ADDING, "put", "put_nowait")))
-        if any(one.value and thing in things for one, things in self.writes.items()):
-            return is_own and is_read
-        return is_read or (bool(write.method) and write.statement not in self._unused)
+        others = [one for one, things in self._writes.items() if thing in things and one is not write]
+        if is_own and (is_read or (is_limited and write.is_adding)):
+            return Kept.COUNT if write.is_count else Kept.STATE if is_read else Kept.LIMIT
+        if write.method in ("next", "anext"):
+            kinds = map(type, self._graph.values_of(names_of(write.place, write.code)))
+            return None if _SERIALS.intersection(kinds) else Kept.LIMIT
+        if write.direction < 0 and not any(one.direction >= 0 for one in others):
+            is_used = bool(write.method) and write.statement not in self._unused
+            return Kept.STATE if is_read or is_used else None
+        if write.is_count or write.is_adding or isinstance(write.statement, ast.AugAssign):
+            # A count that starts over is a turn, or of failures in a row.
+            starts_over = write.is_variable and any(one.direction == 0 and not one.is_count for one in others)
+            return Kept.LIMIT if is_limited and not starts_over else None
+        return (
+            Kept.STATE if is_read and (self._flow.is_step(write) or self._harmless.is_notice(write)) else None
+        )
 
     @cached_property
     def _unused(self) -> set[ast.AST]:
@@ -88,12 +106,11 @@ class KeptState:
                 return last_name(asked) in _OF_AN_SDK
             case ast.Call(function) if last_name(function) in _ASKING:
                 asked = getattr(function, "value", function)
-                kinds = map(type, self._graph.values_of(names_of(asked, code)))
-                # One that has not been made yet is known only by its name.
-                return not (
-                    "retriever" in last_name(asked).lower()
-                    or any(issubclass(one, BaseRetriever) for one in kinds)
-                )
+                kinds = [type(one) for one in self._graph.values_of(names_of(asked, code)) if one is not None]
+                if not kinds:
+                    # One that has not been made yet is known only by its name.
+                    return not last_name(asked).lower().endswith("retriever")
+                return not any(issubclass(one, BaseRetriever) for one in kinds)
         return False
 
     def _is_given(self, node: ast.AST, code: CodeType) -> bool:

@@ -20,7 +20,6 @@ from mapl_flow.runtime.effects.backlogs import Backlogs
 from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
 from mapl_flow.runtime.effects.changes import ADDING
 from mapl_flow.runtime.effects.code_values import name_of, work_of
-from mapl_flow.runtime.effects.counts import Undo
 from mapl_flow.runtime.effects.held import Held, hold
 from mapl_flow.runtime.effects.polling_code import Polling, polling_of
 from mapl_flow.runtime.effects.unseen_work import UnseenWork
@@ -45,7 +44,6 @@ _runs: set[Sandbox] = set()
 _backlogs = Backlogs()
 # The graphs that have been looked at for unseen work in the jobs that are going.
 _checked: WeakSet[Any] = WeakSet()
-_undos: list[Undo] = []
 
 
 class _Poller:
@@ -161,9 +159,7 @@ def _among(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
 
 
 @contextmanager
-def watching_pollers(
-    sandbox: Sandbox, team: RunningTeam, given: list[Any], reward: object, *, is_replay: bool
-) -> Iterator[None]:
+def watching_pollers(sandbox: Sandbox, team: RunningTeam, given: list[Any], reward: object) -> Iterator[None]:
     """Around a run that is not live."""
     _runs.add(sandbox)
     try:
@@ -175,7 +171,7 @@ def watching_pollers(
                 if one.polling.takes and not (one.sandbox or one.is_trusted):
                     held_threads.setdefault(thread, Held(name_of(work_of(thread)[0]), team))
         if team.plain not in _checked:
-            _look_for_unseen_work(team, given, reward, is_replay=is_replay)
+            _look_for_unseen_work(team, given, reward)
         yield
     finally:
         with _lock:
@@ -184,17 +180,15 @@ def watching_pollers(
                 _still_guarded()
 
 
-def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object, *, is_replay: bool) -> None:
+def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object) -> None:
     unseen = UnseenWork(team, given, reward, [one.polling for one in _all_going()])
     if does_no_live_work.get():
         for work, _ in unseen.fed(unseen.outside_runs):
             hold(work, team)
     else:
         unseen.refuse()
-    # Each replay of a run must find the same counts.
-    undos = unseen.refuse_anywhere(may_count=not is_replay)
+    unseen.refuse_anywhere()
     with _lock:
-        _undos.extend(undos)
         _checked.add(team.plain)
         for holder, key in unseen.awaited if _backlogs.is_open else ():
             _backlogs.await_worker(holder[key])
@@ -204,8 +198,6 @@ def end_job() -> None:
     """Not at a run's end, as its reward may look at what the run has added."""
     with _lock:
         _checked.clear()
-        while _undos and not _runs:
-            _undos.pop()()
         for items, *_ in [] if _runs else list(_backlogs.added.values()):
             _backlogs.take_back(items)
 

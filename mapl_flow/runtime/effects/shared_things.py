@@ -1,6 +1,7 @@
 """The variables and containers outside any run that a graph's code changes, and those that it reads."""
 
 import ast
+import threading
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from queue import Queue
@@ -29,10 +30,11 @@ class SharedThings:
         names = sorted(self._flow.shared(write.place, write.code), key=lambda name: name[1])
         if not write.is_variable:
             return {one: name[1] for name in names for one in self._containers(name)}
+        if any(issubclass(type(one), threading.local) for one in self._graph.values_of(names)):
+            return {}
         own = [name for name in names if name in names_of(write.place, write.code)]
         variables = {place: name[1] for name in own for place in self._graph.places_of([name]) or [name]}
-        # It may be an attribute of an object that has not been made yet, or of an item.
-        variables |= {name: name[1] for name in own if self._flow.kept and not name[0]}
+        # It may be an attribute of an item.
         others = (name for name in names if name not in own)
         return variables | {one: name[1] for name in others for one in self._graph.containers_of([name])}
 
@@ -49,7 +51,7 @@ class SharedThings:
             for one in self._flow.writes
             if one.is_variable and one.value and last_name(one.place) == name[1]
         )
-        return any(map(is_container_made, values)) or name[1] in self._graph.fields or name[1] == "environ"
+        return any(map(is_container_made, values)) or name[1] in self._graph.fields
 
     def _named(self, names: Collection[Name]) -> set[Thing]:
         return {*names, *self._graph.places_of(names), *self._graph.containers_of(names)}
@@ -107,10 +109,10 @@ class SharedThings:
         looked_at = set[Name]().union(*(self._flow.measured(one, code) for one in ast.walk(node.test)))
 
         def trims(step: ast.AST) -> bool:
-            return any(
-                not one.value and self._flow.shared(one.place, code) & looked_at
-                for one in writes_in(step, code)
+            cuts = (
+                one for one in writes_in(step, code) if not one.value or isinstance(one.value, ast.Subscript)
             )
+            return any(self._flow.shared(one.place, code) & looked_at for one in cuts)
 
         return all(is_logging(one) or trims(one) for one in steps)
 
@@ -120,6 +122,10 @@ class SharedThings:
         names = set[Name]()
         for code, nodes in self._readers.items():
             for node in (one for one in nodes if one not in self._aside):
-                if isinstance(node, ast.Compare) and any(isinstance(one, _LIMITS) for one in node.ops):
-                    names.update(*(self._flow.measured(one, code) for one in (node.left, *node.comparators)))
+                match node:
+                    # This guards a division, most often.
+                    case ast.Compare(_, [ast.Gt()], [ast.Constant(0)]):
+                        pass
+                    case ast.Compare(left, tests, right) if any(isinstance(one, _LIMITS) for one in tests):
+                        names.update(*(self._flow.measured(one, code) for one in (left, *right)))
         return self._named(names)

@@ -29,10 +29,6 @@ _KEPT_DUNDERS = (
 _UNLOADED = "unloaded "
 
 
-class _Container(dict[Any, Any]):
-    """It is not the real one, so nothing can be put back in it."""
-
-
 class Sketches:
     def __init__(self) -> None:
         self._made: dict[str, ModuleType] = {}
@@ -60,7 +56,8 @@ class Sketches:
         for node in body:
             match node:
                 case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if name in codes:
-                    if name in _KEPT_DUNDERS or not name.startswith("__"):
+                    is_tool = "tool" in (last_name(getattr(one, "func", one)) for one in node.decorator_list)
+                    if not is_tool and (name in _KEPT_DUNDERS or not name.startswith("__")):
                         cells = tuple(CellType() for _ in codes[name].co_freevars)
                         space[name] = FunctionType(codes[name], vars(module), closure=cells)
                 case ast.ClassDef(name) if name in codes:
@@ -88,7 +85,7 @@ def _sketch_of(value: ast.AST, module: ModuleType) -> Any:
     kind = vars(module).get(last_name(value.func)) if isinstance(value, ast.Call) else None
     if type(kind) is type and kind.__module__.startswith(_UNLOADED):
         return object.__new__(kind)
-    return _Container() if is_container_made(value) else None
+    return {} if is_container_made(value) else None
 
 
 def _variables_of(module: Any) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The workers for which a graph could leave work in a way of which Python gives no sign."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -15,8 +16,7 @@ from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.changes import Change
 from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
-from mapl_flow.runtime.effects.counts import Undo, undoing
-from mapl_flow.runtime.effects.kept_state import KeptState
+from mapl_flow.runtime.effects.kept_state import Kept, KeptState
 from mapl_flow.runtime.effects.locks import exposed_locks
 from mapl_flow.runtime.effects.outboxes import watch_outboxes
 from mapl_flow.runtime.effects.polling_code import Polling, polling_in
@@ -25,9 +25,9 @@ from mapl_flow.runtime.effects.unloaded import Unloaded, unloaded
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
 from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act, woken_by
 from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
-from mapl_flow.runtime.job_scope import LiveRuns, is_job_aside
+from mapl_flow.runtime.job_scope import LiveRuns, compares_versions, is_job_aside
 from mapl_flow.runtime.sandbox.guard import line_to_paste
-from mapl_flow.runtime.scopes import RunningTeam
+from mapl_flow.runtime.scopes import VERSION_KEY, RunningTeam
 
 _SEE_EVERY_CALL = (BaseLanguageModel, Embeddings, BaseCallbackHandler)
 
@@ -87,10 +87,10 @@ class UnseenWork:
             if any(one[1:] == (name, Change.ADDED) and one[0] not in self._watched for one in self._changes):
                 self._refuse(name, code.co_name, "empties in a later run")
 
-    def refuse_anywhere(self, *, may_count: bool) -> list[Undo]:
-        """What would harm a job's own later runs. It gives what undoes the counts that it allows."""
+    def refuse_anywhere(self) -> None:
+        """What would harm a job's own later runs."""
         if not self._codes:
-            return []
+            return
         kept = KeptState(self._graph, self._graph.nodes)
         for code, name in kept.answers():
             self._refuse_unless_listed(
@@ -99,7 +99,8 @@ class UnseenWork:
                 "evaluation would take those of another version, and leave its own for live runs. Use it "
                 "only if is_live(), or keep them in the graph's state.",
             )
-        undos = self._refuse_changes(may_count=may_count) if any(kept.changes()) else []
+        if any(kept.changes()):
+            self._refuse_changes()
         fed = (self._usage_of(work) for work in self._workers if is_queues_worker(work))
         for code, name in (one for usage in [self._graph, *fed] for one in exposed_locks(usage)):
             self._refuse_unless_listed(
@@ -107,35 +108,30 @@ class UnseenWork:
                 f'"{code.co_name}" takes "{name}", and would not release it if a side effect were held back. '
                 f"Later runs would wait for ever. Write `with {name}:`, or release it in `finally`.",
             )
-        return undos
 
-    def _refuse_changes(self, *, may_count: bool) -> list[Undo]:
-        """To put back more than counts, or any beside live runs, could undo what others have changed."""
+    def _refuse_changes(self) -> None:
+        """To put them back instead could undo what others have changed meanwhile."""
         # What only a model or a callback reads, such as a list of its calls, is true of a job's calls too.
         readers = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
-        kept, undos = KeptState(self._graph, readers.nodes), list[Undo]()
-        is_live_work_possible = not does_no_live_work.get()
-
-        def has_run_live() -> bool:
-            return is_live_work_possible and any(map(LiveRuns.has_run, self._graphs))
-
-        may_count = may_count and not (has_run_live() or (is_live_work_possible and is_job_aside.get()))
-        others = {thing for write, things in kept.writes.items() if not write.is_count for thing in things}
-        for write, things in kept.changes():
+        finders = self._who_would_find()
+        for write, thing, name, kind in KeptState(self._graph, readers.nodes).changes():
             # What is added to a polled list is blocked or dropped as it happens.
-            if not (names := [name for thing, name in things.items() if thing not in self._watched]):
-                continue
-            is_alone = write.is_variable or others.isdisjoint(things)
-            if undo := may_count and is_alone and undoing(write, kept.writes[write], self._graph):
-                undos.append(partial(_unless, has_run_live, undo))
-            else:
+            if finders[kind] and thing not in self._watched:
                 self._refuse_unless_listed(
                     write.code.co_name,
-                    f'"{write.code.co_name}" changes "{names[0]}", which later runs read. What a replay or '
-                    "an evaluation does there would hold for other versions' runs, and for live ones. "
-                    "Change it only if is_live(), or keep it in the graph's state or store.",
+                    f'"{write.code.co_name}" changes "{name}", which later runs read. What a replay or an '
+                    f"evaluation does there would hold for {finders[kind]}. Change it only if is_live(), "
+                    "or keep it in the graph's state or store.",
                 )
-        return undos
+
+    def _who_would_find(self) -> dict[Kept, str]:
+        """Alone in a process, a version's runs count as that many live ones would."""
+        said = (one.value for _, one in self._graph.all_nodes() if isinstance(one, ast.Constant))
+        other = "the other version's runs" if compares_versions.get() and VERSION_KEY not in said else ""
+        live = "" if does_no_live_work.get() else "this process's live runs"
+        limit = other or (live if is_job_aside.get() else "")
+        count = limit or (live if any(map(LiveRuns.has_run, self._graphs)) else "")
+        return {Kept.STATE: "other versions' runs, and for live ones", Kept.COUNT: count, Kept.LIMIT: limit}
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
         self._refuse_unless_listed(
@@ -212,12 +208,6 @@ class UnseenWork:
             return nodes
         tools = [one for one in self._reached if issubclass(type(one), BaseTool)]
         return [*nodes, *tools, *(vars(one).get(name) for one in tools for name in ("func", "coroutine"))]
-
-
-def _unless(has_run_live: Callable[[], bool], undo: Undo) -> None:
-    """A live run's own counts must stay."""
-    if not has_run_live():
-        undo()
 
 
 def _import_first(module: Unloaded, may: str) -> InputError:

@@ -41,7 +41,7 @@ MAKING = ("__init__", "__post_init__")
 _MOST_OF_A_CLASS = 100
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet)
 _DECLARING = ("__dataclass_fields__", "__pydantic_fields__")
-_STORES = (BaseChatMessageHistory, VectorStore, BaseStore, InMemoryBaseStore, queue.Queue, io.StringIO)
+_STORES = (BaseChatMessageHistory, VectorStore, BaseStore, InMemoryBaseStore, queue.Queue)
 
 
 class Usage:
@@ -58,8 +58,6 @@ class Usage:
         # The attributes that those classes declare, and by method the containers of its class.
         self.fields = set[str]()
         self.class_containers: dict[CodeType, set[str]] = defaultdict(set)
-        # What holds variables, by its id.
-        self.holders: dict[int, Any] = {}
         self._sketches = Sketches()
         self._is_live, self._seen = is_live, set(map(id, but := list(but)))
         self._skipped = {text_of(one.__code__).node for one in but if type(one) is FunctionType}
@@ -172,7 +170,6 @@ class Usage:
                 names |= {name for name in list(function.__globals__) if name.startswith(start)}
             else:
                 self._chosen.append((names_of(owner, code), start))
-        self.holders |= {id(one): one for one in (function.__globals__, *(function.__closure__ or ()))}
         own = {name: ((id(function.__globals__), name), function.__globals__.get(name)) for name in names}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
@@ -243,7 +240,6 @@ class Usage:
                     self._found.append(value)
 
     def _offer(self, name: str, holder: Any, value: Any) -> None:
-        self.holders[id(holder)] = holder
         self._attributes[name].append(((id(holder), name), value))
         if (None, name) in self._values:
             self._read(name)
@@ -264,8 +260,12 @@ class Usage:
 
 
 def _holds_items(kind: type) -> bool:
-    is_sized = hasattr(kind, "__len__") and not issubclass(kind, str | bytes | tuple | frozenset)
-    return is_sized or issubclass(kind, _STORES) or hasattr(kind, "__setitem__") or hasattr(kind, "__next__")
+    has_items = any(
+        name in vars(one) for one in kind.__mro__ for name in ("__len__", "__setitem__", "__next__")
+    )
+    return issubclass(kind, _STORES) or (
+        has_items and not issubclass(kind, str | bytes | tuple | frozenset | io.IOBase)
+    )
 
 
 def _stores_in_class(function: FunctionType) -> bool:

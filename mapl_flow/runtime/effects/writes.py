@@ -7,10 +7,11 @@ from types import CodeType
 from typing import NamedTuple
 
 from mapl_flow.core.process.code_text import text_of
+from mapl_flow.runtime.effects.changes import ADDING
 from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.polling_code import FILLING, TAKING
 
-_STORING = re.compile(rf"{'|'.join(FILLING)}|a?add_\w+|a?(put|mset|save_context)|put_nowait|subtract|write")
+_STORING = re.compile(rf"{'|'.join(FILLING)}|a?add_\w+|a?(put|mset|save_context)|put_nowait|subtract")
 _TAKING = (*TAKING, "get_nowait", "delete", "mdelete")
 # These change their first argument.
 _STORING_IN = re.compile(r"heap(push|replace)\w*|insort\w*|at")
@@ -43,8 +44,8 @@ class Write(NamedTuple):
         )
 
     @property
-    def is_nested(self) -> bool:
-        return isinstance(self.place, ast.Subscript | ast.Call)
+    def is_adding(self) -> bool:
+        return self.method in (*ADDING, "put", "put_nowait", "at")
 
     @property
     def direction(self) -> int:
@@ -75,9 +76,6 @@ def writes_in(node: ast.AST, code: CodeType) -> Iterator[Write]:
             yield Write(code, node, place, value=value)
         case ast.Call(function, [place, *_]) if last_name(function) in _TAKING_FROM:
             yield Write(code, node, place)
-        case ast.Call(ast.Name("print"), arguments, options):
-            value = ast.Tuple(arguments)
-            yield from (Write(code, node, one.value, value=value) for one in options if one.arg == "file")
         case ast.Call(ast.Attribute(place, method), arguments, options) if _STORING.fullmatch(method):
             yield from (Write(code, node, place, value=one) for one in [*arguments, *options][-1:])
         case ast.Call(ast.Attribute(place, method)) if method in _TAKING:
