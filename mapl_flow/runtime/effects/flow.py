@@ -31,18 +31,17 @@ class Flow:
             self.given[name].append((value, code))
         self.called = {last_name(one.func) for _, one in graph.all_nodes() if type(one) is ast.Call}
         writes = (one for code, node in graph.all_nodes() for one in writes_in(node, code))
-        self.writes = [one for one in writes if not one.is_in_place or self.is_container(one.place, one.code)]
+        self.writes = [
+            one for one in writes if not one.is_in_place or self._is_container(one.place, one.code)
+        ]
         self._assigned = {last_name(one.place) for one in self.writes if one.is_variable}
         self._cached = {code.co_name for code in graph.nodes if is_cached(code) and not graph.classes[code]}
         self._in_state = dict(self._put_in_state())
         self._known: dict[Hashable, set[Name]] = {}
         # The classes of which an object that a run makes is kept for later runs.
-        self.kept = set(graph.self_keeping)
-        # With the functions whose call gives something that other runs get too.
-        self.keeping = self.kept | self._cached
-        while new := self._classes_kept() - self.kept:
-            self.kept |= new
-            self.keeping |= new
+        self._kept = set(graph.self_keeping)
+        while new := self._classes_kept() - self._kept:
+            self._kept |= new
             self._known.clear()
 
     def spread(self, is_source: Test) -> Test:
@@ -92,8 +91,8 @@ class Flow:
             case ast.Attribute(whole, name):
                 # An attribute of a function's own variable is most often the run's state.
                 return owners | {(None, name)} if (owners := self.shared(whole, code)) else set()
-            case ast.Call(function) if last_name(function) in self.keeping:
-                return {(None, last_name(function))}
+            case ast.Call(function) if (name := last_name(function)) in self._kept or name in self._cached:
+                return {(None, name)}
             case ast.Call(ast.Attribute(whole)) if last_name(whole) != "self" and not self.shared(
                 whole, code
             ):
@@ -107,6 +106,9 @@ class Flow:
                     return {name_}
                 return self._once(("given", name_), lambda: self._handed(self.given.get(name_, [])))
         return set()
+
+    def uses(self, node: ast.AST, code: CodeType, names: set[Name]) -> bool:
+        return any(names & self.shared(one, code) for one in ast.walk(node))
 
     def _handed(self, given: Iterable[tuple[ast.AST, CodeType]]) -> set[Name]:
         """A class that is handed on is to be called or compared."""
@@ -161,7 +163,7 @@ class Flow:
         inner = {it for one in made for it in ast.walk(one)}
         return [one.value for one in nodes if isinstance(one, ast.Return) and one.value and one not in inner]
 
-    def is_container(self, node: ast.AST, code: CodeType) -> bool:
+    def _is_container(self, node: ast.AST, code: CodeType) -> bool:
         """Whether it is a shared one itself, and not an item or a copy of one."""
         given = [one for one, _ in self._last_given((code, last_name(node)), node)] or [node]
         names = names_of(given[0], code) if isinstance(given[0], ast.Name | ast.Attribute) else []
@@ -175,13 +177,13 @@ class Flow:
                     if (
                         isinstance(key, ast.Constant)
                         and isinstance(value, ast.Name)
-                        and self.is_container(value, code)
+                        and self._is_container(value, code)
                     ):
                         yield key.value, {(code, value.id)}
 
     def _has_shared_self(self, code: CodeType) -> bool:
         """If a run makes objects of that class for itself, `self` may be one of those."""
-        if self.kept & self._graph.classes[code]:
+        if self._kept & self._graph.classes[code]:
             return True
         return code in self._graph.methods and type(self._graph.methods[code]).__name__ not in self.called
 
@@ -195,7 +197,7 @@ class Flow:
             for one in self.results_of(code)
         ]
         for write in self.writes:
-            is_a_part = write.code.co_name in MAKING and self.kept & self._graph.classes[write.code]
+            is_a_part = write.code.co_name in MAKING and self._kept & self._graph.classes[write.code]
             if write.value and (is_a_part or self._is_fetched(write)):
                 values.append((write.value, write.code))
         seen = set[Name]()
@@ -215,7 +217,7 @@ class Flow:
         own, nodes = self.shared(write.place, write.code), self._graph.nodes[write.code]
         tests = [one.test for one in nodes if isinstance(one, ast.If | ast.IfExp)]
         tests += (one.values[0] for one in nodes if isinstance(one, ast.BoolOp))
-        asks = (own & self.shared(one, write.code) for test in tests for one in ast.walk(test))
+        asks = (self.uses(one, write.code, own) for one in tests)
         return bool(own) and (write.method == "setdefault" or any(asks))
 
     def _held_at(self, whole: ast.Name, key: object, code: CodeType) -> set[Name]:

@@ -37,7 +37,9 @@ class HarmlessWrites:
             match node:
                 case ast.ExceptHandler(ast.Name("KeyError")) if statement in ast.walk(node):
                     return True
-        guards = (one for one in self._guards(write) if self._uses(one.test, code, own) and not one.orelse)
+        guards = (
+            one for one in self._guards(write) if self._flow.uses(one.test, code, own) and not one.orelse
+        )
         return any(all(self._flow.shared(end, code) & own for end in _ends(one)) for one in guards)
 
     def is_notice(self, write: Write) -> bool:
@@ -55,7 +57,7 @@ class HarmlessWrites:
                 self._flow.shared(one, code) for one in ends
             ):
                 return True
-        return any(self._uses(one.test, code, own) for one in nodes if isinstance(one, ast.IfExp))
+        return any(self._flow.uses(one.test, code, own) for one in nodes if isinstance(one, ast.IfExp))
 
     def is_passing(self, write: Write, thing: Thing) -> bool:
         """Whether a run gives it back at its end, or this function sets it anew before it uses it."""
@@ -119,15 +121,12 @@ class HarmlessWrites:
             name for one in self._writes if one.code is code for name in self._flow.shared(one.place, code)
         }
 
-    def _uses(self, node: ast.AST, code: CodeType, names: set[Name]) -> bool:
-        return any(names & self._flow.shared(one, code) for one in ast.walk(node))
-
     def _guards(self, write: Write) -> Iterator[ast.If]:
         """The choices that lead to it, and go by something that its function changes."""
         code, line = write.code, getattr(write.statement, "lineno", 0)
         for node in (one for one in self._graph.nodes[code] if isinstance(one, ast.If)):
             ends_before = isinstance(node.body[-1], ast.Return) and node.lineno < line
-            if (ends_before or write.statement in ast.walk(node)) and self._uses(
+            if (ends_before or write.statement in ast.walk(node)) and self._flow.uses(
                 node.test, code, self._changed_in(code)
             ):
                 yield node

@@ -34,11 +34,9 @@ class Kept(Enum):
 
 
 class KeptState:
-    """Only what the functions among `readers` read counts."""
-
-    def __init__(self, graph: Usage, readers: Collection[CodeType]) -> None:
+    def __init__(self, graph: Usage) -> None:
         self._graph, self._flow = graph, Flow(graph)
-        self._things = SharedThings(graph, self._flow, readers)
+        self._things = SharedThings(graph, self._flow, graph.nodes)
         made = {code for code, classes in graph.classes.items() if classes & self._flow.called}
         writes = (one for one in self._flow.writes if one.code.co_name not in MAKING or one.code in made)
         self._writes = {one: things for one in writes if (things := self._things.changed_by(one))}
@@ -61,24 +59,26 @@ class KeptState:
                 results = self._flow.results_of(code := getter.__code__)
                 yield from ((code, name) for one in results for _, name in self._flow.shared(one, code))
 
-    def changes(self) -> Iterator[tuple[Write, Thing, str, Kept]]:
-        """What a run says, counts or uses up. Not what any run works out alike, or gives back."""
-        is_of_run = self._flow.spread(lambda *given: self._asks(*given) or self._is_given(*given))
+    def changes(
+        self, readers: Collection[CodeType] | None = None
+    ) -> Iterator[tuple[Write, Thing, str, Kept]]:
+        """What a run says, counts or uses up. With `readers`, only what those functions read."""
+        shared = self._things if readers is None else SharedThings(self._graph, self._flow, readers)
         for write, things in self._writes.items():
-            is_own = is_of_run(write.statement, write.code) or self._is_decided(write, is_of_run)
+            is_own = self._is_of_run(write.statement, write.code) or self._is_decided(write)
             if self._harmless.is_cache(write, is_own=is_own) or (
                 not is_own and self._harmless.is_pacing(write)
             ):
                 continue
             for thing, name in things.items():
                 if not self._harmless.is_passing(write, thing) and (
-                    kind := self._kind(write, thing, is_own=is_own)
+                    kind := self._kind(write, thing, shared, is_own=is_own)
                 ):
                     yield write, thing, name, kind
 
-    def _kind(self, write: Write, thing: Thing, *, is_own: bool) -> Kept | None:
+    def _kind(self, write: Write, thing: Thing, shared: SharedThings, *, is_own: bool) -> Kept | None:
         """`is_own` says that it depends on what the run was given or told."""
-        is_read, is_limited = thing in self._things.read, thing in self._things.limited
+        is_read, is_limited = thing in shared.read, thing in shared.limited
         others = [one for one, things in self._writes.items() if thing in things and one is not write]
         if is_own and (is_read or (is_limited and write.is_adding)):
             return Kept.COUNT if write.is_count else Kept.STATE if is_read else Kept.LIMIT
@@ -95,6 +95,10 @@ class KeptState:
         return (
             Kept.STATE if is_read and (self._flow.is_step(write) or self._harmless.is_notice(write)) else None
         )
+
+    @cached_property
+    def _is_of_run(self) -> Test:
+        return self._flow.spread(lambda *given: self._asks(*given) or self._is_given(*given))
 
     @cached_property
     def _unused(self) -> set[ast.AST]:
@@ -121,10 +125,10 @@ class KeptState:
                 return name in parameters and not self._graph.values_of([(code, name)])
         return isinstance(node, ast.Call) and last_name(node.func) in _OF_THE_RUN
 
-    def _is_decided(self, write: Write, is_of_run: Test) -> bool:
+    def _is_decided(self, write: Write) -> bool:
         """As in `if state["stop"]: paused = True`."""
         choices = (one for one in self._graph.nodes[write.code] if isinstance(one, ast.If))
         around = (one for one in choices if write.statement in ast.walk(one))
         return isinstance(write.statement, ast.Assign) and any(
-            is_of_run(one.test, write.code) for one in around
+            self._is_of_run(one.test, write.code) for one in around
         )

@@ -105,7 +105,7 @@ class SharedThings:
         """A choice that only logs, or trims what it looks at."""
         if not isinstance(node, ast.If | ast.While) or node.orelse:
             return False
-        steps = [getattr(one, "value", one) if isinstance(one, ast.Expr) else one for one in node.body]
+        steps = [one.value if isinstance(one, ast.Expr) else one for one in node.body]
         looked_at = set[Name]().union(*(self._flow.measured(one, code) for one in ast.walk(node.test)))
 
         def trims(step: ast.AST) -> bool:

@@ -4,15 +4,13 @@ import ast
 import sys
 import warnings
 from contextlib import suppress
-from importlib.util import decode_source, resolve_name
-from pathlib import Path
+from importlib.util import resolve_name
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from mapl_flow.core.process.code_text import parsed
 from mapl_flow.runtime.effects.chosen_code import imports_chosen_in
 from mapl_flow.runtime.effects.code_values import last_name
-from mapl_flow.runtime.effects.unloaded import names_chosen_in, users_source
+from mapl_flow.runtime.effects.unloaded import names_chosen_in, tree_in, users_source
 from mapl_flow.runtime.effects.writes import is_container_made
 
 # Python would call the others as the sketch is looked at.
@@ -42,7 +40,7 @@ class Sketches:
                 suppress(OSError, SyntaxError, ValueError, RecursionError),
                 warnings.catch_warnings(action="ignore"),
             ):
-                tree = parsed(decode_source(Path(file).read_bytes()))
+                tree = tree_in(file)
                 self._fill(vars(module), tree.body, compile(tree, file, "exec", dont_inherit=True), module)
         return sys.modules.get(name, self._made.get(name))
 

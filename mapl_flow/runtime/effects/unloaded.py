@@ -9,7 +9,7 @@ from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
 from pkgutil import iter_modules
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mapl_flow.core.process.code_text import parsed, text_of
 from mapl_flow.core.process.own_code import is_users_file
@@ -39,8 +39,7 @@ def unloaded(functions: Iterable[FunctionType]) -> Iterator[Unloaded]:
         for module in _imported_by(function):
             with suppress(OSError, SyntaxError):
                 if module not in sys.modules and (file := users_source(module)):
-                    tree = parsed(decode_source(Path(file).read_bytes()))
-                    yield Unloaded(function.__code__, module, list(ast.walk(tree)))
+                    yield Unloaded(function.__code__, module, list(ast.walk(tree_in(file))))
 
 
 def _imported_by(function: FunctionType) -> Iterator[str]:
@@ -69,6 +68,10 @@ def users_source(module: str) -> str:
         if file and file.endswith(".py") and is_users_file(module.partition(".")[0], file):
             return str(file)
     return ""
+
+
+def tree_in(file: str) -> Any:
+    return parsed(decode_source(Path(file).read_bytes()))
 
 
 def _spec_of(module: str) -> ModuleSpec | None:

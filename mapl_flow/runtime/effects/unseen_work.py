@@ -91,7 +91,7 @@ class UnseenWork:
         """What would harm a job's own later runs."""
         if not self._codes:
             return
-        kept = KeptState(self._graph, self._graph.nodes)
+        kept = KeptState(self._graph)
         for code, name in kept.answers():
             self._refuse_unless_listed(
                 code.co_name,
@@ -100,7 +100,7 @@ class UnseenWork:
                 "only if is_live(), or keep them in the graph's state.",
             )
         if any(kept.changes()):
-            self._refuse_changes()
+            self._refuse_changes(kept)
         fed = (self._usage_of(work) for work in self._workers if is_queues_worker(work))
         for code, name in (one for usage in [self._graph, *fed] for one in exposed_locks(usage)):
             self._refuse_unless_listed(
@@ -109,12 +109,12 @@ class UnseenWork:
                 f"Later runs would wait for ever. Write `with {name}:`, or release it in `finally`.",
             )
 
-    def _refuse_changes(self) -> None:
+    def _refuse_changes(self, kept: KeptState) -> None:
         """To put them back instead could undo what others have changed meanwhile."""
         # What only a model or a callback reads, such as a list of its calls, is true of a job's calls too.
         readers = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
         finders = self._who_would_find()
-        for write, thing, name, kind in KeptState(self._graph, readers.nodes).changes():
+        for write, thing, name, kind in kept.changes(readers.nodes):
             # What is added to a polled list is blocked or dropped as it happens.
             if finders[kind] and thing not in self._watched:
                 self._refuse_unless_listed(
