@@ -1,7 +1,7 @@
 """Checks the engine on this machine's GPU, and times it beside `generate` and, if it is installed, TRL.
 
 It needs only torch, transformers and PEFT, and downloads nothing: the model has random weights.
-It checks MAPL_FLOW_ENGINE=captured unless that is set otherwise, and exits with 1 if the check fails.
+Decode steps are captured, as in a job, unless MAPL_FLOW_ENGINE is set. It exits with 1 if the check fails.
 The peers need about 40 GB. On a smaller GPU, lower --prompts and --trl-batch.
 """
 
@@ -71,9 +71,7 @@ class Team:
         return [answers[: len(answers) // 2], answers[len(answers) // 2 :]]
 
     def step_uncaptured(self, _: Workload) -> dict[str, float]:
-        """As with MAPL_FLOW_ENGINE=tuned."""
-        paths = self.engine.paths
-        with patch.object(paths, "captures", None), patch.object(paths.tuned, "has_flash", new=False):
+        with patch.object(self.engine.paths, "captures", None):
             self.engine._shared = self.engine.new_sampler()
             spent = self.step()
         self.engine._shared = self.engine.new_sampler()

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 import weakref
 from concurrent.futures import Future
@@ -13,11 +14,12 @@ from weakref import WeakSet
 
 import pytest
 import torch
+from langgraph.graph import StateGraph
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from engines import assert_same, gradient, mixed_examples, random_adapter, sample, tokens
-from mapl_flow import Agent, InputError, MaplFlowError, Task
+from mapl_flow import Agent, InputError, MaplFlowError, Task, Team
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import chat_format, dispatcher, engine_for
 from mapl_flow.models.engine.decoding.batch import Decoding
@@ -241,7 +243,7 @@ def test_the_engine_does_not_stop_early_for_a_team_that_waits_on_an_api(
     monkeypatch.setattr(
         dispatcher._Stream,
         "advance",
-        lambda own, wave, share: shares.append(share) or advance(own, wave, share),
+        lambda own, wave, share, **more: shares.append(share) or advance(own, wave, share, **more),
     )
     team, tasks = sequential([local, provider.agent("remote")]), [Task("a" * i) for i in range(1, 25)]
     assert {run.status for run in Rollouts(team, tasks, store, "eval", seed=1, concurrency=8)} == {"ok"}
@@ -285,8 +287,8 @@ class Taping(Captures):
         return replay, output
 
 
-def taping(engine, monkeypatch):
-    monkeypatch.setattr(engine.paths, "captures", Taping(engine.device))
+def taping(engine, monkeypatch, *, always=True):
+    monkeypatch.setattr(engine.paths, "captures", Taping(engine.device, always=always))
     monkeypatch.setattr(engine, "_shared", engine.new_sampler())
     monkeypatch.setattr("mapl_flow.models.engine.decoding.batch._CAPTURED_COLUMNS", 32)
     return engine.paths.captures
@@ -323,6 +325,58 @@ def test_graphs_serve_later_steps_of_a_training_and_never_weights_that_they_did_
     assert counts[3:] == [2, 3, 4]
 
 
+def test_by_default_steps_are_captured_only_while_all_of_a_jobs_runs_wait(make_model, store, monkeypatch):
+    (agent, _), engine = talkers(make_model)
+    captures, slow = taping(engine, monkeypatch, always=False), threading.Event()
+    monkeypatch.setattr("mapl_flow.models.engine.decoding.capturing._REPEATS", 1)
+
+    def answer(state):
+        if state["input"] == "slow":
+            assert slow.wait(60)
+            return {"output": ""}
+        said = agent.invoke(state["input"]).content
+        slow.set()
+        return {"output": said}
+
+    graph = StateGraph(dict).add_node(answer).set_entry_point("answer").compile()
+
+    def captured_in_a_job(*inputs):
+        before, team = captures.records, Team(graph, agents=[agent], name="t")
+        runs = Rollouts(team, list(map(Task, inputs)), store, "eval", seed=1)
+        assert {run.status for run in runs} == {"ok"}
+        return captures.records > before
+
+    sample(engine, [Request((1, 2), 9, allowed=lambda _: (1, 2))])
+    assert not captures.records and not engine.paths.keeps_a_cache
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatcher, "_PATIENCE_SECONDS", 0.05)
+        assert not captured_in_a_job("slow", "abc")
+    assert captured_in_a_job("a", "abc")
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_lone_greedy_request_is_captured_only_on_request(model, always, monkeypatch):
+    engine, requests = engine_for(model), [Request((1, 2), 9, 0.0, allowed=lambda _: range(99))]
+    steps, _ = forward_passes(engine, monkeypatch, StepLayout), taping(engine, monkeypatch, always=always)
+    assert_as_on_the_plain_path(engine, requests, sample(engine, requests))
+    assert bool(steps) == always
+
+
+@pytest.mark.parametrize("shortages", [1, 2])
+def test_a_capture_that_lacks_memory_is_tried_once_more(model, shortages, monkeypatch):
+    engine, record, left = engine_for(model), Taping.record, [torch.OutOfMemoryError()] * shortages
+
+    def short(own, work):
+        if left:
+            raise left.pop()
+        return record(own, work)
+
+    captures = taping(engine, monkeypatch)
+    monkeypatch.setattr(Taping, "record", short)
+    assert_as_on_the_plain_path(engine, *arriving_at_random(engine, 2))
+    assert bool(captures) == (captures.replays > 0) == (shortages == 1)
+
+
 def test_a_cache_that_is_kept_for_later_is_given_up_before_a_batch_is_made_smaller(
     model, monkeypatch, caplog
 ):
@@ -357,7 +411,7 @@ def test_an_engines_graphs_are_dropped_together(model, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
     for name, fake in {"Stream": Mock(), "current_stream": Mock(), "CUDAGraph": Graph}.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(engine.paths, "captures", Captures(engine.device))
+    monkeypatch.setattr(engine.paths, "captures", Captures(engine.device, always=True))
     monkeypatch.setattr("mapl_flow.models.engine.decoding.capturing._MOST_GRAPHS", 2)
     arriving_at_random(engine, 1)
     assert seen.count(0) > 1 and max(seen) == 2

@@ -30,6 +30,7 @@ from mapl_flow.models.engine.scoring import flash
 from mapl_flow.models.engine.scoring.families import ARCHITECTURES
 from mapl_flow.models.engine.scoring.packing import pack
 from mapl_flow.models.engine.weights.loading import from_pretrained, pick_device, pick_dtype
+from mapl_flow.models.engine.weights.sizes import Shape, packed_budget
 from mapl_flow.models.engine.worker import Engine
 from tiny_models import SEEING, TUNED, save_tiny_model
 
@@ -504,3 +505,11 @@ def test_pickled_weights_are_never_loaded(model, tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
     with pytest.raises(InputError, match=r"adapter_model\.safetensors"):
         engine_for(model).adapter_at(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("device", "spare", "tokens"), [("cuda", 76e9, 8192), ("cuda", 20e9, 4096), ("cpu", 500e9, 1024)]
+)
+def test_a_micro_batch_is_larger_only_on_a_gpu_with_room_for_it(device, spare, tokens):
+    qwen = Shape(28, 2048, 6144, 16, 8, 128, 151_936, tied=True)
+    assert packed_budget(device, qwen.activation_bytes(2), spare) == tokens

@@ -46,7 +46,7 @@ class _Stream:
         self.sent: list[tuple[_Held, Row]] = []
         self._most_runs = 0
 
-    async def advance(self, wave: Sequence[_Held], share: float) -> None:
+    async def advance(self, wave: Sequence[_Held], share: float, *, is_quiet: bool) -> None:
         new = self._engine.rows_for([held.request for held in wave])
         for held, row in zip(wave, new, strict=True):
             self.sent.append((held, row))
@@ -58,7 +58,7 @@ class _Stream:
         def can_go_on() -> bool:
             return sum(all(row.done for row in rows) for rows in by_run.values()) >= enough
 
-        await asyncio.wrap_future(self._engine.advance(self._sampler, new, can_go_on))
+        await asyncio.wrap_future(self._engine.advance(self._sampler, new, can_go_on, is_quiet=is_quiet))
 
     def answer(self) -> None:
         ended = [(held, row.future) for held, row in self.sent if row.done and not held.future.done()]
@@ -136,15 +136,16 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
         if not complete and left > 0:
             return left
         wave, self._held = [held for held in self._held if not held.future.done()], []
-        self._wave = self.create_task(self._send(sorted(wave, key=lambda held: (held.run, held.address))))
+        wave.sort(key=lambda held: (held.run, held.address))
+        self._wave = self.create_task(self._send(wave, complete=complete))
         return 0
 
-    async def _send(self, wave: list[_Held]) -> None:
+    async def _send(self, wave: list[_Held], *, complete: bool) -> None:
         for engine in dict.fromkeys(held.engine for held in wave if held.engine not in self._streams):
             self._streams[engine] = _Stream(engine)
         for engine, stream in self._streams.items():
             if (own := [held for held in wave if held.engine is engine]) or stream.sent:
-                await stream.advance(own, _SHARE_TO_GO_ON if self.stops_early else 1)
+                await stream.advance(own, _SHARE_TO_GO_ON if self.stops_early else 1, is_quiet=complete)
         for stream in self._streams.values():
             stream.answer()
         self._last_held = time.monotonic()

@@ -22,12 +22,10 @@ from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.paths import Paths, Sampler, wanted_path
 from mapl_flow.models.engine.requests import Completion, Example, Request
-from mapl_flow.models.engine.weights.full_weights import FullWeights
 from mapl_flow.models.engine.weights.loading import pick_device
 from mapl_flow.models.engine.weights.lora import Adapter, AgentWeights
 from mapl_flow.models.engine.weights.memory import is_out_of_memory
 from mapl_flow.models.engine.weights.sharding import load_base
-from mapl_flow.models.engine.weights.sizes import usual_budget
 
 # How long the first request waits for others, such as its teammates'.
 _GATHER_SECONDS = 0.005
@@ -111,10 +109,12 @@ class Engine:
     def new_sampler(self) -> Sampler:
         return Sampler(self.paths)
 
-    def advance(self, sampler: Sampler, rows: Sequence[Row], until: Callable[[], bool]) -> Future[None]:
+    def advance(
+        self, sampler: Sampler, rows: Sequence[Row], until: Callable[[], bool], *, is_quiet: bool
+    ) -> Future[None]:
         """For a caller with a sampler of its own, which decides at which steps rows join."""
         future: Future[None] = Future()
-        self._queue(partial(settle, future, partial(sampler.advance, rows, until)))
+        self._queue(partial(settle, future, partial(sampler.advance, rows, until, is_quiet=is_quiet)))
         return future
 
     def logprobs(
@@ -136,7 +136,7 @@ class Engine:
         def work(budget: int) -> None:
             self._each_micro_batch(adapter, examples, budget, states, scores.update)
 
-        self._within_memory(budget, work)
+        self._within_memory(budget or self.paths.to_score(adapter, examples).budget, work)
         return [scores[i] for i in range(len(examples))]
 
     def backward(
@@ -182,12 +182,11 @@ class Engine:
                     self.paths.recomputing.always = True
                 raise
 
-        self._within_memory(budget, work)
+        self._within_memory(budget or self.paths.to_score(adapter, examples).budget, work)
         return sum(parts)
 
-    def _within_memory(self, budget: int | None, work: Callable[[int], None]) -> None:
-        size = budget or usual_budget(self.device.type)
-        self.call(lambda: self.paths.guarded(lambda: self.paths.tokens.within(size, work)))
+    def _within_memory(self, budget: int, work: Callable[[int], None]) -> None:
+        self.call(lambda: self.paths.guarded(lambda: self.paths.tokens.within(budget, work)))
 
     def _each_micro_batch(
         self,
@@ -197,10 +196,7 @@ class Engine:
         states: bool,
         use: Callable[[dict[int, Tensor]], None],
     ) -> None:
-        # The tuned path's scores take the output layer to be frozen.
-        tuned = self.paths.is_tuned and not isinstance(adapter, FullWeights)
-        short = all(len(one.prompt) + len(one.completion) <= self.paths.longest for one in examples)
-        path = self.paths.tuned if tuned and short else self.paths.plain
+        path = self.paths.to_score(adapter, examples)
         with closing((path.states if states else path.logprobs)(adapter, examples, budget)) as batches:
             for batch in batches:
                 if self._abandoned.is_set():

@@ -13,7 +13,7 @@ from torch import Tensor
 from mapl_flow.core.errors import describe
 from mapl_flow.models.engine.decoding.lanes import LaneCache
 from mapl_flow.models.engine.weights.lora import Mix
-from mapl_flow.models.engine.weights.memory import free_bytes
+from mapl_flow.models.engine.weights.memory import free_bytes, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -41,22 +41,25 @@ class _Step:
 
 
 class Captures:
-    """An engine's graphs, and the memory that they read. It is false once a capture has failed.
+    """An engine's graphs, and the memory that they read. It is false while steps are not captured.
 
     A graph holds addresses. So the cache is lent from batch to batch, and adapters are copied to where
     earlier ones of their shape were. The graphs then serve every step of a training.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, *, always: bool) -> None:
+        self._device, self.always = device, always
+        # During a capture, CUDA fails any other thread's `torch.cuda.synchronize()`. So unless it is
+        # asked for `always`, one is made only while all of a job's runs wait for the engine.
+        self.is_quiet = False
         self._stream: torch.cuda.Stream | None = None
-        self.broken = False
+        self.broken = self._was_short = False
         # The lanes and columns of the last cache that was kept.
         self.size = 0, 0
         self.drop()
 
     def __bool__(self) -> bool:
-        return not self.broken
+        return not self.broken and (self.always or self.is_quiet)
 
     def drop(self) -> None:
         """Never one graph alone, as it frees the cuBLAS workspace that the others use (pytorch #193402)."""
@@ -139,10 +142,15 @@ class Captures:
                 raise RuntimeError("its replay gave other values")
         except Exception as error:
             self.drop()
+            self._was_short = is_out_of_memory(error) and not self._was_short
+            if self._was_short:
+                # A capture can neither use nor release the memory that torch keeps spare.
+                torch.cuda.empty_cache()
+                return
             self.broken = True
             logger.warning("A decode step could not be captured, so sampling is slower: %s", describe(error))
         else:
-            self._steps[key] = step
+            self._steps[key], self._was_short = step, False
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """A function that does the work again on the same tensors, and the tensor that it writes."""

@@ -15,13 +15,12 @@ from mapl_flow.models.engine.decoding.capturing import Captures, can_capture
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.plain import PlainPath
 from mapl_flow.models.engine.requests import Example, Request
-from mapl_flow.models.engine.scoring import flash
 from mapl_flow.models.engine.scoring.families import fits, longest_in_company
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.scoring.tuned import TunedPath
 from mapl_flow.models.engine.weights.full_weights import FullWeights
 from mapl_flow.models.engine.weights.kernels import Kernels
-from mapl_flow.models.engine.weights.lora import AdaptedModel
+from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
 from mapl_flow.models.engine.weights.memory import Ceiling, is_out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -52,11 +51,16 @@ class Paths:
         self.recomputing = Recomputing(model)
         self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
         self.tuned = TunedPath(model, self.adapted, kernels, self.recomputing, chat.stop_ids)
-        self.tuned.has_flash = wanted == "captured" and flash.has_kernel(model.device)
-        self.captures = Captures(model.device) if wanted == "captured" and can_capture(model) else None
+        self.captures = Captures(model.device, always=wanted == "captured") if can_capture(model) else None
         self.rows, self.tokens = Ceiling("sequences", self.free), Ceiling("tokens", self.free)
         # On a CPU the tests hold the two paths equal, so a failure there is a fault to be seen.
         self.is_proven = model.device.type == "cpu"
+
+    def to_score(self, adapter: AgentWeights | None, examples: Sequence[Example]) -> TunedPath | PlainPath:
+        # The tuned path's scores take the output layer to be frozen.
+        tuned = self.is_tuned and not isinstance(adapter, FullWeights)
+        short = all(len(one.prompt) + len(one.completion) <= self.longest for one in examples)
+        return self.tuned if tuned and short else self.plain
 
     def guarded(self, work: Callable[[], T]) -> T:
         """If the tuned path fails, `work` is done again on the plain one, so it must be safe to do twice."""
@@ -115,8 +119,13 @@ class Sampler:
         if self._decoding:
             self._decoding.forget_weights()
 
-    def advance(self, new: Sequence[Row], until: Callable[[], bool]) -> None:
-        """Take in new rows, and sample until all have ended or, after some step, `until` is true."""
+    def advance(self, new: Sequence[Row], until: Callable[[], bool], *, is_quiet: bool = False) -> None:
+        """Take in new rows, and sample until all have ended or, after some step, `until` is true.
+
+        `is_quiet` says that none of the caller's runs can go on meanwhile.
+        """
+        if self._paths.captures is not None:
+            self._paths.captures.is_quiet = is_quiet
         self._rows = [row for row in (*self._rows, *new) if not row.done]
         unplaced = list(new)
 
@@ -144,7 +153,7 @@ class Sampler:
         # what transformers and PEFT give, even in bfloat16, where another order of sums can flip a tie.
         alone = len({row.request.adapter for row in rows}) == len(rows) == len(self._rows)
         is_greedy = alone and all(row.request.temperature == 0 for row in rows)
-        plain = is_greedy or not paths.is_tuned
+        plain = not paths.is_tuned or (is_greedy and not (paths.captures and paths.captures.always))
         for weights, own in _by_full_weights(rows).items():
             with paths.adapted.using(weights):
                 by_path = grouped((plain or row.most_tokens > paths.longest, row) for row in own)

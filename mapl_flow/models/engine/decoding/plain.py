@@ -15,6 +15,7 @@ from mapl_flow.models.engine.scoring.attention import without_cudnn
 from mapl_flow.models.engine.scoring.families import longest_in_company, shares_prompts
 from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
+from mapl_flow.models.engine.weights.sizes import usual_budget
 
 
 class PlainPath:
@@ -29,6 +30,7 @@ class PlainPath:
         self._adapted, self._recomputing = adapted, recomputing
         self._stop_ids = stop_ids
         self._batch_tokens = 16_384 if model.device.type == "cpu" else 65_536
+        self.budget = usual_budget(model.device.type)
         self._longest = longest_in_company(model.config)
         self._shares = shares_prompts(model.config)
         context = getattr(model.config.get_text_config(), "max_position_embeddings", self._longest)

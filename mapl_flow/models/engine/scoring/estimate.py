@@ -9,6 +9,7 @@ from mapl_flow.models.engine.weights.sizes import (
     Shape,
     cache_budget,
     logit_rows,
+    packed_budget,
     packed_bytes,
     usual_budget,
     widest_lane,
@@ -61,7 +62,7 @@ def need(load: Load, device: str, device_bytes: float) -> Need:
         whole = shape.linear_parameters + shape.embedding_parameters
         trained = whole * (load.learners * _TRAINED_BYTES + 2 * load.itemsize)
     sampling, least_sampling = _sampling(load, device, device_bytes - weights)
-    update, least_update = _update(load, device)
+    update, least_update = _update(load, device, device_bytes - weights)
     packed = packed_bytes(device, weights, device_bytes) if load.rank and not load.four_bit else 0
     return Need(
         weights + packed + trained,
@@ -86,13 +87,15 @@ def _sampling(load: Load, device: str, spare_bytes: float) -> tuple[float, float
     return lanes * own + earlier + prefill, own + earlier + prefill
 
 
-def _update(load: Load, device: str) -> tuple[float, float]:
-    shape, budget = load.shape, load.micro_batch_tokens or usual_budget(device)
+def _update(load: Load, device: str, spare_bytes: float) -> tuple[float, float]:
+    shape, token = load.shape, load.shape.activation_bytes(load.itemsize)
+    usual = packed_budget(device, token, spare_bytes) if load.rank else usual_budget(device)
+    budget = load.micro_batch_tokens or usual
     sequence = load.prompt_tokens + load.answer_tokens
     answers = load.samples * load.answer_tokens
     packed = load.prompt_tokens + min(answers, budget // 2)
     tokens = max(min(budget, budget // 2 + answers), sequence, packed)
-    whole = tokens * shape.activation_bytes(load.itemsize)
+    whole = tokens * token
     logits = shape.vocabulary * 12 * (logit_rows(device) if load.rank else tokens)
     # Each layer's input, and one layer's activations with their gradients.
     recomputed = tokens * shape.layers * shape.width * load.itemsize + 2 * whole / shape.layers

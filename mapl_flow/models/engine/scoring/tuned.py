@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mapl_flow.models.engine.number_lists import restricted
 from mapl_flow.models.engine.requests import Example
+from mapl_flow.models.engine.scoring import flash
 from mapl_flow.models.engine.scoring.attention import (
     ATTENTION,
     Layout,
@@ -22,7 +23,7 @@ from mapl_flow.models.engine.scoring.recomputing import Recomputing
 from mapl_flow.models.engine.weights.kernels import Kernels
 from mapl_flow.models.engine.weights.lora import AdaptedModel, AgentWeights
 from mapl_flow.models.engine.weights.memory import total_bytes
-from mapl_flow.models.engine.weights.sizes import Shape, cache_budget, logit_rows
+from mapl_flow.models.engine.weights.sizes import Shape, cache_budget, logit_rows, packed_budget
 
 
 class TunedPath:
@@ -40,10 +41,10 @@ class TunedPath:
         self.adapted, self.stop_ids, self.shape = adapted, stop_ids, Shape.of(model.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.has_flash = False
-        self.cache_bytes = cache_budget(
-            self.device.type, total_bytes(self.device) - model.get_memory_footprint()
-        )
+        self.has_flash = flash.has_kernel(self.device)
+        spare = total_bytes(self.device) - model.get_memory_footprint()
+        self.cache_bytes = cache_budget(self.device.type, spare)
+        self.budget = packed_budget(self.device.type, self.shape.activation_bytes(self.dtype.itemsize), spare)
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
         self._config, self._kernels, self._recomputing = model.config.get_text_config(), kernels, recomputing
         self._cap: float | None = getattr(self._config, "final_logit_softcapping", None)

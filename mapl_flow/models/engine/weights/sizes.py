@@ -34,6 +34,12 @@ def usual_budget(device: str) -> int:
     return 1024 if device == "cpu" else 4096
 
 
+def packed_budget(device: str, token_bytes: float, spare_bytes: float) -> int:
+    """On the tuned path. With a small model's usual packs, a large GPU waits for its kernels."""
+    usual = usual_budget(device)
+    return 2 * usual if device == "cuda" and 2 * usual * token_bytes <= spare_bytes / 2 else usual
+
+
 @dataclass(frozen=True)
 class Shape:
     """A decoder like Llama's. For another architecture it is a rough guide."""
