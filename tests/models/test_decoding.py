@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import Mock
@@ -209,6 +209,8 @@ def test_a_forked_process_is_told_that_it_cannot_use_its_parents_model(model, mo
     monkeypatch.setattr(engine, "_process", -1)
     with pytest.raises(MaplFlowError, match="before this process was forked"):
         engine.call(print)
+    with closing(dispatcher.Dispatcher()) as loop, pytest.raises(MaplFlowError, match="was forked"):
+        loop.run_until_complete(asyncio.wait_for(loop.sample(0, "a", engine, Request((1,), 2)), 60))
 
 
 def talkers(make_model):

@@ -58,7 +58,11 @@ class _Stream:
         def can_go_on() -> bool:
             return sum(all(row.done for row in rows) for rows in by_run.values()) >= enough
 
-        await asyncio.wrap_future(self._engine.advance(self._sampler, new, can_go_on, is_quiet=is_quiet))
+        try:
+            await asyncio.wrap_future(self._engine.advance(self._sampler, new, can_go_on, is_quiet=is_quiet))
+        except Exception as error:
+            for _, row in self.sent:
+                row.fail(error)
 
     def answer(self) -> None:
         ended = [(held, row.future) for held, row in self.sent if row.done and not held.future.done()]
