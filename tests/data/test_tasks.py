@@ -201,3 +201,9 @@ def test_bfcl_questions_read_as_text(shared_data):
     tasks = read_tasks(shared_data / "bfcl" / "BFCL_v4_parallel.json", input_field="question")
     assert len(tasks) == 200
     assert list(tasks[0].fields) == ["id", "function", "ground_truth"]
+
+
+@pytest.mark.parametrize("given", [{"question": "Why?"}, 5, None])
+def test_a_task_whose_input_is_no_text_is_refused_before_anything_runs(given):
+    with pytest.raises(InputError, match=rf"input of tasks\[1\] is {type(given).__name__}\. Make it text"):
+        as_tasks(["a", Task(given)])

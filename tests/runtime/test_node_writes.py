@@ -109,6 +109,16 @@ def test_a_file_that_was_open_before_the_run_is_written_only_by_live_runs(run):
     assert Path("ledger").read_text() == "live"
 
 
+def test_open_files_are_found_beside_an_object_whose_class_has_no_hash(run):
+    class Compared(type):
+        __hash__ = None
+
+    run(lambda: None)
+    _elsewhere = Compared("Odd", (), {})()
+    with Path("ledger").open("a") as ledger:
+        assert blocked(run(lambda: ledger.write("replayed")), 'write to "ledger"')
+
+
 def test_a_csv_writer_or_a_compressed_file_from_before_the_run_is_not_written_to(run):
     with Path("rows.csv").open("w") as file:
         writer = csv.DictWriter(file, ["order"])

@@ -94,6 +94,12 @@ def as_tasks(tasks: Tasks, team: str | None = None, store: "StoreLike" = None) -
     ]
     if not result:
         raise InputError("tasks is empty. Give at least one task.")
+    for index, task in enumerate(result):
+        if not isinstance(task.input, str):
+            raise InputError(
+                f"The input of tasks[{index}] is {type(task.input).__name__}. "
+                "Make it text, and give any other values as Task(text, fields={...})."
+            )
     return result
 
 

@@ -131,11 +131,12 @@ def _identities(paths: Any) -> set[int]:
 
 
 def _watch_all() -> None:
-    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
+    # By id, as a metaclass can make its classes unhashable.
+    kinds = set(map(id, (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)))
     # A server freezes what it has loaded, which hides that from the list.
     is_frozen = gc.get_freeze_count()
     gc.unfreeze()
-    files = [one for one in gc.get_objects() if type(one) in kinds]
+    files = [one for one in gc.get_objects() if id(type(one)) in kinds]
     if is_frozen:
         gc.freeze()
     # A lower layer writes what has been judged, and perhaps long before.
