@@ -71,7 +71,7 @@ class Team:
         return [answers[: len(answers) // 2], answers[len(answers) // 2 :]]
 
     def step_uncaptured(self, _: Workload) -> dict[str, float]:
-        with patch.object(self.engine.paths, "captures", None):
+        with patch.object(self.engine.paths, "always_captures", new=False):
             self.engine._shared = self.engine.new_sampler()
             spent = self.step()
         self.engine._shared = self.engine.new_sampler()

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import threading
 import time
 import weakref
 from concurrent.futures import Future
@@ -14,12 +13,11 @@ from weakref import WeakSet
 
 import pytest
 import torch
-from langgraph.graph import StateGraph
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from engines import assert_same, gradient, mixed_examples, random_adapter, sample, tokens
-from mapl_flow import Agent, InputError, MaplFlowError, Task, Team
+from mapl_flow import Agent, InputError, MaplFlowError, Task
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import chat_format, dispatcher, engine_for
 from mapl_flow.models.engine.decoding.batch import Decoding
@@ -245,7 +243,7 @@ def test_the_engine_does_not_stop_early_for_a_team_that_waits_on_an_api(
     monkeypatch.setattr(
         dispatcher._Stream,
         "advance",
-        lambda own, wave, share, **more: shares.append(share) or advance(own, wave, share, **more),
+        lambda own, wave, share: shares.append(share) or advance(own, wave, share),
     )
     team, tasks = sequential([local, provider.agent("remote")]), [Task("a" * i) for i in range(1, 25)]
     assert {run.status for run in Rollouts(team, tasks, store, "eval", seed=1, concurrency=8)} == {"ok"}
@@ -290,7 +288,8 @@ class Taping(Captures):
 
 
 def taping(engine, monkeypatch, *, always=True):
-    monkeypatch.setattr(engine.paths, "captures", Taping(engine.device, always=always))
+    monkeypatch.setattr(engine.paths, "captures", Taping(engine.device))
+    monkeypatch.setattr(engine.paths, "always_captures", always)
     monkeypatch.setattr(engine, "_shared", engine.new_sampler())
     monkeypatch.setattr("mapl_flow.models.engine.decoding.batch._CAPTURED_COLUMNS", 32)
     return engine.paths.captures
@@ -327,33 +326,76 @@ def test_graphs_serve_later_steps_of_a_training_and_never_weights_that_they_did_
     assert counts[3:] == [2, 3, 4]
 
 
-def test_by_default_steps_are_captured_only_while_all_of_a_jobs_runs_wait(make_model, store, monkeypatch):
-    (agent, _), engine = talkers(make_model)
-    captures, slow = taping(engine, monkeypatch, always=False), threading.Event()
-    monkeypatch.setattr("mapl_flow.models.engine.decoding.capturing._REPEATS", 1)
-
-    def answer(state):
-        if state["input"] == "slow":
-            assert slow.wait(60)
-            return {"output": ""}
-        said = agent.invoke(state["input"]).content
-        slow.set()
-        return {"output": said}
-
-    graph = StateGraph(dict).add_node(answer).set_entry_point("answer").compile()
-
-    def captured_in_a_job(*inputs):
-        before, team = captures.records, Team(graph, agents=[agent], name="t")
-        runs = Rollouts(team, list(map(Task, inputs)), store, "eval", seed=1)
-        assert {run.status for run in runs} == {"ok"}
-        return captures.records > before
-
-    sample(engine, [Request((1, 2), 9, allowed=lambda _: (1, 2))])
+def test_by_default_a_jobs_steps_are_captured_and_an_apps_are_not(make_model, store, monkeypatch):
+    agents, engine = talkers(make_model)
+    captures, team = taping(engine, monkeypatch, always=False), sequential(agents)
+    team.invoke("abc")
     assert not captures.records and not engine.paths.keeps_a_cache
-    with monkeypatch.context() as patch:
-        patch.setattr(dispatcher, "_PATIENCE_SECONDS", 0.05)
-        assert not captured_in_a_job("slow", "abc")
-    assert captured_in_a_job("a", "abc")
+    assert {run.status for run in Rollouts(team, [Task("a"), Task("abc")], store, "eval", seed=1)} == {"ok"}
+    assert captures.replays > captures.records > 0
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_none_of_a_jobs_code_runs_during_a_capture(model, in_a_thread, monkeypatch):
+    engine, loop, record, events = engine_for(model), dispatcher.Dispatcher(), Taping.record, []
+    taping(engine, monkeypatch, always=False)
+    monkeypatch.setattr(dispatcher, "_PATIENCE_SECONDS", 0.01)
+
+    def slowly(own, work):
+        events.append("capture")
+        time.sleep(0.05)
+        events.append("captured")
+        return record(own, work)
+
+    def work():
+        events.append("work")
+        time.sleep(0.01)
+        events.append("worked")
+
+    async def two_branches():
+        request = Request((1,), 200, allowed=lambda _: (1, 2), on_token=lambda _: time.sleep(0.002))
+        call = loop.create_task(loop.sample(0, "a", engine, request))
+        while not call.done():
+            await asyncio.to_thread(work) if in_a_thread else work()
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr(Taping, "record", slowly)
+    with closing(loop):
+        loop.run_until_complete(two_branches())
+    assert set(zip(events[::2], events[1::2], strict=True)) == {("capture", "captured"), ("work", "worked")}
+
+
+def test_a_job_that_is_closed_midway_gives_its_cache_back(model, monkeypatch):
+    engine, loop = engine_for(model), dispatcher.Dispatcher()
+    captures = taping(engine, monkeypatch, always=False)
+    monkeypatch.setattr("mapl_flow.models.engine.decoding.capturing.free_bytes", lambda _: 0)
+
+    async def until_the_first_ends():
+        requests = [Request((1,), length, allowed=lambda _: (1, 2)) for length in (9, 2000)]
+        calls.extend(loop.create_task(loop.sample(i, "a", engine, one)) for i, one in enumerate(requests))
+        await calls[0]
+        assert captures.cache
+        calls[1].cancel()
+
+    calls = []
+    with closing(loop):
+        loop.run_until_complete(until_the_first_ends())
+    assert not engine.call(lambda: engine.paths.keeps_a_cache)
+
+
+def test_an_apps_call_takes_the_memory_that_a_job_kept(model, monkeypatch, caplog):
+    engine, make = engine_for(model), LaneCache.__init__
+    captures = taping(engine, monkeypatch, always=False)
+    with closing(dispatcher.Dispatcher()) as loop:
+        loop.run_until_complete(loop.sample(0, "a", engine, Request((1,), 9, allowed=lambda _: (1, 2))))
+
+    def only_one(*given):
+        if captures.cache:
+            raise torch.OutOfMemoryError("out of memory")
+        make(*given)
+
+    monkeypatch.setattr(LaneCache, "__init__", only_one)
+    assert captures.cache and sample(engine, [Request((1, 2), 4)]) and not caplog.text
 
 
 @pytest.mark.parametrize("always", [False, True])
@@ -413,7 +455,7 @@ def test_an_engines_graphs_are_dropped_together(model, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
     for name, fake in {"Stream": Mock(), "current_stream": Mock(), "CUDAGraph": Graph}.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(engine.paths, "captures", Captures(engine.device, always=True))
+    monkeypatch.setattr(engine.paths, "captures", Captures(engine.device))
     monkeypatch.setattr("mapl_flow.models.engine.decoding.capturing._MOST_GRAPHS", 2)
     arriving_at_random(engine, 1)
     assert seen.count(0) > 1 and max(seen) == 2

@@ -1,8 +1,10 @@
 """What only a real NVIDIA GPU can show: its graphs, its kernels, and running out of its memory."""
 
+import asyncio
 import logging
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from engines import gradient, random_adapter, sample, tokens
 from mapl_flow import Agent, Task, train
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.decoding.capturing import Captures, can_capture
+from mapl_flow.models.engine.dispatcher import Dispatcher
 from mapl_flow.models.engine.requests import Example, Request
 from mapl_flow.models.engine.worker import Engine
 from mapl_graphs import sequential
@@ -131,6 +134,41 @@ def test_models_capture_while_others_sample_and_learn(load):
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(work, names))
+
+
+def test_a_jobs_own_code_can_wait_for_the_gpu_and_draw_numbers_on_it(make_model):
+    engine, loop = Engine(chat_format(make_model("qwen3"))), Dispatcher()
+
+    def work():
+        torch.rand(8, device="cuda")
+        torch.cuda.synchronize()
+
+    async def two_branches():
+        call = loop.create_task(loop.sample(0, "a", engine, Request((1,), 1500, allowed=lambda _: (1, 2))))
+        while not call.done():
+            await asyncio.to_thread(work)
+            await asyncio.sleep(0.002)
+            work()
+
+    with closing(loop):
+        loop.run_until_complete(two_branches())
+    assert len(engine.paths.captures._steps) > 2
+
+
+def test_a_capture_that_ran_out_of_memory_is_made_later(load, monkeypatch):
+    engine, sizes = load("qwen3", "bfloat16"), [2**42]
+    forward = engine.paths.tuned.forward
+
+    def greedy_once(*given):
+        if torch.cuda.is_current_stream_capturing() and sizes:
+            torch.empty(sizes.pop(), device="cuda")
+        return forward(*given)
+
+    engine.call(engine.paths.free)
+    monkeypatch.setattr(engine.paths.tuned, "forward", greedy_once)
+    requests = wave(engine, 0)
+    assert_rounds_like_the_plain_path(engine, load("qwen3", "float32"), requests, sample(engine, requests))
+    assert engine.paths.captures._steps and not sizes
 
 
 def test_graphs_that_are_dropped_give_their_memory_back(load):

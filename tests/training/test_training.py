@@ -212,9 +212,9 @@ def watch_waves(model, monkeypatch):
     engine, waves = engine_for(model), []
     advance = engine.advance
 
-    def watched(sampler, rows, until, **more):
+    def watched(sampler, rows, until):
         waves.extend(filter(None, [len(rows)]))
-        return advance(sampler, rows, until, **more)
+        return advance(sampler, rows, until)
 
     monkeypatch.setattr(engine, "advance", watched)
     return waves

@@ -8,8 +8,10 @@ next requests. Only a run that keeps all the others waiting for seconds brings t
 import asyncio
 import math
 import selectors
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,7 @@ from mapl_flow.core.process.threads import Watcher, wait_for
 from mapl_flow.models.engine.requests import Completion, Request
 
 if TYPE_CHECKING:
+    from mapl_flow.models.engine.decoding.capturing import Pause
     from mapl_flow.models.engine.decoding.draws import Row
     from mapl_flow.models.engine.worker import Engine
 
@@ -41,12 +44,12 @@ class _Held:
 class _Stream:
     """A job's requests to one engine."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self._engine, self._sampler = engine, engine.new_sampler()
+    def __init__(self, engine: "Engine", pause: "Pause") -> None:
+        self._engine, self._sampler = engine, engine.new_sampler(pause)
         self.sent: list[tuple[_Held, Row]] = []
         self._most_runs = 0
 
-    async def advance(self, wave: Sequence[_Held], share: float, *, is_quiet: bool) -> None:
+    async def advance(self, wave: Sequence[_Held], share: float) -> None:
         new = self._engine.rows_for([held.request for held in wave])
         for held, row in zip(wave, new, strict=True):
             self.sent.append((held, row))
@@ -59,10 +62,17 @@ class _Stream:
             return sum(all(row.done for row in rows) for rows in by_run.values()) >= enough
 
         try:
-            await asyncio.wrap_future(self._engine.advance(self._sampler, new, can_go_on, is_quiet=is_quiet))
+            await asyncio.wrap_future(self._engine.advance(self._sampler, new, can_go_on))
         except Exception as error:
             for _, row in self.sent:
                 row.fail(error)
+
+    def close(self) -> None:
+        for _, row in self.sent:
+            row.future.cancel()
+        if self.sent and self._engine.paths.keeps_a_cache:
+            # The batch gives its cache back once it has seen that its rows have ended.
+            self._engine.advance(self._sampler, [], lambda: False)
 
     def answer(self) -> None:
         ended = [(held, row.future) for held, row in self.sent if row.done and not held.future.done()]
@@ -81,10 +91,11 @@ def _drop(row: "Row", _: object) -> None:
 
 
 class Dispatcher(asyncio.SelectorEventLoop, Watcher):
-    """Apart from `watch`, its state is only touched on its own thread."""
+    """Apart from `watch` and `_paused`, its state is only touched on its own thread."""
 
     def __init__(self) -> None:
-        super().__init__(_IdleSelector(self._on_idle))
+        self._selecting = _IdleSelector(self._on_idle)
+        super().__init__(self._selecting)
         Watcher.__init__(self)
         self.live_runs = 0
         self._busy_threads = 0
@@ -122,10 +133,19 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
 
     def close(self) -> None:
         for stream in self._streams.values():
-            for _, row in stream.sent:
-                row.future.cancel()
+            stream.close()
         self._streams.clear()
         super().close()
+
+    @contextmanager
+    def _paused(self) -> Iterator[bool]:
+        """If the loop is asleep and its threads are idle, they stay so."""
+        is_asleep = self._selecting.awake.acquire(blocking=False)
+        try:
+            yield is_asleep and self._busy_threads <= 0
+        finally:
+            if is_asleep:
+                self._selecting.awake.release()
 
     def _on_idle(self) -> float | None:
         """Send the wave if it is complete. Returns how long the loop may sleep."""
@@ -140,16 +160,15 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
         if not complete and left > 0:
             return left
         wave, self._held = [held for held in self._held if not held.future.done()], []
-        wave.sort(key=lambda held: (held.run, held.address))
-        self._wave = self.create_task(self._send(wave, complete=complete))
+        self._wave = self.create_task(self._send(sorted(wave, key=lambda held: (held.run, held.address))))
         return 0
 
-    async def _send(self, wave: list[_Held], *, complete: bool) -> None:
+    async def _send(self, wave: list[_Held]) -> None:
         for engine in dict.fromkeys(held.engine for held in wave if held.engine not in self._streams):
-            self._streams[engine] = _Stream(engine)
+            self._streams[engine] = _Stream(engine, self._paused)
         for engine, stream in self._streams.items():
             if (own := [held for held in wave if held.engine is engine]) or stream.sent:
-                await stream.advance(own, _SHARE_TO_GO_ON if self.stops_early else 1, is_quiet=complete)
+                await stream.advance(own, _SHARE_TO_GO_ON if self.stops_early else 1)
         for stream in self._streams.values():
             stream.answer()
         self._last_held = time.monotonic()
@@ -161,8 +180,14 @@ class _IdleSelector(selectors.DefaultSelector):
     def __init__(self, on_idle: Callable[[], float | None]) -> None:
         super().__init__()
         self._on_idle = on_idle
+        self.awake = threading.Lock()
+        self.awake.acquire()
 
     def select(self, timeout: float | None = None) -> Any:
         if timeout != 0 and (longest := self._on_idle()) is not None:
             timeout = longest if timeout is None else min(timeout, longest)
-        return super().select(timeout)
+        self.awake.release()
+        try:
+            return super().select(timeout)
+        finally:
+            self.awake.acquire()

@@ -19,6 +19,7 @@ from torch import Tensor
 from mapl_flow.core.errors import CallError
 from mapl_flow.core.process.threads import settle
 from mapl_flow.models.engine.chat import ChatFormat
+from mapl_flow.models.engine.decoding.capturing import Pause
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.paths import Paths, Sampler, wanted_path
 from mapl_flow.models.engine.requests import Completion, Example, Request
@@ -106,15 +107,13 @@ class Engine:
         self._queue(partial(self._sample_shared, rows))
         return [row.future for row in rows]
 
-    def new_sampler(self) -> Sampler:
-        return Sampler(self.paths)
+    def new_sampler(self, pause: Pause | None = None) -> Sampler:
+        return Sampler(self.paths, pause)
 
-    def advance(
-        self, sampler: Sampler, rows: Sequence[Row], until: Callable[[], bool], *, is_quiet: bool
-    ) -> Future[None]:
+    def advance(self, sampler: Sampler, rows: Sequence[Row], until: Callable[[], bool]) -> Future[None]:
         """For a caller with a sampler of its own, which decides at which steps rows join."""
         future: Future[None] = Future()
-        self._queue(partial(settle, future, partial(sampler.advance, rows, until, is_quiet=is_quiet)))
+        self._queue(partial(settle, future, partial(sampler.advance, rows, until)))
         return future
 
     def logprobs(

@@ -43,7 +43,7 @@ class LoopSettings(Schedule):
     full: bool = False
     """Train every weight of each agent, and no adapter. The learning rate is then 2e-5 by default."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass: by default 1,024 on a CPU and 4,096 on a GPU.
+    """Tokens in one forward pass: by default 1,024 on a CPU and 4,096 or 8,192 on a GPU.
     It changes the memory that is needed, and not the gradient.
     """
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mapl_flow.core.grouping import grouped
-from mapl_flow.models.engine.decoding.capturing import Captures
+from mapl_flow.models.engine.decoding.capturing import Captures, Pause, no_pause
 from mapl_flow.models.engine.decoding.draws import Row, draw
 from mapl_flow.models.engine.decoding.lanes import Lane, LaneCache, StepLayout
 from mapl_flow.models.engine.decoding.prefill import prefill
@@ -32,9 +32,16 @@ class _Output(NamedTuple):
 class Decoding:
     """Rows wait in a queue until the cache, whose size is bounded, has room for all that they may write."""
 
-    def __init__(self, path: TunedPath, captures: Captures | None = None, *, on_base: bool = True) -> None:
+    def __init__(
+        self,
+        path: TunedPath,
+        captures: Captures | None = None,
+        pause: Pause = no_pause,
+        *,
+        on_base: bool = True,
+    ) -> None:
         """Steps that were captured on the base model's weights are of use to other batches, and no others."""
-        self._path, self._captures, self._on_base = path, captures, on_base
+        self._path, self._captures, self._pause, self._on_base = path, captures, pause, on_base
         budget = path.cache_bytes
         self._most_columns = budget // path.shape.cache_bytes(
             attention_dtype(path.device, path.dtype).itemsize
@@ -185,7 +192,8 @@ class Decoding:
 
         inputs = (path.tensor(rows), path.tensor([sources, columns]).view(2, lanes, width))
         if self._captures:
-            hidden = self._captures.run(cache, mix, used, partial(_forward, path), inputs)[: len(computed)]
+            hidden = self._captures.run(cache, mix, used, partial(_forward, path), inputs, self._pause)
+            hidden = hidden[: len(computed)]
         else:
             hidden = _forward(path, cache, mix, used, *inputs)
         logits = path.logits(hidden)

@@ -1,9 +1,11 @@
 """Decode steps as CUDA graphs. Without them, a step mostly waits for its kernels to be launched."""
 
+import gc
 import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,14 @@ _MOST_MIXES = 8
 # torch allows one capture at a time in a process.
 _capturing = threading.Lock()
 
+# During a capture, CUDA fails any other thread's `torch.cuda.synchronize()`.
+# So the caller's other work is held back meanwhile. It gives False if it cannot be, and the capture waits.
+Pause = Callable[[], AbstractContextManager[bool]]
+
+
+def no_pause() -> AbstractContextManager[bool]:
+    return nullcontext(enter_result=True)
+
 
 def can_capture(model: Any) -> bool:
     if model.device.type != "cuda" or "dynamic" in str(getattr(model.config, "rope_parameters", "")):
@@ -41,17 +51,14 @@ class _Step:
 
 
 class Captures:
-    """An engine's graphs, and the memory that they read. It is false while steps are not captured.
+    """An engine's graphs, and the memory that they read. It is false once a capture has failed.
 
     A graph holds addresses. So the cache is lent from batch to batch, and adapters are copied to where
     earlier ones of their shape were. The graphs then serve every step of a training.
     """
 
-    def __init__(self, device: torch.device, *, always: bool) -> None:
-        self._device, self.always = device, always
-        # During a capture, CUDA fails any other thread's `torch.cuda.synchronize()`. So unless it is
-        # asked for `always`, one is made only while all of a job's runs wait for the engine.
-        self.is_quiet = False
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream: torch.cuda.Stream | None = None
         self.broken = self._was_short = False
         # The lanes and columns of the last cache that was kept.
@@ -59,7 +66,7 @@ class Captures:
         self.drop()
 
     def __bool__(self) -> bool:
-        return not self.broken and (self.always or self.is_quiet)
+        return not self.broken
 
     def drop(self) -> None:
         """Never one graph alone, as it frees the cuBLAS workspace that the others use (pytorch #193402)."""
@@ -98,7 +105,13 @@ class Captures:
             self.free()
 
     def run(
-        self, cache: LaneCache, mix: Mix, used: int, forward: Callable[..., Tensor], inputs: Sequence[Tensor]
+        self,
+        cache: LaneCache,
+        mix: Mix,
+        used: int,
+        forward: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        pause: Pause,
     ) -> Tensor:
         """`forward(cache, mix, used, *inputs)`, valid until the next call.
 
@@ -117,7 +130,9 @@ class Captures:
         expected = forward(cache, mix, used, *inputs)
         self._seen[key] += 1
         if self._seen[key] >= _REPEATS:
-            self._try_to_capture(key, lambda: forward(cache, mix, used, *inputs), inputs, expected)
+            with pause() as is_paused:
+                if is_paused:
+                    self._try_to_capture(key, lambda: forward(cache, mix, used, *inputs), inputs, expected)
         return expected
 
     def _in_place(self, mix: Mix) -> Mix:
@@ -143,14 +158,16 @@ class Captures:
         except Exception as error:
             self.drop()
             self._was_short = is_out_of_memory(error) and not self._was_short
-            if self._was_short:
-                # A capture can neither use nor release the memory that torch keeps spare.
-                torch.cuda.empty_cache()
-                return
-            self.broken = True
-            logger.warning("A decode step could not be captured, so sampling is slower: %s", describe(error))
+            if not self._was_short:
+                self.broken, why = True, describe(error)
+                logger.warning("A decode step could not be captured, so sampling is slower: %s", why)
         else:
             self._steps[key], self._was_short = step, False
+        if self._was_short:
+            # A capture can neither use nor release the memory that torch keeps spare, so it gets one more
+            # try. Only now, as the error's frames held the graph.
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """A function that does the work again on the same tensors, and the tensor that it writes."""

@@ -11,7 +11,7 @@ from mapl_flow.core.errors import CallError, InputError, describe, suggest
 from mapl_flow.core.grouping import grouped
 from mapl_flow.models.engine.chat import ChatFormat
 from mapl_flow.models.engine.decoding.batch import Decoding
-from mapl_flow.models.engine.decoding.capturing import Captures, can_capture
+from mapl_flow.models.engine.decoding.capturing import Captures, Pause, can_capture, no_pause
 from mapl_flow.models.engine.decoding.draws import Row
 from mapl_flow.models.engine.decoding.plain import PlainPath
 from mapl_flow.models.engine.requests import Example, Request
@@ -51,7 +51,8 @@ class Paths:
         self.recomputing = Recomputing(model)
         self.plain = PlainPath(model, self.adapted, self.recomputing, chat.stop_ids)
         self.tuned = TunedPath(model, self.adapted, kernels, self.recomputing, chat.stop_ids)
-        self.captures = Captures(model.device, always=wanted == "captured") if can_capture(model) else None
+        self.captures = Captures(model.device) if can_capture(model) else None
+        self.always_captures = wanted == "captured"
         self.rows, self.tokens = Ceiling("sequences", self.free), Ceiling("tokens", self.free)
         # On a CPU the tests hold the two paths equal, so a failure there is a fault to be seen.
         self.is_proven = model.device.type == "cpu"
@@ -110,8 +111,10 @@ class Paths:
 class Sampler:
     """A job has its own, so that no other caller changes its batches. It is used on the engine's thread."""
 
-    def __init__(self, paths: Paths) -> None:
-        self._paths = paths
+    def __init__(self, paths: Paths, pause: Pause | None = None) -> None:
+        """An app's calls have no `pause`, so their steps are captured only on request."""
+        self._paths, self._pause = paths, pause or no_pause
+        self._captures = paths.captures if pause or paths.always_captures else None
         self._rows: list[Row] = []
         self._decoding: Decoding | None = None
 
@@ -119,13 +122,8 @@ class Sampler:
         if self._decoding:
             self._decoding.forget_weights()
 
-    def advance(self, new: Sequence[Row], until: Callable[[], bool], *, is_quiet: bool = False) -> None:
-        """Take in new rows, and sample until all have ended or, after some step, `until` is true.
-
-        `is_quiet` says that none of the caller's runs can go on meanwhile.
-        """
-        if self._paths.captures is not None:
-            self._paths.captures.is_quiet = is_quiet
+    def advance(self, new: Sequence[Row], until: Callable[[], bool]) -> None:
+        """Take in new rows, and sample until all have ended or, after some step, `until` is true."""
         self._rows = [row for row in (*self._rows, *new) if not row.done]
         unplaced = list(new)
 
@@ -134,9 +132,11 @@ class Sampler:
             try:
                 with torch.no_grad():
                     self._sample([row for row in unplaced if not row.done], most_rows, until)
-            except BaseException:
+            except BaseException as error:
                 self._decoding, unplaced = None, self._rows
-                self._paths.free()
+                # The ceiling does that itself, and then knows that the same size may fit.
+                if not (isinstance(error, RuntimeError) and is_out_of_memory(error)):
+                    self._paths.free()
                 for row in (row for row in self._rows if row.ids and not row.done):
                     row.restart()
                 raise
@@ -153,7 +153,7 @@ class Sampler:
         # what transformers and PEFT give, even in bfloat16, where another order of sums can flip a tie.
         alone = len({row.request.adapter for row in rows}) == len(rows) == len(self._rows)
         is_greedy = alone and all(row.request.temperature == 0 for row in rows)
-        plain = not paths.is_tuned or (is_greedy and not (paths.captures and paths.captures.always))
+        plain = not paths.is_tuned or (is_greedy and not (paths.always_captures and self._captures))
         for weights, own in _by_full_weights(rows).items():
             with paths.adapted.using(weights):
                 by_path = grouped((plain or row.most_tokens > paths.longest, row) for row in own)
@@ -161,12 +161,12 @@ class Sampler:
                 for start in range(0, len(left), most_rows):
                     paths.plain.sample(left[start : start + most_rows], as_peft=is_greedy)
                 if own and weights:
-                    apart = Decoding(paths.tuned, paths.captures, on_base=False)
+                    apart = Decoding(paths.tuned, self._captures, self._pause, on_base=False)
                     apart.add(own, most_rows)
                     while apart.busy:
                         apart.step(most_rows)
                 elif own:
-                    self._decoding = self._decoding or Decoding(paths.tuned, paths.captures)
+                    self._decoding = self._decoding or Decoding(paths.tuned, self._captures, self._pause)
                     self._decoding.add(own, most_rows)
         while self._decoding and self._decoding.busy:
             self._decoding.step(most_rows)
