@@ -124,10 +124,11 @@ class HarmlessWrites:
     def _guards(self, write: Write) -> Iterator[ast.If]:
         """The choices that lead to it, and go by something that its function changes."""
         code, line = write.code, getattr(write.statement, "lineno", 0)
+        changed = self._changed_in(code)
         for node in (one for one in self._graph.nodes[code] if isinstance(one, ast.If)):
             ends_before = isinstance(node.body[-1], ast.Return) and node.lineno < line
             if (ends_before or write.statement in ast.walk(node)) and self._flow.uses(
-                node.test, code, self._changed_in(code)
+                node.test, code, changed
             ):
                 yield node
 

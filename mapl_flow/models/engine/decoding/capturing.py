@@ -1,6 +1,5 @@
 """Decode steps as CUDA graphs. Without them, a step mostly waits for its kernels to be launched."""
 
-import gc
 import logging
 import threading
 from collections import Counter
@@ -15,7 +14,7 @@ from torch import Tensor
 from mapl_flow.core.errors import describe
 from mapl_flow.models.engine.decoding.lanes import LaneCache
 from mapl_flow.models.engine.weights.lora import Mix
-from mapl_flow.models.engine.weights.memory import free_bytes, is_out_of_memory
+from mapl_flow.models.engine.weights.memory import free_bytes, is_out_of_memory, release_unused
 
 logger = logging.getLogger(__name__)
 
@@ -164,10 +163,8 @@ class Captures:
         else:
             self._steps[key], self._was_short = step, False
         if self._was_short:
-            # A capture can neither use nor release the memory that torch keeps spare, so it gets one more
-            # try. Only now, as the error's frames held the graph.
-            gc.collect()
-            torch.cuda.empty_cache()
+            # A capture can neither use nor release what torch keeps spare, so it gets one more try.
+            release_unused()
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """A function that does the work again on the same tensors, and the tensor that it writes."""

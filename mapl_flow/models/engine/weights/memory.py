@@ -43,10 +43,7 @@ class Ceiling:
                 if not is_out_of_memory(error):
                     raise
             had_spare = self._free_spare() and not has_freed
-            # Only now, as the error's frames held the tensors.
-            gc.collect()
-            if torch.cuda.is_available():
-                torch.cuda.empty_cache()
+            release_unused()
             if had_spare:
                 has_freed = True
                 continue
@@ -55,6 +52,13 @@ class Ceiling:
                 raise CallError("One sequence does not fit in memory. Use shorter texts, or a smaller model.")
             self._most, self._calm = size // 2, 0
             logger.warning("Memory ran out, so a batch now has at most %d %s.", self._most, self._unit)
+
+
+def release_unused() -> None:
+    """Call it after an `except` block, as within one the error's frames still hold their tensors."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
 
 
 def total_bytes(device: torch.device) -> int:
