@@ -53,6 +53,8 @@ def forward_passes(engine, monkeypatch, layout_kind):
 
 def arriving_at_random(engine, seed):
     """Requests that share starts, and join a batch of a few lanes at random steps. Some are cancelled."""
+    # A future is done before the engine's thread has let go of the model.
+    engine.call(lambda: None)
     rng, decoding = random.Random(seed), Decoding(engine.paths.tuned, engine.paths.captures)
     adapters = [None, random_adapter(engine, 1), random_adapter(engine, 2, rank=2)]
     decoding._most_columns, prompts, rows = 500, [tokens(rng, 40)], []
