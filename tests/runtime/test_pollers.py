@@ -381,6 +381,20 @@ def test_what_an_earlier_evaluation_has_left_is_not_taken_for_live_work(run, pay
     assert ledger() == ["live"]
 
 
+def test_a_new_list_is_not_taken_for_live_work_while_an_earlier_runs_thread_goes_on(run, payer):
+    worker = payer("unprotected")
+    run(lambda: None, "live")
+    late = threading.Thread(target=lambda: worker.go.wait(30), daemon=True)
+    run(late.start)
+    run(lambda: setattr(worker, "orders", ["earlier"]), safe_nodes=["unprotected", "timed"])
+    run(worker.thread.start)
+    until(lambda: not worker.orders)
+    worker.go.set()
+    worker.orders.append("live")
+    until(lambda: "live" in ledger())
+    assert ledger() == ["live"]
+
+
 def test_an_app_with_a_stopwatch_and_no_thread_has_no_list_watched(run):
     class Timer:
         pass

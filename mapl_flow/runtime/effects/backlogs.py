@@ -55,7 +55,9 @@ class Backlogs:
             self._quiet_since = LiveRuns.last_began
         self._open.append(team)
         for place, items in _containers(reached, names):
-            is_known = LiveRuns.last_began and id(items) not in self._unwatched
+            # One that has taken another's place since they were opened is judged as `close` would judge it.
+            is_new = self._places.get(place, items) is not items
+            is_known = LiveRuns.last_began and id(items) not in self._unwatched and not is_new
             live = _without(_items_in(items), self._left.get(place, [])) if is_known else []
             self.live.setdefault(id(items), (items, live))
             self._places[place] = items
