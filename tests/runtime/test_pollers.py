@@ -1,10 +1,12 @@
 """A worker that polls a list does every live run's work, and none of a run that is not live."""
 
 import copy
+import operator
 import pickle
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
 from pathlib import Path
@@ -393,6 +395,132 @@ def test_a_new_list_is_not_taken_for_live_work_while_an_earlier_runs_thread_goes
     worker.orders.append("live")
     until(lambda: "live" in ledger())
     assert ledger() == ["live"]
+
+
+def in_an_attribute():
+    return type("Own", (), {"__init__": lambda self: setattr(self, "orders", [])})()
+
+
+def in_a_slot():
+    box = type("Slotted", (), {"__slots__": ["orders"]})()
+    box.orders = []
+    return box
+
+
+def in_a_class():
+    return type("Shared", (), {"orders": []})()
+
+
+def desk_of(make, stop):
+    box = make()
+
+    def serve():
+        while not stop.wait(0.005):
+            if box.orders:
+                batch, box.orders = box.orders, []
+                for one in batch:
+                    Payer.pay(None, one)
+
+    def order(name):
+        box.orders.append(name)
+
+    def change(how):
+        box.orders = how(box.orders)
+
+    return serve, order, change
+
+
+def desk_in_a_closure(stop):
+    orders = []
+
+    def serve():
+        nonlocal orders
+        while not stop.wait(0.005):
+            if orders:
+                batch, orders = orders, []
+                for one in batch:
+                    Payer.pay(None, one)
+
+    def order(name):
+        orders.append(name)
+
+    def change(how):
+        nonlocal orders
+        orders = how(orders)
+
+    return serve, order, change
+
+
+@pytest.fixture(params=[in_an_attribute, in_a_slot, in_a_class, None])
+def desk(request, payer):
+    """A worker's thread, a function that adds to its list, and one that changes or replaces that."""
+    worker = payer("unprotected")
+    serve, *others = desk_of(request.param, worker.stop) if request.param else desk_in_a_closure(worker.stop)
+    worker.thread = threading.Thread(target=serve, daemon=True)
+    return worker.thread, *others
+
+
+LIVE_CHANGES = {
+    "a longer list": (lambda orders: [*orders, "new"], ["new", "old"]),
+    "a shorter list": (lambda orders: [one for one in orders if one != "old"], []),
+    "in place": (lambda orders: operator.iadd(orders, ["new"]), ["new", "old"]),
+}
+
+
+@pytest.mark.parametrize("how", LIVE_CHANGES)
+@pytest.mark.parametrize("starter", ["the run", "a later run", "live code"])
+def test_live_code_may_change_a_waiting_list_in_any_way_during_an_evaluation(starter, how, run, desk):
+    (thread, order, change), (changed, kept) = desk, LIVE_CHANGES[how]
+    begun, done = threading.Event(), threading.Event()
+
+    def evaluated():
+        order("before")
+        begun.set()
+        done.wait(30)
+        order("after")
+        if starter == "the run":
+            thread.start()
+
+    run(lambda: order("old"), "live")
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(run, evaluated)
+        begun.wait(30)
+        change(changed)
+        done.set()
+        assert job.result().status == "ok"
+    if starter != "the run":
+        run(thread.start, "live" if starter == "live code" else "eval")
+    run(lambda: order("last"), "live")
+    until(lambda: "last" in ledger())
+    assert sorted(ledger()) == ["last", *kept]
+
+
+def test_live_work_that_comes_into_a_dictionary_during_an_evaluation_is_done(run, payer):
+    worker = payer("from_a_dictionary", dict)
+    run(lambda: None, "live")
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(run, lambda: (worker.dawdle(), worker.thread.start()))
+        worker.begun.wait(30)
+        worker.orders["live"] = 1
+        worker.go.set()
+        assert job.result().status == "ok"
+    until(lambda: not worker.orders)
+    until(lambda: ledger() == ["live"])
+
+
+def test_a_list_that_its_worker_has_swapped_during_a_job_is_still_watched(run, desk):
+    thread, order, _ = desk
+    thread.start()
+
+    def evaluated():
+        Context().run(order, "live")
+        until(ledger)
+        order("replayed")
+
+    assert run(evaluated).status == "blocked"
+    order("last")
+    until(lambda: "last" in ledger())
+    assert ledger() == ["live", "last"]
 
 
 def test_an_app_with_a_stopwatch_and_no_thread_has_no_list_watched(run):

@@ -4,9 +4,11 @@ import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mapl_flow.runtime.effects.code_values import Place
 from mapl_flow.runtime.effects.polling_code import polled_names
 from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.job_scope import LiveRuns
@@ -17,6 +19,31 @@ _KINDS = (list, deque, dict, set)
 _Place = tuple[int, str]
 
 
+@dataclass(eq=False)
+class _Awaited:
+    """During a job, a container whose worker has not been started. Live code may put another in its place."""
+
+    place: Place
+    # What was there, or live code was seen to add.
+    others: list[Any]
+    # What earlier guarded code had left there.
+    stale: list[Any]
+    # Whether the graph's source shows no change to it but what can be watched. All others are live code's.
+    is_plain: bool
+    # What guarded code was seen to add.
+    added: list[Any] = field(default_factory=list)
+
+    @property
+    def items(self) -> Any:
+        return self.place[0].get(self.place[1])
+
+    def added_among(self, waiting: Sequence[Any]) -> list[Any]:
+        """What guarded code was seen to add, but not in the place of something that it took out."""
+        if self.is_plain:
+            return _within(waiting, self.added)
+        return _within(_without(waiting, self.others), self.added)[: max(len(waiting) - len(self.others), 0)]
+
+
 class Backlogs:
     """Its owner holds a lock around each use."""
 
@@ -25,9 +52,7 @@ class Backlogs:
         self.live: dict[int, tuple[Any, list[Any]]] = {}
         # Between such times: what guarded code has left there.
         self._left: dict[_Place, list[Any]] = {}
-        # During a job, by the id of a list whose worker has not been started: the list, what was there
-        # or live code has added, and what guarded code was seen to add.
-        self.added: dict[int, tuple[Any, list[Any], list[Any]]] = {}
+        self.awaited: list[_Awaited] = []
         # The ids of the containers that guarded code could reach while they were not watched.
         self._unwatched: set[int] = set()
         self._open: list[RunningTeam] = []
@@ -81,32 +106,51 @@ class Backlogs:
                 live[:] = self.live_in(items)
             live += added
             self._quiet_since = None
-        if id(items) in self.added:
-            self.added[id(items)][1].extend(added)
+        if awaited := self._awaited_as(items):
+            awaited.others += added
 
     def held_before(self, ids: Set[int]) -> bool:
         """Whether each of these objects held a backlog before the runs that are going began."""
         return ids <= {holder for holder, _ in self._places}
 
-    def await_worker(self, items: Any) -> None:
-        self.added.setdefault(id(items), (items, _items_in(items), []))
+    def await_worker(self, place: Place, *, is_plain: bool) -> None:
+        if awaited := self._awaited_as(items := place[0].get(place[1])):
+            awaited.is_plain &= is_plain
+        elif issubclass(type(items), _KINDS):
+            waiting = _items_in(items)
+            self.awaited.append(_Awaited(place, waiting, self._not_live_in(items, waiting), is_plain))
+
+    def _awaited_as(self, items: Any) -> _Awaited | None:
+        return next((one for one in self.awaited if one.items is items), None)
 
     def note_guarded(self, items: Any, added: Sequence[Any]) -> None:
-        if id(items) in self.added:
-            self.added[id(items)][2].extend(added)
+        if awaited := self._awaited_as(items):
+            awaited.added += added
 
-    def take_back(self, items: Any) -> None:
-        """What guarded code was seen to add, but not in the place of something that it took out."""
-        _, others, added = self.added.pop(id(items), (items, [], []))
-        waiting = _items_in(items)
-        new = _without(waiting, others)
-        _remove(items, _without(new, _without(new, added))[: max(len(waiting) - len(others), 0)])
+    def note_start(self, places: Iterable[Place], *, is_live: bool) -> None:
+        """Of the worker that takes from these."""
+        for holder, key in places:
+            if awaited := self._awaited_as(holder.get(key)):
+                self._stop_awaiting(awaited, take_back=is_live)
+
+    def end_job(self) -> None:
+        while self.awaited:
+            self._stop_awaiting(self.awaited[0], take_back=True)
+
+    def _stop_awaiting(self, awaited: _Awaited, *, take_back: bool) -> None:
+        if issubclass(type(items := awaited.items), _KINDS):
+            if self._open:
+                self.live[id(items)] = items, self.live_in(items)
+            _remove(items, awaited.added_among(_items_in(items)) if take_back else ())
+        self.awaited.remove(awaited)
 
     def live_in(self, items: Any) -> list[Any]:
         waiting = _items_in(items)
         return _without(waiting, self._not_live_in(items, waiting))
 
     def _not_live_in(self, items: Any, waiting: Sequence[Any]) -> list[Any]:
+        if (awaited := self._awaited_as(items)) and awaited.is_plain:
+            return _within(waiting, awaited.stale + awaited.added)
         _, live = self.live.get(id(items), (items, []))
         return _without(waiting, live)
 
@@ -114,7 +158,7 @@ class Backlogs:
         """Nothing takes from it meanwhile, as its worker has not begun."""
         # What live code has put into a dictionary or a set was not seen, and must stay.
         is_known = isinstance(items, list | deque) or self._quiet_since == LiveRuns.last_began
-        if id(items) in self.live and is_known:
+        if (id(items) in self.live and is_known) or getattr(self._awaited_as(items), "is_plain", False):
             _remove(items, self._not_live_in(items, _items_in(items)))
 
 
@@ -142,6 +186,8 @@ def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Plac
                 cells = zip(one.__code__.co_freevars, one.__closure__ or (), strict=True)
                 found += [(cell, name, cell.cell_contents) for name, cell in cells if name in names]
             else:
+                slots = names.intersection(vars(type(one)).get("__slots__", ()))
+                found += [(one, name, object.__getattribute__(one, name)) for name in slots]
                 own = object.__getattribute__(one, "__dict__")
                 found += [(one, name, own.get(name)) for name in names]
         yield from (((id(at), name), items) for at, name, items in found if issubclass(type(items), _KINDS))
@@ -151,6 +197,10 @@ def _items_in(container: Any) -> list[Any]:
     """None of the app's code is run for it."""
     kind: Any = next(kind for kind in _KINDS if issubclass(type(container), kind))
     return list(kind.__iter__(container))
+
+
+def _within(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    return _without(items, _without(items, others))
 
 
 def _without(items: Sequence[Any], others: Sequence[Any]) -> list[Any]:

@@ -3,8 +3,10 @@
 import ast
 import inspect
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType
@@ -13,7 +15,25 @@ from typing import Any
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.effects.reach import is_apps_function
 
-Names = dict[str, dict[str, Any]]
+
+@dataclass(eq=False)
+class _Field:
+    """A variable that no dictionary holds, such as a closure's or a slot. It is read anew each time."""
+
+    owner: Any
+    name: str
+
+    def get(self, _: str, /) -> Any:
+        try:
+            return getattr(self.owner, self.name, None)
+        except ValueError:
+            return None
+
+
+Holder = dict[str, Any] | _Field
+# What holds a variable, and its name there. Its value may be replaced at any time.
+Place = tuple[Holder, str]
+Names = dict[str, Holder]
 # A function, its arguments and its keyword arguments.
 Work = tuple[Any, Any, Any]
 _MOST_FUNCTIONS = 50
@@ -53,7 +73,7 @@ def name_of(work: Any) -> str:
 
 
 def enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, Names] | None:
-    """Its code, and for each name in that the dictionary which holds its value."""
+    """Its code, and for each name in that what holds its value."""
     while type(work) is partial:
         work, arguments, options = work.func, (*work.args, *arguments), {**work.keywords, **options}
     if not (function := function_of(work)):
@@ -61,12 +81,11 @@ def enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, Names] | N
     code, own = function.__code__, dict(options)
     given = [work.__self__, *arguments] if type(work) is MethodType else arguments
     own |= zip(code.co_varnames[: code.co_argcount], given, strict=False)
+    names: Names = dict.fromkeys(set(code.co_names) - set(code.co_varnames), function.__globals__)
+    names.update(dict.fromkeys(own, own))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            own[name] = cell.cell_contents
-    return code, dict.fromkeys(
-        set(code.co_names) - set(code.co_varnames), function.__globals__
-    ) | dict.fromkeys(own, own)
+        names[name] = _Field(cell, "cell_contents")
+    return code, names
 
 
 def calls_from(work: Work) -> Iterator[tuple[CodeType, Names, list[ast.AST]]]:
@@ -86,7 +105,7 @@ def calls_from(work: Work) -> Iterator[tuple[CodeType, Names, list[ast.AST]]]:
         yield code, names, nodes
 
 
-def place_of(node: ast.AST | None, names: Names) -> tuple[dict[str, Any], str] | None:
+def place_of(node: ast.AST | None, names: Names) -> Place | None:
     match node:
         case ast.Name(name) if name in names:
             return names[name], name
@@ -95,8 +114,10 @@ def place_of(node: ast.AST | None, names: Names) -> tuple[dict[str, Any], str] |
                 if name in (held := object.__getattribute__(owner, "__dict__")):
                     return held, name
             found = inspect.getattr_static(owner, name, None)
-            is_bound = type(found) is FunctionType or inspect.ismemberdescriptor(found)
-            return {name: getattr(owner, name, None) if is_bound else found}, name
+            is_plain = type(found) in (FunctionType, list, deque, dict, set) or inspect.ismemberdescriptor(
+                found
+            )
+            return _Field(owner, name) if is_plain else {name: found}, name
     return None
 
 

@@ -19,7 +19,7 @@ from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.backlogs import Backlogs
 from mapl_flow.runtime.effects.callers import guarding, is_apps, is_vouched_for, judge
 from mapl_flow.runtime.effects.changes import ADDING
-from mapl_flow.runtime.effects.code_values import name_of, work_of
+from mapl_flow.runtime.effects.code_values import Place, name_of, work_of
 from mapl_flow.runtime.effects.held import Held, hold
 from mapl_flow.runtime.effects.polling_code import Polling, polling_of
 from mapl_flow.runtime.effects.unseen_work import UnseenWork
@@ -148,7 +148,7 @@ class _Poller:
             revive_if_blocked(is_needed)
 
 
-def _held_at(places: Sequence[tuple[dict[str, Any], str]]) -> Collection[Any]:
+def _held_at(places: Sequence[Place]) -> Collection[Any]:
     """Each once, though a worker takes from it in two ways."""
     return {id(items): items for holder, key in places if (items := holder.get(key))}.values()
 
@@ -190,16 +190,16 @@ def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object) -
     unseen.refuse_anywhere()
     with _lock:
         _checked.add(team.plain)
-        for holder, key in unseen.awaited if _backlogs.is_open else ():
-            _backlogs.await_worker(holder[key])
+        for place in unseen.awaited if _backlogs.is_open else ():
+            _backlogs.await_worker(place, is_plain=unseen.is_only_added_to(place))
 
 
 def end_job() -> None:
     """Not at a run's end, as its reward may look at what the run has added."""
     with _lock:
         _checked.clear()
-        for items, *_ in [] if _runs else list(_backlogs.added.values()):
-            _backlogs.take_back(items)
+        if not _runs:
+            _backlogs.end_job()
 
 
 def _going() -> dict[threading.Thread, _Poller]:
@@ -249,12 +249,15 @@ def _lift() -> None:
 
 
 def _watched(original: Method) -> Method:
-    places, backlogs = _places, _backlogs.live
+    places, backlogs, awaited = _places, _backlogs.live, _backlogs.awaited
 
     @wraps(original)
     def add(items: Any, first: Any, /, *more: Any) -> Any:
         for holder, key, _ in places:
             if holder.get(key) is items:
+                return _hand_over(original, items, [first, *more])
+        for one in awaited:
+            if one.items is items:
                 return _hand_over(original, items, [first, *more])
         if backlogs and id(items) in backlogs:
             return _hand_over(original, items, [first, *more])
@@ -298,14 +301,12 @@ def _start(original: Method, thread: threading.Thread) -> None:
         body = thread.run
         with _lock:
             poller = _pollers[thread] = _started_under_guard(polling, sandbox)
-            for items in _held_at(polling.places):
-                _backlogs.added.pop(id(items), None)
+            _backlogs.note_start(polling.takes, is_live=False)
             _watch()
         vars(thread)["run"] = MethodType(lambda _: poller.run(body), thread)
-    elif not sandbox and (_backlogs.added or _backlogs.is_open) and (polling := polling_of(thread)):
+    elif not sandbox and (_backlogs.awaited or _backlogs.is_open) and (polling := polling_of(thread)):
         with _lock:
-            for items in _held_at(polling.places):
-                _backlogs.take_back(items)
+            _backlogs.note_start(polling.takes, is_live=True)
             # A run that is going must not add to its lists from now on.
             _pollers.setdefault(thread, _Poller(polling))
             _watch()

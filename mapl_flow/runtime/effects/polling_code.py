@@ -16,6 +16,7 @@ from mapl_flow.runtime.effects.changes import ADDING
 from mapl_flow.runtime.effects.clients import is_unknown_library
 from mapl_flow.runtime.effects.code_values import (
     Names,
+    Place,
     Work,
     calls_from,
     enter,
@@ -34,14 +35,14 @@ _SIGNALS = (threading.Event, threading.Condition, type(threading.Lock()), type(t
 
 
 class Polling(NamedTuple):
-    # The dictionary that holds each list, and its key there.
-    places: list[tuple[dict[str, Any], str]]
+    # Of the lists that it takes from.
+    places: list[Place]
     # The lines at which the thread waits between two looks.
     rests: set[tuple[CodeType, int]]
     # For each loop that waits and has no end of its own: whether nobody has stopped it yet.
     endless: list[Callable[[], bool]]
     # As `places`, with the dictionaries and sets that it takes from.
-    takes: tuple[tuple[dict[str, Any], str], ...] = ()
+    takes: tuple[Place, ...] = ()
     # Whether its function was given something that may be one run's, such as an order's id.
     has_data: bool = False
     # The ids of all that it was given, except what it takes from, signals and settings.
@@ -73,7 +74,7 @@ def polling_in(*work: Any) -> Polling | None:
     found = Polling([], set(), [])
     filled: list[Any] = []
     own = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
-    data = {name for name in own if _is_data(first[1][name][name])}
+    data = {name for name in own if _is_data(first[1][name].get(name))}
     waited: set[str] = set()
     for code, names, nodes in calls_from(work):
         on_error = {one for node in nodes if isinstance(node, ast.ExceptHandler) for one in ast.walk(node)}
@@ -98,10 +99,10 @@ def polling_in(*work: Any) -> Polling | None:
         (holder, key)
         for holder, key in found.places
         if issubclass(type(holder.get(key)), list | deque | dict | set)
-        and id(holder[key]) not in map(id, filled)
+        and id(holder.get(key)) not in map(id, filled)
     ]
-    lists = [(holder, key) for holder, key in taken if issubclass(type(holder[key]), list | deque)]
-    given = [first[1][name][name] for name in own - waited - _settings_of(first[0])] + _not_named(*work)
+    lists = [(holder, key) for holder, key in taken if issubclass(type(holder.get(key)), list | deque)]
+    given = [first[1][name].get(name) for name in own - waited - _settings_of(first[0])] + _not_named(*work)
     found = found._replace(
         places=lists,
         takes=tuple(taken),
@@ -175,7 +176,7 @@ def _not_named(work: Any, *given: Any) -> list[Any]:
     return [*defaults, *(filter(None, given) if takes_more else ())]
 
 
-def _is_everyones(value: Any, taken: Sequence[tuple[dict[str, Any], str]]) -> bool:
+def _is_everyones(value: Any, taken: Sequence[Place]) -> bool:
     if function := function_of(value):
         return function is value and not function.__closure__ and not _not_named(function)
     return value is None or type(value) in (bool, *_SIGNALS) or any(value is at.get(key) for at, key in taken)

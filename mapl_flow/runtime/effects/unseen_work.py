@@ -15,7 +15,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.runtime.background import does_no_live_work
 from mapl_flow.runtime.effects.changes import Change
-from mapl_flow.runtime.effects.code_values import Work, function_in, name_of
+from mapl_flow.runtime.effects.code_values import Place, Work, function_in, name_of
 from mapl_flow.runtime.effects.kept_state import Kept, KeptState
 from mapl_flow.runtime.effects.locks import exposed_locks
 from mapl_flow.runtime.effects.outboxes import watch_outboxes
@@ -47,12 +47,19 @@ class UnseenWork:
         self._unstarted = list(unstarted([*self._reached, *self._unmade]))
         self.outside_runs = [*running(), *_started_by(reward)] if self._codes else []
         self._workers = [*self.outside_runs, *self._unstarted]
-        # Where the lists are kept that a worker will poll, once it has been started.
-        self.awaited = [
-            place for work in self._unstarted if (one := polling_in(*work)) for place in one.places
-        ]
-        places = [*self.awaited, *(place for one in watched for place in one.places)]
-        self._watched = {id(holder.get(key)) for holder, key in places}
+        to_come = [one for work in self._unstarted if (one := polling_in(*work))]
+        # Where a worker will look for work, once it has been started.
+        self.awaited = [place for one in to_come for place in one.takes]
+        self._watched = {id(holder.get(key)) for one in (*to_come, *watched) for holder, key in one.places}
+
+    def is_only_added_to(self, place: Place) -> bool:
+        """Whether the graph changes that container in no way that cannot be watched."""
+        holder, key = place
+        return not any(
+            (change is Change.ASSIGNED and name == key)
+            or (change is Change.OTHER and thing == id(holder.get(key)))
+            for thing, name, change in self._changes
+        )
 
     def fed(self, workers: Sequence[Work]) -> Iterator[tuple[Work, str]]:
         """Each with the name of something that it uses and the graph may change."""
