@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 import weakref
 from concurrent.futures import Future
@@ -294,6 +295,9 @@ def taping(engine, monkeypatch, *, always=True):
     monkeypatch.setattr(engine.paths, "always_captures", always)
     monkeypatch.setattr(engine, "_shared", engine.new_sampler())
     monkeypatch.setattr("mapl_flow.models.engine.decoding.batch._CAPTURED_COLUMNS", 32)
+    # Earlier tests and the test runner have threads of their own.
+    earlier, find = dispatcher._apps_threads(), dispatcher._apps_threads
+    monkeypatch.setattr(dispatcher, "_apps_threads", lambda: find() - earlier)
     return engine.paths.captures
 
 
@@ -335,6 +339,19 @@ def test_by_default_a_jobs_steps_are_captured_and_an_apps_are_not(make_model, st
     assert not captures.records and not engine.paths.keeps_a_cache
     assert {run.status for run in Rollouts(team, [Task("a"), Task("abc")], store, "eval", seed=1)} == {"ok"}
     assert captures.replays > captures.records > 0
+
+
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_beside_a_thread_of_the_apps_a_job_captures_only_on_request(
+    is_asked_for, make_model, store, monkeypatch
+):
+    (agents, engine), stop = talkers(make_model), threading.Event()
+    captures = taping(engine, monkeypatch, always=is_asked_for)
+    threading.Thread(target=lambda: stop.wait(60), daemon=True).start()
+    runs = list(Rollouts(sequential(agents), [Task("a"), Task("abc")], store, "eval", seed=1))
+    stop.set()
+    assert {run.status for run in runs} == {"ok"}
+    assert bool(captures.records) is is_asked_for
 
 
 @pytest.mark.parametrize("in_a_thread", [False, True])

@@ -8,15 +8,18 @@ next requests. Only a run that keeps all the others waiting for seconds brings t
 import asyncio
 import math
 import selectors
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from mapl_flow.core.grouping import grouped
+from mapl_flow.core.process.own_code import is_users_module
 from mapl_flow.core.process.threads import Watcher, wait_for
 from mapl_flow.models.engine.requests import Completion, Request
 
@@ -138,11 +141,15 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
         super().close()
 
     @contextmanager
-    def _paused(self) -> Iterator[bool]:
-        """If the loop is asleep and its threads are idle, they stay so."""
+    def _paused(self, engine: "Engine") -> Iterator[bool]:
+        """If the loop is asleep and its threads are idle, they stay so. The app's own may not."""
         is_asleep = self._selecting.awake.acquire(blocking=False)
         try:
-            yield is_asleep and self._busy_threads <= 0
+            yield (
+                is_asleep
+                and self._busy_threads <= 0
+                and (engine.paths.always_captures or not _apps_threads())
+            )
         finally:
             if is_asleep:
                 self._selecting.awake.release()
@@ -165,13 +172,23 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
 
     async def _send(self, wave: list[_Held]) -> None:
         for engine in dict.fromkeys(held.engine for held in wave if held.engine not in self._streams):
-            self._streams[engine] = _Stream(engine, self._paused)
+            self._streams[engine] = _Stream(engine, partial(self._paused, engine))
         for engine, stream in self._streams.items():
             if (own := [held for held in wave if held.engine is engine]) or stream.sent:
                 await stream.advance(own, _SHARE_TO_GO_ON if self.stops_early else 1)
         for stream in self._streams.values():
             stream.answer()
         self._last_held = time.monotonic()
+
+
+def _apps_threads() -> set[int]:
+    """The other threads that are within the app's code, and are waiting for no job."""
+    found = set[int]()
+    for ident, top in sys._current_frames().items():  # noqa: SLF001
+        modules = {str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(top)}
+        if not modules & {__name__, "mapl_flow.jobs.loop"} and any(map(is_users_module, modules)):
+            found.add(ident)
+    return found - {threading.get_ident()}
 
 
 class _IdleSelector(selectors.DefaultSelector):
