@@ -59,8 +59,8 @@ held_work: ContextVar[Sandbox | None] = ContextVar("mapl_flow_held_work", defaul
 carried.append(held_work)
 # Within a job that a thread other than the main one has started, as a server's are.
 is_job_aside: ContextVar[bool] = ContextVar("is_job_aside", default=False)
-# Within an evaluation of one version against another, whose runs share the app's memory.
-compares_versions: ContextVar[bool] = ContextVar("compares_versions", default=False)
+# Within a single replay, or an evaluation of one version. Any other job sets its runs against each other.
+stands_alone: ContextVar[bool] = ContextVar("stands_alone", default=False)
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:

@@ -3,13 +3,14 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
 from langgraph.graph import StateGraph
 
 from browsing import Reader
-from mapl_flow import InputError, Team, evaluate, load_team, record, replay
+from mapl_flow import InputError, Team, evaluate, load_team, new_version, record, replay
 from serving import http, serving
 
 APP = """
@@ -23,6 +24,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.chat_history import InMemoryChatMessageHistory
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.runnables.history import RunnableWithMessageHistory
+from langgraph.config import get_config
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 from mapl_flow import is_live
@@ -217,8 +219,46 @@ def test_a_version_may_count_alone_but_not_against_another(count, app, cli, stor
     Path("tasks.txt").write_text("ann")
     cli("versions", "new", "team.yaml", "--set", "clerk.instructions=Be brief.")
     said = cli("eval", "team.yaml", "--tasks", "tasks.txt", "--version", "v1", "--against", "base").err
-    assert "would hold for the other version's runs" in " ".join(said.split())
+    assert "would hold for the runs that it is compared with" in " ".join(said.split())
     assert len(list(store.runs())) == 1
+
+
+@pytest.mark.parametrize("count", ["a quota", "a shared limit"])
+def test_a_count_that_one_versions_evaluation_has_left_is_not_anothers(count, app, store):
+    team = app(CHANGES[count][0])
+    new_version(team, {"clerk": {"instructions": "Be brief."}}, store=store)
+    assert evaluate(team, ["ann"], store=store).mean == evaluate(team, ["bob"], store=store).mean == 1
+    with pytest.raises(InputError, match="would hold for the runs that it is compared with"):
+        evaluate(team, ["ann"], version="v1", store=store)
+
+
+@pytest.mark.parametrize("count", ["a quota", "a shared limit"])
+@pytest.mark.parametrize(
+    "command", [["credit"], ["blame"], ["train", "prompts", "--expert", "openai/none"]], ids=itemgetter(0)
+)
+def test_a_command_that_sets_replays_against_each_other_is_refused_a_count(
+    command, count, app, cli, store, provider, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
+    team = app(CHANGES[count][0])
+    with record(store):
+        for who in "abcdefghijkl":
+            team.invoke({"messages": [("user", who)]})
+    for run in store.runs():
+        store.add_reward(run.id, 0)
+    said = cli(*command[:2], "team.yaml", *command[2:]).err
+    assert "would hold for the runs that it is compared with" in " ".join(said.split())
+
+
+@pytest.mark.parametrize(("key", "is_apart"), [("version, who", True), ("who", False)])
+def test_only_a_count_that_is_kept_by_version_is_trusted(key, is_apart, app, store):
+    read = "version = get_config()['metadata'].get('mapl_flow_version'); print(version)"
+    team = app(f"{read}\n    used[{key}] += 1; said = used[{key}]")
+    new_version(team, {"clerk": {"instructions": "Be brief."}}, store=store)
+    with nullcontext() if is_apart else pytest.raises(InputError, match='"clerk" changes "used"'):
+        result = evaluate(team, ["ann"], version="v1", against="base", store=store)
+        assert result.runs[0].output == result.against.runs[0].output == "1"
 
 
 def test_a_node_that_fails_its_first_calls_may_be_replayed(app, store):

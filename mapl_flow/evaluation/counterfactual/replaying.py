@@ -22,6 +22,7 @@ from mapl_flow.core.records import BASE, CONCURRENCY, MIXED, Call, Origin, Run, 
 from mapl_flow.core.redaction import Redact, redact_of
 from mapl_flow.core.tally import counted, why_unfinished
 from mapl_flow.core.text.limits import USUAL_STEPS
+from mapl_flow.core.variables import holding
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.matching import Matching
 from mapl_flow.evaluation.counterfactual.script import LogScript
@@ -30,7 +31,7 @@ from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_tools import decoder_for
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import named_in
-from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.job_scope import job_of, stands_alone
 from mapl_flow.runtime.logged_dates import LoggedDates
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.record import check_text_function
@@ -79,8 +80,9 @@ def replay(
         team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
     )
     changes = _changes(logged, replayer.team_for(logged), replace, resample)
-    replayer.prepare([logged])
-    (new,) = run_job([replayer.attempt(logged, changes, seed=seed)], opened, concurrency=1, redact=redact)
+    with holding(stands_alone, True):
+        replayer.prepare([logged])
+        (new,) = run_job([replayer.attempt(logged, changes, seed=seed)], opened, concurrency=1, redact=redact)
     if new.drift:
         logger.warning("%s", explain_drift(logged, new))
     return new

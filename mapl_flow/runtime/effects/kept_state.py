@@ -17,6 +17,7 @@ from mapl_flow.runtime.effects.harmless_writes import HarmlessWrites
 from mapl_flow.runtime.effects.shared_things import SharedThings
 from mapl_flow.runtime.effects.usage import MAKING, Thing, Usage
 from mapl_flow.runtime.effects.writes import Write, is_cached
+from mapl_flow.runtime.scopes import VERSION_KEY
 
 _ASKING = ("invoke", "ainvoke", "batch", "abatch", "completion", "acompletion")
 _OF_AN_SDK = ("completions", "messages", "responses")
@@ -95,6 +96,17 @@ class KeptState:
         return (
             Kept.STATE if is_read and (self._flow.is_step(write) or self._harmless.is_notice(write)) else None
         )
+
+    def is_by_version(self, write: Write) -> bool:
+        return self._is_of_version(write.statement, write.code)
+
+    @cached_property
+    def _is_of_version(self) -> Test:
+        def reads_it(node: ast.AST) -> bool:
+            return any(getattr(one, "value", None) == VERSION_KEY for one in ast.iter_child_nodes(node))
+
+        sources = {one for _, node in self._graph.all_nodes() if reads_it(node) for one in ast.walk(node)}
+        return self._flow.spread(lambda node, _: node in sources)
 
     @cached_property
     def _is_of_run(self) -> Test:

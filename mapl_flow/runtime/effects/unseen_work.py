@@ -1,9 +1,10 @@
 """The workers for which a graph could leave work in a way of which Python gives no sign."""
 
-import ast
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from types import CodeType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.embeddings import Embeddings
@@ -25,11 +26,13 @@ from mapl_flow.runtime.effects.unloaded import Unloaded, unloaded
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
 from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act, woken_by
 from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
-from mapl_flow.runtime.job_scope import LiveRuns, compares_versions, is_job_aside
+from mapl_flow.runtime.job_scope import LiveRuns, is_job_aside, stands_alone
 from mapl_flow.runtime.sandbox.guard import line_to_paste
-from mapl_flow.runtime.scopes import VERSION_KEY, RunningTeam
+from mapl_flow.runtime.scopes import RunningTeam
 
 _SEE_EVERY_CALL = (BaseLanguageModel, Embeddings, BaseCallbackHandler)
+# Each function that a job has let count in this process, by its id and that job's version.
+_counted: WeakValueDictionary[tuple[int, str], CodeType] = WeakValueDictionary()
 
 
 class UnseenWork:
@@ -120,25 +123,32 @@ class UnseenWork:
         """To put them back instead could undo what others have changed meanwhile."""
         # What only a model or a callback reads, such as a list of its calls, is true of a job's calls too.
         readers = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
-        finders = self._who_would_find()
-        for write, thing, name, kind in kept.changes(readers.nodes):
-            # What is added to a polled list is blocked or dropped as it happens.
-            if finders[kind] and thing not in self._watched:
+        # What is added to a polled list is blocked or dropped as it happens.
+        changes = [one for one in kept.changes(readers.nodes) if one[1] not in self._watched]
+        for write, _, name, kind in changes:
+            if finders := self._who_would_find(kind, write.code, is_by_version=kept.is_by_version(write)):
                 self._refuse_unless_listed(
                     write.code.co_name,
                     f'"{write.code.co_name}" changes "{name}", which later runs read. What a replay or an '
-                    f"evaluation does there would hold for {finders[kind]}. Change it only if is_live(), "
+                    f"evaluation does there would hold for {finders}. Change it only if is_live(), "
                     "or keep it in the graph's state or store.",
                 )
+        _counted.update({(id(write.code), self._team.version_name): write.code for write, *_ in changes})
 
-    def _who_would_find(self) -> dict[Kept, str]:
+    def _who_would_find(self, kind: Kept, code: CodeType, *, is_by_version: bool) -> str:
         """Alone in a process, a version's runs count as that many live ones would."""
-        said = (one.value for _, one in self._graph.all_nodes() if isinstance(one, ast.Constant))
-        other = "the other version's runs" if compares_versions.get() and VERSION_KEY not in said else ""
-        live = "" if does_no_live_work.get() else "this process's live runs"
-        limit = other or (live if is_job_aside.get() else "")
-        count = limit or (live if any(map(LiveRuns.has_run, self._graphs)) else "")
-        return {Kept.STATE: "other versions' runs, and for live ones", Kept.COUNT: count, Kept.LIMIT: limit}
+        if kind is Kept.STATE:
+            return "other versions' runs, and for live ones"
+        own = id(code), self._team.version_name
+        follows_another = any(one[0] == own[0] and one != own for one in list(_counted))
+        if not is_by_version and (follows_another or not stands_alone.get()):
+            return "the runs that it is compared with"
+        has_run = kind is Kept.COUNT and any(map(LiveRuns.has_run, self._graphs))
+        return (
+            "this process's live runs"
+            if not does_no_live_work.get() and (has_run or is_job_aside.get())
+            else ""
+        )
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
         self._refuse_unless_listed(
