@@ -48,7 +48,7 @@ _COMMANDS = {
     "plugins": "plugins:plugins",
     "schema": "schema:schema",
 }
-_NEVER_LIVE = ("replay", "blame", "credit", "branch", "check", "train", "eval")
+_NEVER_LIVE = ("replay", "blame", "credit", "branch", "check", "train", "eval", "compare")
 
 app = typer.Typer(
     cls=GuardedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

@@ -168,3 +168,51 @@ def test_training_evaluation_and_credit_on_workers_give_what_they_give_here(addr
 def test_an_address_with_no_cluster_is_one_message(cli):
     result = cli("run", "team.yaml", "--input", "x", "--ray", "local")
     assert result.code == 2 and 'no Ray cluster at "local"' in result.err
+
+
+SHOP = """
+import sys, threading, time
+from collections import Counter
+from langchain_core.language_models import FakeListChatModel
+from langgraph.graph import MessagesState, StateGraph
+
+asked, due, model = Counter(), {}, FakeListChatModel(responses=["Hello."])
+
+def pay():
+    while not time.sleep(0.01):
+        if due:
+            open(__file__ + ".ledger", "a").write(due.popitem()[0])
+
+def clerk(state):
+    who = state["messages"][-1].content
+    model.invoke(who)
+    WORK
+    return {"messages": [("ai", str(asked[who] > 1))]}
+
+def reward(task, run):
+    return run.output == "False"
+
+# Not in the process of the tests, where it would outlast this one.
+if "pytest" not in sys.modules:
+    threading.Thread(target=pay, daemon=True).start()
+graph = StateGraph(MessagesState).add_node(clerk).add_edge("__start__", "clerk").compile()
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "command", "code"),
+    [
+        ("asked[who] += 1", ["eval", "team.yaml"], 0),
+        ("asked[who] += 1", ["eval", "team.yaml", "--version", "v1", "--against", "base"], 2),
+        ("due[who] = 1; time.sleep(0.2)", ["eval", "team.yaml"], 0),
+        ("due[who] = 1; time.sleep(0.2)", ["compare", "team.yaml@base", "team.yaml@v1"], 0),
+    ],
+)
+def test_workers_guard_the_apps_memory_as_the_command_itself_would(work, command, code, address, cli):
+    Path("shop.py").write_text(SHOP.replace("WORK", work))
+    Path("team.yaml").write_text("name: t\ngraph: shop.py:graph\nreward: shop.py:reward\n")
+    Path("tasks.txt").write_text("ann\nbob")
+    cli("versions", "new", "team.yaml", "--set", "clerk.instructions=Be brief.")
+    result = cli(*command, "--tasks", "tasks.txt", "--ray", address)
+    assert (result.code, 'changes "asked"' in result.err) == (code, code == 2), result.err
+    assert not Path("shop.py.ledger").exists()

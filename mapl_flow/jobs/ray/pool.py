@@ -23,6 +23,8 @@ from mapl_flow.jobs.loop import Signs
 from mapl_flow.jobs.ray.ledger import shared
 from mapl_flow.jobs.ray.shipping import Parcel, identity, pack
 from mapl_flow.jobs.ray.worker import Outcome, Worker
+from mapl_flow.runtime.background import does_no_live_work
+from mapl_flow.runtime.job_scope import stands_alone
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 
@@ -151,11 +153,11 @@ class Pool:
                 made = Parcel.of([(key, one.maker()) for one, (_, key, _) in zip(own, teams, strict=True)])
                 parcels = {key: parcel for _, key, parcel in teams}
                 if_lost = [_as_lost(one) for one in own if one.may_have_effects]
-                yield _Share(first, (made, list(parcels), *parcels.values()), if_lost)
+                yield _Share(first, (stands_alone.get(), made, list(parcels), *parcels.values()), if_lost)
                 first += len(own)
 
     def _start(self, needs: dict[str, int]) -> None:
-        worker = self._ray.remote(Worker).options(**needs).remote()
+        worker = self._ray.remote(Worker).options(**needs).remote(does_no_live_work.get())
         self._needs[worker], self._starting[worker.ready.remote()] = needs, worker
 
     def _replace(self, worker: Any) -> None:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from mapl_flow.core.caps import CapError, Meter, metered_by
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
+from mapl_flow.core.variables import holding
 from mapl_flow.jobs.attempt import Ended, load_models
 from mapl_flow.jobs.loop import LocalJob, Signs
 from mapl_flow.jobs.ray.shipping import Parcel, unpack
+from mapl_flow.runtime.background import does_no_live_work
+from mapl_flow.runtime.job_scope import stands_alone
 from mapl_flow.teams.team import Team
 
 
@@ -21,14 +24,21 @@ class Outcome:
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, is_never_live: bool) -> None:
+        self._is_never_live = is_never_live
         self._teams: dict[str, Team] = {}
 
     def ready(self) -> None:
         """Returns once the worker has started."""
 
     def run(
-        self, signs: Signs, meter: Meter | None, attempts: Parcel, keys: Sequence[str], *teams: Parcel
+        self,
+        signs: Signs,
+        meter: Meter | None,
+        is_alone: bool,
+        attempts: Parcel,
+        keys: Sequence[str],
+        *teams: Parcel,
     ) -> Outcome:
         """An error is returned beside the runs that had ended. Only a worker's death is raised."""
         runs: list[Ended] = []
@@ -38,7 +48,11 @@ class Worker:
             for team in self._teams.values():
                 load_models(team)
             made = [make(self._teams[key]) for key, make in attempts.open()]
-            with metered_by(meter):
+            with (
+                metered_by(meter),
+                holding(does_no_live_work, self._is_never_live),
+                holding(stands_alone, is_alone),
+            ):
                 for ended in LocalJob(None, None, signs).runs(made, len(made)):
                     runs.append(ended)
         except CapError as error:
