@@ -21,7 +21,7 @@ from mapl_flow.jobs.job import check_job_size
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.renaming import adopt_old_scores
-from mapl_flow.runtime.job_scope import stands_alone
+from mapl_flow.runtime.job_scope import compared
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.releases import Scores
 from mapl_flow.teams.team import Team, with_reward
@@ -122,8 +122,7 @@ def evaluate(
         return tuple(replace(run, task=counts_as[run.task.id]) for run in made)
 
     named = {one.version_name: one for one in reversed(teams)}
-    with holding(stands_alone, against is None):
-        sides = judge(named, run, chosen, store, reward_name(team.reward), agent)
+    sides = judge(named, run, chosen, store, reward_name(team.reward), agent)
     if problems := [side.problem for side in sides if side.problem]:
         raise MaplFlowError(" ".join(problems))
     *other, ours = (side.evaluation for side in sides)
@@ -184,7 +183,8 @@ def judge(
     sides: list[Side] = []
     for label, team in teams.items():
         try:
-            runs = run(label, team)
+            with holding(compared, "versions" if len(teams) > 1 else "nothing"):
+                runs = run(label, team)
         except (InputError, CapError):
             raise
         except MaplFlowError:

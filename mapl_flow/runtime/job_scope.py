@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 from weakref import WeakSet
 
 from mapl_flow.core.process.threads import Watcher
@@ -59,8 +59,9 @@ held_work: ContextVar[Sandbox | None] = ContextVar("mapl_flow_held_work", defaul
 carried.append(held_work)
 # Within a job that a thread other than the main one has started, as a server's are.
 is_job_aside: ContextVar[bool] = ContextVar("is_job_aside", default=False)
-# Within a single replay, or an evaluation of one version. Any other job sets its runs against each other.
-stands_alone: ContextVar[bool] = ContextVar("stands_alone", default=False)
+# What a job sets against each other. That is nothing in a single replay, or an evaluation of one version.
+Compared = Literal["nothing", "versions", "runs"]
+compared: ContextVar[Compared] = ContextVar("compared", default="runs")
 
 
 def job_of(callbacks: Any = None) -> JobScope | None:

@@ -17,8 +17,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from apps import chain
 from engines import assert_same, gradient, mixed_examples, random_adapter, sample, tokens
-from mapl_flow import Agent, InputError, MaplFlowError, Task
+from mapl_flow import Agent, InputError, MaplFlowError, Task, Team
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.models.engine import chat_format, dispatcher, engine_for
 from mapl_flow.models.engine.decoding.batch import Decoding
@@ -30,6 +31,7 @@ from mapl_flow.models.engine.requests import Example, Request
 from mapl_flow.models.engine.scoring.attention import TreeLayout
 from mapl_flow.models.engine.worker import Engine
 from mapl_graphs import discussion, sequential
+from outages import until
 
 
 def assert_as_on_the_plain_path(engine, requests, found):
@@ -352,6 +354,22 @@ def test_beside_a_thread_of_the_apps_a_job_captures_only_on_request(
     stop.set()
     assert {run.status for run in runs} == {"ok"}
     assert bool(captures.records) is is_asked_for
+
+
+def test_a_node_that_waits_for_its_own_pool_is_no_thread_of_the_apps(make_model, store, monkeypatch):
+    agents, engine = talkers(make_model)
+    captures = taping(engine, monkeypatch, always=False)
+    graph = chain(("both", lambda _: {"output": str(agents[0].batch(["a", "abc"]))}))
+    runs = list(Rollouts(Team(graph, name="t"), [Task("a")], store, "eval", 8, seed=1))
+    assert {run.status for run in runs} == {"ok"} and captures.records
+
+
+def test_a_thread_with_only_a_librarys_use_of_torch_is_the_apps():
+    stop = threading.Event()
+    (layer := torch.nn.Identity()).forward = stop.wait
+    (thread := threading.Thread(target=layer, args=[60], daemon=True)).start()
+    until(lambda: thread.ident in dispatcher._apps_threads())
+    stop.set()
 
 
 @pytest.mark.parametrize("in_a_thread", [False, True])

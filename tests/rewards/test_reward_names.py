@@ -135,6 +135,25 @@ def test_mending_anything_that_a_reward_uses_renames_it(old, new):
     assert not set(names(written())) & set(names(written(old, new)))
 
 
+@pytest.mark.parametrize(("old", "new"), [("+ 1", "+ 2"), ("= 3", "= 4")])
+def test_so_does_mending_a_private_method_or_attribute(old, new):
+    source = """
+class Scale:
+    def __init__(self):
+        self.__factor = 3
+
+    def __raised(self):
+        return self.__factor + 1
+
+    def __call__(self, task, run):
+        return self.__raised()
+
+reward = Scale()
+"""
+    before, after = (names(written(*edit, {"r.py": source}), ["reward"]) for edit in (("", ""), (old, new)))
+    assert before != after
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

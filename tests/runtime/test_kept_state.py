@@ -1,13 +1,15 @@
 """What a job's runs change in the app's memory holds for no live run, and for no other version."""
 
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from operator import itemgetter
 from pathlib import Path
 
 import pytest
-from langgraph.graph import StateGraph
+from langchain_core.language_models import FakeListChatModel
+from langgraph.graph import MessagesState, StateGraph
 
 from browsing import Reader
 from mapl_flow import InputError, Team, evaluate, load_team, new_version, record, replay
@@ -84,6 +86,7 @@ accounts, account, turns = {"ann": Account()}, Account(), defaultdict(list)
 history = InMemoryChatMessageHistory()
 log, cache, window = [], {}, deque()
 paused = last = client = None
+KEY = "mapl_flow_version"
 calls, lock = 0, threading.Lock()
 model = FakeListChatModel(responses=["Hello."], callbacks=[spending := Spending()])
 rota, slots, serials, batch = deque("xy"), iter("xy"), itertools.count(), queue.Queue()
@@ -251,14 +254,47 @@ def test_a_command_that_sets_replays_against_each_other_is_refused_a_count(
     assert "would hold for the runs that it is compared with" in " ".join(said.split())
 
 
-@pytest.mark.parametrize(("key", "is_apart"), [("version, who", True), ("who", False)])
-def test_only_a_count_that_is_kept_by_version_is_trusted(key, is_apart, app, store):
-    read = "version = get_config()['metadata'].get('mapl_flow_version'); print(version)"
-    team = app(f"{read}\n    used[{key}] += 1; said = used[{key}]")
+BY_VERSION = "version = get_config()['metadata'].get(KEY); print(version)\n    "
+
+
+@pytest.mark.parametrize(
+    ("work", "is_apart"),
+    [
+        ("used[version, who] += 1; said = used[version, who]", True),
+        ("used[who] += 1; said = used[who]", False),
+        ("log.append((version, who)); said = 1 + (len(log) > 1)", False),
+    ],
+)
+def test_only_a_count_that_is_kept_by_version_is_trusted(work, is_apart, app, store):
+    team = app(BY_VERSION + work)
     new_version(team, {"clerk": {"instructions": "Be brief."}}, store=store)
-    with nullcontext() if is_apart else pytest.raises(InputError, match='"clerk" changes "used"'):
+    with nullcontext() if is_apart else pytest.raises(InputError, match='"clerk" changes'):
         result = evaluate(team, ["ann"], version="v1", against="base", store=store)
         assert result.runs[0].output == result.against.runs[0].output == "1"
+
+
+def test_but_not_where_one_versions_replays_are_compared(app, cli, store):
+    with record(store):
+        live(app(f"{BY_VERSION}used[version, who] += 1; said = used[version, who] > 1"))
+    assert '"clerk" changes "used"' in cli("credit", "team.yaml").err
+
+
+def test_each_graph_that_a_function_builds_counts_for_itself(store):
+    def build():
+        used = Counter()
+
+        def clerk(state):
+            who = FakeListChatModel(responses=["ann"]).invoke(state["messages"]).text
+            used[who] += 1
+            return {"messages": [("ai", str(used[who]))]}
+
+        graph = StateGraph(MessagesState).add_node(clerk).add_edge("__start__", "clerk").compile()
+        return Team(graph, name="t", reward=lambda *_: 1)
+
+    teams = {"base": build(), "v1": build()}
+    assert evaluate(teams["base"], ["x"], store=store).runs[0].output == "1"
+    new_version(teams["base"], {"clerk": {"instructions": "Be brief."}}, store=store)
+    assert evaluate(teams["v1"], ["x"], version="v1", store=store).runs[0].output == "1"
 
 
 def test_a_node_that_fails_its_first_calls_may_be_replayed(app, store):
@@ -341,6 +377,7 @@ def test_what_if_is_refused(app, store):
         "calls += 1\n    try: said = calls > 9\n    finally: calls -= 1",
         "used['runs'] += 1; said = used['runs']",
         "said = next(serials)",
+        "took = len(who)\n    if took > used['most']: used['most'] = took\n    said = 1",
         "calls += 1; said = 1 / calls if calls > 0 else 0",
         "calls += 1\n    if calls >= 2: calls = 0\n    said = rota[calls]",
         "meter.turns += time.time(); mean = meter.turns / 2; print(mean); said = 1",

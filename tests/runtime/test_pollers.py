@@ -10,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 from langchain_core.runnables import RunnableLambda
+from pydantic import BaseModel
 
 from apps import chain
 from mapl_flow import InputError, Task, Team, is_live
@@ -407,6 +409,16 @@ def in_a_slot():
     return box
 
 
+def in_an_inherited_slot():
+    box = type("Inheriting", (type(in_a_slot()),), {})()
+    box.orders = []
+    return box
+
+
+class InAModel(BaseModel):
+    orders: list = []
+
+
 def in_a_class():
     return type("Shared", (), {"orders": []})()
 
@@ -451,7 +463,7 @@ def desk_in_a_closure(stop):
     return serve, order, change
 
 
-@pytest.fixture(params=[in_an_attribute, in_a_slot, in_a_class, None])
+@pytest.fixture(params=[in_an_attribute, in_a_slot, in_an_inherited_slot, InAModel, in_a_class, None])
 def desk(request, payer):
     """A worker's thread, a function that adds to its list, and one that changes or replaces that."""
     worker = payer("unprotected")
@@ -493,6 +505,114 @@ def test_live_code_may_change_a_waiting_list_in_any_way_during_an_evaluation(sta
     run(lambda: order("last"), "live")
     until(lambda: "last" in ledger())
     assert sorted(ledger()) == ["last", *kept]
+
+
+class Private:
+    def __init__(self, stop):
+        self.stop, self.__orders = stop, []
+
+    def order(self, name):
+        self.__add(name)
+
+    def __add(self, name):
+        self.__orders.append(name)
+
+    def serve(self):
+        while not self.stop.wait(0.005):
+            while self.__orders:
+                Payer.pay(None, self.__orders.pop(0))
+
+
+class PrivateInAModel(BaseModel):
+    _orders: list = []
+    _stop: threading.Event
+
+    def __init__(self, stop):
+        super().__init__()
+        self._stop = stop
+
+    def order(self, name):
+        self._orders.append(name)
+
+    def serve(self):
+        while not self._stop.wait(0.005):
+            while self._orders:
+                Payer.pay(None, self._orders.pop(0))
+
+
+def with_class_methods(stop):
+    class Desk:
+        orders: ClassVar = deque()
+
+        def __getattribute__(self, name):
+            looked_up.append(name)
+            return object.__getattribute__(self, name)
+
+        @classmethod
+        def order(cls, name):
+            cls.orders.append(name)
+
+        @classmethod
+        def serve(cls):
+            while not stop.wait(0.005):
+                while cls.orders:
+                    Payer.pay(None, cls.orders.popleft())
+
+    looked_up = deque(maxlen=5)
+    return Desk()
+
+
+@pytest.mark.parametrize("make", [Private, PrivateInAModel, with_class_methods])
+@pytest.mark.parametrize("starter", ["the app", "an evaluation", "a later live run"])
+def test_a_worker_does_only_live_work_however_its_class_keeps_the_list(starter, make, run, payer):
+    worker = payer("unprotected")
+    own = make(worker.stop)
+
+    def start():
+        worker.thread = threading.Thread(target=own.serve, daemon=True)
+        worker.thread.start()
+
+    def work(name, starts):
+        own.order(name)
+        if starts:
+            start()
+
+    if starter == "the app":
+        start()
+    run(lambda: work("replayed", starter == "an evaluation"))
+    run(lambda: work("live", starter == "a later live run"), "live")
+    until(lambda: "live" in ledger())
+    assert ledger() == ["live"]
+
+
+class Outbox(list):
+    def put(self, text):
+        self += text.split()
+
+
+def enqueue(items, more):
+    items += more
+
+
+@pytest.mark.parametrize("how", ["by a helper", "by an operator", "by its own method"])
+def test_an_addition_that_cannot_be_watched_is_refused(how, run, payer):
+    worker = payer("unprotected", Outbox if how == "by its own method" else list)
+    work = {
+        "by a helper": lambda: enqueue(worker.orders, ["replayed"]),
+        "by an operator": lambda: operator.iadd(worker.orders, ["replayed"]),
+        "by its own method": lambda: worker.orders.put("replayed"),
+    }[how]
+    worker.thread.start()
+    with pytest.raises(InputError, match='which "unprotected" uses'):
+        run(work)
+
+
+def test_no_live_item_is_pushed_out_of_a_bounded_deque(run, payer):
+    worker = payer("retrying", lambda: deque(maxlen=1))
+    run(lambda: worker.orders.append("live"), "live")
+    assert run(lambda: worker.orders.append("replayed")).status == "blocked"
+    worker.thread.start()
+    until(lambda: ledger() == ["live"])
 
 
 def test_live_work_that_comes_into_a_dictionary_during_an_evaluation_is_done(run, payer):

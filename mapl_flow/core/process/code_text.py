@@ -117,10 +117,17 @@ def _functions(source: str) -> Mapping[str, _Function]:
     except (SyntaxError, ValueError, RecursionError):
         return {}
     starting: dict[tuple[str, int], list[_Function]] = {}
+    classes: list[ast.ClassDef] = []
     for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef):
+            classes.append(node)
         if isinstance(node, _Function):
             first = next(iter(getattr(node, "decorator_list", ())), node)
             starting.setdefault((getattr(node, "name", "<lambda>"), first.lineno), []).append(node)
+    # The inner ones first.
+    for kind in reversed(classes):
+        for node in (one for one in ast.walk(kind) if isinstance(one, ast.Attribute)):
+            node.attr = _mangled(node.attr, kind.name)
     functions = {}
     for code in _nested(module):
         found = starting.get((code.co_name, code.co_firstlineno), [])
@@ -128,6 +135,18 @@ def _functions(source: str) -> Mapping[str, _Function]:
         if found := [node for node in found if len(found) == 1 or _is_within(code, node)]:
             functions[digest(_shape(code))] = found[-1]
     return functions
+
+
+def called_as(code: CodeType) -> str:
+    """A function's name, as the nodes of its callers have it."""
+    *_, outer, name = "", *code.co_qualname.split(".")
+    return _mangled(name, outer) if outer.isidentifier() else name
+
+
+def _mangled(name: str, kind: str) -> str:
+    """Within a class, Python compiles `self.__items` as `self._Class__items`."""
+    is_private = name.startswith("__") and not name.endswith("__") and kind.lstrip("_")
+    return f"_{kind.lstrip('_')}{name}" if is_private else name
 
 
 def _is_within(code: CodeType, node: _Function) -> bool:

@@ -31,7 +31,7 @@ from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_tools import decoder_for
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import named_in
-from mapl_flow.runtime.job_scope import job_of, stands_alone
+from mapl_flow.runtime.job_scope import compared, job_of
 from mapl_flow.runtime.logged_dates import LoggedDates
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.record import check_text_function
@@ -80,7 +80,7 @@ def replay(
         team, opened, reward, safe_tools, stand_ins, redact, normalize, config, context, safe_nodes
     )
     changes = _changes(logged, replayer.team_for(logged), replace, resample)
-    with holding(stands_alone, True):
+    with holding(compared, "nothing"):
         replayer.prepare([logged])
         (new,) = run_job([replayer.attempt(logged, changes, seed=seed)], opened, concurrency=1, redact=redact)
     if new.drift:

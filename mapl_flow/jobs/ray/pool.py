@@ -24,7 +24,7 @@ from mapl_flow.jobs.ray.ledger import shared
 from mapl_flow.jobs.ray.shipping import Parcel, identity, pack
 from mapl_flow.jobs.ray.worker import Outcome, Worker
 from mapl_flow.runtime.background import does_no_live_work
-from mapl_flow.runtime.job_scope import stands_alone
+from mapl_flow.runtime.job_scope import compared
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 
@@ -153,7 +153,7 @@ class Pool:
                 made = Parcel.of([(key, one.maker()) for one, (_, key, _) in zip(own, teams, strict=True)])
                 parcels = {key: parcel for _, key, parcel in teams}
                 if_lost = [_as_lost(one) for one in own if one.may_have_effects]
-                yield _Share(first, (stands_alone.get(), made, list(parcels), *parcels.values()), if_lost)
+                yield _Share(first, (compared.get(), made, list(parcels), *parcels.values()), if_lost)
                 first += len(own)
 
     def _start(self, needs: dict[str, int]) -> None:

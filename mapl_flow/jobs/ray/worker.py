@@ -10,7 +10,7 @@ from mapl_flow.jobs.attempt import Ended, load_models
 from mapl_flow.jobs.loop import LocalJob, Signs
 from mapl_flow.jobs.ray.shipping import Parcel, unpack
 from mapl_flow.runtime.background import does_no_live_work
-from mapl_flow.runtime.job_scope import stands_alone
+from mapl_flow.runtime.job_scope import Compared, compared
 from mapl_flow.teams.team import Team
 
 
@@ -35,7 +35,7 @@ class Worker:
         self,
         signs: Signs,
         meter: Meter | None,
-        is_alone: bool,
+        compares: Compared,
         attempts: Parcel,
         keys: Sequence[str],
         *teams: Parcel,
@@ -51,7 +51,7 @@ class Worker:
             with (
                 metered_by(meter),
                 holding(does_no_live_work, self._is_never_live),
-                holding(stands_alone, is_alone),
+                holding(compared, compares),
             ):
                 for ended in LocalJob(None, None, signs).runs(made, len(made)):
                     runs.append(ended)

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.process.own_code import is_users_module
-from mapl_flow.core.process.threads import Watcher, wait_for
+from mapl_flow.core.process.threads import Watcher, settle, wait_for
 from mapl_flow.models.engine.requests import Completion, Request
 
 if TYPE_CHECKING:
@@ -182,13 +182,18 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
 
 
 def _apps_threads() -> set[int]:
-    """The other threads that are within the app's code, and are waiting for no job."""
+    """Those within the app's code or code that uses torch, but for ours and those that wait for a job."""
     found = set[int]()
     for ident, top in sys._current_frames().items():  # noqa: SLF001
-        modules = {str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(top)}
-        if not modules & {__name__, "mapl_flow.jobs.loop"} and any(map(is_users_module, modules)):
+        frames = [frame for frame, _ in walk_stack(top)]
+        modules = {str(frame.f_globals.get("__name__")) for frame in frames}
+        if modules & {__name__, "mapl_flow.jobs.loop"} or any(
+            one.f_code is settle.__code__ for one in frames
+        ):
+            continue
+        if any(map(is_users_module, modules)) or any("torch" in frame.f_globals for frame in frames):
             found.add(ident)
-    return found - {threading.get_ident()}
+    return found - {one.ident for one in threading.enumerate() if one.name.startswith("mapl-flow-")}
 
 
 class _IdleSelector(selectors.DefaultSelector):

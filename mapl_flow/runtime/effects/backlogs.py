@@ -10,13 +10,13 @@ from weakref import WeakKeyDictionary
 
 from mapl_flow.runtime.effects.code_values import Place
 from mapl_flow.runtime.effects.polling_code import polled_names
-from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
+from mapl_flow.runtime.effects.reach import dictionaries_of, is_apps_function, within_reach
 from mapl_flow.runtime.job_scope import LiveRuns
 from mapl_flow.runtime.scopes import RunningTeam
 
 _KINDS = (list, deque, dict, set)
 # The id of what holds a container, and its name there. A worker may swap the container itself.
-_Place = tuple[int, str]
+_Key = tuple[int, str]
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class _Awaited:
     # What earlier guarded code had left there.
     stale: list[Any]
     # Whether the graph's source shows no change to it but what can be watched. All others are live code's.
-    is_plain: bool
+    is_only_added_to: bool
     # What guarded code was seen to add.
     added: list[Any] = field(default_factory=list)
 
@@ -39,7 +39,7 @@ class _Awaited:
 
     def added_among(self, waiting: Sequence[Any]) -> list[Any]:
         """What guarded code was seen to add, but not in the place of something that it took out."""
-        if self.is_plain:
+        if self.is_only_added_to:
             return _within(waiting, self.added)
         return _within(_without(waiting, self.others), self.added)[: max(len(waiting) - len(self.others), 0)]
 
@@ -51,12 +51,12 @@ class Backlogs:
         # By a container's id, while guarded code may run: the container, and the items that are live work.
         self.live: dict[int, tuple[Any, list[Any]]] = {}
         # Between such times: what guarded code has left there.
-        self._left: dict[_Place, list[Any]] = {}
+        self._left: dict[_Key, list[Any]] = {}
         self.awaited: list[_Awaited] = []
         # The ids of the containers that guarded code could reach while they were not watched.
         self._unwatched: set[int] = set()
         self._open: list[RunningTeam] = []
-        self._places: dict[_Place, Any] = {}
+        self._places: dict[_Key, Any] = {}
         # The last live run's start when they were opened, or None once live code has added to one since.
         self._quiet_since: float | None = None
         # Graphs, with the number of modules that were loaded then, as a node may import its worker.
@@ -113,12 +113,12 @@ class Backlogs:
         """Whether each of these objects held a backlog before the runs that are going began."""
         return ids <= {holder for holder, _ in self._places}
 
-    def await_worker(self, place: Place, *, is_plain: bool) -> None:
+    def await_worker(self, place: Place, *, is_only_added_to: bool) -> None:
         if awaited := self._awaited_as(items := place[0].get(place[1])):
-            awaited.is_plain &= is_plain
+            awaited.is_only_added_to &= is_only_added_to
         elif issubclass(type(items), _KINDS):
             waiting = _items_in(items)
-            self.awaited.append(_Awaited(place, waiting, self._not_live_in(items, waiting), is_plain))
+            self.awaited.append(_Awaited(place, waiting, self._not_live_in(items, waiting), is_only_added_to))
 
     def _awaited_as(self, items: Any) -> _Awaited | None:
         return next((one for one in self.awaited if one.items is items), None)
@@ -149,7 +149,7 @@ class Backlogs:
         return _without(waiting, self._not_live_in(items, waiting))
 
     def _not_live_in(self, items: Any, waiting: Sequence[Any]) -> list[Any]:
-        if (awaited := self._awaited_as(items)) and awaited.is_plain:
+        if (awaited := self._awaited_as(items)) and awaited.is_only_added_to:
             return _within(waiting, awaited.stale + awaited.added)
         _, live = self.live.get(id(items), (items, []))
         return _without(waiting, live)
@@ -158,7 +158,8 @@ class Backlogs:
         """Nothing takes from it meanwhile, as its worker has not begun."""
         # What live code has put into a dictionary or a set was not seen, and must stay.
         is_known = isinstance(items, list | deque) or self._quiet_since == LiveRuns.last_began
-        if (id(items) in self.live and is_known) or getattr(self._awaited_as(items), "is_plain", False):
+        awaited = self._awaited_as(items)
+        if (id(items) in self.live and is_known) or (awaited and awaited.is_only_added_to):
             _remove(items, self._not_live_in(items, _items_in(items)))
 
 
@@ -177,7 +178,7 @@ def _remove(items: Any, unwanted: Sequence[Any]) -> None:
                     break
 
 
-def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Place, Any]]:
+def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Key, Any]]:
     for one in reached:
         found: list[tuple[Any, str, Any]] = []
         with suppress(AttributeError, ValueError):
@@ -186,10 +187,10 @@ def _containers(reached: Iterable[Any], names: set[str]) -> Iterator[tuple[_Plac
                 cells = zip(one.__code__.co_freevars, one.__closure__ or (), strict=True)
                 found += [(cell, name, cell.cell_contents) for name, cell in cells if name in names]
             else:
-                slots = names.intersection(vars(type(one)).get("__slots__", ()))
-                found += [(one, name, object.__getattribute__(one, name)) for name in slots]
-                own = object.__getattribute__(one, "__dict__")
-                found += [(one, name, own.get(name)) for name in names]
+                found += [(one, name, own.get(name)) for own in dictionaries_of(one) for name in names]
+                for base in type(one).__mro__:
+                    slots = names.intersection(vars(base)) if "__slots__" in vars(base) else ()
+                    found += [(one, name, object.__getattribute__(one, name)) for name in slots]
         yield from (((id(at), name), items) for at, name, items in found if issubclass(type(items), _KINDS))
 
 

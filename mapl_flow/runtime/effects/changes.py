@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from types import CodeType
 
-from mapl_flow.core.process.code_text import FILLS, Text, text_of
+from mapl_flow.core.process.code_text import FILLS, Text, called_as, text_of
 from mapl_flow.runtime.effects.code_values import last_name
 
 ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
@@ -14,7 +14,10 @@ ADDING = ("append", "appendleft", "extend", "extendleft", "insert")
 Name = tuple[CodeType | None, str]
 _METHODS = {*FILLS, *ADDING, "__setitem__", "subtract"}
 # These change their first argument.
-_FUNCTIONS = ("heappush", "heappushpop", "heapreplace", "heappop", "insort", "insort_left", "insort_right")
+_FUNCTIONS = (
+    *("heappush", "heappushpop", "heapreplace", "heappop", "insort", "insort_left", "insort_right"),
+    *("iadd", "ior", "setitem"),
+)
 _READING = ("len", "print", "bool", "str", "list", "dict", "set", "sorted", "dumps")
 _LITERALS = (ast.List, ast.Tuple, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 # These give a part of their object.
@@ -25,6 +28,8 @@ class Change(Enum):
     # By a method that can be watched, on the variable's own list.
     ADDED = auto()
     ASSIGNED = auto()
+    # By `+=` on a local variable. That changes a list, but not a text or a number that is within one.
+    IN_PLACE = auto()
     OTHER = auto()
     # It counts only if a worker is sure to act on it: given to a call, put into something else, or set.
     TOUCHED = auto()
@@ -35,13 +40,16 @@ def changed_names(
 ) -> list[tuple[Name, Change]]:
     """By the functions in `codes`. An object may come to them through any of the others."""
     sources: dict[Name, set[Name]] = defaultdict(set)
+    aliases: dict[Name, set[Name]] = defaultdict(set)
     for name, value, code in bindings(nodes):
         sources[name].update(names_of(value, code))
+        aliases[name].update(names_of(value, code) if isinstance(value, ast.Name | ast.Attribute) else ())
     found = list(dict.fromkeys(one for code in codes for one in _changes(nodes[code], code)))
     seen = set(found)
     # The list grows meanwhile.
     for changed, change in found:
-        new = {(one, change) for one in sources[changed] if change is not Change.ASSIGNED} - seen
+        earlier = (aliases if change is Change.IN_PLACE else sources)[changed]
+        new = {(one, change) for one in earlier if change is not Change.ASSIGNED} - seen
         seen |= new
         found += new
     return found
@@ -52,7 +60,7 @@ def bindings(nodes: Mapping[CodeType, Sequence[ast.AST]]) -> Iterator[tuple[Name
     by_name = defaultdict(list)
     for code in nodes:
         *outer, name = code.co_qualname.split(".")
-        by_name[outer[-1] if name == "__init__" and outer else name].append(code)
+        by_name[outer[-1] if name == "__init__" and outer else called_as(code)].append(code)
     for code, own in nodes.items():
         for names, value in (one for node in own for one in _bound_by(node, code, by_name)):
             yield from ((one, value, code) for one in names)
@@ -106,9 +114,11 @@ def _changes(nodes: Sequence[ast.AST], code: CodeType) -> Iterator[tuple[Name, C
         yield from ((name_, Change.TOUCHED) for one in _touched_by(node) for name_ in names_of(one, code))
         changed, change = [], Change.OTHER
         match node:
-            # A text or a number that is made longer or larger is another object.
             case ast.AugAssign(ast.Name(name), _, more) if (name,) not in text.assigns:
-                changed = names_of(ast.Name(name), code) if isinstance(more, _LITERALS) else []
+                changed = (
+                    [] if isinstance(more, ast.Constant | ast.JoinedStr) else names_of(ast.Name(name), code)
+                )
+                change = change if isinstance(more, _LITERALS) else Change.IN_PLACE
             case ast.Attribute(ast.Name(name), _, ast.Store()) if name in made:
                 pass
             case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
@@ -157,7 +167,7 @@ def _bound_by(
         ):
             pairs = [(names_of(target, code), value)]
         case ast.Return(ast.AST() as value) | ast.Yield(ast.AST() as value):
-            pairs = [([(None, code.co_name)], value)]
+            pairs = [([(None, called_as(code))], value)]
         case ast.alias(name, given):
             pairs = [([(code, given or name)], ast.Attribute(ast.Constant(None), name))]
         case ast.Call(function, arguments, keywords):

@@ -3,34 +3,33 @@
 import ast
 import inspect
 import threading
-from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from mapl_flow.core.process.code_text import text_of
-from mapl_flow.runtime.effects.reach import is_apps_function
+from mapl_flow.runtime.effects.reach import dictionaries_of, is_apps_function
 
 
 @dataclass(eq=False)
 class _Field:
-    """A variable that no dictionary holds, such as a closure's or a slot. It is read anew each time."""
+    """A closure's variable or a slot. It is read anew each time, as from a dictionary with one key."""
 
     owner: Any
-    name: str
+    descriptor: Any
 
     def get(self, _: str, /) -> Any:
         try:
-            return getattr(self.owner, self.name, None)
-        except ValueError:
+            return self.descriptor.__get__(self.owner)
+        except (AttributeError, ValueError):
             return None
 
 
-Holder = dict[str, Any] | _Field
+Holder = Mapping[str, Any] | _Field
 # What holds a variable, and its name there. Its value may be replaced at any time.
 Place = tuple[Holder, str]
 Names = dict[str, Holder]
@@ -84,7 +83,7 @@ def enter(work: Any, arguments: Any, options: Any) -> tuple[CodeType, Names] | N
     names: Names = dict.fromkeys(set(code.co_names) - set(code.co_varnames), function.__globals__)
     names.update(dict.fromkeys(own, own))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        names[name] = _Field(cell, "cell_contents")
+        names[name] = _Field(cell, CellType.cell_contents)
     return code, names
 
 
@@ -110,15 +109,26 @@ def place_of(node: ast.AST | None, names: Names) -> Place | None:
         case ast.Name(name) if name in names:
             return names[name], name
         case ast.Attribute(holder, name) if (owner := value_of(holder, names)) is not None:
-            with suppress(AttributeError):
-                if name in (held := object.__getattribute__(owner, "__dict__")):
-                    return held, name
-            found = inspect.getattr_static(owner, name, None)
-            is_plain = type(found) in (FunctionType, list, deque, dict, set) or inspect.ismemberdescriptor(
-                found
-            )
-            return _Field(owner, name) if is_plain else {name: found}, name
+            return _holder_of(owner, name), name
     return None
+
+
+def _holder_of(owner: Any, name: str) -> Holder:
+    """None of the app's code is run to find it, or to read it."""
+    kind = owner if issubclass(type(owner), type) else type(owner)
+    own = [] if owner is kind else dictionaries_of(owner)
+    for held in own:
+        if name in held:
+            return held
+    found = inspect.getattr_static(kind, name, None)
+    if type(found) in (classmethod, staticmethod):
+        return {name: found.__get__(None, kind)}
+    if owner is not kind and type(found) is FunctionType:
+        return {name: MethodType(found, owner)}
+    if owner is not kind and inspect.ismemberdescriptor(found):
+        return _Field(owner, found)
+    shared: list[Any] = [vars(base) for base in kind.__mro__]
+    return ChainMap(*own, *shared)
 
 
 def value_of(node: ast.AST, names: Names) -> Any:

@@ -98,14 +98,20 @@ class KeptState:
         )
 
     def is_by_version(self, write: Write) -> bool:
-        return self._is_of_version(write.statement, write.code)
+        """Whether the run's version chooses its place."""
+        parts = (one for one in ast.iter_child_nodes(write.statement) if one is not write.value)
+        return any(self._is_of_version(one, write.code) for one in parts)
 
     @cached_property
     def _is_of_version(self) -> Test:
-        def reads_it(node: ast.AST) -> bool:
-            return any(getattr(one, "value", None) == VERSION_KEY for one in ast.iter_child_nodes(node))
+        def is_key(node: ast.AST, code: CodeType) -> bool:
+            named = self._graph.values_of(names_of(node, code)) if isinstance(node, ast.Name) else []
+            return any(type(one) is str and one == VERSION_KEY for one in [getattr(node, "value", 0), *named])
 
-        sources = {one for _, node in self._graph.all_nodes() if reads_it(node) for one in ast.walk(node)}
+        sources = set[ast.AST]()
+        for code, node in self._graph.all_nodes():
+            if any(is_key(one, code) for one in ast.iter_child_nodes(node)):
+                sources.update(ast.walk(node))
         return self._flow.spread(lambda node, _: node in sources)
 
     @cached_property

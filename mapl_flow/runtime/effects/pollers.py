@@ -191,7 +191,7 @@ def _look_for_unseen_work(team: RunningTeam, given: list[Any], reward: object) -
     with _lock:
         _checked.add(team.plain)
         for place in unseen.awaited if _backlogs.is_open else ():
-            _backlogs.await_worker(place, is_plain=unseen.is_only_added_to(place))
+            _backlogs.await_worker(place, is_only_added_to=unseen.is_only_added_to(place))
 
 
 def end_job() -> None:
@@ -272,7 +272,11 @@ def _watched(original: Method) -> Method:
 def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
     pollers = [one for holder, key, one in _places if holder.get(key) is items]
     sandbox = sandbox_of()
-    if guarding() and any(one.sandbox is not sandbox for one in pollers):
+    # In a bounded deque, its item would take the room of a live one.
+    is_bounded = (
+        isinstance(items, deque) and items.maxlen and any(one.items is items for one in _backlogs.awaited)
+    )
+    if guarding() and (is_bounded or any(one.sandbox is not sandbox for one in pollers)):
         judge("hand work to a worker that polls a list")
     added = arguments[-1:]
     if original.__name__.startswith("extend"):

@@ -26,7 +26,7 @@ from mapl_flow.runtime.effects.code_values import (
     value_of,
     work_of,
 )
-from mapl_flow.runtime.effects.reach import is_apps_function
+from mapl_flow.runtime.effects.reach import dictionaries_of, is_apps_function
 
 FILLING = (*ADDING, "add", "update", "setdefault")
 TAKING = ("pop", "popleft", "popitem", "clear", "remove", "discard")
@@ -103,6 +103,9 @@ def polling_in(*work: Any) -> Polling | None:
     ]
     lists = [(holder, key) for holder, key in taken if issubclass(type(holder.get(key)), list | deque)]
     given = [first[1][name].get(name) for name in own - waited - _settings_of(first[0])] + _not_named(*work)
+    # A model that holds its list is no order.
+    holders = {id(holder) for holder, _ in taken}
+    data = {name for name in data if holders.isdisjoint(map(id, dictionaries_of(first[1][name].get(name))))}
     found = found._replace(
         places=lists,
         takes=tuple(taken),

@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 
@@ -38,6 +39,15 @@ def within_reach(starts: list[Any]) -> Iterator[Any]:
 
 def held_by(holder: Any) -> list[Any]:
     return [one for one in gc.get_referents(holder)[:MOST_OF_ONE] if type(one) not in _HOLD_NOTHING]
+
+
+def dictionaries_of(owner: Any) -> list[dict[str, Any]]:
+    """Those that hold its own attributes."""
+    found = []
+    for name in ("__dict__", "__pydantic_private__"):
+        with suppress(AttributeError):
+            found.append(object.__getattribute__(owner, name))
+    return [one for one in found if one is not None]
 
 
 def is_apps_function(value: Any) -> TypeGuard[FunctionType]:

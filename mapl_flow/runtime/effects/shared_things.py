@@ -102,7 +102,7 @@ class SharedThings:
                 yield from ast.walk(node)
 
     def _is_upkeep(self, node: ast.AST, code: CodeType) -> bool:
-        """A choice that only logs, or trims what it looks at."""
+        """A choice that only logs, trims what it looks at, or keeps the largest so far."""
         if not isinstance(node, ast.If | ast.While) or node.orelse:
             return False
         steps = [one.value if isinstance(one, ast.Expr) else one for one in node.body]
@@ -114,7 +114,15 @@ class SharedThings:
             )
             return any(self._flow.shared(one.place, code) & looked_at for one in cuts)
 
-        return all(is_logging(one) or trims(one) for one in steps)
+        def is_record(step: ast.AST) -> bool:
+            match node.test, step:
+                case ast.Compare(left, [test], [right]), ast.Assign([place], value) if isinstance(
+                    test, _LIMITS
+                ):
+                    return {*map(ast.unparse, (left, right))} == {*map(ast.unparse, (place, value))}
+            return False
+
+        return all(is_logging(one) or trims(one) or is_record(one) for one in steps)
 
     @cached_property
     def limited(self) -> set[Thing]:

@@ -1,8 +1,8 @@
 """The workers for which a graph could leave work in a way of which Python gives no sign."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from types import CodeType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -26,13 +26,14 @@ from mapl_flow.runtime.effects.unloaded import Unloaded, unloaded
 from mapl_flow.runtime.effects.usage import Thing, Usage, containers_in
 from mapl_flow.runtime.effects.worker_code import buffers, drained, is_queues_worker, may_act, woken_by
 from mapl_flow.runtime.effects.workers import running, unmade_owners, unstarted
-from mapl_flow.runtime.job_scope import LiveRuns, is_job_aside, stands_alone
+from mapl_flow.runtime.effects.writes import Write
+from mapl_flow.runtime.job_scope import LiveRuns, compared, is_job_aside
 from mapl_flow.runtime.sandbox.guard import line_to_paste
 from mapl_flow.runtime.scopes import RunningTeam
 
 _SEE_EVERY_CALL = (BaseLanguageModel, Embeddings, BaseCallbackHandler)
 # Each function that a job has let count in this process, by its id and that job's version.
-_counted: WeakValueDictionary[tuple[int, str], CodeType] = WeakValueDictionary()
+_counted: WeakValueDictionary[tuple[int, str], object] = WeakValueDictionary()
 
 
 class UnseenWork:
@@ -57,10 +58,11 @@ class UnseenWork:
 
     def is_only_added_to(self, place: Place) -> bool:
         """Whether the graph changes that container in no way that cannot be watched."""
-        holder, key = place
-        return not any(
-            (change is Change.ASSIGNED and name == key)
-            or (change is Change.OTHER and thing == id(holder.get(key)))
+        items = place[0].get(place[1])
+        return type(items) in (list, deque, dict, set) and not any(
+            name == place[1]
+            if change is Change.ASSIGNED
+            else thing == id(items) and change is not Change.ADDED
             for thing, name, change in self._changes
         )
 
@@ -126,29 +128,31 @@ class UnseenWork:
         # What is added to a polled list is blocked or dropped as it happens.
         changes = [one for one in kept.changes(readers.nodes) if one[1] not in self._watched]
         for write, _, name, kind in changes:
-            if finders := self._who_would_find(kind, write.code, is_by_version=kept.is_by_version(write)):
+            if finders := self._who_would_find(kind, self._owner_of(write, name), kept.is_by_version(write)):
                 self._refuse_unless_listed(
                     write.code.co_name,
                     f'"{write.code.co_name}" changes "{name}", which later runs read. What a replay or an '
                     f"evaluation does there would hold for {finders}. Change it only if is_live(), "
                     "or keep it in the graph's state or store.",
                 )
-        _counted.update({(id(write.code), self._team.version_name): write.code for write, *_ in changes})
+        for owner in (self._owner_of(write, name) for write, _, name, _ in changes):
+            _counted[id(owner), self._team.version_name] = owner
 
-    def _who_would_find(self, kind: Kept, code: CodeType, *, is_by_version: bool) -> str:
+    def _owner_of(self, write: Write, name: str) -> object:
+        """A closure's count is its own, and not that of another with the same code."""
+        closures = self._graph.functions() if name in write.code.co_freevars else ()
+        return next((one for one in closures if one.__code__ is write.code), write.code)
+
+    def _who_would_find(self, kind: Kept, owner: object, is_by_version: bool) -> str:
         """Alone in a process, a version's runs count as that many live ones would."""
         if kind is Kept.STATE:
             return "other versions' runs, and for live ones"
-        own = id(code), self._team.version_name
-        follows_another = any(one[0] == own[0] and one != own for one in list(_counted))
-        if not is_by_version and (follows_another or not stands_alone.get()):
+        earlier = {version for key, version in list(_counted) if key == id(owner)} - {self._team.version_name}
+        if compared.get() == "runs" or (not is_by_version and (earlier or compared.get() == "versions")):
             return "the runs that it is compared with"
         has_run = kind is Kept.COUNT and any(map(LiveRuns.has_run, self._graphs))
-        return (
-            "this process's live runs"
-            if not does_no_live_work.get() and (has_run or is_job_aside.get())
-            else ""
-        )
+        is_beside_live = not does_no_live_work.get() and (has_run or is_job_aside.get())
+        return "this process's live runs" if is_beside_live else ""
 
     def _refuse(self, thing: str, user: str, does: str, remedy: str = "") -> None:
         self._refuse_unless_listed(

@@ -27,6 +27,7 @@ from mapl_flow.runtime.effects.code_values import enter, function_of
 from mapl_flow.runtime.effects.reach import (
     MOST_OBJECTS,
     MOST_OF_ONE,
+    dictionaries_of,
     held_by,
     is_a_librarys,
     is_apps_function,
@@ -123,6 +124,10 @@ class Usage:
         for method in self._bound:
             yield id(method.__self__), method.__qualname__, Change.OTHER
         for name, change in changed_names(self.nodes, codes):
+            # A container of the app's own class may change itself.
+            owner = self.methods.get(name[0]) if name[0] and name[1] == "self" else None
+            if issubclass(type(owner), _CONTAINERS) and change in (Change.IN_PLACE, Change.OTHER):
+                yield from ((id(one), type(one).__name__, change) for one in self.objects(type(owner)))
             for place, value in self._values.get(name, ()):
                 # The change may be to a part, as in `outbox[user].append(mail)`.
                 is_whole = change is Change.TOUCHED or (
@@ -212,8 +217,7 @@ class Usage:
             for name, slot in self._slots.get(id(kind), ()):
                 with suppress(AttributeError):
                     self._offer(name, owner, slot.__get__(owner))
-            with suppress(AttributeError):
-                held = object.__getattribute__(owner, "__dict__")
+            for held in dictionaries_of(owner):
                 for name, value in list(held.items()):
                     self._offer(name, held, value)
 
