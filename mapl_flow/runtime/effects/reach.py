@@ -21,7 +21,7 @@ def within_reach(starts: list[Any]) -> Iterator[Any]:
     seen = set[int]()
     # The list grows meanwhile.
     for one in found:
-        if id(one) in seen or len(seen) > MOST_OBJECTS:
+        if id(one) in seen or len(seen) > MOST_OBJECTS or gives_annotations(one):
             continue
         seen.add(id(one))
         yield one
@@ -54,6 +54,11 @@ def is_apps_function(value: Any) -> TypeGuard[FunctionType]:
     if type(value) is not FunctionType:
         return False
     return is_apps_code(str(value.__globals__.get("__name__")), value.__code__)
+
+
+def gives_annotations(value: Any) -> bool:
+    """From Python 3.14 on, a class holds such a function. What that names is not used by a run."""
+    return type(value) is FunctionType and value.__code__.co_name == "__annotate__"
 
 
 def is_a_librarys(value: Any) -> bool:

@@ -28,6 +28,7 @@ from mapl_flow.runtime.effects.reach import (
     MOST_OBJECTS,
     MOST_OF_ONE,
     dictionaries_of,
+    gives_annotations,
     held_by,
     is_a_librarys,
     is_apps_function,
@@ -77,7 +78,7 @@ class Usage:
         self._chosen: list[tuple[list[Name], str]] = []
         self._modules: list[ModuleType] = []
         while self._found:
-            if id(one := self._found.popleft()) not in self._seen:
+            if id(one := self._found.popleft()) not in self._seen and not gives_annotations(one):
                 self._seen.add(id(one))
                 self._kept.append(one)
                 self._visit(one)
