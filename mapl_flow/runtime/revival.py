@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import Context
-from traceback import walk_stack, walk_tb
+from traceback import walk_tb
 from typing import Any, cast
 
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.process.own_code import is_apps_code
+from mapl_flow.core.process.threads import all_stacks
 from mapl_flow.runtime.background import POLL_SECONDS
 from mapl_flow.runtime.scopes import thread_origin
 
@@ -80,5 +81,5 @@ def _wait(thread: threading.Thread, is_needed: Callable[[], bool]) -> bool:
 
 
 def _is_joined(thread: threading.Thread) -> bool:
-    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))  # noqa: SLF001
+    frames = (frame for stack in all_stacks().values() for frame in stack)
     return any(one.f_code.co_qualname == "Thread.join" and one.f_locals["self"] is thread for one in frames)

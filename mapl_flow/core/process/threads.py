@@ -2,10 +2,13 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from itertools import islice
+from traceback import walk_stack
+from types import FrameType
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -26,6 +29,11 @@ def run_on_loop(name: str, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
             _loops[key] = asyncio.new_event_loop()
             threading.Thread(target=_loops[key].run_forever, name=f"mapl-flow-{name}", daemon=True).start()
     return asyncio.run_coroutine_threadsafe(coroutine, _loops[key])
+
+
+def all_stacks() -> dict[int, list[FrameType]]:
+    """By a thread's id: its frames, the innermost first."""
+    return {ident: [one for one, _ in walk_stack(top)] for ident, top in sys._current_frames().items()}  # noqa: SLF001
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:

@@ -8,19 +8,17 @@ next requests. Only a run that keeps all the others waiting for seconds brings t
 import asyncio
 import math
 import selectors
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.process.own_code import is_users_module
-from mapl_flow.core.process.threads import Watcher, settle, wait_for
+from mapl_flow.core.process.threads import Watcher, all_stacks, settle, wait_for
 from mapl_flow.models.engine.requests import Completion, Request
 
 if TYPE_CHECKING:
@@ -184,12 +182,10 @@ class Dispatcher(asyncio.SelectorEventLoop, Watcher):
 def _apps_threads() -> set[int]:
     """Those within the app's code or code that uses torch, but for ours and those that wait for a job."""
     found = set[int]()
-    for ident, top in sys._current_frames().items():  # noqa: SLF001
-        frames = [frame for frame, _ in walk_stack(top)]
+    for ident, frames in all_stacks().items():
         modules = {str(frame.f_globals.get("__name__")) for frame in frames}
-        if modules & {__name__, "mapl_flow.jobs.loop"} or any(
-            one.f_code is settle.__code__ for one in frames
-        ):
+        is_a_nodes = any(frame.f_code is settle.__code__ for frame in frames)
+        if is_a_nodes or modules & {__name__, "mapl_flow.jobs.loop"}:
             continue
         if any(map(is_users_module, modules)) or any("torch" in frame.f_globals for frame in frames):
             found.add(ident)

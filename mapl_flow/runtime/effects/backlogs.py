@@ -106,7 +106,7 @@ class Backlogs:
                 live[:] = self.live_in(items)
             live += added
             self._quiet_since = None
-        if awaited := self._awaited_as(items):
+        if awaited := self.awaited_as(items):
             awaited.others += added
 
     def held_before(self, ids: Set[int]) -> bool:
@@ -114,23 +114,23 @@ class Backlogs:
         return ids <= {holder for holder, _ in self._places}
 
     def await_worker(self, place: Place, *, is_only_added_to: bool) -> None:
-        if awaited := self._awaited_as(items := place[0].get(place[1])):
+        if awaited := self.awaited_as(items := place[0].get(place[1])):
             awaited.is_only_added_to &= is_only_added_to
         elif issubclass(type(items), _KINDS):
             waiting = _items_in(items)
             self.awaited.append(_Awaited(place, waiting, self._not_live_in(items, waiting), is_only_added_to))
 
-    def _awaited_as(self, items: Any) -> _Awaited | None:
+    def awaited_as(self, items: Any) -> _Awaited | None:
         return next((one for one in self.awaited if one.items is items), None)
 
     def note_guarded(self, items: Any, added: Sequence[Any]) -> None:
-        if awaited := self._awaited_as(items):
+        if awaited := self.awaited_as(items):
             awaited.added += added
 
     def note_start(self, places: Iterable[Place], *, is_live: bool) -> None:
         """Of the worker that takes from these."""
         for holder, key in places:
-            if awaited := self._awaited_as(holder.get(key)):
+            if awaited := self.awaited_as(holder.get(key)):
                 self._stop_awaiting(awaited, take_back=is_live)
 
     def end_job(self) -> None:
@@ -149,7 +149,7 @@ class Backlogs:
         return _without(waiting, self._not_live_in(items, waiting))
 
     def _not_live_in(self, items: Any, waiting: Sequence[Any]) -> list[Any]:
-        if (awaited := self._awaited_as(items)) and awaited.is_only_added_to:
+        if (awaited := self.awaited_as(items)) and awaited.is_only_added_to:
             return _within(waiting, awaited.stale + awaited.added)
         _, live = self.live.get(id(items), (items, []))
         return _without(waiting, live)
@@ -158,7 +158,7 @@ class Backlogs:
         """Nothing takes from it meanwhile, as its worker has not begun."""
         # What live code has put into a dictionary or a set was not seen, and must stay.
         is_known = isinstance(items, list | deque) or self._quiet_since == LiveRuns.last_began
-        awaited = self._awaited_as(items)
+        awaited = self.awaited_as(items)
         if (id(items) in self.live and is_known) or (awaited and awaited.is_only_added_to):
             _remove(items, self._not_live_in(items, _items_in(items)))
 

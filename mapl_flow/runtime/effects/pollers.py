@@ -273,9 +273,7 @@ def _hand_over(original: Method, items: Any, arguments: list[Any]) -> None:
     pollers = [one for holder, key, one in _places if holder.get(key) is items]
     sandbox = sandbox_of()
     # In a bounded deque, its item would take the room of a live one.
-    is_bounded = (
-        isinstance(items, deque) and items.maxlen and any(one.items is items for one in _backlogs.awaited)
-    )
+    is_bounded = isinstance(items, deque) and items.maxlen and _backlogs.awaited_as(items)
     if guarding() and (is_bounded or any(one.sandbox is not sandbox for one in pollers)):
         judge("hand work to a worker that polls a list")
     added = arguments[-1:]

@@ -73,8 +73,6 @@ def polling_in(*work: Any) -> Polling | None:
         return None
     found = Polling([], set(), [])
     filled: list[Any] = []
-    own = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
-    data = {name for name in own if _is_data(first[1][name].get(name))}
     waited: set[str] = set()
     for code, names, nodes in calls_from(work):
         on_error = {one for node in nodes if isinstance(node, ast.ExceptHandler) for one in ast.walk(node)}
@@ -102,10 +100,16 @@ def polling_in(*work: Any) -> Polling | None:
         and id(holder.get(key)) not in map(id, filled)
     ]
     lists = [(holder, key) for holder, key in taken if issubclass(type(holder.get(key)), list | deque)]
-    given = [first[1][name].get(name) for name in own - waited - _settings_of(first[0])] + _not_named(*work)
+    named = first[1].keys() & {*first[0].co_varnames, *first[0].co_freevars}
+    own = {name: first[1][name].get(name) for name in named}
+    given = [own[name] for name in named - waited - _settings_of(first[0])] + _not_named(*work)
     # A model that holds its list is no order.
     holders = {id(holder) for holder, _ in taken}
-    data = {name for name in data if holders.isdisjoint(map(id, dictionaries_of(first[1][name].get(name))))}
+    data = {
+        name
+        for name, one in own.items()
+        if _is_data(one) and holders.isdisjoint(map(id, dictionaries_of(one)))
+    }
     found = found._replace(
         places=lists,
         takes=tuple(taken),

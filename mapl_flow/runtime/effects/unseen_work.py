@@ -125,17 +125,20 @@ class UnseenWork:
         """To put them back instead could undo what others have changed meanwhile."""
         # What only a model or a callback reads, such as a list of its calls, is true of a job's calls too.
         readers = self._usage_without(one for one in self._reached if issubclass(type(one), _SEE_EVERY_CALL))
-        # What is added to a polled list is blocked or dropped as it happens.
-        changes = [one for one in kept.changes(readers.nodes) if one[1] not in self._watched]
-        for write, _, name, kind in changes:
-            if finders := self._who_would_find(kind, self._owner_of(write, name), kept.is_by_version(write)):
+        owners = []
+        for write, thing, name, kind in kept.changes(readers.nodes):
+            # What is added to a polled list is blocked or dropped as it happens.
+            if thing in self._watched:
+                continue
+            owners.append(owner := self._owner_of(write, name))
+            if finders := self._who_would_find(kind, owner, kept.is_by_version(write)):
                 self._refuse_unless_listed(
                     write.code.co_name,
                     f'"{write.code.co_name}" changes "{name}", which later runs read. What a replay or an '
                     f"evaluation does there would hold for {finders}. Change it only if is_live(), "
                     "or keep it in the graph's state or store.",
                 )
-        for owner in (self._owner_of(write, name) for write, _, name, _ in changes):
+        for owner in owners:
             _counted[id(owner), self._team.version_name] = owner
 
     def _owner_of(self, write: Write, name: str) -> object:

@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from traceback import walk_stack
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.threads import all_stacks
 from mapl_flow.runtime.effects.callers import is_apps, module_of
 from mapl_flow.runtime.effects.code_values import (
     Names,
@@ -41,15 +41,11 @@ _EMPTY |= dict.fromkeys(("defaultdict", "OrderedDict", "Counter"), dict)
 
 
 def running() -> list[Work]:
-    stacks = _stacks()
+    stacks = all_stacks()
     others = (one for one in threading.enumerate() if not _waits_for_a_job(stacks.get(one.ident or 0, [])))
     threads = list(_lasting(others))
     known = {code for work in threads for code, *_ in calls_from(work)}
     return [*threads, *_loops(stacks, known), *_scheduled(), *_handlers()]
-
-
-def _stacks() -> dict[int, list[FrameType]]:
-    return {ident: [one for one, _ in walk_stack(top)] for ident, top in sys._current_frames().items()}  # noqa: SLF001
 
 
 def _waits_for_a_job(frames: Iterable[FrameType]) -> bool:
@@ -72,7 +68,7 @@ def _loops(stacks: Mapping[int, list[FrameType]], known: Collection[CodeType]) -
 
 def is_taken_unfollowed(queue: Any) -> bool:
     """Whether a loop takes from it in a task, a pool or the main thread, none of which can join a run."""
-    of_tasks, main = _tasks_and_main(stacks := _stacks())
+    of_tasks, main = _tasks_and_main(stacks := all_stacks())
     own = (one for one in threading.enumerate() if is_apps_own(one) and one is not threading.main_thread())
     followed = {frame for one in own for frame in stacks.get(one.ident or 0, ())}
     for frame in (*of_tasks, *(one for one in frames_of_workers() if one not in followed)):
@@ -145,7 +141,7 @@ class _Compared:
 
 def frames_of_workers() -> Iterator[FrameType]:
     """Not those of this run's threads, of a graph's nodes, or of the thread that waits for the job."""
-    for thread, frames in _stacks().items():
+    for thread, frames in all_stacks().items():
         is_own = thread == threading.get_ident() or (sandbox_of() and sandbox_in(frames) is sandbox_of())
         if not (_waits_for_a_job(frames) or is_own):
             outer = takewhile(lambda frame: not module_of(frame).startswith("langgraph."), reversed(frames))
