@@ -9,7 +9,7 @@ from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.records import Run, Task
 from mapl_flow.evaluation.analyses import Report
 from mapl_flow.evaluation.compare import score_teams
-from mapl_flow.evaluation.evaluate import evaluation_runs
+from mapl_flow.evaluation.turns import Turns
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 from mapl_graphs.layouts import Cascade, Layers, Routing
@@ -60,7 +60,7 @@ def report(
 
     def in_all_roles(scorer: str, roles: Team) -> Sequence[Run]:
         label = f"{roles.version_name}, {scorer} scorer"
-        return evaluation_runs(label, roles, tasks[:_RATED], store, 1, seed, concurrency, True)
+        return Turns({label: roles}, tasks[:_RATED], store, 1, seed, concurrency, True).runs()[label]
 
     in_three_roles(team, frozen=True).check(tasks)
     result = score({label: in_three_roles(one, frozen=True, alone=True) for label, one in teams.items()})

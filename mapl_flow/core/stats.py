@@ -14,6 +14,8 @@ Interval = tuple[float, float]
 RISK = 0.025
 # The exact form takes time in the square of the number of values.
 _MOST_EXACT = 500
+# In standard errors. Chance passes it about once in 2,000 times at most.
+_STANDS_OUT = 3.5
 # Pairs of means, from a plain gain to one that noise half hides.
 _BETS = ((0.97, 0.03), (0.6, 0.02), (0.9, 0.35), (0.6, 0.25))
 
@@ -82,6 +84,17 @@ def share_interval(share: float, trials: float) -> Interval:
     passed, failed = share * trials, (1 - share) * trials
     low = float(betaincinv(passed, failed + 1, RISK)) if share > 0 else 0.0
     return low, float(betaincinv(passed + 1, failed, 1 - RISK)) if share < 1 else 1.0
+
+
+def stands_out(values: Mapping[str, float], drawn: Collection[str]) -> int:
+    """1 or -1 if the values of a random draw of the keys lie above or below the rest, far beyond chance."""
+    own, count = [value for key, value in values.items() if key in drawn], len(values)
+    if not 0 < len(own) < count:
+        return 0
+    error = stdev(values.values()) * math.sqrt((count - len(own)) / (count * len(own)))
+    lead = fmean(own) - fmean(values.values())
+    # Rounding is no difference.
+    return (lead > 0) - (lead < 0) if abs(lead) > max(_STANDS_OUT * error, 1e-9) else 0
 
 
 def evidence_of_gain(ours: Sequence[float], theirs: Sequence[float]) -> float:

@@ -9,8 +9,8 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import CONCURRENCY, LOCAL, Run
 from mapl_flow.core.stats import Difference, Interval
 from mapl_flow.data.tasks.read import Tasks, as_tasks
-from mapl_flow.evaluation.evaluate import Side, evaluation_runs, judge
-from mapl_flow.jobs.attempt import load_models
+from mapl_flow.evaluation.evaluate import Side, judge
+from mapl_flow.evaluation.turns import Turns
 from mapl_flow.jobs.job import check_job_size
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.store import StoreLike, as_store
@@ -62,10 +62,7 @@ def score_teams(
     concurrency: int = CONCURRENCY,
     progress: bool = True,
 ) -> Comparison:
-    """Evaluate each team, given by a label, at its own version. All are checked before any is run.
-
-    They run one after another, so that none slows another down.
-    """
+    """Evaluate each team, given by a label, at its own version. All are checked before any is run."""
     check_job_size(samples, concurrency)
     opened = as_store(store)
     chosen = as_tasks(tasks, next(iter(teams.values())).name, opened)
@@ -76,13 +73,7 @@ def score_teams(
             team.check(chosen)
         except InputError as error:
             raise InputError(f"{label}: {error}") from error
-    for team in ready.values():
-        load_models(team)
-
-    def run(label: str, team: Team) -> tuple[Run, ...]:
-        return evaluation_runs(label, team, chosen, opened, samples, seed, concurrency, progress)
-
-    sides = judge(ready, run, chosen, opened, reward_name(shared))
+    sides = judge(Turns(ready, chosen, opened, samples, seed, concurrency, progress), reward_name(shared))
     problems = tuple(side.problem for side in sides if side.problem)
     return Comparison(reward_name(shared), tuple(map(_entry, sides)), problems)
 

@@ -2,13 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from mapl_flow.core.caps import CapError
 from mapl_flow.core.errors import InputError, MaplFlowError, suggest
-from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import CONCURRENCY, Run, Task, digest, now
 from mapl_flow.core.stats import Difference, Interval
 from mapl_flow.core.tally import Tally, counted
@@ -16,11 +15,10 @@ from mapl_flow.core.variables import holding
 from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.data.tasks.read import Tasks, as_tasks
 from mapl_flow.evaluation import single_agent, version_use
+from mapl_flow.evaluation.turns import Turns
 from mapl_flow.evaluation.verdicts import Outcomes, Result, Verdict, outcomes_of, problem_of, results
 from mapl_flow.jobs.job import check_job_size
-from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.rewards import Reward, reward_name
-from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.runtime.job_scope import compared
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.releases import Scores
@@ -116,13 +114,9 @@ def evaluate(
     chosen, counts_as = [task for task, _ in units], {task.id: unit for task, unit in units}
     for one in teams:
         one.check(chosen)
-
-    def run(label: str, one: Team) -> tuple[Run, ...]:
-        made = evaluation_runs(label, one, chosen, store, samples, seed, concurrency, progress)
-        return tuple(replace(run, task=counts_as[run.task.id]) for run in made)
-
     named = {one.version_name: one for one in reversed(teams)}
-    sides = judge(named, run, chosen, store, reward_name(team.reward), agent)
+    turns = Turns(named, chosen, store, samples, seed, concurrency, progress)
+    sides = judge(turns, reward_name(team.reward), agent, counts_as)
     if problems := [side.problem for side in sides if side.problem]:
         raise MaplFlowError(" ".join(problems))
     *other, ours = (side.evaluation for side in sides)
@@ -144,21 +138,6 @@ def _versions(
     return [ours, theirs]
 
 
-def evaluation_runs(
-    label: str,
-    team: Team,
-    tasks: Sequence[Task],
-    store: Store,
-    samples: int,
-    seed: int,
-    concurrency: int,
-    progress: bool,
-) -> tuple[Run, ...]:
-    adopt_old_scores(store, team.name, team.reward)
-    with ProgressBar(f"Evaluating {label}", len(tasks) * samples, show=progress) as bar:
-        return tuple(Rollouts(team, tasks, store, "eval", samples, seed, None, concurrency, bar.add_run))
-
-
 @dataclass(eq=False)
 class Side:
     """One team's part in an evaluation. It has a score, or a `problem` that says why not, or both."""
@@ -172,29 +151,25 @@ class Side:
 
 
 def judge(
-    teams: Mapping[str, Team],
-    run: Callable[[str, Team], tuple[Run, ...]],
-    tasks: Sequence[Task],
-    store: Store,
-    reward: str,
-    agent: str | None = None,
+    turns: Turns, reward: str, agent: str | None = None, counts_as: Mapping[str, Task] | None = None
 ) -> list[Side]:
     """Run each team, set it against the first, and store the outcomes for `promote` to go by."""
-    sides: list[Side] = []
+    teams, tasks, store = turns.teams, turns.tasks, turns.store
+    try:
+        with holding(compared, "versions" if len(teams) > 1 else "nothing"):
+            made = turns.runs()
+    except (InputError, CapError):
+        raise
+    except MaplFlowError:
+        # Or a version whose only evaluation broke off would pass for one that has had none.
+        void: Outcomes = {task.id: ["void"] for task in tasks}
+        _keep(store, teams, dict.fromkeys(list(teams)[len(teams) > 1 :], void), reward, agent)
+        raise
+    sides, changes = list[Side](), dict(zip(teams, _changes(list(teams.values()), store), strict=True))
     for label, team in teams.items():
-        try:
-            with holding(compared, "versions" if len(teams) > 1 else "nothing"):
-                runs = run(label, team)
-        except (InputError, CapError):
-            raise
-        except MaplFlowError:
-            # Or a version whose only evaluation broke off would pass for one that has had none.
-            void: Outcomes = {task.id: ["void"] for task in tasks}
-            _keep(store, teams, dict.fromkeys(list(teams)[len(teams) > 1 :], void), reward, agent)
-            raise
-        sides.append(Side(label, team, runs, outcomes_of(runs)))
-    for side, changed in zip(sides, _changes(list(teams.values()), store), strict=True):
-        _check(side, changed)
+        runs = tuple(replace(run, task=counts_as[run.task.id]) if counts_as else run for run in made[label])
+        sides.append(side := Side(label, team, runs, outcomes_of(runs)))
+        _check(side, changes[label])
     first, *others = sides
     sound = [side for side in sides if not side.problem]
     scored = results(*(side.outcomes for side in sound)) if sound else []
@@ -204,8 +179,9 @@ def judge(
     decided = [] if others else sound
     for side in (side for side in others if not (side.problem or first.problem)):
         verdict = Verdict.of(side.outcomes, first.outcomes)
-        if verdict.problem:
-            side.problem = f"There is no verdict on {side.label} against {first.label}: {verdict.problem}."
+        changed = sorted({*changes[side.label], *changes[first.label]})
+        if problem := verdict.problem or turns.tilt(made, side.label, first.label, changed):
+            side.problem = f"There is no verdict on {side.label} against {first.label}: {problem}."
         elif side.evaluation:
             side.evaluation = replace(side.evaluation, difference=paired_difference(side.runs, first.runs))
             decided += [first, side]

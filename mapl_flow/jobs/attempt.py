@@ -49,6 +49,8 @@ class Attempt:
     origin: Origin
     seed: int
     seeds: Mapping[str, int] = field(default_factory=dict)
+    # Tells apart the teams that a job compares, as one may work where another cannot.
+    side: str = ""
     sandbox: Sandbox | None = field(default=None, init=False)
     # The team's run so far: it is recorded each time that the graph stops.
     run: Run | None = field(default=None, init=False)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
 from mapl_flow.core.caps import Amount, CapError, Meter, active_meter, metered_by
@@ -30,19 +30,24 @@ from mapl_flow.store import Store
 class Signs:
     """What a job has shown so far. Until a run ends well, an error is taken for one that all would meet."""
 
-    succeeded: bool = False
+    # These two go by the attempts' sides.
+    succeeded: set[str] = field(default_factory=set)
+    unreachable: dict[str, UnreachableError] = field(default_factory=dict)
     scored: bool = False
-    unreachable: UnreachableError | None = None
     no_judge: Exception | None = None
     # Under a cap: the most that a whole run has spent, with its reward.
     dearest: Amount | None = None
 
     @property
     def hopeless(self) -> Exception | None:
-        return (None if self.scored else self.no_judge) or (None if self.succeeded else self.unreachable)
+        errors = (error for side, error in self.unreachable.items() if side not in self.succeeded)
+        return (None if self.scored else self.no_judge) or next(errors, None)
 
     def add(self, other: "Signs") -> None:
-        vars(self).update({name: value for name, value in vars(other).items() if value})
+        self.succeeded |= other.succeeded
+        self.unreachable |= other.unreachable
+        self.scored |= other.scored
+        self.no_judge, self.dearest = other.no_judge or self.no_judge, other.dearest or self.dearest
 
 
 class LocalJob:
@@ -222,7 +227,7 @@ class LocalJob:
     async def _finish(self, attempt: Attempt, spent: Meter) -> Run:
         run = attempt.outcome(self._store, spent.stopped)
         if run.status == "ok":
-            self._signs.succeeded = True
+            self._signs.succeeded.add(attempt.side)
             if attempt.team.reward:
                 if attempt.origin == "live":
                     # A judge may take long, and `run --resume` must not pay for the answers again.
@@ -238,10 +243,11 @@ class LocalJob:
         # A wrong key or model name would fail every run alike, so it stops the job with one message.
         # A logged error that a replay raises again is no such fault.
         new = not hasattr(error, "replayed")
-        if not attempt.run or (new and isinstance(error, InputError) and not self._signs.succeeded):
+        has_worked = attempt.side in self._signs.succeeded
+        if not attempt.run or (new and isinstance(error, InputError) and not has_worked):
             raise error
         if new and isinstance(error, UnreachableError):
-            self._signs.unreachable = error
+            self._signs.unreachable[attempt.side] = error
 
     def _keep_what_was_paid_for(self, attempt: Attempt, run: Run) -> None:
         if self._store and _has_cost_anything(attempt, run):

@@ -45,7 +45,7 @@ class Rollouts:
 
     def __iter__(self) -> Iterator[Run]:
         load_models(self.team)
-        return run_job(self._attempts(), self.store, concurrency=self.concurrency, on_run=self.on_run)
+        return run_job(self.attempts(), self.store, concurrency=self.concurrency, on_run=self.on_run)
 
     def draws(self) -> Iterator[tuple[Task, int]]:
         """Each run's task and seed. No seed depends on a task's place, so a subset repeats its runs."""
@@ -56,7 +56,7 @@ class Rollouts:
                 yield task, derive_seed(seed, task.id, drawn[task.id])
                 drawn[task.id] += 1
 
-    def _attempts(self) -> Iterator[Attempt]:
+    def attempts(self) -> Iterator[Attempt]:
         by_task = (
             repeat(()) if self.origin == "live" else logged_results(self.store, self.team.name, self.tasks)
         )

@@ -28,6 +28,7 @@ from mapl_flow.evaluation.blaming.rewording import in_one_style
 from mapl_flow.evaluation.blaming.search import Draw, Search
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, TeamOrGraph, logged_runs
 from mapl_flow.evaluation.counterfactual.spending import budget_for
+from mapl_flow.evaluation.counterfactual.steadiness import unsteady
 from mapl_flow.evaluation.counterfactual.trials import Outcome, Trials
 from mapl_flow.jobs.agreement import on_ratings
 from mapl_flow.jobs.job import check_job_size
@@ -170,7 +171,7 @@ class _Inquiry:
         # A run that failed early is shorter than its repair.
         longest = max(map(budget_for, runs))
         cases = [self._case(run, own, marks, longest) for run, own in zip(bad, rewards, strict=True)]
-        self._search(cases, reward, checks=0 if team.reward else _unscored(checked, reward))
+        self._search(cases, originals, reward, checks=0 if team.reward else _unscored(checked, reward))
         scores = scores if team.reward else score_all(reward, checked, store, reuse=True)
         return [(run, s.value) for run, s in zip(checked, scores, strict=True) if s.value is not None]
 
@@ -226,7 +227,7 @@ class _Inquiry:
             store=self.replayer.store,
         )
 
-    def _search(self, cases: Sequence[Case], reward: Reward, checks: int) -> None:
+    def _search(self, cases: Sequence[Case], first: Mapping[str, Run], reward: Reward, checks: int) -> None:
         """A few runs at a time, so that a cap leaves whole findings."""
         trials = Trials(self.replayer, BLAME, self.concurrency)
         for case in cases:
@@ -240,8 +241,15 @@ class _Inquiry:
         with ProgressBar("Blaming", len(cases), show=self.progress and bool(unfinished)) as bar:
             while going := [*going, *islice(waiting, max(self.concurrency // 4, 1) - len(going))]:
                 wanted = {case: case.wanted() for case in going}
-                for case in (case for case in going if not wanted[case]):
-                    self._close(case)
+                ended = [case for case in going if not wanted[case]]
+                self.skipped |= unsteady(
+                    self.replayer, [case.search.run for case in ended], first, self.concurrency
+                )
+                for case in ended:
+                    if case.search.run.id in self.skipped:
+                        trials.disown(case.replays.values())
+                    else:
+                        self._close(case)
                     bar.advance()
                 going = [case for case in going if wanted[case]]
                 draws = [(case, draw) for case in going for draw in wanted[case]]

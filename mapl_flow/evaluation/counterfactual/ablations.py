@@ -17,6 +17,7 @@ from mapl_flow.evaluation.counterfactual.changes import changes_for
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, explain_drift
 from mapl_flow.evaluation.counterfactual.rules import CallGraph, CreditRule
 from mapl_flow.evaluation.counterfactual.spending import ReplayPlan, budget_for, calls_made, plan_for
+from mapl_flow.evaluation.counterfactual.steadiness import unsteady
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.plans import agree_on
 
@@ -58,7 +59,7 @@ class Ablations:
         return max((abs(value) for value in self._rewards.values() if not math.isnan(value)), default=0.0)
 
     def credits(self, runs: Sequence[Run], agents: Sequence[str]) -> dict[str, dict[str, float | None]]:
-        self._skip_unrepeatable(runs)
+        first = self._skip_unrepeatable(runs)
         graphs = self._graphs = {
             run.id: CallGraph(run, own, partial(self._reward, run.id))
             for run in runs
@@ -79,6 +80,9 @@ class Ablations:
             kept_in += (needed := self._indispensable(set(agents) - set(kept_in)))
             for run, graph in graphs.items():
                 graphs[run] = replace(graph, agents=tuple(a for a in graph.agents if a not in needed))
+        self.skipped |= unsteady(self.replayer, [graphs[run].run for run in found], first, self.concurrency)
+        self._refuse_if_all_skipped()
+        found = {run: credits for run, credits in found.items() if run not in self.skipped}
         for run, credits in found.items():
             credits |= {agent: None for agent in kept_in if agent in speakers(graphs[run].run)}
         if self.skipped:
@@ -99,8 +103,8 @@ class Ablations:
                 counted(bad, "run"),
             )
 
-    def _skip_unrepeatable(self, runs: Sequence[Run]) -> None:
-        """It costs nothing. Their agents would be blamed for whatever has changed."""
+    def _skip_unrepeatable(self, runs: Sequence[Run]) -> dict[str, Run]:
+        """Their agents would be blamed for whatever has changed. Returns the others' free rehearsals."""
         for run in (run for run in runs if run.status != "ok"):
             self.skipped[run.id] = f"Run {run.id[:8]} did not end well. {why_unfinished(run)}"
         ended = {run.id: run for run in runs if run.status == "ok"}
@@ -110,6 +114,7 @@ class Ablations:
         if varying:
             message = "%d runs give another output when replayed, which is what is scored. %s"
             logger.warning(message, len(varying), varying[0])
+        return found
 
     def _indispensable(self, agents: set[str]) -> list[str]:
         """Those without whom no replay ended. They stay in, so that the others can be credited."""

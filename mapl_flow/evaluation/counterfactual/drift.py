@@ -11,13 +11,20 @@ from mapl_flow.runtime.recording.places import site_of
 
 def drift(run: Run, matching: Matching) -> tuple[str, ...]:
     found = [*_other_questions(run, matching), *_other_models(matching)]
-    if not found and not matching.changes:
+    if not (found or _has_met_a_change(run, matching)):
         unmade = (c for c in matching.logged.calls if c.id not in matching.used and matching.can_answer(c))
         # An app may keep what it has looked up.
         missed = (call for call in unmade if not (is_lookup(call) or _was_within_another(call, matching)))
         if first := next(missed, None):
             found.append(f"{_place(first)} was not called again.")
     return tuple(found)
+
+
+def _has_met_a_change(run: Run, matching: Matching) -> bool:
+    """Until it does, a replay must go as its log did."""
+    met = [*run.calls, *(call for call in matching.logged.calls if call.id in matching.used)]
+    is_drawn = any(matching.fresh.values()) or any(call.answered_by == "replacement" for call in run.calls)
+    return is_drawn or any(map(matching.changes.touch, met))
 
 
 def _other_questions(run: Run, matching: Matching) -> Iterator[str]:

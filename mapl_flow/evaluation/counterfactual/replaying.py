@@ -262,13 +262,13 @@ class Replayer:
             self.team_for(run)
         found, skipped = {}, {}
         for run, again in zip(runs, self.rehearse(runs, concurrency), strict=True):
-            if reason := self._why_unrepeatable(run, again):
+            if reason := self.why_unrepeatable(run, again):
                 skipped[run.id] = reason
             else:
                 found[run.id] = again
         return found, skipped
 
-    def _why_unrepeatable(self, run: Run, again: Run) -> str | None:
+    def why_unrepeatable(self, run: Run, again: Run) -> str | None:
         """If only the output differs, as by a time in the state, it will do: both sides are then replays."""
         differs = again.drift not in ((), self._comparer(run).outputs(run, again))
         if differs and again.status in (run.status, "blocked"):

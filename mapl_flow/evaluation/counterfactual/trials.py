@@ -1,7 +1,7 @@
 """Scored replays that are paid for once. One that the store has, whole or in part, is taken from there."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -83,6 +83,12 @@ class Trials:
             partial(self._outcome, trial, one or next(made)) for trial, one in zip(trials, done, strict=True)
         ]
         return [outcome for _, outcome in sorted(as_each_ends(scoring, REWARDS_AT_ONCE)) if outcome]
+
+    def disown(self, replays: Iterable[str]) -> None:
+        """The next job makes these again, and does not pay for their answers twice."""
+        for replay in map(self._store.run, replays):
+            tags = tuple(f"{tag}:void" if tag in self._tags.values() else tag for tag in replay.tags)
+            self._store.writer.submit(replace(replay, tags=tags, feedback=()), self._replayer.redact).result()
 
     def _outcome(self, trial: Trial, replay: Run, *, pay: bool = True) -> Outcome | None:
         if lost := trial.unanswered(replay):

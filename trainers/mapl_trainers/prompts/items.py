@@ -10,11 +10,12 @@ from langchain_core.language_models import BaseChatModel
 from mapl_flow import InputError, Run, Task, Training
 from mapl_flow.core.failures import fault_of
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.records import derive_seed
+from mapl_flow.core.records import CONCURRENCY, derive_seed
 from mapl_flow.core.tally import counted
 from mapl_flow.evaluation.blaming.bad_runs import Marks, is_marked, own_model, thumbs_judge
 from mapl_flow.evaluation.blaming.rewording import in_one_style
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.evaluation.counterfactual.steadiness import unsteady
 from mapl_flow.rewards import Reward
 from mapl_flow.store import Store
 from mapl_flow.training.check import LEAST_MARKED
@@ -125,12 +126,13 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
         lacking = max(2 * sum(map(marks.is_bad, roots)) - len(roots), 0)
         roots += _whole([run for run in reversed(own) if not is_marked(run)][:lacking], store)
     originals, skipped = replayer.repeatable(roots)
+    skipped |= unsteady(replayer, [run for run in roots if run.id in originals], originals, CONCURRENCY)
+    roots = [run for run in roots if run.id not in skipped]
     if skipped:
         message = f"{counted(len(skipped), 'run')} cannot be replayed. {next(iter(skipped.values()))}"
-        if not originals:
+        if not roots:
             raise InputError(message)
         logger.warning("%s", message)
-    roots = [run for run in roots if run.id in originals]
     training.say_labels_used(sum(map(_is_labelled, roots)), sum(map(_is_labelled, logged)), "run")
     if team.reward:
         return [Item(run.task, [team.reward], run) for run in roots]
