@@ -16,6 +16,11 @@ Fault = Literal["team", "blocked", "outside"]
 # A provider refuses with these what the team sent it, such as a prompt that has grown too long.
 _REFUSED = (400, 413, 422)
 _NO_ACCESS = (401, 403, 404)
+# Anthropic, OpenAI, Gemini and litellm's proxy also answer 400 if the account or its key will not do.
+_OF_THE_ACCOUNT = re.compile(
+    r"(?i)credit balance is too low|specified (\w+ )?API usage limits|billing.hard.limit"
+    r"|API key (not valid|expired)|budget has been exceeded|ExceededBudget"
+)
 # Some clients parse a structured answer within the call, so the call fails although the model answered.
 _UNUSABLE_ANSWER = re.compile(r"\w*(Validation|Parser|FinishReason|Refusal|ContextOverflow)\w*:")
 # Providers' own clients raise these where no call is recorded, as for an embedding.
@@ -48,6 +53,26 @@ def outages(run: Run, guests: Collection[str] = ()) -> tuple[Call, ...]:
     )
 
 
+def met_outage(run: Run) -> bool:
+    """Whether a provider's fault shaped it, also if the app caught that, or had another model answer.
+
+    Its reward then says nothing of the team. An error that a replay took from the log is part of that log.
+    """
+    if fault_of(run) == "outside":
+        return True
+    asked = [call for call in run.calls if call.kind == "model"]
+    return any(
+        not any(one.status == "ok" and _repeats(one, call) and _stands_for(one, call) for one in asked)
+        for call in asked
+        if call.status == "failed" and not (call.answered_by or _is_teams(call))
+    )
+
+
+def _stands_for(later: Call, call: Call) -> bool:
+    """A fallback for a model that is never there is how the app works."""
+    return later.model == call.model or _lacks_access(call)
+
+
 def _repeats(later: Call, call: Call) -> bool:
     is_later = later.started_at >= call.started_at
     return is_later and later.agent == call.agent and later.messages == call.messages
@@ -55,15 +80,17 @@ def _repeats(later: Call, call: Call) -> bool:
 
 def had_no_access(run: Run) -> bool:
     """Whether a model's name or key was wrong or missing, which no waiting mends."""
-    return any(
-        _has_status(call, _NO_ACCESS)
-        or (call.raw or {}).get("error", {}).get("class", "").endswith("AccessError")
-        for call in outages(run)
-    )
+    return any(map(_lacks_access, outages(run)))
+
+
+def _lacks_access(call: Call) -> bool:
+    kind: str = (call.raw or {}).get("error", {}).get("class", "")
+    return _has_status(call, _NO_ACCESS) or kind.endswith("AccessError")
 
 
 def _is_teams(call: Call) -> bool:
-    return _has_status(call, _REFUSED) or bool(_UNUSABLE_ANSWER.match(call.error or ""))
+    is_refused = _has_status(call, _REFUSED) and not _OF_THE_ACCOUNT.search(call.error or "")
+    return is_refused or bool(_UNUSABLE_ANSWER.match(call.error or ""))
 
 
 def _has_status(call: Call, statuses: Sequence[int]) -> bool:
@@ -79,8 +106,9 @@ def floor(rewards: Iterable[float]) -> float:
 def floored(runs: Sequence[Run], source: str | None = None) -> list[Run]:
     """For training: each run that the team failed gets the floor of its task, as a reward from `source`.
 
-    Any other run that did not end well has no reward. A blocked one is among those, as a penalty would teach
-    agents to shun a tool only because it was not declared. With no source, any feedback counts.
+    Any other run that did not end well has no reward, and nor has one that went on without a provider's
+    answer. A penalty for a blocked one would teach agents to shun a tool only because it was not declared.
+    With no source, any feedback counts.
     """
     runs = comparable(runs)
     rewards: dict[str, list[float]] = defaultdict(list)
@@ -99,4 +127,4 @@ def floored(runs: Sequence[Run], source: str | None = None) -> list[Run]:
         lowest = floor(rewards[run.task.id]) if run.task.id in rewards else lowest_of_all
         return replace(run, feedback=(Feedback(lowest, like.source, like.name, scale=like.scale),))
 
-    return [run if run.status == "ok" else counted(run) for run in runs]
+    return [run if run.status == "ok" and not outages(run) else counted(run) for run in runs]

@@ -35,14 +35,14 @@ def sure_sign(ends: Interval | None) -> int:
     return (ends[0] > 0) - (ends[1] < 0) if ends else 0
 
 
-def interval(values: Sequence[float]) -> Interval | None:
-    """For a mean of rewards. It stays within their range if that is 0 to 1, or pass and fail."""
+def interval(values: Sequence[float], samples: Collection[float] = ()) -> Interval | None:
+    """For a mean of rewards, or of means of `samples`. It stays within 0 to 1, or within pass and fail."""
     if len(values) < 2:
         return None
     if min(values) >= 0 and max(values) <= 1:
         return _bounded(values, 0, 1, RISK)
-    if _of_one_size(values):
-        return _bounded(values, min(0, *values), max(0, *values), RISK)
+    for own in (own for own in (samples, values) if own and of_one_size(own)):
+        return _bounded(values, min(0, *own), max(0, *own), RISK)
     return student(values)
 
 
@@ -59,7 +59,7 @@ def gap_interval(
     largest = max(map(abs, gaps))
     reach = (scale if pass_or_fail else largest) or scale or 1
     low, high = _bounded(gaps, -reach, reach, risk)
-    if pass_or_fail or _of_one_size(gaps):
+    if pass_or_fail or of_one_size(gaps):
         return low, high
     # A graded reward can have larger gaps than any that was seen.
     lower, higher = student(gaps, risk) or (low, high)
@@ -112,7 +112,7 @@ def evidence_of_gain(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return fmean(wealth)
 
 
-def _of_one_size(values: Collection[float]) -> bool:
+def of_one_size(values: Collection[float]) -> bool:
     sizes = [abs(value) for value in values if value]
     return not sizes or math.isclose(min(sizes), max(sizes))
 

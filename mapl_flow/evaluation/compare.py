@@ -9,6 +9,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import CONCURRENCY, LOCAL, Run
 from mapl_flow.core.stats import Difference, Interval
 from mapl_flow.data.tasks.read import Tasks, as_tasks
+from mapl_flow.evaluation.basis import app_of
 from mapl_flow.evaluation.evaluate import Side, judge
 from mapl_flow.evaluation.turns import Turns
 from mapl_flow.jobs.job import check_job_size
@@ -73,7 +74,8 @@ def score_teams(
             team.check(chosen)
         except InputError as error:
             raise InputError(f"{label}: {error}") from error
-    sides = judge(Turns(ready, chosen, opened, samples, seed, concurrency, progress), reward_name(shared))
+    apps = {label: app_of(team) for label, team in ready.items()}
+    sides = judge(Turns(ready, chosen, opened, samples, seed, concurrency, progress), apps)
     problems = tuple(side.problem for side in sides if side.problem)
     return Comparison(reward_name(shared), tuple(map(_entry, sides)), problems)
 

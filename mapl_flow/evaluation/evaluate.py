@@ -15,6 +15,7 @@ from mapl_flow.core.variables import holding
 from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.data.tasks.read import Tasks, as_tasks
 from mapl_flow.evaluation import single_agent, version_use
+from mapl_flow.evaluation.basis import app_of, place_of, questions_of
 from mapl_flow.evaluation.turns import Turns
 from mapl_flow.evaluation.verdicts import Outcomes, Result, Verdict, outcomes_of, problem_of, results
 from mapl_flow.jobs.job import check_job_size
@@ -84,7 +85,7 @@ def evaluate(
         raise InputError(
             f'Team "{team.name}" has no reward to be scored by. Add "reward:" to its file, or give a reward.'
         )
-    teams = _versions(team, version, against, store)
+    teams, app = _versions(team, version, against, store), app_of(team)
     # The task that each one counts as. An agent's prompts within a run are not independent.
     if agent is None:
         units = [(task, task) for task in (given or [])[:limit]]
@@ -103,7 +104,8 @@ def evaluate(
         ]
         if teams[0].version and not single_agent.is_in_graph(teams[0], agent):
             uncalled: Outcomes = {unit.id: ["uncalled"] for _, unit in units}
-            _keep(store, {agent: teams[0]}, {agent: uncalled}, reward_name(team.reward), agent)
+            side = Side(agent, teams[0], app)
+            _keep(store, [side], {side: uncalled}, agent)
             raise MaplFlowError(
                 f'There is no verdict on {teams[0].version}: the graph does not use the Agent "{agent}". '
                 "Have it call that in place of its own chat model. "
@@ -116,7 +118,7 @@ def evaluate(
         one.check(chosen)
     named = {one.version_name: one for one in reversed(teams)}
     turns = Turns(named, chosen, store, samples, seed, concurrency, progress)
-    sides = judge(turns, reward_name(team.reward), agent, counts_as)
+    sides = judge(turns, dict.fromkeys(named, app), agent, counts_as)
     if problems := [side.problem for side in sides if side.problem]:
         raise MaplFlowError(" ".join(problems))
     *other, ours = (side.evaluation for side in sides)
@@ -144,17 +146,22 @@ class Side:
 
     label: str
     team: Team
-    runs: tuple[Run, ...]
-    outcomes: Outcomes
+    app: str
+    runs: tuple[Run, ...] = ()
+    outcomes: Outcomes = field(default_factory=dict)
     problem: str | None = None
     evaluation: Evaluation | None = None
 
 
 def judge(
-    turns: Turns, reward: str, agent: str | None = None, counts_as: Mapping[str, Task] | None = None
+    turns: Turns,
+    apps: Mapping[str, str],
+    agent: str | None = None,
+    counts_as: Mapping[str, Task] | None = None,
 ) -> list[Side]:
     """Run each team, set it against the first, and store the outcomes for `promote` to go by."""
     teams, tasks, store = turns.teams, turns.tasks, turns.store
+    sides = [Side(label, team, apps[label]) for label, team in teams.items()]
     try:
         with holding(compared, "versions" if len(teams) > 1 else "nothing"):
             made = turns.runs()
@@ -163,13 +170,14 @@ def judge(
     except MaplFlowError:
         # Or a version whose only evaluation broke off would pass for one that has had none.
         void: Outcomes = {task.id: ["void"] for task in tasks}
-        _keep(store, teams, dict.fromkeys(list(teams)[len(teams) > 1 :], void), reward, agent)
+        _keep(store, sides, dict.fromkeys(sides[len(sides) > 1 :], void), agent)
         raise
-    sides, changes = list[Side](), dict(zip(teams, _changes(list(teams.values()), store), strict=True))
-    for label, team in teams.items():
-        runs = tuple(replace(run, task=counts_as[run.task.id]) if counts_as else run for run in made[label])
-        sides.append(side := Side(label, team, runs, outcomes_of(runs)))
-        _check(side, changes[label])
+    changes = dict(zip(teams, _changes(list(teams.values()), store), strict=True))
+    for side in sides:
+        runs = made[side.label]
+        side.runs = tuple(replace(run, task=counts_as[run.task.id]) for run in runs) if counts_as else runs
+        side.outcomes = outcomes_of(side.runs)
+        _check(side, changes[side.label])
     first, *others = sides
     sound = [side for side in sides if not side.problem]
     scored = results(*(side.outcomes for side in sound)) if sound else []
@@ -186,26 +194,27 @@ def judge(
             side.evaluation = replace(side.evaluation, difference=paired_difference(side.runs, first.runs))
             decided += [first, side]
 
-    kept: dict[str, Outcomes] = {}
+    kept: dict[Side, Outcomes] = {}
     for side in sides:
         if side in decided or problem_of(side.outcomes):
-            kept[side.label] = side.outcomes
+            kept[side] = side.outcomes
         # That the others got no verdict is no mark against the one that they were set against.
         elif side is not first:
-            kept[side.label] = {task: ["void"] for task in side.outcomes}
-    _keep(store, teams, kept, reward, agent)
+            kept[side] = {task: ["void"] for task in side.outcomes}
+    _keep(store, sides, kept, agent)
     return sides
 
 
-def _keep(
-    store: Store, teams: Mapping[str, Team], outcomes: Mapping[str, Outcomes], reward: str, agent: str | None
-) -> None:
+def _keep(store: Store, sides: Sequence[Side], kept: Mapping[Side, Outcomes], agent: str | None) -> None:
     """They get one time, which shows that they were run side by side."""
-    versions, ended = {label: (team.name, team.version_name) for label, team in teams.items()}, now()
-    for label, own in outcomes.items():
+    versions, ended = [(side.team.name, side.team.version_name) for side in sides], now()
+    for side, version in zip(sides, versions, strict=True):
         # Two files may give their teams one name, and a score must be that of the version alone.
-        if list(versions.values()).count(versions[label]) == 1:
-            store.releases.add_scores(Scores(*versions[label], reward, agent, own, ended))
+        if side in kept and versions.count(version) == 1:
+            reward = side.team.reward
+            assert reward
+            basis = side.app, place_of(reward), None if agent else questions_of(side.team, side.runs)
+            store.releases.add_scores(Scores(*version, reward_name(reward), agent, kept[side], ended, *basis))
 
 
 def _changes(teams: Sequence[Team], store: Store) -> list[list[str]]:

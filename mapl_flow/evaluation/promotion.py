@@ -115,6 +115,8 @@ def objections(store: Store, team: str, version: str, live: str) -> list[str]:
     ][-1:]:
         if (verdict := release_verdict(store, release)).holds_back:
             found.append(f"{version} did worse on its share of the traffic. {verdict}")
+        elif verdict.problem:
+            found.append(str(verdict))
     return found
 
 

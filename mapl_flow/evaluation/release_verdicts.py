@@ -14,6 +14,7 @@ from mapl_flow.core.sequential import Kind
 from mapl_flow.core.sources import reward_from, sources_in
 from mapl_flow.core.stats import RISK, Interval
 from mapl_flow.core.tally import counted
+from mapl_flow.evaluation.verdicts import MOST_LOST
 from mapl_flow.store import Store
 from mapl_flow.store.release_runs import Assigned, release_runs
 from mapl_flow.store.releases import Release
@@ -118,11 +119,24 @@ class ReleaseVerdict:
         return ends[0] * (high - low), ends[1] * (high - low)
 
     @cached_property
+    def problem(self) -> str | None:
+        """Why the ratings give no verdict, if they do not."""
+        lost = Counter[bool]()
+        for one in self.notable:
+            lost[self.release.tags[one.tag][0]] += one.outages
+        for side, is_new in zip(self.sides, (True, False), strict=True):
+            if lost[is_new] > MOST_LOST * side.runs:
+                return f"A provider failed {lost[is_new]:,} of the {side.runs:,} runs of {side.version}."
+        return None
+
+    @cached_property
     def outcome(self) -> str:
         """One of "fails more", "worse", "better" and "undecided"."""
         failed = Counter(Kind(*self.release.tags[one.tag]) for one in self.notable if one.failed)
         if failed and sequential.fails_more(list(failed), list(failed.values())):
             return "fails more"
+        if self.problem:
+            return "undecided"
         kinds, counts = list(self._scores), list(self._scores.values())
         if self._is_comparable and sequential.exceeds(sequential.mirrored(kinds), counts, 0):
             return "worse"
@@ -146,6 +160,8 @@ class ReleaseVerdict:
         if self.outcome == "fails more":
             said = f"{new.version} fails more often than {old.version}: in {new.failed:,} of "
             said += f"{counted(new.threads, 'thread')}, against {old.failed:,} of {old.threads:,}."
+        if self.problem:
+            return said or f"There is no verdict on {new.version} against {old.version}. {self.problem}"
         if not self.ci95:
             return said or f"There is no feedback yet to compare {new.version} with {old.version} on."
         by = "" if self.source in (None, "person") else f" by {str(self.source).partition('@')[0]}"
@@ -170,9 +186,9 @@ def release_verdict(store: Store, release: Release) -> ReleaseVerdict:
 
     source, threads = max(sources_in(runs, None), key=worth, default=None), []
     for (tag, _), own in grouped(((one.tag, one.thread), one.run) for one in found.notable).items():
-        given = (reward_from(run, source) for run in own if source and run.status != "failed")
-        outside = sum(run.id in outages for run in own)
-        failed = sum(run.status == "failed" for run in own) - outside
+        kept = [run for run in own if run.id not in outages]
+        given = (reward_from(run, source) for run in kept if source and run.status != "failed")
+        failed, outside = sum(run.status == "failed" for run in kept), len(own) - len(kept)
         ratings = [rating for rating in given if rating is not None]
         if ratings or failed or outside:
             threads.append(Thread(tag, ratings, failed, outside))
@@ -181,7 +197,7 @@ def release_verdict(store: Store, release: Release) -> ReleaseVerdict:
 
 def _outages(store: Store, assigned: Sequence[Assigned]) -> set[str]:
     """The ids of the runs that a provider failed. A model that is not there to be called is no outage."""
-    failed = [one for one in assigned if one.run.status == "failed"]
+    failed = [one for one in assigned if one.run.status == "failed" or one.has_failed_call]
     found = {one.run.id: _was_outage.get((one.run.id, one.run.latency)) for one in failed}
     found |= {
         one.run.id: failures.fault_of(one.run) == "outside" for one in failed if not one.has_failed_call
@@ -191,7 +207,7 @@ def _outages(store: Store, assigned: Sequence[Assigned]) -> set[str]:
     unknown = [run for run, known in found.items() if known is None]
     for start in range(0, len(unknown), _READ_AT_ONCE):
         for run in store.by_id(unknown[start : start + _READ_AT_ONCE]).values():
-            is_outage = failures.fault_of(run) == "outside" and not failures.had_no_access(run)
+            is_outage = failures.met_outage(run) and not failures.had_no_access(run)
             found[run.id] = _was_outage[run.id, run.latency] = is_outage
     return {run for run, is_outage in found.items() if is_outage}
 

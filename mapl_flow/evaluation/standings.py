@@ -1,11 +1,22 @@
 """What the stored evaluations say: a version's newest score, and how it stands against another."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.tally import counted
-from mapl_flow.evaluation.verdicts import FAILURES, Outcome, Result, Verdict, in_words, problem_of, results
+from mapl_flow.evaluation.verdicts import (
+    FAILURES,
+    MOST_LOST,
+    Outcome,
+    Result,
+    Verdict,
+    in_words,
+    problem_of,
+    results,
+)
 from mapl_flow.store.releases import Scores
 
 
@@ -49,10 +60,17 @@ def standings(evaluations: Sequence[Scores], version: str, against: str) -> list
     """For each reward that has scored both versions on some tasks, newest first."""
     sound = [one for one in evaluations if one.version in (version, against) and not problem_of(one.outcomes)]
     keys = dict.fromkeys((one.reward, one.agent) for one in sound if one.version == version)
-    found = (
-        _standing([one for one in sound if (one.reward, one.agent) == key], version, against) for key in keys
-    )
-    return [one for one in found if one]
+    found: list[Standing] = []
+    # By a reward's place, the most tasks that a later form of it has scored.
+    mended: dict[tuple[str | None, str | None], int] = {}
+    for key in keys:
+        own = [one for one in sound if (one.reward, one.agent) == key]
+        if standing := _standing(own, version, against):
+            place, tasks = (own[0].reward_place, own[0].agent), standing.verdict.ours.n
+            if not (own[0].reward_place and tasks <= mended.get(place, -1)):
+                found.append(standing)
+                mended[place] = tasks
+    return found
 
 
 def _newest(evaluations: Sequence[Scores]) -> dict[str, Sequence[Outcome]]:
@@ -70,6 +88,7 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
     ours = _newest(own)
     theirs: dict[str, Sequence[Outcome]] = {}
     earlier: set[str] = set()
+    apps: dict[str, str | None] = {}
     for one in (one for one in reversed(evaluations) if one.version == against):
         # Release 0.1 did not say why a task had no score, and a doubt must not flatter the new version.
         new = dict(one.outcomes)
@@ -83,10 +102,31 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
         held = failing if failing and Verdict.of(then, theirs).holds_back else set()
         earlier = (earlier - new.keys()) | {task for task in held if new[task] != theirs[task]}
         theirs |= {task: was for task, was in new.items() if task not in held}
-    if not ours.keys() & theirs.keys():
+        apps |= dict.fromkeys(new, one.app)
+    if not (shared := _in_newest_form(ours.keys() & theirs.keys(), own)):
         return None
+    our_apps = {task: one.app for one in reversed(own) for task in one.scores}
+    stale = {task for task in shared if len({our_apps[task], apps[task]} - {None}) > 1}
+    is_outdated = len(stale) > MOST_LOST * len(shared)
+    kept = shared if is_outdated else shared - stale
+    verdict = Verdict.of({task: was for task, was in ours.items() if task in kept}, theirs)
+    if is_outdated:
+        again = f"Evaluate it on those tasks again, with --against {against}"
+        verdict = replace(verdict, problem=f"the app was edited between their evaluations. {again}")
     reward, agent = evaluations[0].reward, evaluations[0].agent
-    return Standing(version, against, reward, agent, Verdict.of(ours, theirs), bool(earlier & ours.keys()))
+    return Standing(version, against, reward, agent, verdict, bool(earlier & kept))
+
+
+def _in_newest_form(tasks: set[str], evaluations: Sequence[Scores]) -> set[str]:
+    """A task whose reference or notes were edited has a new id, and must not count in its old form too."""
+    # By what the team was asked: the tasks that ask it.
+    forms: dict[str, set[str]] = defaultdict(set)
+    for one in reversed(evaluations):
+        asked = grouped(((one.questions or {}).get(task, task), task) for task in one.scores if task in tasks)
+        for question, new in asked.items():
+            # Fewer tasks are a part of those before.
+            forms[question] = {*new, *(forms[question] if len(new) < len(forms[question]) else ())}
+    return set().union(*forms.values())
 
 
 def unsettled(evaluations: Sequence[Scores], version: str) -> str | None:

@@ -46,11 +46,11 @@ class Turns:
             adopt_old_scores(self.store, team.name, team.reward)
             load_models(team)
         made = {label: [list[Run]() for _ in self.tasks] for label in self.teams}
-        for job in self._jobs():
+        for turn, job in self._jobs():
             labels = [label for label in self.teams if label in job.values()]
-            with ProgressBar(
-                f"Evaluating {', '.join(labels)}", len(job) * self.samples, show=self.progress
-            ) as bar:
+            part = f" (turn {turn + 1} of {len(self.teams)})" * (self._is_mixed and len(self.teams) > 1)
+            title = f"Evaluating {', '.join(labels)}{part}"
+            with ProgressBar(title, len(job) * self.samples, show=self.progress) as bar:
                 # The mean of several teams' rewards would say nothing.
                 on_run = bar.add_run if len(labels) == 1 else lambda _: bar.advance()
                 runs = [
@@ -95,14 +95,14 @@ class Turns:
             found[task] = [*labels[start:], *labels[:start]][:: -1 if is_backwards else 1]
         return found
 
-    def _jobs(self) -> Iterator[dict[int, str]]:
-        """Each has the team that takes a task, by that task's place."""
+    def _jobs(self) -> Iterator[tuple[int, dict[int, str]]]:
+        """Each with its turn. A job has the team that takes a task, by that task's place."""
         # Local models work in batches, in which a quick team would wait for a slow one.
         is_local = any(agent.is_local for team in self.teams.values() for agent in team.agents.values())
         for turn in range(len(self.teams)):
             takers = {place: self._orders[task.id][turn] for place, task in enumerate(self.tasks)}
             apart = [{place: own for place, own in takers.items() if own == label} for label in self.teams]
-            yield from filter(None, apart if is_local else [takers])
+            yield from ((turn, job) for job in (apart if is_local else [takers]) if job)
 
     def _attempts(self, job: Mapping[int, str]) -> Iterator[Attempt]:
         tasks = grouped((label, self.tasks[place]) for place, label in job.items())

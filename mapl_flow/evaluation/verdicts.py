@@ -11,7 +11,7 @@ from typing import Literal, Self
 from mapl_flow.core import failures
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Run
-from mapl_flow.core.stats import RISK, Difference, Interval, gap_interval, interval, sure_sign
+from mapl_flow.core.stats import RISK, Difference, Interval, gap_interval, interval, of_one_size, sure_sign
 
 # A sample's reward, or why it has none. The last two mark a whole evaluation, whatever its runs scored:
 # what the version changes was never called, or the comparison that it was part of gave no verdict.
@@ -20,7 +20,7 @@ Outcome = float | Literal["failed", "blocked", "left out", "uncalled", "void"]
 Outcomes = Mapping[str, Sequence[Outcome]]
 
 FAILURES = ("failed", "blocked")
-_MOST_LOST = 0.1
+MOST_LOST = 0.1
 _LEFT_OUT = "left out, for a provider's fault or a missing reward"
 
 
@@ -29,7 +29,7 @@ def outcomes_of(runs: Iterable[Run]) -> Outcomes:
 
 
 def _outcome(run: Run) -> Outcome:
-    match failures.fault_of(run):
+    match "outside" if failures.met_outage(run) else failures.fault_of(run):
         case "team":
             return "failed"
         case "blocked":
@@ -49,7 +49,7 @@ def problem_of(outcomes: Outcomes) -> str | None:
     if not count["scored"]:
         return "none of its runs ended with a reward"
     for kind, what in (("blocked", "blocked"), ("left out", _LEFT_OUT)):
-        if count[kind] > _MOST_LOST * count.total():
+        if count[kind] > MOST_LOST * count.total():
             return f"{count[kind]} of its {count.total()} runs were {what}"
     return None
 
@@ -58,13 +58,14 @@ def problem_of(outcomes: Outcomes) -> str | None:
 class Result:
     """A version's score. Samples of one task are not independent, so the task is the unit.
 
-    `failed` counts the runs that went in at the `floor`, of all the `runs` that went in.
+    `failed` counts the runs that went in at the `floor`, of all the `runs` that went in, with these `values`.
     """
 
     by_task: Mapping[str, float]
     runs: int
     failed: int
     floor: float
+    values: frozenset[float]
 
     @property
     def n(self) -> int:
@@ -76,7 +77,7 @@ class Result:
 
     @cached_property
     def ci95(self) -> Interval | None:
-        return interval(list(self.by_task.values()))
+        return interval(list(self.by_task.values()), self.values)
 
 
 def results(*sides: Outcomes, beside: Iterable[Outcomes] = ()) -> list[Result]:
@@ -92,7 +93,8 @@ def results(*sides: Outcomes, beside: Iterable[Outcomes] = ()) -> list[Result]:
         side = {task: own[place] for task, own in kept.items()}
         means = {task: fmean(floor if isinstance(x, str) else x for x in own) for task, own in side.items()}
         samples = _samples(side)
-        found.append(Result(means, len(samples), sum(one in FAILURES for one in samples), floor))
+        values = frozenset(floor if isinstance(one, str) else one for one in samples)
+        found.append(Result(means, len(samples), sum(one in FAILURES for one in samples), floor, values))
     return found
 
 
@@ -122,7 +124,7 @@ class Verdict:
         given = sum(len(_samples(side)) for side in sides)
         lost = given - new.runs - old.runs
         problem = f"{lost} of the two versions' {given} runs were {_LEFT_OUT}"
-        return cls(new, old, problem if lost > _MOST_LOST * given else None, frozenset(_rewards(*sides)))
+        return cls(new, old, problem if lost > MOST_LOST * given else None, frozenset(_rewards(*sides)))
 
     @cached_property
     def gaps(self) -> dict[str, float]:
@@ -137,7 +139,7 @@ class Verdict:
     def interval(self, risk: float) -> Interval | None:
         """The true difference lies below it with a chance of at most `risk`, and likewise above it."""
         low, high = min([0.0, *self._rewards]), max([0.0, *self._rewards])
-        pass_or_fail = self._rewards <= {0, 1}
+        pass_or_fail = self._rewards <= {0, 1} or (high - low > 1 and of_one_size(self._rewards))
         scale = 1.0 if low == 0 and high <= 1 else high - low
         return gap_interval(list(self.gaps.values()), scale, pass_or_fail=pass_or_fail, risk=risk)
 

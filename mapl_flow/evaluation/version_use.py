@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from mapl_flow.core.failures import outages
 from mapl_flow.core.process.plugins import plugin_names
 from mapl_flow.core.records import BASE, Call, Run
 from mapl_flow.core.versions import OF_AN_AGENT, Version
@@ -39,6 +40,9 @@ def why_uncalled(version: Version | None, changed: Sequence[str], runs: Sequence
                 f'{version} trained the agent "{call.agent}", and the model {call.model} gave all of its '
                 f'answers. Have the graph call the Agent "{call.agent}" in place of its own chat model.'
             )
+    for call in (call for run in runs for call in outages(run) if call.agent not in reached):
+        if call.agent in changed:
+            return f'{version} changes "{call.agent}", which never answered. {call.error}'
     # Any other artifact loads only into its own structure, which asks it in every run.
     others = {name for name, artifact in version.artifacts.items() if artifact.kind not in OF_AN_AGENT}
     idle = [name for name in changed if name not in others and name not in reached]

@@ -36,7 +36,7 @@ from mapl_flow.core.process.fork_safety import around_forks, between_forks
 from mapl_flow.store.patience import AT_LENGTH, patience, patience_or
 
 # The newest migration. A store that is already there opens without importing Alembic.
-REVISION = "0008"
+REVISION = "0009"
 # Not Alembic's default name: the database may also be home to the user's own app.
 VERSION_TABLE = "mapl_flow_revision"
 _BUSY_SECONDS = 60

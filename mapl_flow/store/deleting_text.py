@@ -167,10 +167,12 @@ def _loose_ties(connection: Connection) -> Iterator[Step]:
 
 def _scores_of(connection: Connection, gone: Collection[str]) -> Iterator[Step]:
     table = tables.evaluations
-    for serial, scores in connection.execute(select(table.c.serial, table.c.scores)).all():
+    rows = select(table.c.serial, table.c.scores, table.c.questions)
+    for serial, scores, questions in connection.execute(rows).all():
         left = {task: score for task, score in scores.items() if task not in gone}
         if len(left) < len(scores):
-            change = table.update().values(scores=left) if left else table.delete()
+            asked = {task: one for task, one in (questions or {}).items() if task in left}
+            change = table.update().values(scores=left, questions=asked) if left else table.delete()
             yield partial(Connection.execute, statement=change.where(table.c.serial == serial))
 
 

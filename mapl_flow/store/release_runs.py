@@ -1,4 +1,4 @@
-"""The runs that a release assigned: how many there are, and those that were rated or that failed."""
+"""The runs that a release assigned: how many there are, and those that were rated or had a failure."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,14 +54,11 @@ def release_runs(store: Store, release: Release) -> ReleaseRuns:
     is_rating = (rewards.run == own.id) & rewards.agent.is_(None)
     rating = (rewards.value, rewards.source, rewards.name, rewards.error.label("why"), rewards.created_at)
     failed_call = exists().where(calls.run == own.id, calls.kind == "model", calls.status == "failed")
-    has_failed = own.status == "failed"
     notable = (
         select(own.id, own.status, own.error, own.latency, own.tag, own.thread, *rating)
-        .add_columns(
-            rewards.scale, rewards.giver, rewards.withdrawn, (has_failed & failed_call).label("failed_call")
-        )
+        .add_columns(rewards.scale, rewards.giver, rewards.withdrawn, failed_call.label("failed_call"))
         .outerjoin_from(own.id.table, tables.rewards, is_rating)
-        .where(counts, has_failed | rewards.serial.is_not(None))
+        .where(counts, (own.status == "failed") | rewards.serial.is_not(None) | failed_call)
         .order_by(rewards.serial)
     )
     store.writer.flush()

@@ -33,7 +33,8 @@ Ending = Literal["promoted", "rolled back", "replaced"]
 class Scores:
     """One evaluation of a version, or of one agent in it. `scores` has each task's outcomes, by its id.
 
-    Release 0.1 kept a task's mean in their place, or None if none of its runs was scored.
+    Release 0.1 kept a task's mean in their place, or None if none of its runs was scored. It kept nothing
+    of what the evaluation was made on: the last three fields, which evaluation/basis.py fills.
     """
 
     team: str
@@ -42,6 +43,9 @@ class Scores:
     agent: str | None
     scores: Mapping[str, Sequence[float | str] | float | None]
     created_at: datetime = field(default_factory=now)
+    app: str | None = None
+    reward_place: str | None = None
+    questions: Mapping[str, str] | None = None
 
     @property
     def outcomes(self) -> dict[str, Sequence[Any]]:

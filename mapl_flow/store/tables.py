@@ -362,6 +362,9 @@ evaluations = _log(
     _required("reward", AnyText),
     Column("agent", AnyText),
     _required("scores", Json),
+    Column("app", Text),
+    Column("reward_place", AnyText),
+    Column("questions", Json),
 )
 
 # A team's last row names its live version.

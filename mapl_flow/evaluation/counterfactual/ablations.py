@@ -9,7 +9,7 @@ from functools import partial
 from statistics import fmean
 
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
-from mapl_flow.core.failures import floor
+from mapl_flow.core.failures import floor, met_outage
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run
 from mapl_flow.core.tally import Tally, counted, why_unfinished
@@ -195,7 +195,7 @@ class Ablations:
                 attempts, store, concurrency=self.concurrency, on_run=lambda _: bar.advance(), redact=redact
             )
             for one, again in zip(wanted, replays, strict=True):
-                values[one[:2]] += [] if again.reward is None else [again.reward]
+                values[one[:2]] += [] if again.reward is None or met_outage(again) else [again.reward]
                 yield one, again
         self._rewards |= {key: fmean(own) if own else math.nan for key, own in values.items()}
 

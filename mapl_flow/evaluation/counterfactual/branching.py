@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from mapl_flow.core.answers import answers_in, said
 from mapl_flow.core.errors import InputError, suggest
+from mapl_flow.core.failures import met_outage
 from mapl_flow.core.lineage import descendants
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run, derive_seed
@@ -73,7 +74,7 @@ def branch(
     branches: list[tuple[str, Run]] = []
     wanted: list[tuple[Run, str, int]] = []
     for run in runs.values():
-        stored = list(store.runs(source=run.id, status="ok"))
+        stored = [one for one in store.runs(source=run.id, status="ok") if not met_outage(one)]
         for name in (name for name in names if answers_in(run, name)):
             own = [one for one in stored if _TAG + name in one.tags and _isolates(run, one)]
             branches += [(name, one) for one in own]
@@ -161,6 +162,8 @@ def _comparable(
         if new.status != "ok":
             result.skipped["the branch did not end well"] += 1
             problems.append(why_unfinished(new))
+        elif met_outage(new):
+            result.skipped["a provider failed one of the branch's calls"] += 1
         elif not _isolates(logged, new):
             result.skipped["the branch differs from the log before the change"] += 1
             problems.append(new.drift[0])
