@@ -109,6 +109,21 @@ def test_a_name_goes_with_the_file_as_it_was_read(loaded):
     ]
 
 
+def test_so_it_does_with_a_file_that_a_kept_object_read_when_it_was_made():
+    Path("gold").write_text("1")
+    Path("r.py").write_text(
+        "from functools import cache\n"
+        "class Gold:\n    def __init__(self): self.value = int(open('gold').read())\n"
+        "@cache\ndef gold(): return Gold()\n"
+        "def reward(task, run): return gold().value"
+    )
+    reward = load_reward("r.py:reward", Path.cwd())
+    before = scored(reward)
+    Path("gold").write_text("22")
+    after = scored(reward)
+    assert (after.value, after.name) == (1, before.name)
+
+
 def test_a_data_frame_counts_by_its_content():
     def reward(task, run, table):
         return table.iloc[0, 0]

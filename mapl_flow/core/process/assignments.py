@@ -79,7 +79,7 @@ class Assignments:
 
     def _scope(self, body: list[Any], top: str, varies: dict[str, Varies], *, keeps_names: bool) -> None:
         """A function's own names matter only if it `keeps_names` for a closure."""
-        for target, value in _bindings(body):
+        for target, value in bindings(body):
             if isinstance(value, _Scope):
                 inner = varies | {"return": Varies.NOT}
                 self._scope(_parameters(value), top or value.name, inner, keeps_names=True)
@@ -114,7 +114,7 @@ def _parameters(node: _Scope) -> list[ast.Assign]:
     return [ast.Assign([ast.Name(name.arg)], value or ast.Constant(None)) for name, value in pairs]
 
 
-def _bindings(nodes: Any) -> Iterator[tuple[Any, Any]]:
+def bindings(nodes: Any) -> Iterator[tuple[Any, Any]]:
     """Each target with what it is given, in order. A function or a class comes whole, with no target."""
     for node in nodes:
         match node:
@@ -135,7 +135,7 @@ def _bindings(nodes: Any) -> Iterator[tuple[Any, Any]]:
                 yield first, node
             case ast.Expr(ast.Call(ast.Attribute(receiver, method))) if method in FILLS:
                 yield receiver, node
-        yield from _bindings(one for one in ast.iter_child_nodes(node) if not isinstance(one, ast.expr))
+        yield from bindings(one for one in ast.iter_child_nodes(node) if not isinstance(one, ast.expr))
 
 
 def _unpacked(target: Any, value: Any) -> Iterator[tuple[Any, Any]]:

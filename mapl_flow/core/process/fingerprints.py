@@ -1,5 +1,6 @@
 """The fingerprint of a value: a hash of it, and of all the user's code and settings that it leads to."""
 
+import ast
 import inspect
 import linecache
 import os
@@ -23,8 +24,18 @@ from pydantic import BaseModel
 
 from mapl_flow.core.credentials import hide, names_a_key
 from mapl_flow.core.process.assignments import Assignment, Assignments, Varies
-from mapl_flow.core.process.code_text import Text, text_of
-from mapl_flow.core.process.object_settings import is_tool, schema_hash, settings_of
+from mapl_flow.core.process.code_text import Text, path_of, text_of
+from mapl_flow.core.process.declarations import as_declared, as_written, parts_of_type, shown_by
+from mapl_flow.core.process.object_settings import (
+    REFILLS,
+    documents_in,
+    filled_through,
+    is_runnable,
+    is_tool,
+    schema_hash,
+    schemas_in,
+    settings_of,
+)
 from mapl_flow.core.process.outside_reads import OutsideReads
 from mapl_flow.core.process.own_code import is_users_file
 from mapl_flow.core.records import digest
@@ -60,7 +71,8 @@ def fingerprint(
 
     Libraries' code is left out, but for `package`. So are state, such as a cache or a counter, keys, and
     the settings that are `ignored`. `known` may give what is to stand for an object, or else None.
-    With `outside`, the files and the environment variables that the code reads count too.
+    With `outside`, the files and the environment variables that the code reads count too, and so do the
+    docstrings and types of what it makes tools and schemas of.
     """
     state: frozenset[Any] = frozenset()
     root = None
@@ -110,13 +122,36 @@ class _Walk:
         return None
 
     def read_outside(self) -> dict[str, str]:
-        """What each file or variable holds, with its label."""
-        found = OutsideReads(self._running(), self._named)
+        """What each file, variable or declaration holds, with its label."""
+        objects = [one for one, _ in self._seen.values()]
+        found = OutsideReads(self._running(building=True), self._named, objects)
         variables = {f"{name}={_portable(one, self._folder)}": f"${name}" for name, one in found.variables()}
-        return variables | {held: f"the file {name}" for name, held in found.files()}
+        files = {held: f"the file {name}" for name, held in found.files()}
+        return variables | files | {own: f"the schema of {name}" for name, own in self._shown(found, objects)}
 
-    def _running(self) -> Iterator[tuple[FunctionType, Text]]:
-        """A constructor, and a setter that nothing calls, make settings and not state."""
+    def _shown(self, code: OutsideReads, objects: list[Any]) -> Iterator[tuple[str, str]]:
+        names, defined = shown_by(code)
+        walk: _Walk = self._apart({})
+        # A tool, a chain or a graph has its schemas already.
+        walk._known = lambda value: is_runnable(value) or None
+        for own, node in defined:
+            said, named = as_written(node, own.__globals__)
+            yield node.name, digest([node.name, said, walk._members(named, own.__globals__)])
+        for holder, members in self._members_of.values():
+            walk._members({name: members[name] for name in names & members.keys()}, holder)
+        for one in objects:
+            walk._value(schemas_in(one))
+        # The list grows meanwhile, by the classes that annotations name.
+        for one in walk._code:
+            if declared := as_declared(one):
+                whole = isinstance(one, type) and self._apart({}).whole(one, None).hash
+                yield one.__name__, digest([walk._value(declared), whole])
+
+    def _running(self, *, building: bool = False) -> Iterator[tuple[FunctionType, Text]]:
+        """A constructor, and a setter that nothing calls, make settings and not state.
+
+        With `building`, also the constructors that run when the rest does.
+        """
         running = [(function, text) for function, text in self._texts if function.__name__ not in _BUILDERS]
         called = self._overrides.union(*(text.reads for _, text in running))
         for function, text in running:
@@ -124,11 +159,16 @@ class _Walk:
             is_method = outer != "<locals>" and not name.endswith("__")
             if not is_method or f".{name}" in called or function is self._code[0]:
                 yield function, text
+        for function, text in self._texts if building else ():
+            *_, kind, name = "", *function.__qualname__.split(".")
+            if name in _BUILDERS and not called.isdisjoint((kind, f".{kind}")):
+                yield function, text
 
     def _note_state(self, function: FunctionType, text: Text) -> Iterator[str]:
         """Gives hashes of the expressions that such globals start from."""
         scope, owner = self._members_of[id(function)][1], function.__qualname__.rpartition(".")[0]
-        for path in filter(None, text.assigns | text.fills):
+        refills = text.fills | _refills(text.node)
+        for path in filter(None, text.assigns | refills):
             name, *attributes = path
             # The place and the value of each thing that the path may lead to.
             found: list[tuple[Any, Any]]
@@ -144,6 +184,7 @@ class _Walk:
                 found = [(_place(one, key), members.get(key)) for one, members in held]
             changed = {place for place, _ in found if place and path in text.assigns}
             changed |= {id(one) for _, one in found if path in text.fills and isinstance(one, _CONTAINERS)}
+            changed |= {id(one) for _, value in found if path in refills for one in filled_through(value)}
             self.changed |= changed
             if changed and (made := self._assignments_in(function.__globals__).found.get(("", name))):
                 yield from made.hashes
@@ -243,6 +284,10 @@ class _Walk:
             return ["code", len(self._code)]
         if issubclass(kind, type | ModuleType):
             return value.__name__
+        if parts := parts_of_type(value):
+            # Python's caches take unions that differ only in order for the same.
+            ordered = self._sorted(parts) if parts[0] in ("Union", "Literal") else parts
+            return [self._value(one) for one in ordered] if parts[1:] else parts[0]
         if issubclass(kind, partial | partialmethod):
             return [self._value(value.func), self._value(value.args), self._members(value.keywords)]
         if issubclass(kind, MethodType | BuiltinMethodType):
@@ -272,7 +317,9 @@ class _Walk:
     def _container(self, value: Any) -> Any:
         def read(walk: _Walk) -> str:
             items = list(value)
-            if isinstance(value, Mapping):
+            if isinstance(value, Mapping) and (documents := documents_in(value)):
+                items = walk._sorted(documents)
+            elif isinstance(value, Mapping):
                 kept = {key: one for key, one in list(value.items()) if walk._counts(key, one)}
                 keys = walk._sorted(kept)
                 values = [kept[key] for key in keys]
@@ -384,6 +431,14 @@ class _Walk:
             # A class that `exec` made says that it is built in.
             return FunctionType in map(type, vars(value).values())
         return is_users_file(name.partition(".")[0], file, self._package)
+
+
+@lru_cache(maxsize=4096)
+def _refills(node: ast.AST | None) -> frozenset[tuple[str, ...]]:
+    methods = (one for one in (ast.walk(node) if node else ()) if isinstance(one, ast.Attribute))
+    paths = (path_of(one.value) for one in methods if REFILLS.fullmatch(one.attr))
+    # A retriever stands for its store.
+    return frozenset(path[:-1] if path[1:][-1:] == ("vectorstore",) else path for path in paths)
 
 
 def _origin(value: Any) -> tuple[str, str]:

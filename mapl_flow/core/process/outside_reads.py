@@ -22,37 +22,43 @@ from weakref import WeakKeyDictionary
 
 from mapl_flow.core.credentials import names_a_key
 from mapl_flow.core.process.code_text import Text, path_of
+from mapl_flow.core.process.object_settings import files_read_by, template_folders
 
 # In a path: a part that differs from task to task, and one that the run being scored has made.
 _ANY, _OF_THE_RUN = "*", "\0"
-_READERS = re.compile(r"open|read|read_\w+|load\w*|genfromtxt|from_file|parse")
+_READERS = re.compile(r"open|read|read_\w+|load\w*|genfromtxt|from_file|parse|\w+Loader")
 _WRITERS = re.compile(r"write_\w+|to_\w+|save\w*|dump|touch|unlink|remove|rename|replace")
 _KEEP_A_PATH = ("str", "fspath", "resolve", "absolute", "abspath", "realpath", "expanduser", "sorted", "list")
 _JOINERS = ("Path", "join", "joinpath", "glob", "rglob")
 # An `if` that ends in one of these, or in `raise`, decides no value.
 _ASIDES = ("exit", "_exit", "kill", "sleep", "print", "debug", "info", "warning")
 _OF_THE_MACHINE = re.compile(r"PATH|HOME|USER|PWD|TMPDIR|(.*_)?(PROXY|URL|API_BASE|ENDPOINT|HOST|PORT)", re.I)
+_OF_TEMPLATES = ("get_template", "select_template", "get_or_select_template")
+_TEMPLATE_SUFFIXES = (".j2", ".jinja", ".jinja2")
+_INCLUDE = re.compile(r"\{%[-+]?\s*(?:include|extends|import|from)\s(.*?)%\}", re.DOTALL)
 _MOST_VALUES, _MOST_FILES, _MOST_BYTES = 50, 10_000, 2**26
 # A function that keeps what it has read goes on with the file as it was.
 _first_seen: WeakKeyDictionary[FunctionType, dict[str, str]] = WeakKeyDictionary()
 
 
 class OutsideReads:
-    """`named` has the values of the globals, attributes and arguments that the functions lead to."""
+    """The functions lead to `objects`. `named` has the values of globals, attributes and arguments."""
 
-    def __init__(self, texts: Iterable[tuple[FunctionType, Text]], named: Mapping[str, list[Any]]) -> None:
-        self._texts = {function: text for function, text in texts if text.node}
-        self._nodes = [(own, node) for own, text in self._texts.items() for node in _deciding(text.node)]
-        self._calls = [(own, node) for own, node in self._nodes if isinstance(node, ast.Call)]
+    def __init__(
+        self, texts: Iterable[tuple[FunctionType, Text]], named: Mapping[str, list[Any]], objects: list[Any]
+    ) -> None:
+        self._texts, self._objects = dict(texts), objects
+        self.nodes = [(own, node) for own, text in self._texts.items() for node in _deciding(text.node)]
+        self._calls = [(own, node) for own, node in self.nodes if isinstance(node, ast.Call)]
         self._named = named
         # The expressions that a function's own name may stand for. "name()" is what a function returns.
-        self._given: dict[tuple[FunctionType | None, str], list[tuple[FunctionType, Any]]] = defaultdict(list)
+        self.given: dict[tuple[FunctionType | None, str], list[tuple[FunctionType, Any]]] = defaultdict(list)
         self._found: dict[int, list[Any]] = {}
-        for own, node in self._nodes:
+        for own, node in self.nodes:
             self._bind(own, node)
 
     def variables(self) -> Iterator[tuple[str, str]]:
-        for own, node in self._nodes:
+        for own, node in self.nodes:
             for name in self._strings(own, key) if (key := _variable_in(node)) else ():
                 if name in os.environ and not (names_a_key(name) or _OF_THE_MACHINE.fullmatch(name)):
                     yield name, self._seen_by(own).setdefault(name, os.environ[name])
@@ -60,6 +66,7 @@ class OutsideReads:
     def files(self) -> Iterator[tuple[str, str]]:
         """The name and a hash of each. One that they also write is state, such as a cache or a log."""
         uses = [(own, *use) for own, call in self._calls for use in self._uses(own, call)]
+        uses += [(own, path, False) for own, path in self._templates()]
         written = [_whole(path) for _, path, writes in uses if writes and path.strip(_ANY + os.sep)]
         for own, path in dict.fromkeys((own, path) for own, path, writes in uses if not writes):
             seen = self._seen_by(own)
@@ -67,6 +74,33 @@ class OutsideReads:
                 if not any(file == other or fnmatch(file, other) for other in written):
                     name = os.path.basename(file)
                     yield name, seen.setdefault(file, name * (_ANY in path) + file_hash(file))
+        for name, file in (found for one in self._objects for found in files_read_by(one)):
+            if not any(fnmatch(file, other) for other in written):
+                yield name, name + file_hash(file)
+
+    def _templates(self) -> Iterator[tuple[FunctionType, str]]:
+        """The paths of the Jinja templates that are asked for, and of those that they include."""
+        folders = [folder for one in self._objects for folder in template_folders(one)]
+        asked = []
+        for own, call in self._calls:
+            first = next(iter([*call.args, *(one.value for one in call.keywords)]), None)
+            if callee(call) == "FileSystemLoader":
+                folders += [os.path.abspath(one) for one in self._strings(own, first) if _ANY not in one]
+            elif callee(call) in _OF_TEMPLATES:
+                asked += [(own, name) for name in self._strings(own, first)]
+        for own, text in self._texts.items():
+            # A template that is compiled already has the names among its constants.
+            if not text.node and any(f".{name}" in text.reads for name in _OF_TEMPLATES):
+                texts = [one for one in own.__code__.co_consts if isinstance(one, str)]
+                asked += [(own, one) for one in texts if re.fullmatch(r"[\w./-]+", one)]
+        # The list grows meanwhile.
+        for own, name in asked:
+            names = [name, *(name + suffix for suffix in _TEMPLATE_SUFFIXES if name.endswith(_ANY))]
+            for path in (os.path.join(folder, one.lstrip("/")) for folder in folders for one in names):
+                yield own, path
+                files = _files_at(path, os.path.dirname(own.__code__.co_filename))
+                included = [(own, one) for file in files for one in _included(file, file_hash(file))]
+                asked += [one for one in dict.fromkeys(included) if one not in asked]
 
     def _seen_by(self, own: FunctionType) -> dict[str, str]:
         callers = [own]
@@ -74,7 +108,7 @@ class OutsideReads:
         for function in callers:
             if _keeps(self._texts[function]):
                 return _first_seen.setdefault(function, {})
-            found = (caller for caller, call in self._calls if _called(call) == function.__name__)
+            found = (caller for caller, call in self._calls if callee(call) == _called_as(function))
             callers += [one for one in dict.fromkeys(found) if one not in callers]
         return {}
 
@@ -87,23 +121,26 @@ class OutsideReads:
                 | ast.For(ast.Name(name), value)
                 | ast.comprehension(ast.Name(name), value)
             ):
-                self._given[own, name].append((own, value))
+                self.given[own, name].append((own, value))
+            case ast.Assign([ast.Attribute(ast.Name("self"), name)], value) if own.__name__ == "__init__":
+                self.given[None, f".{name}"].append((own, value))
             case ast.Return(value):
-                self._given[None, f"{own.__name__}()"].append((own, value))
+                self.given[None, f"{own.__name__}()"].append((own, value))
             case ast.FunctionDef(name, given) | ast.AsyncFunctionDef(name, given):
                 names = [one.arg for one in (*given.posonlyargs, *given.args)]
                 names = names[names[:1] in (["self"], ["cls"]) :]
-                for caller, call in (one for one in self._calls if _called(one[1]) == name):
+                called = _called_as(own) if name == "__init__" else name
+                for caller, call in (one for one in self._calls if callee(one[1]) == called):
                     passed = (
                         *zip(names, call.args, strict=False),
                         *((k.arg, k.value) for k in call.keywords),
                     )
                     for parameter, value in passed:
-                        self._given[own, str(parameter)].append((caller, value))
+                        self.given[own, str(parameter)].append((caller, value))
 
     def _uses(self, own: FunctionType, call: ast.Call) -> Iterator[tuple[str, bool]]:
         """Each path that a call may be given, and whether it writes there."""
-        name = _called(call)
+        name = callee(call)
         if not ((writes := bool(_WRITERS.fullmatch(name))) or _READERS.fullmatch(name)):
             return
         given = [*call.args, *(one.value for one in call.keywords if one.arg != "encoding")]
@@ -135,7 +172,7 @@ class OutsideReads:
             return (make(*texts) for texts in product(*(self._strings(own, part) for part in parts)))
 
         def given(*key: Any) -> list[Any]:
-            return [value for one in self._given.get(key, ()) for value in self._values(*one)]
+            return [value for one in self.given.get(key, ()) for value in self._values(*one)]
 
         if key := _variable_in(node):
             found = [os.environ[name] for name in self._strings(own, key) if name in os.environ]
@@ -149,12 +186,12 @@ class OutsideReads:
                 return [own.__code__.co_filename]
             case ast.Name(name):
                 return [*given(own, name), *self._named.get(name, ())]
-            case ast.Attribute(path, "parent") | ast.Call(_, [path]) if _called(node) in ("", "dirname"):
+            case ast.Attribute(path, "parent") | ast.Call(_, [path]) if callee(node) in ("", "dirname"):
                 return each(os.path.dirname, path)
             case ast.Subscript(ast.Attribute(path, "parents"), ast.Constant(int(up))):
                 return each(lambda text: os.path.normpath(text + "/.." * (up + 1)), path)
             case ast.Attribute(_, name):
-                return self._named.get(name, ())
+                return [*self._named.get(name, ()), *given(None, f".{name}")]
             case ast.Subscript(holder, key):
                 keys, tables = self._strings(own, key), self._values(own, holder)
                 found = [one[k] for one in tables if isinstance(one, dict) for k in keys if k in one]
@@ -170,7 +207,7 @@ class OutsideReads:
             case ast.BinOp(left, ast.Add() | ast.Div() as sign, right):
                 return each(os.path.join if isinstance(sign, ast.Div) else str.__add__, left, right)
             case ast.Call(called, arguments):
-                name = _called(node)
+                name = callee(node)
                 receiver: Any = getattr(called, "value", None)
                 is_method = receiver and path_of(receiver)[:1] not in (("os",), ("pathlib",), ("glob",))
                 parts = [receiver, *arguments] if is_method else arguments
@@ -190,22 +227,28 @@ def _deciding(node: Any) -> Iterator[ast.AST]:
     """The nodes of a function that may have a part in its result."""
     if isinstance(node, ast.If) and not node.orelse:
         last = node.body[-1]
-        if isinstance(last, ast.Raise) or (isinstance(last, ast.Expr) and _called(last.value) in _ASIDES):
+        if isinstance(last, ast.Raise) or (isinstance(last, ast.Expr) and callee(last.value) in _ASIDES):
             yield from (one for statement in node.body for one in _deciding(statement))
             return
-    yield node
-    for child in ast.iter_child_nodes(node):
-        yield from _deciding(child)
+    if node:
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _deciding(child)
 
 
-def _called(node: Any) -> str:
+def callee(node: Any) -> str:
     return getattr(node.func, "attr", getattr(node.func, "id", "?")) if isinstance(node, ast.Call) else ""
+
+
+def _called_as(function: FunctionType) -> str:
+    """A constructor is called by its class's name."""
+    return function.__qualname__.split(".")[-2:][0] if function.__name__ == "__init__" else function.__name__
 
 
 def _variable_in(node: Any) -> Any:
     """The expression that names an environment variable, if the node reads one."""
     match node:
-        case ast.Call(_, [key, *_]) if _called(node) == "getenv":
+        case ast.Call(_, [key, *_]) if callee(node) == "getenv":
             return key
         case (
             ast.Subscript(holder, key)
@@ -243,10 +286,22 @@ def _files_at(path: str, home: str) -> list[str]:
     whole = _whole(path)
     folder = os.path.dirname(whole.partition(_ANY)[0])
     is_vague = _ANY in whole and any(PurePath(one).is_relative_to(folder) for one in (os.getcwd(), home))
+    is_vague &= not path.endswith(_TEMPLATE_SUFFIXES)
     if is_vague or is_state(path) or not folder or _OF_THE_RUN in path:
         return []
     pattern = re.sub(r"\*+", _ANY, _ANY.join(map(glob.escape, whole.split(_ANY))))
     return list(filter(os.path.isfile, sorted(glob.glob(pattern))[:_MOST_FILES]))
+
+
+@lru_cache(maxsize=1024)
+def _included(template: str, _: str) -> list[str]:
+    """It is given the file's hash too, so that an edited one is read again."""
+    with suppress(OSError), open(template, encoding="utf-8", errors="replace") as file:
+        tags = _INCLUDE.findall(file.read(_MOST_BYTES))
+        # A name that is computed may be any.
+        named = (re.findall(r"""["'](.+?)["']""", tag) * ("~" not in tag and "+" not in tag) for tag in tags)
+        return [name for names in named for name in names or [_ANY]]
+    return []
 
 
 def is_state(path: str) -> bool:
