@@ -1,14 +1,16 @@
-"""How often auto-train promotes, and how often an interval holds the truth, on simulated pass/fail tasks.
+"""On simulated pass/fail tasks: how often auto-train promotes, an interval holds, and an order stands out.
 
 python benchmarks/verdicts.py
 """
 
 import numpy as np
 
+from mapl_flow.core.stats import stands_out
 from mapl_flow.evaluation.verdicts import Verdict
 from mapl_flow.training.hooks.auto_train_schedule import passes
 
 APPS = 300
+ORDERS = 20_000
 
 
 def drawn(rng: np.random.Generator, chances: np.ndarray, samples: int = 1) -> dict[str, list[float]]:
@@ -31,6 +33,15 @@ def covers(rng: np.random.Generator, tasks: int, samples: int, chance: float, ga
     return [ends is not None and ends[0] <= truth <= ends[1] for ends, truth in found]
 
 
+def shows_order(rng: np.random.Generator, tasks: int, loss: float) -> bool:
+    """Ours pass 0.8 of the tasks and theirs 0.6. A task's later run loses a pass with the chance `loss`."""
+    leads = np.arange(tasks) % 2 == 0
+    ours = rng.random(tasks) < 0.8 * (1 - loss * ~leads)
+    theirs = rng.random(tasks) < 0.6 * (1 - loss * leads)
+    gaps = {str(task): float(gap) for task, gap in enumerate(ours.astype(int) - theirs)}
+    return bool(stands_out(gaps, {str(task) for task in np.flatnonzero(leads)}))
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
     print("| Tasks | True gain | In round 1 | In round 30 | Within rounds 1 to 30 |\n|---|---|---|---|---|")
@@ -42,6 +53,10 @@ def main() -> None:
     for case in [(tasks, k, chance) for tasks in (5, 16, 100) for k in (1, 4) for chance in (0.05, 0.5)]:
         rates = np.mean([covers(rng, *case, 0.1) for _ in range(APPS)], axis=0).tolist()
         print(f"| {' | '.join([*map(str, case), *(f'{rate:.1%}' for rate in rates)])} |", flush=True)
+    print("\n| Tasks | Order stands out by chance | Later runs lose half | Lose all |\n|---|---|---|---|")
+    for tasks in (20, 50, 200):
+        rates = [np.mean([shows_order(rng, tasks, loss) for _ in range(ORDERS)]) for loss in (0, 0.5, 1)]
+        print(f"| {tasks} | {' | '.join(f'{rate:.2%}' for rate in rates)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -80,12 +80,13 @@ class Tally:
             )
         return found
 
+    def caught(self) -> list[str]:
+        counts = ", ".join(f"{count} by {agent}" for agent, count in self._left_out.items())
+        return [f"Calls failed in runs that went on: {counts}. {self._first_call_error}"] if counts else []
+
     def warn(self) -> None:
-        for problem in self.problems():
+        for problem in (*self.problems(), *self.caught()):
             logger.warning("%s", problem)
-        if self._left_out:
-            counts = ", ".join(f"{count} by {agent}" for agent, count in self._left_out.items())
-            logger.warning("Calls failed in runs that went on: %s. %s", counts, self._first_call_error)
         if cut := [
             f"{count} of {self._answers[agent]} from {agent}" for agent, count in self._cut.items() if count
         ]:

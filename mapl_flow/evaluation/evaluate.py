@@ -232,7 +232,8 @@ def _changes(teams: Sequence[Team], store: Store) -> list[list[str]]:
 def _check(side: Side, changed: Sequence[str]) -> None:
     tally = Tally(side.runs)
     if problem := problem_of(side.outcomes):
-        side.problem = " ".join([f"There is no verdict on {side.label}: {problem}.", *tally.problems()])
+        causes = [*tally.problems(), *tally.caught()]
+        side.problem = " ".join([f"There is no verdict on {side.label}: {problem}.", *causes])
     elif problem := version_use.why_uncalled(side.team.version, changed, side.runs):
         side.problem = f"There is no verdict on {side.label}. {problem}"
         side.outcomes = {task: ["uncalled"] for task in side.outcomes}

@@ -86,7 +86,7 @@ def test_an_outage_that_the_app_hides_gives_no_verdict_and_erases_no_baseline(
     provider.answer = lambda one: (
         refusal(503) if "gpt" in one["model"] and number_in(one) > 2 else answer(one)
     )
-    with pytest.raises(MaplFlowError, match=f"17 of its 20 runs were {LEFT_OUT}"):
+    with pytest.raises(MaplFlowError, match=f"17 of its 20 runs were {LEFT_OUT}.*It failed"):
         scored(team, *again)
     with pytest.raises(MaplFlowError, match=r"scored -0\.500"):
         promote(team, "v1")
