@@ -8,13 +8,13 @@ from mapl_flow.core.records import BASE, Run, digest, spelled
 from mapl_flow.core.text.templates import placeholders
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.names import reward_source
-from mapl_flow.teams.edits import team_fingerprint
+from mapl_flow.teams.edits import team_hash
 from mapl_flow.teams.team import Team
 
 
 def app_of(team: Team) -> str:
     """The same at every version."""
-    return digest(sorted(one for one in team_fingerprint(team.with_version(BASE)) if one[0] != "~"))
+    return team_hash(team.with_version(BASE))
 
 
 def place_of(reward: Reward) -> str | None:

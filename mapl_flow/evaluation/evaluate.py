@@ -213,8 +213,11 @@ def _keep(store: Store, sides: Sequence[Side], kept: Mapping[Side, Outcomes], ag
         if side in kept and versions.count(version) == 1:
             reward = side.team.reward
             assert reward
-            basis = side.app, place_of(reward), None if agent else questions_of(side.team, side.runs)
-            store.releases.add_scores(Scores(*version, reward_name(reward), agent, kept[side], ended, *basis))
+            scores = Scores(*version, reward_name(reward), agent, kept[side], ended)
+            asked = None if agent else questions_of(side.team, side.runs)
+            store.releases.add_scores(
+                replace(scores, app=side.app, reward_place=place_of(reward), questions=asked)
+            )
 
 
 def _changes(teams: Sequence[Team], store: Store) -> list[list[str]]:

@@ -47,6 +47,11 @@ def team_fingerprint(team: Team, *, training: bool = False) -> list[str]:
     return list(dict.fromkeys(entries))
 
 
+def team_hash(team: Team) -> str:
+    """It differs just when `edits_since` would name an edit."""
+    return digest(sorted(entry for entry in team_fingerprint(team) if not entry.startswith(_DETAIL)))
+
+
 def edits_since(before: Sequence[str], now: Sequence[str]) -> list[str]:
     """What differs between two fingerprints."""
     differing = [entry for entry in (*now, *before) if (entry in before) != (entry in now)]

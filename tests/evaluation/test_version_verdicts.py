@@ -45,7 +45,7 @@ graph = StateGraph(MessagesState).add_node(play).add_edge(START, "play").compile
 def team(store, monkeypatch):
     """With a version v1 that has no weights, as `PLAYS` says how it does."""
     # It stands for a provider, so a change to it is no edit of the app.
-    monkeypatch.setattr("mapl_flow.evaluation.basis.team_fingerprint", lambda _: [])
+    monkeypatch.setattr("mapl_flow.evaluation.basis.team_hash", lambda _: "unedited")
     started = TrainingRecord(new_id(), "t", "script", "base", {}, None, None)
     store.trainings.begin(started)
     store.trainings.folder(started).mkdir(parents=True)
