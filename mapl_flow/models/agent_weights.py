@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mapl_flow.core.records import BASE
 from mapl_flow.core.versions import AgentSettings
 from mapl_flow.models.chat_model import ReplyingModel
+from mapl_flow.runtime.node_cache import called_here
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.scopes import RunningTeam, enclosing, handlers_of
 from mapl_flow.store import Store
@@ -47,5 +48,7 @@ class Source:
         runnable = getattr(run_manager, "run_id", None) or getattr(enclosing(), "parent_run_id", None)
         for recorder in handlers_of(Recorder, run_manager):
             if (known := recorder.teams_within(runnable)) is not None:
-                return known.get(self.team) or known.setdefault(self.team, self.pin())
+                team = known.get(self.team) or known.setdefault(self.team, self.pin())
+                called_here(team, self.team_for, run_manager)
+                return team
         return self.pin()

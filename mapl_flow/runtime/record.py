@@ -22,7 +22,9 @@ from mapl_flow.core.team_redaction import recorded_with
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.clients import watch_clients
 from mapl_flow.runtime.job_scope import LiveRuns, active_job, job_of, sandbox_of
+from mapl_flow.runtime.node_cache import keep_versions_apart
 from mapl_flow.runtime.recording.recorder import Recorder
+from mapl_flow.runtime.run_streams import follow_streams
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.scopes import handlers_of, offer_handler, thread_origin
 from mapl_flow.store import Store, StoreLike, as_store
@@ -60,6 +62,9 @@ def _thread_recorders() -> list[Recorder]:
 
 
 watch_clients()
+# Now, as a graph may have begun before its node makes the first team.
+keep_versions_apart()
+follow_streams()
 offer_handler(_active_or_started)
 offer_handler(lambda: next((one for one in _thread_recorders() if one not in _started[-1:]), None))
 

@@ -4,7 +4,7 @@ Scopes ride along as callback handlers, which LangChain hands to every model cal
 through subgraphs, threads and coroutines. They handle no event.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -58,6 +58,8 @@ class TeamScope(Scope):
     """Set by a team when a run starts, so that the whole run uses one version."""
 
     team: RunningTeam
+    # The orders of runs that had ended when this one began, in a task that they left going.
+    after: Collection[int] = ()
     # Where teams are nested, the outermost decides. Handlers come in no fixed order.
     order: int = field(default_factory=count().__next__)
     ended: bool = False
@@ -110,10 +112,16 @@ def offer_handler(get: Callable[[], Any], kind: type[BaseCallbackHandler] | None
     register_configure_hook(cast(Any, SimpleNamespace(get=get)), inheritable=True, handle_class=kind)
 
 
+def scopes_of(callbacks: Any = None) -> list[TeamScope]:
+    """Outermost first."""
+    scopes = handlers_of(TeamScope, callbacks)
+    over = {order for scope in scopes for order in scope.after}
+    return sorted((one for one in scopes if one.order not in over), key=lambda one: one.order)
+
+
 def teams_of(callbacks: Any = None) -> list[RunningTeam]:
     """The teams that a call is made within, outermost first."""
-    scopes = sorted(handlers_of(TeamScope, callbacks), key=lambda scope: scope.order)
-    return [scope.team for scope in scopes] or list(getattr(thread_origin.get(), "teams", ()))
+    return [scope.team for scope in scopes_of(callbacks)] or list(getattr(thread_origin.get(), "teams", ()))
 
 
 def enclosing_nodes() -> list[str]:

@@ -4,7 +4,7 @@ import copy
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
@@ -16,12 +16,13 @@ from langgraph.types import Command
 
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import BASE
-from mapl_flow.core.versions import Version
+from mapl_flow.core.versions import AgentSettings, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Source, Weights
 from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.node_cache import called_here
 from mapl_flow.runtime.recording.recorder import Recorder
-from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, handlers_of, teams_of
+from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, handlers_of, scopes_of, teams_of
 from mapl_flow.store import Store
 from mapl_flow.store.patience import PATIENCE
 from mapl_flow.store.releases import Release, Traffic
@@ -45,6 +46,7 @@ class VersionedTeam(RunningTeam, Protocol):
 
     def with_version(self, version: Version | str, store: Store = ...) -> Self: ...
     def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self: ...
+    def with_settings(self, name: str, settings: Mapping[str, AgentSettings]) -> Self: ...
     def for_run(self, input: Any = ..., config: RunnableConfig | None = ..., graph: Graph = ...) -> Self: ...
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph = ...) -> Self: ...
     def scope(self, config: RunnableConfig | None) -> AbstractContextManager[RunnableConfig]: ...
@@ -102,6 +104,27 @@ class Following:
 
         A job has no `configs`, and takes no part in a release.
         """
+        chosen = self._chosen(team, paused, configs)
+        called_here(chosen, self._source(team).team_for, configs and configs[0].get("callbacks"))
+        return chosen
+
+    def _source(self, team: VersionedTeam) -> Source:
+        return Source(team.name, self.store, partial(_for_agent, team))
+
+    def _within(self, team: _AnyTeam, outer: RunningTeam) -> _AnyTeam:
+        """The team at the version of a run of its own name, which may be one that is not saved."""
+        version, own = outer.version or BASE, self._copy(team)
+        try:
+            own = self.at_hand(team, str(version)) or own.with_version(version)
+        except InputError:
+            # What the version has trained is for the outer team's agents.
+            own = own.with_version(BASE)
+        return own.with_settings(outer.version_name, outer.settings)
+
+    def _chosen(self, team: _AnyTeam, paused: CheckpointTuple | None, configs: Configs | None) -> _AnyTeam:
+        going = (one.team for one in scopes_of(configs and configs[0].get("callbacks")) if not one.ended)
+        if (outer := next((one for one in going if one.name == team.name), None)) and not _replayed_version():
+            return self._within(team, outer)
         metadata: Any = paused.metadata if paused else {}
         began = metadata.get(VERSION_KEY) if metadata.get(TEAM_KEY) == team.name else _replayed_version()
         if began:
@@ -188,7 +211,7 @@ class Following:
             self._is_known = True
 
     def _become(self, team: VersionedTeam, live: VersionedTeam) -> None:
-        source = Source(team.name, self.store, partial(_for_agent, team))
+        source = self._source(team)
         for agent in live.agents.values():
             agent.follow(source)
         with self._lock:

@@ -30,14 +30,14 @@ from mapl_flow.core.versions import LIVE, AgentSettings, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Weights
 from mapl_flow.rewards import Reward, check_reward
-from mapl_flow.runtime.job_scope import LiveRuns, job_of
+from mapl_flow.runtime.job_scope import LiveRuns, job_of, sandbox_of
 from mapl_flow.runtime.record import current_recording
 from mapl_flow.runtime.recording.entrypoints import is_entrypoint
 from mapl_flow.runtime.revisions.chat_models import revise_chat_models
 from mapl_flow.runtime.revisions.naming import Namer
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import checked_stand_ins, tool_names
-from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, TeamScope
+from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, TeamScope, handlers_of
 from mapl_flow.store import Store, StoreLike, as_store, listeners
 from mapl_flow.teams.file.builders import first_graph
 from mapl_flow.teams.graph_factory import Factory, compiled
@@ -379,8 +379,10 @@ class Team(LikeItsGraph):
         """The config for one run of this team, which is at one version. The run ends with the block."""
         # Also here, as a team that was pickled was not made in this process.
         follow_threads()
-        own, scope = config.copy() if config else RunnableConfig(), TeamScope(self)
+        own = config.copy() if config else RunnableConfig()
         given = RunnableConfig(callbacks=own.get("callbacks"))
+        around = () if sandbox_of(given["callbacks"]) else handlers_of(TeamScope, given["callbacks"])
+        scope = TeamScope(self, after={one.order for one in around if one.ended})
         LiveRuns.note_run(own.get("callbacks"), self.plain)
         if self.settings:
             revise_chat_models()

@@ -52,7 +52,9 @@ async def ask(line: Line, form: Form) -> Any:
             return await exchange.answer()
         except BaseException as error:
             exchange.fail(error)
-            raise
+            if not (exchange.is_taken_over and isinstance(error, Exception) and line.fall_back()):
+                raise
+    return await ask(line, form)
 
 
 class Exchange:
@@ -61,7 +63,7 @@ class Exchange:
     def __init__(self, line: Line, form: Form) -> None:
         self._line, self._form, self._meter = line, form, active_meter.get()
         around, job = enclosing(), job_of()
-        self._revision = revision = revision_for(line.model, around, around and around.metadata)
+        self._revision = revision = revision_for(line.model, line.reach, around, around and around.metadata)
         self._revised = (
             edits_for(line.request, form, revision, is_openai=line.client == "openai") if revision else {}
         )
@@ -90,6 +92,10 @@ class Exchange:
         self._sandbox = job.sandbox if job else None
         self._own = self._owns.get(job.recorder) if job else None
         self._call = job.recorder.call(self._own) if job and self._own else None
+
+    @property
+    def is_taken_over(self) -> bool:
+        return bool(self._taking_over)
 
     async def answer(self) -> Any:
         sandbox, call, edits, other = self._sandbox, self._call, self._revised, self._taking_over

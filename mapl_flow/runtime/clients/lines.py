@@ -44,6 +44,14 @@ class Line:
         """A copy in JSON's types."""
         raise NotImplementedError
 
+    def reach(self) -> object:
+        """What tells it from a request to the same model by another key or address."""
+        raise NotImplementedError
+
+    def fall_back(self) -> bool:
+        """A version's model has failed. Whether the request has fallbacks of its own, and is to be made."""
+        return False
+
     async def wait(self, result: Any) -> Any:
         return await result if self.is_async else result
 

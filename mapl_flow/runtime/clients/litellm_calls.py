@@ -28,6 +28,7 @@ from mapl_flow.runtime.clients.lookups import embed
 from mapl_flow.runtime.effects.hosted_tools import judge_hosted_tools, without_hosted_tools
 from mapl_flow.runtime.model_requests import one_call
 from mapl_flow.runtime.replies import sampling_settings
+from mapl_flow.runtime.revisions.naming import reach_in
 from mapl_flow.runtime.wrapping import Method, wrap_methods
 
 _NAMES = ("completion", "acompletion", "embedding", "aembedding")
@@ -78,6 +79,7 @@ def _call(name: str, original: Method, /, *arguments: Any, **options: Any) -> An
 
 class _Line(Line):
     client = "litellm"
+    _falls_back = False
 
     def __init__(self, name: str, original: Method, arguments: tuple[Any, ...], options: Json) -> None:
         self._original, self._arguments, self._options = original, arguments, options
@@ -98,6 +100,15 @@ class _Line(Line):
         if self._named.get("complete_response"):
             asked["stream"] = None
         return given({**as_plain(asked), "response_format": self._named.get("response_format")})
+
+    def reach(self) -> object:
+        own = {key: one for key, one in self._named.items() if key not in _SHAPING}
+        return reach_in(own), self._falls_back
+
+    def fall_back(self) -> bool:
+        is_routed = isinstance(self._original, partial)
+        self._falls_back = not self._falls_back and bool(is_routed or self._named.get("fallbacks"))
+        return self._falls_back
 
     async def send(self, edits: Json, listener: Listener | None) -> Any:
         # litellm calls some MCP servers itself, before any request to the provider shows them.

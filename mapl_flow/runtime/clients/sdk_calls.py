@@ -30,6 +30,7 @@ from mapl_flow.runtime.clients.lines import (
 )
 from mapl_flow.runtime.clients.lookups import embed
 from mapl_flow.runtime.model_requests import count_unrecorded, one_call
+from mapl_flow.runtime.revisions.naming import reach_in
 from mapl_flow.runtime.wrapping import Method, sync_and_async, wrap_methods
 
 _FORMS: dict[str, Form] = {"/chat/completions": chat, "/responses": responses, "/v1/messages": messages}
@@ -111,6 +112,9 @@ class _Line(Line):
         return dict(
             as_plain({key: one for key, one in self._body.items() if type(one).__name__ not in unset})
         )
+
+    def reach(self) -> object:
+        return reach_in(vars(self._client)), str(self._client.base_url)
 
     def _edited(self, edits: Json) -> Any:
         if not edits:

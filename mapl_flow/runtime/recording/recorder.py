@@ -152,6 +152,26 @@ class Recorder(BaseCallbackHandler):
 
         return amend
 
+    def hold_stream(self, own: UUID) -> tuple[Callable[[], None], Callable[[], None]]:
+        """For a generator that may outlast its run: what to call before each item, and what at its end."""
+        with self._locked(own) as traces:
+            # A call that is still going counts as cancelled.
+            earlier = {one.id for one in self.calls_around(own) if one.status != "cancelled"}
+
+        def resume() -> None:
+            self._traces.setdefault(own, traces)
+
+        def end() -> None:
+            if traces and not self.is_busy(own):
+                self.end(own, "")
+                with traces[0].lock:
+                    run = traces[0].with_generator(own, earlier)
+                if run:
+                    self._on_end(run)
+            self._traces.pop(own, None)
+
+        return resume, end
+
     def end_in_progress(self) -> None:
         """Hand over the runs that have not ended, as they stand."""
         for trace in dict.fromkeys(traces[0] for traces in self._traces.copy().values() if traces):
@@ -306,7 +326,7 @@ class Recorder(BaseCallbackHandler):
     def _spare(self, outer: Trace, own: UUID, loop: Any) -> Trace | None:
         scopes = set(handlers_of(TeamScope, loop.manager)) - outer.scopes
         outer.scopes |= scopes
-        if own == outer.root or not (scopes or _is_in_own_thread()):
+        if own == outer.root or outer.root not in self._traces or not (scopes or _is_in_own_thread()):
             return None
         event = {**loop.config, "run_id": own, "name": outer.names[own]}
         spare = Trace(event, self._run_for(event, loop.input, may_resume=False))

@@ -295,7 +295,8 @@ class Trace:
 
     def with_late_call(self, own: UUID) -> Run | None:
         """The run did not wait for that answer, so a replay must not be given it either."""
-        if not ((run := self.ended_as) and (late := self.call(own))):
+        run, late = self.ended_as, self.call(own)
+        if not (run and late and any(one.id == late.id for one in run.calls)):
             return None
         return self._with(run, replace(_abandoned(late), _raw={"error": encode_error(TimeoutError())}))
 
@@ -311,6 +312,23 @@ class Trace:
             return None
         said = {call.agent: call.output} if call.status == "ok" else {}
         return self._with(replace(run, outputs={**run.outputs, **said}), call)
+
+    def with_generator(self, own: UUID, earlier: Collection[str]) -> Run | None:
+        """One that a node returned has been read. Returns the run with its calls, if that has ended."""
+        within = tuple(self.places[own].address + mark for mark in ":/~")
+        made = [
+            one for one in self.calls.values() if one.id not in earlier and one.address.startswith(within)
+        ]
+        answers = [one for one in made if one.kind == "model"]
+        self._streams.update(one.id for one in answers)
+        if not (made and (run := self.ended_as)):
+            return None
+        calls = {one.id: one for one in (*run.calls, *made)}
+        said = {
+            one.agent: one.output for one in answers if one.status == "ok" and one.agent not in self._asides
+        }
+        whole = with_quoted_parents(list(calls.values()), run.task)
+        return self._with(replace(run, calls=whole, outputs={**run.outputs, **said}), made[-1])
 
     def _with(self, run: Run, call: Call) -> Run:
         calls = tuple(replace(call, parents=one.parents) if one.id == call.id else one for one in run.calls)

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -14,7 +14,7 @@ from langchain_core.runnables.config import ensure_config
 from mapl_flow.runtime.detours import model_name
 from mapl_flow.runtime.model_requests import is_within_call
 from mapl_flow.runtime.replies import json_object
-from mapl_flow.runtime.revisions.naming import Namer, revision_for
+from mapl_flow.runtime.revisions.naming import Namer, reach_in, revision_for
 from mapl_flow.runtime.revisions.revision import LIMITS, Revision, followed_by
 from mapl_flow.runtime.scopes import REVISED_KEY, handlers_of, offer_handler
 from mapl_flow.runtime.wrapping import Method, wrap_methods
@@ -55,7 +55,9 @@ class _Request:
         if REVISED_KEY in metadata:
             return None
         named = {**metadata, **(model.metadata or {})}
-        revision = revision_for(model_name(model), callbacks, named, config.get("tags"))
+        revision = revision_for(
+            model_name(model), partial(_reach, model), callbacks, named, config.get("tags")
+        )
         if not revision and hasattr(model, "own_revision"):
             revision = model.own_revision()
         # A chat model may do its work through another.
@@ -103,6 +105,11 @@ class _Request:
             raise
 
 
+def _reach(model: BaseChatModel) -> object:
+    fields = {key: vars(model).get(key) for key in type(model).model_fields}
+    return type(model), reach_in(fields | dict(getattr(model, "others", {})))
+
+
 def _role(message: BaseMessage) -> Any:
     kind = (
         "system"
@@ -118,6 +125,9 @@ def _adjusted(
     model: BaseChatModel, options: dict[str, Any], revision: Revision
 ) -> tuple[BaseChatModel, dict[str, Any]]:
     """Each library has its own name for a setting, and some take it only as a field."""
+    if revision.settings.model and hasattr(model, "own_revision"):
+        # This `Agent` is a fallback, and must not hand the call to the version's model in its turn.
+        model = model.with_private(_is_settled=True)  # type: ignore[attr-defined]
     for key, value in revision.sampling.items():
         names = LIMITS if key == "max_tokens" else (key,)
         options = {name: one for name, one in options.items() if name not in names}
@@ -130,7 +140,9 @@ def _adjusted(
         for holder in ("model_kwargs", "extra_body"):
             if isinstance(held := getattr(model, holder, None), dict):
                 update[holder] = {name: value if name in names else one for name, one in held.items()}
-        model = model.model_copy(update=update)
+        # A cache's key is made from `_serialized`, which a copy keeps, or else may lack the setting.
+        model = model.model_copy(update=update if model.is_lc_serializable() else {**update, "cache": False})
+        vars(model).pop("_serialized", None)
     return model, options
 
 

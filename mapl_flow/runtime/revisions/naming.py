@@ -1,17 +1,23 @@
 """Which agent is about to make a call. A version needs to know before a recorder does, and without one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import FunctionType
 from typing import Any
 from uuid import UUID, uuid4
+
+from pydantic import SecretStr
 
 from mapl_flow.core.records import Run, Task
 from mapl_flow.runtime.recording.places import Place
 from mapl_flow.runtime.recording.recorder import observe_graphs
 from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import tool_call
-from mapl_flow.runtime.revisions.revision import Revision
+from mapl_flow.runtime.revisions.revision import LIMITS, Revision
 from mapl_flow.runtime.scopes import RunningTeam, Scope, TeamScope, enclosing, handlers_of, thread_origin
+
+# An app may change these from one attempt to the next.
+_SAMPLING = ("temperature", "top_p", "seed", *LIMITS)
 
 
 class _Names(Trace):
@@ -34,7 +40,7 @@ class Namer(Scope):
         self.order, self._team = scope.order, scope.team
         self._trace: _Names | None = None
         # By a node's visit and an agent: the app's model in whose place the version's has just failed.
-        self._failed: dict[tuple[Place, str], str] = {}
+        self._failed: dict[tuple[Place, str], object] = {}
 
     def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
         if self._trace:
@@ -59,7 +65,7 @@ class Namer(Scope):
                     event["run_id"], event.get("metadata") or {}, kind="tool", tool_calls=(made,)
                 )
 
-    def revision(self, event: Mapping[str, Any], model: str) -> Revision | None:
+    def revision(self, event: Mapping[str, Any], reach: Callable[[], object]) -> Revision | None:
         if not (trace := self._trace):
             return None
         with trace.lock:
@@ -70,6 +76,7 @@ class Namer(Scope):
             return None
         team: RunningTeam = self._team
         # Another model after a failure is the app's fallback, which stays one.
+        model = own.model and reach()
         takes_over = own.model and self._failed.get((place, call.agent), model) == model
         failed = partial(self._failed.__setitem__, (place, call.agent), model)
         return Revision(team.version_name, own, team.agents.get(call.agent) if takes_over else None, failed)
@@ -88,11 +95,23 @@ def namers_of(callbacks: Any = None) -> list[Namer]:
     found, origin = handlers_of(Namer, callbacks), thread_origin.get()
     if not found and origin and origin.teams and not handlers_of(TeamScope, callbacks):
         found = [one for one in origin.callbacks.handlers if isinstance(one, Namer)]
-    return sorted(found, key=lambda one: one.order)
+    over = {order for scope in handlers_of(TeamScope, callbacks) for order in scope.after} if found else ()
+    return sorted((one for one in found if one.order not in over), key=lambda one: one.order)
 
 
-def revision_for(model: str, callbacks: Any = None, metadata: Any = None, tags: Any = ()) -> Revision | None:
-    """For a call of the app's `model` that is about to start. The outermost team that changes it decides."""
+def reach_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells two models of one name apart, such as a key or a region. A retry may make one anew."""
+    plain = (str, SecretStr, int, float, Mapping, FunctionType)
+    return {key: one for key, one in settings.items() if isinstance(one, plain) and key not in _SAMPLING}
+
+
+def revision_for(
+    model: str, reach: Callable[[], object], callbacks: Any = None, metadata: Any = None, tags: Any = ()
+) -> Revision | None:
+    """For a call of the app's `model` that is about to start. The outermost team that changes it decides.
+
+    `reach` tells how the app would reach that model.
+    """
     if not (namers := namers_of(callbacks)):
         return None
     event = {
@@ -102,4 +121,4 @@ def revision_for(model: str, callbacks: Any = None, metadata: Any = None, tags: 
         "tags": [*getattr(callbacks, "inheritable_tags", ()), *(tags or ())],
         "invocation_params": {"model": model},
     }
-    return next(filter(None, (one.revision(event, model) for one in namers)), None)
+    return next(filter(None, (one.revision(event, lambda: (model, reach())) for one in namers)), None)
