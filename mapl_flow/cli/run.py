@@ -16,6 +16,7 @@ from mapl_flow.core.caps import CapError
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import FINISHED, Run, Task
 from mapl_flow.core.tally import Tally, counted
+from mapl_flow.core.versions import LATEST, LIVE
 
 if TYPE_CHECKING:
     from mapl_flow.jobs.rollouts import Rollouts
@@ -71,7 +72,7 @@ def run(
         team, chosen, opened, "live", samples, job.seed, None, job.concurrency, fingerprint=made_by
     )
     tally, total = Tally(), len(chosen) * samples
-    stored = stored_runs(runs, again=again) if resume else {}
+    stored = stored_runs(runs, again=again, any_version=version in (None, LIVE, LATEST)) if resume else {}
     left = [one for one in stored.values() if one.status not in FINISHED]
     finished = len(stored) - len(left)
     if resume:
@@ -79,6 +80,11 @@ def run(
         since = f", the oldest from {minute(oldest)}" if oldest else ""
         more = f", with {counted(len(left), 'unfinished run')}" * bool(left)
         note(f"{finished:,} of {total:,} runs are in the store already{more}{since}.")
+    if others := [one.version for one in stored.values() if one.version != team.version_name]:
+        logger.warning(
+            "The job keeps %s of %s, so that no task is run twice. To make them again, add --version %s.",
+            *(counted(len(others), "run"), ", ".join(sorted(set(others))), team.version_name),
+        )
     reused = {one.id for one in stored.values()}
 
     def way_on() -> str:

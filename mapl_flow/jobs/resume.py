@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError
@@ -15,28 +16,35 @@ from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import reward_name
 from mapl_flow.store.earlier_runs import Finished, finished_runs, unfinished_runs
-from mapl_flow.teams.edits import edits_shown_by, edits_since, listed
+from mapl_flow.teams.edits import edits_shown_by, edits_since, listed, team_fingerprint
 from mapl_flow.teams.team import Team
 
 
-def stored_runs(job: Rollouts, *, again: bool) -> dict[int, Run]:
+def stored_runs(job: Rollouts, *, again: bool, any_version: bool) -> dict[int, Run]:
     """By their places in the job, without their calls, and with no feedback but that of the job's reward.
 
     With a seed, a run is that of one sample. With none, a task's samples are alike, so its newest runs do.
     Unless `again`, a run that did not finish keeps its place too, if it may have had a side effect.
+    With `any_version`, the job may have begun while another version was live.
     """
     # A key in a task is taken out before it is stored, which gives it another id.
     cleaner = Cleaner()
     ids = {task.id: cleaner.run(Run("", job.team.name, task)).task.id for task in job.tasks}
-    found = finished_runs(job.store, job.team.name, job.team.version_name, set(ids.values()))
+    found = finished_runs(job.store, job.team.name, set(ids.values()))
     if job.seed is not None:
         seeds = {seed for _, seed in job.draws()}
         found = {task: [run for run in runs if run.seed in seeds] for task, runs in found.items()}
-    found = _of_this_team(job, found)
+    wanted, version = Counter(ids[task.id] for task, _ in job.draws()), job.team.version_name
+    earlier = _of_earlier_jobs(found, wanted)
+
+    def counts(run: Finished) -> bool:
+        return run.version == version or (any_version and run.version not in earlier)
+
+    own_first = {task: sorted(runs, key=lambda run: run.version != version) for task, runs in found.items()}
+    found = _of_this_team(job, {task: list(filter(counts, runs)) for task, runs in own_first.items()})
     for task, run in () if again else _not_to_repeat(job, set(ids.values())):
-        found.setdefault(task, []).append(run)
+        found.setdefault(task, []).extend([run] * counts(run))
     if job.seed is None:
-        wanted = Counter(ids[task.id] for task, _ in job.draws())
         newest = {task: [run.id for run in runs[: wanted[task]]] for task, runs in found.items()}
         taken = [own.pop() if (own := newest.get(ids[task.id])) else None for task, _ in job.draws()]
     else:
@@ -51,15 +59,22 @@ def stored_runs(job: Rollouts, *, again: bool) -> dict[int, Run]:
     }
 
 
+def _of_earlier_jobs(found: dict[str, list[Finished]], wanted: Counter[str]) -> set[str]:
+    """The versions that had made the whole job before it was begun again at another."""
+    made = Counter((task, run.version) for task, runs in found.items() for run in runs)
+    followed = {run.version for runs in found.values() for run in runs if run.version != runs[0].version}
+    return {one for one in followed if all(made[task, one] >= count for task, count in wanted.items())}
+
+
 def _not_to_repeat(job: Rollouts, tasks: set[str]) -> Iterator[tuple[str, Finished]]:
     """Whether the team has been edited since does not matter, as the effect stays."""
     team = job.team
-    ids = unfinished_runs(job.store, team.name, team.version_name, tasks) if can_act(team) else []
+    ids = unfinished_runs(job.store, team.name, tasks) if can_act(team) else []
     for page in in_pages(ids):
         for run in job.store.by_id(page).values():
             # An abandoned run has lost its calls.
             if run.seed is not None and (not team.built_in or run.status == "abandoned" or _tools(run, team)):
-                yield run.task.id, Finished(run.id, run.seed, ())
+                yield run.task.id, Finished(run.id, run.seed, run.version, ())
 
 
 def _tools(run: Run, team: Team) -> set[str]:
@@ -80,10 +95,14 @@ def why_left(job: Rollouts, left: Sequence[Run]) -> str:
 def _of_this_team(job: Rollouts, found: dict[str, list[Finished]]) -> dict[str, list[Finished]]:
     """Once the edited team has made runs, the job to go on with is its own. Until then there is none."""
     every = [run for runs in found.values() for run in runs]
-    since = {one: edits_since(one, job.fingerprint) for one in {run.fingerprint for run in every}}
-    edits = {run.id: since[run.fingerprint] for run in every if run.fingerprint}
+    others = {run.version for run in every} - {job.team.version_name}
+    teams = {version: job.team.with_version(version, job.store) for version in others}
+    now = {version: team_fingerprint(team) for version, team in teams.items()}
+    since = cache(lambda made_by, version: edits_since(made_by, now.get(version, job.fingerprint)))
+    edits = {run.id: since(run.fingerprint, run.version) for run in every if run.fingerprint}
     for old in in_pages(run.id for run in every if not run.fingerprint):
-        edits |= {run.id: edits_shown_by(run, job.team) for run in job.store.by_id(old).values()}
+        for run in job.store.by_id(old).values():
+            edits[run.id] = edits_shown_by(run, teams.get(run.version, job.team))
     if every and all(edits.values()):
         raise InputError(
             f'Team "{job.team.name}" has changed since its stored runs were made: '

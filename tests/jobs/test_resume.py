@@ -411,3 +411,68 @@ def test_in_every_structure_an_edited_prompt_shows_and_no_edit_is_made_up(provid
     assert '"prompt" of agent "a"' in edits_since(
         team_fingerprint(team), team_fingerprint(load_team("team.yaml"))
     )
+
+
+def promoted(cli, temperature):
+    made = cli("versions", "new", "team.yaml", "--set", f"a.temperature={temperature}", "--json")
+    assert cli("promote", made.json["version"], "--force").code == 0
+
+
+def versions(done):
+    return [run["version"] for run in done.lines]
+
+
+@pytest.mark.parametrize("paying", ["tool"], indirect=True)
+@pytest.mark.parametrize("more", [(), ("--seed", 1), ("--version", "live")])
+def test_a_job_pays_once_over_promotions_and_rollbacks(paying, cli, more):
+    Path("tasks.txt").write_text("a\nb\nc\nd")
+    cli(*RUN, *more, "--max-calls", paying)
+    promoted(cli, 0.1)
+    cli(*RUN, *more, "--resume", "--max-calls", paying)
+    cli("rollback")
+    cli(*RUN, *more, "--resume", "--max-calls", paying)
+    promoted(cli, 0.2)
+    for _ in range(2):
+        resumed = cli(*RUN, *more, "--resume")
+        assert (versions(resumed), "add --version v2" in resumed.err) == (["base", "v1", "base", "v2"], True)
+        assert Path("paid.txt").read_text() == "a b c d "
+
+
+@pytest.mark.parametrize("paying", ["tool"], indirect=True)
+def test_a_run_that_paid_and_failed_is_not_made_again_after_a_promotion(paying, cli, monkeypatch):
+    with monkeypatch.context() as first:
+        first.setenv("FAIL", "400")
+        cli(*RUN, "--limit", 2, "--concurrency", 1)
+    promoted(cli, 0.1)
+    assert [run["status"] for run in cli(*RUN, "--resume").lines] == ["ok", "failed", "ok"]
+    assert Path("paid.txt").read_text() == "a b c "
+
+
+@pytest.mark.parametrize(
+    ("before", "tried", "flags", "expected"),
+    [
+        (2, False, ("--version", "v1"), ["v1"] * 3),
+        (3, True, (), ["v1"] * 3),
+        (2, True, (), ["v1", "base", "v1"]),
+    ],
+    ids=["named", "begun again", "one task tried while the job was stopped"],
+)
+def test_the_same_tasks_can_be_run_at_another_version(provider, cli, before, tried, flags, expected):
+    write_files(provider, "abc")
+    cli(*RUN, "--limit", before)
+    promoted(cli, 0.1)
+    if tried:
+        cli(*RUN, "--limit", 1)
+    assert versions(cli(*RUN, "--resume", *flags)) == expected
+
+
+def test_a_share_changes_no_job_and_a_promotion_hides_no_edit(provider, cli):
+    write_files(provider, "ab")
+    cli(*RUN, "--limit", 1)
+    cli("versions", "new", "team.yaml", "--set", "a.model=openai/other")
+    assert cli("promote", "v1", "--share", 0.9, "--force").code == 0
+    assert versions(cli(*RUN, "--resume")) == ["base"] * 2
+    cli("promote", "v1", "--force")
+    assert versions(cli(*RUN, "--resume")) == ["base"] * 2
+    write_files(provider, "ab", prompt="New {input}")
+    assert '"prompt" of agent "a"' in " ".join(cli(*RUN, "--resume").err.split())
