@@ -13,6 +13,7 @@ from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.data.feedback.pairs import Pair
 from mapl_flow.rewards import NO_MODEL, REWARDS_AT_ONCE, Reward, reward_name, reward_source
+from mapl_flow.rewards.basis import answer_note
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.names import in_use
 from mapl_flow.store import Store
@@ -91,7 +92,10 @@ def compare_all(
             found[place] = one
             if store and (pair := one.pair):
                 store.add_preference(
-                    pair.winner.id, pair.loser.id, source=reward_source(reward), name=reward_name(reward)
+                    *(pair.winner.id, pair.loser.id),
+                    source=reward_source(reward),
+                    name=reward_name(reward),
+                    comment=answer_note(pair.winner, pair.loser),
                 )
             bar.advance()
     return [found[place] for place in range(len(pairs))]

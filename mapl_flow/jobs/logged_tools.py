@@ -8,6 +8,7 @@ from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.data.feedback.logs import in_pages
+from mapl_flow.jobs.logged_settings import Settings, identity, settings_in
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.replies import tool_call
@@ -23,11 +24,17 @@ from mapl_flow.teams.team import Team
 Results = Sequence[Sequence[Call]]
 
 
-def logged_results(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[Results]:
+def logged_with_tools(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[list[Run]]:
     """Those of each task in turn. They are read as a job gets to them."""
     for ids in in_pages(task.id for task in tasks):
         found = runs_with_tools(store, team, set(ids))
-        yield from ([_reusable(run) for run in found.get(task, ())] for task in ids)
+        yield from (found.get(task, []) for task in ids)
+
+
+def logged_results(runs: Sequence[Run], settings: Settings | None) -> Results:
+    """A result may depend on who asked. So the runs that had these settings come first."""
+    own = settings and identity(settings)
+    return [_reusable(run) for run in sorted(runs, key=lambda run: identity(settings_in(run.start)) != own)]
 
 
 def calls_within(run: Run) -> dict[str, list[Call]]:

@@ -1,10 +1,13 @@
 """Running a team over many tasks: through its graph, scored by its reward, and into the store."""
 
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import repeat
 from typing import Any
 
@@ -12,15 +15,19 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
 from mapl_flow.core.call_marks import is_lookup
-from mapl_flow.core.errors import InputError, describe
+from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed, new_id
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.job import run_job
-from mapl_flow.jobs.logged_tools import LoggedTools, Results, logged_results
+from mapl_flow.jobs.logged_settings import Settings, logged_settings, restored
+from mapl_flow.jobs.logged_tools import LoggedTools, Results, decoder_for, logged_results, logged_with_tools
 from mapl_flow.runtime.recording.entrypoints import PREVIOUS, is_entrypoint, logged_value
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.store import Store
+from mapl_flow.teams.references import reference_keys
 from mapl_flow.teams.team import Team
+
+logger = logging.getLogger(__name__)
 
 _MOST_RESUMES = 20
 
@@ -42,6 +49,8 @@ class Rollouts:
     without: Container[int] = ()
     # The team's fingerprint, which each run's start keeps, so that a resume can tell an edit.
     fingerprint: Sequence[str] = ()
+    # The team whose log gives the tasks their config and context, if that is another.
+    logged_by: str | None = None
 
     def __iter__(self) -> Iterator[Run]:
         load_models(self.team)
@@ -57,14 +66,37 @@ class Rollouts:
                 drawn[task.id] += 1
 
     def attempts(self) -> Iterator[Attempt]:
-        by_task = (
-            repeat(()) if self.origin == "live" else logged_results(self.store, self.team.name, self.tasks)
-        )
-        by_draw = (results for results in by_task for _ in range(self.samples))
+        is_live, references = self.origin == "live", reference_keys(self.team, self.tasks)
+        by_task = logged_settings(self.store, self.logged_by or self.team.name, self.tasks)
+        with_tools = repeat([]) if is_live else logged_with_tools(self.store, self.team.name, self.tasks)
+        if is_live:
+            unread, by_task = by_task, repeat([])
+            # A live job can start while the store is down.
+            with suppress(MaplFlowError):
+                by_task = iter([*unread]) if references else by_task
+        by_draw = (own for own in zip(by_task, with_tools, strict=False) for _ in range(self.samples))
         shared: dict[str, Any] = {"training": self.training, "fingerprint": self.fingerprint}
-        for place, ((task, seed), results) in enumerate(zip(self.draws(), by_draw, strict=False)):
-            if place not in self.without:
-                yield _Rollout(self.team, self.origin, seed, task=task, results=results, **shared)
+        for place, ((task, seed), (logged, runs)) in enumerate(zip(self.draws(), by_draw, strict=False)):
+            if place in self.without:
+                continue
+            # A trainer compares a task's samples with each other. A live run must not act as a logged user.
+            turn = place % self.samples if self.origin == "eval" else 0
+            settings = logged[turn % len(logged)] if logged and not is_live else None
+            own: dict[str, Any] = {"settings": settings, "results": logged_results(runs, settings)}
+            # Whatever an app has logged as a field was an input.
+            own["withheld"] = () if logged else references
+            if own["withheld"]:
+                _say_withheld(references)
+            yield _Rollout(self.team, self.origin, seed, task=task, **own, **shared)
+
+
+@cache
+def _say_withheld(keys: Sequence[str]) -> None:
+    logger.info(
+        'The graph is not given the column "%s", which is taken for the right answer. '
+        'If it is an input, give the team an "input" function.',
+        '" or "'.join(keys),
+    )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -73,6 +105,9 @@ class _Rollout(Attempt):
     training: str | None
     fingerprint: Sequence[str]
     results: Results
+    settings: Settings | None
+    # The keys of the state that the task's columns must not fill.
+    withheld: Sequence[str]
 
     def __post_init__(self) -> None:
         if self.origin != "live":
@@ -96,14 +131,22 @@ class _Rollout(Attempt):
         if self.sandbox and resume is not None and not self.team.graph.checkpointer:
             self.team = copy(self.team)
             self.team.graph = self.team.graph.copy({"checkpointer": self.sandbox.memory.saver()})
-        if self.team.graph.checkpointer:
-            config = {**config, "configurable": {"thread_id": (thread := new_id())}}
+        options: dict[str, Any] = {}
+        if self.settings:
+            own, metadata, options["context"] = restored(self.settings, decoder_for(self.team, {}))
+            config = {**config, "configurable": own, "metadata": metadata}
+        if self.team.graph.checkpointer or (self.settings and self.settings["thread"]):
+            thread = new_id()
+            config = {**config, "configurable": {**config.get("configurable", {}), "thread_id": thread}}
             if self.sandbox and PREVIOUS in self.task.fields and is_entrypoint(self.team.graph):
                 self.sandbox.memory.saver(self.team.graph.checkpointer)
                 saved = {"memory": [thread, ""], "step": 0, "versions": {PREVIOUS: 1}, "seen": {}}
                 previous = logged_value(self.team.graph, self.task, PREVIOUS)
                 self.sandbox.memory.restore(saved, {PREVIOUS: previous})
-        state = await self.invoke(self.task, config, sync=sync)
+        given: Any = self.task
+        if self.withheld:
+            given = {key: one for key, one in self.team.as_state(given).items() if key not in self.withheld}
+        state = await self.invoke(given, config, sync=sync, **options)
         for _ in range(_MOST_RESUMES):
             if resume is None or not self.run or self.run.status != "interrupted":
                 return
@@ -112,7 +155,8 @@ class _Rollout(Attempt):
                 answers = {one.id: resume(one.value) if callable(resume) else resume for one in asked}
             except Exception as error:
                 raise InputError(f"The team's resume function failed: {describe(error)}") from error
-            state = await self.invoke(Command(resume=answers) if answers else None, config, sync=sync)
+            given = Command(resume=answers) if answers else None
+            state = await self.invoke(given, config, sync=sync, **options)
 
     def labelled(self, run: Run) -> Run:
         start = {**run.start, "team": list(self.fingerprint)} if run.start and self.fingerprint else run.start

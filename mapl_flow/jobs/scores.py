@@ -60,4 +60,4 @@ def score_all(
 def earlier_feedback(run: Run, name: str) -> Feedback | None:
     """A reward that failed, or whose basis has changed, is tried again. None is an answer."""
     latest = next((f for f in reversed(run.feedback) if f.name == name and not f.agent), None)
-    return latest if latest and not latest.error and is_current(latest) else None
+    return latest if latest and not latest.error and is_current(latest, run) else None

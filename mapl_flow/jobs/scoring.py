@@ -11,7 +11,7 @@ from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.logs import in_preferences
 from mapl_flow.jobs import agreement
 from mapl_flow.jobs.comparisons import Comparison, compare_all, needs_judge
-from mapl_flow.jobs.logged_outputs import with_outputs
+from mapl_flow.jobs.logged_outputs import outdated, with_outputs
 from mapl_flow.jobs.plans import Plan, agree_on, is_api_judge
 from mapl_flow.jobs.scores import earlier_feedback, score_all
 from mapl_flow.rewards import Reward, check_reward, reward_name
@@ -71,8 +71,8 @@ def score_runs(
     renewed = {run.id for run in ended.values() if again or name in (one.name for one in run.feedback)}
     renewed -= known.keys()
     # What the reward's earlier values decided, as in `branch`, stands or falls with the new ones.
-    own = [one for one in store.preferences() if one.name == name] if renewed and not is_judge else []
-    decided = [one for one in own if one.winner in renewed or one.loser in renewed]
+    own = [one for one in store.preferences() if one.name == name] if renewed or is_judge else []
+    decided = [one for one in own if not is_judge and (one.winner in renewed or one.loser in renewed)]
     others = store.by_id(in_preferences(decided) - ended.keys())
     kept = ended | {run.id: run for run in with_outputs([*others.values()], team.output, store)}
     bare = [run for run in (kept | needed).values() if run.id not in known]
@@ -95,7 +95,8 @@ def score_runs(
             store.add_feedback(run, replace(known[run], created_at=now()))
     anew = compare_all(reward, [(kept[one.winner], kept[one.loser]) for one in decided], None, scores=scores)
     overturned = [old for old, new in zip(decided, anew, strict=True) if new.outcome != 1 and not new.error]
-    remove_verdicts(store, overturned)
+    judged = [one for one in own if is_judge and (one.winner in ended or one.loser in ended)]
+    remove_verdicts(store, overturned + outdated(judged, team.output, store, now()))
 
     values = {run: scores[run].value for run in ended}
     present = {run: value for run, value in values.items() if value is not None}

@@ -62,7 +62,7 @@ def score(reward: Reward, run: Run) -> Feedback:
     """Apply a reward. Whatever goes wrong, short of `NO_MODEL` or a cap, the value is missing and never 0."""
     name, source = reward_name(reward), reward_source(reward)
     try:
-        with in_use(reward), all_or_nothing(), noting_basis(reward, name, run.task) as basis:
+        with in_use(reward), all_or_nothing(), noting_basis(reward, name, run) as basis:
             result: Any = reward(run.task, run)
             if inspect.iscoroutine(result):
                 result = run_on_loop("rewards", result).result()

@@ -1,4 +1,4 @@
-"""What one score rests on and its reward's name cannot cover: the files of its task.
+"""What one score rests on and its reward's name cannot cover: the files of its task, and which answer it saw.
 
 A score's comment has a line for each. So they are redacted, exported and deleted with it.
 """
@@ -17,11 +17,12 @@ from typing import Any
 
 from mapl_flow.core.process.outside_reads import file_hash, is_state
 from mapl_flow.core.process.own_code import is_users_file
-from mapl_flow.core.records import Feedback, Run, Task, digest
+from mapl_flow.core.records import Feedback, Preference, Run, digest
 from mapl_flow.core.variables import carried, holding
 from mapl_flow.rewards.names import is_built_in, reward_source
 
 _READ = re.compile(r"^Read (.+) \[(\w{4}):(\w{6})\]$", re.MULTILINE)
+_ANSWER = re.compile(r"^Of the answer \[\w{6}\], not the stored one$", re.MULTILINE)
 _WRITING = os.O_WRONLY | os.O_RDWR
 _LONGEST_NAME = 300
 
@@ -31,11 +32,31 @@ _opened: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
 _written: set[str] = set()
 
 
+class OtherAnswer(str):
+    """A logged run's answer by its team's `output`, where the run was stored with another."""
+
+    __slots__ = ()
+
+
+def answer_note(*runs: Run) -> str | None:
+    """For the comment of a score or a verdict. One with no such line is of the stored answers."""
+    is_other = any(isinstance(run.output, OtherAnswer) for run in runs)
+    return (
+        f"Of the answer [{digest([run.output for run in runs])[:6]}], not the stored one"
+        if is_other
+        else None
+    )
+
+
+def _is_of(given: Feedback | Preference, *runs: Run) -> bool:
+    return next(iter(_ANSWER.findall(given.comment or "")), None) == answer_note(*runs)
+
+
 class Basis:
     """False once its scoring has ended, as a thread or a task that lives on keeps it."""
 
-    def __init__(self, reward: str, task: Task) -> None:
-        self._reward, self._task = reward, task
+    def __init__(self, reward: str, run: Run) -> None:
+        self._reward, self._task, self._answer = reward, run.task, answer_note(run)
         self.has_ended = False
 
     def __bool__(self) -> bool:
@@ -65,7 +86,7 @@ class Basis:
             # What has changed already is the reward's own scratch work.
             if str(Path(path).absolute()) not in _written and _mark(path) == mark
         ]
-        return "\n".join(dict.fromkeys(lines)) or None
+        return "\n".join(dict.fromkeys(filter(None, [*lines, self._answer]))) or None
 
 
 _active: ContextVar[Basis | None] = ContextVar("mapl_flow_basis", default=None)
@@ -73,8 +94,8 @@ carried.append(_active)
 
 
 @contextmanager
-def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[Basis]:
-    basis = Basis(name, task)
+def noting_basis(reward: Callable[..., Any], name: str, run: Run) -> Iterator[Basis]:
+    basis = Basis(name, run)
     if reward_source(reward) == "judge" or is_built_in(reward):
         yield basis
         return
@@ -86,8 +107,10 @@ def noting_basis(reward: Callable[..., Any], name: str, task: Task) -> Iterator[
         basis.has_ended = True
 
 
-def is_current(given: Feedback) -> bool:
-    """Whether its files are as they were."""
+def is_current(given: Feedback, run: Run) -> bool:
+    """Whether the run's answer and the score's files are as they were."""
+    if not _is_of(given, run):
+        return False
     if not given.comment or given.source != "function":
         return True
     # A path that was redacted names no file. Nor can a file that is not on this machine give a new score.
@@ -95,14 +118,15 @@ def is_current(given: Feedback) -> bool:
     return all(_mark(path) == mark for path, mark in found if os.path.isfile(path))  # noqa: PTH113
 
 
-def still_wins(winner: Run, loser: Run, name: str, at: datetime) -> bool:
-    """Whether a preference that a reward's values decided holds by those that it had given by then."""
-    own = [[f for f in run.feedback if f.name == name and f.created_at <= at] for run in (winner, loser)]
-    if not (all(own) and any(one.comment for given in own for one in given)):
-        return True
+def still_holds(verdict: Preference, winner: Run, loser: Run, at: datetime) -> bool:
+    """A judge's is of two answers. Any other reward's holds by the values that it had given by then."""
+    name, runs = verdict.name, (winner, loser)
+    own = [[f for f in run.feedback if f.name == name and f.created_at <= at] for run in runs]
+    if verdict.source == "judge" or not (all(own) and any(one.comment for given in own for one in given)):
+        return _is_of(verdict, *runs)
     ours, theirs = (given[-1] for given in own)
     is_ahead = ours.value is not None and theirs.value is not None and ours.value > theirs.value
-    return is_ahead and is_current(ours) and is_current(theirs)
+    return is_ahead and is_current(ours, winner) and is_current(theirs, loser)
 
 
 @cache

@@ -20,11 +20,11 @@ from mapl_flow.data.feedback.draws import Draw
 from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, logged_runs, with_outages
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import is_held_out
-from mapl_flow.jobs.logged_outputs import with_outputs
+from mapl_flow.jobs.logged_outputs import outdated, with_outputs
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import check_reward, counts_under, is_scored
-from mapl_flow.rewards.basis import is_current, still_wins
+from mapl_flow.rewards.basis import answer_note, is_current
 from mapl_flow.store import Store
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.teams.hooks import Hooks, call_hooks
@@ -221,16 +221,17 @@ class Training:
         if not (reward := self.team.reward):
             return runs
 
-        def counts(feedback: Feedback) -> bool:
+        def counts(run: Run, feedback: Feedback) -> bool:
             if feedback.name == self.record.reward:
-                return not feedback.error and is_current(feedback)
+                return not feedback.error and is_current(feedback, run)
             is_metric = feedback.value is None and feedback.metrics
             return not (self._only_reward or is_scored(feedback) or is_metric)
 
         # A value that has gone out of date is renewed, also for a run that is in a preference.
         name = self.record.reward
-        had_value = {run.id for run in runs for one in run.feedback if one.name == name and one.comment}
-        runs = [replace(run, feedback=tuple(filter(counts, run.feedback))) for run in runs]
+        values = ((run, one) for run in runs for one in run.feedback if one.name == name)
+        had_value = {run.id for run, one in values if one.comment or answer_note(run)}
+        runs = [replace(run, feedback=tuple(f for f in run.feedback if counts(run, f))) for run in runs]
         rated = {run.id for run in runs if run.source} | (
             set() if self._only_reward else in_preferences(self.preferences())
         )
@@ -288,12 +289,9 @@ class Training:
         stored = self.store.preferences(team=self.team.name)
         kept = [one for one in stored if counts_under(one, self.record.reward) and self._is_in_time(one)]
         began = self.record.started_at
-        own = [one for one in kept if one.source == "function" and is_scored(one) and one.created_at <= began]
-        runs = self.store.by_id(in_preferences(own), calls=False)
-        outdated = {
-            id(one) for one in own if not still_wins(runs[one.winner], runs[one.loser], str(one.name), began)
-        }
-        return [one for one in kept if id(one) not in outdated]
+        own = [one for one in kept if is_scored(one) and one.created_at <= began]
+        left_out = set(map(id, outdated(own, self.team.output, self.store, began)))
+        return [one for one in kept if id(one) not in left_out]
 
     def _is_in_time(self, given: Feedback | Preference | Correction) -> bool:
         """A resumed training must find the same feedback as before. Its reward's own is made as it goes."""

@@ -100,5 +100,5 @@ def test_the_answer_of_a_model_within_a_tool_is_not_reused(store):
 def test_each_sample_of_a_rollout_gets_them_also_in_another_process(logged, store):
     team, tasks = desk(7), [Task("refund b"), Task("refund a")]
     job = Rollouts(team, tasks, store, "rollout", samples=2, without={0})
-    shipped = [pickle.loads(pickle.dumps(attempt.maker()))(team) for attempt in job._attempts()]
+    shipped = [pickle.loads(pickle.dumps(attempt.maker()))(team) for attempt in job.attempts()]
     assert [run.output for run in run_job(shipped, None)] == ["receipt 3", "receipt 1", "receipt 1"]

@@ -11,8 +11,7 @@ from textwrap import indent
 import pytest
 
 from mapl_flow import Run, Task, Trainer, load_team, train
-from mapl_flow.rewards import score
-from mapl_flow.rewards.basis import is_current
+from mapl_flow.rewards import basis, score
 from mapl_flow.rewards.names import in_use
 from mapl_flow.teams.load_reward import load_reward
 
@@ -97,6 +96,10 @@ def test_a_training_learns_from_the_new_value_and_score_drops_what_the_old_one_d
     with pytest.raises(StopAsyncIteration):
         train("reading", load_team("team.yaml"), store=store)
     assert seen == {"one": 5, "two": 33, "preferences": []}
+
+
+def is_current(given):
+    return basis.is_current(given, Run("id", "app", Task("first")))
 
 
 def scored(body, *inputs):

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from mapl_flow.core.errors import InputError, describe
+from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.runtime.recording.states import as_mapping, as_text, last_message, listed
 from mapl_flow.runtime.state_codec import Decoder, encode
@@ -23,6 +24,7 @@ Unchanged = Mapping[str, bool]
 _NOT_STATE = ("__", "branch:", "join:")
 _USUAL_KEYS = ("answer", "response", "reply", "result", "report", "generation")
 _FINAL_KEYS = {f"final_{key}" for key in (*_USUAL_KEYS, "output")}
+ANSWER_KEYS = {"output", "structured_response", *_USUAL_KEYS, *_FINAL_KEYS}
 _MISSING = 'The graph ended with no "{}", which is the team\'s output.'
 
 
@@ -151,24 +153,30 @@ def _ask_for_output(team: str, keys: tuple[str, ...]) -> None:
     )
 
 
-def end_of(state: Mapping[str, Any], unchanged: Unchanged) -> dict[str, Any]:
+def end_of(state: Mapping[str, Any], unchanged: Unchanged, where: Where) -> dict[str, Any]:
     """What `with_output` needs. Only the last message is kept, as the run's calls hold the others."""
     values = {key: value for key, value in state.items() if key not in unchanged}
     if "messages" in values:
         values["messages"] = list(listed(values["messages"])[-1:])
-    return {"values": encode(values)}
+    return {"values": encode(values)} | ({"where": _mark(where)} if where else {})
+
+
+def _mark(where: Where) -> str:
+    code = getattr(getattr(where, "func", where), "__code__", None)
+    return where if isinstance(where, str) else text_of(code).hash if code else type(where).__name__
 
 
 def with_output(run: Run, where: Where) -> Run:
-    """A whole run that was recorded without its team, with the answer that the team's `output` names.
+    """A whole run with the answer that its team's `output` names now.
 
     Raises InputError if the log does not hold that.
     """
     if not where or run.status != "ok" or not run.start:
         return run
     if "end" not in run.start:
-        return _as_first_released(run, where)
-    if "values" not in run.start["end"]:
+        # Only a job gives a run a seed, and a job has its team.
+        return _as_first_released(run, where) if run.seed is None else run
+    if "values" not in run.start["end"] or run.start["end"].get("where") == _mark(where):
         return run
     decode = Decoder((), {})
     given = as_mapping(decode(run.start["input"]))

@@ -3,18 +3,21 @@
 A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.state_codec`:
 
     input, config, metadata   as the graph was given them, and so is its context
+    defaults                  the keys of its config and metadata that the graph itself has bound, if any
     steps                     how many steps the graph took
     options                   the step limit, interrupt_before and interrupt_after, and whether it was async
     checkpoints               of the graph, and of each subgraph that has a memory of its own
     resumes                   each later input, how and where the run had stopped, and any edited checkpoint
-    end                       what it wrote to the state, if no team said where its answer is
+    end                       what it wrote to the state, and where its team said that its answer is
     pause                     if it has not ended well: what its next resume needs
 """
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+from mapl_flow.core.credentials import HIDDEN
 from mapl_flow.runtime.recording.histories import encoded
 from mapl_flow.runtime.state_codec import encode
 
@@ -43,7 +46,28 @@ def start_of(loop: Any) -> dict[str, Any]:
         },
         "checkpoints": [],
         "resumes": [],
-    }
+    } | ({"defaults": bound} if (bound := _bound_keys(loop)) else {})
+
+
+def _bound_keys(loop: Any) -> list[str]:
+    """Those whose values came from `with_config`. A loop does not know its graph, but its caller does."""
+    frame: Any = sys._getframe()  # noqa: SLF001
+    while frame and frame.f_code.co_name not in ("stream", "astream"):
+        frame = frame.f_back
+    bound = getattr(frame and frame.f_locals.get("self"), "config", None) or {}
+    return [
+        key
+        for part in ("configurable", "metadata")
+        for key, value in (bound.get(part) or {}).items()
+        if (loop.config.get(part) or {}).get(key) is value and not _NOT_THE_USERS.search(key)
+    ]
+
+
+def is_lost(key: str, encoded: Any) -> bool:
+    """Whether a logged setting stands for a credential or a live object."""
+    if isinstance(encoded, Mapping):
+        return encoded.get("$") == "opaque"
+    return encoded in (None, HIDDEN) and bool(_PRIVATE.search(key))
 
 
 def _public(value: Any) -> Any:

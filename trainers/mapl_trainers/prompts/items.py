@@ -154,9 +154,6 @@ def _is_labelled(run: Run) -> bool:
 
 
 def _whole(runs: Sequence[Run], store: Store) -> list[Run]:
-    """A resumed training must not see the feedback and the findings that have come since."""
+    """They keep the team's output. A resumed training must not see the labels that have come since."""
     whole = store.by_id(run.id for run in runs)
-    return [
-        replace(whole[run.id], feedback=run.feedback, corrections=run.corrections, blame=run.blame)
-        for run in runs
-    ]
+    return [replace(run, calls=whole[run.id].calls, _start=whole[run.id].start) for run in runs]

@@ -1,0 +1,122 @@
+"""A score or a verdict holds only for the answer that it was given for."""
+
+from pathlib import Path
+from typing import TypedDict
+
+import pytest
+from langgraph.graph import START, StateGraph
+
+from judges import by_length
+from mapl_flow import Task, Team, Trainer, load_team, record, train
+from mapl_flow.core.records import now
+from mapl_flow.jobs.comparisons import compare_all
+from mapl_flow.jobs.logged_outputs import outdated, with_outputs
+from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.jobs.scores import score_all
+
+
+class State(TypedDict, total=False):
+    input: str
+    email: str
+    reply: str
+
+
+def write(state):
+    size = int(state["input"])
+    return {"email": "e" * size, "reply": "r" * (10 - size)}
+
+
+graph = StateGraph(State).add_node(write).add_edge(START, "write").compile(name="desk")
+
+
+def length(task, run):
+    return len(run.output)
+
+
+@pytest.fixture(autouse=True)
+def files(provider):
+    provider.answer = by_length
+    Path("app.py").write_text(f"from {__name__} import graph, length\n")
+    Path("judge.yaml").write_text(f"model: openai/j\nrubric: Long.\napi_base: {provider.url}\n")
+
+
+def team_file(output, reward="app.py:length"):
+    Path("team.yaml").write_text(
+        f"name: desk\ngraph: app.py:graph\nreward: {reward}\n" + f"output: {output}\n" * bool(output)
+    )
+    return "team.yaml"
+
+
+def log(store, by, *sizes):
+    if by == "a job":
+        return list(Rollouts(Team(graph), list(map(Task, sizes)), store, "live"))
+    with record(store):
+        for size in sizes:
+            (graph if by == "a graph" else Team(graph, output="reply")).invoke({"input": size})
+    return list(store.runs())
+
+
+@pytest.mark.parametrize("by", ["a graph", "a team", "a job"])
+def test_score_follows_the_output_and_scores_each_answer_once(store, cli, by):
+    log(store, by, "3")
+    steps = [(None, 7, 1), ("reply", 7, 0), ("email", 3, 1), ("email", 3, 0), (None, 7, 1)]
+    for output, mean, scored in steps:
+        result = cli("score", team_file(output), "--json").json
+        assert (result["mean"], result["scored"], next(store.runs()).reward) == (mean, scored, mean)
+
+
+def test_a_judge_is_asked_about_the_new_answer_once(store, cli, provider):
+    log(store, "a graph", "3")
+    for output in (None, "email", "email"):
+        cli("score", team_file(output, "judge.yaml"), "--yes")
+    assert ["eee" in str(request) for request in provider.requests] == [False, True]
+
+
+@pytest.mark.parametrize("reward", ["app.py:length", "judge.yaml"])
+def test_a_verdict_on_other_answers_is_outdated_and_score_removes_it(store, cli, reward):
+    with record(store):
+        graph.invoke({"input": "3"})
+        replies = {"email": "e" * 9, "reply": "r"}
+        other = StateGraph(State).add_node("write", lambda _: replies).add_edge(START, "write")
+        other.compile(name="desk").invoke({"input": "3"})
+    for output, then in (("email", None), (None, "email")):
+        team = load_team(team_file(output, reward))
+        runs = with_outputs(list(store.runs()), team.output, store)
+        scores = dict(
+            zip((run.id for run in runs), score_all(team.reward, runs, store, reuse=True), strict=True)
+        )
+        compare_all(team.reward, [runs], store, scores=scores)
+        cli("score", "team.yaml", "--yes")
+        (verdict,) = store.preferences()
+        assert [outdated([verdict], where, store, now()) for where in (output, then)] == [[], [verdict]]
+        cli("score", team_file(then, reward), "--yes")
+        assert not store.preferences()
+
+
+def test_a_training_learns_from_the_new_answers_and_from_no_verdict_on_the_old(store, cli, monkeypatch):
+    first, second = log(store, "a graph", "3", "3")
+    name = cli("score", team_file(None), "--json").json["reward"]
+    store.add_preference(first.id, second.id, source="function", name=name)
+    seen = []
+
+    class Reading(Trainer):
+        def fit(self, training):
+            seen.append(([run.reward for run in training.logged_runs()], len(training.preferences())))
+            raise StopAsyncIteration
+
+    monkeypatch.setattr("mapl_flow.training.train.load_plugin", lambda *_: Reading)
+    for output in (None, "email"):
+        with pytest.raises(StopAsyncIteration):
+            train("reading", load_team(team_file(output)), store=store)
+    assert seen == [([7, 7], 1), ([3, 3], 0)]
+
+
+def test_a_teams_function_is_applied_to_the_log_only_if_it_is_another(store):
+    def whole(state):
+        return state["email"] + state["reply"]
+
+    with record(store):
+        Team(graph, output=whole).invoke({"input": "1"})
+    (run,) = store.runs()
+    assert with_outputs([run], whole, store)[0] is run
+    assert with_outputs([run], lambda state: state["email"], store)[0].output == "e"

@@ -1,0 +1,132 @@
+"""A column that holds the right answer is kept from the graph. Any other reaches it."""
+
+import json
+from pathlib import Path
+from typing import TypedDict
+
+import pytest
+from langgraph.graph import END, START, StateGraph
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from mapl_flow import Task, Team, evaluate, record
+from mapl_flow.jobs.rollouts import Rollouts
+
+
+class State(TypedDict, total=False):
+    input: str
+    language: str
+    answer: str
+    sql: str
+    draft: str
+    rows: str
+    tries: int
+
+
+def graph_of(*nodes, state=State, **schemas):
+    steps = [(f"step{place}", node) for place, node in enumerate(nodes)]
+    return StateGraph(state, **schemas).add_sequence(steps).add_edge(START, "step0").compile()
+
+
+def guarded(key):
+    def write(state):
+        return {key: "right"}
+
+    graph = StateGraph(State).add_node(write)
+    return graph.add_conditional_edges(START, lambda s: END if s["input"] == "odd" else "write").compile()
+
+
+def correct(task, run):
+    return float(run.output == "right")
+
+
+def given(store, team, origin="eval", **columns):
+    (run,) = Rollouts(team, [Task("x", columns)], store, origin)
+    assert run.task.fields == columns
+    return set(run.start["input"]) - {"input"}
+
+
+@pytest.mark.parametrize("key", ["answer", "sql"])
+def test_a_run_that_ends_before_it_answers_does_not_return_the_reference(key):
+    tasks = [{"input": text, key.upper(): "right"} for text in ("odd", "even")]
+    result = evaluate(Team(guarded(key), output=key, reward=correct), tasks, progress=False)
+    assert (result.mean, result.failed) == (0.5, 1)
+
+
+def test_nor_does_it_through_the_commands(cli):
+    Path("app.py").write_text(f"from {__name__} import correct, guarded\ngraph = guarded('answer')\n")
+    Path("team.yaml").write_text("graph: app.py:graph\nreward: app.py:correct\noutput: answer\n")
+    Path("tasks.json").write_text(json.dumps([{"input": t, "answer": "right"} for t in ("odd", "even")]))
+    ran = cli("run", "team.yaml", "--tasks", "tasks.json", "--json")
+    assert [run["output"] for run in ran.lines] == ["", "right"]
+    for tasks in ("tasks.json", "logged"):
+        assert cli("eval", "team.yaml", "--tasks", tasks, "--json").json["mean"] == 0.5
+
+
+def by_dictionary(state):
+    return {**state, "answer": state.get("answer", ""), "sql": "", "tries": 1}
+
+
+def by_command(state):
+    return Command(update={"answer": "", "sql": "", "tries": 1})
+
+
+def in_place(state):
+    state["answer"] = state["sql"] = ""
+    state["tries"] = 1
+    return state
+
+
+def by_variable(state):
+    update = {"answer": ""} if state.get("sql") else {"sql": "", "tries": 1}
+    print(update)
+    return update
+
+
+@pytest.mark.parametrize("origin", ["live", "eval", "rollout"])
+@pytest.mark.parametrize("node", [by_dictionary, by_command, in_place, by_variable])
+def test_no_node_sees_what_it_is_to_work_out_and_is_scored_on(store, origin, node):
+    team = Team(graph_of(graph_of(node)), reward=lambda task, run: len(task.fields["sql"]))
+    columns = {"answer": "4", "sql": "SELECT 4", "language": "en", "tries": 0}
+    assert given(store, team, origin, **columns) == {"language", "tries"}
+
+
+def test_nor_does_an_output_function(store):
+    team = Team(graph_of(by_command), output=lambda state: state["sql"])
+    assert given(store, team, sql="SELECT 4") == set()
+
+
+def test_an_answer_that_is_only_read_is_an_input(store):
+    def grade(state):
+        return {"rows": "{answer}".format_map({"answer": state.get("answer")})}
+
+    assert given(store, Team(graph_of(grade), output="rows"), answer="4") == {"answer"}
+
+
+def test_so_is_an_output_that_the_graph_needs_or_declares(store):
+    class Given(TypedDict):
+        input: str
+        draft: str
+
+    class Required(BaseModel):
+        input: str
+        draft: str
+
+    def polish(state):
+        return {"draft": "neat"}
+
+    for team in (
+        Team(graph_of(lambda state: {"draft": state["draft"].strip()}), output="draft"),
+        Team(graph_of(polish, input_schema=Given), output="draft"),
+        Team(graph_of(polish, state=Required), output="draft"),
+        Team(graph_of(polish), input=lambda task: {**task.fields}, output="draft"),
+    ):
+        assert given(store, team, draft="rough") == {"draft"}
+
+
+@pytest.mark.parametrize("origin", ["live", "eval"])
+def test_so_is_a_field_that_an_app_has_logged(store, origin):
+    team = Team(graph_of(by_dictionary), output="answer")
+    with record(store):
+        team.invoke({"input": "x", "answer": "rough"})
+    assert [given(store, team, origin, answer=text) for text in ("rough", "right")] == [{"answer"}, set()]
