@@ -7,7 +7,7 @@ which keeps that from favouring a team, and lets it be measured.
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 from mapl_flow.core.grouping import grouped
@@ -106,8 +106,10 @@ class Turns:
 
     def _attempts(self, job: Mapping[int, str]) -> Iterator[Attempt]:
         tasks = grouped((label, self.tasks[place]) for place, label in job.items())
+        # All are given the config and the context that the first one has logged.
+        rollouts = partial(Rollouts, logged_by=next(iter(self.teams.values())).name)
         waiting = {
-            label: Rollouts(self.teams[label], own, self.store, "eval", self.samples, self.seed).attempts()
+            label: rollouts(self.teams[label], own, self.store, "eval", self.samples, self.seed).attempts()
             for label, own in tasks.items()
         }
         for label in job.values():

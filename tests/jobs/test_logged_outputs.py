@@ -9,6 +9,8 @@ from langgraph.graph import START, StateGraph
 from judges import by_length
 from mapl_flow import Task, Team, Trainer, load_team, record, train
 from mapl_flow.core.records import now
+from mapl_flow.evaluation.counterfactual.branching import branch
+from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.jobs.comparisons import compare_all
 from mapl_flow.jobs.logged_outputs import outdated, with_outputs
 from mapl_flow.jobs.rollouts import Rollouts
@@ -120,3 +122,20 @@ def test_a_teams_function_is_applied_to_the_log_only_if_it_is_another(store):
     (run,) = store.runs()
     assert with_outputs([run], whole, store)[0] is run
     assert with_outputs([run], lambda state: state["email"], store)[0].output == "e"
+
+
+def test_branch_judges_its_stored_pairs_again_by_the_new_output(store, cli, provider):
+    agent, said = provider.agent("writer"), iter("39")
+    provider.answer = lambda _: next(said)
+    asking = StateGraph(State).add_node("ask", lambda _: write({"input": agent.invoke("?").text}))
+    asking = asking.add_edge(START, "ask").compile(name="desk")
+    with record(store):
+        asking.invoke({"input": "x"})
+    (logged,), won = store.runs(), []
+    for output in (None, "email"):
+        team = Team(asking, output=output, reward=length)
+        branch(
+            Replayer(team, store), team, [logged], agents=(), samples=1, seed=0, concurrency=1, confirm=bool
+        )
+        won.append([one.winner == logged.id for one in store.preferences()])
+    assert won == [[True], [False]]

@@ -16,6 +16,7 @@ from langgraph.runtime import Runtime
 from langgraph.types import interrupt
 
 from mapl_flow import Task, Team, evaluate, read_tasks, record
+from mapl_flow.evaluation.compare import score_teams
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.rollouts import Rollouts
 
@@ -140,3 +141,10 @@ def test_they_hold_after_an_interrupt(store):
     log(store, graph_of(plans))
     (run,) = Rollouts(Team(graph_of(asks), resume="yes"), [Task("x")], store, "eval")
     assert run.output == "premium premium premium"
+
+
+def test_teams_that_are_compared_get_the_same(store):
+    log(store, graph_of(plans))
+    teams = {name: Team(graph_of(plans), name=name, reward=premium) for name in ("desk", "other")}
+    score_teams(teams, "logged", progress=False)
+    assert [run.reward for run in store.runs(origin="eval")] == [1, 1]

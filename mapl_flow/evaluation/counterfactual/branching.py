@@ -10,20 +10,21 @@ from mapl_flow.core.errors import InputError, suggest
 from mapl_flow.core.failures import met_outage
 from mapl_flow.core.lineage import descendants
 from mapl_flow.core.progress import ProgressBar
-from mapl_flow.core.records import Run, derive_seed
+from mapl_flow.core.records import Run, derive_seed, now
 from mapl_flow.core.tally import counted, why_unfinished
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.replaying import Replayer, of_one_version
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.comparisons import compare_all
 from mapl_flow.jobs.job import check_job_size, run_job
-from mapl_flow.jobs.logged_outputs import with_outputs
+from mapl_flow.jobs.logged_outputs import outdated, with_outputs
 from mapl_flow.jobs.plans import Plan, agree_on, is_api_judge
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import Reward, check_reward, reward_name
 from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
+from mapl_flow.store.labels import remove_verdicts
 from mapl_flow.teams.team import Team
 
 logger = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ def branch(
     wanted: list[tuple[Run, str, int]] = []
     for run in runs.values():
         stored = [one for one in store.runs(source=run.id, status="ok") if not met_outage(one)]
+        stored = with_outputs(stored, team.output, store)
         for name in (name for name in names if answers_in(run, name)):
             own = [one for one in stored if _TAG + name in one.tags and _isolates(run, one)]
             branches += [(name, one) for one in own]
@@ -85,6 +87,10 @@ def branch(
         own = None if seed is None else derive_seed(seed, name)
         return replayer.attempt(run, changes, seed=own, draw=draw, scored=False, tags=(_TAG + name,))
 
+    by = reward_name(reward)
+    given = (one for one in store.preferences() if one.name == by)
+    judged = [one for one in given if one.winner in runs or one.loser in runs]
+    remove_verdicts(store, outdated(judged, team.output, store, now()))
     pairs = _comparable(runs, branches, reward, store, result)
     for version in {run.version: run for run, _, _ in wanted}.values():
         replayer.team_for(version).check(reward=False)
