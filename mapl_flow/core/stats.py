@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
+from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Task, digest
 
 Interval = tuple[float, float]
@@ -39,10 +40,11 @@ def interval(values: Sequence[float], samples: Collection[float] = ()) -> Interv
     """For a mean of rewards, or of means of `samples`. It stays within 0 to 1, or within pass and fail."""
     if len(values) < 2:
         return None
-    if min(values) >= 0 and max(values) <= 1:
-        return _bounded(values, 0, 1, RISK)
+    if min(samples or values) >= 0 and max(samples or values) <= 1:
+        return within(_bounded(values, min(0, *values), max(1, *values), RISK), 0, 1)
     for own in (own for own in (samples, values) if own and of_one_size(own)):
-        return _bounded(values, min(0, *own), max(0, *own), RISK)
+        ends = _bounded(values, min(0, *own, *values), max(0, *own, *values), RISK)
+        return within(ends, min(0, *own), max(0, *own))
     return student(values)
 
 
@@ -57,7 +59,7 @@ def gap_interval(
     if len(gaps) < 2:
         return None
     largest = max(map(abs, gaps))
-    reach = (scale if pass_or_fail else largest) or scale or 1
+    reach = max(largest, scale if pass_or_fail else 0) or scale or 1
     low, high = _bounded(gaps, -reach, reach, risk)
     if pass_or_fail or of_one_size(gaps):
         return low, high
@@ -65,6 +67,21 @@ def gap_interval(
     lower, higher = student(gaps, risk) or (low, high)
     most = 1.0 if max(scale, largest) <= 1 else math.inf
     return max(min(low, lower), -most), min(max(high, higher), most)
+
+
+def by_cluster(values: Mapping[str, float], clusters: Mapping[str, str]) -> list[float]:
+    """A value for each cluster of the keys, such that an interval for their mean is one for that of all."""
+    own = grouped((clusters.get(key, key), value) for key, value in values.items()).values()
+    if len(own) == len(values):
+        return list(values.values())
+    mean, share = fmean(values.values()), len(own) / len(values)
+    # Rounded, so that equal clusters get equal values.
+    return [round(mean + share * (math.fsum(some) - mean * len(some)), 12) for some in own]
+
+
+def within(ends: Interval | None, least: float, most: float) -> Interval | None:
+    """A long cluster's value can lie beyond any single one."""
+    return ends and (max(ends[0], least), min(ends[1], most))
 
 
 def student(values: Sequence[float], risk: float = RISK) -> Interval | None:

@@ -1,13 +1,17 @@
-"""What an evaluation was made on. It is stored with the scores, so that later ones can tell an edit."""
+"""What an evaluation was made on. It is stored with the scores, as later verdicts need it too."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from types import FunctionType
 
-from mapl_flow.core.records import BASE, Run, digest, spelled
+from mapl_flow.core.records import BASE, Run, Task, digest, spelled
 from mapl_flow.core.text.templates import placeholders
+from mapl_flow.data.feedback.logs import in_pages
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.names import reward_source
+from mapl_flow.store import Store
+from mapl_flow.store.earlier_runs import app_starts
 from mapl_flow.teams.edits import team_hash
 from mapl_flow.teams.team import Team
 
@@ -39,3 +43,25 @@ def questions_of(team: Team, runs: Sequence[Run]) -> dict[str, str]:
         filled = [task.fields[key] for name in shown if (key := spelled(name, task.fields.keys()))]
         found[task.id] = digest([task.input, task.messages, filled])
     return found
+
+
+def conversations_of(store: Store, team: str, tasks: Sequence[Task]) -> dict[str, str]:
+    """By a task's id, a key that the turns of one conversation share. They are not independent."""
+    turns = {task.id: _turns(task) for task in tasks}
+    # The longest comes last. Tasks that only share some examples are no turns of each other.
+    last = {
+        turn: task for task in sorted(turns, key=lambda task: len(turns[task])) for turn in turns[task][:-1]
+    }
+    found = {task: last.get(own[-1], task) for task, own in turns.items()}
+    for ids in in_pages(turns):
+        for task, (newest, *_) in app_starts(store, team, ids, ["checkpoints"]).items():
+            # An app with no checkpointer may give all its runs one thread.
+            if newest["thread"] and newest.get("checkpoints"):
+                found[task] = digest(newest["thread"])
+    return found
+
+
+def _turns(task: Task) -> list[str]:
+    """A hash of what the user has said up to each turn."""
+    said = [*(one.get("content") for one in task.messages if one["role"] == "user"), task.input]
+    return [*accumulate(said, lambda before, text: digest([before, text]), initial="")][1:]

@@ -15,9 +15,17 @@ from mapl_flow.core.variables import holding
 from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.data.tasks.read import Tasks, as_tasks
 from mapl_flow.evaluation import single_agent, version_use
-from mapl_flow.evaluation.basis import app_of, place_of, questions_of
+from mapl_flow.evaluation.basis import app_of, conversations_of, place_of, questions_of
 from mapl_flow.evaluation.turns import Turns
-from mapl_flow.evaluation.verdicts import Outcomes, Result, Verdict, outcomes_of, problem_of, results
+from mapl_flow.evaluation.verdicts import (
+    Conversations,
+    Outcomes,
+    Result,
+    Verdict,
+    outcomes_of,
+    problem_of,
+    results,
+)
 from mapl_flow.jobs.job import check_job_size
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.runtime.job_scope import compared
@@ -149,6 +157,7 @@ class Side:
     app: str
     runs: tuple[Run, ...] = ()
     outcomes: Outcomes = field(default_factory=dict)
+    conversations: Conversations = field(default_factory=dict)
     problem: str | None = None
     evaluation: Evaluation | None = None
 
@@ -161,7 +170,9 @@ def judge(
 ) -> list[Side]:
     """Run each team, set it against the first, and store the outcomes for `promote` to go by."""
     teams, tasks, store = turns.teams, turns.tasks, turns.store
-    sides = [Side(label, team, apps[label]) for label, team in teams.items()]
+    units = list(counts_as.values()) if counts_as else tasks
+    conversations = conversations_of(store, next(iter(teams.values())).name, units)
+    sides = [Side(label, team, apps[label], conversations=conversations) for label, team in teams.items()]
     try:
         with holding(compared, "versions" if len(teams) > 1 else "nothing"):
             made = turns.runs()
@@ -180,7 +191,7 @@ def judge(
         _check(side, changes[side.label])
     first, *others = sides
     sound = [side for side in sides if not side.problem]
-    scored = results(*(side.outcomes for side in sound)) if sound else []
+    scored = results(*(side.outcomes for side in sound), conversations=conversations) if sound else []
     for side, result in zip(sound, scored, strict=True):
         side.evaluation = _summary(side, result, tasks) if result.n else None
 
@@ -191,7 +202,8 @@ def judge(
         if problem := verdict.problem or turns.tilt(made, side.label, first.label, changed):
             side.problem = f"There is no verdict on {side.label} against {first.label}: {problem}."
         elif side.evaluation:
-            side.evaluation = replace(side.evaluation, difference=paired_difference(side.runs, first.runs))
+            difference = paired_difference(side.runs, first.runs, conversations)
+            side.evaluation = replace(side.evaluation, difference=difference)
             decided += [first, side]
 
     kept: dict[Side, Outcomes] = {}
@@ -213,7 +225,9 @@ def _keep(store: Store, sides: Sequence[Side], kept: Mapping[Side, Outcomes], ag
         if side in kept and versions.count(version) == 1:
             reward = side.team.reward
             assert reward
-            scores = Scores(*version, reward_name(reward), agent, kept[side], ended)
+            scores = Scores(
+                *version, reward_name(reward), agent, kept[side], ended, conversations=side.conversations
+            )
             asked = None if agent else questions_of(side.team, side.runs)
             store.releases.add_scores(
                 replace(scores, app=side.app, reward_place=place_of(reward), questions=asked)
@@ -264,11 +278,15 @@ def _summary(side: Side, result: Result, tasks: Sequence[Task]) -> Evaluation:
     return Evaluation(name, result.n, failed, seen, result.mean, result.ci95, metrics, side.runs)
 
 
-def paired_difference(runs: Sequence[Run], against: Sequence[Run]) -> Difference:
+def paired_difference(
+    runs: Sequence[Run], against: Sequence[Run], conversations: Conversations | None = None
+) -> Difference:
     """The verdict's difference, and each metric's."""
     theirs = _metrics(against)
-    metrics = {name: Verdict.of(own, theirs.get(name, {})) for name, own in _metrics(runs).items()}
-    whole = Verdict.of(outcomes_of(runs), outcomes_of(against)).difference
+    metrics = {
+        name: Verdict.of(own, theirs.get(name, {}), conversations) for name, own in _metrics(runs).items()
+    }
+    whole = Verdict.of(outcomes_of(runs), outcomes_of(against), conversations).difference
     return replace(whole, metrics={name: one.difference for name, one in metrics.items() if one.gaps})
 
 

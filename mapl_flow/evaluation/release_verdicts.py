@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from mapl_flow.core import failures, sequential
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.sequential import Kind
-from mapl_flow.core.sources import reward_from, sources_in
+from mapl_flow.core.sources import reward_from, source_of, sources_in
 from mapl_flow.core.stats import RISK, Interval
 from mapl_flow.core.tally import counted
 from mapl_flow.evaluation.verdicts import MOST_LOST
@@ -177,14 +178,19 @@ class ReleaseVerdict:
 
 
 def release_verdict(store: Store, release: Release) -> ReleaseVerdict:
-    """By people's ratings, or if there are none, by the source that has rated the most runs."""
+    """By people's ratings, or if there are none, by the reward that was the first to rate one of its runs.
+
+    If a later one could take over, to try another judge would change what the release is decided by.
+    """
     found = release_runs(store, release)
     runs, outages = [one.run for one in found.notable], _outages(store, found.notable)
 
-    def worth(source: str) -> tuple[bool, int]:
-        return source == "person", sum(reward_from(run, source) is not None for run in runs)
+    def rank(source: str) -> tuple[bool, datetime]:
+        given = (one for run in runs for one in run.feedback)
+        own = (one for one in given if source_of(one).partition("@")[0] == source.partition("@")[0])
+        return source != "person", min(one.created_at for one in own)
 
-    source, threads = max(sources_in(runs, None), key=worth, default=None), []
+    source, threads = min(sources_in(runs, None), key=rank, default=None), []
     for (tag, _), own in grouped(((one.tag, one.thread), one.run) for one in found.notable).items():
         kept = [run for run in own if run.id not in outages]
         given = (reward_from(run, source) for run in kept if source and run.status != "failed")

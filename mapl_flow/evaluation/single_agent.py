@@ -17,6 +17,7 @@ from mapl_flow.data.feedback.logs import Logs
 from mapl_flow.data.feedback.selection import Rated, Selection, Selector
 from mapl_flow.data.feedback.splits import unseen_by
 from mapl_flow.models.agent import Agent
+from mapl_flow.runtime.detours import options_for
 from mapl_flow.runtime.replies import json_object
 from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.store import Store
@@ -69,7 +70,8 @@ def task_of(rated: Rated, versions: Mapping[str, Version]) -> Task:
     if (version := versions.get(call.version or "")) and (own := version.settings.get(call.agent)):
         messages = Revision(version.name, own).undone(messages)
     logged = {"answer": call.output, "tool_calls": [made["function"] for made in call.tool_calls]}
-    fields = {**rated.run.task.fields, _LOGGED: logged | {"tools": list(call.tools)}}
+    asked = {"tools": list(call.tools), "tool_choice": call.settings.get("tool_choice")}
+    fields = {**rated.run.task.fields, _LOGGED: logged | asked}
     return Task(rated.run.input, fields, messages)
 
 
@@ -93,7 +95,8 @@ def alone(team: Team, name: str) -> Team:
 
     async def answer(state: _State) -> _State:
         task = state["task"]
-        model: Runnable[Any, Any] = agent.bind(tools=task.fields[_LOGGED]["tools"] or None)
+        asked = options_for(agent, (logged := task.fields[_LOGGED])["tools"], logged, {})
+        model: Runnable[Any, Any] = agent.bind(tools=asked.get("tools"), tool_choice=asked.get("tool_choice"))
         return {"output": str((await model.ainvoke(list(task.messages))).text)}
 
     graph = StateGraph(_State).add_node(name, answer).add_edge(START, name).compile()

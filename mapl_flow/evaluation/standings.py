@@ -53,7 +53,7 @@ def scored(evaluations: Sequence[Scores], version: str) -> Iterator[tuple[Scores
         if one.version == version and not problem_of(one.outcomes):
             # Versions are shown side by side, so they share a floor.
             alike = (other.outcomes for other in evaluations if other.reward == one.reward)
-            yield one, results(one.outcomes, beside=alike)[0]
+            yield one, results(one.outcomes, beside=alike, conversations=one.conversations)[0]
 
 
 def standings(evaluations: Sequence[Scores], version: str, against: str) -> list[Standing]:
@@ -109,7 +109,8 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
     stale = {task for task in shared if len({our_apps[task], apps[task]} - {None}) > 1}
     is_outdated = len(stale) > MOST_LOST * len(shared)
     kept = shared if is_outdated else shared - stale
-    verdict = Verdict.of({task: was for task, was in ours.items() if task in kept}, theirs)
+    conversations = {task: key for one in reversed(own) for task, key in (one.conversations or {}).items()}
+    verdict = Verdict.of({task: was for task, was in ours.items() if task in kept}, theirs, conversations)
     if is_outdated:
         again = f"Evaluate it on those tasks again, with --against {against}"
         verdict = replace(verdict, problem=f"the app was edited between their evaluations. {again}")

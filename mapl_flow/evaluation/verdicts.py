@@ -11,13 +11,25 @@ from typing import Literal, Self
 from mapl_flow.core import failures
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Run
-from mapl_flow.core.stats import RISK, Difference, Interval, gap_interval, interval, of_one_size, sure_sign
+from mapl_flow.core.stats import (
+    RISK,
+    Difference,
+    Interval,
+    by_cluster,
+    gap_interval,
+    interval,
+    of_one_size,
+    sure_sign,
+    within,
+)
 
 # A sample's reward, or why it has none. The last two mark a whole evaluation, whatever its runs scored:
 # what the version changes was never called, or the comparison that it was part of gave no verdict.
 Outcome = float | Literal["failed", "blocked", "left out", "uncalled", "void"]
 # By the task's id, in the order of the samples.
 Outcomes = Mapping[str, Sequence[Outcome]]
+# By a task's id, a key for its conversation. A task that is not here stands alone.
+Conversations = Mapping[str, str]
 
 FAILURES = ("failed", "blocked")
 MOST_LOST = 0.1
@@ -57,6 +69,7 @@ def problem_of(outcomes: Outcomes) -> str | None:
 @dataclass(frozen=True)
 class Result:
     """A version's score. Samples of one task are not independent, so the task is the unit.
+    Nor are the turns of a conversation, which count as one in an interval.
 
     `failed` counts the runs that went in at the `floor`, of all the `runs` that went in, with these `values`.
     """
@@ -66,6 +79,7 @@ class Result:
     failed: int
     floor: float
     values: frozenset[float]
+    conversations: Conversations
 
     @property
     def n(self) -> int:
@@ -77,10 +91,12 @@ class Result:
 
     @cached_property
     def ci95(self) -> Interval | None:
-        return interval(list(self.by_task.values()), self.values)
+        return interval(by_cluster(self.by_task, self.conversations), self.values)
 
 
-def results(*sides: Outcomes, beside: Iterable[Outcomes] = ()) -> list[Result]:
+def results(
+    *sides: Outcomes, beside: Iterable[Outcomes] = (), conversations: Conversations | None = None
+) -> list[Result]:
     """Each side's score, with one floor for all, and without any sample that one of them left out.
 
     The floor also covers the rewards `beside` them.
@@ -94,7 +110,8 @@ def results(*sides: Outcomes, beside: Iterable[Outcomes] = ()) -> list[Result]:
         means = {task: fmean(floor if isinstance(x, str) else x for x in own) for task, own in side.items()}
         samples = _samples(side)
         values = frozenset(floor if isinstance(one, str) else one for one in samples)
-        found.append(Result(means, len(samples), sum(one in FAILURES for one in samples), floor, values))
+        failed = sum(one in FAILURES for one in samples)
+        found.append(Result(means, len(samples), failed, floor, values, conversations or {}))
     return found
 
 
@@ -116,11 +133,11 @@ class Verdict:
     _rewards: frozenset[float]
 
     @classmethod
-    def of(cls, ours: Outcomes, theirs: Outcomes) -> Self:
+    def of(cls, ours: Outcomes, theirs: Outcomes, conversations: Conversations | None = None) -> Self:
         """Neither side may have a problem of its own."""
         shared = [task for task in ours if task in theirs]
         sides = [{task: side[task] for task in shared} for side in (ours, theirs)]
-        new, old = results(*sides)
+        new, old = results(*sides, conversations=conversations)
         given = sum(len(_samples(side)) for side in sides)
         lost = given - new.runs - old.runs
         problem = f"{lost} of the two versions' {given} runs were {_LEFT_OUT}"
@@ -141,7 +158,9 @@ class Verdict:
         low, high = min([0.0, *self._rewards]), max([0.0, *self._rewards])
         pass_or_fail = self._rewards <= {0, 1} or (high - low > 1 and of_one_size(self._rewards))
         scale = 1.0 if low == 0 and high <= 1 else high - low
-        return gap_interval(list(self.gaps.values()), scale, pass_or_fail=pass_or_fail, risk=risk)
+        gaps = by_cluster(self.gaps, self.ours.conversations)
+        ends = gap_interval(gaps, scale, pass_or_fail=pass_or_fail, risk=risk)
+        return within(ends, -scale, scale) if pass_or_fail or scale == 1 else ends
 
     @property
     def sign(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration
@@ -77,6 +77,11 @@ class Judge:
             self.agent, self._name, self._model_mark = model, name, fingerprint(model).hash
         else:
             self.agent, self._name = _agent(name, model, settings), name
+
+    def named_after(self, file: str) -> Self:
+        """Or one file's judge would pass for an edit of another's, and take the place of its scores."""
+        self._old_name, self._name = self._judge_name, file.replace("@", "-")
+        return self
 
     def __repr__(self) -> str:
         model = self.agent.model if isinstance(self.agent, Agent) else type(self.agent).__name__

@@ -14,7 +14,7 @@ from mapl_flow.rewards.names import function_of
 
 def old_name(reward: Callable[..., Any]) -> str:
     if name := getattr(reward, "_judge_name", None):
-        return str(name)
+        return str(getattr(reward, "_old_name", name))
     inner = getattr(reward, "func", reward)
     function = function_of(reward)
     settings = [*getattr(reward, "args", ()), *getattr(reward, "keywords", {}).values()]

@@ -365,6 +365,7 @@ evaluations = _log(
     Column("app", Text),
     Column("reward_place", AnyText),
     Column("questions", Json),
+    Column("conversations", Json),
 )
 
 # A team's last row names its live version.

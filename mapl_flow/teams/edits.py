@@ -24,7 +24,7 @@ _SAMPLE_BYTES = 2**16
 _MOST_NAMED = 5
 
 
-def team_fingerprint(team: Team, *, training: bool = False) -> list[str]:
+def team_fingerprint(team: Team, *, training: bool = False, may_import: bool = True) -> list[str]:
     """An entry for each thing that shapes the team's answers: its hash, a space, and what it is called."""
     structure, given = team.structure
     options = dict(given)
@@ -41,15 +41,17 @@ def team_fingerprint(team: Team, *, training: bool = False) -> list[str]:
         parts |= {"the graph's factory": team.factory.make} if team.factory else {}
     entries = []
     for label, value in parts.items():
-        found = fingerprint(value, ignored=PLUMBING, known=partial(_as_agent, team), outside=True)
+        known = partial(_as_agent, team)
+        found = fingerprint(value, ignored=PLUMBING, known=known, outside=True, may_import=may_import)
         entries.append(f"{found.hash[:12]} {label}")
         entries += [f"{_DETAIL}{own[:12]} {part}" for part, own in found.parts.items()]
     return list(dict.fromkeys(entries))
 
 
 def team_hash(team: Team) -> str:
-    """It differs just when `edits_since` would name an edit."""
-    return digest(sorted(entry for entry in team_fingerprint(team) if not entry.startswith(_DETAIL)))
+    """It changes with any edit. It runs none of the app's code, which a job must guard."""
+    entries = team_fingerprint(team, may_import=False)
+    return digest(sorted(entry for entry in entries if not entry.startswith(_DETAIL)))
 
 
 def edits_since(before: Sequence[str], now: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """A verdict counts no provider's fault that the app has hidden, and no score that an edit has outdated."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,13 @@ from mapl_flow import (
     credit,
     delete_runs,
     evaluate,
+    load_team,
     new_version,
     promote,
     record,
 )
 from mapl_flow.core.failures import floored
+from mapl_flow.evaluation.basis import app_of
 from mapl_flow.evaluation.release_verdicts import newest_verdict
 from mapl_flow.evaluation.standings import standings
 from mapl_flow.evaluation.verdicts import Verdict
@@ -243,7 +246,7 @@ def test_scores_from_before_an_edit_of_the_app_are_no_baseline(is_edited, projec
         is_edited,
     )
     if is_edited:
-        assert project("--against", "base")["difference"]["mean"] == -0.4
+        assert cli("compare", "team.yaml@base", "team.yaml@v1", "--tasks", "tasks.jsonl").code == 0
         assert "scored -0.400" in cli("promote", "v1").err
 
 
@@ -296,3 +299,54 @@ def test_a_deleted_task_leaves_no_hash_of_its_question(helper, provider, store):
     delete_runs(recording.run_ids[0], store=store)
     (kept,) = store.releases.scores("desk")
     assert list(kept.questions) == list(kept.scores) == [store.run(recording.run_ids[1]).task.id]
+
+
+def test_a_module_that_a_node_imports_counts_alike_before_and_after_it_is_loaded(monkeypatch):
+    Path("late_wording.py").write_text("GREETING = 'Hello.'")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def greet(_):
+        from late_wording import GREETING
+
+        return {"output": GREETING}
+
+    team = Team(chain(("greet", greet)), name="desk")
+    before = app_of(team)
+    assert "late_wording" not in sys.modules
+    team.invoke({"input": "Hi"})
+    assert app_of(team) == before and sys.modules.pop("late_wording")
+    Path("late_wording.py").write_text("GREETING = 'Good day.'")
+    assert app_of(team) != before
+
+
+def test_a_second_judge_does_not_take_the_place_of_the_first_in_a_release(project, provider, cli, store):
+    for name, rubric in {"facts": "It says no.", "courtesy": "It says yes."}.items():
+        Path(f"{name}.yaml").write_text(f"model: openai/judge\nrubric: {rubric}\n")
+    edit("team.yaml", "reward.py:correct", "facts.yaml")
+
+    def answer(request):
+        if request["model"] != "judge":
+            return "Agreed" if "Guess." in str(request["messages"]) else "Declined"
+        return f"Verdict: {10 * (('Agreed' in str(request)) == ('It says yes.' in str(request)))}"
+
+    provider.answer = answer
+    cli("promote", "v1", "--share", 0.5)
+    with record(store):
+        load_team("team.yaml").batch([{"messages": str(number)} for number in range(40)])
+    for options in (["--limit", 30], ["--reward", "courtesy.yaml"]):
+        assert cli("score", "team.yaml", "--yes", *options).code == 0
+        verdict = newest_verdict(store, "desk")
+        assert (verdict.source.partition("@")[0], verdict.difference) == ("facts", pytest.approx(-1))
+
+
+def test_what_a_judges_file_scored_under_the_default_name_keeps_counting(project, provider, cli, store):
+    Path("facts.yaml").write_text("model: openai/judge\nrubric: It is right.\n")
+    with record(store):
+        load_team("team.yaml").invoke({"messages": "1"})
+    provider.answer = lambda _: "Verdict: 10"
+    Path("judge.yaml").write_text(Path("facts.yaml").read_text())
+    cli("score", "team.yaml", "--yes", "--reward", "judge.yaml")
+    provider.requests.clear()
+    cli("score", "team.yaml", "--yes", "--reward", "facts.yaml")
+    ((score,),) = (run.feedback for run in store.runs())
+    assert score.name.startswith("facts@") and not provider.requests

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from mapl_flow import InputError, Task, evaluate, record, replay
+from mapl_flow import InputError, MaplFlowError, Task, evaluate, record, replay
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.runtime.choose import draw_subset, subset_probability
 from mapl_graphs import moa
@@ -55,18 +55,18 @@ def test_with_all_agents_active_and_no_gate_it_is_moa(provider):
 
 
 @pytest.mark.parametrize("status", [500, 408])
-def test_a_proposer_that_fails_or_times_out_is_left_out_of_the_draws_and_the_prompts(
-    provider, caplog, status
-):
+def test_a_proposer_that_fails_or_times_out_is_left_out_of_the_draws_and_the_prompts(provider, store, status):
     team = panel(provider, "abcd", layers=4, reward=lambda *_: 1)
     others = provider.answer
     provider.answer = lambda request: error(status) if speaker(request) == "b" else others(request)
-    (run,) = evaluate(team, ["x"], progress=False).runs
+    with pytest.raises(MaplFlowError, match="Calls failed in runs that went on: 1 by b"):
+        evaluate(team, ["x"], progress=False)
+    (run,) = store.runs()
+    assert run.status == "ok"
     for call in draws(run):
         assert (call.settings["options"], call.settings["probability"]) == (list("acd"), pytest.approx(1 / 3))
     assert [shown(request) for request in provider.requests if speaker(request) == "b"] == [[]]
     assert shown(provider.requests[4]) == list("acd")
-    assert "Calls failed in runs that went on: 1 by b" in caplog.text
 
 
 @pytest.mark.parametrize("active", [1, 2])

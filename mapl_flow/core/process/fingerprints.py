@@ -9,7 +9,7 @@ import sys
 from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields
 from datetime import date, timedelta
 from enum import Enum
 from functools import cached_property, lru_cache, partial, partialmethod, singledispatchmethod
@@ -24,8 +24,9 @@ from pydantic import BaseModel
 
 from mapl_flow.core.credentials import hide, names_a_key
 from mapl_flow.core.process.assignments import Assignment, Assignments, Varies
-from mapl_flow.core.process.code_text import Text, path_of, text_of
+from mapl_flow.core.process.code_text import Text, hash_of, path_of, text_of
 from mapl_flow.core.process.declarations import as_declared, as_written, parts_of_type, shown_by
+from mapl_flow.core.process.module_sources import tree_in, users_source
 from mapl_flow.core.process.object_settings import (
     REFILLS,
     documents_in,
@@ -66,18 +67,20 @@ def fingerprint(
     package: str = "",
     known: Callable[[Any], Any] = lambda _: None,
     outside: bool = False,
+    may_import: bool = True,
 ) -> Fingerprint:
     """It describes the code that is loaded, and is the same in every process and folder.
 
     Libraries' code is left out, but for `package`. So are state, such as a cache or a counter, keys, and
     the settings that are `ignored`. `known` may give what is to stand for an object, or else None.
     With `outside`, the files and the environment variables that the code reads count too, and so do the
-    docstrings and types of what it makes tools and schemas of.
+    docstrings and types of what it makes tools and schemas of. Unless it `may_import`, a module that a
+    function imports as it runs counts by its source, whether it is loaded or not.
     """
     state: frozenset[Any] = frozenset()
     root = None
     while True:
-        walk = _Walk(ignored, package, known, state)
+        walk = _Walk(ignored, package, known, state, may_import)
         found = walk.whole(value, root)
         # These show only once the code that changes the state, or the module that has the value, is reached.
         if walk.changed <= state and (root or not (root := walk.assignment_of(value))):
@@ -90,9 +93,15 @@ def fingerprint(
 
 class _Walk:
     def __init__(
-        self, ignored: frozenset[str], package: str, known: Callable[[Any], Any], state: frozenset[Any]
+        self,
+        ignored: frozenset[str],
+        package: str,
+        known: Callable[[Any], Any],
+        state: frozenset[Any],
+        may_import: bool,
     ) -> None:
         self._ignored, self._package, self._known, self._state = ignored, package, known, state
+        self._may_import = may_import
         # The ids of containers, and the places of names, that the code changes as it runs.
         self.changed: set[Any] = set()
         # By id. Each object is held, so that no other gets its id.
@@ -192,8 +201,8 @@ class _Walk:
     def _counts(self, name: Any, value: Any) -> bool:
         if not isinstance(name, str):
             return True
-        is_key = isinstance(value, str | None) and names_a_key(name)
-        is_cache = isinstance(value, dict) and name.lower().endswith(("cache", "memo"))
+        is_key = issubclass(type(value), str | None) and names_a_key(name)
+        is_cache = issubclass(type(value), dict) and name.lower().endswith(("cache", "memo"))
         return not (is_key or is_cache or name.lower().lstrip("_") in self._ignored)
 
     def _members(self, members: Mapping[str, Any], holder: Any = None) -> dict[str, Any]:
@@ -346,7 +355,7 @@ class _Walk:
         return sorted(items, key=content)
 
     def _apart(self, seen: MutableMapping[tuple[int, Varies], tuple[Any, Any]]) -> "_Walk":
-        walk = _Walk(self._ignored, self._package, self._known, self._state)
+        walk = _Walk(self._ignored, self._package, self._known, self._state, self._may_import)
         walk._folder, walk._depth, walk._varies, walk._seen = self._folder, self._depth, self._varies, seen
         return walk
 
@@ -371,21 +380,27 @@ class _Walk:
         scope |= function.__kwdefaults__ or {}
         said = self._members(scope, function)
         for name, own in said.items():
-            if isinstance(scope[name], str | Number):
+            if issubclass(type(scope[name]), str | Number):
                 self._parts[f"{name} in {file.name}"] = [own]
-        modules = [*(scope[name] for name in said), *self._imported(function, text)]
+        imported = [*self._imported(function, text)]
+        said |= {f"import {number}": one for number, one in enumerate(imported) if type(one) is str}
+        modules = [*(scope.get(name) for name in said), *imported]
         attributes = {name: one for name, one in vars(function).items() if f".{name}" in text.reads}
-        taken = [self._module(one, text, set()) for one in modules if isinstance(one, ModuleType)]
+        taken = [self._module(one, text, set()) for one in modules if issubclass(type(one), ModuleType)]
         return [text.hash, said, taken, self._members(attributes, function)]
 
-    def _imported(self, function: FunctionType, text: Text) -> Iterator[ModuleType]:
+    def _imported(self, function: FunctionType, text: Text) -> Iterator[ModuleType | str]:
         """The user's modules that it imports as it runs. They must count the same before its first call."""
         for level, name in text.imports:
             # What cannot be imported fails the function itself, with a better error.
             with suppress(Exception):
                 whole = resolve_name("." * level + name, function.__globals__.get("__package__"))
                 top = whole.partition(".")[0]
-                if self._is_users(sys.modules.get(top) or find_spec(top)):
+                if not self._may_import:
+                    yield from (
+                        hash_of(tree_in(file), self._ignored) for file in [users_source(whole)] if file
+                    )
+                elif self._is_users(sys.modules.get(top) or find_spec(top)):
                     yield import_module(whole)
 
     def _module(self, module: ModuleType, text: Text, within: set[str]) -> Any:
@@ -419,7 +434,7 @@ class _Walk:
             members |= {name: one.value for name, one in kind.__members__.items()}
         if issubclass(kind, BaseModel):
             members["(schema)"] = schema_hash(kind)
-        if is_dataclass(kind):
+        if inspect.getattr_static(kind, "__dataclass_fields__", None):
             # Versions of Python differ in what MISSING is.
             factories = (field.default_factory for field in fields(kind))
             members["(factories)"] = tuple(None if one is MISSING else one for one in factories)

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Literal
 
 from mapl_flow.core.costs import cost_of, tokens_of
-from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Run
-from mapl_flow.core.stats import Interval, gap_interval, sure_sign
+from mapl_flow.core.stats import Interval, by_cluster, gap_interval, sure_sign, within
+from mapl_flow.evaluation.verdicts import MOST_LOST
 
 Verdict = Literal["helps", "harms", "adds nothing", "unclear"]
 
@@ -48,7 +48,9 @@ def summarize(
     values = {run: value for run, value in given.items() if value is not None}
     mean = fmean(values.values()) if values else 0.0
     largest = max(map(abs, values.values()), default=0.0)
-    ci95 = mean_interval(runs, values, scale or 1.0)
+    # The replays that end without it may be just those that did not need it.
+    is_whole = len(given) - len(values) <= MOST_LOST * len(given)
+    ci95 = mean_interval(runs, values, scale or 1.0) if is_whole else None
     clusters = {cluster_of(run) for run in runs if run.id in values}
     harmed = sorted((item for item in values.items() if item[1] < -_ROUNDING), key=lambda item: item[1])
     return AgentCredit(
@@ -76,19 +78,12 @@ def mean_interval(
 
     `may_reach_scale` allows for an unseen run with a difference of `scale`, however small these are.
     """
-    clusters = grouped((cluster_of(run), values[run.id]) for run in runs if run.id in values)
-    mean = fmean(values.values()) if values else 0.0
-    # Each cluster's residual, scaled so that their interval is that of the mean over runs.
-    share = len(clusters) / max(len(values), 1)
-    spread = [mean + share * (sum(own) - mean * len(own)) for own in clusters.values()]
+    spread = by_cluster(values, {run.id: cluster_of(run) for run in runs})
     ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale)
     if ci95 and may_reach_scale:
-        low, high = gap_interval(spread, max(scale, *map(abs, spread)), pass_or_fail=True) or ci95
+        low, high = gap_interval(spread, scale, pass_or_fail=True) or ci95
         ci95 = min(ci95[0], low), max(ci95[1], high)
-    # The residual of a long thread can be larger than any difference.
-    if ci95 and max(scale, *map(abs, values.values())) <= 1:
-        return max(ci95[0], -1.0), min(ci95[1], 1.0)
-    return ci95
+    return within(ci95, -1.0, 1.0) if max([scale, *map(abs, values.values())]) <= 1 else ci95
 
 
 def _verdict(ci95: Interval | None, largest: float, scale: float | None) -> Verdict | None:

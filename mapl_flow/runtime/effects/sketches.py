@@ -8,9 +8,10 @@ from importlib.util import resolve_name
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from mapl_flow.core.process.module_sources import tree_in, users_source
 from mapl_flow.runtime.effects.chosen_code import imports_chosen_in
 from mapl_flow.runtime.effects.code_values import last_name
-from mapl_flow.runtime.effects.unloaded import names_chosen_in, tree_in, users_source
+from mapl_flow.runtime.effects.unloaded import names_chosen_in
 from mapl_flow.runtime.effects.writes import is_container_made
 
 # Python would call the others as the sketch is looked at.

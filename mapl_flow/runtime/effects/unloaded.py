@@ -4,15 +4,14 @@ import ast
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import decode_source, find_spec, resolve_name
+from importlib.util import resolve_name
 from pathlib import Path
 from pkgutil import iter_modules
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mapl_flow.core.process.code_text import parsed, text_of
-from mapl_flow.core.process.own_code import is_users_file
+from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.module_sources import tree_in, users_source
 from mapl_flow.runtime.effects.chosen_code import imports_chosen_in
 from mapl_flow.runtime.effects.code_values import last_name
 from mapl_flow.runtime.effects.polling_code import THREADS
@@ -60,24 +59,3 @@ def names_chosen_in(function: FunctionType) -> Iterator[str]:
         folders = getattr(sys.modules.get(package), "__path__", []) if package else folder
         names = (one.name for one in iter_modules(folders, f"{package}." if package else ""))
         yield from (name for name in names if name.startswith(start))
-
-
-def users_source(module: str) -> str:
-    with suppress(ImportError, ValueError, KeyError):
-        file = getattr(_spec_of(module), "origin", None)
-        if file and file.endswith(".py") and is_users_file(module.partition(".")[0], file):
-            return str(file)
-    return ""
-
-
-def tree_in(file: str) -> Any:
-    return parsed(decode_source(Path(file).read_bytes()))
-
-
-def _spec_of(module: str) -> ModuleSpec | None:
-    """`find_spec` would import the package."""
-    package = module.rpartition(".")[0]
-    if not package or hasattr(sys.modules.get(package), "__path__"):
-        return find_spec(module)
-    folders = getattr(_spec_of(package), "submodule_search_locations", None)
-    return PathFinder.find_spec(module, list(folders)) if folders else None

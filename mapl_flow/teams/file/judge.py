@@ -16,7 +16,8 @@ def load_judge(path: Path) -> Judge:
     _, top = read_top(path, 'a judge\'s file. Give it "model:" and "rubric:"')
     if "agents" in top or "reward" in top:
         raise InputError(f'{path} is not a judge\'s file, which has "model:" and "rubric:" at its top level.')
-    return judge_in(top, Place(path), path.parent)
+    judge = judge_in(top, Place(path), path.parent)
+    return judge if "name" in top else judge.named_after(path.stem)
 
 
 def judge_in(written: Section, place: Place, folder: Path) -> Judge:

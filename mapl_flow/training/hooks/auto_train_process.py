@@ -16,6 +16,7 @@ from mapl_flow.core.tally import counted
 from mapl_flow.data.feedback.splits import HELD_OUT
 from mapl_flow.data.readers.workbooks import split_sheet
 from mapl_flow.data.tasks.read import read_tasks
+from mapl_flow.evaluation.basis import conversations_of
 from mapl_flow.evaluation.evaluate import evaluate
 from mapl_flow.evaluation.promotion import replace_live
 from mapl_flow.evaluation.verdicts import Verdict, outcomes_of
@@ -89,7 +90,8 @@ def improve(
     if share:
         return release()
     assert result.against
-    verdict = Verdict.of(outcomes_of(result.runs), outcomes_of(result.against.runs))
+    conversations = conversations_of(store, team.name, [run.task for run in result.runs])
+    verdict = Verdict.of(outcomes_of(result.runs), outcomes_of(result.against.runs), conversations)
     test = rounds.count_test(version.name)
     if not passes(verdict, test):
         gain, ends = verdict.difference, verdict.interval(risk_of(test))

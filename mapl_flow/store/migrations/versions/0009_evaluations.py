@@ -1,4 +1,4 @@
-"""What an evaluation was made on, so that an edit of the app, the reward or a task shows."""
+"""What an evaluation was made on, so that an edit shows, and a conversation counts once."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,5 +8,5 @@ down_revision = "0008"
 
 
 def upgrade() -> None:
-    for column in ("app", "reward_place", "questions"):
+    for column in ("app", "reward_place", "questions", "conversations"):
         op.add_column("evaluations", sa.Column(column, sa.Text()))
