@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 # A chat message in OpenAI's form: `role`, `content`, and perhaps `tool_calls` or `tool_call_id`.
 Message = dict[str, Any]
@@ -123,6 +123,8 @@ class Task:
     input: str
     fields: Mapping[str, Any] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()
+    # Set on a task from a file or the like. A logged run with the same words is not where it came from.
+    is_users_own: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", _Fields(self.fields))

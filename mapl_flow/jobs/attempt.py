@@ -110,6 +110,8 @@ class Attempt:
         run = replace(self.run, origin=self.origin, seed=self.seed, _store=name)
         if self.sandbox and self.sandbox.blocked:
             run = replace(run, status="blocked", error=self.sandbox.blocked, output="")
+        elif self.sandbox and (past := self.sandbox.memory.past) and past.unknown:
+            run = replace(run, status="cancelled", error=past.unknown, output="")
         elif self.sandbox and is_stream(run.output):
             run = replace(run, status="blocked", error=_UNREAD, output="")
         if capped:

@@ -8,7 +8,7 @@ from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.data.feedback.logs import in_pages
-from mapl_flow.jobs.logged_settings import Settings, identity, settings_in
+from mapl_flow.jobs.logged_starts import Start, identity
 from mapl_flow.runtime import logged_answers
 from mapl_flow.runtime.prompt_comparer import Comparer
 from mapl_flow.runtime.replies import tool_call
@@ -31,10 +31,13 @@ def logged_with_tools(store: Store, team: str, tasks: Sequence[Task]) -> Iterato
         yield from (found.get(task, []) for task in ids)
 
 
-def logged_results(runs: Sequence[Run], settings: Settings | None) -> Results:
-    """A result may depend on who asked. So the runs that had these settings come first."""
-    own = settings and identity(settings)
-    return [_reusable(run) for run in sorted(runs, key=lambda run: identity(settings_in(run.start)) != own)]
+def logged_results(runs: Sequence[Run], start: Start) -> Results:
+    """A result may depend on who asked, and when. So that run comes first, then those with its settings."""
+
+    def distance(run: Run) -> tuple[bool, bool]:
+        return run.id != start.get("run"), bool(start) and identity(run.start or {}) != identity(start)
+
+    return [_reusable(run) for run in sorted(runs, key=distance)]
 
 
 def calls_within(run: Run) -> dict[str, list[Call]]:

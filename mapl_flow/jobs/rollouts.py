@@ -16,13 +16,22 @@ from langgraph.types import Command
 
 from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
-from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed, new_id
+from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.job import run_job
-from mapl_flow.jobs.logged_settings import Settings, logged_settings, restored
+from mapl_flow.jobs.logged_approvals import LoggedApprovals
+from mapl_flow.jobs.logged_starts import (
+    Start,
+    begin_turn,
+    logged_starts,
+    restored,
+    thread_for,
+    warn_of_missing,
+)
 from mapl_flow.jobs.logged_tools import LoggedTools, Results, decoder_for, logged_results, logged_with_tools
 from mapl_flow.runtime.recording.entrypoints import PREVIOUS, is_entrypoint, logged_value
 from mapl_flow.runtime.sandbox.guard import Sandbox
+from mapl_flow.runtime.sandbox.memory import Memory
 from mapl_flow.store import Store
 from mapl_flow.teams.references import reference_keys
 from mapl_flow.teams.team import Team
@@ -30,6 +39,9 @@ from mapl_flow.teams.team import Team
 logger = logging.getLogger(__name__)
 
 _MOST_RESUMES = 20
+_UNANSWERED = (
+    'The graph was interrupted, and the log has no answer to that question. Give the team a "resume".'
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,7 @@ class Rollouts:
     without: Container[int] = ()
     # The team's fingerprint, which each run's start keeps, so that a resume can tell an edit.
     fingerprint: Sequence[str] = ()
-    # The team whose log gives the tasks their config and context, if that is another.
+    # The team whose log gives the tasks their starts, if that is another.
     logged_by: str | None = None
 
     def __iter__(self) -> Iterator[Run]:
@@ -67,7 +79,7 @@ class Rollouts:
 
     def attempts(self) -> Iterator[Attempt]:
         is_live, references = self.origin == "live", reference_keys(self.team, self.tasks)
-        by_task = logged_settings(self.store, self.logged_by or self.team.name, self.tasks)
+        by_task = logged_starts(self.store, self.logged_by or self.team.name, self.tasks)
         with_tools = repeat([]) if is_live else logged_with_tools(self.store, self.team.name, self.tasks)
         if is_live:
             unread, by_task = by_task, repeat([])
@@ -81,8 +93,8 @@ class Rollouts:
                 continue
             # A trainer compares a task's samples with each other. A live run must not act as a logged user.
             turn = place % self.samples if self.origin == "eval" else 0
-            settings = logged[turn % len(logged)] if logged and not is_live else None
-            own: dict[str, Any] = {"settings": settings, "results": logged_results(runs, settings)}
+            start = logged[turn % len(logged)] if logged and not is_live else {}
+            own: dict[str, Any] = {"start": start, "results": logged_results(runs, start)}
             # Whatever an app has logged as a field was an input.
             own["withheld"] = () if logged else references
             if own["withheld"]:
@@ -105,7 +117,8 @@ class _Rollout(Attempt):
     training: str | None
     fingerprint: Sequence[str]
     results: Results
-    settings: Settings | None
+    # Empty unless an app has logged the task.
+    start: Start
     # The keys of the state that the task's columns must not fill.
     withheld: Sequence[str]
 
@@ -114,7 +127,7 @@ class _Rollout(Attempt):
             self.sandbox = Sandbox(LoggedTools(self.results, self.team) if self.results else None)
 
     async def play(self, config: RunnableConfig) -> None:
-        sync = self.team.needs_sync
+        team, sync = self.team, self.team.needs_sync
         try:
             await self._on_new_thread(config, sync=sync)
         except NotImplementedError:
@@ -123,41 +136,60 @@ class _Rollout(Attempt):
             effects = any(call.kind == "tool" and not is_lookup(call) for call in calls)
             if sync or effects:
                 raise
-            self.team.needs_sync = True
+            team.needs_sync = True
+            if self.sandbox:
+                self.sandbox.memory = Memory()
             await self._on_new_thread(config, sync=True)
 
     async def _on_new_thread(self, config: RunnableConfig, *, sync: bool) -> None:
-        resume = self.team.resume if self.sandbox else None
-        if self.sandbox and resume is not None and not self.team.graph.checkpointer:
+        resume, start = self.team.resume if self.sandbox else None, self.start
+        decode, thread = decoder_for(self.team, {}), thread_for(start)
+        if self.sandbox and (start or resume is not None):
             self.team = copy(self.team)
+        if self.sandbox and resume is not None and not self.team.graph.checkpointer:
             self.team.graph = self.team.graph.copy({"checkpointer": self.sandbox.memory.saver()})
         options: dict[str, Any] = {}
-        if self.settings:
-            own, metadata, options["context"] = restored(self.settings, decoder_for(self.team, {}))
+        given: Any = self.task
+        if start:
+            own, metadata, options["context"] = restored(start, decode)
             config = {**config, "configurable": own, "metadata": metadata}
-        if self.team.graph.checkpointer or (self.settings and self.settings["thread"]):
-            thread = new_id()
+        if self.sandbox and "at" in start:
+            decode.missing.clear()
+            given = begin_turn(self.team, self.sandbox.memory, self.task, start, decode, thread)
+            warn_of_missing(start["run"], decode)
+        if self.team.graph.checkpointer or start.get("thread"):
             config = {**config, "configurable": {**config.get("configurable", {}), "thread_id": thread}}
             if self.sandbox and PREVIOUS in self.task.fields and is_entrypoint(self.team.graph):
                 self.sandbox.memory.saver(self.team.graph.checkpointer)
                 saved = {"memory": [thread, ""], "step": 0, "versions": {PREVIOUS: 1}, "seen": {}}
                 previous = logged_value(self.team.graph, self.task, PREVIOUS)
                 self.sandbox.memory.restore(saved, {PREVIOUS: previous})
-        given: Any = self.task
         if self.withheld:
             given = {key: one for key, one in self.team.as_state(given).items() if key not in self.withheld}
         state = await self.invoke(given, config, sync=sync, **options)
-        for _ in range(_MOST_RESUMES):
-            if resume is None or not self.run or self.run.status != "interrupted":
+        approvals = LoggedApprovals(start, decode)
+        for _ in range(_MOST_RESUMES + len(start.get("resumes", ()))):
+            if not self.run or self.run.status != "interrupted":
                 return
-            asked = state.get("__interrupt__", ()) if isinstance(state, dict) else ()
-            try:
-                answers = {one.id: resume(one.value) if callable(resume) else resume for one in asked}
-            except Exception as error:
-                raise InputError(f"The team's resume function failed: {describe(error)}") from error
+            answers = approvals.answers(self.run) if resume is None else _answers_by(resume, state)
+            if answers is None:
+                return
             given = Command(resume=answers) if answers else None
             state = await self.invoke(given, config, sync=sync, **options)
 
     def labelled(self, run: Run) -> Run:
-        start = {**run.start, "team": list(self.fingerprint)} if run.start and self.fingerprint else run.start
-        return replace(run, task=self.task, training=self.training, _start=start)
+        own: dict[str, Any] = {"team": list(self.fingerprint)} if self.fingerprint else {}
+        own |= {"at": self.start["at"]} if "at" in self.start else {}
+        # A person was asked there too. What they would have said is unknown, and is not the team's fault.
+        was_asked = self.start.get("resumes") or "pause" in self.start
+        if run.status == "interrupted" and was_asked and self.team.resume is None:
+            run = replace(run, status="cancelled", error=_UNANSWERED)
+        return replace(run, task=self.task, training=self.training, _start=run.start and {**run.start, **own})
+
+
+def _answers_by(resume: Any, state: Any) -> dict[str, Any]:
+    asked = state.get("__interrupt__", ()) if isinstance(state, dict) else ()
+    try:
+        return {one.id: resume(one.value) if callable(resume) else resume for one in asked}
+    except Exception as error:
+        raise InputError(f"The team's resume function failed: {describe(error)}") from error

@@ -25,8 +25,10 @@ from mapl_flow.runtime.cap import CallCounter
 from mapl_flow.runtime.detours import Detour
 from mapl_flow.runtime.effects import effect_wrappers, permitted
 from mapl_flow.runtime.job_scope import JobScope, job_of, sandbox_of
+from mapl_flow.runtime.recording.memory_uses import operation, store_wrappers
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import Answer, ToolUse, deciding_team
+from mapl_flow.runtime.sandbox.memory import reading_through
 from mapl_flow.runtime.scopes import enclosing, handlers_of, teams_of
 from mapl_flow.runtime.wrapping import Method, Wrappers, sync_and_async, wrap_methods
 
@@ -45,6 +47,7 @@ def intercept() -> None:
         (BaseChatModel, "_aiter_v2_events"): _aevents,
         (Pregel, "_defaults"): _graph_defaults,
         (Pregel, "_resolve_checkpointer"): _checkpointer,
+        **store_wrappers(_use_store, _use_store),
         **effect_wrappers(),
     }
     wrap_methods(wrappers)
@@ -59,6 +62,16 @@ def _checkpointer(original: Method, graph: Any, config: Any) -> Any:
     """For a node or a tool that calls `get_state` or `update_state`."""
     saver, sandbox = original(graph, config), sandbox_of(config.get("callbacks"))
     return sandbox.memory.swap(saver) if sandbox else saver
+
+
+def _use_store(method: str, original: Method, store: Any, /, *arguments: Any, **options: Any) -> Any:
+    """A node may use the app's own variable, and not the store that the graph gives it."""
+    sandbox = None if reading_through.get() else sandbox_of()
+    if sandbox and sandbox.memory.past and (overlay := sandbox.memory.swap(store)) is not store:
+        if not method.endswith(("put", "delete")):
+            return getattr(overlay, method)(*arguments, **options)
+        overlay.note_write(operation(method, *arguments, **options))
+    return original(store, *arguments, **options)
 
 
 def _retrieve(original: Method, /, *arguments: Any, **options: Any) -> Iterator[Method]:

@@ -49,6 +49,7 @@ _DEFAULTING: dict[Any, str] = {
 }
 _PLAIN_MESSAGES = frozenset((AIMessage, HumanMessage, SystemMessage, ToolMessage))
 _SCALARS = (str, int, float, bool, type(None))
+_DEEPEST = 100
 
 
 def encode(value: Any, _within: tuple[int, ...] = ()) -> Any:
@@ -57,9 +58,16 @@ def encode(value: Any, _within: tuple[int, ...] = ()) -> Any:
         return value
     if type(value) in _PLAIN_MESSAGES or isinstance(value, BaseMessage):
         return _encode_message(value)
-    if id(value) in _within:
-        return {"$": "opaque", "class": _class_name(type(value))}
-    within = (*_within, id(value))
+    if id(value) not in _within and len(_within) < _DEEPEST:
+        try:
+            return _encode_other(value, (*_within, id(value)))
+        except Exception:
+            # Such as a shelf that has been closed. It must not cost the whole run.
+            pass
+    return {"$": "opaque", "class": _class_name(type(value))}
+
+
+def _encode_other(value: Any, within: tuple[int, ...]) -> Any:
     if isinstance(value, list):
         return [encode(item, within) for item in value]
     if isinstance(value, Mapping):

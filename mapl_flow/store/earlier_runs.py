@@ -57,7 +57,7 @@ def ends_of(store: Store, ids: Collection[str]) -> list[tuple[str, str, dict[str
     store.writer.flush()
     with store.database.transaction() as connection:
         rows = rows_in(connection, select(runs.id, runs.output, runs.start), runs.id, ids)
-        return _with_starts(connection, rows, ["input", "end"])
+        return _with_starts(connection, rows, ["input", "checkpoints", "end"])
 
 
 def unfinished_runs(store: Store, team: str, tasks: Collection[str]) -> list[str]:
@@ -83,15 +83,21 @@ def runs_with_tools(store: Store, team: str, tasks: Collection[str]) -> dict[str
 
 def app_starts(
     store: Store, team: str, tasks: Collection[str], parts: Sequence[str]
-) -> dict[str, list[tuple[str | None, dict[str, Any]]]]:
-    """By a task's id, the thread and the start of its newest logged runs that no job made. Newest first."""
+) -> dict[str, list[dict[str, Any]]]:
+    """By a task's id, the starts of its newest logged runs that no job made. Newest first.
+
+    Each also has its "run" and its "thread", and when it was, as "at".
+    """
     runs = tables.runs.c
-    query = select(runs.task, runs.thread, runs.start).order_by(runs.serial.desc())
+    query = select(runs.task, runs.id, runs.thread, runs.started_at, runs.start).order_by(runs.serial.desc())
     query = query.where(runs.id.in_(_newest(team, tasks, runs.seed.is_(None))))
     store.writer.flush()
     with store.database.transaction() as connection:
         rows = _with_starts(connection, connection.execute(query), parts)
-    return grouped((task, (thread, start)) for task, thread, start in rows)
+    return grouped(
+        (task, start | {"run": run, "thread": thread, "at": at.timestamp()})
+        for task, run, thread, at, start in rows
+    )
 
 
 def _newest(team: str, tasks: Collection[str], condition: ColumnElement[bool]) -> Select[str]:

@@ -1,13 +1,17 @@
 """The two ends of a user's graph: how a task becomes its state, and where its answer is."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
+from langgraph.channels import LastValue
 from langgraph.pregel import Pregel
 
 from mapl_flow.core.errors import InputError, SettingError, accepts, describe, suggest
 from mapl_flow.core.records import Task
 from mapl_flow.runtime.recording.entrypoints import ARGUMENT, argument_for, is_entrypoint, logged_value
+from mapl_flow.runtime.recording.states import as_mapping
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -53,6 +57,46 @@ def state_for(task: Task, graph: Graph, where: str | Callable[[Task], Any] | Non
     state = {name: task.fields[name] for name in keys or () if name in task.fields}
     if keys is None or "fields" in keys:
         state["fields"] = dict(task.fields)
+    text = _as_given(task, key)
     if key == "messages":
-        return state | {"messages": [*task.messages, {"role": "user", "content": task.input}]}
-    return state | {key: task.input} | ({"messages": list(task.messages)} if task.messages else {})
+        return state | {"messages": [*task.messages, {"role": "user", "content": text}]}
+    return state | {key: text} | ({"messages": list(task.messages)} if task.messages else {})
+
+
+def _as_given(task: Task, key: str) -> Any:
+    """A logged task's text is JSON if it was a message with an image or such, or a state of several texts."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(task.input):
+            case [_, *_] as parts if key == "messages" and all(map(_is_part, parts)):
+                return parts
+            case dict(whole) if key != "messages" and key in whole and whole.items() <= task.fields.items():
+                return whole[key]
+    return task.input
+
+
+def _is_part(part: Any) -> bool:
+    kinds = ("text", "image", "image_url", "audio", "input_audio", "video", "file", "document")
+    return isinstance(part, dict) and part.get("type") in kinds
+
+
+def logged_state(
+    task: Task, graph: Graph, where: Any, team: str, logged: Mapping[str, Any], held: Collection[str]
+) -> dict[str, Any] | None:
+    """The input that a task was logged with, on a thread that has `held` some keys. None if it does not fit.
+
+    The graph may be another, or have been edited. An `input` function gives the keys that are new.
+    """
+    keys = _keys(graph, "input") or ()
+    known = {key: value for key, value in logged.items() if key in keys}
+    key = where if isinstance(where, str) else "input" if "input" in keys and not where else None
+    dropped = (value for name, value in logged.items() if name not in keys and isinstance(value, str))
+    if not known or (key not in known if key else task.input in dropped):
+        return None
+    # With no reducer, the new turn would take the place of the conversation.
+    chat = known.get("messages") if isinstance(graph.channels.get("messages"), LastValue) else None
+    if chat is not None and not (isinstance(chat, list) and len(chat) >= len(task.messages)):
+        return None
+    made = as_mapping(state_for(task, graph, where, team)) if callable(where) else {}
+    if not isinstance(made, Mapping):
+        return None
+    return {name: value for name, value in made.items() if name not in held} | known

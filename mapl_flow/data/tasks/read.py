@@ -154,7 +154,9 @@ def _task(row: Row, field: str) -> Task:
         raise InputError(f'{row.place}: "{field}" is {value!r:.60}. Make it text or a list of chat messages.')
     if not value or not value.strip():
         raise InputError(f'{row.place} has an empty "{field}". Fill it in, or remove this task.')
-    return Task(value, {name: item for name, item in fields.items() if name != key}, earlier)
+    task = Task(value, {name: item for name, item in fields.items() if name != key}, earlier)
+    vars(task)["is_users_own"] = True
+    return task
 
 
 def _split_chat(items: Iterable[Any], place: str) -> tuple[Any, tuple[Message, ...]]:

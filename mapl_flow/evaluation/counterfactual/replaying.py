@@ -28,6 +28,7 @@ from mapl_flow.evaluation.counterfactual.matching import Matching
 from mapl_flow.evaluation.counterfactual.script import LogScript
 from mapl_flow.jobs.attempt import Attempt
 from mapl_flow.jobs.job import run_job
+from mapl_flow.jobs.logged_starts import restore_memory, warn_of_missing
 from mapl_flow.jobs.logged_tools import decoder_for
 from mapl_flow.rewards import Reward
 from mapl_flow.runtime.choose import named_in
@@ -405,18 +406,12 @@ class _Replay(Attempt):
         context = self.decode(start["context"]) if self.by.context is None else self.by.context
         self.decode.missing.clear()
 
-        saver = self.sandbox.memory.saver(self.team.graph.checkpointer)
-        for checkpoint in start["checkpoints"]:
-            self.sandbox.memory.restore(checkpoint, self.decode(checkpoint["values"]))
-            # A server often adds its checkpointer to a graph that is built without one.
-            if checkpoint["memory"] == [self.logged.thread, ""] and not self.team.graph.checkpointer:
-                self.team.graph = self.team.graph.copy({"checkpointer": saver})
+        # A run with no logged reads is compared with the log's prompts, which show a later write as drift.
+        at = start.get("at", self.logged.started_at.timestamp()) if "memory" in start else None
+        thread = self.logged.thread
+        restore_memory(self.team, self.sandbox.memory, start, self.decode, (thread, thread), at)
         input = self.decode(start["input"])
-        if self.decode.missing:
-            names = ", ".join(dict.fromkeys(self.decode.missing))
-            logger.warning(
-                "Run %s started with objects that cannot be restored: %s.", self.logged.id[:8], names
-            )
+        warn_of_missing(self.logged.id, self.decode)
         pauses = {f"interrupt_{key}": self.decode(own[key]) or None for key in ("before", "after")}
         return input, {"context": context, **pauses}
 

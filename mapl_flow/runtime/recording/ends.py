@@ -12,7 +12,7 @@ from typing import Any
 from mapl_flow.core.errors import InputError, describe
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.records import Call, Run, Task
-from mapl_flow.runtime.recording.states import as_mapping, as_text, last_message, listed
+from mapl_flow.runtime.recording.states import NOT_STATE, as_mapping, as_text, last_message, listed
 from mapl_flow.runtime.state_codec import Decoder, encode
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ Where = str | Callable[[Any], Any] | None
 # The keys of a state that a run gave no value. False marks one whose value is an earlier turn's.
 Unchanged = Mapping[str, bool]
 
-_NOT_STATE = ("__", "branch:", "join:")
 _USUAL_KEYS = ("answer", "response", "reply", "result", "report", "generation")
 _FINAL_KEYS = {f"final_{key}" for key in (*_USUAL_KEYS, "output")}
 ANSWER_KEYS = {"output", "structured_response", *_USUAL_KEYS, *_FINAL_KEYS}
@@ -73,7 +72,7 @@ def _is_shared(value: Any) -> bool:
 
 
 def held_in(loop: Any) -> dict[str, Any]:
-    own = ((key, one) for key, one in loop.channels.items() if not key.startswith(_NOT_STATE))
+    own = ((key, one) for key, one in loop.channels.items() if not key.startswith(NOT_STATE))
     return {key: channel.get() for key, channel in own if channel.is_available()}
 
 
@@ -153,12 +152,28 @@ def _ask_for_output(team: str, keys: tuple[str, ...]) -> None:
     )
 
 
-def end_of(state: Mapping[str, Any], unchanged: Unchanged, where: Where) -> dict[str, Any]:
+def end_of(
+    state: Mapping[str, Any], unchanged: Unchanged, where: Where, start: Mapping[str, Any]
+) -> dict[str, Any]:
     """What `with_output` needs. Only the last message is kept, as the run's calls hold the others."""
     values = {key: value for key, value in state.items() if key not in unchanged}
     if "messages" in values:
         values["messages"] = list(listed(values["messages"])[-1:])
-    return {"values": encode(values)} | ({"where": _mark(where)} if where else {})
+    own, held = encode(values), _held_at(start)
+    # Of a dictionary that has grown, such as an agent's files, the start has the rest.
+    dicts = (key for key in own if _is_dict(own[key]) and _is_dict(held.get(key)))
+    grown = [key for key in dicts if held[key].keys() <= own[key].keys()]
+    for key in grown:
+        own[key] = {name: one for name, one in own[key].items() if held[key].get(name, ...) != one}
+    return {"values": own} | ({"where": _mark(where)} if where else {}) | ({"grown": grown} if grown else {})
+
+
+def _held_at(start: Mapping[str, Any]) -> Mapping[str, Any]:
+    return next((saved["values"] for saved in start.get("checkpoints", ())), {})
+
+
+def _is_dict(encoded: Any) -> bool:
+    return isinstance(encoded, dict) and "$" not in encoded
 
 
 def _mark(where: Where) -> str:
@@ -182,6 +197,7 @@ def with_output(run: Run, where: Where) -> Run:
     given = as_mapping(decode(run.start["input"]))
     state = {**(given if isinstance(given, Mapping) else {}), "messages": []}
     state |= decode(run.start["end"]["values"])
+    state |= {key: decode(_held_at(run.start)[key]) | state[key] for key in run.start["end"].get("grown", ())}
     return replace(run, output=output_of(state, where, run.task, {}, None))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 from pkgutil import resolve_name
 from time import sleep
 from typing import Any
@@ -25,6 +25,7 @@ from mapl_flow.core.records import BASE, Call, Run, Status, changed, new_id, pla
 from mapl_flow.core.redaction import without_keys_of
 from mapl_flow.runtime.background import LONGEST_RUN_SECONDS
 from mapl_flow.runtime.recording.histories import in_openai_form
+from mapl_flow.runtime.recording.memory_uses import telling
 from mapl_flow.runtime.recording.states import task_of, tool_text
 from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import from_generation, sampling_settings, tool_call
@@ -124,6 +125,11 @@ class Recorder(BaseCallbackHandler):
         with self._locked(runnable) as traces:
             for trace in traces:
                 trace.run = changed(trace.run, tags=tuple(dict.fromkeys([*trace.run.tags, tag])))
+
+    def note_memory(self, runnable: UUID | None, use: Mapping[str, Any]) -> None:
+        with self._locked(runnable) as traces:
+            for trace in traces:
+                trace.memory.setdefault(str(use["input"]), use)
 
     def is_busy(self, runnable: UUID) -> bool:
         """The garbage collector may close a dropped stream in a thread that is changing its run."""
@@ -432,10 +438,16 @@ def _is_in_own_thread() -> bool:
 @cache
 def observe_graphs() -> None:
     """LangGraph has no event for a graph's start, so one private method is wrapped."""
+    wrap_methods(telling(_memory_listeners))
     try:
         wrap_methods({(resolve_name("langgraph.pregel._loop:PregelLoop"), "_first"): _first})
     except (ImportError, AttributeError):
         logger.warning("With this version of LangGraph, runs are recorded without their starting state.")
+
+
+def _memory_listeners() -> list[Callable[[dict[str, Any]], None]]:
+    runnable = getattr(enclosing(), "parent_run_id", None)
+    return [partial(one.note_memory, runnable) for one in handlers_of(Recorder) if one.has_going(runnable)]
 
 
 def _first(original: Method, loop: Any, *arguments: Any, **options: Any) -> Any:

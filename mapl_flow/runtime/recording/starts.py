@@ -7,7 +7,10 @@ A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.stat
     steps                     how many steps the graph took
     options                   the step limit, interrupt_before and interrupt_after, and whether it was async
     checkpoints               of the graph, and of each subgraph that has a memory of its own
-    resumes                   each later input, how and where the run had stopped, and any edited checkpoint
+    resumes                   each later input, how and where the run had stopped, the questions that it had
+                              asked as "values", and any edited checkpoint
+    memory                    its uses of LangGraph's long-term store, if any: see memory_uses.py
+    at                        when the logged run began that it started from, if it is an evaluation's or such
     end                       what it wrote to the state, and where its team said that its answer is
     pause                     if it has not ended well: what its next resume needs
 """

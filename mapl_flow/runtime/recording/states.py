@@ -10,10 +10,13 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from mapl_flow.core.credentials import HIDDEN, names_a_key
-from mapl_flow.core.records import Message, Task
+from mapl_flow.core.records import Message, Task, digest
 from mapl_flow.runtime.recording.histories import are_messages, in_openai_form
 from mapl_flow.runtime.replies import to_openai
 from mapl_flow.runtime.state_codec import as_json, encode
+
+NOT_STATE = ("__", "branch:", "join:")
+_IN_A_TASK = ("input", "fields", "messages", "output", "outputs")
 
 
 def task_of(state: Any, key: str = "input") -> Task:
@@ -44,6 +47,15 @@ def with_history(task: Task, state: Any) -> Task:
     if restored.input != task.input:
         return task
     return Task(task.input, {**restored.fields, **task.fields}, restored.messages or task.messages)
+
+
+def with_state(task: Task, values: Mapping[str, Any]) -> Task:
+    """The same words are another task on a thread that holds other things, such as a summary."""
+    own = {k: v for k, v in values.items() if v and k not in _IN_A_TASK and not k.startswith(NOT_STATE)}
+    if not own:
+        return task
+    # Short, as it is made before redaction, and must not confirm a guess.
+    return Task(task.input, {**task.fields, "__state__": digest(as_json(own))[:4]}, task.messages)
 
 
 def listed(messages: Any) -> Sequence[Any]:

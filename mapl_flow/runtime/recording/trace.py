@@ -14,7 +14,14 @@ from mapl_flow.runtime.recording.ends import Turn, end_of, held_in, output_of, s
 from mapl_flow.runtime.recording.entrypoints import is_entrypoint, logged_task
 from mapl_flow.runtime.recording.places import Graph, Place
 from mapl_flow.runtime.recording.starts import checkpoint_of, memory_of, start_of
-from mapl_flow.runtime.recording.states import as_mapping, as_text, last_message, task_of, with_history
+from mapl_flow.runtime.recording.states import (
+    as_mapping,
+    as_text,
+    last_message,
+    task_of,
+    with_history,
+    with_state,
+)
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, TeamScope, teams_of
 from mapl_flow.runtime.state_codec import encode, encode_error
 
@@ -46,6 +53,8 @@ class Trace:
 
         self._start = dict(run.start) if run.start else None
         self._pause: Mapping[str, Any] | None = self._start.pop("pause", None) if self._start else None
+        # Each first use of the long-term store, by what it asked.
+        self.memory = {str(use["input"]): use for use in (self._start or {}).get("memory", ())}
         redone = set(self._pause["unfinished"] if self._pause else ())
         self.calls = {c.id: _abandoned(c) if c.id in redone else c for c in run.calls}
         kept = [call for call in self.calls.values() if call.id not in redone]
@@ -67,7 +76,9 @@ class Trace:
         self._first_step = 0
         self._team: RunningTeam | None = None
         self._unfinished: list[Place] = []
+        # By an interrupt's id: where it was raised, and what it asked.
         self._waiting: dict[str, str] = {}
+        self._questions: dict[str, Any] = {}
         self._began = now()
         # On a thread, the input is only the new turn. The first node is given the earlier ones too.
         self._needs_history = run.thread is not None and not self._pause
@@ -122,7 +133,9 @@ class Trace:
         if self._start is not None and (memory := memory_of(loop)):
             known = self._start["checkpoints"]
             if not any(checkpoint["memory"] == memory for checkpoint in known):
-                self._start["checkpoints"] = [*known, checkpoint_of(loop)]
+                self._start["checkpoints"] = [*known, saved := checkpoint_of(loop)]
+                if self.places[self.root] is graph:
+                    self.run = replace(self.run, task=with_state(self.run.task, saved["values"]))
 
     def _begin(self, graph: Graph, loop: Any) -> None:
         if self.is_team:
@@ -140,6 +153,8 @@ class Trace:
             return
         graph.visits = Counter(self._pause["visits"])
         resume = {"input": encode(loop.input), "after": self.run.status, "waiting": self._pause["waiting"]}
+        if "values" in self._pause:
+            resume["values"] = self._pause["values"]
         if loop.checkpoint["id"] != self._pause["checkpoint"]:
             resume["checkpoint"] = checkpoint_of(loop)
         self._start["resumes"] = [*self._start["resumes"], resume]
@@ -211,6 +226,7 @@ class Trace:
                 self._unfinished.append(place)
                 for interrupt in interrupts:
                     self._waiting.setdefault(interrupt.id, place.address)
+                    self._questions[interrupt.id] = encode(interrupt.value)
 
     def _adopt_answer(self, visit: Place) -> None:
         """A middleware may put the agent's request to a model itself, and give that answer as the node's."""
@@ -247,11 +263,13 @@ class Trace:
         unchanged = turn.unchanged(state) if turn and isinstance(state, Mapping) else None
         if start and loop:
             start = {**start, "steps": start.get("steps", 0) + loop.step - self._first_step}
+            start |= {"memory": [*self.memory.values()]} if self.memory else {}
         if status != "ok" and start and self._graph and loop and memory_of(loop):
             places = [*self._unfinished, *(self.places[own] for own in self._open)]
             pause = {
                 "checkpoint": loop.checkpoint["id"],
                 "waiting": self._waiting,
+                "values": self._questions,
                 "unchanged": turn.unchanged(held_in(loop)) if turn else {},
                 "visits": dict(self._graph.visits),
                 "unfinished": [call for place in places for call in place.calls],
@@ -267,7 +285,7 @@ class Trace:
         )
         if start and status == "ok":
             is_known = (self.is_team and outputs and not where) or not isinstance(state, Mapping)
-            start = {**start, "end": {} if is_known else end_of(state, unchanged or {}, where)}
+            start = {**start, "end": {} if is_known else end_of(state, unchanged or {}, where, start)}
         if not isinstance(outputs, Mapping):
             answered = (c for c in in_causal_order(calls) if c.kind == "model" and c.status == "ok")
             outputs = {c.agent: c.output for c in answered if c.agent not in self._asides}

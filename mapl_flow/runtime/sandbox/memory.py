@@ -1,20 +1,98 @@
 """Throwaway checkpoints and long-term memory, which leave the real ones untouched."""
 
 import threading
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from copy import copy
 from typing import Any
 
 from langgraph.cache.base import BaseCache
 from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.store.base import BaseStore, GetOp, Op, PutOp, Result, SearchOp
+from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
+from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.variables import holding
+from mapl_flow.runtime.recording.memory_uses import asked_by, found_in, seconds
+from mapl_flow.runtime.state_codec import Decoder
+
+_Place = tuple[tuple[str, ...], str]
+_LOADED = time.time()
 
 # Whatever a real store does for a read is let through: it may set up its tables, or work on another loop.
 reading_through: ContextVar[bool] = ContextVar("mapl_flow_reading_through", default=False)
+
+
+class Past:
+    """The long-term store as a logged run found it `at` its start. Without that time, the rest is as today.
+
+    Times alone would not do, as most stores give an item that is overwritten the times of a new one.
+    """
+
+    def __init__(self, uses: Sequence[Mapping[str, Any]], at: float | None, decode: Decoder) -> None:
+        # Why the run cannot go as it would have gone then.
+        self.unknown: str | None = None
+        self._at, self._decode = at, decode
+        # By what a read asked: its use, and the places that the run had written to by then.
+        self._reads: dict[str, tuple[Mapping[str, Any], set[_Place]]] = {}
+        self._items: dict[_Place, Item | None] = {}
+        self._whole: list[tuple[str, ...]] = []
+        written: set[_Place] = set()
+        for use in uses:
+            kind, namespace, *asked = use["input"]
+            if kind == "PutOp":
+                written.add((tuple(namespace), asked[0]))
+                continue
+            found = {_place(one): one for one in found_in(use, decode) if isinstance(one, Item)}
+            own = set[_Place]()
+            if kind == "GetOp":
+                place = (tuple(namespace), asked[0])
+                own, found = written & {place}, {place: None} | found  # type: ignore[assignment]
+            elif kind == "SearchOp":
+                own = {place for place in written if _is_under(place, tuple(namespace))}
+                filter, limit, offset, _ = asked
+                self._whole += [tuple(namespace)] * (not (own or filter or offset) and len(found) < limit)
+            self._reads[str(use["input"])] = use, own
+            self._items = {place: one for place, one in found.items() if place not in own} | self._items
+
+    def read(self, op: Op, today: list[Any], written: set[_Place], real: BaseStore) -> list[Any]:
+        """What it would have found. Whatever is at a place that this run has `written` is replaced later."""
+        use, own = self._reads.get(str(asked_by(op)), (None, written))
+        if use and own <= written:
+            return found_in(use, self._decode)
+        if isinstance(op, GetOp) and (op.namespace, op.key) in self._items:
+            return [*filter(None, [self._items[op.namespace, op.key]])]
+        # No run that was logged by an earlier process has written to this one's memory.
+        is_seeded = type(real) is InMemoryStore and (self._at or 0) < _LOADED
+        if is_seeded or not isinstance(op, GetOp | SearchOp):
+            return today
+        return [*filter(None, (one if _place(one) in written else self._as_then(one) for one in today))]
+
+    def _as_then(self, item: Item) -> Item | None:
+        # SQLite drops the fraction of a second.
+        if not self._at or seconds(item.updated_at) + (not item.updated_at.microsecond) <= self._at:
+            return item
+        if _place(item) in self._items or any(_is_under(_place(item), one) for one in self._whole):
+            if not (old := self._items.get(_place(item))):
+                return None
+            item = copy(item)
+            item.value = old.value
+            return item
+        self.unknown = (
+            f'It read "{item.key}" from the long-term store. That has been written since the logged run, '
+            "which does not show what it was then. Use runs that were logged later."
+        )
+        raise BlockedError(self.unknown)
+
+
+def _place(item: Item) -> _Place:
+    return item.namespace, item.key
+
+
+def _is_under(place: _Place, prefix: tuple[str, ...]) -> bool:
+    return place[0][: len(prefix)] == prefix
 
 
 class Memory:
@@ -22,6 +100,7 @@ class Memory:
         self._lock = threading.Lock()
         self._saver: _Throwaway | None = None
         self._stores: dict[int, _Overlay] = {}
+        self.past: Past | None = None
 
     def saver(self, like: Any = None) -> InMemorySaver:
         with self._lock:
@@ -33,7 +112,7 @@ class Memory:
         if isinstance(part, BaseCheckpointSaver) and not isinstance(part, _Throwaway):
             return self.saver(part)
         if isinstance(part, BaseStore) and not isinstance(part, _Overlay):
-            return self._stores.setdefault(id(part), _Overlay(part))
+            return self._stores.setdefault(id(part), _Overlay(part, self.past))
         return None if isinstance(part, BaseCache) else part
 
     def restore(self, saved: Mapping[str, Any], values: dict[str, Any]) -> None:
@@ -64,9 +143,9 @@ class _Overlay(BaseStore):
 
     supports_ttl = True
 
-    def __init__(self, real: BaseStore) -> None:
-        self._real, self._own = real, InMemoryStore()
-        self._written: set[tuple[tuple[str, ...], str]] = set()
+    def __init__(self, real: BaseStore, past: Past | None) -> None:
+        self._real, self._past, self._own = real, past, InMemoryStore()
+        self._written: set[_Place] = set()
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         listed = list(ops)
@@ -78,19 +157,27 @@ class _Overlay(BaseStore):
         with holding(reading_through, True):
             return self._apply(listed, await self._real.abatch(_reads(listed)))
 
+    def note_write(self, op: Op) -> None:
+        """One that goes to the real store, if the run is allowed that."""
+        self._apply([op], [])
+
     def _apply(self, ops: list[Op], read: list[Result]) -> list[Result]:
         results: list[Result] = []
         for op in ops:
-            real: Any = None if isinstance(op, PutOp) else read.pop(0)
             own: Any = self._own.batch([op])[0]
             if isinstance(op, PutOp):
                 self._written.add((op.namespace, op.key))
                 results.append(None)
-            elif isinstance(op, GetOp):
-                results.append(own if (op.namespace, op.key) in self._written else real)
+                continue
+            real: Any = [*filter(None, [read.pop(0)])] if isinstance(op, GetOp) else read.pop(0)
+            if self._past:
+                real = self._past.read(op, real, self._written, self._real)
+            if isinstance(op, GetOp):
+                results.append(own if (op.namespace, op.key) in self._written else next(iter(real), None))
             elif isinstance(op, SearchOp):
-                kept = [item for item in real if (item.namespace, item.key) not in self._written]
-                results.append([*kept, *own][: op.limit])
+                new = {_place(one): one for one in own}
+                kept = [new.pop(_place(one), None) if _place(one) in self._written else one for one in real]
+                results.append([*filter(None, kept), *new.values()][: op.limit])
             else:
                 results.append(sorted({*real, *own}))
         return results

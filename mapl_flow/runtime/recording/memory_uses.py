@@ -1,0 +1,102 @@
+"""What a run reads from LangGraph's long-term store, which later runs will have changed.
+
+A use is JSON: the operation as its "input", and for a read, what it found as its "values".
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from langgraph.store.base import BaseStore, Item, ListNamespacesOp, Op, PutOp, SearchItem
+from langgraph.store.base.batch import AsyncBatchedBaseStore
+
+from mapl_flow.runtime.state_codec import Decoder, as_json, encode
+from mapl_flow.runtime.wrapping import Method, Wrappers
+
+_METHODS = {name: getattr(BaseStore, name) for name in ("get", "search", "list_namespaces", "put", "delete")}
+
+
+def store_wrappers(sync: Method, asynchronous: Method) -> Wrappers:
+    """Each is given the method's name first. A `batch` may be done in a task that belongs to no run."""
+    return {
+        (owner, name): partial(wrapper, name)
+        for owner in (BaseStore, AsyncBatchedBaseStore)
+        for plain in _METHODS
+        for name, wrapper in ((plain, sync), (f"a{plain}", asynchronous))
+    }
+
+
+def operation(method: str, /, *arguments: Any, **options: Any) -> Op:
+    made: list[Op] = []
+
+    def batch(ops: list[Op]) -> list[None]:
+        made.extend(ops)
+        return [None]
+
+    store = SimpleNamespace(batch=batch, supports_ttl=True, ttl_config=None)
+    _METHODS[method.removeprefix("a")](store, *arguments, **options)
+    return made[0]
+
+
+def asked_by(op: Op) -> list[Any]:
+    """Without what does not bear on a read's result."""
+    own = op[:2] if isinstance(op, PutOp) else op if isinstance(op, ListNamespacesOp) else op[:-1]
+    return [type(op).__name__, *as_json(encode(list(own)))]
+
+
+def use_of(op: Op, result: Any) -> dict[str, Any]:
+    found = result if isinstance(result, list) else [result] * bool(result)
+    return {"input": asked_by(op), "values": [*map(_encoded, found)]}
+
+
+def _encoded(found: Item | tuple[str, ...]) -> list[Any]:
+    """With no keys and no dates, which redaction might change."""
+    if not isinstance(found, Item):
+        return [list(found)]
+    times = [seconds(found.created_at), seconds(found.updated_at)]
+    return [
+        list(found.namespace),
+        found.key,
+        encode(found.value),
+        times,
+        encode(getattr(found, "score", None)),
+    ]
+
+
+def found_in(use: Mapping[str, Any], decode: Decoder) -> list[Any]:
+    def item(namespace: tuple[str, ...], key: str, value: Any, times: list[float], score: Any) -> Item:
+        created, updated = (datetime.fromtimestamp(one, UTC) for one in times)
+        if use["input"][0] == "GetOp":
+            return Item(
+                value=decode(value), key=key, namespace=namespace, created_at=created, updated_at=updated
+            )
+        return SearchItem(namespace, key, decode(value), created, updated, score)
+
+    return [item(tuple(path), *rest) if rest else tuple(path) for path, *rest in use["values"]]
+
+
+def seconds(time: datetime) -> float:
+    """SQLite's times are in UTC, and do not say so."""
+    return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
+
+
+def telling(listeners: Callable[[], list[Callable[[dict[str, Any]], None]]]) -> Wrappers:
+    """Wrappers that give each use to whoever is listening then."""
+
+    def tell(result: Any, method: str, arguments: Any, options: Any) -> Any:
+        for listener in listeners():
+            # A fault here breaks no app. The read then counts as one that was not logged.
+            with suppress(Exception):
+                listener(use_of(operation(method, *arguments[1:], **options), result))
+        return result
+
+    def use(method: str, original: Method, /, *arguments: Any, **options: Any) -> Any:
+        return tell(original(*arguments, **options), method, arguments, options)
+
+    async def ause(method: str, original: Method, /, *arguments: Any, **options: Any) -> Any:
+        return tell(await original(*arguments, **options), method, arguments, options)
+
+    return store_wrappers(use, ause)
