@@ -12,6 +12,7 @@ from langgraph.types import interrupt
 from mapl_flow.core.call_marks import EMBEDDING, LOOKUP
 from mapl_flow.core.errors import CallError, InputError
 from mapl_flow.core.records import Call, digest
+from mapl_flow.runtime.recording.memory_uses import write_again
 from mapl_flow.runtime.replies import Reply, forced_tool, json_object, to_generation
 from mapl_flow.runtime.sandbox.guard import Answer
 from mapl_flow.runtime.state_codec import Decoder
@@ -65,7 +66,7 @@ def logged_result(logged: Call, call_id: str | None, waits: int, decode: Decoder
     """A tool's result, if it can be restored. The tool had been interrupted `waits` times before it."""
     raw = logged.raw or {"result": logged.output}
     old_id, missing = logged.tool_calls[0]["id"], len(decode.missing)
-    kind, value = next(part for part in raw.items() if part[0] != "vectors")
+    kind, value = next(part for part in raw.items() if part[0] not in ("vectors", "writes"))
     value = decode(_with_id(value, old_id, call_id))
     if kind == "hand-off" or (kind == "result" and len(decode.missing) > missing):
         return None
@@ -77,6 +78,7 @@ def logged_result(logged: Call, call_id: str | None, waits: int, decode: Decoder
         with suppress(GraphInterrupt):
             for _wait in range(waits):
                 interrupt(None)
+        write_again(raw.get("writes", ()), decode)
         if kind == "error":
             raise value
         return value

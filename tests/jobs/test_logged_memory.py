@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import TypedDict
 
 import pytest
+from langchain_core.tools import tool
 from langgraph.config import get_config, get_store
 from langgraph.graph import START, StateGraph
+from langgraph.store.base import Item
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 from langgraph.store.memory import InMemoryStore
 
@@ -135,4 +137,31 @@ def test_what_a_run_read_is_redacted(store):
     graph = desk(InMemoryStore(), searched)
     live = log(store, graph, TURNS[:3], redact=lambda text: text.replace("Oak", "[street]"))
     assert "Oak" not in str([run.start for run in live])
+    assert outputs(again(store, graph)) == outputs(live)
+
+
+def test_a_tool_that_gets_its_logged_result_repeats_its_writes_for_that_run(store):
+    @tool
+    def save(text: str) -> str:
+        """Remember it."""
+        get_store().put(ANN, "address", None if text == "Forget it" else {"is": text})
+        return "Saved"
+
+    def node(state):
+        before = searched(get_store())
+        save.invoke({"text": state["input"]})
+        return {"output": f"{before} {searched(get_store())} {got(get_store())}"}
+
+    live = log(store, graph := graph_of(node, memory := InMemoryStore()))
+    assert outputs(again(store, graph)) == outputs(live) == outputs(replay(graph, run) for run in live)
+    assert got(memory) == [TURNS[-1]]
+
+
+@pytest.mark.parametrize("time", ["2020-01-02 03:04:05", "2020-01-02 03:04:05.678901+02:00"])
+def test_an_item_prints_as_it_did(store, time):
+    class Dated(InMemoryStore):
+        def batch(self, ops):
+            return [Item(value={}, key="a", namespace=ANN, created_at=time, updated_at=time) for _ in ops]
+
+    live = log(store, graph := graph_of(lambda _: {"output": repr(get_store().get(ANN, "a"))}, Dated()), "x")
     assert outputs(again(store, graph)) == outputs(live)

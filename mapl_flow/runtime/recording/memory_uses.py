@@ -1,15 +1,16 @@
 """What a run reads from LangGraph's long-term store, which later runs will have changed.
 
-A use is JSON: the operation as its "input", and for a read, what it found as its "values".
+A use is JSON: the operation as its "input", and what it found or wrote as its "values".
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from langgraph.config import get_store
 from langgraph.store.base import BaseStore, Item, ListNamespacesOp, Op, PutOp, SearchItem
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 
@@ -48,6 +49,8 @@ def asked_by(op: Op) -> list[Any]:
 
 
 def use_of(op: Op, result: Any) -> dict[str, Any]:
+    if isinstance(op, PutOp):
+        return {"input": asked_by(op), "values": [[encode(op.value)]]}
     found = result if isinstance(result, list) else [result] * bool(result)
     return {"input": asked_by(op), "values": [*map(_encoded, found)]}
 
@@ -56,7 +59,8 @@ def _encoded(found: Item | tuple[str, ...]) -> list[Any]:
     """With no keys and no dates, which redaction might change."""
     if not isinstance(found, Item):
         return [list(found)]
-    times = [seconds(found.created_at), seconds(found.updated_at)]
+    offsets = ((one, one.utcoffset()) for one in (found.created_at, found.updated_at))
+    times = [[seconds(one), None if offset is None else offset.total_seconds()] for one, offset in offsets]
     return [
         list(found.namespace),
         found.key,
@@ -67,8 +71,8 @@ def _encoded(found: Item | tuple[str, ...]) -> list[Any]:
 
 
 def found_in(use: Mapping[str, Any], decode: Decoder) -> list[Any]:
-    def item(namespace: tuple[str, ...], key: str, value: Any, times: list[float], score: Any) -> Item:
-        created, updated = (datetime.fromtimestamp(one, UTC) for one in times)
+    def item(namespace: tuple[str, ...], key: str, value: Any, times: list[Any], score: Any) -> Item:
+        created, updated = (_time(*one) for one in times)
         if use["input"][0] == "GetOp":
             return Item(
                 value=decode(value), key=key, namespace=namespace, created_at=created, updated_at=updated
@@ -76,6 +80,19 @@ def found_in(use: Mapping[str, Any], decode: Decoder) -> list[Any]:
         return SearchItem(namespace, key, decode(value), created, updated, score)
 
     return [item(tuple(path), *rest) if rest else tuple(path) for path, *rest in use["values"]]
+
+
+def write_again(uses: Sequence[Mapping[str, Any]], decode: Decoder) -> None:
+    """For a tool that is answered from the log. The graph's store is then one that throws writes away."""
+    if uses and (store := get_store()):
+        for use in uses:
+            _, namespace, key = use["input"]
+            store.put(tuple(namespace), key, decode(use["values"][0][0]))
+
+
+def _time(since: float, offset: float | None) -> datetime:
+    time = datetime.fromtimestamp(since, timezone(timedelta(seconds=offset or 0)))
+    return time.replace(tzinfo=None) if offset is None else time
 
 
 def seconds(time: datetime) -> float:

@@ -129,7 +129,7 @@ class Recorder(BaseCallbackHandler):
     def note_memory(self, runnable: UUID | None, use: Mapping[str, Any]) -> None:
         with self._locked(runnable) as traces:
             for trace in traces:
-                trace.memory.setdefault(str(use["input"]), use)
+                trace.note_memory(runnable, use)
 
     def is_busy(self, runnable: UUID) -> bool:
         """The garbage collector may close a dropped stream in a thread that is changing its run."""

@@ -54,7 +54,8 @@ class Trace:
         self._start = dict(run.start) if run.start else None
         self._pause: Mapping[str, Any] | None = self._start.pop("pause", None) if self._start else None
         # Each first use of the long-term store, by what it asked.
-        self.memory = {str(use["input"]): use for use in (self._start or {}).get("memory", ())}
+        self._memory = {str(use["input"]): use for use in (self._start or {}).get("memory", ())}
+        self._writes: dict[UUID | None, list[Mapping[str, Any]]] = defaultdict(list)
         redone = set(self._pause["unfinished"] if self._pause else ())
         self.calls = {c.id: _abandoned(c) if c.id in redone else c for c in run.calls}
         kept = [call for call in self.calls.values() if call.id not in redone]
@@ -207,11 +208,21 @@ class Trace:
             self.asking.add(own)
         place.calls.append(call_id)
 
+    def note_memory(self, runnable: UUID | None, use: Mapping[str, Any]) -> None:
+        """What a tool wrote is part of its result. Any other code runs again, and writes for itself."""
+        if use["input"][0] == "PutOp":
+            self._writes[runnable].append(use)
+            use = {**use, "values": []}
+        self._memory.setdefault(str(use["input"]), use)
+
     def end(self, own: UUID, *, finished: bool = True, interrupts: Any = (), **fields: Any) -> None:
         """`fields` are the call's, if the runnable is one."""
         place = self.places[own]
         self.asking.discard(own)
+        writes = self._writes.pop(own, None)
         if call := self.call(own):
+            if writes and "_raw" in fields:
+                fields["_raw"] = {**fields["_raw"], "writes": writes}
             latency = (now() - call.started_at).total_seconds()
             fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
             call = self.calls[call.id] = changed(call, **fields | {"latency": latency})
@@ -263,7 +274,7 @@ class Trace:
         unchanged = turn.unchanged(state) if turn and isinstance(state, Mapping) else None
         if start and loop:
             start = {**start, "steps": start.get("steps", 0) + loop.step - self._first_step}
-            start |= {"memory": [*self.memory.values()]} if self.memory else {}
+            start |= {"memory": [*self._memory.values()]} if self._memory else {}
         if status != "ok" and start and self._graph and loop and memory_of(loop):
             places = [*self._unfinished, *(self.places[own] for own in self._open)]
             pause = {
