@@ -66,10 +66,22 @@ def delete(
             say(f"Deleted {_amount(found)}.")
         if usual.json:
             versions = [
-                {"team": one.team, "version": one.name, "live": opened.releases.live(one.team) == one.name}
+                {
+                    "team": one.team,
+                    "version": one.name,
+                    "live": opened.releases.live(one.team) == one.name,
+                    "examples": found.examples.get((one.team, one.name), 0),
+                }
                 for one in found.versions
             ]
-            say_json({**vars(found), "versions": versions, "dry_run": dry_run})
+            ids = {key: value for key, value in vars(found).items() if key != "examples"}
+            say_json({**ids, "versions": versions, "dry_run": dry_run})
+        if found.examples and not dry_run:
+            note(
+                "Apps that follow the live version stop sending those examples with their next run. "
+                "Restart any that names its version. When the runs that had begun are stored, "
+                f"clear their prompts with: {usual.command('store', 'compact')}"
+            )
         if found.runs and not dry_run and not opened.database.file:
             rewrite = usual.command("store", "compact")
             note(f"PostgreSQL keeps deleted rows in its files until they are written anew, with: {rewrite}")
@@ -115,9 +127,13 @@ def _show(found: "Deletion", store: "Store", *, done: bool) -> None:
         say(f"Runs of the same task stay, and keep its text: {_some(found.same_task)}.")
     if found.versions:
         names = [f"{one.team} {one.name}{_in_use(one.team, one.name, store)}" for one in found.versions]
-        say(f"Trained on {_them(found.runs)}: {', '.join(names)}. Weights stay, and may repeat the text.")
+        stays = "Weights and instructions stay, and may repeat the text."
+        say(f"Trained on {_them(found.runs)}: {', '.join(names)}. {stays}")
     elif found.runs:
         say(f"No version was trained on {_them(found.runs)}.")
+    for (team, version), count in found.examples.items():
+        verb = "lost" if done else "would lose"
+        say(f"{team} {version} {verb} {counted(count, 'example')} that quoted {_them(found.runs)}.")
 
 
 def _in_use(team: str, version: str, store: "Store") -> str:

@@ -44,9 +44,10 @@ def copy(
 
 def compact(store: options.StoreUrl = None) -> None:
     """Clear what was deleted from the store's files. They are written anew, and others wait meanwhile."""
-    from mapl_flow.store import deleting_bytes, deleting_text
+    from mapl_flow.store import deleting_bytes, deleting_examples, deleting_text
 
     with options.existing_store(store) as opened:
+        deleting_examples.clear_copies(opened)
         deleting_text.sweep(opened.database)
         deleting_bytes.compact(opened.database)
     say(f"Compacted {opened.database.name}.")

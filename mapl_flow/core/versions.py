@@ -1,7 +1,7 @@
 """A version: what one training or one edit changed in a team, and what it was made from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ LIVE = "live"
 OF_AN_AGENT = ("adapter", "weights")
 # The `algorithm` of a version that no trainer made.
 BY_HAND = "by hand"
+# A replay that tries an example has the tag "quotes:SOURCE", and is deleted with that source.
+QUOTES = "quotes:"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class Example:
     input: str
     output: str
     tool_calls: tuple[dict[str, Any], ...] = ()
+    # The id of the logged run that it quotes, or else of the task. Deleting that takes the example away.
+    source: str | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Example":
+        return cls(**{**stored, "tool_calls": tuple(stored["tool_calls"])})
 
     def as_text(self) -> str:
         made = (one["function"] for one in self.tool_calls)
@@ -65,8 +73,7 @@ class AgentSettings:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "AgentSettings":
-        examples = (Example(e["input"], e["output"], tuple(e["tool_calls"])) for e in stored["examples"])
-        return cls(**{**stored, "examples": tuple(examples)})
+        return cls(**{**stored, "examples": tuple(map(Example.from_json, stored["examples"]))})
 
 
 @dataclass(frozen=True)
@@ -94,3 +101,14 @@ class Version:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def examples(self) -> list[Example]:
+        return [one for own in self.settings.values() for one in own.examples]
+
+    def without(self, examples: Collection[Example]) -> "Version":
+        left = {
+            agent: replace(own, examples=tuple(one for one in own.examples if one not in examples))
+            for agent, own in self.settings.items()
+        }
+        return replace(self, settings={agent: own for agent, own in left.items() if own})

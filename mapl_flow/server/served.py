@@ -13,6 +13,7 @@ from mapl_flow.core.records import BASE
 from mapl_flow.core.versions import LATEST, LIVE, Version
 from mapl_flow.server.wire import ApiError
 from mapl_flow.store import Store, tables
+from mapl_flow.store.deleted import edition
 from mapl_flow.store.patience import PATIENCE, patience
 from mapl_flow.teams.team import Team
 
@@ -31,9 +32,10 @@ class Served:
 
     def __init__(self, store: Store, teams: Mapping[str, Team]) -> None:
         self.store, self.teams = store, teams
-        # A version never changes.
         self._fixed = lru_cache(maxsize=64)(self._at)
         self._known: dict[str, dict[str, Version]] = {name: {} for name in teams}
+        # By team, the store's edition when they were read. Only a deletion changes a version.
+        self._editions: dict[str, int | None] = {}
         # Why the store could not be read, until it can.
         self.fault: str | None = None
 
@@ -101,9 +103,13 @@ class Served:
 
     def _learn(self, team: str) -> None:
         # A manifest lists every run that was trained on, so they are read only when there is a new one.
-        count = select(func.count()).select_from(tables.versions).filter_by(team=team)
-        if self.store.database.scalars(count) != [len(self._known[team])]:
+        query = select(func.count(), edition).select_from(tables.versions).filter_by(team=team)
+        with self.store.database.transaction() as connection:
+            count, newest = connection.execute(query).one()
+        if (count, newest) != (len(self._known[team]), self._editions.get(team)):
             self._known[team] = {version.name: version for version in self.store.versions(team)}
+            self._editions[team] = newest
+            self._fixed.cache_clear()
 
     def _named(self, team: str, version: str) -> str:
         """The name of a version that is known."""

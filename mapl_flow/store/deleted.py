@@ -7,13 +7,17 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from itertools import product
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from mapl_flow.core.records import Run, digest
 from mapl_flow.store import tables
 from mapl_flow.store.database import insert_all, pages, rows_in
 from mapl_flow.store.sealing import hidden_id
 from mapl_flow.store.tables import deletions, early_labels
+
+# The key of a mark that is left whenever versions lose examples. Apps read their version again after one.
+EXAMPLES = "examples"
+edition = select(func.max(deletions.c.serial)).filter_by(id=EXAMPLES).scalar_subquery()
 
 
 def selector_key(team: str | None, thread: str | None, tag: str | None) -> str:
@@ -37,6 +41,14 @@ def deleted_before(connection: Connection, keys: Iterable[str]) -> dict[str, dat
     own = deletions.c
     rows = rows_in(connection, select(own.id, own.before).order_by(own.before), own.id, set(keys))
     return {row.id: row.before for row in rows}
+
+
+def deleted_sources(connection: Connection, sources: Collection[str]) -> set[str]:
+    """Those of some examples' runs and tasks that were deleted, and have not come back."""
+    marks, own = deleted_before(connection, [*sources, *map(task_key, sources)]), tables.runs.c
+    marked = {one for one in sources if one in marks or task_key(one) in marks}
+    there = (row[0] for key in (own.id, own.task) for row in rows_in(connection, select(key), key, marked))
+    return marked.difference(there)
 
 
 def undeleted(connection: Connection, runs: Sequence[Run]) -> list[Run]:

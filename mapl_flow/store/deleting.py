@@ -1,8 +1,8 @@
 """`delete_runs`: runs out of the store for good, with all that was made from them."""
 
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from sqlalchemy import Connection, select
@@ -13,7 +13,15 @@ from mapl_flow.core.versions import Version
 from mapl_flow.store import Store, StoreLike, as_store, store_of, tables
 from mapl_flow.store.deleted import mark_deleted, selector_key
 from mapl_flow.store.deleting_bytes import compact
-from mapl_flow.store.deleting_choice import Selector, SpooledRuns, choose_runs, later_turns, same_task
+from mapl_flow.store.deleting_choice import (
+    Selector,
+    SpooledRuns,
+    choose_runs,
+    example_sources,
+    later_turns,
+    same_task,
+)
+from mapl_flow.store.deleting_examples import clear_copies, quoting, remove_examples
 from mapl_flow.store.deleting_text import remove_runs, sweep
 from mapl_flow.store.patience import AT_LENGTH, patience
 from mapl_flow.store.run_rows import UnknownRunError, find_run
@@ -24,7 +32,7 @@ _HOURS = {"h": 1, "d": 24, "w": 7 * 24}
 
 @dataclass(frozen=True)
 class Deletion:
-    """What was deleted, or in a dry run what would be. All but `versions` are runs' ids."""
+    """What was deleted, or in a dry run what would be. All but the last two are runs' ids."""
 
     runs: tuple[str, ...] = ()
     # Replays, branches, rollouts and evaluations that were made from `runs`, and went with them.
@@ -36,8 +44,10 @@ class Deletion:
     # These stay, and may quote a deleted turn or have a deleted run's task.
     later_turns: tuple[str, ...] = ()
     same_task: tuple[str, ...] = ()
-    # Those that learned from a deleted run, or descend from one that did. Their weights are not changed.
+    # Those that learned from a deleted run, or descend from one that did. Weights and instructions stay.
     versions: tuple[Version, ...] = ()
+    # By team and version, how many examples were taken out.
+    examples: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
 
 def delete_runs(
@@ -79,11 +89,15 @@ def delete_runs(
         starts = (one.id if isinstance(one, Run) else one for one in listed)
         ids = tuple(_whole_id(connection, opened, spooled, start) for start in starts)
         selector = Selector(ids, thread, tag, before, team, keep_feedback)
-        deletion, tasks = _planned(connection, opened, spooled, selector)
+        deletion, tasks, sources = _planned(connection, opened, spooled, selector)
     if dry_run:
         return deletion
     gone = [*deletion.runs, *deletion.derived, *deletion.in_progress]
+    # First, as only the runs lead to them. And again, for a version that was made meanwhile.
+    remove_examples(opened, sources)
     remove_runs(database, gone, tasks, spooled.app_ids(gone))
+    remove_examples(opened, sources)
+    clear_copies(opened)
     if gone:
         spool.remove(set(gone))
     # On PostgreSQL this would lock readers out, so it is left to the operator.
@@ -108,14 +122,18 @@ def _whole_id(connection: Connection, store: Store, spooled: SpooledRuns, start:
 
 def _planned(
     connection: Connection, store: Store, spooled: SpooledRuns, selector: Selector
-) -> tuple[Deletion, set[str]]:
-    """With the tasks that came from the logs, and of which no logged run will be left."""
+) -> tuple[Deletion, set[str], set[str]]:
+    """With the logged tasks of which no logged run will be left, and the sources of the examples that go."""
     matched, derived, spared, tasks = choose_runs(connection, selector)
     stored, waiting = matched | derived, spooled.matching(selector)
     counted = {*stored, *spared, *spooled.in_progress}
     extra = [run for run in waiting if run not in counted]
     kept = [run for run in extra if selector.keep_feedback and spooled.has_feedback(run)]
     runs = (*matched, *(run for run in extra if run not in kept))
+    table, sources = tables.versions, example_sources(matched, selector)
+    manifests = connection.scalars(select(table.c.manifest).order_by(table.c.team, table.c.number))
+    versions = list(map(store.trainings.from_manifest, manifests))
+    examples = {name: len(own) for name, own in quoting(versions, sources).items()}
     deletion = Deletion(
         runs=runs,
         derived=(*derived, *spooled.replays_of({*runs, *stored})),
@@ -125,9 +143,10 @@ def _planned(
         ),
         later_turns=tuple(later_turns(connection, stored)),
         same_task=tuple(same_task(connection, stored)),
-        versions=tuple(_trained_on(connection, store, stored)),
+        versions=tuple(_trained_on(versions, stored, examples)),
+        examples=examples,
     )
-    return deletion, tasks
+    return deletion, tasks, sources
 
 
 def _moment_before(age: timedelta | str) -> datetime:
@@ -140,11 +159,12 @@ def _moment_before(age: timedelta | str) -> datetime:
     return now() - min(span, timedelta(seconds=now().timestamp()))
 
 
-def _trained_on(connection: Connection, store: Store, runs: Collection[str]) -> list[Version]:
-    table = tables.versions
+def _trained_on(
+    versions: Iterable[Version], runs: Collection[str], quoting: Collection[tuple[str, str]]
+) -> list[Version]:
     found: dict[tuple[str, str], Version] = {}
-    for manifest in connection.scalars(select(table.c.manifest).order_by(table.c.team, table.c.number)):
-        version = store.trainings.from_manifest(manifest)
-        if (version.team, version.parent) in found or any(run in runs for run in version.runs):
+    for version in versions:
+        has_learned = (version.team, version.name) in quoting or any(run in runs for run in version.runs)
+        if has_learned or (version.team, version.parent) in found:
             found[version.team, version.name] = version
     return list(found.values())

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Row, or_, select
 
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import TIE, Run, digest, plain_id
+from mapl_flow.core.versions import QUOTES
 from mapl_flow.store import tables
 from mapl_flow.store.database import rows_in
 from mapl_flow.store.label_rows import is_given
@@ -52,7 +53,9 @@ def choose_runs(connection: Connection, selector: Selector) -> tuple[Briefs, Bri
     matched = {run: row for run, row in found.items() if run not in spared}
     derived: Briefs = {}
     made = _made_from_tasks(connection, matched)
-    new = matched | {row.id: row for rows in made.values() for row in rows if row.id not in spared}
+    tags = [QUOTES + source for source in example_sources(matched, selector)]
+    trials = rows_in(connection, _BRIEF.where(tables.tags.c.run == _runs.id), tables.tags.c.tag, tags)
+    new = matched | {row.id: row for rows in (*made.values(), trials) for row in rows if row.id not in spared}
     while new:
         derived |= {run: row for run, row in new.items() if run not in matched}
         replays = rows_in(connection, _BRIEF, _runs.source, new)
@@ -63,6 +66,12 @@ def choose_runs(connection: Connection, selector: Selector) -> tuple[Briefs, Bri
         [run for run in found if run in spared],
         set() if selector.keep_feedback else set(made),
     )
+
+
+def example_sources(matched: Briefs, selector: Selector) -> set[str]:
+    """The ids by which examples name these runs. A task from a file does not go with its rollouts' age."""
+    own = (row for row in matched.values() if row.origin in _LOGGED or selector.ids)
+    return {key for row in own if row.origin != "counterfactual" for key in (row.id, row.task)}
 
 
 def _made_from_tasks(connection: Connection, matched: Briefs) -> dict[str, list[Row[Any]]]:

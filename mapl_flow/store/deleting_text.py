@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from graphlib import TopologicalSorter
 from itertools import islice
+from typing import TypeVar
 
 from sqlalchemy import (
     CTE,
@@ -36,6 +37,7 @@ from mapl_flow.store.tables import calls, contents, deletions, links, runs, task
 from mapl_flow.store.ties import read_tie
 
 Step = Callable[[Connection], object]
+_Id = TypeVar("_Id")
 
 _TURN_SECONDS = 0.2
 # A writer that waits for SQLite looks again every 0.1 seconds.
@@ -43,7 +45,7 @@ _PAUSE_SECONDS = 0.12
 _RUNS_AT_ONCE = 50
 _IDS_AT_ONCE = 500
 # Marks among the deletions. The first stays until the text of the runs that were removed has gone too.
-_UNSWEPT, _TURN = "unswept", "turn"
+UNSWEPT, _TURN = "unswept", "turn"
 _ROWS_AT_ONCE = 2000
 # The columns that hold a list's id, and those that hold JSON with such ids inside.
 _HEADS = (tasks.c.messages, calls.c.messages, calls.c.tools, calls.c.prompt_ids)
@@ -54,9 +56,9 @@ _inner = Table("mapl_flow_inner_heads", MetaData(), Column("id", String(32)), pr
 def remove_runs(database: Database, ids: Sequence[str], of_tasks: set[str], app_ids: Sequence[str]) -> None:
     """Last first, so that a replay is never left without the run by which it is found."""
     if ids:
-        first: Step = partial(mark_deleted, keys=[_UNSWEPT, *app_ids], before=now())
-        steps = (partial(_remove_runs, some, of_tasks) for some in _pieces(ids[::-1], _RUNS_AT_ONCE))
-        _in_turns(database, [first, drop_stale_labels, *steps])
+        first: Step = partial(mark_deleted, keys=[UNSWEPT, *app_ids], before=now())
+        steps = (partial(_remove_runs, some, of_tasks) for some in pieces(ids[::-1], _RUNS_AT_ONCE))
+        in_turns(database, [first, drop_stale_labels, *steps])
 
 
 def _remove_runs(ids: list[str], of_tasks: set[str], connection: Connection) -> None:
@@ -68,7 +70,7 @@ def _remove_runs(ids: list[str], of_tasks: set[str], connection: Connection) -> 
     connection.execute(runs.delete().where(runs.c.id.in_(ids)))
     # What has been made from them since they were chosen.
     made = runs.c.source.in_(ids) | (runs.c.task.in_(own) & runs.c.origin.in_(("rollout", "eval")))
-    for some in _pieces(connection.scalars(select(runs.c.id).where(made)).all(), _RUNS_AT_ONCE):
+    for some in pieces(connection.scalars(select(runs.c.id).where(made)).all(), _RUNS_AT_ONCE):
         _remove_runs(some, set(), connection)
 
 
@@ -77,7 +79,7 @@ def sweep(database: Database) -> bool:
 
     False if no deletion has left it any work, not even one that was killed.
     """
-    marks = select(deletions.c.serial).filter_by(id=_UNSWEPT)
+    marks = select(deletions.c.serial).filter_by(id=UNSWEPT)
     if not (due := database.scalars(marks)):
         return False
     with database.transaction(write=True, alone=True) as connection:
@@ -89,7 +91,7 @@ def sweep(database: Database) -> bool:
         generation = _new_generation(connection)
     with patience(AT_LENGTH), database.transaction() as connection:
         unused.spare(connection, generation)
-    _in_turns(database, steps, lambda connection: unused.spare(connection, _new_generation(connection)))
+    in_turns(database, steps, lambda connection: unused.spare(connection, _new_generation(connection)))
     database.write(deletions.delete().where(deletions.c.serial.in_(due)))
     return True
 
@@ -125,7 +127,7 @@ class _Unused:
             *(
                 partial(self._remove, t, some)
                 for t, ids in rows.items()
-                for some in _pieces(ids, _IDS_AT_ONCE)
+                for some in pieces(ids, _IDS_AT_ONCE)
             ),
         ]
 
@@ -161,22 +163,23 @@ def _loose_ties(connection: Connection) -> Iterator[Step]:
     tags = tables.tags
     ties = connection.scalars(select(tags.c.tag).where(tags.c.tag.startswith(TIE))).all()
     gone = deleted_before(connection, (read_tie(tag)[0] for tag in ties))
-    for some in _pieces([tag for tag in ties if read_tie(tag)[0] in gone], _IDS_AT_ONCE):
+    for some in pieces([tag for tag in ties if read_tie(tag)[0] in gone], _IDS_AT_ONCE):
         yield partial(Connection.execute, statement=tags.delete().where(tags.c.tag.in_(some)))
 
 
 def _scores_of(connection: Connection, gone: Collection[str]) -> Iterator[Step]:
     table = tables.evaluations
-    rows = select(table.c.serial, table.c.scores, table.c.questions)
-    for serial, scores, questions in connection.execute(rows).all():
-        left = {task: score for task, score in scores.items() if task not in gone}
-        if len(left) < len(scores):
-            asked = {task: one for task, one in (questions or {}).items() if task in left}
-            change = table.update().values(scores=left, questions=asked) if left else table.delete()
-            yield partial(Connection.execute, statement=change.where(table.c.serial == serial))
+    for row in connection.execute(select(table)).mappings().all():
+        left = {
+            key: {task: one for task, one in (row[key] or {}).items() if task not in gone}
+            for key in ("scores", "questions", "conversations")
+        }
+        if len(left["scores"]) < len(row["scores"]):
+            change = table.update().values(left) if left["scores"] else table.delete()
+            yield partial(Connection.execute, statement=change.where(table.c.serial == row["serial"]))
 
 
-def _in_turns(database: Database, steps: Iterable[Step], first: Step | None = None) -> None:
+def in_turns(database: Database, steps: Iterable[Step], first: Step | None = None) -> None:
     """No other writer is at work in a turn, as it would take a message that is about to go for stored."""
     left = list(steps)[::-1]
     while left:
@@ -190,5 +193,5 @@ def _in_turns(database: Database, steps: Iterable[Step], first: Step | None = No
         time.sleep(_PAUSE_SECONDS * bool(left))
 
 
-def _pieces(ids: Sequence[str], size: int) -> Iterator[list[str]]:
+def pieces(ids: Sequence[_Id], size: int) -> Iterator[list[_Id]]:
     return (list(ids[start : start + size]) for start in range(0, len(ids), size))

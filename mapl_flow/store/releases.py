@@ -18,6 +18,7 @@ from mapl_flow.core.records import BASE, derive_seed, digest, new_id, now
 from mapl_flow.core.versions import Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
+from mapl_flow.store.deleted import edition
 from mapl_flow.store.patience import patience as limited
 from mapl_flow.store.run_rows import from_row, to_row
 from mapl_flow.store.trainings import TrainingLog
@@ -34,7 +35,7 @@ class Scores:
     """One evaluation of a version, or of one agent in it. `scores` has each task's outcomes, by its id.
 
     Release 0.1 kept a task's mean in their place, or None if none of its runs was scored. It kept nothing
-    of what the evaluation was made on: the last three fields, which evaluation/basis.py fills.
+    of what the evaluation was made on: the last four fields, which evaluation/basis.py fills.
     """
 
     team: str
@@ -46,6 +47,7 @@ class Scores:
     app: str | None = None
     reward_place: str | None = None
     questions: Mapping[str, str] | None = None
+    conversations: Mapping[str, str] | None = None
 
     @property
     def outcomes(self) -> dict[str, Sequence[Any]]:
@@ -119,6 +121,8 @@ class Traffic:
 
     live: str
     release: Release | None = None
+    # It changes when a deletion takes examples out of any version.
+    edition: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.live} with {one.version} on {one.percent}" if (one := self.release) else self.live
@@ -273,13 +277,13 @@ def _traffic_query() -> Executable:
     """Every run asks, so it is one statement, and is built once."""
     table, team = tables.promotions, bindparam("team", type_=tables.AnyText)
     last = select(table.c.version).filter_by(team=team).order_by(table.c.serial.desc()).limit(1)
-    live = select(last.scalar_subquery().label("live")).subquery()
+    live = select(last.scalar_subquery().label("live"), edition.label("edition")).subquery()
     return select(live, tables.releases).outerjoin_from(live, tables.releases, _is_going(team))
 
 
 def _traffic(connection: Connection, team: str) -> Traffic:
     row = connection.execute(_traffic_query(), {"team": team}).mappings().one()
-    return Traffic(row["live"] or BASE, from_row(Release, row) if row["id"] else None)
+    return Traffic(row["live"] or BASE, from_row(Release, row) if row["id"] else None, row["edition"])
 
 
 def _end(connection: Connection, release: Release, ending: Ending) -> None:

@@ -18,6 +18,7 @@ from mapl_flow.core.records import now
 from mapl_flow.core.versions import AgentSettings, Artifact, Version
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, lock
+from mapl_flow.store.deleted import deleted_sources
 from mapl_flow.store.run_rows import from_row, to_row
 
 # A training is abandoned when its process dies without a word.
@@ -50,9 +51,10 @@ class TrainingLog:
     def team_folder(self, team: str) -> Path:
         return self.weights / re.sub(r"[^\w-]+", "_", team)[:64]
 
-    def folder(self, record: TrainingRecord) -> Path:
+    def folder(self, record: TrainingRecord | Version) -> Path:
         """Where a training keeps its checkpoint and then its version."""
-        return self.team_folder(record.team) / f"{record.algorithm}-{record.id[:8]}"
+        training = record.training if isinstance(record, Version) else record.id
+        return self.team_folder(record.team) / f"{record.algorithm}-{training[:8]}"
 
     def _lock_file(self, record: TrainingRecord) -> Path:
         folder = self.folder(record)
@@ -146,12 +148,20 @@ class TrainingLog:
         table, team = tables.versions, unnamed.team
         lock(connection, "versions")
         number = (connection.scalar(select(func.max(table.c.number)).filter_by(team=team)) or 0) + 1
+        # Its parent may have lost examples since it was read.
+        gone = deleted_sources(connection, {one.source for one in unnamed.examples if one.source})
         version = replace(unnamed, name=f"v{number}")
+        version = version.without([one for one in version.examples if one.source in gone])
         if folder:
             write_durably(folder / "version.json", json.dumps(self.to_manifest(version), indent=1))
         row = {"team": team, "number": number, "training": version.training}
         connection.execute(table.insert().values(**row, manifest=self.to_manifest(version)))
         return version
+
+    def rewrite(self, version: Version) -> None:
+        """Bring its file up to date, if it has one here."""
+        if (file := self.folder(version) / "version.json").exists():
+            write_durably(file, json.dumps(self.to_manifest(version), indent=1))
 
     def versions(self, team: str) -> list[Version]:
         query = select(tables.versions.c.manifest).filter_by(team=team).order_by(tables.versions.c.number)

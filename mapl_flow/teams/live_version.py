@@ -43,6 +43,7 @@ class VersionedTeam(RunningTeam, Protocol):
     plain: Graph
     hooks: tuple[Hooks, ...]
     share_tag: str | None
+    edition: int | None
 
     def with_version(self, version: Version | str, store: Store = ...) -> Self: ...
     def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self: ...
@@ -186,7 +187,8 @@ class Following:
     def _catch_up(self, team: VersionedTeam) -> None:
         try:
             traffic = self.store.releases.traffic(team.name, patience=PATIENCE)
-            if traffic != Traffic(team.version_name, self._shared[0]) or not self._is_known:
+            is_current = self._is_known and traffic.edition == team.edition
+            if traffic != Traffic(team.version_name, self._shared[0]) or not is_current:
                 self._take_up(team)
             self._fault = None
         except MaplFlowError as error:
@@ -206,6 +208,7 @@ class Following:
                 with self._lock:
                     current = copy.copy(one)
                 live = current.with_version(name, self.store)
+                live.edition = traffic.edition
                 self._become(one, live)
             self.store.releases.remember(team.name)
             self._is_known = True

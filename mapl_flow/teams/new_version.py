@@ -111,7 +111,7 @@ def _example(agent: str, number: int, given: Any) -> Example:
         example = given if isinstance(given, Example) else Example(**{"output": "", **given})
         calls = tuple(map(_tool_call, example.tool_calls))
         if example.input.strip() and (example.output.strip() or calls):
-            return Example(example.input, example.output, calls)
+            return Example(example.input, example.output, calls, example.source and example.source.strip())
     raise InputError(
         f'Example {number} of "{agent}" must be {_EXAMPLE}, with text in both. '
         'Its answer may also be "tool_calls": [{"name": "...", "args": {...}}].'

@@ -87,6 +87,8 @@ class Team(LikeItsGraph):
     _seeker: "Team | None" = None
     # For the team of one run: what marks the run as assigned by a release.
     share_tag: str | None = None
+    # If it follows its live version: the store's `Traffic.edition` when it read that.
+    edition: int | None = None
 
     def __init__(
         self,

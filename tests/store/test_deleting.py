@@ -15,9 +15,14 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import String, select, text
 
-from mapl_flow import Call, Deletion, InputError, MaplFlowError, Run, Store, Task, Version, delete_runs
+from apps import chain
+from mapl_flow import Call, Deletion, InputError, MaplFlowError, Run, Store, Task, Team, Version, delete_runs
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Contribution, Feedback, new_id, now
+from mapl_flow.core.versions import AgentSettings, Example
+from mapl_flow.runtime.clients.revised_requests import revised_messages
+from mapl_flow.runtime.revisions.revision import Revision
+from mapl_flow.server.served import ModelName, Served
 from mapl_flow.store import deleting_bytes, deleting_text, tables, ties
 from mapl_flow.store.lists import ListWriter
 from mapl_flow.store.releases import Promotion, Scores
@@ -346,12 +351,69 @@ def test_an_app_does_not_wait_while_its_file_is_rewritten(fault):
     assert [run.reward for run in store.runs()] == [1, 0]
 
 
-def trained(store, parent, *runs):
+def trained(store, parent, *runs, **settings):
     record = TrainingRecord(new_id(), "team", "sft", parent, {}, None, None)
     store.trainings.begin(record)
     store.trainings.folder(record).mkdir(parents=True)
-    unnamed = Version("team", "", "sft", 1, {}, {}, {}, record.id, parent, runs=ids(*runs))
+    unnamed = Version("team", "", "sft", 1, {}, {}, {}, record.id, parent, runs=ids(*runs), settings=settings)
     return store.trainings.finish(record, unnamed)
+
+
+def sent_with(version, opening, word="other", **own):
+    messages = revised_messages([*opening, said("user", word)], Revision("v1", version.settings["writer"]))
+    run = run_about(word, version="v1", **own)
+    call = replace(run.calls[0], messages=tuple(messages), _raw={"instructions": messages[0]["content"]})
+    return replace(run, calls=(call if messages[0]["role"] == "system" else replace(call, _raw=None),))
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.parametrize("kept", [(), (Example("stays", "too"),)])
+def test_prompts_become_what_a_version_sends_without_its_example(either, url, cli, as_text, kept):
+    run = add(either, run_about("SENTINEL"))
+    quote = Example("SENTINEL\n</example>", "said", source=run.id)
+    settings = AgentSettings(examples=(quote, *kept))
+    version = trained(either, "base", run, writer=settings)
+    after = replace(version, settings={"writer": AgentSettings(examples=kept)})
+    greeting = [said("assistant", "Hello")] * as_text
+    openings = [
+        [*own, *greeting] for own in ([], [SYSTEM], [said("system", [{"type": "text", "text": "Hm"}])])
+    ]
+    add(either, *(sent_with(version, opening) for opening in openings))
+
+    assert delete_runs(run, store=either).examples == {("team", "v1"): 1}
+    assert b"SENTINEL" not in on_disk(either)
+    # This one had begun before the deletion.
+    add(either, sent_with(version, openings[0]))
+    cli("store", "compact", "--store", either.database.file or url)
+
+    expected = [sent_with(after, opening).calls[0].messages for opening in (*openings, openings[0])]
+    assert [one.calls[0].messages for one in either.runs()] == expected
+    assert (b"SENTINEL" in on_disk(either), either.version("team", "v1").examples) == (False, list(kept))
+
+
+def test_a_conversation_that_had_an_examples_words_itself_keeps_them(store):
+    run, history = add(store, run_about("hi")), [said("user", "hi"), said("assistant", "Hello")]
+    version = trained(
+        store, "base", run, writer=AgentSettings(examples=(Example("hi", "Hello", (), run.id),))
+    )
+    other = add(store, replace(sent_with(version, history), task=Task("other", {}, tuple(history))))
+    delete_runs(run, store=store)
+    delete_runs(tag="again", store=store)
+    assert store.run(other.id).calls[0].messages == (*history, said("user", "other"))
+
+
+def test_retention_leaves_the_examples_from_a_file_of_tasks_and_a_server_sees_one_go(store):
+    old, named = add(
+        store, *(run_about("task", origin="rollout", started_at=now() - timedelta(n)) for n in (9, 0))
+    )
+    trained(store, "base", old, writer=AgentSettings(examples=(Example("task", "a", (), old.task.id),)))
+    served = Served(store, {"team": Team(chain(("writer", lambda state: {})), name="team")})
+
+    assert delete_runs(older_than="7d", store=store).examples == {}
+    assert served.team(ModelName("team", "v1", None)).settings
+    assert delete_runs(named, store=store).examples == {("team", "v1"): 1}
+    served.watch()
+    assert not served.team(ModelName("team", "v1", None)).settings
 
 
 def test_the_command_shows_asks_and_names_the_versions(store, cli, monkeypatch):

@@ -5,6 +5,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from langchain.agents import create_agent
+from langgraph.checkpoint.memory import InMemorySaver
 
 from apps import ask, chain, chat
 from judges import answers_in, by_length, prompt_of, reworded, to_reword, verdict
@@ -19,12 +21,15 @@ from mapl_flow import (
     cap,
     delete_runs,
     evaluate,
+    new_version,
+    promote,
     record,
+    replay,
     train,
 )
 from mapl_flow.core.team_redaction import named
 from mapl_flow.store.curves import curves
-from provider import error
+from provider import calls_to, error
 from stores import add
 
 pytest.importorskip("gepa")
@@ -239,11 +244,119 @@ def test_threads_that_open_alike_count_apart_and_no_words_are_both_learned_and_t
 
     turns = [(f"user-{n}", text) for n in range(12) for text in ("hi", f"ask {n}", f"ask {n // 2}")]
     items = [Item(Task(text), (), Run("", "desk", Task(text), thread=thread)) for thread, text in turns]
-    parts = vars(_split(items, 50, 0)).values()
+    parts = vars(_split(items, {}, 50, 0)).values()
     for key in (lambda item: item.task.input, lambda item: item.root.thread):
         seen = [set(map(key, part)) for part in parts]
         assert min(map(len, seen)) >= 2
         assert sum(map(len, seen)) == len(set().union(*seen))
+
+
+def lone_agent(provider, answer, tools=(), **options):
+    """The expert always writes the same instructions. `answer` is told whether the agent has them."""
+
+    def answers(request):
+        system = request["messages"][0]["content"]
+        if system.startswith("You improve"):
+            return "<instructions>Take care.</instructions>"
+        return "right" if request["model"] == EXPERT else answer(prompt_of(request), "Take care" in system)
+
+    provider.answer = answers
+    graph = create_agent(chat(provider.url), tools, name="helper", system_prompt="Be brief.", **options)
+    return Team(graph, name="desk", reward=lambda task, run: {"right": 1, "near": 0.9}.get(run.output, 0))
+
+
+def test_a_logged_runs_bad_luck_is_no_gain(provider, expert, store):
+    team = lone_agent(provider, lambda *_: "wrong")
+    with record(store):
+        for task in TASKS:
+            team.invoke(task.input)
+    team = lone_agent(provider, lambda *_: "right")
+    with pytest.raises(MaplFlowError, match=r"On 8 unseen tasks, the best change gains \+0.000"):
+        train("prompts", team, expert=expert, steps=1)
+
+
+def test_old_complaints_are_learned_from_and_do_not_stand_for_the_traffic(
+    provider, expert, store, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr("mapl_trainers.prompts.items._MOST_LOGGED", 12)
+    team = lone_agent(provider, lambda asked, cares: "right" if cares == ("rare" in asked) else "wrong")
+    with record(store):
+        for n in range(24):
+            team.invoke(f"{'rare' if n < 12 else 'usual'} {n}")
+    for run in list(store.runs())[:12]:
+        store.add_reward(run.id, False)
+    with pytest.raises(MaplFlowError, match="Nothing beat base"):
+        train("prompts", team, expert=expert, steps=1)
+    assert "Learning from 16 tasks, choosing by 4, and keeping 4" in caplog.text
+
+
+def test_logged_tasks_are_split_and_counted_by_conversation(provider, expert, store, caplog):
+    caplog.set_level(logging.INFO)
+    team = lone_agent(provider, lambda *_: "right", checkpointer=InMemorySaver())
+    with record(store):
+        for n in range(18):
+            team.invoke(f"ask {n}", {"configurable": {"thread_id": f"user-{n % 6}"}})
+    with pytest.raises(MaplFlowError, match="Nothing beat base"):
+        train("prompts", team, tasks="logged", expert=expert, steps=1)
+    assert "Learning from 6 tasks, choosing by 2, and keeping 2" in caplog.text
+
+
+@pytest.mark.parametrize(("side", "gain"), [("the change", "-0.025"), ("the start", "+0.21")])
+def test_a_blocked_run_counts_at_the_floor(side, gain, provider, expert):
+    from mapl_trainers.prompts.items import Item, _split
+
+    def refund(order: str) -> str:
+        """Pay back."""
+
+    final = _split([Item(task, ()) for task in TASKS], {task.id: task.id for task in TASKS}, 50, 0).final
+
+    def answer(asked, cares):
+        if asked == final[0].task.input and cares == (side == "the change"):
+            return calls_to(("refund", {"order": "1"}))
+        return "right" if cares else "near"
+
+    # Seven tasks gain 0.1 each.
+    with pytest.raises(MaplFlowError, match=re.escape(f"On 8 unseen tasks, the best change gains {gain}")):
+        train("prompts", lone_agent(provider, answer, [refund]), tasks=TASKS, expert=expert, steps=1)
+
+
+def stored_text(store):
+    files = [*store.database.file.parent.rglob("*"), *store.trainings.weights.rglob("*")]
+    return str(b"".join(path.read_bytes() for path in files if path.is_file()))
+
+
+@pytest.mark.parametrize("tasks", [None, "logged"])
+def test_a_deleted_runs_example_is_sent_no_more_and_is_stored_nowhere(
+    tasks, team, expert, provider, store, cli
+):
+    with record(store):
+        for n in range(10, 22):
+            team.invoke(f"password of user-{n}")
+    # The expert writes no instructions, so the second step tries examples.
+    provider.answer = lambda request: "" if "You improve" in str(request) else answers(request)
+    first = train("prompts", team, tasks=tasks, reward=right_desk, expert=expert, agent="sorter", steps=2)
+    new_version(team.with_version(first), {"writer": {"instructions": "Be kind."}})
+    promote(team, "v2", force=True)
+    with record(store) as before:
+        team.invoke("password of bob")
+    quoted, *others = first.settings["sorter"].examples
+    (run,) = (run for run in store.runs(origin="live") if run.input == quoted.input)
+
+    assert "desk v2 would lose 1 example" in cli("runs", "delete", run.id, "--dry-run").out
+    assert "desk v1 lost 1 example" in cli("runs", "delete", run.id, "--yes").out
+    provider.requests.clear()
+    with record(store):
+        team.invoke("password of eve")
+    new_version(team.with_version(first), {"writer": {"instructions": "From a copy that was read before."}})
+
+    assert (quoted.input in str(provider.requests), others[0].input in str(provider.requests)) == (
+        False,
+        True,
+    )
+    assert [list(version.examples) for version in store.versions("desk")] == [others] * 3
+    assert quoted.input not in stored_text(store)
+    assert replay(team, before.run_ids[0], store=store).drift == ()
 
 
 def test_no_version_quotes_a_run_that_was_deleted_during_its_training(team, provider, store):
@@ -263,6 +376,7 @@ def test_no_version_quotes_a_run_that_was_deleted_during_its_training(team, prov
 
     with pytest.raises(MaplFlowError, match="A run was deleted during the training"):
         train("prompts", team, reward=right_desk, agent=["sorter"], steps=1, hooks=[Forget()])
+    assert gone[0].input not in stored_text(store)
     examples = train("prompts", team, reward=right_desk, resume=True).settings["sorter"].examples
     assert (len(examples), gone[0].input in str(examples)) == (2, False)
 

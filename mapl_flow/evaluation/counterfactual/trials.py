@@ -42,6 +42,7 @@ class Trial:
     rewards: Sequence[Reward]
     team: Team | None = None
     answers: Sequence[Call] = ()
+    tags: Sequence[str] = ()
 
     def unanswered(self, replay: Run) -> Call | None:
         """A fresh call that a provider failed, or an expert refused. The app may have caught that."""
@@ -140,7 +141,7 @@ class Trials:
             seed=trial.seed,
             draw=_DRAW,
             budget=trial.budget,
-            tags=(self._tag(trial.run),),
+            tags=(self._tag(trial.run), *trial.tags),
             begun=replace(trial.run, calls=answers) if answers else None,
             team=trial.team,
         )

@@ -7,20 +7,24 @@ from statistics import fmean
 
 from langchain_core.language_models import BaseChatModel
 
-from mapl_flow import Call, MaplFlowError, Run, Training
+from mapl_flow import Call, MaplFlowError, Run, Training, delete_runs
 from mapl_flow.core.failures import fault_of, floor
 from mapl_flow.core.records import derive_seed, digest
 from mapl_flow.core.tally import why_unfinished
+from mapl_flow.core.versions import QUOTES
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.evaluation.counterfactual.spending import budget_for
 from mapl_flow.evaluation.counterfactual.trials import FAILED, Outcome, Trial, Trials
+from mapl_flow.evaluation.verdicts import MOST_LOST
 from mapl_flow.jobs.scores import score_all
+from mapl_flow.store.deleted import deleted_sources
+from mapl_flow.store.run_rows import UnknownRunError
 from mapl_trainers.prompts.candidates import Candidate, changed_agents, settings_of
 from mapl_trainers.prompts.items import Item
 
 # As in a verdict.
-_MOST_LOST = 0.1
+_FLOORED = ("team", "blocked")
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class Bench:
         for item, given in zip(scored, scores, strict=True):
             self._roots[item] = Outcome(runs[item], given.value, given.error or "The reward gave no value.")
         for item, run in runs.items():
-            value = 0.0 if item.is_rated_bad is not None else FAILED if fault_of(run) == "team" else None
+            value = 0.0 if item.is_rated_bad is not None else FAILED if fault_of(run) in _FLOORED else None
             self._roots.setdefault(item, Outcome(run, value, why_unfinished(run)))
         return self._checked([self._roots[item] for item in items])
 
@@ -130,7 +134,7 @@ class Bench:
             name = [sorted(probe.addresses), *probe.experts, probe.answer]
             trials.append(self._trial(candidate, probe.item, changes, name, kept))
         new = {key: trial for trial in trials if (key := (trial.run.id, trial.seed)) not in self._probed}
-        self._probed |= dict(zip(new, self._made(list(new.values())), strict=True))
+        self._probed |= dict(zip(new, self._made(list(new.values()), are_probes=True), strict=True))
         outcomes = [self._probed[trial.run.id, trial.seed] for trial in trials]
         if outcomes and all(one.value is None for one in outcomes):
             raise MaplFlowError(f"No replay has a value. {outcomes[0].problem}")
@@ -138,27 +142,45 @@ class Bench:
         return outcomes
 
     def gains(self, start: Candidate, best: Candidate, items: Sequence[Item]) -> list[float]:
-        """A run that was rated bad gains by luck alone. So with thumbs, the start answers again too."""
-        after, before = self.run(best, items), self.roots(items)
-        if items[0].is_rated_bad is not None:
-            agents = changed_agents(start, best)
-            before = self._checked(
-                self._made([self._trial(start, i, Changes(resample=agents), agents, ()) for i in items])
-            )
+        """The start answers a logged run again too, as that may have been chosen for its bad luck."""
+        after, agents = self.run(best, items), changed_agents(start, best)
+        again = [item for item in items if item.root and self._reaches(best, self._roots[item])]
+        trials = [self._trial(start, item, Changes(resample=agents), agents, ()) for item in again]
+        drawn = self._roots | dict(zip(again, self._made(trials), strict=True))
+        before = self._checked([drawn[item] for item in items])
         pairs = ((new.value, old.value) for new, old in zip(after, before, strict=True))
         return [
             self.number(new) - self.number(old) for new, old in pairs if new is not None and old is not None
         ]
 
-    def _made(self, trials: Sequence[Trial]) -> list[Outcome]:
-        """With thumbs, a crash loses to a logged run that ended, whether or not any other replay has lost."""
+    def _made(self, trials: Sequence[Trial], *, are_probes: bool = False) -> list[Outcome]:
+        """A blocked replay counts as a crash, but a probe's has no value, as in blame.
+
+        With thumbs, a crash loses to a logged run that ended, whether or not any other replay has lost.
+        """
         by_thumbs = any(item.is_rated_bad is not None for item in self._roots)
-        return [
-            replace(one, value=-1.0 if trial.run.status == "ok" else 0.0)
-            if by_thumbs and one.value == FAILED
-            else one
-            for trial, one in zip(trials, self._trials.make(trials), strict=True)
-        ]
+
+        def valued(trial: Trial, one: Outcome) -> Outcome:
+            is_blocked = fault_of(one.replay) == "blocked" and not trial.unanswered(one.replay)
+            if one.value == FAILED or (is_blocked and not are_probes):
+                return replace(
+                    one, value=(-1.0 if trial.run.status == "ok" else 0.0) if by_thumbs else FAILED
+                )
+            return one
+
+        try:
+            return list(map(valued, trials, self._trials.make(trials)))
+        finally:
+            self._stop_if_deleted({tag.removeprefix(QUOTES) for trial in trials for tag in trial.tags})
+
+    def _stop_if_deleted(self, sources: Collection[str]) -> None:
+        """The deletion could not find the replays that have quoted its run since."""
+        with self.store.database.transaction() as connection:
+            gone = deleted_sources(connection, sources)
+        for source in gone:
+            delete_runs(tag=QUOTES + source, store=self.store)
+        if gone:
+            raise UnknownRunError("An example's run was deleted.")
 
     def _reaches(self, candidate: Candidate, root: Outcome) -> bool:
         agents = changed_agents(self.start, candidate)
@@ -181,12 +203,16 @@ class Bench:
             budget_for(one.replay)
             for one in ([self._roots[item]] if root.status == "ok" else self._roots.values())
         )
-        return Trial(root, changes, derive_seed(self._seed, key, name), budget, item.rewards, team, answers)
+        tags = {QUOTES + one.source for own in team.settings.values() for one in own.examples if one.source}
+        seed = derive_seed(self._seed, key, name)
+        return Trial(root, changes, seed, budget, item.rewards, team, answers, sorted(tags))
 
     def _checked(self, outcomes: list[Outcome]) -> list[Outcome]:
         lost = [one for one in outcomes if one.value is None]
-        if len(lost) > max(_MOST_LOST * len(outcomes), 1):
-            raise MaplFlowError(f"{len(lost)} of {len(outcomes)} runs have no value. {lost[0].problem}")
+        blocked = [one for one in outcomes if one.problem and fault_of(one.replay) == "blocked"]
+        for own, what in ((lost, "have no value"), (blocked, "were blocked")):
+            if len(own) > max(MOST_LOST * len(outcomes), 1):
+                raise MaplFlowError(f"{len(own)} of {len(outcomes)} runs {what}. {own[0].problem}")
         self._note(outcomes)
         return outcomes
 

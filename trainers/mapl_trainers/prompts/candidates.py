@@ -29,8 +29,7 @@ def examples_text(examples: Sequence[Example]) -> str:
 
 
 def examples_of(candidate: Candidate, agent: str) -> tuple[Example, ...]:
-    listed = json.loads(candidate[component(agent, EXAMPLES)])
-    return tuple(Example(one["input"], one["output"], tuple(one["tool_calls"])) for one in listed)
+    return tuple(map(Example.from_json, json.loads(candidate[component(agent, EXAMPLES)])))
 
 
 def settings_of(candidate: Candidate, team: Team) -> Mapping[str, AgentSettings]:

@@ -40,7 +40,8 @@ def more_examples(
             continue
         if len(answer_text(answer)) + len(question) > _MOST_CHARACTERS:
             continue
-        example = Example(question, clean.text(answer.output), tuple(clean.messages(answer.tool_calls)))
+        made, source = tuple(clean.messages(answer.tool_calls)), (lesson.item.root or lesson.item.task).id
+        example = Example(question, clean.text(answer.output), made, source)
         # A version holds no blank answer, and no tool call whose arguments are not JSON.
         with suppress(InputError):
             found[lesson.is_bad] += checked_settings(answer.agent, {"examples": [example]}).examples

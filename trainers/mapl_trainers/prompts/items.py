@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from langchain_core.language_models import BaseChatModel
@@ -12,6 +12,7 @@ from mapl_flow.core.failures import fault_of
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import CONCURRENCY, derive_seed
 from mapl_flow.core.tally import counted
+from mapl_flow.evaluation.basis import conversations_of
 from mapl_flow.evaluation.blaming.bad_runs import Marks, is_marked, own_model, thumbs_judge
 from mapl_flow.evaluation.blaming.rewording import in_one_style
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
@@ -31,12 +32,15 @@ class Item:
 
     `is_rated_bad` is None unless thumbs are all that there is. A run's value is then 1 if the judge
     prefers it to the root, and -1 if the other way.
+
+    One that `is_picked` for its label is no fair sample of the team's work, so it is only learned from.
     """
 
     task: Task
     rewards: Sequence[Reward]
     root: Run | None = None
     is_rated_bad: bool | None = None
+    is_picked: bool = False
 
     @property
     def is_unrated(self) -> bool:
@@ -67,13 +71,15 @@ def split_of(
         ]
     else:
         items = _logged(training, replayer, expert)
-    return _split(items, kept, seed)
+    threadless = [item.task for item in items if not (item.root and item.root.thread)]
+    return _split(items, conversations_of(training.store, training.team.name, threadless), kept, seed)
 
 
-def _split(items: Sequence[Item], kept: int, seed: int) -> Split:
-    drawn = sorted(_units(items, seed), key=lambda own: derive_seed(seed, own[0].task.input))
+def _split(items: Sequence[Item], conversations: Mapping[str, str], kept: int, seed: int) -> Split:
+    drawn = sorted(_units(items, conversations, seed), key=lambda own: derive_seed(seed, own[0].task.input))
+    picked = [own for own in drawn if own[0].is_picked]
     # Evenly spread, so that each part has its share of the bad runs.
-    sides = grouped((own[0].is_rated_bad, own) for own in drawn).values()
+    sides = grouped((own[0].is_rated_bad, own) for own in drawn if not own[0].is_picked).values()
     places = [((at + 0.5) / len(side), own) for side in sides for at, own in enumerate(side)]
     units = [own for _, own in sorted(places, key=lambda place: place[0])]
     if len(units) < LEAST_MARKED:
@@ -84,21 +90,24 @@ def _split(items: Sequence[Item], kept: int, seed: int) -> Split:
     third = min(len(units) // 3, kept)
     final, choose = ([own[0] for own in units[at : at + third]] for at in (0, third))
     apart = {item.task.input for item in (*final, *choose)}
-    learn = [item for own in units[2 * third :] for item in own if item.task.input not in apart]
+    learn = [item for own in (*units[2 * third :], *picked) for item in own if item.task.input not in apart]
     return Split(learn, choose, final)
 
 
-def _units(items: Sequence[Item], seed: int) -> list[list[Item]]:
+def _units(items: Sequence[Item], conversations: Mapping[str, str], seed: int) -> list[list[Item]]:
     """Each goes to one part whole. Its turns are no independent evidence, so its first item stands for it.
 
     That is a bad turn, or else a rare one and so no greeting. Threads for which the same words stand are one.
     """
     times = Counter(item.task.input for item in items)
 
-    def rank(item: Item) -> tuple[bool, int, int]:
-        return not item.is_rated_bad, times[item.task.input], derive_seed(seed, "turn", item.task.input)
+    def rank(item: Item) -> tuple[bool, bool, int, int]:
+        said = item.task.input
+        return item.is_picked, not item.is_rated_bad, times[said], derive_seed(seed, "turn", said)
 
-    threads = grouped(((item.root and item.root.thread) or item.task.id, item) for item in items)
+    threads = grouped(
+        ((item.root and item.root.thread) or conversations[item.task.id], item) for item in items
+    )
     ranked = sorted((sorted(own, key=rank) for own in threads.values()), key=lambda own: rank(own[0]))
     return list(grouped((own[0].task.input, item) for own in ranked for item in own).values())
 
@@ -109,7 +118,8 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
     own = [run for run in logged if run.version == team.version_name and fault_of(run) in (None, "team")]
     usable = [run for run in own if team.reward or is_marked(run)]
     kept = {run.id for run in sorted(usable, key=_is_labelled)[-_MOST_LOGGED:]}
-    usable = [run for run in usable if run.id in kept]
+    newest = {run.id for run in usable[-_MOST_LOGGED:] if team.reward}
+    usable = [run for run in usable if run.id in kept or run.id in newest]
     if not usable:
         fix = (
             "Rate some, or give a reward."
@@ -135,7 +145,7 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
         logger.warning("%s", message)
     training.say_labels_used(sum(map(_is_labelled, roots)), sum(map(_is_labelled, logged)), "run")
     if team.reward:
-        return [Item(run.task, [team.reward], run) for run in roots]
+        return [Item(run.task, [team.reward], run, is_picked=run.id not in newest) for run in roots]
     assert marks
     judge = thumbs_judge(expert or own_model(replayer, roots), roots)
     return [

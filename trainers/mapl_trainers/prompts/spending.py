@@ -43,7 +43,7 @@ class Spending:
         examined = steps * min(self.batch, MOST_EXAMINED) * (len(by_agent) > 1)
         fresh = min(len(split.learn), steps * self.batch) + apart if split.is_fresh else 0
         replays = steps * (2 * self.batch + len(split.choose)) + mended + 2 * len(by_agent) * examined
-        replays += len(split.final) + apart * (split.final[0].is_rated_bad is not None)
+        replays += len(split.final) + apart * (not split.is_fresh)
         whole = (fresh + replays) / len(runs)
         shares = [("the team's models", [(whole, cost_of(call)) for call in calls])]
         if self.expert:
