@@ -1,15 +1,17 @@
 """What an evaluation was made on. It is stored with the scores, as later verdicts need it too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from types import FunctionType
+from typing import Any
 
 from mapl_flow.core.records import BASE, Run, Task, digest, spelled
 from mapl_flow.core.text.templates import placeholders
 from mapl_flow.data.feedback.logs import in_pages
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.names import reward_source
+from mapl_flow.runtime.state_codec import as_json
 from mapl_flow.store import Store
 from mapl_flow.store.earlier_runs import app_starts
 from mapl_flow.teams.edits import team_hash
@@ -34,8 +36,7 @@ def place_of(reward: Reward) -> str | None:
 def questions_of(team: Team, runs: Sequence[Run]) -> dict[str, str]:
     """By a task's id, a hash of what the team saw of it. A reference answer is no part of that."""
     if not team.built_in:
-        given = ("input", "config", "context")
-        return {run.task.id: digest([run.start[key] for key in given]) for run in runs if run.start}
+        return {run.task.id: digest(_given_in(run.start)) for run in runs if run.start}
     texts = (text or "" for agent in team.agents.values() for text in (agent.system, agent.prompt))
     shown = sorted({name for text in texts for name in placeholders(text)})
     found = {}
@@ -43,6 +44,11 @@ def questions_of(team: Team, runs: Sequence[Run]) -> dict[str, str]:
         filled = [task.fields[key] for name in shown if (key := spelled(name, task.fields.keys()))]
         found[task.id] = digest([task.input, task.messages, filled])
     return found
+
+
+def _given_in(start: Mapping[str, Any]) -> Any:
+    held = [saved["values"] for saved in start["checkpoints"]]
+    return as_json([start["input"], start["config"], start["context"], held])
 
 
 def conversations_of(store: Store, team: str, tasks: Sequence[Task]) -> dict[str, str]:

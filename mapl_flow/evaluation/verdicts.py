@@ -33,7 +33,7 @@ Conversations = Mapping[str, str]
 
 FAILURES = ("failed", "blocked")
 MOST_LOST = 0.1
-_LEFT_OUT = "left out, for a provider's fault or a missing reward"
+_LEFT_OUT = "left out, for a provider's fault or a missing reward, or for what the log lacks"
 
 
 def outcomes_of(runs: Iterable[Run]) -> Outcomes:

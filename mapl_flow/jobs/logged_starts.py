@@ -50,6 +50,11 @@ def _held(start: Start) -> Any:
     return as_json([values, [one[:3] for use in start.get("memory", ()) for one in use["values"]]])
 
 
+def is_personal(start: Start) -> bool:
+    """Whether it holds anything of its run's user beyond the task."""
+    return any([*_settings_in(start).values(), *_held(start), start.get("resumes")])
+
+
 def restore_memory(
     team: Team, memory: Memory, start: Start, decode: Decoder, threads: tuple[Any, Any], at: float | None
 ) -> None:

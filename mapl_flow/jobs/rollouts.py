@@ -17,12 +17,14 @@ from langgraph.types import Command
 from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError, MaplFlowError, describe
 from mapl_flow.core.records import CONCURRENCY, Origin, Run, Task, derive_seed
+from mapl_flow.core.versions import QUOTES
 from mapl_flow.jobs.attempt import Attempt, load_models
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_approvals import LoggedApprovals
 from mapl_flow.jobs.logged_starts import (
     Start,
     begin_turn,
+    is_personal,
     logged_starts,
     restored,
     thread_for,
@@ -184,6 +186,9 @@ class _Rollout(Attempt):
         was_asked = self.start.get("resumes") or "pause" in self.start
         if run.status == "interrupted" and was_asked and self.team.resume is None:
             run = replace(run, status="cancelled", error=_UNANSWERED)
+        if is_personal(self.start):
+            # So that it is deleted with that run, also if others have asked the same.
+            run = replace(run, tags=(*run.tags, QUOTES + self.start["run"]))
         return replace(run, task=self.task, training=self.training, _start=run.start and {**run.start, **own})
 
 

@@ -19,7 +19,7 @@ from langgraph.runtime import Runtime
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from mapl_flow import Task, Team, evaluate, read_tasks, record
+from mapl_flow import Task, Team, delete_runs, evaluate, read_tasks, record
 from mapl_flow.data.tasks.read import as_tasks
 from mapl_flow.evaluation.compare import score_teams
 from mapl_flow.jobs.job import run_job
@@ -348,3 +348,16 @@ def test_a_value_that_cannot_be_read_costs_no_run(store):
     deep = functools.reduce(lambda inner, _: [inner], range(5000), [])
     app = one_node(Desk, lambda _: {"answer": "Done", "language": [closed, deep]})
     assert converse(store, Team(app, input="question", output="answer"), a=["Hi"]) == ["Done"]
+
+
+def test_a_copy_of_one_users_start_is_deleted_with_that_run_though_another_asked_the_same(store):
+    def answer(_, runtime: Runtime[Context]):
+        return {"output": runtime.context.plan}
+
+    team = Team(graph_of(answer), reward=lambda *_: 1)
+    with record(store) as recording:
+        for plan in ("ann's", "bob's"):
+            team.invoke({"input": "Which plan?"}, context=Context(plan))
+    evaluate(team, "logged", samples=2, progress=False)
+    delete_runs(recording.run_ids[0], store=store)
+    assert sorted((run.origin, run.output) for run in store.runs()) == [("eval", "bob's"), ("live", "bob's")]

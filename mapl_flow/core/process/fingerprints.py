@@ -384,7 +384,7 @@ class _Walk:
                 self._parts[f"{name} in {file.name}"] = [own]
         imported = [*self._imported(function, text)]
         said |= {f"import {number}": one for number, one in enumerate(imported) if type(one) is str}
-        modules = [*(scope.get(name) for name in said), *imported]
+        modules: list[Any] = [*(scope.get(name) for name in said), *imported]
         attributes = {name: one for name, one in vars(function).items() if f".{name}" in text.reads}
         taken = [self._module(one, text, set()) for one in modules if issubclass(type(one), ModuleType)]
         return [text.hash, said, taken, self._members(attributes, function)]
