@@ -37,7 +37,7 @@ def team_fingerprint(team: Team, *, training: bool = False, may_import: bool = T
     if structure:
         parts |= {"the structure": structure, **{f'the option "{key}"': one for key, one in options.items()}}
     else:
-        parts |= {"the graph": team.graph, '"input"': team.input, '"output"': team.output}
+        parts |= {"the graph": team.plain, '"input"': team.input, '"output"': team.output}
         parts |= {"the graph's factory": team.factory.make} if team.factory else {}
     entries = []
     for label, value in parts.items():

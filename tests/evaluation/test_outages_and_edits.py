@@ -237,6 +237,8 @@ def edit(file, old, new):
 
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_scores_from_before_an_edit_of_the_app_are_no_baseline(is_edited, project, cli):
+    edit("app.py", "graph =", "from uuid import uuid4\ngraph =")
+    edit("app.py", "name='helper'", "name='helper', system_prompt=f'You are worker {uuid4()}.'")
     project("--version", "base")
     edit("app.py", "'small'", "'larger'" if is_edited else "  'small'")
     project()

@@ -499,7 +499,8 @@ def test_live_code_may_change_a_waiting_list_in_any_way_during_an_evaluation(sta
         begun.wait(30)
         change(changed)
         done.set()
-        assert job.result().status == "ok"
+        # With no live work left, the worker is the run's own, and may get to its orders before it ends.
+        assert job.result().status in ("ok", *["blocked"] * (starter == "the run" and not kept))
     if starter != "the run":
         run(thread.start, "live" if starter == "live code" else "eval")
     run(lambda: order("last"), "live")

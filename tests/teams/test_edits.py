@@ -174,7 +174,6 @@ class Notes(InMemoryVectorStore):
     def add_note(self): pass
 own = Notes(EMBED)
 def ask(): return own.add_note() or llm.invoke(own.first())""",
-    "a memory": DEEP + 'deep = create_deep_agent(llm, backend=disk, memory=["/AGENTS.md", "/none.md"])',
     "a skill": DEEP + 'both = CompositeBackend(StateBackend(), {"/disk/": disk})\n'
     'deep = create_deep_agent(llm, backend=both, skills=["/disk/skills/"])',
 }
@@ -246,7 +245,11 @@ def test_an_edit_is_named(app):
         return edits_since(*(team_fingerprint(app(SENT[case], word)) for word in "ab"))
 
     assert edits("a tool's docstring") == ["the graph", "the schema of look_up"]
-    assert edits("a memory") == ["the graph", "the file /AGENTS.md"]
+
+
+def test_what_a_deep_agent_notes_in_its_memory_is_no_edit(app):
+    code = DEEP + 'deep = create_deep_agent(llm, backend=disk, memory=["/AGENTS.md"])'
+    assert not edits_since(*(team_fingerprint(app(code, word)) for word in "ab"))
 
 
 def test_a_new_key_of_the_state_is_an_edit(app):

@@ -124,11 +124,18 @@ class _Walk:
         return Fingerprint(digest(said), {label: digest(own) for label, own in self._parts.items()})
 
     def assignment_of(self, value: Any) -> Assignment | None:
-        for namespace in {id(one.__globals__): one.__globals__ for one, _ in self._texts}.values():
+        spaces = [one.__globals__ for one, _ in self._texts]
+        # A prebuilt agent may lead to none of the user's functions.
+        modules = [*sys.modules.values()] if is_runnable(value) else []
+        spaces += (vars(one) for one in modules if type(one) is ModuleType and self._holds(one, value))
+        for namespace in {id(one): one for one in spaces}.values():
             for (top, name), made in self._assignments_in(namespace).found.items():
                 if made.varies and not top and namespace.get(name) is value:
                     return made
         return None
+
+    def _holds(self, module: ModuleType, value: Any) -> bool:
+        return id(value) in map(id, [*vars(module).values()]) and self._is_users(module)
 
     def read_outside(self) -> dict[str, str]:
         """What each file, variable or declaration holds, with its label."""

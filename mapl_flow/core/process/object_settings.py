@@ -144,9 +144,8 @@ def template_folders(value: Any) -> list[str]:
 
 
 def files_read_by(value: Any) -> Iterator[tuple[str, str]]:
-    """The name and the path of each file of a deep agent's memory and skills."""
-    family = _family(type(value))
-    for source in value.sources if family & {"MemoryMiddleware", "SkillsMiddleware"} else ():
+    """The name and the path of each file of a deep agent's skills. Its memory is state, as it writes that."""
+    for source in value.sources if "SkillsMiddleware" in _family(type(value)) else ():
         # Most backends have no files, and one that has refuses a path outside its folder.
         with suppress(AttributeError, OSError, ValueError):
             backend, key = vars(value).get("_backend"), source
@@ -154,7 +153,7 @@ def files_read_by(value: Any) -> Iterator[tuple[str, str]]:
                 backend, key = backend._get_backend_and_key(key)  # noqa: SLF001
             path: Path = backend._resolve_path(key)  # noqa: SLF001
             skills = (one.parent for one in path.glob("*/SKILL.md"))
-            for file in sorted(one for skill in skills for one in skill.rglob("*.md")) or [path]:
+            for file in sorted(one for skill in skills for one in skill.rglob("*.md")):
                 yield (source / file.relative_to(path)).as_posix(), str(file)
 
 
