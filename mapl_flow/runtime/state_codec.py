@@ -13,6 +13,7 @@ from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, get_args, get_type_hints
 from uuid import UUID
@@ -50,6 +51,7 @@ _DEFAULTING: dict[Any, str] = {
 _PLAIN_MESSAGES = frozenset((AIMessage, HumanMessage, SystemMessage, ToolMessage))
 _SCALARS = (str, int, float, bool, type(None))
 _DEEPEST = 100
+_MOST_PARTS, _MOST_CHARACTERS = 1000, 100_000
 
 
 def encode(value: Any, _within: tuple[int, ...] = ()) -> Any:
@@ -128,6 +130,30 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
     if is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in fields(value)}
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
+
+
+def is_small(value: Any) -> bool:
+    """Whether it is cheap to encode and to store. That is told without walking a large one."""
+    parts, size = [value], 0
+    # The list grows meanwhile.
+    for part in parts:
+        # What cannot be read is opaque to `encode`.
+        with suppress(Exception):
+            inner = _fields_of(part) or part
+            if isinstance(inner, str | bytes):
+                size += len(inner)
+            elif isinstance(inner, Mapping | list | tuple | set | frozenset | deque):
+                parts += islice(inner.values() if isinstance(inner, Mapping) else inner, _MOST_PARTS)
+        if size > _MOST_CHARACTERS or len(parts) > _MOST_PARTS:
+            return False
+    return True
+
+
+def has_opaque(encoded: Any) -> bool:
+    """Whether a live object was within it. A message is of use without its artifact."""
+    if isinstance(encoded, dict) and encoded.get("$") != "message":
+        return encoded.get("$") == "opaque" or any(map(has_opaque, encoded.values()))
+    return isinstance(encoded, list) and any(map(has_opaque, encoded))
 
 
 def as_json(encoded: Any) -> Any:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TypedDict
 
 import pytest
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 
 from judges import by_length
 from mapl_flow import Task, Team, Trainer, load_team, record, train
@@ -139,3 +139,47 @@ def test_branch_judges_its_stored_pairs_again_by_the_new_output(store, cli, prov
         )
         won.append([one.winner == logged.id for one in store.preferences()])
     assert won == [[True], [False]]
+
+
+class Chat(MessagesState):
+    input: str
+    email: str
+    reply: str
+    rows: list[dict[str, int]]
+
+
+def chat(**written):
+    return StateGraph(Chat).add_node("write", lambda _: written).add_edge(START, "write").compile(name="desk")
+
+
+@pytest.mark.parametrize(
+    ("edited", "answer"),
+    [
+        (lambda state: state["messages"][-2].text.strip(), "First"),
+        (lambda state: " ".join(one.text for one in state["messages"]), "First"),
+        (lambda state: state.get("input", "none"), "First"),
+        (lambda state: str(len(state.get("rows") or ())), "First"),
+        ("rows", "First"),
+        ("input", "First"),
+        (lambda state: state["email"].upper(), "HELLO"),
+        ("email", "Hello"),
+        ("messages", "Second"),
+    ],
+)
+def test_a_named_answer_stays_unless_the_log_holds_what_the_new_output_reads(store, edited, answer):
+    app = chat(messages=[("ai", "First"), ("ai", "Second")], email="Hello", rows=[{"id": 1}] * 2000)
+    runs = list(
+        Rollouts(
+            Team(app, input="input", output=lambda state: state["messages"][0].text),
+            [Task("x")],
+            store,
+            "live",
+        )
+    )
+    assert [(run.status, run.output) for run in with_outputs(runs, edited, store)] == [("ok", answer)]
+
+
+def test_a_team_that_names_its_output_stores_no_large_value(store):
+    with record(store) as recording:
+        Team(chat(reply="Hi", email="e" * 200_000, rows=[{"id": 1}] * 2000), output="reply").invoke("x")
+    assert store.run(recording.run_ids[0]).start["end"]["values"] == {"reply": "Hi"}

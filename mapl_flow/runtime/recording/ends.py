@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections import UserDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from mapl_flow.core.errors import InputError, describe
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.records import Call, Run, Task
 from mapl_flow.runtime.recording.states import NOT_STATE, as_mapping, as_text, last_message, listed
-from mapl_flow.runtime.state_codec import Decoder, encode
+from mapl_flow.runtime.state_codec import Decoder, encode, has_opaque, is_small
 
 logger = logging.getLogger(__name__)
 
@@ -155,8 +156,12 @@ def _ask_for_output(team: str, keys: tuple[str, ...]) -> None:
 def end_of(
     state: Mapping[str, Any], unchanged: Unchanged, where: Where, start: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What `with_output` needs. Only the last message is kept, as the run's calls hold the others."""
+    """What `with_output` needs. Only the last message is kept, as the run's calls hold the others.
+
+    A run that has its named answer keeps only small values, in case that another is named.
+    """
     values = {key: value for key, value in state.items() if key not in unchanged}
+    values = {key: one for key, one in values.items() if not where or key == "messages" or is_small(one)}
     if "messages" in values:
         values["messages"] = list(listed(values["messages"])[-1:])
     own, held = encode(values), _held_at(start)
@@ -165,7 +170,11 @@ def end_of(
     grown = [key for key in dicts if held[key].keys() <= own[key].keys()]
     for key in grown:
         own[key] = {name: one for name, one in own[key].items() if held[key].get(name, ...) != one}
-    return {"values": own} | ({"where": _mark(where)} if where else {}) | ({"grown": grown} if grown else {})
+    end: dict[str, Any] = {"values": own} | ({"grown": grown} if grown else {})
+    if where:
+        whole = {key for key in own if key != "messages" and not has_opaque(own[key])}
+        end |= {"where": _mark(where), "lacking": [str(key) for key in state if key not in whole]}
+    return end
 
 
 def _held_at(start: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -184,21 +193,48 @@ def _mark(where: Where) -> str:
 def with_output(run: Run, where: Where) -> Run:
     """A whole run with the answer that its team's `output` names now.
 
-    Raises InputError if the log does not hold that.
+    If the log does not hold that, a run keeps an answer that was named then. Any other raises InputError.
     """
     if not where or run.status != "ok" or not run.start:
         return run
     if "end" not in run.start:
         # Only a job gives a run a seed, and a job has its team.
         return _as_first_released(run, where) if run.seed is None else run
-    if "values" not in run.start["end"] or run.start["end"].get("where") == _mark(where):
+    end, decode = run.start["end"], Decoder((), {})
+    if "values" not in end or end.get("where") == _mark(where):
         return run
-    decode = Decoder((), {})
-    given = as_mapping(decode(run.start["input"]))
-    state = {**(given if isinstance(given, Mapping) else {}), "messages": []}
-    state |= decode(run.start["end"]["values"])
-    state |= {key: decode(_held_at(run.start)[key]) | state[key] for key in run.start["end"].get("grown", ())}
+    state = decode(end["values"])
+    state |= {key: decode(_held_at(run.start)[key]) | state[key] for key in end.get("grown", ())}
+    if "where" not in end:
+        given = as_mapping(decode(run.start["input"]))
+        state = {**(given if isinstance(given, Mapping) else {}), "messages": [], **state}
+    elif callable(where):
+        return _by_another_function(run, where, state, end.get("lacking", ()))
+    elif where != "messages" and where in end.get("lacking", ()):
+        return run
     return replace(run, output=output_of(state, where, run.task, {}, None))
+
+
+def _by_another_function(run: Run, where: Where, values: dict[str, Any], lacking: Collection[str]) -> Run:
+    state = _Watched(dict.fromkeys(lacking) | values)
+    with suppress(InputError):
+        output = output_of(state, where, run.task, {}, None)
+        if state.read.isdisjoint(lacking):
+            return replace(run, output=output)
+    return run
+
+
+class _Watched(UserDict[str, Any]):
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return self.data[key]
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 def _as_first_released(run: Run, where: Where) -> Run:

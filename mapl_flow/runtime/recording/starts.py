@@ -11,7 +11,8 @@ A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.stat
                               asked as "values", and any edited checkpoint
     memory                    its uses of LangGraph's long-term store, if any: see memory_uses.py
     at                        when the logged run began that it started from, if it is an evaluation's or such
-    end                       what it wrote to the state, and where its team said that its answer is
+    end                       what it wrote to the state. If its team named an output: where that is, and
+                              the keys whose values are "lacking" here, in part or whole
     pause                     if it has not ended well: what its next resume needs
 """
 
@@ -22,10 +23,10 @@ from typing import Any
 
 from mapl_flow.core.credentials import HIDDEN
 from mapl_flow.runtime.recording.histories import encoded
-from mapl_flow.runtime.state_codec import encode
+from mapl_flow.runtime.state_codec import encode, has_opaque
 
 # A config is where apps pass credentials, so a name only has to hint at one.
-_PRIVATE = re.compile(
+PRIVATE = re.compile(
     r"key$|token$|secret|passw|auth(?!or)|credential|cookie|header|dsn|^x-",
     re.IGNORECASE,
 )
@@ -67,10 +68,8 @@ def _bound_keys(loop: Any) -> list[str]:
 
 
 def is_lost(key: str, encoded: Any) -> bool:
-    """Whether a logged setting stands for a credential or a live object."""
-    if isinstance(encoded, Mapping):
-        return encoded.get("$") == "opaque"
-    return encoded in (None, HIDDEN) and bool(_PRIVATE.search(key))
+    """Whether a logged setting stands for a credential, or holds a live object."""
+    return has_opaque(encoded) or (encoded in (None, HIDDEN) and bool(PRIVATE.search(key)))
 
 
 def _public(value: Any) -> Any:
@@ -79,7 +78,7 @@ def _public(value: Any) -> Any:
         return [_public(item) for item in value]
     if isinstance(value, Mapping):
         return {
-            key: None if _PRIVATE.search(key) and not isinstance(item, int | float) else _public(item)
+            key: None if PRIVATE.search(key) and not isinstance(item, int | float) else _public(item)
             for key, item in value.items()
         }
     return re.sub(r"(?<=://)[^/@\s]+@", "", value) if isinstance(value, str) else value
