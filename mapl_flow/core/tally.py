@@ -42,7 +42,7 @@ class Tally:
         if run.status != "ok":
             self.failed += 1
             self._first_error = self._first_error or f"The first, {run.id[:8]}: {why_unfinished(run)}"
-            if tool := blocking_tool(run):
+            if run.status == "blocked" and (tool := blocking_tool(run)):
                 self.blocked[tool] += 1
         elif run.feedback and run.reward is None:
             self.unscored += 1

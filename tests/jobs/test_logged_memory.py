@@ -1,6 +1,7 @@
 """A run that is not live finds LangGraph's long-term store as the logged run found it."""
 
 import asyncio
+import time
 from dataclasses import replace
 from typing import TypedDict
 
@@ -13,6 +14,7 @@ from langgraph.store.base.batch import AsyncBatchedBaseStore
 from langgraph.store.memory import InMemoryStore
 
 from mapl_flow import MaplFlowError, Team, evaluate, read_tasks, record, replay
+from mapl_flow.core.tally import Tally
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.runtime.sandbox import memory as sandbox_memory
 
@@ -126,10 +128,15 @@ def test_a_run_that_reads_a_later_value_which_the_log_lacks_is_not_scored(store)
     assert {run.status for run in again(store, desk(memory, place=lambda: ("bob",)))} == {"ok"}
 
 
-def test_what_an_app_puts_in_memory_as_it_starts_is_no_later_write(store, monkeypatch):
+class Lasting(InMemoryStore):
+    pass
+
+
+@pytest.mark.parametrize("kind", [InMemoryStore, Lasting])
+def test_what_an_app_puts_in_memory_as_it_starts_is_no_later_write(store, monkeypatch, kind):
     (run,) = log(store, graph_of(lambda _: {"output": "x"}, None), ["Hi"])
     monkeypatch.setattr(sandbox_memory, "_LOADED", run.started_at.timestamp() + 1)
-    (memory := InMemoryStore()).put(ANN, "address", {"is": "here"})
+    (memory := kind()).put(ANN, "address", {"is": "here"})
     assert outputs(again(store, desk(memory))) == ["['here'] ['here']"]
 
 
@@ -165,3 +172,69 @@ def test_an_item_prints_as_it_did(store, time):
 
     live = log(store, graph := graph_of(lambda _: {"output": repr(get_store().get(ANN, "a"))}, Dated()), "x")
     assert outputs(again(store, graph)) == outputs(live)
+
+
+def test_what_an_earlier_process_wrote_later_is_one_and_no_tool_is_blamed_for_it(store, monkeypatch):
+    @tool
+    def look() -> str:
+        """Read it."""
+        return str(got(get_store()))
+
+    log(store, graph_of(lambda _: {"output": "x"}, None), ["Hi"])
+    (memory := Lasting()).put(ANN, "address", {"is": "later"})
+    for name in ("_LOADED", "_BEGAN"):
+        monkeypatch.setattr(sandbox_memory, name, time.time() + 1)
+    runs = again(store, graph_of(lambda _: {"output": look.invoke({})}, memory), safe_tools=["look"])
+    (problem,) = Tally(runs).problems()
+    assert 'It read "address"' in problem
+
+
+def test_a_logged_tools_write_does_not_wait_for_an_async_stores_loop(store):
+    class Batched(AsyncBatchedBaseStore):
+        async def abatch(self, ops):
+            return [None for _ in ops]
+
+    @tool
+    async def save() -> str:
+        """Remember it."""
+        await get_store().aput(ANN, "address", {"is": "here"})
+        return "Saved"
+
+    async def node(state):
+        return {"output": await save.ainvoke({})}
+
+    async def live():
+        await (graph := graph_of(node, Batched())).ainvoke({"input": "x"})
+        return graph
+
+    with record(store) as recording:
+        graph = asyncio.run(live())
+    assert outputs([replay(graph, store.run(recording.run_ids[0])), *again(store, graph)]) == ["Saved"] * 2
+
+
+def test_a_secret_is_not_logged_and_is_read_as_it_is_today(store):
+    def fill(secret, word):
+        memory.put(ANN, "crm", {"cookie": f"a={secret}; b=1", "all": [{"api_key": secret}], "header": word})
+        memory.put(ANN, "api_key", {"value": secret})
+        memory.put((*ANN, "secrets"), "mail", {"value": secret})
+        memory.put(ANN, "favourite_cookie", {"value": word})
+        return [item.value for item in memory.search(ANN)]
+
+    @tool
+    def save() -> str:
+        """Log in."""
+        get_store().put(ANN, "api_key", {"value": "first1111"})
+        return "Saved"
+
+    def node(state):
+        seen.append([item.value for item in get_store().search(ANN)])
+        return {"output": save.invoke({})}
+
+    memory, seen = InMemoryStore(), []
+    fill("first1111", "Oat and raisin")
+    (run,) = log(store, graph := graph_of(node, memory), "x")
+    assert "first1111" not in str([run.start, [call.raw for call in run.calls]])
+    expected = fill("second2222", "Oat and raisin")
+    fill("second2222", "Ginger")
+    assert outputs(again(store, graph)) == ["Saved"]
+    assert seen[-1] == expected

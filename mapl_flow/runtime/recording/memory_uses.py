@@ -3,6 +3,7 @@
 A use is JSON: the operation as its "input", and what it found or wrote as its "values".
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone
@@ -14,10 +15,14 @@ from langgraph.config import get_store
 from langgraph.store.base import BaseStore, Item, ListNamespacesOp, Op, PutOp, SearchItem
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 
+from mapl_flow.core.credentials import HIDDEN, names_a_key
+from mapl_flow.runtime.recording.starts import PRIVATE
 from mapl_flow.runtime.state_codec import Decoder, as_json, encode
 from mapl_flow.runtime.wrapping import Method, Wrappers
 
 _METHODS = {name: getattr(BaseStore, name) for name in ("get", "search", "list_namespaces", "put", "delete")}
+# Memories have names such as "favourite_cookie" too, so plain words stay.
+_NO_WORD = re.compile(r"\S{16}|(?=\S{0,15}\d)\S{6}")
 
 
 def store_wrappers(sync: Method, asynchronous: Method) -> Wrappers:
@@ -50,7 +55,7 @@ def asked_by(op: Op) -> list[Any]:
 
 def use_of(op: Op, result: Any) -> dict[str, Any]:
     if isinstance(op, PutOp):
-        return {"input": asked_by(op), "values": [[encode(op.value)]]}
+        return {"input": asked_by(op), "values": [[_value_of(op)]]}
     found = result if isinstance(result, list) else [result] * bool(result)
     return {"input": asked_by(op), "values": [*map(_encoded, found)]}
 
@@ -64,10 +69,30 @@ def _encoded(found: Item | tuple[str, ...]) -> list[Any]:
     return [
         list(found.namespace),
         found.key,
-        encode(found.value),
+        _value_of(found),
         times,
         encode(getattr(found, "score", None)),
     ]
+
+
+def _value_of(item: Item | PutOp) -> Any:
+    """Without what may be a credential. A key that is a file's path or a sentence is no name for one."""
+    names = (name for name in (*item.namespace, item.key) if re.fullmatch(r"[\w:-]+", name))
+    return _hidden(encode(item.value), [*filter(PRIVATE.search, names)])
+
+
+def _hidden(encoded: Any, hints: list[str]) -> Any:
+    """`hints` are the names around it that hint at a credential."""
+    if isinstance(encoded, list):
+        return [_hidden(one, hints) for one in encoded]
+    if isinstance(encoded, dict):
+        keys = encoded.keys() & {"of", "fields"} if "$" in encoded else encoded
+        return encoded | {
+            key: _hidden(encoded[key], [*hints, *filter(PRIVATE.search, [key])]) for key in keys
+        }
+    if hints and isinstance(encoded, str) and (any(map(names_a_key, hints)) or _NO_WORD.search(encoded)):
+        return HIDDEN
+    return encoded
 
 
 def found_in(use: Mapping[str, Any], decode: Decoder) -> list[Any]:

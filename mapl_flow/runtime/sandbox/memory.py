@@ -13,6 +13,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
+from mapl_flow.core.credentials import HIDDEN
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.variables import holding
 from mapl_flow.runtime.recording.memory_uses import asked_by, found_in, seconds
@@ -20,6 +21,8 @@ from mapl_flow.runtime.state_codec import Decoder
 
 _Place = tuple[tuple[str, ...], str]
 _LOADED = time.time()
+# About when this process began, as an app may be imported before this module. SQLite rounds a time down.
+_BEGAN = _LOADED - time.process_time() - 1
 
 # Whatever a real store does for a read is let through: it may set up its tables, or work on another loop.
 reading_through: ContextVar[bool] = ContextVar("mapl_flow_reading_through", default=False)
@@ -79,6 +82,9 @@ class Past:
                 return None
             item = copy(item)
             item.value = old.value
+            return item
+        # An app may fill a lasting store anew whenever it is imported.
+        if self._at < _LOADED and seconds(item.updated_at) >= _BEGAN:
             return item
         self.unknown = (
             f'It read "{item.key}" from the long-term store. That has been written since the logged run, '
@@ -148,14 +154,15 @@ class _Overlay(BaseStore):
         self._written: set[_Place] = set()
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        listed = list(ops)
+        reads = _reads(listed := list(ops))
         with holding(reading_through, True):
-            return self._apply(listed, self._real.batch(_reads(listed)))
+            # An async store would wait for its loop, which may be blocked or closed.
+            return self._apply(listed, self._real.batch(reads) if reads else [])
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        listed = list(ops)
+        reads = _reads(listed := list(ops))
         with holding(reading_through, True):
-            return self._apply(listed, await self._real.abatch(_reads(listed)))
+            return self._apply(listed, await self._real.abatch(reads) if reads else [])
 
     def note_write(self, op: Op) -> None:
         """One that goes to the real store, if the run is allowed that."""
@@ -171,7 +178,9 @@ class _Overlay(BaseStore):
                 continue
             real: Any = [*filter(None, [read.pop(0)])] if isinstance(op, GetOp) else read.pop(0)
             if self._past:
+                today = {_place(one): one.value for one in real if isinstance(one, Item)}
                 real = self._past.read(op, real, self._written, self._real)
+                real, own = _with_secrets(real, today), _with_secrets(own, today)
             if isinstance(op, GetOp):
                 results.append(own if (op.namespace, op.key) in self._written else next(iter(real), None))
             elif isinstance(op, SearchOp):
@@ -181,6 +190,24 @@ class _Overlay(BaseStore):
             else:
                 results.append(sorted({*real, *own}))
         return results
+
+
+def _with_secrets(found: Any, today: Mapping[_Place, Any]) -> Any:
+    """What the log hides of an item is taken from the item as it is today."""
+    if isinstance(found, list):
+        return [_with_secrets(one, today) for one in found]
+    if isinstance(found, Item) and _place(found) in today:
+        found = copy(found)
+        found.value = _unhidden(found.value, today[_place(found)])
+    return found
+
+
+def _unhidden(logged: Any, today: Any) -> Any:
+    if type(logged) is dict and isinstance(today, dict):
+        return {key: _unhidden(one, today.get(key, one)) for key, one in logged.items()}
+    if type(logged) is list and isinstance(today, list):
+        return [*map(_unhidden, logged, today), *logged[len(today) :]]
+    return today if isinstance(logged, str) and logged == HIDDEN else logged
 
 
 def _reads(ops: list[Op]) -> list[Op]:
