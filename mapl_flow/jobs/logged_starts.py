@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import MISSING, fields
 from typing import Any
+
+from pydantic import BaseModel
 
 from mapl_flow.core.credentials import HIDDEN
 from mapl_flow.core.records import Task, digest, new_id
 from mapl_flow.data.feedback.logs import in_pages
 from mapl_flow.runtime.recording.entrypoints import is_entrypoint
 from mapl_flow.runtime.recording.starts import is_lost
-from mapl_flow.runtime.recording.states import as_mapping
 from mapl_flow.runtime.sandbox.memory import Memory, Past
-from mapl_flow.runtime.state_codec import Decoder, as_json
+from mapl_flow.runtime.state_codec import Decoder, as_json, has_opaque
 from mapl_flow.store import Store
 from mapl_flow.store.earlier_runs import app_starts
 from mapl_flow.teams.graph_io import logged_state
@@ -22,9 +24,7 @@ logger = logging.getLogger(__name__)
 
 # A run's start, still encoded. For a task, it is as `app_starts` gives it.
 Start = Mapping[str, Any]
-# A user's own task is not given these, as it only happens to have a logged one's words.
-_OF_THE_TURN = ("input", "checkpoints", "memory", "at")
-_PARTS = ("config", "metadata", "context", "defaults", "resumes", "pause", *_OF_THE_TURN)
+_PARTS = ("config", "metadata", "context", "defaults", "resumes", "pause", "input", "checkpoints", "memory")
 
 
 def logged_starts(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[list[Start]]:
@@ -39,7 +39,8 @@ def logged_starts(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[li
             # The first of each kind is kept: the newest, but one that went on before one that still waits.
             own = sorted(found.get(task.id, ()), key=lambda start: "pause" in start)
             if task.is_users_own:
-                own = [{key: part for key, part in one.items() if key not in _OF_THE_TURN} for one in own]
+                # It only happens to have a logged one's words, so its start is an empty one.
+                own = [{} for _ in own]
             distinct = {digest([task.id, *identity(one), _held(one)]): one for one in reversed(own)}
             yield [distinct[key] for key in sorted(distinct)]
 
@@ -88,6 +89,7 @@ def begin_turn(team: Team, memory: Memory, task: Task, start: Start, decode: Dec
     """Restore what the logged run found, and return the graph's input. That is the task, if no other fits."""
     checkpoints = start.get("checkpoints", ())
     held: Start = next((one["values"] for one in checkpoints if one["memory"] == [start["thread"], ""]), {})
+    usable = {key: one for key, one in held.items() if not _is_gone(one)}
     logged = start.get("input", {})
     given: Any = task
     if logged is None or (isinstance(logged, Mapping) and logged.get("class") == "langgraph.types:Command"):
@@ -96,12 +98,12 @@ def begin_turn(team: Team, memory: Memory, task: Task, start: Start, decode: Dec
         if logged.get("$") == "object":
             logged = {key: one for key, one in logged["fields"].items() if one is not None}
         kept = {key: decode(one) for key, one in logged.items() if not _is_gone(one)}
-        given = logged_state(task, team.plain, team.input, team.name, kept, held) or task
+        given = logged_state(task, team.plain, team.input, team.name, kept, usable) or task
     elif isinstance(logged, list) and "__root__" in team.plain.channels:
         given = decode(logged)
     # A task brings its conversation with it.
     again = {"messages"} if given is task and task.messages else ()
-    values = {key: one for key, one in held.items() if key not in again and not _is_gone(one)}
+    values = {key: one for key, one in usable.items() if key not in again}
     own = [{**one, "values": values} if one["values"] is held else one for one in checkpoints]
     restore_memory(
         team, memory, {**start, "checkpoints": own}, decode, (start["thread"], thread), start["at"]
@@ -110,8 +112,8 @@ def begin_turn(team: Team, memory: Memory, task: Task, start: Start, decode: Dec
 
 
 def _is_gone(encoded: Any) -> bool:
-    """A credential or a live object, for which the graph's default is the better guess."""
-    return encoded == HIDDEN or (isinstance(encoded, Mapping) and encoded.get("$") == "opaque")
+    """A credential, or what holds a live object. The graph's default is the better guess for those."""
+    return encoded == HIDDEN or has_opaque(encoded)
 
 
 def _settings_in(start: Start) -> dict[str, Any]:
@@ -138,11 +140,22 @@ def restored(start: Start, decode: Decoder) -> tuple[dict[str, Any], dict[str, A
     )
     logged = settings["context"]
     context = decode(logged)
-    if isinstance(logged, Mapping) and logged.get("$") == "object":
-        lost = [key for key, one in logged["fields"].items() if is_lost(key, one)]
-        # Its class may have fields with no default.
-        with suppress(Exception):
-            defaults = as_mapping(type(context)()) if lost else {}
-            for key in lost:
-                object.__setattr__(context, key, defaults[key])
+    if isinstance(logged, Mapping) and logged.get("$") in (None, "object"):
+        for key, one in (logged["fields"] if "$" in logged else logged).items():
+            if is_lost(key, one):
+                # A field with no default stays as far as the log has it.
+                with suppress(Exception):
+                    _reset(context, key)
     return config, metadata, context
+
+
+def _reset(context: Any, key: str) -> None:
+    if isinstance(context, dict):
+        del context[key]
+    elif isinstance(context, BaseModel):
+        vars(context)[key] = vars(context.model_construct())[key]
+    else:
+        (field,) = (one for one in fields(context) if one.name == key)
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        if default is not MISSING:
+            object.__setattr__(context, key, default)

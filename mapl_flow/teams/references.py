@@ -27,13 +27,16 @@ def reference_keys(team: Team, tasks: Sequence[Task]) -> tuple[str, ...]:
         return ()
     code = [*_code_in(team.reward, team.output)]
     named = {one.value for node in code for one in ast.walk(node) if isinstance(one, ast.Constant)}
-    named |= {*ANSWER_KEYS, *placeholders(str(getattr(team.reward, "rubric", "")))}
-    found = {key for key in columns if key in named or key.lower() in named}
+    named |= {*placeholders(str(getattr(team.reward, "rubric", "")))}
+    texts = {name.lower() for name in named if isinstance(name, str)}
+    found = {key for key in columns if key.lower() in texts or key.lower() in ANSWER_KEYS}
+    # An editor's draft is an input, if the reward takes the right answer from another column.
+    is_elsewhere = any(str(key).lower() in texts for task in tasks for key in task.fields)
+    output = {key for key in columns if key == team.output and (key in found or not is_elsewhere)}
     if found:
         nodes = _code_in(*(node.bound for node in team.plain.nodes.values()))
         found &= {key for node in nodes for key in _written(node)}
-    found |= {key for key in columns if key == team.output}
-    return tuple(sorted(key for key in found if not _is_needed(key, team.plain)))
+    return tuple(sorted(key for key in found | output if not _is_needed(key, team.plain)))
 
 
 def _is_needed(key: str, graph: Any) -> bool:
@@ -44,7 +47,7 @@ def _is_needed(key: str, graph: Any) -> bool:
     if field or key in ANSWER_KEYS or graph.channels[key].is_available():
         return bool(field)
     first = (graph.nodes[end].bound for start, end in graph.builder.edges if start == "__start__")
-    return any(key in _surely_read(node) for bound in first for node in [*_code_in(bound)][:1])
+    return any(key in _surely_read(node, node) for bound in first for node in [*_code_in(bound)][:1])
 
 
 def _code_in(*values: Any) -> Iterator[Any]:
@@ -78,12 +81,16 @@ def _written(function: Any) -> Iterator[Any]:
                             yield key
 
 
-def _surely_read(node: ast.AST) -> Iterator[Any]:
+def _surely_read(node: ast.AST, function: Any) -> Iterator[Any]:
     match node:
         case ast.Subscript(ast.Name(), ast.Constant(key), ast.Load()):
             yield key
+        # A model's structured answer often has the same attributes as the state.
+        case ast.Attribute(ast.Name(name), key, ast.Load()):
+            if any(name == one.arg for one in function.args.args):
+                yield key
     for inner in ast.iter_child_nodes(node):
         if not isinstance(inner, _CONDITIONAL):
-            yield from _surely_read(inner)
+            yield from _surely_read(inner, function)
         elif any(isinstance(one, ast.Return) for one in ast.walk(inner)):
             return

@@ -6,11 +6,13 @@ import operator
 import pickle
 import shelve
 import threading
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
 import pytest
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -361,3 +363,59 @@ def test_a_copy_of_one_users_start_is_deleted_with_that_run_though_another_asked
     evaluate(team, "logged", samples=2, progress=False)
     delete_runs(recording.run_ids[0], store=store)
     assert sorted((run.origin, run.output) for run in store.runs()) == [("eval", "bob's"), ("live", "bob's")]
+
+
+def test_a_users_own_task_gets_no_logged_users_settings(store):
+    log(store, graph := graph_of(plans))
+    assert said(store, Team(graph), tasks=as_tasks(["x"])) == ["free free free"]
+
+
+@dataclass
+class Required:
+    plan: str
+    locks: list[Any] = field(default_factory=lambda: ["default"])
+
+
+class RequiredModel(BaseModel):
+    plan: str
+    locks: list[Any] = ["default"]
+
+
+@pytest.mark.parametrize("kind", [dict, Required, RequiredModel])
+def test_a_setting_that_holds_a_live_object_keeps_its_own_default(store, kind):
+    def answer(_, config: RunnableConfig, runtime: Runtime[Any]):
+        own = runtime.context if kind is dict else vars(runtime.context)
+        locks = [one.get("locks", ["default"]) for one in (own, config["configurable"])]
+        return {"output": f"{own['plan']} {locks}"}
+
+    locks, graph = [threading.Lock()], one_node(State, answer)
+    with record(store):
+        graph.invoke({"input": "x"}, {"configurable": {"locks": locks}}, context=kind(plan="a", locks=locks))
+    assert said(store, Team(graph)) == ["a [['default'], ['default']]"]
+
+
+def test_an_input_function_gives_what_holds_a_live_object_in_every_turn(store):
+    class Given(MessagesState):
+        context: Context
+        output: str
+
+    def answer(state):
+        with state["context"].lock:
+            found = ToolMessage("Found", tool_call_id="1", artifact=threading.Lock)
+            return {"output": str(len(state["messages"])), "messages": [found]}
+
+    def given(task):
+        return {"messages": [("user", task.input)], "context": Context()}
+
+    class AsItIs:
+        def dumps_typed(self, value):
+            return "object", copy(value) if isinstance(value, dict | list) else value
+
+        def loads_typed(self, data):
+            return data[1]
+
+    team = Team(one_node(Given, answer, checkpointer=InMemorySaver(serde=AsItIs())), input=given)
+    with record(store):
+        for text in "ab":
+            team.invoke(given(Task(text)), {"configurable": {"thread_id": "1"}})
+    assert said(store, team) == ["1", "3"]

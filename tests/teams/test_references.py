@@ -130,3 +130,31 @@ def test_so_is_a_field_that_an_app_has_logged(store, origin):
     with record(store):
         team.invoke({"input": "x", "answer": "rough"})
     assert [given(store, team, origin, answer=text) for text in ("rough", "right")] == [{"answer"}, set()]
+
+
+def test_so_is_an_output_whose_right_answer_is_in_another_column(store):
+    def editor(key, reward):
+        return Team(graph_of(lambda state: {key: state.get(key, "")}), output=key, reward=reward)
+
+    def by_expected(task, run):
+        return float(run.output == task.fields["expected"])
+
+    def by_both(task, run):
+        return by_expected(task, run) + (run.output == task.fields["Draft"])
+
+    assert given(store, editor("draft", by_expected), draft="teh", expected="the") == {"draft"}
+    assert given(store, editor("draft", by_both), draft="teh", expected="the") == set()
+    assert given(store, editor("answer", by_expected), answer="teh", expected="the") == set()
+
+
+def test_so_is_an_attribute_of_the_state_that_the_first_node_reads(store):
+    class Model(BaseModel):
+        input: str
+        draft: str = ""
+
+    def write(state):
+        made = Model(input=state.input)
+        return {"draft": made.draft}
+
+    for node, keys in ((lambda state: {"draft": state.draft.strip()}, {"draft"}), (write, set())):
+        assert given(store, Team(graph_of(node, state=Model), output="draft"), draft="rough") == keys
