@@ -42,7 +42,7 @@ def interval(values: Sequence[float], samples: Collection[float] = ()) -> Interv
         return None
     if min(samples or values) >= 0 and max(samples or values) <= 1:
         return within(_bounded(values, min(0, *values), max(1, *values), RISK), 0, 1)
-    for own in (own for own in (samples, values) if own and of_one_size(own)):
+    if own := next((some for some in (samples, values) if some and of_one_size(some)), None):
         ends = _bounded(values, min(0, *own, *values), max(0, *own, *values), RISK)
         return within(ends, min(0, *own), max(0, *own))
     return student(values)

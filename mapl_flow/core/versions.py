@@ -14,7 +14,8 @@ LIVE = "live"
 OF_AN_AGENT = ("adapter", "weights")
 # The `algorithm` of a version that no trainer made.
 BY_HAND = "by hand"
-# A replay that tries an example has the tag "quotes:SOURCE", and is deleted with that source.
+# A run that tries an example or is given a logged start has the tag "quotes:SOURCE".
+# It is deleted with that source.
 QUOTES = "quotes:"
 
 

@@ -226,12 +226,18 @@ def _keep(store: Store, sides: Sequence[Side], kept: Mapping[Side, Outcomes], ag
             reward = side.team.reward
             assert reward
             scores = Scores(
-                *version, reward_name(reward), agent, kept[side], ended, conversations=side.conversations
+                team=side.team.name,
+                version=side.team.version_name,
+                reward=reward_name(reward),
+                agent=agent,
+                scores=kept[side],
+                created_at=ended,
+                app=side.app,
+                reward_place=place_of(reward),
+                questions=None if agent else questions_of(side.team, side.runs),
+                conversations=side.conversations,
             )
-            asked = None if agent else questions_of(side.team, side.runs)
-            store.releases.add_scores(
-                replace(scores, app=side.app, reward_place=place_of(reward), questions=asked)
-            )
+            store.releases.add_scores(scores)
 
 
 def _changes(teams: Sequence[Team], store: Store) -> list[list[str]]:

@@ -14,7 +14,7 @@ from mapl_flow.core.grouping import grouped
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run, Task, derive_seed
 from mapl_flow.core.stats import stands_out
-from mapl_flow.evaluation.verdicts import Verdict, outcomes_of
+from mapl_flow.evaluation.verdicts import REMEMBERS, Verdict, outcomes_of
 from mapl_flow.jobs.attempt import Attempt, can_act, load_models
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.rollouts import Rollouts
@@ -22,10 +22,7 @@ from mapl_flow.rewards.renaming import adopt_old_scores
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
 
-_CAUSE = (
-    "whichever version made it. So the app keeps something from one run to the next, such as a cache or a "
-    "quota, or a service changed meanwhile. Keep it only if is_live(), or in the graph's state"
-)
+_CAUSE = f"whichever version made it. {REMEMBERS}"
 
 
 @dataclass(frozen=True)

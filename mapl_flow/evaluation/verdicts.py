@@ -33,6 +33,11 @@ Conversations = Mapping[str, str]
 
 FAILURES = ("failed", "blocked")
 MOST_LOST = 0.1
+# Why a job's runs have changed each other, and the remedy.
+REMEMBERS = (
+    "So the app keeps something from one run to the next, such as a cache or a quota, or a service changed "
+    "meanwhile. Keep it only if is_live(), or in the graph's state"
+)
 _LEFT_OUT = "left out, for a provider's fault or a missing reward, or for what the log lacks"
 
 

@@ -41,14 +41,14 @@ def logged_starts(store: Store, team: str, tasks: Sequence[Task]) -> Iterator[li
             if task.is_users_own:
                 # It only happens to have a logged one's words, so its start is an empty one.
                 own = [{} for _ in own]
-            distinct = {digest([task.id, *identity(one), _held(one)]): one for one in reversed(own)}
+            distinct = {digest([task.id, *identity(one), as_json(_held(one))]): one for one in reversed(own)}
             yield [distinct[key] for key in sorted(distinct)]
 
 
-def _held(start: Start) -> Any:
+def _held(start: Start) -> list[Any]:
     """The rest of what tells two starts of one task apart."""
     values = [saved["values"] for saved in start.get("checkpoints", ()) if saved["values"]]
-    return as_json([values, [one[:3] for use in start.get("memory", ()) for one in use["values"]]])
+    return [values, [one[:3] for use in start.get("memory", ()) for one in use["values"]]]
 
 
 def is_personal(start: Start) -> bool:

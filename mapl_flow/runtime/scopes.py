@@ -4,7 +4,7 @@ Scopes ride along as callback handlers, which LangChain hands to every model cal
 through subgraphs, threads and coroutines. They handle no event.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -112,10 +112,15 @@ def offer_handler(get: Callable[[], Any], kind: type[BaseCallbackHandler] | None
     register_configure_hook(cast(Any, SimpleNamespace(get=get)), inheritable=True, handle_class=kind)
 
 
+def outlived(scopes: Iterable[TeamScope]) -> set[int]:
+    """The orders of the runs that had ended before one of these began, and so no longer decide."""
+    return {order for scope in scopes for order in scope.after}
+
+
 def scopes_of(callbacks: Any = None) -> list[TeamScope]:
     """Outermost first."""
     scopes = handlers_of(TeamScope, callbacks)
-    over = {order for scope in scopes for order in scope.after}
+    over = outlived(scopes)
     return sorted((one for one in scopes if one.order not in over), key=lambda one: one.order)
 
 

@@ -23,9 +23,6 @@ class Changes:
     # By an agent's name, the model that gives its fresh answers.
     experts: Mapping[str, BaseChatModel] = field(default_factory=dict)
 
-    def __bool__(self) -> bool:
-        return bool(self.replace or self.resample)
-
     def touch(self, call: Call) -> bool:
         keys = (call.id,) if call.kind == "tool" else (call.id, call.agent)
         return any(key in self.replace or key in self.resample for key in keys)

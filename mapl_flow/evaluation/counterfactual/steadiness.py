@@ -5,15 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from mapl_flow.core.records import Run
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
+from mapl_flow.evaluation.verdicts import REMEMBERS
 
 # A random choice, or a request that fails now and then, comes out as before in one of these.
 _TRIES = 10
 _CLOCK = re.compile(r"\d+(?:[-:/]\d+)+[\d.]*|\d{9}[\d.]*")
-_UNSTEADY = (
-    "Run {} no longer replays as it did when this job began. {} So the app keeps something from one run "
-    "to the next, such as a cache or a quota, or a service changed meanwhile. Keep it only if is_live(), "
-    "or in the graph's state."
-)
+_UNSTEADY = "Run {} no longer replays as it did when this job began. {} " + REMEMBERS + "."
 
 
 def unsteady(

@@ -14,7 +14,15 @@ from mapl_flow.runtime.recording.recorder import observe_graphs
 from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import tool_call
 from mapl_flow.runtime.revisions.revision import LIMITS, Revision
-from mapl_flow.runtime.scopes import RunningTeam, Scope, TeamScope, enclosing, handlers_of, thread_origin
+from mapl_flow.runtime.scopes import (
+    RunningTeam,
+    Scope,
+    TeamScope,
+    enclosing,
+    handlers_of,
+    outlived,
+    thread_origin,
+)
 
 # An app may change these from one attempt to the next.
 _SAMPLING = ("temperature", "top_p", "seed", *LIMITS)
@@ -95,7 +103,7 @@ def namers_of(callbacks: Any = None) -> list[Namer]:
     found, origin = handlers_of(Namer, callbacks), thread_origin.get()
     if not found and origin and origin.teams and not handlers_of(TeamScope, callbacks):
         found = [one for one in origin.callbacks.handlers if isinstance(one, Namer)]
-    over = {order for scope in handlers_of(TeamScope, callbacks) for order in scope.after} if found else ()
+    over = outlived(handlers_of(TeamScope, callbacks)) if found else ()
     return sorted((one for one in found if one.order not in over), key=lambda one: one.order)
 
 
