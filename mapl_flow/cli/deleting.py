@@ -78,8 +78,8 @@ def delete(
             say_json({**ids, "versions": versions, "dry_run": dry_run})
         if found.examples and not dry_run:
             note(
-                "Apps that follow the live version stop sending those examples with their next run. "
-                "Restart any that names its version. When the runs that had begun are stored, "
+                "Apps stop sending those examples with their next run. "
+                "When the runs that had begun are stored, "
                 f"clear their prompts with: {usual.command('store', 'compact')}"
             )
         if found.runs and not dry_run and not opened.database.file:

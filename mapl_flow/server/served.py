@@ -129,7 +129,7 @@ class Served:
 
     def _at(self, name: str, version: str) -> Team:
         try:
-            return self.teams[name].with_version(self._known[name].get(version, BASE))
+            return self.teams[name].at_version(self._known[name].get(version, BASE))
         except InputError as error:
             logger.error("%s", error)
             raise _unknown(f"Version {version} cannot be used. The server's log has the cause.") from None

@@ -1,4 +1,4 @@
-"""A team that follows its live version: which version each run gets."""
+"""Which version each run gets: the live one, or what deletions have left of one that is named."""
 
 import copy
 import logging
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
@@ -16,7 +17,7 @@ from langgraph.types import Command
 
 from mapl_flow.core.errors import InputError, MaplFlowError
 from mapl_flow.core.records import BASE
-from mapl_flow.core.versions import AgentSettings, Version
+from mapl_flow.core.versions import AgentSettings, Example, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Source, Weights
 from mapl_flow.runtime.job_scope import job_of
@@ -24,7 +25,7 @@ from mapl_flow.runtime.node_cache import called_here
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.scopes import TEAM_KEY, VERSION_KEY, RunningTeam, handlers_of, scopes_of, teams_of
 from mapl_flow.store import Store
-from mapl_flow.store.patience import PATIENCE
+from mapl_flow.store.patience import PATIENCE, patience
 from mapl_flow.store.releases import Release, Traffic
 from mapl_flow.teams.graph_io import Graph
 from mapl_flow.teams.hooks import Hooks, call_hooks
@@ -45,7 +46,7 @@ class VersionedTeam(RunningTeam, Protocol):
     share_tag: str | None
     edition: int | None
 
-    def with_version(self, version: Version | str, store: Store = ...) -> Self: ...
+    def at_version(self, version: Version | str, store: Store = ...) -> Self: ...
     def with_weights(self, name: str, weights: Callable[[Agent], Weights]) -> Self: ...
     def with_settings(self, name: str, settings: Mapping[str, AgentSettings]) -> Self: ...
     def for_run(self, input: Any = ..., config: RunnableConfig | None = ..., graph: Graph = ...) -> Self: ...
@@ -93,7 +94,7 @@ class Following:
                 last, named = self.store.releases.remembered(team.name)
             except MaplFlowError:
                 last, named, self._is_known = Traffic(BASE), {}, False
-            self._become(team, team.with_version(named.get(last.live, BASE)))
+            self._become(team, team.at_version(named.get(last.live, BASE)))
             if last.release:
                 self._shared = last.release, named.get(last.release.version, BASE)
             logger.error("%s %s", self._standing(team, "starts"), outage)
@@ -116,10 +117,10 @@ class Following:
         """The team at the version of a run of its own name, which may be one that is not saved."""
         version, own = outer.version or BASE, self._copy(team)
         try:
-            own = self.at_hand(team, str(version)) or own.with_version(version)
+            own = self.at_hand(team, str(version)) or own.at_version(version)
         except InputError:
             # What the version has trained is for the outer team's agents.
-            own = own.with_version(BASE)
+            own = own.at_version(BASE)
         return own.with_settings(outer.version_name, outer.settings)
 
     def _chosen(self, team: _AnyTeam, paused: CheckpointTuple | None, configs: Configs | None) -> _AnyTeam:
@@ -129,7 +130,7 @@ class Following:
         metadata: Any = paused.metadata if paused else {}
         began = metadata.get(VERSION_KEY) if metadata.get(TEAM_KEY) == team.name else _replayed_version()
         if began:
-            return self.at_hand(team, began) or self._copy(team).with_version(began, self.store)
+            return self.at_hand(team, began) or self._copy(team).at_version(began, self.store)
         self._refresh(team)
         if not self._is_known:
             raise MaplFlowError(f"{self._standing(team, 'stays')} {self._fault}")
@@ -166,7 +167,7 @@ class Following:
         if before.keys() == parts.keys() and all(before[key] is part for key, part in parts.items()):
             return made  # type: ignore[no-any-return]
         try:
-            shared = live.with_version(version)
+            shared = live.at_version(version)
         except MaplFlowError as error:
             was, self._unusable = self._unusable, str(error)
             if was != self._unusable:
@@ -186,15 +187,17 @@ class Following:
 
     def _catch_up(self, team: VersionedTeam) -> None:
         try:
-            traffic = self.store.releases.traffic(team.name, patience=PATIENCE)
-            is_current = self._is_known and traffic.edition == team.edition
-            if traffic != Traffic(team.version_name, self._shared[0]) or not is_current:
-                self._take_up(team)
+            self._heed(team, self.store.releases.traffic(team.name, patience=PATIENCE))
             self._fault = None
         except MaplFlowError as error:
             was, self._fault = self._fault, str(error)
             if was != self._fault:
                 logger.error("%s %s", self._standing(team, "stays"), error)
+
+    def _heed(self, team: VersionedTeam, traffic: Traffic) -> None:
+        is_current = self._is_known and traffic.edition == team.edition
+        if traffic != Traffic(team.version_name, self._shared[0]) or not is_current:
+            self._take_up(team)
 
     def _take_up(self, team: VersionedTeam) -> None:
         # Asked under the lock, or a thread that read an older answer could undo a newer one's work.
@@ -207,7 +210,7 @@ class Following:
             for one in dict.fromkeys([team, self._first or team]):
                 with self._lock:
                     current = copy.copy(one)
-                live = current.with_version(name, self.store)
+                live = current.at_version(name, self.store)
                 live.edition = traffic.edition
                 self._become(one, live)
             self.store.releases.remember(team.name)
@@ -228,6 +231,47 @@ class Following:
             'To answer meanwhile, name a version, as in load_team(path, version="base") or '
             'team.with_version("base").'
         )
+
+
+class Staying(Following):
+    """A team that names its version asks the store only whether that has lost examples."""
+
+    def __init__(self, store: Store, version: Version) -> None:
+        super().__init__(store)
+        self._version = version
+        self._edition: int | None = None
+        self._lost: list[Example] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no store."""
+        return type(None), ()
+
+    def start(self, team: VersionedTeam) -> None:
+        for agent in team.agents.values():
+            agent.follow(_NamedSource(team.name, self.store, team.for_run))
+
+    def current(self, team: _AnyTeam) -> _AnyTeam:
+        self._refresh(team)
+        own, lost = copy.copy(team), self._lost
+        own.version = self._version.without(lost)
+        own.settings = replace(self._version, settings=team.settings).without(lost).settings
+        return _fixed(own)
+
+    def _heed(self, team: VersionedTeam, traffic: Traffic) -> None:
+        if traffic.edition == self._edition:
+            return
+        with self._changing, patience(PATIENCE):
+            for stored in self.store.versions(self._version.team):
+                # The version may be from another store, which has its own of that name.
+                if stored.training == self._version.training:
+                    self._lost = [one for one in self._version.examples if one not in stored.examples]
+            self._edition = traffic.edition
+
+
+class _NamedSource(Source):
+    def team_for(self, run_manager: Any) -> RunningTeam:
+        """One run may have agents of several named versions."""
+        return self.pin()
 
 
 def _fixed(team: _AnyTeam) -> _AnyTeam:

@@ -28,7 +28,7 @@ from mapl_flow.core.text.limits import MOST_AGENTS, MOST_STEPS, USUAL_STEPS
 from mapl_flow.core.text.templates import placeholders
 from mapl_flow.core.versions import LIVE, AgentSettings, Version
 from mapl_flow.models.agent import Agent
-from mapl_flow.models.agent_weights import Weights
+from mapl_flow.models.agent_weights import Source, Weights
 from mapl_flow.rewards import Reward, check_reward
 from mapl_flow.runtime.job_scope import LiveRuns, job_of, sandbox_of
 from mapl_flow.runtime.record import current_recording
@@ -44,7 +44,7 @@ from mapl_flow.teams.graph_factory import Factory, compiled
 from mapl_flow.teams.graph_io import Graph, checked_end, state_for
 from mapl_flow.teams.graph_tools import note_apps_code
 from mapl_flow.teams.hooks import Hooks, call_hooks
-from mapl_flow.teams.live_version import Following, apaused_at, goes_on, paused_at
+from mapl_flow.teams.live_version import Following, Staying, apaused_at, goes_on, paused_at
 from mapl_flow.teams.load_reward import load_reward
 from mapl_flow.teams.team_graph import GIVEN_LATER, LikeItsGraph, as_graph_of, plain_graph, team_of
 from mapl_flow.teams.weights import (
@@ -89,6 +89,8 @@ class Team(LikeItsGraph):
     share_tag: str | None = None
     # If it follows its live version: the store's `Traffic.edition` when it read that.
     edition: int | None = None
+    # If it names a version that has examples, which a deletion may take away.
+    _stays: Staying | None = None
 
     def __init__(
         self,
@@ -150,7 +152,7 @@ class Team(LikeItsGraph):
         follow_threads()
         # Agents that follow this team's live version in one graph do so in another.
         sources = (agent.source for agent in self.agents.values())
-        if source := next((one for one in sources if one and one.team == self.name), None):
+        if source := next((one for one in sources if type(one) is Source and one.team == self.name), None):
             Following(source.store).start(self)
         if store is not None:
             self._follow(as_store(store))
@@ -191,9 +193,20 @@ class Team(LikeItsGraph):
             team._seeker = None  # noqa: SLF001
             team._follow(as_store(store))  # noqa: SLF001
             return team
+        team = self.at_version(version, store)
+        if team.version and team.version.examples:
+            team._stays = stays = Staying(self._store_or(store), team.version)  # noqa: SLF001
+            stays.start(team)
+        return team
+
+    def _store_or(self, given: StoreLike) -> Store:
+        own = self.follows or self._stays
+        return own.store if given is None and own else as_store(given)
+
+    def at_version(self, version: Version | str, store: StoreLike = None) -> Self:
+        """This team with the version as it is now. It asks the store nothing more."""
         if isinstance(version, str):
-            store = self.follows.store if store is None and self.follows else store
-            found = None if version == BASE else as_store(store).version(self.name, version)
+            found = None if version == BASE else self._store_or(store).version(self.name, version)
         else:
             found = version
         own = copy.copy(self.as_declared or self)
@@ -240,7 +253,7 @@ class Team(LikeItsGraph):
         if self._seeker:
             self._find_store(config)
         if not self.follows:
-            return self
+            return self._stays.current(self) if self._stays else self
         graph = graph or self.plain
         with self.opened(graph, config) if self._reconnects(graph, input) else nullcontext(graph) as own:
             paused = paused_at(self.name, own, input, config)
@@ -249,14 +262,14 @@ class Team(LikeItsGraph):
     def for_job(self, store: Store | None) -> Self:
         """A team that was given no store is at the version that is live in the job's."""
         if store and self._seeker:
-            return self.with_version(store.releases.live(self.name), store)
+            return self.at_version(store.releases.live(self.name), store)
         return self.for_run()
 
     async def afor_run(self, input: Any, config: RunnableConfig | None, graph: Graph | None = None) -> Self:
         if self._seeker:
             await asyncio.to_thread(self._find_store, config)
         if not self.follows:
-            return self
+            return await asyncio.to_thread(self._stays.current, self) if self._stays else self
         graph = graph or self.plain
         async with (
             self.aopened(graph, config) if self._reconnects(graph, input) else nullcontext(graph) as own
@@ -350,7 +363,7 @@ class Team(LikeItsGraph):
             key: agent.with_weights(revised(weights(agent), name, self.settings.get(key)))
             for key, agent in self.agents.items()
         }
-        team.version_name, team.follows = name, None
+        team.version_name, team.follows, team._stays = name, None, None  # noqa: SLF001
         # Taken out and not set, as a team that follows copies this one's attributes over its own.
         vars(team).pop("_seeker", None)
         return team
