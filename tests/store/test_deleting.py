@@ -1,7 +1,9 @@
 """`runs delete`, on SQLite and on the PostgreSQL server at $TEST_POSTGRES_URL."""
 
+import asyncio
 import io
 import json
+import re
 import sqlite3
 import struct
 import sys
@@ -16,9 +18,22 @@ import pytest
 from sqlalchemy import String, select, text
 
 from apps import chain
-from mapl_flow import Call, Deletion, InputError, MaplFlowError, Run, Store, Task, Team, Version, delete_runs
+from mapl_flow import (
+    Agent,
+    Call,
+    Deletion,
+    InputError,
+    MaplFlowError,
+    Run,
+    Store,
+    Task,
+    Team,
+    Version,
+    delete_runs,
+)
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Contribution, Feedback, new_id, now
+from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.versions import AgentSettings, Example
 from mapl_flow.runtime.clients.revised_requests import revised_messages
 from mapl_flow.runtime.revisions.revision import Revision
@@ -31,6 +46,7 @@ from mapl_flow.store.sealing import unseal
 from mapl_flow.store.spool_entries import Spooled
 from mapl_flow.store.trainings import TrainingRecord
 from mapl_flow.training.hooks.auto_train_schedule import Rounds
+from mapl_graphs import single
 from outages import spool_text
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -400,6 +416,69 @@ def test_a_conversation_that_had_an_examples_words_itself_keeps_them(store):
     delete_runs(run, store=store)
     delete_runs(tag="again", store=store)
     assert store.run(other.id).calls[0].messages == (*history, said("user", "other"))
+
+
+@pytest.mark.parametrize("opening", [[SYSTEM], [SYSTEM, said("assistant", "Hello")]])
+@pytest.mark.parametrize("team", ["team", "a graph around it"])
+def test_an_example_goes_from_prompts_in_which_an_apps_redact_has_changed_it(store, cli, opening, team):
+    def redact(text):
+        return re.sub(r"\S+@example.com", "MAIL", text)
+
+    def stored(version, **own):
+        run = replace(sent_with(version, opening), **{"team": team, **own})
+        return add(store, Cleaner(redact).run(run))
+
+    first, second = add(store, run_about("one"), run_about("two"))
+    quotes = [
+        Example("Refund the lamp of bob@example.com", "billing"),
+        Example("Refund the SENTINEL of ann@example.com", "billing", source=first.id),
+        Example("Refund the SECOND of cy@example.com", "billing", source=second.id),
+    ]
+    version = trained(store, "base", first, writer=AgentSettings(examples=tuple(quotes)))
+    foreign = AgentSettings(examples=(Example("Write to di@example.com", "Dear Di"),))
+    run, other = stored(version), stored(replace(version, settings={"writer": foreign}), team="other")
+
+    delete_runs(first, store=store)
+    assert b"SENTINEL" not in on_disk(store)
+    assert store.run(run.id).calls[0].messages == stored(version.without(quotes[1:2])).calls[0].messages
+    # This one had begun before the deletion.
+    late = stored(version)
+    delete_runs(second, store=store)
+
+    expected = stored(version.without(quotes[1:])).calls[0].messages
+    assert [store.run(one.id).calls[0].messages for one in (run, late)] == [expected, expected]
+    assert store.run(other.id).calls[0].messages == other.calls[0].messages
+    assert not re.search(b"SENTINEL|SECOND", on_disk(store))
+
+
+@pytest.mark.parametrize("way", ["invoke", "ainvoke", "graph", "agent"])
+def test_an_app_that_names_its_version_stops_sending_a_deleted_example(store, provider, monkeypatch, way):
+    def down(*_, **__):
+        raise MaplFlowError("The store is down.")
+
+    def sent():
+        {
+            "invoke": lambda: team.invoke("hi"),
+            "ainvoke": lambda: asyncio.run(team.ainvoke("hi")),
+            "graph": lambda: team.graph.invoke({"input": "hi"}),
+            "agent": lambda: team.agents["writer"].invoke("hi"),
+        }[way]()
+        return [one["content"] for one in provider.requests[-1]["messages"]]
+
+    run = add(store, run_about("SENTINEL"))
+    quotes = (Example("SENTINEL", "said", source=run.id), Example("stays", "too"))
+    trained(store, "base", run, writer=AgentSettings(examples=quotes))
+    trained(store, "base", writer=AgentSettings(instructions="The live one."))
+    store.releases.add(Promotion("team", "v2", "force"), replacing="base")
+    writer = Agent("writer", model="openai/gpt-4o-mini", api_base=provider.url)
+    team = single([writer], name="team").with_version("v1", store)
+
+    assert sent() == ["SENTINEL", "said", "stays", "too", "hi"]
+    delete_runs(run, store=store)
+    assert sent() == ["stays", "too", "hi"]
+    monkeypatch.setattr(store.database, "transaction", down)
+    assert sent() == ["stays", "too", "hi"]
+    monkeypatch.undo()
 
 
 def test_retention_leaves_the_examples_from_a_file_of_tasks_and_a_server_sees_one_go(store):
