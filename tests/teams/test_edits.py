@@ -262,3 +262,14 @@ def test_giving_a_model_an_address_is_no_edit(app, monkeypatch):
     for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE"):
         monkeypatch.delenv(name)
     assert team_fingerprint(app(TOOL + BOUND, "a")) == before
+
+
+def test_an_app_with_tools_may_use_a_with_that_names_nothing():
+    Path("app.py").write_text(
+        f"{HEAD}import threading\n"
+        "def ask(state):\n"
+        "    with threading.Lock():\n"
+        "        return ChatOpenAI().bind_tools([ask]).invoke(state)\n"
+        'graph = StateGraph(MessagesState).add_node(ask).add_edge("__start__", "ask").compile()\n'
+    )
+    assert team_fingerprint(Team(load_target("app.py:graph", Path()), name="t"))

@@ -124,7 +124,7 @@ def bindings(nodes: Any) -> Iterator[tuple[Any, Any]]:
             case ast.Assign(targets, value):
                 yield from (pair for target in targets for pair in _unpacked(target, value))
             case ast.AnnAssign(target, _, given) | ast.For(target, given) | ast.withitem(given, target) if (
-                given
+                given and target
             ):
                 yield from _unpacked(target, given)
             case ast.AugAssign(target):
