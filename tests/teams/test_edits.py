@@ -264,7 +264,8 @@ def test_giving_a_model_an_address_is_no_edit(app, monkeypatch):
     assert team_fingerprint(app(TOOL + BOUND, "a")) == before
 
 
-def test_an_app_with_tools_may_use_a_with_that_names_nothing():
+def test_an_app_with_tools_may_use_a_with_that_names_nothing(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "k")
     Path("app.py").write_text(
         f"{HEAD}import threading\n"
         "def ask(state):\n"
