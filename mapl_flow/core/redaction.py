@@ -31,6 +31,8 @@ _FORM = frozenset(("$", "role", "type", "id", "tool_call_id", "call_id", "status
 _PARTS = frozenset(("content", "tool_calls", "invalid_tool_calls", "function"))
 _NAMED = frozenset(("args", "input", "additional_kwargs", "response_metadata", "usage_metadata"))
 _ROLES = ("system", "developer", "user", "human", "assistant", "ai", "tool")
+_SCHEMA_DATA = frozenset(("title", "description", "enum", "const", "default", "examples", "pattern"))
+_SCHEMA_NAMES = ("properties", "$defs", "definitions")
 _LABEL_TEXTS = ("text", "tool_calls", "comment", "error")
 # A smaller number is a count or a price, and not a phone or a card.
 _LEAST_PERSONAL_NUMBER = 1_000_000
@@ -101,7 +103,7 @@ class Cleaner:
             output=self.text(call.output),
             reasoning=call.reasoning and self.text(call.reasoning),
             tool_calls=self.messages(call.tool_calls),
-            settings=self.named(call.settings) if call.kind == "choice" else call.settings,
+            settings=self.named(call.settings) if call.kind == "choice" else self._settings(call.settings),
             _raw=call.raw and self.named(raw),
         )
         if call.raw and clean.raw and "vectors" in call.raw:
@@ -139,6 +141,23 @@ class Cleaner:
     def tools(self, schemas: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
         """A function's schema is code. A provider's own tool, such as an MCP server, may carry a key."""
         return tuple(schema if "function" in schema else Cleaner().data(schema) for schema in schemas)
+
+    def _settings(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        form = settings.get("response_format")
+        return {**settings, "response_format": self._schema(form)} if form else settings
+
+    def _schema(self, part: Any, *, has_names: bool = False) -> Any:
+        """An app may write a user's data into the form of an answer. Its names and types are code."""
+        if isinstance(part, list):
+            return [self._schema(one) for one in part]
+        if not isinstance(part, Mapping):
+            return part
+        return {
+            key: self.data(one)
+            if key in _SCHEMA_DATA and not has_names
+            else self._schema(one, has_names=key in _SCHEMA_NAMES and not has_names)
+            for key, one in part.items()
+        }
 
     def named(self, value: Any) -> Any:
         """Data whose own keys are names in a program, such as a state or a tool's arguments."""

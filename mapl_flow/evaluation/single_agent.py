@@ -1,5 +1,6 @@
 """One agent alone, asked its logged prompts again, and scored against the logged answers. No tool runs."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,10 @@ from langgraph.graph import START, StateGraph
 
 from mapl_flow.core.answers import answers_in, is_cut_off
 from mapl_flow.core.errors import InputError
+from mapl_flow.core.lineage import text_of
 from mapl_flow.core.process.fingerprints import fingerprint
 from mapl_flow.core.records import Message, Run, Score, Task, digest
+from mapl_flow.core.tally import counted
 from mapl_flow.core.versions import AgentSettings, Version
 from mapl_flow.data.feedback.logs import Logs
 from mapl_flow.data.feedback.selection import Rated, Selection, Selector
@@ -22,6 +25,8 @@ from mapl_flow.runtime.replies import json_object
 from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.store import Store
 from mapl_flow.teams.team import Team
+
+logger = logging.getLogger(__name__)
 
 _LOGGED = "logged"
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese have no spaces, so each character counts as a word.
@@ -55,6 +60,11 @@ def references(name: str, teams: Sequence[Team], tasks: Sequence[Task] | None, s
         for rated in selector.rate(run)
         if rated.good and rated.call.messages and not is_cut_off(rated.call)
     ]
+    # A model that runs here is never given a form of answer.
+    if not all(
+        own.is_local or "response_format" in own.others for own in (one.agents[name] for one in teams)
+    ):
+        found = _with_known_forms(found)
     if not found:
         raise InputError(
             f'Agent "{name}" has no logged answer to be scored against. Of {len(logged)} logged runs, '
@@ -64,6 +74,24 @@ def references(name: str, teams: Sequence[Team], tasks: Sequence[Task] | None, s
     return found[::-1]
 
 
+def _with_known_forms(found: list[Rated]) -> list[Rated]:
+    """Release 0.1 logged no `response_format`, and an import may lack it."""
+
+    def is_known(rated: Rated) -> bool:
+        call = rated.call
+        if "end" in (rated.run.start or ()) or "response_format" in call.settings:
+            return True
+        return json_object(call.output) is None or "json" in text_of(call.messages).lower()
+
+    known = list(filter(is_known, found))
+    if lost := len(found) - len(known):
+        problem = f"The log lacks the response_format that asked for {counted(lost, 'answer')} in JSON."
+        if not known:
+            raise InputError(f"{problem} Log more runs, or evaluate the whole team with --tasks.")
+        logger.warning("%s Going on with the others.", problem)
+    return known
+
+
 def task_of(rated: Rated, versions: Mapping[str, Version]) -> Task:
     """Without what the logged version added to the prompt, or every other would be asked with that too."""
     call, messages = rated.call, rated.call.messages
@@ -71,6 +99,7 @@ def task_of(rated: Rated, versions: Mapping[str, Version]) -> Task:
         messages = Revision(version.name, own).undone(messages)
     logged = {"answer": call.output, "tool_calls": [made["function"] for made in call.tool_calls]}
     asked = {"tools": list(call.tools), "tool_choice": call.settings.get("tool_choice")}
+    asked |= {key: call.settings[key] for key in ("stop", "response_format") if key in call.settings}
     fields = {**rated.run.task.fields, _LOGGED: logged | asked}
     return Task(rated.run.input, fields, messages)
 
@@ -96,7 +125,7 @@ def alone(team: Team, name: str) -> Team:
     async def answer(state: _State) -> _State:
         task = state["task"]
         asked = options_for(agent, (logged := task.fields[_LOGGED])["tools"], logged, {})
-        model: Runnable[Any, Any] = agent.bind(tools=asked.get("tools"), tool_choice=asked.get("tool_choice"))
+        model: Runnable[Any, Any] = agent.bind(**{"tools": None, "tool_choice": None, **asked})
         return {"output": str((await model.ainvoke(list(task.messages))).text)}
 
     graph = StateGraph(_State).add_node(name, answer).add_edge(START, name).compile()

@@ -34,7 +34,7 @@ from mapl_flow.models.local_call import LocalCall
 from mapl_flow.models.profiles import estimated_tokens, profile_of
 from mapl_flow.models.streams import OnPiece
 from mapl_flow.runtime.job_scope import JobScope, job_of, watcher_of
-from mapl_flow.runtime.replies import Reply, sampling_settings, to_openai
+from mapl_flow.runtime.replies import Reply, logged_settings, to_openai
 from mapl_flow.runtime.revisions.chat_models import revise_chat_models
 from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.runtime.scopes import AGENT_KEY, RunningTeam, teams_of
@@ -272,7 +272,7 @@ class Agent(ReplyingModel):
     @property
     def _identifying_params(self) -> dict[str, Any]:
         settings = self.call_settings(None, {})
-        return {"model": self.model, "tools": settings.get("tools"), **sampling_settings(settings)}
+        return {"model": self.model, "tools": settings.get("tools"), **logged_settings(settings)}
 
     def _convert_input(self, model_input: LanguageModelInput) -> PromptValue:
         # Done here, before callbacks start, so that they see the messages that the model sees.
@@ -389,6 +389,16 @@ class Agent(ReplyingModel):
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
+
+    def _chat_model_stream_v3(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        own = self._with_its_settings((config or {}).get("callbacks"))
+        return BaseChatModel._chat_model_stream_v3(own, input, config, **kwargs)  # noqa: SLF001
+
+    async def _achat_model_stream_v3(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Any:
+        own = await self._awith_its_settings((config or {}).get("callbacks"))
+        return await BaseChatModel._achat_model_stream_v3(own, input, config, **kwargs)  # noqa: SLF001
 
     def _player_in(self, run_manager: RunManager) -> ReplyingModel:
         listed = self._listed_in(run_manager)

@@ -11,7 +11,13 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from mapl_flow.core.records import LOCAL, Call
 from mapl_flow.runtime.logged_dates import retold
-from mapl_flow.runtime.replies import ReplyGeneration, forced_tool, from_generation, json_object
+from mapl_flow.runtime.replies import (
+    ReplyGeneration,
+    forced_tool,
+    from_generation,
+    json_object,
+    response_format,
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,8 @@ class Detour:
         assert self.model
         first = result.generations[0]
         reply = from_generation(first)
-        if _response_format(given) and (value := json_object(reply.output)) is not None:
+        is_shaped = response_format(given) or response_format(self.call.settings)
+        if is_shaped and (value := json_object(reply.output)) is not None:
             first.message.additional_kwargs["parsed"] = value
         reply = replace(reply, model=reply.model or model_name(self.model))
         return ChatResult(generations=[ReplyGeneration(message=first.message, reply=reply)])
@@ -75,7 +82,7 @@ def options_for(
         )
         schemas = [convert_to_openai_tool(tool) for tool in tools]
         own |= getattr(model.bind_tools(schemas, tool_choice=choice), "kwargs", {})
-    if form := _response_format(given):
+    if form := response_format(given) or response_format(settings):
         own["response_format"] = form
     return own
 
@@ -83,12 +90,3 @@ def options_for(
 def model_name(model: BaseChatModel) -> str:
     names = (getattr(model, key, None) for key in ("model", "model_name", "model_id"))
     return next((name for name in names if name and isinstance(name, str)), type(model).__name__)
-
-
-def _response_format(given: Mapping[str, Any]) -> Any:
-    """In OpenAI's form, from that of OpenAI, Anthropic, Gemini or Ollama."""
-    anthropic = (given.get("output_config") or {}).get("format") or given.get("output_format") or {}
-    others = (anthropic.get("schema"), given.get("response_json_schema"), given.get("format"))
-    if schema := next((one for one in others if isinstance(one, Mapping)), None):
-        return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    return given.get("response_format")

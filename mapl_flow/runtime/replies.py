@@ -4,7 +4,9 @@ import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from langchain_core.messages import (
@@ -17,7 +19,7 @@ from langchain_core.messages import (
 from langchain_core.messages.ai import UsageMetadata
 from langchain_core.output_parsers.openai_tools import make_invalid_tool_call, parse_tool_call
 from langchain_core.outputs import ChatGeneration
-from pydantic import Field, InstanceOf
+from pydantic import BaseModel, Field, InstanceOf, PydanticUserError
 
 from mapl_flow.core.messages import REASONING, answer_in, plain_ending, without_blocks
 from mapl_flow.core.messages import tool_call as tool_call
@@ -212,7 +214,40 @@ _SAMPLING = (
     *("temperature", "max_tokens", "max_completion_tokens", "top_p", "top_k", "stop", "seed"),
     *("frequency_penalty", "presence_penalty", "reasoning_effort", "tool_choice", "chat_template_kwargs"),
 )
+_FORMAT_KEYS = ("response_format", "output_format", "response_json_schema", "response_schema", "format")
 
 
 def sampling_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: settings[key] for key in _SAMPLING if settings.get(key) not in (None, {})}
+
+
+def logged_settings(request: Mapping[str, Any]) -> dict[str, Any]:
+    form = response_format(request)
+    return sampling_settings(request) | ({"response_format": form} if form else {})
+
+
+def response_format(request: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The form of answer as JSON in OpenAI's chat form, from that of OpenAI, Anthropic, Gemini or Ollama."""
+    holders = (request.get(key) for key in ("text", "output_config"))
+    forms = [one.get("format") for one in holders if isinstance(one, Mapping)]
+    form = next(filter(None, [*map(request.get, _FORMAT_KEYS), *forms]), None)
+    if isinstance(form, type) and issubclass(form, BaseModel):
+        form = _format_of(form)
+    if not isinstance(form, Mapping) or form.get("type") == "text":
+        return None
+    if "json_schema" not in form and form.get("type") != "json_object":
+        named = {key: form[key] for key in form if key != "type"} if "schema" in form else {"schema": form}
+        form = {"type": "json_schema", "json_schema": {"name": "answer", **named}}
+    return dict(json.loads(json.dumps(form, default=str)))
+
+
+@lru_cache(maxsize=128)
+def _format_of(kind: type[BaseModel]) -> dict[str, Any] | None:
+    """OpenAI's SDK and litellm send a class as a strict schema."""
+    from openai import pydantic_function_tool
+
+    # The client that is given a class with no schema says so itself.
+    with suppress(PydanticUserError, TypeError, ValueError):
+        schema = pydantic_function_tool(kind)["function"]["parameters"]
+        return {"name": re.sub(r"[^\w-]", "_", kind.__name__), "schema": schema, "strict": True}
+    return None

@@ -23,7 +23,7 @@ from mapl_flow.runtime.clients.revised_requests import revised_messages
 from mapl_flow.runtime.job_scope import RequestScope
 from mapl_flow.runtime.record import active_recorder
 from mapl_flow.runtime.recording.recorder import Recorder
-from mapl_flow.runtime.replies import sampling_settings, to_generation
+from mapl_flow.runtime.replies import logged_settings, to_generation
 from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.runtime.state_codec import encode
 from mapl_flow.server.chat_request import ChatRequest, unsupported
@@ -104,7 +104,7 @@ class _AgentAnswering(Answering):
             f"{agent.name}#0:0",
             messages=messages,
             tools=tuple(settings.get("tools", ())),
-            settings=sampling_settings(settings),
+            settings=logged_settings(settings),
             model=agent.model,
             version=self._revision.version if self._revision.settings else None,
         )

@@ -16,7 +16,7 @@ _PAIRS = (
     ("chosen", "rejected"),
 )
 _CHATS = ("messages", "conversations", "conversation")
-_SETTINGS = ("parallel_tool_calls", "tool_choice", "chat_template_kwargs")
+_SETTINGS = ("parallel_tool_calls", "tool_choice", "chat_template_kwargs", "response_format")
 # As in Anthropic's HH-RLHF, and the many data sets that copy it.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 # What pandas and datasets write in a table's cell for a list of messages.

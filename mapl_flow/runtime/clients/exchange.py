@@ -29,7 +29,7 @@ from mapl_flow.runtime.job_scope import job_of
 from mapl_flow.runtime.logged_dates import retold
 from mapl_flow.runtime.model_requests import count_unrecorded, one_call
 from mapl_flow.runtime.recording.recorder import Recorder
-from mapl_flow.runtime.replies import Reply, from_generation, sampling_settings
+from mapl_flow.runtime.replies import Reply, from_generation, logged_settings
 from mapl_flow.runtime.revisions.naming import revision_for
 from mapl_flow.runtime.sandbox.guard import Answer, Sandbox
 from mapl_flow.runtime.scopes import enclosing, enclosing_nodes, handlers_of, teams_of
@@ -76,7 +76,7 @@ class Exchange:
         fields: dict[str, Any] = {
             "messages": self._chain.whole(self._question["messages"]),
             "tools": tuple(self._question["tools"]),
-            "settings": {**sampling_settings(self._question), CLIENT: line.client},
+            "settings": {**logged_settings(self._question), CLIENT: line.client},
             "model": line.model,
             "version": revision and revision.version,
         }
@@ -84,7 +84,7 @@ class Exchange:
         if revision and revision.model:
             options = revision.options(self._question)
             fields["model"] = model_name(revision.model)
-            fields["settings"] = {**sampling_settings(options), CLIENT: line.client}
+            fields["settings"] = {**logged_settings(options), CLIENT: line.client}
             self._taking_over = Detour(Call("", "", new_id(), **fields), str, revision.model, options)
         fields["is_stream"] = bool(self._request.get("stream"))
         self._owns = {one: own for one in recorders if (own := one.start_call(around, **fields))}

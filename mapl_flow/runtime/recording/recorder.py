@@ -28,7 +28,7 @@ from mapl_flow.runtime.recording.histories import in_openai_form
 from mapl_flow.runtime.recording.memory_uses import telling
 from mapl_flow.runtime.recording.states import task_of, tool_text
 from mapl_flow.runtime.recording.trace import Trace
-from mapl_flow.runtime.replies import from_generation, sampling_settings, tool_call
+from mapl_flow.runtime.replies import from_generation, logged_settings, tool_call
 from mapl_flow.runtime.scopes import (
     AGENT_KEY,
     REVISED_KEY,
@@ -223,7 +223,7 @@ class Recorder(BaseCallbackHandler):
             event,
             messages=in_openai_form(messages[0]),
             tools=tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
-            settings=sampling_settings(parameters),
+            settings=logged_settings(parameters),
             model=parameters.get("model") or metadata.get("ls_model_name"),
             version=metadata.get(REVISED_KEY),
         )

@@ -225,6 +225,9 @@ class Trace:
                 fields["_raw"] = {**fields["_raw"], "writes": writes}
             latency = (now() - call.started_at).total_seconds()
             fields = {"output": "".join(self.pieces.pop(own, ())), **fields, **self.notes.pop(own, {})}
+            # A reply tells only how it was sampled.
+            if "settings" in fields and (form := call.settings.get("response_format")):
+                fields["settings"] = {**fields["settings"], "response_format": form}
             call = self.calls[call.id] = changed(call, **fields | {"latency": latency})
             self._note_requests(call)
             place.advance(() if call.kind == "tool" else call.parents, (call.id,))

@@ -22,7 +22,7 @@ from mapl_flow.data.importers.traces.messages import joined, lists_calls, messag
 from mapl_flow.data.importers.traces.readings import Exchange, merged
 from mapl_flow.data.importers.traces.tool_calls import tools_of
 from mapl_flow.data.readers.json_values import as_text
-from mapl_flow.runtime.replies import sampling_settings
+from mapl_flow.runtime.replies import logged_settings
 
 _SETTING_NAMES = {
     "max_output_tokens": "max_tokens",
@@ -42,7 +42,7 @@ def settings_of(raw: Mapping[str, Any]) -> dict[str, Any]:
         # Instruments write these for a setting that was not given.
         if (value := decoded(value)) not in (None, [], "", "None", "null", "NOT_GIVEN", {"arrayValue": {}}):
             settings[_SETTING_NAMES.get(key, key)] = value
-    settings = {key: _as_number(key, value) for key, value in sampling_settings(settings).items()}
+    settings = {key: _as_number(key, value) for key, value in logged_settings(settings).items()}
     return {key: value for key, value in settings.items() if (key, value) != ("max_tokens", -1)}
 
 
