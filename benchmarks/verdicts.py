@@ -1,4 +1,4 @@
-"""On simulated pass/fail tasks: how often auto-train promotes, an interval holds, and an order stands out.
+"""On simulated tasks: how often auto-train promotes, an interval holds, and an order stands out.
 
 python benchmarks/verdicts.py
 """
@@ -33,6 +33,14 @@ def covers(rng: np.random.Generator, tasks: int, samples: int, chance: float, ga
     return [ends is not None and ends[0] <= truth <= ends[1] for ends, truth in found]
 
 
+def is_sure(rng: np.random.Generator, tasks: int, gain: float, failing: float) -> bool:
+    """A graded reward, of about 0.8. Ours gain on each task, with noise, but score 0 on some."""
+    theirs = rng.uniform(0.7, 0.9, tasks)
+    ours = np.minimum(theirs + rng.normal(gain, 0.02, tasks), 1) * (rng.random(tasks) >= failing)
+    sides = ({str(task): [one] for task, one in enumerate(side.tolist())} for side in (ours, theirs))
+    return Verdict.of(*sides).sign == 1
+
+
 def shows_order(rng: np.random.Generator, tasks: int, loss: float) -> bool:
     """Ours pass 0.8 of the tasks and theirs 0.6. A task's later run loses a pass with the chance `loss`."""
     leads = np.arange(tasks) % 2 == 0
@@ -57,6 +65,13 @@ def main() -> None:
     for tasks in (20, 50, 200):
         rates = [np.mean([shows_order(rng, tasks, loss) for _ in range(ORDERS)]) for loss in (0, 0.5, 1)]
         print(f"| {tasks} | {' | '.join(f'{rate:.2%}' for rate in rates)} |", flush=True)
+    print(
+        "\n| Tasks | Gains 0.02 and fails 3% | Gains 0.02 | Gains 0.05 | Gains 0.1 |\n|---|---|---|---|---|"
+    )
+    for tasks in (20, 50, 100, 200):
+        cases = [(0.02, 0.03), (0.02, 0), (0.05, 0), (0.1, 0)]
+        rates = [np.mean([is_sure(rng, tasks, *case) for _ in range(APPS)]) for case in cases]
+        print(f"| {tasks} | {' | '.join(f'{rate:.1%}' for rate in rates)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -42,31 +42,22 @@ def interval(values: Sequence[float], samples: Collection[float] = ()) -> Interv
         return None
     if min(samples or values) >= 0 and max(samples or values) <= 1:
         return within(_bounded(values, min(0, *values), max(1, *values), RISK), 0, 1)
-    if own := next((some for some in (samples, values) if some and of_one_size(some)), None):
+    if own := next((some for some in (samples, values) if some and _of_one_size(some)), None):
         ends = _bounded(values, min(0, *own, *values), max(0, *own, *values), RISK)
         return within(ends, min(0, *own), max(0, *own))
     return student(values)
 
 
-def gap_interval(
-    gaps: Sequence[float], scale: float, *, pass_or_fail: bool = False, risk: float = RISK
-) -> Interval | None:
+def gap_interval(gaps: Sequence[float], scale: float, risk: float = RISK) -> Interval | None:
     """For a mean of paired differences, of rewards that span `scale`.
 
-    It allows for a task that was not drawn, with the largest gap the other way. So a few wins among
-    ties are no sure gain: on wins, losses and ties alone, it is clear of 0 just when the sign test is.
+    It allows for a task that was not drawn, with the whole span the other way. So neither a few wins among
+    ties nor a few small gains are sure. On wins, losses and ties, it is clear of 0 when the sign test is.
     """
     if len(gaps) < 2:
         return None
-    largest = max(map(abs, gaps))
-    reach = max(largest, scale if pass_or_fail else 0) or scale or 1
-    low, high = _bounded(gaps, -reach, reach, risk)
-    if pass_or_fail or of_one_size(gaps):
-        return low, high
-    # A graded reward can have larger gaps than any that was seen.
-    lower, higher = student(gaps, risk) or (low, high)
-    most = 1.0 if max(scale, largest) <= 1 else math.inf
-    return max(min(low, lower), -most), min(max(high, higher), most)
+    reach = max(scale, *map(abs, gaps)) or 1
+    return _bounded(gaps, -reach, reach, risk)
 
 
 def by_cluster(values: Mapping[str, float], clusters: Mapping[str, str]) -> list[float]:
@@ -129,7 +120,7 @@ def evidence_of_gain(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return fmean(wealth)
 
 
-def of_one_size(values: Collection[float]) -> bool:
+def _of_one_size(values: Collection[float]) -> bool:
     sizes = [abs(value) for value in values if value]
     return not sizes or math.isclose(min(sizes), max(sizes))
 

@@ -18,7 +18,6 @@ from mapl_flow.core.stats import (
     by_cluster,
     gap_interval,
     interval,
-    of_one_size,
     sure_sign,
     within,
 )
@@ -161,11 +160,9 @@ class Verdict:
     def interval(self, risk: float) -> Interval | None:
         """The true difference lies below it with a chance of at most `risk`, and likewise above it."""
         low, high = min([0.0, *self._rewards]), max([0.0, *self._rewards])
-        pass_or_fail = self._rewards <= {0, 1} or (high - low > 1 and of_one_size(self._rewards))
         scale = 1.0 if low == 0 and high <= 1 else high - low
         gaps = by_cluster(self.gaps, self.ours.conversations)
-        ends = gap_interval(gaps, scale, pass_or_fail=pass_or_fail, risk=risk)
-        return within(ends, -scale, scale) if pass_or_fail or scale == 1 else ends
+        return within(gap_interval(gaps, scale, risk), -scale, scale)
 
     @property
     def sign(self) -> int:

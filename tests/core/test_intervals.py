@@ -31,18 +31,28 @@ def test_an_interval_has_width_and_stays_within_the_rewards_range(values):
         assert gap.ci95[0] < 0 < gap.ci95[1] and gap.ci95[0] - 1e-9 <= gap.mean <= gap.ci95[1] + 1e-9
 
 
-@pytest.mark.parametrize("size", [1, 0.3, 10])
+@pytest.mark.parametrize("size", [1, 10])
 def test_wins_losses_and_ties_are_sure_just_when_the_sign_test_is(size):
     for wins, losses, ties in [(w, lost, t) for w in range(1, 12) for lost in range(3) for t in (1, 4, 40)]:
         found = verdict([size] * wins + [0] * (losses + ties), [0] * wins + [size] * losses + [0] * ties)
         assert found.sign == (binomtest(wins, wins + losses).pvalue < 0.05), (wins, losses, ties)
 
 
-def test_a_small_steady_gain_in_a_graded_reward_is_sure():
+def test_a_small_steady_gain_in_a_graded_reward_is_sure_with_enough_tasks():
     rng = np.random.default_rng(0)
-    before = rng.uniform(0.2, 0.8, 20)
-    found = verdict((before + rng.normal(0.05, 0.02, 20)).tolist(), before.tolist())
-    assert found.sign == 1 and found.difference.ci95[1] < 0.07
+    before = rng.uniform(0.2, 0.8, 100)
+    found = verdict((before + rng.normal(0.05, 0.02, 100)).tolist(), before.tolist())
+    assert found.sign == 1 and found.difference.ci95[1] < 0.1
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+@pytest.mark.parametrize("tasks", [20, 50])
+def test_small_gains_do_not_hide_a_rare_large_loss(tasks, scale):
+    rng = np.random.default_rng(0)
+    before = scale * rng.uniform(0.7, 0.9, (100, tasks))
+    after = (before + 0.02 * scale) * (rng.random(before.shape) > 0.03)
+    found = [verdict(*sides).difference.ci95 for sides in zip(after.tolist(), before.tolist(), strict=True)]
+    assert fmean(low <= (0.82 * 0.97 - 0.8) * scale <= high for low, high in found) >= 0.95
 
 
 def test_the_interval_covers_a_reward_with_rare_failures_where_students_does_not():

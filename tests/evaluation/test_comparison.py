@@ -43,9 +43,9 @@ def test_teams_are_paired_with_the_first_on_the_same_tasks_and_seeds(cli, store)
         2,
         20,
     )
-    # The gaps are 1, 2 and 3. Student's upper end is 2 + 4.3027 / sqrt(3). With a gap of -3 among them,
-    # the chance of a weighted mean below x is (x + 3)^3 / (4 * 5 * 6), which is 2.5% at 3^(1/3) - 3.
-    assert two["difference"]["ci95"] == pytest.approx([3 ** (1 / 3) - 3, 4.4841], abs=1e-4)
+    # The gaps are 1, 2 and 3, and rewards span 6. With a gap of -6 among them, the chance of a weighted mean
+    # below x is (x + 6)^3 / (7 * 8 * 9). With one of 6, that of a mean above x is (6 - x)^3 / (5 * 4 * 3).
+    assert two["difference"]["ci95"] == pytest.approx([12.6 ** (1 / 3) - 6, 6 - 1.5 ** (1 / 3)])
     # 7 tokens in at $0.15 a million, and 3 out at $0.60.
     assert [one["cost"], two["cost"]] == pytest.approx([2.85e-6, 5.7e-6])
     assert one["latency"] == sorted(run.latency for run in store.runs(team="one"))[1]
@@ -58,7 +58,7 @@ def test_teams_are_paired_with_the_first_on_the_same_tasks_and_seeds(cli, store)
 def test_one_reward_can_be_given_for_all(cli):
     edit("mine.py:value", "tldr")
     shown = cli(*COMPARE, "--reward", "mine.py:less").out
-    row = "two.yaml@base 3 0 -4.000 -8.968 to 0.968 -2.000 -4.484 to +1.558 2 20 $0.0000057"
+    row = "two.yaml@base 3 0 -4.000 -8.968 to 0.968 -2.000 -4.855 to +3.673 2 20 $0.0000057"
     assert row in " ".join(shown.split())
     assert "two.yaml@base cannot be told apart from one.yaml@base, on 3 tasks." in shown
 
@@ -101,5 +101,5 @@ def test_metrics_are_shown_and_a_few_equal_gaps_give_no_verdict(cli):
     shown = " ".join(cli(*COMPARE).out.split())
     assert "metric one.yaml@base two.yaml@base passed 1.000 0.000" in shown
     assert "cannot be told apart" in shown
-    Path("tasks.txt").write_text("\n".join("123456"))
+    Path("tasks.txt").write_text("\n".join("123456789") + "\n10\n11")
     assert "two.yaml@base scores higher than" in cli(*COMPARE).out

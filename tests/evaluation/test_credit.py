@@ -59,13 +59,13 @@ def test_many_runs_give_intervals_verdicts_costs_and_the_worst_runs(team, runs, 
     # Five credits have one sign by chance too often.
     assert credit(team, runs, agents=["star"]).agents["star"].verdict == "unclear"
     with record(store):
-        for harm in "12321":
+        for harm in "12321" * 2:
             team.invoke(harm + "\n" * len(list(store.runs())))
     agents = credit(team, store.runs(origin="live")).agents
     saboteur = agents["saboteur"]
-    # The harms have a standard error of 0.24944, and t is 2.26216 with 9 degrees of freedom.
-    assert (saboteur.n, saboteur.mean) == pytest.approx((10, -1.8))
-    assert -2.4 < saboteur.ci95[0] <= -1.8 - 2.26216 * 0.24944
+    # The harms have a standard error of 0.2, and t is 2.14479 with 14 degrees of freedom.
+    assert (saboteur.n, saboteur.mean) == pytest.approx((15, -1.8))
+    assert -2.4 < saboteur.ci95[0] <= -1.8 - 2.14479 * 0.2
     assert agents["rider"].ci95[0] < 0 < agents["rider"].ci95[1]
     assert saboteur.worst[0] == (runs[2].id, -3)
     assert [agents[name].verdict for name in ("rider", "saboteur", "star", "joiner")] == [
@@ -236,7 +236,7 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
         assert cli("run", team_file, "--input", harm).code == 0
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     shown = cli("credit", team_file).out
-    assert re.search(r"saboteur +8 +-2.125 +-2.823 to -0.\d\d\d +0% +10 +\$0.000002[89] +harms", shown)
+    assert re.search(r"saboteur +8 +-2.125 +-2.\d\d\d to -0.\d\d\d +0% +10 +\$0.000002[89] +harms", shown)
     for remark in (
         "saboteur does harm",
         "rider adds nothing",
@@ -245,7 +245,9 @@ def test_the_credit_command_asks_first_and_points_out_what_is_wrong(
     ):
         assert remark in shown
     star = cli("credit", team_file, runs[0].id[:8], runs[1].id, "--yes", "--json").json["agents"]["star"]
-    assert (star["n"], star["mean"]) == (2, 2) and star["ci95"] == pytest.approx([4 * 0.025**0.5 - 2, 2])
+    assert (star["n"], star["mean"]) == (2, 2) and star["ci95"] == pytest.approx(
+        [5 * 0.025**0.5 - 3, 3 - 0.025**0.5]
+    )
     own = cli(
         "credit", team_file, runs[0].id, "--baseline", "star=gold", "--baseline", "a=b", "-y", "--json"
     ).json

@@ -33,7 +33,7 @@ def test_the_difference_is_paired_over_tasks_that_both_versions_scored():
     difference = paired_difference(scored(1, 5, 9, 4, 7), scored(0.5, 4, 8.75, None, 7)[::-1])
     assert (difference.n, difference.mean) == (4, 0.4375)
     students = ttest_rel([1, 5, 9, 7], [0.5, 4, 8.75, 7]).confidence_interval()
-    assert difference.ci95[0] < students.low and difference.ci95[1] == pytest.approx(students.high)
+    assert difference.ci95[0] < students.low and students.high < difference.ci95[1] < 9
 
 
 def test_more_samples_of_a_task_do_not_count_as_more_tasks():

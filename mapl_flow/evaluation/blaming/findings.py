@@ -68,7 +68,7 @@ def by_agent(runs: Sequence[Run], findings: Mapping[str, Finding]) -> dict[str, 
             # Kish's count of independent runs.
             ci95=share_interval(share, len(runs) ** 2 / sum(size**2 for size in sizes)),
             headroom=fmean(own.values()),
-            headroom_ci95=mean_interval(runs, own, max(map(abs, gains)) or 1.0, may_reach_scale=True),
+            headroom_ci95=mean_interval(runs, own, max(map(abs, gains)) or 1.0),
             examples=tuple(sorted(blamed, key=lambda run: -(findings[run].gain or 0))[:_EXAMPLES]),
         )
     return dict(sorted(found.items(), key=lambda item: (-item[1].blamed, -item[1].headroom)))

@@ -71,18 +71,10 @@ def cluster_of(run: Run) -> str:
     return run.thread or run.task.id
 
 
-def mean_interval(
-    runs: Sequence[Run], values: Mapping[str, float], scale: float, *, may_reach_scale: bool = False
-) -> Interval | None:
-    """For the mean of some runs' differences in reward, which are given by their ids.
-
-    `may_reach_scale` allows for an unseen run with a difference of `scale`, however small these are.
-    """
+def mean_interval(runs: Sequence[Run], values: Mapping[str, float], scale: float) -> Interval | None:
+    """For the mean of some runs' differences in reward, which are given by their ids."""
     spread = by_cluster(values, {run.id: cluster_of(run) for run in runs})
     ci95 = gap_interval([0.0 if abs(gap) < _ROUNDING else gap for gap in spread], scale)
-    if ci95 and may_reach_scale:
-        low, high = gap_interval(spread, scale, pass_or_fail=True) or ci95
-        ci95 = min(ci95[0], low), max(ci95[1], high)
     return within(ci95, -1.0, 1.0) if max([scale, *map(abs, values.values())]) <= 1 else ci95
 
 
