@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from mapl_flow.core.credentials import HIDDEN
 from mapl_flow.core.records import Task, digest, new_id
 from mapl_flow.data.feedback.logs import in_pages
+from mapl_flow.jobs.deadlines import with_time_left
 from mapl_flow.runtime.recording.entrypoints import is_entrypoint
 from mapl_flow.runtime.recording.starts import is_lost
 from mapl_flow.runtime.sandbox.memory import Memory, Past
@@ -133,7 +134,7 @@ def identity(start: Start) -> tuple[Any, Any]:
 
 def restored(start: Start, decode: Decoder) -> tuple[dict[str, Any], dict[str, Any], Any]:
     """The config, the metadata and the context. What the log lacks, such as a key, keeps its default."""
-    settings = _settings_in(start)
+    settings = with_time_left(_settings_in(start), start.get("at"))
     config, metadata = (
         {key: decode(one) for key, one in settings[part].items() if not is_lost(key, one)}
         for part in ("config", "metadata")

@@ -35,7 +35,7 @@ from mapl_flow.runtime.recording.entrypoints import PREVIOUS, is_entrypoint, log
 from mapl_flow.runtime.sandbox.guard import Sandbox
 from mapl_flow.runtime.sandbox.memory import Memory
 from mapl_flow.store import Store
-from mapl_flow.teams.references import reference_keys
+from mapl_flow.teams.references import References, reference_keys
 from mapl_flow.teams.team import Team
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class Rollouts:
             unread, by_task = by_task, repeat([])
             # A live job can start while the store is down.
             with suppress(MaplFlowError):
-                by_task = iter([*unread]) if references else by_task
+                by_task = iter([*unread]) if any(references) else by_task
         by_draw = (own for own in zip(by_task, with_tools, strict=False) for _ in range(self.samples))
         shared: dict[str, Any] = {"training": self.training, "fingerprint": self.fingerprint}
         for place, ((task, seed), (logged, runs)) in enumerate(zip(self.draws(), by_draw, strict=False)):
@@ -98,19 +98,25 @@ class Rollouts:
             start = logged[turn % len(logged)] if logged and not is_live else {}
             own: dict[str, Any] = {"start": start, "results": logged_results(runs, start)}
             # Whatever an app has logged as a field was an input.
-            own["withheld"] = () if logged else references
-            if own["withheld"]:
-                _say_withheld(references)
+            own["withheld"] = () if logged else _withheld(references)
             yield _Rollout(self.team, self.origin, seed, task=task, **own, **shared)
 
 
 @cache
-def _say_withheld(keys: Sequence[str]) -> None:
-    logger.info(
-        'The graph is not given the column "%s", which is taken for the right answer. '
-        'If it is an input, give the team an "input" function.',
-        '" or "'.join(keys),
-    )
+def _withheld(keys: References) -> Sequence[str]:
+    """It is said once."""
+    as_input = 'If it is an input, give the team an "input" function.'
+    for key in keys.doubtful:
+        raise InputError(
+            f'The column "{key}" could be an input or the right answer, as a node may write that key of the '
+            f"state. If it is the right answer, give it a name that the state does not have. {as_input}"
+        )
+    if keys.sure:
+        named = '" or "'.join(keys.sure)
+        logger.info(
+            'The graph is not given the column "%s", which is taken for the right answer. %s', named, as_input
+        )
+    return keys.sure
 
 
 @dataclass(eq=False, kw_only=True)

@@ -1,10 +1,12 @@
 """The keys of a graph's state that a task's column would fill with the right answer."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.outside_reads import callee
 from mapl_flow.core.process.own_code import is_users_module
 from mapl_flow.core.records import Task
 from mapl_flow.core.text.templates import placeholders
@@ -12,19 +14,27 @@ from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.recording.ends import ANSWER_KEYS
 from mapl_flow.teams.team import Team
 
+_BY_KEYWORD = re.compile(r"[A-Z]|(dict|model_copy|replace)$")
 _CONDITIONAL = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match, ast.For, ast.While, ast.Lambda)
 
 
-def reference_keys(team: Team, tasks: Sequence[Task]) -> tuple[str, ...]:
+class References(NamedTuple):
     """Of the keys that columns fill, those that the graph is to work out, and that it is scored on."""
+
+    sure: tuple[str, ...] = ()
+    # A node may write these, and its source does not show whether it does.
+    doubtful: tuple[str, ...] = ()
+
+
+def reference_keys(team: Team, tasks: Sequence[Task]) -> References:
     builder = getattr(team.plain, "builder", None)
     if not builder or team.built_in or callable(team.input):
-        return ()
+        return References()
     schema = builder.input_schema
     keys = builder.schemas[schema].keys() - {team.input or "input", "messages", "fields"}
     columns = {key for key in keys if any(key in task.fields for task in tasks)}
     if not columns or (schema is not builder.state_schema and is_users_module(schema.__module__)):
-        return ()
+        return References()
     code = [*_code_in(team.reward, team.output)]
     named = {one.value for node in code for one in ast.walk(node) if isinstance(one, ast.Constant)}
     named |= {*placeholders(str(getattr(team.reward, "rubric", "")))}
@@ -33,10 +43,35 @@ def reference_keys(team: Team, tasks: Sequence[Task]) -> tuple[str, ...]:
     # An editor's draft is an input, if the reward takes the right answer from another column.
     is_elsewhere = any(str(key).lower() in texts for task in tasks for key in task.fields)
     output = {key for key in columns if key == team.output and (key in found or not is_elsewhere)}
-    if found:
-        nodes = _code_in(*(node.bound for node in team.plain.nodes.values()))
-        found &= {key for node in nodes for key in _written(node)}
-    return tuple(sorted(key for key in found | output if not _is_needed(key, team.plain)))
+    written, may_write_any = _writes(team.plain) if found else (set(), False)
+    free = sorted(key for key in found | output if not _is_needed(key, team.plain))
+    sure = tuple(key for key in free if key in output | written or (may_write_any and key in ANSWER_KEYS))
+    return References(sure, tuple(key for key in free if may_write_any and key not in sure))
+
+
+def _writes(graph: Any) -> tuple[set[str], bool]:
+    """The keys that the nodes return, and whether one returns others that its source does not name."""
+    graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
+    nodes = [node.bound for one in graphs for node in one.nodes.values() if not node.subgraphs]
+    written, may_write_any = {key for code in _code_in(*nodes) for key in _written(code)}, False
+    for node in nodes:
+        code = [*_code_in(node)]
+        if code and _is_opaque(code[0], {getattr(one, "name", ""): one for one in code[1:]}):
+            may_write_any = True
+            # The schema of a model's structured answer.
+            classes = (one for one in within_reach([node]) if isinstance(one, type))
+            schemas = {one for one in classes if is_users_module(one.__module__)}
+            schemas -= {schema for one in graphs for schema in getattr(one, "builder", graph.builder).schemas}
+            written |= {key for one in schemas for key in getattr(one, "__annotations__", ())}
+    return written, may_write_any
+
+
+def _is_opaque(function: Any, helpers: dict[str, Any]) -> bool:
+    """A helper that a node ends with is read in turn."""
+    return any(
+        name not in helpers or _is_opaque(helpers.pop(name), helpers)
+        for name in {callee(one) for one in _written(function) if isinstance(one, ast.AST)}
+    )
 
 
 def _is_needed(key: str, graph: Any) -> bool:
@@ -56,7 +91,10 @@ def _code_in(*values: Any) -> Iterator[Any]:
 
 
 def _written(function: Any) -> Iterator[Any]:
-    """The keys of what it returns. A dictionary that it gives to a call, as for a prompt, is not that."""
+    """The keys of what it returns. A dictionary that it gives to a call, as for a prompt, is not that.
+
+    Where no key can be read, it gives the expression.
+    """
     nodes = list(ast.walk(function))
     results: list[Any] = [function.body] if isinstance(function, ast.Lambda) else []
     results += [one.value for one in nodes if isinstance(one, ast.Return)]
@@ -64,19 +102,31 @@ def _written(function: Any) -> Iterator[Any]:
     for result in results:
         match result:
             case ast.Dict(keys, values):
-                yield from (key.value for key in keys if isinstance(key, ast.Constant))
+                yield from (key.value if isinstance(key, ast.Constant) else key for key in keys if key)
                 results += [value for key, value in zip(keys, values, strict=True) if not key]
-            case ast.Call(keywords=keywords):
+            case ast.Call(keywords=keywords) if callee(result) == "Command":
                 results += [one.value for one in keywords if one.arg == "update"]
+            # A class, such as the state's own, names its keys too.
+            case ast.Call(_, given, keywords) if (given or keywords) and _BY_KEYWORD.match(callee(result)):
+                yield from (one.arg for one in keywords if one.arg not in (None, "update"))
+                results += [*given, *(one.value for one in keywords if one.arg in (None, "update"))]
+            case ast.Call() | ast.DictComp() | ast.Subscript() | ast.Attribute():
+                yield result
+            case ast.Await(value):
+                results.append(value)
             case ast.IfExp(_, left, right) | ast.BinOp(left, ast.BitOr(), right):
                 results += [left, right]
             case ast.Name(name):
                 for one in nodes:
                     match one:
-                        case ast.Assign([ast.Name(own)], value) if own == name and value not in results:
+                        case (
+                            ast.Assign([ast.Name(own)], value)
+                            | ast.AnnAssign(ast.Name(own), _, value)
+                            | ast.Call(ast.Attribute(ast.Name(own), "update"), [value])
+                        ) if own == name and value not in results:
                             results.append(value)
-                        case ast.Subscript(ast.Name(own), ast.Constant(key), ast.Store()) if own == name:
-                            yield key
+                        case ast.Subscript(ast.Name(own), key, ast.Store()) if own == name:
+                            yield key.value if isinstance(key, ast.Constant) else key
                         case ast.Attribute(ast.Name(own), key, ast.Store()) if own == name:
                             yield key
 

@@ -6,8 +6,10 @@ import operator
 import pickle
 import shelve
 import threading
+import time
 from copy import copy
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
@@ -21,7 +23,7 @@ from langgraph.runtime import Runtime
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from mapl_flow import Task, Team, delete_runs, evaluate, read_tasks, record
+from mapl_flow import Task, Team, delete_runs, evaluate, read_tasks, record, replay
 from mapl_flow.data.tasks.read import as_tasks
 from mapl_flow.evaluation.compare import score_teams
 from mapl_flow.jobs.job import run_job
@@ -419,3 +421,31 @@ def test_an_input_function_gives_what_holds_a_live_object_in_every_turn(store):
         for text in "ab":
             team.invoke(given(Task(text)), {"configurable": {"thread_id": "1"}})
     assert said(store, team) == ["1", "3"]
+
+
+@pytest.mark.parametrize(
+    ("made", "read"),
+    [
+        (lambda at: at, lambda at: at - time.time()),
+        (lambda at: int(at * 1000), lambda at: at / 1000 - time.time()),
+        (lambda at: datetime.fromtimestamp(at, UTC), lambda at: at.timestamp() - time.time()),
+        (
+            lambda at: datetime.fromtimestamp(at, UTC).isoformat(),
+            lambda at: datetime.fromisoformat(at).timestamp() - time.time(),
+        ),
+        (lambda _: 0.123456, lambda at: at - time.monotonic()),
+    ],
+)
+def test_a_logged_deadline_leaves_a_later_run_as_much_time(store, monkeypatch, made, read):
+    def answer(state, config: RunnableConfig):
+        own = config["configurable"]
+        return {"output": f"{read(own['deadline']) > 0} {own['due']} {own['expires']} {own['timeout']}"}
+
+    graph, real = graph_of(answer), time.time
+    others = {"due": real() + 60, "expires": real() + 10**6, "timeout": 2.5}
+    with record(store):
+        graph.invoke({"input": "x"}, {"configurable": {"deadline": made(real() + 600), **others}})
+    (logged,) = store.runs()
+    monkeypatch.setattr(time, "time", lambda: real() + 10**5)
+    later = [*outputs(store, graph), replay(graph, logged, store=store).output]
+    assert later == [" ".join(map(str, [True, *others.values()]))] * 2

@@ -9,7 +9,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from mapl_flow import Task, Team, evaluate, record
+from mapl_flow import InputError, Task, Team, evaluate, record
 from mapl_flow.jobs.rollouts import Rollouts
 
 
@@ -83,12 +83,60 @@ def by_variable(state):
     return update
 
 
+class Query(BaseModel):
+    sql: str = ""
+
+
+def by_schema(state):
+    return Query().model_dump()
+
+
+async def by_class(state):
+    return State(answer="", sql="")
+
+
+def by_helper(state):
+    return by_variable(state)
+
+
 @pytest.mark.parametrize("origin", ["live", "eval", "rollout"])
-@pytest.mark.parametrize("node", [by_dictionary, by_command, in_place, by_variable])
+@pytest.mark.parametrize(
+    "node", [by_dictionary, by_command, in_place, by_variable, by_schema, by_class, by_helper]
+)
 def test_no_node_sees_what_it_is_to_work_out_and_is_scored_on(store, origin, node):
     team = Team(graph_of(graph_of(node)), reward=lambda task, run: len(task.fields["sql"]))
     columns = {"answer": "4", "sql": "SELECT 4", "language": "en", "tries": 0}
     assert given(store, team, origin, **columns) == {"language", "tries"}
+
+
+def parsed(text):
+    return json.loads(text)
+
+
+def by_update(state):
+    state.update(json.loads("{}"))
+    return state
+
+
+@pytest.mark.parametrize(
+    "node", [lambda _: {**json.loads("{}")}, lambda _: parsed("{}"), lambda s: {s["input"]: ""}, by_update]
+)
+def test_a_column_that_a_node_may_write_unseen_is_asked_about(store, node):
+    team = Team(graph_of(node), reward=lambda task, run: len(task.fields["sql"]))
+    with pytest.raises(InputError, match='"sql" could be an input or the right answer'):
+        given(store, team, sql="SELECT 4")
+    with record(store):
+        team.invoke({"input": "x", "sql": "SELECT 4"})
+    assert given(store, team, sql="SELECT 4") == {"sql"}
+
+
+def test_one_that_no_node_can_write_is_an_input(store):
+    def tidy(text):
+        return text.strip()
+
+    for node in (lambda state: {"rows": tidy(state.get("sql", ""))}, lambda state: by_command(state)):
+        team = Team(graph_of(node), reward=lambda task, run: len(task.fields["language"]))
+        assert given(store, team, language="en") == {"language"}
 
 
 def test_nor_does_an_output_function(store):

@@ -27,6 +27,7 @@ from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.matching import Matching
 from mapl_flow.evaluation.counterfactual.script import LogScript
 from mapl_flow.jobs.attempt import Attempt
+from mapl_flow.jobs.deadlines import with_time_left
 from mapl_flow.jobs.job import run_job
 from mapl_flow.jobs.logged_starts import restore_memory, warn_of_missing
 from mapl_flow.jobs.logged_tools import decoder_for
@@ -399,11 +400,13 @@ class _Replay(Attempt):
     def _restore(self, start: Mapping[str, Any], config: RunnableConfig) -> tuple[Any, dict[str, Any]]:
         assert self.sandbox
         own, given = start["options"], self.by.config or {}
-        settings = {key: value for key, value in self.decode(start["config"]).items() if value is not None}
+        logged = {part: start[part] for part in ("config", "metadata", "context")}
+        logged = with_time_left(logged, self.logged.started_at.timestamp())
+        settings = {key: value for key, value in self.decode(logged["config"]).items() if value is not None}
         config["configurable"] = {**settings, **given.get("configurable", {}), **config["configurable"]}
-        config["metadata"] = {**self.decode(start["metadata"]), **given.get("metadata", {})}
+        config["metadata"] = {**self.decode(logged["metadata"]), **given.get("metadata", {})}
         config["recursion_limit"] = min(own["steps"], USUAL_STEPS + start.get("steps", 0))
-        context = self.decode(start["context"]) if self.by.context is None else self.by.context
+        context = self.decode(logged["context"]) if self.by.context is None else self.by.context
         self.decode.missing.clear()
 
         # A run with no logged reads is compared with the log's prompts, which show a later write as drift.
