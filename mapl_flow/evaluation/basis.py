@@ -6,6 +6,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from mapl_flow.core.call_marks import LOOKUP, RETRIEVAL
 from mapl_flow.core.records import BASE, Run, Task, digest, spelled
 from mapl_flow.core.text.templates import placeholders
 from mapl_flow.data.feedback.logs import in_pages
@@ -49,6 +50,17 @@ def questions_of(team: Team, runs: Sequence[Run]) -> dict[str, str]:
 def _given_in(start: Mapping[str, Any]) -> Any:
     held = [saved["values"] for saved in start["checkpoints"]]
     return as_json([start["input"], start["config"], start["context"], held])
+
+
+def retrieved_in(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
+    """By a task's id and a hash of a search, a hash of what it found. The app's hash covers no database."""
+    found: dict[str, dict[str, str]] = {}
+    for run in runs:
+        for call in run.calls:
+            if call.settings.get(LOOKUP) == RETRIEVAL and call.raw and call.status == "ok":
+                asked = digest([call.settings, call.tool_calls[0]["function"]])[:12]
+                found.setdefault(run.task.id, {}).setdefault(asked, digest(call.output)[:12])
+    return found
 
 
 def conversations_of(store: Store, team: str, tasks: Sequence[Task]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from mapl_flow.core.variables import holding
 from mapl_flow.core.versions import LIVE, Version
 from mapl_flow.data.tasks.read import Tasks, as_tasks
 from mapl_flow.evaluation import single_agent, version_use
-from mapl_flow.evaluation.basis import app_of, conversations_of, place_of, questions_of
+from mapl_flow.evaluation.basis import app_of, conversations_of, place_of, questions_of, retrieved_in
 from mapl_flow.evaluation.turns import Turns
 from mapl_flow.evaluation.verdicts import (
     Conversations,
@@ -236,6 +236,7 @@ def _keep(store: Store, sides: Sequence[Side], kept: Mapping[Side, Outcomes], ag
                 reward_place=place_of(reward),
                 questions=None if agent else questions_of(side.team, side.runs),
                 conversations=side.conversations,
+                retrieved=retrieved_in(side.runs),
             )
             store.releases.add_scores(scores)
 

@@ -88,7 +88,7 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
     ours = _newest(own)
     theirs: dict[str, Sequence[Outcome]] = {}
     earlier: set[str] = set()
-    apps: dict[str, str | None] = {}
+    their_last: dict[str, Scores] = {}
     for one in (one for one in reversed(evaluations) if one.version == against):
         # Release 0.1 did not say why a task had no score, and a doubt must not flatter the new version.
         new = dict(one.outcomes)
@@ -102,20 +102,30 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
         held = failing if failing and Verdict.of(then, theirs).holds_back else set()
         earlier = (earlier - new.keys()) | {task for task in held if new[task] != theirs[task]}
         theirs |= {task: was for task, was in new.items() if task not in held}
-        apps |= dict.fromkeys(new, one.app)
+        their_last |= dict.fromkeys(new, one)
     if not (shared := _in_newest_form(ours.keys() & theirs.keys(), own)):
         return None
-    our_apps = {task: one.app for one in reversed(own) for task in one.scores}
-    stale = {task for task in shared if len({our_apps[task], apps[task]} - {None}) > 1}
+    our_last = {task: one for one in reversed(own) for task in one.scores}
+    stale = {task for task in shared if _was_edited(task, our_last[task], their_last[task])}
     is_outdated = len(stale) > MOST_LOST * len(shared)
     kept = shared if is_outdated else shared - stale
     conversations = {task: key for one in reversed(own) for task, key in (one.conversations or {}).items()}
     verdict = Verdict.of({task: was for task, was in ours.items() if task in kept}, theirs, conversations)
     if is_outdated:
+        edit = "the app was edited between their evaluations, or its searches find other documents"
         again = f"Evaluate it on those tasks again, with --against {against}"
-        verdict = replace(verdict, problem=f"the app was edited between their evaluations. {again}")
+        verdict = replace(verdict, problem=f"{edit}. {again}")
     reward, agent = evaluations[0].reward, evaluations[0].agent
     return Standing(version, against, reward, agent, verdict, bool(earlier & kept))
+
+
+def _was_edited(task: str, ours: Scores, theirs: Scores) -> bool:
+    new, old = ((one.retrieved or {}).get(task, {}) for one in (ours, theirs))
+    # Side by side, a search that varies favours neither.
+    finds_other = ours.created_at != theirs.created_at and any(
+        old.get(key, new[key]) != new[key] for key in new
+    )
+    return finds_other or len({ours.app, theirs.app} - {None}) > 1
 
 
 def _in_newest_form(tasks: set[str], evaluations: Sequence[Scores]) -> set[str]:

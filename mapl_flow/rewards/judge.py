@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
@@ -78,10 +79,13 @@ class Judge:
         else:
             self.agent, self._name = _agent(name, model, settings), name
 
-    def named_after(self, file: str) -> Self:
-        """Or one file's judge would pass for an edit of another's, and take the place of its scores."""
-        self._old_name, self._name = self._judge_name, file.replace("@", "-")
-        return self
+    def named_after(self, place: str) -> Self:
+        """Unless it has a name. Or it would pass for an edit of another, and take the place of its scores."""
+        if self._name != "judge":
+            return self
+        named = copy(self)
+        vars(named).update(_old_name=self._judge_name, _name=place.replace("@", "-"))
+        return named
 
     def __repr__(self) -> str:
         model = self.agent.model if isinstance(self.agent, Agent) else type(self.agent).__name__

@@ -172,7 +172,7 @@ def _scores_of(connection: Connection, gone: Collection[str]) -> Iterator[Step]:
     for row in connection.execute(select(table)).mappings().all():
         left = {
             key: {task: one for task, one in (row[key] or {}).items() if task not in gone}
-            for key in ("scores", "questions", "conversations")
+            for key in ("scores", "questions", "conversations", "retrieved")
         }
         if len(left["scores"]) < len(row["scores"]):
             change = table.update().values(left) if left["scores"] else table.delete()

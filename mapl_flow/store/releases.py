@@ -35,7 +35,7 @@ class Scores:
     """One evaluation of a version, or of one agent in it. `scores` has each task's outcomes, by its id.
 
     Release 0.1 kept a task's mean in their place, or None if none of its runs was scored. It kept nothing
-    of what the evaluation was made on: the last four fields, which evaluation/basis.py fills.
+    of what the evaluation was made on: the last five fields, which evaluation/basis.py fills.
     """
 
     team: str
@@ -48,6 +48,7 @@ class Scores:
     reward_place: str | None = None
     questions: Mapping[str, str] | None = None
     conversations: Mapping[str, str] | None = None
+    retrieved: Mapping[str, Mapping[str, str]] | None = None
 
     @property
     def outcomes(self) -> dict[str, Sequence[Any]]:

@@ -366,6 +366,7 @@ evaluations = _log(
     Column("reward_place", AnyText),
     Column("questions", Json),
     Column("conversations", Json),
+    Column("retrieved", Json),
 )
 
 # A team's last row names its live version.

@@ -7,6 +7,7 @@ from mapl_flow.core.errors import InputError, accepts
 from mapl_flow.core.process.plugins import load_plugin, plugin_names
 from mapl_flow.core.process.user_code import load_target
 from mapl_flow.rewards import Reward, reward_name
+from mapl_flow.rewards.judge import Judge
 from mapl_flow.rewards.learned import RewardModel
 from mapl_flow.teams.file.judge import load_judge
 
@@ -22,7 +23,8 @@ def load_reward(reward: Reward | str, folder: Path = Path()) -> Reward:
     if isinstance(reward, dict):
         raise InputError("A reward is a function, and not a dict. For a judge, give Judge(model, rubric).")
     if isinstance(reward, str):
-        reward = load_target(reward, folder) if ".py" in reward else load_plugin("rewards", reward)
+        found = load_target(reward, folder) if ".py" in reward else load_plugin("rewards", reward)
+        reward = found.named_after(reward.rpartition(":")[2]) if isinstance(found, Judge) else found
     if not callable(reward):
         raise InputError(f"A reward is a function of (task, run), and {reward!r:.60} is not a function.")
     if not accepts(reward, 2):

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
 from langchain_openai import ChatOpenAI
 
 from apps import ask, chain, chat, speaker
@@ -252,6 +254,33 @@ def test_scores_from_before_an_edit_of_the_app_are_no_baseline(is_edited, projec
         assert "scored -0.400" in cli("promote", "v1").err
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_nor_are_scores_from_before_an_index_was_rebuilt(is_edited, provider, store):
+    index = Path("cache/index.txt")
+
+    class Search(BaseRetriever):
+        def _get_relevant_documents(self, query, *, run_manager):
+            return [Document(index.read_text())]
+
+    model = chat(provider.url)
+    provider.answer = lambda request: request["messages"][-1]["content"]
+
+    def writer(state):
+        return {"output": model.invoke(Search().invoke(state["input"])[0].page_content).content}
+
+    team = Team(chain(("writer", writer)), name="desk", reward=correct)
+    index.parent.mkdir()
+    index.write_text("no" if is_edited else "yes")
+    evaluate(team, TASKS, store=store, progress=False)
+    new_version(team, {"writer": {"temperature": 0.5}}, store=store)
+    index.write_text("yes")
+    evaluate(team, TASKS, version="v1", store=store, progress=False)
+    (apart,) = standings(store.releases.scores("desk"), "v1", "base")
+    assert (apart.verdict.sign, "find other documents" in str(apart)) == (0, is_edited)
+    evaluate(team, TASKS, version="v1", against="base", store=store, progress=False)
+    assert promote(team, "v1", store=store) == "v1"
+
+
 @pytest.mark.parametrize(("columns", "gap"), [({"answer": "no"}, -0.2), ({"topic": "refunds"}, 0.2)])
 def test_a_task_whose_reference_or_notes_were_edited_counts_once(columns, gap, project, store):
     project("--against", "base")
@@ -321,10 +350,17 @@ def test_a_module_that_a_node_imports_counts_alike_before_and_after_it_is_loaded
     assert app_of(team) != before
 
 
-def test_a_second_judge_does_not_take_the_place_of_the_first_in_a_release(project, provider, cli, store):
+@pytest.mark.parametrize("place", ["{}.yaml", "judges.py:{}"])
+def test_a_second_judge_does_not_take_the_place_of_the_first_in_a_release(
+    place, project, provider, cli, store
+):
+    Path("judges.py").write_text(
+        "from mapl_flow import Judge\n"
+        "facts, courtesy = Judge('openai/judge', 'It says no.'), Judge('openai/judge', 'It says yes.')\n"
+    )
     for name, rubric in {"facts": "It says no.", "courtesy": "It says yes."}.items():
         Path(f"{name}.yaml").write_text(f"model: openai/judge\nrubric: {rubric}\n")
-    edit("team.yaml", "reward.py:correct", "facts.yaml")
+    edit("team.yaml", "reward.py:correct", place.format("facts"))
 
     def answer(request):
         if request["model"] != "judge":
@@ -335,7 +371,7 @@ def test_a_second_judge_does_not_take_the_place_of_the_first_in_a_release(projec
     cli("promote", "v1", "--share", 0.5)
     with record(store):
         load_team("team.yaml").batch([{"messages": str(number)} for number in range(40)])
-    for options in (["--limit", 30], ["--reward", "courtesy.yaml"]):
+    for options in (["--limit", 30], ["--reward", place.format("courtesy")]):
         assert cli("score", "team.yaml", "--yes", *options).code == 0
         verdict = newest_verdict(store, "desk")
         assert (verdict.source.partition("@")[0], verdict.difference) == ("facts", pytest.approx(-1))

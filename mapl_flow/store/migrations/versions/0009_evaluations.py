@@ -8,5 +8,5 @@ down_revision = "0008"
 
 
 def upgrade() -> None:
-    for column in ("app", "reward_place", "questions", "conversations"):
+    for column in ("app", "reward_place", "questions", "conversations", "retrieved"):
         op.add_column("evaluations", sa.Column(column, sa.Text()))
