@@ -35,6 +35,7 @@ from mapl_trainers.cofi.routing_credit import (
     reward_baselines,
     winner_take_all,
 )
+from provider import error
 from routed_teams import MU, P, decision, log, right, specialists, tasks
 from toy_task import Steps, StopAfter, weights
 
@@ -237,6 +238,18 @@ def test_the_commands_train_estimate_and_report(cli, provider):
     assert (base["measures"]["oracle"], base["measures"]["specialization"]) == (1, pytest.approx(0))
     assert (trained["measures"]["regret"], trained["measures"]["specialization"]) == (0, pytest.approx(1))
     assert load_team("team.yaml", version="v1").invoke("poem")["output"] == "poem"
+
+
+def test_a_reports_accuracy_counts_the_runs_that_the_chosen_agent_failed(cli, provider):
+    provider.answer = lambda request: error(400) if request["messages"][0]["content"] == "small" else "ok"
+    Path("reward.py").write_text("def right(task, run):\n    return run.output == 'ok'\n")
+    Path("team.yaml").write_text(
+        f"structure: routing\nmodel: openai/test-model\napi_base: {provider.url}\nreward: reward.py:right\n"
+        "options: {propose: false}\nagents:\n  small: {system: small}\n  big: {system: big}\n"
+    )
+    Path("tasks.txt").write_text("\n".join("abcdefgh"))
+    (base,) = cli("report", "team.yaml", "--tasks", "tasks.txt", "--version", "base", "--json").json["teams"]
+    assert 0 < base["measures"]["accuracy"] == 1 - base["failed"] / 8 < 1
 
 
 FAST = {"learning_rate": 0.01, "kl": 0, **WORDS}

@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 from scipy.special import entr
 
+from mapl_flow.core.failures import floored
 from mapl_flow.core.records import Run
 from mapl_flow.jobs.scores import score_all
 from mapl_flow.rewards import Reward
@@ -70,5 +71,5 @@ def routing_measures(
 def routing_row(team: Team, runs: Sequence[Run], category: str) -> dict[str, float]:
     """For evaluation runs. The team's reward also scores each proposal that was not chosen."""
     assert team.reward
-    decided = decided_in(runs)
+    decided = decided_in(floored(runs))
     return routing_measures([one for _, one in decided], best_rewards(team.reward, decided), category)
