@@ -16,6 +16,7 @@ from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import CONCURRENCY, Correction, Feedback, Preference, Run, Task, digest
 from mapl_flow.core.tally import Tally, counted
 from mapl_flow.core.versions import AgentSettings, Artifact
+from mapl_flow.data.feedback.corrections import without_stale_corrections
 from mapl_flow.data.feedback.draws import Draw
 from mapl_flow.data.feedback.logs import LOGGED, Logs, in_preferences, logged_runs, with_outages
 from mapl_flow.data.feedback.selection import Selection
@@ -201,6 +202,7 @@ class Training:
         )
         later = self.store.stored_after(self._began, self.team.name)
         runs = [self._as_it_was(run) for run in found if run.id not in later and run.status != "abandoned"]
+        runs = [without_stale_corrections(run, self.record.reward) for run in runs]
         share = self._held_out_share(len(runs))
         runs = with_outages([run for run in runs if not is_held_out(run, share)], self.store.by_id)
         runs = with_outputs(runs, self.team.output, self.store)

@@ -440,3 +440,34 @@ def test_check_says_what_an_api_teams_logs_can_feed(team, provider, store, cli):
         store.add_reward(run.id, right_desk(run.task, run))
     found = cli("check", "prompts", "team.yaml", "--json").json
     assert ("prompts" in found["fits"], found["feeds"]) == (True, {"blame": 4, "prompts": 6, "student": 6})
+
+
+def test_an_answer_that_people_rated_down_is_no_example_whatever_its_reward(team, provider, store):
+    for run in logged(team, store, provider):
+        if right_desk(run.task, run):
+            store.add_reward(run.id, False)
+        else:
+            store.add_correction(run.id, desk_of(run.input), agent="sorter")
+    version = train("prompts", team, reward=right_desk)
+    assert {one.output for one in version.settings["sorter"].examples} == {"login", "shipping"}
+
+
+def test_an_outage_that_the_app_caught_is_no_gain(provider, expert):
+    from mapl_trainers.prompts.items import Item, _split
+
+    def node(state):
+        try:
+            return {"output": ask(llm, "helper", state["input"]).text}
+        except Exception:
+            return {"output": "Try later."}
+
+    split = _split([Item(task, ()) for task in TASKS], {task.id: task.id for task in TASKS}, 50, 0)
+    unlucky, llm = {item.task.input for item in (*split.choose, *split.final)}, chat(provider.url)
+
+    def answer(asked, is_changed):
+        """On the tasks that are kept apart, the start would have been right too."""
+        return "right" if is_changed else error(500) if asked in unlucky else "near"
+
+    reward = lone_agent(provider, answer).reward
+    with pytest.raises(MaplFlowError, match="runs have no value"):
+        train("prompts", Team(chain(("helper", node)), reward=reward), tasks=TASKS, expert=expert)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import groupby
 
-from mapl_flow.core.failures import floored
+from mapl_flow.core.failures import fault_of, floored, outages
 from mapl_flow.core.records import Run, digest
 from mapl_flow.core.sources import best_source, reward_from, sources_in
 
@@ -66,6 +66,11 @@ class Counts:
         )
 
 
+def is_teams_work(run: Run) -> bool:
+    """Whether the team alone made it end as it did, well or not. It must have at least its `outages`."""
+    return fault_of(run) in (None, "team") and not outages(run)
+
+
 def group_runs(
     runs: Sequence[Run], source: str | None = None, *, warn: bool = True
 ) -> tuple[list[Group], Counts]:
@@ -83,9 +88,10 @@ def _group(runs: Sequence[Run], source: str) -> tuple[list[Group], Counts]:
     of_task: dict[str, list[tuple[Run, float]]] = defaultdict(list)
     for run in sorted(floored(runs, source), key=content_order):
         reward = reward_from(run, source)
-        counts.errors.update(filter(None, [run.error, *(f.error for f in run.feedback)]))
-        counts.failed += run.status != "ok"
-        counts.unrewarded += run.status == "ok" and reward is None
+        error = run.error or next((call.error for call in outages(run)), None)
+        counts.errors.update(filter(None, [error, *(f.error for f in run.feedback)]))
+        counts.failed += run.status != "ok" or bool(error)
+        counts.unrewarded += run.status == "ok" and not error and reward is None
         if reward is not None:
             of_task[run.task.id].append((run, reward))
     groups = []

@@ -6,10 +6,13 @@ from datetime import datetime
 from itertools import islice
 from typing import Self, TypeVar
 
+from sqlalchemy import select
+
 from mapl_flow.core.failures import outages
 from mapl_flow.core.holding import last_words
 from mapl_flow.core.records import MIXED, PARTIAL_PROMPTS, Call, Origin, Preference, Run
-from mapl_flow.store import Store, tables
+from mapl_flow.store import Store, store_of, tables
+from mapl_flow.store.database import rows_in
 from mapl_flow.store.labels import rated_replays, scales_of
 from mapl_flow.store.run_rows import read_runs, rows_with
 
@@ -88,9 +91,16 @@ def has_prompt(run: Run, call: Call) -> bool:
 
 
 def with_outages(runs: Iterable[Run], whole: Callable[[Iterable[str]], Mapping[str, Run]]) -> list[Run]:
-    """A failed run gets the calls that show a provider's fault, or the fault would seem the team's."""
-    given = list(runs)
-    failed = (run.id for run in given if run.status == "failed")
+    """Stored runs with the calls that show a provider's fault, or it would seem the team's.
+
+    That includes a fault that the app caught, in a run that ended well.
+    """
+    given, own = list(runs), tables.calls.c
+    if not given:
+        return []
+    query = select(own.run).filter_by(kind="model", status="failed")
+    with store_of(given[0], None).database.transaction() as connection:
+        failed = {row.run for row in rows_in(connection, query, own.run, {run.id for run in given})}
     causes = {
         run.id: tuple(replace(call, messages=(), prompt_ids=None) for call in outages(run))
         for page in in_pages(failed)

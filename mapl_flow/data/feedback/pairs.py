@@ -9,10 +9,11 @@ from math import isqrt
 from typing import Literal
 
 from mapl_flow.core.answers import as_corrected, rival_answers, said
-from mapl_flow.core.failures import fault_of, floored
+from mapl_flow.core.failures import floored
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import TIE, Call, Preference, Run
-from mapl_flow.data.feedback.groups import Group, content_order, group_runs
+from mapl_flow.data.feedback.corrections import without_stale_corrections
+from mapl_flow.data.feedback.groups import Group, content_order, group_runs, is_teams_work
 from mapl_flow.data.feedback.logs import Logs, in_pages, latest_preferences
 
 Ranking = Literal["winner", "gap", "spread"]
@@ -106,8 +107,8 @@ def pairs_by_task(
     On its two runs, a preference or a tie overrules their ratings, and those overrule their rewards. With
     a `source` that is not people, their ratings make no pairs.
     """
-    ended = {run.id: run for run in runs if run.status == "ok"}
-    usable = {run.id: run for run in runs if fault_of(run) in (None, "team")}
+    usable = {run.id: run for run in runs if is_teams_work(run)}
+    ended = {run.id: run for run in usable.values() if run.status == "ok"}
     latest = latest_preferences(preferences)
     stated = [
         Pair(ended[p.winner], usable[p.loser], p.source == "person")
@@ -130,7 +131,7 @@ def pairs_by_task(
             settled |= {_both(one, other) for (one, won), (other, lost) in chain(*every) if won > lost}
     corrected = (
         Pair(run, run, any(one.source == "person" for one in run.corrections))
-        for run in runs
+        for run in map(without_stale_corrections, runs)
         if run.corrections
     )
     return dict(grouped((pair.winner.task.id, pair) for pair in chain(stated, derived, corrected)))

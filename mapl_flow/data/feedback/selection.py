@@ -10,10 +10,12 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 from mapl_flow.core.answers import answers_in, asked, corrected_calls, said
 from mapl_flow.core.errors import InputError
+from mapl_flow.core.failures import fault_of, outages
 from mapl_flow.core.records import PARTIAL_PROMPTS, THUMB, Call, Feedback, Run, Scale
 from mapl_flow.core.scales import Scales, lacks_scale
 from mapl_flow.core.sources import Edits, best_source, latest_from, source_of
 from mapl_flow.core.tally import counted
+from mapl_flow.data.feedback.corrections import without_stale_corrections
 from mapl_flow.data.feedback.logs import Logs, in_preferences, latest_preferences
 
 Signal = Literal["thumb", "reward", "credit", "preference", "all"]
@@ -197,19 +199,19 @@ class Selector:
             yield from self.rate(run)
 
     def rate(self, run: Run) -> Iterator[Rated]:
-        """A whole run's answers that are good or bad. A run that failed has only its corrections."""
+        """A whole run's answers that are good or bad. One that was blocked has only its corrections."""
         if PARTIAL_PROMPTS in run.tags:
             return
-        run = self._guessed.apply(run)
+        run = without_stale_corrections(self._guessed.apply(run))
         corrected = corrected_calls(run)
         by_people = {one.call for one in run.corrections if one.source == _PERSON}
         wins = self._wins(run) if self.signal in ("preference", "all") else Counter()
         for call in (call for call in answers_in(run) if self.takes(call.agent)):
-            if call.id in by_people or (call.id in corrected and self._mark(run, call, _PERSON) != 1):
+            if call.id in corrected:
                 yield Rated(run, corrected[call.id], good=True, by_person=call.id in by_people)
                 yield Rated(run, call, good=False, by_person=call.id in by_people)
             # A replay's copy of a logged answer is rated in its own run.
-            elif run.status == "ok" and call.answered_by != "log" and (sign := self._sign(run, call, wins)):
+            elif call.answered_by != "log" and (sign := self._sign(run, call, wins)):
                 agrees = self._mark(run, call, _PERSON) == (1 if sign > 0 else -1)
                 yield Rated(
                     run,
@@ -219,6 +221,17 @@ class Selector:
                 )
 
     def _sign(self, run: Run, call: Call, wins: Counter[str]) -> int:
+        if (fault := fault_of(run)) not in (None, "team"):
+            return 0
+        sign = self._by_signal(run, call, wins)
+        if fault:
+            is_at_floor = self.signal == "reward" and self.covers["reward"] > 0
+            return -(is_at_floor or sign < 0 or self._mark(run, call, _PERSON) == -1)
+        # The run may be bad only for the answer that a provider did not give.
+        is_excused = sign < 0 and outages(run) and not any(one.agent == call.agent for one in run.feedback)
+        return 0 if is_excused else sign
+
+    def _by_signal(self, run: Run, call: Call, wins: Counter[str]) -> int:
         if self.signal == "all":
             return self._unless_marked(run, call, wins[call.id])
         sign = wins[call.id] if self.signal == "preference" else self._by_value(run, call)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from langchain_core.language_models import BaseChatModel
 
+from mapl_flow.core.answers import answers_in
 from mapl_flow.core.call_marks import is_lookup
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.failures import fault_of
@@ -71,7 +72,8 @@ class Marks:
 
 
 def _is_good(selector: Selector, run: Run) -> bool | None:
-    return min((rated.good for rated in selector.rate(run)), default=None)
+    """A provider's fault excuses nothing here, as the replays tell whether it was the cause."""
+    return min((one.good for one in selector.rate(replace(run, calls=tuple(answers_in(run))))), default=None)
 
 
 def with_scores(runs: Sequence[Run], scores: Mapping[str, Feedback]) -> list[Run]:

@@ -11,6 +11,7 @@ from mapl_flow.core.answers import answer_text, corrected_calls
 from mapl_flow.core.records import Feedback, Run, Task, digest
 from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.core.sources import reward_from
+from mapl_flow.data.feedback.corrections import BY_THUMBS
 from mapl_flow.evaluation.blaming.bad_runs import comments_on
 from mapl_flow.rewards import Reward, reward_name
 from mapl_flow.rewards.judge import Judge, UnreadableError
@@ -79,7 +80,7 @@ class Against(Judge):
 
     @property
     def _judge_name(self) -> str:
-        return f"{'preferred-in-both-orders' if self._after else 'preferred'}@{self._mark}"
+        return f"{BY_THUMBS if self._after else 'preferred'}@{self._mark}"
 
     def __call__(self, task: Task, run: Run) -> float:
         if self._original.status != "ok":

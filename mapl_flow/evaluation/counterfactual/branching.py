@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from mapl_flow.core.answers import answers_in, said
 from mapl_flow.core.errors import InputError, suggest
-from mapl_flow.core.failures import met_outage
+from mapl_flow.core.failures import fault_of, met_outage
 from mapl_flow.core.lineage import descendants
 from mapl_flow.core.progress import ProgressBar
 from mapl_flow.core.records import Run, derive_seed, now
@@ -66,16 +66,21 @@ def branch(
     store, result = replayer.store, Branching(len(logged))
     adopt_old_scores(store, team.name, reward)
     logged = with_outputs(logged, team.output, store)
-    result.skipped["the logged run did not end well"] = sum(run.status != "ok" for run in logged)
-    runs = {run.id: run for run in logged if run.status == "ok"}
+    runs = {run.id: run for run in logged if fault_of(run) in (None, "team") and not met_outage(run)}
+    for run_id in replayer.repeatable([run for run in runs.values() if run.status != "ok"], concurrency)[1]:
+        del runs[run_id]
+    result.skipped["the logged run went wrong for another reason than an answer"] = len(logged) - len(runs)
     names = _agents_to_draw(team, list(runs.values()), agents)
     check_reward(reward, team.roles, [run.task for run in runs.values()])
 
     # Each branch, with the agent that was drawn again in it.
     branches: list[tuple[str, Run]] = []
     wanted: list[tuple[Run, str, int]] = []
+    # A branch that crashed and gave no pair is made again, as its cause may have been mended since.
+    losers = {one.loser for one in store.preferences(team=team.name)}
     for run in runs.values():
-        stored = [one for one in store.runs(source=run.id, status="ok") if not met_outage(one)]
+        replays = store.runs(source=run.id)
+        stored = [one for one in replays if (one.status == "ok" or one.id in losers) and not met_outage(one)]
         stored = with_outputs(stored, team.output, store)
         for name in (name for name in names if answers_in(run, name)):
             own = [one for one in stored if _TAG + name in one.tags and _isolates(run, one)]
@@ -91,7 +96,7 @@ def branch(
     given = (one for one in store.preferences() if one.name == by)
     judged = [one for one in given if one.winner in runs or one.loser in runs]
     remove_verdicts(store, outdated(judged, team.output, store, now()))
-    pairs = _comparable(runs, branches, reward, store, result)
+    pairs = _comparable(runs, branches, reward, replayer, result)
     for version in {run.version: run for run, _, _ in wanted}.values():
         replayer.team_for(version).check(reward=False)
     if (plan := _plan(replayer, reward, wanted, len(pairs))).uses_api or wanted:
@@ -105,7 +110,7 @@ def branch(
                 attempts, store, concurrency=concurrency, on_run=bar.add_run, redact=replayer.redact
             )
             fresh = [(name, new) for (_, name, _), new in zip(wanted, made, strict=True)]
-        pairs += _comparable(runs, fresh, reward, store, result)
+        pairs += _comparable(runs, fresh, reward, replayer, result)
     result.branches = len(wanted)
     _judge(reward, pairs, store, result)
     result.skipped = +result.skipped
@@ -116,7 +121,7 @@ def _agents_to_draw(team: Team, runs: Sequence[Run], given: Sequence[str]) -> li
     """By default those that can be trained, or else all."""
     spoke = list(dict.fromkeys(call.agent for run in runs for call in answers_in(run)))
     if not spoke:
-        raise InputError("No agent answered in these runs, or none of them ended well.")
+        raise InputError("No agent answered in these runs, or none of them can be branched.")
     for name in given:
         if name not in spoke:
             raise InputError(f'No agent "{name}" answered in these runs. {suggest(name, spoke)}')
@@ -158,14 +163,21 @@ def _isolates(logged: Run, new: Run) -> bool:
 
 
 def _comparable(
-    runs: dict[str, Run], branches: Sequence[tuple[str, Run]], reward: Reward, store: Store, result: Branching
+    runs: dict[str, Run],
+    branches: Sequence[tuple[str, Run]],
+    reward: Reward,
+    replayer: Replayer,
+    result: Branching,
 ) -> list[tuple[Run, Run]]:
     name = reward_name(reward)
-    known = {frozenset((p.winner, p.loser)) for p in store.preferences() if p.name == name}
+    known = {frozenset((p.winner, p.loser)) for p in replayer.store.preferences() if p.name == name}
+    # A crash is no fault of the new answer if the run does not replay without it either.
+    crashed = {new.source for _, new in branches if fault_of(new) == "team"}
+    _, broken = replayer.repeatable([run for run in runs.values() if run.id in crashed])
     pairs, problems = [], []
     for agent, new in branches:
         logged = runs[new.source or ""]
-        if new.status != "ok":
+        if new.status != "ok" and (fault_of(new) != "team" or logged.id in broken):
             result.skipped["the branch did not end well"] += 1
             problems.append(why_unfinished(new))
         elif met_outage(new):
@@ -175,6 +187,8 @@ def _comparable(
             problems.append(new.drift[0])
         elif list(map(said, answers_in(new, agent))) == list(map(said, answers_in(logged, agent))):
             result.skipped["the agent answered the same again"] += 1
+        elif "ok" not in (logged.status, new.status):
+            result.skipped["the two runs tie"] += 1
         elif frozenset((logged.id, new.id)) in known:
             result.known += 1
         else:
@@ -186,7 +200,8 @@ def _comparable(
 
 def _judge(reward: Reward, pairs: Sequence[tuple[Run, Run]], store: Store, result: Branching) -> None:
     """Each verdict is stored as soon as it is known."""
-    runs = {} if isinstance(reward, Judge) else {run.id: run for pair in pairs for run in pair}
+    ended = (run for pair in pairs for run in pair if run.status == "ok")
+    runs = {} if isinstance(reward, Judge) else {run.id: run for run in ended}
     given = score_all(reward, list(runs.values()), store, reuse=True, label="Scoring")
     compared = compare_all(reward, pairs, store, scores=dict(zip(runs, given, strict=True)), label="Judging")
     outcomes = Counter(one.outcome for one in compared)

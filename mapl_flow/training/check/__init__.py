@@ -8,6 +8,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.process.plugins import load_plugin, plugin_names
 from mapl_flow.core.records import Run, Task
 from mapl_flow.core.tally import counted
+from mapl_flow.data.feedback.corrections import has_stale_finding, without_stale_corrections
 from mapl_flow.data.feedback.logs import Logs, logged_runs
 from mapl_flow.data.feedback.selection import Selection, wants_scores
 from mapl_flow.data.feedback.splits import is_held_out
@@ -84,6 +85,8 @@ def check_logs(
     logged = logged_runs(store, team.name, preferences, most)
     share = held_out_share(trainer, len(logged))
     kept = [run for run in logged if not is_held_out(run, share)]
+    stale = sum(has_stale_finding(run, reward) for run in kept if run.blame and run.blame.repair is not None)
+    kept = [without_stale_corrections(run, reward) for run in kept]
     if evaluated is None:
         runs = store.runs(team=team.name, origin="eval", calls=False, newest_first=True, limit=most)
         evaluated = [run.task for run in runs]
@@ -103,6 +106,11 @@ def check_logs(
     cautions = _cautions(found, trainer.learns_from) if found.runs else []
     if team.students and found.runs == len(logged) > 0 and trainer.holdout is None and selection is not own:
         cautions.append("No run is held out. To evaluate the student on logged prompts, add --holdout 0.2.")
+    if stale:
+        cautions.append(
+            f"The repairs of {counted(stale, 'run')} are left out, as the reward or the rating that blame "
+            "went by has changed. To renew them: mapl-flow blame TEAM"
+        )
     if len(logged) >= most:
         cautions.append(f"Only the newest {most:,} runs were counted. A training draws on them all.")
     return Check(

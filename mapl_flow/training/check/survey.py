@@ -108,7 +108,7 @@ def survey(
     runs = with_brief_calls(store.database, logged)
     briefs = {run.id: run for run in runs}
     ended = {run.id: run for run in runs if run.status == "ok"}
-    stated = [p for p in latest_preferences(logs.preferences) if p.winner in ended and p.loser in ended]
+    stated = [p for p in latest_preferences(logs.preferences) if p.winner in ended and p.loser in briefs]
     brief_logs = Logs(lambda _: iter(runs), stated, lambda _: briefs)
     selector = Selector(brief_logs, selection, team.students)
     lengths: dict[tuple[str, bool], list[int]] = defaultdict(list)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean
 
 from mapl_flow import Run, Store, Team
+from mapl_flow.core.failures import outages
 from mapl_flow.core.records import CONCURRENCY, derive_seed
 from mapl_flow.core.tally import why_unfinished
 from mapl_flow.data.feedback.groups import by_task
@@ -86,7 +87,9 @@ class LeftOut:
         replays = run_job(attempts(), self._store, concurrency=min(len(wanted), 8 * CONCURRENCY))
         for (run, agent, _), again in zip(wanted, replays, strict=True):
             self.calls += calls_made(again)
-            if again.reward is not None:
+            if lost := outages(again):
+                self._errors[agent] = str(lost[0].error).partition("\n")[0]
+            elif again.reward is not None:
                 found[run.id, agent].append(again.reward)
             else:
                 error = (again.feedback[0].error or "None.") if again.feedback else why_unfinished(again)

@@ -8,7 +8,7 @@ from functools import partial
 from mapl_flow.core.errors import MaplFlowError
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Preference, Run
-from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.groups import group_runs, is_teams_work
 from mapl_flow.data.feedback.pairs import PAIRS_PER_TASK, Pair, Ranking, count_by_people, pairs_by_task
 from mapl_flow.jobs.comparisons import UNREADABLE, compare_all, needs_judge
 from mapl_flow.rewards import is_scored
@@ -146,6 +146,7 @@ def judged(training: Training, candidates: Sequence[tuple[Run, Run]]) -> list[Pa
     """The judge's verdicts, which are also stored. A tie or an unreadable verdict gives no pair."""
     judge, label = training.team.reward, "Judging" if training.shows_progress else None
     assert judge
+    candidates = [pair for pair in candidates if all(map(is_teams_work, pair))]
     verdicts = compare_all(judge, candidates, training.store, label=label, at_once=_VERDICTS_AT_ONCE)
     if lost := Counter(verdict.error for verdict in verdicts if verdict.error):
         missing, asked = lost.total(), sum(needs_judge(*pair, judge) for pair in candidates)

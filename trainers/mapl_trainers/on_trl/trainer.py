@@ -152,10 +152,8 @@ class OnTRL(TRLSettings, Selection):
         own = selection.model_copy(update={"agent": tuple(agents)})
         selector = Selector(Logs.of(runs, preferences, training.store), own, training.team.students)
         if selector.signal != "all":
-            compared = in_preferences(preferences)
-            runs = [
-                run for run in runs if run.feedback or run.credits or run.corrections or run.id in compared
-            ]
+            marked = in_preferences(preferences) | {run.id for run in runs if run.status == "failed"}
+            runs = [run for run in runs if run.feedback or run.credits or run.corrections or run.id in marked]
         found = _Found(
             {name: [] for name in agents},
             Counter(),

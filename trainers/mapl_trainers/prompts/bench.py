@@ -8,10 +8,11 @@ from statistics import fmean
 from langchain_core.language_models import BaseChatModel
 
 from mapl_flow import Call, MaplFlowError, Run, Training, delete_runs
-from mapl_flow.core.failures import fault_of, floor
+from mapl_flow.core.failures import fault_of, floor, outages
 from mapl_flow.core.records import derive_seed, digest
 from mapl_flow.core.tally import why_unfinished
 from mapl_flow.core.versions import QUOTES
+from mapl_flow.data.feedback.groups import is_teams_work
 from mapl_flow.evaluation.counterfactual.changes import Changes
 from mapl_flow.evaluation.counterfactual.replaying import Replayer
 from mapl_flow.evaluation.counterfactual.spending import budget_for
@@ -44,9 +45,7 @@ class Bench:
         self._training, self._replayer, self._seed = training, replayer, derive_seed(training.id, seed)
         self._own_seed, self.store, self.redact = seed, training.store, replayer.redact
         self._trials = Trials(replayer, "prompts", concurrency)
-        self._rolled_out = {
-            run.task.id: run for run in training.own_runs() if fault_of(run) in (None, "team")
-        }
+        self._rolled_out = {run.task.id: run for run in training.own_runs() if is_teams_work(run)}
         self._roots: dict[Item, Outcome] = {}
         # By candidate, in the order that they were tried.
         self._outcomes: dict[str, dict[Item, Outcome]] = {}
@@ -73,7 +72,7 @@ class Bench:
         bad = [
             one for one in ranked if values[one] < (edge if one.is_rated_bad is None else one.is_rated_bad)
         ]
-        return bad, [item for item in reversed(ranked) if item not in bad and not item.is_unrated]
+        return bad, [item for item in reversed(ranked) if item not in bad and not item.is_in_doubt]
 
     def roots_of(self, items: Sequence[Item]) -> list[Run]:
         return [self._roots[item].replay for item in items if item in self._roots]
@@ -87,8 +86,11 @@ class Bench:
             }
         fresh = {item: self.store.run(self._rolled_out[item.task.id].id) for item in new if not item.root}
         self._replayer.prepare(fresh.values())
-        runs = {item: item.root or fresh[item] for item in new}
-        scored = [item for item in new if runs[item].status == "ok" and item.is_rated_bad is None]
+        self._roots |= {
+            item: Outcome(run, None, lost[0].error) for item, run in fresh.items() if (lost := outages(run))
+        }
+        runs = {item: item.root or fresh[item] for item in new if item not in self._roots}
+        scored = [item for item in runs if runs[item].status == "ok" and item.is_rated_bad is None]
         scores = (
             score_all(scored[0].rewards[0], [runs[i] for i in scored], self.store, reuse=True)
             if scored

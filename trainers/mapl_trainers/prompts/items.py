@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from langchain_core.language_models import BaseChatModel
 
 from mapl_flow import InputError, Run, Task, Training
-from mapl_flow.core.failures import fault_of
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import CONCURRENCY, derive_seed
 from mapl_flow.core.tally import counted
+from mapl_flow.data.feedback.groups import is_teams_work
 from mapl_flow.evaluation.basis import conversations_of
 from mapl_flow.evaluation.blaming.bad_runs import Marks, is_marked, own_model, thumbs_judge
 from mapl_flow.evaluation.blaming.rewording import in_one_style
@@ -34,6 +34,8 @@ class Item:
     prefers it to the root, and -1 if the other way.
 
     One that `is_picked` for its label is no fair sample of the team's work, so it is only learned from.
+    One that `is_in_doubt` shows what a change breaks, and is never held up as good: people rated it down
+    whatever its reward, or with thumbs alone nobody rated it up.
     """
 
     task: Task
@@ -41,11 +43,7 @@ class Item:
     root: Run | None = None
     is_rated_bad: bool | None = None
     is_picked: bool = False
-
-    @property
-    def is_unrated(self) -> bool:
-        """It shows what a change breaks, and is not known to be good."""
-        return self.is_rated_bad is False and not (self.root and is_marked(self.root))
+    is_in_doubt: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def _units(items: Sequence[Item], conversations: Mapping[str, str], seed: int) -
 def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None) -> list[Item]:
     team, store = training.team, training.store
     logged = [run for run in training.logged_runs(score=False) if run.origin == "live"]
-    own = [run for run in logged if run.version == team.version_name and fault_of(run) in (None, "team")]
+    own = [run for run in logged if run.version == team.version_name and is_teams_work(run)]
     usable = [run for run in own if team.reward or is_marked(run)]
     kept = {run.id for run in sorted(usable, key=_is_labelled)[-_MOST_LOGGED:]}
     newest = {run.id for run in usable[-_MOST_LOGGED:] if team.reward}
@@ -130,8 +128,8 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
             f'No {"rated " * bool(own)}live run of "{team.name}" is at {team.version_name}. {fix}'
         )
     roots = _whole(usable, store)
-    marks = None if team.reward else Marks(roots, store, None, None)
-    if marks and len(roots) >= LEAST_MARKED:
+    marks = Marks(roots, store, None, None)
+    if not team.reward and len(roots) >= LEAST_MARKED:
         # Complaints alone would not show what a change breaks. So other runs make up as many again.
         lacking = max(2 * sum(map(marks.is_bad, roots)) - len(roots), 0)
         roots += _whole([run for run in reversed(own) if not is_marked(run)][:lacking], store)
@@ -145,15 +143,18 @@ def _logged(training: Training, replayer: Replayer, expert: BaseChatModel | None
         logger.warning("%s", message)
     training.say_labels_used(sum(map(_is_labelled, roots)), sum(map(_is_labelled, logged)), "run")
     if team.reward:
-        return [Item(run.task, [team.reward], run, is_picked=run.id not in newest) for run in roots]
-    assert marks
+        return [
+            Item(run.task, [team.reward], run, None, run.id not in newest, marks.by_people(run) is False)
+            for run in roots
+        ]
     judge = thumbs_judge(expert or own_model(replayer, roots), roots)
     return [
         Item(
             run.task,
             in_one_style(judge, run, originals[run.id], store, replayer.redact),
             run,
-            is_marked(run) and marks.is_bad(run),
+            marks.is_bad(run),
+            is_in_doubt=not (marks.is_bad(run) or marks.by_people(run)),
         )
         for run in roots
     ]
