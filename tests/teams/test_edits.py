@@ -113,6 +113,11 @@ class Prompt:
         self.file = HERE / name
         self.text = self.file.read_text()
 def ask(): return llm.invoke(Prompt("prompt.j2").text)""",
+    "a file that is loaded beside a clock": "import time\n"
+    'OWN = (HERE / "prompt.j2").read_text() + str(time.time())\ndef ask(): return llm.invoke(OWN)',
+    "one that a helper loads beside it": "import time\ndef load(name): return (HERE / name).read_text()\n"
+    'OWN = load("prompt.j2") + str(time.time())\ndef ask(): return llm.invoke(OWN)',
+    "a text beside a very long number": 'N = 10**5000\ndef ask(): return llm.invoke(f"WORD {N % 7}")',
     "a TypedDict": REPLY + STRUCTURED,
     "a TypedDict's docstring": f'class Reply(TypedDict):\n    "WORD"\n    text: str\n{STRUCTURED}',
     "a TypedDict within one": REPLY.replace("Reply", "Part")

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from importlib.util import resolve_name
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from mapl_flow.core.process.code_text import FILLS, hash_of, nodes_within, parsed, path_of
+from mapl_flow.core.process.code_text import FILLS, Text, hash_of, nodes_within, parsed, path_of
 
 
 class Varies(IntEnum):
@@ -40,6 +41,15 @@ class Assignment:
     hashes: list[str] = field(default_factory=list)
     reads: set[str] = field(default_factory=set)
     varies: Varies = Varies.NOT
+    values: list[Any] = field(default_factory=list)
+
+    @cached_property
+    def as_function(self) -> tuple[FunctionType, Text]:
+        """The expressions, as a function that keeps what it has read. It is never called."""
+        (node,) = parsed("@cache\ndef assignment(): pass").body
+        node.body = self.values
+        function = FunctionType(compile("", self.namespace["__file__"], "exec"), self.namespace)
+        return function, Text("", frozenset(self.reads), (), frozenset(), node=node)
 
 
 class Assignments:
@@ -94,6 +104,7 @@ class Assignments:
                 varies[name] = level if is_whole else max(level, varies.get(name, Varies.NOT))
                 if keeps_names or name != path[0]:
                     own = self.found.setdefault((top, name), Assignment(self._namespace))
+                    own.values.append(value)
                     own.hashes.append(hash_of(value, self._ignored))
                     own.reads |= {
                         one.id

@@ -46,6 +46,7 @@ _CONTAINERS = (dict, MappingProxyType, list, tuple, set, frozenset, deque)
 _BUILDERS = ("__init__", "__post_init__", "model_post_init")
 _MOST_ITEMS_READ_AGAIN = 200
 _DEEPEST = 60
+_MOST_BITS = 14_000
 # By a value's id and how it was read: the value, so that the id stays its own, its hash and its code.
 _readings: dict[tuple[int, frozenset[str], Varies], tuple[Any, str, list[Any]]] = {}
 # By a loaded module's file and spec, and the ignored settings. The spec is held, as a reload makes a new one.
@@ -140,7 +141,9 @@ class _Walk:
     def read_outside(self) -> dict[str, str]:
         """What each file, variable or declaration holds, with its label."""
         objects = [one for one, _ in self._seen.values()]
-        found = OutsideReads(self._running(building=True), self._named, objects)
+        # What such an expression has loaded does not show in its value.
+        varying = (one.as_function for one, _ in self._seen.values() if type(one) is Assignment)
+        found = OutsideReads([*self._running(building=True), *varying], self._named, objects)
         variables = {f"{name}={_portable(one, self._folder)}": f"${name}" for name, one in found.variables()}
         files = {held: f"the file {name}" for name, held in found.files()}
         return variables | files | {own: f"the schema of {name}" for name, own in self._shown(found, objects)}
@@ -281,7 +284,9 @@ class _Walk:
 
     def _scalar(self, value: Any) -> Any:
         is_text = isinstance(value, str | PurePath)
-        text = str(value) if is_text else repr(value)
+        # Python refuses to write a very long number in decimal.
+        is_long = isinstance(value, int) and value.bit_length() > _MOST_BITS
+        text = str(value) if is_text else hex(value) if is_long else repr(value)
         # A time, an id and a temporary folder have digits or slashes. A short number is a setting.
         sign = r"\d{4}" if isinstance(value, Number) else r"[\d/\\]"
         if self._varies is Varies.BY_CHANCE and re.search(sign, text):
