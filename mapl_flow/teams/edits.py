@@ -11,10 +11,12 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from mapl_flow.core.lineage import text_of
 from mapl_flow.core.process.fingerprints import fingerprint
-from mapl_flow.core.process.object_settings import PLUMBING
+from mapl_flow.core.process.object_settings import PLUMBING, files_read_by
+from mapl_flow.core.process.outside_reads import file_hash
 from mapl_flow.core.records import LOCAL, Call, Run, digest
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.models.agent import Agent
+from mapl_flow.runtime.effects.reach import within_reach
 from mapl_flow.runtime.replies import sampling_settings
 from mapl_flow.teams.team import Team
 
@@ -51,6 +53,9 @@ def team_fingerprint(team: Team, *, training: bool = False, may_import: bool = T
 def team_hash(team: Team) -> str:
     """It changes with any edit. It runs none of the app's code, which a job must guard."""
     entries = team_fingerprint(team, may_import=False)
+    # A resume goes on with what a deep agent has noted, but earlier scores are of another app.
+    noted = (found for one in within_reach([team.plain]) for found in files_read_by(one, "Memory"))
+    entries += {name + file_hash(file) for name, file in noted}
     return digest(sorted(entry for entry in entries if not entry.startswith(_DETAIL)))
 
 

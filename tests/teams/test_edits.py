@@ -12,7 +12,7 @@ from mapl_flow import Team
 from mapl_flow.core.process.user_code import load_target
 from mapl_flow.core.records import new_id
 from mapl_flow.rewards import reward_name
-from mapl_flow.teams.edits import edits_since, team_fingerprint
+from mapl_flow.teams.edits import edits_since, team_fingerprint, team_hash
 
 APP = """
 from langchain.agents import create_agent
@@ -252,9 +252,10 @@ def test_an_edit_is_named(app):
     assert edits("a tool's docstring") == ["the graph", "the schema of look_up"]
 
 
-def test_what_a_deep_agent_notes_in_its_memory_is_no_edit(app):
+def test_what_a_deep_agent_notes_in_its_memory_stops_no_resume_and_outdates_scores(app):
     code = DEEP + 'deep = create_deep_agent(llm, backend=disk, memory=["/AGENTS.md"])'
     assert not edits_since(*(team_fingerprint(app(code, word)) for word in "ab"))
+    assert team_hash(app(code, "a")) == team_hash(app(code, "a")) != team_hash(app(code, "b"))
 
 
 def test_a_new_key_of_the_state_is_an_edit(app):

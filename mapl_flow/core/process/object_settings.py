@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from string import Template
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -143,9 +143,9 @@ def template_folders(value: Any) -> list[str]:
     return [os.path.abspath(one) for one in (*own.get("searchpath", ()), own.get("_template_root")) if one]  # noqa: PTH100
 
 
-def files_read_by(value: Any) -> Iterator[tuple[str, str]]:
-    """The name and the path of each file of a deep agent's skills. Its memory is state, as it writes that."""
-    for source in value.sources if "SkillsMiddleware" in _family(type(value)) else ():
+def files_read_by(value: Any, part: Literal["Skills", "Memory"] = "Skills") -> Iterator[tuple[str, str]]:
+    """The name and the path of each file of that part of a deep agent."""
+    for source in value.sources if f"{part}Middleware" in _family(type(value)) else ():
         # Most backends have no files, and one that has refuses a path outside its folder.
         with suppress(AttributeError, OSError, ValueError):
             backend, key = vars(value).get("_backend"), source
@@ -153,7 +153,7 @@ def files_read_by(value: Any) -> Iterator[tuple[str, str]]:
                 backend, key = backend._get_backend_and_key(key)  # noqa: SLF001
             path: Path = backend._resolve_path(key)  # noqa: SLF001
             skills = (one.parent for one in path.glob("*/SKILL.md"))
-            for file in sorted(one for skill in skills for one in skill.rglob("*.md")):
+            for file in sorted(one for skill in skills for one in skill.rglob("*.md")) or [path]:
                 yield (source / file.relative_to(path)).as_posix(), str(file)
 
 
@@ -163,7 +163,7 @@ def is_runnable(value: Any) -> bool:
 
 def _family(kind: type) -> set[str]:
     """LangChain's classes are known by their names, so that what only reads a store need not import it."""
-    return {base.__name__ for base in kind.__mro__ if base.__module__.startswith(("lang", "deepagents"))}
+    return {base.__name__ for base in kind.__mro__ if str(base.__module__).startswith(("lang", "deepagents"))}
 
 
 def is_tool(value: Any) -> bool:
