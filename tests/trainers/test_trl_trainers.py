@@ -12,7 +12,7 @@ import yaml
 from langchain.agents import create_agent
 from langchain_core.tools import tool
 
-from mapl_flow import Agent, Hooks, InputError, Team, evaluate, load_team, promote, train
+from mapl_flow import Agent, Hooks, InputError, Team, delete_runs, evaluate, load_team, promote, train
 from mapl_flow.core.records import new_id
 from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.requests import Example
@@ -215,6 +215,17 @@ def test_sft_resumes_to_the_same_weights_whatever_feedback_came_since(model, sto
         6,
         set(unbroken.runs),
     )
+
+
+def test_runs_that_are_deleted_before_a_resume_take_no_steps_from_the_next_agent(model, store):
+    team, steps = toy_team(model, reward=None), Steps()
+    runs = rated_log(team, store, 8)
+    with pytest.raises(KeyboardInterrupt):
+        train("sft", team, epochs=1, batch_size=1, hooks=[Interrupt(5)])
+    delete_runs([runs[1].id, runs[3].id], store=store)
+    train("sft", team, resume=True, hooks=[steps])
+    # Two good answers are left, and it had taken one step.
+    assert ["loss/up" in one for one in steps.metrics] == [True]
 
 
 @pytest.mark.parametrize(("algorithm", "length"), [("kto", {"epochs": 1}), ("sft", {"steps": 2})])

@@ -18,10 +18,15 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Position:
-    """The steps that are done, and how many of them changed the weights."""
+    """The steps that are done, and how many of them changed the weights.
+
+    Where adapters take turns, `finished` names the last one that is done, and `finished_at` is its last step.
+    """
 
     step: int = 0
     updated: int = 0
+    finished: str | None = None
+    finished_at: int = 0
 
 
 def save_checkpoint(training: Training, learners: Iterable[Optimized], position: Position) -> None:

@@ -175,7 +175,8 @@ def train_turn(training: Training, settings: TRLSettings, turn: Turn) -> None:
     sync_tree(partial)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
-    save_checkpoint(training, [], Position(turn.first + turn.steps, position.updated))
+    end = turn.first + turn.steps
+    save_checkpoint(training, [], Position(end, position.updated, turn.name, end))
 
 
 def _follow_turn(settings: TRLSettings, turn: Turn, done: int, checkpoint: Path) -> None:
@@ -325,7 +326,7 @@ class _Watch:
         self._is_whole = False
 
     def after_step(self) -> None:
-        self.position = Position(self.position.step + 1, self.position.updated + 1)
+        self.position = replace(self.position, step=self.position.step + 1, updated=self.position.updated + 1)
         self._is_whole = True
 
     def report(self, logs: dict[str, float]) -> bool:

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,7 +67,10 @@ class OnTRL(TRLSettings, Selection):
         artifacts: dict[str, Artifact] = {}
         done = read_position(training)
         training.resumed_at(done.updated)
-        for turn in self._turns(training):
+        turns = self._turns(training)
+        # With fewer runs than before, as after a deletion, one turn's steps must not count as the next one's.
+        lost = [done.finished_at - one.first - one.steps for one in turns if one.name == done.finished]
+        for turn in (replace(one, first=one.first + max([0, *lost])) for one in turns):
             if done.step < turn.first + turn.steps or not (training.folder / turn.name).exists():
                 train_turn(training, self, turn)
             training.use(lesson.run for lesson in turn.lessons_used)
