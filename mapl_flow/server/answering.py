@@ -43,6 +43,11 @@ class Answering(ABC):
     # Of its call, if it is an agent's. Else see `team_reply_id`.
     call_id: str = field(default_factory=new_id)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether none of the user's code has run, such as a tool or a node, which may have had effects."""
+        return not self.run.start or (self.team.built_in and all(c.kind != "tool" for c in self.run.calls))
+
     def was_kept(self, run: Run) -> None:  # noqa: B027
         """This form of its run has been handed to the store."""
 

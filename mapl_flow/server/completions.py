@@ -14,6 +14,7 @@ from mapl_flow.server.wire import ApiError, to_json
 
 logger = logging.getLogger(__name__)
 
+NO_RETRY = {"X-Should-Retry": "false"}
 _DONE = b"data: [DONE]\n\n"
 _FROM_PROVIDER = {400: 400, 408: 504, 413: 400, 422: 400, 429: 429}
 _USER = re.compile(r"(?<=://)[^/@\s]+@")
@@ -78,11 +79,11 @@ def event(value: Any) -> bytes:
     return b"data: " + to_json(value) + b"\n\n"
 
 
-def failure(run: Run, error: BaseException | None) -> ApiError:
+def failure(run: Run, error: BaseException | None, *, is_repeatable: bool) -> ApiError:
     """Clients are told not to retry: the calls were retried, and a team's tools may have had effects."""
     said = _USER.sub("", hide_in_message(run.error or (describe(error) if error else run.status)))
     logger.warning("Run %s of %s did not end well. %s", run.id[:8], run.team, said)
-    headers = {"X-Should-Retry": "false"}
+    headers = NO_RETRY
     if run.status == "interrupted":
         message = "The team stopped to ask a person, which a chat request cannot answer."
         return ApiError(422, message, "interrupted", headers=headers)
@@ -93,7 +94,7 @@ def failure(run: Run, error: BaseException | None) -> ApiError:
     if not isinstance(error, CallError):
         return ApiError(500, f"The team failed. Run {run.id} has the cause.", "run_failed", headers=headers)
     status = _FROM_PROVIDER.get(error.status or 0, 502)
-    headers = {"Retry-After": "5"} if status == 429 else headers
+    headers = {"Retry-After": "5"} if status == 429 and is_repeatable else headers
     return ApiError(status, said, "upstream_error", headers=headers)
 
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from mapl_flow.core.records import Run
 from mapl_flow.models.streams import Piece, on_this_loop
 from mapl_flow.server.answering import Answering
-from mapl_flow.server.completions import failure
+from mapl_flow.server.completions import NO_RETRY, failure
 from mapl_flow.server.wire import ApiError, Json
 
 RUN_HEADER = "X-Mapl-Flow-Run"
@@ -79,12 +79,13 @@ class Exchange:
         if gone and not stopped:
             return
         if not is_kept:
-            self._headers = {"X-Should-Retry": "false"}
+            self._headers = NO_RETRY
             await self._fail(ApiError(503, _NOT_KEPT, "store_unavailable"))
         elif run.status == "cancelled":
-            await self._fail(ApiError(503, _STOPPED, "server_stopped"))
+            headers = None if self._answering.is_repeatable else NO_RETRY
+            await self._fail(ApiError(503, _STOPPED, "server_stopped", headers=headers))
         elif run.status != "ok":
-            await self._fail(failure(run, error))
+            await self._fail(failure(run, error, is_repeatable=self._answering.is_repeatable))
         elif streams:
             await self._write(self._wording.last(run), more=False)
         else:

@@ -278,6 +278,25 @@ def test_an_upstream_error_is_recorded_and_passed_on_without_the_key(server, the
     assert "No use" in shown.text and KEY not in response.text + shown.text
 
 
+def test_a_client_does_not_repeat_a_run_whose_tool_has_run_before_a_rate_limit(provider, store):
+    paid = []
+
+    def refund() -> str:
+        """Pay the customer back."""
+        paid.append(1)
+        return "Paid."
+
+    provider.answer = lambda asked: (
+        error(429) if asked["messages"][-1]["role"] == "tool" else calls_to(("refund", {}))
+    )
+    team = single([provider.agent("clerk", tools=[refund], max_retries=0)], name="desk")
+    with serving(store, team) as url, pytest.raises(openai.RateLimitError):
+        openai.OpenAI(base_url=f"{url}/v1", api_key="unused").chat.completions.create(
+            model="desk", messages=HI
+        )
+    assert paid == [1]
+
+
 def test_a_stream_that_breaks_off_ends_in_an_error(server):
     def cut(choice):
         if choice["delta"].get("content") == " Hi":

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from apps import chain
+from mapl_flow import Team
 from mapl_flow.core.process import extras
 from mapl_graphs import single
 from serving import http, is_closed, serving, until
@@ -70,6 +72,17 @@ def test_a_request_that_outlasts_the_grace_period_is_stored_as_cancelled(provide
         "cancelled",
         "The server was stopped.",
     )
+    assert "X-Should-Retry" not in reply.result().headers
+
+
+def test_a_client_is_told_not_to_repeat_a_stopped_run_of_a_users_graph(store):
+    began, go = threading.Event(), threading.Event()
+    team = Team(chain(("pay", lambda _: (began.set(), go.wait(60), {})[-1])), name="t")
+    with ThreadPoolExecutor() as pool, serving(store, team, grace=0) as url:
+        reply = pool.submit(ask, url)
+        until(began.is_set)
+        threading.Thread(target=lambda: (reply.exception(), go.set())).start()
+    assert (reply.result().status_code, reply.result().headers["X-Should-Retry"]) == (503, "false")
 
 
 @pytest.mark.parametrize(
