@@ -54,12 +54,12 @@ def chat_routes(served: Served, joined_runs: JoinedRuns, admission: Admission, m
     async def respond(
         request: ChatRequest,
         wording: Callable[[Answering], Wording],
-        headers: tuple[str, str, str],
+        headers: tuple[str, ...],
         scope: Scope,
         receive: Receive,
         send: Send,
     ) -> None:
-        name, (key, thread, tags) = served.parse(request.model), map(_as_sent, headers)
+        name, (key, thread, tags) = served.parse(request.model), headers
 
         def begin(run_id: str, team: Team) -> Answering:
             given = (tag for tag in map(str.strip, tags.split(",")) if not tag.startswith(SHARE))
@@ -87,15 +87,17 @@ def chat_routes(served: Served, joined_runs: JoinedRuns, admission: Admission, m
         request: ChatRequest, run: _RunHeader = "", thread: _Thread = "", tags: _Tags = ""
     ) -> Response:
         """Ask a team or one of its agents, and record the run."""
-        return _Deferred(partial(respond, request, ChatWording, (run, thread, tags)))
+        return _Deferred(partial(respond, request, ChatWording, _as_sent(run, thread, tags)))
 
     @router.post("/v1/responses", responses={200: answers})
     async def create_response(
         request: ResponsesRequest, run: _RunHeader = "", thread: _Thread = "", tags: _Tags = ""
     ) -> Response:
         """As /v1/chat/completions, in the form of OpenAI's Responses API."""
+        run, thread, tags = _as_sent(run, thread, tags)
         if refers_back(request):
-            chat = await asyncio.to_thread(with_earlier_turns, request, served)
+            chat, earlier = await asyncio.to_thread(with_earlier_turns, request, served)
+            thread = thread or earlier
         else:
             chat = request.as_chat(request.items)
         return _Deferred(partial(respond, chat, partial(ResponseWording, request), (run, thread, tags)))
@@ -116,7 +118,11 @@ def chat_routes(served: Served, joined_runs: JoinedRuns, admission: Admission, m
     return router
 
 
-def _as_sent(header: str) -> str:
+def _as_sent(*headers: str) -> tuple[str, ...]:
+    return tuple(map(_decoded, headers))
+
+
+def _decoded(header: str) -> str:
     """Headers are read as Latin-1, and curl sends UTF-8."""
     try:
         return header.encode("latin-1").decode()

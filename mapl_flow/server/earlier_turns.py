@@ -28,16 +28,19 @@ def refers_back(request: ResponsesRequest) -> bool:
     return bool(request.previous_response_id) or any(item.type == "item_reference" for item in request.input)
 
 
-def with_earlier_turns(request: ResponsesRequest, served: Served) -> ChatRequest:
-    """They are read from the runs, as the server keeps no conversation."""
+def with_earlier_turns(request: ResponsesRequest, served: Served) -> tuple[ChatRequest, str]:
+    """They are read from the runs, as the server keeps no conversation.
+
+    With the thread that it goes on with. A conversation that began with none has its first run's id for one.
+    """
     parts = cache(partial(_parts, served.store, served.parse(request.model).team))
     items = [one for item in request.items for one in _resolved(item, parts)]
     if not (previous := request.previous_response_id):
-        return request.as_chat(items)
+        return request.as_chat(items), ""
     if not (found := RESPONSE_ID.fullmatch(previous)):
         raise _not_found(previous, _PREVIOUS)
     run, call = _reply(parts(found[1], _PREVIOUS), found[2], _PREVIOUS)
-    return request.as_chat(items, _conversation(run, call, served))
+    return request.as_chat(items, _conversation(run, call, served)), run.thread or run.id
 
 
 def _parts(store: Store, team: str, run_id: str, param: str) -> list[Run]:

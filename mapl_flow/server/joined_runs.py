@@ -47,6 +47,10 @@ class JoinedRuns:
         self, name: ModelName, header: str, thread: str, begin: Callable[[str, Team], Answering]
     ) -> Answering:
         """`begin` is given the run's id and its team. A request that it refuses claims nothing."""
+        # A thread that is named after its first run is on that run's side of a release.
+        if _RUN_ID.fullmatch(thread):
+            first = await asyncio.to_thread(self._told, thread)
+            thread = thread[:_RANDOM] if first else thread
         if not header:
             start = secrets.token_hex(_RANDOM // 2)
             team = await asyncio.to_thread(self._served.team, name, None, thread or start)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, literal, or_, select
 
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import TIE, Run, digest, plain_id
@@ -44,7 +44,11 @@ def choose_runs(connection: Connection, selector: Selector) -> tuple[Briefs, Bri
 
     And the tasks whose rollouts and evaluations go.
     """
-    query = narrowed(_BRIEF, thread=selector.thread, team=selector.team, tag=selector.tag)
+    query = narrowed(_BRIEF, team=selector.team, tag=selector.tag)
+    if selector.thread is not None:
+        # A conversation that began with no thread has its first run's id for one.
+        thread = literal(selector.thread, tables.AnyText())
+        query = query.where((_runs.thread == thread) | (_runs.id == thread))
     if selector.before is not None:
         query = query.where(_runs.started_at < selector.before)
     rows = rows_in(connection, query, _runs.id, selector.ids) if selector.ids else connection.execute(query)
@@ -123,8 +127,9 @@ def later_turns(connection: Connection, gone: Briefs) -> list[str]:
     """The logged runs that stay and follow one that goes: in its thread, or with it as their history."""
     logged = {run: row for run, row in gone.items() if row.origin in _LOGGED}
     began: dict[tuple[str, str], datetime] = {}
-    for row in (row for row in logged.values() if row.thread):
-        began[row.team, row.thread] = min(row.started_at, began.get((row.team, row.thread), row.started_at))
+    for row in logged.values():
+        key = row.team, row.thread or row.id
+        began[key] = min(row.started_at, began.get(key, row.started_at))
     query = _BRIEF.where(_runs.origin.in_(_LOGGED))
     found = {
         row.id: row
@@ -190,7 +195,7 @@ class SpooledRuns:
             run.id
             for run in self._runs.values()
             if (not selector.ids or run.id in selector.ids)
-            and selector.thread in (None, run.thread)
+            and selector.thread in (None, run.thread, run.id)
             and selector.team in (None, run.team)
             and selector.tag in (None, *run.tags)
             and (selector.before is None or run.started_at < selector.before)

@@ -1,12 +1,13 @@
 """A release to a share of traffic, in `serve` and on the pages."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from apps import chain
 from browsing import Reader
-from mapl_flow import Run, Task, new_version, promote, record
+from mapl_flow import Run, Task, delete_runs, new_version, promote, record
 from mapl_flow.core.records import Feedback, new_id
 from mapl_flow.evaluation.release_verdicts import newest_verdict
 from mapl_graphs import single
@@ -42,6 +43,24 @@ def test_a_conversation_and_a_joined_run_each_stay_on_their_side(team, store):
         assert ask("app/writer", Run="joined") == began
     sides = {side.version: (side.threads, side.runs) for side in newest_verdict(store, "app").sides}
     assert sides == {version: (2, 3) if version == began else (1, 2) for version in threads}
+
+
+@pytest.mark.parametrize("headers", [{}, {"X-Mapl-Flow-Thread": "chat"}, {"X-Mapl-Flow-Run": "ticket"}])
+def test_a_response_is_in_the_thread_of_the_one_before_and_on_its_side(team, store, monkeypatch, headers):
+    drawn = count()
+    monkeypatch.setattr("secrets.token_hex", lambda size: f"{next(drawn):0{2 * size}x}")
+    promote(team, "v1", share=0.5)
+    with serving(store, team) as url:
+        body = {"model": "app", "input": "Hi"}
+        for turn in range(8):
+            reply = http.post(f"{url}/v1/responses", json=body, headers={} if turn else headers).json()
+            body["previous_response_id"] = reply["id"]
+    first, *later = store.runs()
+    assert {(run.version, run.thread) for run in later} == {(first.version, first.thread or first.id)}
+    sides = sorted((side.threads, side.runs) for side in newest_verdict(store, "app").sides)
+    assert sides == [(0, 0), (1, 8)]
+    assert len(delete_runs(first, store=store, dry_run=True).later_turns) == 7
+    assert len(delete_runs(thread=later[0].thread, store=store).runs) == 8
 
 
 def test_an_agent_in_a_graph_that_is_no_team_goes_by_that_graphs_thread(team, store):
