@@ -68,9 +68,11 @@ class Served:
         A release goes by `thread`: that of a run, or else any text of its own.
         """
         version, own = version or name.version or LIVE, self.teams[name.team]
+        # The team learns of a deletion only from its own runs.
+        is_current = (own.edition or 0) >= (self._editions.get(name.team) or 0)
         if version == LIVE:
             team = own.for_run("", {"configurable": {"thread_id": thread}}) if thread else own.for_run()
-        elif own.follows and (at_hand := own.follows.at_hand(own, version)):
+        elif own.follows and is_current and (at_hand := own.follows.at_hand(own, version)):
             team = at_hand
         else:
             team = self._fixed(name.team, self._named(name.team, version))

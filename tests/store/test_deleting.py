@@ -495,6 +495,18 @@ def test_retention_leaves_the_examples_from_a_file_of_tasks_and_a_server_sees_on
     assert not served.team(ModelName("team", "v1", None)).settings
 
 
+def test_a_server_sees_an_example_go_from_the_live_version_if_requests_name_that(store):
+    run = add(store, run_about("SENTINEL"))
+    trained(store, "base", run, writer=AgentSettings(examples=(Example("SENTINEL", "a", (), run.id),)))
+    store.releases.add(Promotion("team", "v1", "force"), replacing="base")
+    served = Served(store, {"team": Team(chain(("writer", lambda state: {})), name="team", store=store)})
+
+    assert served.team(ModelName("team", "v1", None)).settings
+    delete_runs(run, store=store)
+    served.watch()
+    assert not served.team(ModelName("team", "v1", None)).settings
+
+
 def test_the_command_shows_asks_and_names_the_versions(store, cli, monkeypatch):
     run, later = add(store, run_about("SENTINEL", thread="a", tags=("ann",)), run_about("later", thread="a"))
     for parent, source in (("base", run), ("v1", later), ("base", later)):
