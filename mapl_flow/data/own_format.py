@@ -3,6 +3,9 @@
     {"mapl_flow": 1, "run": {...}}
     {"mapl_flow": 1, "preference": {...}}
 
+What was taken back has a line too, for a store that has it from an earlier file. Its key is "preference",
+"reward" or "correction", and "of" is its run.
+
 Each line has the format's version, so that files can be joined. JSON has no NaN or infinity, so such a number
 is written as null, and "non_finite" lists the path to each with its value.
 
@@ -24,7 +27,7 @@ from typing import Any, TextIO
 
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.prefixes import Prefixes
-from mapl_flow.core.records import Call, Feedback, Label, Preference, Run
+from mapl_flow.core.records import Call, Correction, Feedback, Label, Preference, Run
 from mapl_flow.core.scales import checked_scale
 from mapl_flow.core.text import limits
 from mapl_flow.data.occurrences import Occurrences
@@ -32,7 +35,8 @@ from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import Skipped
 from mapl_flow.data.shared_lists import ListsIn, ListsOut, MissingListError, is_shared
 from mapl_flow.store import Store
-from mapl_flow.store.bulk import Entry, Given, all_preferences
+from mapl_flow.store.bulk import Entry, Given, all_preferences, all_withdrawals
+from mapl_flow.store.label_rows import runs_of
 from mapl_flow.store.lists import heads_within
 
 logger = logging.getLogger(__name__)
@@ -41,6 +45,7 @@ NAME = "mapl-flow"
 VERSION = 3
 
 _MARK = "mapl_flow"
+_KINDS: dict[str, type] = {"preference": Preference, "reward": Feedback, "correction": Correction, "run": Run}
 _TOKENS_PER_ITEM = 128
 _NEEDS_EARLIER = (
     "it needs an earlier line of its conversation, which is in neither the file nor the store; "
@@ -63,6 +68,10 @@ def write(store: Store, runs: Iterable[Run], file: TextIO) -> dict[str, int]:
             if written.count(preference.winner) and written.count(preference.loser):
                 file.write(_line({_MARK: _version([preference]), "preference": preference}))
                 counts["preferences"] += 1
+        for run_id, label, _ in all_withdrawals(store):
+            if all(map(written.count, runs_of(run_id, label))):
+                kind = next(name for name, record in _KINDS.items() if isinstance(label, record))
+                file.write(_line({_MARK: 3, kind: label, "of": run_id}))
     return counts
 
 
@@ -142,7 +151,7 @@ def read(row: Row, lists: ListsIn) -> Entry | Skipped | None:
         _restore_non_finite(line)
     except (LookupError, TypeError, ValueError):
         return _damaged(row, "non_finite")
-    kind = "preference" if "preference" in line else "run"
+    kind = next((name for name in _KINDS if name in line), "run")
     try:
         record = (
             _with_lists(line, lists) if "lists" in line else _adapter(kind).validate_python(line.get(kind))
@@ -155,6 +164,9 @@ def read(row: Row, lists: ListsIn) -> Entry | Skipped | None:
         return _damaged(row, "lists")
     if isinstance(record, Preference):
         return Entry(row.place, given=(Given(record.winner, record),), dated=True)
+    if not isinstance(record, Run):
+        given = Given(str(line.get("of")), record)
+        return Entry(row.place, given=(given,), dated=True) if record.withdrawn else _damaged(row, kind)
     if field := _unsound_field(record, lists.checked):
         return _damaged(row, f"run.{field}")
     return Entry(row.place, (record,), dated=True)
@@ -186,7 +198,7 @@ def _damaged(row: Row, field: str) -> Skipped:
 def _adapter(kind: str) -> Any:
     from pydantic import TypeAdapter
 
-    return TypeAdapter(Run if kind == "run" else Preference)
+    return TypeAdapter(_KINDS[kind])
 
 
 def _restore_non_finite(line: dict[str, Any]) -> None:

@@ -52,12 +52,14 @@ class Entry:
     """What one row of a file holds. With runs, `given` is added only if one of them is new.
 
     `dated` says that the times of its feedback are real, and so can tell two of them apart.
+    `formerly` is the id that an earlier release gave its first run, if that was another.
     """
 
     place: str
     runs: tuple[Run, ...] = ()
     given: tuple[Given, ...] = ()
     dated: bool = False
+    formerly: str | None = None
 
 
 @dataclass
@@ -92,7 +94,8 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
     runs = [run for entry in entries for run in entry.runs]
     labelled = {run for entry in entries for one in entry.given for run in runs_of(one.run, one.record)}
     query = select(tables.runs.c.id, tables.runs.c.task, tables.runs.c.status)
-    stored = list(rows_in(connection, query, tables.runs.c.id, labelled | {run.id for run in runs}))
+    former = {entry.formerly for entry in entries if entry.formerly}
+    stored = list(rows_in(connection, query, tables.runs.c.id, labelled | former | {run.id for run in runs}))
     tasks = {row.id: row.task for row in stored}
     unfinished = {row.id for row in stored if row.status == "interrupted"}
     known = _Known(connection, list(tasks))
@@ -102,6 +105,9 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
 
     added = Added()
     for entry in entries:
+        if entry.formerly in tasks:
+            added.duplicates += len(entry.runs)
+            continue
         # A trace may have been exported before it had ended, or across two files.
         theirs = {run.id: {call.id for call in run.calls} for run in entry.runs if run.id in calls}
         if any(not (own <= calls[run] or own > calls[run]) for run, own in theirs.items()):
@@ -233,6 +239,12 @@ def find_runs(store: Store, starts: Collection[str], *, calls: bool) -> dict[str
             read = {run.id: run for run in read_runs(connection, others, store.database.name, whole=calls)}
             found |= {start: [read[run] for run in own] for start, own in named.items()}
     return found
+
+
+def all_withdrawals(store: Store) -> Iterator[Given]:
+    for kind, (table, column) in LABEL_TABLES.items():
+        for row in store.database.rows(select(table).where(table.c.withdrawn).order_by(table.c.serial)):
+            yield Given(row[column], from_row(kind, row))
 
 
 def all_preferences(store: Store) -> Iterator[Preference]:

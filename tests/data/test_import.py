@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from mapl_flow import Call, Feedback, InputError, Run, Store, Task, import_logs, record, replay
 from mapl_flow.core.holding import standing
-from mapl_flow.core.records import Contribution, Correction, new_id
+from mapl_flow.core.records import Contribution, Correction, digest, new_id
 from mapl_flow.data import own_format as own
 from mapl_flow.data.importers import importing
 from mapl_flow.data.readers import json_stream
@@ -378,6 +378,67 @@ def test_a_file_that_was_renamed_and_added_to_adds_only_its_new_rows(store):
     assert (later.runs, later.rewards, later.duplicates) == (2, 1, 2)
     assert {run.team for run in store.runs()} == {"logs"}
     assert import_logs("renamed.jsonl", team="other").runs == 4
+
+
+@pytest.mark.parametrize("key", ["id", "conversation_id"])
+def test_a_conversation_that_has_grown_adds_only_its_new_turns(store, key):
+    def add(*rows):
+        found = import_logs(saved(lines(*rows)), team="desk", store=store)
+        return found.runs, found.duplicates
+
+    turns = ("Hi", "Hello", "Refund?", "Yes", "When?", "Today")
+    assert add(chat(*turns[:4], **{key: "a"}, updated="Monday")) == (2, 0)
+    assert add(chat(*turns, **{key: "a"}, updated="Tuesday"), chat(*turns[:4], **{key: "b"})) == (3, 2)
+    # A row for each request, and an answer that was drawn again.
+    assert add(
+        *(chat(*turns[:n], **{key: "a"}) for n in (2, 4, 6)), chat(*turns[:5], "Soon", **{key: "a"})
+    ) == (1, 8)
+    threads = [run.thread for run in store.runs()]
+    assert [one == threads[0] for one in threads] == [True, True, True, False, False, True]
+
+
+def test_a_row_with_an_id_that_an_earlier_release_imported_is_not_added_again(store):
+    row = chat("Hi", "Hello", id=7)
+    name = digest(["desk", digest(row), 0])
+    store.writer.submit(Run(digest([f"{name} 0", 0]), "desk", Task("Hi"), origin="imported")).result()
+    assert import_logs(saved(lines(row), "renamed.jsonl"), store=store).duplicates == 1
+    assert len(list(store.runs())) == 1
+
+
+def test_feedback_that_says_when_it_was_given_holds_by_that_time(load, store):
+    (run,) = load(chat("Hi", "Hello"))
+    rows = [
+        f"{run.id},{word},ann,2026-03-0{day} 10:00:00" for day, word in [(3, "up"), (2, "down"), (1, "up")]
+    ]
+
+    def add(name, *rows):
+        found = import_logs(saved(lines("run,rating,by,created_at", *rows), name), store=store)
+        return found.rewards, store.run(run.id).reward
+
+    assert add("monday.csv", *rows[1:]) == (2, 0)
+    assert [add("tuesday.csv", *rows) for _ in range(2)] == [(1, 1), (0, 1)]
+    store.add_reward(run.id, False, name="ann")
+    assert add("wednesday.csv", *rows) == (0, 0)
+
+
+def test_what_was_taken_back_goes_from_a_store_that_had_an_earlier_export(load, store, tmp_path):
+    good, bad = load({"prompt": "Hi", "chosen": "Hello", "rejected": "What?"})
+    store.add_reward(good.id, True, name="ann")
+    store.add_correction(bad.id, "Hi!", name="ann")
+    with Store(tmp_path / "copy.db") as copy:
+        import_logs(exported(store), store=copy)
+        for run, kind, name in [
+            (good, "reward", "ann"),
+            (bad, "correction", "ann"),
+            (good, "preference", "imported"),
+        ]:
+            store.take_back(run.id, kind, name=name)
+        found = import_logs(exported(store), store=copy)
+        assert (found.summary, found.skipped) == ("", 0)
+        assert ([(run.feedback, run.corrections) for run in copy.runs()], copy.preferences()) == (
+            [((), ())] * 2,
+            [],
+        )
 
 
 def test_an_import_that_was_killed_left_whole_rows_and_is_finished_by_the_next(store):

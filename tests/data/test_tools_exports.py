@@ -241,6 +241,32 @@ def test_feedback_in_a_file_of_its_own_finds_a_run_that_was_imported_or_recorded
     assert add(rows, labelled_by="person").duplicates == 2
 
 
+def test_a_trace_of_a_recorded_run_adds_its_scores_to_that_run_and_no_other_run(store, add):
+    *_, thumb, on_a_step = rows_of("langsmith")
+    recorded = Run(uuid4().hex, "shop", Task("Hi"), app_run_ids=(thumb["run_id"].replace("-", ""),))
+    list(add_entries(store, [Entry("", (recorded,))]))
+    rows = [
+        row for row in rows_of("langsmith") if row.get("trace_id") == thumb["run_id"] and "run_type" in row
+    ]
+    found = [add([*rows, thumb, on_a_step]) for _ in range(2)]
+    assert [(one.runs, one.duplicates, one.rewards) for one in found] == [(0, 1, 2), (0, 1, 0)]
+    assert [(run.id, run.input, run.reward) for run in store.runs()] == [(recorded.id, "Hi", 0)]
+
+
+def test_the_newest_runs_are_those_that_began_last_in_whatever_order_they_came(store, add, tmp_path):
+    spans = sorted((row for row in rows_of("langsmith") if "run_type" in row), key=lambda r: r["start_time"])
+    # As `list_runs` gives them.
+    add(spans[::-1])
+    times = [run.started_at for run in store.runs()]
+    assert (len(times), times) == (3, sorted(times))
+
+    newest = list(store.runs())[-1]
+    older = Run(uuid4().hex, newest.team, Task("Hi"), started_at=times[0].replace(year=2020))
+    list(add_entries(store, [Entry("", (older,))]))
+    export_logs("runs", tmp_path / "newest.jsonl", store=store, limit=1)
+    assert json.loads((tmp_path / "newest.jsonl").read_text())["run"]["id"] == newest.id
+
+
 @pytest.mark.parametrize(
     ("key", "sent", "value", "source"),
     [

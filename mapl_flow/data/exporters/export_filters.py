@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from pydantic import Field, ValidationError
+from sqlalchemy import select
 
 from mapl_flow.core.errors import InputError, explain_invalid, suggest
 from mapl_flow.core.records import MIXED, Origin, Run
@@ -13,8 +14,11 @@ from mapl_flow.data.exporters.export_rows import UNSELECTED, Format
 from mapl_flow.data.feedback.logs import LOGGED, Logs, as_labelled, in_preferences
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import HELD_OUT, is_held_out
-from mapl_flow.store import Store
+from mapl_flow.store import Store, tables
 from mapl_flow.store.labels import rated_replays, scales_of
+from mapl_flow.store.run_rows import narrowed
+
+_PAGE = 200
 
 
 class Filters(Selection):
@@ -76,7 +80,7 @@ def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
         trained_on = {run.input for run in logged if not is_held_out(run, HELD_OUT)}
 
     def read(calls: bool) -> Iterator[Run]:
-        runs = store.runs(**stored, calls=calls, newest_first=bool(chosen.limit))
+        runs = _newest_first(store, calls, **stored) if chosen.limit else store.runs(**stored, calls=calls)
         for run in islice((r for r in runs if is_wanted(r) and r.input not in trained_on), chosen.limit):
             own = run if everything or run.origin in LOGGED else as_labelled(run)
             yield scales.apply(own) if scales else own
@@ -84,3 +88,16 @@ def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
     if next(read(False), None) is None:
         raise InputError(f"No run in {store.database.name} matches these filters.")
     return Logs(read, preferences, store.by_id)
+
+
+def _newest_first(
+    store: Store, calls: bool, origin: str | tuple[str, ...] | None, **alike: str | None
+) -> Iterator[Run]:
+    """By when they began, as old logs may be imported last."""
+    own = tables.runs.c
+    query = narrowed(select(own.id), **alike).order_by(own.started_at.desc(), own.serial.desc())
+    if origin:
+        query = query.where(own.origin.in_([origin] if isinstance(origin, str) else origin))
+    ids = store.database.scalars(query)
+    for start in range(0, len(ids), _PAGE):
+        yield from store.by_id(ids[start : start + _PAGE], calls=calls).values()

@@ -16,6 +16,7 @@ _PAIRS = (
     ("chosen", "rejected"),
 )
 _CHATS = ("messages", "conversations", "conversation")
+_THREADS = ("conversation_id", "thread_id", "session_id", "chat_id")
 _SETTINGS = ("parallel_tool_calls", "tool_choice", "chat_template_kwargs", "response_format")
 # As in Anthropic's HH-RLHF, and the many data sets that copy it.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -40,6 +41,9 @@ class ChatRow:
     tools: tuple[dict[str, Any], ...]
     settings: dict[str, Any]
     model: str | None
+    # What the row calls its conversation. A mere "id" may only number the rows of a file.
+    thread: str | None
+    id: str | None
 
 
 def recognise(value: Any) -> str | None:
@@ -113,6 +117,8 @@ def read(row: dict[str, Any]) -> ChatRow:
         read_tools(row.get("tools") or row.get("functions")),
         {key: _setting(key, row[key]) for key in _SETTINGS if row.get(key) is not None},
         row["model"] if isinstance(row.get("model"), str) else None,
+        next((as_text(row[key]) for key in _THREADS if row.get(key)), None),
+        as_text(row["id"]) if "id" in row else None,
     )
 
 

@@ -37,6 +37,10 @@ class ChatReader:
         if not all(sides):
             unlearned = any(not said.learned and said.role == "assistant" for said in held.chats[0].said)
             return Skipped(row.place, "it has no answer" + (" with a weight above 0" if unlearned else ""))
+        is_plain = len(sides) == 1 and held.label is None and not held.chats[0].start
+        if is_plain and (name := held.thread or held.id):
+            runs = tuple(self._runs(held, held.chats[0], name, may_grow=True))
+            return Entry(row.place, runs, formerly=sides[0][0].id)
         given: list[Given] = []
         last = [runs[-1].id for runs in sides]
         if len(sides) == 2:
@@ -45,17 +49,24 @@ class ChatReader:
             given.append(Given(last[0], Feedback(held.label, self.source, LABELLER, scale=THUMB)))
         return Entry(row.place, tuple(run for runs in sides for run in runs), tuple(given))
 
-    def _runs(self, row: ChatRow, chat: Chat, name: str) -> Iterator[Run]:
+    def _runs(self, row: ChatRow, chat: Chat, name: str, *, may_grow: bool = False) -> Iterator[Run]:
+        """In a chat that `may_grow` under its name, a turn is known by all that was said up to its end."""
         messages = tuple(said.message for said in chat.said)
         questions = [index for index, said in enumerate(chat.said) if said.role == "user"]
         prompts = tuple(said.with_reasoning for said in chat.said)
-        turns = []
+        turns, so_far = [], digest([self.team, name])
         # What is said before the first question is a turn too, such as a greeting.
         for question, end in pairwise([-1, *questions, len(messages)]):
-            run_id = digest([name, question])
+            if may_grow:
+                so_far = digest([so_far, messages[max(question, 0) : end]])
+                learned = [at for at in range(question + 1, end) if chat.said[at].learned]
+            run_id = digest([so_far, learned] if may_grow else [name, question])
             calls = self._calls(row, chat, prompts, range(question + 1, end), run_id)
             if answers := [call.output for call in calls if call.kind == "model"]:
                 turns.append((run_id, _task(messages, question), calls, answers[-1]))
+        # Its first turn may have been stored alone. Many chats may open with one greeting.
+        asked = (run_id for run_id, task, *_ in turns if may_grow and task.input)
+        thread = row.thread or (next(asked, digest(name)) if len(turns) > 1 else None)
         for run_id, task, calls, output in turns:
             yield Run(
                 run_id,
@@ -65,7 +76,7 @@ class ChatReader:
                 output=output,
                 outputs={self.agent: output},
                 calls=calls,
-                thread=digest(name) if len(turns) > 1 else None,
+                thread=thread,
             )
 
     def _calls(

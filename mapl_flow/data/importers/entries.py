@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mapl_flow.core.errors import InputError
-from mapl_flow.core.records import Feedback, Source
+from mapl_flow.core.records import Feedback, Run, Source
 from mapl_flow.core.redaction import Redact
 from mapl_flow.data import own_format
 from mapl_flow.data.importers import chat_rows, feedback_rows, traces
@@ -127,19 +127,28 @@ class EntryReader:
 
     def _of_traces(self, rows: Iterable[Row], stem: str) -> Iterator[Entry | Skipped]:
         team, source = self._choices.team, self._choices.labelled_by
-        others = [other for other in self._store.teams() if other != stem]
+        teams = self._store.teams()
+        others = [other for other in teams if other != stem]
         found = traces.read_traces(rows, team, partial(self._team_of, stem, others), source)
         for one in found:
             if isinstance(one, Row):
                 # Only scores follow the first.
                 scores = [one, *(row for row in islice(found, _SCORES_AT_ONCE) if isinstance(row, Row))]
                 yield from stored_scores.entries_of(scores, self._store, team, source)
+            elif isinstance(one, Skipped):
+                yield one
             else:
-                yield (
-                    one
-                    if isinstance(one, Skipped)
-                    else Entry(f"{self._path}, run {one.id[:8]}", (one,), dated=True)
+                yield Entry(
+                    f"{self._path}, run {one.id[:8]}", (self._as_recorded(one) if teams else one,), dated=True
                 )
+
+    def _as_recorded(self, run: Run) -> Run:
+        """An app may both record a run and trace it. Then the trace brings only its scores."""
+        alike = chain(*find_runs(self._store, run.app_run_ids, calls=False).values())
+        for own in alike:
+            if own.origin != "imported" and own.id != run.id and self._choices.team in (None, own.team):
+                return replace(run, id=own.id, team=own.team, origin=own.origin, status=own.status)
+        return run
 
     def _team_of(self, guess: str, others: list[str], trace: str) -> str:
         """A file's name is only a guess, so a trace that another team has stays with that team."""
@@ -166,7 +175,8 @@ class EntryReader:
     def _as_before(self, first: Row, chats: ChatReader) -> ChatReader:
         """A file's name is only a guess at its team. One that was renamed is known by its first row."""
         readers = [chats, *(replace(chats, team=team) for team in self._store.teams())]
-        by_run = {entry.runs[0].id: one for one in readers if isinstance(entry := one.read(first), Entry)}
+        read = [(entry, one) for one in readers if isinstance(entry := one.read(first), Entry)]
+        by_run = {run: one for entry, one in read for run in (entry.runs[0].id, entry.formerly) if run}
         stored = find_runs(self._store, by_run, calls=False)
         earlier = next((reader for run, reader in by_run.items() if stored[run]), chats)
         if earlier.team != chats.team:

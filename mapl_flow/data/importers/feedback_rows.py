@@ -3,7 +3,9 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
@@ -22,6 +24,7 @@ from mapl_flow.core.records import (
     Scale,
     Source,
     digest,
+    now,
     plain_id,
 )
 from mapl_flow.core.redaction import Cleaner
@@ -41,6 +44,7 @@ NAME = "feedback"
 # A run's column is the first of these that the table has, as "id" may also number its rows.
 _RUN = ("run", "run_id", "runid", "id")
 _REWARD = ("reward", "score", "rating", "thumb", "thumbs")
+_TIME = ("rated_at", "updated_at", "created_at", "timestamp")
 _CORRECTION = ("correction", "correction_tool_calls")
 _OTHERS = (
     "agent",
@@ -87,6 +91,7 @@ def _columns(row: Row) -> dict[str, str]:
         )
     runs = [headers[name] for name in _RUN if name in headers]
     others = {name: headers[name] for name in _OTHERS if name in headers}
+    others |= dict(zip(["time"], (headers[name] for name in _TIME if name in headers), strict=False))
     return dict(zip(["run"], runs, strict=False)) | dict(zip(["reward"], rewards, strict=False)) | others
 
 
@@ -111,8 +116,10 @@ class FeedbackReader:
                 try:
                     run = _named(cells.get("run", ""), runs)
                     records = self._records(run, cells, runs, _columns(row).get("reward", ""))
-                    given = [self._numbered(run, record) for record in records]
-                    found.append(Entry(row.place, given=tuple(given)))
+                    at = _moment(cells.get("time"))
+                    timed = [replace(record, created_at=at) for record in records] if at else records
+                    given = [self._numbered(run, record, at if is_new else None) for record in timed]
+                    found.append(Entry(row.place, given=tuple(given), dated=bool(at and is_new)))
                 except BadRowError as error:
                     found.append(Skipped(row.place, str(error)))
             yield from self._with_last_words(found, runs) if is_new else found
@@ -123,7 +130,9 @@ class FeedbackReader:
     ) -> list[Entry | Skipped]:
         """A row like stored feedback is a duplicate, unless its giver has gone back to it."""
         by_id = {run.id: run for own in runs.values() for run in own}
-        given = (one for entry in found if isinstance(entry, Entry) for one in entry.given)
+        given = (
+            one for entry in found if isinstance(entry, Entry) and not entry.dated for one in entry.given
+        )
         again = set()
         for said in grouped((_slot(one.run, one.record), one) for one in given).values():
             run, last = by_id[said[-1].run], said[-1].record
@@ -145,8 +154,8 @@ class FeedbackReader:
             for entry in found
         ]
 
-    def _numbered(self, run: Run, record: Label) -> Given:
-        return Given(run.id, record, self.seen.add(digest(likeness(run.id, record))))
+    def _numbered(self, run: Run, record: Label, at: datetime | None) -> Given:
+        return Given(run.id, record, self.seen.add(digest([likeness(run.id, record), str(at)])))
 
     def _records(
         self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]], header: str
@@ -185,6 +194,16 @@ def _words(run: str, label: Label) -> object:
 
 def _filled(cells: dict[str, str], name: str) -> str | None:
     return cells.get(name, "").strip() or None
+
+
+def _moment(cell: str | None) -> datetime | None:
+    """ISO 8601 with a time of day, in UTC unless it says otherwise. Anything else leaves the rows' order."""
+    with suppress(ValueError):
+        if cell and ":" in cell:
+            given = datetime.fromisoformat(cell.strip())
+            given = given.replace(tzinfo=given.tzinfo or UTC)
+            return given if given <= now() else None
+    return None
 
 
 def _as_id(cell: str) -> str:

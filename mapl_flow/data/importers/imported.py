@@ -61,7 +61,7 @@ class Imported:
         self._count_skipped(row.reason, SkippedRows(1, [row.place]))
 
     def add(self, added: Added) -> None:
-        kinds = [type(given.record) for given in added.given]
+        kinds = [type(given.record) for given in added.given if not given.record.withdrawn]
         self.runs += len(added.runs)
         self.calls += sum(len(run.calls) for run in added.runs)
         self.rewards += kinds.count(Feedback)

@@ -158,7 +158,7 @@ class _Import:
             runs = [replace(run, tags=tuple(dict.fromkeys([*run.tags, *tags]))) for run in runs]
         team = runs[0].team if runs else None
         given = (one._replace(record=self._cleaner.label(one.record, team)) for one in entry.given)
-        return Entry(entry.place, tuple(runs), tuple(given), entry.dated)
+        return replace(entry, runs=tuple(runs), given=tuple(given))
 
     def _write(self) -> None:
         batch, self._batch, self._cleaner = self._batch, [], Cleaner(self._choices.redact, Prefixes())

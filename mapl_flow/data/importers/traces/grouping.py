@@ -15,16 +15,17 @@ from mapl_flow.data.readers.skipped import Skipped
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE spans (trace TEXT, id TEXT, span TEXT);
+    CREATE TABLE spans (trace TEXT, id TEXT, span TEXT, start INTEGER);
     CREATE INDEX by_trace ON spans (trace);
     CREATE TABLE scores (trace TEXT, span TEXT, place TEXT, score TEXT, taken INTEGER);
     CREATE INDEX by_span ON scores (span, trace);
 """
+_IN_ORDER = "SELECT trace FROM spans GROUP BY trace ORDER BY min(start), min(rowid)"
 _ON_SPAN = "span = ? AND (trace = ? OR trace = 'null')"
 
 
 def by_trace(found: Iterable[Span | Row | Skipped]) -> Iterator[list[Span] | Row | Skipped]:
-    """What was skipped, the traces in the order in which they were first seen, and the scores left over.
+    """What was skipped, the traces from the oldest to the newest, and the scores left over.
 
     A row is a score, which joins the span that it is for.
     """
@@ -34,11 +35,11 @@ def by_trace(found: Iterable[Span | Row | Skipped]) -> Iterator[list[Span] | Row
             database.executescript(_TABLES)
             for one in found:
                 if isinstance(one, Span):
-                    values = (json.dumps(one.trace), json.dumps(one.id), one.to_json())
-                    database.execute("INSERT INTO spans VALUES (?, ?, ?)", values)
+                    values = (json.dumps(one.trace), json.dumps(one.id), one.to_json(), one.start or None)
+                    database.execute("INSERT INTO spans VALUES (?, ?, ?, ?)", values)
                 elif skipped := _add_score(database, one) if isinstance(one, Row) else one:
                     yield skipped
-            for (trace,) in database.execute("SELECT trace FROM spans GROUP BY trace ORDER BY min(rowid)"):
+            for (trace,) in database.execute(_IN_ORDER):
                 rows = database.execute("SELECT id, span FROM spans WHERE trace = ?", (trace,))
                 yield [_with_scores(database, Span.from_json(text), (own, trace)) for own, text in rows]
             for place, score in database.execute("SELECT place, score FROM scores WHERE NOT taken"):
