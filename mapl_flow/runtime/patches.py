@@ -26,6 +26,7 @@ from mapl_flow.runtime.detours import Detour
 from mapl_flow.runtime.effects import effect_wrappers, permitted
 from mapl_flow.runtime.job_scope import JobScope, job_of, sandbox_of
 from mapl_flow.runtime.recording.memory_uses import operation, store_wrappers
+from mapl_flow.runtime.run_streams import bind_streams_of
 from mapl_flow.runtime.run_threads import follow_threads
 from mapl_flow.runtime.sandbox.guard import Answer, ToolUse, deciding_team
 from mapl_flow.runtime.sandbox.memory import reading_through
@@ -51,6 +52,7 @@ def intercept() -> None:
         **effect_wrappers(),
     }
     wrap_methods(wrappers)
+    bind_streams_of(BaseChatModel)
 
 
 def _graph_defaults(original: Method, graph: Any, config: Any, **options: Any) -> Any:

@@ -1,8 +1,14 @@
-"""A generator that a node returns does its work only when it is read. It still belongs to that node's run."""
+"""A generator does its work only when it is read. It still belongs to the run that made it.
 
+A runnable's stream is seen as it is made. One of the app's own is seen as it enters the state or a queue.
+"""
+
+import asyncio
+import inspect
 import logging
+import re
 from collections.abc import AsyncIterator, Generator
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from pkgutil import resolve_name
@@ -11,26 +17,72 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import CallbackManager
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 
 from mapl_flow.core.variables import holding
-from mapl_flow.runtime.job_scope import sandbox_of
-from mapl_flow.runtime.recording.recorder import Recorder
-from mapl_flow.runtime.scopes import Scope, ThreadOrigin, handlers_of, scopes_of, teams_of, thread_origin
-from mapl_flow.runtime.wrapping import Method
+from mapl_flow.runtime.job_scope import job_of
+from mapl_flow.runtime.recording.recorder import Recorder, StreamHold
+from mapl_flow.runtime.run_threads import Membership, before_queueing
+from mapl_flow.runtime.scopes import (
+    Scope,
+    ThreadOrigin,
+    enclosing,
+    handlers_of,
+    scopes_of,
+    teams_of,
+    thread_origin,
+)
+from mapl_flow.runtime.wrapping import Method, wrap_methods
 
 logger = logging.getLogger(__name__)
 
 _SEND = "__pregel_send"
 _LAZY = frozenset((GeneratorType, AsyncGeneratorType, map, filter, chain))
+_STREAMING = (
+    *("stream", "astream", "transform", "atransform", "stream_events", "astream_events", "astream_log"),
+    *("batch_as_completed", "abatch_as_completed"),
+)
+_OF_A_LIBRARY = re.compile(r"(lang(chain|graph)\w*|mapl_flow)\.")
+# These read a stream themselves, or give it on as that of a method which the app has called.
+_INNER_CALLERS = ("langchain_core.", "langgraph.", "mapl_flow.")
 
 
 def follow_streams() -> None:
+    kinds = [Runnable]
+    # The list grows meanwhile.
+    for kind in kinds:
+        kinds += [one for one in kind.__subclasses__() if one not in kinds]
+        bind_streams_of(kind)
+    Runnable.__init_subclass__ = classmethod(_on_subclass)  # type: ignore[method-assign,assignment]
+    before_queueing.append(_with_streams)
     try:
         writer = resolve_name("langgraph.pregel._write:ChannelWrite")
         writer.do_write = staticmethod(partial(_write, writer.do_write))
+        # A graph's stream writer puts into one of these.
+        queue = resolve_name("langgraph._internal._queue:SyncQueue")
+        wrap_methods({(queue, "put"): _put, (asyncio.Queue, "_put"): _put})
     except (ImportError, AttributeError):
-        logger.warning("With this version of LangGraph, a stream that a node returns is no part of its run.")
+        logger.warning("With this version of LangGraph, a node's own generator is no part of its run.")
+
+
+def bind_streams_of(kind: type) -> None:
+    """Call it again after putting a generator around one of those methods, as that would start too late."""
+    if _OF_A_LIBRARY.match(kind.__module__):
+        wrap_methods({(kind, name): _made for name in _STREAMING if callable(vars(kind).get(name))})
+
+
+def _on_subclass(kind: Any, /, **options: Any) -> None:
+    super(Runnable, kind).__init_subclass__(**options)
+    bind_streams_of(kind)
+
+
+def _made(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    stream, frame = original(*arguments, **options), inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, wrap_methods.__module__):
+        frame = frame.f_back
+    is_inner = frame and str(frame.f_globals.get("__name__")).startswith(_INNER_CALLERS)
+    return stream if is_inner else _kept(stream, enclosing())
 
 
 def _write(original: Method, config: RunnableConfig, *arguments: Any, **options: Any) -> None:
@@ -43,10 +95,19 @@ def _write(original: Method, config: RunnableConfig, *arguments: Any, **options:
     original({**config, "configurable": {**given, _SEND: send}}, *arguments, **options)
 
 
-def _with_streams(value: Any, callbacks: Any) -> Any:
+def _put(original: Method, queue: Any, item: Any, /, *arguments: Any, **options: Any) -> Any:
+    return original(queue, _with_streams(item), *arguments, **options)
+
+
+def _with_streams(value: Any, callbacks: Any = None) -> Any:
     """A stream may come with something else, such as its sources."""
-    if type(value) is tuple and any(type(one) in _LAZY for one in value):
-        return tuple(_kept(one, callbacks) for one in value)
+    if not (callbacks := callbacks or enclosing()):
+        return value
+    if type(value) is tuple:
+        own = tuple(
+            one if type(one) in (tuple, str, int, float) else _with_streams(one, callbacks) for one in value
+        )
+        return own if any(type(one) in _LAZY for one in value) else value
     parts: Any = value
     # `vars` would wake a lazy proxy, and a proxy may raise anything.
     with suppress(Exception):
@@ -59,40 +120,59 @@ def _with_streams(value: Any, callbacks: Any) -> Any:
 
 
 def _kept(stream: Any, callbacks: Any) -> Any:
-    if type(stream) not in _LAZY or sandbox_of(callbacks):
+    if type(stream) not in _LAZY or not callbacks:
         return stream
     code = getattr(stream, "gi_code", None) or getattr(stream, "ag_code", None)
     # One that has begun may serve other runs too.
     if code in (_read.__code__, _aread.__code__) or getattr(stream, "gi_suspended", False):
         return stream
-    handlers: list[Any] = [*handlers_of(Scope, callbacks), *handlers_of(Recorder, callbacks)]
-    if not handlers:
+    if not (handlers := [*handlers_of(Scope, callbacks), *handlers_of(Recorder, callbacks)]):
         return stream
-    node = CallbackManager(handlers, parent_run_id=getattr(callbacks, "parent_run_id", None))
-    reading = _Reading(node, node.on_chain_start(None, {}).run_id)
+    reading = _Reading(callbacks, handlers)
     return _aread(stream, reading) if type(stream) is AsyncGeneratorType else _read(stream, reading)
 
 
 class _Reading(Scope):
     """While it makes an item, a generator is like a thread of its node. The reader's own code is not."""
 
-    def __init__(self, node: CallbackManager, own: UUID) -> None:
-        ours = CallbackManager([*node.handlers, self], parent_run_id=own)
-        self._origin = ThreadOrigin(ours, (), teams_of(node), is_guarded=False)
-        self._held = [one.hold_stream(own) for one in node.handlers if isinstance(one, Recorder)]
+    def __init__(self, made_in: Any, handlers: list[Any]) -> None:
+        self._made_in, self._handlers, self._teams = made_in, handlers, teams_of(made_in)
+        self._parent: UUID | None = getattr(made_in, "parent_run_id", None)
+        self._job = job = job_of(made_in)
+        self._guarded = Membership.here() if job and job.sandbox else None
+        self._holds = [one.hold_stream(self._parent) for one in handlers if isinstance(one, Recorder)]
+        self._held: list[StreamHold] = []
+        self._origin: ThreadOrigin | None = None
         self._is_open = True
 
     def has_going(self, _runnable: UUID | None) -> bool:
         return self._is_open
 
-    def step(self) -> AbstractContextManager[None]:
-        others = set(scopes_of()) - set(self._origin.callbacks.handlers)
+    def begin(self) -> None:
+        """Most are read within a run, which then gives them all that they need."""
+        if self._guarded or (reader := enclosing()) is self._made_in:
+            return
+        is_in_runnable = (var_child_runnable_config.get() or {}).get("callbacks")
+        if reader and is_in_runnable and set(self._handlers) <= set(reader.handlers):
+            return
         # A later run that reads it has a version of its own.
-        if any(one.team.name == team.name for one in others for team in self._origin.teams):
-            return nullcontext()
+        others = {one.team.name for one in scopes_of() if one not in self._handlers}
+        if any(team.name in others for team in self._teams):
+            return
+        scopes: list[Any] = [one for one in self._handlers if isinstance(one, Scope)]
+        own = CallbackManager(scopes, parent_run_id=self._parent).on_chain_start(None, {}).run_id
+        self._held = [hold(own) for hold in self._holds]
+        ours = CallbackManager([*self._handlers, self], parent_run_id=own)
+        self._origin = ThreadOrigin(ours, (), self._teams, is_guarded=False)
+
+    def step(self) -> AbstractContextManager[Any]:
+        if self._guarded and job_of() is not self._job:
+            within = ExitStack()
+            within.callback(self._guarded.enter())
+            return within
         for resume, _ in self._held:
             resume()
-        return holding(thread_origin, self._origin)
+        return holding(thread_origin, self._origin) if self._origin else nullcontext()
 
     def close(self) -> None:
         self._is_open = False
@@ -102,6 +182,7 @@ class _Reading(Scope):
 
 def _read(stream: Any, reading: _Reading) -> Generator[Any, Any, Any]:
     sent = None
+    reading.begin()
     try:
         while True:
             with reading.step():
@@ -116,6 +197,7 @@ def _read(stream: Any, reading: _Reading) -> Generator[Any, Any, Any]:
 
 async def _aread(stream: Any, reading: _Reading) -> AsyncIterator[Any]:
     sent = None
+    reading.begin()
     try:
         while True:
             with reading.step():

@@ -55,21 +55,23 @@ _INHERITS = "_mapl_flow_inherits_daemon"
 _guarded: WeakSet[threading.Thread] = WeakSet()
 # Each is called as a thread enters a run that is not live.
 on_guarded_work: list[Callable[[], None]] = []
+# Each gives what is to be put into a queue in an item's place.
+before_queueing: list[Callable[[Any], Any]] = []
 
 
 @dataclass(frozen=True)
-class _Membership:
+class Membership:
     """What makes code part of a run. An empty one is for code outside any."""
 
     origin: ThreadOrigin | None = None
     values: dict[ContextVar[Any], Any] = field(default_factory=dict)
 
     @staticmethod
-    def here() -> "_Membership":
+    def here() -> "Membership":
         job = job_of()
         handlers = [one for one in handlers_of(BaseCallbackHandler) if isinstance(one, Scope | Recorder)]
         if not (handlers or job or thread_origin.get()):
-            return _Membership()
+            return Membership()
         guarded = bool(job and job.sandbox)
         values = {
             variable: value
@@ -79,7 +81,7 @@ class _Membership:
         if guarded:
             values[active_job] = job
         ours = BaseCallbackManager([*handlers], parent_run_id=getattr(enclosing(), "parent_run_id", None))
-        return _Membership(ThreadOrigin(ours, enclosing_nodes(), teams_of(), guarded), values)
+        return Membership(ThreadOrigin(ours, enclosing_nodes(), teams_of(), guarded), values)
 
     def enter(self) -> Callable[[], None]:
         """Returns what leaves it again."""
@@ -120,7 +122,7 @@ class _ThisThread(threading.local):
 
 _this = _ThisThread()
 # For each queue that a run has used: who put each item there, by the item's id.
-_senders: WeakKeyDictionary[Hashable, dict[int, deque[_Membership]]] = WeakKeyDictionary()
+_senders: WeakKeyDictionary[Hashable, dict[int, deque[Membership]]] = WeakKeyDictionary()
 
 
 @cache
@@ -141,7 +143,7 @@ def follow_threads() -> None:
 def sandbox_in(frames: Iterable[FrameType]) -> Sandbox | None:
     """That of the run which started another thread, or gave it its work. `frames` are that thread's."""
     held = (one for frame in frames if frame.f_globals is globals() for one in frame.f_locals.values())
-    job = next((one.values.get(active_job) for one in held if type(one) is _Membership), None)
+    job = next((one.values.get(active_job) for one in held if type(one) is Membership), None)
     return job.sandbox if job else None
 
 
@@ -177,7 +179,7 @@ def is_connection(item: Any) -> bool:
 
 def _within_this_run(work: Method) -> Method:
     """`work`, for another thread to do."""
-    run = _Membership.here()
+    run = Membership.here()
     # Other tracers wrap the app's own work in functions of theirs.
     is_upload = _module_of(work).startswith("langsmith.")
     return partial(run.run, work) if run.origin and not is_upload else work
@@ -191,7 +193,7 @@ def _make(original: Method, thread: threading.Thread, /, *arguments: Any, **opti
 
 
 def _start(original: Method, thread: threading.Thread) -> None:
-    run, is_awaited = _Membership.here(), not thread.daemon
+    run, is_awaited = Membership.here(), not thread.daemon
     if vars(thread).pop(_INHERITS, False):
         thread.daemon = True
     if run.origin and not thread.ident and not _serves_the_process(thread):
@@ -257,6 +259,8 @@ def _init(original: Method, queue: Queue[Any], most: int) -> None:
 
 def _put(original: Method, queue: Queue[Any], item: Any) -> None:
     """The queue holds its lock around this, and around `_get`."""
+    for prepare in before_queueing:
+        item = prepare(item)
     original(queue, item)
     note_sender(queue, item)
 
@@ -265,7 +269,7 @@ def note_sender(queue: Any, item: Any) -> None:
     # What a thread puts where it also takes is something borrowed, such as a connection, and is no work.
     if not isinstance(queue, Hashable) or (queue in _this.takes_from and queue not in _this.works_for):
         return
-    if ((sender := _Membership.here()).origin or queue in _senders) and not is_connection(item):
+    if ((sender := Membership.here()).origin or queue in _senders) and not is_connection(item):
         _senders.setdefault(queue, {}).setdefault(id(item), deque()).append(sender)
 
 
@@ -314,7 +318,7 @@ def joining_sender(queue: Any, item: Any) -> Any:
     return item
 
 
-def _served(queue: Hashable, sender: _Membership | None) -> _Membership | None:
+def _served(queue: Hashable, sender: Membership | None) -> Membership | None:
     """The run that this thread joins by taking an item, or None if it stays where it is."""
     if home := _this.started_in:
         # One sign alone may be the reply to a request, which must not take a thread out of its sandbox.
@@ -327,10 +331,10 @@ def _served(queue: Hashable, sender: _Membership | None) -> _Membership | None:
             joined = replace(joined, origin=replace(joined.origin, teams=()))
         joined = joined if is_users_module(_home_of(thread)) else None
     if queue in _this.works_for:
-        return joined or _Membership()
+        return joined or Membership()
     if not joined or thread is threading.main_thread() or _serves_the_process(thread):
         return None
-    return joined if _this.works_for or not _Membership.here().origin else None
+    return joined if _this.works_for or not Membership.here().origin else None
 
 
 def _module_of(work: Any) -> str:

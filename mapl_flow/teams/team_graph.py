@@ -9,6 +9,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
+from mapl_flow.runtime.run_streams import bind_streams_of
 from mapl_flow.teams.graph_io import Graph
 from mapl_flow.teams.live_version import VersionedTeam
 
@@ -129,6 +130,9 @@ class _OfTeam(_Threads):
         if getattr(graph, "builder", None) is getattr(self.of_plain, "builder", None):
             return self.of_plain
         return graph.copy({key: getattr(self.of_plain, key) for key in GIVEN_LATER})
+
+
+bind_streams_of(_OfTeam)
 
 
 @cache

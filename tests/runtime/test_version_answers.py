@@ -1,7 +1,9 @@
 """The version that a run is logged under is the one that answers it."""
 
 import asyncio
+from functools import partial
 from itertools import chain as joined
+from queue import Queue
 from types import SimpleNamespace
 
 import openai
@@ -10,15 +12,19 @@ from langchain.agents import create_agent
 from langchain_core.caches import InMemoryCache
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import ConfigurableField, RunnableLambda
+from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.cache.sqlite import SqliteCache
+from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import StateGraph
 from langgraph.types import CachePolicy, Command
 from typing_extensions import TypedDict
 
-from mapl_flow import Team, evaluate, new_version, promote, record, replay, rollback
+from mapl_flow import MaplFlowError, Team, evaluate, is_live, new_version, promote, record, replay, rollback
 from mapl_flow.core.costs import quiet_litellm
+from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.versions import AgentSettings
 from mapl_flow.runtime import node_cache
 from provider import error
@@ -190,9 +196,15 @@ STREAMS = {
         chunk
         for chunk, _ in create_agent(llm, name="writer").stream({"messages": USER}, stream_mode="messages")
     ),
+    "configurable": lambda llm: llm.configurable_alternatives(ConfigurableField("llm")).stream("hours"),
+    "transform": lambda llm: (llm | StrOutputParser()).transform(iter(["hours"])),
+    "events": lambda llm: (
+        one["data"]["chunk"] async for one in llm.astream_events("hours") if "chunk" in one["data"]
+    ),
     "by hand": by_hand,
     "client": by_client,
 }
+OWN_GENERATORS = ("by hand", "client")
 
 
 def text_of(stream):
@@ -203,19 +215,56 @@ def text_of(stream):
     return "".join(getattr(chunk, "text", chunk) for chunk in chunks)
 
 
-@pytest.mark.parametrize("way", STREAMS)
-def test_a_stream_that_is_read_after_its_run_has_that_runs_version_and_is_stored_with_it(chat, store, way):
-    llm = chat()
-    team = released(graph_of(lambda _: {"output": STREAMS[way](llm)}))
+def handing_out(make, by):
+    """A team, and what runs it and gives the stream."""
+    kept, queue = [], asyncio.Queue() if by == "an async queue" else Queue()
 
-    assert text_of(team.invoke(ASKED)["output"]) == "by v1"
+    def writer(_):
+        if by == "the state":
+            return {"output": make()}
+        ways = {"a closure": kept.append, "a queue": queue.put_nowait, "an async queue": queue.put_nowait}
+        ways.get(by, get_stream_writer())({"tokens": make()})
+        return {"output": "sent"}
+
+    async def awritten():
+        return [one async for one in team.astream(ASKED, stream_mode="custom")]
+
+    def run():
+        if "writer" in by:
+            written = asyncio.run(awritten()) if "async" in by else team.stream(ASKED, stream_mode="custom")
+            (only,) = written
+            return only["tokens"]
+        state = team.invoke(ASKED)
+        return (
+            state["output"] if by == "the state" else (kept.pop() if kept else queue.get_nowait())["tokens"]
+        )
+
+    team = released(graph_of(writer))
+    return team, run
+
+
+@pytest.mark.parametrize(
+    ("way", "by"),
+    [
+        *((way, "the state") for way in STREAMS),
+        *((way, "a closure") for way in STREAMS if way not in OWN_GENERATORS),
+        *(("by hand", by) for by in ("a queue", "an async queue", "the writer", "the async writer")),
+    ],
+)
+def test_a_stream_that_is_read_after_its_run_has_that_runs_version_and_is_stored_with_it(
+    chat, store, way, by
+):
+    team, stream_of_a_run = handing_out(partial(STREAMS[way], chat()), by)
+
+    assert text_of(stream_of_a_run()) == "by v1"
     with record(store) as recording:
-        stream = team.invoke(ASKED)["output"]
+        stream = stream_of_a_run()
         rollback(team)
         assert text_of(stream) == "by v1"
 
     (run,) = store.runs()
-    assert (run.version, run.status, run.output, run.outputs) == ("v1", "ok", "by v1", {"writer": "by v1"})
+    output = "by v1" if by == "the state" else "sent"
+    assert (run.version, run.status, run.output, run.outputs) == ("v1", "ok", output, {"writer": "by v1"})
     assert [(one.agent, one.version, one.status, one.output) for one in run.calls] == [
         ("writer", "v1", "ok", "by v1")
     ]
@@ -254,6 +303,51 @@ def test_a_returned_stream_is_stored_as_far_as_it_was_read_and_its_reader_stays_
     (call,) = run.calls
     assert (call.status, call.output) == (("cancelled", first) if when == "in part" else ("ok", "by v1"))
     assert (run.output == "by v1", other.version) == (when != "in part", "base")
+
+
+def test_so_has_one_that_a_later_node_passes_on(chat, store):
+    llm = chat()
+    steps = {"writer": lambda _: llm.stream("hours"), "relay": lambda one: (part for part in one["output"])}
+    graph = StateGraph(State).add_edge("__start__", "writer")
+    graph.add_sequence([(name, lambda state, own=own: {"output": own(state)}) for name, own in steps.items()])
+    with record(store):
+        assert text_of(released(graph.compile()).invoke(ASKED)["output"]) == "by v1"
+    (run,) = store.runs()
+    assert (run.output, [call.agent for call in run.calls]) == ("by v1", ["writer"])
+
+
+def test_so_has_an_agents(chat, provider, store):
+    agent, kept = provider.agent("writer"), []
+    graph = graph_of(lambda _: kept.extend([agent.stream("hours"), agent.astream("hours")]))
+    released(graph, agents=[agent], store=store).invoke(ASKED)
+    assert list(map(text_of, kept)) == ["by v1"] * 2
+
+
+def test_a_stream_that_its_node_reads_is_part_of_the_graphs_stream(chat, store):
+    llm = chat()
+    team = released(graph_of(lambda _: {"output": text_of((PROMPT | llm).stream(ASKED))}))
+    assert text_of(chunk for chunk, _ in team.stream(ASKED, stream_mode="messages")) == "by v1"
+
+
+def test_a_stream_from_an_evaluation_stays_under_its_guard(chat, store):
+    paid, kept = [], []
+
+    @tool
+    def refund(order: str) -> str:
+        """Pay it back."""
+        paid.append(order)
+        return "paid"
+
+    def writer(_):
+        kept.extend(
+            [RunnableLambda(lambda _: str(is_live())).stream(""), (refund | StrOutputParser()).stream("7")]
+        )
+
+    evaluate(Team(graph_of(writer)), ["a"], reward=lambda task, run: 1, progress=False)
+    assert (text_of(kept[0]), is_live()) == ("False", True)
+    with pytest.raises(BlockedError):
+        text_of(kept[1])
+    assert not paid
 
 
 def test_a_stream_that_a_later_run_reads_is_that_runs(chat, store):
@@ -315,3 +409,52 @@ def test_so_does_one_that_litellm_makes_itself_and_it_is_replayed(chat, provider
     (run,) = store.runs()
     assert ([call.status for call in run.calls], replay(team, run).output) == (["failed", "ok"], "fine")
     assert [request["model"] for request in provider.requests] == ["dead", "app"]
+
+
+async def by_events(llm):
+    return await (await llm.astream_events(USER, version="v3")).text
+
+
+ASKS = {
+    "invoke": lambda llm: llm.invoke(USER).text,
+    "stream": lambda llm: text_of(llm.stream(USER)),
+    "events": lambda llm: str(llm.stream_events(USER, version="v3").text),
+    "async events": by_events,
+}
+
+
+def falling_back(way, app, spare):
+    async def writer(_):
+        try:
+            return {"output": await by_events(app)}
+        except Exception:
+            return {"output": await by_events(spare)}
+
+    attempts = [partial(ASKS[way], one) for one in (app, spare)]
+    return graph_of(writer if way == "async events" else lambda _: {"output": in_turn(*attempts)})
+
+
+@pytest.mark.parametrize("way", ASKS)
+def test_a_versions_model_that_is_down_leaves_the_fallback_to_answer(chat, provider, store, way):
+    provider.answer = lambda request: error(401) if request["model"] == "dead" else request["model"]
+    team = released(falling_back(way, chat(), chat(model="spare")), {"writer": {"model": "openai/dead"}})
+    with record(store):
+        assert asyncio.run(team.ainvoke(ASKED))["output"] == "spare"
+    assert [call.status for call in next(store.runs()).calls] == ["failed", "ok"]
+
+
+@pytest.mark.parametrize("way", [*ASKS, "the graph's events"])
+def test_an_outage_that_a_fallback_hides_leaves_no_verdict(chat, provider, store, way):
+    provider.answer = lambda request: error(503) if request["model"] == "app" else "fine"
+    graph = inner = falling_back(way if way in ASKS else "invoke", chat(), chat(model="spare"))
+    if way not in ASKS:
+        graph = graph_of(lambda state: inner.stream_events(state, version="v3").output, "outer")
+    with pytest.raises(MaplFlowError, match=r"no verdict on base.*Calls failed in runs that went on"):
+        evaluate(Team(graph), ["a"], reward=lambda _, run: run.output == "fine", progress=False)
+
+
+@pytest.mark.parametrize("way", ASKS)
+def test_an_agent_outside_its_team_has_the_live_versions_instructions(chat, provider, store, way):
+    agent = provider.agent("writer")
+    said = ASKS[way](released(graph_of(asking(agent)), agents=[agent], store=store).agents["writer"])
+    assert (said if isinstance(said, str) else asyncio.run(said)) == "by v1"

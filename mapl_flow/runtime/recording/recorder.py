@@ -50,6 +50,9 @@ _LOCK_SECONDS = 0.0005
 _LANGCHAIN_TAGS = ("seq:step:", "graph:step:", "map:key:", "retry:attempt:", "langsmith:")
 _MOST_CUT_SHORT = 20_000
 
+# What to call before each item of a generator, and what at its end.
+StreamHold = tuple[Callable[[], None], Callable[[], None]]
+
 # Tells a retriever that a model or a tool is called within it.
 before_call: ContextVar[Callable[[], None] | None] = ContextVar("mapl_flow_before_call", default=None)
 
@@ -158,9 +161,15 @@ class Recorder(BaseCallbackHandler):
 
         return amend
 
-    def hold_stream(self, own: UUID) -> tuple[Callable[[], None], Callable[[], None]]:
-        """For a generator that may outlast its run: what to call before each item, and what at its end."""
-        with self._locked(own) as traces:
+    def hold_stream(self, maker: UUID | None) -> Callable[[UUID], StreamHold]:
+        """For a generator that may outlast its run. What this gives is called as its reading begins."""
+        return partial(self._begin_stream, maker, self._traces.get(maker, ()) if maker else ())
+
+    def _begin_stream(self, maker: Any, made_in: tuple[Trace, ...], own: UUID) -> StreamHold:
+        traces = self._traces[own] = self._traces.get(maker, made_in)
+        with self._locked(own):
+            for trace in traces:
+                trace.enter(own, maker, {}, None)
             # A call that is still going counts as cancelled.
             earlier = {one.id for one in self.calls_around(own) if one.status != "cancelled"}
 

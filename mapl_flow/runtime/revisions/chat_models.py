@@ -16,6 +16,7 @@ from mapl_flow.runtime.model_requests import is_within_call
 from mapl_flow.runtime.replies import json_object
 from mapl_flow.runtime.revisions.naming import Namer, reach_in, revision_for
 from mapl_flow.runtime.revisions.revision import LIMITS, Revision, followed_by
+from mapl_flow.runtime.run_streams import bind_streams_of
 from mapl_flow.runtime.scopes import REVISED_KEY, handlers_of, offer_handler
 from mapl_flow.runtime.wrapping import Method, wrap_methods
 
@@ -32,9 +33,10 @@ def revise_chat_models() -> None:
             (BaseChatModel, "stream"): _stream,
             (BaseChatModel, "astream"): _astream,
             (BaseChatModel, "_chat_model_stream_v3"): _events,
-            (BaseChatModel, "_achat_model_stream_v3"): _events,
+            (BaseChatModel, "_achat_model_stream_v3"): _aevents,
         }
     )
+    bind_streams_of(BaseChatModel)
     # For what is given callbacks of its own, or runs in a thread.
     for pick in (min, max):
         offer_handler(lambda pick=pick: pick(handlers_of(Namer), key=lambda one: one.order, default=None))  # type: ignore[misc]
@@ -99,10 +101,24 @@ class _Request:
     def attempt(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
-            if self.revision.model:
-                self.revision.on_failure()
+        except Exception as error:
+            self._note(error)
             raise
+
+    def followed(self, events: Any) -> Any:
+        """A stream of events is told of its error, and its reader may hear of that before a callback does."""
+        fail = events.fail
+
+        def noting(error: BaseException) -> None:
+            self._note(error)
+            fail(error)
+
+        events.fail = noting
+        return events
+
+    def _note(self, error: BaseException) -> None:
+        if self.revision.model and isinstance(error, Exception):
+            self.revision.on_failure()
 
 
 def _reach(model: BaseChatModel) -> object:
@@ -240,4 +256,14 @@ async def _astream(
 def _events(original: Method, model: BaseChatModel, /, input: Any, config: Any = None, **options: Any) -> Any:
     if not (revised := _as_streamed(model, input, config, options)):
         return original(model, input, config, **options)
-    return original(*revised[1], **revised[0].options)
+    request, arguments = revised
+    return request.followed(original(*arguments, **request.options))
+
+
+async def _aevents(
+    original: Method, model: BaseChatModel, /, input: Any, config: Any = None, **options: Any
+) -> Any:
+    if not (revised := _as_streamed(model, input, config, options)):
+        return await original(model, input, config, **options)
+    request, arguments = revised
+    return request.followed(await original(*arguments, **request.options))
