@@ -46,6 +46,8 @@ class RunningTeam(Protocol):
     factory: Any
     layout: Any
     learned: Any
+    moment: Any
+    built_in: bool
 
 
 class Scope(BaseCallbackHandler):

@@ -163,6 +163,12 @@ class ReleaseLog:
     def live(self, team: str) -> str:
         return self.traffic(team).live
 
+    def live_at(self, team: str, at: datetime) -> str:
+        """Asking makes no store where there is none."""
+        if self._database.file and not self._database.file.exists():
+            return BASE
+        return next((one.version for one in reversed(self.history(team)) if one.created_at <= at), BASE)
+
     def traffic(self, team: str, *, patience: float | None = None) -> Traffic:
         """Asking makes no store where there is none. `patience` is for a server, which can hang."""
         if self._database.file and not self._database.file.exists():

@@ -5,8 +5,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import replace
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
@@ -16,7 +17,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.types import Command
 
 from mapl_flow.core.errors import InputError, MaplFlowError
-from mapl_flow.core.records import BASE
+from mapl_flow.core.records import BASE, now
 from mapl_flow.core.versions import AgentSettings, Example, Version
 from mapl_flow.models.agent import Agent
 from mapl_flow.models.agent_weights import Source, Weights
@@ -36,6 +37,22 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 # A store that is down may take seconds to say so. A run waits this long for a retry, which then goes on.
 _GLANCE_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Within a job's team, each other team has the version in `versions`, or the one that was live `at`.
+
+    `store` is for a team that was given none.
+    """
+
+    store: Store | None
+    at: datetime = field(default_factory=now)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no store."""
+        return Moment, (None, self.at, self.versions)
 
 
 class VersionedTeam(RunningTeam, Protocol):
@@ -64,8 +81,8 @@ _AnyTeam = TypeVar("_AnyTeam", bound=VersionedTeam)
 class Following:
     """The store is asked at the start of every run, so a promotion holds from the next one."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, *, was_given: bool = True) -> None:
+        self.store, self._was_given = store, was_given
         self._lock, self._changing = threading.Lock(), threading.Lock()
         # Why the last attempt to catch up failed, if it did.
         self._fault: str | None = None
@@ -124,14 +141,19 @@ class Following:
         return own.with_settings(outer.version_name, outer.settings)
 
     def _chosen(self, team: _AnyTeam, paused: CheckpointTuple | None, configs: Configs | None) -> _AnyTeam:
-        going = (one.team for one in scopes_of(configs and configs[0].get("callbacks")) if not one.ended)
-        if (outer := next((one for one in going if one.name == team.name), None)) and not _replayed_version():
+        callbacks = configs and configs[0].get("callbacks")
+        going = (one.team for one in scopes_of(callbacks) if not one.ended)
+        moment: Moment | None = next(filter(None, (one.moment for one in teams_of(callbacks))), None)
+        outer = next((one for one in going if one.name == team.name), None)
+        if outer and not (moment and team.name in moment.versions and _only_names_version(outer)):
             return self._within(team, outer)
+        store = (moment.store if moment and not self._was_given else None) or self.store
         metadata: Any = paused.metadata if paused else {}
-        began = metadata.get(VERSION_KEY) if metadata.get(TEAM_KEY) == team.name else _replayed_version()
-        if began:
-            return self.at_hand(team, began) or self._copy(team).at_version(began, self.store)
+        if metadata.get(TEAM_KEY) == team.name and (began := metadata.get(VERSION_KEY)):
+            return self._named(team, began, store)
         self._refresh(team)
+        if moment and (name := self._version_at(moment, team.name, store)):
+            return self._named(team, name, store)
         if not self._is_known:
             raise MaplFlowError(f"{self._standing(team, 'stays')} {self._fault}")
         live, (release, version) = self._copy(team), self._shared
@@ -148,6 +170,17 @@ class Following:
         draw.tell_outer_run(chosen)
         call_hooks(team.hooks, "on_share", release, self.store)
         return chosen
+
+    def _version_at(self, moment: Moment, team: str, store: Store) -> str | None:
+        """None while the store is down, as a live job goes on through that."""
+        if team not in moment.versions and not (self._fault and store is self.store):
+            with suppress(MaplFlowError), patience(PATIENCE):
+                moment.versions.setdefault(team, store.releases.live_at(team, moment.at))
+        return moment.versions.get(team)
+
+    def _named(self, team: _AnyTeam, name: str, store: Store) -> _AnyTeam:
+        is_own = store.database.name == self.store.database.name
+        return (self.at_hand(team, name) if is_own else None) or self._copy(team).at_version(name, store)
 
     def at_hand(self, team: _AnyTeam, name: str) -> _AnyTeam | None:
         """The team at its live version or a release's, for which the store is not needed."""
@@ -283,10 +316,9 @@ def _for_agent(team: VersionedTeam) -> VersionedTeam:
     return team.for_run("") if handlers_of(Recorder) or thread_of() is not None else team.for_run()
 
 
-def _replayed_version() -> str | None:
-    """In a replay of a graph that is no team, the run's version is that of the team within it."""
-    bare = (team.version_name for team in teams_of() if not (team.agents or team.version or team.settings))
-    return next((version for version in bare if version != BASE), None)
+def _only_names_version(team: RunningTeam) -> bool:
+    """In a replay of a graph that is no team, the run's version is that of a team within it."""
+    return team.version_name != BASE and not (team.agents or team.version or team.settings)
 
 
 def paused_at(team: str, graph: Graph, input: Any, config: RunnableConfig | None) -> CheckpointTuple | None:

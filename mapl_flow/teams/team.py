@@ -44,7 +44,7 @@ from mapl_flow.teams.graph_factory import Factory, compiled
 from mapl_flow.teams.graph_io import Graph, checked_end, state_for
 from mapl_flow.teams.graph_tools import note_apps_code
 from mapl_flow.teams.hooks import Hooks, call_hooks
-from mapl_flow.teams.live_version import Following, Staying, apaused_at, goes_on, paused_at
+from mapl_flow.teams.live_version import Following, Moment, Staying, apaused_at, goes_on, paused_at
 from mapl_flow.teams.load_reward import load_reward
 from mapl_flow.teams.team_graph import GIVEN_LATER, LikeItsGraph, as_graph_of, plain_graph, team_of
 from mapl_flow.teams.weights import (
@@ -91,6 +91,8 @@ class Team(LikeItsGraph):
     edition: int | None = None
     # If it names a version that has examples, which a deletion may take away.
     _stays: Staying | None = None
+    # For the team of a job.
+    moment: Moment | None = None
 
     def __init__(
         self,
@@ -217,7 +219,7 @@ class Team(LikeItsGraph):
         if found:
             check_adapters_have_agents(found, {**declared, **own.agents})
         team = own.with_weights(found.name if found else BASE, lambda agent: weights_in(found, agent))
-        team.version, team.reward, team.hooks = found, self.reward, self.hooks
+        team.version, team.reward, team.hooks, team.moment = found, self.reward, self.hooks, self.moment
         team.learned = load_learned(found, own.layout) if found else None
         if team.plain is not self.plain:
             team.plain = team.plain.copy({key: getattr(self.plain, key) for key in GIVEN_LATER})
@@ -230,7 +232,7 @@ class Team(LikeItsGraph):
         return self.roles == list(self.agents)
 
     def _follow(self, store: Store) -> None:
-        Following(store).start(self)
+        Following(store, was_given=not self._seeker).start(self)
         # A team that was not asked to follow must not silence the hooks of one that was.
         if self.hooks or not self._seeker:
             listeners[store.database.name, self.name] = lambda *told: call_hooks(self.hooks, *told)
@@ -461,6 +463,7 @@ def with_reward(team: Team, reward: Reward | str | None, store: Store | None = N
         )
     team = copy.copy(team.for_job(store))
     team.reward = load_reward(reward) if reward else team.reward
+    team.moment = Moment(store)
     return team
 
 

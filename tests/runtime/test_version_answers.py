@@ -1,6 +1,7 @@
 """The version that a run is logged under is the one that answers it."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from itertools import chain as joined
 from queue import Queue
@@ -22,7 +23,18 @@ from langgraph.graph import StateGraph
 from langgraph.types import CachePolicy, Command
 from typing_extensions import TypedDict
 
-from mapl_flow import MaplFlowError, Team, evaluate, is_live, new_version, promote, record, replay, rollback
+from mapl_flow import (
+    MaplFlowError,
+    Store,
+    Team,
+    evaluate,
+    is_live,
+    new_version,
+    promote,
+    record,
+    replay,
+    rollback,
+)
 from mapl_flow.core.costs import quiet_litellm
 from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.versions import AgentSettings
@@ -141,6 +153,65 @@ def test_a_team_within_a_run_of_its_own_name_is_at_that_runs_version(chat, store
     assert (result.mean, result.against.mean) == (1, 0)
     assert outer.with_settings("draft", {"other": AgentSettings("Hm.")}).invoke(ASKED)["output"] == "by base"
     assert inner.invoke(ASKED)["output"] == "by v1"
+
+
+def around_a_team(how, chat, provider, store):
+    """An inner team whose v1 is not yet live, and the app that calls it."""
+    agent = provider.agent("writer")
+    options = {"agents": [agent], "store": store} if how == "its agent" else {}
+    inner = Team(graph_of(asking(agent if options else chat())), name="inner", **options)
+    new_version(inner, GUESS, store=store)
+    work = (lambda state: asking(inner.agents["writer"])(state)) if options else inner
+    graph = graph_of(work, "outer")
+    return inner, graph if how == "a graph" else Team(graph, name="desk")
+
+
+@pytest.mark.parametrize("logged", ["base", "v1"])
+@pytest.mark.parametrize("how", ["a team", "a graph", "its agent"])
+def test_a_replay_has_an_inner_team_at_the_version_that_answered(chat, provider, how, logged):
+    with Store("sqlite:///other.db") as store:
+        inner, app = around_a_team(how, chat, provider, store)
+        if logged == "v1":
+            promote(inner, "v1", share=0.999, force=True, store=store)
+        with record(store) as recording:
+            app.invoke(ASKED, {"configurable": {"thread_id": "1"}})
+        if logged == "v1":
+            rollback(inner, store=store)
+        else:
+            promote(inner, "v1", force=True, store=store)
+        # As in a new process, in which nothing has told the inner team of its store.
+        if how != "its agent":
+            app = graph_of(Team(inner.plain, name="inner"), "outer")
+
+        again = replay(app, recording.run_ids[0], resample=["writer"], store=store)
+
+    assert (again.output, again.drift) == (f"by {logged}", ())
+
+
+def test_a_log_that_names_no_inner_team_has_it_at_the_version_that_was_live(chat, provider, store):
+    inner, app = around_a_team("a team", chat, provider, store)
+    promote(inner, "v1", force=True)
+    with record(store):
+        app.invoke(ASKED)
+    rollback(inner)
+    run = store.run(next(store.runs()).id)
+    old = replace(run, _start={key: one for key, one in run.start.items() if key != "inner_versions"})
+    assert replay(app, old, resample=["writer"]).output == "by v1"
+
+
+@pytest.mark.parametrize("how", ["a team", "its agent"])
+def test_an_evaluation_keeps_an_inner_teams_version_through_a_promotion(chat, provider, store, how):
+    inner, app = around_a_team(how, chat, provider, store)
+    version = new_version(app, {"writer": {"temperature": 0.5}})
+
+    def promoting(task, run):
+        if store.releases.live("inner") == "base":
+            promote(inner, "v1", force=True)
+        return run.output == "by base"
+
+    options = {"reward": promoting, "concurrency": 1, "progress": False}
+    result = evaluate(app, ["a", "b"], version=version, against="base", **options)
+    assert (result.mean, result.against.mean, app.invoke(ASKED)["output"]) == (1, 1, "by v1")
 
 
 def test_both_teams_of_one_name_are_on_one_side_of_a_release(chat, store):

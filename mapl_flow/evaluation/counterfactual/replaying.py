@@ -41,6 +41,7 @@ from mapl_flow.runtime.recording.places import node_of
 from mapl_flow.runtime.sandbox.guard import Sandbox, checked_stand_ins, tool_names
 from mapl_flow.runtime.scopes import enclosing
 from mapl_flow.store import Store, StoreLike, store_of
+from mapl_flow.teams.live_version import Moment
 from mapl_flow.teams.team import Team, node_names, with_reward
 
 logger = logging.getLogger(__name__)
@@ -207,8 +208,9 @@ class Replayer:
                 else Team(self.given, name=run.team).with_version(BASE)
             )
             team = with_reward(team, self.reward)
+            team.moment = Moment(self.store)
             if not team.agents and (run.start or {}).get("inner_version"):
-                # The team within the graph takes its version from this one.
+                # The version is that of a team within the graph.
                 team.version_name = run.version
             if team.version_name != run.version:
                 if team.name != run.team and run.version != BASE:
@@ -357,6 +359,11 @@ class _Replay(Attempt):
     def __post_init__(self, classes: dict[str, type | None] | None, indexes: dict[str, Any] | None) -> None:
         # A replay may give the team's graph a checkpointer.
         self.team, self.logged = copy.copy(self.team), self.by.logged
+        store, inner = (
+            self.team.moment and self.team.moment.store,
+            (self.logged.start or {}).get("inner_versions", {}),
+        )
+        self.team.moment = Moment(store, self.logged.started_at, dict(inner))
         self.decode = decoder_for(self.team, {} if classes is None else classes)
         self.comparer = Comparer(redact_of(self.logged.team, self.by.redact), self.by.normalize)
         dates = LoggedDates(self.logged) if self.by.dates is None else self.by.dates

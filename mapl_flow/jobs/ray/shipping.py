@@ -19,7 +19,7 @@ from mapl_flow.teams.team import Team
 
 # What a job, a version or a training may have changed since the file was loaded.
 _SENT = (
-    *("name", "reward", "version", "version_name", "settings", "learned"),
+    *("name", "reward", "version", "version_name", "settings", "learned", "moment"),
     *("safe_tools", "safe_nodes", "stand_ins", "resume"),
 )
 

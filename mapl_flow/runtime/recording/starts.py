@@ -13,6 +13,7 @@ A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.stat
     at                        when the logged run began that it started from, if it is an evaluation's or such
     end                       what it wrote to the state. If its team named an output: where that is, and
                               the keys whose values are "lacking" here, in part or whole
+    inner_versions            by name, the version of each team that answered within it, if any
     pause                     if it has not ended well: what its next resume needs
 """
 

@@ -41,8 +41,8 @@ class Trace:
         self.scopes: set[TeamScope] = set()
         self.names: dict[UUID, str | None] = {}
         self.teams: dict[str, RunningTeam] = {}
-        # By name, the version of each team that ran within a graph that is none.
-        self._inner_versions: dict[str, str] = {}
+        # By name, the version of each other team that ran within it.
+        self._inner_versions: dict[str, str] = dict((run.start or {}).get("inner_versions", {}))
         self.pieces: dict[UUID, list[str]] = defaultdict(list)
         self.notes: dict[UUID, Mapping[str, Any]] = {}
         # The model calls in progress, and its run once that has ended well and may be stored again.
@@ -100,7 +100,7 @@ class Trace:
     def enter(self, own: UUID, parent: UUID, event: Mapping[str, Any], inputs: Any) -> None:
         place, metadata = self.places[parent], event.get("metadata") or {}
         namespace = metadata.get("langgraph_checkpoint_ns")
-        if not self.is_team and TEAM_KEY in metadata:
+        if TEAM_KEY in metadata and not (self.is_team and metadata[TEAM_KEY] == self.run.team):
             self._inner_versions.setdefault(metadata[TEAM_KEY], metadata.get(VERSION_KEY, BASE))
         if namespace not in (None, place.namespace) and event.get("name") == metadata.get("langgraph_node"):
             outer, place = place, place.node(metadata)
@@ -309,7 +309,10 @@ class Trace:
             )
         except ValueError as problem:
             output, status, error = "", "failed", str(problem)
-        version = self.run.version if self.is_team else self._inner_version(calls)
+        inner = {name: team.version_name for name, team in self.teams.items()} | self._inner_versions
+        if start and inner:
+            start = {**start, "inner_versions": inner}
+        version = self.run.version if self.is_team else self._inner_version(inner, calls)
         if start and not self.is_team and version != BASE:
             start = {**start, "inner_version": True}
         return changed(
@@ -369,9 +372,8 @@ class Trace:
         self.ended_as = replace(run, calls=calls, output=output, latency=run.latency + 1e-6)
         return self.ended_as
 
-    def _inner_version(self, calls: list[Call]) -> str:
+    def _inner_version(self, named: Mapping[str, str], calls: list[Call]) -> str:
         """A graph that is no team has no version but that of the team, or the agents, within it."""
-        named = {name: team.version_name for name, team in self.teams.items()} | self._inner_versions
         found = [named.get(self.run.team), *named.values(), *(call.version for call in reversed(calls))]
         return next((version for version in found if version and version != BASE), self.run.version)
 
