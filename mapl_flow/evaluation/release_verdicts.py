@@ -190,15 +190,28 @@ def release_verdict(store: Store, release: Release) -> ReleaseVerdict:
         own = (one for one in given if source_of(one).partition("@")[0] == source.partition("@")[0])
         return source != "person", min(one.created_at for one in own)
 
-    source, threads = min(sources_in(runs, None), key=rank, default=None), []
-    for (tag, _), own in grouped(((one.tag, one.thread), one.run) for one in found.notable).items():
-        kept = [run for run in own if run.id not in outages]
-        given = (reward_from(run, source) for run in kept if source and run.status != "failed")
-        failed, outside = sum(run.status == "failed" for run in kept), len(own) - len(kept)
-        ratings = [rating for rating in given if rating is not None]
-        if ratings or failed or outside:
-            threads.append(Thread(tag, ratings, failed, outside))
-    return ReleaseVerdict(release, found.threads, found.runs, threads, source)
+    def by(source: str | None) -> ReleaseVerdict:
+        threads = []
+        for (tag, _), own in grouped(((one.tag, one.thread), one.run) for one in found.notable).items():
+            kept = [run for run in own if run.id not in outages]
+            given = (reward_from(run, source) for run in kept if source and run.status != "failed")
+            failed, outside = sum(run.status == "failed" for run in kept), len(own) - len(kept)
+            ratings = [rating for rating in given if rating is not None]
+            if ratings or failed or outside:
+                threads.append(Thread(tag, ratings, failed, outside))
+        return ReleaseVerdict(release, found.threads, found.runs, threads, source)
+
+    first, *others = sorted(sources_in(runs, None), key=rank) or [None]
+    verdict = by(first)
+    # A few thumbs must not clear a version that the reward has found to be worse.
+    if (
+        first == "person"
+        and others
+        and verdict.outcome == "undecided"
+        and (other := by(others[0])).holds_back
+    ):
+        return other
+    return verdict
 
 
 def _outages(store: Store, assigned: Sequence[Assigned]) -> set[str]:

@@ -121,7 +121,7 @@ def _written(function: Any) -> Iterator[Any]:
                     match one:
                         case (
                             ast.Assign([ast.Name(own)], value)
-                            | ast.AnnAssign(ast.Name(own), _, value)
+                            | ast.AnnAssign(ast.Name(own), _, ast.expr() as value)
                             | ast.Call(ast.Attribute(ast.Name(own), "update"), [value])
                         ) if own == name and value not in results:
                             results.append(value)

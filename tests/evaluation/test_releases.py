@@ -224,6 +224,17 @@ def test_a_providers_outage_is_no_failure_but_a_refused_request_is(store, provid
     assert (verdict.outcome, old.failed, old.outages) == (outcome, 0, 0)
 
 
+@pytest.mark.parametrize(("thumbs", "source", "outcome"), [(1, "judge", "worse"), (20, "person", "better")])
+def test_a_judges_worse_stands_until_people_decide(store, thumbs, source, outcome):
+    promote(with_versions(store), "v1", share=0.5)
+    for version, score in (("v1", 0), ("base", 1)):
+        for run in log(store, version, 20):
+            store.add_reward(run, score, source="judge")
+        log(store, version, thumbs, 1 - score)
+    verdict = newest_verdict(store, "app")
+    assert (verdict.source, verdict.outcome) == (source, outcome)
+
+
 def test_a_version_that_did_worse_on_its_share_is_refused_more_traffic(store):
     team = with_versions(store)
     promote(team, "v1", share=0.5)

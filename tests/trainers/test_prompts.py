@@ -23,6 +23,7 @@ from mapl_flow import (
     evaluate,
     new_version,
     promote,
+    read_tasks,
     record,
     replay,
     train,
@@ -111,6 +112,15 @@ def test_the_weak_agent_gets_instructions_and_calls_before_it_cost_nothing(team,
         task.input + '"' in messages[1]["content"] for task in unseen for messages in reflections(provider)
     )
     assert evaluate(team.with_version(version), unseen, reward=right_desk, progress=False).mean == 1
+
+
+def test_held_out_tasks_are_those_that_no_version_has_learned_from(team, expert, store):
+    with record(store):
+        team.batch([{"input": f"{topic} {n}"} for n in range(25) for topic in DESKS])
+    before = {task.input for task in read_tasks("logged:held-out", team="desk")}
+    version = train("prompts", team, tasks="logged", reward=right_desk, expert=expert, seed=2)
+    learned = {store.run(run).input for run in version.runs}
+    assert {task.input for task in read_tasks("logged:held-out", team="desk")} == before - learned != before
 
 
 def test_thumbs_and_comments_will_do_and_logged_text_is_only_data(team, expert, provider, store, caplog):

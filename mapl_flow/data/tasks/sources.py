@@ -31,7 +31,7 @@ def names_data_set(source: str | PathLike[str]) -> bool:
 
 def logged_tasks(source: str, team: str | None, store: "StoreLike") -> list[Task]:
     """The distinct tasks of a team's live and imported runs, oldest first."""
-    from mapl_flow.data.feedback.splits import HELD_OUT, held_out, is_held_out
+    from mapl_flow.data.feedback.splits import HELD_OUT, held_out, is_held_out, unseen_by
     from mapl_flow.store import as_store
 
     if source not in _LOGS:
@@ -49,7 +49,12 @@ def logged_tasks(source: str, team: str | None, store: "StoreLike") -> list[Task
     elif source.endswith(":train"):
         chosen = [run for run in runs if not is_held_out(run, HELD_OUT)]
     else:
-        chosen = held_out(runs, HELD_OUT)
+        if (chosen := held_out(runs, HELD_OUT)) and not (
+            chosen := unseen_by(opened.versions(team), chosen, opened)
+        ):
+            raise InputError(
+                f"Versions have learned from all of {source}. Log more runs, and train with --holdout 0.1."
+            )
     if not chosen:
         raise InputError(f'None of the {len(runs)} runs of "{team}" falls in {source}. Log more of them.')
     return list({run.task.id: run.task for run in chosen}.values())
