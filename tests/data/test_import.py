@@ -405,7 +405,7 @@ def test_a_row_with_an_id_that_an_earlier_release_imported_is_not_added_again(st
     assert len(list(store.runs())) == 1
 
 
-def test_feedback_that_says_when_it_was_given_holds_by_that_time(load, store):
+def test_feedback_that_says_when_it_was_given_holds_by_that_time(load, store, caplog):
     (run,) = load(chat("Hi", "Hello"))
     rows = [
         f"{run.id},{word},ann,2026-03-0{day} 10:00:00" for day, word in [(3, "up"), (2, "down"), (1, "up")]
@@ -419,6 +419,8 @@ def test_feedback_that_says_when_it_was_given_holds_by_that_time(load, store):
     assert [add("tuesday.csv", *rows) for _ in range(2)] == [(1, 1), (0, 1)]
     store.add_reward(run.id, False, name="ann")
     assert add("wednesday.csv", *rows) == (0, 0)
+    assert add("thursday.csv", f"{run.id},up,ann,03/01/2026 10:00") == (1, 1)
+    assert '"03/01/2026 10:00" is no past time' in caplog.text
 
 
 def test_what_was_taken_back_goes_from_a_store_that_had_an_earlier_export(load, store, tmp_path):

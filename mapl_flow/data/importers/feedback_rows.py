@@ -1,5 +1,6 @@
 """Feedback from a table, by run id: rewards, thumbs, preferences and corrections."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -39,6 +40,8 @@ from mapl_flow.store.bulk import Entry, Given, find_runs, likeness
 from mapl_flow.store.label_rows import Label
 from mapl_flow.store.labels import note_file, preferences_of, was_imported
 
+logger = logging.getLogger(__name__)
+
 NAME = "feedback"
 
 # A run's column is the first of these that the table has, as "id" may also number its rows.
@@ -60,6 +63,7 @@ _OTHERS = (
 # As many as `runs list` shows. With fewer, a row's number could pass for the start of some run's id.
 _ID = re.compile("[0-9a-f]{8,32}")
 _ROWS_PER_QUERY = 500
+_UNREAD_TIME = '%s: "%.40s" is no past time in the form 2026-03-01 10:00:00. Such rows go by their order.'
 _SOURCES: dict[str, Source] = {source: source for source in get_args(Source)}
 
 
@@ -116,7 +120,9 @@ class FeedbackReader:
                 try:
                     run = _named(cells.get("run", ""), runs)
                     records = self._records(run, cells, runs, _columns(row).get("reward", ""))
-                    at = _moment(cells.get("time"))
+                    at = _moment(time := _filled(cells, "time"))
+                    if time and not at and not self.seen.add("unread time"):
+                        logger.warning(_UNREAD_TIME, row.place, time)
                     timed = [replace(record, created_at=at) for record in records] if at else records
                     given = [self._numbered(run, record, at if is_new else None) for record in timed]
                     found.append(Entry(row.place, given=tuple(given), dated=bool(at and is_new)))
@@ -200,7 +206,7 @@ def _moment(cell: str | None) -> datetime | None:
     """ISO 8601 with a time of day, in UTC unless it says otherwise. Anything else leaves the rows' order."""
     with suppress(ValueError):
         if cell and ":" in cell:
-            given = datetime.fromisoformat(cell.strip())
+            given = datetime.fromisoformat(cell)
             given = given.replace(tzinfo=given.tzinfo or UTC)
             return given if given <= now() else None
     return None
