@@ -1,11 +1,15 @@
 """A score or a verdict holds only for the answer that it was given for."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 
+from apps import THREAD
 from judges import by_length
 from mapl_flow import Task, Team, Trainer, load_team, record, train
 from mapl_flow.core.records import now
@@ -152,31 +156,84 @@ def chat(**written):
     return StateGraph(Chat).add_node("write", lambda _: written).add_edge(START, "write").compile(name="desk")
 
 
+def texts(state):
+    return " ".join(one.text for one in state["messages"])
+
+
+@pytest.mark.parametrize("then", [None, "email", lambda state: state["messages"][-1].text])
 @pytest.mark.parametrize(
-    ("edited", "answer"),
+    "now",
     [
-        (lambda state: state["messages"][-2].text.strip(), "First"),
-        (lambda state: " ".join(one.text for one in state["messages"]), "First"),
-        (lambda state: state.get("input", "none"), "First"),
-        (lambda state: str(len(state.get("rows") or ())), "First"),
-        ("rows", "First"),
-        ("input", "First"),
-        (lambda state: state["email"].upper(), "HELLO"),
-        ("email", "Hello"),
-        ("messages", "Second"),
+        texts,
+        lambda state: state["messages"][-2].text,
+        lambda state: len(state["messages"]),
+        lambda state: (state["input"], state["reply"], state["email"], state.get("rows")),
+        lambda state: state["reply"],
+        lambda state: state["missing"],
+        "reply",
+        "messages",
     ],
 )
-def test_a_named_answer_stays_unless_the_log_holds_what_the_new_output_reads(store, edited, answer):
-    app = chat(messages=[("ai", "First"), ("ai", "Second")], email="Hello", rows=[{"id": 1}] * 2000)
-    runs = list(
-        Rollouts(
-            Team(app, input="input", output=lambda state: state["messages"][0].text),
-            [Task("x")],
-            store,
-            "live",
-        )
-    )
-    assert [(run.status, run.output) for run in with_outputs(runs, edited, store)] == [("ok", answer)]
+def test_a_new_output_gives_a_logged_turn_what_it_gives_a_live_one(store, then, now):
+    def turns(output):
+        def write(state):
+            said = {"messages": [("ai", "First"), ("ai", "Second")], "email": "Hello"}
+            return said | ({} if "reply" in state else {"reply": "Once"})
+
+        app = StateGraph(Chat).add_node(write).add_edge(START, "write").compile(InMemorySaver(), name="desk")
+        with record(store) as recording:
+            for text in "xy":
+                Team(app, output=output).invoke({"input": text, "messages": text}, THREAD)
+        return list(map(store.run, recording.run_ids))
+
+    logged, live = with_outputs(turns(then), now, store), turns(now)
+    assert [(run.status, run.output) for run in logged] == [(run.status, run.output) for run in live]
+
+
+@pytest.mark.parametrize(
+    ("now", "answer"),
+    [
+        (lambda state: state["messages"][-1].text if state["messages"] else "", "Last"),
+        (lambda state: next(one.text for one in reversed(state["messages"])), "Last"),
+        (lambda state: state["messages"][-1:][0].text, "Last"),
+        ("messages", "Last"),
+        (texts, None),
+        (lambda state: state["messages"][0].text, None),
+        (lambda state: len(state["messages"]), None),
+        (lambda state: len(state.get("rows") or ()), None),
+        (lambda state: state["reply"] is None, None),
+        ("rows", None),
+    ],
+)
+def test_a_run_is_left_out_if_the_log_lacks_what_the_new_output_reads(store, caplog, now, answer):
+    messages = [("ai", "long" * 30_000), ("ai", "Last")]
+    with record(store):
+        app = chat(messages=messages, email="Hello", rows=[{"id": 1}] * 2000, reply=object())
+        Team(app, output="email").invoke("x")
+    (run,) = with_outputs(list(store.runs()), now, store)
+    assert (run.status, run.output) == (("ok", answer) if answer else ("cancelled", ""))
+    assert ("was stored without" in caplog.text) == (not answer)
+
+
+@dataclass
+class Reply:
+    text: str
+
+
+@pytest.mark.parametrize(
+    ("returned", "now"),
+    [
+        (" Hi ", str.strip),
+        (["Hi", "there"], lambda said: said[0]),
+        (Reply("Hi"), lambda said: said.text),
+        (Reply("Hi"), "text"),
+        ({"output": "Ho", "outputs": {"a": "Hi"}}, lambda said: said["outputs"]["a"]),
+    ],
+)
+def test_a_new_output_reads_what_an_entrypoint_returned(store, returned, now):
+    with record(store):
+        Team(entrypoint()(lambda _: returned), name="desk").invoke("x")
+    assert with_outputs(list(store.runs()), now, store)[0].output == "Hi"
 
 
 def test_a_team_that_names_its_output_stores_no_large_value(store):

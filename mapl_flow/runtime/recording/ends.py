@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import UserDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -13,6 +13,7 @@ from typing import Any
 from mapl_flow.core.errors import InputError, describe
 from mapl_flow.core.process.code_text import text_of
 from mapl_flow.core.records import Call, Run, Task
+from mapl_flow.runtime.recording.histories import encoded
 from mapl_flow.runtime.recording.states import NOT_STATE, as_mapping, as_text, last_message, listed
 from mapl_flow.runtime.state_codec import Decoder, encode, has_opaque, is_small
 
@@ -26,6 +27,9 @@ _USUAL_KEYS = ("answer", "response", "reply", "result", "report", "generation")
 _FINAL_KEYS = {f"final_{key}" for key in (*_USUAL_KEYS, "output")}
 ANSWER_KEYS = {"output", "structured_response", *_USUAL_KEYS, *_FINAL_KEYS}
 _MISSING = 'The graph ended with no "{}", which is the team\'s output.'
+_NOT_STORED = "Run {} was stored without {}. Replay it, which is free, and score that."
+# The one key of a last state that is no mapping, such as what an entrypoint returns.
+_RETURNED = "__returned__"
 
 
 class Turn:
@@ -153,36 +157,47 @@ def _ask_for_output(team: str, keys: tuple[str, ...]) -> None:
     )
 
 
-def end_of(
-    state: Mapping[str, Any], unchanged: Unchanged, where: Where, start: Mapping[str, Any]
-) -> dict[str, Any]:
-    """What `with_output` needs. Only the last message is kept, as the run's calls hold the others.
+def end_of(result: Any, unchanged: Unchanged, where: Where, start: Mapping[str, Any]) -> dict[str, Any]:
+    """What `with_output` needs beside the start. Of many or long messages, only the last is kept.
 
     A run that has its named answer keeps only small values, in case that another is named.
     """
-    values = {key: value for key, value in state.items() if key not in unchanged}
+    is_state = isinstance(result, Mapping) and all(type(key) is str and key != "$" for key in result)
+    state, held = result if is_state else {_RETURNED: result}, _held_at(start)
+    values = {
+        k: one for k, one in state.items() if k not in unchanged or (k != "messages" and _is_empty(one))
+    }
     values = {key: one for key, one in values.items() if not where or key == "messages" or is_small(one)}
-    if "messages" in values:
-        values["messages"] = list(listed(values["messages"])[-1:])
-    own, held = encode(values), _held_at(start)
+    grown, lacking = [], []
+    if isinstance(messages := values.get("messages"), list) and len(messages) > 1:
+        before = held.get("messages") or ()
+        known = len(before) if before and encoded(messages)[:-1][: len(before)] == before else 0
+        if is_small(messages[known:]):
+            values["messages"], grown = messages[known:], ["messages"] * bool(known)
+        else:
+            values["messages"], lacking = messages[-1:], ["messages"]
+    own = {key: encode(one) for key, one in values.items()}
     # Of a dictionary that has grown, such as an agent's files, the start has the rest.
-    dicts = (key for key in own if _is_dict(own[key]) and _is_dict(held.get(key)))
-    grown = [key for key in dicts if held[key].keys() <= own[key].keys()]
-    for key in grown:
-        own[key] = {name: one for name, one in own[key].items() if held[key].get(name, ...) != one}
-    end: dict[str, Any] = {"values": own} | ({"grown": grown} if grown else {})
-    if where:
-        whole = {key for key in own if key != "messages" and not has_opaque(own[key])}
-        end |= {"where": _mark(where), "lacking": [str(key) for key in state if key not in whole]}
-    return end
+    for key in own:
+        if _is_dict(own[key]) and _is_dict(held.get(key)) and held[key].keys() <= own[key].keys():
+            own[key] = {name: one for name, one in own[key].items() if held[key].get(name, ...) != one}
+            grown.append(key)
+    lacking += [key for key in state if key not in own and key not in unchanged]
+    more = {"grown": grown, "lacking": lacking, "where": where and _mark(where)}
+    return {"values": own, "unchanged": dict(unchanged)} | {key: part for key, part in more.items() if part}
+
+
+def _is_empty(value: Any) -> bool:
+    """A key with a reducer starts so, and no input shows that."""
+    return type(value) in (list, dict, set, str, int, float) and not value
 
 
 def _held_at(start: Mapping[str, Any]) -> Mapping[str, Any]:
     return next((saved["values"] for saved in start.get("checkpoints", ())), {})
 
 
-def _is_dict(encoded: Any) -> bool:
-    return isinstance(encoded, dict) and "$" not in encoded
+def _is_dict(logged: Any) -> bool:
+    return isinstance(logged, dict) and "$" not in logged
 
 
 def _mark(where: Where) -> str:
@@ -193,48 +208,102 @@ def _mark(where: Where) -> str:
 def with_output(run: Run, where: Where) -> Run:
     """A whole run with the answer that its team's `output` names now.
 
-    If the log does not hold that, a run keeps an answer that was named then. Any other raises InputError.
+    Raises NotLoggedError if the log lacks what that reads, and InputError if the run had no such answer.
     """
     if not where or run.status != "ok" or not run.start:
         return run
     if "end" not in run.start:
         # Only a job gives a run a seed, and a job has its team.
         return _as_first_released(run, where) if run.seed is None else run
-    end, decode = run.start["end"], Decoder((), {})
+    end = run.start["end"]
     if "values" not in end or end.get("where") == _mark(where):
         return run
-    state = decode(end["values"])
-    state |= {key: decode(_held_at(run.start)[key]) | state[key] for key in end.get("grown", ())}
-    if "where" not in end:
-        given = as_mapping(decode(run.start["input"]))
-        state = {**(given if isinstance(given, Mapping) else {}), "messages": [], **state}
-    elif callable(where):
-        return _by_another_function(run, where, state, end.get("lacking", ()))
-    elif where != "messages" and where in end.get("lacking", ()):
-        return run
-    return replace(run, output=output_of(state, where, run.task, {}, None))
+    state = _LoggedState(run.start, needs_classes=callable(where))
+    unchanged = {key: is_given for key, is_given in state.unchanged.items() if state.holds(key)}
+    given: Any = state
+    try:
+        if _RETURNED in state:
+            given = state[_RETURNED]
+        elif where == "messages":
+            given = {where: Decoder((), {})(end["values"].get(where))}
+        elif callable(where) and all(map(state.holds, state)):
+            given = dict(state)
+        return replace(run, output=output_of(given, where, run.task, unchanged, None))
+    except _Lacking as part:
+        raise NotLoggedError(_NOT_STORED.format(run.id[:8], f"{part}, which the output reads")) from None
+    except InputError as error:
+        # The function may have failed only because it was given no real dictionary or list.
+        if callable(where) and (given is state or state.lacking):
+            raise NotLoggedError(f"{error} {_NOT_STORED.format(run.id[:8], 'its whole state')}") from error
+        raise
 
 
-def _by_another_function(run: Run, where: Where, values: dict[str, Any], lacking: Collection[str]) -> Run:
-    state = _Watched(dict.fromkeys(lacking) | values)
-    with suppress(InputError):
-        output = output_of(state, where, run.task, {}, None)
-        if state.read.isdisjoint(lacking):
-            return replace(run, output=output)
-    return run
+class NotLoggedError(InputError):
+    """A run's answer cannot be known, which is no fault of its team."""
 
 
-class _Watched(UserDict[str, Any]):
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        super().__init__(values)
-        self.read: set[str] = set()
+class _Lacking(BaseException):
+    """It passes any `except Exception` of the app's function."""
+
+
+class _LoggedState(UserDict[str, Any]):
+    """A run's last state. To read what the log lacks of it raises."""
+
+    def __init__(self, start: Mapping[str, Any], *, needs_classes: bool) -> None:
+        end, held = start["end"], _held_at(start)
+        given = start["input"] if isinstance(start["input"], dict) else {}
+        given = given.get("fields", {}) if "$" in given else given
+        logged = dict(end["values"])
+        for key in end.get("grown", ()):
+            logged[key] = held[key] + logged[key] if key == "messages" else held[key] | logged[key]
+        # An end that does not tell what was unchanged has only the last message.
+        self.unchanged: Unchanged = end.get("unchanged", dict.fromkeys(given.keys() - logged.keys(), True))
+        self.lacking = [
+            *end.get("lacking", ()),
+            *({"messages"} & logged.keys() if "unchanged" not in end else ()),
+        ]
+        for key, is_given in self.unchanged.items():
+            source = given if is_given else held
+            # A reducer may have made something else of what it was given.
+            is_merged = is_given and (key == "messages" or (key in held and type(given.get(key)) is not str))
+            if key in source and not is_merged:
+                logged.setdefault(key, source[key])
+        self._logged, self._needs_classes = logged, needs_classes
+        self.data = dict.fromkeys([*logged, *self.lacking, *self.unchanged], ...)
+
+    def holds(self, key: str) -> bool:
+        with suppress(_Lacking):
+            return self[key] is not ...
+        return False
 
     def __getitem__(self, key: str) -> Any:
-        self.read.add(key)
+        if self.data[key] is ...:
+            decode = Decoder((), {})
+            value = decode(logged := self._logged.get(key))
+            if key not in self._logged or has_opaque(logged) or (decode.missing and self._needs_classes):
+                raise _Lacking(f'"{key}"')
+            self.data[key] = _LastOnly(value) if key == "messages" and key in self.lacking else value
         return self.data[key]
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+class _LastOnly(list[Any]):
+    def _lack(self, *_: Any) -> Any:
+        raise _Lacking("its earlier messages")
+
+    __iter__ = __len__ = __contains__ = __add__ = __radd__ = __repr__ = copy = _lack
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index) if index in (-1, slice(-1, None)) else self._lack()
+
+    def __reversed__(self) -> Iterator[Any]:
+        yield self[-1]
+        self._lack()
 
 
 def _as_first_released(run: Run, where: Where) -> Run:
@@ -243,7 +312,5 @@ def _as_first_released(run: Run, where: Where) -> Run:
         if isinstance(state := json.loads(run.output), dict):
             return replace(run, output=output_of(state, where, run.task, {}, None))
     if run.output == run.input:
-        raise InputError(
-            f"Run {run.id[:8]} was stored without its answer. Replay it, which is free, and score that."
-        )
+        raise NotLoggedError(_NOT_STORED.format(run.id[:8], "its answer"))
     return run

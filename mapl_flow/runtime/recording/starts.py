@@ -11,8 +11,8 @@ A run's start is JSON, with the user's values encoded by `mapl_flow.runtime.stat
                               asked as "values", and any edited checkpoint
     memory                    its uses of LangGraph's long-term store, if any: see memory_uses.py
     at                        when the logged run began that it started from, if it is an evaluation's or such
-    end                       what it wrote to the state. If its team named an output: where that is, and
-                              the keys whose values are "lacking" here, in part or whole
+    end                       what it wrote to the state, which keys it left "unchanged", which are "lacking"
+                              here in part or whole, and "where" its output is, if its team named that
     inner_versions            by name, the version of each team that answered within it, if any
     pause                     if it has not ended well: what its next resume needs
 """

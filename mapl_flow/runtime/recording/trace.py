@@ -298,8 +298,8 @@ class Trace:
             else None
         )
         if start and status == "ok":
-            is_known = (self.is_team and outputs and not where) or not isinstance(state, Mapping)
-            start = {**start, "end": {} if is_known else end_of(state, unchanged or {}, where, start)}
+            is_known = self._team and self._team.built_in and not where
+            start = {**start, "end": {} if is_known else end_of(result, unchanged or {}, where, start)}
         if not isinstance(outputs, Mapping):
             answered = (c for c in in_causal_order(calls) if c.kind == "model" and c.status == "ok")
             outputs = {c.agent: c.output for c in answered if c.agent not in self._asides}
