@@ -201,15 +201,11 @@ def release_verdict(store: Store, release: Release) -> ReleaseVerdict:
                 threads.append(Thread(tag, ratings, failed, outside))
         return ReleaseVerdict(release, found.threads, found.runs, threads, source)
 
-    first, *others = sorted(sources_in(runs, None), key=rank) or [None]
-    verdict = by(first)
+    sources = sorted(sources_in(runs, None), key=rank)
+    verdict = by(sources[0] if sources else None)
     # A few thumbs must not clear a version that the reward has found to be worse.
-    if (
-        first == "person"
-        and others
-        and verdict.outcome == "undecided"
-        and (other := by(others[0])).holds_back
-    ):
+    is_open = verdict.source == "person" and verdict.outcome == "undecided"
+    if is_open and sources[1:] and (other := by(sources[1])).holds_back:
         return other
     return verdict
 
