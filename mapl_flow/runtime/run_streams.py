@@ -7,12 +7,12 @@ import asyncio
 import inspect
 import logging
 import re
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from pkgutil import resolve_name
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType, GeneratorType, ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -33,11 +33,12 @@ from mapl_flow.runtime.scopes import (
     teams_of,
     thread_origin,
 )
-from mapl_flow.runtime.wrapping import Method, wrap_methods
+from mapl_flow.runtime.wrapping import Method, sync_and_async, wrap_methods
 
 logger = logging.getLogger(__name__)
 
 _SEND = "__pregel_send"
+_READING = "_mapl_flow_reading"
 _LAZY = frozenset((GeneratorType, AsyncGeneratorType, map, filter, chain))
 _STREAMING = (
     *("stream", "astream", "transform", "atransform", "stream_events", "astream_events", "astream_log"),
@@ -120,16 +121,49 @@ def _with_streams(value: Any, callbacks: Any = None) -> Any:
 
 
 def _kept(stream: Any, callbacks: Any) -> Any:
-    if type(stream) not in _LAZY or not callbacks:
+    if type(stream) not in _LAZY:
         return stream
     code = getattr(stream, "gi_code", None) or getattr(stream, "ag_code", None)
     # One that has begun may serve other runs too.
     if code in (_read.__code__, _aread.__code__) or getattr(stream, "gi_suspended", False):
         return stream
-    if not (handlers := [*handlers_of(Scope, callbacks), *handlers_of(Recorder, callbacks)]):
+    if not (reading := _reading_in(callbacks)):
         return stream
-    reading = _Reading(callbacks, handlers)
     return _aread(stream, reading) if type(stream) is AsyncGeneratorType else _read(stream, reading)
+
+
+def _reading_in(callbacks: Any) -> "_Reading | None":
+    handlers = [*handlers_of(Scope, callbacks), *handlers_of(Recorder, callbacks)] if callbacks else []
+    return _Reading(callbacks, handlers) if handlers else None
+
+
+def watch_stream_managers(module: ModuleType) -> None:
+    """What an SDK's `stream` gives sends its request only when it is entered."""
+    for kind in (one for name, one in vars(module).items() if name.endswith("StreamManager")):
+        wrappers = sync_and_async(kind, "__enter__", "__aenter__", _enter)
+        wrappers |= sync_and_async(kind, "__exit__", "__aexit__", _exit) | {(kind, "__init__"): _make_manager}
+        wrap_methods({place: one for place, one in wrappers.items() if hasattr(*place)})
+
+
+def _make_manager(original: Method, manager: Any, /, *arguments: Any, **options: Any) -> None:
+    original(manager, *arguments, **options)
+    vars(manager)[_READING] = _reading_in(enclosing())
+
+
+def _enter(original: Method, manager: Any, /) -> Iterator[Method]:
+    if reading := vars(manager).get(_READING):
+        reading.begin()
+    with ExitStack() as within:
+        if reading:
+            within.push(lambda kind, *_: kind and reading.close())
+            within.enter_context(reading.step())
+        yield partial(original, manager)
+
+
+def _exit(original: Method, manager: Any, /, *arguments: Any, **options: Any) -> Iterator[Method]:
+    reading = vars(manager).get(_READING)
+    with closing(reading) if reading else nullcontext():
+        yield partial(original, manager, *arguments, **options)
 
 
 class _Reading(Scope):

@@ -7,6 +7,7 @@ from itertools import chain as joined
 from queue import Queue
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 from langchain.agents import create_agent
@@ -40,6 +41,7 @@ from mapl_flow.core.errors import BlockedError
 from mapl_flow.core.versions import AgentSettings
 from mapl_flow.runtime import node_cache
 from provider import error
+from wires import in_its_form
 
 ASKED = {"input": "hours"}
 USER = [{"role": "user", "content": "hours"}]
@@ -374,6 +376,30 @@ def test_a_returned_stream_is_stored_as_far_as_it_was_read_and_its_reader_stays_
     (call,) = run.calls
     assert (call.status, call.output) == (("cancelled", first) if when == "in part" else ("ok", "by v1"))
     assert (run.output == "by v1", other.version) == (when != "in part", "base")
+
+
+@pytest.mark.parametrize("way", ["chat", "async chat", "responses", "anthropic"])
+def test_so_has_a_clients_stream_that_is_entered_later(chat, provider, store, way):
+    provider.answer = lambda request: in_its_form(request, "by v1" if "Guess." in str(request) else "by base")
+    llm, claude = chat(), anthropic.Anthropic(base_url=provider.url, api_key="k")
+    make = {
+        "chat": lambda: llm.root_client.chat.completions.stream(model="app", messages=USER),
+        "async chat": lambda: llm.root_async_client.chat.completions.stream(model="app", messages=USER),
+        "responses": lambda: llm.root_client.responses.stream(model="app", input=USER),
+        "anthropic": lambda: claude.messages.stream(model="claude-x", messages=USER, max_tokens=9),
+    }[way]
+
+    async def read(manager):
+        if way == "async chat":
+            async with manager as stream:
+                return [one async for one in stream]
+        with manager as stream:
+            return list(stream)
+
+    with record(store):
+        asyncio.run(read(released(graph_of(lambda _: {"output": make()})).invoke(ASKED)["output"]))
+    (run,) = store.runs()
+    assert (run.output, [(call.status, call.output) for call in run.calls]) == ("by v1", [("ok", "by v1")])
 
 
 def test_so_has_one_that_a_later_node_passes_on(chat, store):
