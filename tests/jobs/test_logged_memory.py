@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypedDict
 
 import pytest
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.config import get_config, get_store
 from langgraph.graph import START, StateGraph
@@ -147,11 +148,17 @@ def test_what_a_run_read_is_redacted(store):
     assert outputs(again(store, graph)) == outputs(live)
 
 
-def test_a_tool_that_gets_its_logged_result_repeats_its_writes_for_that_run(store):
+@pytest.mark.parametrize("within", ["itself", "a chain", "a graph"])
+def test_a_tool_that_gets_its_logged_result_repeats_its_writes_for_that_run(store, within):
+    def put(state):
+        get_store().put(ANN, "address", None if state["input"] == "Forget it" else {"is": state["input"]})
+
+    ways = {"itself": put, "a chain": RunnableLambda(put).invoke, "a graph": graph_of(put, None).invoke}
+
     @tool
     def save(text: str) -> str:
         """Remember it."""
-        get_store().put(ANN, "address", None if text == "Forget it" else {"is": text})
+        ways[within]({"input": text})
         return "Saved"
 
     def node(state):

@@ -55,7 +55,8 @@ class Trace:
         self._pause: Mapping[str, Any] | None = self._start.pop("pause", None) if self._start else None
         # Each first use of the long-term store, by what it asked.
         self._memory = {str(use["input"]): use for use in (self._start or {}).get("memory", ())}
-        self._writes: dict[UUID | None, list[Mapping[str, Any]]] = defaultdict(list)
+        # For each tool that is running, what has been written there within it.
+        self._writes: dict[Place, list[Mapping[str, Any]]] = {}
         redone = set(self._pause["unfinished"] if self._pause else ())
         self.calls = {c.id: _abandoned(c) if c.id in redone else c for c in run.calls}
         kept = [call for call in self.calls.values() if call.id not in redone]
@@ -193,6 +194,7 @@ class Trace:
                 agent, parents, index = self.calls[asker].agent, (asker,), askers[asker]
             inner = self.places[own] = place.tool(made["function"]["name"], index, metadata, parents)
             inner.advance(parents, (call_id,))
+            self._writes[inner] = []
             self._middleware.pop(own, None)
             self._open.add(own)
             address = inner.address
@@ -211,7 +213,10 @@ class Trace:
     def note_memory(self, runnable: UUID | None, use: Mapping[str, Any]) -> None:
         """What a tool wrote is part of its result. Any other code runs again, and writes for itself."""
         if use["input"][0] == "PutOp":
-            self._writes[runnable].append(use)
+            place = self.places.get(runnable) if runnable else None
+            while place:
+                self._writes.get(place, []).append(use)
+                place = place.outer
             use = {**use, "values": []}
         self._memory.setdefault(str(use["input"]), use)
 
@@ -219,7 +224,7 @@ class Trace:
         """`fields` are the call's, if the runnable is one."""
         place = self.places[own]
         self.asking.discard(own)
-        writes = self._writes.pop(own, None)
+        writes = self._writes.pop(place, None) if own in self._open else None
         if call := self.call(own):
             if writes and "_raw" in fields:
                 fields["_raw"] = {**fields["_raw"], "writes": writes}
