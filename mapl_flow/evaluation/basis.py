@@ -53,9 +53,15 @@ def _given_in(start: Mapping[str, Any]) -> Any:
 
 
 def retrieved_in(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
-    """By a task's id and a hash of a search, a hash of what it found. The app's hash covers no database."""
+    """By a task's id and a hash of a search, a hash of what it found. The app's hash covers no database.
+
+    Nor does it cover which version an inner team is at, so that counts as found too.
+    """
     found: dict[str, dict[str, str]] = {}
     for run in runs:
+        for team, version in (run.start or {}).get("inner_versions", {}).items():
+            if team != run.team:
+                found.setdefault(run.task.id, {})[digest(team)[:12]] = version
         for call in run.calls:
             if call.settings.get(LOOKUP) == RETRIEVAL and call.raw and call.status == "ok":
                 asked = digest([call.settings, call.tool_calls[0]["function"]])[:12]

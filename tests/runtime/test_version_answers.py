@@ -216,6 +216,18 @@ def test_an_evaluation_keeps_an_inner_teams_version_through_a_promotion(chat, pr
     assert (result.mean, result.against.mean, app.invoke(ASKED)["output"]) == (1, 1, "by v1")
 
 
+def test_scores_from_before_an_inner_teams_promotion_are_not_compared(chat, provider, store):
+    inner, app = around_a_team("a team", chat, provider, store)
+    app = Team(graph_of(lambda state: asking(chat())(state) and inner.invoke(state), "outer"), name="desk")
+    version = new_version(app, {"outer": {"temperature": 0.5}})
+    options = {"reward": lambda _, run: run.output == "by v1", "progress": False}
+    evaluate(app, ["a", "b"], version="base", **options)
+    promote(inner, "v1", force=True)
+    assert evaluate(app, ["a", "b"], version=version, **options).mean == 1
+    with pytest.raises(MaplFlowError, match="edited between their evaluations"):
+        promote(app, version)
+
+
 def test_both_teams_of_one_name_are_on_one_side_of_a_release(chat, store):
     inner = Team(graph_of(asking(chat())), name="desk")
     outer = Team(graph_of(inner, "outer"), name="desk")

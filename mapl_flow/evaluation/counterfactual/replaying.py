@@ -359,10 +359,8 @@ class _Replay(Attempt):
     def __post_init__(self, classes: dict[str, type | None] | None, indexes: dict[str, Any] | None) -> None:
         # A replay may give the team's graph a checkpointer.
         self.team, self.logged = copy.copy(self.team), self.by.logged
-        store, inner = (
-            self.team.moment and self.team.moment.store,
-            (self.logged.start or {}).get("inner_versions", {}),
-        )
+        store = self.team.moment.store if self.team.moment else None
+        inner = (self.logged.start or {}).get("inner_versions", {})
         self.team.moment = Moment(store, self.logged.started_at, dict(inner))
         self.decode = decoder_for(self.team, {} if classes is None else classes)
         self.comparer = Comparer(redact_of(self.logged.team, self.by.redact), self.by.normalize)
