@@ -50,7 +50,7 @@ _INNER_CALLERS = ("langchain_core.", "langgraph.", "mapl_flow.")
 
 
 def follow_streams() -> None:
-    kinds: list[type] = [Runnable]
+    kinds: list[Any] = [Runnable]
     # The list grows meanwhile.
     for kind in kinds:
         kinds += [one for one in kind.__subclasses__() if one not in kinds]
