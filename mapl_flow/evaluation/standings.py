@@ -112,7 +112,7 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
     conversations = {task: key for one in reversed(own) for task, key in (one.conversations or {}).items()}
     verdict = Verdict.of({task: was for task, was in ours.items() if task in kept}, theirs, conversations)
     if is_outdated:
-        edit = "the app was edited between their evaluations, or its searches find other documents"
+        edit = "the app was edited between their evaluations, or what it searches or a team within it changed"
         edit += ", or a team within it is at another version"
         again = f"Evaluate it on those tasks again, with --against {against}"
         verdict = replace(verdict, problem=f"{edit}. {again}")

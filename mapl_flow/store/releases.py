@@ -145,6 +145,9 @@ class ReleaseLog:
         """Those that have an evaluation."""
         return sorted(self._database.scalars(select(tables.evaluations.c.team).distinct()))
 
+    def promoted_teams(self) -> list[str]:
+        return sorted(self._database.scalars(select(tables.promotions.c.team).distinct()))
+
     def scores(self, team: str) -> list[Scores]:
         """Newest first."""
         query = select(tables.evaluations).filter_by(team=team).order_by(tables.evaluations.c.serial.desc())

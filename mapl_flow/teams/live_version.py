@@ -4,7 +4,7 @@ import copy
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -43,16 +43,30 @@ _GLANCE_SECONDS = 0.25
 class Moment:
     """Within a job's team, each other team has the version in `versions`, or the one that was live `at`.
 
-    `store` is for a team that was given none.
+    `store` is for a team that was given none. A process without it has the teams' promotions in `sent`.
     """
 
     store: Store | None
     at: datetime = field(default_factory=now)
     versions: dict[str, str] = field(default_factory=dict)
+    sent: Mapping[str, Sequence[tuple[datetime, Version | str]]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds no store."""
-        return Moment, (None, self.at, self.versions)
+        return Moment, (None, self.at, self.versions, self.sent)
+
+    def to_send(self, outer: str) -> "Moment":
+        if not (store := self.store):
+            return self
+        sent = {
+            team: [
+                (one.created_at, store.version(team, one.version) or BASE)
+                for one in store.releases.history(team)
+            ]
+            for team in store.releases.promoted_teams()
+            if team != outer
+        }
+        return replace(self, sent=sent)
 
 
 class VersionedTeam(RunningTeam, Protocol):
@@ -153,7 +167,8 @@ class Following:
             return self._named(team, began, store)
         self._refresh(team)
         if moment and (name := self._version_at(moment, team.name, store)):
-            return self._named(team, name, store)
+            sent = [one for _, one in moment.sent.get(team.name, ()) if str(one) == name]
+            return self._copy(team).at_version(sent[0]) if sent else self._named(team, name, store)
         if not self._is_known:
             raise MaplFlowError(f"{self._standing(team, 'stays')} {self._fault}")
         live, (release, version) = self._copy(team), self._shared
@@ -173,6 +188,8 @@ class Following:
 
     def _version_at(self, moment: Moment, team: str, store: Store) -> str | None:
         """None while the store is down, as a live job goes on through that."""
+        if sent := moment.sent.get(team):
+            moment.versions.setdefault(team, str([BASE, *(one for at, one in sent if at <= moment.at)][-1]))
         if team not in moment.versions and not (self._fault and store is self.store):
             with suppress(MaplFlowError), patience(PATIENCE):
                 moment.versions.setdefault(team, store.releases.live_at(team, moment.at))

@@ -276,7 +276,7 @@ def test_nor_are_scores_from_before_an_index_was_rebuilt(is_edited, provider, st
     index.write_text("yes")
     evaluate(team, TASKS, version="v1", store=store, progress=False)
     (apart,) = standings(store.releases.scores("desk"), "v1", "base")
-    assert (apart.verdict.sign, "find other documents" in str(apart)) == (0, is_edited)
+    assert (apart.verdict.sign, "what it searches" in str(apart)) == (0, is_edited)
     evaluate(team, TASKS, version="v1", against="base", store=store, progress=False)
     assert promote(team, "v1", store=store) == "v1"
 

@@ -11,7 +11,19 @@ import pytest
 import yaml
 
 from judges import full_marks
-from mapl_flow import InputError, evaluate, load_team, on_ray, train
+from mapl_flow import (
+    InputError,
+    Store,
+    evaluate,
+    load_team,
+    new_version,
+    on_ray,
+    promote,
+    replay,
+    rollback,
+    train,
+)
+from mapl_flow.core.process.user_code import load_target
 from provider import calls_to, error
 from toy_task import TASKS, Steps, toy_team
 
@@ -107,6 +119,34 @@ def test_a_run_that_a_wrong_key_stopped_on_a_worker_after_a_tool_is_not_resumed(
     command = ("run", "team.yaml", "--input", "t1", "--json")
     assert (cli(*command, "--ray", address).code, len(provider.requests)) == (2, 2)
     assert ("add --again" in cli(*command, "--resume").err, len(provider.requests)) == (True, 2)
+
+
+INNER = """
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+from langgraph.graph import START, MessagesState, StateGraph
+from mapl_flow import Team
+
+model = ChatOpenAI(model="m", base_url="URL", api_key="unused")
+inner = Team(create_agent(model, name="helper"), name="inner")
+def ask(state):
+    return inner.invoke(state)
+graph = StateGraph(MessagesState).add_node(ask).add_edge(START, "ask").compile()
+"""
+
+
+def test_a_worker_has_an_inner_team_at_the_version_in_the_jobs_store(address, provider):
+    Path("app.py").write_text(INNER.replace("URL", provider.url))
+    Path("team.yaml").write_text("name: outer\ngraph: app.py:graph\n")
+    provider.answer = lambda request: "v1" if "Guess." in str(request) else "base"
+    inner, store = load_target("app.py:inner", Path()), Store("elsewhere/runs.db")
+    new_version(inner, {"helper": {"instructions": "Guess."}}, store=store)
+    promote(inner, "v1", store=store)
+    team = load_team("team.yaml", store=store)
+    with on_ray(address):
+        (run,) = evaluate(team, ["x"], reward=lambda task, run: 1, store=store, progress=False).runs
+        rollback("inner", store=store)
+        assert (run.output, replay(team, run, resample=["helper"], store=store).output) == ("v1", "v1")
 
 
 def test_workers_share_one_cap_and_the_job_can_be_resumed(address, provider, store, cli):

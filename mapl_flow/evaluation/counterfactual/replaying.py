@@ -359,9 +359,8 @@ class _Replay(Attempt):
     def __post_init__(self, classes: dict[str, type | None] | None, indexes: dict[str, Any] | None) -> None:
         # A replay may give the team's graph a checkpointer.
         self.team, self.logged = copy.copy(self.team), self.by.logged
-        store = self.team.moment.store if self.team.moment else None
-        inner = (self.logged.start or {}).get("inner_versions", {})
-        self.team.moment = Moment(store, self.logged.started_at, dict(inner))
+        moment, inner = self.team.moment or Moment(None), (self.logged.start or {}).get("inner_versions", {})
+        self.team.moment = Moment(moment.store, self.logged.started_at, dict(inner), moment.sent)
         self.decode = decoder_for(self.team, {} if classes is None else classes)
         self.comparer = Comparer(redact_of(self.logged.team, self.by.redact), self.by.normalize)
         dates = LoggedDates(self.logged) if self.by.dates is None else self.by.dates

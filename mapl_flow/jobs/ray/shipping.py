@@ -19,7 +19,7 @@ from mapl_flow.teams.team import Team
 
 # What a job, a version or a training may have changed since the file was loaded.
 _SENT = (
-    *("name", "reward", "version", "version_name", "settings", "learned", "moment"),
+    *("name", "reward", "version", "version_name", "settings", "learned"),
     *("safe_tools", "safe_nodes", "stand_ins", "resume"),
 )
 
@@ -76,6 +76,7 @@ def pack(team: Team) -> Shipped:
             f'Ray workers build a team from its file, and "{team.name}" has none. Get it from load_team.'
         )
     state = {name: getattr(team, name) for name in _SENT}
+    state["moment"] = team.moment.to_send(team.name) if team.moment and not team.built_in else None
     return Shipped(source, state, _with_tensors_on(team.agents, lambda _: "cpu"), made_from)
 
 
