@@ -327,3 +327,31 @@ def test_what_a_reward_gave_before_an_edit_is_exported_only_if_its_hash_is_named
         labels(select="credit")
     assert labels(reward_source="correct@aaaaaa") == {"1": True, "2": False, "3": False}
     assert chosen(reward_source="correct@aaaaaa") == {"1"}
+
+
+@pytest.mark.parametrize(
+    "only", [{"tag": "new"}, {"version": "v1"}, {"limit": 2}, {"origin": "imported"}, {"split": "held-out"}]
+)
+def test_a_filter_does_not_change_what_counts_as_good(store, only):
+    def named(*, held):
+        return (str(n) for n in range(999) if is_held_out(Run("", "t", Task(str(n))), 0.1) == held)
+
+    old, new = named(held=False), named(held=True)
+    rated = put(store, next(old), [0.9], source="function")
+    put(store, next(old), [0.9], source="function")
+    for score in (0.1, 0.2):
+        put(store, next(new), [score], source="function", tags=("new",), version="v1", origin="imported")
+    assert list(labels(**only).values()) == [False, False]
+    store.add_reward(rated.id, True)
+    with pytest.raises(InputError, match=r"no good answers to export\. A person's rating"):
+        rows("sft", **only)
+
+
+def test_a_filter_does_not_bring_back_the_pairs_of_an_edited_reward(store):
+    for tag, edit in (("old", "right@aaaaaa"), ("new", "right@bbbbbb")):
+        for score in (0, 1):
+            run = put(store, tag, calls=(call("a", tag, str(score)),), tags=(tag,))
+            store.add_reward(run.id, score, source="function", name=edit)
+    assert len(rows("dpo")) == len(rows("dpo", tag="new")) == 1
+    with pytest.raises(InputError, match="no pairs"):
+        rows("dpo", tag="old")

@@ -60,7 +60,8 @@ def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
     """Training data leaves out evaluations, and the replays that have no label, unless asked."""
     everything = bool(chosen.origin) or kind.takes in UNSELECTED
     preferences = [] if kind.takes in UNSELECTED else store.preferences(team=chosen.team)
-    labelled = set() if everything else in_preferences(preferences) | rated_replays(store, chosen.team)
+    labelled = in_preferences(preferences)
+    labelled |= set() if kind.takes in UNSELECTED else rated_replays(store, chosen.team)
     scales = None if kind.takes in UNSELECTED else scales_of(store, chosen.team or store.teams()[0])
     since = chosen.since and datetime.fromisoformat(chosen.since.isoformat()).astimezone()
     stored: dict[str, Any] = {"team": chosen.team, "version": chosen.version, "tag": chosen.tag}
@@ -85,9 +86,17 @@ def filtered_logs(store: Store, chosen: Filters, kind: Format) -> Logs:
             own = run if everything or run.origin in LOGGED else as_labelled(run)
             yield scales.apply(own) if scales else own
 
+    def unfiltered() -> Iterator[Run]:
+        origins = (*LOGGED, "counterfactual", *filter(None, [chosen.origin]))
+        for run in store.runs(team=chosen.team, origin=origins, calls=False):
+            is_whole = run.origin in (*LOGGED, chosen.origin)
+            if (is_whole or run.id in labelled) and (run.version != MIXED or chosen.version == MIXED):
+                own = run if is_whole else as_labelled(run)
+                yield scales.apply(own) if scales else own
+
     if next(read(False), None) is None:
         raise InputError(f"No run in {store.database.name} matches these filters.")
-    return Logs(read, preferences, store.by_id)
+    return Logs(read, preferences, store.by_id, unfiltered)
 
 
 def _newest_first(

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal
 
@@ -103,13 +103,14 @@ def _flat_rows(kind: Format, logs: Logs, selection: Selection) -> Iterator[tuple
 
 def _pairs_in(logs: Logs, source: str | None, per_task: int) -> Iterable[Pair]:
     compared = in_preferences(logs.preferences)
+    outdated = Edits(logs.for_rules(), logs.preferences).outdated(source)
     # Most of a large log has no feedback, and need not be held in memory.
     rated = (
         r for r in logs.read(False) if r.feedback or r.corrections or r.id in compared or r.status == "failed"
     )
     runs = with_outages(rated, logs.whole)
-    groups, _ = group_runs(runs, source)
-    outdated = Edits(runs, logs.preferences).outdated(source)
+    scored = [replace(r, feedback=tuple(f for f in r.feedback if source_of(f) not in outdated)) for r in runs]
+    groups, _ = group_runs(scored, source)
     stated = [one for one in logs.preferences if source_of(one) not in outdated]
     return chain(*pairs_by_task(runs, groups, stated, per_task, source=source).values())
 

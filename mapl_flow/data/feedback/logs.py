@@ -23,11 +23,19 @@ LOGGED: tuple[Origin, ...] = ("live", "rollout", "imported")
 
 @dataclass(frozen=True)
 class Logs:
-    """`read(calls)` gives the runs anew each time. `whole` gives some, with their calls, by their ids."""
+    """`read(calls)` gives the runs anew each time. `whole` gives some, with their calls, by their ids.
+
+    If the runs are only a part of a team's log, `unfiltered` gives all of it, without the calls.
+    """
 
     read: Callable[[bool], Iterator[Run]]
     preferences: Sequence[Preference]
     whole: Callable[[Iterable[str]], Mapping[str, Run]]
+    unfiltered: Callable[[], Iterator[Run]] | None = None
+
+    def for_rules(self) -> Iterator[Run]:
+        """The runs that decide which feedback counts, so that no filter changes what is good."""
+        return self.unfiltered() if self.unfiltered else self.read(False)
 
     @classmethod
     def of(cls, runs: Sequence[Run], preferences: Sequence[Preference], store: Store) -> Self:

@@ -104,7 +104,7 @@ class Selector:
         corrected = self._partial = 0
         unscaled: list[Feedback] = []
         self._given_scales: dict[str, set[Scale | None]] = defaultdict(set)
-        for run in (run for run in logs.read(False) if run.status == "ok"):
+        for run in (run for run in logs.for_rules() if run.status == "ok"):
             given: dict[str, list[float]] = defaultdict(list)
             latest = {(source_of(f), f.agent): f for f in run.feedback if f.value is not None}
             for (source, agent), one in latest.items():
