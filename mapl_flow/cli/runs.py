@@ -10,7 +10,7 @@ from mapl_flow.cli import deleting, options
 from mapl_flow.cli.option_groups import subcommands
 from mapl_flow.cli.printing import clip, fitted_table, labelled, minute, note, number, say, say_json
 from mapl_flow.core.answers import answer_text
-from mapl_flow.core.holding import State, giver_of, rating_words, states
+from mapl_flow.core.holding import State, giver_of, rating_words
 from mapl_flow.core.records import BLAME, Call, Correction, Feedback, Finding, Label, Preference, Run
 
 _SHOWN = 20
@@ -72,20 +72,21 @@ def list_runs(
 
 def show(run_id: options.RunId, usual: options.Usual) -> None:
     """Show one run with its calls and feedback."""
+    from mapl_flow.data.feedback.corrections import has_stale_finding, label_states
     from mapl_flow.store.labels import preferences_of, scales_of
     from mapl_flow.store.ties import ties_of
 
     run = usual.opened.run(run_id)
     run = scales_of(usual.opened, run.team).apply(run) if run.ratings else run
     preferences = preferences_of(usual.opened, run.id)
-    labels = states(run, preferences)
+    labels, is_stale = label_states(run, preferences), has_stale_finding(run)
     if usual.json:
         kinds = {"feedback": Feedback, "preferences": Preference, "corrections": Correction}
         listed = {
             name: [vars(one) | {"state": state} for one, state in labels if isinstance(one, kind)]
             for name, kind in kinds.items()
         }
-        say_json(whole_run(run) | listed)
+        say_json(whole_run(run) | listed | {"blame": run.blame and vars(run.blame) | {"stale": is_stale}})
         return
     say(f"Run {run.id}  {run.status}  reward {number(run.reward)}")
     started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}"
@@ -100,11 +101,15 @@ def show(run_id: options.RunId, usual: options.Usual) -> None:
     for difference in run.drift:
         labelled("drift", difference)
     for call in run.calls:
-        _show_call(call, run.calls, is_at_fault=bool(run.blame and run.blame.call == call.id))
+        _show_call(
+            call, run.calls, is_at_fault=bool(run.blame and not is_stale and run.blame.call == call.id)
+        )
     for (rule, baseline), own in groupby(run.credits, key=lambda credit: (credit.rule, credit.baseline)):
         say(f'\nCredit by {rule}, against "{clip(baseline, 40)}"')
         say(f"  {', '.join(f'{credit.agent} {credit.value:+.3f}' for credit in own)}")
-    if run.blame:
+    if is_stale:
+        say("\nBlame: stale, as its reward was edited or the run's ratings have changed. Run blame again.")
+    elif run.blame:
         _show_finding(run.blame)
     for one, state in labels:
         _show_label(run, one, state)

@@ -10,7 +10,8 @@ from mapl_flow.core.sources import latest_from
 
 L = TypeVar("L", bound=Label)
 # A person's rating is outvoted if more people, or as many and a later one, take another side.
-State = Literal["holds", "replaced", "outvoted"]
+# A model's correction is stale once the reason to think its answer bad is gone.
+State = Literal["holds", "replaced", "outvoted", "stale"]
 
 
 def slot(label: Label) -> Hashable:

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, exists, select
 from mapl_flow.core.records import BLAME, Correction, Finding, Run, Task
 from mapl_flow.store import tables
 from mapl_flow.store.database import Database, insert_all, lock, pages
-from mapl_flow.store.run_rows import from_row, narrowed, to_row
+from mapl_flow.store.run_rows import from_row, labels_by_run, narrowed, to_row
 
 # A trial is one of the dozens of replays that blame makes of a bad run. Its tag starts so.
 TRIAL = f"{BLAME}:"
@@ -44,17 +44,23 @@ def has_run(database: Database, run_id: str) -> bool:
 
 
 def newest_examined(database: Database, team: str | None, limit: int) -> list[Run]:
-    """Outlines of the runs with the newest findings, for statistics. They have no text.
+    """Outlines of the runs with the newest findings, for statistics. They have their feedback, and no text.
 
     A task's id stands for its input, so that runs of one task still have the same.
     """
     runs, own = tables.runs.c, tables.findings.c
-    about = (runs.id, runs.team, runs.version, runs.thread, runs.task)
+    about = (runs.id, runs.team, runs.version, runs.thread, runs.task, runs.status)
     query = select(*about, own.gains, own.reward, own.agent, own.gain, own.expert, own.created_at)
     # The index of the team would lead through all its runs, and few of those have a finding.
     of_team = [runs.team.concat("") == team] if team else []
     rows = database.rows(query.where(runs.id == own.run, *of_team).order_by(own.serial.desc()).limit(limit))
-    return [from_row(Run, row, task=Task(row["task"]), blame=from_row(Finding, row)) for row in rows]
+    with database.transaction() as connection:
+        ids = [row["id"] for row in rows]
+        labels = {run: own for some in pages(ids) for run, own in labels_by_run(connection, some).items()}
+    return [
+        from_row(Run, row, task=Task(row["task"]), blame=from_row(Finding, row), **labels[row["id"]])
+        for row in rows
+    ]
 
 
 def team_findings(database: Database, team: str, version: str | None) -> dict[str, Finding]:

@@ -127,9 +127,8 @@ def call_row(run: Run, call: Call, lists: ListWriter) -> dict[str, Any]:
 def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *, whole: bool) -> list[Run]:
     """Runs, for a page of rows of the `runs` table. Only a whole run has its calls and its start."""
     ids = [row["id"] for row in rows]
-    rewards, tags, credits, corrections = (
-        _by_run(connection, t, ids) for t in (tables.rewards, tables.tags, tables.credits, tables.corrections)
-    )
+    labels = labels_by_run(connection, ids)
+    tags, credits = (_by_run(connection, t, ids) for t in (tables.tags, tables.credits))
     findings, app_ids = (_by_run(connection, t, ids) for t in (tables.findings, tables.app_run_ids))
     calls = _by_run(connection, tables.calls, ids if whole else [])
     starts = {row["id"]: row["start"] if whole else None for row in rows}
@@ -144,18 +143,29 @@ def read_runs(connection: Connection, rows: Sequence[RowMapping], store: str, *,
             row,
             task=tasks[row["task"]],
             calls=tuple(_call(call, lists) for call in calls[row["id"]]),
-            feedback=tuple(standing([from_row(Feedback, reward) for reward in rewards[row["id"]]])),
             tags=tuple(tag["tag"] for tag in tags[row["id"]]),
             drift=tuple(row["drift"] or ()),
             credits=tuple(from_row(Contribution, credit) for credit in credits[row["id"]]),
-            corrections=tuple(standing([from_row(Correction, one) for one in corrections[row["id"]]])),
             blame=next((from_row(Finding, one) for one in findings[row["id"]]), None),
             app_run_ids=tuple(one["id"] for one in app_ids[row["id"]]),
             _start=lists.get_within(starts[row["id"]]),
             _store=store,
+            **labels[row["id"]],
         )
         for row in rows
     ]
+
+
+def labels_by_run(connection: Connection, ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """The `feedback` and `corrections` of a page of runs."""
+    rewards, corrections = (_by_run(connection, t, ids) for t in (tables.rewards, tables.corrections))
+    return {
+        run: {
+            "feedback": tuple(standing([from_row(Feedback, one) for one in rewards[run]])),
+            "corrections": tuple(standing([from_row(Correction, one) for one in corrections[run]])),
+        }
+        for run in ids
+    }
 
 
 def _call(row: RowMapping, lists: ListReader) -> Any:

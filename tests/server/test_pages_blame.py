@@ -149,6 +149,26 @@ def test_another_version_reward_expert_or_team_is_counted_apart(reader, store, m
     assert "newest 2 findings are counted" in text and "a 1 run 50%" in text
 
 
+@pytest.mark.parametrize("since", ["edited", "taken back", "rated up"])
+def test_a_stale_finding_is_marked_and_not_counted(examine, reader, store, cli, since):
+    stale, current = examine([3, 6], reward=same_order if since == "edited" else None)
+    assert "2 bad runs" in reader.get("/ui/blame").text
+    if since == "edited":
+        store.add_reward(stale.id, 1, source="function", name="same_order@bbbbbb")
+    elif since == "taken back":
+        store.take_back(stale.id, "reward")
+    else:
+        store.add_reward(stale.id, True)
+    assert "1 bad run of" in reader.get("/ui/blame").text
+    assert listed(reader.get("/ui/blame/runs", agent="extractor")) == [current.id]
+    for run, is_stale in ((stale, True), (current, False)):
+        for text in (reader.get(f"/ui/runs/{run.id}").text, cli("runs", "show", run.id).out):
+            assert ("stale" in text, "at fault" in text) == (is_stale, not is_stale)
+        shown = cli("runs", "show", run.id, "--json").json
+        assert shown["blame"]["stale"] == is_stale
+        assert shown["corrections"][0]["state"] == ("stale" if is_stale else "holds")
+
+
 def test_a_change_late_in_a_long_answer_is_in_sight_and_a_missing_replay_is_not_linked(reader, store):
     run = found_in(store, "a", said="word " * 5000 + "<b>", repair="word " * 5000 + "<i>")
     store.set_blame(run.id, replace(run.blame, replay=new_id()))

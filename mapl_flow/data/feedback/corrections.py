@@ -1,8 +1,11 @@
 """Which of a model's corrections still hold. Each is only as good as the reason to think the answer bad."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from mapl_flow.core.records import Correction, Run
+from mapl_flow.core.holding import State, states
+from mapl_flow.core.records import Correction, Feedback, Finding, Label, Preference, Run
+from mapl_flow.core.scales import place_on_scale
 from mapl_flow.core.sources import latest_from
 from mapl_flow.store.findings import is_repair
 
@@ -22,12 +25,28 @@ def without_stale_corrections(run: Run, reward: str | None = None) -> Run:
     return replace(run, corrections=tuple(filter(holds, run.corrections))) if run.corrections else run
 
 
-def has_stale_finding(run: Run, reward: str | None) -> bool:
+def label_states(run: Run, preferences: Sequence[Preference]) -> list[tuple[Label, State]]:
+    """As `states`, with the corrections marked that no longer count."""
+    stale = [one for one in run.corrections if one not in without_stale_corrections(run).corrections]
+    found = states(run, preferences)
+    return [(one, "stale" if state == "holds" and one in stale else state) for one, state in found]
+
+
+def has_stale_finding(run: Run, reward: str | None = None) -> bool:
     """Whether the reward that blame went by has been edited since, or people have taken their word back."""
     if not run.blame:
         return False
     name = run.blame.reward.partition("@")[0]
+    if run.status == "ok" and not any(one.source == "person" for one in run.corrections):
+        ratings = [own for one in run.ratings if (own := latest_from(run, "person", one.agent))]
+        if all(_clears(one, run.blame) for one in ratings) and (ratings or name == BY_THUMBS):
+            return True
     if name == BY_THUMBS:
-        return run.status == "ok" and not (run.ratings or any(c.source == "person" for c in run.corrections))
+        return False
     used = (run.blame.reward, *(one.name for one in run.feedback), reward)
     return [one for one in used if one and one.partition("@")[0] == name][-1] != run.blame.reward
+
+
+def _clears(rating: Feedback, found: Finding) -> bool:
+    """Blame's threshold may have counted an earlier rating as bad, though it is above the middle."""
+    return rating.side() > 0 and (rating.created_at > found.created_at or place_on_scale(rating) == 1)

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from mapl_flow.core.answers import answer_text
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import Call, Finding, Run, digest
+from mapl_flow.data.feedback.corrections import has_stale_finding
 from mapl_flow.evaluation.blaming.findings import by_agent
 from mapl_flow.server.pages.differences import Texts, abridged, compare_texts
 from mapl_flow.server.pages.rendering import render
@@ -15,6 +16,7 @@ from mapl_flow.server.pages.visits import RefusalError, Visit
 from mapl_flow.server.pages.wording import reward_label
 from mapl_flow.store import Store
 from mapl_flow.store.findings import has_run, newest_examined
+from mapl_flow.store.labels import scales_of
 from mapl_flow.store.search import team_names
 
 MOST_FINDINGS = 5_000
@@ -105,10 +107,13 @@ def examined(visit: Visit, team: str | None) -> tuple[list[Run], dict[str, Any]]
     database = visit.store.database
     team = team or next((run.team for run in newest_examined(database, None, 1)), None)
     runs = newest_examined(database, team, MOST_FINDINGS + 1)
-    bases = grouped((_basis(run, run.blame), run) for run in runs[:MOST_FINDINGS] if run.blame)
+    scaled = map(scales_of(visit.store, team or "").apply, runs[:MOST_FINDINGS])
+    bases = grouped((_basis(r, r.blame), r) for r in scaled if r.blame and not has_stale_finding(r))
     basis = next((one for one in bases if visit.get("basis") in (None, one.id)), None)
     if bases and not basis:
-        raise RefusalError(404, "These findings were replaced or deleted. Choose Blame in the bar above.")
+        raise RefusalError(
+            404, "These findings are stale, or were replaced or deleted. Choose Blame in the bar above."
+        )
     limit = MOST_FINDINGS if len(runs) > MOST_FINDINGS else None
     return bases[basis] if basis else [], {"team": team, "basis": basis, "bases": bases, "limit": limit}
 

@@ -1,6 +1,7 @@
 """One run, and the feedback that can be given on its page."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, get_args
 
@@ -9,8 +10,8 @@ from starlette.responses import Response
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.corrections import typed_answer
 from mapl_flow.core.costs import cost_of, tokens_of
-from mapl_flow.core.holding import states
 from mapl_flow.core.records import THUMB, TIE, Call, Contribution, Correction, Feedback, Preference, Run
+from mapl_flow.data.feedback.corrections import has_stale_finding, label_states
 from mapl_flow.server.pages.blame import fault_in, is_judged
 from mapl_flow.server.pages.call_graph import colours, draw
 from mapl_flow.server.pages.rendering import redirect, render
@@ -31,7 +32,8 @@ _MOST_PROMPTS = 30
 def show(visit: Visit) -> Response:
     run, store = visit.run(), visit.store
     run = scales_of(store, run.team).apply(run) if run.ratings else run
-    labels = states(run, preferences_of(store, run.id))
+    labels, is_stale = label_states(run, preferences_of(store, run.id)), has_stale_finding(run)
+    run = replace(run, blame=None) if is_stale else run
     credits = _newest_credits(run)
     tokens = [count for call in run.calls if (count := tokens_of(call)) is not None]
     costs = [cost for call in run.calls if (cost := cost_of(call)) is not None]
@@ -59,6 +61,7 @@ def show(visit: Visit) -> Response:
         replays=search_runs(store, Search(source=run.id, trials=False), size=_RELATED),
         has_trials=bool(search_runs(store, Search(source=run.id, trials=True), size=1).runs),
         fault=fault_in(run, store),
+        is_stale=is_stale,
         is_judged=bool(run.blame and is_judged(run.blame)),
         thumb=_thumb_of(run, visit.giver),
     )
