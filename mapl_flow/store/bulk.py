@@ -1,11 +1,11 @@
 """Many runs and much feedback at once, for imports and exports. What is there already is not added again."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, or_, select
+from sqlalchemy import Connection, Row, or_, select
 from sqlalchemy.exc import StatementError
 
 from mapl_flow.core.records import Contribution, Correction, Feedback, Preference, Run, digest
@@ -52,14 +52,17 @@ class Entry:
     """What one row of a file holds. With runs, `given` is added only if one of them is new.
 
     `dated` says that the times of its feedback are real, and so can tell two of them apart.
-    `formerly` is the id that an earlier release gave its first run, if that was another.
+    `formerly` has the ids that an earlier release gave its runs, if those were others.
+    The runs of a chat that `may_grow` may be stored from another row, with fewer calls or more.
     """
 
     place: str
     runs: tuple[Run, ...] = ()
     given: tuple[Given, ...] = ()
     dated: bool = False
-    formerly: str | None = None
+    formerly: tuple[str, ...] = ()
+    may_grow: bool = False
+    lacks_name: bool = False
 
 
 @dataclass
@@ -93,8 +96,9 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         connection.exec_driver_sql(f"PRAGMA cache_size = -{_CACHE_KIB}")
     runs = [run for entry in entries for run in entry.runs]
     labelled = {run for entry in entries for one in entry.given for run in runs_of(one.run, one.record)}
-    query = select(tables.runs.c.id, tables.runs.c.task, tables.runs.c.status)
-    former = {entry.formerly for entry in entries if entry.formerly}
+    query = select(tables.runs.c.id, tables.runs.c.task, tables.runs.c.status, tables.runs.c.thread)
+    former = {run for entry in entries for run in entry.formerly}
+    former |= {_branch_id(run) for entry in entries if entry.may_grow for run in entry.runs if run.calls[1:]}
     stored = list(rows_in(connection, query, tables.runs.c.id, labelled | former | {run.id for run in runs}))
     tasks = {row.id: row.task for row in stored}
     unfinished = {row.id for row in stored if row.status == "interrupted"}
@@ -103,22 +107,28 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
     for row in rows_in(connection, select(tables.calls.c.run, tables.calls.c.id), tables.calls.c.run, calls):
         calls[row.run].add(row.id)
 
-    added = Added()
+    added, threads = Added(), _Threads(connection, stored if any(e.lacks_name for e in entries) else [])
     for entry in entries:
-        if entry.formerly in tasks:
+        if entry.formerly and entry.formerly[0] in tasks:
+            old = (replace(run, id=own) for run, own in zip(entry.runs, entry.formerly, strict=True))
+            rated = (given for run in old if run.id in tasks for given in _given_within(run))
+            added.given += [given for given in rated if known.admit(given, dated=False)]
             added.duplicates += len(entry.runs)
             continue
+        if entry.may_grow:
+            turns = [run if _fits(run, calls) else _as_branch(run) for run in entry.runs]
+            entry = replace(entry, runs=tuple(threads.joined(turns) if entry.lacks_name else turns))
         # A trace may have been exported before it had ended, or across two files.
-        theirs = {run.id: {call.id for call in run.calls} for run in entry.runs if run.id in calls}
-        if any(not (own <= calls[run] or own > calls[run]) for run, own in theirs.items()):
+        if not all(_fits(run, calls) for run in entry.runs):
             added.refused.append(
                 (entry.place, "another part of its trace is stored; import both as one file")
             )
             continue
-        grown = {run for run, own in theirs.items() if own > calls[run]}
+        grown = {run.id for run in entry.runs if run.id in calls and _call_ids(run) > calls[run.id]}
         ended = {run.id for run in entry.runs if run.id in unfinished and run.status != "interrupted"}
         new = [run for run in entry.runs if run.id not in tasks or run.id in grown | ended]
         tasks |= {run.id: task_id(run.task) for run in new}
+        calls |= {run.id: _call_ids(run) for run in new if entry.may_grow}
         unfinished -= {run.id for run in new}
         if reason := _misfit(entry.given, tasks):
             added.refused.append((entry.place, reason))
@@ -130,6 +140,7 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         added.given += fresh
         added.duplicates += len(entry.runs) - len(new) if entry.runs else len(offered) - len(fresh)
 
+    added.runs = list({run.id: run for run in added.runs}.values())
     bare = [replace(run, feedback=()) if run.feedback else run for run in added.runs]
     write_runs(connection, bare, ListWriter())
     added.given += _merge_findings(connection, [run for run in runs if run.id in tasks])
@@ -139,6 +150,46 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
     _merge_credits(connection, [run for run in runs if run.credits])
     attach_early_labels(connection, added.runs)
     return added
+
+
+def _call_ids(run: Run) -> set[str]:
+    return {call.id for call in run.calls}
+
+
+def _fits(run: Run, stored: Mapping[str, set[str]]) -> bool:
+    """Whether it is new, or a part of the stored run with its id, or the other way round."""
+    own, theirs = _call_ids(run), stored.get(run.id, set())
+    return own <= theirs or own > theirs
+
+
+def _branch_id(run: Run) -> str:
+    return digest([call.id for call in run.calls])
+
+
+def _as_branch(run: Run) -> Run:
+    """A turn that began as a stored one did, and went on differently."""
+    own = _branch_id(run)
+    ids = {call.id: digest([own, call.id]) for call in run.calls}
+    calls = (replace(c, id=ids[c.id], parents=tuple(ids[one] for one in c.parents)) for c in run.calls)
+    return replace(run, id=own, calls=tuple(calls))
+
+
+class _Threads:
+    """A chat with no name goes on in the thread of its last stored turn, unless another chat has."""
+
+    def __init__(self, connection: Connection, stored: Sequence[Row[*tuple[Any, ...]]]) -> None:
+        self._of: dict[str, str] = {row.id: row.thread or row.id for row in stored}
+        own = tables.runs.c
+        query = select(own.thread, own.id).order_by(own.serial)
+        self._last = {r.thread: r.id for r in rows_in(connection, query, own.thread, set(self._of.values()))}
+
+    def joined(self, turns: Sequence[Run]) -> Iterator[Run]:
+        for before, run in zip([None, *turns], turns, strict=False):
+            if run.id not in self._of:
+                thread = self._of[before.id] if before else run.id
+                thread = thread if before and self._last.get(thread, thread) == before.id else run.id
+                self._of[run.id], self._last[thread] = thread, run.id
+            yield replace(run, thread=run.thread and self._of[run.id])
 
 
 def _misfit(given: Sequence[Given], tasks: dict[str, str]) -> str | None:
@@ -167,16 +218,21 @@ def likeness(run: str, record: Label) -> tuple[Hashable, ...]:
     return (run, type(record).__name__, *(getattr(record, name) for name in _TELLING[type(record)]), *made)
 
 
+def stored_labels(connection: Connection, runs: Collection[str]) -> Iterator[Given]:
+    """With those that were replaced or taken back. A preference is its winner's."""
+    for kind, (table, column) in LABEL_TABLES.items():
+        for row in rows_in(connection, select(table).order_by(table.c.serial), table.c[column], runs):
+            yield Given(row._asdict()[column], from_row(kind, row._asdict()))
+
+
 class _Known:
     """Counts the feedback on some runs. A file that has a thumb twice adds it until there are two."""
 
     def __init__(self, connection: Connection, runs: Collection[str]) -> None:
         self._counts: Counter[Hashable] = Counter()
-        for kind, (table, column) in LABEL_TABLES.items():
-            for row in rows_in(connection, select(table), table.c[column], runs):
-                record = from_row(kind, row._asdict())
-                alike = likeness(row._asdict()[column], record)
-                self._counts.update([alike, (alike, record.created_at)])
+        for run, record, _ in stored_labels(connection, runs):
+            alike = likeness(run, record)
+            self._counts.update([alike, (alike, record.created_at)])
 
     def admit(self, given: Given, *, dated: bool) -> bool:
         alike = likeness(given.run, given.record)

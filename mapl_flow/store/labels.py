@@ -1,7 +1,7 @@
 """What labelling reads and writes: runs that share a task, ties, and the scales of ratings."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -167,13 +167,16 @@ def rated_replays(store: Store, team: str | None) -> set[str]:
     return {run for run in found if not stems_from_evaluation(store, run)}
 
 
-def was_imported(store: Store, file: str) -> bool:
-    return bool(store.database.rows(select(tables.feedback_files).filter_by(id=file)))
+def noted_files(store: Store, marks: Collection[str]) -> set[str]:
+    """Those of some hashes that imports of feedback have left."""
+    own = tables.feedback_files.c.id
+    with store.database.transaction() as connection:
+        return {row.id for row in rows_in(connection, select(own), own, marks)}
 
 
-def note_file(store: Store, file: str) -> None:
+def note_files(store: Store, marks: Collection[str]) -> None:
     with store.database.transaction(write=True) as connection:
-        insert_new(connection, tables.feedback_files, {file: {"id": file}})
+        insert_new(connection, tables.feedback_files, {mark: {"id": mark} for mark in marks})
 
 
 def stems_from_evaluation(store: Store, run: str) -> bool:

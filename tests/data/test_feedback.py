@@ -221,6 +221,61 @@ def test_a_file_may_go_back_to_an_earlier_word_and_is_never_doubled(store):
     assert read("later.csv", "up") == (0, None)
 
 
+def imported_table(store, name, *rows):
+    Path(name).write_text("\n".join(rows))
+    return import_logs(name, store=store).rewards
+
+
+@pytest.mark.parametrize("column", ["user_id", "User", "rater", "userId", "Reviewer Name"])
+def test_a_table_tells_its_raters_apart_by_any_usual_column(store, column):
+    run = said(store, "x")
+    rows = (f"{run.id},{one}" for one in ("up,ann", "up,bob", "down,cy"))
+    imported_table(store, "thumbs.csv", f"run,rating,{column}", *rows)
+    assert [one.name for one in store.run(run.id).ratings] == ["ann", "bob", "cy"]
+    assert labels(store) == {"x": True}
+
+
+def test_a_users_column_names_no_judge_and_keeps_nothing_that_redact_removes(store):
+    run = said(store, "x")
+    rows = (f"{run.id},1,{one}" for one in ("ann@x.org,person", "bob@x.org,person", "ann@x.org,judge"))
+    Path("t.csv").write_text("\n".join(["run,score,user,source", *rows]))
+    import_logs("t.csv", store=store, redact=lambda text: "MAIL" if "@" in text else text)
+    first, second, judge = (one.name for one in store.run(run.id).feedback)
+    assert (first != second, "@" in first + second, judge) == (True, False, None)
+
+
+@pytest.mark.parametrize("time", ["", "2020-03-01 10:00:00"])
+def test_a_table_that_release_0_1_read_without_its_raters_and_times_is_not_added_again(store, time):
+    run = said(store, "x")
+    for value in (1, 1, 0):
+        store.add_reward(run.id, value)
+    rows = [f"{run.id},{one},{time}" for one in ("up,ann", "up,bob", "down,cy", "up,di")]
+    assert [imported_table(store, f"{n}.csv", "run,rating,user,created_at", *rows[:n]) for n in (3, 4)] == [
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("page", [1, 500])
+@pytest.mark.parametrize("change", ["in the app", "in another table", "taken back"])
+def test_a_table_that_has_grown_undoes_no_later_change(store, monkeypatch, page, change):
+    monkeypatch.setattr("mapl_flow.data.importers.feedback_rows._ROWS_PER_QUERY", page)
+    run, other = said(store, "x"), said(store, "y")
+    rows = ["run,rating,by", f"{run.id},down,ann", f"{run.id},up,ann"]
+    imported_table(store, "all.csv", *rows)
+    if change == "in the app":
+        store.add_reward(run.id, False, name="ann")
+    elif change == "taken back":
+        store.take_back(run.id, "reward", name="ann")
+    else:
+        assert imported_table(store, "review.csv", *rows[:2]) == 1
+    name = "all.csv" if change == "in another table" else "tuesday.csv"
+    assert imported_table(store, name, *rows, f"{other.id},up,bob") == 1
+    assert store.run(run.id).reward == (None if change == "taken back" else 0)
+    assert imported_table(store, "wednesday.csv", *rows, rows[-1]) == 1
+    assert store.run(run.id).reward == 1
+
+
 def test_labels_on_a_replay_are_exported_unless_it_stems_from_an_evaluation(store):
     logged, judged = said(store, "logged", "task"), said(store, "judged", origin="eval")
     liked, wrong, leaked, _ = (

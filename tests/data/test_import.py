@@ -14,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from mapl_flow import Call, Feedback, InputError, Run, Store, Task, import_logs, record, replay
+from mapl_flow import Call, Feedback, InputError, Run, Store, Task, export_logs, import_logs, record, replay
 from mapl_flow.core.holding import standing
 from mapl_flow.core.records import Contribution, Correction, digest, new_id
 from mapl_flow.data import own_format as own
@@ -397,6 +397,98 @@ def test_a_conversation_that_has_grown_adds_only_its_new_turns(store, key):
     assert [one == threads[0] for one in threads] == [True, True, True, False, False, True]
 
 
+def learned(store):
+    export_logs("kto", "kto.jsonl", store=store)
+    rows = map(json.loads, Path("kto.jsonl").read_text().splitlines())
+    return sorted((row["completion"][0]["content"], row["label"]) for row in rows)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_chat_with_no_name_adds_only_its_new_turns(load, store, order):
+    turns = ("Hi", "Hello", "Refund?", "Yes", "When?", "Today", "Thanks", "Bye")
+    load(*[chat(*turns[:n], request=n) for n in (2, 4, 6)][::order])
+    runs = load(chat(*turns), chat(*turns[:2], "Price?", "Ten"))
+    runs = load(chat(*turns[:2], "Price?", "Ten", "Why?", "Tax"))
+    assert [run.output for run in runs] == ["Hello", "Yes", "Today", "Bye", "Ten", "Tax"]
+    # Another person's chat must not go with this one's thread.
+    assert [run.thread or run.id for run in runs] == [runs[0].id] * 4 + [runs[4].id] * 2
+    assert len(load(chat(*turns[:4], user_id="cy"))) == 8
+
+
+@pytest.mark.parametrize("name", [{}, {"conversation_id": "a"}])
+@pytest.mark.parametrize("batch", [1, 100])
+def test_a_row_for_each_request_gives_a_turn_with_tools_once(load, monkeypatch, name, batch):
+    monkeypatch.setattr(importing, "_BATCH_RECORDS", batch)
+    asked = [said("user", "q"), said("assistant", None, tool_calls=[asks("a", "add", "{}")])]
+    ends = [[], *([said("tool", n, tool_call_id="a"), said("assistant", f"It is {n}")] for n in "23")]
+    for _ in range(2):
+        runs = load(*({"messages": asked + end, **name} for end in ends))
+        assert [(run.output, len(run.calls)) for run in runs] == [("It is 2", 3), ("It is 3", 3)]
+        assert all(run.calls[2].parents == (run.calls[1].id,) for run in runs)
+
+
+def test_people_who_said_the_same_keep_their_own_ratings(load, store):
+    rows = [chat("Hi", "Hello", rating=word, at=at) for at, word in enumerate(["up", "down", "up"])]
+    for some in (rows[:1], rows[1:], rows[::-1]):
+        runs = load(*some)
+    assert [[one.value for one in run.feedback] for run in runs] == [[1], [0], [1]]
+    load(chat("Hi", "Hello", "Refund?", "No", rating="down"), chat("Hi", "Hello", "Bye", "Bye", rating="up"))
+    assert learned(store) == [
+        ("Bye", True),
+        ("Hello", False),
+        ("Hello", True),
+        ("Hello", True),
+        ("No", False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"rating": "up"}, {"rating": "👎"}),
+        ({"Rating": 5, "feedback": "Fine"}, {"Rating": "1", "feedback": "Wrong"}),
+        ({"userRating": 1}, {"userRating": -1}),
+        ({"thumbs_up": True}, {"thumbs_up": False}),
+        ({"thumbs_up": 1, "thumbs_down": 0}, {"thumbs_up": 0, "thumbs_down": 1}),
+        ({"feedback": "positive"}, {"feedback": "negative"}),
+        ({"feedback": {"rating": "thumbsUp"}}, {"feedback": '{"rating": "thumbsDown"}'}),
+        ({"metadata": {"user_score": 1}}, {"metadata": {"user_score": 0}}),
+        ({"score": 0.9}, {"score": 0.6}),
+    ],
+)
+@pytest.mark.parametrize("form", ["prompt", "chat", "named", "message"])
+def test_a_rating_beside_an_answer_is_its_runs(load, store, good, bad, form):
+    def row(answer, rating):
+        return {
+            "prompt": {"prompt": "q", "completion": answer, **rating},
+            "chat": chat("Hi", "Hello", "q", answer, **rating),
+            "named": chat("q", answer, id=answer, **rating),
+            "message": {"messages": [*ASKED, said("assistant", answer, **rating), *ASKED, *BLUE]},
+        }[form]
+
+    for _ in range(2):
+        runs = load(row("good", good), row("bad", bad), row("unrated", dict.fromkeys(good, "")))
+        assert learned(store) == [("bad", False), ("good", True)]
+        sources = [one.source for run in runs for one in run.feedback]
+        assert sources == ["judge" if "score" in good else "person"] * 2
+
+
+def test_words_beside_a_rating_are_its_comment_and_are_named_if_they_stand_alone(load, caplog):
+    rated, unrated = load(chat("q", "a", thumb=0, feedback="Too slow"), chat("r", "b", feedback="Meh"))
+    assert [(one.value, one.scale, one.comment) for one in rated.feedback] == [(0, (0, 1), "Too slow")]
+    assert not unrated.feedback and 'line 2: "Meh" under "feedback" is not' in caplog.text
+
+
+@pytest.mark.parametrize("name", [{}, {"id": 7}])
+def test_a_chat_that_an_earlier_release_imported_gains_only_its_rating(load, store, name):
+    row = chat("Hi", "Hello", "Refund?", "No", rating="down", **name)
+    for at in (0, 2):
+        old = digest([f"{digest(['logs', digest(row), 0])} 0", at])
+        store.writer.submit(Run(old, "logs", Task(str(at)), origin="imported")).result()
+    for _ in range(2):
+        assert [[one.value for one in run.feedback] for run in load(row)] == [[], [0]]
+
+
 def test_a_row_with_an_id_that_an_earlier_release_imported_is_not_added_again(store):
     row = chat("Hi", "Hello", id=7)
     name = digest(["desk", digest(row), 0])
@@ -419,7 +511,7 @@ def test_feedback_that_says_when_it_was_given_holds_by_that_time(load, store, ca
     assert [add("tuesday.csv", *rows) for _ in range(2)] == [(1, 1), (0, 1)]
     store.add_reward(run.id, False, name="ann")
     assert add("wednesday.csv", *rows) == (0, 0)
-    assert add("thursday.csv", f"{run.id},up,ann,03/01/2026 10:00") == (1, 1)
+    assert add("thursday.csv", f"{run.id},up,bob,03/01/2026 10:00") == (1, 1)
     assert '"03/01/2026 10:00" is no past time' in caplog.text
 
 

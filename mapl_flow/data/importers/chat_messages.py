@@ -1,8 +1,8 @@
 """Messages and tools in OpenAI's form, from its older and looser kin, ShareGPT's and providers' own."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from mapl_flow.core.records import Message
@@ -30,6 +30,8 @@ class Said:
     message: Message
     learned: bool = True
     reasoning: str | None = None
+    # The message as the file has it.
+    given: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def role(self) -> str:
@@ -157,7 +159,7 @@ def _read_message(given: Any) -> Said:
     if requests:
         message["tool_calls"] = [_tool_call(request) for request in requests]
     learned = given.get("weight", given.get("loss_weight")) not in (0, "0")
-    return Said(message, learned, reasoning if reasoning and isinstance(reasoning, str) else None)
+    return Said(message, learned, reasoning if reasoning and isinstance(reasoning, str) else None, given)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -17,6 +17,7 @@ _PAIRS = (
 )
 _CHATS = ("messages", "conversations", "conversation")
 _THREADS = ("conversation_id", "thread_id", "session_id", "chat_id")
+_USERS = ("user_id", "userid", "user", "username", "customer_id")
 _SETTINGS = ("parallel_tool_calls", "tool_choice", "chat_template_kwargs", "response_format")
 # As in Anthropic's HH-RLHF, and the many data sets that copy it.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -44,6 +45,7 @@ class ChatRow:
     # What the row calls its conversation. A mere "id" may only number the rows of a file.
     thread: str | None
     id: str | None
+    user: str | None
 
 
 def recognise(value: Any) -> str | None:
@@ -119,6 +121,7 @@ def read(row: dict[str, Any]) -> ChatRow:
         row["model"] if isinstance(row.get("model"), str) else None,
         next((as_text(row[key]) for key in _THREADS if row.get(key)), None),
         as_text(row["id"]) if "id" in row else None,
+        next((as_text(row[key]) for key in _USERS if row.get(key)), None),
     )
 
 

@@ -1,73 +1,125 @@
 """A chat as runs: one for each turn, with a call for each answer and each tool's result."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
+
+from sqlalchemy import select
 
 from mapl_flow.core.records import THUMB, Call, Feedback, Message, Preference, Run, Source, Task, digest
 from mapl_flow.data.importers import chat_rows
 from mapl_flow.data.importers.chat_messages import take_answered, text_of, with_turn_reasoning
+from mapl_flow.data.importers.chat_ratings import ratings_in
 from mapl_flow.data.importers.chat_rows import Chat, ChatRow
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import BadRowError, Skipped
 from mapl_flow.runtime.replies import split_reasoning
+from mapl_flow.store import Store, tables
 from mapl_flow.store.bulk import Entry, Given
 
+logger = logging.getLogger(__name__)
+
 LABELLER = "imported"
+
+# How the giver starts of a rating that only its row tells from another person's.
+_ROW = "row-"
+_UNCLEAR = (
+    '%s: "%.40s" under "%.40s" is not plainly a rating, so such values are left out. '
+    'A rating is a number, up or down, under "rating" or "score", and more is better.'
+)
 
 
 @dataclass(frozen=True)
 class ChatReader:
     team: str
     agent: str
-    source: Source
+    source: Source | None
+    store: Store
 
     def read(self, row: Row, seen: Occurrences | None = None) -> Entry | Skipped:
         """`seen` tells a row from the same row earlier in its file."""
         try:
-            content, held = digest(row.value), chat_rows.read(row.value)
-            row_id = digest([self.team, content, seen.add(content) if seen else 0])
-            sides = [list(self._runs(held, chat, f"{row_id} {side}")) for side, chat in enumerate(held.chats)]
+            return self._entry(row, seen)
         except BadRowError as error:
             return Skipped(row.place, str(error))
         except RecursionError:
             return Skipped(row.place, "it has too deep a nesting")
+
+    def _entry(self, row: Row, seen: Occurrences | None) -> Entry:
+        content, held = digest(row.value), chat_rows.read(row.value)
+        row_id = digest([self.team, content, seen.add(content) if seen else 0])
+        sides = [list(self._runs(held, chat, f"{row_id} {side}")) for side, chat in enumerate(held.chats)]
         if not all(sides):
             unlearned = any(not said.learned and said.role == "assistant" for said in held.chats[0].said)
-            return Skipped(row.place, "it has no answer" + (" with a weight above 0" if unlearned else ""))
-        is_plain = len(sides) == 1 and held.label is None and not held.chats[0].start
-        if is_plain and (name := held.thread or held.id):
-            runs = tuple(self._runs(held, held.chats[0], name, may_grow=True))
-            return Entry(row.place, runs, formerly=sides[0][0].id)
-        given: list[Given] = []
-        last = [runs[-1].id for runs in sides]
+            raise BadRowError("it has no answer" + (" with a weight above 0" if unlearned else ""))
+        last, source = [runs[-1].id for runs in sides], self.source or "judge"
         if len(sides) == 2:
-            given.append(Given(last[0], Preference(last[0], last[1], self.source, LABELLER)))
-        elif held.label is not None:
-            given.append(Given(last[0], Feedback(held.label, self.source, LABELLER, scale=THUMB)))
-        return Entry(row.place, tuple(run for runs in sides for run in runs), tuple(given))
+            preferred = Given(last[0], Preference(last[0], last[1], source, LABELLER))
+            return Entry(row.place, (*sides[0], *sides[1]), (preferred,))
+        chat, (ratings, unclear) = held.chats[0], ratings_in(row.value, self.source)
+        for said in (said for said in chat.said if said.role == "assistant"):
+            unclear |= ratings_in(said.given, self.source)[1]
+        for key, cell in unclear.items():
+            if seen and not seen.add(f"unclear {key}"):
+                logger.warning(_UNCLEAR, row.place, cell, key)
+        if held.label is not None:
+            labelled = Given(last[0], Feedback(held.label, source, LABELLER, scale=THUMB))
+            return Entry(row.place, _rated(sides[0], ratings), (labelled,))
+        if chat.start:
+            return Entry(row.place, _rated(sides[0], ratings))
+        formerly, name = tuple(run.id for run in sides[0]), held.thread or held.id
+        if name:
+            runs = list(self._runs(held, chat, name, may_grow=True))
+            return Entry(row.place, _rated(runs, ratings), formerly=formerly, may_grow=True)
+        # With no name, chats that begin alike share those turns. Each row still ends in a run of its own.
+        scope = [held.user, held.tools]
+        whole = digest([scope, [(said.message, said.learned) for said in chat.said]])
+        repeat = seen.add(whole) if seen and not ratings else 0
+        runs = list(self._runs(held, chat, digest([scope, repeat]), may_grow=True))
+        giver = f"{_ROW}{row_id[:12]}"
+        if ratings and seen and (self._is_anothers(runs[-1].id, giver) or seen.add(f"rated {runs[-1].id}")):
+            runs[-1] = sides[0][-1]
+        rated = _rated(runs, [replace(one, giver=giver) for one in ratings])
+        return Entry(row.place, rated, formerly=formerly, may_grow=True, lacks_name=True)
+
+    def _is_anothers(self, run: str, giver: str) -> bool:
+        """Whether a different row has rated the stored run."""
+        own = tables.rewards.c
+        givers = self.store.database.scalars(select(own.giver).where(own.run == run, own.giver != giver))
+        return any(one.startswith(_ROW) for one in givers)
 
     def _runs(self, row: ChatRow, chat: Chat, name: str, *, may_grow: bool = False) -> Iterator[Run]:
-        """In a chat that `may_grow` under its name, a turn is known by all that was said up to its end."""
+        """In a chat that `may_grow`, a call is known by all that was said up to it.
+
+        A turn is then known by its first answer, as a log may have a row for each of its steps.
+        """
         messages = tuple(said.message for said in chat.said)
         questions = [index for index, said in enumerate(chat.said) if said.role == "user"]
         prompts = tuple(said.with_reasoning for said in chat.said)
-        turns, so_far = [], digest([self.team, name])
+        marks: Sequence[object] = range(len(messages))
+        if may_grow:
+            marks = list(accumulate(messages, lambda *both: digest(both), initial=digest([self.team, name])))[
+                1:
+            ]
+        turns = []
         # What is said before the first question is a turn too, such as a greeting.
         for question, end in pairwise([-1, *questions, len(messages)]):
-            if may_grow:
-                so_far = digest([so_far, messages[max(question, 0) : end]])
-                learned = [at for at in range(question + 1, end) if chat.said[at].learned]
-            run_id = digest([so_far, learned] if may_grow else [name, question])
-            calls = self._calls(row, chat, prompts, range(question + 1, end), run_id)
-            if answers := [call.output for call in calls if call.kind == "model"]:
-                turns.append((run_id, _task(messages, question), calls, answers[-1]))
+            turn = range(max(question + 1, chat.start), end)
+            if answers := [at for at in turn if chat.said[at].role == "assistant" and chat.said[at].learned]:
+                run_id = digest([marks[answers[0]]] if may_grow else [name, question])
+                calls = self._calls(row, chat, prompts, {at: digest([run_id, marks[at]]) for at in turn})
+                ratings = (one for at in answers for one in ratings_in(chat.said[at].given, self.source)[0])
+                # People who share a turn may rate it differently.
+                feedback = tuple(replace(one, giver=digest([one.value, one.comment])[:12]) for one in ratings)
+                turns.append((run_id, _task(messages, question), calls, feedback))
         # Its first turn may have been stored alone. Many chats may open with one greeting.
         asked = (run_id for run_id, task, *_ in turns if may_grow and task.input)
         thread = row.thread or (next(asked, digest(name)) if len(turns) > 1 else None)
-        for run_id, task, calls, output in turns:
+        for run_id, task, calls, feedback in turns:
+            output = next(call.output for call in reversed(calls) if call.kind == "model")
             yield Run(
                 run_id,
                 self.team,
@@ -76,19 +128,21 @@ class ChatReader:
                 output=output,
                 outputs={self.agent: output},
                 calls=calls,
+                feedback=feedback,
                 thread=thread,
             )
 
     def _calls(
-        self, row: ChatRow, chat: Chat, messages: tuple[Message, ...], turn: range, run_id: str
+        self, row: ChatRow, chat: Chat, messages: tuple[Message, ...], ids: Mapping[int, str]
     ) -> tuple[Call, ...]:
+        """`ids` has one for each of the turn's messages, by its index."""
         calls: list[Call] = []
         waiting: list[dict[str, Any]] = []
         asker: tuple[str, ...] = ()
         tips: tuple[str, ...] = ()
         visit = 0
-        for index in range(max(turn.start, chat.start), turn.stop):
-            said, call_id = chat.said[index], digest([run_id, index])
+        for index, call_id in ids.items():
+            said = chat.said[index]
             if said.role == "assistant" and not said.learned:
                 waiting = []
             elif said.role == "assistant":
@@ -117,6 +171,11 @@ class ChatReader:
                 )
                 tips += (call_id,)
         return tuple(calls)
+
+
+def _rated(runs: Sequence[Run], ratings: Sequence[Feedback]) -> tuple[Run, ...]:
+    """A row's rating is of its last turn."""
+    return (*runs[:-1], replace(runs[-1], feedback=(*runs[-1].feedback, *ratings)))
 
 
 def _task(messages: tuple[Message, ...], question: int) -> Task:

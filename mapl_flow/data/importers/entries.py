@@ -95,13 +95,14 @@ class EntryReader:
         if name == feedback_rows.NAME:
             self._warn_unused(name, "team", "agent", "tags")
             reader = feedback_rows.FeedbackReader(
-                self._store, choices.labelled_by or "person", self._seen, self._path
+                self._store, choices.labelled_by or "person", self._seen, self._path, choices.redact
             )
             yield from reader.read(everything)
         elif name == own_format.NAME or name == chat_rows.recognise(first.value):
             self._warn_unused(name, *(("team", "agent", "labelled_by") if name == own_format.NAME else ()))
-            source = choices.labelled_by or "judge"
-            chats = ChatReader(choices.team or stem, choices.agent or "assistant", source)
+            chats = ChatReader(
+                choices.team or stem, choices.agent or "assistant", choices.labelled_by, self._store
+            )
             with closing(ListsIn(self._store)) as lists:
                 yield from self._of_rows(chain(everything, lists.later()), chats, lists)
         else:
@@ -176,7 +177,7 @@ class EntryReader:
         """A file's name is only a guess at its team. One that was renamed is known by its first row."""
         readers = [chats, *(replace(chats, team=team) for team in self._store.teams())]
         read = [(entry, one) for one in readers if isinstance(entry := one.read(first), Entry)]
-        by_run = {run: one for entry, one in read for run in (entry.runs[0].id, entry.formerly) if run}
+        by_run = {run: one for entry, one in read for run in (entry.runs[0].id, *entry.formerly[:1])}
         stored = find_runs(self._store, by_run, calls=False)
         earlier = next((reader for run, reader in by_run.items() if stored[run]), chats)
         if earlier.team != chats.team:

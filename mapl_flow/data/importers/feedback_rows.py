@@ -3,19 +3,18 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.corrections import UnchangedError, correction_of, typed_answer
 from mapl_flow.core.errors import InputError
 from mapl_flow.core.grouping import grouped
-from mapl_flow.core.holding import slot
 from mapl_flow.core.records import (
     THUMB,
     Correction,
@@ -28,7 +27,7 @@ from mapl_flow.core.records import (
     now,
     plain_id,
 )
-from mapl_flow.core.redaction import Cleaner
+from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.core.scales import checked_scale, typed_scale
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.json_values import as_text, is_missing
@@ -36,9 +35,9 @@ from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import BadRowError, Skipped
 from mapl_flow.data.readers.typed_numbers import typed_number
 from mapl_flow.store import Store
-from mapl_flow.store.bulk import Entry, Given, find_runs, likeness
+from mapl_flow.store.bulk import Entry, Given, find_runs, likeness, stored_labels
 from mapl_flow.store.label_rows import Label
-from mapl_flow.store.labels import note_file, preferences_of, was_imported
+from mapl_flow.store.labels import note_files, noted_files
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +47,11 @@ NAME = "feedback"
 _RUN = ("run", "run_id", "runid", "id")
 _REWARD = ("reward", "score", "rating", "thumb", "thumbs")
 _TIME = ("rated_at", "updated_at", "created_at", "timestamp")
+# Who gave a row that has no "by". Beside a reviewer, a user is whom the run answered.
+_RATERS = (
+    "(rater|reviewer|annotator|labell?er|author|voter)(_?(id|name|email))?|(rated|reviewed|created)_?by",
+    "(user|customer)(_?(id|name|email))?|email",
+)
 _CORRECTION = ("correction", "correction_tool_calls")
 _OTHERS = (
     "agent",
@@ -96,72 +100,123 @@ def _columns(row: Row) -> dict[str, str]:
     runs = [headers[name] for name in _RUN if name in headers]
     others = {name: headers[name] for name in _OTHERS if name in headers}
     others |= dict(zip(["time"], (headers[name] for name in _TIME if name in headers), strict=False))
+    raters = (own for form in _RATERS for name, own in headers.items() if re.fullmatch(form, name))
+    others |= dict(zip(["rater"], raters, strict=False))
     return dict(zip(["run"], runs, strict=False)) | dict(zip(["reward"], rewards, strict=False)) | others
 
 
-@dataclass(frozen=True)
+class _Stored(NamedTuple):
+    label: Label
+    words: Hashable
+    # 2 if it came from a table with this one's name, 1 if from another, and 0 if from none.
+    nearness: int
+
+
 class FeedbackReader:
-    store: Store
-    source: Source
-    seen: Occurrences
-    path: Path
+    """A row like stored feedback is a duplicate, unless its giver has gone back to it since their last table.
+
+    So that a later import can tell what tables have said, rows with no time get one that the store notes.
+    """
+
+    def __init__(
+        self, store: Store, source: Source, seen: Occurrences, path: Path, redact: Redact | None
+    ) -> None:
+        self._store, self._source, self._seen, self._path, self._redact = store, source, seen, path, redact
+        self._began = now()
+        # For slots that had feedback: the last words that this file adds, and its last row if that is old.
+        self._added: dict[str, Hashable] = {}
+        self._returns: dict[str, Entry] = {}
 
     def read(self, rows: Iterable[Row]) -> Iterator[Entry | Skipped]:
-        about = self.path.stat()
-        file = digest([self.path.name, about.st_mtime_ns, about.st_size])
-        remaining, is_new = iter(rows), not was_imported(self.store, file)
+        about = self._path.stat()
+        file = digest([self._path.name, about.st_mtime_ns, about.st_size])
+        remaining, is_new = iter(rows), not noted_files(self._store, [file])
+        note_files(self._store, self._marks(self._began) if is_new else ())
         while page := list(islice(remaining, _ROWS_PER_QUERY)):
             table = list(map(_cells, page))
             ids = {_as_id(cells.get(name, "")) for cells in table for name in ("run", "better_than")}
             by_agent = any(cells.get(name) for cells in table for name in ("agent", *_CORRECTION))
-            runs = find_runs(self.store, list(filter(_ID.fullmatch, ids)), calls=by_agent)
-            found: list[Entry | Skipped] = []
+            runs = find_runs(self._store, list(filter(_ID.fullmatch, ids)), calls=by_agent)
+            stored = self._stored({run.id for own in runs.values() for run in own})
             for row, cells in zip(page, table, strict=True):
                 try:
-                    run = _named(cells.get("run", ""), runs)
-                    records = self._records(run, cells, runs, _columns(row).get("reward", ""))
-                    at = _moment(time := _filled(cells, "time"))
-                    if time and not at and not self.seen.add("unread time"):
-                        logger.warning(_UNREAD_TIME, row.place, time)
-                    timed = [replace(record, created_at=at) for record in records] if at else records
-                    given = [self._numbered(run, record, at if is_new else None) for record in timed]
-                    found.append(Entry(row.place, given=tuple(given), dated=bool(at and is_new)))
+                    yield self._entry(row, cells, runs, stored, is_new=is_new)
                 except BadRowError as error:
-                    found.append(Skipped(row.place, str(error)))
-            yield from self._with_last_words(found, runs) if is_new else found
-        note_file(self.store, file)
+                    yield Skipped(row.place, str(error))
+        yield from self._returns.values() if is_new else ()
+        note_files(self._store, [file])
 
-    def _with_last_words(
-        self, found: list[Entry | Skipped], runs: dict[str, list[Run]]
-    ) -> list[Entry | Skipped]:
-        """A row like stored feedback is a duplicate, unless its giver has gone back to it."""
-        by_id = {run.id: run for own in runs.values() for run in own}
-        given = (
-            one for entry in found if isinstance(entry, Entry) and not entry.dated for one in entry.given
-        )
-        again = set()
-        for said in grouped((_slot(one.run, one.record), one) for one in given).values():
-            run, last = by_id[said[-1].run], said[-1].record
-            stated = preferences_of(self.store, run.id) if isinstance(last, Preference) else []
-            labels: list[Label] = [*run.feedback, *run.corrections, *stated]
-            stored = [_words(run.id, one) for one in labels if slot(one) == slot(last)]
-            # What an earlier page of this file said may not be stored yet.
-            was_seen = self.seen.add(_slot(run.id, last))
-            is_news = stored[-len(said) :] != [_words(one.run, one.record) for one in said]
-            if was_seen or (is_news and (stored or len(said) > 1)):
-                again.add(id(said[-1]))
-        return [
-            replace(
-                entry,
-                given=tuple(g._replace(repeat=sys.maxsize) if id(g) in again else g for g in entry.given),
+    def _marks(self, at: datetime) -> tuple[str, str]:
+        """Of a table's rows, and of those of a table with this name."""
+        return digest([at.timestamp()]), digest([at.timestamp(), self._path.name])
+
+    def _stored(self, runs: Collection[str]) -> Mapping[str, list[_Stored]]:
+        with self._store.database.transaction() as connection:
+            labels = list(stored_labels(connection, runs))
+        marks = {at: self._marks(at) for at in {one.record.created_at for one in labels}}
+        noted = noted_files(self._store, [mark for own in marks.values() for mark in own])
+        return grouped(
+            (
+                _slot(run, one),
+                _Stored(one, likeness(run, one), len(noted.intersection(marks[one.created_at]))),
             )
-            if isinstance(entry, Entry)
-            else entry
-            for entry in found
-        ]
+            for run, one, _ in labels
+        )
 
-    def _numbered(self, run: Run, record: Label, at: datetime | None) -> Given:
-        return Given(run.id, record, self.seen.add(digest([likeness(run.id, record), str(at)])))
+    def _entry(
+        self,
+        row: Row,
+        cells: dict[str, str],
+        runs: dict[str, list[Run]],
+        stored: Mapping[str, list[_Stored]],
+        *,
+        is_new: bool,
+    ) -> Entry:
+        run = _named(cells.get("run", ""), runs)
+        records = self._records(run, cells, runs, _columns(row).get("reward", ""))
+        at = _moment(time := _filled(cells, "time"))
+        if time and not at and not self._seen.add("unread time"):
+            logger.warning(_UNREAD_TIME, row.place, time)
+        given, dated = [], bool(at and is_new)
+        for record in records:
+            if old := self._read_before(run.id, replace(record, name=_filled(cells, "by")), at, stored):
+                own, dated = replace(record, name=old.name, created_at=old.created_at), False
+            else:
+                own = replace(record, created_at=at or self._began)
+            repeat = self._seen.add(digest([likeness(run.id, own), str(at) if dated else None]))
+            given.append(Given(run.id, own, repeat))
+            if not at and (not old or likeness(run.id, own) == likeness(run.id, old)):
+                self._follow(row.place, given[-1], stored.get(_slot(run.id, own), []))
+        return Entry(row.place, given=tuple(given), dated=dated)
+
+    def _read_before(
+        self, run: str, record: Label, at: datetime | None, stored: Mapping[str, list[_Stored]]
+    ) -> Label | None:
+        """What release 0.1 stored for such a row. It read no time, comment or scale, and only "by"."""
+        words = likeness(run, record if isinstance(record, Correction) else replace(record, comment=None))
+        alike = [
+            one.label
+            for one in stored.get(_slot(run, record), ())
+            if one.words == words and not (one.nearness or getattr(one.label, "scale", None))
+        ]
+        alike = [one for one in alike if not at or one.created_at > at]
+        place = self._seen.add(digest(["read before", words])) if alike else 0
+        return alike[place] if place < len(alike) else None
+
+    def _follow(self, place: str, given: Given, stored: Sequence[_Stored]) -> None:
+        """Notes whether a row that the store has differs from this table's last word, or else any table's."""
+        own, words = (
+            _slot(given.run, given.record),
+            likeness(given.run, Cleaner(self._redact).label(given.record)),
+        )
+        self._returns.pop(own, None)
+        if given.repeat >= sum(one.words == words for one in stored):
+            self._added |= {own: words} if stored else {}
+            return
+        last = max(reversed(stored), key=lambda one: one.nearness)
+        if words != self._added.get(own, last.words if last.nearness else words):
+            again = Given(given.run, replace(given.record, created_at=self._began), sys.maxsize)
+            self._returns[own] = Entry(place, given=(again,))
 
     def _records(
         self, run: Run, cells: dict[str, str], runs: dict[str, list[Run]], header: str
@@ -169,20 +224,22 @@ class FeedbackReader:
         reward, agent, by, source, loser, comment = (
             _filled(cells, name) for name in ("reward", "agent", "by", "source", "better_than", "comment")
         )
-        if not (giver := _SOURCES.get((source or self.source).lower())):
+        if not (giver := _SOURCES.get((source or self._source).lower())):
             raise BadRowError("its source is not person, judge or function")
+        if not by and giver == "person" and (rater := _filled(cells, "rater")):
+            by = rater if Cleaner(self._redact).of(run.team).text(rater) == rater else digest(rater)[:12]
         if agent and agent not in (*run.outputs, *(call.agent for call in run.calls)):
             raise BadRowError("its run has no agent of that name")
         if agent and loser:
             raise BadRowError("it names an agent, and a preference is between whole runs")
         records: list[Label] = []
         if reward:
-            value, scale = _reward(reward), _scale(reward, _filled(cells, "scale"), header)
+            value, scale = _reward(reward), scale_of(reward, _filled(cells, "scale"), header)
             records.append(Feedback(value, giver, by, agent, comment=comment, scale=scale))
         if loser:
             records.append(Preference(run.id, _named(loser, runs).id, giver, by, comment=comment))
         if any(_filled(cells, name) for name in _CORRECTION):
-            records.append(_correction(run, cells, giver))
+            records.append(_correction(run, cells, giver, by))
         if not records:
             raise BadRowError("it has a comment, and no rating" if comment else "it has no feedback")
         return records
@@ -190,12 +247,9 @@ class FeedbackReader:
 
 def _slot(run: str, label: Label) -> str:
     about = sorted((run, label.loser)) if isinstance(label, Preference) else [run, label.agent]
-    return digest([type(label).__name__, label.source, label.name, about, getattr(label, "call", None)])
-
-
-def _words(run: str, label: Label) -> object:
-    """As it is stored, with any key taken out."""
-    return likeness(label.winner if isinstance(label, Preference) else run, Cleaner().label(label))
+    return digest(
+        [type(label).__name__, label.source, label.giver or label.name, about, getattr(label, "call", None)]
+    )
 
 
 def _filled(cells: dict[str, str], name: str) -> str | None:
@@ -233,7 +287,7 @@ def _reward(cell: str) -> float:
     return number
 
 
-def _scale(reward: str, stated: str | None, header: str) -> Scale | None:
+def scale_of(reward: str, stated: str | None, header: str) -> Scale | None:
     value = _reward(reward)
     is_word = not any(map(str.isdigit, reward))
     if is_word or (not stated and "thumb" in header.lower() and value in THUMB):
@@ -244,10 +298,8 @@ def _scale(reward: str, stated: str | None, header: str) -> Scale | None:
         raise BadRowError("its reward is not on its scale, which is written as 1..5") from None
 
 
-def _correction(run: Run, cells: dict[str, str], giver: Source) -> Correction:
-    agent, by, call, labeller = (
-        _filled(cells, name) for name in ("agent", "by", "call", "correction_source")
-    )
+def _correction(run: Run, cells: dict[str, str], giver: Source, by: str | None) -> Correction:
+    agent, call, labeller = (_filled(cells, name) for name in ("agent", "call", "correction_source"))
     speakers = {answer.agent for answer in answers_in(run)}
     if not call and agent is None and len(speakers) > 1:
         raise BadRowError('it corrects a run of several agents, and has no "agent"')

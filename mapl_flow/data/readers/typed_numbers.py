@@ -9,6 +9,8 @@ from mapl_flow.data.readers.skipped import BadRowError
 _WORDS = {
     **dict.fromkeys(("up", "thumbs up", "thumb up", "yes", "y", "true", "good", "like", "👍"), 1.0),
     **dict.fromkeys(("down", "thumbs down", "thumb down", "no", "n", "false", "bad", "dislike", "👎"), 0.0),
+    **dict.fromkeys(("thumbsup", "upvote", "liked", "positive", "helpful"), 1.0),
+    **dict.fromkeys(("thumbsdown", "downvote", "disliked", "negative", "unhelpful", "not helpful"), 0.0),
 }
 _SKIN_TONE = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?")

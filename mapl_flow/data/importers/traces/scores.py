@@ -33,12 +33,12 @@ _ROWS = (
     ("Langfuse", {"traceId", "name", "dataType"}),
 )
 # These three match a score's name, as words in lower case.
-_OF_PEOPLE = re.compile(
+OF_PEOPLE = re.compile(
     r"((end )?(users?|humans?|customers?) |explicit )*"
     r"(thumbs?|feedback|ratings?|stars?|(dis)?liked?|(up|down)?vote|csat|(?<=r |s |n )(score|satisfaction))"
     r"( (thumbs?|up|down|feedback|ratings?|score|stars))*"
 )
-_AGAINST = re.compile(r"(?!.*\bup\b).*\b(thumbs? down|disliked?|downvote)\b")
+AGAINST = re.compile(r"(?!.*\bup\b).*\b(thumbs? down|disliked?|downvote)\b")
 _OF_A_FAULT = re.compile(
     r"(?!.*\b(no|non|not|free)\b).*\b(toxic|hallucinat|harmful|offensive|bias|profan|unsafe|pii\b|jailbreak"
     r"|injection|frustrat|error|latency|cost\b|distance)"
@@ -50,6 +50,10 @@ MALFORMED_SCORE = "malformed score"
 def recognise(value: Any) -> str | None:
     """The tool whose score this is, if it is a row of its own."""
     return next((name for name, keys in _ROWS if isinstance(value, dict) and keys <= value.keys()), None)
+
+
+def words_of(name: str) -> str:
+    return " ".join(re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
 
 
 def target_of(score: Mapping[str, Any]) -> str | None:
@@ -92,10 +96,10 @@ def feedback_of(
         source, user = _giver(score)
         user = user if source == "person" else None
         comment = first(score, "comment", "rationale", "explanation", "result.explanation")
-        words = " ".join(re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name or "")).lower()
-        source = source or unsaid or ("person" if _OF_PEOPLE.fullmatch(words) else "function")
+        words = words_of(name or "")
+        source = source or unsaid or ("person" if OF_PEOPLE.fullmatch(words) else "function")
         # Apps send 1, 0 or -1 with a thumb down that has a name of its own.
-        is_against, amount = _AGAINST.match(words), number(value) or 0.0
+        is_against, amount = AGAINST.match(words), number(value) or 0.0
         # Which end is the good one differs between tools, so it cannot be learned from.
         is_metric = value is False if is_against else _OF_A_FAULT.match(words)
         return Feedback(
