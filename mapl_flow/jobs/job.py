@@ -10,6 +10,7 @@ from mapl_flow.core.redaction import Redact
 from mapl_flow.jobs.attempt import Attempt, Ended, Ends, active_pool
 from mapl_flow.jobs.loop import LocalJob, Signs
 from mapl_flow.store import Store
+from mapl_flow.teams.live_version import Staying
 
 
 def run_job(
@@ -25,6 +26,7 @@ def run_job(
     A run that fails is recorded as failed, and the others go on. `on_run` is told of each as it ends.
     A run that a cap cuts short is not given: the job raises `CapError` once the others have ended.
     """
+    attempts = _without_deleted_examples(attempts, store) if store else attempts
     if pool := active_pool.get():
         ends = _stored(pool.runs(attempts, concurrency, store), store, redact)
     else:
@@ -41,6 +43,17 @@ def run_job(
             while index in early:
                 yield early.pop(index)
                 index += 1
+
+
+def _without_deleted_examples(attempts: Iterable[Attempt], store: Store) -> Iterator[Attempt]:
+    """A job holds its versions to its end, and a deletion may take examples from them meanwhile."""
+    staying: dict[tuple[str, str], Staying] = {}
+    for attempt in attempts:
+        if (version := attempt.team.version) and version.examples:
+            own = staying.setdefault((version.team, version.training), Staying(store, version))
+            if (current := own.current(attempt.team)).settings != attempt.team.settings:
+                attempt.team = current
+        yield attempt
 
 
 def _stored(shares: Generator[list[Ended], None, None], store: Store | None, redact: Redact | None) -> Ends:

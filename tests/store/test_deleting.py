@@ -30,6 +30,7 @@ from mapl_flow import (
     Team,
     Version,
     delete_runs,
+    evaluate,
 )
 from mapl_flow.core.prefixes import Prefixes
 from mapl_flow.core.records import Contribution, Feedback, new_id, now
@@ -479,6 +480,21 @@ def test_an_app_that_names_its_version_stops_sending_a_deleted_example(store, pr
     monkeypatch.setattr(store.database, "transaction", down)
     assert sent() == ["stays", "too", "hi"]
     monkeypatch.undo()
+
+
+def test_an_evaluation_that_has_begun_stops_sending_a_deleted_example(store, provider):
+    def reward(task, run):
+        if task.input == "0":
+            delete_runs(quoted, store=store)
+        return 1.0
+
+    quoted = add(store, run_about("SENTINEL"))
+    quotes = (Example("SENTINEL", "said", source=quoted.id), Example("stays", "too"))
+    trained(store, "base", quoted, writer=AgentSettings(examples=quotes))
+    team = single([Agent("writer", model="openai/gpt-4o-mini", api_base=provider.url)], name="team")
+    evaluate(team, [Task(n) for n in "0123"], reward=reward, version="v1", store=store, concurrency=1)
+    first, *_, last = ([one["content"] for one in sent["messages"]] for sent in provider.requests)
+    assert (first, last) == (["SENTINEL", "said", "stays", "too", "0"], ["stays", "too", "3"])
 
 
 def test_retention_leaves_the_examples_from_a_file_of_tasks_and_a_server_sees_one_go(store):
