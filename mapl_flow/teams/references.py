@@ -1,8 +1,10 @@
 """The keys of a graph's state that a task's column would fill with the right answer."""
 
 import ast
+import inspect
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from mapl_flow.core.process.code_text import text_of
@@ -14,7 +16,9 @@ from mapl_flow.runtime.effects.reach import is_apps_function, within_reach
 from mapl_flow.runtime.recording.ends import ANSWER_KEYS
 from mapl_flow.teams.team import Team
 
-_BY_KEYWORD = re.compile(r"[A-Z]|(dict|model_copy|replace)$")
+_BY_KEYWORD = re.compile(r"[A-Z]|(dict|copy|deepcopy|model_copy|replace)$")
+_BY_SCHEMA = {"model_dump", "dict", "invoke", "ainvoke"}
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _CONDITIONAL = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match, ast.For, ast.While, ast.Lambda)
 
 
@@ -44,7 +48,7 @@ def reference_keys(team: Team, tasks: Sequence[Task]) -> References:
     is_elsewhere = any(str(key).lower() in texts for task in tasks for key in task.fields)
     output = {key for key in columns if key == team.output and (key in found or not is_elsewhere)}
     written, may_write_any = _writes(team.plain) if found else (set(), False)
-    free = sorted(key for key in found | output if not _is_needed(key, team.plain))
+    free = sorted(key for key in found | output if not _is_needed(key, team.plain, output | written))
     sure = tuple(key for key in free if key in output | written or (may_write_any and key in ANSWER_KEYS))
     return References(sure, tuple(key for key in free if may_write_any and key not in sure))
 
@@ -52,34 +56,63 @@ def reference_keys(team: Team, tasks: Sequence[Task]) -> References:
 def _writes(graph: Any) -> tuple[set[str], bool]:
     """The keys that the nodes return, and whether one returns others that its source does not name."""
     graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
-    nodes = [node.bound for one in graphs for node in one.nodes.values() if not node.subgraphs]
-    written, may_write_any = {key for code in _code_in(*nodes) for key in _written(code)}, False
-    for node in nodes:
-        code = [*_code_in(node)]
-        if code and _is_opaque(code[0], {getattr(one, "name", ""): one for one in code[1:]}):
-            may_write_any = True
+    nodes = [node for one in graphs for node in one.nodes.values()]
+    functions = filter(is_apps_function, within_reach([node.bound for node in nodes]))
+    written, may_write_any = {key for one in functions for key in _keys_of(one)}, False
+    for node in (node.bound for node in nodes if not node.subgraphs):
+        helpers = {one.__name__: one for one in within_reach([node]) if is_apps_function(one)}
+        if is_apps_function(own := _last_function(node)) and (makers := {*_unread_calls(own, helpers)}):
             # The schema of a model's structured answer.
             classes = (one for one in within_reach([node]) if isinstance(one, type))
             schemas = {one for one in classes if is_users_module(one.__module__)}
             schemas -= {schema for one in graphs for schema in getattr(one, "builder", graph.builder).schemas}
-            written |= {key for one in schemas for key in getattr(one, "__annotations__", ())}
+            named = {key for one in schemas for key in getattr(one, "__annotations__", ())}
+            written |= named
+            may_write_any |= not (named and makers <= _BY_SCHEMA)
     return written, may_write_any
 
 
-def _is_opaque(function: Any, helpers: dict[str, Any]) -> bool:
-    """A helper that a node ends with is read in turn."""
-    return any(
-        name not in helpers or _is_opaque(helpers.pop(name), helpers)
-        for name in {callee(one) for one in _written(function) if isinstance(one, ast.AST)}
-    )
+def _last_function(node: Any) -> Any:
+    """The one whose result is the node's. A tool's is not, nor is that of a chain's earlier step."""
+    for name in ("bound", "last"):
+        node = getattr(node, name, node)
+    found: Any = getattr(node, "func", None) or getattr(node, "afunc", None)
+    while isinstance(found := inspect.unwrap(found), partial):
+        found = found.func
+    found = found.__call__ if callable(found) and not inspect.isroutine(found) else found
+    return getattr(found, "__func__", found)
 
 
-def _is_needed(key: str, graph: Any) -> bool:
+def _unread_calls(function: Any, helpers: dict[str, Any]) -> Iterator[str]:
+    """What makes each result whose keys do not show. A helper that a node ends with is read in turn, once."""
+    for name in {callee(one) for one in _keys_of(function) if isinstance(one, ast.AST)}:
+        if name not in helpers:
+            yield name
+        elif helper := helpers[name]:
+            helpers[name] = None
+            yield from _unread_calls(helper, helpers)
+
+
+def _keys_of(function: Any) -> Iterator[Any]:
+    """As `_written`, with the text of a global that is a key, and without what inner functions leave open."""
+    if not (code := text_of(function.__code__).node):
+        return
+    inner = (one for one in ast.walk(code) if one is not code and isinstance(one, _FUNCTIONS))
+    within = {one for node in inner for one in ast.walk(node)}
+    for key in _written(code):
+        is_global = isinstance(key, ast.Name) and key.id not in function.__code__.co_varnames
+        if is_global and isinstance(text := function.__globals__.get(key.id), str):
+            yield text
+        elif key not in within:
+            yield key
+
+
+def _is_needed(key: str, graph: Any, written: set[str]) -> bool:
     """Whether no run could start without it."""
     field = getattr(graph.builder.input_schema, "model_fields", {}).get(key)
     field = field and field.is_required()
     # An app may start its answer as an empty text.
-    if field or key in ANSWER_KEYS or graph.channels[key].is_available():
+    if field or key in ANSWER_KEYS & written or graph.channels[key].is_available():
         return bool(field)
     first = (graph.nodes[end].bound for start, end in graph.builder.edges if start == "__start__")
     return any(key in _surely_read(node, node) for bound in first for node in [*_code_in(bound)][:1])
@@ -110,10 +143,10 @@ def _written(function: Any) -> Iterator[Any]:
             case ast.Call(_, given, keywords) if (given or keywords) and _BY_KEYWORD.match(callee(result)):
                 yield from (one.arg for one in keywords if one.arg not in (None, "update"))
                 results += [*given, *(one.value for one in keywords if one.arg in (None, "update"))]
+            case ast.Await(value) | ast.Call(ast.Attribute(value, "copy" | "model_copy")):
+                results.append(value)
             case ast.Call() | ast.DictComp() | ast.Subscript() | ast.Attribute():
                 yield result
-            case ast.Await(value):
-                results.append(value)
             case ast.IfExp(_, left, right) | ast.BinOp(left, ast.BitOr(), right):
                 results += [left, right]
             case ast.Name(name):

@@ -1,16 +1,22 @@
 """A column that holds the right answer is kept from the graph. Any other reaches it."""
 
 import json
+from copy import deepcopy
+from functools import wraps
 from pathlib import Path
 from typing import TypedDict
 
 import pytest
+from langchain_core.runnables import RunnableLambda, RunnablePassthrough
+from langchain_core.tools import tool
 from langgraph.graph import END, START, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 from pydantic import BaseModel
 
 from mapl_flow import InputError, Task, Team, evaluate, record
 from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.teams.references import References, reference_keys
 
 
 class State(TypedDict, total=False):
@@ -85,6 +91,7 @@ def by_variable(state):
 
 class Query(BaseModel):
     sql: str = ""
+    answer: str = ""
 
 
 def by_schema(state):
@@ -139,6 +146,67 @@ def test_one_that_no_node_can_write_is_an_input(store):
         assert given(store, team, language="en") == {"language"}
 
 
+SQL, INNER = "sql", graph_of(lambda _: {"rows": ""})
+
+
+def around_a_graph(state):
+    return {"sql": INNER.invoke(state)["rows"]}
+
+
+def by_constant(state):
+    return {SQL: ""}
+
+
+def by_copy(state):
+    new = state.copy()
+    new["sql"] = ""
+    return new
+
+
+def by_deep_copy(state):
+    state = deepcopy(state)
+    state["sql"] = ""
+    return state
+
+
+def with_inner_function(state):
+    def tidy(text):
+        return text.strip()
+
+    return {"sql": tidy("")}
+
+
+def by_either_helper(state):
+    return by_helper(state) if state else by_variable(state)
+
+
+@wraps(by_command)
+def decorated(state):
+    return by_command.__call__(state)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        *(
+            around_a_graph,
+            by_constant,
+            by_copy,
+            by_deep_copy,
+            with_inner_function,
+            by_either_helper,
+            decorated,
+        ),
+        *(ToolNode([tool(parsed, description="Parse.")]), RunnablePassthrough.assign(rows=parsed)),
+        *(RunnableLambda(parsed) | by_command, by_schema),
+    ],
+)
+def test_an_ordinary_node_casts_no_doubt_on_an_input(node):
+    graph = graph_of(node) if node in (around_a_graph, by_constant) else graph_of(node, by_command)
+    team = Team(graph, reward=lambda task, run: task.fields["sql"] == task.fields["language"])
+    assert reference_keys(team, [Task("x", {"sql": "", "language": "en"})]) == References(("sql",))
+
+
 def test_nor_does_an_output_function(store):
     team = Team(graph_of(by_command), output=lambda state: state["sql"])
     assert given(store, team, sql="SELECT 4") == set()
@@ -149,6 +217,17 @@ def test_an_answer_that_is_only_read_is_an_input(store):
         return {"rows": "{answer}".format_map({"answer": state.get("answer")})}
 
     assert given(store, Team(graph_of(grade), output="rows"), answer="4") == {"answer"}
+
+
+class Grade(BaseModel):
+    rows: str
+
+
+@pytest.mark.parametrize(
+    "node", [lambda s: Grade(rows=s.get("answer", "")).model_dump(), lambda s: json.loads(s["answer"])]
+)
+def test_so_is_one_that_a_grader_with_a_parsed_result_reads(store, node):
+    assert given(store, Team(graph_of(node), output="rows"), answer="{}") == {"answer"}
 
 
 def test_so_is_an_output_that_the_graph_needs_or_declares(store):
