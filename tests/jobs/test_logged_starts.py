@@ -9,11 +9,12 @@ import threading
 import time
 from copy import copy
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
 import pytest
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
@@ -449,3 +450,33 @@ def test_a_logged_deadline_leaves_a_later_run_as_much_time(store, monkeypatch, m
     monkeypatch.setattr(time, "time", lambda: real() + 10**5)
     later = [*outputs(store, graph), replay(graph, logged, store=store).output]
     assert later == [" ".join(map(str, [True, *others.values()]))] * 2
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S.%fZ"])
+def test_a_moved_deadline_keeps_its_form(store, monkeypatch, form):
+    def answer(state, config: RunnableConfig):
+        return {"output": str(datetime.strptime(config["configurable"]["expires_at"], form).date())}
+
+    graph, real = graph_of(answer), time.time
+    soon = datetime.now(UTC if "Z" in form else None) + timedelta(hours=1)
+    with record(store):
+        graph.invoke({"input": "x"}, {"configurable": {"expires_at": soon.strftime(form)}})
+    monkeypatch.setattr(time, "time", lambda: real() + 10**6)
+    assert outputs(store, graph)[0] > str(soon.date())
+
+
+@pytest.mark.parametrize("made", [lambda at: at, datetime.isoformat, lambda at: int(at.timestamp())])
+@pytest.mark.parametrize("shown", [str, repr])
+def test_a_time_that_a_model_was_told_stays_in_a_replay(store, monkeypatch, made, shown):
+    llm = FakeListChatModel(responses=["Yes."])
+
+    def answer(state, config: RunnableConfig):
+        return {"output": llm.invoke(f"The seat is held to {shown(config['configurable']['until'])}").text}
+
+    graph, real = graph_of(answer), time.time
+    with record(store):
+        graph.invoke(
+            {"input": "x"}, {"configurable": {"until": made(datetime.now(UTC) + timedelta(hours=3))}}
+        )
+    monkeypatch.setattr(time, "time", lambda: real() + 10**5)
+    assert replay(graph, next(store.runs()), store=store).drift == ()

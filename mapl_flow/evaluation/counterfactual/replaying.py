@@ -405,7 +405,7 @@ class _Replay(Attempt):
         assert self.sandbox
         own, given = start["options"], self.by.config or {}
         logged = {part: start[part] for part in ("config", "metadata", "context")}
-        logged = with_time_left(logged, self.logged.started_at.timestamp())
+        logged = with_time_left(logged, self.logged.started_at.timestamp(), self.logged.calls)
         settings = {key: value for key, value in self.decode(logged["config"]).items() if value is not None}
         config["configurable"] = {**settings, **given.get("configurable", {}), **config["configurable"]}
         config["metadata"] = {**self.decode(logged["metadata"]), **given.get("metadata", {})}
