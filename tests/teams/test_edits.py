@@ -270,6 +270,16 @@ def test_giving_a_model_an_address_is_no_edit(app, monkeypatch):
     assert team_fingerprint(app(TOOL + BOUND, "a")) == before
 
 
+@pytest.mark.parametrize("name", ["HOSTNAME", "POD_NAME", "RUN_ID"])
+def test_nor_is_the_name_of_another_process(app, monkeypatch, name):
+    code = f'import os, uuid\nOWN = os.getenv("{name}") or uuid.uuid4().hex\ndef ask(): print(OWN)'
+    found = []
+    for own in ("pod-1", "pod-2"):
+        monkeypatch.setenv(name, own)
+        found.append(team_fingerprint(app(code, "a")))
+    assert edits_since(*found) == []
+
+
 def test_an_app_with_tools_may_use_a_with_that_names_nothing(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "k")
     Path("app.py").write_text(

@@ -32,7 +32,11 @@ _KEEP_A_PATH = ("str", "fspath", "resolve", "absolute", "abspath", "realpath", "
 _JOINERS = ("Path", "join", "joinpath", "glob", "rglob")
 # An `if` that ends in one of these, or in `raise`, decides no value.
 _ASIDES = ("exit", "_exit", "kill", "sleep", "print", "debug", "info", "warning")
-_OF_THE_MACHINE = re.compile(r"PATH|HOME|USER|PWD|TMPDIR|(.*_)?(PROXY|URL|API_BASE|ENDPOINT|HOST|PORT)", re.I)
+_OF_THE_MACHINE = re.compile(
+    r"PATH|HOME|USER|PWD|TMPDIR|(.*_)?(PROXY|URL|API_BASE|ENDPOINT|HOST|HOSTNAME|PORT)"
+    r"|(.*_)?(POD|NODE|REPLICA|INSTANCE|WORKER|JOB|RUN|SESSION)_(ID|NAME)",
+    re.I,
+)
 _OF_TEMPLATES = ("get_template", "select_template", "get_or_select_template")
 _TEMPLATE_SUFFIXES = (".j2", ".jinja", ".jinja2")
 _INCLUDE = re.compile(r"\{%[-+]?\s*(?:include|extends|import|from)\s(.*?)%\}", re.DOTALL)
