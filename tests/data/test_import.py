@@ -473,6 +473,12 @@ def test_a_rating_beside_an_answer_is_its_runs(load, store, good, bad, form):
         assert sources == ["judge" if "score" in good else "person"] * 2
 
 
+def test_a_completion_with_an_id_stays_one_run_when_its_rating_changes(load, store):
+    for rating in (None, "up", "down"):
+        (run,) = load({"id": 7, "prompt": "q", "completion": "a", "rating": rating})
+    assert ([one.value for one in run.feedback], learned(store)) == ([1, 0], [("a", False)])
+
+
 def test_words_beside_a_rating_are_its_comment_and_are_named_if_they_stand_alone(load, caplog):
     rated, unrated = load(chat("q", "a", thumb=0, feedback="Too slow"), chat("r", "b", feedback="Meh"))
     assert [(one.value, one.scale, one.comment) for one in rated.feedback] == [(0, (0, 1), "Too slow")]

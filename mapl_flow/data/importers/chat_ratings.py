@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from mapl_flow.core.records import THUMB, Feedback, Source
@@ -26,6 +27,8 @@ def ratings_in(given: Mapping[str, Any], source: Source | None) -> tuple[list[Fe
     `source` overrules what a key's name suggests.
     """
     cells = {key: cell for key, cell in _cells(given) if cell.lower() not in _UNRATED}
+    if not cells:
+        return [], {}
     words = {key: words_of(key) for key in cells}
     values = {key: _number(cells[key]) for key in cells if _is_rating(words[key])}
     read = {key: value for key, value in values.items() if value is not None}
@@ -54,6 +57,13 @@ def _is_rating(words: str) -> bool:
     return words in _SCORES or bool(OF_PEOPLE.fullmatch(words))
 
 
+@lru_cache(maxsize=1000)
+def _matters(key: str) -> bool:
+    words = words_of(key)
+    is_noted = words in ("metadata", "scale") or _COMMENT.fullmatch(words) or _PERHAPS.fullmatch(words)
+    return bool(is_noted) or _is_rating(words)
+
+
 def _number(cell: str) -> float | None:
     with suppress(BadRowError):
         return typed_number(cell)
@@ -62,13 +72,13 @@ def _number(cell: str) -> float | None:
 
 def _cells(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """As a table would have them. A rating may be an object, and may be among the row's metadata."""
-    for key, value in given.items():
-        words = words_of(key)
+    for key in filter(_matters, given):
+        words, value = words_of(key), given[key]
         if words == "metadata" and isinstance(inner := decoded(value), dict):
             yield from _cells(inner)
         elif _is_rating(words) and isinstance(inner := decoded(value), dict):
             filled = {name: one for name, one in inner.items() if not is_missing(one)}
             yield key, as_text(next((filled[name] for name in _VALUES if name in filled), filled)).strip()
             yield "feedback_comment", as_text(filled.get("comment", filled.get("text"))).strip()
-        elif words == "scale" or _is_rating(words) or _COMMENT.fullmatch(words) or _PERHAPS.fullmatch(words):
+        elif words != "metadata":
             yield key, "" if is_missing(value) else as_text(value).strip()

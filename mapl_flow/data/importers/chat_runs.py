@@ -68,10 +68,12 @@ class ChatReader:
         if held.label is not None:
             labelled = Given(last[0], Feedback(held.label, source, LABELLER, scale=THUMB))
             return Entry(row.place, _rated(sides[0], ratings), (labelled,))
-        if chat.start:
+        if chat.start and not held.id:
             return Entry(row.place, _rated(sides[0], ratings))
         formerly, name = tuple(run.id for run in sides[0]), held.thread or held.id
         if name:
+            # A completion holds no history that would tell it from the like of it later in its thread.
+            name = digest([name, held.id, chat.start]) if chat.start else name
             runs = list(self._runs(held, chat, name, may_grow=True))
             return Entry(row.place, _rated(runs, ratings), formerly=formerly, may_grow=True)
         # With no name, chats that begin alike share those turns. Each row still ends in a run of its own.
