@@ -1,6 +1,7 @@
 """Many runs and much feedback at once, for imports and exports. What is there already is not added again."""
 
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -72,6 +73,8 @@ class Added:
     duplicates: int = 0
     # The place and the reason of each entry that was left out.
     refused: list[tuple[str, str]] = field(default_factory=list)
+    # For each rating of a named chat that has changed: what adds the file's last word, unless that holds.
+    returns: dict[Hashable, Entry | None] = field(default_factory=dict)
 
 
 def add_entries(store: Store, entries: Sequence[Entry]) -> Iterator[Added]:
@@ -136,6 +139,11 @@ def _add(connection: Connection, entries: Sequence[Entry]) -> Added:
         offered = [given for run in entry.runs for given in _given_within(run)]
         offered += entry.given if new or not entry.runs else ()
         fresh = [given for given in offered if known.admit(given, dated=entry.dated)]
+        for given in offered if entry.may_grow and not entry.lacks_name else ():
+            if len(words := known.words[_rating_key(given)]) > 1:
+                again = Entry(entry.place, given=(given._replace(repeat=sys.maxsize),))
+                holds = words[-1] == likeness(given.run, given.record)
+                added.returns[_rating_key(given)] = None if holds else again
         added.runs += new
         added.given += fresh
         added.duplicates += len(entry.runs) - len(new) if entry.runs else len(offered) - len(fresh)
@@ -225,21 +233,31 @@ def stored_labels(connection: Connection, runs: Collection[str]) -> Iterator[Giv
             yield Given(row._asdict()[column], from_row(kind, row._asdict()))
 
 
+def _rating_key(given: Given) -> Hashable:
+    return given.run, given.record.source, given.record.name
+
+
 class _Known:
     """Counts the feedback on some runs. A file that has a thumb twice adds it until there are two."""
 
     def __init__(self, connection: Connection, runs: Collection[str]) -> None:
         self._counts: Counter[Hashable] = Counter()
-        for run, record, _ in stored_labels(connection, runs):
-            alike = likeness(run, record)
-            self._counts.update([alike, (alike, record.created_at)])
+        # What has been said under each key, in order.
+        self.words: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
+        for given in stored_labels(connection, runs):
+            self._count(given, likeness(given.run, given.record))
+
+    def _count(self, given: Given, alike: Hashable) -> None:
+        self._counts.update([alike, (alike, given.record.created_at)])
+        if not given.record.withdrawn:
+            self.words[_rating_key(given)].append(alike)
 
     def admit(self, given: Given, *, dated: bool) -> bool:
         alike = likeness(given.run, given.record)
         exact = (alike, given.record.created_at)
         if given.repeat < self._counts[exact if dated else alike]:
             return False
-        self._counts.update([alike, exact])
+        self._count(given, alike)
         return True
 
 

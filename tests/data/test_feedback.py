@@ -16,6 +16,7 @@ from browsing import Reader
 from mapl_flow import Call, Feedback, InputError, Store, Trainer, export_logs, import_logs, train
 from mapl_flow.core.answers import answers_in
 from mapl_flow.core.records import THUMB, new_id, now
+from mapl_flow.core.team_redaction import REDACTED
 from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.data.feedback.selection import Selection, Selector
 from mapl_flow.evaluation.blaming.bad_runs import Marks, comments_on
@@ -242,6 +243,32 @@ def test_a_users_column_names_no_judge_and_keeps_nothing_that_redact_removes(sto
     import_logs("t.csv", store=store, redact=lambda text: "MAIL" if "@" in text else text)
     first, second, judge = (one.name for one in store.run(run.id).feedback)
     assert (first != second, "@" in first + second, judge) == (True, False, None)
+
+
+@pytest.mark.parametrize(("user", "tags"), [("ann@x.org", ()), ("Ann Lee", (REDACTED,))])
+def test_no_rater_is_stored_whom_an_apps_own_redact_may_remove(store, user, tags):
+    run = said(store, "x", tags=tags)
+    imported_table(store, "thumbs.csv", "run,rating,user", f"{run.id},up,{user}", f"{run.id},up,B{user}")
+    assert [user in one.name for one in store.run(run.id).ratings] == [False, False]
+
+
+@pytest.mark.parametrize("column", ["comment", "correction"])
+def test_a_tables_text_is_refused_where_its_teams_redact_is_not_known(store, column):
+    run = said(store, "x", tags=(REDACTED,))
+    with pytest.raises(InputError, match='must pass the "redact"'):
+        imported_table(store, "thumbs.csv", f"run,rating,{column}", f"{run.id},down,Call 555 0100")
+    assert not store.run(run.id).feedback
+
+
+def test_a_row_that_keeps_its_time_may_go_back_to_an_earlier_rating(store):
+    run = said(store, "x")
+
+    def add(name, *words):
+        rows = (f"{run.id},{word},ann,2020-03-01 10:00:00" for word in words)
+        return imported_table(store, name, "run,rating,by,created_at", *rows), store.run(run.id).reward
+
+    assert [add("a.csv", "up"), add("b.csv", "down"), add("c.csv", "up")] == [(1, 1), (1, 0), (1, 1)]
+    assert add("d.csv", "down", "up") == (0, 1)
 
 
 @pytest.mark.parametrize("time", ["", "2020-03-01 10:00:00"])

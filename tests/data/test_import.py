@@ -479,6 +479,63 @@ def test_a_completion_with_an_id_stays_one_run_when_its_rating_changes(load, sto
     assert ([one.value for one in run.feedback], learned(store)) == ([1, 0], [("a", False)])
 
 
+def test_a_rows_label_is_not_overruled_by_the_rating_that_it_was_made_from(load, store):
+    rows = [("best", True, 5), ("second", False, 4), ("best of a poor lot", True, 2)]
+    load(*({"prompt": a, "completion": a, "label": label, "rating": n} for a, label, n in rows))
+    assert learned(store) == sorted(row[:2] for row in rows)
+
+
+@pytest.mark.parametrize("scale", [5, "large", "1..3"])
+def test_a_chat_is_kept_without_a_rating_that_is_not_on_its_scale(load, caplog, scale):
+    (run,) = load(chat("q", "a", rating=4, scale=scale))
+    assert not run.feedback and '"4" under "rating" is not' in caplog.text
+
+
+def test_a_key_whose_numbers_become_rewards_is_named_once(load, caplog):
+    load(chat("q", "a", score=9, rating="up"), chat("r", "b", score=8))
+    assert (caplog.text.count('under "score" become rewards'), '"rating"' in caplog.text) == (1, False)
+
+
+def test_two_models_that_gave_one_answer_to_a_numbered_prompt_each_have_a_run(load):
+    runs = load(*({"id": 7, "prompt": "q", "completion": "B", "model": model} for model in "ab"))
+    assert [run.calls[0].model for run in runs] == ["a", "b"]
+
+
+def test_a_file_goes_to_no_other_team_for_a_greeting_that_they_share(store):
+    for team in ("billing", "travel"):
+        import_logs(saved(lines(chat("Hi", "Hello", team, "Yes")), f"{team}.jsonl"), store=store)
+    assert store.teams() == ["billing", "travel"]
+
+
+@pytest.mark.parametrize("is_within", [False, True])
+def test_a_named_chats_rating_may_go_back_to_an_earlier_one(store, is_within):
+    def add(name, *words):
+        rows = (
+            {"id": 7, "messages": [*ASKED, said("assistant", "a", rating=word)]}
+            if is_within
+            else chat("q", "a", id=7, rating=word)
+            for word in words
+        )
+        found = import_logs(saved(lines(*rows), name) if words else name, team="desk", store=store)
+        return found.rewards, *(run.reward for run in store.runs())
+
+    assert [add("monday", "up"), add("tuesday", "down"), add("wednesday", "up")] == [(1, 1), (1, 0), (1, 1)]
+    assert [add("tuesday"), add("whole", "down", "up")] == [(0, 1), (0, 1)]
+
+
+@pytest.mark.parametrize("name", [{}, {"conversation_id": "a"}])
+@pytest.mark.parametrize("first", [1, 2])
+def test_a_row_for_each_request_gives_each_turn_once_under_its_own_system_prompt(load, name, first):
+    turns = ("Hi", "Hello", "Refund?", "Yes", "When?", "Today", "Thanks", "Bye")
+    rows = [chat(*turns[: 2 * n], system=f"At {n}", **name) for n in range(first, 5)]
+    for _ in range(2):
+        runs = load(*rows)
+        prompts = [run.calls[0].messages[0]["content"] for run in runs]
+        assert prompts == [f"At {first}", "At 2", "At 3", "At 4"]
+        assert len({run.thread or run.id for run in runs}) == 1
+    assert len(load(chat(*turns, system="Be a pirate", **name))) == 8
+
+
 def test_words_beside_a_rating_are_its_comment_and_are_named_if_they_stand_alone(load, caplog):
     rated, unrated = load(chat("q", "a", thumb=0, feedback="Too slow"), chat("r", "b", feedback="Meh"))
     assert [(one.value, one.scale, one.comment) for one in rated.feedback] == [(0, (0, 1), "Too slow")]

@@ -30,7 +30,8 @@ def ratings_in(given: Mapping[str, Any], source: Source | None) -> tuple[list[Fe
     if not cells:
         return [], {}
     words = {key: words_of(key) for key in cells}
-    values = {key: _number(cells[key]) for key in cells if _is_rating(words[key])}
+    stated = next((cells[key] for key in cells if words[key] == "scale"), None)
+    values = {key: _number(cells[key], stated, key) for key in cells if _is_rating(words[key])}
     read = {key: value for key, value in values.items() if value is not None}
     if against := [key for key in read if AGAINST.match(words[key])]:
         # Where each thumb has a key of its own, false says only that it was not pressed.
@@ -38,7 +39,6 @@ def ratings_in(given: Mapping[str, Any], source: Source | None) -> tuple[list[Fe
         read = {k: 0.0 if k in against else v for k, v in pressed.items() if v or not words[k].endswith("up")}
     texts = [key for key, value in values.items() if value is None and read and "feedback" in words[key]]
     comment = "\n".join(cells[key] for key in cells if key in texts or _COMMENT.fullmatch(words[key]))
-    stated = next((cells[key] for key in cells if words[key] == "scale"), None)
     found = [
         Feedback(
             value,
@@ -64,8 +64,10 @@ def _matters(key: str) -> bool:
     return bool(is_noted) or _is_rating(words)
 
 
-def _number(cell: str) -> float | None:
+def _number(cell: str, scale: str | None, key: str) -> float | None:
+    """None also if it is not on the row's scale."""
     with suppress(BadRowError):
+        scale_of(cell, scale, key)
         return typed_number(cell)
     return None
 

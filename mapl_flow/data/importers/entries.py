@@ -177,7 +177,12 @@ class EntryReader:
         """A file's name is only a guess at its team. One that was renamed is known by its first row."""
         readers = [chats, *(replace(chats, team=team) for team in self._store.teams())]
         read = [(entry, one) for one in readers if isinstance(entry := one.read(first), Entry)]
-        by_run = {run: one for entry, one in read for run in (entry.runs[0].id, *entry.formerly[:1])}
+        # Other teams' chats may begin as one with no name does.
+        by_run = {
+            run: one
+            for entry, one in read
+            for run in (entry.runs[-1 if entry.lacks_name else 0].id, *entry.formerly[:1])
+        }
         stored = find_runs(self._store, by_run, calls=False)
         earlier = next((reader for run, reader in by_run.items() if stored[run]), chats)
         if earlier.team != chats.team:

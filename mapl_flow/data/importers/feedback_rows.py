@@ -29,6 +29,7 @@ from mapl_flow.core.records import (
 )
 from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.core.scales import checked_scale, typed_scale
+from mapl_flow.core.team_redaction import REDACTED, named, unknown_redact
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.json_values import as_text, is_missing
 from mapl_flow.data.readers.row import Row
@@ -80,6 +81,11 @@ def recognise(columns: Iterable[str]) -> bool:
     return bool(names & set(_RUN) and names & {*_REWARD, "better_than", *_CORRECTION})
 
 
+def file_mark(path: Path) -> str:
+    about = path.stat()
+    return digest([path.name, about.st_mtime_ns, about.st_size])
+
+
 def _cells(row: Row) -> dict[str, str]:
     """A row of JSON or Parquet as a table would have it."""
     if not isinstance(row.value, dict):
@@ -128,8 +134,7 @@ class FeedbackReader:
         self._returns: dict[str, Entry] = {}
 
     def read(self, rows: Iterable[Row]) -> Iterator[Entry | Skipped]:
-        about = self._path.stat()
-        file = digest([self._path.name, about.st_mtime_ns, about.st_size])
+        file = file_mark(self._path)
         remaining, is_new = iter(rows), not noted_files(self._store, [file])
         note_files(self._store, self._marks(self._began) if is_new else ())
         while page := list(islice(remaining, _ROWS_PER_QUERY)):
@@ -185,8 +190,8 @@ class FeedbackReader:
                 own = replace(record, created_at=at or self._began)
             repeat = self._seen.add(digest([likeness(run.id, own), str(at) if dated else None]))
             given.append(Given(run.id, own, repeat))
-            if not at and (not old or likeness(run.id, own) == likeness(run.id, old)):
-                self._follow(row.place, given[-1], stored.get(_slot(run.id, own), []))
+            if not old or (not at and likeness(run.id, own) == likeness(run.id, old)):
+                self._follow(row.place, given[-1], stored.get(_slot(run.id, own), []), at)
         return Entry(row.place, given=tuple(given), dated=dated)
 
     def _read_before(
@@ -203,19 +208,21 @@ class FeedbackReader:
         place = self._seen.add(digest(["read before", words])) if alike else 0
         return alike[place] if place < len(alike) else None
 
-    def _follow(self, place: str, given: Given, stored: Sequence[_Stored]) -> None:
-        """Notes whether a row that the store has differs from this table's last word, or else any table's."""
-        own, words = (
-            _slot(given.run, given.record),
-            likeness(given.run, Cleaner(self._redact).label(given.record)),
-        )
+    def _follow(self, place: str, given: Given, stored: Sequence[_Stored], at: datetime | None) -> None:
+        """Notes whether a row that the store has differs from this table's last word, or else any table's.
+
+        A row with a time is compared with those of that time, as an app may change a row and keep its time.
+        """
+        own = f"{_slot(given.run, given.record)} {at}"
+        words = likeness(given.run, Cleaner(self._redact).label(given.record))
+        stored = [one for one in stored if not at or one.label.created_at == at]
         self._returns.pop(own, None)
         if given.repeat >= sum(one.words == words for one in stored):
             self._added |= {own: words} if stored else {}
             return
         last = max(reversed(stored), key=lambda one: one.nearness)
-        if words != self._added.get(own, last.words if last.nearness else words):
-            again = Given(given.run, replace(given.record, created_at=self._began), sys.maxsize)
+        if words != self._added.get(own, last.words if last.nearness or at else words):
+            again = Given(given.run, replace(given.record, created_at=at or self._began), sys.maxsize)
             self._returns[own] = Entry(place, given=(again,))
 
     def _records(
@@ -226,8 +233,13 @@ class FeedbackReader:
         )
         if not (giver := _SOURCES.get((source or self._source).lower())):
             raise BadRowError("its source is not person, judge or function")
+        lacks_redact = REDACTED in run.tags and run.team not in named and not self._redact
+        if lacks_redact and any(_filled(cells, name) for name in ("comment", *_CORRECTION)):
+            raise InputError(unknown_redact(run.team))
         if not by and giver == "person" and (rater := _filled(cells, "rater")):
-            by = rater if Cleaner(self._redact).of(run.team).text(rater) == rater else digest(rater)[:12]
+            # The app may redact addresses with a function that no team file names.
+            is_kept = "@" not in rater and Cleaner(self._redact).of(run.team).text(rater) == rater
+            by = rater if is_kept and not lacks_redact else digest(rater)[:12]
         if agent and agent not in (*run.outputs, *(call.agent for call in run.calls)):
             raise BadRowError("its run has no agent of that name")
         if agent and loser:

@@ -1,7 +1,7 @@
 """Logs from a file into the store: cleaning them, and writing them in batches."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
@@ -15,6 +15,7 @@ from mapl_flow.core.records import BASE, Source
 from mapl_flow.core.redaction import Cleaner, Redact
 from mapl_flow.core.team_redaction import REDACTED, unknown_redact
 from mapl_flow.data.importers.entries import Choices, EntryReader, open_document
+from mapl_flow.data.importers.feedback_rows import file_mark
 from mapl_flow.data.importers.imported import Imported, IncompleteImportError
 from mapl_flow.data.occurrences import Occurrences
 from mapl_flow.data.readers.documents import Document
@@ -22,6 +23,7 @@ from mapl_flow.data.readers.row import Row
 from mapl_flow.data.readers.skipped import Skipped
 from mapl_flow.store import Store, StoreLike, as_store
 from mapl_flow.store.bulk import Entry, add_entries
+from mapl_flow.store.labels import note_files, noted_files
 from mapl_flow.store.redacted_teams import lacks_redact
 
 logger = logging.getLogger(__name__)
@@ -93,18 +95,23 @@ class _Import:
         self._bar, self._result = bar, Imported()
         self._reader = EntryReader(document.path, store, choices, seen, self._result)
         self._batch: list[Entry] = []
+        self._returns: dict[Hashable, Entry | None] = {}
         self._teams: set[str] = set()
         self._cleaner = Cleaner(choices.redact, Prefixes())
         self._records = self._size_written = self._percent = 0
 
     def finish(self) -> Imported:
-        result, fault = self._result, None
+        result, fault, file = self._result, None, file_mark(self._path)
         try:
             for item in self._reader.read(self._rows()):
                 self._take(item)
         except InputError as error:
             fault = str(error)
         self._write()
+        if not fault and (result.runs or result.duplicates) and not noted_files(self._store, [file]):
+            self._batch = list(filter(None, self._returns.values()))
+            self._write()
+            note_files(self._store, [file])
         if result.duplicates and (self._choices.agent or self._choices.redact or self._choices.tags):
             logger.warning("Runs that were stored before keep their agent, their tags and their text.")
         if fault:
@@ -165,3 +172,4 @@ class _Import:
         self._records, self._size_written = 0, self._document.size_read
         for added in add_entries(self._store, batch) if batch else ():
             self._result.add(added)
+            self._returns |= added.returns
