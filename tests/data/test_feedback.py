@@ -15,8 +15,9 @@ import pytest
 from browsing import Reader
 from mapl_flow import Call, Feedback, InputError, Store, Trainer, export_logs, import_logs, train
 from mapl_flow.core.answers import answers_in
-from mapl_flow.core.records import THUMB, new_id, now
+from mapl_flow.core.records import THUMB, Finding, new_id, now
 from mapl_flow.core.team_redaction import REDACTED
+from mapl_flow.data.feedback.corrections import has_stale_finding
 from mapl_flow.data.feedback.groups import group_runs
 from mapl_flow.data.feedback.selection import Selection, Selector
 from mapl_flow.evaluation.blaming.bad_runs import Marks, comments_on
@@ -220,6 +221,12 @@ def test_a_file_may_go_back_to_an_earlier_word_and_is_never_doubled(store):
     assert {one.scale for one in store.run(run.id).feedback} == {THUMB}
     store.take_back(run.id, "reward", name="ann")
     assert read("later.csv", "up") == (0, None)
+
+
+def test_a_finding_holds_that_was_made_after_its_rewards_edit_was_undone(store):
+    names, earlier = ("right@aaaaaa", "right@bbbbbb"), now() - timedelta(hours=1)
+    run = said(store, "x", feedback=tuple(Feedback(0, "function", n, created_at=earlier) for n in names))
+    assert not has_stale_finding(replace(run, blame=Finding({}, names[0])))
 
 
 def imported_table(store, name, *rows):

@@ -43,7 +43,8 @@ def has_stale_finding(run: Run, reward: str | None = None) -> bool:
             return True
     if name == BY_THUMBS:
         return False
-    used = (run.blame.reward, *(one.name for one in run.feedback), reward)
+    since = (one.name for one in run.feedback if one.created_at >= run.blame.created_at)
+    used = (run.blame.reward, *since, reward)
     return [one for one in used if one and one.partition("@")[0] == name][-1] != run.blame.reward
 
 
