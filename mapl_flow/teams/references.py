@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mapl_flow.core.process.code_text import text_of
+from mapl_flow.core.process.fingerprints import closure_of
 from mapl_flow.core.process.outside_reads import callee
 from mapl_flow.core.process.own_code import is_users_module
 from mapl_flow.core.records import Task
@@ -94,14 +95,18 @@ def _unread_calls(function: Any, helpers: dict[str, Any]) -> Iterator[str]:
 
 
 def _keys_of(function: Any) -> Iterator[Any]:
-    """As `_written`, with the text of a global that is a key, and without what inner functions leave open."""
+    """As `_written`, with the text that a key's name stands for, and without inner functions' unread keys."""
     if not (code := text_of(function.__code__).node):
         return
     inner = (one for one in ast.walk(code) if one is not code and isinstance(one, _FUNCTIONS))
     within = {one for node in inner for one in ast.walk(node)}
+    own = dict.fromkeys(function.__code__.co_varnames) | dict(closure_of(function))
+    given = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
+    own |= dict(zip(given, reversed(function.__defaults__ or ()), strict=False))
     for key in _written(code):
-        is_global = isinstance(key, ast.Name) and key.id not in function.__code__.co_varnames
-        if is_global and isinstance(text := function.__globals__.get(key.id), str):
+        if isinstance(key, ast.Name) and isinstance(
+            text := own.get(key.id, function.__globals__.get(key.id)), str
+        ):
             yield text
         elif key not in within:
             yield key

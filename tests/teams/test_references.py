@@ -207,6 +207,15 @@ def test_an_ordinary_node_casts_no_doubt_on_an_input(node):
     assert reference_keys(team, [Task("x", {"sql": "", "language": "en"})]) == References(("sql",))
 
 
+def test_a_node_that_is_made_for_a_key_writes_that_one_alone(store):
+    def writer(key):
+        return lambda state: {key: ""}
+
+    for node in (writer("sql"), lambda state, key="sql": {key: ""}):
+        team = Team(graph_of(node), reward=lambda task, run: task.fields["sql"] == task.fields["language"])
+        assert given(store, team, sql="SELECT 4", language="en") == {"language"}
+
+
 def test_nor_does_an_output_function(store):
     team = Team(graph_of(by_command), output=lambda state: state["sql"])
     assert given(store, team, sql="SELECT 4") == set()

@@ -324,7 +324,7 @@ class _Walk:
         if not own and (inner := inspect.getattr_static(value, "__wrapped__", None)):
             return self._value(inner if isinstance(inner, FunctionType) else value.__wrapped__)
         if kind is FunctionType:
-            return [value.__name__, self._members(dict(_closure(value)))]
+            return [value.__name__, self._members(dict(closure_of(value)))]
         if issubclass(kind, _CONTAINERS):
             return [own, self._container(value)]
         if issubclass(kind, re.Pattern):
@@ -385,7 +385,7 @@ class _Walk:
         self._texts.append((function, text))
         self._folder = str(file.parent)
         self._parts[f"{function.__qualname__.replace('<locals>.', '')} in {file.name}"].append(text.hash)
-        outer = ChainMap(dict(_closure(function)), function.__globals__)
+        outer = ChainMap(dict(closure_of(function)), function.__globals__)
         scope = {name: outer[name] for name in text.reads if name in outer and not name.endswith("__")}
         arguments = reversed(code.co_varnames[: code.co_argcount])
         scope |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
@@ -493,7 +493,7 @@ def _place(holder: Any, name: str) -> Any:
     return id(holder.__globals__), name
 
 
-def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             yield name, cell.cell_contents
