@@ -84,7 +84,8 @@ def train(
     if process_count() > 1:
         share_work(trainer)
     team = team_to_train(trainer, team, start, store)
-    if chosen and trainer.holdout:
+    # Some trainers learn from people's labels on logged runs beside the tasks.
+    if chosen and trainer.holdout and not store.feedback_count(team.name):
         raise InputError("--holdout splits logged runs. With --tasks, keep some back with --skip or --limit.")
     if chosen:
         team.check(chosen)

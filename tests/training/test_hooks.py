@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 import yaml
 
 from mapl_flow import EarlyStopping, InputError, Store, Tracker, load_team, record, train
+from mapl_flow.data.feedback.splits import HELD_OUT, is_held_out
 from mapl_flow.training.hooks.auto_train_process import improve
 from mapl_flow.training.hooks.auto_train_schedule import Rounds
 from toy_task import TASKS, Steps, toy_team
@@ -79,6 +81,22 @@ def test_a_later_round_needs_a_surer_gain_also_after_a_restart(model, store, cap
     job = {"algorithm": "sft", "tasks": "unseen.txt", "agent": None, "settings": {"steps": 1, "holdout": 0}}
     assert not improve(Path("app/team.yaml"), store, reward="reward.py:newer", **job)
     assert "Test 30 needs a 99.964% interval above 0" in caplog.text
+
+
+def test_a_round_on_tasks_learns_from_no_label_of_a_held_out_thread(model, store):
+    team = write_team(model)
+    with record(store) as recording:
+        for thread, turn in product(range(16), "12"):
+            team.invoke(f"{thread}.{turn}", {"configurable": {"thread_id": str(thread)}})
+    first_turns = [store.run(run) for run in recording.run_ids[::2]]
+    for run in first_turns:
+        store.add_correction(run.id, "aaaa")
+    settings = {"tasks": "unseen.txt", "steps": 1, "batch_size": 16, "lora_rank": 1}
+    job = {"algorithm": "madpo", "tasks": None, "agent": None, "settings": settings}
+    improve(Path("app/team.yaml"), store, reward="reward.py:lower", **job)
+    held_out = [run for run in first_turns if is_held_out(run, HELD_OUT)]
+    assert set(store.version("t", "v1").runs) == {run.id for run in first_turns if run not in held_out}
+    assert len({run.input for run in store.runs(origin="eval")}) == 2 * len(held_out) > 0
 
 
 def test_a_hook_that_fails_on_feedback_is_named_and_loses_nothing(model, store, cli, caplog):

@@ -61,7 +61,7 @@ def improve(
     chosen = read(tasks or "logged:held-out") if evaluates and (tasks or not agent) else None
     if "tasks" in settings:
         settings = {**settings, "tasks": read(settings["tasks"])}
-    elif evaluates:
+    if evaluates:
         settings = {"holdout": HELD_OUT, **settings}
     try:
         version = train(algorithm, team, store=store, **settings)
