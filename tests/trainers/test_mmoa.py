@@ -14,7 +14,8 @@ from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.runtime.choose import subset_probability
 from mapl_graphs import moa
 from mapl_trainers.mmoa import losses
-from panels import draws, panel, shown
+from panels import draws, panel, shown, speaker
+from provider import error
 from toy_task import StopAfter
 
 FAST = {"encoder": "words", "steps": 60, "learning_rate": 0.01, "progress": False}
@@ -176,3 +177,22 @@ def test_a_resumed_training_scores_no_answer_twice(provider, store):
     # Each run once as a whole, and then each of its two answers.
     assert len(scored) == 20 + 40
     assert [file.name for file in version.artifacts["gate"].path.parent.glob("(*")] == []
+
+
+@pytest.mark.parametrize(
+    ("down", "said", "runs"), [("proposer", "24 failed and 0 lack", 48), ("reward", "0 failed and 24", 24)]
+)
+def test_a_resumed_collection_makes_up_for_an_outage(provider, store, down, said, runs):
+    def reward(task, run):
+        assert down != "reward" or Path("mended").exists()
+        return is_best(task, run)
+
+    team, settings = panel(provider, "abc", active=1, reward=reward), {**FAST, "tasks": topics(range(4))}
+    answer = provider.answer
+    provider.answer = lambda one: error(500) if (down, speaker(one)) == ("proposer", "c") else answer(one)
+    with pytest.raises(InputError, match=said):
+        train("mmoa", team, **settings)
+    provider.answer = answer
+    Path("mended").touch()
+    assert len(train("mmoa", team, resume=True, **settings).runs) == 24
+    assert len(list(store.runs(calls=False))) == runs

@@ -12,7 +12,7 @@ from mapl_flow import InputError, Run, Training
 from mapl_flow.core.failures import floored
 from mapl_flow.core.process.threads import as_each_ends
 from mapl_flow.core.sources import choose_source, reward_from
-from mapl_flow.data.feedback.groups import content_order
+from mapl_flow.data.feedback.groups import content_order, is_teams_work
 from mapl_flow.rewards import REWARDS_AT_ONCE
 from mapl_graphs.gate import Gate
 from mapl_graphs.layouts import Layers
@@ -62,7 +62,8 @@ def read_signal(
     source = "" if scorer else choose_source(ended, source, of_agents=by_scores)
     if not by_scores:
         check_skips(layout)
-        ended = [run for run in floored(logged, source) if run.status == "ok" or run.feedback]
+        own = floored([run for run in logged if is_teams_work(run)], source)
+        ended = [run for run in own if run.status == "ok" or run.feedback]
 
     rows: list[tuple[Run, Lessons]] = []
     with training.progress("Reading runs", len(ended)) as bar:

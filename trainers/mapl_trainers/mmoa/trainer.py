@@ -12,6 +12,7 @@ from torch import Tensor
 from mapl_flow import Artifact, InputError, Run, Task, Training
 from mapl_flow.core.records import derive_seed
 from mapl_flow.core.stats import units_of
+from mapl_flow.data.feedback.groups import is_teams_work
 from mapl_flow.training.trainer import COLLECTED
 from mapl_graphs.encoders import SENTENCES, encoder_for
 from mapl_graphs.gate import Gate
@@ -156,7 +157,7 @@ class MMoA(Schedule):
             return Gate(layout.proposers, encoder.name, encoder.width, memory=memory), True
 
     def _collect(self, training: Training, tasks: Sequence[Task], layout: Layers) -> list[Run]:
-        """A resumed training runs only the tasks that it has not."""
+        """A resumed training pays only for the tasks and the rewards that it still lacks."""
         training.require_reward()
         if not self.score_answers:
             check_skips(layout)
@@ -165,8 +166,10 @@ class MMoA(Schedule):
                 f"A gate needs {FEWEST} runs, of two or more tasks. Give more tasks, or raise --samples."
             )
         (training.folder / COLLECTED).touch()
-        done = {run.task.id for run in training.store.runs(training=training.id, status="ok", calls=False)}
-        if left := [task for task in tasks if task.id not in done]:
+        kept = training.scored([run for run in training.own_runs() if is_teams_work(run)])
+        done = {run.task.id for run in kept}
+        # Once the gate has begun to learn, more tasks would change which are held out.
+        if not training.checkpoint.exists() and (left := [task for task in tasks if task.id not in done]):
             with training.progress("Collecting runs", len(left) * self.samples) as bar:
                 training.sample(left, samples=self.samples, seed=self.seed, bar=bar)
         return training.own_runs()
