@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from string import ascii_lowercase
 
 import pytest
@@ -14,9 +15,10 @@ from pydantic import BaseModel
 from judges import by_length
 from mapl_flow import Agent, Call, Feedback, Judge, Preference, Run, Task, Team, record, train
 from mapl_flow.core.failures import fault_of, floored
-from mapl_flow.data.feedback.groups import group_runs
+from mapl_flow.data.feedback.groups import by_task, group_runs
 from mapl_flow.data.feedback.pairs import best_pairs, pairs_by_task
 from mapl_flow.jobs.rollouts import Rollouts
+from mapl_flow.rewards.learned import RewardModel
 from mapl_graphs.routers.decisions import logged_decisions
 from provider import error
 from toy_task import Steps
@@ -207,3 +209,50 @@ def test_a_logged_run_that_a_provider_failed_is_in_no_pair(store, model, provide
     good, _, garbled = recording.run_ids
     version = train("madpo", team_of(Agent("a", model)), store=store, steps=1, progress=False)
     assert set(version.runs) == {good, garbled}
+
+
+def unlucky_team(model, provider):
+    """An "a" crashes the parser. After a "b" the provider is down, which the app catches."""
+    provider.answer = lambda request: error(500) if request["messages"][-1]["content"] == "b" else "fine"
+    agent, helper = Agent("a", model, max_tokens=1), provider.agent("helper", max_retries=0)
+
+    def node(state):
+        assert (answer := agent.invoke(state["messages"])).text != "a"
+        with suppress(Exception):
+            helper.invoke(answer.text or "-")
+        return {"messages": answer}
+
+    def reward(task, run):
+        return 0.5 if run.output == "b" else 1.0
+
+    return Team(one_node(node), name="t", agents=[agent, helper], reward=reward)
+
+
+def test_a_rounds_reward_counts_crashes_and_no_caught_outage(store, make_model, provider):
+    team, steps = unlucky_team(make_model(letters="abc"), provider), Steps()
+    train("mapl", team, tasks=TASKS, comparator="base", steps=1, samples=6, hooks=[steps], progress=False)
+    for key, is_base in (("round/reward", False), ("round/comparator/reward", True)):
+        runs = [run for run in store.runs() if (run.version == "base") == is_base]
+        counted = [run.status == "ok" for run in runs if run.output != "b"]
+        assert 0 < sum(counted) < len(counted) < len(runs)
+        assert steps.metrics[0][key] == pytest.approx(fmean(counted))
+
+
+def test_a_reward_models_mean_counts_crashes_and_no_caught_outage(store, make_model, provider):
+    team, steps = unlucky_team(make_model(letters="abc"), provider), Steps()
+    version = train("marlhf", team, tasks=TASKS, steps=1, reward_epochs=1, hooks=[steps], progress=False)
+    model, counted = RewardModel(version.artifacts["reward_model"].path), []
+    runs = [run for run in store.runs() if run.version != "base"]
+    for own in by_task(run for run in runs if run.output != "b"):
+        scores = [model(run.task, run) for run in own if run.status == "ok"]
+        counted += scores + [min(0, *scores)] * (len(own) - len(scores))
+    assert {"failed", "ok"} == {run.status for run in runs} and len(counted) < len(runs)
+    assert steps.metrics[0]["reward"] == pytest.approx(fmean(counted), abs=1e-4)
+
+
+def test_an_outage_that_the_app_caught_does_not_count_against_the_chosen_agent():
+    settings = {"options": ["a", "b"], "probabilities": [0.5, 0.5]}
+    draw = Call("d", "router", "r#0:0", "choice", output="a", settings=settings)
+    runs = [run_of("before", 1, calls=(OUTAGE, draw)), run_of("after", 0, calls=(draw, OUTAGE))]
+    decided, lost = logged_decisions(runs, "r")
+    assert ([run.id for run, _ in decided], lost) == (["before"], {"failed after choosing a": 1})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from mapl_flow.core.costs import cost_of
-from mapl_flow.core.failures import fault_of, floor
+from mapl_flow.core.failures import fault_of, floor, outages
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import LOCAL, Call, Run, Task
 from mapl_flow.core.sources import reward_from
@@ -95,6 +95,9 @@ def logged_decisions(runs: Iterable[Run], source: str, name: str = ROUTER) -> tu
     lost: Counter[str] = Counter()
     for run in runs:
         choice, fault = choice_in(run, name), fault_of(run)
+        # Also if the app caught it. One before the choice has only left an option out.
+        if choice and any(run.calls.index(call) > run.calls.index(choice) for call in outages(run)):
+            fault = "outside"
         if fault and not (choice and fault == "team"):
             lost[f"failed after choosing {choice.output}" if choice else "failed"] += 1
         elif not choice:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 from mapl_flow import Artifact, InputError, MaplFlowError, Pair, Run, Task, Team, Training, group_runs
+from mapl_flow.core.failures import floored
 from mapl_flow.core.records import derive_seed
 from mapl_flow.core.tally import Tally
 from mapl_flow.data.feedback.pairs import best_pairs, count_by_people
@@ -93,7 +94,9 @@ class Rounds:
             ours, theirs = self._runs(iteration, tasks, learners)
             self._check_usable(iteration, ours, theirs)
             groups = self._label(ours, theirs, seeding=iteration == 0)
-            metrics = {**mean_scores(ours), **{f"comparator/{k}": v for k, v in mean_scores(theirs).items()}}
+            both = floored([*ours, *theirs])
+            own, other = mean_scores(both[: len(ours)]), mean_scores(both[len(ours) :])
+            metrics = own | {f"comparator/{key}": value for key, value in other.items()}
             ids = [[(pair.winner.id, pair.loser.id) for pair in pairs] for pairs in groups]
             self._folder.mkdir(exist_ok=True)
             saved = {"steps": [numbers.start, numbers.stop], "pairs": ids, "metrics": metrics}

@@ -16,6 +16,7 @@ from pydantic import Field, field_validator
 
 from mapl_flow.core.answers import as_corrected
 from mapl_flow.core.errors import CallError, InputError
+from mapl_flow.core.failures import floored, outages
 from mapl_flow.core.grouping import grouped
 from mapl_flow.core.records import LOCAL, Correction, Feedback, Task, derive_seed
 from mapl_flow.core.stats import interval
@@ -218,7 +219,7 @@ def step_on_scores(settings: RewardModelSettings, fitted: Fitted, samples: int, 
     runs = batch.sample(samples, scored=False)
     histories: dict[str, Example] = {}
     unread: dict[str, str] = {}
-    for run in (run for run in runs if run.status == "ok"):
+    for run in (run for run in runs if run.status == "ok" and not outages(run)):
         try:
             histories[run.id] = joint_history(run, fitted.model)
         except CallError as error:
@@ -231,6 +232,6 @@ def step_on_scores(settings: RewardModelSettings, fitted: Fitted, samples: int, 
         run.id: Feedback(values.get(run.id), "function", REWARD_MODEL, error=unread.get(run.id))
         for run in runs
     }
-    scored = [replace(run, feedback=(given[run.id],)) for run in runs]
+    scored = floored([replace(run, feedback=(given[run.id],)) for run in runs])
     episodes = shared_episodes(group_runs(scored)[0], batch.learners, normalize=settings.normalize)
     return replace(policy_step(settings, batch.learners, episodes, scored), metrics=fitted.metrics)
