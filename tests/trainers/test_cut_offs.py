@@ -64,6 +64,13 @@ def test_the_cost_stops_a_drift_to_the_limit_which_is_logged(make_model):
     assert shares[0.25] < steps.metrics[0]["cut_off"] < shares[0]
 
 
+def test_collm_logs_the_share_that_is_cut_off(make_model, store):
+    team, steps = writer(make_model, lambda _, run: len(run.output)), Steps()
+    train("collm-dc", team, tasks=["1"], steps=1, samples=16, hooks=[steps], **FAST)
+    cut = sum(run.calls[0].finish_reason == "length" for run in store.runs())
+    assert steps.metrics[0]["cut_off"] == cut / 16 > 0
+
+
 @pytest.mark.parametrize(
     ("trainer", "said"), [("magrpo", "By step"), ("madpo", "From a task's worst runs to its best")]
 )

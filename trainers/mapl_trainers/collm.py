@@ -19,6 +19,7 @@ from mapl_flow.models.engine import chat_format, engine_for
 from mapl_flow.models.engine.heads import Scorer
 from mapl_flow.models.engine.requests import Example
 from mapl_trainers import Batch, Episode, PolicySettings, Step, policy_step, run_loop, tasks_to_run
+from mapl_trainers.loop.lengths import lengths
 from mapl_trainers.loop.optimizer import OnEngine
 from mapl_trainers.loop.steps import Metrics, mean_scores
 from mapl_trainers.loop.tokens import trainable_agents
@@ -104,7 +105,9 @@ class _CoLLM(PolicySettings):
         updates = [partial(update, actor) for actor in actors.updates if any(advantages.values())]
         # A tie is no loss here, as the critic is the baseline.
         counts = group_runs(runs)[1]
-        metrics = {**mean_scores(runs), "failed": counts.failed, "unrewarded": counts.unrewarded}
+        metrics = (
+            mean_scores(runs) | lengths(runs) | {"failed": counts.failed, "unrewarded": counts.unrewarded}
+        )
         return Step(updates, usable, metrics=metrics, idle=unread or counts.explain(), broken=not usable)
 
     def _read(
