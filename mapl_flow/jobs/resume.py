@@ -10,7 +10,7 @@ from mapl_flow.core.errors import InputError
 from mapl_flow.core.records import Feedback, Run
 from mapl_flow.core.redaction import Cleaner
 from mapl_flow.core.tally import counted
-from mapl_flow.data.feedback.logs import in_pages
+from mapl_flow.data.feedback.logs import in_pages, with_outages
 from mapl_flow.jobs.attempt import can_act
 from mapl_flow.jobs.rollouts import Rollouts
 from mapl_flow.jobs.scores import earlier_feedback, score_all
@@ -21,7 +21,7 @@ from mapl_flow.teams.team import Team
 
 
 def stored_runs(job: Rollouts, *, again: bool, any_version: bool) -> dict[int, Run]:
-    """By their places in the job, without their calls, and with no feedback but that of the job's reward.
+    """By their places in the job, with no calls but outages, and no feedback but that of the job's reward.
 
     With a seed, a run is that of one sample. With none, a task's samples are alike, so its newest runs do.
     Unless `again`, a run that did not finish keeps its place too, if it may have had a side effect.
@@ -50,7 +50,8 @@ def stored_runs(job: Rollouts, *, again: bool, any_version: bool) -> dict[int, R
     else:
         by_seed = {run.seed: run.id for runs in found.values() for run in reversed(runs)}
         taken = [by_seed.get(seed) for _, seed in job.draws()]
-    runs = job.store.by_id(filter(None, taken), calls=False)
+    bare = job.store.by_id(filter(None, taken), calls=False)
+    runs = {run.id: run for run in with_outages(bare.values(), job.store.by_id)}
     name = reward_name(job.team.reward) if job.team.reward else None
     return {
         place: replace(runs[run], task=task, feedback=_given_by(name, runs[run]))

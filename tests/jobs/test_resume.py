@@ -180,6 +180,17 @@ def test_a_cap_starts_no_run_that_would_pay_and_then_be_cut_short(paying, cli):
     assert [run["status"] for run in cli(*RUN, "--resume").lines] == ["ok"] * 3
 
 
+@pytest.mark.parametrize("paying", ["tool"], indirect=True)
+@pytest.mark.parametrize(("status", "mean"), [("503", "1.000"), ("400", "0.667")])
+def test_a_resumed_jobs_mean_leaves_out_an_outage_and_counts_a_failure(
+    paying, status, mean, cli, monkeypatch
+):
+    Path("r.py").write_text("def one(task, run):\n    return 1\n")
+    monkeypatch.setenv("FAIL", status)
+    for more in ([], ["--resume"]):
+        assert f"mean reward of {mean}" in cli(*RUN[:-1], "--reward", "r.py:one", *more).err
+
+
 def test_a_run_that_called_only_safe_tools_is_made_again(provider, cli):
     Path("tools.py").write_text(TOOL)
     write_files(provider, ["a"], tools=["tools.py:look_up"], safe_tools=["look_up"])
