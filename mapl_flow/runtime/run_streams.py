@@ -10,7 +10,7 @@ import re
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from pkgutil import resolve_name
 from types import AsyncGeneratorType, GeneratorType, ModuleType
 from typing import Any
@@ -83,7 +83,41 @@ def _made(original: Method, /, *arguments: Any, **options: Any) -> Any:
     while frame and frame.f_globals.get("__name__") in (__name__, wrap_methods.__module__):
         frame = frame.f_back
     is_inner = frame and str(frame.f_globals.get("__name__")).startswith(_INNER_CALLERS)
-    return stream if is_inner else _kept(stream, enclosing())
+    if is_inner:
+        return stream
+    if options.get("version") == "v3" and (reading := _reading_in(enclosing())):
+        return _aevents(stream, reading) if inspect.isawaitable(stream) else _events(stream, reading)
+    return _kept(stream, enclosing())
+
+
+def _events(stream: Any, reading: "_Reading") -> Any:
+    """A model's stream of events is no generator. It is pumped by whoever reads one of its parts."""
+    if not (hasattr(stream, "set_start") and (pump := getattr(stream, "_request_more", None))):
+        return stream
+    steps = _read(takewhile(lambda more: more and not stream.done, iter(pump, None)), reading)
+    stream.set_start(None)
+    stream.set_request_more(partial(next, steps, False))
+    return stream
+
+
+async def _aevents(pending: Any, reading: "_Reading") -> Any:
+    """An async one is filled by a task, which its first reader starts."""
+    stream = await pending
+    if not (hasattr(stream, "_producer_task") and (start := getattr(stream, "_ensure_started", None))):
+        return stream
+    unbegun = [reading]
+
+    async def begin() -> None:
+        if not unbegun:
+            await start()
+            return
+        unbegun.pop().begin()
+        with reading.step():
+            await start()
+        stream._producer_task.add_done_callback(lambda _: reading.close())  # noqa: SLF001
+
+    stream.set_start(begin)
+    return stream
 
 
 def _write(original: Method, config: RunnableConfig, *arguments: Any, **options: Any) -> None:

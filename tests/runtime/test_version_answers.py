@@ -356,6 +356,29 @@ def test_a_stream_that_is_read_after_its_run_has_that_runs_version_and_is_stored
     assert not recording.handler._traces
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_so_has_a_models_stream_of_events(chat, store, is_async):
+    llm = chat()
+
+    async def writer(_):
+        make = llm.astream_events if is_async else llm.stream_events
+        stream = make(USER, version="v3")
+        return {"output": await stream if is_async else stream}
+
+    async def read():
+        stream = (await team.ainvoke(ASKED))["output"]
+        rollback(team)
+        return (await stream).text if is_async else "".join(stream.text)
+
+    team = released(graph_of(writer))
+    with record(store) as recording:
+        assert asyncio.run(read()) == "by v1"
+
+    (run,) = store.runs()
+    assert (run.version, run.output, [one.status for one in run.calls]) == ("v1", "by v1", ["ok"])
+    assert not recording.handler._traces
+
+
 @pytest.mark.parametrize(
     ("packed", "unpacked"),
     [
