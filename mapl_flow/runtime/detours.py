@@ -52,7 +52,8 @@ class Detour:
         """What shapes the answer goes along. The app's sampling does not, as another model may refuse it."""
         assert self.model
         settings = self.call.settings
-        own = options_for(self.model, self.call.tools, settings, given)
+        tools = [tool for tool in self.call.tools if not is_providers_own(tool)]
+        own = options_for(self.model, tools, settings, given)
         own["run_manager"] = given.get("run_manager")
         if model_name(self.model).startswith(LOCAL) and not getattr(self.model, "max_tokens", None):
             own["max_tokens"] = settings.get("max_tokens") or settings.get("max_completion_tokens")
@@ -80,11 +81,18 @@ def options_for(
         choice = forced_tool(tools, choice) or {"any": "any", "required": "any", "none": "none"}.get(
             str(kind)
         )
-        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        schemas = [convert_to_openai_tool(tool) for tool in tools if not is_providers_own(tool)]
         own |= getattr(model.bind_tools(schemas, tool_choice=choice), "kwargs", {})
+        own["tools"] = [*(own.get("tools") or ()), *filter(is_providers_own, tools)]
     if form := response_format(given) or response_format(settings):
         own["response_format"] = form
     return own
+
+
+def is_providers_own(tool: Any) -> bool:
+    """Such as a web search. It has no schema, so as a function it would do nothing."""
+    is_typed = isinstance(tool, Mapping) and tool.get("type") not in (None, "function", "object")
+    return is_typed and "input_schema" not in tool
 
 
 def model_name(model: BaseChatModel) -> str:

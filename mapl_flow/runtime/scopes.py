@@ -27,6 +27,8 @@ VERSION_KEY = "mapl_flow_version"
 AGENT_KEY = "mapl_flow_agent"
 # The version whose settings have been put into a call.
 REVISED_KEY = "mapl_flow_settings"
+# The version's name for its model, which the app's own client asks by a shorter one.
+MODEL_KEY = "mapl_flow_model"
 
 
 class RunningTeam(Protocol):

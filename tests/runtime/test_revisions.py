@@ -334,7 +334,7 @@ def anthropic_stream(app, on_piece):
 
 
 def responses_stream(app, on_piece):
-    with app.openai.responses.stream(model="m", input="hello there") as stream:
+    with app.openai.responses.stream(model="m", input="hello there", store=False) as stream:
         list(map(on_piece, (one.delta for one in stream if one.type == "response.output_text.delta")))
         return stream.get_final_response().output_text
 

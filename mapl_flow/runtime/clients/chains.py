@@ -28,6 +28,10 @@ class Chain:
             if call := next(filter(self._is_previous, reversed(recorder.calls_around(within))), None):
                 self._turns = [*call.messages[(call.raw or {}).get("told", 0) :], as_message(call)]
 
+    @property
+    def is_known(self) -> bool:
+        return bool(self._turns)
+
     def _is_previous(self, call: Call) -> bool:
         body = (call.raw or {}).get(FORM)
         return isinstance(body, dict) and body.get("id") == self._previous

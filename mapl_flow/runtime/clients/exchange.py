@@ -17,6 +17,7 @@ from langchain_core.outputs import ChatGeneration
 from mapl_flow.core.call_marks import CLIENT
 from mapl_flow.core.caps import CapError, active_meter
 from mapl_flow.core.costs import list_price
+from mapl_flow.core.errors import AccessError
 from mapl_flow.core.records import LOCAL, Call, digest, new_id
 from mapl_flow.runtime.clients import chains
 from mapl_flow.runtime.clients.forms import chat
@@ -31,6 +32,8 @@ from mapl_flow.runtime.model_requests import count_unrecorded, one_call
 from mapl_flow.runtime.recording.recorder import Recorder
 from mapl_flow.runtime.replies import Reply, from_generation, logged_settings
 from mapl_flow.runtime.revisions.naming import revision_for
+from mapl_flow.runtime.revisions.own_client import own_client_edits
+from mapl_flow.runtime.revisions.revision import Revision
 from mapl_flow.runtime.sandbox.guard import Answer, Sandbox
 from mapl_flow.runtime.scopes import enclosing, enclosing_nodes, handlers_of, teams_of
 from mapl_flow.runtime.state_codec import Decoder, encode, encode_error
@@ -81,9 +84,18 @@ class Exchange:
             "version": revision and revision.version,
         }
         self._taking_over: Detour | None = None
+        self._refusal: AccessError | None = None
+        self._model = line.model
         if revision and revision.model:
+            fields["model"] = self._model = model_name(revision.model)
+        if revision and revision.model and (edits := self._own_client_edits(revision)):
+            self._revised |= edits
+            fields["settings"] = {
+                **logged_settings(form.question(self._request | edits)),
+                CLIENT: line.client,
+            }
+        elif revision and revision.model:
             options = revision.options(self._question)
-            fields["model"] = model_name(revision.model)
             fields["settings"] = {**logged_settings(options), CLIENT: line.client}
             self._taking_over = Detour(Call("", "", new_id(), **fields), str, revision.model, options)
         fields["is_stream"] = bool(self._request.get("stream"))
@@ -93,9 +105,20 @@ class Exchange:
         self._own = self._owns.get(job.recorder) if job else None
         self._call = job.recorder.call(self._own) if job and self._own else None
 
+    def _own_client_edits(self, revision: Revision) -> Json | None:
+        is_stored = self._form.NAME == chains.FORM and self._request.get("store") is not False
+        asked = self._request | ({"previous_response_id": None} if self._chain.is_known else {})
+        try:
+            client = self._line.sdk_client
+            edits = client and own_client_edits(revision, client, asked, is_stored=is_stored)
+        except AccessError as error:
+            self._refusal = error
+            return None
+        return edits and edits | (self._chain.edits() if self._chain.is_known else {})
+
     @property
     def is_taken_over(self) -> bool:
-        return bool(self._taking_over)
+        return bool(self._revision and self._revision.model)
 
     async def answer(self) -> Any:
         sandbox, call, edits, other = self._sandbox, self._call, self._revised, self._taking_over
@@ -117,6 +140,8 @@ class Exchange:
             other = other and replace(other, call=call, retell=detour.retell if detour else str)
         elif sandbox:
             sandbox.for_unrecorded(self._line.model)
+        if self._refusal:
+            raise self._refusal
         self._pay()
         if other and self._request.get("stream") and not job_of():
             return await self._relay(other)
@@ -213,7 +238,7 @@ class Exchange:
 
     def fail(self, error: BaseException) -> None:
         if not self._has_ended:
-            if self._revision and self._taking_over:
+            if self._revision and self._revision.model:
                 self._revision.on_failure()
             with quietly():
                 raw = {"refusal": refusal} if (refusal := self._line.refusal_in(error)) else {}
@@ -296,7 +321,7 @@ class Exchange:
                     )
             if self._is_paid and self._meter and not (fault or is_cut_short):
                 self._is_paid = False
-                name = reply.model or self._line.model
+                name = reply.model or self._model
                 known = fields.get("cost")
                 self._meter.end_call(name, _price(reply, name, body) if known is None else known)
 

@@ -38,6 +38,8 @@ class Line:
     client: str
     is_async: bool
     model: str
+    # That of a provider's SDK. litellm has none, and sends a provider's own tools to any model.
+    sdk_client: Any = None
 
     @property
     def request(self) -> Json:

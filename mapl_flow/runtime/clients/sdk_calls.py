@@ -89,6 +89,7 @@ class _Line(Line):
             options,
             how,
         )
+        self.sdk_client = client
         self.client, self.is_async = sdk.__name__.partition(".")[0], isinstance(client, sdk.AsyncAPIClient)
 
     async def make(self) -> Any:

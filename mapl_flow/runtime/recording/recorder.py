@@ -31,6 +31,7 @@ from mapl_flow.runtime.recording.trace import Trace
 from mapl_flow.runtime.replies import from_generation, logged_settings, tool_call
 from mapl_flow.runtime.scopes import (
     AGENT_KEY,
+    MODEL_KEY,
     REVISED_KEY,
     TEAM_KEY,
     VERSION_KEY,
@@ -233,7 +234,7 @@ class Recorder(BaseCallbackHandler):
             messages=in_openai_form(messages[0]),
             tools=tuple(tool for tool in parameters.get("tools") or () if isinstance(tool, Mapping)),
             settings=logged_settings(parameters),
-            model=parameters.get("model") or metadata.get("ls_model_name"),
+            model=metadata.get(MODEL_KEY) or parameters.get("model") or metadata.get("ls_model_name"),
             version=metadata.get(REVISED_KEY),
         )
 

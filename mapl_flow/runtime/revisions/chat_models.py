@@ -11,13 +11,15 @@ from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage, co
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import ensure_config
 
+from mapl_flow.core.errors import AccessError
 from mapl_flow.runtime.detours import model_name
 from mapl_flow.runtime.model_requests import is_within_call
 from mapl_flow.runtime.replies import json_object
 from mapl_flow.runtime.revisions.naming import Namer, reach_in, revision_for
+from mapl_flow.runtime.revisions.own_client import own_client_edits
 from mapl_flow.runtime.revisions.revision import LIMITS, Revision, followed_by
 from mapl_flow.runtime.run_streams import bind_streams_of
-from mapl_flow.runtime.scopes import REVISED_KEY, handlers_of, offer_handler
+from mapl_flow.runtime.scopes import MODEL_KEY, REVISED_KEY, handlers_of, offer_handler
 from mapl_flow.runtime.wrapping import Method, wrap_methods
 
 # Options that LangChain reads itself, and sends to no provider.
@@ -66,6 +68,9 @@ class _Request:
         if not revision or is_within_call():
             return None
         marked = {**config, "metadata": {**metadata, REVISED_KEY: revision.version}}
+        if revision.model and (own := _by_own_client(model, options, revision)):
+            marked["metadata"][MODEL_KEY] = model_name(revision.model)
+            return _Request(revision, *own, marked)
         return _Request(
             revision, *(_taken_over if revision.model else _adjusted)(model, options, revision), marked
         )
@@ -160,6 +165,34 @@ def _adjusted(
         model = model.model_copy(update=update if model.is_lc_serializable() else {**update, "cache": False})
         vars(model).pop("_serialized", None)
     return model, options
+
+
+def _by_own_client(
+    model: BaseChatModel, options: dict[str, Any], revision: Revision
+) -> tuple[BaseChatModel, dict[str, Any]] | None:
+    # An `Agent` goes through litellm, as the version's model does.
+    if hasattr(model, "own_revision"):
+        return None
+    fields, extra = type(model).model_fields, vars(model).get("model_kwargs") or {}
+    client = getattr(model, "root_client", None) or getattr(model, "_client", None)
+    is_stored = vars(model).get("use_responses_api") is True and vars(model).get("store") is not False
+    asked = {key: vars(model).get(key) for key in ("mcp_servers", "n", "logprobs", "include", *LIMITS)}
+    try:
+        edits = own_client_edits(revision, client, asked | extra | options, is_stored=is_stored)
+    except AccessError:
+        revision.on_failure()
+        raise
+    if not edits:
+        return None
+    edits["model_name"] = edits["model"]
+
+    def edited(given: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: one for key, old in given.items() if (one := edits.get(key, old)) is not None}
+
+    update = {key: one for key, one in edits.items() if key in fields}
+    model = model.model_copy(update={**update, "model_kwargs": edited(extra)})
+    vars(model).pop("_serialized", None)
+    return _adjusted(model, edited(options), revision)
 
 
 def _taken_over(
