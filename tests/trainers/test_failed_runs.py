@@ -217,7 +217,8 @@ def unlucky_team(model, provider):
     agent, helper = Agent("a", model, max_tokens=1), provider.agent("helper", max_retries=0)
 
     def node(state):
-        assert (answer := agent.invoke(state["messages"])).text != "a"
+        answer = agent.invoke(state["messages"])
+        assert answer.text != "a"
         with suppress(Exception):
             helper.invoke(answer.text or "-")
         return {"messages": answer}
