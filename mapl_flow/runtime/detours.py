@@ -75,8 +75,12 @@ def options_for(
 ) -> dict[str, Any]:
     """A request's stops, tools and form of answer, from any library's words into those of `model`."""
     own = {"stop": given.get("stop") or settings.get("stop")}
+    choice = settings.get("tool_choice")
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools", choice)
+        names = set(map(_name, allowed["tools"]))
+        tools, choice = [tool for tool in tools if _name(tool) in names], allowed.get("mode")
     if tools:
-        choice = settings.get("tool_choice")
         kind = choice.get("type") if isinstance(choice, Mapping) else choice
         choice = forced_tool(tools, choice) or {"any": "any", "required": "any", "none": "none"}.get(
             str(kind)
@@ -87,6 +91,10 @@ def options_for(
     if form := response_format(given) or response_format(settings):
         own["response_format"] = form
     return own
+
+
+def _name(tool: Mapping[str, Any]) -> Any:
+    return tool.get("function", tool).get("name")
 
 
 def is_providers_own(tool: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A version's model, in a request that has its provider's own tools or goes on from turns that it stores."""
+"""A version's model, in a request that has a provider's own tools, stored turns or limits on tool calls."""
 
 import anthropic
 import openai
@@ -147,3 +147,40 @@ def test_the_apps_fallback_still_answers(provider, way, model):
             return ChatOpenAI(model="spare").invoke(USER).text
 
     assert released(ask, model).invoke("hours") == "spare"
+
+
+LOOK, PAY = ({"name": name, "input_schema": {"type": "object", "properties": {}}} for name in ("look", "pay"))
+
+
+@pytest.mark.parametrize("way", ["sdk", "chat model"])
+def test_another_model_also_calls_one_tool_at_a_time(provider, way):
+    def ask(_):
+        if way == "chat model":
+            return ChatAnthropic(**SONNET).bind_tools([PAY], parallel_tool_calls=False).invoke(USER).text
+        choice = {"type": "auto", "disable_parallel_tool_use": True}
+        return (
+            anthropic.Anthropic().messages.create(**SONNET, messages=USER, tools=[PAY], tool_choice=choice).id
+        )
+
+    released(ask, MINI).invoke("hours")
+    assert provider.requests[0]["parallel_tool_calls"] is False
+
+
+@pytest.mark.parametrize("way", ["responses", "chat model"])
+def test_it_is_offered_only_the_tools_that_the_app_allows(provider, way):
+    def ask(_):
+        if way == "chat model":
+            allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "look"}}]}
+            choice = {"type": "allowed_tools", "allowed_tools": allowed}
+            return ChatOpenAI(model="app").bind_tools([LOOK, PAY], tool_choice=choice).invoke(USER).text
+        tools = [{"type": "function", "name": name, "parameters": {}} for name in ("look", "pay")]
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": tools[:1]}
+        asked = {"input": "hours", "tools": tools, "tool_choice": choice, "store": False}
+        return openai.OpenAI().responses.create(model="app", **asked).id
+
+    released(ask, MINI).invoke("hours")
+    (request,) = provider.requests
+    assert ([one["function"]["name"] for one in request["tools"]], request.get("tool_choice")) == (
+        ["look"],
+        None,
+    )

@@ -91,7 +91,10 @@ class Revision:
         else:
             most = (self.model.profile or {}).get("max_output_tokens")
             own["max_tokens"] = min(limit, most) if limit and most else limit
-            own["parallel_tool_calls"] = asked.get("parallel_tool_calls") if tools else None
+            choice = asked.get("tool_choice")
+            is_single = isinstance(choice, Mapping) and choice.get("disable_parallel_tool_use")
+            parallel = False if is_single else asked.get("parallel_tool_calls")
+            own["parallel_tool_calls"] = parallel if own.get("tools") else None
             # What the app asked of its own model may be more than this one takes.
             own["drop_params"] = self.settings.temperature is None or None
         return {key: value for key, value in (own | self.sampling).items() if value is not None}
