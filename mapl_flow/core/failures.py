@@ -113,8 +113,8 @@ def floored(runs: Sequence[Run], source: str | None = None) -> list[Run]:
     runs = comparable(runs)
     rewards: dict[str, list[float]] = defaultdict(list)
     like: Feedback | None = None
-    for run in runs:
-        if run.status == "ok" and (given := latest_from(run, source)) and given.value is not None:
+    for run in (run for run in runs if run.status == "ok" and not outages(run)):
+        if (given := latest_from(run, source)) and given.value is not None:
             like = given
             rewards[run.task.id].append(given.value)
     # Critics, routers and gates compare across tasks, and 0 may be above every reward.

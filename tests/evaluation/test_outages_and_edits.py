@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ from langchain_openai import ChatOpenAI
 
 from apps import ask, chain, chat, speaker
 from mapl_flow import (
+    Call,
+    Feedback,
     MaplFlowError,
+    Run,
     Task,
     Team,
     credit,
@@ -141,6 +145,15 @@ def test_a_model_that_never_answers_is_not_promoted_for_being_seldom_asked(provi
         evaluate(team, TASKS, version="v1", against="base", concurrency=1, progress=False)
     with pytest.raises(MaplFlowError, match="no verdict"):
         promote(team, "v1")
+
+
+def test_a_hidden_outages_reward_does_not_set_the_floor():
+    down = Call("c", "a", "a#0:0", status="failed", error="InternalServerError: down")
+    good, sorry = (
+        Run(str(one), "t", Task("x"), feedback=(Feedback(one, "function", "r"),)) for one in (0.5, -1)
+    )
+    runs = [good, replace(sorry, calls=(down,)), Run("crash", "t", Task("x"), status="failed")]
+    assert [run.reward for run in floored(runs)] == [0.5, None, 0]
 
 
 def test_a_hidden_outage_gives_no_credit_and_no_reward_to_train_on(provider, store):
