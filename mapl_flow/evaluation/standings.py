@@ -113,7 +113,6 @@ def _standing(evaluations: Sequence[Scores], version: str, against: str) -> Stan
     verdict = Verdict.of({task: was for task, was in ours.items() if task in kept}, theirs, conversations)
     if is_outdated:
         edit = "the app was edited between their evaluations, or what it searches or a team within it changed"
-        edit += ", or a team within it is at another version"
         again = f"Evaluate it on those tasks again, with --against {against}"
         verdict = replace(verdict, problem=f"{edit}. {again}")
     reward, agent = evaluations[0].reward, evaluations[0].agent

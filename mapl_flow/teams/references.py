@@ -3,12 +3,12 @@
 import ast
 import inspect
 import re
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from mapl_flow.core.process.code_text import text_of
-from mapl_flow.core.process.fingerprints import closure_of
+from mapl_flow.core.process.code_text import closure_of, defaults_of, text_of
 from mapl_flow.core.process.outside_reads import callee
 from mapl_flow.core.process.own_code import is_users_module
 from mapl_flow.core.records import Task
@@ -61,11 +61,11 @@ def _writes(graph: Any) -> tuple[set[str], bool]:
     functions = filter(is_apps_function, within_reach([node.bound for node in nodes]))
     written, may_write_any = {key for one in functions for key in _keys_of(one)}, False
     for node in (node.bound for node in nodes if not node.subgraphs):
-        helpers = {one.__name__: one for one in within_reach([node]) if is_apps_function(one)}
+        reached = [*within_reach([node])]
+        helpers = {one.__name__: one for one in reached if is_apps_function(one)}
         if is_apps_function(own := _last_function(node)) and (makers := {*_unread_calls(own, helpers)}):
             # The schema of a model's structured answer.
-            classes = (one for one in within_reach([node]) if isinstance(one, type))
-            schemas = {one for one in classes if is_users_module(one.__module__)}
+            schemas = {one for one in reached if isinstance(one, type) and is_users_module(one.__module__)}
             schemas -= {schema for one in graphs for schema in getattr(one, "builder", graph.builder).schemas}
             named = {key for one in schemas for key in getattr(one, "__annotations__", ())}
             written |= named
@@ -100,13 +100,10 @@ def _keys_of(function: Any) -> Iterator[Any]:
         return
     inner = (one for one in ast.walk(code) if one is not code and isinstance(one, _FUNCTIONS))
     within = {one for node in inner for one in ast.walk(node)}
-    own = dict.fromkeys(function.__code__.co_varnames) | dict(closure_of(function))
-    given = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
-    own |= dict(zip(given, reversed(function.__defaults__ or ()), strict=False))
+    own = dict.fromkeys(function.__code__.co_varnames) | closure_of(function) | defaults_of(function)
+    scope = ChainMap(own, function.__globals__)
     for key in _written(code):
-        if isinstance(key, ast.Name) and isinstance(
-            text := own.get(key.id, function.__globals__.get(key.id)), str
-        ):
+        if isinstance(key, ast.Name) and isinstance(text := scope.get(key.id), str):
             yield text
         elif key not in within:
             yield key

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from mapl_flow.core.records import digest
@@ -48,6 +48,21 @@ class Text:
     def nodes(self) -> Iterator[ast.AST]:
         """None, if its source is not known."""
         return ast.walk(self.node) if self.node else iter(())
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """Without the names that have no value yet."""
+    held = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            held[name] = cell.cell_contents
+    return held
+
+
+def defaults_of(function: FunctionType) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    by_place = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return dict(by_place) | (function.__kwdefaults__ or {})
 
 
 def text_of(code: CodeType, ignored: frozenset[str] = frozenset()) -> Text:

@@ -24,7 +24,7 @@ from pydantic import BaseModel
 
 from mapl_flow.core.credentials import hide, names_a_key
 from mapl_flow.core.process.assignments import Assignment, Assignments, Varies
-from mapl_flow.core.process.code_text import Text, hash_of, path_of, text_of
+from mapl_flow.core.process.code_text import Text, closure_of, defaults_of, hash_of, path_of, text_of
 from mapl_flow.core.process.declarations import as_declared, as_written, parts_of_type, shown_by
 from mapl_flow.core.process.module_sources import tree_in, users_source
 from mapl_flow.core.process.object_settings import (
@@ -324,7 +324,7 @@ class _Walk:
         if not own and (inner := inspect.getattr_static(value, "__wrapped__", None)):
             return self._value(inner if isinstance(inner, FunctionType) else value.__wrapped__)
         if kind is FunctionType:
-            return [value.__name__, self._members(dict(closure_of(value)))]
+            return [value.__name__, self._members(closure_of(value))]
         if issubclass(kind, _CONTAINERS):
             return [own, self._container(value)]
         if issubclass(kind, re.Pattern):
@@ -385,11 +385,9 @@ class _Walk:
         self._texts.append((function, text))
         self._folder = str(file.parent)
         self._parts[f"{function.__qualname__.replace('<locals>.', '')} in {file.name}"].append(text.hash)
-        outer = ChainMap(dict(closure_of(function)), function.__globals__)
+        outer = ChainMap(closure_of(function), function.__globals__)
         scope = {name: outer[name] for name in text.reads if name in outer and not name.endswith("__")}
-        arguments = reversed(code.co_varnames[: code.co_argcount])
-        scope |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
-        scope |= function.__kwdefaults__ or {}
+        scope |= defaults_of(function)
         said = self._members(scope, function)
         for name, own in said.items():
             if issubclass(type(scope[name]), str | Number):
@@ -491,12 +489,6 @@ def _place(holder: Any, name: str) -> Any:
     if name in holder.__code__.co_freevars and holder.__closure__:
         return id(holder.__closure__[holder.__code__.co_freevars.index(name)])
     return id(holder.__globals__), name
-
-
-def closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            yield name, cell.cell_contents
 
 
 @lru_cache(maxsize=4096)

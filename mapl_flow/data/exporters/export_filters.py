@@ -11,14 +11,12 @@ from sqlalchemy import select
 from mapl_flow.core.errors import InputError, explain_invalid, suggest
 from mapl_flow.core.records import MIXED, Origin, Run
 from mapl_flow.data.exporters.export_rows import UNSELECTED, Format
-from mapl_flow.data.feedback.logs import LOGGED, Logs, as_labelled, in_preferences
+from mapl_flow.data.feedback.logs import LOGGED, Logs, as_labelled, in_pages, in_preferences
 from mapl_flow.data.feedback.selection import Selection
 from mapl_flow.data.feedback.splits import HELD_OUT, is_held_out
 from mapl_flow.store import Store, tables
 from mapl_flow.store.labels import rated_replays, scales_of
 from mapl_flow.store.run_rows import narrowed
-
-_PAGE = 200
 
 
 class Filters(Selection):
@@ -107,6 +105,5 @@ def _newest_first(
     query = narrowed(select(own.id), **alike).order_by(own.started_at.desc(), own.serial.desc())
     if origin:
         query = query.where(own.origin.in_([origin] if isinstance(origin, str) else origin))
-    ids = store.database.scalars(query)
-    for start in range(0, len(ids), _PAGE):
-        yield from store.by_id(ids[start : start + _PAGE], calls=calls).values()
+    for ids in in_pages(store.database.scalars(query)):
+        yield from store.by_id(ids, calls=calls).values()

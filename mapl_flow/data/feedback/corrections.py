@@ -27,7 +27,8 @@ def without_stale_corrections(run: Run, reward: str | None = None) -> Run:
 
 def label_states(run: Run, preferences: Sequence[Preference]) -> list[tuple[Label, State]]:
     """As `states`, with the corrections marked that no longer count."""
-    stale = [one for one in run.corrections if one not in without_stale_corrections(run).corrections]
+    kept = without_stale_corrections(run).corrections
+    stale = [one for one in run.corrections if one not in kept]
     found = states(run, preferences)
     return [(one, "stale" if state == "holds" and one in stale else state) for one, state in found]
 

@@ -49,9 +49,9 @@ def logged_tasks(source: str, team: str | None, store: "StoreLike") -> list[Task
     elif source.endswith(":train"):
         chosen = [run for run in runs if not is_held_out(run, HELD_OUT)]
     else:
-        if (chosen := held_out(runs, HELD_OUT)) and not (
-            chosen := unseen_by(opened.versions(team), chosen, opened)
-        ):
+        held = held_out(runs, HELD_OUT)
+        chosen = unseen_by(opened.versions(team), held, opened)
+        if held and not chosen:
             raise InputError(
                 f"Versions have learned from all of {source}. Log more runs, and train with --holdout 0.1."
             )

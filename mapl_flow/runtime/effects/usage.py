@@ -20,7 +20,7 @@ from langchain_core.stores import InMemoryBaseStore
 from langchain_core.vectorstores import VectorStore
 from langgraph.store.base import BaseStore
 
-from mapl_flow.core.process.code_text import FILLS, text_of
+from mapl_flow.core.process.code_text import FILLS, defaults_of, text_of
 from mapl_flow.runtime.effects.changes import Change, Name, changed_names, names_of, not_live_nodes
 from mapl_flow.runtime.effects.chosen_code import modules_chosen_in, names_made_in
 from mapl_flow.runtime.effects.code_values import enter, function_of
@@ -180,10 +180,7 @@ class Usage:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
                 own |= {name: ((id(cell), name), cell.cell_contents)} if name in names else {}
-        defaults = zip(
-            code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
-        )
-        for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
+        for name, value in defaults_of(function).items():
             own[name] = (id(function), name), value
         self._names[code] = {(None, name[1:]) if name[0] == "." else (code, name) for name in own}
         for name, variable in own.items():

@@ -6,10 +6,10 @@
 import inspect
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from mapl_flow.core.process.code_text import closure_of
 from mapl_flow.runtime.scopes import AGENT_KEY
 
 UNNAMED = "assistant"
@@ -34,11 +34,11 @@ def agent_loop(nodes: Mapping[str, Any]) -> AgentLoop | None:
     for module, node in _MAKERS.items():
         ask = getattr(getattr(nodes.get(node), "bound", None), "func", None)
         if getattr(ask, "__module__", None) == module:
-            held = _closure(ask)
+            held = closure_of(ask)
             request, model = held.get(_OWN_REQUEST[0]), held.get("model")
             metadata = getattr(getattr(model, "bound", model), "metadata", None)
             return AgentLoop(
-                (_closure(request) if request else held).get("name"),
+                (closure_of(request) if request else held).get("name"),
                 metadata.get(AGENT_KEY) if isinstance(metadata, dict) else None,
                 ("model", "tools") if request else (),
             )
@@ -75,11 +75,3 @@ def middleware_on_stack() -> str | None:
 def _label(name: str) -> str:
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z]+", name.replace("Middleware", ""))
     return "_".join(words).lower() or "middleware"
-
-
-def _closure(function: Any) -> dict[str, Any]:
-    held = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            held[name] = cell.cell_contents
-    return held
